@@ -1,0 +1,1 @@
+//! The devices that strata-graph runs on.

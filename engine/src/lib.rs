@@ -1,0 +1,1 @@
+//! Text generation for strata-graph: KV pages, prefill, decode and sampling.

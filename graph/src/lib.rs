@@ -1,0 +1,1 @@
+//! The op graph of strata-graph: builder, passes, plans, devices and the reference.

@@ -1,0 +1,1 @@
+//! Weight files, tokenizers, chat templates and model families for strata-graph.

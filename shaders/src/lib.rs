@@ -1,0 +1,1 @@
+//! The WGSL kernels of strata-graph, and the choice of kernel for each task.

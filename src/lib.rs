@@ -1,0 +1,1 @@
+//! A compute-graph engine for language models, on any GPU and on the CPU.
