@@ -1,1 +1,39 @@
-//! The op graph of strata-graph: builder, passes, plans, devices and the reference.
+//! The op graph of strata-graph, and all that runs it without knowing a vendor or a model.
+//!
+//! A [`Builder`] makes a [`Graph`]. A [`Session`] binds it to a [`Device`] and lowers it, for
+//! each set of [`Sizes`], to a [`Plan`] of fused [`task::Task`]s. The resulting [`Program`] runs
+//! that one plan in either [`Mode`]. The [`reference`] interpreter is the judge of all of it.
+
+mod blocks;
+mod builder;
+pub mod compare;
+pub mod decoder;
+mod device;
+mod dtype;
+mod error;
+mod graph;
+mod infer;
+mod op;
+mod passes;
+mod plan;
+mod program;
+pub mod reference;
+pub mod sampling;
+mod session;
+mod shape;
+pub mod task;
+mod tensor;
+
+pub use builder::{Builder, Paging, Scope};
+pub use device::{
+    Buffer, Device, DeviceInfo, DeviceKind, Handle, Kernel, Launch, Readback, Recording,
+};
+pub use dtype::DType;
+pub use error::{Error, Result};
+pub use graph::{Graph, Node, Value};
+pub use op::{Attention, Binary, Keys, Norm, Op, PADDING, Reduce, RopeStyle, Unary};
+pub use plan::{Place, Plan, Stage};
+pub use program::{Mode, Pending, Program};
+pub use session::{Options, Session};
+pub use shape::{Dim, Sizes, Spec, Type};
+pub use tensor::{Storage, Tensor};

@@ -1,0 +1,241 @@
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::ops::Range;
+
+use crate::{
+    Attention, Binary, DType, Dim, Error, Graph, Keys, Node, Norm, Op, Reduce, Result, RopeStyle,
+    Tensor, Type, Unary, Value, infer,
+};
+
+/// Builds a [`Graph`], checking each node as it is added. [`Op`] defines what each one means.
+#[derive(Default)]
+pub struct Builder {
+    graph: RefCell<Graph>,
+    path: RefCell<Vec<String>>,
+    /// Versions of state that a scatter has replaced in place.
+    overwritten: RefCell<HashSet<Value>>,
+}
+
+/// Puts a name on the path of every node that is added while it lives.
+#[must_use]
+pub struct Scope<'a>(&'a Builder);
+
+impl Drop for Scope<'_> {
+    fn drop(&mut self) {
+        self.0.path.borrow_mut().pop();
+    }
+}
+
+/// The inputs of [`Keys::Paged`].
+#[derive(Clone, Copy, Debug)]
+pub struct Paging {
+    pub positions: Value,
+    pub sequences: Value,
+    pub pages: Value,
+    pub page_size: usize,
+}
+
+impl Builder {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn finish(self) -> Graph {
+        self.graph.into_inner()
+    }
+
+    pub fn scope(&self, name: impl Into<String>) -> Scope<'_> {
+        self.path.borrow_mut().push(name.into());
+        Scope(self)
+    }
+
+    pub fn type_of(&self, value: Value) -> Result<Type> {
+        Ok(node(&self.graph.borrow(), value)?.ty.clone())
+    }
+
+    pub fn input(&self, name: &str, dtype: DType, shape: Vec<Dim>) -> Result<Value> {
+        if self.graph.borrow().inputs().any(|(other, _)| other == name) {
+            return Err(fault(name, "there is already an input of that name"));
+        }
+        if !matches!(dtype, DType::F32 | DType::U32) {
+            return Err(fault(name, format!("an input is f32 or u32, not {dtype}")));
+        }
+        self.declare(name, Op::Input, Type { dtype, shape })
+    }
+
+    pub fn state(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<Value> {
+        let name = self.path_to(name);
+        // Devices write whole 32-bit words, so two entries must never share one.
+        let whole_words = dtype == DType::F32 || shape.last().is_some_and(|len| len % 2 == 0);
+        if !matches!(dtype, DType::F32 | DType::F16) || shape.len() < 2 || !whole_words {
+            let needs = "state has two or more axes, and is f32, or f16 with an even last axis";
+            return Err(fault(&name, format!("{needs}; found {dtype} {shape:?}")));
+        }
+        let shape = shape.iter().map(|&len| len.into()).collect();
+        self.declare(&name, Op::State, Type { dtype, shape })
+    }
+
+    /// A weight or any other fixed tensor. Its name is taken as it is, outside any scope.
+    pub fn constant(&self, name: &str, tensor: Tensor) -> Value {
+        let ty = tensor.spec().into();
+        self.push(Node { name: name.into(), op: Op::Constant(tensor), inputs: Vec::new(), ty })
+    }
+
+    pub fn scalar(&self, value: f32) -> Value {
+        self.constant(&value.to_string(), Tensor::scalar(value))
+    }
+
+    pub fn output(&self, name: &str, value: Value) -> Result<()> {
+        let mut graph = self.graph.borrow_mut();
+        if node(&graph, value)?.is_state() {
+            return Err(fault(name, "state cannot be an output; gather from it"));
+        }
+        if graph.outputs().any(|(other, _)| other == name) {
+            return Err(fault(name, "there is already an output of that name"));
+        }
+        graph.outputs.push((name.into(), value));
+        Ok(())
+    }
+
+    /// Adds a node that is named after its op.
+    pub fn apply(&self, op: Op, inputs: &[Value]) -> Result<Value> {
+        self.apply_named(op.name(), op, inputs)
+    }
+
+    pub fn apply_named(&self, name: &str, op: Op, inputs: &[Value]) -> Result<Value> {
+        let name = self.path_to(name);
+        let ty = {
+            let graph = self.graph.borrow();
+            let nodes: Vec<_> = inputs.iter().map(|&x| node(&graph, x)).collect::<Result<_>>()?;
+            if let Some(&old) = inputs.iter().find(|x| self.overwritten.borrow().contains(x)) {
+                let state = &graph[graph.owner(old)].name;
+                return Err(fault(&name, format!("reads \"{state}\" as it was before a scatter")));
+            }
+            infer::result_type(&op, &nodes).map_err(|message| fault(&name, message))?
+        };
+        if matches!(op, Op::Scatter) {
+            self.overwritten.borrow_mut().insert(inputs[0]);
+        }
+        Ok(self.push(Node { name, op, inputs: inputs.to_vec(), ty }))
+    }
+
+    fn declare(&self, name: &str, op: Op, ty: Type) -> Result<Value> {
+        infer::check_shape(&ty.shape).map_err(|message| fault(name, message))?;
+        Ok(self.push(Node { name: name.into(), op, inputs: Vec::new(), ty }))
+    }
+
+    fn push(&self, node: Node) -> Value {
+        let nodes = &mut self.graph.borrow_mut().nodes;
+        nodes.push(node);
+        Value(nodes.len() - 1)
+    }
+
+    fn path_to(&self, name: &str) -> String {
+        self.path.borrow().iter().map(String::as_str).chain([name]).collect::<Vec<_>>().join(".")
+    }
+}
+
+/// Shorthand for [`Builder::apply`].
+impl Builder {
+    pub fn iota(&self, len: impl Into<Dim>) -> Result<Value> {
+        self.apply(Op::Iota(len.into()), &[])
+    }
+
+    pub fn unary(&self, op: Unary, x: Value) -> Result<Value> {
+        self.apply(Op::Unary(op), &[x])
+    }
+
+    pub fn binary(&self, op: Binary, a: Value, b: Value) -> Result<Value> {
+        self.apply(Op::Binary(op), &[a, b])
+    }
+
+    pub fn add(&self, a: Value, b: Value) -> Result<Value> {
+        self.binary(Binary::Add, a, b)
+    }
+
+    pub fn mul(&self, a: Value, b: Value) -> Result<Value> {
+        self.binary(Binary::Mul, a, b)
+    }
+
+    pub fn reduce(&self, kind: Reduce, x: Value, axis: usize) -> Result<Value> {
+        self.apply(Op::Reduce { kind, axis }, &[x])
+    }
+
+    pub fn softmax(&self, x: Value) -> Result<Value> {
+        self.apply(Op::Softmax, &[x])
+    }
+
+    pub fn rms_norm(&self, x: Value, weight: Value, eps: f32) -> Result<Value> {
+        self.apply(Op::Norm { kind: Norm::Rms, eps }, &[x, weight])
+    }
+
+    pub fn layer_norm(&self, x: Value, weight: Value, eps: f32) -> Result<Value> {
+        self.apply(Op::Norm { kind: Norm::Layer, eps }, &[x, weight])
+    }
+
+    pub fn reshape(&self, x: Value, shape: Vec<Dim>) -> Result<Value> {
+        self.apply(Op::Reshape(shape), &[x])
+    }
+
+    pub fn transpose(&self, x: Value, axes: &[usize]) -> Result<Value> {
+        self.apply(Op::Transpose { axes: axes.to_vec() }, &[x])
+    }
+
+    pub fn slice(&self, x: Value, axis: usize, range: Range<usize>) -> Result<Value> {
+        self.apply(Op::Slice { axis, range }, &[x])
+    }
+
+    pub fn concat(&self, a: Value, b: Value, axis: usize) -> Result<Value> {
+        self.apply(Op::Concat { axis }, &[a, b])
+    }
+
+    pub fn gather(&self, table: Value, ids: Value) -> Result<Value> {
+        self.apply(Op::Gather, &[table, ids])
+    }
+
+    pub fn scatter(&self, state: Value, entries: Value, slots: Value) -> Result<Value> {
+        self.apply(Op::Scatter, &[state, entries, slots])
+    }
+
+    pub fn matmul(&self, x: Value, w: Value) -> Result<Value> {
+        self.apply(Op::MatMul, &[x, w])
+    }
+
+    pub fn rotations(&self, positions: Value, frequencies: &[f64], scale: f32) -> Result<Value> {
+        self.apply(Op::Rotations { frequencies: frequencies.into(), scale }, &[positions])
+    }
+
+    pub fn rope(&self, x: Value, rotations: Value, style: RopeStyle) -> Result<Value> {
+        self.apply(Op::Rope(style), &[x, rotations])
+    }
+
+    /// Attention among the rows of one sequence, with no cache.
+    pub fn attention(&self, qkv: [Value; 3], causal: bool, settings: Attention) -> Result<Value> {
+        self.apply(Op::Attention { settings, keys: Keys::Rows { causal }, sinks: false }, &qkv)
+    }
+
+    pub fn paged_attention(
+        &self,
+        [q, k, v]: [Value; 3],
+        paging: Paging,
+        sinks: Option<Value>,
+        settings: Attention,
+    ) -> Result<Value> {
+        let mut inputs = vec![q, k, v, paging.positions, paging.sequences, paging.pages];
+        inputs.extend(sinks);
+        let keys = Keys::Paged { page_size: paging.page_size };
+        self.apply(Op::Attention { settings, keys, sinks: sinks.is_some() }, &inputs)
+    }
+
+    pub fn sample(&self, logits: Value, settings: Value, vocabulary: usize) -> Result<Value> {
+        self.apply(Op::Sample { vocabulary }, &[logits, settings])
+    }
+}
+
+fn node(graph: &Graph, value: Value) -> Result<&Node> {
+    graph.nodes.get(value.0).ok_or_else(|| Error::Input("a value is from another builder".into()))
+}
+
+fn fault(node: &str, message: impl Into<String>) -> Error {
+    Error::Node { node: node.into(), message: message.into() }
+}

@@ -1,0 +1,140 @@
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::task::Task;
+use crate::{Error, Result, Tensor};
+
+/// Something that runs tasks. Work is queued, and takes effect in the order of the calls.
+///
+/// Nothing here takes a value that changes between steps: those live in buffers, so a recording
+/// cannot bake one in.
+pub trait Device: Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+
+    /// A buffer of zeros.
+    fn allocate(&self, bytes: usize) -> Result<Buffer>;
+
+    /// A matrix for [`crate::task::Access::Weight`] operands, in any layout the device likes.
+    fn load_weight(&self, weight: &Tensor) -> Result<Buffer>;
+
+    /// Offsets and lengths, here and below, are multiples of 4.
+    fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Copies the first `len` bytes.
+    fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()>;
+
+    /// Queues a read. Work that is queued later does not change its result.
+    fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>>;
+
+    /// The kernel for a task. Choice 0 is the fastest; later ones lean on less of the hardware,
+    /// and there is `None` past the last. This is called from several threads, and for the same
+    /// task again and again, so it should remember what is slow.
+    fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>>;
+
+    fn launch(&self, launch: &Launch) -> Result<()>;
+
+    /// Records launches without running them. The recording keeps their buffers alive.
+    fn record(&self, launches: &[Launch]) -> Result<Recording>;
+
+    fn replay(&self, recording: &Recording) -> Result<()>;
+
+    /// Waits for all queued work.
+    fn wait(&self, deadline: Duration) -> Result<()>;
+}
+
+/// A read that has been queued.
+pub trait Readback: Send {
+    fn wait(self: Box<Self>, deadline: Duration) -> Result<Vec<u8>>;
+}
+
+/// The read of a device that works at once.
+impl Readback for Vec<u8> {
+    fn wait(self: Box<Self>, _: Duration) -> Result<Vec<u8>> {
+        Ok(*self)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    /// As `--backend` spells it.
+    pub backend: &'static str,
+    pub name: String,
+    pub driver: String,
+    pub kind: DeviceKind,
+    /// The optional abilities that its kernels use.
+    pub features: Vec<String>,
+    /// Total bytes, if the driver tells.
+    pub memory: Option<u64>,
+    /// The most bytes that one operand other than a weight may have.
+    pub max_buffer: usize,
+}
+
+impl fmt::Display for DeviceInfo {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} ({})", self.name, self.backend)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceKind {
+    Discrete,
+    Integrated,
+    /// A GPU interface that the CPU emulates.
+    Software,
+    Cpu,
+}
+
+/// A backend's own object, shared by ownership.
+#[derive(Clone)]
+pub struct Handle(Arc<dyn Any + Send + Sync>);
+
+impl Handle {
+    pub fn new(object: impl Any + Send + Sync) -> Self {
+        Self(Arc::new(object))
+    }
+
+    pub fn get<T: Any>(&self) -> Result<&T> {
+        let foreign =
+            || Error::Input("an object was given to a device that did not make it".into());
+        self.0.downcast_ref().ok_or_else(foreign)
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:p}", Arc::as_ptr(&self.0))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    pub handle: Handle,
+    pub bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    pub handle: Handle,
+    /// The variant, such as `matvec q4_k`.
+    pub name: String,
+    /// The sizes of the buffers that it needs for itself. They hold anything at first.
+    pub scratch: Vec<usize>,
+    /// Whether it rounds activations to 8 bits, which only quantized weights may do.
+    pub rounds_to_8_bits: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub kernel: Kernel,
+    /// The task's operands, then the kernel's scratch. Each may be larger than it needs to be.
+    pub buffers: Vec<Buffer>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Recording(pub Handle);

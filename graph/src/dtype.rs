@@ -1,0 +1,88 @@
+use std::fmt;
+use std::str::FromStr;
+
+use crate::Error;
+
+/// How a tensor's elements are stored. Computed values are `F32`, and ids are `U32`.
+///
+/// The quantized types are GGUF's: blocks of weights that share their scales.
+#[allow(non_camel_case_types)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    F32,
+    F16,
+    BF16,
+    U32,
+    Q4_0,
+    Q8_0,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+}
+
+impl DType {
+    /// Every type that a weight may have.
+    pub const WEIGHTS: &[Self] = &[
+        Self::F32,
+        Self::F16,
+        Self::BF16,
+        Self::Q4_0,
+        Self::Q8_0,
+        Self::Q4_K,
+        Self::Q5_K,
+        Self::Q6_K,
+    ];
+
+    /// Name, elements in a block, and bytes in a block.
+    const fn facts(self) -> (&'static str, usize, usize) {
+        match self {
+            Self::F32 => ("f32", 1, 4),
+            Self::F16 => ("f16", 1, 2),
+            Self::BF16 => ("bf16", 1, 2),
+            Self::U32 => ("u32", 1, 4),
+            Self::Q4_0 => ("q4_0", 32, 18),
+            Self::Q8_0 => ("q8_0", 32, 34),
+            Self::Q4_K => ("q4_k", 256, 144),
+            Self::Q5_K => ("q5_k", 256, 176),
+            Self::Q6_K => ("q6_k", 256, 210),
+        }
+    }
+
+    pub const fn name(self) -> &'static str {
+        self.facts().0
+    }
+
+    pub const fn block_len(self) -> usize {
+        self.facts().1
+    }
+
+    pub const fn block_bytes(self) -> usize {
+        self.facts().2
+    }
+
+    pub const fn is_quantized(self) -> bool {
+        self.block_len() > 1
+    }
+
+    /// The size of `len` elements, which must be whole blocks.
+    pub const fn bytes(self, len: usize) -> usize {
+        len / self.block_len() * self.block_bytes()
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let mut all = Self::WEIGHTS.iter().copied().chain([Self::U32]);
+        all.find(|dtype| dtype.name().eq_ignore_ascii_case(name))
+            .ok_or_else(|| Error::Input(format!("unknown element type \"{name}\"")))
+    }
+}

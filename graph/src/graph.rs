@@ -1,0 +1,99 @@
+use crate::{Error, Op, Result, Type};
+
+/// The result of a node, and so the node's identity within its graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Value(pub(crate) usize);
+
+impl Value {
+    /// The node's place in [`Graph::nodes`].
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Node {
+    /// A path such as `block.3.matmul`. Only inputs have to have names of their own.
+    pub name: String,
+    pub op: Op,
+    pub inputs: Vec<Value>,
+    pub ty: Type,
+}
+
+impl Node {
+    /// Whether the value is a version of some state.
+    pub fn is_state(&self) -> bool {
+        matches!(self.op, Op::State | Op::Scatter)
+    }
+}
+
+/// Checked nodes, each after its inputs. A [`crate::Builder`] makes one.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) outputs: Vec<(String, Value)>,
+}
+
+impl Graph {
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn values(&self) -> impl DoubleEndedIterator<Item = Value> + use<> {
+        (0..self.nodes.len()).map(Value)
+    }
+
+    pub fn inputs(&self) -> impl Iterator<Item = (&str, Value)> {
+        let inputs = self.values().filter(|&value| matches!(self[value].op, Op::Input));
+        inputs.map(|value| (self[value].name.as_str(), value))
+    }
+
+    pub fn outputs(&self) -> impl Iterator<Item = (&str, Value)> {
+        self.outputs.iter().map(|(name, value)| (name.as_str(), *value))
+    }
+
+    pub fn input(&self, name: &str) -> Result<Value> {
+        find("input", name, self.inputs().collect())
+    }
+
+    pub fn output(&self, name: &str) -> Result<Value> {
+        find("output", name, self.outputs().collect())
+    }
+
+    /// The value whose memory `value` shares: a reshape and a scatter make no copy.
+    pub fn owner(&self, mut value: Value) -> Value {
+        while matches!(self[value].op, Op::Reshape(_) | Op::Scatter) {
+            value = self[value].inputs[0];
+        }
+        value
+    }
+
+    /// For each node, whether `outputs` or a change of state depends on it.
+    pub(crate) fn needed_for(&self, outputs: &[Value]) -> Vec<bool> {
+        let mut needed: Vec<_> =
+            self.nodes.iter().map(|node| matches!(node.op, Op::Scatter)).collect();
+        outputs.iter().for_each(|output| needed[output.0] = true);
+        for value in self.values().rev() {
+            if needed[value.0] {
+                self[value].inputs.iter().for_each(|input| needed[input.0] = true);
+            }
+        }
+        needed
+    }
+}
+
+impl std::ops::Index<Value> for Graph {
+    type Output = Node;
+
+    fn index(&self, value: Value) -> &Node {
+        &self.nodes[value.0]
+    }
+}
+
+fn find(kind: &str, name: &str, named: Vec<(&str, Value)>) -> Result<Value> {
+    named.iter().find(|(other, _)| *other == name).map(|(_, value)| *value).ok_or_else(|| {
+        let names: Vec<_> = named.iter().map(|(name, _)| *name).collect();
+        Error::Input(format!("the graph has no {kind} \"{name}\"; it has: {}", names.join(", ")))
+    })
+}

@@ -1,0 +1,229 @@
+//! The type of each op's result, or what is wrong with its inputs.
+
+use crate::sampling::SETTINGS_WORDS;
+use crate::shape::bracketed;
+use crate::{Attention, DType, Dim, Keys, Node, Op, Type};
+
+type Checked<T> = Result<T, String>;
+
+const MAX_RANK: usize = 6;
+
+pub(crate) fn result_type(op: &Op, inputs: &[&Node]) -> Checked<Type> {
+    check_kinds(op, inputs)?;
+    let shapes: Vec<&[Dim]> = inputs.iter().map(|input| &input.ty.shape[..]).collect();
+    let shape = result_shape(op, &shapes).map_err(|needs| {
+        let found: Vec<_> = shapes.iter().map(|shape| bracketed(shape)).collect();
+        format!("{} needs {needs}, found {}", op.name(), found.join(" and "))
+    })?;
+    let dtype = match op {
+        Op::Iota(_) | Op::Sample { .. } => DType::U32,
+        Op::Scatter => inputs[0].ty.dtype,
+        Op::Reshape(_) if inputs[0].ty.dtype == DType::U32 => DType::U32,
+        _ => DType::F32,
+    };
+    check_shape(&shape)?;
+    Ok(Type { dtype, shape })
+}
+
+pub(crate) fn check_shape(shape: &[Dim]) -> Checked<()> {
+    let fixed = shape.iter().filter_map(Dim::fixed).collect();
+    crate::Spec::new(DType::F32, fixed).map_err(|error| error.to_string())?;
+    require(shape.len() <= MAX_RANK, || {
+        format!("{} has more than {MAX_RANK} axes", bracketed(shape))
+    })
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Floats,
+    Ids,
+    State,
+    FloatsOrIds,
+    FloatsOrState,
+}
+
+fn expected_kinds(op: &Op) -> Vec<Kind> {
+    use Kind::*;
+    match op {
+        Op::Input | Op::State | Op::Constant(_) | Op::Iota(_) => vec![],
+        Op::Unary(_) | Op::Reduce { .. } | Op::Softmax => vec![Floats],
+        Op::Transpose { .. } | Op::Slice { .. } => vec![Floats],
+        Op::Binary(_) | Op::Norm { .. } | Op::Concat { .. } => vec![Floats, Floats],
+        Op::MatMul | Op::Rope(_) => vec![Floats, Floats],
+        Op::Reshape(_) => vec![FloatsOrIds],
+        Op::Gather => vec![FloatsOrState, Ids],
+        Op::Scatter => vec![State, Floats, Ids],
+        Op::Rotations { .. } => vec![Ids],
+        Op::Sample { .. } => vec![Floats, Ids],
+        Op::Attention { keys, sinks, .. } => {
+            let mut kinds = match keys {
+                Keys::Rows { .. } => vec![Floats; 3],
+                Keys::Paged { .. } => vec![Floats, State, State, Ids, Ids, Ids],
+            };
+            kinds.extend(sinks.then_some(Floats));
+            kinds
+        }
+    }
+}
+
+fn check_kinds(op: &Op, inputs: &[&Node]) -> Checked<()> {
+    let kinds = expected_kinds(op);
+    require(kinds.len() == inputs.len(), || {
+        format!("{} takes {} inputs, found {}", op.name(), kinds.len(), inputs.len())
+    })?;
+    for (kind, input) in kinds.into_iter().zip(inputs) {
+        let (state, ids) = (input.is_state(), input.ty.dtype == DType::U32);
+        let (suits, needs) = match kind {
+            Kind::Floats => (!state && !ids, "floats"),
+            Kind::Ids => (ids, "u32 ids"),
+            Kind::State => (state, "state"),
+            Kind::FloatsOrIds => (!state, "floats or ids"),
+            Kind::FloatsOrState => (!ids, "floats or state"),
+        };
+        require(suits, || {
+            let found = if state { "state, which gather reads" } else { input.ty.dtype.name() };
+            format!("{} needs {needs}, but \"{}\" is {found}", op.name(), input.name)
+        })?;
+    }
+    Ok(())
+}
+
+/// The error says what the op needs.
+fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Checked<Vec<Dim>> {
+    match (op, shapes) {
+        (Op::Iota(len), _) => Ok(vec![len.clone()]),
+        (Op::Unary(_), [x]) => Ok(x.to_vec()),
+        (Op::Binary(_), [a, b]) => broadcast(a, b).ok_or("shapes that broadcast".into()),
+        (Op::Reduce { axis, .. }, [x]) => with_axis(x, *axis, 1),
+        (Op::Softmax, [x]) => keep(x, !x.is_empty(), "at least one axis"),
+        (Op::Norm { eps, .. }, [x, weight]) => {
+            require(eps.is_finite() && *eps >= 0.0, || format!("an eps of 0 or more, not {eps}"))?;
+            keep(x, weight.len() == 1 && x.last() == weight.last(), "[.., N] and [N]")
+        }
+        (Op::Reshape(to), [x]) => {
+            check_shape(to)?;
+            keep(to, factors(x) == factors(to), &format!("as many elements as {}", bracketed(to)))
+        }
+        (Op::Transpose { axes }, [x]) => {
+            let each_once = axes.len() == x.len() && (0..x.len()).all(|axis| axes.contains(&axis));
+            require(each_once, || format!("each axis once, not {axes:?}"))?;
+            Ok(axes.iter().map(|&axis| x[axis].clone()).collect())
+        }
+        (Op::Slice { axis, range }, [x]) => {
+            // Any named size has a first element, which is how an encoder pools.
+            let len = x.get(*axis).map_or(0, |dim| dim.fixed().unwrap_or(1));
+            let fits = !range.is_empty() && range.end <= len;
+            require(fits, || format!("the range {range:?} within a fixed axis {axis}"))?;
+            with_axis(x, *axis, range.len())
+        }
+        (Op::Concat { axis }, [a, b]) => {
+            let len = |shape: &[Dim]| shape.get(*axis).and_then(Dim::fixed);
+            match (len(a), len(b)) {
+                (Some(m), Some(n)) if with_axis(a, *axis, 1) == with_axis(b, *axis, 1) => {
+                    with_axis(a, *axis, m + n)
+                }
+                _ => Err(format!("shapes that differ only in a fixed axis {axis}")),
+            }
+        }
+        (Op::Gather, [[_, entry @ ..], ids]) if !entry.is_empty() => Ok([*ids, entry].concat()),
+        (Op::Gather, _) => Err("a table of two or more axes".into()),
+        (Op::Scatter, [state, entries, slots]) => {
+            let fits = matches!((state, slots), ([_, entry @ ..], [rows])
+                if entries.split_first() == Some((rows, entry)));
+            keep(state, fits, "[S, ..] and [T, ..] and [T]")
+        }
+        (Op::MatMul, [[rows @ .., k], [n, depth]]) if k == depth => {
+            Ok([rows, std::slice::from_ref(n)].concat())
+        }
+        (Op::MatMul, [x @ [.., k], _]) => Err(format!("{} x [N, {k}]", bracketed(x))),
+        (Op::MatMul, _) => Err("[.., K] x [N, K]".into()),
+        (Op::Rotations { frequencies, scale }, [[rows]]) => {
+            let finite = scale.is_finite() && frequencies.iter().all(|f| f.is_finite());
+            require(finite, || "finite frequencies and scale".into())?;
+            Ok(vec![rows.clone(), 2.into(), frequencies.len().into()])
+        }
+        (Op::Rotations { .. }, _) => Err("[T]".into()),
+        (Op::Rope(_), [x, rotations]) => {
+            let fits = matches!((x, rotations),
+                ([t, _, Dim::Fixed(d)], [rows, Dim::Fixed(2), Dim::Fixed(f)])
+                if t == rows && 2 * f <= *d);
+            keep(x, fits, "[T, H, D] and [T, 2, F] with 2 * F <= D")
+        }
+        (Op::Attention { settings, keys, sinks }, [q, k, v, rest @ ..]) => {
+            attention(settings, *keys, [q, k, v], rest, *sinks)
+        }
+        (
+            Op::Sample { vocabulary },
+            [[rows, Dim::Fixed(len)], [same, Dim::Fixed(SETTINGS_WORDS)]],
+        ) if rows == same && (1..=*len).contains(vocabulary) => Ok(vec![rows.clone()]),
+        (Op::Sample { vocabulary }, _) => {
+            Err(format!("[R, V] and [R, {SETTINGS_WORDS}] with V >= {vocabulary} > 0"))
+        }
+        _ => Err("a declared type".into()),
+    }
+}
+
+fn attention(
+    settings: &Attention,
+    keys: Keys,
+    [q, k, v]: [&[Dim]; 3],
+    rest: &[&[Dim]],
+    sinks: bool,
+) -> Checked<Vec<Dim>> {
+    let needs = "q [T, H, D] with k and v [S, KV, D], where KV divides H";
+    let ([rows, Dim::Fixed(heads), d @ Dim::Fixed(_)], [slots, Dim::Fixed(kv_heads), k_d]) = (q, k)
+    else {
+        return Err(needs.into());
+    };
+    require(k == v && d == k_d && heads % kv_heads == 0, || needs.into())?;
+    require(settings.scale.is_finite(), || "a finite scale".into())?;
+    require(settings.window != Some(0), || "a window of 1 or more".into())?;
+    require(!sinks || rest.last() == Some(&&q[1..2]), || "sinks [H]".into())?;
+    match keys {
+        Keys::Rows { causal } => {
+            require(causal || settings.window.is_none(), || "a causal mask for a window".into())?;
+            keep(q, rows == slots, "as many rows in k and v as in q")
+        }
+        Keys::Paged { page_size } => {
+            let whole_pages = slots.fixed().is_some_and(|len| len.is_multiple_of(page_size));
+            require(whole_pages, || format!("state that is whole pages of {page_size}"))?;
+            let fits = rest[0] == &q[..1] && rest[1] == &q[..1] && rest[2].len() == 2;
+            keep(q, fits, "positions [T], sequences [T] and pages [N, P]")
+        }
+    }
+}
+
+fn broadcast(a: &[Dim], b: &[Dim]) -> Option<Vec<Dim>> {
+    let (longer, shorter) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut shape = longer.to_vec();
+    for (dim, other) in shape.iter_mut().rev().zip(shorter.iter().rev()) {
+        match (&*dim, other) {
+            (Dim::Fixed(1), _) => *dim = other.clone(),
+            (_, Dim::Fixed(1)) => {}
+            _ if dim == other => {}
+            _ => return None,
+        }
+    }
+    Some(shape)
+}
+
+/// The product of a shape: its fixed part, and its names in order.
+fn factors(shape: &[Dim]) -> (usize, Vec<&Dim>) {
+    let mut names: Vec<_> = shape.iter().filter(|dim| dim.fixed().is_none()).collect();
+    names.sort();
+    (shape.iter().filter_map(Dim::fixed).product(), names)
+}
+
+fn with_axis(shape: &[Dim], axis: usize, len: usize) -> Checked<Vec<Dim>> {
+    let mut shape = shape.to_vec();
+    *shape.get_mut(axis).ok_or_else(|| format!("an axis {axis}"))? = len.into();
+    Ok(shape)
+}
+
+fn keep(shape: &[Dim], fits: bool, needs: &str) -> Checked<Vec<Dim>> {
+    require(fits, || needs.into()).map(|()| shape.to_vec())
+}
+
+fn require(holds: bool, message: impl FnOnce() -> String) -> Checked<()> {
+    if holds { Ok(()) } else { Err(message()) }
+}

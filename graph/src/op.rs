@@ -1,0 +1,190 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{Dim, Tensor};
+
+/// The position and the slot of a row that only fills its bucket.
+pub const PADDING: u32 = u32::MAX;
+
+/// What a node computes. Inputs are listed in order; results are `F32` unless stated.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Op {
+    /// Written by the caller before each run.
+    Input,
+    /// Starts as zeros and lasts between runs. Only `Scatter` changes it.
+    State,
+    Constant(Tensor),
+    /// The ids 0, 1, 2 and so on.
+    Iota(Dim),
+    Unary(Unary),
+    /// Two inputs, broadcast as in NumPy.
+    Binary(Binary),
+    /// Shrinks an axis to length 1.
+    Reduce {
+        kind: Reduce,
+        axis: usize,
+    },
+    /// Over the last axis.
+    Softmax,
+    /// `x, weight`: normalizes over the last axis, then multiplies by `weight`.
+    Norm {
+        kind: Norm,
+        eps: f32,
+    },
+    Reshape(Vec<Dim>),
+    /// Axis `i` of the result is axis `axes[i]` of the input.
+    Transpose {
+        axes: Vec<usize>,
+    },
+    Slice {
+        axis: usize,
+        range: Range<usize>,
+    },
+    /// Joins two inputs.
+    Concat {
+        axis: usize,
+    },
+    /// `table, ids`: entries along the table's first axis. An id past the end gives zeros.
+    Gather,
+    /// `state, entries, slots`: the state with those entries replaced. A slot past the end, such
+    /// as [`PADDING`], is skipped. Other slots must be distinct.
+    Scatter,
+    /// `x [.., K], w [N, K]` gives `[.., N]`.
+    MatMul,
+    /// `positions [T]` gives `[T, 2, F]`: cosines, then sines, of position times each frequency
+    /// (in radians), all multiplied by `scale`.
+    Rotations {
+        frequencies: Arc<[f64]>,
+        scale: f32,
+    },
+    /// `x [T, H, D], rotations [T, 2, F]`: rotates the first `2 * F` elements of each head.
+    Rope(RopeStyle),
+    /// `q [T, H, D], k, v [S, KV, D]`, then the inputs that [`Keys`] names, then `sinks [H]` if
+    /// `sinks` is set. Query head `h` uses KV head `h / (H / KV)`.
+    Attention {
+        settings: Attention,
+        keys: Keys,
+        sinks: bool,
+    },
+    /// `logits [R, V], settings [R, 8]` gives an id for each row, below `vocabulary`. See
+    /// [`crate::sampling`].
+    Sample {
+        vocabulary: usize,
+    },
+}
+
+impl Op {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Input => "input",
+            Self::State => "state",
+            Self::Constant(_) => "constant",
+            Self::Iota(_) => "iota",
+            Self::Unary(op) => op.name(),
+            Self::Binary(op) => op.name(),
+            Self::Reduce { kind, .. } => kind.name(),
+            Self::Softmax => "softmax",
+            Self::Norm { kind, .. } => kind.name(),
+            Self::Reshape(_) => "reshape",
+            Self::Transpose { .. } => "transpose",
+            Self::Slice { .. } => "slice",
+            Self::Concat { .. } => "concat",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::MatMul => "matmul",
+            Self::Rotations { .. } => "rotations",
+            Self::Rope(_) => "rope",
+            Self::Attention { .. } => "attention",
+            Self::Sample { .. } => "sample",
+        }
+    }
+
+    /// Whether the value is given rather than computed.
+    pub fn is_leaf(&self) -> bool {
+        matches!(self, Self::Input | Self::State | Self::Constant(_))
+    }
+}
+
+macro_rules! named_choices {
+    ($(#[$doc:meta])* $type:ident { $($(#[$note:meta])* $variant:ident = $name:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum $type { $($(#[$note])* $variant,)* }
+
+        impl $type {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+named_choices!(Unary {
+    Neg = "neg",
+    Abs = "abs",
+    Exp = "exp",
+    Log = "log",
+    Sqrt = "sqrt",
+    Rsqrt = "rsqrt",
+    Tanh = "tanh",
+    Sigmoid = "sigmoid",
+    Softplus = "softplus",
+    Relu = "relu",
+    Silu = "silu",
+    /// The exact form, with the error function.
+    Gelu = "gelu",
+    GeluTanh = "gelu_tanh",
+});
+
+named_choices!(Binary {
+    Add = "add",
+    Sub = "sub",
+    Mul = "mul",
+    Div = "div",
+    Maximum = "maximum",
+    Minimum = "minimum",
+});
+
+named_choices!(Reduce {
+    Sum = "sum",
+    Mean = "mean",
+    Max = "max",
+});
+
+named_choices!(Norm {
+    Rms = "rms_norm",
+    /// Subtracts the mean first.
+    Layer = "layer_norm",
+});
+
+named_choices!(
+    /// Which two elements of a head turn together.
+    RopeStyle {
+        /// `i` and `i + F`, as in transformers.
+        Halves = "halves",
+        /// `2 * i` and `2 * i + 1`, as in Llama's GGUF files.
+        Interleaved = "interleaved",
+    }
+);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Attention {
+    /// Multiplies each score; usually one over the square root of the head's length.
+    pub scale: f32,
+    /// How many keys a row sees, its own included.
+    pub window: Option<usize>,
+}
+
+/// Where attention finds its keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keys {
+    /// `k` and `v` have a row for each row of `q`, and all rows are one sequence.
+    Rows { causal: bool },
+    /// `k` and `v` are state, reached through `positions [T], sequences [T], pages [N, P]`. Key
+    /// `j` of sequence `s` is in slot `pages[s][j / page_size] * page_size + j % page_size`. A
+    /// row sees the keys up to its position; one at [`PADDING`] gives zeros.
+    Paged { page_size: usize },
+}

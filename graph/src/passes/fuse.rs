@@ -1,0 +1,221 @@
+//! Decides which nodes run as one task. It looks at structure only, never at sizes.
+
+use std::collections::HashMap;
+
+use crate::{Graph, Norm, Op, Value};
+
+/// An expression reads at most this many buffers, which keeps it within WebGPU's 8 bindings.
+const MAX_LOADS: usize = 3;
+const MAX_EXPRESSION: usize = 24;
+const MAX_PROJECTIONS: usize = 4;
+
+/// Nodes that become one task.
+#[derive(Debug)]
+pub(crate) struct Group {
+    /// In graph order.
+    pub members: Vec<Value>,
+    /// The members whose results leave the task.
+    pub results: Vec<Value>,
+}
+
+/// The groups that `outputs` need, in an order in which they can run.
+pub(crate) fn fuse(graph: &Graph, outputs: &[Value], enabled: bool) -> Vec<Group> {
+    let needed = graph.needed_for(outputs);
+    let computed: Vec<_> =
+        graph.values().filter(|x| needed[x.0] && !graph[*x].op.is_leaf()).collect();
+    let mut fuser = Fuser::new(graph, &computed, outputs);
+    if enabled {
+        for rule in [Fuser::expression, Fuser::siblings, Fuser::input_norm, Fuser::heads] {
+            computed.iter().for_each(|&value| rule(&mut fuser, value));
+        }
+    }
+    fuser.finish()
+}
+
+/// A group is known by its leader, the member at whose place in the graph it runs.
+struct Fuser<'a> {
+    graph: &'a Graph,
+    /// `None` stands for the caller, who reads an output.
+    readers: Vec<Vec<Option<Value>>>,
+    leader: Vec<Value>,
+    members: Vec<Vec<Value>>,
+    /// For a value, the group that its next matrix product may join.
+    open_projection: HashMap<Value, (Value, usize)>,
+}
+
+impl<'a> Fuser<'a> {
+    fn new(graph: &'a Graph, computed: &[Value], outputs: &[Value]) -> Self {
+        let mut readers = vec![Vec::new(); graph.nodes.len()];
+        let mut members = vec![Vec::new(); graph.nodes.len()];
+        for &value in computed {
+            graph[value].inputs.iter().for_each(|input| readers[input.0].push(Some(value)));
+            // A reshape is only another name for its input's memory.
+            if !matches!(graph[value].op, Op::Reshape(_)) {
+                members[value.0].push(value);
+            }
+        }
+        outputs.iter().for_each(|output| readers[output.0].push(None));
+        let leader = graph.values().collect();
+        Self { graph, readers, leader, members, open_projection: HashMap::new() }
+    }
+
+    /// An elementwise node takes in the expressions, views and matrix products that only it reads.
+    fn expression(&mut self, value: Value) {
+        let node = &self.graph[value];
+        if !is_elementwise(&node.op) {
+            return;
+        }
+        for &input in &node.inputs {
+            let op = &self.graph[input].op;
+            let fusable = is_elementwise(op) || is_view(op) || matches!(op, Op::MatMul);
+            let same_shape = self.graph[input].ty.shape == node.ty.shape;
+            if fusable && same_shape && self.is_read_once(input) {
+                let members = [&self.members[value.0][..], &self.members[input.0]].concat();
+                if self.is_one_expression(&members, node.ty.shape.len()) {
+                    self.merge(input, value);
+                }
+            }
+        }
+    }
+
+    fn is_one_expression(&self, members: &[Value], rank: usize) -> bool {
+        let graph = self.graph;
+        let products: Vec<_> = self.products(members).collect();
+        let weight = |product: Value| &graph[graph[product].inputs[1]];
+        let products_fit = match products[..] {
+            [] => true,
+            [_] => rank == 2,
+            [a, b] => {
+                rank == 2
+                    && graph[a].inputs[0] == graph[b].inputs[0]
+                    && weight(a).ty == weight(b).ty
+                    && [a, b].iter().all(|&x| matches!(weight(x).op, Op::Constant(_)))
+            }
+            _ => false,
+        };
+        let loads =
+            members.iter().filter(|member| !products.contains(member)).flat_map(|&member| {
+                let is_load = move |input: &&Value| {
+                    !members.contains(input)
+                        && (is_view(&graph[member].op) || literal(graph, **input).is_none())
+                };
+                graph[member].inputs.iter().filter(is_load)
+            });
+        products_fit && loads.count() <= MAX_LOADS && members.len() <= MAX_EXPRESSION
+    }
+
+    /// Products of one input that need nothing else but constants join the first of them.
+    fn siblings(&mut self, value: Value) {
+        let Some(input) = self.projected_input(value) else { return };
+        let members = &self.members[value.0];
+        let is_ready = |x: &Value| {
+            *x == input || members.contains(x) || matches!(self.graph[*x].op, Op::Constant(_))
+        };
+        if !members.iter().flat_map(|&member| &self.graph[member].inputs).all(is_ready) {
+            return;
+        }
+        match self.open_projection.get_mut(&input) {
+            Some((first, count)) if *count < MAX_PROJECTIONS => {
+                *count += 1;
+                let first = *first;
+                self.merge(value, first);
+            }
+            _ => _ = self.open_projection.insert(input, (value, 1)),
+        }
+    }
+
+    /// An RMS norm that only the products of one group read joins that group.
+    fn input_norm(&mut self, value: Value) {
+        let Some(input) = self.projected_input(value) else { return };
+        let is_our_product = |reader: &Option<Value>| {
+            reader.is_some_and(|reader| {
+                let node = &self.graph[reader];
+                self.leader[reader.0] == value
+                    && matches!(node.op, Op::MatMul)
+                    && node.inputs[1] != input
+            })
+        };
+        if is_rms_norm(&self.graph[input].op) && self.readers[input.0].iter().all(is_our_product) {
+            self.merge(input, value);
+        }
+    }
+
+    /// Norm, rope and scatter join into a lane, and the lanes of one attention into one group.
+    fn heads(&mut self, value: Value) {
+        let graph = self.graph;
+        let node = &graph[value];
+        let earlier = match node.op {
+            Op::Rope(_) => node.inputs[0],
+            Op::Scatter => node.inputs[1],
+            Op::Attention { .. } => return self.lanes(&node.inputs[..3]),
+            _ => return,
+        };
+        let is_rope_to_store = node.is_state() && matches!(graph[earlier].op, Op::Rope(_));
+        if self.is_read_once(earlier) && (is_rms_norm(&graph[earlier].op) || is_rope_to_store) {
+            self.merge(earlier, value);
+        }
+    }
+
+    fn lanes(&mut self, qkv: &[Value]) {
+        let graph = self.graph;
+        let is_lane = |x: &&Value| matches!(graph[**x].op, Op::Rope(_) | Op::Scatter);
+        let rows = |x: Value| &graph[graph[x].inputs[usize::from(graph[x].is_state())]].ty.shape[0];
+        let lanes: Vec<_> = (qkv.iter().filter(is_lane).copied())
+            .filter(|&lane| self.is_read_once(lane) && *rows(lane) == graph[qkv[0]].ty.shape[0])
+            .collect();
+        let Some(&last) = lanes.iter().max() else { return };
+        lanes.into_iter().filter(|&lane| lane != last).for_each(|lane| self.merge(lane, last));
+    }
+
+    fn projected_input(&self, leader: Value) -> Option<Value> {
+        self.products(&self.members[leader.0]).next().map(|product| self.graph[product].inputs[0])
+    }
+
+    fn products(&self, members: &[Value]) -> impl Iterator<Item = Value> {
+        members.iter().copied().filter(|&member| matches!(self.graph[member].op, Op::MatMul))
+    }
+
+    fn is_read_once(&self, value: Value) -> bool {
+        self.readers[value.0].len() == 1
+    }
+
+    fn merge(&mut self, from: Value, into: Value) {
+        let moved = std::mem::take(&mut self.members[from.0]);
+        moved.iter().for_each(|member| self.leader[member.0] = into);
+        self.members[into.0].extend(moved);
+    }
+
+    fn finish(self) -> Vec<Group> {
+        let group = |mut members: Vec<Value>| {
+            members.sort();
+            let is_outside = |reader: &Option<Value>| reader.is_none_or(|x| !members.contains(&x));
+            let leaves = |member: &Value| {
+                self.graph[*member].is_state() || self.readers[member.0].iter().any(is_outside)
+            };
+            Group { results: members.iter().copied().filter(leaves).collect(), members }
+        };
+        self.members.into_iter().filter(|members| !members.is_empty()).map(group).collect()
+    }
+}
+
+/// The value of a constant that a kernel can hold in its code.
+pub(super) fn literal(graph: &Graph, value: Value) -> Option<f32> {
+    match &graph[value].op {
+        Op::Constant(tensor) if tensor.spec().elements() == 1 => {
+            Some(tensor.to_f32()[0]).filter(|value| value.is_finite())
+        }
+        _ => None,
+    }
+}
+
+pub(super) fn is_elementwise(op: &Op) -> bool {
+    matches!(op, Op::Unary(_) | Op::Binary(_))
+}
+
+fn is_view(op: &Op) -> bool {
+    matches!(op, Op::Slice { .. } | Op::Transpose { .. })
+}
+
+fn is_rms_norm(op: &Op) -> bool {
+    matches!(op, Op::Norm { kind: Norm::Rms, .. })
+}

@@ -1,0 +1,227 @@
+//! Describes a group of nodes, at given sizes, as a task.
+
+use super::fuse::{Group, is_elementwise, literal};
+use crate::task::{
+    Access, Attend, Definition, Expr, Heads, Lane, Operand, OperandId, PageTable, Project,
+    Projection, RmsNorm, Rope, Source, Task, View, Work,
+};
+use crate::{DType, Error, Graph, Keys, Op, Result, Sizes, Spec, Value};
+
+/// The task, and the value that each of its operands holds.
+pub(crate) fn lower(graph: &Graph, group: &Group, sizes: &Sizes) -> Result<(Task, Vec<Value>)> {
+    let mut lowering = Lowering { graph, group, sizes, operands: Vec::new(), values: Vec::new() };
+    let definition = group.members.iter().map(|&member| lowering.define(member));
+    let definition = definition.collect::<Result<_>>()?;
+    let work = lowering.work()?;
+    Ok((Task { work, operands: lowering.operands, definition }, lowering.values))
+}
+
+struct Lowering<'a> {
+    graph: &'a Graph,
+    group: &'a Group,
+    sizes: &'a Sizes,
+    operands: Vec<Operand>,
+    values: Vec<Value>,
+}
+
+impl Lowering<'_> {
+    fn define(&mut self, member: Value) -> Result<Definition> {
+        let node = &self.graph[member];
+        let inputs = (0..node.inputs.len()).map(|place| self.source(member, place));
+        let inputs = inputs.collect::<Result<_>>()?;
+        let stored = self.group.results.contains(&member).then(|| self.output(member));
+        let spec = node.ty.resolve(self.sizes)?;
+        Ok(Definition { op: node.op.clone(), inputs, spec, stored: stored.transpose()? })
+    }
+
+    fn source(&mut self, member: Value, place: usize) -> Result<Source> {
+        let node = &self.graph[member];
+        let input = node.inputs[place];
+        if let Ok(index) = self.group.members.binary_search(&input) {
+            return Ok(Source::Result(index));
+        }
+        match literal(self.graph, input) {
+            Some(value) if is_elementwise(&node.op) => Ok(Source::Literal(value)),
+            _ => self.input(member, place).map(Source::Operand),
+        }
+    }
+
+    fn input(&mut self, member: Value, place: usize) -> Result<OperandId> {
+        let node = &self.graph[member];
+        let input = &self.graph[node.inputs[place]];
+        let is_matrix = matches!(input.op, Op::Constant(_)) && input.ty.shape.len() == 2;
+        let access = match (&node.op, place) {
+            (Op::MatMul, 1) | (Op::Gather, 0) if is_matrix => Access::Weight,
+            (Op::Scatter, 0) => Access::Update,
+            _ => Access::Read,
+        };
+        self.operand(node.inputs[place], access)
+    }
+
+    fn output(&mut self, member: Value) -> Result<OperandId> {
+        match self.graph[member].op {
+            Op::Scatter => self.input(member, 0),
+            _ => self.operand(member, Access::Write),
+        }
+    }
+
+    fn operand(&mut self, value: Value, access: Access) -> Result<OperandId> {
+        let node = &self.graph[value];
+        let mut spec = node.ty.resolve(self.sizes)?;
+        if access == Access::Read && !node.is_state() && spec.dtype != DType::U32 {
+            spec.dtype = DType::F32;
+        }
+        let mut known = self.values.iter().zip(&self.operands);
+        let known = known.position(|(&other, operand)| other == value && operand.access == access);
+        Ok(known.unwrap_or_else(|| {
+            self.values.push(value);
+            self.operands.push(Operand { spec, access });
+            self.operands.len() - 1
+        }))
+    }
+
+    fn work(&mut self) -> Result<Work> {
+        let (graph, group) = (self.graph, self.group);
+        if let Some(&product) = group.members.iter().find(|x| matches!(graph[**x].op, Op::MatMul)) {
+            return self.project(product).map(Work::Project);
+        }
+        let x = group.results[0];
+        let output = self.output(x)?;
+        Ok(match graph[x].op.clone() {
+            Op::Unary(_) | Op::Binary(_) | Op::Slice { .. } | Op::Transpose { .. } => {
+                Work::Map { value: self.expression(x, &mut Vec::new())?, output }
+            }
+            Op::Rope(_) | Op::Scatter => {
+                let lanes = group.results.iter().map(|&result| self.lane(result));
+                Work::Heads(Heads { lanes: lanes.collect::<Result<_>>()? })
+            }
+            Op::Attention { settings, keys, sinks } => {
+                let [q, k, v] = self.inputs(x, 0)?;
+                let table = matches!(keys, Keys::Paged { .. }).then(|| self.inputs(x, 3));
+                let table = table.transpose()?.map(|[positions, sequences, pages]| PageTable {
+                    positions,
+                    sequences,
+                    pages,
+                });
+                let sinks = sinks.then(|| self.input(x, graph[x].inputs.len() - 1)).transpose()?;
+                Work::Attention(Attend { settings, keys, q, k, v, table, sinks, output })
+            }
+            Op::Iota(_) => Work::Iota { output },
+            Op::Reduce { kind, axis } => {
+                Work::Reduce { kind, axis, input: self.input(x, 0)?, output }
+            }
+            Op::Softmax => Work::Softmax { input: self.input(x, 0)?, output },
+            Op::Norm { kind, eps } => {
+                let [input, weight] = self.inputs(x, 0)?;
+                Work::Norm { kind, eps, input, weight, output }
+            }
+            Op::Concat { axis } => Work::Concat { axis, inputs: self.inputs(x, 0)?, output },
+            Op::Gather => Work::Gather { table: self.input(x, 0)?, ids: self.input(x, 1)?, output },
+            Op::Rotations { frequencies, scale } => {
+                Work::Rotations { frequencies, scale, positions: self.input(x, 0)?, output }
+            }
+            Op::Sample { vocabulary } => {
+                let [logits, settings] = self.inputs(x, 0)?;
+                Work::Sample { vocabulary, logits, settings, output }
+            }
+            op @ (Op::Input | Op::State | Op::Constant(_) | Op::Reshape(_) | Op::MatMul) => {
+                return Err(Error::Unsupported(format!("{} is not a task of its own", op.name())));
+            }
+        })
+    }
+
+    fn inputs<const N: usize>(&mut self, member: Value, first: usize) -> Result<[OperandId; N]> {
+        let mut operands = [0; N];
+        for (place, operand) in (first..).zip(&mut operands) {
+            *operand = self.input(member, place)?;
+        }
+        Ok(operands)
+    }
+
+    fn project(&mut self, product: Value) -> Result<Project> {
+        let (norm, input) = self.normed_input(product, 0)?;
+        let mut projections = Vec::new();
+        for &result in &self.group.results {
+            let mut weights = Vec::new();
+            let value = self.expression(result, &mut weights)?;
+            projections.push(Projection { weights, value, output: self.output(result)? });
+        }
+        Ok(Project { input, norm, projections })
+    }
+
+    fn lane(&mut self, result: Value) -> Result<Lane> {
+        let node = &self.graph[result];
+        let slots = node.is_state().then(|| self.input(result, 2)).transpose()?;
+        let rotated = if node.is_state() { node.inputs[1] } else { result };
+        let (rope, (norm, input)) = match self.graph[rotated].op {
+            Op::Rope(style) if self.group.members.contains(&rotated) => {
+                let rope = Rope { rotations: self.input(rotated, 1)?, style };
+                (Some(rope), self.normed_input(rotated, 0)?)
+            }
+            _ => (None, self.normed_input(result, 1)?),
+        };
+        Ok(Lane { input, norm, rope, slots, output: self.output(result)? })
+    }
+
+    /// An input of `member`, looking through a norm that is part of the group.
+    fn normed_input(
+        &mut self,
+        member: Value,
+        place: usize,
+    ) -> Result<(Option<RmsNorm>, OperandId)> {
+        let x = self.graph[member].inputs[place];
+        match self.graph[x].op {
+            Op::Norm { eps, .. } if self.group.members.contains(&x) => {
+                Ok((Some(RmsNorm { weight: self.input(x, 1)?, eps }), self.input(x, 0)?))
+            }
+            _ => Ok((None, self.input(member, place)?)),
+        }
+    }
+
+    /// Every member of an expression has the output's shape.
+    fn expression(&mut self, member: Value, weights: &mut Vec<OperandId>) -> Result<Expr> {
+        let op = &self.graph[member].op;
+        let mut argument = |this: &mut Self, place| this.argument(member, place, weights);
+        match op {
+            Op::Unary(op) => Ok(Expr::Unary(*op, argument(self, 0)?)),
+            Op::Binary(op) => Ok(Expr::Binary(*op, argument(self, 0)?, argument(self, 1)?)),
+            Op::MatMul => {
+                weights.push(self.input(member, 1)?);
+                Ok(Expr::Product(weights.len() - 1))
+            }
+            _ => {
+                let operand = self.input(member, 0)?;
+                Ok(Expr::Load(view(op, operand, &self.operands[operand].spec)))
+            }
+        }
+    }
+
+    fn argument(
+        &mut self,
+        member: Value,
+        place: usize,
+        weights: &mut Vec<OperandId>,
+    ) -> Result<Box<Expr>> {
+        Ok(Box::new(match self.source(member, place)? {
+            Source::Result(index) => self.expression(self.group.members[index], weights)?,
+            Source::Literal(value) => Expr::Literal(value),
+            Source::Operand(operand) => {
+                let spec = &self.operands[operand].spec;
+                let mut strides = vec![0; self.graph[member].ty.shape.len() - spec.shape.len()];
+                let axes = spec.shape.iter().zip(spec.strides());
+                strides.extend(axes.map(|(&len, stride)| if len == 1 { 0 } else { stride }));
+                Expr::Load(View { operand, offset: 0, strides })
+            }
+        }))
+    }
+}
+
+fn view(op: &Op, operand: OperandId, spec: &Spec) -> View {
+    let strides = spec.strides();
+    let (offset, strides) = match op {
+        Op::Transpose { axes } => (0, axes.iter().map(|&axis| strides[axis]).collect()),
+        Op::Slice { axis, range } => (range.start * strides[*axis], strides),
+        _ => (0, strides),
+    };
+    View { operand, offset, strides }
+}

@@ -1,0 +1,176 @@
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::task::Access;
+use crate::{
+    Buffer, DType, Device, Error, Launch, Place, Plan, Readback, Recording, Result, Spec, Tensor,
+    Value,
+};
+
+/// How a plan reaches the device. Both give the same bits, since both run the same launches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Issue the launches one by one.
+    Eager,
+    /// Record them once, and replay the recording.
+    Graph,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Self::Eager => "eager",
+            Self::Graph => "graph",
+        })
+    }
+}
+
+/// A [`Plan`] with its buffers. Inputs keep their contents until they are written again.
+pub struct Program {
+    device: Arc<dyn Device>,
+    plan: Plan,
+    buffers: HashMap<Place, Buffer>,
+    inputs: HashMap<String, Value>,
+    launches: Vec<Launch>,
+    recording: Option<Recording>,
+    deadline: Duration,
+}
+
+impl Program {
+    pub(crate) fn new(
+        device: Arc<dyn Device>,
+        plan: Plan,
+        buffers: HashMap<Place, Buffer>,
+        deadline: Duration,
+    ) -> Self {
+        let launches = (plan.stages.iter())
+            .map(|stage| Launch {
+                kernel: stage.kernel.clone(),
+                buffers: stage.places.iter().map(|place| buffers[place].clone()).collect(),
+            })
+            .collect();
+        let inputs = plan.graph.inputs().map(|(name, value)| (name.into(), value)).collect();
+        Self { device, plan, buffers, inputs, launches, recording: None, deadline }
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// One for each stage of the plan, for callers who look at the buffers in between.
+    pub fn launches(&self) -> &[Launch] {
+        &self.launches
+    }
+
+    pub fn buffer(&self, place: Place) -> Option<&Buffer> {
+        self.buffers.get(&place)
+    }
+
+    pub fn write(&self, input: &str, tensor: &Tensor) -> Result<()> {
+        let (buffer, spec) = self.input(input)?;
+        if *tensor.spec() != spec {
+            let found = tensor.spec();
+            return Err(Error::Input(format!("input \"{input}\" is {spec}, found {found}")));
+        }
+        self.device.write(buffer, 0, tensor.bytes())
+    }
+
+    /// Writes part of an input of ids, from element `start` on.
+    pub fn write_u32(&self, input: &str, start: usize, values: &[u32]) -> Result<()> {
+        self.write_part(input, DType::U32, start, bytemuck::cast_slice(values))
+    }
+
+    /// Writes part of an input of floats, from element `start` on.
+    pub fn write_f32(&self, input: &str, start: usize, values: &[f32]) -> Result<()> {
+        self.write_part(input, DType::F32, start, bytemuck::cast_slice(values))
+    }
+
+    /// Copies an output of `from` to an input, on the device. Both must be of one session.
+    pub fn feed(&self, input: &str, from: &Program, output: &str) -> Result<()> {
+        let ((to, spec), (source, found)) = (self.input(input)?, from.output(output)?);
+        if spec != found || source.handle.is_same(&to.handle) {
+            let message = format!("cannot feed \"{output}\" ({found}) to \"{input}\" ({spec})");
+            return Err(Error::Input(message));
+        }
+        self.device.copy(source, to, spec.bytes())
+    }
+
+    /// Makes the recording that graph mode replays, if there is none yet.
+    pub fn record(&mut self) -> Result<&Recording> {
+        let recording = match self.recording.take() {
+            Some(recording) => recording,
+            None => self.device.record(&self.launches)?,
+        };
+        Ok(self.recording.insert(recording))
+    }
+
+    /// Queues one run.
+    pub fn run(&mut self, mode: Mode) -> Result<()> {
+        match mode {
+            Mode::Eager => self.launches.iter().try_for_each(|launch| self.device.launch(launch)),
+            Mode::Graph => self.device.clone().replay(self.record()?),
+        }
+    }
+
+    /// Waits for all that is queued on the device.
+    pub fn wait(&self) -> Result<()> {
+        self.device.wait(self.deadline)
+    }
+
+    pub fn read(&self, output: &str) -> Result<Tensor> {
+        self.read_later(output)?.wait()
+    }
+
+    /// Queues a read, so that more work can be queued before waiting for it.
+    pub fn read_later(&self, output: &str) -> Result<Pending> {
+        let (buffer, spec) = self.output(output)?;
+        let readback = self.device.read(buffer, 0, spec.bytes())?;
+        Ok(Pending { readback, spec, deadline: self.deadline })
+    }
+
+    fn write_part(&self, input: &str, dtype: DType, start: usize, bytes: &[u8]) -> Result<()> {
+        let (buffer, spec) = self.input(input)?;
+        let end = start.saturating_add(bytes.len() / 4);
+        if spec.dtype != dtype || end > spec.elements() {
+            let message = format!("input \"{input}\" is {spec}, found {dtype} at {start}..{end}");
+            return Err(Error::Input(message));
+        }
+        self.device.write(buffer, 4 * start, bytes)
+    }
+
+    fn input(&self, name: &str) -> Result<(&Buffer, Spec)> {
+        self.port(self.inputs.get(name).copied().map_or_else(|| self.plan.graph.input(name), Ok)?)
+    }
+
+    fn output(&self, name: &str) -> Result<(&Buffer, Spec)> {
+        let value = self.plan.graph.output(name)?;
+        if !self.plan.outputs.contains(&value) {
+            return Err(Error::Input(format!("output \"{name}\" is not part of this plan")));
+        }
+        self.port(value)
+    }
+
+    fn port(&self, value: Value) -> Result<(&Buffer, Spec)> {
+        let graph = &self.plan.graph;
+        let mut spec = graph[value].ty.resolve(&self.plan.sizes)?;
+        if spec.dtype != DType::U32 {
+            spec.dtype = DType::F32;
+        }
+        Ok((&self.buffers[&Place::lasting(graph, graph.owner(value), Access::Read)], spec))
+    }
+}
+
+/// An output on its way to the host.
+pub struct Pending {
+    readback: Box<dyn Readback>,
+    spec: Spec,
+    deadline: Duration,
+}
+
+impl Pending {
+    pub fn wait(self) -> Result<Tensor> {
+        Tensor::new(self.spec.dtype, &self.spec.shape, self.readback.wait(self.deadline)?)
+    }
+}

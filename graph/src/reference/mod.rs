@@ -1,0 +1,87 @@
+//! The judge: each op in plain scalar Rust, with sums in f64. It shares no arithmetic with any
+//! backend, and is itself checked against Hugging Face transformers.
+
+mod attention;
+mod device;
+mod ops;
+mod sample;
+
+use std::collections::HashMap;
+
+pub use device::ReferenceDevice;
+pub use ops::evaluate;
+
+use crate::task::{Source, Task};
+use crate::{Error, Graph, Op, Result, Sizes, Spec, Tensor, Value};
+
+/// Runs a graph node by node, with no pass and no plan in between.
+pub struct Interpreter<'a> {
+    graph: &'a Graph,
+    state: HashMap<Value, Tensor>,
+}
+
+impl<'a> Interpreter<'a> {
+    pub fn new(graph: &'a Graph) -> Self {
+        Self { graph, state: HashMap::new() }
+    }
+
+    /// One step. It gives every output by name, and keeps the state for the next step.
+    pub fn run(
+        &mut self,
+        sizes: &Sizes,
+        inputs: &[(&str, Tensor)],
+    ) -> Result<HashMap<String, Tensor>> {
+        let graph = self.graph;
+        let mut results: Vec<Tensor> = Vec::new();
+        for value in graph.values() {
+            let node = &graph[value];
+            let spec = node.ty.resolve(sizes)?;
+            let result = match &node.op {
+                Op::Input => given(&node.name, &spec, inputs)?,
+                Op::State => self.state.get(&value).cloned().map_or_else(|| zeros(&spec), Ok)?,
+                op => {
+                    let inputs: Vec<_> = node.inputs.iter().map(|x| &results[x.0]).collect();
+                    evaluate(op, &inputs, &spec)?
+                }
+            };
+            if node.is_state() {
+                self.state.insert(graph.owner(value), result.clone());
+            }
+            results.push(result);
+        }
+        Ok(graph.outputs().map(|(name, x)| (name.into(), results[x.0].clone())).collect())
+    }
+}
+
+/// Runs a task by its definition, and replaces the operands that it writes or updates.
+pub fn run_task(task: &Task, operands: &mut [Tensor]) -> Result<()> {
+    let mut results: Vec<Tensor> = Vec::new();
+    for node in &task.definition {
+        let fetch = |source: &Source| match *source {
+            Source::Operand(operand) => operands[operand].clone(),
+            Source::Result(index) => results[index].clone(),
+            Source::Literal(value) => Tensor::scalar(value),
+        };
+        let inputs: Vec<_> = node.inputs.iter().map(fetch).collect();
+        let result = evaluate(&node.op, &inputs.iter().collect::<Vec<_>>(), &node.spec)?;
+        if let Some(operand) = node.stored {
+            operands[operand] = result.clone();
+        }
+        results.push(result);
+    }
+    Ok(())
+}
+
+fn given(name: &str, spec: &Spec, inputs: &[(&str, Tensor)]) -> Result<Tensor> {
+    match inputs.iter().find(|(other, _)| *other == name) {
+        Some((_, tensor)) if tensor.spec() == spec => Ok(tensor.clone()),
+        Some((_, tensor)) => {
+            Err(Error::Input(format!("input \"{name}\" is {spec}, found {}", tensor.spec())))
+        }
+        None => Err(Error::Input(format!("input \"{name}\" is not given"))),
+    }
+}
+
+fn zeros(spec: &Spec) -> Result<Tensor> {
+    Tensor::new(spec.dtype, &spec.shape, vec![0_u8; spec.bytes()])
+}

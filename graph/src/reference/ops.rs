@@ -1,0 +1,206 @@
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use half::f16;
+use rayon::prelude::*;
+
+use super::{attention, sample};
+use crate::{Binary, DType, Error, Norm, Op, Reduce, Result, RopeStyle, Spec, Tensor, Unary};
+
+/// The result of one node. The inputs must be as the builder would accept them.
+pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
+    let values = match (op, inputs) {
+        (Op::Constant(tensor), []) => return Ok(tensor.clone()),
+        (Op::Iota(_), []) => {
+            return Tensor::from_u32(&spec.shape, (0..spec.elements() as u32).collect());
+        }
+        (Op::Reshape(_), [x]) if x.dtype() == spec.dtype => return x.reshape(&spec.shape),
+        (Op::Scatter, [state, entries, slots]) => return scatter(state, entries, slots),
+        (Op::Sample { vocabulary }, [logits, settings]) => {
+            return sample::sample(logits, settings, *vocabulary);
+        }
+        (Op::Reshape(_), [x]) => wide(x),
+        (Op::Unary(op), [x]) => wide(x).into_iter().map(|x| unary(*op, x)).collect(),
+        (Op::Binary(op), [a, b]) => {
+            let pairs = broadcast(a, spec).into_iter().zip(broadcast(b, spec));
+            pairs.map(|(a, b)| binary(*op, a, b)).collect()
+        }
+        (Op::Reduce { kind, axis }, [x]) => reduce(*kind, x, *axis),
+        (Op::Softmax, [x]) => wide(x).chunks(spec.row_len()).flat_map(softmax).collect(),
+        (Op::Norm { kind, eps }, [x, weight]) => norm(*kind, f64::from(*eps), x, weight),
+        (Op::Transpose { axes }, [x]) => {
+            let strides = x.spec().strides();
+            strided(x, spec, 0, &axes.iter().map(|&axis| strides[axis]).collect::<Vec<_>>())
+        }
+        (Op::Slice { axis, range }, [x]) => {
+            let strides = x.spec().strides();
+            strided(x, spec, range.start * strides[*axis], &strides)
+        }
+        (Op::Concat { axis }, [a, b]) => concat(a, b, *axis),
+        (Op::Gather, [table, ids]) => gather(table, &ids.to_u32()?),
+        (Op::MatMul, [x, w]) => matmul(x, w),
+        (Op::Rotations { frequencies, scale }, [positions]) => {
+            rotations(&positions.to_u32()?, frequencies, f64::from(*scale))
+        }
+        (Op::Rope(style), [x, rotations]) => rope(*style, x, rotations),
+        (Op::Attention { settings, keys, sinks }, _) => {
+            attention::attention(settings, *keys, *sinks, inputs)?
+        }
+        _ => return Err(Error::Input(format!("{} cannot be evaluated", op.name()))),
+    };
+    Tensor::from_f32(&spec.shape, values.into_iter().map(|value| value as f32).collect())
+}
+
+pub(super) fn wide(x: &Tensor) -> Vec<f64> {
+    x.to_f32().into_iter().map(f64::from).collect()
+}
+
+pub(super) fn dot(a: &[f64], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| a * f64::from(b)).sum()
+}
+
+pub(super) fn softmax(row: &[f64]) -> Vec<f64> {
+    let max = row.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let weights: Vec<_> = row.iter().map(|x| (x - max).exp()).collect();
+    let total: f64 = weights.iter().sum();
+    weights.iter().map(|weight| weight / total).collect()
+}
+
+fn unary(op: Unary, x: f64) -> f64 {
+    match op {
+        Unary::Neg => -x,
+        Unary::Abs => x.abs(),
+        Unary::Exp => x.exp(),
+        Unary::Log => x.ln(),
+        Unary::Sqrt => x.sqrt(),
+        Unary::Rsqrt => 1.0 / x.sqrt(),
+        Unary::Tanh => x.tanh(),
+        Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Unary::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
+        Unary::Relu => x.max(0.0),
+        Unary::Silu => x / (1.0 + (-x).exp()),
+        Unary::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
+        Unary::GeluTanh => 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()),
+    }
+}
+
+fn binary(op: Binary, a: f64, b: f64) -> f64 {
+    match op {
+        Binary::Add => a + b,
+        Binary::Sub => a - b,
+        Binary::Mul => a * b,
+        Binary::Div => a / b,
+        Binary::Maximum => a.max(b),
+        Binary::Minimum => a.min(b),
+    }
+}
+
+fn strided(x: &Tensor, result: &Spec, offset: usize, strides: &[usize]) -> Vec<f64> {
+    let (values, result_strides) = (x.to_f32(), result.strides());
+    let source = |flat: usize| {
+        let axes = result_strides.iter().zip(&result.shape).zip(strides);
+        offset + axes.map(|((step, len), stride)| flat / step % len * stride).sum::<usize>()
+    };
+    (0..result.elements()).map(|flat| f64::from(values[source(flat)])).collect()
+}
+
+fn broadcast(x: &Tensor, result: &Spec) -> Vec<f64> {
+    let mut strides = vec![0; result.shape.len() - x.shape().len()];
+    let axes = x.shape().iter().zip(x.spec().strides());
+    strides.extend(axes.map(|(&len, stride)| if len == 1 { 0 } else { stride }));
+    strided(x, result, 0, &strides)
+}
+
+fn reduce(kind: Reduce, x: &Tensor, axis: usize) -> Vec<f64> {
+    let ([outer, len, inner], values) = (x.spec().around(axis), wide(x));
+    let reduce_one = |i: usize| {
+        let run = (0..len).map(|j| values[(i / inner * len + j) * inner + i % inner]);
+        match kind {
+            Reduce::Sum => run.sum(),
+            Reduce::Mean => run.sum::<f64>() / len as f64,
+            Reduce::Max => run.fold(f64::NEG_INFINITY, f64::max),
+        }
+    };
+    (0..outer * inner).map(reduce_one).collect()
+}
+
+fn norm(kind: Norm, eps: f64, x: &Tensor, weight: &Tensor) -> Vec<f64> {
+    let (mut values, weight) = (wide(x), wide(weight));
+    let len = weight.len() as f64;
+    for row in values.chunks_mut(weight.len()) {
+        let mean = match kind {
+            Norm::Rms => 0.0,
+            Norm::Layer => row.iter().sum::<f64>() / len,
+        };
+        let variance = row.iter().map(|x| (x - mean) * (x - mean)).sum::<f64>() / len;
+        for (x, weight) in row.iter_mut().zip(&weight) {
+            *x = (*x - mean) / (variance + eps).sqrt() * weight;
+        }
+    }
+    values
+}
+
+fn concat(a: &Tensor, b: &Tensor, axis: usize) -> Vec<f64> {
+    let run = |x: &Tensor| x.shape()[axis..].iter().product();
+    let (first, second) = (wide(a), wide(b));
+    first.chunks(run(a)).zip(second.chunks(run(b))).flat_map(|(a, b)| [a, b].concat()).collect()
+}
+
+fn gather(table: &Tensor, ids: &[u32]) -> Vec<f64> {
+    let [_, entries, len] = table.spec().around(0);
+    let entry = |id: usize| match id < entries {
+        true => table.decode(id * len..(id + 1) * len),
+        false => vec![0.0; len],
+    };
+    ids.iter().flat_map(|&id| entry(id as usize)).map(f64::from).collect()
+}
+
+fn scatter(state: &Tensor, entries: &Tensor, slots: &Tensor) -> Result<Tensor> {
+    let (mut stored, [_, _, len]) = (state.bytes().to_vec(), state.spec().around(0));
+    for (entry, slot) in entries.to_f32().chunks(len).zip(slots.to_u32()?) {
+        let bytes: Vec<u8> = match state.dtype() {
+            DType::F16 => entry.iter().flat_map(|&x| f16::from_f32(x).to_le_bytes()).collect(),
+            _ => entry.iter().flat_map(|x| x.to_le_bytes()).collect(),
+        };
+        if let Some(place) = stored.chunks_mut(bytes.len()).nth(slot as usize) {
+            place.copy_from_slice(&bytes);
+        }
+    }
+    Tensor::new(state.dtype(), state.shape(), stored)
+}
+
+fn matmul(x: &Tensor, w: &Tensor) -> Vec<f64> {
+    let (depth, rows) = (w.spec().row_len(), wide(x));
+    let column = |n: usize| {
+        let weights = w.decode(n * depth..(n + 1) * depth);
+        rows.chunks(depth).map(|row| dot(row, &weights)).collect()
+    };
+    let columns: Vec<Vec<f64>> = (0..w.spec().rows()).into_par_iter().map(column).collect();
+    (0..x.spec().rows()).flat_map(|row| columns.iter().map(move |column| column[row])).collect()
+}
+
+fn rotations(positions: &[u32], frequencies: &[f64], scale: f64) -> Vec<f64> {
+    let mut table = Vec::new();
+    for &position in positions {
+        let angles = frequencies.iter().map(|frequency| frequency * f64::from(position));
+        table.extend(angles.clone().map(|angle| scale * angle.cos()));
+        table.extend(angles.map(|angle| scale * angle.sin()));
+    }
+    table
+}
+
+fn rope(style: RopeStyle, x: &Tensor, rotations: &Tensor) -> Vec<f64> {
+    let (mut values, table, pairs) = (wide(x), wide(rotations), rotations.spec().row_len());
+    for (row, turns) in values.chunks_mut(x.spec().strides()[0]).zip(table.chunks(2 * pairs)) {
+        for head in row.chunks_mut(x.spec().row_len()) {
+            for pair in 0..pairs {
+                let (i, j) = match style {
+                    RopeStyle::Halves => (pair, pair + pairs),
+                    RopeStyle::Interleaved => (2 * pair, 2 * pair + 1),
+                };
+                let (cos, sin) = (turns[pair], turns[pairs + pair]);
+                (head[i], head[j]) = (head[i] * cos - head[j] * sin, head[j] * cos + head[i] * sin);
+            }
+        }
+    }
+    values
+}

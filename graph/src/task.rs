@@ -1,0 +1,220 @@
+//! The units of work that a [`crate::Device`] compiles.
+//!
+//! A [`Task`] is one node of the graph or several fused. Its [`Work`] describes it to a
+//! backend, where a lone op is only the smallest case of a fused form. Its [`Definition`] holds
+//! the nodes that it stands for, which is how the reference checks it.
+
+use std::sync::Arc;
+
+use crate::{Attention, Binary, Keys, Norm, Op, Reduce, RopeStyle, Spec, Unary};
+
+/// A place in [`Task::operands`].
+pub type OperandId = usize;
+
+#[derive(Clone, Debug)]
+pub struct Task {
+    pub work: Work,
+    /// The buffers of a launch, in order. One that is written is no other operand's buffer.
+    pub operands: Vec<Operand>,
+    pub definition: Vec<Definition>,
+}
+
+impl Task {
+    pub fn spec(&self, operand: OperandId) -> &Spec {
+        &self.operands[operand].spec
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Operand {
+    pub spec: Spec,
+    pub access: Access,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// From [`crate::Device::load_weight`], in the device's own layout and of any weight type.
+    Weight,
+    /// Plain `F32` or `U32`, or `F16` if it is state.
+    Read,
+    /// Plain `F32` or `U32`. It holds anything at first, and every element must be written.
+    Write,
+    /// State, `F32` or `F16`, of which some entries are replaced.
+    Update,
+}
+
+/// One node of a task.
+#[derive(Clone, Debug)]
+pub struct Definition {
+    pub op: Op,
+    pub inputs: Vec<Source>,
+    pub spec: Spec,
+    /// Where the result goes, if it leaves the task.
+    pub stored: Option<OperandId>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Source {
+    Operand(OperandId),
+    /// The result of an earlier [`Definition`].
+    Result(usize),
+    Literal(f32),
+}
+
+/// Each has the meaning of the [`Op`] of the same name.
+#[derive(Clone, Debug)]
+pub enum Work {
+    /// Elementwise ops, slices and transposes.
+    Map {
+        value: Expr,
+        output: OperandId,
+    },
+    Project(Project),
+    Heads(Heads),
+    Attention(Attend),
+    Iota {
+        output: OperandId,
+    },
+    Reduce {
+        kind: Reduce,
+        axis: usize,
+        input: OperandId,
+        output: OperandId,
+    },
+    Softmax {
+        input: OperandId,
+        output: OperandId,
+    },
+    Norm {
+        kind: Norm,
+        eps: f32,
+        input: OperandId,
+        weight: OperandId,
+        output: OperandId,
+    },
+    Concat {
+        axis: usize,
+        inputs: [OperandId; 2],
+        output: OperandId,
+    },
+    /// `table` is a weight if it is a constant of two axes.
+    Gather {
+        table: OperandId,
+        ids: OperandId,
+        output: OperandId,
+    },
+    Rotations {
+        frequencies: Arc<[f64]>,
+        scale: f32,
+        positions: OperandId,
+        output: OperandId,
+    },
+    Sample {
+        vocabulary: usize,
+        logits: OperandId,
+        settings: OperandId,
+        output: OperandId,
+    },
+}
+
+/// The value of one element of an output.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Expr {
+    /// Always finite.
+    Literal(f32),
+    Load(View),
+    /// The element of the product with that one of [`Projection::weights`].
+    Product(usize),
+    Unary(Unary, Box<Expr>),
+    Binary(Binary, Box<Expr>, Box<Expr>),
+}
+
+impl Expr {
+    pub fn views(&self) -> Vec<&View> {
+        match self {
+            Self::Literal(_) | Self::Product(_) => Vec::new(),
+            Self::Load(view) => vec![view],
+            Self::Unary(_, x) => x.views(),
+            Self::Binary(_, a, b) => [a.views(), b.views()].concat(),
+        }
+    }
+}
+
+/// For the output's element at `index`, element `offset + index . strides` of an `F32` operand.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct View {
+    pub operand: OperandId,
+    pub offset: usize,
+    /// One for each axis of the output; 0 where the operand is broadcast.
+    pub strides: Vec<usize>,
+}
+
+/// Matrix products that share their input, which is `[.., K]`.
+#[derive(Clone, Debug)]
+pub struct Project {
+    pub input: OperandId,
+    /// Applied to the input first.
+    pub norm: Option<RmsNorm>,
+    pub projections: Vec<Projection>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Projection {
+    /// One or two, each `[N, K]` and of one type: [`Access::Weight`], or [`Access::Read`] where
+    /// the graph computes the matrix.
+    pub weights: Vec<OperandId>,
+    /// Bias, activation, gating, residual. If it has views, the output has exactly two axes.
+    pub value: Expr,
+    pub output: OperandId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RmsNorm {
+    pub weight: OperandId,
+    pub eps: f32,
+}
+
+/// All that happens to queries, keys and values on their way to attention. The lanes are
+/// independent, and have the same number of rows and the same last axis.
+#[derive(Clone, Debug)]
+pub struct Heads {
+    pub lanes: Vec<Lane>,
+}
+
+/// Normalizes each head, rotates it, and stores it, in that order. A head is a run along the
+/// last axis, and a row is an entry along the first.
+#[derive(Clone, Debug)]
+pub struct Lane {
+    pub input: OperandId,
+    pub norm: Option<RmsNorm>,
+    pub rope: Option<Rope>,
+    /// With slots, `output` is state and each row is scattered into it.
+    pub slots: Option<OperandId>,
+    pub output: OperandId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rope {
+    pub rotations: OperandId,
+    pub style: RopeStyle,
+}
+
+#[derive(Clone, Debug)]
+pub struct Attend {
+    pub settings: Attention,
+    pub keys: Keys,
+    pub q: OperandId,
+    pub k: OperandId,
+    pub v: OperandId,
+    /// Present with [`Keys::Paged`].
+    pub table: Option<PageTable>,
+    pub sinks: Option<OperandId>,
+    pub output: OperandId,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PageTable {
+    pub positions: OperandId,
+    pub sequences: OperandId,
+    pub pages: OperandId,
+}

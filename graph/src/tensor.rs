@@ -1,0 +1,149 @@
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{DType, Error, Result, Spec, blocks};
+
+/// Bytes that tensors share, such as a mapped file.
+pub trait Storage: Send + Sync {
+    fn bytes(&self) -> &[u8];
+
+    /// A hint that `range` need not stay in RAM. It stays readable.
+    fn release(&self, _range: Range<usize>) {}
+}
+
+impl<T: bytemuck::Pod + Send + Sync> Storage for Vec<T> {
+    fn bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(self)
+    }
+}
+
+/// An immutable array on the host. Clones share their bytes, which may be unaligned.
+#[derive(Clone)]
+pub struct Tensor {
+    spec: Spec,
+    storage: Arc<dyn Storage>,
+    offset: usize,
+}
+
+impl Tensor {
+    /// The tensor that starts `offset` bytes into `storage`.
+    pub fn view(spec: Spec, storage: Arc<dyn Storage>, offset: usize) -> Result<Self> {
+        let spec = Spec::new(spec.dtype, spec.shape)?;
+        let available = storage.bytes().len().saturating_sub(offset);
+        if spec.bytes() > available {
+            return Err(wrong_size(&spec, available));
+        }
+        Ok(Self { spec, storage, offset })
+    }
+
+    /// The tensor whose bytes are exactly those of `data`.
+    pub fn new(dtype: DType, shape: &[usize], data: impl Storage + 'static) -> Result<Self> {
+        let spec = Spec::new(dtype, shape.to_vec())?;
+        if spec.bytes() != data.bytes().len() {
+            return Err(wrong_size(&spec, data.bytes().len()));
+        }
+        Ok(Self { spec, storage: Arc::new(data), offset: 0 })
+    }
+
+    pub fn from_f32(shape: &[usize], values: Vec<f32>) -> Result<Self> {
+        Self::new(DType::F32, shape, values)
+    }
+
+    pub fn from_u32(shape: &[usize], values: Vec<u32>) -> Result<Self> {
+        Self::new(DType::U32, shape, values)
+    }
+
+    pub fn scalar(value: f32) -> Self {
+        let spec = Spec { dtype: DType::F32, shape: Vec::new() };
+        Self { spec, storage: Arc::new(vec![value]), offset: 0 }
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.spec.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.spec.shape
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.storage.bytes()[self.range()]
+    }
+
+    /// See [`Storage::release`].
+    pub fn release(&self) {
+        self.storage.release(self.range());
+    }
+
+    /// The same bytes in another shape.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        let spec = Spec::new(self.dtype(), shape.to_vec())?;
+        if spec.elements() != self.spec.elements() {
+            return Err(Error::Input(format!("cannot reshape {} to {shape:?}", self.spec)));
+        }
+        Ok(Self { spec, ..self.clone() })
+    }
+
+    /// A range of the first axis, without a copy.
+    pub fn narrow(&self, range: Range<usize>) -> Result<Self> {
+        let mut shape = self.shape().to_vec();
+        match shape.first_mut() {
+            Some(len) if range.end <= *len => *len = range.len(),
+            _ => return Err(Error::Input(format!("{} has no range {range:?}", self.spec))),
+        }
+        let skipped = range.start * self.spec.strides()[0];
+        if !skipped.is_multiple_of(self.dtype().block_len()) {
+            return Err(Error::Input(format!("{range:?} cuts a block of {}", self.spec)));
+        }
+        let offset = self.offset + self.dtype().bytes(skipped);
+        Self::view(Spec { dtype: self.dtype(), shape }, self.storage.clone(), offset)
+    }
+
+    /// Every element as a float, whatever the stored type.
+    pub fn to_f32(&self) -> Vec<f32> {
+        decode(self.dtype(), self.bytes())
+    }
+
+    pub fn to_u32(&self) -> Result<Vec<u32>> {
+        if self.dtype() != DType::U32 {
+            return Err(Error::Input(format!("{} does not hold ids", self.spec)));
+        }
+        Ok(bytemuck::pod_collect_to_vec(self.bytes()))
+    }
+
+    /// A range of elements as floats. It must be whole blocks.
+    pub(crate) fn decode(&self, range: Range<usize>) -> Vec<f32> {
+        let dtype = self.dtype();
+        decode(dtype, &self.bytes()[dtype.bytes(range.start)..dtype.bytes(range.end)])
+    }
+
+    fn range(&self) -> Range<usize> {
+        self.offset..self.offset + self.spec.bytes()
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Tensor({})", self.spec)
+    }
+}
+
+fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
+    if dtype == DType::F32 {
+        return bytemuck::pod_collect_to_vec(bytes);
+    }
+    let mut values = Vec::with_capacity(bytes.len() / dtype.block_bytes() * dtype.block_len());
+    for block in bytes.chunks_exact(dtype.block_bytes()) {
+        values.extend((0..dtype.block_len()).map(|i| blocks::weight(dtype, block, i)));
+    }
+    values
+}
+
+fn wrong_size(spec: &Spec, found: usize) -> Error {
+    Error::Input(format!("a tensor of {spec} needs {} bytes, found {found}", spec.bytes()))
+}
