@@ -1,1 +1,38 @@
-//! Weight files, tokenizers, chat templates and model families for strata-graph.
+//! From a model's files to its graph, and from text to its tokens.
+//!
+//! [`Settings`] holds a model.toml. [`Checkpoint`] opens the weights that it names, and brings the
+//! model's [`Tokenizer`] and [`ChatTemplate`] with it. Nothing here knows of a backend.
+//!
+//! ```no_run
+//! use strata_core::decoder::{CacheShape, LOGITS, Step};
+//! use strata_core::{Builder, DType};
+//! use strata_models::{Chat, Checkpoint, Settings};
+//!
+//! let settings = Settings::for_model("hf:HuggingFaceTB/SmolLM2-135M-Instruct")?;
+//! let model = Checkpoint::open(&settings.model, |_download| {})?;
+//! let prompt = model.encode_chat(Chat::default().push("user", "Why is the sky blue?"))?;
+//!
+//! let g = Builder::new();
+//! let cache = CacheShape { dtype: DType::F16, page_size: 16, pages: 64, pages_per_sequence: 64 };
+//! g.output(LOGITS, model.logits(&g, &Step::declare(&g, cache)?)?)?;
+//! # Ok::<(), strata_models::Error>(())
+//! ```
+
+mod chat;
+mod checkpoint;
+mod error;
+mod families;
+mod files;
+mod generation;
+mod settings;
+mod tokenizer;
+
+pub use chat::{Chat, ChatTemplate, Reasoning};
+pub use checkpoint::Checkpoint;
+pub use error::{Error, Result};
+pub use families::Facts;
+pub use files::folder::Download;
+pub use files::text::{read_text, read_token_ids};
+pub use generation::SamplingDefaults;
+pub use settings::{GenerateSettings, ModelSettings, RuntimeSettings, Settings};
+pub use tokenizer::{TextStream, Tokenizer};

@@ -1,0 +1,165 @@
+//! The frequencies of rotary position embeddings, and the ways in which models stretch them.
+
+use std::f64::consts::TAU;
+
+use crate::error::Result;
+use crate::files::metadata::Metadata;
+use crate::files::weights::Weights;
+
+const DEFAULT_BASE: f64 = 10_000.0;
+
+#[derive(Clone, Debug)]
+pub(super) struct Rope {
+    /// Radians for each position, for each pair of a head's elements.
+    pub frequencies: Vec<f64>,
+    /// Multiplies queries and keys.
+    pub scale: f64,
+}
+
+/// YaRN (arXiv:2309.00071): slows the low frequencies, and sharpens attention to make up for it.
+struct Yarn {
+    factor: f64,
+    original_context: f64,
+    /// Pairs that turn this often within the original context keep their frequency.
+    fast_turns: f64,
+    /// Pairs that turn this seldom are slowed by the whole factor.
+    slow_turns: f64,
+    truncate: bool,
+    scale: Option<f64>,
+}
+
+impl Rope {
+    /// Reads `rope_parameters`, or `rope_theta` and `rope_scaling` as older files have them.
+    pub fn from_config(config: &Metadata, head_len: usize) -> Result<Self> {
+        let keys = config.nested("rope_scaling")?.or(config.nested("rope_parameters")?);
+        let keys = keys.unwrap_or_default();
+        config.expect("rope_interleaved", false)?;
+        config.expect("partial_rotary_factor", 1.0)?;
+        keys.expect("partial_rotary_factor", 1.0)?;
+        let base = keys.positive("rope_theta")?.or(config.positive("rope_theta")?);
+        let base = base.unwrap_or(DEFAULT_BASE);
+        let need = |key| keys.positive(key)?.ok_or_else(|| keys.missing(key));
+
+        let plain = Self::plain(base, head_len);
+        let type_key = if keys.values.contains_key("rope_type") { "rope_type" } else { "type" };
+        let original = "original_max_position_embeddings";
+        let (rope, read): (_, &[&str]) = match keys.get(type_key)?.unwrap_or("default") {
+            "default" => (plain, &[]),
+            "linear" => (plain.slowed_by(std::iter::repeat(need("factor")?)), &["factor"]),
+            "llama3" => {
+                let turns = [need("low_freq_factor")?, need("high_freq_factor")?];
+                let rope = plain.llama3(need("factor")?, need(original)?, turns);
+                (rope, &["factor", "low_freq_factor", "high_freq_factor"])
+            }
+            "yarn" => {
+                let yarn = Yarn {
+                    factor: need("factor")?,
+                    original_context: need(original)?,
+                    fast_turns: keys.positive("beta_fast")?.unwrap_or(32.0),
+                    slow_turns: keys.positive("beta_slow")?.unwrap_or(1.0),
+                    truncate: keys.get("truncate")?.unwrap_or(true),
+                    scale: keys.positive("attention_factor")?,
+                };
+                let read = &["factor", "beta_fast", "beta_slow", "truncate", "attention_factor"];
+                (plain.yarn(base, &yarn), read)
+            }
+            _ => return Err(keys.unsupported(type_key, &["default", "linear", "llama3", "yarn"])),
+        };
+        let common = ["rope_type", "type", "rope_theta", "partial_rotary_factor", original];
+        keys.refuse_others(&[&common, read].concat())?;
+        rope.checked(config)
+    }
+
+    /// `keys` are those under `ARCHITECTURE.rope.`.
+    pub fn from_gguf(keys: &Metadata, weights: &Weights, head_len: usize) -> Result<Self> {
+        keys.refuse_others(&[
+            "dimension_count",
+            "freq_base",
+            "scale_linear",
+            "scaling.type",
+            "scaling.factor",
+            "scaling.finetuned",
+            "scaling.original_context_length",
+            "scaling.yarn_beta_fast",
+            "scaling.yarn_beta_slow",
+            "scaling.yarn_truncate",
+            "scaling.yarn_attn_factor",
+        ])?;
+        keys.expect("dimension_count", head_len)?;
+        let base = keys.positive("freq_base")?.unwrap_or(DEFAULT_BASE);
+        let need = |key| keys.positive(key)?.ok_or_else(|| keys.missing(key));
+
+        let mut plain = Self::plain(base, head_len);
+        // The converter turns Llama 3's scaling into a divisor for each frequency.
+        if weights.contains("rope_freqs.weight") {
+            let divisors = weights.get("rope_freqs.weight", &[head_len / 2])?.to_f32();
+            plain = plain.slowed_by(divisors.into_iter().map(f64::from));
+        }
+        let rope = match keys.get("scaling.type")? {
+            Some("none") => plain,
+            None | Some("linear") => {
+                let factor = keys.positive("scaling.factor")?.or(keys.positive("scale_linear")?);
+                plain.slowed_by(std::iter::repeat(factor.unwrap_or(1.0)))
+            }
+            Some("yarn") => {
+                let yarn = Yarn {
+                    factor: need("scaling.factor")?,
+                    original_context: need("scaling.original_context_length")?,
+                    fast_turns: keys.positive("scaling.yarn_beta_fast")?.unwrap_or(32.0),
+                    slow_turns: keys.positive("scaling.yarn_beta_slow")?.unwrap_or(1.0),
+                    truncate: keys.get("scaling.yarn_truncate")?.unwrap_or(true),
+                    scale: keys.positive("scaling.yarn_attn_factor")?,
+                };
+                plain.yarn(base, &yarn)
+            }
+            _ => return Err(keys.unsupported("scaling.type", &["none", "linear", "yarn"])),
+        };
+        rope.checked(keys)
+    }
+
+    fn plain(base: f64, head_len: usize) -> Self {
+        let frequency = |pair| base.powf(-2.0 * pair as f64 / head_len as f64);
+        Self { frequencies: (0..head_len / 2).map(frequency).collect(), scale: 1.0 }
+    }
+
+    fn slowed_by(mut self, divisors: impl Iterator<Item = f64>) -> Self {
+        self.frequencies.iter_mut().zip(divisors).for_each(|(frequency, by)| *frequency /= by);
+        self
+    }
+
+    /// Moves each frequency part of the way to `factor` times slower. `share` gives that part from
+    /// the pair's index and frequency.
+    fn blended(mut self, factor: f64, share: impl Fn(f64, f64) -> f64) -> Self {
+        for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
+            let share = share(pair as f64, *frequency).clamp(0.0, 1.0);
+            *frequency *= 1.0 - share + share / factor;
+        }
+        self
+    }
+
+    /// Pairs that turn under `low` times in the original context are slowed, and over `high` kept.
+    fn llama3(self, factor: f64, original_context: f64, [low, high]: [f64; 2]) -> Self {
+        self.blended(factor, |_, frequency| {
+            (high - frequency * original_context / TAU) / (high - low)
+        })
+    }
+
+    fn yarn(self, base: f64, yarn: &Yarn) -> Self {
+        let pairs = self.frequencies.len() as f64;
+        let pair_turning = |turns: f64| pairs * (yarn.original_context / (turns * TAU)).log(base);
+        let (mut first, mut last) = (pair_turning(yarn.fast_turns), pair_turning(yarn.slow_turns));
+        if yarn.truncate {
+            (first, last) = (first.floor(), last.ceil());
+        }
+        let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+        let rope = self.blended(yarn.factor, |pair, _| (pair - first) / (last - first).max(0.001));
+        Self { scale: yarn.scale.unwrap_or(1.0 + 0.1 * yarn.factor.max(1.0).ln()), ..rope }
+    }
+
+    fn checked(self, source: &Metadata) -> Result<Self> {
+        if self.frequencies.iter().all(|frequency| frequency.is_finite() && *frequency >= 0.0) {
+            return Ok(self);
+        }
+        Err(source.invalid("the RoPE settings give a frequency that is negative or not finite"))
+    }
+}

@@ -1,0 +1,66 @@
+//! The tensors of a model by name, whatever files they came from.
+
+use std::collections::BTreeMap;
+
+use strata_core::Tensor;
+
+use crate::error::{Error, Result, excerpt};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Format {
+    Safetensors,
+    Gguf,
+}
+
+#[derive(Debug)]
+pub(crate) struct Weights {
+    /// The file or folder, for messages.
+    pub place: String,
+    pub format: Format,
+    pub tensors: BTreeMap<String, Tensor>,
+}
+
+impl Weights {
+    pub fn new(place: &str, format: Format) -> Self {
+        Self { place: place.to_owned(), format, tensors: BTreeMap::new() }
+    }
+
+    pub fn insert(&mut self, name: &str, tensor: Tensor) -> Result<()> {
+        match self.tensors.insert(name.to_owned(), tensor) {
+            Some(_) => Err(self.invalid(name, "appears twice")),
+            None => Ok(()),
+        }
+    }
+
+    /// Some files store a tied output head all the same, and the device should hold it once.
+    pub fn remove_if_copy(&mut self, name: &str, original: &str) {
+        let (Some(a), Some(b)) = (self.tensors.get(name), self.tensors.get(original)) else {
+            return;
+        };
+        let is_copy = a.spec() == b.spec() && a.bytes() == b.bytes();
+        a.release();
+        b.release();
+        if is_copy {
+            self.tensors.remove(name);
+        }
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// The tensor of that name, which must have this shape.
+    pub fn get(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {
+        let tensor = self.tensors.get(name).ok_or_else(|| self.invalid(name, "is missing"))?;
+        if tensor.shape() != shape {
+            let found = tensor.shape();
+            let problem = format!("is {found:?}, but the model's settings call for {shape:?}");
+            return Err(self.invalid(name, &problem));
+        }
+        Ok(tensor)
+    }
+
+    pub fn invalid(&self, tensor: &str, problem: &str) -> Error {
+        Error::invalid(&self.place, format!("tensor `{}` {problem}", excerpt(tensor)))
+    }
+}

@@ -1,0 +1,261 @@
+//! model.toml: which model to run, and how.
+
+use std::path::{Path, PathBuf};
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+
+use crate::chat::Reasoning;
+use crate::error::{Error, Result, excerpt, suggestion};
+use crate::files::folder::hub_address;
+use crate::files::text::{read_text_up_to, tidy};
+
+const FORMAT_VERSION: u32 = 1;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// The contents of a model.toml. A key left out is `None`: the model or the engine chooses.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The `[model]` table.
+    pub model: ModelSettings,
+    /// The `[generate]` table.
+    pub generate: GenerateSettings,
+    /// The `[runtime]` table.
+    pub runtime: RuntimeSettings,
+    version: Option<u32>,
+}
+
+/// What to load.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ModelSettings {
+    /// A GGUF file, a Hugging Face folder, or `hf:owner/name[/file.gguf]`.
+    pub weights: Option<PathBuf>,
+    /// A Jinja file to use in place of the model's own chat template.
+    pub chat_template: Option<PathBuf>,
+    /// The most tokens in one sequence, prompt included.
+    #[serde(deserialize_with = "at_least_one")]
+    pub context: Option<usize>,
+    /// The number format of the KV cache.
+    pub kv: Option<String>,
+}
+
+/// What to generate.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct GenerateSettings {
+    /// The user's message, or with `raw` the text to continue.
+    pub prompt: Option<String>,
+    /// The system message.
+    pub system: Option<String>,
+    /// Skip the chat template, and read special tokens in the prompt as such.
+    pub raw: Option<bool>,
+    /// How long a model that can think should do so.
+    pub reasoning: Option<Reasoning>,
+    /// The most tokens to generate.
+    pub max_new: Option<usize>,
+    /// Go on past stop tokens.
+    pub ignore_eos: Option<bool>,
+    /// Divides the logits; 0 always takes the likeliest token.
+    #[serde(deserialize_with = "not_negative")]
+    pub temperature: Option<f32>,
+    /// Sample among this many tokens; 0 for all.
+    pub top_k: Option<usize>,
+    /// Sample among the likeliest tokens that hold this much probability.
+    #[serde(deserialize_with = "probability")]
+    pub top_p: Option<f32>,
+    /// Drop tokens less likely than this fraction of the likeliest.
+    #[serde(deserialize_with = "probability")]
+    pub min_p: Option<f32>,
+    /// Keys the random numbers.
+    pub seed: Option<u64>,
+    /// Scales down the logits of tokens seen before; 1 is off.
+    #[serde(deserialize_with = "positive")]
+    pub repetition_penalty: Option<f32>,
+    /// Subtracted once from the logit of each token generated so far.
+    #[serde(deserialize_with = "finite")]
+    pub presence_penalty: Option<f32>,
+    /// Subtracted from a token's logit for each time it was generated.
+    #[serde(deserialize_with = "finite")]
+    pub frequency_penalty: Option<f32>,
+    /// Stop when the output starts to repeat itself.
+    pub stop_on_loop: Option<bool>,
+}
+
+/// Where and how to run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RuntimeSettings {
+    /// The backend's name.
+    pub backend: Option<String>,
+    /// The devices to use, separated by commas. The file may also give a number or a list.
+    #[serde(deserialize_with = "comma_separated")]
+    pub device: Option<String>,
+    /// Whether steps run eagerly or from recordings.
+    pub mode: Option<String>,
+    /// The number of CPU threads.
+    #[serde(deserialize_with = "at_least_one")]
+    pub threads: Option<usize>,
+    /// The most prompt tokens in one step.
+    #[serde(deserialize_with = "at_least_one")]
+    pub prefill_chunk: Option<usize>,
+}
+
+impl Settings {
+    /// The settings that a `MODEL` argument stands for: those in the file if it ends in `.toml`,
+    /// and otherwise just these weights.
+    pub fn for_model(model: impl AsRef<Path>) -> Result<Self> {
+        let path = model.as_ref();
+        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
+            return Self::parse(&read_text_up_to(path, MAX_FILE_BYTES)?, path);
+        }
+        let mut settings = Self::default();
+        settings.model.weights = Some(path.to_owned());
+        Ok(settings)
+    }
+
+    /// Parses `text` as the model.toml at `path`, to which the paths in it are relative.
+    pub fn parse(text: &str, path: &Path) -> Result<Self> {
+        let text = tidy(text);
+        let located = |error: toml::de::Error| {
+            let start = error.span().map_or(0, |span| span.start);
+            let line = 1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count();
+            Error::invalid(format!("{}:{line}", path.display()), explain(error.message()))
+        };
+        // The version comes first: it is the reason why a newer file has keys unknown here.
+        toml::from_str::<Versioned>(&text).map_err(located)?;
+        let mut settings: Self = toml::from_str(&text).map_err(located)?;
+        let ModelSettings { weights, chat_template, .. } = &mut settings.model;
+        for file in [weights, chat_template].into_iter().flatten() {
+            if let (None, Some(folder)) = (hub_address(file), path.parent()) {
+                *file = folder.join(&file);
+            }
+        }
+        Ok(settings)
+    }
+
+    /// Applies `KEY=VALUE`, where the key is `table.key` or just `key`. Text needs no quotes.
+    pub fn set(&mut self, assignment: &str) -> Result<()> {
+        let invalid = |problem| Error::invalid(format!("--set {}", excerpt(assignment)), problem);
+        let Some((name, text)) = assignment.split_once('=') else {
+            return Err(invalid("expected KEY=VALUE".to_owned()));
+        };
+        let (table, key) = find_key(name.trim()).map_err(invalid)?;
+        let mut tree = serde_json::to_value(&*self).map_err(|error| invalid(error.to_string()))?;
+        let mut with = |value| {
+            tree[&table][&key] = value;
+            Self::deserialize(&tree)
+        };
+        let changed = match serde_json::from_str(text) {
+            Ok(quoted @ Value::String(_)) => with(quoted),
+            Ok(Value::Null) | Err(_) => with(text.into()),
+            Ok(value) => with(value.clone()).or_else(|error| with(text.into()).or(Err(error))),
+        };
+        *self = changed.map_err(|error| invalid(explain(&error.to_string())))?;
+        Ok(())
+    }
+}
+
+/// Every key with its table.
+fn keys() -> Vec<(String, String)> {
+    let tree = serde_json::to_value(Settings::default()).unwrap_or_default();
+    let mut keys = Vec::new();
+    for (table, entries) in tree.as_object().into_iter().flatten() {
+        let entries = entries.as_object().into_iter().flatten();
+        keys.extend(entries.map(|(key, _)| (table.clone(), key.clone())));
+    }
+    keys
+}
+
+fn find_key(name: &str) -> Result<(String, String), String> {
+    let keys = keys();
+    let spell = |(table, key): &(String, String)| {
+        if name.contains('.') { format!("{table}.{key}") } else { key.clone() }
+    };
+    keys.iter().find(|key| spell(key) == name).cloned().ok_or_else(|| {
+        let known: Vec<String> = keys.iter().map(spell).collect();
+        let known: Vec<&str> = known.iter().map(String::as_str).collect();
+        format!("unknown key `{}`; {}", excerpt(name), suggestion(&excerpt(name), &known))
+    })
+}
+
+/// Turns serde's "unknown field `a`, expected one of `b`, `c`" into advice.
+fn explain(message: &str) -> String {
+    let Some((head, expected)) = message.rsplit_once("`, expected ") else {
+        return message.to_owned();
+    };
+    let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
+    match head.split_once(" `").map(|(kind, name)| (kind, excerpt(name))) {
+        Some(("unknown field", name)) => match find_key(&name) {
+            Ok((table, _)) => format!("`{name}` belongs under [{table}]"),
+            Err(_) => format!("unknown key `{name}`; {}", suggestion(&name, &known)),
+        },
+        Some(("unknown variant", name)) => {
+            format!("unknown value `{name}`; {}", suggestion(&name, &known))
+        }
+        _ => message.to_owned(),
+    }
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    #[serde(default, rename = "version", deserialize_with = "known_version")]
+    _version: Option<u32>,
+}
+
+fn checked<'de, T: Deserialize<'de> + Copy, D: Deserializer<'de>>(
+    input: D,
+    is_valid: fn(T) -> bool,
+    expected: &str,
+) -> Result<Option<T>, D::Error> {
+    match Option::deserialize(input)? {
+        Some(value) if !is_valid(value) => Err(D::Error::custom(format!("expected {expected}"))),
+        value => Ok(value),
+    }
+}
+
+fn known_version<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
+    let expected = format!("version = {FORMAT_VERSION}; this file may need a newer strata-graph");
+    checked(input, |version| version == FORMAT_VERSION, &expected)
+}
+
+fn at_least_one<'de, D: Deserializer<'de>>(input: D) -> Result<Option<usize>, D::Error> {
+    checked(input, |count| count > 0, "1 or more")
+}
+
+fn finite<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f32>, D::Error> {
+    checked(input, f32::is_finite, "a finite number")
+}
+
+fn not_negative<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f32>, D::Error> {
+    checked(input, |x: f32| x.is_finite() && x >= 0.0, "a number of 0 or more")
+}
+
+fn positive<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f32>, D::Error> {
+    checked(input, |x: f32| x.is_finite() && x > 0.0, "a number above 0")
+}
+
+fn probability<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f32>, D::Error> {
+    checked(input, |x| (0.0..=1.0).contains(&x), "a number from 0 to 1")
+}
+
+fn comma_separated<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    let item = |value: &Value| match value {
+        Value::String(name) => Ok(name.clone()),
+        Value::Number(index) if index.is_u64() => Ok(index.to_string()),
+        _ => Err(D::Error::custom("expected a device's number or name, or a list of them")),
+    };
+    match Value::deserialize(input)? {
+        Value::Null => Ok(None),
+        Value::Array(items) => {
+            Ok(Some(items.iter().map(item).collect::<Result<Vec<_>, _>>()?.join(",")))
+        }
+        value => item(&value).map(Some),
+    }
+}

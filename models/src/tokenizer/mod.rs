@@ -1,0 +1,164 @@
+//! Text to token ids, and back.
+
+mod gguf;
+mod json;
+mod stream;
+
+use std::sync::Arc;
+
+use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
+
+use crate::error::{Error, Result};
+pub use stream::TextStream;
+
+/// Eight times Gemma's vocabulary, which is among the largest.
+const MAX_TOKENS: usize = 1 << 21;
+
+/// A model's tokenizer. Clones share their tables.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Tables>);
+
+struct Tables {
+    encoder: tokenizers::Tokenizer,
+    tokens: Vec<Token>,
+    /// What goes before and after a raw prompt, beyond what the encoder adds itself.
+    edges: [Option<u32>; 2],
+}
+
+#[derive(Clone, Default)]
+struct Token {
+    bytes: Box<[u8]>,
+    is_special: bool,
+}
+
+/// How a vocabulary writes bytes in its tokens' names.
+#[derive(Clone, Copy, PartialEq)]
+enum Spelling {
+    /// A printable character for each byte, as in GPT-2.
+    ByteLevel,
+    /// Text with `▁` for a space, and `<0x0A>` for a lone byte.
+    SentencePiece,
+}
+
+impl Tokenizer {
+    fn new(encoder: tokenizers::Tokenizer, tokens: Vec<Token>, edges: [Option<u32>; 2]) -> Self {
+        Self(Arc::new(Tables { encoder, tokens, edges }))
+    }
+
+    /// One more than the highest id. A model's output head may have more rows; never sample those.
+    pub fn vocab_size(&self) -> usize {
+        self.0.tokens.len()
+    }
+
+    /// Encodes a raw prompt: special tokens in it are read as such, and those that the model
+    /// expects around any text, such as BOS, are added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.0.encoder.encode_fast(text, true).map_err(encoding_error)?;
+        let [first, last] = self.0.edges;
+        Ok(first.into_iter().chain(encoding.get_ids().iter().copied()).chain(last).collect())
+    }
+
+    /// Encodes text to which nothing is to be added. `restore` maps each character once special
+    /// tokens have been found, so that what it gives back stays text.
+    pub(crate) fn encode_restoring(
+        &self,
+        text: &str,
+        restore: impl Fn(char) -> char,
+    ) -> Result<Vec<u32>> {
+        let encoder = &self.0.encoder;
+        let mut pieces =
+            encoder.get_added_vocabulary().extract_and_normalize(encoder.get_normalizer(), text);
+        let mut tokenize = || {
+            pieces.normalize(|piece| {
+                piece.map(&restore);
+                Ok(())
+            })?;
+            if let Some(splitter) = encoder.get_pre_tokenizer() {
+                splitter.pre_tokenize(&mut pieces)?;
+            }
+            pieces.tokenize(|piece| encoder.get_model().tokenize(piece.get()))
+        };
+        tokenize().map_err(encoding_error)?;
+        let pieces = pieces.get_splits(OffsetReferential::Normalized, OffsetType::None);
+        Ok(pieces.iter().flat_map(|piece| piece.2.iter().flatten()).map(|token| token.id).collect())
+    }
+
+    /// The text of `ids`, without special tokens.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let mut stream = self.stream();
+        let text: String = ids.iter().map(|&id| stream.push(id)).collect();
+        text + &stream.finish()
+    }
+
+    /// A decoder that takes one token at a time.
+    pub fn stream(&self) -> TextStream {
+        TextStream::new(self.clone())
+    }
+
+    /// The bytes that a token stands for, which may be part of a character. A special token gives
+    /// its name, and an id past the vocabulary nothing.
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.0.tokens.get(id as usize).map_or(&[], |token| &token.bytes)
+    }
+
+    /// Whether a token is a control token, which is left out of decoded text.
+    pub fn is_special(&self, id: u32) -> bool {
+        self.0.tokens.get(id as usize).is_some_and(|token| token.is_special)
+    }
+
+    /// The id of the token with this name in the vocabulary, such as `<|im_end|>`.
+    pub fn token_id(&self, name: &str) -> Option<u32> {
+        self.0.encoder.token_to_id(name)
+    }
+
+    pub(crate) fn special_tokens(&self) -> impl Iterator<Item = &str> {
+        let added = self.0.encoder.get_added_vocabulary().get_added_tokens_decoder();
+        added.values().filter(|token| token.special).map(|token| token.content.as_str())
+    }
+}
+
+impl std::fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Tokenizer").field("vocab_size", &self.vocab_size()).finish()
+    }
+}
+
+fn check_size(count: usize, place: &str) -> Result<()> {
+    if !(1..=MAX_TOKENS).contains(&count) {
+        let problem = format!("the vocabulary has {count} tokens; 1 to {MAX_TOKENS} are allowed");
+        return Err(Error::invalid(place, problem));
+    }
+    Ok(())
+}
+
+fn encoding_error(error: tokenizers::Error) -> Error {
+    Error::invalid("tokenizer", error)
+}
+
+impl Spelling {
+    fn bytes(self, name: &str) -> Vec<u8> {
+        match self {
+            Self::ByteLevel => {
+                name.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| name.into())
+            }
+            Self::SentencePiece => {
+                let hex = name.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+                match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+                    Some(byte) => vec![byte],
+                    None => name.replace('▁', " ").into(),
+                }
+            }
+        }
+    }
+}
+
+/// Printable Latin-1 stands for itself. The other 68 bytes were moved, in order, to U+0100.
+fn byte_of(letter: char) -> Option<u8> {
+    match letter as u32 {
+        code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
+        code @ 0x100..=0x120 => Some((code - 0x100) as u8),
+        code @ 0x121..=0x142 => Some((code - 0x121 + 0x7f) as u8),
+        0x143 => Some(0xad),
+        _ => None,
+    }
+}

@@ -1,0 +1,144 @@
+use serde_json::json;
+use strata_core::compare::relative_error;
+use strata_core::{DType, Tensor};
+use strata_models::{Checkpoint, read_token_ids};
+
+use crate::support::*;
+
+const BOUND: f64 = 1e-4;
+
+/// How far the reference is from transformers on the tokens of the fixture `name`.
+fn error(model: &Checkpoint, name: &str) -> f64 {
+    let folder = fixture(name);
+    let tokens = read_token_ids(folder.join("tokens.txt")).unwrap();
+    let wanted = match folder.join("positions.txt") {
+        some if some.exists() => read_token_ids(some).unwrap(),
+        _ => (0..tokens.len() as u32).collect(),
+    };
+    let expected = read_npy(folder.join("logits.npy"));
+    let found = logits(model, &tokens, &wanted);
+    let error = relative_error(&found, &expected, model.facts().vocabulary_rows);
+    println!("{model:?}: {error:.1e}");
+    error
+}
+
+#[test]
+fn safetensors_match_transformers() {
+    for name in FOLDERS {
+        assert!(error(&open(name), name) < BOUND, "{name}");
+    }
+}
+
+#[test]
+fn ggufs_match_transformers() {
+    for (name, file) in GGUFS {
+        assert!(error(&open(file), name) < BOUND, "{file}");
+    }
+}
+
+#[cfg(feature = "download")]
+#[test]
+fn smollm2_matches_transformers() {
+    let model = try_open(fixture("../../examples/model.toml")).unwrap();
+    let mut chat = strata_models::Chat::default();
+    let prompt = model.encode_chat(chat.push("user", "Why is the sky blue?")).unwrap();
+    assert_eq!(prompt, read_token_ids(fixture("smollm2/tokens.txt")).unwrap());
+    assert_eq!(model.stop_tokens(), [2]);
+    assert!(error(&model, "smollm2") < BOUND);
+}
+
+#[test]
+fn rope_settings_read_the_same_under_older_and_newer_keys() {
+    let newer = read_json(fixture("llama3/config.json"))["rope_parameters"].clone();
+    let mut scaling = newer.as_object().unwrap().clone();
+    let theta = scaling.remove("rope_theta").unwrap();
+    let older = json!({"rope_parameters": null, "rope_theta": theta, "rope_scaling": scaling});
+    let copy = Copy::of("llama3").with("config.json", older);
+    assert!(error(&copy.open().unwrap(), "llama3") < BOUND);
+}
+
+#[test]
+fn windows_read_the_same_from_layer_types() {
+    let kinds = ["full_attention", "sliding_attention"];
+    let copy = Copy::of("qwen3-yarn");
+    let copy = copy.with("config.json", json!({"max_window_layers": 0, "layer_types": kinds}));
+    assert!(error(&copy.open().unwrap(), "qwen3-yarn") < BOUND);
+}
+
+#[test]
+fn the_fixtures_notice_a_wrong_setting() {
+    for (name, change) in [
+        ("mistral", json!({"sliding_window": 22})),
+        ("mistral", json!({"sliding_window": 24})),
+        ("llama", json!({"rope_scaling": null})),
+        ("llama3", json!({"rope_parameters": {"rope_theta": 5e3}})),
+        ("qwen2", json!({"rms_norm_eps": 1e-6})),
+        ("qwen3-yarn", json!({"max_window_layers": 0})),
+    ] {
+        let copy = Copy::of(name).with("config.json", change.clone());
+        assert!(error(&copy.open().unwrap(), name) > 10.0 * BOUND, "{name} with {change}");
+    }
+}
+
+#[test]
+fn settings_that_change_the_arithmetic_are_refused_by_name() {
+    let rope = |keys| json!({"rope_scaling": keys});
+    for (change, parts) in [
+        (json!({"model_type": "mamba"}), ["`model_type` = \"mamba\"", "supported: llama"]),
+        (json!({"hidden_act": "gelu"}), ["`hidden_act` = \"gelu\"", "supported: silu"]),
+        (json!({"partial_rotary_factor": 0.5}), ["`partial_rotary_factor`", "not supported"]),
+        (json!({"rope_interleaved": true}), ["`rope_interleaved`", "not supported"]),
+        (json!({"quantization_config": {"bits": 4}}), ["`quantization_config`", "GGUF"]),
+        (rope(json!({"type": "dynamic"})), ["`rope_scaling.type` = \"dynamic\"", "yarn"]),
+        (rope(json!({"type": "linear"})), ["`rope_scaling.factor`", "missing"]),
+        (rope(json!({"type": "default", "mscale": 2})), ["`rope_scaling.mscale`", "not supported"]),
+        (json!({"rope_theta": "large"}), ["config.json", "`rope_theta`"]),
+        (json!({"rms_norm_eps": -1.0}), ["`rms_norm_eps`", "above 0"]),
+        (json!({"mlp_bias": false}), ["mlp.down_proj.bias", "has no place"]),
+        (json!({"num_hidden_layers": 1}), ["model.layers.1.", "has no place"]),
+        (json!({"num_hidden_layers": 3}), ["model.layers.2.input_layernorm.weight", "missing"]),
+        (json!({"num_hidden_layers": 1_000_000_000}), ["`num_hidden_layers`", "1 to 4096"]),
+        (json!({"num_attention_heads": 0}), ["`num_attention_heads`", "1 to"]),
+        (json!({"num_key_value_heads": 3}), ["4 heads", "3 KV heads"]),
+        (json!({"intermediate_size": 128}), ["is [96, 64]", "call for [128, 64]"]),
+    ] {
+        assert_refused(Copy::of("llama").with("config.json", change).open(), &parts);
+    }
+    let untied = Copy::of("llama3").with("config.json", json!({"tie_word_embeddings": false}));
+    assert_refused(untied.open(), &["lm_head.weight", "missing"]);
+}
+
+#[test]
+fn a_tied_head_is_one_constant() {
+    use strata_core::decoder::{CacheShape, Step};
+    let (model, g) = (open("llama3"), strata_core::Builder::new());
+    let cache = CacheShape { dtype: DType::F16, page_size: 1, pages: 1, pages_per_sequence: 1 };
+    model.logits(&g, &Step::declare(&g, cache).unwrap()).unwrap();
+    let graph = g.finish();
+    let constants = graph.nodes().iter().filter(|node| node.op.name() == "constant");
+    assert_eq!(constants.count(), model.tensors().count());
+}
+
+#[test]
+fn blocks_decode_as_in_gguf_py() {
+    for dtype in DType::WEIGHTS.iter().filter(|dtype| dtype.is_quantized()) {
+        let blocks = std::fs::read(fixture(&format!("blocks/{dtype}.bin"))).unwrap();
+        let found = Tensor::new(*dtype, &[4, 512], blocks).unwrap().to_f32();
+        assert_eq!(found, read_npy(fixture(&format!("blocks/{dtype}.npy"))), "{dtype}");
+    }
+}
+
+#[test]
+fn quantized_ggufs_hold_the_weights_of_their_source() {
+    let source = open("llama3/model.gguf");
+    // Rounding is off by at most half a step, or for Q4_0's largest weights a whole one.
+    for (dtype, steps) in [(DType::Q8_0, 127.0), (DType::Q4_0, 7.9)] {
+        let model = open(&format!("llama3/model-{dtype}.gguf"));
+        assert_eq!(model.tensors().filter(|(_, tensor)| tensor.dtype() == dtype).count(), 15);
+        for ((name, found), (_, exact)) in model.tensors().zip(source.tensors()) {
+            let (found, exact) = (found.to_f32(), exact.to_f32());
+            let step = exact.iter().fold(0.0, |largest, x| x.abs().max(largest)) / steps;
+            assert!(found.iter().zip(exact).all(|(a, b)| (a - b).abs() <= step), "{name}");
+        }
+    }
+}

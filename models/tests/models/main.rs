@@ -1,0 +1,4 @@
+//! Expected values come from tests/fixtures, which tools/make_fixtures.py writes.
+
+mod families;
+mod support;
