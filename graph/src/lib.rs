@@ -7,6 +7,7 @@
 mod blocks;
 mod builder;
 pub mod compare;
+pub mod conformance;
 pub mod decoder;
 mod device;
 mod dtype;

@@ -17,7 +17,7 @@ use crate::{Error, Graph, Op, Result, Sizes, Spec, Tensor, Value};
 /// Runs a graph node by node, with no pass and no plan in between.
 pub struct Interpreter<'a> {
     graph: &'a Graph,
-    state: HashMap<Value, Tensor>,
+    pub(crate) state: HashMap<Value, Tensor>,
 }
 
 impl<'a> Interpreter<'a> {

@@ -1,0 +1,193 @@
+//! Attention, and the lanes that lead to it.
+
+use super::Case;
+use super::random::{floats, narrowed};
+use super::trial::{Trial, case};
+use crate::{Attention, DType, PADDING, Paging, Result, RopeStyle, Tensor, Value};
+
+pub(super) fn cases() -> Vec<Case> {
+    [lanes(), unpaged(), paged()].into_iter().flatten().collect()
+}
+
+fn lanes() -> Vec<Case> {
+    vec![
+        case("heads/partial rope", &[9], |t| {
+            let turns = t.floats(&[2, 10], 0.7)?;
+            Ok(vec![t.rope(t.extremes(&[3, 80])?, turns, RopeStyle::Halves)?])
+        }),
+        case("heads/norm and rope", &[3], |t| {
+            let x = head_norm(t, t.extremes(&[5, 256])?, 256)?;
+            Ok(vec![t.rope(x, t.floats(&[2, 128], 0.7)?, RopeStyle::Interleaved)?])
+        }),
+        case("heads/scatter of two axes", &[9], |t| {
+            let state = t.cache(t.random(DType::F32, &[12, 1031], 1.0)?)?;
+            let slots = t.ids(&[11, PADDING, 0, 12, 5, 4, 1 << 31, 7, PADDING])?;
+            t.scatter(state, t.extremes(&[1031])?, slots).map(|_| Vec::new())
+        }),
+        case("heads/normed lanes into f16", &[1, 33], |t| layer(t, 128, DType::F16, true)),
+        case("heads/lanes into f32", &[3], |t| layer(t, 16, DType::F32, false)),
+    ]
+}
+
+fn head_norm(t: &Trial, x: Value, len: usize) -> Result<Value> {
+    t.rms_norm(x, t.weight(DType::F32, &[len], 1.0)?, 1e-6)
+}
+
+/// Three lanes as one task, then attention to what they stored. The second row is padding.
+fn layer(t: &Trial, len: usize, dtype: DType, normed: bool) -> Result<Vec<Value>> {
+    let style = if normed { RopeStyle::Halves } else { RopeStyle::Interleaved };
+    let turns = t.floats(&[2, len / 2], 0.7)?;
+    let rotated = |heads: usize| match normed {
+        true => t.rope(head_norm(t, t.extremes(&[heads, len])?, len)?, turns, style),
+        false => t.rope(t.floats(&[heads, len], 1.0)?, turns, style),
+    };
+    let pages = [2, 0, 3];
+    let positions: Vec<_> = [0, PADDING].into_iter().chain(1..32).collect();
+    let slot = |&j: &u32| if j == PADDING { j } else { pages[j as usize / 16] * 16 + j % 16 };
+    let slots = t.ids(&positions.iter().map(slot).collect::<Vec<_>>())?;
+    let store = |entries| {
+        let unused = narrowed(dtype, &[64, 2, len], vec![f32::NAN; 64 * 2 * len])?;
+        t.scatter(t.cache(unused)?, entries, slots)
+    };
+    let qkv = [rotated(4)?, store(rotated(2)?)?, store(t.floats(&[2, len], 1.0)?)?];
+    let paging = Paging {
+        positions: t.ids(&positions)?,
+        sequences: t.ids(&[0])?,
+        pages: t.fixed(Tensor::from_u32(&[1, 3], pages.to_vec())?)?,
+        page_size: 16,
+    };
+    Ok(vec![t.paged_attention(qkv, paging, None, settings(len, None))?])
+}
+
+fn settings(len: usize, window: Option<usize>) -> Attention {
+    Attention { scale: (len as f32).sqrt().recip(), window }
+}
+
+fn unpaged() -> Vec<Case> {
+    let named = |name: &str, rows, [heads, kv_heads, len]: [usize; 3], causal, window, size| {
+        case(format!("attention/rows/{name}"), &[rows], move |t| {
+            let [q, k, v] = [heads, kv_heads, kv_heads].map(|n| t.floats(&[n, len], size));
+            let mut settings = settings(len, window);
+            settings.scale /= size * size;
+            Ok(vec![t.attention([q?, k?, v?], causal, settings)?])
+        })
+    };
+    vec![
+        named("both ways", 33, [3, 3, 32], false, None, 1.0),
+        named("causal and huge", 130, [4, 2, 64], true, None, 2e5),
+        named("window and odd heads", 9, [2, 1, 21], true, Some(4), 1.0),
+    ]
+}
+
+/// A paged cache in which all that no row may see is NaN.
+#[derive(Clone)]
+struct Paged {
+    /// Query heads, KV heads, and their length.
+    heads: [usize; 3],
+    dtype: DType,
+    page_size: usize,
+    window: Option<usize>,
+    sinks: bool,
+    /// The size of the queries, which the scale undoes.
+    size: f32,
+    /// Multiplies the scores.
+    sharpness: f32,
+    /// Each row's sequence and position.
+    rows: Vec<(u32, u32)>,
+}
+
+fn paged() -> Vec<Case> {
+    let base = Paged {
+        heads: [8, 2, 128],
+        dtype: DType::F16,
+        page_size: 16,
+        window: None,
+        sinks: false,
+        size: 1.0,
+        sharpness: 1.0,
+        rows: Vec::new(),
+    };
+    let with = |heads, rows: &[(u32, u32)]| Paged { heads, rows: rows.to_vec(), ..base.clone() };
+    let run = |sequence, positions: std::ops::Range<u32>| positions.map(move |j| (sequence, j));
+    let pad = (0, PADDING);
+    let batch = [(0, 1100), (1, 0), pad, (2, 255), (2, 256), (1, 15), (1, 16), (3, 512)];
+    let edges = [(0, 38), (0, 39), (0, 40), (1, 700), pad, (2, 294), (2, 295), (2, 296)];
+    let chunk: Vec<_> = run(0, 200..327).chain([pad; 3]).collect();
+    let mixed: Vec<_> =
+        run(2, 0..11).chain([pad, (0, 300)]).chain(run(1, 25..44)).chain([(3, 7)]).collect();
+    let windowed = |paged| Paged { window: Some(40), sinks: true, ..paged };
+    let cases: [(&str, &[usize], Paged); 10] = [
+        ("decode", &[1, 3, 8], Paged { size: 2e5, ..with([8, 2, 128], &batch) }),
+        ("window edges and sinks", &[8], windowed(with([9, 3, 64], &edges))),
+        ("sharp scores", &[3], Paged { sharpness: 60.0, ..with([2, 2, 32], &batch) }),
+        (
+            "f32 and odd pages",
+            &[2],
+            Paged { dtype: DType::F32, page_size: 5, ..with([7, 1, 80], &batch) },
+        ),
+        ("long heads", &[1, 9], Paged { page_size: 64, ..with([2, 1, 256], &mixed[12..]) }),
+        ("wide group", &[1], with([16, 1, 16], &edges[3..])),
+        ("prefill", &[130], Paged { size: 2e5, ..with([4, 1, 128], &chunk) }),
+        ("prefill with a window", &[130], windowed(with([3, 1, 64], &chunk))),
+        ("prefill of several sequences", &[33], with([4, 2, 64], &mixed)),
+        (
+            "prefill from f32",
+            &[33],
+            Paged { dtype: DType::F32, ..windowed(with([2, 2, 80], &mixed)) },
+        ),
+    ];
+    let named = |(name, rows, paged): (&str, &[usize], Paged)| {
+        case(format!("attention/paged/{name}"), rows, move |t| paged.build(t))
+    };
+    cases.into_iter().map(named).collect()
+}
+
+impl Paged {
+    fn build(&self, t: &Trial) -> Result<Vec<Value>> {
+        let [heads, kv_heads, len] = self.heads;
+        let (table, seen) = self.place(t);
+        let cache = || {
+            let entry = |&seen: &bool| match seen {
+                true => floats(&mut t.rng(), kv_heads * len, 1.0),
+                false => vec![f32::NAN; kv_heads * len],
+            };
+            let values = seen.iter().flat_map(entry).collect();
+            t.cache(narrowed(self.dtype, &[seen.len(), kv_heads, len], values)?)
+        };
+        let (sequences, positions): (Vec<_>, Vec<_>) = self.rows.iter().copied().unzip();
+        let paging = Paging {
+            positions: t.ids(&positions)?,
+            sequences: t.ids(&sequences)?,
+            pages: t.fixed(Tensor::from_u32(&[table.len(), table[0].len()], table.concat())?)?,
+            page_size: self.page_size,
+        };
+        let mut settings = settings(len, self.window);
+        settings.scale *= self.sharpness / self.size;
+        let sinks = self.sinks.then(|| t.weight(DType::F32, &[heads], 2.0)).transpose()?;
+        let qkv = [t.floats(&[heads, len], self.size)?, cache()?, cache()?];
+        Ok(vec![t.paged_attention(qkv, paging, sinks, settings)?])
+    }
+
+    /// A shuffled page table, and for each slot whether a row sees it. Entries of the table that
+    /// no row needs point at a page that is all NaN.
+    fn place(&self, t: &Trial) -> (Vec<Vec<u32>>, Vec<bool>) {
+        let rows = self.rows[..t.rows].iter().filter(|(_, position)| *position != PADDING);
+        let keys = rows.flat_map(|&(sequence, position)| {
+            let end = position as usize + 1;
+            let first = end.saturating_sub(self.window.unwrap_or(end));
+            (first..end).map(move |j| (sequence as usize, j / self.page_size, j % self.page_size))
+        });
+        let mut pages: Vec<_> = keys.clone().map(|(sequence, page, _)| (sequence, page)).collect();
+        pages.sort();
+        pages.dedup();
+        t.rng().shuffle(&mut pages);
+        let (sequences, longest) = pages.iter().fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)));
+        let mut table = vec![vec![0; longest + 2]; sequences + 1];
+        (1..).zip(&pages).for_each(|(place, &(sequence, page))| table[sequence][page] = place);
+        let mut seen = vec![false; (pages.len() + 1) * self.page_size];
+        for (sequence, page, within) in keys {
+            seen[table[sequence][page] as usize * self.page_size + within] = true;
+        }
+        (table, seen)
+    }
+}

@@ -1,0 +1,116 @@
+//! Makes memory faults show: guard bytes after every buffer, and NaN wherever nothing may be read.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use crate::task::{Access, Task};
+use crate::{
+    Buffer, Device, DeviceInfo, Error, Kernel, Launch, Options, Place, Program, Readback,
+    Recording, Result, Tensor,
+};
+
+/// A NaN as `F32` and as `F16`, and as an id past any table yet not [`crate::PADDING`].
+pub(super) const POISON: [u8; 4] = 0x7fff_7fff_u32.to_le_bytes();
+const GUARD_BYTES: usize = 256;
+
+pub(super) fn poison(bytes: usize) -> Vec<u8> {
+    POISON.repeat(bytes / 4)
+}
+
+/// Poisons all that a run must write before it reads: scratch and outputs.
+pub(super) fn poison_scratch(device: &dyn Device, program: &Program) -> Result<()> {
+    let mut written = Vec::new();
+    for (stage, launch) in program.plan().stages.iter().zip(program.launches()) {
+        let is_written =
+            |i: usize| stage.task.operands.get(i).is_none_or(|x| x.access == Access::Write);
+        for (i, (place, buffer)) in stage.places.iter().zip(&launch.buffers).enumerate() {
+            if is_written(i) && !written.contains(place) {
+                written.push(*place);
+                device.write(buffer, 0, &poison(buffer.bytes))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn buffer(program: &Program, place: Place) -> Result<&Buffer> {
+    program.buffer(place).ok_or_else(|| Error::Input(format!("the plan does not use {place:?}")))
+}
+
+pub(super) fn read(device: &dyn Device, from: &Buffer, at: usize, len: usize) -> Result<Vec<u8>> {
+    device.read(from, at, len)?.wait(Options::default().deadline)
+}
+
+pub(super) struct Guarded {
+    inner: Arc<dyn Device>,
+    choice: usize,
+    /// Each with the size that was asked for, where its guard starts.
+    buffers: Mutex<Vec<(Buffer, usize)>>,
+}
+
+impl Guarded {
+    pub fn new(inner: Arc<dyn Device>, choice: usize) -> Self {
+        Self { inner, choice, buffers: Mutex::default() }
+    }
+
+    pub fn check_guards(&self) -> Result<()> {
+        for (buffer, bytes) in self.buffers.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+            if read(&*self.inner, buffer, *bytes, GUARD_BYTES)? != poison(GUARD_BYTES) {
+                let message = format!("a kernel wrote past the end of a buffer of {bytes} bytes");
+                return Err(Error::Wrong(message));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Device for Guarded {
+    fn info(&self) -> &DeviceInfo {
+        self.inner.info()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        let end = bytes.next_multiple_of(4);
+        let buffer = self.inner.allocate(end + GUARD_BYTES)?;
+        self.inner.write(&buffer, end, &poison(GUARD_BYTES))?;
+        self.buffers.lock().unwrap_or_else(PoisonError::into_inner).push((buffer.clone(), end));
+        Ok(Buffer { bytes, ..buffer })
+    }
+
+    fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
+        self.inner.load_weight(weight)
+    }
+
+    fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.inner.write(to, offset, bytes)
+    }
+
+    fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
+        self.inner.copy(from, to, len)
+    }
+
+    fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
+        self.inner.read(from, offset, len)
+    }
+
+    fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
+        let mut choices = (choice..=choice + self.choice).rev();
+        choices.find_map(|choice| self.inner.compile(task, choice).transpose()).transpose()
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
+        self.inner.launch(launch)
+    }
+
+    fn record(&self, launches: &[Launch]) -> Result<Recording> {
+        self.inner.record(launches)
+    }
+
+    fn replay(&self, recording: &Recording) -> Result<()> {
+        self.inner.replay(recording)
+    }
+
+    fn wait(&self, deadline: Duration) -> Result<()> {
+        self.inner.wait(deadline)
+    }
+}

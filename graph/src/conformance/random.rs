@@ -1,0 +1,52 @@
+//! Seeded tensors of any weight type.
+
+pub use fastrand::Rng;
+use half::{bf16, f16};
+
+use crate::{DType, Error, Result, Spec, Tensor};
+
+/// Values spread evenly around 0, with a root mean square of `scale`.
+pub fn floats(rng: &mut Rng, len: usize, scale: f32) -> Vec<f32> {
+    (0..len).map(|_| (2.0 * rng.f32() - 1.0) * 3_f32.sqrt() * scale).collect()
+}
+
+/// A tensor whose elements have a root mean square near `scale`. The blocks of a quantized type
+/// are random bytes, so that every bit of the format matters, with scales to suit.
+pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Result<Tensor> {
+    let spec = Spec::new(dtype, shape.to_vec())?;
+    if !dtype.is_quantized() {
+        return narrowed(dtype, shape, floats(rng, spec.elements(), scale));
+    }
+    let (mut bytes, fields) = (vec![0_u8; spec.bytes()], scale_fields(dtype));
+    rng.fill(&mut bytes);
+    for block in bytes.chunks_mut(dtype.block_bytes()) {
+        let factor = scale * (0.5 + rng.f32()) * if rng.bool() { 1.0 } else { -1.0 };
+        for &(at, unit) in fields {
+            block[at..at + 2].copy_from_slice(&f16::from_f32(factor * unit).to_le_bytes());
+        }
+    }
+    Tensor::new(dtype, shape, bytes)
+}
+
+/// `values` rounded to a float type.
+pub fn narrowed(dtype: DType, shape: &[usize], values: Vec<f32>) -> Result<Tensor> {
+    let values = values.into_iter();
+    match dtype {
+        DType::F32 => Tensor::from_f32(shape, values.collect()),
+        DType::F16 => Tensor::new(dtype, shape, Vec::from_iter(values.map(f16::from_f32))),
+        DType::BF16 => Tensor::new(dtype, shape, Vec::from_iter(values.map(bf16::from_f32))),
+        _ => Err(Error::Input(format!("{dtype} is not a float type"))),
+    }
+}
+
+/// Where a block's f16 fields are, and the values that make its weights about 1 in size.
+fn scale_fields(dtype: DType) -> &'static [(usize, f32)] {
+    match dtype {
+        DType::Q4_0 => &[(0, 1.0 / 4.6)],
+        DType::Q8_0 => &[(0, 1.0 / 74.0)],
+        DType::Q4_K => &[(0, 1.0 / 260.0), (2, 7.5 / 260.0)],
+        DType::Q5_K => &[(0, 1.0 / 530.0), (2, 15.5 / 530.0)],
+        DType::Q6_K => &[(208, 1.0 / 1370.0)],
+        DType::F32 | DType::F16 | DType::BF16 | DType::U32 => &[],
+    }
+}

@@ -1,0 +1,112 @@
+use std::cell::RefCell;
+
+use super::random::{self, Rng};
+use crate::decoder::{CacheShape, LOGITS, Step, TOKENS};
+use crate::{Attention, Builder, DType, Graph, Result, RopeStyle, Unary, Value, dims};
+
+/// A Llama with seeded random weights, whose graph is as [`crate::decoder`] describes.
+#[derive(Clone, Copy, Debug)]
+pub struct TinyDecoder {
+    pub seed: u64,
+    /// The type of every matrix. `width`, `hidden` and `heads * head_len` must be whole blocks.
+    pub weights: DType,
+    pub layers: usize,
+    pub vocabulary: usize,
+    pub width: usize,
+    /// The width inside the MLP.
+    pub hidden: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_len: usize,
+    /// The window of every second layer.
+    pub window: Option<usize>,
+}
+
+impl Default for TinyDecoder {
+    fn default() -> Self {
+        Self {
+            seed: 1,
+            weights: DType::F16,
+            layers: 2,
+            vocabulary: 101,
+            width: 64,
+            hidden: 64,
+            heads: 2,
+            kv_heads: 1,
+            head_len: 32,
+            window: Some(24),
+        }
+    }
+}
+
+impl TinyDecoder {
+    /// The whole graph, with the output [`LOGITS`].
+    pub fn graph(&self, cache: CacheShape) -> Result<Graph> {
+        let g = Builder::new();
+        g.output(LOGITS, self.logits(&g, &Step::declare(&g, cache)?)?)?;
+        Ok(g.finish())
+    }
+
+    /// Adds the model to a graph, and gives the logits of the wanted rows.
+    pub fn logits(&self, g: &Builder, step: &Step) -> Result<Value> {
+        let parts = Parts { g, shape: self, rng: RefCell::new(Rng::with_seed(self.seed)) };
+        let frequency = |i| 1e4_f64.powf(-2.0 * i as f64 / self.head_len as f64);
+        let frequencies: Vec<_> = (0..self.head_len / 2).map(frequency).collect();
+        let turns = g.rotations(step.paging.positions, &frequencies, 1.0)?;
+        let embedding = parts.weight(self.weights, &[self.vocabulary, self.width], 1.0)?;
+        let mut x = g.gather(embedding, step.tokens)?;
+        for layer in 0..self.layers {
+            let _scope = g.scope(format!("block.{layer}"));
+            let window = self.window.filter(|_| layer % 2 == 1);
+            x = g.add(x, parts.attention(parts.norm(x)?, step, turns, window)?)?;
+            x = g.add(x, parts.mlp(parts.norm(x)?)?)?;
+        }
+        parts.linear(parts.norm(g.gather(x, step.wanted)?)?, [self.vocabulary, self.width])
+    }
+}
+
+struct Parts<'a> {
+    g: &'a Builder,
+    shape: &'a TinyDecoder,
+    rng: RefCell<Rng>,
+}
+
+impl Parts<'_> {
+    fn attention(
+        &self,
+        x: Value,
+        step: &Step,
+        turns: Value,
+        window: Option<usize>,
+    ) -> Result<Value> {
+        let (g, &TinyDecoder { width, heads, kv_heads, head_len, .. }) = (self.g, self.shape);
+        let split = |heads| {
+            g.reshape(self.linear(x, [heads * head_len, width])?, dims![TOKENS, heads, head_len])
+        };
+        let [q, k, v] = [split(heads)?, split(kv_heads)?, split(kv_heads)?];
+        let rope = |x| g.rope(x, turns, RopeStyle::Halves);
+        let settings = Attention { scale: (head_len as f32).sqrt().recip(), window };
+        let mixed = step.attend(g, [rope(q)?, rope(k)?, v], None, settings)?;
+        self.linear(g.reshape(mixed, dims![TOKENS, heads * head_len])?, [width, heads * head_len])
+    }
+
+    fn mlp(&self, x: Value) -> Result<Value> {
+        let &TinyDecoder { width, hidden, .. } = self.shape;
+        let gate = self.g.unary(Unary::Silu, self.linear(x, [hidden, width])?)?;
+        self.linear(self.g.mul(gate, self.linear(x, [hidden, width])?)?, [width, hidden])
+    }
+
+    fn norm(&self, x: Value) -> Result<Value> {
+        self.g.rms_norm(x, self.weight(DType::F32, &[self.shape.width], 1.0)?, 1e-5)
+    }
+
+    fn linear(&self, x: Value, shape: [usize; 2]) -> Result<Value> {
+        let scale = (shape[1] as f32).sqrt().recip();
+        self.g.matmul(x, self.weight(self.shape.weights, &shape, scale)?)
+    }
+
+    fn weight(&self, dtype: DType, shape: &[usize], scale: f32) -> Result<Value> {
+        let tensor = random::tensor(&mut self.rng.borrow_mut(), dtype, shape, scale)?;
+        Ok(self.g.constant("weight", tensor))
+    }
+}
