@@ -1,0 +1,85 @@
+"""Run one process, and record its output and its peak memory."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from cost import MIB
+
+# Engines allocate before they start timing, so a slow poll finds the peak and disturbs little.
+POLL_SECONDS = 0.25
+
+
+class Failure(Exception):
+    """One configuration gave no usable result."""
+
+
+@dataclass
+class Peaks:
+    """Bytes, or None where the machine does not tell."""
+
+    # Exact, and counts the pages of a mapped model file.
+    rss: int | None = None
+    # Polled, and leaves mapped files out: a private copy of the weights shows here.
+    anonymous: int | None = None
+    # Polled: the rise in memory used on all NVIDIA cards.
+    gpu: int | None = None
+
+
+def gpu_bytes() -> int | None:
+    # The whole card, because nvidia-smi does not list processes inside a container.
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    used = subprocess.run(query, capture_output=True, text=True).stdout.split()
+    return sum(map(int, used)) * MIB if used and all(map(str.isdigit, used)) else None
+
+
+def anonymous_bytes(pid: int) -> int | None:
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+        return int(status.split("RssAnon:")[1].split()[0]) * 1024
+    except (OSError, IndexError):
+        return None
+
+
+def run(command: list[str], timeout: float, on_gpu: bool = False) -> tuple[str, Peaks]:
+    """The standard output and peaks of a command that succeeds; otherwise raises `Failure`."""
+    idle = gpu_bytes() if on_gpu and shutil.which("nvidia-smi") else None
+    peaks, done = Peaks(), threading.Event()
+    deadline = time.monotonic() + timeout
+
+    def watch(pid: int) -> None:
+        while not done.wait(POLL_SECONDS):
+            if time.monotonic() > deadline:
+                os.kill(pid, signal.SIGKILL)
+            if (anonymous := anonymous_bytes(pid)) is not None:
+                peaks.anonymous = max(peaks.anonymous or 0, anonymous)
+            if idle is not None and (used := gpu_bytes()) is not None:
+                peaks.gpu = max(peaks.gpu or 0, used - idle)
+
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+", errors="replace") as err:
+        try:
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+        except OSError as error:
+            raise Failure(f"{command[0]}: {error.strerror}") from None
+        watcher = threading.Thread(target=watch, args=(child.pid,), daemon=True)
+        watcher.start()
+        # Unlike Popen.wait, this reports the resources of this one child.
+        _, status, usage = os.wait4(child.pid, 0)
+        timed_out = time.monotonic() > deadline
+        done.set()
+        watcher.join()
+        child.returncode = os.waitstatus_to_exitcode(status)
+        out.seek(0)
+        err.seek(0)
+        if child.returncode != 0:
+            cause = f"over {timeout:g} s" if timed_out else f"exit code {child.returncode}"
+            last_words = (out.read() + "\n" + err.read()).strip().splitlines()[-6:]
+            raise Failure("\n".join([cause, *last_words]))
+        peaks.rss = usage.ru_maxrss * 1024
+        return out.read(), peaks
