@@ -136,6 +136,8 @@ SNIPPETS = [
     "{{ 'a.b.c'.rsplit('.', 1) }} {{ ' a b c '.rsplit(none, 1) }} {{ 'a=b=c'.partition('=') }}",
     "{{ 'a=b=c'.rpartition('=')[0] }} {{ 'abc'.removeprefix('a').removesuffix('c') }}",
     "{{ 'éab'.find('b') }} {{ 'éab'.index('a') }} {{ ['x', 'y'].index('y') }} {{ 'éab'[::-1] }}",
+    "{{ [' a '.rsplit(), ',a,'.rsplit(','), 'a'.partition('='), 'a'.rpartition('=')] }}",
+    "{{ messages[1:] is sequence }} {{ messages[::-1][0].role }} {{ 1 is sequence }}",
     "{{ messages[0].get('name', 'nobody') }} {{ messages[0].keys() | list }}",
     "{{ messages | selectattr('role', 'equalto', 'tool') | map(attribute='content') | join }}",
     "{{ none is iterable }} {{ 'a' is iterable }} {{ 'a' is sequence }} {{ {} is sequence }}",

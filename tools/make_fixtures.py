@@ -108,7 +108,7 @@ MODELS = {
         fixture_text.like_qwen,
         torch.bfloat16,
         {"vocab_size": fixture_text.VOCABULARY + 32, "tie_word_embeddings": True}
-        | rope("default", 1e6),
+        | rope("yarn", 1e6, factor=32.0, original_max_position_embeddings=4096, truncate=False),
         pre_tokenizer="qwen2",
     ),
     "qwen3": Tiny(

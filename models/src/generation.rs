@@ -66,9 +66,10 @@ impl Generation {
         let tokenizer_config = folder.optional_json("tokenizer_config.json")?;
         let named_tokens = named_tokens(folder, &tokenizer_config)?;
         let named = named_tokens.values().map(String::as_str);
+        let model_type = config.require("model_type")?;
         let tokenizer = folder.find("tokenizer.json")?;
         let tokenizer = tokenizer
-            .map(|path| Tokenizer::from_json(&path, &tokenizer_config, named))
+            .map(|path| Tokenizer::from_json(&path, model_type, &tokenizer_config, named))
             .transpose()?;
 
         let generation = folder.optional_json("generation_config.json")?;

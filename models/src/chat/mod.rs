@@ -2,6 +2,7 @@
 
 mod jinja;
 mod literal;
+mod python;
 mod tojson;
 
 use std::collections::BTreeMap;

@@ -83,7 +83,6 @@ impl Rope {
             "scaling.yarn_beta_fast",
             "scaling.yarn_beta_slow",
             "scaling.yarn_truncate",
-            "scaling.yarn_attn_factor",
         ])?;
         keys.expect("dimension_count", head_len)?;
         let base = keys.positive("freq_base")?.unwrap_or(DEFAULT_BASE);
@@ -108,7 +107,7 @@ impl Rope {
                     fast_turns: keys.positive("scaling.yarn_beta_fast")?.unwrap_or(32.0),
                     slow_turns: keys.positive("scaling.yarn_beta_slow")?.unwrap_or(1.0),
                     truncate: keys.get("scaling.yarn_truncate")?.unwrap_or(true),
-                    scale: keys.positive("scaling.yarn_attn_factor")?,
+                    scale: None,
                 };
                 plain.yarn(base, &yarn)
             }

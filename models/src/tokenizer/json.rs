@@ -15,6 +15,7 @@ impl Tokenizer {
     /// that gives a role, such as `eos_token`.
     pub(crate) fn from_json<'a>(
         path: &Path,
+        model_type: &str,
         config: &Metadata,
         named: impl Iterator<Item = &'a str>,
     ) -> Result<Self> {
@@ -23,7 +24,9 @@ impl Tokenizer {
         // These are left over from training, and would pad a prompt or cut it in silence.
         file.values.remove("padding");
         file.values.remove("truncation");
-        follow_llama_class(&mut file, config)?;
+        if model_type == "llama" {
+            follow_llama_class(&mut file, config)?;
+        }
 
         let Metadata { place, values, .. } = file;
         let mut encoder: tokenizers::Tokenizer = serde_json::from_value(Value::Object(values))
@@ -99,7 +102,7 @@ fn check_merges(file: &Metadata) -> Result<()> {
     }
 }
 
-/// For the class of Llama 2 and Mistral, transformers takes the rule for leading spaces from
+/// For Llama 2's tokenizer class, transformers takes the rule for leading spaces from
 /// tokenizer_config.json, whatever tokenizer.json says.
 fn follow_llama_class(file: &mut Metadata, config: &Metadata) -> Result<()> {
     let is_llama =

@@ -39,12 +39,12 @@ fn ggufs_match_transformers() {
 #[cfg(feature = "download")]
 #[test]
 fn smollm2_matches_transformers() {
-    let model = try_open(fixture("../../examples/model.toml")).unwrap();
+    let model = smollm2();
     let mut chat = strata_models::Chat::default();
     let prompt = model.encode_chat(chat.push("user", "Why is the sky blue?")).unwrap();
     assert_eq!(prompt, read_token_ids(fixture("smollm2/tokens.txt")).unwrap());
     assert_eq!(model.stop_tokens(), [2]);
-    assert!(error(&model, "smollm2") < BOUND);
+    assert!(error(model, "smollm2") < BOUND);
 }
 
 #[test]
@@ -117,6 +117,21 @@ fn a_tied_head_is_one_constant() {
     let graph = g.finish();
     let constants = graph.nodes().iter().filter(|node| node.op.name() == "constant");
     assert_eq!(constants.count(), model.tensors().count());
+}
+
+#[test]
+fn a_stored_copy_of_a_tied_head_is_dropped_and_any_other_head_kept() {
+    let tied = || Copy::of("llama").with("config.json", json!({"tie_word_embeddings": true}));
+    assert!(error(&tied().open().unwrap(), "llama") < BOUND);
+
+    let source = open("llama");
+    let bytes = |name| source.tensors().find(|(other, _)| *other == name).unwrap().1.bytes();
+    let copy = tied().edit("model.safetensors", |file| {
+        let head = bytes("lm_head.weight");
+        let at = file.windows(head.len()).position(|window| window == head).unwrap();
+        file[at..][..head.len()].copy_from_slice(bytes("model.embed_tokens.weight"));
+    });
+    assert_eq!(copy.open().unwrap().tensors().count(), source.tensors().count() - 1);
 }
 
 #[test]

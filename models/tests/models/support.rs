@@ -5,7 +5,7 @@ use serde_json::Value;
 use strata_core::decoder::{self, CacheShape, Step};
 use strata_core::reference::Interpreter;
 use strata_core::{Builder, DType, Sizes, Tensor};
-use strata_models::{Checkpoint, Result, Settings};
+use strata_models::{Chat, Checkpoint, Result, Settings};
 use tempfile::TempDir;
 
 pub const FOLDERS: [&str; 6] = ["llama", "llama3", "mistral", "qwen2", "qwen3", "qwen3-yarn"];
@@ -27,6 +27,23 @@ pub fn try_open(model: impl AsRef<Path>) -> Result<Checkpoint> {
 
 pub fn open(name: &str) -> Checkpoint {
     try_open(fixture(name)).unwrap()
+}
+
+/// Opened once, so that tests do not race to download it.
+#[cfg(feature = "download")]
+pub fn smollm2() -> &'static Checkpoint {
+    static MODEL: std::sync::OnceLock<Checkpoint> = std::sync::OnceLock::new();
+    MODEL.get_or_init(|| open("../../examples/model.toml"))
+}
+
+/// The chat with the `messages` and `tools` of a recorded case.
+pub fn chat_of(case: &Value) -> Chat {
+    let list = |key| case[key].as_array().cloned().unwrap_or_default();
+    Chat { messages: list("messages"), tools: list("tools"), ..Chat::default() }
+}
+
+pub fn as_saved_on_windows(text: &str) -> String {
+    format!("\u{feff}{}", text.replace('\n', "\r\n"))
 }
 
 pub fn read_json(path: impl AsRef<Path>) -> Value {

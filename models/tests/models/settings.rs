@@ -1,0 +1,102 @@
+use std::path::Path;
+
+use strata_models::{Reasoning, Result, Settings};
+
+use crate::support::*;
+
+const FILE: &str = r#"version = 1
+[model]
+weights = "weights/a b.gguf"
+context = 512
+
+[generate]
+prompt = """
+two
+lines"""
+temperature = 1
+reasoning = "off"
+
+[runtime]
+device = [0, 1]
+"#;
+
+fn parse(text: &str) -> Result<Settings> {
+    Settings::parse(text, Path::new("folder/model.toml"))
+}
+
+#[test]
+fn keys_are_read_and_paths_are_relative_to_the_file() {
+    let settings = parse(FILE).unwrap();
+    assert_eq!(settings.model.weights.unwrap(), Path::new("folder/weights/a b.gguf"));
+    assert_eq!(settings.model.context, Some(512));
+    assert_eq!(settings.generate.prompt.unwrap(), "two\nlines");
+    assert_eq!(settings.generate.temperature, Some(1.0));
+    assert_eq!(settings.generate.reasoning, Some(Reasoning::Off));
+    assert_eq!(settings.generate.top_p, None);
+    assert_eq!(settings.runtime.device.unwrap(), "0,1");
+    let remote = parse("model.weights = 'hf:a/b'").unwrap();
+    assert_eq!(remote, Settings::for_model("hf:a/b").unwrap());
+}
+
+#[test]
+fn a_file_saved_on_windows_reads_the_same() {
+    assert_eq!(parse(&as_saved_on_windows(FILE)).unwrap(), parse(FILE).unwrap());
+}
+
+#[test]
+fn mistakes_get_their_line_and_advice() {
+    for (right, wrong, line, advice) in [
+        ("temperature", "temprature", 10, "unknown key `temprature`; did you mean `temperature`?"),
+        ("[runtime]", "[runtmie]", 13, "did you mean `runtime`?"),
+        ("context", "max_new", 4, "`max_new` belongs under [generate]"),
+        ("context", "zzz", 4, "expected one of weights, "),
+        ("\"off\"", "\"of\"", 11, "did you mean `off`?"),
+        ("512", "0", 4, "1 or more"),
+        ("512", "\"many\"", 4, "invalid type"),
+        ("temperature = 1", "temperature = nan", 10, "0 or more"),
+        ("temperature = 1", "top_p = 95", 10, "from 0 to 1"),
+        ("[model]", "[model", 2, "expected `]`"),
+        ("version = 1", "future = true\nversion = 2", 2, "newer strata-graph"),
+    ] {
+        let text = as_saved_on_windows(&FILE.replace(right, wrong));
+        assert_refused(parse(&text), &[&format!("model.toml:{line}: "), advice]);
+    }
+}
+
+#[test]
+fn set_overrides_one_key_and_leaves_the_rest() {
+    let mut settings = parse(FILE).unwrap();
+    let assignments = [
+        "generate.seed=18446744073709551615",
+        "top_p=0.9",
+        "raw=true",
+        "prompt=42",
+        "system=a=b",
+        "device=2",
+    ];
+    assignments.iter().for_each(|assignment| settings.set(assignment).unwrap());
+    let mut expected = parse(FILE).unwrap();
+    expected.generate.seed = Some(u64::MAX);
+    expected.generate.top_p = Some(0.9);
+    expected.generate.raw = Some(true);
+    expected.generate.prompt = Some("42".into());
+    expected.generate.system = Some("a=b".into());
+    expected.runtime.device = Some("2".into());
+    assert_eq!(settings, expected);
+
+    settings.set("prompt=[1,  2]").unwrap();
+    assert_eq!(settings.generate.prompt.as_deref(), Some("[1,  2]"));
+    assert_refused(settings.set("runtime.thread=2"), &["did you mean `runtime.threads`?"]);
+    assert_refused(settings.set("threads=0"), &["--set threads=0", "1 or more"]);
+    assert_refused(settings.set("threads"), &["KEY=VALUE"]);
+}
+
+#[test]
+fn a_model_that_is_not_there_is_named() {
+    assert_refused(try_open(fixture("absent.toml")), &["absent.toml"]);
+    assert_refused(try_open(fixture("absent.gguf")), &["absent.gguf"]);
+    assert_refused(try_open(fixture("blocks")), &["blocks", "no config.json"]);
+    assert_refused(try_open(fixture("llama/model.safetensors")), &["not a GGUF", "folder"]);
+    assert_refused(try_open("hf:gpt2"), &["hf:owner/name"]);
+    assert_refused(try_open("hf:../name"), &["hf:owner/name"]);
+}
