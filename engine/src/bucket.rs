@@ -1,0 +1,95 @@
+//! The sizes at which a model is planned. A step runs in the smallest bucket that holds it.
+
+use strata_core::Sizes;
+use strata_core::decoder::{LOGITS, SEQUENCES, TOKENS, WANTED};
+
+use crate::head::{DONE, PENALIZED, SAMPLED};
+
+/// Up to here buckets double, and from here on they are its multiples.
+const STRIDE: usize = 128;
+const MAX_RECORDED_ROWS: usize = 8;
+
+/// What a step gives for each wanted row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Output {
+    /// The step only fills the cache.
+    Nothing,
+    Logits,
+    /// Logits, and a token sampled from them.
+    Token,
+    /// Logits, and a token sampled after penalties.
+    PenalizedToken,
+}
+
+impl Output {
+    pub(crate) fn names(self) -> Vec<&'static str> {
+        let logits = (self != Self::Nothing).then_some(LOGITS);
+        [DONE].into_iter().chain(logits).chain(self.token()).collect()
+    }
+
+    pub(crate) fn token(self) -> Option<&'static str> {
+        match self {
+            Self::Nothing | Self::Logits => None,
+            Self::Token => Some(SAMPLED),
+            Self::PenalizedToken => Some(PENALIZED),
+        }
+    }
+}
+
+/// The identity of one program. Larger buckets order later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub struct Bucket {
+    pub rows: usize,
+    pub wanted: usize,
+    pub output: Output,
+}
+
+impl Bucket {
+    /// The bucket for `rows` tokens, of which `wanted` give an output.
+    pub fn holding(rows: usize, wanted: usize, output: Output) -> Self {
+        let output = if wanted == 0 { Output::Nothing } else { output };
+        let wanted = if output == Output::Nothing { 1 } else { round_up(wanted) };
+        Self { rows: round_up(rows), wanted, output }
+    }
+
+    pub(crate) fn sizes(self, sequences: usize) -> Sizes {
+        Sizes::new().with(TOKENS, self.rows).with(WANTED, self.wanted).with(SEQUENCES, sequences)
+    }
+
+    /// Decode steps are. A chunk of a prompt takes far longer to run than to launch.
+    pub fn is_worth_recording(self) -> bool {
+        self.rows <= MAX_RECORDED_ROWS || (self.wanted == self.rows && self.output.token().is_some())
+    }
+}
+
+fn round_up(rows: usize) -> usize {
+    if rows <= STRIDE { rows.next_power_of_two() } else { rows.next_multiple_of(STRIDE) }
+}
+
+/// The most rows, up to `limit`, whose bucket `fits`; at least 1.
+pub(crate) fn most_rows(limit: usize, fits: impl Fn(usize) -> bool) -> usize {
+    let mut rows = limit;
+    while rows > 1 && !fits(round_up(rows)) {
+        let bucket = round_up(rows);
+        rows = if bucket > STRIDE { bucket - STRIDE } else { bucket / 2 };
+    }
+    rows
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buckets_double_and_then_step() {
+        let rows = [1, 2, 3, 9, 64, 65, 128, 129, 2047];
+        assert_eq!(rows.map(round_up), [1, 2, 4, 16, 64, 128, 128, 256, 2048]);
+    }
+
+    #[test]
+    fn a_chunk_shrinks_to_a_bucket_that_fits() {
+        let fitting = [0, 5, 100, 700, 5000].map(|room| most_rows(2000, |rows| rows <= room));
+        assert_eq!(fitting, [1, 4, 64, 640, 2000]);
+    }
+}

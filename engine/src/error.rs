@@ -1,0 +1,51 @@
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model could not be loaded or run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model's files, its settings or a prompt could not be used.
+    #[error(transparent)]
+    Model(#[from] strata_models::Error),
+    /// The graph could not be built, or put on the device.
+    #[error(transparent)]
+    Graph(#[from] strata_core::Error),
+    /// A setting or a request cannot be honoured.
+    #[error("{0}")]
+    Input(String),
+    /// The device failed in the middle of a request.
+    #[error("{cause}, in {step}")]
+    Step { step: String, cause: strata_core::Error },
+    /// The model computed a NaN or an infinity, so no token can be trusted.
+    #[error(
+        "the logits at position {position} are not finite: the weights are damaged, or the device \
+         computed them wrongly; `parity` tells which"
+    )]
+    NonFinite { position: usize },
+}
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file, a setting or the request has to change.
+    Input,
+    /// The device failed while running.
+    Failed,
+    /// The results were wrong, and have been withheld.
+    Wrong,
+}
+
+impl Error {
+    pub fn kind(&self) -> ErrorKind {
+        use strata_core::Error::{Device, Timeout, Wrong};
+        match self {
+            Self::NonFinite { .. } | Self::Graph(Wrong(_)) | Self::Step { cause: Wrong(_), .. } => {
+                ErrorKind::Wrong
+            }
+            Self::Step { .. } | Self::Graph(Device { .. } | Timeout { .. }) => ErrorKind::Failed,
+            Self::Model(_) | Self::Graph(_) | Self::Input(_) => ErrorKind::Input,
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Runs prompts through the model in chunks.
+
+use std::collections::VecDeque;
+use std::ops::ControlFlow;
+
+use crate::{Bucket, Engine, Output, Part, Queued, Result};
+
+/// Cuts parts into steps of up to `rows` tokens. A step may hold the end of one part and the
+/// start of the next.
+pub(crate) fn chunks<'a>(parts: &[Part<'a>], rows: usize) -> Vec<Vec<Part<'a>>> {
+    let (mut steps, mut room) = (Vec::new(), 0);
+    for part in parts {
+        let mut rest = part.tokens;
+        while !rest.is_empty() {
+            if room == 0 {
+                steps.push(Vec::new());
+                room = rows;
+            }
+            let tokens;
+            (tokens, rest) = rest.split_at(room.min(rest.len()));
+            room -= tokens.len();
+            let wanted = part.wanted.saturating_sub(rest.len()).min(tokens.len());
+            steps.last_mut().into_iter().for_each(|step| step.push(Part { tokens, wanted, ..*part }));
+        }
+    }
+    steps
+}
+
+pub(crate) fn buckets(steps: &[Vec<Part>], output: Output) -> Vec<Bucket> {
+    steps.iter().map(|parts| Bucket::of(parts, output)).collect()
+}
+
+impl Engine {
+    /// Queues `steps` in turn, and tells `progress` how many tokens are done. It gives the last
+    /// step, which may still be running, or `None` if `progress` broke off.
+    pub(crate) fn prefill(
+        &mut self,
+        steps: &[Vec<Part>],
+        output: Output,
+        progress: &mut dyn FnMut(usize) -> ControlFlow<()>,
+    ) -> Result<Option<Queued>> {
+        let Some((last, earlier)) = steps.split_last() else { return Ok(None) };
+        let (mut running, mut queued) = (VecDeque::new(), 0);
+        if progress(0).is_break() {
+            return Ok(None);
+        }
+        for parts in earlier {
+            let step = self.step(parts, output)?;
+            queued += parts.iter().map(|part| part.tokens.len()).sum::<usize>();
+            running.push_back((self.end_later(&step)?, queued));
+            for (end, done) in running.drain(..running.len().saturating_sub(self.look_ahead())) {
+                end.wait()?;
+                if progress(done).is_break() {
+                    return Ok(None);
+                }
+            }
+        }
+        let step = self.step(last, output)?;
+        running.into_iter().try_for_each(|(end, _)| end.wait())?;
+        Ok(Some(step))
+    }
+}

@@ -1,0 +1,152 @@
+//! The time that each kernel of a step takes.
+
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use strata_core::task::{Access, Task, Work};
+use strata_core::{Launch, Stage};
+
+use crate::bench::median;
+use crate::prefill::{buckets, chunks};
+use crate::{Bucket, Engine, Error, Output, Part, Result, Sampler};
+
+/// A recording repeats its launches until they take about this long, which hides the cost of
+/// submitting it...
+const TARGET_SECONDS: f64 = 0.02;
+/// ...or until there are this many.
+const MAX_LAUNCHES: usize = 1024;
+const REPLAYS: usize = 3;
+
+/// The launches of a step that share a kernel and the shapes of its operands.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KernelTime {
+    pub kernel: String,
+    /// The name of a node that the first of them computes.
+    pub node: String,
+    pub shapes: String,
+    pub launches: usize,
+    /// This and the rest are for one launch.
+    pub seconds: f64,
+    pub bytes: f64,
+    /// Those of matrix products and attention.
+    pub flops: f64,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Profile {
+    /// The slowest in total first.
+    pub kernels: Vec<KernelTime>,
+    /// All the launches in their own order.
+    pub step_seconds: f64,
+}
+
+/// Profiles a step of `rows` random tokens that follow `depth` others.
+pub fn measure(engine: &mut Engine, rows: usize, depth: usize, sampler: Sampler) -> Result<Profile> {
+    let bucket = run_step(engine, rows, depth, sampler)?;
+    let program = engine.program(bucket)?;
+    let step_seconds = time(engine, program.launches(), "the whole step")?;
+
+    let mut groups: Vec<(&Stage, Vec<Launch>)> = Vec::new();
+    for (stage, launch) in program.plan().stages.iter().zip(program.launches()) {
+        let is_alike = |other: &Stage| {
+            other.kernel.name == stage.kernel.name && other.task.operands == stage.task.operands
+        };
+        match groups.iter_mut().find(|(first, _)| is_alike(first)) {
+            Some((_, launches)) => launches.push(launch.clone()),
+            None => groups.push((stage, vec![launch.clone()])),
+        }
+    }
+    let timed = groups.iter().map(|(stage, launches)| {
+        let (bytes, flops) = cost(&stage.task, rows, depth);
+        let last = stage.nodes.last().map(|&node| engine.graph()[node].name.clone());
+        Ok(KernelTime {
+            kernel: stage.kernel.name.clone(),
+            node: last.unwrap_or_default(),
+            shapes: shapes(&stage.task),
+            launches: launches.len(),
+            seconds: time(engine, launches, &stage.kernel.name)? / launches.len() as f64,
+            bytes: bytes as f64,
+            flops: flops as f64,
+        })
+    });
+    let mut kernels = timed.collect::<Result<Vec<_>>>()?;
+    let total = |kernel: &KernelTime| kernel.seconds * kernel.launches as f64;
+    kernels.sort_by(|a, b| total(b).total_cmp(&total(a)));
+    // Launches out of their order have filled the cache with nonsense.
+    engine.truncate(0, 0)?;
+    Ok(Profile { kernels, step_seconds })
+}
+
+/// Leaves real inputs in the step's program, and real keys in the cache.
+fn run_step(engine: &mut Engine, rows: usize, depth: usize, sampler: Sampler) -> Result<Bucket> {
+    if rows == 0 || depth.saturating_add(rows) > engine.context() {
+        let context = engine.context();
+        return Err(Error::Input(format!("{depth} + {rows} tokens do not fit a context of {context}")));
+    }
+    let mut random = fastrand::Rng::with_seed(0);
+    let tokens: Vec<_> = (0..depth + rows).map(|_| random.u32(..engine.vocabulary() as u32)).collect();
+    let part = |tokens, wanted| Part { sequence: 0, tokens, wanted, sampler };
+    let mut steps = chunks(&[part(&tokens[..depth], 0)], engine.chunk());
+    steps.push(vec![part(&tokens[depth..], 1)]);
+    engine.prepare(buckets(&steps, Output::Token))?;
+    engine.truncate(0, 0)?;
+    engine.prefill(&steps, Output::Token, &mut |_| ControlFlow::Continue(()))?;
+    engine.drain("the step to profile")?;
+    Ok(Bucket::holding(rows, 1, Output::Token))
+}
+
+/// The seconds that one pass over `launches` takes.
+fn time(engine: &Engine, launches: &[Launch], name: &str) -> Result<f64> {
+    let replay = |passes: usize, replays: usize| -> Result<f64> {
+        let repeated: Vec<_> = std::iter::repeat_n(launches, passes).flatten().cloned().collect();
+        let recording = engine.device().record(&repeated)?;
+        let times = (0..replays).map(|_| {
+            let started = Instant::now();
+            engine.device().replay(&recording)?;
+            engine.drain(name)?;
+            Ok(started.elapsed().as_secs_f64() / passes as f64)
+        });
+        Ok(median(&times.collect::<Result<Vec<_>>>()?))
+    };
+    let passes = (TARGET_SECONDS / replay(1, 1)?) as usize;
+    replay(passes.min(MAX_LAUNCHES / launches.len()).max(1), REPLAYS)
+}
+
+/// The weights of a product, and otherwise what the task writes.
+fn shapes(task: &Task) -> String {
+    let telling = |access| match task.work {
+        Work::Project(_) => access == Access::Weight,
+        _ => matches!(access, Access::Write | Access::Update),
+    };
+    let operands = task.operands.iter().filter(|operand| telling(operand.access));
+    operands.map(|operand| operand.spec.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// The bytes that a task must move at the least, and its floating-point operations.
+fn cost(task: &Task, rows: usize, depth: usize) -> (usize, usize) {
+    let bytes = |operand| task.spec(operand).bytes();
+    let all = task.operands.iter().map(|operand| match operand.access {
+        Access::Update => operand.spec.bytes() / operand.spec.shape[0] * rows,
+        _ => operand.spec.bytes(),
+    });
+    let all: usize = all.sum();
+    match &task.work {
+        Work::Project(project) => {
+            let weights = project.projections.iter().flat_map(|projection| &projection.weights);
+            let elements: usize = weights.map(|&weight| task.spec(weight).elements()).sum();
+            (all, 2 * task.spec(project.input).rows().min(rows) * elements)
+        }
+        Work::Attention(attend) => {
+            let window = attend.settings.window.unwrap_or(usize::MAX);
+            let pairs: usize = (depth + 1..=depth + rows).map(|keys| keys.min(window)).sum();
+            let keys = (depth + 1).min(window) + rows - 1;
+            let cache = bytes(attend.k) + bytes(attend.v);
+            let seen = cache / task.spec(attend.k).shape[0] * keys;
+            (all - cache + seen, 4 * task.spec(attend.q).strides()[0] * pairs)
+        }
+        Work::Gather { output, .. } => (2 * bytes(*output), 0),
+        _ => (all, 0),
+    }
+}

@@ -1,0 +1,121 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use strata_core::sampling::Sampling;
+use strata_models::{Checkpoint, GenerateSettings};
+
+use crate::{Error, Penalties, Result, Sampler};
+
+/// For when neither the model nor its user says anything about sampling.
+const USUAL_SAMPLING: Sampling = Sampling { temperature: 0.7, top_k: 40, top_p: 0.95, min_p: 0.05 };
+
+/// Stops a generation from any thread. Clones share one flag.
+#[derive(Clone, Debug, Default)]
+pub struct Cancel(Arc<AtomicBool>);
+
+impl Cancel {
+    /// The generation ends once the step that is running has.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// What to generate.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    pub prompt: Vec<u32>,
+    /// The most tokens to generate. The end of the context stops it too.
+    pub max_new: usize,
+    pub sampler: Sampler,
+    pub penalties: Penalties,
+    pub stop_tokens: Vec<u32>,
+    pub stop_on_loop: bool,
+    /// The most leading tokens that may be taken from the previous request's cache. Any at all
+    /// makes the last bits of the logits depend on that request.
+    pub reuse: usize,
+    /// Whether each token comes with its logits.
+    pub logits: bool,
+    pub cancel: Cancel,
+}
+
+impl Request {
+    /// Greedy, with nothing but `max_new` to stop it.
+    pub fn new(prompt: Vec<u32>, max_new: usize) -> Self {
+        Self {
+            prompt,
+            max_new,
+            sampler: Sampler::GREEDY,
+            penalties: Penalties::NONE,
+            stop_tokens: Vec::new(),
+            stop_on_loop: false,
+            reuse: 0,
+            logits: false,
+            cancel: Cancel::default(),
+        }
+    }
+
+    /// As `settings` say, and where they do not, as the model does.
+    pub fn from_settings(prompt: Vec<u32>, settings: &GenerateSettings, model: &Checkpoint) -> Self {
+        let repetition = settings.repetition_penalty.or(model.sampling().repetition_penalty);
+        let stops = settings.ignore_eos != Some(true);
+        Self {
+            sampler: Sampler { sampling: sampling(settings, model), seed: settings.seed.unwrap_or(0) },
+            penalties: Penalties {
+                repetition: repetition.unwrap_or(1.0),
+                presence: settings.presence_penalty.unwrap_or(0.0),
+                frequency: settings.frequency_penalty.unwrap_or(0.0),
+            },
+            stop_tokens: if stops { model.stop_tokens().to_vec() } else { Vec::new() },
+            stop_on_loop: settings.stop_on_loop == Some(true),
+            ..Self::new(prompt, settings.max_new.unwrap_or(usize::MAX))
+        }
+    }
+
+    pub(crate) fn check(&self, context: usize) -> Result<()> {
+        let Sampling { temperature, top_p, min_p, .. } = self.sampler.sampling;
+        let Penalties { repetition, presence, frequency } = self.penalties;
+        let len = self.prompt.len();
+        let problem = if len == 0 {
+            "the prompt has no tokens".into()
+        } else if len > context {
+            format!("the prompt has {len} tokens, but the context holds {context}")
+        } else if !(0.0..=f32::MAX).contains(&temperature) {
+            format!("the temperature must be 0 or more, not {temperature}")
+        } else if ![top_p, min_p].iter().all(|p| (0.0..=1.0).contains(p)) {
+            format!("top_p and min_p must be from 0 to 1, not {top_p} and {min_p}")
+        } else if !(1e-3..=1e3).contains(&repetition) {
+            format!("the repetition penalty must be from 0.001 to 1000, not {repetition}")
+        } else if ![presence, frequency].iter().all(|penalty| penalty.abs() <= 1e6) {
+            format!("presence and frequency penalties must be within ±1e6, not {presence} and {frequency}")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Input(problem))
+    }
+}
+
+fn sampling(settings: &GenerateSettings, model: &Checkpoint) -> Sampling {
+    let defaults = model.sampling();
+    let temperature = settings.temperature.or(defaults.temperature);
+    let top_k = settings.top_k.or(defaults.top_k);
+    let (top_p, min_p) = (settings.top_p.or(defaults.top_p), settings.min_p.or(defaults.min_p));
+    if (temperature, top_k, top_p, min_p) == (None, None, None, None) {
+        return USUAL_SAMPLING;
+    }
+    // So close to 0, dividing by it would overflow, and the result is the likeliest token anyway.
+    let is_greedy = |temperature: &f32| (0.0..1e-6).contains(temperature);
+    if temperature.as_ref().is_some_and(is_greedy) {
+        return Sampling::GREEDY;
+    }
+    Sampling {
+        temperature: temperature.unwrap_or(1.0),
+        top_k: top_k.filter(|&count| count < model.vocabulary()).unwrap_or(0) as u32,
+        top_p: top_p.unwrap_or(1.0),
+        min_p: min_p.unwrap_or(0.0),
+    }
+}

@@ -1,0 +1,109 @@
+//! The logits that a model gives to tokens that are already known.
+
+use std::ops::ControlFlow;
+
+use strata_core::compare::log_softmax;
+
+use crate::bucket::most_rows;
+use crate::prefill::{buckets, chunks};
+use crate::{Engine, Error, Output, Part, Result, Sampler};
+
+/// The most logits that one step gives, which the host then holds too.
+const MAX_LOGITS_BYTES: usize = 64 << 20;
+
+/// How well a model predicts a text.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Perplexity {
+    count: usize,
+    sum: f64,
+    sum_of_squares: f64,
+}
+
+impl Perplexity {
+    /// The number of tokens scored.
+    pub fn tokens(&self) -> usize {
+        self.count
+    }
+
+    pub fn value(&self) -> f64 {
+        (self.sum / self.count as f64).exp()
+    }
+
+    pub fn standard_error(&self) -> f64 {
+        let count = self.count as f64;
+        let variance = self.sum_of_squares / count - (self.sum / count).powi(2);
+        self.value() * (variance.max(0.0) / (count - 1.0).max(1.0)).sqrt()
+    }
+
+    fn add(&mut self, logits: &[f32], token: u32) {
+        let loss = -log_softmax(logits).nth(token as usize).unwrap_or(f64::NAN);
+        self.count += 1;
+        self.sum += loss;
+        self.sum_of_squares += loss * loss;
+    }
+}
+
+impl Engine {
+    /// Runs `tokens` as sequence 0, and gives `each` the position and the logits of every token
+    /// from position `first` on. Non-finite logits are an error.
+    pub fn score(
+        &mut self,
+        tokens: &[u32],
+        first: usize,
+        mut each: impl FnMut(usize, &[f32]),
+    ) -> Result<()> {
+        self.check_tokens(tokens)?;
+        if tokens.len() > self.context() {
+            let (len, context) = (tokens.len(), self.context());
+            return Err(Error::Input(format!("{len} tokens do not fit a context of {context}")));
+        }
+        let room = MAX_LOGITS_BYTES.min(self.device().info().max_buffer);
+        let rows = most_rows(self.chunk(), |rows| 4 * rows * self.logits_len() <= room);
+        let (before, scored) = tokens.split_at(first.min(tokens.len()));
+        let part = |tokens, wanted| [Part { sequence: 0, tokens, wanted, sampler: Sampler::GREEDY }];
+        let lead_in = chunks(&part(before, 0), self.chunk());
+        let steps = chunks(&part(scored, scored.len()), rows);
+        self.prepare([buckets(&lead_in, Output::Nothing), buckets(&steps, Output::Logits)].concat())?;
+
+        self.truncate(0, 0)?;
+        self.prefill(&lead_in, Output::Nothing, &mut |_| ControlFlow::Continue(()))?;
+        for (parts, start) in steps.iter().zip((first..).step_by(rows)) {
+            let step = self.step(parts, Output::Logits)?;
+            let logits = self.logits_later(&step)?.wait()?;
+            for (row, position) in logits.chunks(self.logits_len()).zip(start..) {
+                if !row.iter().all(|logit| logit.is_finite()) {
+                    return Err(Error::NonFinite { position });
+                }
+                each(position, row);
+            }
+        }
+        Ok(())
+    }
+
+    /// As llama.cpp does: cuts `tokens` into whole windows of the context, starts each with `bos`
+    /// in place of its first token, and scores what follows the middle one. `progress` hears the
+    /// result so far after each window.
+    pub fn perplexity(
+        &mut self,
+        tokens: &[u32],
+        bos: Option<u32>,
+        mut progress: impl FnMut(&Perplexity),
+    ) -> Result<Perplexity> {
+        let (len, context) = (tokens.len(), self.context());
+        if context < 3 || len < context {
+            return Err(Error::Input(format!(
+                "the text has {len} tokens and a window has {context}; perplexity needs one whole \
+                 window of 3 tokens or more (set its length with --context)"
+            )));
+        }
+        self.check_tokens(tokens)?;
+        let mut result = Perplexity::default();
+        for window in tokens.chunks_exact(context) {
+            let mut input = window[..context - 1].to_vec();
+            input[0] = bos.unwrap_or(input[0]);
+            self.score(&input, context / 2, |at, logits| result.add(logits, window[at + 1]))?;
+            progress(&result);
+        }
+        Ok(result)
+    }
+}
