@@ -1,1 +1,59 @@
-fn main() {}
+//! The `strata-graph` command. Results go to stdout, and all else to stderr.
+
+mod args;
+mod bench;
+mod chat;
+mod console;
+mod devices;
+mod failure;
+mod inspect;
+mod interrupt;
+mod load;
+mod npy;
+mod parity;
+mod perplexity;
+mod reply;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Runs large language models on any GPU, or on the CPU.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit codes: 0 done, 1 failed while running, 2 bad usage or input, 3 refused because results are wrong."
+)]
+enum Command {
+    /// Answer one prompt
+    Run(run::Args),
+    /// Hold a conversation, a line at a time
+    Chat(chat::Args),
+    /// Compare eager mode, graph mode and the reference on the same tokens
+    Parity(parity::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Args),
+    /// Measure the speed of prefill and decode
+    Bench(bench::Args),
+    /// Show a model's tensors, graph, fused plan, memory and time per kernel
+    Inspect(inspect::Args),
+    /// List the devices of each backend
+    Devices(devices::Args),
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    console::show_warnings();
+    interrupt::listen();
+    let result = match command {
+        Command::Run(args) => run::main(args),
+        Command::Chat(args) => chat::main(args),
+        Command::Parity(args) => parity::main(args),
+        Command::Perplexity(args) => perplexity::main(args),
+        Command::Bench(args) => bench::main(args),
+        Command::Inspect(args) => inspect::main(args),
+        Command::Devices(args) => devices::main(args),
+    };
+    result.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}

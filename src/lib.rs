@@ -1,1 +1,54 @@
-//! A compute-graph engine for language models, on any GPU and on the CPU.
+//! Runs large language models, and any other static op graph, on a GPU or on the CPU.
+//!
+//! There are two levels. A [`Model`] turns a prompt into an iterator of tokens:
+//!
+//! ```
+//! use strata_graph::Model;
+//!
+//! # let path = "tests/fixtures/qwen3";
+//! let mut model = Model::load(path)?; // a model.toml, a GGUF, a folder or "hf:owner/name"
+//! model.settings_mut().max_new = Some(16);
+//! for token in model.generate("Why is the sky blue?")? {
+//!     print!("{}", token?.text);
+//! }
+//! # Ok::<(), strata_graph::Error>(())
+//! ```
+//!
+//! The [`graph`] module builds and runs graphs of your own. Neither prints anything: warnings
+//! go to `tracing`, and progress to callbacks.
+
+mod model;
+mod tokens;
+
+pub use model::{Model, Options, Prompt};
+pub use strata_engine::{Cancel, Error, ErrorKind, Finish, Loop, Result, Timings};
+pub use strata_models::{
+    Chat, Download, GenerateSettings, ModelSettings, Reasoning, RuntimeSettings, Settings,
+};
+pub use tokens::{Token, Tokens};
+
+/// Build a graph, put it on a device, and run it eagerly or from a recording.
+///
+/// ```
+/// use strata_graph::graph::{Backend, Builder, DType, Mode, Session, Sizes, Tensor, dims, open};
+///
+/// let g = Builder::new();
+/// let x = g.input("x", DType::F32, dims!["rows", 2])?;
+/// let w = g.constant("w", Tensor::from_f32(&[1, 2], vec![10.0, 1.0])?);
+/// g.output("y", g.matmul(x, w)?)?;
+///
+/// let mut session = Session::new(g.finish(), open(Backend::Auto)?)?;
+/// let mut program = session.prepare(&Sizes::new().with("rows", 2), &["y"])?;
+/// program.write("x", &Tensor::from_f32(&[2, 2], vec![1.0, 2.0, 3.0, 4.0])?)?;
+/// program.run(Mode::Graph)?;
+/// assert_eq!(program.read("y")?.to_f32(), [12.0, 34.0]);
+/// # Ok::<(), strata_graph::graph::Error>(())
+/// ```
+pub mod graph {
+    pub use strata_backends::{Backend, Selection, open};
+    pub use strata_core::reference::Interpreter;
+    pub use strata_core::{
+        Attention, Binary, Builder, DType, Device, DeviceInfo, DeviceKind, Dim, Error, Graph, Mode,
+        Program, Reduce, Result, RopeStyle, Session, Sizes, Tensor, Unary, Value, compare, dims,
+    };
+}

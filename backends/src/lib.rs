@@ -1,1 +1,162 @@
-//! The devices that strata-graph runs on.
+//! The devices that strata-graph runs on, and the choice among them.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use strata_core::reference::ReferenceDevice;
+use strata_core::{Device, DeviceInfo, DeviceKind, Error, Result};
+
+const MAX_THREADS: usize = 1024;
+
+/// A way to reach devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// A real GPU if there is one, and otherwise the CPU.
+    #[default]
+    Auto,
+    Cpu,
+    /// Vulkan, Metal or DirectX 12.
+    Wgpu,
+    Hip,
+    Cuda,
+    LevelZero,
+    /// The scalar interpreter that the others are checked against.
+    Reference,
+}
+
+impl Backend {
+    /// All but [`Self::Auto`].
+    pub const ALL: &[Self] =
+        &[Self::Wgpu, Self::Hip, Self::Cuda, Self::LevelZero, Self::Cpu, Self::Reference];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Cpu => "cpu",
+            Self::Wgpu => "wgpu",
+            Self::Hip => "hip",
+            Self::Cuda => "cuda",
+            Self::LevelZero => "level-zero",
+            Self::Reference => "reference",
+        }
+    }
+
+    /// The backend that `Auto` stands for on this machine. Any other stands for itself.
+    pub fn resolve(self) -> Self {
+        // A GPU that the CPU emulates is far slower than the CPU backend.
+        let is_real = |device: &DeviceInfo| device.kind != DeviceKind::Software;
+        match self {
+            Self::Auto if Self::Wgpu.devices().is_ok_and(|all| is_real(&all[0])) => Self::Wgpu,
+            Self::Auto => Self::Cpu,
+            chosen => chosen,
+        }
+    }
+
+    /// Its devices, best first, or why it has none.
+    pub fn devices(self) -> Result<Vec<DeviceInfo>> {
+        let devices = match self.resolve() {
+            #[cfg(false)] // feature = "wgpu", once the module exists
+            Self::Wgpu => wgpu::adapters(),
+            Self::Auto => Vec::new(),
+            single => vec![single.open(0, None)?.info().clone()],
+        };
+        if devices.is_empty() {
+            return Err(self.absent("no device with a working driver was found"));
+        }
+        Ok(devices)
+    }
+
+    #[allow(unused_variables, reason = "a build may lack the backends that use them")]
+    fn open(self, index: usize, threads: Option<usize>) -> Result<Arc<dyn Device>> {
+        match self {
+            #[cfg(false)] // feature = "cpu", once the module exists
+            Self::Cpu => Ok(Arc::new(cpu::CpuDevice::new(cpu::CpuOptions {
+                threads,
+                ..Default::default()
+            })?)),
+            #[cfg(false)] // feature = "wgpu", once the module exists
+            Self::Wgpu => Ok(Arc::new(wgpu::WgpuDevice::open(index)?)),
+            Self::Reference => Ok(Arc::new(ReferenceDevice::default())),
+            _ => Err(self.absent("it is not part of this build")),
+        }
+    }
+
+    fn absent(self, reason: &str) -> Error {
+        Error::Unsupported(format!("the {self} backend is not available: {reason}"))
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Backend {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let all = || [Self::Auto].into_iter().chain(Self::ALL.iter().copied());
+        all().find(|backend| backend.name() == name).ok_or_else(|| {
+            let names: Vec<_> = all().map(Self::name).collect();
+            Error::Input(format!("unknown backend `{name}`; use one of {}", names.join(", ")))
+        })
+    }
+}
+
+/// Which device to [`open`].
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Selection {
+    pub backend: Backend,
+    /// A place in [`Backend::devices`].
+    pub device: usize,
+    /// The CPU backend's threads; by default one for each core.
+    pub threads: Option<usize>,
+}
+
+impl Selection {
+    /// From the words of a model.toml or a command line.
+    pub fn parse(
+        backend: Option<&str>,
+        device: Option<&str>,
+        threads: Option<usize>,
+    ) -> Result<Self> {
+        let backend = backend.map_or(Ok(Backend::Auto), str::parse)?;
+        let device = match device.unwrap_or("0") {
+            list if list.contains(',') => {
+                return Err(Error::Unsupported(format!(
+                    "several devices ({list}) are not supported; name one"
+                )));
+            }
+            index => index.trim().parse().map_err(|_| {
+                Error::Input(format!("device `{index}` is not a number; `devices` lists them"))
+            })?,
+        };
+        Ok(Self { backend, device, threads })
+    }
+}
+
+impl From<Backend> for Selection {
+    fn from(backend: Backend) -> Self {
+        Self { backend, ..Self::default() }
+    }
+}
+
+/// Opens a device. Given a [`Backend`], it opens that backend's best.
+pub fn open(selection: impl Into<Selection>) -> Result<Arc<dyn Device>> {
+    let Selection { backend, device, threads } = selection.into();
+    if let Some(count) = threads.filter(|count| !(1..=MAX_THREADS).contains(count)) {
+        return Err(Error::Input(format!("threads must be from 1 to {MAX_THREADS}, not {count}")));
+    }
+    let backend = backend.resolve();
+    let count = backend.devices()?.len();
+    if device >= count {
+        return Err(Error::Unsupported(format!(
+            "the {backend} backend has no device {device}: it has {count}, numbered from 0"
+        )));
+    }
+    backend.open(device, threads)
+}

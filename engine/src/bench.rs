@@ -66,7 +66,9 @@ pub fn measure(
 ) -> Result<Speeds> {
     let Workload { prompt, new, depth, repeats } = workload;
     if repeats == 0 || workload.context() > engine.context() {
-        return Err(Error::Input(format!("{workload:?} needs a repeat, and a context that holds it")));
+        return Err(Error::Input(format!(
+            "{workload:?} needs a repeat, and a context that holds it"
+        )));
     }
     let mut bench = Bench { engine, like, random: fastrand::Rng::with_seed(0), prefix: Vec::new() };
     bench.fill(depth)?;
@@ -95,7 +97,12 @@ impl Bench<'_> {
     fn fill(&mut self, depth: usize) -> Result<()> {
         (0..self.engine.sequences()).try_for_each(|sequence| self.engine.truncate(sequence, 0))?;
         self.prefix = self.tokens(depth);
-        let part = |sequence| Part { sequence, tokens: &self.prefix, wanted: 0, sampler: self.like.sampler };
+        let part = |sequence| Part {
+            sequence,
+            tokens: &self.prefix,
+            wanted: 0,
+            sampler: self.like.sampler,
+        };
         let parts: Vec<_> = (0..self.engine.sequences()).map(part).collect();
         let steps = chunks(&parts, self.engine.chunk());
         self.engine.prepare(buckets(&steps, Output::Nothing))?;
@@ -139,7 +146,8 @@ impl Bench<'_> {
         engine.prepare(buckets(&steps, Output::Token).into_iter().chain(decode))?;
 
         let started = Instant::now();
-        let mut latest = engine.prefill(&steps, Output::Token, &mut |_| ControlFlow::Continue(()))?;
+        let mut latest =
+            engine.prefill(&steps, Output::Token, &mut |_| ControlFlow::Continue(()))?;
         let (mut running, mut left) = (VecDeque::new(), new);
         while let Some(step) = latest {
             running.push_back(engine.tokens_later(&step)?);

@@ -59,7 +59,8 @@ impl Bucket {
 
     /// Decode steps are. A chunk of a prompt takes far longer to run than to launch.
     pub fn is_worth_recording(self) -> bool {
-        self.rows <= MAX_RECORDED_ROWS || (self.wanted == self.rows && self.output.token().is_some())
+        self.rows <= MAX_RECORDED_ROWS
+            || (self.wanted == self.rows && self.output.token().is_some())
     }
 }
 

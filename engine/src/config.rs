@@ -25,7 +25,14 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { context: None, sequences: 1, kv: DType::F16, mode: None, prefill_chunk: None, fuse: None }
+        Self {
+            context: None,
+            sequences: 1,
+            kv: DType::F16,
+            mode: None,
+            prefill_chunk: None,
+            fuse: None,
+        }
     }
 }
 
@@ -41,7 +48,9 @@ impl Config {
             None | Some("auto") => None,
             Some("eager") => Some(Mode::Eager),
             Some("graph") => Some(Mode::Graph),
-            Some(name) => return refuse(format!("unknown mode `{name}`; use auto, eager or graph")),
+            Some(name) => {
+                return refuse(format!("unknown mode `{name}`; use auto, eager or graph"));
+            }
         };
         let (context, prefill_chunk) = (settings.model.context, settings.runtime.prefill_chunk);
         Ok(Self { context, kv, mode, prefill_chunk, ..Self::default() })

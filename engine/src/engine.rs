@@ -37,14 +37,16 @@ impl Engine {
         let (context, sequences) = (choose_context(model, config)?, config.sequences);
         let pages_per_sequence = context.div_ceil(PAGE_SIZE);
         let pages = sequences * pages_per_sequence;
-        let cache = CacheShape { dtype: config.kv, page_size: PAGE_SIZE, pages, pages_per_sequence };
+        let cache =
+            CacheShape { dtype: config.kv, page_size: PAGE_SIZE, pages, pages_per_sequence };
 
         let g = Builder::new();
         let logits = model.logits(&g, &Step::declare(&g, cache)?)?;
         g.output(LOGITS, logits)?;
         head::add_sampling(&g, logits, model.vocabulary())?;
         let mut session = Session::new(g.finish(), device)?;
-        session.options.fuse = config.fuse.unwrap_or(session.device().info().backend != "reference");
+        session.options.fuse =
+            config.fuse.unwrap_or(session.device().info().backend != "reference");
 
         Ok(Self {
             chunk: choose_chunk(&session, config)?.min(context * sequences),
@@ -218,7 +220,8 @@ fn choose_chunk(session: &Session, config: &Config) -> Result<usize> {
 }
 
 fn largest_value(graph: &Graph, sizes: &Sizes) -> usize {
-    let growing = graph.nodes().iter().filter(|node| node.ty.shape.iter().any(|dim| dim.fixed().is_none()));
+    let growing =
+        graph.nodes().iter().filter(|node| node.ty.shape.iter().any(|dim| dim.fixed().is_none()));
     let bytes = growing.map(|node| node.ty.resolve(sizes).map_or(usize::MAX, |spec| spec.bytes()));
     bytes.max().unwrap_or(0)
 }

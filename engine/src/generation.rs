@@ -175,7 +175,11 @@ impl Generation<'_> {
         }
         let last = engine.prefill(&steps, output, &mut |done| {
             progress(done, tokens.len());
-            if request.cancel.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if request.cancel.is_cancelled() {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
         })?;
         match last {
             Some(step) => self.watch(step)?,
@@ -225,7 +229,8 @@ impl Generation<'_> {
         let (timings, elapsed) = (&mut self.timings, self.started.elapsed());
         if let Some(&previous) = self.tokens.last() {
             self.engine.history.push(previous);
-            (timings.decode_tokens, timings.decode) = (self.tokens.len(), elapsed - timings.prefill);
+            (timings.decode_tokens, timings.decode) =
+                (self.tokens.len(), elapsed - timings.prefill);
         } else {
             self.engine.history.clone_from(&self.request.prompt);
             (timings.prefill_tokens, timings.prefill) = (self.fresh, elapsed);

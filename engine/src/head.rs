@@ -32,6 +32,7 @@ fn penalize(g: &Builder, logits: Value) -> Result<Value> {
     let factors = g.input(FACTORS, DType::F32, row.clone())?;
     let bias = g.input(BIAS, DType::F32, row)?;
     let inverse = g.binary(Binary::Div, g.scalar(1.0), factors)?;
-    let correction = g.mul(g.unary(Unary::Relu, logits)?, g.binary(Binary::Sub, inverse, factors)?)?;
+    let correction =
+        g.mul(g.unary(Unary::Relu, logits)?, g.binary(Binary::Sub, inverse, factors)?)?;
     g.add(g.add(g.mul(logits, factors)?, correction)?, bias)
 }

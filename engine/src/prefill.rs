@@ -20,7 +20,10 @@ pub(crate) fn chunks<'a>(parts: &[Part<'a>], rows: usize) -> Vec<Vec<Part<'a>>> 
             (tokens, rest) = rest.split_at(room.min(rest.len()));
             room -= tokens.len();
             let wanted = part.wanted.saturating_sub(rest.len()).min(tokens.len());
-            steps.last_mut().into_iter().for_each(|step| step.push(Part { tokens, wanted, ..*part }));
+            steps
+                .last_mut()
+                .into_iter()
+                .for_each(|step| step.push(Part { tokens, wanted, ..*part }));
         }
     }
     steps

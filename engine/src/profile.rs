@@ -43,7 +43,12 @@ pub struct Profile {
 }
 
 /// Profiles a step of `rows` random tokens that follow `depth` others.
-pub fn measure(engine: &mut Engine, rows: usize, depth: usize, sampler: Sampler) -> Result<Profile> {
+pub fn measure(
+    engine: &mut Engine,
+    rows: usize,
+    depth: usize,
+    sampler: Sampler,
+) -> Result<Profile> {
     let bucket = run_step(engine, rows, depth, sampler)?;
     let program = engine.program(bucket)?;
     let step_seconds = time(engine, program.launches(), "the whole step")?;
@@ -83,10 +88,13 @@ pub fn measure(engine: &mut Engine, rows: usize, depth: usize, sampler: Sampler)
 fn run_step(engine: &mut Engine, rows: usize, depth: usize, sampler: Sampler) -> Result<Bucket> {
     if rows == 0 || depth.saturating_add(rows) > engine.context() {
         let context = engine.context();
-        return Err(Error::Input(format!("{depth} + {rows} tokens do not fit a context of {context}")));
+        return Err(Error::Input(format!(
+            "{depth} + {rows} tokens do not fit a context of {context}"
+        )));
     }
     let mut random = fastrand::Rng::with_seed(0);
-    let tokens: Vec<_> = (0..depth + rows).map(|_| random.u32(..engine.vocabulary() as u32)).collect();
+    let tokens: Vec<_> =
+        (0..depth + rows).map(|_| random.u32(..engine.vocabulary() as u32)).collect();
     let part = |tokens, wanted| Part { sequence: 0, tokens, wanted, sampler };
     let mut steps = chunks(&[part(&tokens[..depth], 0)], engine.chunk());
     steps.push(vec![part(&tokens[depth..], 1)]);

@@ -60,11 +60,18 @@ impl Request {
     }
 
     /// As `settings` say, and where they do not, as the model does.
-    pub fn from_settings(prompt: Vec<u32>, settings: &GenerateSettings, model: &Checkpoint) -> Self {
+    pub fn from_settings(
+        prompt: Vec<u32>,
+        settings: &GenerateSettings,
+        model: &Checkpoint,
+    ) -> Self {
         let repetition = settings.repetition_penalty.or(model.sampling().repetition_penalty);
         let stops = settings.ignore_eos != Some(true);
         Self {
-            sampler: Sampler { sampling: sampling(settings, model), seed: settings.seed.unwrap_or(0) },
+            sampler: Sampler {
+                sampling: sampling(settings, model),
+                seed: settings.seed.unwrap_or(0),
+            },
             penalties: Penalties {
                 repetition: repetition.unwrap_or(1.0),
                 presence: settings.presence_penalty.unwrap_or(0.0),
@@ -91,7 +98,9 @@ impl Request {
         } else if !(1e-3..=1e3).contains(&repetition) {
             format!("the repetition penalty must be from 0.001 to 1000, not {repetition}")
         } else if ![presence, frequency].iter().all(|penalty| penalty.abs() <= 1e6) {
-            format!("presence and frequency penalties must be within ±1e6, not {presence} and {frequency}")
+            format!(
+                "presence and frequency penalties must be within ±1e6, not {presence} and {frequency}"
+            )
         } else {
             return Ok(());
         };

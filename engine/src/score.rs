@@ -60,10 +60,13 @@ impl Engine {
         let room = MAX_LOGITS_BYTES.min(self.device().info().max_buffer);
         let rows = most_rows(self.chunk(), |rows| 4 * rows * self.logits_len() <= room);
         let (before, scored) = tokens.split_at(first.min(tokens.len()));
-        let part = |tokens, wanted| [Part { sequence: 0, tokens, wanted, sampler: Sampler::GREEDY }];
+        let part =
+            |tokens, wanted| [Part { sequence: 0, tokens, wanted, sampler: Sampler::GREEDY }];
         let lead_in = chunks(&part(before, 0), self.chunk());
         let steps = chunks(&part(scored, scored.len()), rows);
-        self.prepare([buckets(&lead_in, Output::Nothing), buckets(&steps, Output::Logits)].concat())?;
+        self.prepare(
+            [buckets(&lead_in, Output::Nothing), buckets(&steps, Output::Logits)].concat(),
+        )?;
 
         self.truncate(0, 0)?;
         self.prefill(&lead_in, Output::Nothing, &mut |_| ControlFlow::Continue(()))?;

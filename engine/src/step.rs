@@ -56,7 +56,11 @@ impl Bucket {
     /// The bucket that [`Engine::step`] uses.
     pub fn of(parts: &[Part], output: Output) -> Self {
         let rows = parts.iter().map(|part| part.tokens.len()).sum();
-        Self::holding(rows, parts.iter().map(|part| part.wanted.min(part.tokens.len())).sum(), output)
+        Self::holding(
+            rows,
+            parts.iter().map(|part| part.wanted.min(part.tokens.len())).sum(),
+            output,
+        )
     }
 }
 

@@ -113,6 +113,11 @@ impl Checkpoint {
         self.require_tokenizer()?.encode(text)
     }
 
+    /// The ids of a document. See [`Tokenizer::encode_plain`].
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        self.require_tokenizer()?.encode_plain(text)
+    }
+
     /// The ids of a conversation. See [`ChatTemplate::encode`].
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
         let tokenizer = self.require_tokenizer()?;

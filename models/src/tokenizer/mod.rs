@@ -53,7 +53,19 @@ impl Tokenizer {
     /// Encodes a raw prompt: special tokens in it are read as such, and those that the model
     /// expects around any text, such as BOS, are added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let encoding = self.0.encoder.encode_fast(text, true).map_err(encoding_error)?;
+        self.encode_by(&self.0.encoder, text)
+    }
+
+    /// As [`Self::encode`], but the names of special tokens stay text. It copies the tokenizer's
+    /// tables, so it suits a whole document rather than many lines.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        let mut encoder = self.0.encoder.clone();
+        encoder.set_encode_special_tokens(true);
+        self.encode_by(&encoder, text)
+    }
+
+    fn encode_by(&self, encoder: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
+        let encoding = encoder.encode_fast(text, true).map_err(encoding_error)?;
         let [first, last] = self.0.edges;
         Ok(first.into_iter().chain(encoding.get_ids().iter().copied()).chain(last).collect())
     }

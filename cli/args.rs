@@ -1,0 +1,150 @@
+//! The flags that several subcommands share. Each overrides a key of model.toml.
+
+use std::path::PathBuf;
+
+use strata_graph::{Reasoning, Settings};
+
+use crate::failure::{Failure, Result};
+
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    /// A model.toml, a .gguf file, a Hugging Face folder, or hf:owner/name[/file.gguf]
+    pub model: PathBuf,
+    /// The most tokens in a sequence, prompt included
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+    /// The KV cache's number format: f16 or f32
+    #[arg(long, value_name = "TYPE")]
+    kv: Option<String>,
+    /// auto, cpu, wgpu, hip, cuda, level-zero or reference
+    #[arg(long, value_name = "NAME")]
+    backend: Option<String>,
+    /// A device's number, as `devices` lists it
+    #[arg(long, value_name = "N")]
+    device: Option<String>,
+    /// How decode steps run: auto, eager or graph
+    #[arg(long)]
+    mode: Option<String>,
+    /// The CPU backend's threads
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// Override any key of model.toml
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
+pub struct SamplingArgs {
+    /// Always take the likeliest token
+    #[arg(long, conflicts_with_all = ["temperature", "top_k", "top_p", "min_p"])]
+    greedy: bool,
+    /// Divide the logits by this
+    #[arg(long, value_name = "T")]
+    temperature: Option<f32>,
+    /// Sample among this many tokens; 0 for all
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Sample among the likeliest tokens that hold this much probability
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Drop tokens less likely than this fraction of the likeliest
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// The key of the random numbers [default: 0]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+    /// Scale down the logits of tokens in the prompt or the output; 1 is off
+    #[arg(long, value_name = "X")]
+    repetition_penalty: Option<f32>,
+    /// Subtract this from the logits of tokens in the output
+    #[arg(long, value_name = "X")]
+    presence_penalty: Option<f32>,
+    /// Subtract this for each time that a token is in the output
+    #[arg(long, value_name = "X")]
+    frequency_penalty: Option<f32>,
+    /// Where drafted tokens come from: none or auto
+    #[arg(long, value_name = "SOURCE")]
+    draft: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Conversation")]
+pub struct ReplyArgs {
+    /// The system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// How long a model that can think does so: off, low, medium or high
+    #[arg(long, value_name = "EFFORT")]
+    reasoning: Option<Reasoning>,
+    /// A Jinja file to use in place of the model's chat template
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+    /// The most tokens to generate [default: until the context is full]
+    #[arg(long, value_name = "N")]
+    max_new: Option<usize>,
+    /// Go on past stop tokens
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Stop when the output starts to repeat itself
+    #[arg(long)]
+    stop_on_loop: bool,
+}
+
+impl ModelArgs {
+    pub fn settings(&self) -> Result<Settings> {
+        let mut settings = Settings::for_model(&self.model)?;
+        self.set.iter().try_for_each(|assignment| settings.set(assignment))?;
+        overlay(&mut settings.model.context, &self.context);
+        overlay(&mut settings.model.kv, &self.kv);
+        overlay(&mut settings.runtime.backend, &self.backend);
+        overlay(&mut settings.runtime.device, &self.device);
+        overlay(&mut settings.runtime.mode, &self.mode);
+        overlay(&mut settings.runtime.threads, &self.threads);
+        Ok(settings)
+    }
+}
+
+impl SamplingArgs {
+    pub fn apply(&self, settings: &mut Settings) -> Result {
+        if let Some(source) = self.draft.as_deref().filter(|name| !["none", "auto"].contains(name))
+        {
+            return Err(Failure::input(format!(
+                "--draft {source} is not supported; use none or auto"
+            )));
+        }
+        let generate = &mut settings.generate;
+        overlay(&mut generate.temperature, &self.greedy.then_some(0.0).or(self.temperature));
+        overlay(&mut generate.top_k, &self.top_k);
+        overlay(&mut generate.top_p, &self.top_p);
+        overlay(&mut generate.min_p, &self.min_p);
+        overlay(&mut generate.seed, &self.seed);
+        if self.greedy {
+            // The likeliest token is the model's own, so its default penalty does not apply.
+            generate.repetition_penalty.get_or_insert(1.0);
+        }
+        overlay(&mut generate.repetition_penalty, &self.repetition_penalty);
+        overlay(&mut generate.presence_penalty, &self.presence_penalty);
+        overlay(&mut generate.frequency_penalty, &self.frequency_penalty);
+        Ok(())
+    }
+}
+
+impl ReplyArgs {
+    pub fn apply(&self, settings: &mut Settings) {
+        overlay(&mut settings.model.chat_template, &self.chat_template);
+        let generate = &mut settings.generate;
+        overlay(&mut generate.system, &self.system);
+        overlay(&mut generate.reasoning, &self.reasoning);
+        overlay(&mut generate.max_new, &self.max_new);
+        overlay(&mut generate.ignore_eos, &self.ignore_eos.then_some(true));
+        overlay(&mut generate.stop_on_loop, &self.stop_on_loop.then_some(true));
+    }
+}
+
+fn overlay<T: Clone>(setting: &mut Option<T>, flag: &Option<T>) {
+    *setting = flag.clone().or(setting.take());
+}

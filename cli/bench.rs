@@ -1,0 +1,108 @@
+use serde_json::json;
+use strata_engine::bench::{self, Rates, Speeds, Workload};
+use strata_engine::{Bytes, Engine, Request};
+
+use crate::args::{ModelArgs, SamplingArgs};
+use crate::console::{Progress, print_line, print_table};
+use crate::failure::{Failure, Result};
+use crate::load;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// The tokens to prefill; 0 skips that half
+    #[arg(short, long, value_name = "N", default_value_t = 512)]
+    prompt_tokens: usize,
+    /// The tokens to decode; 0 skips that half
+    #[arg(short, long, value_name = "N", default_value_t = 128)]
+    new_tokens: usize,
+    /// The tokens already in the cache
+    #[arg(short, long, value_name = "N", default_value_t = 0)]
+    depth: usize,
+    /// The timed runs of each half, after one to warm up
+    #[arg(short, long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    repeats: u16,
+    /// The sequences that share each step
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    sequences: usize,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+pub fn main(args: Args) -> Result {
+    let (prompt, new, depth) = (args.prompt_tokens, args.new_tokens, args.depth);
+    if prompt == 0 && new == 0 {
+        return Err(Failure::input("-p 0 and -n 0 leave nothing to measure"));
+    }
+    let workload = Workload { prompt, new, depth, repeats: args.repeats.into() };
+    let mut settings = args.model.settings()?;
+    args.sampling.apply(&mut settings)?;
+    let (model, mut engine) = load::engine(&settings, |config, _| {
+        config.context.get_or_insert(workload.context());
+        config.sequences = args.sequences;
+    })?;
+
+    let like = Request::from_settings(Vec::new(), &settings.generate, &model);
+    let runs = (u64::from(prompt > 0) + u64::from(new > 0)) * (u64::from(args.repeats) + 1);
+    let (mut progress, mut done) = (Progress::counting("runs"), 0);
+    let speeds = bench::measure(&mut engine, workload, &like, || {
+        done += 1;
+        progress.show("bench", done, runs);
+    })?;
+    drop(progress);
+    if args.model.json {
+        print_json(&engine, workload, &speeds)
+    } else {
+        print_text(&engine, workload, &speeds)
+    }
+}
+
+fn print_json(engine: &Engine, workload: Workload, speeds: &Speeds) -> Result {
+    let (device, memory) = (engine.device().info(), engine.memory()?);
+    print_line(json!({
+        "backend": device.backend,
+        "device": device.name,
+        "mode": engine.mode().to_string(),
+        "prefill_tok_s": speeds.prefill.as_ref().map(Rates::median),
+        "decode_tok_s": speeds.decode.as_ref().map(Rates::median),
+        "prefill_runs": speeds.prefill.as_ref().map(Rates::samples),
+        "decode_runs": speeds.decode.as_ref().map(Rates::samples),
+        "prompt_tokens": workload.prompt,
+        "new_tokens": workload.new,
+        "depth": workload.depth,
+        "sequences": engine.sequences(),
+        "prefill_chunk": engine.chunk(),
+        "peak_rss_bytes": peak_rss(),
+        "device_bytes": memory.total(),
+        "weight_bytes": memory.weights,
+        "kv_bytes": memory.kv,
+        "scratch_bytes": memory.scratch,
+    }))
+}
+
+fn print_text(engine: &Engine, workload: Workload, speeds: &Speeds) -> Result {
+    let (device, mode, sequences) = (engine.device().info(), engine.mode(), engine.sequences());
+    print_line(format_args!(
+        "{device}, {mode} mode, depth {}, sequences {sequences}",
+        workload.depth
+    ))?;
+    let halves =
+        [("prefill", workload.prompt, &speeds.prefill), ("decode", workload.new, &speeds.decode)];
+    let rows = halves.into_iter().filter_map(|(name, tokens, rates)| {
+        let (median, [lowest, highest]) = (rates.as_ref()?.median(), rates.as_ref()?.range());
+        let rates = [median, lowest, highest].map(|rate| format!("{rate:.1}"));
+        Some([name.into(), tokens.to_string()].into_iter().chain(rates).collect())
+    });
+    print_table(&["", "tokens", "median tok/s", "lowest", "highest"], rows)?;
+    print_line(format_args!("device memory {}", engine.memory()?))?;
+    peak_rss().map_or(Ok(()), |bytes| print_line(format_args!("peak RSS {}", Bytes(bytes))))
+}
+
+/// Known on Linux only.
+fn peak_rss() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
+    Some(kibibytes.trim().parse::<u64>().ok()? << 10)
+}

@@ -1,0 +1,51 @@
+use std::io::{self, IsTerminal, Write};
+
+use strata_graph::Chat;
+
+use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
+use crate::console::note;
+use crate::failure::{Failure, Result};
+use crate::{load, reply};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    reply: ReplyArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+pub fn main(args: Args) -> Result {
+    let mut settings = args.model.settings()?;
+    args.reply.apply(&mut settings);
+    args.sampling.apply(&mut settings)?;
+    let (mut model, mut chat) = (load::model(settings)?, Chat::default());
+    // A model that cannot chat is refused now, and not after the user has typed.
+    model.encode(&*Chat::default().push("user", "Hello"))?;
+    if io::stdin().is_terminal() {
+        note("Ctrl-C stops a reply, /clear starts again, and Ctrl-D ends the chat.");
+    }
+    while let Some(line) = read_line()? {
+        match line.trim() {
+            "" => {}
+            "/clear" => chat.messages.clear(),
+            _ => {
+                chat.push("user", &line);
+                let reply = reply::show(&mut model, (&chat).into(), &args.model, None)?;
+                chat.push("assistant", &reply.text);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn read_line() -> Result<Option<String>> {
+    if io::stdin().is_terminal() {
+        let _ = write!(io::stderr(), "> ");
+    }
+    let line = io::stdin().lines().next().transpose();
+    let line = line.map_err(|error| Failure::input(format!("stdin: {error}")))?;
+    Ok(line.map(|line| line.trim_start_matches('\u{feff}').to_owned()))
+}

@@ -1,0 +1,54 @@
+//! How a command ends when it does not succeed.
+
+use std::io;
+use std::process::ExitCode;
+
+use strata_graph::{Error, ErrorKind};
+
+use crate::console::note;
+
+pub type Result<T = ()> = std::result::Result<T, Failure>;
+
+/// As shells report a process that Ctrl-C ended.
+pub const INTERRUPTED: u8 = 130;
+
+#[derive(Debug)]
+pub enum Failure {
+    Error(ErrorKind, String),
+    Interrupted,
+    /// Whoever read stdout has had enough, as `head` does.
+    OutputClosed,
+}
+
+impl Failure {
+    pub fn input(message: impl Into<String>) -> Self {
+        Self::Error(ErrorKind::Input, message.into())
+    }
+
+    pub fn writing(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Self {
+        move |error| match error.kind() {
+            io::ErrorKind::BrokenPipe => Self::OutputClosed,
+            _ => Self::Error(ErrorKind::Failed, format!("cannot write {what}: {error}")),
+        }
+    }
+
+    pub fn report(self) -> ExitCode {
+        if let Self::Error(_, message) = &self {
+            note(format_args!("error: {message}"));
+        }
+        ExitCode::from(match self {
+            Self::OutputClosed => 0,
+            Self::Error(ErrorKind::Input, _) => 2,
+            Self::Error(ErrorKind::Wrong, _) => 3,
+            Self::Error(..) => 1,
+            Self::Interrupted => INTERRUPTED,
+        })
+    }
+}
+
+impl<E: Into<Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        let error = error.into();
+        Self::Error(error.kind(), error.to_string())
+    }
+}

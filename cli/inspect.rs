@@ -1,0 +1,230 @@
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value, json};
+use strata_core::{Graph, Op, Plan};
+use strata_engine::profile::{self, Profile};
+use strata_engine::{Bucket, Bytes, DEFAULT_CONTEXT, Engine, Memory, Output, Request};
+use strata_models::Checkpoint;
+
+use crate::args::{ModelArgs, SamplingArgs};
+use crate::console::{print, print_line, print_table};
+use crate::failure::{Failure, Result};
+use crate::load;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// List the weights
+    #[arg(long)]
+    tensors: bool,
+    /// List the graph's nodes
+    #[arg(long)]
+    graph: bool,
+    /// List the launches of a step, with the ops fused into each
+    #[arg(long)]
+    plan: bool,
+    /// Load the model and time each kernel of a step
+    #[arg(long)]
+    time: bool,
+    /// Print nothing but the graph, in Graphviz's DOT language
+    #[arg(long, conflicts_with_all = ["tensors", "graph", "plan", "time", "json"])]
+    dot: bool,
+    /// The tokens in the step; 1 is decode
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    tokens: u16,
+    /// The tokens already in the cache when the step is timed
+    #[arg(short, long, value_name = "N", default_value_t = 0)]
+    depth: usize,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+/// Rows that print as columns of text, or as JSON objects.
+struct Table {
+    name: &'static str,
+    columns: &'static [&'static str],
+    rows: Vec<Vec<Value>>,
+}
+
+pub fn main(args: Args) -> Result {
+    let mut settings = args.model.settings()?;
+    args.sampling.apply(&mut settings)?;
+    let rows = usize::from(args.tokens);
+    let needed = args.depth.saturating_add(rows);
+    let (model, mut engine) = load::engine(&settings, |config, model| {
+        config
+            .context
+            .get_or_insert(needed.max(DEFAULT_CONTEXT.min(model.facts().trained_context)));
+    })?;
+    if args.dot {
+        return print(dot(engine.graph()));
+    }
+    if needed > engine.context() {
+        return Err(Failure::input(format!(
+            "{needed} tokens do not fit a context of {}",
+            engine.context()
+        )));
+    }
+
+    let plan = engine.plan(Bucket::holding(rows, 1, Output::Token))?;
+    let (mut facts, memory) = (facts(&model, &engine, &plan), Memory::of([&plan])?);
+    let mut tables = Vec::new();
+    tables.extend(args.tensors.then(|| tensors(&model)));
+    tables.extend(args.graph.then(|| nodes(engine.graph())));
+    tables.extend(args.plan.then(|| launches(&plan)));
+    if args.time {
+        let sampler = Request::from_settings(Vec::new(), &settings.generate, &model).sampler;
+        let profile = profile::measure(&mut engine, rows, args.depth, sampler)?;
+        facts.insert("step_us".into(), rounded(1e6 * profile.step_seconds));
+        tables.push(kernels(&profile));
+    }
+    if args.model.json {
+        print_json(facts, memory, tables)
+    } else {
+        print_text(&facts, memory, &tables)
+    }
+}
+
+fn facts(model: &Checkpoint, engine: &Engine, plan: &Plan) -> Map<String, Value> {
+    let (facts, mut types) = (model.facts(), BTreeMap::<_, usize>::new());
+    for (_, tensor) in model.tensors() {
+        *types.entry(tensor.dtype().name()).or_default() += tensor.spec().bytes();
+    }
+    let types: Vec<_> =
+        types.iter().map(|(name, &len)| format!("{name} {}", Bytes(len as u64))).collect();
+    let parameters: usize = model.tensors().map(|(_, tensor)| tensor.spec().elements()).sum();
+    let entries = [
+        ("architecture", json!(facts.architecture)),
+        ("layers", json!(facts.layers)),
+        ("parameters", json!(parameters)),
+        ("weights", json!(types.join(", "))),
+        ("vocabulary", json!(model.vocabulary())),
+        ("tokenizer", json!(model.tokenizer().is_some())),
+        ("chat_template", json!(model.chat_template().is_some())),
+        ("stop_tokens", json!(model.stop_tokens())),
+        ("trained_context", json!(facts.trained_context)),
+        ("context", json!(engine.context())),
+        ("backend", json!(engine.device().info().backend)),
+        ("device", json!(engine.device().info().name)),
+        ("prefill_chunk", json!(engine.chunk())),
+        ("step", json!(plan.sizes.to_string())),
+        ("nodes", json!(plan.stages.iter().map(|stage| stage.nodes.len()).sum::<usize>())),
+        ("launches", json!(plan.stages.len())),
+    ];
+    entries.into_iter().map(|(name, value)| (name.into(), value)).collect()
+}
+
+fn tensors(model: &Checkpoint) -> Table {
+    let rows = model.tensors().map(|(name, tensor)| {
+        vec![
+            json!(name),
+            json!(tensor.dtype().name()),
+            json!(tensor.shape()),
+            json!(tensor.spec().bytes()),
+        ]
+    });
+    Table { name: "tensors", columns: &["name", "type", "shape", "bytes"], rows: rows.collect() }
+}
+
+fn nodes(graph: &Graph) -> Table {
+    let rows = graph.nodes().iter().enumerate().map(|(index, node)| {
+        let inputs: Value = node.inputs.iter().map(|input| input.index()).collect();
+        vec![
+            json!(index),
+            json!(node.name),
+            json!(node.op.name()),
+            inputs,
+            json!(node.ty.to_string()),
+        ]
+    });
+    Table {
+        name: "graph",
+        columns: &["node", "name", "op", "inputs", "type"],
+        rows: rows.collect(),
+    }
+}
+
+fn launches(plan: &Plan) -> Table {
+    let rows = plan.stages.iter().enumerate().map(|(index, stage)| {
+        let nodes: Vec<_> = stage.nodes.iter().map(|&node| &plan.graph[node]).collect();
+        let ops: Vec<_> = nodes.iter().map(|node| node.op.name()).collect();
+        let last = nodes.last().map(|node| &node.name);
+        vec![json!(index), json!(stage.kernel.name), json!(last), json!(ops.join(" "))]
+    });
+    Table { name: "plan", columns: &["launch", "kernel", "node", "ops"], rows: rows.collect() }
+}
+
+fn kernels(profile: &Profile) -> Table {
+    let rows = profile.kernels.iter().map(|time| {
+        let (each, tflops) = (1e6 * time.seconds, time.flops / time.seconds / 1e12);
+        vec![
+            json!(time.kernel),
+            json!(time.launches),
+            rounded(each),
+            rounded(each * time.launches as f64),
+            rounded(time.bytes / time.seconds / 1e9),
+            if time.flops > 0.0 { rounded(tflops) } else { Value::Null },
+            json!(time.node),
+            json!(time.shapes),
+        ]
+    });
+    let columns =
+        &["kernel", "launches", "us_each", "us_total", "gb_s", "tflop_s", "node", "shapes"];
+    Table { name: "kernels", columns, rows: rows.collect() }
+}
+
+fn rounded(value: f64) -> Value {
+    json!((value * 1e3).round() / 1e3)
+}
+
+fn print_json(mut facts: Map<String, Value>, memory: Memory, tables: Vec<Table>) -> Result {
+    let bytes = json!({"weights": memory.weights, "kv": memory.kv, "scratch": memory.scratch});
+    facts.insert("memory".into(), bytes);
+    for Table { name, columns, rows } in tables {
+        let object = |row: Vec<Value>| columns.iter().copied().zip(row).collect::<Value>();
+        facts.insert(name.into(), rows.into_iter().map(object).collect());
+    }
+    print_line(Value::Object(facts))
+}
+
+fn print_text(facts: &Map<String, Value>, memory: Memory, tables: &[Table]) -> Result {
+    facts
+        .iter()
+        .try_for_each(|(name, value)| print_line(format_args!("{name:16} {}", cell(value))))?;
+    print_line(format_args!("{:16} {memory}", "memory"))?;
+    tables.iter().try_for_each(|table| {
+        print_line("")?;
+        print_table(table.columns, table.rows.iter().map(|row| row.iter().map(cell).collect()))
+    })
+}
+
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Number(number) if number.is_f64() => {
+            format!("{:.2}", number.as_f64().unwrap_or(0.0))
+        }
+        other => other.to_string(),
+    }
+}
+
+fn dot(graph: &Graph) -> String {
+    let mut lines = vec!["digraph model {".to_owned()];
+    for (index, node) in graph.nodes().iter().enumerate() {
+        let shape = match node.op {
+            Op::Input => "invhouse",
+            Op::State => "cylinder",
+            Op::Constant(_) => "note",
+            _ => "box",
+        };
+        let label = json!(format!("{}\n{}", node.name, node.ty));
+        lines.push(format!("  n{index} [shape={shape}, label={label}];"));
+        lines.extend(node.inputs.iter().map(|input| format!("  n{} -> n{index};", input.index())));
+    }
+    for (name, value) in graph.outputs() {
+        lines.push(format!("  {0} [shape=house];\n  n{1} -> {0};", json!(name), value.index()));
+    }
+    lines.join("\n") + "\n}\n"
+}

@@ -1,0 +1,39 @@
+//! Opens what settings name, showing any download.
+
+use std::sync::Arc;
+
+use strata_backends::Selection;
+use strata_core::Device;
+use strata_engine::{Config, Engine};
+use strata_graph::{Download, Model, RuntimeSettings, Settings};
+use strata_models::Checkpoint;
+
+use crate::console::Progress;
+use crate::failure::Result;
+
+pub fn model(settings: Settings) -> Result<Model> {
+    Ok(Model::load_with(settings, download_bar())?)
+}
+
+/// For commands that drive the engine themselves. `adjust` has the last word on its settings.
+pub fn engine(
+    settings: &Settings,
+    adjust: impl FnOnce(&mut Config, &Checkpoint),
+) -> Result<(Checkpoint, Engine)> {
+    let mut config = Config::from_settings(settings)?;
+    let device = device(&settings.runtime)?;
+    let checkpoint = Checkpoint::open(&settings.model, download_bar())?;
+    adjust(&mut config, &checkpoint);
+    let engine = Engine::new(&checkpoint, device, &config)?;
+    Ok((checkpoint, engine))
+}
+
+fn device(runtime: &RuntimeSettings) -> Result<Arc<dyn Device>> {
+    let (backend, device) = (runtime.backend.as_deref(), runtime.device.as_deref());
+    Ok(strata_backends::open(Selection::parse(backend, device, runtime.threads)?)?)
+}
+
+fn download_bar() -> impl FnMut(Download) {
+    let mut progress = Progress::bytes();
+    move |file| progress.show(&format!("downloading {}", file.file), file.done, file.total)
+}

@@ -1,0 +1,127 @@
+//! Generates one reply and shows it, for `run` and `chat`.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+use strata_graph::{Finish, Loop, Model, Options, Prompt, Timings, Tokens};
+
+use crate::args::ModelArgs;
+use crate::console::{Progress, note, print, print_line};
+use crate::failure::Result;
+use crate::interrupt::Cancelling;
+use crate::npy::RowWriter;
+
+pub struct Reply {
+    pub text: String,
+    pub finish: Finish,
+}
+
+/// Streams the text, or with `--json` prints one object at the end.
+pub fn show(
+    model: &mut Model,
+    prompt: Prompt,
+    args: &ModelArgs,
+    mut logits: Option<RowWriter>,
+) -> Result<Reply> {
+    let (device, mode) = (model.device().clone(), model.mode());
+    let max_new = model.settings_mut().max_new;
+    let mut options = Options::default();
+    options.logits = logits.is_some();
+    let _ctrl_c = Cancelling::with(&options.cancel);
+    let mut progress = Progress::counting("tokens");
+    let mut tokens = model.generate_with(prompt, &options, |done, total| {
+        progress.show("prefill", done as u64, total as u64);
+    })?;
+
+    let (mut text, mut progress, mut warned) = (String::new(), Some(progress), false);
+    while let Some(token) = tokens.next() {
+        drop(progress.take());
+        let token = token.inspect_err(|_| {
+            if !text.is_empty() {
+                note("")
+            }
+        })?;
+        logits.iter_mut().try_for_each(|file| file.push(&token.logits))?;
+        if !args.json {
+            print(&token.text)?;
+        }
+        text += &token.text;
+        if let Some(found) = tokens.found_loop().filter(|_| !warned) {
+            warn_of_loop(found, &tokens, &args.model, device.backend);
+            warned = true;
+        }
+    }
+    drop(progress);
+
+    let (finish, timings) = (tokens.finish().unwrap_or(Finish::Length), tokens.timings());
+    if args.json {
+        print_line(json!({
+            "prompt_tokens": tokens.prompt(),
+            "tokens": tokens.ids(),
+            "text": text,
+            "finish_reason": finish.name(),
+            "backend": device.backend,
+            "device": device.name,
+            "mode": mode.to_string(),
+            "prefill_tok_s": timings.prefill_rate(),
+            "decode_tok_s": timings.decode_rate(),
+            "reused_tokens": reused(&tokens),
+            "loop": tokens.found_loop().map(|found| json!({"position": found.position, "period": found.period})),
+        }))?;
+    } else {
+        print_line("")?;
+    }
+    if finish == Finish::Length && max_new != Some(tokens.ids().len()) {
+        tracing::warn!("the reply stops here because the context is full; see --context");
+    }
+    note(format_args!("{device}, {mode} mode: {}", speeds(timings)));
+    Ok(Reply { text, finish })
+}
+
+fn reused(tokens: &Tokens) -> usize {
+    if tokens.ids().is_empty() {
+        0
+    } else {
+        tokens.prompt().len() - tokens.timings().prefill_tokens
+    }
+}
+
+fn speeds(timings: Timings) -> String {
+    format!(
+        "prefill {} tokens at {:.1} tok/s, decode {} at {:.1} tok/s",
+        timings.prefill_tokens,
+        timings.prefill_rate(),
+        timings.decode_tokens,
+        timings.decode_rate()
+    )
+}
+
+fn warn_of_loop(found: Loop, tokens: &Tokens, model: &Path, backend: &str) {
+    let file = save_ids(tokens).unwrap_or_else(|_| "FILE_OF_THE_TOKEN_IDS".into());
+    note("");
+    tracing::warn!(
+        "from position {} on, the output repeats every {} tokens (--stop-on-loop ends it here)\n  \
+         to learn whether the model or the engine is at fault:\n  \
+         strata-graph parity {} --backend {backend} --tokens-file {}",
+        found.position,
+        found.period,
+        quoted(model),
+        quoted(&file)
+    );
+}
+
+fn save_ids(tokens: &Tokens) -> io::Result<PathBuf> {
+    let ids: Vec<_> = tokens.prompt().iter().chain(tokens.ids()).map(u32::to_string).collect();
+    let mut file =
+        tempfile::Builder::new().prefix("strata-graph-loop-").suffix(".txt").tempfile()?;
+    writeln!(file, "{}", ids.join(" "))?;
+    Ok(file.keep()?.1)
+}
+
+/// A path as one word of a shell command.
+fn quoted(path: &Path) -> String {
+    let path = path.display().to_string();
+    let is_plain = path.chars().all(|c| c.is_alphanumeric() || "/._-:".contains(c));
+    if is_plain { path } else { format!("'{}'", path.replace('\'', r"'\''")) }
+}

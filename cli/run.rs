@@ -1,0 +1,77 @@
+use std::path::PathBuf;
+
+use strata_graph::{Finish, Prompt, Settings};
+use strata_models::{read_text, read_token_ids};
+
+use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
+use crate::failure::{Failure, Result};
+use crate::npy::RowWriter;
+use crate::{load, reply};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// Write the logits of each generated token, as a row of f32
+    #[arg(long, value_name = "FILE.npy")]
+    logits_out: Option<PathBuf>,
+    #[command(flatten)]
+    prompt: PromptArgs,
+    #[command(flatten)]
+    reply: ReplyArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Prompt")]
+struct PromptArgs {
+    /// The user's message
+    #[arg(long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A UTF-8 file that holds the message
+    #[arg(long, value_name = "FILE", group = "source")]
+    prompt_file: Option<PathBuf>,
+    /// A file of token ids, separated by commas, spaces or lines
+    #[arg(long, value_name = "FILE", group = "source", conflicts_with = "system")]
+    tokens_file: Option<PathBuf>,
+    /// Continue the text without a chat template, reading special tokens in it as such
+    #[arg(long, conflicts_with = "system")]
+    raw: bool,
+}
+
+pub fn main(args: Args) -> Result {
+    let mut settings = args.model.settings()?;
+    args.reply.apply(&mut settings);
+    args.sampling.apply(&mut settings)?;
+    if args.prompt.raw {
+        settings.generate.raw = Some(true);
+    }
+    let prompt = args.prompt.read(&settings)?;
+    let mut model = load::model(settings)?;
+    let prompt = prompt.ok_or_else(|| {
+        Failure::input("no prompt: give --prompt, --prompt-file or --tokens-file, or `prompt` under [generate]")
+    })?;
+    let logits = args.logits_out.as_deref().map(RowWriter::create).transpose()?;
+    match reply::show(&mut model, prompt, &args.model, logits)?.finish {
+        Finish::Cancelled => Err(Failure::Interrupted),
+        _ => Ok(()),
+    }
+}
+
+impl PromptArgs {
+    fn read(self, settings: &Settings) -> Result<Option<Prompt>> {
+        if let Some(path) = self.tokens_file {
+            return Ok(Some(Prompt::Tokens(read_token_ids(path)?)));
+        }
+        let Some(path) = self.prompt_file else {
+            return Ok(self.prompt.or(settings.generate.prompt.clone()).map(Prompt::Text));
+        };
+        let mut text = read_text(path)?;
+        // An editor's last line end is no part of a message, but a raw prompt may need it.
+        if settings.generate.raw != Some(true) && text.ends_with('\n') {
+            text.pop();
+        }
+        Ok(Some(Prompt::Text(text)))
+    }
+}

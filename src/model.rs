@@ -1,0 +1,185 @@
+use std::fmt;
+use std::path::Path;
+
+use strata_backends::Selection;
+use strata_core::{DeviceInfo, Mode};
+use strata_engine::{Config, Engine, Request};
+use strata_models::Checkpoint;
+
+use crate::{Cancel, Chat, Download, GenerateSettings, Result, Settings, Tokens};
+
+/// A context that was not set grows in steps of this many tokens...
+const CONTEXT_STEP: usize = 4096;
+/// ...until it leaves this much room for a reply of no set length.
+const USUAL_REPLY: usize = 2048;
+
+/// What a [`Model`] continues.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Prompt {
+    /// A user's message, or with the `raw` setting a text to continue.
+    Text(String),
+    /// Token ids, taken as they are.
+    Tokens(Vec<u32>),
+    /// A conversation. What it shares with the previous prompt and reply is not computed again.
+    Chat(Chat),
+}
+
+impl From<&str> for Prompt {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<Vec<u32>> for Prompt {
+    fn from(tokens: Vec<u32>) -> Self {
+        Self::Tokens(tokens)
+    }
+}
+
+impl From<&Chat> for Prompt {
+    fn from(chat: &Chat) -> Self {
+        Self::Chat(chat.clone())
+    }
+}
+
+/// What [`Model::generate_with`] takes beyond the model's settings.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// Keep a clone, and any thread can stop the generation.
+    pub cancel: Cancel,
+    /// Whether each token comes with its logits.
+    pub logits: bool,
+}
+
+/// A language model on a device. Dropping it gives back all of its memory.
+pub struct Model {
+    checkpoint: Checkpoint,
+    config: Config,
+    engine: Engine,
+    settings: GenerateSettings,
+}
+
+impl Model {
+    /// Opens a model.toml, a GGUF file, a Hugging Face folder or `hf:owner/name[/file.gguf]`.
+    /// The weights reach the device with the first request.
+    pub fn load(model: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(Settings::for_model(model)?, |_| {})
+    }
+
+    /// As [`Self::load`], from settings. `progress` hears of downloads.
+    pub fn load_with(settings: Settings, progress: impl FnMut(Download)) -> Result<Self> {
+        let (config, runtime) = (Config::from_settings(&settings)?, &settings.runtime);
+        let selection = Selection::parse(
+            runtime.backend.as_deref(),
+            runtime.device.as_deref(),
+            runtime.threads,
+        )?;
+        let device = strata_backends::open(selection)?;
+        let checkpoint = Checkpoint::open(&settings.model, progress)?;
+        let engine = Engine::new(&checkpoint, device, &config)?;
+        Ok(Self { checkpoint, config, engine, settings: settings.generate })
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &DeviceInfo {
+        self.engine.device().info()
+    }
+
+    /// Whether decode steps run eagerly or from recordings.
+    pub fn mode(&self) -> Mode {
+        self.engine.mode()
+    }
+
+    /// The `[generate]` settings of the requests to come: length, sampling, system message.
+    pub fn settings_mut(&mut self) -> &mut GenerateSettings {
+        &mut self.settings
+    }
+
+    /// Runs the prompt, and gives the tokens that follow it.
+    pub fn generate(&mut self, prompt: impl Into<Prompt>) -> Result<Tokens<'_>> {
+        self.generate_with(prompt, &Options::default(), |_, _| {})
+    }
+
+    /// As [`Self::generate`]. `progress` hears how many of how many prompt tokens are done.
+    ///
+    /// ```
+    /// use strata_graph::{Finish, Model, Options};
+    ///
+    /// let mut model = Model::load("tests/fixtures/qwen3")?;
+    /// let options = Options::default();
+    /// let mut tokens = model.generate_with("Count to ten.", &options, |_done, _total| {})?;
+    /// options.cancel.cancel();
+    /// assert!(tokens.next().is_none());
+    /// assert_eq!(tokens.finish(), Some(Finish::Cancelled));
+    /// # Ok::<(), strata_graph::Error>(())
+    /// ```
+    pub fn generate_with(
+        &mut self,
+        prompt: impl Into<Prompt>,
+        options: &Options,
+        progress: impl FnMut(usize, usize),
+    ) -> Result<Tokens<'_>> {
+        let prompt = prompt.into();
+        let reuse = if matches!(prompt, Prompt::Chat(_)) { usize::MAX } else { 0 };
+        let mut request =
+            Request::from_settings(self.encode(prompt)?, &self.settings, &self.checkpoint);
+        (request.reuse, request.logits, request.cancel) =
+            (reuse, options.logits, options.cancel.clone());
+        self.make_room(request.prompt.len())?;
+        let generation = self.engine.generate(request, progress)?;
+        Ok(Tokens::new(generation, self.checkpoint.tokenizer()))
+    }
+
+    /// The token ids that a prompt stands for.
+    pub fn encode(&self, prompt: impl Into<Prompt>) -> Result<Vec<u32>> {
+        let mut chat = match prompt.into() {
+            Prompt::Tokens(tokens) => return Ok(tokens),
+            Prompt::Text(text) if self.takes_raw_text() => {
+                return Ok(self.checkpoint.encode(&text)?);
+            }
+            Prompt::Text(text) => std::mem::take(Chat::default().push("user", &text)),
+            Prompt::Chat(chat) => chat,
+        };
+        let has_system = chat.messages.first().is_some_and(|first| first["role"] == "system");
+        if let Some(system) = self.settings.system.as_ref().filter(|_| !has_system) {
+            chat.push("system", system).messages.rotate_right(1);
+        }
+        chat.reasoning = chat.reasoning.or(self.settings.reasoning);
+        Ok(self.checkpoint.encode_chat(&chat)?)
+    }
+
+    fn takes_raw_text(&self) -> bool {
+        let is_base_model =
+            self.checkpoint.tokenizer().is_some() && self.checkpoint.chat_template().is_none();
+        self.settings.raw.unwrap_or_else(|| {
+            let raw = is_base_model && self.settings.system.is_none();
+            if raw {
+                tracing::warn!(
+                    "the model has no chat template, so it continues the prompt as raw text"
+                );
+            }
+            raw
+        })
+    }
+
+    /// The cache's size is part of the graph, so a longer context takes a new engine.
+    fn make_room(&mut self, prompt: usize) -> Result<()> {
+        let needed = prompt.saturating_add(self.settings.max_new.unwrap_or(USUAL_REPLY));
+        let trained = self.checkpoint.facts().trained_context;
+        let context = needed.checked_next_multiple_of(CONTEXT_STEP).unwrap_or(trained).min(trained);
+        if self.config.context.is_none() && context > self.engine.context() {
+            let mut config = self.config.clone();
+            config.context = Some(context);
+            self.engine = Engine::new(&self.checkpoint, self.engine.device().clone(), &config)?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Model").field(&self.checkpoint).field(self.device()).finish()
+    }
+}
