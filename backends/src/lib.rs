@@ -1,5 +1,8 @@
 //! The devices that strata-graph runs on, and the choice among them.
 
+#[cfg(feature = "cpu")]
+pub mod cpu;
+
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -71,7 +74,7 @@ impl Backend {
     #[allow(unused_variables, reason = "a build may lack the backends that use them")]
     fn open(self, index: usize, threads: Option<usize>) -> Result<Arc<dyn Device>> {
         match self {
-            #[cfg(false)] // feature = "cpu", once the module exists
+            #[cfg(feature = "cpu")]
             Self::Cpu => Ok(Arc::new(cpu::CpuDevice::new(cpu::CpuOptions {
                 threads,
                 ..Default::default()

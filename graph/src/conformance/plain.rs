@@ -144,7 +144,7 @@ fn sample(t: &Trial, vocabulary: usize, sampling: Sampling) -> Result<Vec<Value>
     let mut logits = Vec::new();
     for row in 0..t.rows {
         let mut values = floats(&mut t.rng(), vocabulary, 1.5);
-        values.iter_mut().for_each(|x| *x = *x * x.abs());
+        values.iter_mut().for_each(|x| *x *= x.abs());
         match row % 11 {
             1 | 2 => values.iter_mut().for_each(|x| *x = x.round()),
             3 => values.fill(-3.0),

@@ -1,0 +1,198 @@
+//! Attention. The query heads that share a KV head always share its loads.
+//!
+//! Consecutive rows of a sequence go through [`tiled`]. A row by itself goes through [`single`],
+//! in pieces that end at fixed positions, which threads share out when there are few rows.
+
+mod single;
+mod tiled;
+
+use std::ops::Range;
+
+use strata_core::task::{Attend, Task};
+use strata_core::{Error, Keys, PADDING, Result};
+
+use super::memory::{CACHE_LINE, Operands, Shared};
+use super::pool::Pool;
+use super::simd::Simd;
+use super::{FEW_ROWS, matmul};
+use single::{PIECE, Partial};
+
+/// Room for a partial result of every piece that a row can have.
+pub(super) fn scratch(task: &Task, attend: &Attend) -> Vec<usize> {
+    let [rows, heads, len] = task.spec(attend.q).around(1);
+    let keys = match (attend.keys, attend.table) {
+        (Keys::Paged { page_size }, Some(table)) => task.spec(table.pages).row_len() * page_size,
+        _ => rows,
+    };
+    let pieces = keys.min(attend.settings.window.unwrap_or(keys)).div_ceil(PIECE) + 1;
+    let bytes = rows * pieces * Partial::floats(heads, len) * size_of::<f32>();
+    Vec::from_iter((rows <= FEW_ROWS).then_some(bytes))
+}
+
+pub(super) fn attend<S: Simd>(x: &Operands, pool: &mut Pool, attend: &Attend) -> Result<()> {
+    let problem = Problem::new::<S>(x, attend)?;
+    match problem.rows.len() {
+        ..=FEW_ROWS => single::few_rows::<S>(&problem, pool, x.scratch(0)),
+        _ => many_rows::<S>(&problem, pool),
+    }
+    Ok(())
+}
+
+fn many_rows<S: Simd>(problem: &Problem, pool: &mut Pool) {
+    let runs = problem.runs(tiled::QUERIES.div_ceil(problem.group));
+    pool.run(runs.len() * problem.kv_heads, &|item, workspace| {
+        // Later rows see more keys, so they start first.
+        let rows = runs[runs.len() - 1 - item / problem.kv_heads].clone();
+        let kv_head = item % problem.kv_heads;
+        match rows.len() {
+            1 => single::whole_row::<S>(problem, rows.start, kv_head, workspace),
+            _ => tiled::attend::<S>(problem, rows, kv_head, workspace),
+        }
+    });
+}
+
+/// What one row sees.
+struct Row<'a> {
+    keys: Range<usize>,
+    /// Its sequence's pages. Without a table, all keys are on page 0.
+    pages: &'a [u32],
+}
+
+struct Problem<'a> {
+    rows: Vec<Row<'a>>,
+    kv_heads: usize,
+    /// The query heads for each KV head.
+    group: usize,
+    len: usize,
+    scale: f32,
+    page_size: usize,
+    queries: &'a [f32],
+    keys: Cache<'a>,
+    values: Cache<'a>,
+    sinks: Option<&'a [f32]>,
+    output: Shared<'a, f32>,
+}
+
+#[derive(Clone, Copy)]
+struct Cache<'a> {
+    bytes: &'a [u8],
+    head_bytes: usize,
+    decode: fn(&[u8], &mut [f32]),
+}
+
+impl<'a> Problem<'a> {
+    fn new<S: Simd>(x: &Operands<'a>, attend: &Attend) -> Result<Self> {
+        let ([_, heads, len], [slots, kv_heads, _]) =
+            (x.spec(attend.q).around(1), x.spec(attend.k).around(1));
+        let cache = |operand| {
+            let dtype = x.spec(operand).dtype;
+            let decode = matmul::routines::<S>(dtype)?.decode;
+            Ok::<_, Error>(Cache { bytes: x.bytes(operand), head_bytes: dtype.bytes(len), decode })
+        };
+        let page_size = if let Keys::Paged { page_size } = attend.keys { page_size } else { slots };
+        let outside = || Error::Input("attention reaches outside its page table or cache".into());
+        Ok(Self {
+            rows: rows(x, attend, page_size, slots / page_size).ok_or_else(outside)?,
+            kv_heads,
+            group: heads / kv_heads,
+            len,
+            scale: attend.settings.scale,
+            page_size,
+            queries: x.floats(attend.q),
+            keys: cache(attend.k)?,
+            values: cache(attend.v)?,
+            sinks: attend.sinks.map(|sinks| x.floats(sinks)),
+            output: x.output(attend.output),
+        })
+    }
+
+    /// Cuts the rows where a row does not carry on from the one before, and after `most` rows.
+    /// So every key between a run's first and last is seen by one of its rows, and is not stale.
+    fn runs(&self, most: usize) -> Vec<Range<usize>> {
+        let carries_on = |a: &Row, b: &Row| {
+            let is_next = b.keys.end.checked_sub(a.keys.end).is_some_and(|step| step <= 1);
+            !a.keys.is_empty() && is_next && std::ptr::eq(a.pages, b.pages)
+        };
+        let lens = self.rows.chunk_by(carries_on).flat_map(|run| run.chunks(most)).map(<[_]>::len);
+        lens.scan(0, |end, len| Some(std::mem::replace(end, *end + len)..*end)).collect()
+    }
+
+    /// Where the query heads of a KV head are, in the queries and in the output.
+    fn place(&self, row: usize, kv_head: usize) -> Range<usize> {
+        let start = (row * self.kv_heads + kv_head) * self.group * self.len;
+        start..start + self.group * self.len
+    }
+
+    /// The score that a query head's softmax starts from, and its weight at that score.
+    fn sink(&self, kv_head: usize, head: usize) -> (f32, f32) {
+        self.sinks.map_or((f32::MIN, 0.0), |sinks| (sinks[kv_head * self.group + head], 1.0))
+    }
+
+    /// Decodes one head of some of a row's keys or values, `stride` floats apart.
+    fn fetch(&self, cache: Cache, at: &Entries, out: &mut [f32], stride: usize) {
+        for (entry, out) in self.entries(cache, at).zip(out.chunks_mut(stride)) {
+            (cache.decode)(entry, &mut out[..self.len]);
+        }
+    }
+
+    /// Heads lie too far apart for the hardware to see the pattern.
+    fn prefetch<S: Simd>(&self, cache: Cache, at: &Entries) {
+        let lines = self.entries(cache, at).flat_map(|entry| entry.chunks(CACHE_LINE));
+        lines.for_each(|line| S::prefetch(line.as_ptr()));
+    }
+
+    fn entries(&self, cache: Cache<'a>, at: &Entries) -> impl Iterator<Item = &'a [u8]> {
+        let (mut page, mut within) =
+            (at.keys.start / self.page_size, at.keys.start % self.page_size);
+        at.keys.clone().map(move |_| {
+            let slot = self.rows[at.row].pages[page] as usize * self.page_size + within;
+            (page, within) =
+                if within + 1 < self.page_size { (page, within + 1) } else { (page + 1, 0) };
+            &cache.bytes[(slot * self.kv_heads + at.kv_head) * cache.head_bytes..]
+                [..cache.head_bytes]
+        })
+    }
+}
+
+/// Some positions of one KV head, in the sequence of a row.
+#[derive(Clone)]
+struct Entries {
+    row: usize,
+    kv_head: usize,
+    keys: Range<usize>,
+}
+
+impl Entries {
+    /// The `index`th block of `size` keys, which is empty past the end.
+    fn block(&self, index: usize, size: usize) -> Self {
+        let start = self.keys.start + index * size;
+        Self { keys: start..self.keys.end.min(start + size), ..*self }
+    }
+}
+
+/// `None` if a row reaches outside the table or the cache.
+fn rows<'a>(
+    x: &Operands<'a>,
+    attend: &Attend,
+    page_size: usize,
+    pages: usize,
+) -> Option<Vec<Row<'a>>> {
+    static ONE_PAGE: [u32; 1] = [0];
+    let up_to = |end: usize| end.saturating_sub(attend.settings.window.unwrap_or(end))..end;
+    let Some(table) = attend.table else {
+        let (count, causal) =
+            (x.spec(attend.q).shape[0], attend.keys == Keys::Rows { causal: true });
+        let row = |row| Row { keys: up_to(if causal { row + 1 } else { count }), pages: &ONE_PAGE };
+        return Some((0..count).map(row).collect());
+    };
+    let sequences = x.ids(table.pages).chunks(x.spec(table.pages).row_len());
+    let row = |(&position, &sequence): (&u32, &u32)| {
+        if position == PADDING {
+            return Some(Row { keys: 0..0, pages: &[] });
+        }
+        let (keys, own) = (up_to(position as usize + 1), sequences.clone().nth(sequence as usize)?);
+        let used = own.get(keys.start / page_size..keys.end.div_ceil(page_size))?;
+        ((*used.iter().max()? as usize) < pages).then_some(Row { keys, pages: own })
+    };
+    x.ids(table.positions).iter().zip(x.ids(table.sequences)).map(row).collect()
+}

@@ -1,0 +1,147 @@
+//! Flash attention for consecutive rows, as in prefill.
+//!
+//! Each query has a lane, so both products are the float matrix kernel, and the running softmax
+//! needs no sum across lanes.
+
+use std::ops::Range;
+
+use super::{Entries, Problem};
+use crate::cpu::math::exp;
+use crate::cpu::matmul::{Strided, multiply_add, panel_width};
+use crate::cpu::memory::Workspace;
+use crate::cpu::simd::{Simd, vectorized};
+
+/// About how many queries share the decoding of a block.
+pub(super) const QUERIES: usize = 128;
+const BLOCK: usize = 48;
+
+/// The queries of one panel and their running results, in lines with a float for each query.
+struct Panel<'a> {
+    queries: &'a mut [f32],
+    sums: &'a mut [f32],
+    /// The highest score so far, and the sum of the weights at that score.
+    tops: &'a mut [f32],
+    totals: &'a mut [f32],
+}
+
+impl<'a> Panel<'a> {
+    fn lines(len: usize) -> usize {
+        2 * len + 2
+    }
+
+    fn new(memory: &'a mut [f32], width: usize) -> Self {
+        let (tops, rest) = memory.split_at_mut(width);
+        let (totals, rest) = rest.split_at_mut(width);
+        let (queries, sums) = rest.split_at_mut(rest.len() / 2);
+        Self { queries, sums, tops, totals }
+    }
+}
+
+pub(super) fn attend<S: Simd>(
+    problem: &Problem,
+    rows: Range<usize>,
+    kv_head: usize,
+    workspace: &mut Workspace,
+) {
+    let (width, len, count) = (panel_width::<S>(), problem.len, rows.len() * problem.group);
+    let size = Panel::lines(len) * width;
+    let [panels, keys, values, scores] =
+        workspace.floats([count.div_ceil(width) * size, BLOCK * len, BLOCK * len, BLOCK * width]);
+    // A query is a row and one of its heads.
+    let queries = |panel: usize| {
+        let lanes = panel * width..count.min((panel + 1) * width);
+        lanes.map(|query| (rows.start + query / problem.group, query % problem.group))
+    };
+
+    panels.fill(0.0);
+    for (index, memory) in panels.chunks_mut(size).enumerate() {
+        let panel = Panel::new(memory, width);
+        for (lane, (row, head)) in queries(index).enumerate() {
+            let query = &problem.queries[problem.place(row, kv_head)][head * len..][..len];
+            let column = panel.queries[lane..].iter_mut().step_by(width);
+            column.zip(query).for_each(|(to, from)| *to = from * problem.scale);
+            (panel.tops[lane], panel.totals[lane]) = problem.sink(kv_head, head);
+        }
+    }
+
+    let seen = |row: usize| &problem.rows[row].keys;
+    let all =
+        Entries { row: rows.start, kv_head, keys: seen(rows.start).start..seen(rows.end - 1).end };
+    for index in 0..all.keys.len().div_ceil(BLOCK) {
+        let block = all.block(index, BLOCK);
+        problem.fetch(problem.keys, &block, keys, len);
+        problem.fetch(problem.values, &block, values, len);
+        for (index, memory) in panels.chunks_mut(size).enumerate() {
+            let row_of = |query: usize| rows.start + query.min(count - 1) / problem.group;
+            let (first, last) =
+                (seen(row_of(index * width)), seen(row_of((index + 1) * width - 1)));
+            let used = block.keys.start.max(first.start)..block.keys.end.min(last.end);
+            if used.is_empty() {
+                continue;
+            }
+            let (mut panel, skipped) =
+                (Panel::new(memory, width), (used.start - block.keys.start) * len);
+            let scores = &mut scores[..used.len() * width];
+            scores.fill(0.0);
+            let keys = Strided { values: &keys[skipped..], row: len, step: 1 };
+            multiply_add::<S>([used.len(), len], keys, (panel.queries, width), (scores, width));
+            if used.start < last.start || used.end > first.end {
+                mask(scores, width, &used, queries(index).map(|(row, _)| seen(row)));
+            }
+            weigh::<S>(scores, &mut panel);
+            let values = Strided { values: &values[skipped..], row: 1, step: len };
+            multiply_add::<S>([len, used.len()], values, (scores, width), (panel.sums, width));
+        }
+    }
+
+    for (index, memory) in panels.chunks_mut(size).enumerate() {
+        let panel = Panel::new(memory, width);
+        for (lane, (row, head)) in queries(index).enumerate() {
+            // SAFETY: these rows of this KV head belong to this item alone.
+            let out =
+                &mut unsafe { problem.output.part(problem.place(row, kv_head)) }[head * len..];
+            let (column, scale) =
+                (panel.sums[lane..].iter().step_by(width), panel.totals[lane].recip());
+            out.iter_mut().zip(column).for_each(|(out, sum)| *out = sum * scale);
+        }
+    }
+}
+
+fn mask<'a>(
+    scores: &mut [f32],
+    width: usize,
+    keys: &Range<usize>,
+    seen: impl Iterator<Item = &'a Range<usize>>,
+) {
+    for (lane, seen) in seen.enumerate() {
+        let hidden =
+            (keys.start..seen.start.min(keys.end)).chain(seen.end.max(keys.start)..keys.end);
+        hidden.for_each(|key| scores[(key - keys.start) * width + lane] = f32::NEG_INFINITY);
+    }
+}
+
+/// Turns scores into weights, and scales the running results to the new highest score. That
+/// starts out finite, so a block that is all masked changes nothing.
+fn weigh<S: Simd>(scores: &mut [f32], panel: &mut Panel) {
+    vectorized!(S, {
+        for at in [0, S::LANES] {
+            let old = S::load(&panel.tops[at..]);
+            let mut top = old;
+            for line in scores.chunks_exact(panel_width::<S>()) {
+                top = top.max(S::load(&line[at..]));
+            }
+            let shrink = exp(old - top);
+            let mut total = S::load(&panel.totals[at..]) * shrink;
+            for line in scores.chunks_exact_mut(panel_width::<S>()) {
+                let weight = exp(S::load(&line[at..]) - top);
+                weight.store(&mut line[at..]);
+                total = total + weight;
+            }
+            for line in panel.sums.chunks_exact_mut(panel_width::<S>()) {
+                (S::load(&line[at..]) * shrink).store(&mut line[at..]);
+            }
+            top.store(&mut panel.tops[at..]);
+            total.store(&mut panel.totals[at..]);
+        }
+    })
+}

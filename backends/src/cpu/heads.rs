@@ -1,0 +1,65 @@
+//! Norm, rotation and storage of queries, keys and values.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use strata_core::task::{Heads, Lane};
+use strata_core::{DType, RopeStyle};
+
+use super::math;
+use super::memory::{Operands, Workspace};
+use super::pool::Pool;
+use super::simd::Simd;
+
+pub(super) fn heads<S: Simd>(x: &Operands, pool: &mut Pool, heads: &Heads) {
+    let shapes = || heads.lanes.iter().map(|lane| x.spec(lane.input).around(0));
+    let (rows, cost) = shapes().fold((0, 0), |(_, cost), [_, rows, len]| (rows, cost + len));
+    pool.for_rows(rows, cost, &|row, workspace| {
+        heads.lanes.iter().for_each(|lane| run_lane::<S>(x, lane, row, workspace));
+    });
+}
+
+fn run_lane<S: Simd>(x: &Operands, lane: &Lane, row: usize, workspace: &mut Workspace) {
+    let (input, output) = (x.spec(lane.input), x.spec(lane.output));
+    let slot = lane.slots.map_or(row, |slots| x.ids(slots)[row] as usize);
+    if slot >= output.shape[0] {
+        return;
+    }
+    let [_, _, len] = input.around(0);
+    let [values] = workspace.floats([len]);
+    values.copy_from_slice(&x.floats(lane.input)[row * len..][..len]);
+    if let Some(norm) = lane.norm {
+        let weight = x.floats(norm.weight);
+        values
+            .chunks_mut(weight.len())
+            .for_each(|head| math::rms_norm::<S>(head, weight, norm.eps));
+    }
+    if let Some(rope) = lane.rope {
+        let pairs = x.spec(rope.rotations).row_len();
+        let turns = x.floats(rope.rotations)[row * 2 * pairs..][..2 * pairs].split_at(pairs);
+        values.chunks_mut(input.row_len()).for_each(|head| rotate(head, turns, rope.style));
+    }
+    let place = slot * len..(slot + 1) * len;
+    // SAFETY: rows have distinct slots, as scatter demands.
+    match output.dtype {
+        DType::F16 => {
+            unsafe { x.output::<f16>(lane.output).part(place) }.convert_from_f32_slice(values)
+        }
+        _ => unsafe { x.output(lane.output).part(place) }.copy_from_slice(values),
+    }
+}
+
+fn rotate(head: &mut [f32], (cosines, sines): (&[f32], &[f32]), style: RopeStyle) {
+    let turns = cosines.iter().zip(sines);
+    let turn = |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| {
+        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    };
+    match style {
+        RopeStyle::Halves => {
+            let (first, second) = head.split_at_mut(cosines.len());
+            first.iter_mut().zip(second).zip(turns).for_each(|((a, b), by)| turn(a, b, by));
+        }
+        RopeStyle::Interleaved => {
+            head.as_chunks_mut().0.iter_mut().zip(turns).for_each(|([a, b], by)| turn(a, b, by));
+        }
+    }
+}

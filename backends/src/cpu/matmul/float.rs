@@ -1,0 +1,226 @@
+//! Products of float weights with float activations.
+
+// Indices keep the parallel arrays of a register tile side by side.
+#![allow(clippy::needless_range_loop)]
+
+use std::ops::Range;
+
+use super::quantized::TILE_ROWS;
+use super::{Activations, PREFETCH_BYTES, Routines, Weights, panel_width};
+use crate::cpu::expression::RUN;
+use crate::cpu::memory::CACHE_LINE;
+use crate::cpu::simd::{MAX_LANES, Narrow, Simd, vectorized};
+
+/// A way to store floats.
+pub(super) trait Element: 'static {
+    const BYTES: usize;
+
+    /// # Safety
+    /// A whole vector is there.
+    unsafe fn read<S: Simd>(from: *const u8) -> S;
+
+    /// The first elements, with zeros if there are less than a vector of them.
+    #[inline(always)]
+    fn load<S: Simd>(from: &[u8]) -> S {
+        if from.len() >= S::LANES * Self::BYTES {
+            // SAFETY: just checked.
+            return unsafe { Self::read(from.as_ptr()) };
+        }
+        // SAFETY: the padding is as large as any vector.
+        unsafe { Self::read(padded(from).as_ptr()) }
+    }
+}
+
+#[cold]
+fn padded(bytes: &[u8]) -> [u8; 4 * MAX_LANES] {
+    let mut padded = [0; 4 * MAX_LANES];
+    padded[..bytes.len()].copy_from_slice(bytes);
+    padded
+}
+
+macro_rules! element {
+    ($name:ident, $bytes:literal, $read:ident) => {
+        pub(super) struct $name;
+
+        impl Element for $name {
+            const BYTES: usize = $bytes;
+
+            #[inline(always)]
+            unsafe fn read<S: Simd>(from: *const u8) -> S {
+                // SAFETY: as the caller promises.
+                unsafe { S::$read(from.cast()) }
+            }
+        }
+    };
+}
+
+element!(F32, 4, read);
+element!(F16, 2, read_f16);
+element!(BF16, 2, read_bf16);
+
+pub(super) fn routines<S: Simd, E: Element>() -> Routines {
+    Routines {
+        decode: decode::<S, E>,
+        dots: dots::<S, E>,
+        panel_depth: 4096 / panel_width::<S>(),
+        pack: |weights, depth, panel| {
+            pack::<S::Narrow, E>(weights, depth, panel, panel_width::<S>())
+        },
+        multiply: |panel, x, depth, out| {
+            let values = &x.floats[x.first * x.depth + depth.start..];
+            let rows = Strided { values, row: x.depth, step: 1 };
+            multiply_add::<S>([x.rows, depth.len()], rows, (panel, panel_width::<S>()), (out, RUN));
+        },
+    }
+}
+
+fn decode<S: Simd, E: Element>(bytes: &[u8], out: &mut [f32]) {
+    vectorized!(S, {
+        let (whole, rest) = out.split_at_mut(out.len() / S::LANES * S::LANES);
+        let chunks = bytes.chunks_exact(S::LANES * E::BYTES);
+        if !rest.is_empty() {
+            rest.copy_from_slice(&E::load::<S>(chunks.remainder()).lanes()[..rest.len()]);
+        }
+        for (bytes, out) in chunks.zip(whole.chunks_exact_mut(S::LANES)) {
+            E::load::<S>(bytes).store(out);
+        }
+    })
+}
+
+fn dots<S: Simd, E: Element>(weights: Weights, x: Activations, out: &mut [f32]) {
+    let mut row = 0;
+    while row < x.rows {
+        let out = &mut out[row * RUN..];
+        row += match x.rows - row {
+            3.. => dot_rows::<S, E, TILE_ROWS>(weights, x, row, out),
+            _ => dot_rows::<S, E, 1>(weights, x, row, out),
+        };
+    }
+}
+
+/// Gives the number of rows done.
+fn dot_rows<S: Simd, E: Element, const R: usize>(
+    weights: Weights,
+    x: Activations,
+    first: usize,
+    out: &mut [f32],
+) -> usize {
+    const STEP: usize = 32;
+    let rows: [_; R] = std::array::from_fn(|row| x.floats(first + row));
+    assert_eq!(weights.row_bytes, x.depth * E::BYTES);
+    vectorized!(S, {
+        let whole = x.depth / STEP * STEP;
+        for (column, stored) in weights.bytes.chunks_exact(weights.row_bytes).enumerate() {
+            let mut sums = [[S::zero(); 2]; R];
+            for start in (0..whole).step_by(STEP) {
+                for line in 0..STEP * E::BYTES / CACHE_LINE {
+                    let ahead = start * E::BYTES + PREFETCH_BYTES + line * CACHE_LINE;
+                    S::prefetch(stored.as_ptr().wrapping_add(ahead));
+                }
+                for vector in 0..STEP / S::LANES {
+                    let at = start + vector * S::LANES;
+                    // SAFETY: here and below, `at` is a vector short of the depth or more.
+                    let weight: S = unsafe { E::read(stored.as_ptr().add(at * E::BYTES)) };
+                    for row in 0..R {
+                        let x = unsafe { S::read(rows[row].as_ptr().add(at)) };
+                        sums[row][vector % 2] = weight.mul_add(x, sums[row][vector % 2]);
+                    }
+                }
+            }
+            for row in 0..R {
+                let mut sum = sums[row][0] + sums[row][1];
+                for at in (whole..x.depth).step_by(S::LANES) {
+                    let x = F32::load(bytemuck::cast_slice(&rows[row][at..]));
+                    sum = E::load::<S>(&stored[at * E::BYTES..]).mul_add(x, sum);
+                }
+                out[row * RUN + column] = sum.sum();
+            }
+        }
+    });
+    R
+}
+
+/// The panel gets a line of `width` floats for each step of the depth.
+fn pack<N: Narrow, E: Element>(
+    weights: Weights,
+    depth: Range<usize>,
+    panel: &mut [f32],
+    width: usize,
+) {
+    vectorized!(N, {
+        for first in (0..width).step_by(8) {
+            let rows = weights.eight(first);
+            for (at, lines) in depth.clone().step_by(8).zip(panel.chunks_exact_mut(8 * width)) {
+                let mut square = [N::zero(); 8];
+                for lane in 0..8 {
+                    square[lane] = E::load(&rows[lane][at * E::BYTES..]);
+                }
+                let square = N::transpose(square);
+                for line in 0..8 {
+                    square[line].store(&mut lines[line * width + first..]);
+                }
+            }
+        }
+    })
+}
+
+/// A matrix whose element `[i][k]` is `values[i * row + k * step]`.
+#[derive(Clone, Copy)]
+pub struct Strided<'a> {
+    pub values: &'a [f32],
+    pub row: usize,
+    pub step: usize,
+}
+
+/// Adds `a [rows, depth]` times `b [depth, panel_width]` to `out [rows, panel_width]`. The last
+/// two come with the distance between their rows.
+pub fn multiply_add<S: Simd>(
+    [rows, depth]: [usize; 2],
+    a: Strided,
+    b: (&[f32], usize),
+    (out, stride): (&mut [f32], usize),
+) {
+    vectorized!(S, {
+        let mut row = 0;
+        while row < rows {
+            let a = Strided { values: &a.values[row * a.row..], ..a };
+            let out = (&mut out[row * stride..], stride);
+            // Six rows fill the registers. Eight are better as two fours than as six and two.
+            row += match rows - row {
+                6 | 9.. => tile::<S, 6>(depth, a, b, out),
+                4 | 5 | 7 | 8 => tile::<S, 4>(depth, a, b, out),
+                3 => tile::<S, 3>(depth, a, b, out),
+                2 => tile::<S, 2>(depth, a, b, out),
+                _ => tile::<S, 1>(depth, a, b, out),
+            };
+        }
+    })
+}
+
+/// Gives the number of rows done.
+#[inline(always)]
+fn tile<S: Simd, const R: usize>(
+    depth: usize,
+    a: Strided,
+    (b, b_stride): (&[f32], usize),
+    (out, stride): (&mut [f32], usize),
+) -> usize {
+    assert!(depth > 0 && (R - 1) * a.row + (depth - 1) * a.step < a.values.len());
+    assert!((depth - 1) * b_stride + panel_width::<S>() <= b.len());
+    let mut sums = [[S::zero(); 2]; R];
+    for k in 0..depth {
+        // SAFETY: here and below, the assertions cover the farthest element.
+        let line = unsafe { b.as_ptr().add(k * b_stride) };
+        let line = unsafe { [S::read(line), S::read(line.add(S::LANES))] };
+        for row in 0..R {
+            let x = S::splat(unsafe { *a.values.get_unchecked(row * a.row + k * a.step) });
+            sums[row] = [line[0].mul_add(x, sums[row][0]), line[1].mul_add(x, sums[row][1])];
+        }
+    }
+    for row in 0..R {
+        let out = &mut out[row * stride..][..panel_width::<S>()];
+        (S::load(out) + sums[row][0]).store(out);
+        (S::load(&out[S::LANES..]) + sums[row][1]).store(&mut out[S::LANES..]);
+    }
+    R
+}

@@ -1,0 +1,261 @@
+//! Matrix products. A few rows take dot products straight from the stored weights. More rows
+//! share a panel: some rows of the weights, unpacked once so that each has a lane to itself.
+
+mod float;
+mod formats;
+mod quantized;
+mod rounded;
+
+use std::ops::Range;
+
+use strata_core::task::{Project, Projection, Task};
+use strata_core::{DType, Error, Result};
+
+use super::expression::{ApplyUnary, RUN, Run};
+use super::memory::{Operands, Workspace};
+use super::pool::Pool;
+use super::simd::Simd;
+use super::{FEW_ROWS, math};
+pub(super) use float::{Strided, multiply_add};
+use rounded::{SPAN, Span};
+
+/// The most rows that share a panel. Their activations should stay in the second-level cache.
+const BLOCK_ROWS: usize = 256;
+/// The floats in a panel, which should stay in the first-level cache.
+const PANEL_FLOATS: usize = 6144;
+/// How far ahead of a dot product its weights are fetched. Hardware stops at each page's end.
+const PREFETCH_BYTES: usize = 2048;
+
+/// How many weight rows a panel holds.
+pub(super) const fn panel_width<S: Simd>() -> usize {
+    2 * S::LANES
+}
+
+/// Whole rows of a matrix.
+#[derive(Clone, Copy)]
+struct Weights<'a> {
+    bytes: &'a [u8],
+    row_bytes: usize,
+}
+
+impl<'a> Weights<'a> {
+    fn narrow(self, rows: Range<usize>) -> Self {
+        Self { bytes: &self.bytes[rows.start * self.row_bytes..rows.end * self.row_bytes], ..self }
+    }
+
+    /// Eight rows, for the lanes of a panel. The last row stands in for any past the end.
+    fn eight(self, first: usize) -> [&'a [u8]; 8] {
+        let start =
+            |i: usize| ((first + i) * self.row_bytes).min(self.bytes.len() - self.row_bytes);
+        std::array::from_fn(|i| &self.bytes[start(i)..][..self.row_bytes])
+    }
+}
+
+/// Rows of activations, in whichever of the two forms the weights need.
+#[derive(Clone, Copy)]
+struct Activations<'a> {
+    floats: &'a [f32],
+    spans: &'a [Span],
+    first: usize,
+    rows: usize,
+    depth: usize,
+}
+
+impl<'a> Activations<'a> {
+    #[inline(always)]
+    fn floats(self, row: usize) -> &'a [f32] {
+        &self.floats[(self.first + row.min(self.rows - 1)) * self.depth..][..self.depth]
+    }
+
+    /// The last row stands in for any past the end, so that tiles need no edge.
+    #[inline(always)]
+    fn spans(self, row: usize) -> &'a [Span] {
+        let len = self.depth.div_ceil(SPAN);
+        &self.spans[(self.first + row.min(self.rows - 1)) * len..][..len]
+    }
+}
+
+/// The code for one weight type. Results go to rows that are [`RUN`] floats apart.
+#[derive(Clone, Copy)]
+pub(super) struct Routines {
+    /// Whole blocks as floats.
+    pub decode: fn(&[u8], &mut [f32]),
+    dots: fn(Weights, Activations, &mut [f32]),
+    /// How much of the depth a panel holds.
+    panel_depth: usize,
+    pack: fn(Weights, Range<usize>, &mut [f32]),
+    /// Adds a panel's share to the results.
+    multiply: fn(&[f32], Activations, Range<usize>, &mut [f32]),
+}
+
+pub(super) fn routines<S: Simd>(dtype: DType) -> Result<Routines> {
+    Ok(match dtype {
+        DType::F32 => float::routines::<S, float::F32>(),
+        DType::F16 => float::routines::<S, float::F16>(),
+        DType::BF16 => float::routines::<S, float::BF16>(),
+        DType::Q4_0 => quantized::routines::<S, formats::Q4_0>(),
+        DType::Q8_0 => quantized::routines::<S, formats::Q8_0>(),
+        DType::Q4_K => quantized::routines::<S, formats::Q4K>(),
+        DType::Q5_K => quantized::routines::<S, formats::Q5K>(),
+        DType::Q6_K => quantized::routines::<S, formats::Q6K>(),
+        _ => return Err(Error::Unsupported(format!("the CPU has no kernel for {dtype} weights"))),
+    })
+}
+
+fn weight_types(task: &Task, project: &Project) -> impl Iterator<Item = DType> {
+    project.projections.iter().map(|projection| task.spec(projection.weights[0]).dtype)
+}
+
+/// Whether the task needs its input as normalized floats, and whether rounded to 8 bits.
+fn forms(task: &Task, project: &Project) -> [bool; 2] {
+    let has = |quantized| weight_types(task, project).any(|x| x.is_quantized() == quantized);
+    [project.norm.is_some() && has(false), has(true)]
+}
+
+/// The kernel's name, its scratch, and whether it rounds activations.
+pub(super) fn describe(task: &Task, project: &Project) -> (String, Vec<usize>, bool) {
+    let (input, [normed, rounded]) = (task.spec(project.input), forms(task, project));
+    let mut types: Vec<_> = weight_types(task, project).map(DType::name).collect();
+    types.dedup();
+    let kind = if input.rows() <= FEW_ROWS { "matvec" } else { "gemm" };
+    let span_bytes = input.rows() * input.row_len().div_ceil(SPAN) * size_of::<Span>();
+    let scratch = [normed.then(|| input.bytes()), rounded.then_some(span_bytes)];
+    (format!("{kind} {}", types.join("+")), scratch.into_iter().flatten().collect(), rounded)
+}
+
+pub(super) fn project<S: Simd>(x: &Operands, pool: &mut Pool, project: &Project) -> Result<()> {
+    let routines = weight_types(x.task, project).map(routines::<S>).collect::<Result<Vec<_>>>()?;
+    let input = prepare::<S>(x, pool, project);
+    let job = Job { x, input, unary: math::unary::<S>, panel_width: panel_width::<S>() };
+    job.run(pool, &project.projections, &routines);
+    Ok(())
+}
+
+/// Normalizes and rounds the input, once for all projections.
+fn prepare<'a, S: Simd>(x: &Operands<'a>, pool: &mut Pool, project: &Project) -> Activations<'a> {
+    let (spec, input) = (x.spec(project.input), x.floats(project.input));
+    let (rows, depth, [normed, rounded]) = (spec.rows(), spec.row_len(), forms(x.task, project));
+    let floats = normed.then(|| x.scratch::<f32>(0));
+    let spans = rounded.then(|| x.scratch::<Span>(usize::from(normed)));
+    let span_count = depth.div_ceil(SPAN);
+    pool.for_rows(if normed || rounded { rows } else { 0 }, depth, &|row, workspace| {
+        let mut values = &input[row * depth..][..depth];
+        if let Some(norm) = project.norm {
+            let copy = match floats {
+                // SAFETY: each row is given out once.
+                Some(floats) => unsafe { floats.part(row * depth..(row + 1) * depth) },
+                None => workspace.floats([depth]).into_iter().next().unwrap_or_default(),
+            };
+            copy.copy_from_slice(values);
+            math::rms_norm::<S>(copy, x.floats(norm.weight), norm.eps);
+            values = copy;
+        }
+        if let Some(spans) = spans {
+            // SAFETY: each row is given out once.
+            let spans = unsafe { spans.part(row * span_count..(row + 1) * span_count) };
+            rounded::round::<S::Narrow>(values, spans);
+        }
+    });
+    // SAFETY: the job above was the only one to write them.
+    let (floats, spans) = unsafe { (floats.map(|x| x.written()), spans.map(|x| x.written())) };
+    Activations {
+        floats: floats.unwrap_or(input),
+        spans: spans.unwrap_or(&[]),
+        first: 0,
+        rows,
+        depth,
+    }
+}
+
+struct Job<'a> {
+    x: &'a Operands<'a>,
+    input: Activations<'a>,
+    unary: ApplyUnary,
+    panel_width: usize,
+}
+
+impl Job<'_> {
+    fn run(&self, pool: &mut Pool, projections: &[Projection], routines: &[Routines]) {
+        let len = |projection: &Projection| self.x.spec(projection.output).row_len();
+        let row_blocks = self.input.rows.div_ceil(BLOCK_ROWS);
+        let height = self.input.rows.div_ceil(row_blocks).next_multiple_of(quantized::TILE_ROWS);
+        let width = self.width(projections.iter().map(len).sum::<usize>() * row_blocks, pool);
+        let column_blocks = || {
+            let blocks = projections.iter().zip(routines);
+            blocks.map(|(projection, routines)| {
+                (projection, routines, len(projection).div_ceil(width))
+            })
+        };
+        let per_row_block: usize = column_blocks().map(|(_, _, count)| count).sum();
+        pool.run(per_row_block * row_blocks, &|item, workspace| {
+            let (first, mut block) = (item / per_row_block * height, item % per_row_block);
+            let input =
+                Activations { first, rows: height.min(self.input.rows - first), ..self.input };
+            for (projection, routines, count) in column_blocks() {
+                if block < count {
+                    let columns = block * width..len(projection).min((block + 1) * width);
+                    return self.block(projection, routines, input, columns, workspace);
+                }
+                block -= count;
+            }
+        });
+    }
+
+    /// The columns in an item: as many as leave each thread enough items to even out the end.
+    fn width(&self, columns: usize, pool: &Pool) -> usize {
+        let step = if self.input.rows <= FEW_ROWS { 16 } else { self.panel_width };
+        (columns / (8 * pool.threads()) / step * step).clamp(step, RUN)
+    }
+
+    fn block(
+        &self,
+        projection: &Projection,
+        routines: &Routines,
+        input: Activations,
+        columns: Range<usize>,
+        workspace: &mut Workspace,
+    ) {
+        let len = input.rows.next_multiple_of(quantized::TILE_ROWS) * RUN;
+        let [first, second, panel] = workspace.floats([len, len, PANEL_FLOATS]);
+        for (&weight, results) in projection.weights.iter().zip([&mut *first, &mut *second]) {
+            let row_bytes = self.x.spec(weight).dtype.bytes(input.depth);
+            let weights =
+                Weights { bytes: self.x.bytes(weight), row_bytes }.narrow(columns.clone());
+            match self.input.rows {
+                ..=FEW_ROWS => (routines.dots)(weights, input, results),
+                _ => self.by_panels(routines, weights, input, panel, results),
+            }
+        }
+
+        let (spec, output) = (self.x.spec(projection.output), self.x.output(projection.output));
+        for (row, at) in (input.first..).zip((0..input.rows * RUN).step_by(RUN)) {
+            let (operands, unary, shape) = (self.x, self.unary, &spec.shape[..]);
+            let products = [&first[at..], &second[at..]];
+            let start = row * spec.row_len();
+            // SAFETY: these columns of these rows belong to this item alone.
+            let out = unsafe { output.part(start + columns.start..start + columns.end) };
+            let run = Run { operands, unary, shape, row, column: columns.start, products };
+            run.evaluate(&projection.value, out);
+        }
+    }
+
+    fn by_panels(
+        &self,
+        routines: &Routines,
+        weights: Weights,
+        input: Activations,
+        panel: &mut [f32],
+        results: &mut [f32],
+    ) {
+        let columns = weights.bytes.len() / weights.row_bytes;
+        results.fill(0.0);
+        for start in (0..input.depth).step_by(routines.panel_depth) {
+            let depth = start..input.depth.min(start + routines.panel_depth);
+            for column in (0..columns).step_by(self.panel_width) {
+                let rows = weights.narrow(column..columns.min(column + self.panel_width));
+                (routines.pack)(rows, depth.clone(), panel);
+                (routines.multiply)(panel, input, depth.clone(), &mut results[column..]);
+            }
+        }
+    }
+}

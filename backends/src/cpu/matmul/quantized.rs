@@ -1,0 +1,306 @@
+//! Integer products of any [`Format`] with rounded activations.
+
+// Indices keep the parallel arrays of a register tile side by side.
+#![allow(clippy::needless_range_loop)]
+
+use std::ops::Range;
+
+use super::formats::{Format, Scales};
+use super::rounded::{GROUP, SPAN, Span};
+use super::{Activations, PANEL_FLOATS, PREFETCH_BYTES, Routines, Weights, panel_width};
+use crate::cpu::expression::RUN;
+use crate::cpu::memory::CACHE_LINE;
+use crate::cpu::simd::{Narrow, Simd, vectorized};
+
+pub(super) const TILE_ROWS: usize = 4;
+
+/// A group in a panel is twelve lines, each with a word for every weight row: eight lines of four
+/// quants, then a line of scales and a line of offsets for each half of the group.
+const GROUP_LINES: usize = 12;
+const SCALE_LINE: usize = 8;
+
+/// Repeats a block for each group of a span, so that its shifts and lanes are constants.
+macro_rules! for_each_group {
+    ($group:ident, $body:block) => {
+        for_each_group!($group, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($group:ident, $body:block, $($index:literal)*) => {{
+        $({ let $group: usize = $index; $body })*
+    }};
+}
+
+pub(super) fn routines<S: Simd, F: Format>() -> Routines {
+    Routines {
+        decode: decode::<S::Narrow, F>,
+        dots: dots::<S::Narrow, F>,
+        panel_depth: PANEL_FLOATS / (GROUP_LINES * panel_width::<S>()) * GROUP,
+        pack: |weights, depth, panel| {
+            pack::<S::Narrow, F>(weights, depth, panel, panel_width::<S>(), S::SIGNED_WEIGHTS);
+        },
+        // Once in a panel, formats differ in so little that they share a few kernels.
+        multiply: match (F::BITS, F::HALVES) {
+            (..=4, false) => multiply::<S, 4, 1, true>,
+            (..=4, true) => multiply::<S, 4, 2, true>,
+            (5..=6, false) => multiply::<S, 6, 1, true>,
+            (5..=6, true) => multiply::<S, 6, 2, true>,
+            (_, false) if S::SIGNED_WEIGHTS && !F::HAS_OFFSETS => multiply::<S, 8, 1, false>,
+            (_, false) => multiply::<S, 8, 1, true>,
+            (_, true) => multiply::<S, 8, 2, true>,
+        },
+    }
+}
+
+fn decode<N: Narrow, F: Format>(bytes: &[u8], out: &mut [f32]) {
+    vectorized!(N, {
+        for (block, out) in bytes.chunks_exact(F::BYTES).zip(out.chunks_mut(F::GROUPS * GROUP)) {
+            let Scales { scales, offsets } = F::scales::<N>(block);
+            for (group, out) in out.chunks_mut(GROUP).enumerate() {
+                let words = N::from_bits(F::quants::<N>(block, group)).lanes();
+                let quants: &[[i8; GROUP / 2]] = bytemuck::cast_slice(&words);
+                for (half, out) in out.chunks_mut(GROUP / 2).enumerate() {
+                    let (scale, offset) =
+                        (scales[half].lanes()[group], offsets[half].lanes()[group]);
+                    for (out, &quant) in out.iter_mut().zip(&quants[half]) {
+                        *out = scale * f32::from(quant) + offset;
+                    }
+                }
+            }
+        }
+    })
+}
+
+fn dots<N: Narrow, F: Format>(weights: Weights, x: Activations, out: &mut [f32]) {
+    let mut row = 0;
+    while row < x.rows {
+        let out = &mut out[row * RUN..];
+        // A tile with a row to spare still beats unpacking the weights three times.
+        row += match x.rows - row {
+            3.. => dot_rows::<N, F, TILE_ROWS>(weights, x, row, out),
+            _ => dot_rows::<N, F, 1>(weights, x, row, out),
+        };
+    }
+}
+
+/// Gives the number of rows done.
+fn dot_rows<N: Narrow, F: Format, const R: usize>(
+    weights: Weights,
+    x: Activations,
+    first: usize,
+    out: &mut [f32],
+) -> usize {
+    let rows: [_; R] = std::array::from_fn(|row| x.spans(first + row));
+    vectorized!(N, {
+        for (column, stored) in weights.bytes.chunks_exact(weights.row_bytes).enumerate() {
+            let mut sums = Sums { products: [[N::zero(); 2]; R], offsets: [N::zero(); R] };
+            for (index, bytes) in stored.chunks(F::DTYPE.bytes(SPAN)).enumerate() {
+                for line in 0..F::DTYPE.bytes(SPAN).div_ceil(CACHE_LINE) {
+                    N::prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * CACHE_LINE));
+                }
+                let mut spans = [&rows[0][index]; R];
+                for row in 1..R {
+                    spans[row] = &rows[row][index];
+                }
+                match F::GROUPS {
+                    1 => sums.add_small_blocks::<F>(bytes, spans),
+                    _ => sums.add_block::<F>(&bytes[..F::BYTES], spans),
+                }
+            }
+            for row in 0..R {
+                // Small blocks put their one offset in all eight lanes.
+                let share = N::splat(F::GROUPS as f32 / 8.0);
+                let [even, odd] = sums.products[row];
+                out[row * RUN + column] = sums.offsets[row].mul_add(share, even + odd).sum();
+            }
+        }
+    });
+    R
+}
+
+struct Sums<N, const R: usize> {
+    /// Two for each row, so that one addition need not wait for the last.
+    products: [[N; 2]; R],
+    offsets: [N; R],
+}
+
+impl<N: Narrow, const R: usize> Sums<N, R> {
+    #[inline(always)]
+    fn add_block<F: Format>(&mut self, block: &[u8], x: [&Span; R]) {
+        let Scales { scales, offsets } = F::scales::<N>(block);
+        let mut factors = [scales; R];
+        for row in 0..R {
+            let (span, sum) = (x[row], &mut self.offsets[row]);
+            factors[row] = [scales[0] * N::load(&span.scales), scales[1] * N::load(&span.scales)];
+            if F::HAS_OFFSETS && F::HALVES {
+                let first = offsets[0] * N::load(&span.half_sums[0]);
+                *sum = *sum + offsets[1].mul_add(N::load(&span.half_sums[1]), first);
+            } else if F::HAS_OFFSETS {
+                *sum = offsets[0].mul_add(N::load(&span.sums), *sum);
+            }
+        }
+        for_each_group!(group, {
+            let quants = F::quants::<N>(block, group);
+            for row in 0..R {
+                self.add::<F>(row, group, quants, x[row], N::spread(factors[row], group));
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn add_small_blocks<F: Format>(&mut self, blocks: &[u8], x: [&Span; R]) {
+        const { assert!(F::GROUPS == 8 || !F::HALVES) };
+        for_each_group!(group, {
+            let Some(block) = blocks.get(group * F::BYTES..(group + 1) * F::BYTES) else { return };
+            let (Scales { scales, offsets }, quants) =
+                (F::scales::<N>(block), F::quants::<N>(block, 0));
+            for row in 0..R {
+                self.add::<F>(
+                    row,
+                    group,
+                    quants,
+                    x[row],
+                    scales[0] * N::splat(x[row].scales[group]),
+                );
+                if F::HAS_OFFSETS {
+                    let sum = N::splat(x[row].sums[group]);
+                    self.offsets[row] = offsets[0].mul_add(sum, self.offsets[row]);
+                }
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn add<F: Format>(&mut self, row: usize, group: usize, quants: N::Ints, x: &Span, factor: N) {
+        let x = N::bytes(bytemuck::cast_slice(&x.quants[group]));
+        let sum = &mut self.products[row][group % 2];
+        *sum = N::products(F::BITS, quants, x).mul_add(factor, *sum);
+    }
+}
+
+fn pack<N: Narrow, F: Format>(
+    weights: Weights,
+    depth: Range<usize>,
+    panel: &mut [f32],
+    width: usize,
+    signed: bool,
+) {
+    let blocks = depth.start / F::DTYPE.block_len()..depth.end / F::DTYPE.block_len();
+    // Where the instruction wants unsigned weights, they gain 128 and the offsets take it back.
+    let bias: u8 = if F::BITS == 8 && !signed { 128 } else { 0 };
+    vectorized!(N, {
+        for first in (0..width).step_by(8) {
+            let rows = weights.eight(first);
+            for (block, lines) in
+                blocks.clone().zip(panel.chunks_mut(F::GROUPS * GROUP_LINES * width))
+            {
+                let mut stored = rows;
+                for stored in &mut stored {
+                    *stored = &stored[block * F::BYTES..][..F::BYTES];
+                }
+                pack_scales::<N, F>(stored, bias, &mut lines[first..], width);
+                for group in 0..F::GROUPS {
+                    let (mut quants, bias) = ([N::zero(); 8], u32::from_ne_bytes([bias; 4]));
+                    for lane in 0..8 {
+                        let unpacked = F::quants::<N>(stored[lane], group);
+                        quants[lane] = N::from_bits(N::xor(unpacked, N::splat_ints(bias)));
+                    }
+                    let (quants, lines) =
+                        (N::transpose(quants), &mut lines[group * GROUP_LINES * width..]);
+                    for line in 0..8 {
+                        quants[line].store(&mut lines[line * width + first..]);
+                    }
+                }
+            }
+        }
+    })
+}
+
+#[inline(always)]
+fn pack_scales<N: Narrow, F: Format>(
+    blocks: [&[u8]; 8],
+    bias: u8,
+    lines: &mut [f32],
+    width: usize,
+) {
+    let mut by_line = [[N::zero(); 8]; 4];
+    for lane in 0..8 {
+        let Scales { scales, offsets } = F::scales::<N>(blocks[lane]);
+        for half in 0..2 {
+            by_line[2 * half][lane] = scales[half];
+            by_line[2 * half + 1][lane] =
+                scales[half].mul_add(N::splat(-f32::from(bias)), offsets[half]);
+        }
+    }
+    for line in 0..if F::HALVES { 4 } else { 2 } {
+        let by_group = N::transpose(by_line[line]);
+        for group in 0..F::GROUPS {
+            by_group[group].store(&mut lines[(group * GROUP_LINES + SCALE_LINE + line) * width..]);
+        }
+    }
+}
+
+/// `PARTS` is the number of scales in a group.
+fn multiply<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
+    panel: &[f32],
+    x: Activations,
+    depth: Range<usize>,
+    out: &mut [f32],
+) {
+    vectorized!(S, {
+        let panel = &panel[..depth.len() / GROUP * GROUP_LINES * panel_width::<S>()];
+        for first in (0..x.rows).step_by(TILE_ROWS) {
+            let out = &mut out[first * RUN..][..(TILE_ROWS - 1) * RUN + panel_width::<S>()];
+            let spans = panel.chunks(8 * GROUP_LINES * panel_width::<S>());
+            for (index, lines) in (depth.start / SPAN..).zip(spans) {
+                let mut spans = [&x.spans(first)[index]; TILE_ROWS];
+                for row in 1..TILE_ROWS {
+                    spans[row] = &x.spans(first + row)[index];
+                }
+                for (group, lines) in
+                    (0..8).zip(lines.chunks_exact(GROUP_LINES * panel_width::<S>()))
+                {
+                    for part in 0..PARTS {
+                        tile::<S, BITS, PARTS, OFFSETS>(lines, spans, group, part, out);
+                    }
+                }
+            }
+        }
+    })
+}
+
+/// Adds the products of weights that share a scale.
+#[inline(always)]
+fn tile<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
+    lines: &[f32],
+    x: [&Span; TILE_ROWS],
+    group: usize,
+    part: usize,
+    out: &mut [f32],
+) {
+    let at = |line: usize, vector: usize| &lines[(2 * line + vector) * S::LANES..];
+    let mut sums = [[S::splat_ints(0); 2]; TILE_ROWS];
+    for step in 0..4 / PARTS {
+        let line = 2 * (step + part * 4 / PARTS);
+        for vector in 0..2 {
+            let weights =
+                [S::load(at(line, vector)).to_bits(), S::load(at(line + 1, vector)).to_bits()];
+            for row in 0..TILE_ROWS {
+                let quants = &x[row].quants[group];
+                let quants = [S::splat_ints(quants[line]), S::splat_ints(quants[line + 1])];
+                sums[row][vector] = S::dot(BITS, sums[row][vector], weights, quants);
+            }
+        }
+    }
+    for row in 0..TILE_ROWS {
+        let sum = if PARTS == 1 { x[row].sums[group] } else { x[row].half_sums[part][group] };
+        for vector in 0..2 {
+            let out = &mut out[row * RUN + vector * S::LANES..];
+            let scale = S::load(at(SCALE_LINE + 2 * part, vector)) * S::splat(x[row].scales[group]);
+            let mut result = S::total(BITS, sums[row][vector]).mul_add(scale, S::load(out));
+            if OFFSETS {
+                let offsets = S::load(at(SCALE_LINE + 2 * part + 1, vector));
+                result = offsets.mul_add(S::splat(sum), result);
+            }
+            result.store(out);
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Buffers, and the views of them that a kernel gets.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::slice;
+
+use bytemuck::Pod;
+use strata_core::task::{Access, OperandId, Task};
+use strata_core::{Buffer, Error, Launch, Result, Spec, Tensor};
+
+pub(super) const CACHE_LINE: usize = 64;
+
+/// Bytes that start on a cache line. Pages that are never written take no RAM.
+pub(super) struct Memory {
+    /// Asking the allocator for the alignment would make it write the zeros.
+    unaligned: NonNull<[u8]>,
+}
+
+// SAFETY: it is only a pointer to bytes, and the device's lock orders all access to them.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    pub fn zeroed(bytes: usize) -> Option<Self> {
+        let bytes = bytemuck::try_zeroed_slice_box(bytes.checked_add(CACHE_LINE)?).ok()?;
+        Some(Self { unaligned: NonNull::from(Box::leak(bytes)) })
+    }
+
+    /// The start of `len` bytes at `offset`, if the buffer has them.
+    pub fn span(buffer: &Buffer, offset: usize, len: usize) -> Result<*mut u8> {
+        let memory: &Self = buffer.handle.get()?;
+        if offset.saturating_add(len) > memory.len() {
+            let size = memory.len();
+            return Err(Error::Input(format!("{len} bytes at {offset} pass a buffer of {size}")));
+        }
+        Ok(memory.start().wrapping_add(offset))
+    }
+
+    fn start(&self) -> *mut u8 {
+        self.unaligned.as_ptr().cast::<u8>().map_addr(|at| at.next_multiple_of(CACHE_LINE))
+    }
+
+    fn len(&self) -> usize {
+        self.unaligned.len() - CACHE_LINE
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: it is the box that `zeroed` leaked.
+        drop(unsafe { Box::from_raw(self.unaligned.as_ptr()) });
+    }
+}
+
+/// A task with the buffers of one launch.
+pub(super) struct Operands<'a> {
+    pub task: &'a Task,
+    buffers: &'a [Buffer],
+}
+
+impl<'a> Operands<'a> {
+    /// Each buffer is of the right kind and size, and one that is written appears only once.
+    pub fn check(task: &Task, launch: &Launch) -> Result<()> {
+        let (buffers, scratch) = (&launch.buffers, &launch.kernel.scratch);
+        let misfit = || Error::Input(format!("the buffers do not suit {}", launch.kernel.name));
+        if buffers.len() != task.operands.len() + scratch.len() {
+            return Err(misfit());
+        }
+        for (i, buffer) in buffers.iter().enumerate() {
+            let (bytes, access) = match task.operands.get(i) {
+                Some(operand) => (operand.spec.bytes(), operand.access),
+                None => (scratch[i - task.operands.len()], Access::Write),
+            };
+            let uses = || buffers.iter().filter(|other| other.handle.is_same(&buffer.handle));
+            let suits = match access {
+                Access::Weight => buffer.handle.get::<Tensor>()?.spec() == task.spec(i),
+                Access::Read => Memory::span(buffer, 0, bytes).is_ok(),
+                _ => Memory::span(buffer, 0, bytes).is_ok() && uses().count() == 1,
+            };
+            suits.then_some(()).ok_or_else(misfit)?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The launch has passed [`Self::check`], and nothing else uses its buffers meanwhile.
+    pub unsafe fn new(task: &'a Task, buffers: &'a [Buffer]) -> Self {
+        Self { task, buffers }
+    }
+
+    pub fn spec(&self, operand: OperandId) -> &'a Spec {
+        self.task.spec(operand)
+    }
+
+    /// An operand that the task only reads.
+    pub fn bytes(&self, operand: OperandId) -> &'a [u8] {
+        let access = self.task.operands[operand].access;
+        if access == Access::Weight {
+            return self.buffers[operand].handle.get::<Tensor>().expect("checked").bytes();
+        }
+        assert_eq!(access, Access::Read);
+        // SAFETY: the buffer is that large, and no written operand shares it.
+        unsafe { slice::from_raw_parts(self.memory(operand).start(), self.spec(operand).bytes()) }
+    }
+
+    pub fn floats(&self, operand: OperandId) -> &'a [f32] {
+        bytemuck::cast_slice(self.bytes(operand))
+    }
+
+    pub fn ids(&self, operand: OperandId) -> &'a [u32] {
+        bytemuck::cast_slice(self.bytes(operand))
+    }
+
+    /// An operand that the task writes or updates.
+    pub fn output<T: Pod>(&self, operand: OperandId) -> Shared<'a, T> {
+        assert!(matches!(self.task.operands[operand].access, Access::Write | Access::Update));
+        Shared::new(self.memory(operand), self.spec(operand).bytes())
+    }
+
+    pub fn scratch<T: Pod>(&self, index: usize) -> Shared<'a, T> {
+        let memory = self.memory(self.task.operands.len() + index);
+        Shared::new(memory, memory.len())
+    }
+
+    fn memory(&self, index: usize) -> &'a Memory {
+        self.buffers[index].handle.get().expect("checked")
+    }
+}
+
+/// A buffer of which several threads write different parts.
+#[derive(Clone, Copy)]
+pub(super) struct Shared<'a, T> {
+    start: *mut T,
+    len: usize,
+    memory: PhantomData<&'a Memory>,
+}
+
+// SAFETY: callers of `part` keep their parts apart.
+unsafe impl<T: Send> Sync for Shared<'_, T> {}
+
+impl<'a, T: Pod> Shared<'a, T> {
+    fn new(memory: &'a Memory, bytes: usize) -> Self {
+        Self { start: memory.start().cast(), len: bytes / size_of::<T>(), memory: PhantomData }
+    }
+
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// # Safety
+    /// No other part that overlaps this one is in use while it is.
+    pub unsafe fn part(self, range: Range<usize>) -> &'a mut [T] {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range is within the buffer, and the caller has it alone.
+        unsafe { slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+
+    /// # Safety
+    /// Nothing writes the buffer while the result is in use.
+    pub unsafe fn written(self) -> &'a [T] {
+        // SAFETY: as the caller promises.
+        unsafe { slice::from_raw_parts(self.start, self.len) }
+    }
+}
+
+/// One thread's working memory. It only grows, so it settles after the first step.
+#[derive(Default)]
+pub(super) struct Workspace(Vec<f32>);
+
+impl Workspace {
+    /// Slices that each start on a cache line, and hold whatever was left there.
+    pub fn floats<const N: usize>(&mut self, lens: [usize; N]) -> [&mut [f32]; N] {
+        const LINE: usize = CACHE_LINE / size_of::<f32>();
+        let needed = LINE + lens.iter().map(|len| len.next_multiple_of(LINE)).sum::<usize>();
+        if self.0.len() < needed {
+            self.0.resize(needed, 0.0);
+        }
+        let skipped = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
+        let mut rest = &mut self.0[skipped..];
+        lens.map(|len| {
+            let (taken, after) = std::mem::take(&mut rest).split_at_mut(len.next_multiple_of(LINE));
+            rest = after;
+            &mut taken[..len]
+        })
+    }
+}

@@ -1,0 +1,221 @@
+//! The CPU backend. Work is done at once, on a pool of threads, with weights read where they lie.
+//!
+//! Every kernel is generic over [`simd::Simd`]. How work is cut among threads never changes the
+//! order of a sum, so results do not depend on the thread count.
+
+#![allow(unsafe_code)]
+
+mod attention;
+mod expression;
+mod heads;
+mod isa;
+mod math;
+mod matmul;
+mod memory;
+mod plain;
+mod pool;
+mod sample;
+mod simd;
+
+use std::num::NonZero;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use strata_core::task::{Task, Work};
+use strata_core::{
+    Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Launch, Readback, Recording,
+    Result, Tensor,
+};
+
+pub use isa::Isa;
+use memory::{Memory, Operands};
+use pool::Pool;
+use simd::Simd;
+
+/// Up to this many rows, a kernel gives each row the same bits whatever the row count.
+const FEW_ROWS: usize = 8;
+const MAX_THREADS: usize = 1024;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CpuOptions {
+    /// By default, as many as the process may run at once.
+    pub threads: Option<usize>,
+    /// The most capable instruction set to use. By default `STRATA_CPU_ISA` names it, if set.
+    pub isa: Option<Isa>,
+}
+
+pub struct CpuDevice {
+    info: DeviceInfo,
+    isa: Isa,
+    /// Also the lock on the contents of every buffer.
+    pool: Mutex<Pool>,
+}
+
+struct Compiled {
+    task: Task,
+    run: Run,
+}
+
+type Run = fn(&Operands, &mut Pool) -> Result<()>;
+
+impl CpuDevice {
+    pub fn new(options: CpuOptions) -> Result<Self> {
+        let isa = Isa::choose(options.isa)?;
+        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
+        let threads = options.threads.unwrap_or_else(cores);
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::Input(format!("threads must be 1 to {MAX_THREADS}, not {threads}")));
+        }
+        let info = DeviceInfo {
+            backend: "cpu",
+            name: format!("{} CPU", std::env::consts::ARCH),
+            driver: String::new(),
+            kind: DeviceKind::Cpu,
+            features: vec![isa.to_string(), format!("threads: {threads}")],
+            memory: None,
+            max_buffer: isize::MAX as usize,
+        };
+        let pool = Pool::new(threads).map_err(|error| Error::Device {
+            device: info.to_string(),
+            message: format!("cannot start {threads} threads: {error}"),
+        })?;
+        Ok(Self { info, isa, pool: Mutex::new(pool) })
+    }
+
+    /// The instruction set in use.
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Pool> {
+        self.pool.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The launches must have passed [`check`].
+    fn run(&self, launches: &[Launch]) -> Result<()> {
+        let mut pool = self.lock();
+        let run_one = |launch: &Launch| {
+            let Compiled { task, run } = launch.kernel.handle.get()?;
+            // SAFETY: the buffers are checked, and the lock keeps all else away from them.
+            run(&unsafe { Operands::new(task, &launch.buffers) }, &mut pool)
+        };
+        catch_unwind(AssertUnwindSafe(|| launches.iter().try_for_each(run_one))).unwrap_or_else(
+            |_| {
+                let message = "a kernel was given a task that does not fit its operands".into();
+                Err(Error::Device { device: self.info.to_string(), message })
+            },
+        )
+    }
+}
+
+impl Device for CpuDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        let memory = Memory::zeroed(bytes).ok_or_else(|| Error::OutOfMemory {
+            device: self.info.to_string(),
+            doing: format!("allocating {} MiB", bytes.div_ceil(1 << 20)),
+        })?;
+        Ok(Buffer { handle: Handle::new(memory), bytes })
+    }
+
+    fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
+        Ok(Buffer { handle: Handle::new(weight.clone()), bytes: weight.spec().bytes() })
+    }
+
+    fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (to, _lock) = (Memory::span(to, offset, bytes.len())?, self.lock());
+        // SAFETY: the span is within the buffer, and the lock is held.
+        unsafe { to.copy_from(bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
+        let (from, to) = (Memory::span(from, 0, len)?, Memory::span(to, 0, len)?);
+        let _lock = self.lock();
+        // SAFETY: both spans are within their buffers, and the lock is held.
+        unsafe { to.copy_from(from, len) };
+        Ok(())
+    }
+
+    fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
+        let (from, _lock) = (Memory::span(from, offset, len)?, self.lock());
+        // SAFETY: the span is within the buffer, and the lock is held.
+        Ok(Box::new(unsafe { std::slice::from_raw_parts(from, len) }.to_vec()))
+    }
+
+    fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
+        let isa = match choice {
+            0 => self.isa,
+            1 if self.isa != Isa::Scalar => Isa::Scalar,
+            _ => return Ok(None),
+        };
+        let (name, scratch, rounds_to_8_bits) = match &task.work {
+            Work::Project(project) => matmul::describe(task, project),
+            Work::Attention(attend) => {
+                ("attention".into(), attention::scratch(task, attend), false)
+            }
+            Work::Heads(_) => ("heads".into(), Vec::new(), false),
+            Work::Map { .. } => ("map".into(), Vec::new(), false),
+            _ => (task.definition.iter().map(|node| node.op.name()).collect(), Vec::new(), false),
+        };
+        let handle = Handle::new(Compiled { task: task.clone(), run: isa.entry() });
+        Ok(Some(Kernel { handle, name: format!("{name} {isa}"), scratch, rounds_to_8_bits }))
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
+        check(launch)?;
+        self.run(std::slice::from_ref(launch))
+    }
+
+    fn record(&self, launches: &[Launch]) -> Result<Recording> {
+        launches.iter().try_for_each(check)?;
+        Ok(Recording(Handle::new(Checked(launches.to_vec()))))
+    }
+
+    fn replay(&self, recording: &Recording) -> Result<()> {
+        self.run(&recording.0.get::<Checked>()?.0)
+    }
+
+    fn wait(&self, _: Duration) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct Checked(Vec<Launch>);
+
+fn check(launch: &Launch) -> Result<()> {
+    Operands::check(&launch.kernel.handle.get::<Compiled>()?.task, launch)
+}
+
+fn run<S: Simd>(operands: &Operands, pool: &mut Pool) -> Result<()> {
+    let x = operands;
+    match x.task.work {
+        Work::Project(ref project) => matmul::project::<S>(x, pool, project)?,
+        Work::Attention(ref attend) => attention::attend::<S>(x, pool, attend)?,
+        Work::Heads(ref heads) => heads::heads::<S>(x, pool, heads),
+        Work::Map { ref value, output } => {
+            expression::map(x, pool, math::unary::<S>, value, output)
+        }
+        Work::Iota { output } => plain::iota(x, pool, output),
+        Work::Reduce { kind, axis, input, output } => {
+            plain::reduce(x, pool, kind, axis, [input, output]);
+        }
+        Work::Softmax { input, output } => plain::softmax::<S>(x, pool, [input, output]),
+        Work::Norm { kind, eps, input, weight, output } => {
+            plain::norm::<S>(x, pool, kind, eps, [input, weight, output]);
+        }
+        Work::Concat { axis, inputs, output } => plain::concat(x, pool, axis, inputs, output),
+        Work::Gather { table, ids, output } => plain::gather::<S>(x, pool, [table, ids, output])?,
+        Work::Rotations { ref frequencies, scale, positions, output } => {
+            plain::rotations(x, pool, frequencies, scale, [positions, output]);
+        }
+        Work::Sample { vocabulary, logits, settings, output } => {
+            sample::sample::<S>(x, pool, vocabulary, [logits, settings, output]);
+        }
+    }
+    Ok(())
+}

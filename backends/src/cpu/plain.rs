@@ -1,0 +1,116 @@
+//! The ops that take little of a model's time.
+
+use strata_core::task::OperandId;
+use strata_core::{Norm, Reduce, Result};
+
+use super::memory::Operands;
+use super::pool::Pool;
+use super::simd::Simd;
+use super::{math, matmul};
+
+pub(super) fn iota(x: &Operands, pool: &mut Pool, output: OperandId) {
+    pool.fill(x.output(output), 1, 1, |i, out, _| out[0] = i as u32);
+}
+
+pub(super) fn reduce(
+    x: &Operands,
+    pool: &mut Pool,
+    kind: Reduce,
+    axis: usize,
+    [input, output]: [OperandId; 2],
+) {
+    let ([_, len, inner], values) = (x.spec(input).around(axis), x.floats(input));
+    pool.fill(x.output(output), 1, len, |i, out: &mut [f32], _| {
+        let run = values[i / inner * len * inner + i % inner..].iter().step_by(inner).take(len);
+        let sum = || run.clone().map(|&value| f64::from(value)).sum::<f64>();
+        out[0] = match kind {
+            Reduce::Sum => sum() as f32,
+            Reduce::Mean => (sum() / len as f64) as f32,
+            Reduce::Max => run.copied().fold(f32::NEG_INFINITY, f32::max),
+        };
+    });
+}
+
+pub(super) fn softmax<S: Simd>(x: &Operands, pool: &mut Pool, operands: [OperandId; 2]) {
+    change_rows(x, pool, operands, &|row| {
+        let (_, total) = math::exponentiate::<S>(row);
+        row.iter_mut().for_each(|value| *value /= total);
+    });
+}
+
+pub(super) fn norm<S: Simd>(
+    x: &Operands,
+    pool: &mut Pool,
+    kind: Norm,
+    eps: f32,
+    [input, weight, output]: [OperandId; 3],
+) {
+    change_rows(x, pool, [input, output], &|row| {
+        if kind == Norm::Layer {
+            let mean = math::sum::<S>(row) / row.len() as f32;
+            row.iter_mut().for_each(|value| *value -= mean);
+        }
+        math::rms_norm::<S>(row, x.floats(weight), eps);
+    });
+}
+
+fn change_rows(
+    x: &Operands,
+    pool: &mut Pool,
+    [input, output]: [OperandId; 2],
+    change: &(dyn Fn(&mut [f32]) + Sync),
+) {
+    let (len, values) = (x.spec(input).row_len(), x.floats(input));
+    pool.fill(x.output(output), len, len, |row, out, _| {
+        out.copy_from_slice(&values[row * len..][..len]);
+        change(out);
+    });
+}
+
+pub(super) fn concat(
+    x: &Operands,
+    pool: &mut Pool,
+    axis: usize,
+    inputs: [OperandId; 2],
+    output: OperandId,
+) {
+    let [a, b] = inputs.map(|input| x.spec(input).shape[axis..].iter().product::<usize>());
+    let [first, second] = inputs.map(|input| x.floats(input));
+    pool.fill(x.output(output), a + b, a + b, |row, out, _| {
+        out[..a].copy_from_slice(&first[row * a..][..a]);
+        out[a..].copy_from_slice(&second[row * b..][..b]);
+    });
+}
+
+pub(super) fn gather<S: Simd>(
+    x: &Operands,
+    pool: &mut Pool,
+    [table, ids, output]: [OperandId; 3],
+) -> Result<()> {
+    let ([_, _, len], dtype) = (x.spec(table).around(0), x.spec(table).dtype);
+    let (decode, table, ids) = (matmul::routines::<S>(dtype)?.decode, x.bytes(table), x.ids(ids));
+    pool.fill(x.output(output), len, len, |row, out, _| {
+        match table.chunks(dtype.bytes(len)).nth(ids[row] as usize) {
+            Some(entry) => decode(entry, out),
+            None => out.fill(0.0),
+        }
+    });
+    Ok(())
+}
+
+/// Angles are in f64, because floats near 262,144 radians are 0.03 apart.
+pub(super) fn rotations(
+    x: &Operands,
+    pool: &mut Pool,
+    frequencies: &[f64],
+    scale: f32,
+    [positions, output]: [OperandId; 2],
+) {
+    let (positions, pairs) = (x.ids(positions), frequencies.len());
+    pool.fill(x.output(output), 2 * pairs, 32 * pairs, |row, out, _| {
+        for (pair, frequency) in frequencies.iter().enumerate() {
+            let (sin, cos) = (f64::from(positions[row]) * frequency).sin_cos();
+            (out[pair], out[pairs + pair]) = (scale * cos as f32, scale * sin as f32);
+        }
+    });
+}

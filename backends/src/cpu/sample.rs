@@ -1,0 +1,96 @@
+//! Sampling as [`strata_core::sampling`] defines it, in time linear in the vocabulary.
+
+use std::f32::consts::LN_2;
+
+use strata_core::sampling::{NON_FINITE, SETTINGS_WORDS, Sampling, random_bits};
+use strata_core::task::OperandId;
+
+use super::math;
+use super::memory::{Operands, Workspace};
+use super::pool::Pool;
+use super::simd::Simd;
+
+pub(super) fn sample<S: Simd>(
+    x: &Operands,
+    pool: &mut Pool,
+    vocabulary: usize,
+    [logits, settings, output]: [OperandId; 3],
+) {
+    let (len, logits) = (x.spec(logits).row_len(), x.floats(logits));
+    let settings = x.ids(settings).as_chunks::<SETTINGS_WORDS>().0;
+    pool.fill(x.output(output), 1, vocabulary, |row, out, workspace| {
+        out[0] = sample_row::<S>(&logits[row * len..][..vocabulary], &settings[row], workspace);
+    });
+}
+
+fn sample_row<S: Simd>(
+    logits: &[f32],
+    settings: &[u32; SETTINGS_WORDS],
+    workspace: &mut Workspace,
+) -> u32 {
+    if !math::all_finite::<S>(logits) {
+        return NON_FINITE;
+    }
+    let ((sampling, key), top) = (Sampling::from_words(settings), math::highest::<S>(logits));
+    if sampling.temperature <= 0.0 {
+        return logits.iter().position(|&logit| logit == top).unwrap_or(0) as u32;
+    }
+    let lowest = lowest_kept::<S>(logits, top, sampling, workspace);
+    let (mut winner, mut best) = (0, f64::NEG_INFINITY);
+    for (id, &logit) in (0..).zip(logits).filter(|&(_, &logit)| logit >= lowest) {
+        let bits = random_bits(key, id);
+        let scaled = (f64::from(logit) - f64::from(top)) / f64::from(sampling.temperature);
+        // The noise is below -ln v, which rules out most ids without a logarithm.
+        if scaled + f64::from((bits.leading_zeros() + 2) as f32 * LN_2) > best {
+            let uniform = (f64::from(bits) + 0.5) / 4_294_967_296.0;
+            let noisy = scaled - (-(-uniform).ln_1p()).ln();
+            if noisy > best {
+                (winner, best) = (id, noisy);
+            }
+        }
+    }
+    winner
+}
+
+fn lowest_kept<S: Simd>(
+    logits: &[f32],
+    top: f32,
+    sampling: Sampling,
+    workspace: &mut Workspace,
+) -> f32 {
+    let by_min_p = top + sampling.temperature * sampling.min_p.min(1.0).ln();
+    let top_k = Some(sampling.top_k as usize).filter(|k| (1..logits.len()).contains(k));
+    if top_k.is_none() && sampling.top_p >= 1.0 {
+        return by_min_p.max(f32::NEG_INFINITY);
+    }
+    let [mut kept] = workspace.floats([logits.len()]);
+    kept.copy_from_slice(logits);
+    let mut lowest = f32::NEG_INFINITY;
+    if let Some(k) = top_k {
+        let (_, &mut last, rest) = kept.select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a));
+        let ties = rest.iter().filter(|&&logit| logit == last).count();
+        kept = &mut kept[..k + ties];
+        kept[k..].fill(last);
+        lowest = last;
+    }
+    if sampling.top_p < 1.0 {
+        let scale = sampling.temperature.recip().min(f32::MAX);
+        lowest = last_of_mass(kept, sampling.top_p, |part| math::exp_sum::<S>(part, top, scale));
+    }
+    lowest.max(by_min_p)
+}
+
+/// The logit at which the highest ones reach `share` of the mass, found by halving.
+fn last_of_mass(mut logits: &mut [f32], share: f32, mass: impl Fn(&[f32]) -> f32) -> f32 {
+    // In pieces, so that many small terms are not lost beside a large sum.
+    let mass = |part: &[f32]| part.chunks(1024).map(|piece| f64::from(mass(piece))).sum::<f64>();
+    let mut needed = f64::from(share) * mass(logits);
+    while logits.len() > 1 {
+        let middle = logits.len() / 2;
+        logits.select_nth_unstable_by(middle, |a, b| b.total_cmp(a));
+        let (higher, lower) = logits.split_at_mut(middle);
+        let found = mass(higher);
+        (logits, needed) = if found >= needed { (higher, needed) } else { (lower, needed - found) };
+    }
+    logits[0]
+}

@@ -1,0 +1,238 @@
+//! SAFETY, for every block here: the instruction set was detected (see the parent module), and
+//! each access to memory is within a slice or is vouched for by the caller.
+
+use std::arch::x86_64::*;
+
+use super::{Narrow, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(__m256);
+
+impl Avx2 {
+    pub fn is_detected() -> bool {
+        is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+    }
+}
+
+macro_rules! whole {
+    ($function:expr, $a:expr, $b:expr) => {
+        Self(unsafe { $function($a.0, $b.0) })
+    };
+}
+
+operators!(Avx2, whole, _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const SIGNED_WEIGHTS: bool = true;
+    type Ints = __m256i;
+    type Narrow = Self;
+
+    inlined! {
+        fn enable<R>(body: impl FnOnce() -> R) -> R {
+            #[target_feature(enable = "avx2,fma,f16c")]
+            fn enabled<R>(body: impl FnOnce() -> R) -> R {
+                body()
+            }
+            unsafe { enabled(body) }
+        }
+
+        fn splat(value: f32) -> Self {
+            Self(unsafe { _mm256_set1_ps(value) })
+        }
+
+        unsafe fn read(from: *const f32) -> Self {
+            Self(unsafe { _mm256_loadu_ps(from) })
+        }
+
+        unsafe fn read_f16(from: *const u8) -> Self {
+            Self(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) })
+        }
+
+        unsafe fn read_bf16(from: *const u8) -> Self {
+            let wide = unsafe { _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())) };
+            Self::from_bits(unsafe { _mm256_slli_epi32::<16>(wide) })
+        }
+
+        unsafe fn write(self, to: *mut f32) {
+            unsafe { _mm256_storeu_ps(to, self.0) }
+        }
+
+        fn mul_add(self, factor: Self, term: Self) -> Self {
+            Self(unsafe { _mm256_fmadd_ps(self.0, factor.0, term.0) })
+        }
+
+        fn max(self, other: Self) -> Self {
+            whole!(_mm256_max_ps, self, other)
+        }
+
+        fn abs(self) -> Self {
+            whole!(_mm256_andnot_ps, Self::splat(-0.0), self)
+        }
+
+        fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self {
+            let below = whole!(_mm256_cmp_ps::<_CMP_LT_OQ>, self, limit);
+            Self(unsafe { _mm256_blendv_ps(otherwise.0, then.0, below.0) })
+        }
+
+        fn into_exponent(self) -> Self {
+            Self::from_bits(unsafe { _mm256_slli_epi32::<23>(self.to_bits()) })
+        }
+
+        fn sum(self) -> f32 {
+            unsafe {
+                let x = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+                let x = _mm_add_ps(x, _mm_movehl_ps(x, x));
+                _mm_cvtss_f32(_mm_add_ss(x, _mm_movehdup_ps(x)))
+            }
+        }
+
+        fn highest(self) -> f32 {
+            unsafe {
+                let x = _mm_max_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+                let x = _mm_max_ps(x, _mm_movehl_ps(x, x));
+                _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)))
+            }
+        }
+
+        fn splat_ints(bytes: u32) -> __m256i {
+            unsafe { _mm256_set1_epi32(bytes as i32) }
+        }
+
+        fn to_bits(self) -> __m256i {
+            unsafe { _mm256_castps_si256(self.0) }
+        }
+
+        /// Sums stay in 16 bits for as long as they cannot overflow: 16 products of 4-bit weights
+        /// fit, or 4 of 6-bit weights.
+        fn dot(bits: u32, sums: __m256i, weights: [__m256i; 2], x: [__m256i; 2]) -> __m256i {
+            let [first, second] = [pairs(bits, weights[0], x[0]), pairs(bits, weights[1], x[1])];
+            unsafe {
+                match bits {
+                    ..=4 => _mm256_add_epi16(_mm256_add_epi16(sums, first), second),
+                    5..=6 => _mm256_add_epi32(sums, widen(_mm256_add_epi16(first, second))),
+                    _ => _mm256_add_epi32(_mm256_add_epi32(sums, widen(first)), widen(second)),
+                }
+            }
+        }
+
+        fn total(bits: u32, sums: __m256i) -> Self {
+            Self(unsafe { _mm256_cvtepi32_ps(if bits <= 4 { widen(sums) } else { sums }) })
+        }
+
+        fn prefetch(at: *const u8) {
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
+        }
+    }
+}
+
+impl Narrow for Avx2 {
+    inlined! {
+        fn from_bits(bits: __m256i) -> Self {
+            Self(unsafe { _mm256_castsi256_ps(bits) })
+        }
+
+        fn bytes(from: &[u8]) -> __m256i {
+            unsafe { _mm256_loadu_si256(from[..32].as_ptr().cast()) }
+        }
+
+        fn nibbles(from: &[u8]) -> __m256i {
+            unsafe {
+                let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(from[..16].as_ptr().cast()));
+                let shifted = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4));
+                _mm256_and_si256(shifted, _mm256_set1_epi8(15))
+            }
+        }
+
+        fn field(bytes: __m256i, from: usize, count: usize, to: usize) -> __m256i {
+            unsafe {
+                let by = _mm_cvtsi32_si128(from.abs_diff(to) as i32);
+                let moved = match from >= to {
+                    true => _mm256_srl_epi16(bytes, by),
+                    false => _mm256_sll_epi16(bytes, by),
+                };
+                _mm256_and_si256(moved, _mm256_set1_epi8((((1_u32 << count) - 1) << to) as i8))
+            }
+        }
+
+        fn xor(a: __m256i, b: __m256i) -> __m256i {
+            unsafe { _mm256_xor_si256(a, b) }
+        }
+
+        fn splat_f16(from: &[u8]) -> Self {
+            Self(unsafe { _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes([from[0], from[1]]))) })
+        }
+
+        fn from_bytes(unsigned: u64) -> Self {
+            Self(unsafe { _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(unsigned as i64))) })
+        }
+
+        fn from_pairs(from: &[u8]) -> [Self; 2] {
+            unsafe {
+                let pairs = _mm256_cvtepi16_epi32(_mm_loadu_si128(from[..16].as_ptr().cast()));
+                let even = _mm256_srai_epi32::<24>(_mm256_slli_epi32::<24>(pairs));
+                let odd = _mm256_srai_epi32::<8>(pairs);
+                [Self(_mm256_cvtepi32_ps(even)), Self(_mm256_cvtepi32_ps(odd))]
+            }
+        }
+
+        fn to_bytes([a, b, c, d]: [Self; 4]) -> __m256i {
+            unsafe {
+                let first = _mm256_packs_epi32(_mm256_cvtps_epi32(a.0), _mm256_cvtps_epi32(b.0));
+                let second = _mm256_packs_epi32(_mm256_cvtps_epi32(c.0), _mm256_cvtps_epi32(d.0));
+                let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+                _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), order)
+            }
+        }
+
+        fn products(bits: u32, weights: __m256i, x: __m256i) -> Self {
+            Self(unsafe { _mm256_cvtepi32_ps(widen(pairs(bits, weights, x))) })
+        }
+
+        fn spread([first, second]: [Self; 2], lane: usize) -> Self {
+            let both = match lane {
+                ..4 => whole!(_mm256_permute2f128_ps::<0x20>, first, second),
+                _ => whole!(_mm256_permute2f128_ps::<0x31>, first, second),
+            };
+            Self(unsafe { _mm256_permutevar_ps(both.0, Self::splat_ints(lane as u32 % 4)) })
+        }
+
+        fn transpose(rows: [Self; 8]) -> [Self; 8] {
+            let [mut fours, mut columns] = [rows; 2];
+            for i in [0, 4] {
+                let low = whole!(_mm256_unpacklo_ps, rows[i], rows[i + 1]);
+                let high = whole!(_mm256_unpackhi_ps, rows[i], rows[i + 1]);
+                let next_low = whole!(_mm256_unpacklo_ps, rows[i + 2], rows[i + 3]);
+                let next_high = whole!(_mm256_unpackhi_ps, rows[i + 2], rows[i + 3]);
+                fours[i] = whole!(_mm256_shuffle_ps::<0x44>, low, next_low);
+                fours[i + 1] = whole!(_mm256_shuffle_ps::<0xee>, low, next_low);
+                fours[i + 2] = whole!(_mm256_shuffle_ps::<0x44>, high, next_high);
+                fours[i + 3] = whole!(_mm256_shuffle_ps::<0xee>, high, next_high);
+            }
+            for i in 0..4 {
+                columns[i] = whole!(_mm256_permute2f128_ps::<0x20>, fours[i], fours[i + 4]);
+                columns[i + 4] = whole!(_mm256_permute2f128_ps::<0x31>, fours[i], fours[i + 4]);
+            }
+            columns
+        }
+    }
+}
+
+/// Sums of two products, in 16 bits. The instruction takes unsigned weights, so signed ones hand
+/// their signs to the activations.
+#[inline(always)]
+fn pairs(bits: u32, weights: __m256i, x: __m256i) -> __m256i {
+    unsafe {
+        match bits {
+            8 => _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(x, weights)),
+            _ => _mm256_maddubs_epi16(weights, x),
+        }
+    }
+}
+
+#[inline(always)]
+fn widen(pairs: __m256i) -> __m256i {
+    unsafe { _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)) }
+}

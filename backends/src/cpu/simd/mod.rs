@@ -1,0 +1,166 @@
+//! The few vector operations that all kernels are written in.
+//!
+//! The methods look safe, yet run instructions that a CPU may lack. That is sound because code
+//! for an instruction set is only reached through [`super::Isa`], which detects it first.
+//!
+//! An intrinsic is a single instruction only inside [`vectorized!`], so all that lies between the
+//! two is `#[inline(always)]`, and uses loops rather than closures.
+
+/// Implements the four arithmetic operators of a vector, given a function for each.
+macro_rules! operators {
+    ($type:ty, $apply:ident, $add:expr, $sub:expr, $mul:expr, $div:expr) => {
+        operators!($type, $apply, Add add $add, Sub sub $sub, Mul mul $mul, Div div $div);
+    };
+    ($type:ty, $apply:ident, $($trait:ident $method:ident $function:expr),*) => {$(
+        impl std::ops::$trait for $type {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                $apply!($function, self, other)
+            }
+        }
+    )*};
+}
+
+/// Marks every function `#[inline(always)]`.
+macro_rules! inlined {
+    ($($function:item)*) => { $(#[inline(always)] $function)* };
+}
+
+/// Compiles a block with the instructions of a [`Simd`].
+macro_rules! vectorized {
+    ($simd:ty, $body:block) => {
+        <$simd>::enable(
+            #[inline(always)]
+            move || $body,
+        )
+    };
+}
+
+pub(super) use vectorized;
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+#[cfg(target_arch = "aarch64")]
+pub(super) use neon::Neon;
+#[cfg(target_arch = "x86_64")]
+pub(super) use {avx2::Avx2, avx512::Avx512};
+
+/// As wide as AVX-512, so that every machine tests the kernels at that width too.
+pub(super) type Scalar = portable::Portable<16>;
+
+pub(super) const MAX_LANES: usize = 16;
+
+/// A vector of floats, which also stands for its instruction set.
+pub(super) trait Simd:
+    Copy + 'static + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    const LANES: usize;
+    /// Whether [`Self::dot`] takes 8-bit weights as signed. Narrower ones are never negative.
+    const SIGNED_WEIGHTS: bool;
+    /// Four bytes, or one sum, in each lane.
+    type Ints: Copy;
+    /// The vectors of 8 lanes that unpack blocks on the same CPU.
+    type Narrow: Narrow;
+
+    fn enable<R>(body: impl FnOnce() -> R) -> R;
+
+    fn splat(value: f32) -> Self;
+    /// # Safety
+    /// For this and the other reads and writes: a whole vector is there, aligned or not.
+    unsafe fn read(from: *const f32) -> Self;
+    unsafe fn read_f16(from: *const u8) -> Self;
+    unsafe fn read_bf16(from: *const u8) -> Self;
+    unsafe fn write(self, to: *mut f32);
+    /// `self * factor + term`.
+    fn mul_add(self, factor: Self, term: Self) -> Self;
+    /// Where either is NaN, the result is either.
+    fn max(self, other: Self) -> Self;
+    fn abs(self) -> Self;
+    /// `then` where `self < limit`, and `otherwise` elsewhere, as where either is NaN.
+    fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self;
+    /// Moves the low bits of each lane to where the exponent is.
+    fn into_exponent(self) -> Self;
+    fn sum(self) -> f32;
+    fn highest(self) -> f32;
+
+    fn splat_ints(bytes: u32) -> Self::Ints;
+    fn to_bits(self) -> Self::Ints;
+    /// Adds, in each lane, the products of 8 weights of `bits` bits with 8 activations in
+    /// -127..=127. Sums start at zero, take at most 32 products, and are read by [`Self::total`].
+    fn dot(bits: u32, sums: Self::Ints, weights: [Self::Ints; 2], x: [Self::Ints; 2])
+    -> Self::Ints;
+    fn total(bits: u32, sums: Self::Ints) -> Self;
+
+    /// A hint that is harmless at any address.
+    #[inline(always)]
+    fn prefetch(_at: *const u8) {}
+
+    #[inline(always)]
+    fn zero() -> Self {
+        Self::splat(0.0)
+    }
+
+    #[inline(always)]
+    fn load(from: &[f32]) -> Self {
+        // SAFETY: the slice has a whole vector.
+        unsafe { Self::read(from[..Self::LANES].as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn store(self, to: &mut [f32]) {
+        // SAFETY: the slice has room for a whole vector.
+        unsafe { self.write(to[..Self::LANES].as_mut_ptr()) }
+    }
+
+    /// Less than a whole vector, with `filler` in the other lanes.
+    #[inline(always)]
+    fn load_part(from: &[f32], filler: f32) -> Self {
+        let mut lanes = [filler; MAX_LANES];
+        lanes[..from.len()].copy_from_slice(from);
+        Self::load(&lanes)
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> [f32; MAX_LANES] {
+        let mut lanes = [0.0; MAX_LANES];
+        self.store(&mut lanes);
+        lanes
+    }
+}
+
+/// Vectors of 8 lanes, whose [`Simd::Ints`] are the 32 bytes of a group of weights.
+pub(super) trait Narrow: Simd {
+    fn from_bits(bits: Self::Ints) -> Self;
+    /// The first 32 bytes.
+    fn bytes(from: &[u8]) -> Self::Ints;
+    /// The low halves of the first 16 bytes, then their high halves.
+    fn nibbles(from: &[u8]) -> Self::Ints;
+    /// In each byte, `count` bits from bit `from`, moved to bit `to`.
+    fn field(bytes: Self::Ints, from: usize, count: usize, to: usize) -> Self::Ints;
+    /// Also the way to join fields, which have no bits in common.
+    fn xor(a: Self::Ints, b: Self::Ints) -> Self::Ints;
+
+    /// The f16 in the first two bytes, in every lane.
+    fn splat_f16(from: &[u8]) -> Self;
+    fn from_bytes(unsigned: u64) -> Self;
+    /// Of the first 16 signed bytes, those at even places and those at odd places.
+    fn from_pairs(from: &[u8]) -> [Self; 2];
+    /// Whole numbers in -127..=127 as signed bytes, in order.
+    fn to_bytes(values: [Self; 4]) -> Self::Ints;
+
+    /// In each lane, the sum of its four products. Weights of 8 bits are signed.
+    fn products(bits: u32, weights: Self::Ints, x: Self::Ints) -> Self;
+    /// One lane of the first vector four times, then the same lane of the second.
+    fn spread(halves: [Self; 2], lane: usize) -> Self;
+    fn transpose(rows: [Self; 8]) -> [Self; 8];
+}

@@ -1,0 +1,2 @@
+#[cfg(feature = "cpu")]
+mod cpu;
