@@ -8,7 +8,7 @@ use strata_models::Checkpoint;
 
 use crate::args::{ModelArgs, SamplingArgs};
 use crate::console::{print, print_line, print_table};
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
 use crate::load;
 
 #[derive(clap::Args)]
@@ -60,12 +60,7 @@ pub fn main(args: Args) -> Result {
     if args.dot {
         return print(dot(engine.graph()));
     }
-    if needed > engine.context() {
-        return Err(Failure::input(format!(
-            "{needed} tokens do not fit a context of {}",
-            engine.context()
-        )));
-    }
+    engine.check_fits(needed)?;
 
     let plan = engine.plan(Bucket::holding(rows, 1, Output::Token))?;
     let (mut facts, memory) = (facts(&model, &engine, &plan), Memory::of([&plan])?);

@@ -67,10 +67,13 @@ impl PromptArgs {
         let Some(path) = self.prompt_file else {
             return Ok(self.prompt.or(settings.generate.prompt.clone()).map(Prompt::Text));
         };
-        let mut text = read_text(path)?;
-        // An editor's last line end is no part of a message, but a raw prompt may need it.
-        if settings.generate.raw != Some(true) && text.ends_with('\n') {
-            text.pop();
+        let mut text = read_text(&path)?;
+        // Blank lines at a file's end are no part of a message, but a raw prompt may need them.
+        if settings.generate.raw != Some(true) {
+            text.truncate(text.trim_end().len());
+        }
+        if text.is_empty() {
+            return Err(Failure::input(format!("{}: holds no text", path.display())));
         }
         Ok(Some(Prompt::Text(text)))
     }

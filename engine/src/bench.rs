@@ -65,11 +65,10 @@ pub fn measure(
     mut progress: impl FnMut(),
 ) -> Result<Speeds> {
     let Workload { prompt, new, depth, repeats } = workload;
-    if repeats == 0 || workload.context() > engine.context() {
-        return Err(Error::Input(format!(
-            "{workload:?} needs a repeat, and a context that holds it"
-        )));
+    if repeats == 0 {
+        return Err(Error::Input("a benchmark needs at least one repeat".into()));
     }
+    engine.check_fits(workload.context())?;
     let mut bench = Bench { engine, like, random: fastrand::Rng::with_seed(0), prefix: Vec::new() };
     bench.fill(depth)?;
     let mut half = |tokens: usize, prompt, steps| {

@@ -105,6 +105,14 @@ impl Engine {
         self.vocabulary
     }
 
+    /// Refuses a sequence of `len` tokens if it is longer than the context.
+    pub fn check_fits(&self, len: usize) -> Result<()> {
+        match self.context {
+            context if len <= context => Ok(()),
+            context => Err(Error::Input(format!("{len} tokens do not fit a context of {context}"))),
+        }
+    }
+
     /// Forgets all but the first `len` tokens of a sequence.
     pub fn truncate(&mut self, sequence: usize, len: usize) -> Result<()> {
         if sequence == 0 {

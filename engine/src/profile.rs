@@ -8,7 +8,7 @@ use strata_core::{Launch, Stage};
 
 use crate::bench::median;
 use crate::prefill::{buckets, chunks};
-use crate::{Bucket, Engine, Error, Output, Part, Result, Sampler};
+use crate::{Bucket, Engine, Output, Part, Result, Sampler};
 
 /// A recording repeats its launches until they take about this long, which hides the cost of
 /// submitting it...
@@ -86,12 +86,7 @@ pub fn measure(
 
 /// Leaves real inputs in the step's program, and real keys in the cache.
 fn run_step(engine: &mut Engine, rows: usize, depth: usize, sampler: Sampler) -> Result<Bucket> {
-    if rows == 0 || depth.saturating_add(rows) > engine.context() {
-        let context = engine.context();
-        return Err(Error::Input(format!(
-            "{depth} + {rows} tokens do not fit a context of {context}"
-        )));
-    }
+    engine.check_fits(depth.saturating_add(rows))?;
     let mut random = fastrand::Rng::with_seed(0);
     let tokens: Vec<_> =
         (0..depth + rows).map(|_| random.u32(..engine.vocabulary() as u32)).collect();

@@ -53,10 +53,7 @@ impl Engine {
         mut each: impl FnMut(usize, &[f32]),
     ) -> Result<()> {
         self.check_tokens(tokens)?;
-        if tokens.len() > self.context() {
-            let (len, context) = (tokens.len(), self.context());
-            return Err(Error::Input(format!("{len} tokens do not fit a context of {context}")));
-        }
+        self.check_fits(tokens.len())?;
         let room = MAX_LOGITS_BYTES.min(self.device().info().max_buffer);
         let rows = most_rows(self.chunk(), |rows| 4 * rows * self.logits_len() <= room);
         let (before, scored) = tokens.split_at(first.min(tokens.len()));
