@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cpu")]
 pub mod cpu;
+#[cfg(feature = "wgpu")]
+pub mod wgpu;
 
 use std::fmt;
 use std::str::FromStr;
@@ -60,7 +62,7 @@ impl Backend {
     /// Its devices, best first, or why it has none.
     pub fn devices(self) -> Result<Vec<DeviceInfo>> {
         let devices = match self.resolve() {
-            #[cfg(false)] // feature = "wgpu", once the module exists
+            #[cfg(feature = "wgpu")]
             Self::Wgpu => wgpu::adapters(),
             Self::Auto => Vec::new(),
             single => vec![single.open(0, None)?.info().clone()],
@@ -79,7 +81,7 @@ impl Backend {
                 threads,
                 ..Default::default()
             })?)),
-            #[cfg(false)] // feature = "wgpu", once the module exists
+            #[cfg(feature = "wgpu")]
             Self::Wgpu => Ok(Arc::new(wgpu::WgpuDevice::open(index)?)),
             Self::Reference => Ok(Arc::new(ReferenceDevice::default())),
             _ => Err(self.absent("it is not part of this build")),

@@ -1,1 +1,22 @@
 //! The WGSL kernels of strata-graph, and the choice of kernel for each task.
+//!
+//! Kernels are the Jinja templates in `wgsl/`. Shapes become constants and loops are unrolled in
+//! the text, so no driver has to guess. [`Shaders::recipe`] turns a task into dispatches of them
+//! for a [`Target`], and knows nothing of the driver that will run them.
+
+mod attention;
+mod draft;
+mod expression;
+mod heads;
+mod layout;
+mod library;
+mod project;
+mod recipe;
+mod sample;
+mod simple;
+mod target;
+
+pub use layout::Layout;
+pub use library::Shaders;
+pub use recipe::{Binding, Dispatch, Recipe, Shader};
+pub use target::{Target, Tuning};

@@ -1,0 +1,157 @@
+//! Finding GPUs, and what each can do.
+
+use strata_core::{DeviceInfo, DeviceKind, Error, Result};
+use strata_shaders::{Target, Tuning};
+use wgpu::{Adapter, CooperativeScalarType, DeviceType, Features, Limits};
+
+const MATRIX_FEATURES: Features =
+    Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct WgpuOptions {
+    /// Use no optional feature, and only WebGPU's default limits. `STRATA_WGPU_PLAIN=1` sets it.
+    pub plain: bool,
+    /// Keep naga's bounds checks in the kernels, at a cost in speed.
+    pub checked: bool,
+    /// A lower limit on the size of a binding.
+    pub max_binding_bytes: Option<usize>,
+    /// By default it follows the kind of device.
+    pub tuning: Option<Tuning>,
+}
+
+impl Default for WgpuOptions {
+    fn default() -> Self {
+        let plain = std::env::var_os("STRATA_WGPU_PLAIN").is_some_and(|value| value == "1");
+        Self { plain, checked: false, max_binding_bytes: None, tuning: None }
+    }
+}
+
+/// Every adapter, best first.
+pub fn adapters() -> Vec<DeviceInfo> {
+    let options = WgpuOptions::default();
+    let info = |adapter: &Adapter| {
+        let (features, limits) = wanted(adapter, &options);
+        describe(adapter, &target(adapter, features, &limits, &options))
+    };
+    ranked().iter().map(info).collect()
+}
+
+pub(super) fn open(
+    index: usize,
+    options: &WgpuOptions,
+) -> Result<(Adapter, wgpu::Device, wgpu::Queue)> {
+    let adapters = ranked();
+    let Some(adapter) = adapters.get(index).cloned() else {
+        return Err(Error::Unsupported(match adapters.len() {
+            0 => "wgpu finds no GPU; install the card's Vulkan driver and loader".into(),
+            count => format!("wgpu has no device {index}; it has {count}, numbered from 0"),
+        }));
+    };
+    let (required_features, required_limits) = wanted(&adapter, options);
+    // SAFETY: the one experimental feature is cooperative matrices, which our own kernels use
+    // within workgroup memory and at a size that the adapter lists.
+    #[allow(unsafe_code)]
+    let experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+    let descriptor = wgpu::DeviceDescriptor {
+        required_features,
+        required_limits,
+        experimental_features,
+        memory_hints: wgpu::MemoryHints::MemoryUsage,
+        ..Default::default()
+    };
+    let (device, queue) =
+        pollster::block_on(adapter.request_device(&descriptor)).map_err(|error| Error::Device {
+            device: adapter.get_info().name,
+            message: error.to_string(),
+        })?;
+    Ok((adapter, device, queue))
+}
+
+fn ranked() -> Vec<Adapter> {
+    // Making an instance loads every driver, which takes a good part of a second.
+    static INSTANCE: std::sync::LazyLock<wgpu::Instance> = std::sync::LazyLock::new(|| {
+        let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+        descriptor.flags = wgpu::InstanceFlags::empty();
+        wgpu::Instance::new(descriptor.with_env())
+    });
+    let mut adapters = pollster::block_on(INSTANCE.enumerate_adapters(wgpu::Backends::all()));
+    adapters.sort_by_key(|adapter| {
+        let info = adapter.get_info();
+        let kinds = [DeviceKind::Discrete, DeviceKind::Integrated, DeviceKind::Software];
+        (
+            kinds.iter().position(|&other| other == kind(&info)),
+            info.backend != wgpu::Backend::Vulkan,
+        )
+    });
+    adapters
+}
+
+fn wanted(adapter: &Adapter, options: &WgpuOptions) -> (Features, Limits) {
+    match options.plain {
+        true => (Features::empty(), Limits::default()),
+        false => (adapter.features() & MATRIX_FEATURES, adapter.limits()),
+    }
+}
+
+pub(super) fn target(
+    adapter: &Adapter,
+    features: Features,
+    limits: &Limits,
+    options: &WgpuOptions,
+) -> Target {
+    let info = adapter.get_info();
+    let matrices = adapter.cooperative_matrix_properties().into_iter().filter(|shape| {
+        let types = (shape.ab_type, shape.cr_type);
+        features.contains(MATRIX_FEATURES)
+            && types == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+            && [[8; 3], [16; 3]].contains(&[shape.m_size, shape.n_size, shape.k_size])
+    });
+    let threads =
+        limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+    let binding = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
+    let binding = (binding.min(u32::MAX.into()) as usize)
+        .min(options.max_binding_bytes.unwrap_or(usize::MAX));
+    Target {
+        subgroup: match features.contains(Features::SUBGROUP) {
+            true => [info.subgroup_min_size as usize, info.subgroup_max_size as usize],
+            false => [1, 1],
+        },
+        matrices: matrices.map(|shape| shape.m_size as usize).max(),
+        max_threads: 1 << threads.clamp(256, 1024).ilog2(),
+        workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
+        max_bindings: limits.max_storage_buffers_per_shader_stage.min(24) as usize,
+        max_binding_bytes: binding / 16 * 16,
+        tuning: options.tuning.clone().unwrap_or_else(|| match kind(&info) {
+            DeviceKind::Software => Tuning::small(),
+            _ => Tuning::default(),
+        }),
+    }
+}
+
+pub(super) fn describe(adapter: &Adapter, target: &Target) -> DeviceInfo {
+    let info = adapter.get_info();
+    let subgroups = match target.subgroup {
+        [1, 1] => None,
+        [least, most] if least == most => Some(format!("subgroups of {least}")),
+        [least, most] => Some(format!("subgroups of {least} to {most}")),
+    };
+    let matrices = target.matrices.map(|size| format!("{size}x{size} matrices"));
+    DeviceInfo {
+        backend: "wgpu",
+        driver: format!("{:?}, {} {}", info.backend, info.driver, info.driver_info),
+        kind: kind(&info),
+        name: info.name,
+        features: subgroups.into_iter().chain(matrices).collect(),
+        memory: None,
+        max_buffer: target.max_binding_bytes,
+    }
+}
+
+fn kind(info: &wgpu::AdapterInfo) -> DeviceKind {
+    match info.device_type {
+        DeviceType::DiscreteGpu => DeviceKind::Discrete,
+        DeviceType::Cpu => DeviceKind::Software,
+        _ => DeviceKind::Integrated,
+    }
+}

@@ -1,0 +1,170 @@
+//! Any GPU that Vulkan, Metal or DirectX 12 reaches.
+//!
+//! wgpu cannot submit a command buffer twice. So a recording here is every pipeline and bind
+//! group made ready, and a replay only encodes them, while the device is still on the step before.
+
+mod adapter;
+mod pipelines;
+mod queue;
+mod upload;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use strata_core::task::Task;
+use strata_core::{
+    Buffer, Device, DeviceInfo, Error, Handle, Kernel, Launch, Readback, Recording, Result, Tensor,
+};
+use strata_shaders::{Dispatch, Layout, Shaders};
+pub use strata_shaders::{Target, Tuning};
+
+pub use self::adapter::{WgpuOptions, adapters};
+use self::pipelines::{Pipeline, Pipelines, Ready};
+use self::queue::{Queue, lock};
+use self::upload::Uploader;
+
+pub struct WgpuDevice {
+    info: DeviceInfo,
+    queue: Arc<Queue>,
+    shaders: Shaders,
+    pipelines: Arc<Pipelines>,
+    uploader: Mutex<Uploader>,
+}
+
+/// One buffer, or the slabs of a weight.
+struct Slabs(Vec<wgpu::Buffer>);
+
+struct Compiled(Vec<(Dispatch, Pipeline)>);
+
+impl WgpuDevice {
+    /// The adapter at that place in [`adapters`].
+    pub fn open(index: usize) -> Result<Self> {
+        Self::open_with(index, &WgpuOptions::default())
+    }
+
+    pub fn open_with(index: usize, options: &WgpuOptions) -> Result<Self> {
+        let (adapter, device, queue) = adapter::open(index, options)?;
+        Ok(Self::on_device(&adapter, device, queue, options))
+    }
+
+    /// Runs on a host program's own device, with whatever features and limits it was given.
+    pub fn on_device(
+        adapter: &wgpu::Adapter,
+        device: wgpu::Device,
+        queue: wgpu::Queue,
+        options: &WgpuOptions,
+    ) -> Self {
+        let target = adapter::target(adapter, device.features(), &device.limits(), options);
+        let info = adapter::describe(adapter, &target);
+        Self {
+            queue: Arc::new(Queue::new(device, queue, info.to_string())),
+            shaders: Shaders::new(target),
+            pipelines: Arc::new(Pipelines::new(options.checked)),
+            uploader: Mutex::default(),
+            info,
+        }
+    }
+
+    /// The same GPU with other tile sizes. Buffers and recordings work on both.
+    pub fn retuned(&self, tuning: Tuning) -> Self {
+        Self {
+            info: self.info.clone(),
+            queue: self.queue.clone(),
+            shaders: Shaders::new(Target { tuning, ..self.shaders.target().clone() }),
+            pipelines: self.pipelines.clone(),
+            uploader: Mutex::default(),
+        }
+    }
+
+    /// A host program's buffer, to copy to or from with [`Device::copy`].
+    pub fn adopt(&self, buffer: wgpu::Buffer) -> Buffer {
+        Buffer { bytes: buffer.size() as usize, handle: Handle::new(Slabs(vec![buffer])) }
+    }
+
+    /// Hands all queued work to wgpu, so that what a host program submits next comes after it.
+    pub fn submit(&self) -> Result<()> {
+        self.queue.submit().map(drop)
+    }
+
+    fn ready(&self, launch: &Launch) -> Result<Vec<Ready>> {
+        let Compiled(dispatches) = launch.kernel.handle.get()?;
+        let ready = |(dispatch, pipeline): &(Dispatch, Pipeline)| {
+            let buffers = dispatch.bindings.iter().map(|binding| {
+                let Slabs(slabs) = launch.buffers[binding.buffer].handle.get()?;
+                Ok(slabs[binding.slab].as_entire_binding())
+            });
+            self.pipelines.bind(&self.queue, pipeline, dispatch, buffers.collect::<Result<_>>()?)
+        };
+        dispatches.iter().map(ready).collect()
+    }
+}
+
+impl Device for WgpuDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        if bytes > self.info.max_buffer {
+            let most = self.info.max_buffer;
+            let message = format!("{} binds at most {most} bytes, not {bytes}", self.info);
+            return Err(Error::Unsupported(message));
+        }
+        Ok(Buffer { handle: Handle::new(Slabs(vec![self.queue.storage(bytes)?])), bytes })
+    }
+
+    fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
+        let layout = Layout::new(weight.spec(), self.shaders.target())?;
+        let mut uploader = lock(&self.uploader);
+        let slabs = layout.slabs().map(|rows| uploader.load(self, &layout, &weight.narrow(rows)?));
+        let slabs = Slabs(slabs.collect::<Result<_>>()?);
+        Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(weight.spec().rows()) })
+    }
+
+    fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.queue.write(raw(to)?, offset, bytes)
+    }
+
+    fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
+        self.queue.copy(raw(from)?, 0, raw(to)?, len)
+    }
+
+    fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
+        Ok(Box::new(self.queue.read(raw(from)?, offset, len)?))
+    }
+
+    fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
+        let Some(recipe) = self.shaders.recipe(task, choice)? else { return Ok(None) };
+        let dispatches = recipe.dispatches.into_iter().map(|dispatch| {
+            let pipeline = self.pipelines.get(&self.queue, &dispatch)?;
+            Ok((dispatch, pipeline))
+        });
+        Ok(Some(Kernel {
+            handle: Handle::new(Compiled(dispatches.collect::<Result<_>>()?)),
+            name: recipe.name,
+            scratch: recipe.scratch,
+            rounds_to_8_bits: recipe.rounds_to_8_bits,
+        }))
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
+        self.queue.dispatch_and_flow(self.ready(launch)?)
+    }
+
+    fn record(&self, launches: &[Launch]) -> Result<Recording> {
+        let ready: Vec<_> = launches.iter().map(|x| self.ready(x)).collect::<Result<_>>()?;
+        Ok(Recording(Handle::new(ready.concat())))
+    }
+
+    fn replay(&self, recording: &Recording) -> Result<()> {
+        self.queue.dispatch(recording.0.get::<Vec<Ready>>()?)
+    }
+
+    fn wait(&self, deadline: Duration) -> Result<()> {
+        self.queue.wait(self.queue.submit()?, deadline)
+    }
+}
+
+fn raw(buffer: &Buffer) -> Result<&wgpu::Buffer> {
+    buffer.handle.get().map(|Slabs(slabs)| &slabs[0])
+}

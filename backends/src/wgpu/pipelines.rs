@@ -1,0 +1,124 @@
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use strata_core::Result;
+use strata_shaders::{Dispatch, Shader};
+
+use super::queue::{Queue, lock};
+
+#[derive(Clone)]
+pub(super) struct Pipeline {
+    pipeline: wgpu::ComputePipeline,
+    layout: wgpu::BindGroupLayout,
+}
+
+/// A dispatch with nothing left to do but encode it. It keeps its buffers alive.
+#[derive(Clone)]
+pub(super) struct Ready {
+    pub pipeline: wgpu::ComputePipeline,
+    pub bindings: wgpu::BindGroup,
+    pub grid: [u32; 3],
+}
+
+type Compiling = Arc<OnceLock<Result<Pipeline>>>;
+
+pub(super) struct Pipelines {
+    checked: bool,
+    by_shader: Mutex<HashMap<Arc<Shader>, Compiling>>,
+    row_counts: Mutex<HashMap<u32, wgpu::Buffer>>,
+}
+
+impl Pipelines {
+    pub fn new(checked: bool) -> Self {
+        Self { checked, by_shader: Mutex::default(), row_counts: Mutex::default() }
+    }
+
+    /// Different shaders compile at the same time, and each only once.
+    pub fn get(&self, queue: &Queue, dispatch: &Dispatch) -> Result<Pipeline> {
+        let cell = lock(&self.by_shader).entry(dispatch.shader.clone()).or_default().clone();
+        let doing = || format!("compiling kernel {}", dispatch.shader.name);
+        cell.get_or_init(|| queue.guarded(doing, |device| self.compile(device, dispatch))).clone()
+    }
+
+    pub fn bind(
+        &self,
+        queue: &Queue,
+        pipeline: &Pipeline,
+        dispatch: &Dispatch,
+        storage: Vec<wgpu::BindingResource>,
+    ) -> Result<Ready> {
+        let doing = || format!("binding kernel {}", dispatch.shader.name);
+        let bindings = queue.guarded(doing, |device| {
+            let rows = dispatch.rows.map(|rows| self.row_count(queue, rows));
+            let resources = storage.into_iter().chain(rows.as_ref().map(|x| x.as_entire_binding()));
+            let entries = (0..)
+                .zip(resources)
+                .map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource });
+            device.create_bind_group(&wgpu::BindGroupDescriptor {
+                label: None,
+                layout: &pipeline.layout,
+                entries: &entries.collect::<Vec<_>>(),
+            })
+        })?;
+        Ok(Ready { pipeline: pipeline.pipeline.clone(), bindings, grid: dispatch.grid })
+    }
+
+    fn row_count(&self, queue: &Queue, rows: u32) -> wgpu::Buffer {
+        lock(&self.row_counts).entry(rows).or_insert_with(|| queue.uniform(rows)).clone()
+    }
+
+    fn compile(&self, device: &wgpu::Device, dispatch: &Dispatch) -> Pipeline {
+        let label = Some(dispatch.shader.name);
+        let source = wgpu::ShaderSource::Wgsl(dispatch.shader.source.as_str().into());
+        let checks = wgpu::ShaderRuntimeChecks::all(self.checked);
+        // SAFETY: the kernels are our own. Their loops end, and their indices stay within buffers
+        // that the plan sized; the conformance suite runs them with the checks on.
+        #[allow(unsafe_code)]
+        let module = unsafe {
+            device.create_shader_module_trusted(
+                wgpu::ShaderModuleDescriptor { label, source },
+                checks,
+            )
+        };
+        let layout = bind_group_layout(device, dispatch);
+        let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+            label,
+            bind_group_layouts: &[Some(&layout)],
+            immediate_size: 0,
+        });
+        let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&pipeline_layout),
+            module: &module,
+            entry_point: Some("main"),
+            compilation_options: wgpu::PipelineCompilationOptions {
+                zero_initialize_workgroup_memory: false,
+                ..Default::default()
+            },
+            cache: None,
+        });
+        Pipeline { pipeline, layout }
+    }
+}
+
+fn bind_group_layout(device: &wgpu::Device, dispatch: &Dispatch) -> wgpu::BindGroupLayout {
+    let storage = (dispatch.bindings.iter())
+        .map(|binding| wgpu::BufferBindingType::Storage { read_only: !binding.writable });
+    let types = storage.chain(dispatch.rows.map(|_| wgpu::BufferBindingType::Uniform));
+    let entries = (0..).zip(types).map(|(binding, ty)| wgpu::BindGroupLayoutEntry {
+        binding,
+        visibility: wgpu::ShaderStages::COMPUTE,
+        // A stated size is checked once, when binding, rather than at every dispatch.
+        ty: wgpu::BindingType::Buffer {
+            ty,
+            has_dynamic_offset: false,
+            min_binding_size: wgpu::BufferSize::new(16),
+        },
+        count: None,
+    });
+    let entries: Vec<_> = entries.collect();
+    device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+        label: None,
+        entries: &entries,
+    })
+}

@@ -1,0 +1,88 @@
+//! Weights, from the file's pages to the device's layout.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rayon::prelude::*;
+use strata_core::{Result, Tensor};
+use strata_shaders::Layout;
+use wgpu::{BufferUsages, MapMode};
+
+use super::WgpuDevice;
+use super::queue::{Mapping, Queue};
+
+const PIECE_BYTES: usize = 32 << 20;
+const BYTES_PER_THREAD: usize = 2 << 20;
+const DEADLINE: Duration = Duration::from_secs(120);
+
+/// Sends a weight in pieces: threads fill one staging buffer while the device lays out the other.
+/// The host gives up each piece's pages as it goes, so it never holds a second copy.
+#[derive(Default)]
+pub(super) struct Uploader {
+    staging: VecDeque<Mapping>,
+    /// Where a piece arrives, still as the file has it.
+    landing: Option<wgpu::Buffer>,
+}
+
+impl Uploader {
+    pub fn load(
+        &mut self,
+        gpu: &WgpuDevice,
+        layout: &Layout,
+        slab: &Tensor,
+    ) -> Result<wgpu::Buffer> {
+        let (queue, rows) = (&*gpu.queue, slab.spec().rows());
+        let buffer = queue.storage(layout.bytes(rows))?;
+        let step = (PIECE_BYTES / layout.row_bytes / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
+        for first in (0..rows).step_by(step) {
+            let piece = slab.narrow(first..rows.min(first + step))?;
+            let (staging, landing) = self.send(queue, piece.bytes())?;
+            piece.release();
+
+            let repack = gpu.shaders.repack(layout, piece.spec().rows())?;
+            let part = wgpu::BufferBinding {
+                buffer: &buffer,
+                offset: layout.bytes(first) as u64,
+                size: None,
+            };
+            let buffers = vec![landing.as_entire_binding(), wgpu::BindingResource::Buffer(part)];
+            let pipeline = gpu.pipelines.get(queue, &repack)?;
+            queue.dispatch(&[gpu.pipelines.bind(queue, &pipeline, &repack, buffers)?])?;
+            self.staging.push_back(queue.submit_and_map(staging, MapMode::Write)?);
+        }
+        Ok(buffer)
+    }
+
+    /// Queues the copy of `bytes` to the landing buffer. Gives the staging buffer, and that one.
+    fn send(&mut self, queue: &Queue, bytes: &[u8]) -> Result<(wgpu::Buffer, wgpu::Buffer)> {
+        let len = bytes.len().next_multiple_of(4);
+        let staging = self.mapped_staging(queue, len)?;
+        {
+            let mut view =
+                staging.get_mapped_range_mut(..).map_err(|error| queue.failure(error))?;
+            let mut rest = view.slice(..bytes.len());
+            let parts = bytes.chunks(BYTES_PER_THREAD);
+            let parts = parts.filter_map(|part| Some((rest.split_off(..part.len())?, part)));
+            let parts: Vec<_> = parts.collect();
+            parts.into_par_iter().for_each(|(mut to, from)| to.copy_from_slice(from));
+        }
+        queue.guarded(|| "sending weights".into(), |_| staging.unmap())?;
+        let landing = self.landing.take().filter(|landing| landing.size() >= len as u64);
+        let landing = landing.map_or_else(|| queue.storage(len.next_power_of_two()), Ok)?;
+        queue.copy(&staging, 0, &landing, len)?;
+        Ok((staging, self.landing.insert(landing).clone()))
+    }
+
+    fn mapped_staging(&mut self, queue: &Queue, len: usize) -> Result<wgpu::Buffer> {
+        let both_in_use = self.staging.len() == 2;
+        if let Some(oldest) = self.staging.pop_front_if(|_| both_in_use) {
+            let buffer = oldest.wait(queue, DEADLINE)?;
+            if buffer.size() >= len as u64 {
+                return Ok(buffer);
+            }
+        }
+        let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
+        let buffer = queue.buffer(len.next_power_of_two(), usage)?;
+        queue.submit_and_map(buffer, MapMode::Write)?.wait(queue, DEADLINE)
+    }
+}

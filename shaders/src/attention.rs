@@ -1,0 +1,154 @@
+use minijinja::{Value, context};
+use strata_core::task::{Attend, OperandId};
+use strata_core::{DType, Error, Keys, Result};
+
+use crate::draft::{Cook, Draft, FEW_ROWS, float, folded};
+
+struct Shape {
+    rows: usize,
+    heads: usize,
+    kv_heads: usize,
+    len: usize,
+    sequences: usize,
+}
+
+pub(crate) fn cook(cook: &mut Cook, work: &Attend) -> Result<()> {
+    let task = cook.task;
+    let [rows, heads, len] = task.spec(work.q).around(1);
+    let sequences = work.table.map_or(1, |table| task.spec(table.pages).shape[0]);
+    let shape = Shape { rows, heads, kv_heads: task.spec(work.k).shape[1], len, sequences };
+    let is_f16_cache = [work.k, work.v].iter().all(|&cache| task.spec(cache).dtype == DType::F16);
+    let is_prefill = rows > FEW_ROWS.max(4 * sequences);
+    match Flash::fitting(cook, len) {
+        Some(flash) if is_prefill && is_f16_cache => flash.cook(cook, work, &shape),
+        _ => row_by_row(cook, work, &shape),
+    }
+}
+
+struct Flash {
+    size: usize,
+    teams: usize,
+    block: usize,
+}
+
+impl Flash {
+    fn fitting(cook: &Cook, len: usize) -> Option<Self> {
+        let (size, tuning) = (cook.target.matrices?, &cook.target.tuning);
+        let bytes = |Self { teams, block, .. }: &Self| {
+            let rows = teams * size;
+            rows.max(2 * block) * (2 * len + 16) + rows * (6 * block + 40) + 64
+        };
+        let teams = tuning.flash_teams.min(cook.target.max_threads / cook.target.subgroup[1]);
+        let options = [tuning.flash_block, size].map(|block| Self { size, teams, block });
+        let fits = |flash: &Self| {
+            let lanes = cook.target.subgroup[1] / size;
+            len.is_multiple_of(size)
+                && (1..=flash.block / 4).contains(&lanes)
+                && bytes(flash) <= cook.target.workgroup_bytes
+        };
+        options.into_iter().find(fits)
+    }
+
+    fn cook(self, cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
+        let mut draft = Draft::new("flash", self.teams * cook.target.subgroup[1], shape.rows);
+        let values = context! {
+            q => draft.read("q", work.q, "vec4<f32>"),
+            k => draft.read("k", work.k, "vec4<u32>"),
+            v => draft.read("v", work.v, "vec4<u32>"),
+            output => draft.write("output", work.output, "vec4<f32>"),
+            matrices => self.size,
+            teams => self.teams,
+            block => self.block,
+        };
+        let keys = describe_keys(cook, work, shape, &mut draft, true);
+        let tiles = shape.rows.div_ceil(self.teams * self.size);
+        cook.recipe.name = "flash attention".into();
+        cook.dispatch(draft, folded(tiles * shape.heads), [values, keys])
+    }
+}
+
+fn row_by_row(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
+    let (task, target, tuning) = (cook.task, cook.target, &cook.target.tuning);
+    let &Shape { rows, heads, len, .. } = shape;
+    let team = target.team(len.div_ceil(8));
+    let octets = len.div_ceil(8 * team);
+    let bytes_per_head = |threads: usize| threads * (32 * octets + 8);
+    let room = |threads: usize| target.workgroup_bytes.saturating_sub(16 * threads);
+    let threads = [1, 2, 4].map(|part| (tuning.attention_threads / part).max(team));
+    let Some(threads) = threads.into_iter().find(|&n| bytes_per_head(n) <= room(n)) else {
+        return Err(Error::Unsupported(format!("heads of {len} are too long for this device")));
+    };
+    let most = (tuning.attention_heads / octets).clamp(1, room(threads) / bytes_per_head(threads));
+    let shared_heads =
+        (1..=most).rfind(|n| (heads / shape.kv_heads).is_multiple_of(*n)).unwrap_or(1);
+    // The same for any few rows, so that a row's bits do not depend on its company.
+    let splits = (tuning.attention_splits / rows.div_ceil(FEW_ROWS).next_power_of_two()).max(1);
+
+    let mut draft = Draft::new("attention", threads, rows);
+    let mut source = |label, operand: OperandId| {
+        let element = if len.is_multiple_of(8) { "vec4<u32>" } else { "u32" };
+        let half = task.spec(operand).dtype == DType::F16;
+        context! { name => draft.read(label, operand, element), half }
+    };
+    let (q, k, v) = (source("q", work.q), source("k", work.k), source("v", work.v));
+    let values = context! { q, k, v, team, octets, shared_heads, splits };
+    let keys = describe_keys(cook, work, shape, &mut draft, splits == 1);
+    let grid = folded(rows * splits * heads / shared_heads);
+    if splits == 1 {
+        cook.recipe.name = "attention".into();
+        let output = context! { output => draft.write("output", work.output, "f32") };
+        return cook.dispatch(draft, grid, [values, keys, output]);
+    }
+
+    cook.recipe.name = "split attention".into();
+    let parts = rows * heads * splits;
+    let (split_values, split_weights) = (cook.scratch(4 * parts * len), cook.scratch(8 * parts));
+    let outputs = context! {
+        output => draft.write("split_values", split_values, "f32"),
+        split_weights => draft.write("split_weights", split_weights, "vec2<f32>"),
+    };
+    cook.dispatch(draft, grid, [values, keys, outputs])?;
+
+    let mut join = Draft::new("attention_join", 64, rows);
+    let values = context! {
+        split_values => join.read("split_values", split_values, "f32"),
+        split_weights => join.read("split_weights", split_weights, "vec2<f32>"),
+        output => join.write("output", work.output, "f32"),
+        block => 4 * threads / team,
+        splits,
+    };
+    let keys = describe_keys(cook, work, shape, &mut join, true);
+    let grid = join.grid_for_threads(rows * heads * len);
+    cook.dispatch(join, grid, [values, keys])
+}
+
+/// The values of `lib/keys.wgsl`. Sinks enter only in the dispatch that `normalizes`.
+fn describe_keys(
+    cook: &Cook,
+    work: &Attend,
+    shape: &Shape,
+    draft: &mut Draft,
+    normalizes: bool,
+) -> Value {
+    let table = match (work.keys, work.table) {
+        (Keys::Paged { page_size }, Some(table)) => Some(context! {
+            positions => draft.read("positions", table.positions, "u32"),
+            sequences => draft.read("sequences", table.sequences, "u32"),
+            pages => draft.read("pages", table.pages, "u32"),
+            pages_per_sequence => cook.task.spec(table.pages).row_len(),
+            several => shape.sequences > 1,
+            page_size,
+        }),
+        _ => None,
+    };
+    context! {
+        table,
+        sinks => work.sinks.filter(|_| normalizes).map(|sinks| draft.read("sinks", sinks, "f32")),
+        causal => work.keys != Keys::Rows { causal: false },
+        window => work.settings.window.map(|window| window.min(u32::MAX as usize)),
+        scale => float(work.settings.scale),
+        heads => shape.heads,
+        kv_heads => shape.kv_heads,
+        len => shape.len,
+    }
+}

@@ -1,0 +1,52 @@
+use minijinja::{Value, context};
+use strata_core::task::{Heads, Lane, Task};
+use strata_core::{DType, Result, RopeStyle};
+
+use crate::draft::{Cook, Draft, float, folded};
+
+const THREADS: usize = 128;
+
+pub(crate) fn cook(cook: &mut Cook, work: &Heads) -> Result<()> {
+    let task = cook.task;
+    let input = task.spec(work.lanes[0].input);
+    let (rows, len) = (input.shape[0], input.row_len());
+    let team = cook.target.team(len.div_ceil(2));
+    cook.recipe.name = "heads".into();
+
+    let add = |draft: &mut Draft, lane: &Lane, earlier: &[(usize, Value)]| {
+        let heads = task.spec(lane.input).rows() / rows;
+        let first_block = earlier.last().map_or(0, |(end, _)| *end);
+        let blocks = heads.div_ceil(THREADS / team);
+        (
+            first_block + blocks,
+            context! { heads, first_block, blocks, ..describe(task, lane, draft) },
+        )
+    };
+    for (draft, lanes) in cook.pack(&Draft::new("heads", THREADS, rows), &work.lanes, add) {
+        let (ends, lanes): (Vec<_>, Vec<_>) = lanes.into_iter().unzip();
+        let blocks = ends[ends.len() - 1];
+        cook.dispatch(draft, folded(rows * blocks), [context! { lanes, blocks, team, len }])?;
+    }
+    Ok(())
+}
+
+fn describe(task: &Task, lane: &Lane, draft: &mut Draft) -> Value {
+    let output = task.spec(lane.output);
+    let half = output.dtype == DType::F16;
+    context! {
+        input => draft.read("input", lane.input, "f32"),
+        norm => lane.norm.map(|norm| context! {
+            weight => draft.read("norm", norm.weight, "f32"),
+            eps => float(norm.eps),
+        }),
+        rope => lane.rope.map(|rope| context! {
+            rotations => draft.read("rotations", rope.rotations, "f32"),
+            pairs => task.spec(rope.rotations).row_len(),
+            interleaved => rope.style == RopeStyle::Interleaved,
+        }),
+        slots => lane.slots.map(|slots| draft.read("slots", slots, "u32")),
+        entries => lane.slots.map(|_| output.shape[0]),
+        output => draft.write("output", lane.output, if half { "u32" } else { "f32" }),
+        half,
+    }
+}

@@ -1,0 +1,105 @@
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, UndefinedBehavior, Value};
+use strata_core::task::{Task, Work};
+use strata_core::{Error, Result};
+
+use crate::draft::{Cook, Draft};
+use crate::{Dispatch, Layout, Recipe, Shader, Target};
+use crate::{attention, heads, project, sample, simple};
+
+macro_rules! templates {
+    ($($name:literal)*) => {
+        [$((concat!($name, ".wgsl"), include_str!(concat!("../wgsl/", $name, ".wgsl")))),*]
+    };
+}
+
+static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::new(|| {
+    let mut templates = Environment::new();
+    templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+    templates.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    for (name, source) in templates!(
+        "attention" "attention_join" "concat" "flash" "gather" "gather_weight" "gemm" "gemm_plain"
+        "heads" "map" "matvec" "prepare" "repack" "rotations" "rows" "sample" "sample_scan"
+        "formats/float" "formats/q4_0" "formats/q8_0" "formats/q4_k_q5_k" "formats/q6_k"
+        "lib/dot" "lib/formats" "lib/head" "lib/inputs" "lib/keys" "lib/logits" "lib/macros"
+        "lib/math" "lib/segments" "lib/segments_main"
+    ) {
+        templates.add_template(name, source)?;
+    }
+    Ok(templates)
+});
+
+/// The kernels for one device. A shader is written once, however many tasks use it.
+pub struct Shaders {
+    target: Target,
+    written: Mutex<HashMap<String, Arc<Shader>>>,
+}
+
+impl Shaders {
+    pub fn new(target: Target) -> Self {
+        Self { target, written: Mutex::default() }
+    }
+
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// Choice 0 uses all that the target has, choice 1 nothing optional, and there is no other.
+    pub fn recipe(&self, task: &Task, choice: usize) -> Result<Option<Recipe>> {
+        let target = match choice {
+            0 => self.target.clone(),
+            1 if self.target.plain() != self.target => self.target.plain(),
+            _ => return Ok(None),
+        };
+        let mut cook = Cook { shaders: self, target: &target, task, recipe: Recipe::default() };
+        match &task.work {
+            Work::Project(work) => project::cook(&mut cook, work),
+            Work::Heads(work) => heads::cook(&mut cook, work),
+            Work::Attention(work) => attention::cook(&mut cook, work),
+            &Work::Sample { vocabulary, logits, settings, output } => {
+                sample::cook(&mut cook, vocabulary, [logits, settings, output])
+            }
+            work => simple::cook(&mut cook, work),
+        }?;
+        if choice > 0 {
+            cook.recipe.name += " (plain)";
+        }
+        Ok(Some(cook.recipe))
+    }
+
+    /// Lays out `rows` rows of a weight. Buffer 0 has them as the file does, and 1 gets the result.
+    pub fn repack(&self, layout: &Layout, rows: usize) -> Result<Dispatch> {
+        self.repack_between(layout, rows, [0, 1])
+    }
+
+    pub(crate) fn repack_between(
+        &self,
+        layout: &Layout,
+        rows: usize,
+        [from, to]: [usize; 2],
+    ) -> Result<Dispatch> {
+        let mut draft = Draft::new("repack", 256, rows);
+        let names = minijinja::context! {
+            source => draft.read("source", from, "u32"),
+            output => draft.write("output", to, "u32"),
+        };
+        let grid = draft.grid_for_threads(layout.bytes(rows) / 4);
+        draft.finish(self, &self.target, grid, [names, layout.describe("")])
+    }
+
+    pub(crate) fn write(&self, name: &'static str, context: Value) -> Result<Arc<Shader>> {
+        let written = || self.written.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = format!("{name} {context}");
+        if let Some(shader) = written().get(&key) {
+            return Ok(shader.clone());
+        }
+        let broken = |error: &_| Error::Unsupported(format!("kernel {name} is broken: {error:#}"));
+        let template = TEMPLATES.as_ref().map_err(broken)?.get_template(&format!("{name}.wgsl"));
+        let source = template.and_then(|template| template.render(context));
+        let shader = Shader { name, source: source.map_err(|error| broken(&error))? };
+        Ok(written().entry(key).or_insert(Arc::new(shader)).clone())
+    }
+}

@@ -1,0 +1,152 @@
+{# Matrix products for many rows on the matrix units: f16 operands, f32 sums.
+
+   A tile is TILE_ROWS inputs by two sides of SIDE weight rows. The sides are the two matrices of
+   a gated projection, or else neighbouring columns. Each step stages one group of depth in
+   workgroup memory, and the next step's loads are issued before this step's multiplies. #}
+{% include "lib/head.wgsl" %}
+{% include "lib/segments.wgsl" %}
+{% set size = matrices %}
+{% set tile_rows, side = teams_m * fragments_m * size, teams_n * fragments_n * size %}
+{% set input_turns = range((tile_rows * 4 + threads - 1) // threads) %}
+{% set weight_turns = range((2 * side + threads - 1) // threads) %}
+
+alias Inputs = coop_mat{{ size }}x{{ size }}<f16, A>;
+alias Weights = coop_mat{{ size }}x{{ size }}<f16, B>;
+alias Sums = coop_mat{{ size }}x{{ size }}<f32, C>;
+
+const SIZE = {{ size }}u;
+const GROUPS = {{ groups }}u;
+const TILE_ROWS = {{ tile_rows }}u;
+const SIDE = {{ side }}u;
+const TEAMS = {{ teams_m * teams_n }}u;
+// A staged row has 8 quads, and 2 more to spare the memory's banks.
+const PITCH = 10u;
+const STAGE = (TILE_ROWS + 2u * SIDE) * PITCH;
+
+var<workgroup> staged: array<vec4<f16>, {{ stages }}u * STAGE>;
+// Matrices have no access to their elements, so results leave through here.
+var<workgroup> results: array<f32, TEAMS * 2u * SIZE * SIZE>;
+
+fn load_inputs(tile: u32, i: u32, group: u32) -> vec4<u32> {
+    let row = min(tile * TILE_ROWS + i / 4u, {{ rows }} - 1u);
+    return {{ prepared }}[((row / 8u * GROUPS + group) * 8u + row % 8u) * 4u + i % 4u];
+}
+
+fn keep_inputs(stage: u32, i: u32, words: vec4<u32>) {
+    {% if (tile_rows * 4) % threads != 0 %}
+    if i >= TILE_ROWS * 4u { return; }
+    {% endif %}
+    let at = stage + i / 4u * PITCH + i % 4u * 2u;
+    staged[at] = vec4<f16>(vec4(unpack2x16float(words.x), unpack2x16float(words.y)));
+    staged[at + 1u] = vec4<f16>(vec4(unpack2x16float(words.z), unpack2x16float(words.w)));
+}
+
+fn keep_weights(stage: u32, i: u32, weights: Floats) {
+    {% for quad in range(8) %}
+    staged[stage + (TILE_ROWS + i) * PITCH + {{ quad }}u] = vec4<f16>(weights.quads[{{ quad }}]);
+    {% endfor %}
+}
+
+{% for segment in segments %}
+{% set s, gated, format = loop.index0, segment.weights | length == 2, segment.weights[0].format.name %}
+{% set columns = side if gated else 2 * side %}
+{% macro has_weights(turn) %}{{ "" if (2 * side) % threads == 0 else "if thread + " ~ turn * threads ~ "u < 2u * SIDE " }}{% endmacro %}
+{% macro load(group) %}
+    {% for turn in input_turns %}
+    inputs_{{ turn }} = load_inputs(tile, thread + {{ turn * threads }}u, {{ group }});
+    {% endfor %}
+    {% for turn in weight_turns %}
+    {{ has_weights(turn) }}{ packed_{{ turn }} = load_weights_{{ s }}(block, thread + {{ turn * threads }}u, {{ group }}); }
+    {% endfor %}
+{% endmacro %}
+{% macro keep(stage, group) %}
+    {% for turn in input_turns %}
+    keep_inputs({{ stage }}, thread + {{ turn * threads }}u, inputs_{{ turn }});
+    {% endfor %}
+    {% for turn in weight_turns %}
+    {{ has_weights(turn) }}{ keep_weights({{ stage }}, thread + {{ turn * threads }}u, floats_{{ format }}(packed_{{ turn }}, {{ group }})); }
+    {% endfor %}
+{% endmacro %}
+
+fn load_weights_{{ s }}(block: u32, i: u32, group: u32) -> Packed_{{ format }} {
+    let column = min(block * {{ columns }}u + i % {{ columns }}u, {{ segment.columns - 1 }}u);
+    {% if gated %}
+    if i >= SIDE { return weights_{{ s }}_1(column, group); }
+    {% endif %}
+    return weights_{{ s }}_0(column, group);
+}
+
+fn project_{{ s }}(tile: u32, block: u32, thread: u32, subgroup: u32) {
+    // Where subgroups are smaller than planned for, the extra ones repeat the work of others.
+    let team = subgroup % TEAMS;
+    let own_inputs = team / {{ teams_n }}u * {{ fragments_m * size }}u * PITCH;
+    let own_weights = (TILE_ROWS + team % {{ teams_n }}u * {{ fragments_n * size }}u) * PITCH;
+    {% for m in range(fragments_m) %}
+    {% for n in range(2 * fragments_n) %}
+    var sums_{{ m }}_{{ n }} = Sums();
+    {% endfor %}
+    {% endfor %}
+    {% for turn in input_turns %}
+    var inputs_{{ turn }}: vec4<u32>;
+    {% endfor %}
+    {% for turn in weight_turns %}
+    var packed_{{ turn }}: Packed_{{ format }};
+    {% endfor %}
+
+{{ load("0u") }}
+{{ keep("0u", "0u") }}
+    workgroupBarrier();
+    for (var group = 0u; group < GROUPS; group++) {
+        let next = min(group + 1u, GROUPS - 1u);
+{{ load("next") }}
+        let stage = group % {{ stages }}u * STAGE;
+        {% for k in range(0, 8, size // 4) %}
+        {
+            {% for m in range(fragments_m) %}
+            let x_{{ m }} = coopLoadT<Inputs>(&staged[stage + own_inputs + {{ m * size }}u * PITCH + {{ k }}u], PITCH);
+            {% endfor %}
+            {% for n in range(2 * fragments_n) %}
+            let w_{{ n }} = coopLoad<Weights>(&staged[stage + own_weights + {{ n % 2 * side + n // 2 * size }}u * PITCH + {{ k }}u], PITCH);
+            {% for m in range(fragments_m) %}
+            sums_{{ m }}_{{ n }} = coopMultiplyAdd(x_{{ m }}, w_{{ n }}, sums_{{ m }}_{{ n }});
+            {% endfor %}
+            {% endfor %}
+        }
+        {% endfor %}
+        {% if stages == 1 %}
+        workgroupBarrier();
+        {% endif %}
+{{ keep("(group + 1u) % " ~ stages ~ "u * STAGE", "next") }}
+        workgroupBarrier();
+    }
+
+    {% for m in range(fragments_m) %}
+    {% for n in range(fragments_n) %}
+    coopStoreT(sums_{{ m }}_{{ 2 * n }}, &results[2u * team * SIZE * SIZE], SIZE);
+    coopStoreT(sums_{{ m }}_{{ 2 * n + 1 }}, &results[(2u * team + 1u) * SIZE * SIZE], SIZE);
+    write_{{ s }}(tile * TILE_ROWS + {{ m * size }}u, block * {{ columns }}u + {{ n * size }}u, thread);
+    {% endfor %}
+    {% endfor %}
+}
+
+// Finishes one pair of fragments from each team.
+fn write_{{ s }}(first_row: u32, first_column: u32, thread: u32) {
+    workgroupBarrier();
+    for (var turn = 0u; turn < TEAMS * SIZE * SIZE / THREADS; turn++) {
+        let i = turn * THREADS + thread;
+        let team = i / (SIZE * SIZE);
+        let row = first_row + team / {{ teams_n }}u * {{ fragments_m * size }}u + i / SIZE % SIZE;
+        let column = first_column + team % {{ teams_n }}u * {{ fragments_n * size }}u + i % SIZE;
+        let factor = {{ factors }}[min(row, {{ rows }} - 1u)];
+        let first = factor * results[i + team * SIZE * SIZE];
+        let second = factor * results[i + (team + 1u) * SIZE * SIZE];
+        finish_{{ s }}(row, column, first, second);
+        {% if not gated %}
+        finish_{{ s }}(row, column + SIDE, second, 0.0);
+        {% endif %}
+    }
+    workgroupBarrier();
+}
+{% endfor %}
+
+{% include "lib/segments_main.wgsl" %}

@@ -1,0 +1,29 @@
+fn sigmoid(x: f32) -> f32 {
+    return 1.0 / (1.0 + exp(min(-x, 88.0)));
+}
+
+fn silu(x: f32) -> f32 {
+    return x * sigmoid(x);
+}
+
+// Some drivers compute tanh from exp, which overflows, and loses small values.
+fn steady_tanh(x: f32) -> f32 {
+    return select(tanh(clamp(x, -15.0, 15.0)), x - x * x * x / 3.0, abs(x) < 0.02);
+}
+
+fn softplus(x: f32) -> f32 {
+    let e = exp(-abs(x));
+    return max(x, 0.0) + select(log(1.0 + e), e - 0.5 * e * e, e < 0.005);
+}
+
+fn gelu_tanh(x: f32) -> f32 {
+    return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x));
+}
+
+// The error function is Abramowitz and Stegun's 7.1.26, good to 1.5e-7.
+fn gelu(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.2316419 * abs(x));
+    let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+    let tail = 0.5 * series * exp(-0.5 * x * x);
+    return x * select(1.0 - tail, tail, x < 0.0);
+}

@@ -1,0 +1,16 @@
+{# The grid is tiles of rows by blocks of columns, so that neighbours share their weights. #}
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) id: vec3<u32>,
+    @builtin(local_invocation_index) thread: u32,
+    {% if matrices is defined %}
+    @builtin(subgroup_id) subgroup: u32,
+    {% endif %}
+) {
+    let block = id.z * {{ fold }}u + id.y;
+    {% for segment in segments %}
+    {{ "else " if not loop.first }}if block < {{ segment.first_block + segment.blocks }}u {
+        project_{{ loop.index0 }}(id.x, block - {{ segment.first_block }}u, thread{{ ", subgroup" if matrices is defined }});
+    }
+    {% endfor %}
+}

@@ -1,0 +1,45 @@
+{# Converts the input of a GEMM once, a row to a workgroup. `form` is "halves" for matrix units,
+   else "bytes" or "floats". The groups of eight rows lie together, so that tiles load whole lines. #}
+{% from "lib/macros.wgsl" import team_reduce, f16_gain %}
+{% include "lib/head.wgsl" %}
+{% include "lib/inputs.wgsl" %}
+{{ team_reduce("row_sum", "sum", "f32", threads, subgroup) }}
+{{ team_reduce("row_max", "max", "f32", threads, subgroup) }}
+{{ f16_gain() }}
+
+fn halves(a: vec4<f32>, b: vec4<f32>) -> vec4<u32> {
+    return vec4(pack2x16float(a.xy), pack2x16float(a.zw), pack2x16float(b.xy), pack2x16float(b.zw));
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let row = unfold(id);
+    if row >= {{ rows }} { return; }
+    var squares = 0.0;
+    var largest = 0.0;
+    for (var i = thread; i < 2u * GROUPS; i += THREADS) {
+        let run = read_run(row, i);
+        squares += run.squares;
+        largest = max(largest, run.largest);
+    }
+    let gain = {{ "f16_gain(row_max(largest, thread))" if form == "halves" else "1.0" }};
+    let factor = norm_factor({{ "row_sum(squares, thread)" if norm else "0.0" }}) / gain;
+    if thread == 0u { {{ factors }}[row] = factor; }
+
+    for (var i = thread; i < 2u * GROUPS; i += THREADS) {
+        let run = read_run(row, i);
+        let at = ((row / 8u * GROUPS + i / 2u) * 8u + row % 8u) * {{ parts }}u;
+        {% if form == "halves" %}
+        {{ output }}[at + i % 2u * 2u] = halves(gain * run.quads[0], gain * run.quads[1]);
+        {{ output }}[at + i % 2u * 2u + 1u] = halves(gain * run.quads[2], gain * run.quads[3]);
+        {% elif form == "bytes" %}
+        let rounded = round_run(run);
+        {{ output }}[at + i % 2u] = rounded.bytes;
+        {{ output }}[at + 2u + i % 2u] = bitcast<vec4<u32>>(vec4(rounded.scale_and_sum, 0.0, 0.0));
+        {% else %}
+        {% for quad in range(4) %}
+        {{ output }}[at + i % 2u * 4u + {{ quad }}u] = bitcast<vec4<u32>>(run.quads[{{ quad }}]);
+        {% endfor %}
+        {% endif %}
+    }
+}

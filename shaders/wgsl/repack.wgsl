@@ -1,0 +1,50 @@
+{# Rows as the file has them, to the device's layout. A thread makes one word. #}
+{% include "lib/head.wgsl" %}
+
+const ROW_BYTES = {{ row_bytes }}u;
+
+var<private> row_start: u32;
+
+// Two bytes of the row at an even offset, or zeros past its end.
+fn short(at: u32) -> u32 {
+    if at >= ROW_BYTES { return 0u; }
+    let byte = row_start + at;
+    return ({{ source }}[byte / 4u] >> (8u * (byte % 4u))) & 0xffffu;
+}
+
+fn pair(first: u32, second: u32) -> u32 {
+    return short(first) | (short(second) << 16u);
+}
+
+fn word(at: u32) -> u32 {
+    return pair(at, at + 2u);
+}
+
+// The low or high nibbles of the word at `at`, beneath those of the word 16 bytes on.
+fn nibbles(at: u32, which: u32) -> u32 {
+    let both = (vec2(word(at), word(at + 16u)) >> vec2(4u * which)) & vec2(0x0f0f0f0fu);
+    return both.x | (both.y << 4u);
+}
+
+{% with part = "repack" %}{% include "formats/" ~ format.file %}{% endwith %}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let index = unfold(id) * THREADS + thread;
+    let first_row = index / {{ 4 * tile_quads }}u * 8u;
+    if first_row >= {{ rows }} { return; }
+    let within = index % {{ 4 * tile_quads }}u;
+    var plane = 0u;
+    var start = 0u;
+    var words = 4u;
+    {% for plane in planes %}
+    if within >= {{ 4 * plane.offset }}u {
+        plane = {{ loop.index0 }}u;
+        start = {{ 4 * plane.offset }}u;
+        words = {{ plane.words }}u;
+    }
+    {% endfor %}
+    let place = (within - start) / words;
+    row_start = min(first_row + place % 8u, {{ rows }} - 1u) * ROW_BYTES;
+    {{ output }}[index] = repacked(plane, place / 8u, (within - start) % words);
+}

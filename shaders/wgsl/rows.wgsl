@@ -1,0 +1,48 @@
+{# Reductions, softmax and norms: a team of threads for each run of LEN elements, STRIDE apart. #}
+{% from "lib/macros.wgsl" import team_reduce %}
+{% include "lib/head.wgsl" %}
+{{ team_reduce("team_sum", "sum", "f32", team, subgroup) }}
+{{ team_reduce("team_max", "max", "f32", team, subgroup) }}
+
+const TEAM = {{ team }}u;
+const LEN = {{ len }}u;
+const STRIDE = {{ stride }}u;
+
+{% macro each(statement) %}
+    for (var i = thread % TEAM; i < LEN; i += TEAM) {
+        let x = {{ input }}[first + i * STRIDE];
+        {{ statement }};
+    }
+{% endmacro %}
+{% macro reduce(name, join, term) %}
+    var {{ name }} = {{ "0.0" if join == "sum" else input ~ "[first]" }};
+{{ each(name ~ " += " ~ term if join == "sum" else name ~ " = max(" ~ name ~ ", " ~ term ~ ")") }}
+    {{ name }} = team_{{ join }}({{ name }}, thread);
+{% endmacro %}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let wanted = unfold(id) * (THREADS / TEAM) + thread / TEAM;
+    let run = min(wanted, {{ rows }} - 1u);
+    let first = run / STRIDE * LEN * STRIDE + run % STRIDE;
+    {% if op == "softmax" %}
+{{ reduce("highest", "max", "x") }}
+{{ reduce("total", "sum", "exp(x - highest)") }}
+    if wanted != run { return; }
+{{ each(output ~ "[first + i] = exp(x - highest) / total") }}
+    {% elif weight is defined %}
+    {% if op == "layer_norm" %}
+{{ reduce("mean", "sum", "x") }}
+    mean /= f32(LEN);
+    {% else %}
+    let mean = 0.0;
+    {% endif %}
+{{ reduce("squares", "sum", "(x - mean) * (x - mean)") }}
+    let factor = inverseSqrt(squares / f32(LEN) + {{ eps }});
+    if wanted != run { return; }
+{{ each(output ~ "[first + i] = (x - mean) * factor * " ~ weight ~ "[i]") }}
+    {% else %}
+{{ reduce("result", "max" if op == "max" else "sum", "x") }}
+    if wanted == run && thread % TEAM == 0u { {{ output }}[run] = result{{ " / f32(LEN)" if op == "mean" }}; }
+    {% endif %}
+}
