@@ -42,7 +42,8 @@ impl Flash {
         let options = [tuning.flash_block, size].map(|block| Self { size, teams, block });
         let fits = |flash: &Self| {
             let lanes = cook.target.subgroup[1] / size;
-            len.is_multiple_of(size)
+            // The queries and the sums must stay in registers.
+            (len.is_multiple_of(size) && len <= 16 * size)
                 && (1..=flash.block / 4).contains(&lanes)
                 && bytes(flash) <= cook.target.workgroup_bytes
         };

@@ -139,6 +139,10 @@ fn dispatch(cook: &mut Cook, product: &Product, segments: &[Segment], rows: usiz
     Ok(())
 }
 
+fn weight_rows(segments: &[Segment]) -> usize {
+    segments.iter().map(|segment| segment.columns.len() * segment.weights.len()).sum()
+}
+
 /// The values of `lib/inputs.wgsl`.
 fn describe_input(cook: &Cook, work: &Project, draft: &mut Draft) -> Value {
     let len = cook.task.spec(work.input).row_len();
@@ -156,13 +160,13 @@ fn matvec(cook: &Cook, work: &Project, segments: &[Segment]) -> Result<Product> 
     let rows = cook.task.spec(work.input).rows();
     let groups = segments[0].layout.groups;
     let is_integer = segments[0].form == Form::Bytes;
-    let threads = tuning.matvec_threads.min(target.max_threads);
+    // Each workgroup rounds the whole input, so a deep one is better shared among more threads.
+    let threads = (tuning.matvec_threads << usize::from(groups >= 256)).min(target.max_threads);
     let products = segments.iter().map(|segment| segment.weights.len()).max().unwrap_or(1);
-    let columns: usize = segments.iter().map(|segment| segment.columns.len()).sum();
 
     // These two fix the order of the sums, so they must not depend on the rows.
     let unroll = if is_integer { tuning.matvec_unroll } else { 1 };
-    let wanted = (tuning.busy_threads / columns).next_power_of_two();
+    let wanted: usize = 1 << (tuning.busy_threads / weight_rows(segments)).max(1).ilog2();
     let slices = wanted.min(groups.div_ceil(unroll).next_power_of_two()).min(threads / 8);
     let slices = slices.max(8_usize.div_ceil(unroll));
 
@@ -199,13 +203,12 @@ impl Tile {
         let tuning = &target.tuning;
         let stages = 1 + usize::from(tuning.gemm_double_buffer);
         let mut tile = Self { teams: tuning.gemm_teams, fragments: tuning.gemm_fragments, stages };
-        for axis in [0, 1, 0] {
+        for axis in [0, 0, 1] {
             let [m, n] = tile.extent(size);
-            let threads = rows.div_ceil(m) * weight_rows.div_ceil(n) * tile.threads(target);
-            if (4 * threads < tuning.busy_threads || axis == 0 && 2 * rows <= m)
-                && tile.fragments[axis] > 2
-            {
-                tile.fragments[axis] /= 2;
+            let tiles = rows.div_ceil(m) * weight_rows.div_ceil(n);
+            let is_half_empty = axis == 0 && 2 * rows <= m;
+            if is_half_empty || tiles < tuning.gemm_tiles {
+                tile.halve(axis);
             }
         }
         if tile.bytes(size) > target.workgroup_bytes {
@@ -215,6 +218,14 @@ impl Tile {
             tile = Self { teams: [2, 2], fragments: [2, 2], stages: 1 };
         }
         tile
+    }
+
+    fn halve(&mut self, axis: usize) {
+        if self.teams[axis] > 2 {
+            self.teams[axis] /= 2;
+        } else if self.fragments[axis] > 2 {
+            self.fragments[axis] /= 2;
+        }
     }
 
     fn extent(&self, size: usize) -> [usize; 2] {
@@ -233,8 +244,7 @@ impl Tile {
 
 fn gemm(cook: &mut Cook, work: &Project, segments: &[Segment], size: usize) -> Result<Product> {
     let rows = cook.task.spec(work.input).rows();
-    let weight_rows = segments.iter().map(|x| x.columns.len() * x.weights.len()).sum();
-    let tile = Tile::choose(cook.target, size, rows, weight_rows);
+    let tile = Tile::choose(cook.target, size, rows, weight_rows(segments));
     let [tile_rows, columns] = tile.extent(size);
     let mut draft = Draft::new("gemm", tile.threads(cook.target), rows);
     let values = context! {

@@ -40,7 +40,7 @@ impl Target {
     }
 }
 
-/// Choices that change speed and nothing else, beyond rounding. All are powers of two.
+/// Choices that change speed and nothing else, beyond rounding. Sizes are powers of two.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tuning {
     /// How many threads keep the device's memory busy.
@@ -54,6 +54,8 @@ pub struct Tuning {
     pub gemm_teams: [usize; 2],
     /// Matrices for each subgroup, along the rows and along the columns.
     pub gemm_fragments: [usize; 2],
+    /// Tiles shrink while there are fewer than this many.
+    pub gemm_tiles: usize,
     /// Whether GEMM stages the next step while it multiplies this one.
     pub gemm_double_buffer: bool,
     /// Subgroups in a tile of flash attention.
@@ -70,18 +72,19 @@ pub struct Tuning {
 impl Default for Tuning {
     fn default() -> Self {
         Self {
-            busy_threads: 1 << 16,
-            matvec_threads: 256,
+            busy_threads: 1 << 17,
+            matvec_threads: 512,
             matvec_unroll: 2,
             matvec_rows: 32,
-            gemm_teams: [2, 2],
+            gemm_teams: [4, 2],
             gemm_fragments: [4, 4],
+            gemm_tiles: 96,
             gemm_double_buffer: true,
             flash_teams: 4,
             flash_block: 32,
             attention_splits: 32,
-            attention_threads: 128,
-            attention_heads: 4,
+            attention_threads: 256,
+            attention_heads: 2,
         }
     }
 }
@@ -94,11 +97,11 @@ impl Tuning {
             matvec_threads: 128,
             matvec_unroll: 1,
             matvec_rows: 8,
+            gemm_teams: [2, 2],
             gemm_fragments: [2, 2],
             flash_block: 16,
             attention_splits: 2,
             attention_threads: 32,
-            attention_heads: 2,
             ..Self::default()
         }
     }

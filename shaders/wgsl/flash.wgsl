@@ -35,8 +35,9 @@ var<workgroup> scores: array<vec4<f32>, TILE_ROWS * SCORE_PITCH>;
 var<workgroup> weights: array<vec4<f16>, TILE_ROWS * WEIGHT_PITCH>;
 // Each row's sequence and end.
 var<workgroup> places: array<vec2<u32>, TILE_ROWS>;
-// The last step at which some row asked for a rescale.
-var<workgroup> rescale_at: atomic<u32>;
+// The last step at which some row asked for a rescale. It fills 16 bytes because matrix loads need
+// that alignment, and NVIDIA's driver packs workgroup variables without regard to it.
+var<workgroup> rescale_at: array<atomic<u32>, 4>;
 
 // Slots outside the range may hold NaN, and 0 * NaN is NaN: read a visible key instead.
 fn cache_index(sequence: u32, range: vec2<u32>, block: u32, kv_head: u32, i: u32) -> u32 {
@@ -112,7 +113,7 @@ fn main(
     let team_row = subgroup % {{ teams }}u * SIZE;
     let end = select(0u, end_of(real_row), row == real_row);
     if thread % LANES == 0u { places[own] = vec2(sequence_of(real_row), end); }
-    if thread == 0u { atomicStore(&rescale_at, 0u); }
+    if thread == 0u { atomicStore(&rescale_at[0], 0u); }
     let factor = stage_query(real_row * HEADS + head, thread);
     workgroupBarrier();
     {% for d in depths %}
@@ -171,7 +172,7 @@ fn main(
             let highest = row_max(max(max(top.x, top.y), max(top.z, top.w)), thread);
             var decay = 1.0;
             if highest > reference + 8.0 {
-                if reference > LOWEST { atomicStore(&rescale_at, step); }
+                if reference > LOWEST { atomicStore(&rescale_at[0], step); }
                 decay = exp2(reference - highest);
                 reference = highest;
             }
@@ -186,7 +187,7 @@ fn main(
             total = fma(total, decay, (added.x + added.y) + (added.z + added.w));
             workgroupBarrier();
 
-            if atomicLoad(&rescale_at) == step {
+            if atomicLoad(&rescale_at[0]) == step {
                 {% call(first_quad) for_each_sum(true) %}scores[own * SCORE_PITCH + quad] *= decay;{% endcall %}
             }
             {% for j in key_fragments %}

@@ -47,6 +47,18 @@ fn keep_weights(stage: u32, i: u32, weights: Floats) {
     {% endfor %}
 }
 
+// The row and column, from the first team's fragment, of element `i` of all teams' fragments.
+fn place(i: u32) -> vec2<u32> {
+    let team = i / (SIZE * SIZE);
+    let corner = vec2(team / {{ teams_n }}u * {{ fragments_m }}u, team % {{ teams_n }}u * {{ fragments_n }}u);
+    return SIZE * corner + vec2(i / SIZE, i) % SIZE;
+}
+
+fn result_pair(i: u32) -> vec2<f32> {
+    let at = i + i / (SIZE * SIZE) * SIZE * SIZE;
+    return vec2(results[at], results[at + SIZE * SIZE]);
+}
+
 {% for segment in segments %}
 {% set s, gated, format = loop.index0, segment.weights | length == 2, segment.weights[0].format.name %}
 {% set columns = side if gated else 2 * side %}
@@ -132,19 +144,21 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32, subgroup: u32) {
 // Finishes one pair of fragments from each team.
 fn write_{{ s }}(first_row: u32, first_column: u32, thread: u32) {
     workgroupBarrier();
-    for (var turn = 0u; turn < TEAMS * SIZE * SIZE / THREADS; turn++) {
-        let i = turn * THREADS + thread;
-        let team = i / (SIZE * SIZE);
-        let row = first_row + team / {{ teams_n }}u * {{ fragments_m * size }}u + i / SIZE % SIZE;
-        let column = first_column + team % {{ teams_n }}u * {{ fragments_n * size }}u + i % SIZE;
-        let factor = {{ factors }}[min(row, {{ rows }} - 1u)];
-        let first = factor * results[i + team * SIZE * SIZE];
-        let second = factor * results[i + (team + 1u) * SIZE * SIZE];
-        finish_{{ s }}(row, column, first, second);
-        {% if not gated %}
-        finish_{{ s }}(row, column + SIDE, second, 0.0);
-        {% endif %}
-    }
+    {% set turns = range(teams_m * teams_n * size * size // threads) %}
+    {% for turn in turns %}
+    let at_{{ turn }} = vec2(first_row, first_column) + place({{ turn }}u * THREADS + thread);
+    let products_{{ turn }} = {{ factors }}[min(at_{{ turn }}.x, {{ rows }} - 1u)] * result_pair({{ turn }}u * THREADS + thread);
+    let first_{{ turn }} = value_{{ s }}(at_{{ turn }}.x, at_{{ turn }}.y, products_{{ turn }}.x, products_{{ turn }}.y);
+    {% if not gated %}
+    let second_{{ turn }} = value_{{ s }}(at_{{ turn }}.x, at_{{ turn }}.y + SIDE, products_{{ turn }}.y, 0.0);
+    {% endif %}
+    {% endfor %}
+    {% for turn in turns %}
+    store_{{ s }}(at_{{ turn }}.x, at_{{ turn }}.y, first_{{ turn }});
+    {% if not gated %}
+    store_{{ s }}(at_{{ turn }}.x, at_{{ turn }}.y + SIDE, second_{{ turn }});
+    {% endif %}
+    {% endfor %}
     workgroupBarrier();
 }
 {% endfor %}
