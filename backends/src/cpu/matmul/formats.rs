@@ -3,7 +3,7 @@
 use bytemuck::pod_read_unaligned;
 use strata_core::DType;
 
-use super::rounded::GROUP;
+use super::rounded::{GROUP, SPAN};
 use crate::cpu::simd::Narrow;
 
 /// A block is one group of 32 weights or eight, and a weight is `scale * quant + offset`.
@@ -17,6 +17,7 @@ pub(super) trait Format: 'static {
 
     const BYTES: usize = Self::DTYPE.block_bytes();
     const GROUPS: usize = Self::DTYPE.block_len() / GROUP;
+    const SPAN_BYTES: usize = Self::DTYPE.bytes(SPAN);
 
     fn scales<N: Narrow>(block: &[u8]) -> Scales<N>;
     fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints;

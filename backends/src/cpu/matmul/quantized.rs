@@ -92,8 +92,8 @@ fn dot_rows<N: Narrow, F: Format, const R: usize>(
     vectorized!(N, {
         for (column, stored) in weights.bytes.chunks_exact(weights.row_bytes).enumerate() {
             let mut sums = Sums { products: [[N::zero(); 2]; R], offsets: [N::zero(); R] };
-            for (index, bytes) in stored.chunks(F::DTYPE.bytes(SPAN)).enumerate() {
-                for line in 0..F::DTYPE.bytes(SPAN).div_ceil(CACHE_LINE) {
+            for (index, bytes) in stored.chunks(F::SPAN_BYTES).enumerate() {
+                for line in 0..F::SPAN_BYTES.div_ceil(CACHE_LINE) {
                     N::prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * CACHE_LINE));
                 }
                 let mut spans = [&rows[0][index]; R];
@@ -183,7 +183,7 @@ fn pack<N: Narrow, F: Format>(
     width: usize,
     signed: bool,
 ) {
-    let blocks = depth.start / F::DTYPE.block_len()..depth.end / F::DTYPE.block_len();
+    let blocks = depth.start / (F::GROUPS * GROUP)..depth.end / (F::GROUPS * GROUP);
     // Where the instruction wants unsigned weights, they gain 128 and the offsets take it back.
     let bias: u8 = if F::BITS == 8 && !signed { 128 } else { 0 };
     vectorized!(N, {
@@ -280,13 +280,15 @@ fn tile<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
     let mut sums = [[S::splat_ints(0); 2]; TILE_ROWS];
     for step in 0..4 / PARTS {
         let line = 2 * (step + part * 4 / PARTS);
-        for vector in 0..2 {
-            let weights =
-                [S::load(at(line, vector)).to_bits(), S::load(at(line + 1, vector)).to_bits()];
-            for row in 0..TILE_ROWS {
-                let quants = &x[row].quants[group];
-                let quants = [S::splat_ints(quants[line]), S::splat_ints(quants[line + 1])];
-                sums[row][vector] = S::dot(BITS, sums[row][vector], weights, quants);
+        let mut weights = [[S::splat_ints(0); 2]; 2];
+        for i in 0..4 {
+            weights[i % 2][i / 2] = S::load(at(line + i / 2, i % 2)).to_bits();
+        }
+        for row in 0..TILE_ROWS {
+            let quants = &x[row].quants[group];
+            let quants = [S::splat_ints(quants[line]), S::splat_ints(quants[line + 1])];
+            for vector in 0..2 {
+                sums[row][vector] = S::dot(BITS, sums[row][vector], weights[vector], quants);
             }
         }
     }

@@ -1,6 +1,7 @@
 //! SAFETY, for every block here: the instruction set was detected (see the parent module), and
 //! each access to memory is within a slice or is vouched for by the caller.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Narrow, Simd};
@@ -110,11 +111,11 @@ impl Simd for Avx2 {
         fn dot(bits: u32, sums: __m256i, weights: [__m256i; 2], x: [__m256i; 2]) -> __m256i {
             let [first, second] = [pairs(bits, weights[0], x[0]), pairs(bits, weights[1], x[1])];
             unsafe {
-                match bits {
-                    ..=4 => _mm256_add_epi16(_mm256_add_epi16(sums, first), second),
+                pinned(match bits {
+                    ..=4 => _mm256_add_epi16(sums, _mm256_add_epi16(first, second)),
                     5..=6 => _mm256_add_epi32(sums, widen(_mm256_add_epi16(first, second))),
-                    _ => _mm256_add_epi32(_mm256_add_epi32(sums, widen(first)), widen(second)),
-                }
+                    _ => _mm256_add_epi32(sums, _mm256_add_epi32(widen(first), widen(second))),
+                })
             }
         }
 
@@ -196,7 +197,7 @@ impl Narrow for Avx2 {
                 ..4 => whole!(_mm256_permute2f128_ps::<0x20>, first, second),
                 _ => whole!(_mm256_permute2f128_ps::<0x31>, first, second),
             };
-            Self(unsafe { _mm256_permutevar_ps(both.0, Self::splat_ints(lane as u32 % 4)) })
+            Self(unsafe { _mm256_permutevar_ps(opaque(both.0), Self::splat_ints(lane as u32 % 4)) })
         }
 
         fn transpose(rows: [Self; 8]) -> [Self; 8] {
@@ -235,4 +236,21 @@ fn pairs(bits: u32, weights: __m256i, x: __m256i) -> __m256i {
 #[inline(always)]
 fn widen(pairs: __m256i) -> __m256i {
     unsafe { _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)) }
+}
+
+/// Has a sum ready in a register at this point. Left alone, the compiler reorders the additions
+/// of a tile until its operands no longer fit in the registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pinned(mut sums: __m256i) -> __m256i {
+    unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nostack, preserves_flags)) };
+    sums
+}
+
+/// Keeps the compiler from merging a shuffle that groups share into slower ones for each group.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut x: __m256) -> __m256 {
+    unsafe { asm!("/* {} */", inout(ymm_reg) x, options(pure, nomem, nostack, preserves_flags)) };
+    x
 }
