@@ -3,19 +3,21 @@
 //! Consecutive rows of a sequence go through [`tiled`]. A row by itself goes through [`single`],
 //! in pieces that end at fixed positions, which threads share out when there are few rows.
 
+mod entries;
 mod single;
 mod tiled;
 
 use std::ops::Range;
 
 use strata_core::task::{Attend, Task};
-use strata_core::{Error, Keys, PADDING, Result};
+use strata_core::{DType, Error, Keys, PADDING, Result};
 
-use super::memory::{CACHE_LINE, Operands, Shared};
+use super::FEW_ROWS;
+use super::matmul::float::{self, Element};
+use super::memory::{Operands, Shared};
 use super::pool::Pool;
 use super::simd::Simd;
-use super::{FEW_ROWS, matmul};
-use single::{PIECE, Partial};
+use single::{PIECE, partial_len};
 
 /// Room for a partial result of every piece that a row can have.
 pub(super) fn scratch(task: &Task, attend: &Attend) -> Vec<usize> {
@@ -25,7 +27,7 @@ pub(super) fn scratch(task: &Task, attend: &Attend) -> Vec<usize> {
         _ => rows,
     };
     let pieces = keys.min(attend.settings.window.unwrap_or(keys)).div_ceil(PIECE) + 1;
-    let bytes = rows * pieces * Partial::floats(heads, len) * size_of::<f32>();
+    let bytes = rows * pieces * partial_len(heads, len) * size_of::<f32>();
     Vec::from_iter((rows <= FEW_ROWS).then_some(bytes))
 }
 
@@ -78,16 +80,25 @@ struct Cache<'a> {
     bytes: &'a [u8],
     head_bytes: usize,
     decode: fn(&[u8], &mut [f32]),
+    score: entries::Product,
+    mix: entries::Product,
+}
+
+impl<'a> Cache<'a> {
+    fn new<S: Simd, E: Element>(bytes: &'a [u8], len: usize) -> Self {
+        let (score, mix) = (entries::score::<S, E>, entries::mix::<S, E>);
+        Self { bytes, head_bytes: len * E::BYTES, decode: float::decode::<S, E>, score, mix }
+    }
 }
 
 impl<'a> Problem<'a> {
     fn new<S: Simd>(x: &Operands<'a>, attend: &Attend) -> Result<Self> {
         let ([_, heads, len], [slots, kv_heads, _]) =
             (x.spec(attend.q).around(1), x.spec(attend.k).around(1));
-        let cache = |operand| {
-            let dtype = x.spec(operand).dtype;
-            let decode = matmul::routines::<S>(dtype)?.decode;
-            Ok::<_, Error>(Cache { bytes: x.bytes(operand), head_bytes: dtype.bytes(len), decode })
+        let cache = |operand| match x.spec(operand).dtype {
+            DType::F16 => Ok(Cache::new::<S, float::F16>(x.bytes(operand), len)),
+            DType::F32 => Ok(Cache::new::<S, float::F32>(x.bytes(operand), len)),
+            dtype => Err(Error::Unsupported(format!("the CPU has no kernel for a {dtype} cache"))),
         };
         let page_size = if let Keys::Paged { page_size } = attend.keys { page_size } else { slots };
         let outside = || Error::Input("attention reaches outside its page table or cache".into());
@@ -128,20 +139,13 @@ impl<'a> Problem<'a> {
         self.sinks.map_or((f32::MIN, 0.0), |sinks| (sinks[kv_head * self.group + head], 1.0))
     }
 
-    /// Decodes one head of some of a row's keys or values, `stride` floats apart.
-    fn fetch(&self, cache: Cache, at: &Entries, out: &mut [f32], stride: usize) {
-        for (entry, out) in self.entries(cache, at).zip(out.chunks_mut(stride)) {
-            (cache.decode)(entry, &mut out[..self.len]);
+    fn decode(&self, cache: Cache, at: &Positions, out: &mut [f32]) {
+        for (entry, out) in self.entries(cache, at).zip(out.chunks_mut(self.len)) {
+            (cache.decode)(entry, out);
         }
     }
 
-    /// Heads lie too far apart for the hardware to see the pattern.
-    fn prefetch<S: Simd>(&self, cache: Cache, at: &Entries) {
-        let lines = self.entries(cache, at).flat_map(|entry| entry.chunks(CACHE_LINE));
-        lines.for_each(|line| S::prefetch(line.as_ptr()));
-    }
-
-    fn entries(&self, cache: Cache<'a>, at: &Entries) -> impl Iterator<Item = &'a [u8]> {
+    fn entries(&self, cache: Cache<'a>, at: &Positions) -> impl Iterator<Item = &'a [u8]> {
         let (mut page, mut within) =
             (at.keys.start / self.page_size, at.keys.start % self.page_size);
         at.keys.clone().map(move |_| {
@@ -156,13 +160,13 @@ impl<'a> Problem<'a> {
 
 /// Some positions of one KV head, in the sequence of a row.
 #[derive(Clone)]
-struct Entries {
+struct Positions {
     row: usize,
     kv_head: usize,
     keys: Range<usize>,
 }
 
-impl Entries {
+impl Positions {
     /// The `index`th block of `size` keys, which is empty past the end.
     fn block(&self, index: usize, size: usize) -> Self {
         let start = self.keys.start + index * size;

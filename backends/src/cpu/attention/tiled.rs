@@ -5,9 +5,10 @@
 
 use std::ops::Range;
 
-use super::{Entries, Problem};
+use super::{Positions, Problem};
 use crate::cpu::math::exp;
-use crate::cpu::matmul::{Strided, multiply_add, panel_width};
+use crate::cpu::matmul::float::{Strided, multiply_add};
+use crate::cpu::matmul::panel_width;
 use crate::cpu::memory::Workspace;
 use crate::cpu::simd::{Simd, vectorized};
 
@@ -65,12 +66,15 @@ pub(super) fn attend<S: Simd>(
     }
 
     let seen = |row: usize| &problem.rows[row].keys;
-    let all =
-        Entries { row: rows.start, kv_head, keys: seen(rows.start).start..seen(rows.end - 1).end };
+    let all = Positions {
+        row: rows.start,
+        kv_head,
+        keys: seen(rows.start).start..seen(rows.end - 1).end,
+    };
     for index in 0..all.keys.len().div_ceil(BLOCK) {
         let block = all.block(index, BLOCK);
-        problem.fetch(problem.keys, &block, keys, len);
-        problem.fetch(problem.values, &block, values, len);
+        problem.decode(problem.keys, &block, keys);
+        problem.decode(problem.values, &block, values);
         for (index, memory) in panels.chunks_mut(size).enumerate() {
             let row_of = |query: usize| rows.start + query.min(count - 1) / problem.group;
             let (first, last) =

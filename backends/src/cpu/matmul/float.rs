@@ -9,10 +9,10 @@ use super::quantized::TILE_ROWS;
 use super::{Activations, PREFETCH_BYTES, Routines, Weights, panel_width};
 use crate::cpu::expression::RUN;
 use crate::cpu::memory::CACHE_LINE;
-use crate::cpu::simd::{MAX_LANES, Narrow, Simd, vectorized};
+use crate::cpu::simd::{MAX_LANES, Narrow, Simd, prefetch, vectorized};
 
 /// A way to store floats.
-pub(super) trait Element: 'static {
+pub trait Element: 'static {
     const BYTES: usize;
 
     /// # Safety
@@ -40,7 +40,7 @@ fn padded(bytes: &[u8]) -> [u8; 4 * MAX_LANES] {
 
 macro_rules! element {
     ($name:ident, $bytes:literal, $read:ident) => {
-        pub(super) struct $name;
+        pub struct $name;
 
         impl Element for $name {
             const BYTES: usize = $bytes;
@@ -74,7 +74,7 @@ pub(super) fn routines<S: Simd, E: Element>() -> Routines {
     }
 }
 
-fn decode<S: Simd, E: Element>(bytes: &[u8], out: &mut [f32]) {
+pub fn decode<S: Simd, E: Element>(bytes: &[u8], out: &mut [f32]) {
     vectorized!(S, {
         let (whole, rest) = out.split_at_mut(out.len() / S::LANES * S::LANES);
         let chunks = bytes.chunks_exact(S::LANES * E::BYTES);
@@ -115,7 +115,7 @@ fn dot_rows<S: Simd, E: Element, const R: usize>(
             for start in (0..whole).step_by(STEP) {
                 for line in 0..STEP * E::BYTES / CACHE_LINE {
                     let ahead = start * E::BYTES + PREFETCH_BYTES + line * CACHE_LINE;
-                    S::prefetch(stored.as_ptr().wrapping_add(ahead));
+                    prefetch(stored.as_ptr().wrapping_add(ahead));
                 }
                 for vector in 0..STEP / S::LANES {
                     let at = start + vector * S::LANES;

@@ -89,7 +89,7 @@ impl Format for Q4K {
         };
         Scales::whole(
             N::splat_f16(block) * N::from_bytes(join(scales, rest)),
-            N::splat_f16(&[block[2], block[3] ^ 0x80]) * N::from_bytes(join(minimums, rest >> 4)),
+            (N::zero() - N::splat_f16(&block[2..])) * N::from_bytes(join(minimums, rest >> 4)),
         )
     }
 

@@ -1,7 +1,7 @@
 //! Matrix products. A few rows take dot products straight from the stored weights. More rows
 //! share a panel: some rows of the weights, unpacked once so that each has a lane to itself.
 
-mod float;
+pub(super) mod float;
 mod formats;
 mod quantized;
 mod rounded;
@@ -12,19 +12,21 @@ use strata_core::task::{Project, Projection, Task};
 use strata_core::{DType, Error, Result};
 
 use super::expression::{ApplyUnary, RUN, Run};
-use super::memory::{Operands, Workspace};
+use super::memory::{CACHE_LINE, Operands, Workspace};
 use super::pool::Pool;
-use super::simd::Simd;
+use super::simd::{Simd, prefetch};
 use super::{FEW_ROWS, math};
-pub(super) use float::{Strided, multiply_add};
+
 use rounded::{SPAN, Span};
 
 /// The most rows that share a panel. Their activations should stay in the second-level cache.
 const BLOCK_ROWS: usize = 256;
+/// Whole tiles of either kind. Part of the next panel is fetched before each such strip of rows.
+const STRIP_ROWS: usize = 24;
 /// The floats in a panel, which should stay in the first-level cache.
 const PANEL_FLOATS: usize = 6144;
 /// How far ahead of a dot product its weights are fetched. Hardware stops at each page's end.
-const PREFETCH_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 3072;
 
 /// How many weight rows a panel holds.
 pub(super) const fn panel_width<S: Simd>() -> usize {
@@ -203,8 +205,9 @@ impl Job<'_> {
 
     /// The columns in an item: as many as leave each thread enough items to even out the end.
     fn width(&self, columns: usize, pool: &Pool) -> usize {
-        let step = if self.input.rows <= FEW_ROWS { 16 } else { self.panel_width };
-        (columns / (8 * pool.threads()) / step * step).clamp(step, RUN)
+        let (step, items) =
+            if self.input.rows <= FEW_ROWS { (16, 8) } else { (self.panel_width, 4) };
+        (columns / (items * pool.threads()) / step * step).clamp(step, RUN)
     }
 
     fn block(
@@ -248,13 +251,35 @@ impl Job<'_> {
         results: &mut [f32],
     ) {
         let columns = weights.bytes.len() / weights.row_bytes;
+        let across = columns.div_ceil(self.panel_width);
+        let count = across * input.depth.div_ceil(routines.panel_depth);
+        let part = |index: usize| {
+            let (column, start) =
+                (index % across * self.panel_width, index / across * routines.panel_depth);
+            let rows = weights.narrow(column..columns.min(column + self.panel_width));
+            (column, rows, start..input.depth.min(start + routines.panel_depth))
+        };
         results.fill(0.0);
-        for start in (0..input.depth).step_by(routines.panel_depth) {
-            let depth = start..input.depth.min(start + routines.panel_depth);
-            for column in (0..columns).step_by(self.panel_width) {
-                let rows = weights.narrow(column..columns.min(column + self.panel_width));
-                (routines.pack)(rows, depth.clone(), panel);
-                (routines.multiply)(panel, input, depth.clone(), &mut results[column..]);
+        for index in 0..count {
+            let ((column, rows, depth), (_, next, next_depth)) =
+                (part(index), part((index + 1) % count));
+            (routines.pack)(rows, depth.clone(), panel);
+            let [from, to] =
+                [next_depth.start, next_depth.end].map(|k| k * next.row_bytes / input.depth);
+            let mut upcoming = next.bytes.chunks(next.row_bytes).map(|row| &row[from..to]);
+            let share = self.panel_width.div_ceil(input.rows.div_ceil(STRIP_ROWS));
+            for row in (0..input.rows).step_by(STRIP_ROWS) {
+                let lines =
+                    upcoming.by_ref().take(share).flat_map(|bytes| bytes.chunks(CACHE_LINE));
+                lines.for_each(|line| prefetch(line.as_ptr()));
+                let rows = STRIP_ROWS.min(input.rows - row);
+                let strip = Activations { first: input.first + row, rows, ..input };
+                (routines.multiply)(
+                    panel,
+                    strip,
+                    depth.clone(),
+                    &mut results[row * RUN + column..],
+                );
             }
         }
     }

@@ -10,7 +10,7 @@ use super::rounded::{GROUP, SPAN, Span};
 use super::{Activations, PANEL_FLOATS, PREFETCH_BYTES, Routines, Weights, panel_width};
 use crate::cpu::expression::RUN;
 use crate::cpu::memory::CACHE_LINE;
-use crate::cpu::simd::{Narrow, Simd, vectorized};
+use crate::cpu::simd::{Narrow, Simd, prefetch, vectorized};
 
 pub(super) const TILE_ROWS: usize = 4;
 
@@ -92,24 +92,15 @@ fn dot_rows<N: Narrow, F: Format, const R: usize>(
     vectorized!(N, {
         for (column, stored) in weights.bytes.chunks_exact(weights.row_bytes).enumerate() {
             let mut sums = Sums { products: [[N::zero(); 2]; R], offsets: [N::zero(); R] };
-            for (index, bytes) in stored.chunks(F::SPAN_BYTES).enumerate() {
-                for line in 0..F::SPAN_BYTES.div_ceil(CACHE_LINE) {
-                    N::prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * CACHE_LINE));
-                }
-                let mut spans = [&rows[0][index]; R];
-                for row in 1..R {
-                    spans[row] = &rows[row][index];
-                }
-                match F::GROUPS {
-                    1 => sums.add_small_blocks::<F>(bytes, spans),
-                    _ => sums.add_block::<F>(&bytes[..F::BYTES], spans),
-                }
+            match F::GROUPS {
+                1 => sums.add_small_blocks::<F>(stored, rows),
+                _ => sums.add_large_blocks::<F>(stored, rows),
             }
             for row in 0..R {
                 // Small blocks put their one offset in all eight lanes.
                 let share = N::splat(F::GROUPS as f32 / 8.0);
-                let [even, odd] = sums.products[row];
-                out[row * RUN + column] = sums.offsets[row].mul_add(share, even + odd).sum();
+                let [older, newer] = sums.products[row];
+                out[row * RUN + column] = sums.offsets[row].mul_add(share, older + newer).sum();
             }
         }
     });
@@ -117,62 +108,91 @@ fn dot_rows<N: Narrow, F: Format, const R: usize>(
 }
 
 struct Sums<N, const R: usize> {
-    /// Two for each row, so that one addition need not wait for the last.
+    /// Two for each row, which take turns so that one addition need not wait for the last.
     products: [[N; 2]; R],
     offsets: [N; R],
 }
 
 impl<N: Narrow, const R: usize> Sums<N, R> {
     #[inline(always)]
-    fn add_block<F: Format>(&mut self, block: &[u8], x: [&Span; R]) {
-        let Scales { scales, offsets } = F::scales::<N>(block);
-        let mut factors = [scales; R];
-        for row in 0..R {
-            let (span, sum) = (x[row], &mut self.offsets[row]);
-            factors[row] = [scales[0] * N::load(&span.scales), scales[1] * N::load(&span.scales)];
-            if F::HAS_OFFSETS && F::HALVES {
-                let first = offsets[0] * N::load(&span.half_sums[0]);
-                *sum = *sum + offsets[1].mul_add(N::load(&span.half_sums[1]), first);
-            } else if F::HAS_OFFSETS {
-                *sum = offsets[0].mul_add(N::load(&span.sums), *sum);
-            }
-        }
-        for_each_group!(group, {
-            let quants = F::quants::<N>(block, group);
+    fn add_large_blocks<F: Format>(&mut self, stored: &[u8], rows: [&[Span]; R]) {
+        for (index, block) in stored.chunks_exact(F::BYTES).enumerate() {
+            prefetch_span::<F>(block);
+            let (Scales { scales, offsets }, x) = (F::scales::<N>(block), spans_at(rows, index));
+            let mut factors = [scales; R];
             for row in 0..R {
-                self.add::<F>(row, group, quants, x[row], N::spread(factors[row], group));
+                let own = N::load(&x[row].scales);
+                factors[row] = [scales[0] * own, scales[1] * own];
+                let (sum, halves) = (&mut self.offsets[row], &x[row].half_sums);
+                if F::HAS_OFFSETS && F::HALVES {
+                    *sum = offsets[0].mul_add(N::load(&halves[0]), *sum);
+                    *sum = offsets[1].mul_add(N::load(&halves[1]), *sum);
+                } else if F::HAS_OFFSETS {
+                    *sum = offsets[0].mul_add(N::load(&x[row].sums), *sum);
+                }
             }
-        });
+            for_each_group!(group, {
+                let quants = F::quants::<N>(block, group);
+                for row in 0..R {
+                    self.add::<F>(row, group, quants, x[row], N::spread(factors[row], group));
+                }
+            });
+        }
     }
 
     #[inline(always)]
-    fn add_small_blocks<F: Format>(&mut self, blocks: &[u8], x: [&Span; R]) {
+    fn add_small_blocks<F: Format>(&mut self, stored: &[u8], rows: [&[Span]; R]) {
         const { assert!(F::GROUPS == 8 || !F::HALVES) };
-        for_each_group!(group, {
-            let Some(block) = blocks.get(group * F::BYTES..(group + 1) * F::BYTES) else { return };
-            let (Scales { scales, offsets }, quants) =
-                (F::scales::<N>(block), F::quants::<N>(block, 0));
-            for row in 0..R {
-                self.add::<F>(
-                    row,
-                    group,
-                    quants,
-                    x[row],
-                    scales[0] * N::splat(x[row].scales[group]),
-                );
-                if F::HAS_OFFSETS {
-                    let sum = N::splat(x[row].sums[group]);
-                    self.offsets[row] = offsets[0].mul_add(sum, self.offsets[row]);
-                }
+        let spans = stored.chunks_exact(F::SPAN_BYTES);
+        let (last, rest) = (spans.len(), spans.remainder());
+        for (index, blocks) in spans.enumerate() {
+            prefetch_span::<F>(blocks);
+            let x = spans_at(rows, index);
+            for_each_group!(group, {
+                self.add_small_block::<F>(&blocks[group * F::BYTES..], x, group);
+            });
+        }
+        prefetch_span::<F>(rest);
+        for (group, block) in (0..8).zip(rest.chunks_exact(F::BYTES)) {
+            self.add_small_block::<F>(block, spans_at(rows, last), group);
+        }
+    }
+
+    #[inline(always)]
+    fn add_small_block<F: Format>(&mut self, block: &[u8], x: [&Span; R], group: usize) {
+        let (Scales { scales, offsets }, quants) =
+            (F::scales::<N>(block), F::quants::<N>(block, 0));
+        for row in 0..R {
+            self.add::<F>(row, group, quants, x[row], scales[0] * N::splat(x[row].scales[group]));
+            if F::HAS_OFFSETS {
+                let sum = N::splat(x[row].sums[group]);
+                self.offsets[row] = offsets[0].mul_add(sum, self.offsets[row]);
             }
-        });
+        }
     }
 
     #[inline(always)]
     fn add<F: Format>(&mut self, row: usize, group: usize, quants: N::Ints, x: &Span, factor: N) {
         let x = N::bytes(bytemuck::cast_slice(&x.quants[group]));
-        let sum = &mut self.products[row][group % 2];
-        *sum = N::products(F::BITS, quants, x).mul_add(factor, *sum);
+        let [older, newer] = self.products[row];
+        self.products[row] = [newer, N::products(F::BITS, quants, x).mul_add(factor, older)];
+    }
+}
+
+#[inline(always)]
+fn spans_at<const R: usize>(rows: [&[Span]; R], index: usize) -> [&Span; R] {
+    let mut spans = [&rows[0][index]; R];
+    for row in 1..R {
+        spans[row] = &rows[row][index];
+    }
+    spans
+}
+
+/// Asks for a span's worth of the weights that come later.
+#[inline(always)]
+fn prefetch_span<F: Format>(now: &[u8]) {
+    for line in 0..F::SPAN_BYTES.div_ceil(CACHE_LINE) {
+        prefetch(now.as_ptr().wrapping_add(PREFETCH_BYTES + line * CACHE_LINE));
     }
 }
 
@@ -249,15 +269,18 @@ fn multiply<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
         let panel = &panel[..depth.len() / GROUP * GROUP_LINES * panel_width::<S>()];
         for first in (0..x.rows).step_by(TILE_ROWS) {
             let out = &mut out[first * RUN..][..(TILE_ROWS - 1) * RUN + panel_width::<S>()];
+            let rows = [x.spans(first), x.spans(first + 1), x.spans(first + 2), x.spans(first + 3)];
             let spans = panel.chunks(8 * GROUP_LINES * panel_width::<S>());
             for (index, lines) in (depth.start / SPAN..).zip(spans) {
-                let mut spans = [&x.spans(first)[index]; TILE_ROWS];
-                for row in 1..TILE_ROWS {
-                    spans[row] = &x.spans(first + row)[index];
-                }
+                let spans = spans_at(rows, index);
                 for (group, lines) in
                     (0..8).zip(lines.chunks_exact(GROUP_LINES * panel_width::<S>()))
                 {
+                    for span in spans {
+                        let below =
+                            std::ptr::from_ref(span).wrapping_add(TILE_ROWS * rows[0].len());
+                        prefetch(below.cast::<u8>().wrapping_add(group * size_of::<Span>() / 8));
+                    }
                     for part in 0..PARTS {
                         tile::<S, BITS, PARTS, OFFSETS>(lines, spans, group, part, out);
                     }

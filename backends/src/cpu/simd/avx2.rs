@@ -122,10 +122,6 @@ impl Simd for Avx2 {
         fn total(bits: u32, sums: __m256i) -> Self {
             Self(unsafe { _mm256_cvtepi32_ps(if bits <= 4 { widen(sums) } else { sums }) })
         }
-
-        fn prefetch(at: *const u8) {
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
-        }
     }
 }
 

@@ -108,9 +108,5 @@ impl Simd for Avx512 {
         fn total(_: u32, sums: __m512i) -> Self {
             Self(unsafe { _mm512_cvtepi32_ps(sums) })
         }
-
-        fn prefetch(at: *const u8) {
-            Avx2::prefetch(at);
-        }
     }
 }

@@ -60,6 +60,22 @@ pub(super) type Scalar = portable::Portable<16>;
 
 pub(super) const MAX_LANES: usize = 16;
 
+/// Asks for a cache line ahead of its use.
+#[inline(always)]
+#[allow(unused_variables, reason = "not every architecture has an instruction for it")]
+pub(super) fn prefetch(at: *const u8) {
+    // SAFETY: every such CPU has the instruction, which is harmless at any address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(at.cast());
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) at, options(readonly, nostack));
+    }
+}
+
 /// A vector of floats, which also stands for its instruction set.
 pub(super) trait Simd:
     Copy + 'static + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
@@ -100,10 +116,6 @@ pub(super) trait Simd:
     fn dot(bits: u32, sums: Self::Ints, weights: [Self::Ints; 2], x: [Self::Ints; 2])
     -> Self::Ints;
     fn total(bits: u32, sums: Self::Ints) -> Self;
-
-    /// A hint that is harmless at any address.
-    #[inline(always)]
-    fn prefetch(_at: *const u8) {}
 
     #[inline(always)]
     fn zero() -> Self {

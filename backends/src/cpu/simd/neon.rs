@@ -126,10 +126,6 @@ impl Simd for Neon {
         fn total(_: u32, sums: Ints) -> Self {
             Self(halves!(i => vcvtq_f32_s32(vreinterpretq_s32_u8(sums[i]))))
         }
-
-        fn prefetch(at: *const u8) {
-            unsafe { asm!("prfm pldl1keep, [{}]", in(reg) at, options(readonly, nostack, preserves_flags)) }
-        }
     }
 }
 

@@ -1,0 +1,133 @@
+//! The two products of one row's attention, straight from the entries of the cache.
+//!
+//! Each query head has [`PIECE`] scores, and a run of floats that is padded to whole panels.
+
+// Indices keep the parallel arrays of a register tile side by side.
+#![allow(clippy::needless_range_loop)]
+
+use super::single::PIECE;
+use crate::cpu::matmul::float::Element;
+use crate::cpu::matmul::panel_width;
+use crate::cpu::memory::CACHE_LINE;
+use crate::cpu::simd::{Simd, prefetch, vectorized};
+
+/// Entries, then the heads' inputs, then their outputs.
+pub(super) type Product = fn(&[&[u8]], &[f32], &mut [f32]);
+
+/// Entries are used in blocks of this many while the next block is fetched. They lie too far apart
+/// for the hardware to see the pattern.
+const BLOCK: usize = 16;
+
+/// A block, the entries after it, the heads' inputs, the length of a padded head, and the outputs.
+type Tile = fn(&[&[u8]], &[&[u8]], &[f32], usize, &mut [f32]);
+
+pub(super) fn score<S: Simd, E: Element>(keys: &[&[u8]], queries: &[f32], scores: &mut [f32]) {
+    let tiles = [score_tile::<S, E, 1>, score_tile::<S, E, 2>, score_tile::<S, E, 4>];
+    let heads = scores.len() / PIECE;
+    let stride = queries.len() / heads;
+    for_each_tile(keys, heads, tiles, |tile, head, first, [block, next]| {
+        tile(block, next, &queries[head * stride..], stride, &mut scores[head * PIECE + first..]);
+    });
+}
+
+/// Adds the values, each times its weight, to `sums`.
+pub(super) fn mix<S: Simd, E: Element>(values: &[&[u8]], weights: &[f32], sums: &mut [f32]) {
+    let tiles = [mix_tile::<S, E, 1>, mix_tile::<S, E, 2>, mix_tile::<S, E, 4>];
+    let heads = weights.len() / PIECE;
+    let stride = sums.len() / heads;
+    for_each_tile(values, heads, tiles, |tile, head, first, [block, next]| {
+        tile(block, next, &weights[head * PIECE + first..], stride, &mut sums[head * stride..]);
+    });
+}
+
+/// `tiles` take 1, 2 and 4 heads. All heads are done with a block before the next one starts.
+fn for_each_tile(
+    entries: &[&[u8]],
+    heads: usize,
+    tiles: [Tile; 3],
+    mut call: impl FnMut(Tile, usize, usize, [&[&[u8]]; 2]),
+) {
+    entries.iter().take(BLOCK).for_each(|entry| prefetch_entry(entry));
+    for (first, block) in (0..).step_by(BLOCK).zip(entries.chunks(BLOCK)) {
+        let (mut head, mut next) = (0, &entries[first + block.len()..]);
+        while head < heads {
+            let size = (heads - head).ilog2().min(2) as usize;
+            call(tiles[size], head, first, [block, std::mem::take(&mut next)]);
+            head += 1 << size;
+        }
+    }
+}
+
+#[inline(always)]
+fn prefetch_entry(entry: &[u8]) {
+    entry.chunks(CACHE_LINE).for_each(|line| prefetch(line.as_ptr()));
+}
+
+fn score_tile<S: Simd, E: Element, const H: usize>(
+    keys: &[&[u8]],
+    next: &[&[u8]],
+    queries: &[f32],
+    stride: usize,
+    scores: &mut [f32],
+) {
+    let len = keys[0].len() / E::BYTES;
+    assert!(len.next_multiple_of(S::LANES) <= stride && H * stride <= queries.len());
+    vectorized!(S, {
+        let scores = &mut scores[..(H - 1) * PIECE + BLOCK];
+        for first in (0..keys.len().min(BLOCK)).step_by(2) {
+            next.iter().skip(first).take(2).for_each(|key| prefetch_entry(key));
+            let pair = [keys[first], keys[(first + 1).min(keys.len() - 1)]];
+            let pair = [&pair[0][..len * E::BYTES], &pair[1][..len * E::BYTES]];
+            let mut sums = [[S::zero(); 2]; H];
+            for at in (0..len).step_by(S::LANES) {
+                let keys = [E::load(&pair[0][at * E::BYTES..]), E::load(&pair[1][at * E::BYTES..])];
+                for head in 0..H {
+                    // SAFETY: as asserted, each query is padded to whole vectors.
+                    let query = unsafe { S::read(queries.as_ptr().add(head * stride + at)) };
+                    let [a, b] = sums[head];
+                    sums[head] = [query.mul_add(keys[0], a), query.mul_add(keys[1], b)];
+                }
+            }
+            for head in 0..H {
+                scores[head * PIECE + first] = sums[head][0].sum();
+                scores[head * PIECE + first + 1] = sums[head][1].sum();
+            }
+        }
+    })
+}
+
+fn mix_tile<S: Simd, E: Element, const H: usize>(
+    values: &[&[u8]],
+    next: &[&[u8]],
+    weights: &[f32],
+    stride: usize,
+    out: &mut [f32],
+) {
+    vectorized!(S, {
+        let (weights, vector_bytes) = (&weights[..(H - 1) * PIECE + BLOCK], S::LANES * E::BYTES);
+        for column in (0..stride).step_by(panel_width::<S>()) {
+            let (mut sums, at) = ([[S::zero(); 2]; H], column * E::BYTES);
+            for (key, value) in (0..BLOCK).zip(values) {
+                if let Some(next) = next.get(key) {
+                    prefetch(next.as_ptr().wrapping_add(at));
+                }
+                let value: [S; 2] = match value.get(at..at + 2 * vector_bytes) {
+                    Some(both) => [E::load(both), E::load(&both[vector_bytes..])],
+                    None => [
+                        E::load(&value[at..]),
+                        E::load(value.get(at + vector_bytes..).unwrap_or(&[])),
+                    ],
+                };
+                for head in 0..H {
+                    let (weight, [a, b]) = (S::splat(weights[head * PIECE + key]), sums[head]);
+                    sums[head] = [weight.mul_add(value[0], a), weight.mul_add(value[1], b)];
+                }
+            }
+            for head in 0..H {
+                let out = &mut out[head * stride + column..][..panel_width::<S>()];
+                (S::load(out) + sums[head][0]).store(out);
+                (S::load(&out[S::LANES..]) + sums[head][1]).store(&mut out[S::LANES..]);
+            }
+        }
+    })
+}
