@@ -2,30 +2,26 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::ptr::NonNull;
 use std::slice;
 
 use bytemuck::Pod;
+use memmap2::{MmapMut, MmapRaw};
 use strata_core::task::{Access, OperandId, Task};
 use strata_core::{Buffer, Error, Launch, Result, Spec, Tensor};
 
 pub(super) const CACHE_LINE: usize = 64;
 
-/// Bytes that start on a cache line. Pages that are never written take no RAM.
-pub(super) struct Memory {
-    /// Asking the allocator for the alignment would make it write the zeros.
-    unaligned: NonNull<[u8]>,
-}
-
-// SAFETY: it is only a pointer to bytes, and the device's lock orders all access to them.
-unsafe impl Send for Memory {}
-// SAFETY: as above.
-unsafe impl Sync for Memory {}
+/// Whole pages from the system, so they are aligned and take no RAM until they are written.
+pub(super) struct Memory(MmapRaw);
 
 impl Memory {
     pub fn zeroed(bytes: usize) -> Option<Self> {
-        let bytes = bytemuck::try_zeroed_slice_box(bytes.checked_add(CACHE_LINE)?).ok()?;
-        Some(Self { unaligned: NonNull::from(Box::leak(bytes)) })
+        let pages = MmapMut::map_anon(bytes).ok()?;
+        // Attention takes a few lines from each small page, and would wait on address translation.
+        // It is only advice, which a kernel without huge pages turns down.
+        #[cfg(target_os = "linux")]
+        let _ = pages.advise(memmap2::Advice::HugePage);
+        Some(Self(pages.into()))
     }
 
     /// The start of `len` bytes at `offset`, if the buffer has them.
@@ -39,18 +35,11 @@ impl Memory {
     }
 
     fn start(&self) -> *mut u8 {
-        self.unaligned.as_ptr().cast::<u8>().map_addr(|at| at.next_multiple_of(CACHE_LINE))
+        self.0.as_mut_ptr()
     }
 
     fn len(&self) -> usize {
-        self.unaligned.len() - CACHE_LINE
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // SAFETY: it is the box that `zeroed` leaked.
-        drop(unsafe { Box::from_raw(self.unaligned.as_ptr()) });
+        self.0.len()
     }
 }
 

@@ -13,6 +13,7 @@
 
 mod attention;
 mod capture;
+mod graphs;
 mod guarded;
 mod plain;
 mod project;
@@ -72,6 +73,12 @@ pub fn ops() -> Vec<Case> {
 /// Graph mode against eager mode. Their names start with `capture/`.
 pub fn capture() -> Vec<Case> {
     capture::cases()
+}
+
+/// A random graph against the reference: fused and unfused, eager and captured. It has dozens of
+/// distinct kernels, so it is in neither suite.
+pub fn random_graph(seed: u64) -> Case {
+    graphs::case(seed)
 }
 
 /// Runs the cases of both suites whose names contain `filter`. See [`Case::run`] for `choice`.

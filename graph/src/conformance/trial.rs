@@ -10,8 +10,8 @@ use super::{Case, Evidence, guarded};
 use crate::compare::{TASK_ERROR, TASK_ERROR_8_BIT, relative_error};
 use crate::reference::Interpreter;
 use crate::{
-    Builder, DType, Device, Dim, Error, Graph, Mode, Place, Plan, Result, Session, Sizes, Tensor,
-    Type, Value,
+    Builder, DType, Device, Dim, Error, Graph, Mode, Place, Plan, Program, Result, Session, Sizes,
+    Tensor, Type, Value,
 };
 
 pub(super) const ROWS: &str = "rows";
@@ -27,7 +27,26 @@ pub(super) fn case(
     row_counts: &[usize],
     build: impl Fn(&Trial) -> Result<Vec<Value>> + Send + Sync + 'static,
 ) -> Case {
-    let (name, row_counts) = (name.into(), row_counts.to_vec());
+    with_fusion(name.into(), row_counts.to_vec(), &[true], Box::new(build))
+}
+
+/// A [`case`] that also runs with fusion off.
+pub(super) fn case_fused_and_not(
+    name: String,
+    row_counts: &[usize],
+    build: impl Fn(&Trial) -> Result<Vec<Value>> + Send + Sync + 'static,
+) -> Case {
+    with_fusion(name, row_counts.to_vec(), &[true, false], Box::new(build))
+}
+
+type Build = dyn Fn(&Trial) -> Result<Vec<Value>> + Send + Sync;
+
+fn with_fusion(
+    name: String,
+    row_counts: Vec<usize>,
+    fusion: &'static [bool],
+    build: Box<Build>,
+) -> Case {
     let seed = name.bytes().fold(0_u64, |seed, byte| seed.wrapping_mul(31) ^ u64::from(byte));
     Case::new(name, move |device| {
         let trial = Trial {
@@ -40,7 +59,12 @@ pub(super) fn case(
             trial.output(&format!("output {i}"), value)?;
         }
         let graph = trial.builder.finish();
-        Setup { graph, given: trial.given.into_inner() }.check(device, &row_counts)
+        let (setup, mut evidence) =
+            (Setup { graph, given: trial.given.into_inner() }, Evidence::default());
+        fusion
+            .iter()
+            .try_for_each(|&fuse| setup.check(device, &row_counts, fuse, &mut evidence))?;
+        Ok(evidence)
     })
 }
 
@@ -128,9 +152,16 @@ struct Setup {
 type Results = HashMap<String, Tensor>;
 
 impl Setup {
-    fn check(&self, device: &Arc<dyn Device>, row_counts: &[usize]) -> Result<Evidence> {
+    fn check(
+        &self,
+        device: &Arc<dyn Device>,
+        row_counts: &[usize],
+        fuse: bool,
+        evidence: &mut Evidence,
+    ) -> Result<()> {
         let mut session = Session::new(self.graph.clone(), device.clone())?;
-        let (mut evidence, mut few_rows) = (Evidence::default(), None);
+        session.options.fuse = fuse;
+        let mut few_rows = None;
         for &rows in row_counts {
             let outputs: Vec<_> = self.graph.outputs().map(|(name, _)| name).collect();
             let plan = session.plan(&Sizes::new().with(ROWS, rows), &outputs)?;
@@ -140,20 +171,25 @@ impl Setup {
             evidence.note_kernels(&plan);
 
             let expected = self.on_reference(&plan.sizes)?;
-            let found = self.on_device(&mut session, plan)?;
+            let mut program = session.load(plan)?;
+            let found = self.on_device(&**device, &mut program, Mode::Eager)?;
+            let replayed = self.on_device(&**device, &mut program, Mode::Graph)?;
             let mut names: Vec<_> = expected.keys().collect();
             names.sort();
             for name in names {
                 let error = distance(&found[name], &expected[name], bound)
                     .map_err(|fault| wrong(format!("{name} {fault}")))?;
                 evidence.share_of_bound = evidence.share_of_bound.max(error / bound);
+                if replayed[name].bytes() != found[name].bytes() {
+                    return Err(wrong(format!("{name} differs between eager and graph mode")));
+                }
             }
             if rows <= INVARIANT_ROWS {
                 let fewer = few_rows.replace(found.clone());
                 fewer.map_or(Ok(()), |fewer| self.same_rows(&fewer, &found)).map_err(wrong)?;
             }
         }
-        Ok(evidence)
+        Ok(())
     }
 
     fn inputs(&self, sizes: &Sizes) -> Result<Vec<(&str, Tensor)>> {
@@ -178,23 +214,22 @@ impl Setup {
         Ok(results)
     }
 
-    fn on_device(&self, session: &mut Session, plan: Plan) -> Result<Results> {
-        let (device, inputs) = (session.device().clone(), self.inputs(&plan.sizes)?);
-        let mut program = session.load(plan)?;
-        guarded::poison_scratch(&*device, &program)?;
+    fn on_device(&self, device: &dyn Device, program: &mut Program, mode: Mode) -> Result<Results> {
+        let inputs = self.inputs(&program.plan().sizes)?;
+        guarded::poison_scratch(device, program)?;
         inputs.iter().try_for_each(|(name, tensor)| program.write(name, tensor))?;
         for (value, tensor) in self.states() {
-            device.write(guarded::buffer(&program, Place::State(*value))?, 0, tensor.bytes())?;
+            device.write(guarded::buffer(program, Place::State(*value))?, 0, tensor.bytes())?;
         }
-        program.run(Mode::Eager)?;
+        program.run(mode)?;
 
         let mut results = Results::new();
         for (name, _) in self.graph.outputs() {
             results.insert(name.into(), program.read(name)?);
         }
         for (value, before) in self.states() {
-            let buffer = guarded::buffer(&program, Place::State(*value))?;
-            let bytes = guarded::read(&*device, buffer, 0, before.bytes().len())?;
+            let buffer = guarded::buffer(program, Place::State(*value))?;
+            let bytes = guarded::read(device, buffer, 0, before.bytes().len())?;
             let after = Tensor::new(before.dtype(), before.shape(), bytes)?;
             results.insert(self.graph[*value].name.clone(), after);
         }

@@ -1,1 +1,3 @@
+mod builder;
+mod plans;
 mod suite;

@@ -1,0 +1,88 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use strata_core::conformance::TinyDecoder;
+use strata_core::decoder::{CacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
+use strata_core::reference::ReferenceDevice;
+use strata_core::task::{Access, Source, Work};
+use strata_core::{DType, Place, Plan, Session, Sizes};
+
+fn plan(layers: usize, fuse: bool) -> Plan {
+    let cache = CacheShape { dtype: DType::F16, page_size: 4, pages: 4, pages_per_sequence: 4 };
+    let graph = TinyDecoder { layers, hidden: 160, ..TinyDecoder::default() }.graph(cache).unwrap();
+    let mut session = Session::new(graph, Arc::new(ReferenceDevice::default())).unwrap();
+    session.options.fuse = fuse;
+    let sizes = Sizes::new().with(TOKENS, 5).with(SEQUENCES, 1).with(WANTED, 1);
+    session.plan(&sizes, &[LOGITS]).unwrap()
+}
+
+#[test]
+fn a_llama_layer_is_six_tasks() {
+    let plan = plan(3, true);
+    let in_layer =
+        plan.stages.iter().filter(|x| plan.graph[x.nodes[0]].name.starts_with("block.1."));
+    let described = in_layer.map(|stage| {
+        let kind = match &stage.task.work {
+            Work::Project(_) => "project",
+            Work::Heads(_) => "heads",
+            Work::Attention(_) => "attend",
+            _ => "other",
+        };
+        let ops: Vec<_> = stage.task.definition.iter().map(|node| node.op.name()).collect();
+        format!("{kind}: {}", ops.join(" "))
+    });
+    let expected = [
+        "project: rms_norm matmul matmul matmul",
+        "heads: rope rope scatter scatter",
+        "attend: attention",
+        "project: matmul add",
+        "project: rms_norm matmul silu matmul mul",
+        "project: matmul add",
+    ];
+    assert_eq!(Vec::from_iter(described), expected);
+}
+
+#[test]
+fn without_fusion_each_task_is_one_node() {
+    assert!(plan(2, false).stages.iter().all(|stage| stage.nodes.len() == 1));
+}
+
+/// Follows which value each slot holds, using only the graph to say what a task should find there.
+#[test]
+fn no_slot_is_overwritten_while_its_value_is_needed() {
+    for plan in [plan(3, true), plan(3, false)] {
+        let (graph, mut holds, mut reads) = (&plan.graph, HashMap::new(), 0);
+        for stage in &plan.stages {
+            let nodes = || stage.nodes.iter().zip(&stage.task.definition);
+            for (&node, definition) in nodes() {
+                for (&input, source) in graph[node].inputs.iter().zip(&definition.inputs) {
+                    if let Source::Operand(operand) = *source
+                        && let Place::Slot(slot) = stage.places[operand]
+                    {
+                        assert_eq!(holds[&slot], graph.owner(input), "{}", graph[node].name);
+                        reads += 1;
+                    }
+                }
+            }
+            for (&node, operand) in nodes().filter_map(|(node, x)| Some((node, x.stored?))) {
+                let place = stage.places[operand];
+                assert_eq!(stage.places.iter().filter(|&&other| other == place).count(), 1);
+                if let Place::Slot(slot) = place {
+                    assert_eq!(stage.task.operands[operand].access, Access::Write);
+                    assert!(plan.slots[slot] >= stage.task.spec(operand).bytes());
+                    holds.insert(slot, node);
+                }
+            }
+        }
+        assert!(reads > 30);
+    }
+}
+
+#[test]
+fn scratch_does_not_grow_with_depth() {
+    let scratch = |layers| plan(layers, true).slots.iter().sum::<usize>();
+    // The widest moment holds less than this: the residual, the rotations, and q, k and v twice.
+    let widest = 5 * 4 * (160 + 32 + 2 * (64 + 32 + 32));
+    assert_eq!(scratch(24), scratch(12));
+    assert!(scratch(24) <= 2 * widest, "{} bytes", scratch(24));
+}
