@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::quantized::TILE_ROWS;
+use super::rounded::TILE_ROWS;
 use super::{Activations, PREFETCH_BYTES, Routines, Weights, panel_width};
 use crate::cpu::expression::RUN;
 use crate::cpu::memory::CACHE_LINE;

@@ -8,8 +8,9 @@ mod rounded;
 
 use std::ops::Range;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use strata_core::task::{Project, Projection, Task};
-use strata_core::{DType, Error, Result};
+use strata_core::{DType, Error, Result, Spec};
 
 use super::expression::{ApplyUnary, RUN, Run};
 use super::memory::{CACHE_LINE, Operands, Workspace};
@@ -17,7 +18,7 @@ use super::pool::Pool;
 use super::simd::{Simd, prefetch};
 use super::{FEW_ROWS, math};
 
-use rounded::{SPAN, Span};
+use rounded::{GROUP, SPAN, Span, Stack, TILE_ROWS};
 
 /// The most rows that share a panel. Their activations should stay in the second-level cache.
 const BLOCK_ROWS: usize = 256;
@@ -57,7 +58,8 @@ impl<'a> Weights<'a> {
 #[derive(Clone, Copy)]
 struct Activations<'a> {
     floats: &'a [f32],
-    spans: &'a [Span],
+    /// Spans if the task has few rows, and stacks otherwise.
+    rounded: &'a [u8],
     first: usize,
     rows: usize,
     depth: usize,
@@ -73,7 +75,14 @@ impl<'a> Activations<'a> {
     #[inline(always)]
     fn spans(self, row: usize) -> &'a [Span] {
         let len = self.depth.div_ceil(SPAN);
-        &self.spans[(self.first + row.min(self.rows - 1)) * len..][..len]
+        &cast_slice(self.rounded)[(self.first + row.min(self.rows - 1)) * len..][..len]
+    }
+
+    /// Those of the tile that starts at `row`.
+    #[inline(always)]
+    fn stacks(self, row: usize) -> &'a [Stack] {
+        let len = self.depth / GROUP;
+        &cast_slice(self.rounded)[(self.first + row) / TILE_ROWS * len..][..len]
     }
 }
 
@@ -114,14 +123,23 @@ fn forms(task: &Task, project: &Project) -> [bool; 2] {
     [project.norm.is_some() && has(false), has(true)]
 }
 
+/// How many rows are rounded together, and into how many bytes.
+fn rounding_unit(input: &Spec) -> (usize, usize) {
+    match input.rows() {
+        ..=FEW_ROWS => (1, input.row_len().div_ceil(SPAN) * size_of::<Span>()),
+        _ => (TILE_ROWS, input.row_len() / GROUP * size_of::<Stack>()),
+    }
+}
+
 /// The kernel's name, its scratch, and whether it rounds activations.
 pub(super) fn describe(task: &Task, project: &Project) -> (String, Vec<usize>, bool) {
     let (input, [normed, rounded]) = (task.spec(project.input), forms(task, project));
     let mut types: Vec<_> = weight_types(task, project).map(DType::name).collect();
     types.dedup();
     let kind = if input.rows() <= FEW_ROWS { "matvec" } else { "gemm" };
-    let span_bytes = input.rows() * input.row_len().div_ceil(SPAN) * size_of::<Span>();
-    let scratch = [normed.then(|| input.bytes()), rounded.then_some(span_bytes)];
+    let (together, bytes) = rounding_unit(input);
+    let rounded_bytes = input.rows().div_ceil(together) * bytes;
+    let scratch = [normed.then(|| input.bytes()), rounded.then_some(rounded_bytes)];
     (format!("{kind} {}", types.join("+")), scratch.into_iter().flatten().collect(), rounded)
 }
 
@@ -138,35 +156,36 @@ fn prepare<'a, S: Simd>(x: &Operands<'a>, pool: &mut Pool, project: &Project) ->
     let (spec, input) = (x.spec(project.input), x.floats(project.input));
     let (rows, depth, [normed, rounded]) = (spec.rows(), spec.row_len(), forms(x.task, project));
     let floats = normed.then(|| x.scratch::<f32>(0));
-    let spans = rounded.then(|| x.scratch::<Span>(usize::from(normed)));
-    let span_count = depth.div_ceil(SPAN);
-    pool.for_rows(if normed || rounded { rows } else { 0 }, depth, &|row, workspace| {
-        let mut values = &input[row * depth..][..depth];
-        if let Some(norm) = project.norm {
-            let copy = match floats {
-                // SAFETY: each row is given out once.
-                Some(floats) => unsafe { floats.part(row * depth..(row + 1) * depth) },
-                None => workspace.floats([depth]).into_iter().next().unwrap_or_default(),
-            };
-            copy.copy_from_slice(values);
-            math::rms_norm::<S>(copy, x.floats(norm.weight), norm.eps);
-            values = copy;
-        }
-        if let Some(spans) = spans {
-            // SAFETY: each row is given out once.
-            let spans = unsafe { spans.part(row * span_count..(row + 1) * span_count) };
-            rounded::round::<S::Narrow>(values, spans);
+    let rounded = rounded.then(|| x.scratch::<u8>(usize::from(normed)));
+    let (together, bytes) = rounding_unit(spec);
+    let units = if normed || rounded.is_some() { rows.div_ceil(together) } else { 0 };
+    pool.for_rows(units, together * depth, &|unit, workspace| {
+        // SAFETY: here and below, each unit is given out once.
+        let mut rounded = rounded.map(|all| unsafe { all.part(unit * bytes..(unit + 1) * bytes) });
+        for place in 0..together {
+            // The last row fills up the last tile.
+            let start = (unit * together + place).min(rows - 1) * depth;
+            let mut values = &input[start..start + depth];
+            if let Some(norm) = project.norm {
+                let [own] = workspace.floats([depth]);
+                let copy = floats.map_or(own, |all| unsafe { all.part(start..start + depth) });
+                copy.copy_from_slice(values);
+                math::rms_norm::<S>(copy, x.floats(norm.weight), norm.eps);
+                values = copy;
+            }
+            match (&mut rounded, together) {
+                (None, _) => {}
+                (Some(to), 1) => rounded::into_spans::<S::Narrow>(values, cast_slice_mut(to)),
+                (Some(to), _) => {
+                    rounded::into_stacks::<S::Narrow>(values, cast_slice_mut(to), place)
+                }
+            }
         }
     });
     // SAFETY: the job above was the only one to write them.
-    let (floats, spans) = unsafe { (floats.map(|x| x.written()), spans.map(|x| x.written())) };
-    Activations {
-        floats: floats.unwrap_or(input),
-        spans: spans.unwrap_or(&[]),
-        first: 0,
-        rows,
-        depth,
-    }
+    let floats = floats.map_or(input, |all| unsafe { all.written() });
+    let rounded = rounded.map_or(&[][..], |all| unsafe { &all.written()[..units * bytes] });
+    Activations { floats, rounded, first: 0, rows, depth }
 }
 
 struct Job<'a> {
@@ -180,7 +199,7 @@ impl Job<'_> {
     fn run(&self, pool: &mut Pool, projections: &[Projection], routines: &[Routines]) {
         let len = |projection: &Projection| self.x.spec(projection.output).row_len();
         let row_blocks = self.input.rows.div_ceil(BLOCK_ROWS);
-        let height = self.input.rows.div_ceil(row_blocks).next_multiple_of(quantized::TILE_ROWS);
+        let height = self.input.rows.div_ceil(row_blocks).next_multiple_of(TILE_ROWS);
         let width = self.width(projections.iter().map(len).sum::<usize>() * row_blocks, pool);
         let column_blocks = || {
             let blocks = projections.iter().zip(routines);
@@ -218,7 +237,7 @@ impl Job<'_> {
         columns: Range<usize>,
         workspace: &mut Workspace,
     ) {
-        let len = input.rows.next_multiple_of(quantized::TILE_ROWS) * RUN;
+        let len = input.rows.next_multiple_of(TILE_ROWS) * RUN;
         let [first, second, panel] = workspace.floats([len, len, PANEL_FLOATS]);
         for (&weight, results) in projection.weights.iter().zip([&mut *first, &mut *second]) {
             let row_bytes = self.x.spec(weight).dtype.bytes(input.depth);

@@ -6,13 +6,11 @@
 use std::ops::Range;
 
 use super::formats::{Format, Scales};
-use super::rounded::{GROUP, SPAN, Span};
+use super::rounded::{GROUP, Span, Stack, TILE_ROWS};
 use super::{Activations, PANEL_FLOATS, PREFETCH_BYTES, Routines, Weights, panel_width};
 use crate::cpu::expression::RUN;
 use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::simd::{Narrow, Simd, prefetch, vectorized};
-
-pub(super) const TILE_ROWS: usize = 4;
 
 /// A group in a panel is twelve lines, each with a word for every weight row: eight lines of four
 /// quants, then a line of scales and a line of offsets for each half of the group.
@@ -266,24 +264,19 @@ fn multiply<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
     out: &mut [f32],
 ) {
     vectorized!(S, {
-        let panel = &panel[..depth.len() / GROUP * GROUP_LINES * panel_width::<S>()];
         for first in (0..x.rows).step_by(TILE_ROWS) {
             let out = &mut out[first * RUN..][..(TILE_ROWS - 1) * RUN + panel_width::<S>()];
-            let rows = [x.spans(first), x.spans(first + 1), x.spans(first + 2), x.spans(first + 3)];
-            let spans = panel.chunks(8 * GROUP_LINES * panel_width::<S>());
-            for (index, lines) in (depth.start / SPAN..).zip(spans) {
-                let spans = spans_at(rows, index);
-                for (group, lines) in
-                    (0..8).zip(lines.chunks_exact(GROUP_LINES * panel_width::<S>()))
-                {
-                    for span in spans {
-                        let below =
-                            std::ptr::from_ref(span).wrapping_add(TILE_ROWS * rows[0].len());
-                        prefetch(below.cast::<u8>().wrapping_add(group * size_of::<Span>() / 8));
-                    }
-                    for part in 0..PARTS {
-                        tile::<S, BITS, PARTS, OFFSETS>(lines, spans, group, part, out);
-                    }
+            let stacks = &x.stacks(first)[depth.start / GROUP..depth.end / GROUP];
+            let mut results = [[S::zero(); 2]; TILE_ROWS];
+            for (lines, stack) in panel.chunks_exact(GROUP_LINES * panel_width::<S>()).zip(stacks) {
+                for part in 0..PARTS {
+                    tile::<S, BITS, PARTS, OFFSETS>(lines, stack, part, &mut results);
+                }
+            }
+            for row in 0..TILE_ROWS {
+                for vector in 0..2 {
+                    let out = &mut out[row * RUN + vector * S::LANES..];
+                    (S::load(out) + results[row][vector]).store(out);
                 }
             }
         }
@@ -294,10 +287,9 @@ fn multiply<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
 #[inline(always)]
 fn tile<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
     lines: &[f32],
-    x: [&Span; TILE_ROWS],
-    group: usize,
+    x: &Stack,
     part: usize,
-    out: &mut [f32],
+    results: &mut [[S; 2]; TILE_ROWS],
 ) {
     let at = |line: usize, vector: usize| &lines[(2 * line + vector) * S::LANES..];
     let mut sums = [[S::splat_ints(0); 2]; TILE_ROWS];
@@ -308,7 +300,7 @@ fn tile<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
             weights[i % 2][i / 2] = S::load(at(line + i / 2, i % 2)).to_bits();
         }
         for row in 0..TILE_ROWS {
-            let quants = &x[row].quants[group];
+            let quants = &x.quants[row];
             let quants = [S::splat_ints(quants[line]), S::splat_ints(quants[line + 1])];
             for vector in 0..2 {
                 sums[row][vector] = S::dot(BITS, sums[row][vector], weights[vector], quants);
@@ -316,16 +308,15 @@ fn tile<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
         }
     }
     for row in 0..TILE_ROWS {
-        let sum = if PARTS == 1 { x[row].sums[group] } else { x[row].half_sums[part][group] };
+        let sum = if PARTS == 1 { x.sums[row] } else { x.half_sums[part][row] };
         for vector in 0..2 {
-            let out = &mut out[row * RUN + vector * S::LANES..];
-            let scale = S::load(at(SCALE_LINE + 2 * part, vector)) * S::splat(x[row].scales[group]);
-            let mut result = S::total(BITS, sums[row][vector]).mul_add(scale, S::load(out));
+            let scale = S::load(at(SCALE_LINE + 2 * part, vector)) * S::splat(x.scales[row]);
+            let result = &mut results[row][vector];
             if OFFSETS {
                 let offsets = S::load(at(SCALE_LINE + 2 * part + 1, vector));
-                result = offsets.mul_add(S::splat(sum), result);
+                *result = offsets.mul_add(S::splat(sum), *result);
             }
-            result.store(out);
+            *result = S::total(BITS, sums[row][vector]).mul_add(scale, *result);
         }
     }
 }

@@ -11,7 +11,10 @@ use crate::cpu::simd::{Narrow, vectorized};
 pub(super) const GROUP: usize = 32;
 pub(super) const SPAN: usize = 8 * GROUP;
 
-/// Eight groups, so that their scales make one vector. A row's last span may have fewer.
+pub(super) const TILE_ROWS: usize = 4;
+
+/// For dot products: eight groups, so that their scales make one vector. A row's last span may
+/// have fewer.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 pub(super) struct Span {
@@ -24,23 +27,53 @@ pub(super) struct Span {
     pub half_sums: [[f32; 8]; 2],
 }
 
-// SAFETY: it is 384 bytes of numbers, with no padding.
-unsafe impl Zeroable for Span {}
-// SAFETY: as above.
-unsafe impl Pod for Span {}
+/// For panels: the same group of each row of a tile, so that the tile reads one stream. The fields
+/// are those of [`Span`].
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub(super) struct Stack {
+    pub quants: [[u32; 8]; TILE_ROWS],
+    pub scales: [f32; TILE_ROWS],
+    pub sums: [f32; TILE_ROWS],
+    pub half_sums: [[f32; TILE_ROWS]; 2],
+}
 
-pub(super) fn round<N: Narrow>(values: &[f32], spans: &mut [Span]) {
+// SAFETY, for all four: they are whole cache lines of numbers, with no padding.
+unsafe impl Zeroable for Span {}
+unsafe impl Pod for Span {}
+unsafe impl Zeroable for Stack {}
+unsafe impl Pod for Stack {}
+
+/// Rounds a group into one place of a [`Span`] or a [`Stack`].
+macro_rules! round_into {
+    ($to:expr, $place:expr, $values:expr) => {{
+        let (scale, [first, second]) = round_group::<N>($values, &mut $to.quants[$place]);
+        $to.scales[$place] = scale;
+        $to.sums[$place] = scale * (first + second);
+        $to.half_sums[0][$place] = scale * first;
+        $to.half_sums[1][$place] = scale * second;
+    }};
+}
+
+pub(super) fn into_spans<N: Narrow>(row: &[f32], spans: &mut [Span]) {
     vectorized!(N, {
-        for (values, span) in values.chunks(SPAN).zip(spans) {
-            for (group, values) in values.as_chunks::<GROUP>().0.iter().enumerate() {
-                round_group::<N>(values, span, group);
-            }
+        for (group, values) in row.as_chunks().0.iter().enumerate() {
+            round_into!(spans[group / 8], group % 8, values);
         }
     })
 }
 
+pub(super) fn into_stacks<N: Narrow>(row: &[f32], stacks: &mut [Stack], place: usize) {
+    vectorized!(N, {
+        for (values, stack) in row.as_chunks().0.iter().zip(stacks) {
+            round_into!(stack, place, values);
+        }
+    })
+}
+
+/// Gives the scale, and the sums of the two halves of the quants.
 #[inline(always)]
-fn round_group<N: Narrow>(values: &[f32; GROUP], span: &mut Span, group: usize) {
+fn round_group<N: Narrow>(values: &[f32; GROUP], quants: &mut [u32; 8]) -> (f32, [f32; 2]) {
     let (mut x, mut largest, mut zero_or_nan) = ([N::zero(); 4], N::zero(), N::zero());
     for (i, x) in x.iter_mut().enumerate() {
         *x = N::load(&values[8 * i..]);
@@ -54,9 +87,6 @@ fn round_group<N: Narrow>(values: &[f32; GROUP], span: &mut Span, group: usize) 
     for x in &mut x {
         *x = x.mul_add(inverse, N::splat(ROUNDER)) - N::splat(ROUNDER);
     }
-    N::from_bits(N::to_bytes(x)).store(bytemuck::cast_slice_mut(&mut span.quants[group]));
-    let [first, second] = [(x[0] + x[1]).sum(), (x[2] + x[3]).sum()];
-    span.scales[group] = scale;
-    span.sums[group] = scale * (first + second);
-    (span.half_sums[0][group], span.half_sums[1][group]) = (scale * first, scale * second);
+    N::from_bits(N::to_bytes(x)).store(bytemuck::cast_slice_mut(quants));
+    (scale, [(x[0] + x[1]).sum(), (x[2] + x[3]).sum()])
 }
