@@ -157,11 +157,14 @@ pub fn open(selection: impl Into<Selection>) -> Result<Arc<dyn Device>> {
         return Err(Error::Input(format!("threads must be from 1 to {MAX_THREADS}, not {count}")));
     }
     let backend = backend.resolve();
-    let count = backend.devices()?.len();
-    if device >= count {
-        return Err(Error::Unsupported(format!(
-            "the {backend} backend has no device {device}: it has {count}, numbered from 0"
-        )));
+    // Listing devices starts their drivers once more, which the usual case can do without.
+    if device > 0 {
+        let count = backend.devices()?.len();
+        if device >= count {
+            return Err(Error::Unsupported(format!(
+                "the {backend} backend has no device {device}: it has {count}, numbered from 0"
+            )));
+        }
     }
-    backend.open(device, threads)
+    backend.open(device, threads).map_err(|error| backend.devices().err().unwrap_or(error))
 }
