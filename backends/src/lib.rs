@@ -64,7 +64,6 @@ impl Backend {
         let devices = match self.resolve() {
             #[cfg(feature = "wgpu")]
             Self::Wgpu => wgpu::adapters(),
-            Self::Auto => Vec::new(),
             single => vec![single.open(0, None)?.info().clone()],
         };
         if devices.is_empty() {

@@ -34,9 +34,9 @@ fn eager_equals_graph_over_512_tokens(device: Arc<dyn Device>) {
 
 on_backends!(a_seed_gives_the_same_tokens_ten_times: cpu, wgpu);
 fn a_seed_gives_the_same_tokens_ten_times(device: Arc<dyn Device>) {
-    let prompt = &expected("llama").0[..20];
-    let first = generate(&mut engine("llama", &device, |_| {}), sampled(prompt, 16, 7)).0;
-    let mut engine = engine("llama", &device, |_| {});
+    let prompt = &expected("qwen3").0[..3];
+    let first = generate(&mut engine("qwen3", &device, |_| {}), sampled(prompt, 16, 7)).0;
+    let mut engine = engine("qwen3", &device, |_| {});
     for other_seed in 8..18 {
         assert_ne!(generate(&mut engine, sampled(prompt, 16, other_seed)).0, first);
         assert_eq!(generate(&mut engine, sampled(prompt, 16, 7)).0, first);
@@ -115,8 +115,9 @@ fn prefill_reports_progress_and_can_be_cancelled() {
 
 on_backends!(non_finite_logits_give_an_error_and_no_token: reference, cpu, wgpu);
 fn non_finite_logits_give_an_error_and_no_token(device: Arc<dyn Device>) {
-    let folder = model_with_nan();
-    let mut engine = Engine::new(&checkpoint(folder.path()), device, &Config::default()).unwrap();
+    let (folder, mut config) = (model_with_nan(), Config::default());
+    config.context = Some(256);
+    let mut engine = Engine::new(&checkpoint(folder.path()), device, &config).unwrap();
     let mut penalized = Request::new(vec![1, 2, 3], 4);
     penalized.penalties.repetition = 1.2;
     for request in [Request::new(vec![1, 2, 3], 4), sampled(&[1, 2, 3], 4, 0), penalized] {

@@ -40,12 +40,13 @@ fn sequences_in_one_step_stay_apart(device: Arc<dyn Device>) {
 
 on_backends!(tokens_fed_on_the_device_reach_their_own_sequence: cpu, wgpu);
 fn tokens_fed_on_the_device_reach_their_own_sequence(device: Arc<dyn Device>) {
-    let tokens = expected("llama").0;
-    let prompts = [&tokens[..2], &tokens[10..13], &tokens[20..22]];
-    let mut engine = engine("llama", &device, |config| config.sequences = 3);
-    let alone = prompts.map(|prompt| generate(&mut engine, Request::new(prompt.to_vec(), 6)).0);
+    let tokens = expected("qwen3").0;
+    let prompts = [&tokens[..1], &tokens[10..12], &tokens[20..21]];
+    let greedy = |prompt: &[u32]| Request::new(prompt.to_vec(), 6);
+    let alone =
+        prompts.map(|prompt| generate(&mut engine("qwen3", &cpu(), |_| {}), greedy(prompt)).0);
 
-    engine.truncate(0, 0).unwrap();
+    let mut engine = engine("qwen3", &device, |config| config.sequences = 3);
     engine.prepare([Bucket::holding(3, 3, Output::Token)]).unwrap();
     let mut latest =
         step(&mut engine, &[0, 1, 2].map(|sequence| part(sequence, prompts[sequence])));

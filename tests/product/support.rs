@@ -2,11 +2,11 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use strata_backends::Backend;
-use strata_core::Device;
 use strata_core::compare::{MODEL_KL, kl_divergence};
+use strata_core::{Device, DeviceKind};
 use strata_engine::{Config, Engine, Request};
 use strata_models::{Checkpoint, Settings, read_token_ids};
 
@@ -30,13 +30,23 @@ macro_rules! on_backends {
 /// Only a GPU backend may be absent, and only if `STRATA_REQUIRE` does not list it.
 pub fn open_or_skip(name: &str, test: &str) -> Option<Arc<dyn Device>> {
     let required = std::env::var("STRATA_REQUIRE").unwrap_or_default() + ",cpu,reference";
-    let opened = strata_backends::open(name.parse::<Backend>().unwrap());
+    // One device for all tests, since it remembers the kernels that it has compiled.
+    static WGPU: OnceLock<strata_core::Result<Arc<dyn Device>>> = OnceLock::new();
+    let opened = match name.parse().unwrap() {
+        Backend::Wgpu => WGPU.get_or_init(|| strata_backends::open(Backend::Wgpu)).clone(),
+        backend => strata_backends::open(backend),
+    };
     let skip = |reason: &_| {
         assert!(!required.split([',', ' ']).any(|other| other == name), "{reason}");
         // The harness hides `eprintln!` in a test that passes.
         std::io::stderr().write_all(format!("SKIPPED {test}: {reason}\n").as_bytes()).unwrap();
     };
     opened.inspect_err(skip).ok()
+}
+
+/// A software GPU takes many seconds to compile each bucket, so it is given fewer of them.
+pub fn is_slow(device: &Arc<dyn Device>) -> bool {
+    device.info().kind == DeviceKind::Software
 }
 
 pub fn cpu() -> Arc<dyn Device> {

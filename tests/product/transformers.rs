@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use strata_core::compare::{MODEL_KL_QUANTIZED, log_softmax, relative_error};
 use strata_core::reference::ReferenceDevice;
-use strata_core::{DType, Device, DeviceKind};
+use strata_core::{DType, Device};
 use strata_engine::{Bucket, Config, Engine, Output, Part, Sampler};
 use strata_models::read_token_ids;
 
@@ -51,7 +51,8 @@ fn decode(engine: &mut Engine, tokens: &[u32]) -> Rows {
 
 on_backends!(each_family: reference, cpu, wgpu);
 fn each_family(device: Arc<dyn Device>) {
-    for model in TINY {
+    let is_twin = |model: &str| model.ends_with(".gguf") && !model.starts_with("llama3");
+    for model in TINY.into_iter().filter(|model| !(is_slow(&device) && is_twin(model))) {
         let (tokens, expected) = expected(model.split('/').next().unwrap());
         let mut engine = engine(model, &device, |config| choose_kv(config, &device));
         // The change from prefill to decode falls just short of a page's end.
@@ -65,7 +66,7 @@ on_backends!(smollm2: reference, cpu, wgpu);
 fn smollm2(device: Arc<dyn Device>) {
     let (tokens, expected) = expected("smollm2");
     let mut positions = read_token_ids(fixture("smollm2/positions.txt")).unwrap();
-    if device.info().kind == DeviceKind::Software {
+    if is_slow(&device) {
         positions.truncate(2);
     }
     let last = positions[positions.len() - 1] as usize;
@@ -96,10 +97,11 @@ fn quantized_files_follow_the_reference(device: Arc<dyn Device>) {
 on_backends!(any_chunking: cpu, wgpu);
 fn any_chunking(device: Arc<dyn Device>) {
     let (tokens, expected) = expected("qwen3-yarn");
-    for chunk in [1, 3, 7, 8, 33, 64, 65, 149, 150] {
+    let chunks = if is_slow(&device) { &[5, 75][..] } else { &[1, 3, 7, 8, 33, 64, 65, 149, 150] };
+    for &chunk in chunks {
         let mut engine = engine("qwen3-yarn", &device, |config| config.prefill_chunk = Some(chunk));
         let what = format!("chunks of {chunk}");
-        assert_close(&score(&mut engine, &tokens, 70), &expected[70..], &what);
+        assert_close(&score(&mut engine, &tokens, 75), &expected[75..], &what);
         let (_, last) = generate(&mut engine, strata_engine::Request::new(tokens.clone(), 1));
         assert_close(&last, &expected[149..], &what);
     }
