@@ -49,6 +49,7 @@ impl Failure {
 impl<E: Into<Error>> From<E> for Failure {
     fn from(error: E) -> Self {
         let error = error.into();
-        Self::Error(error.kind(), error.to_string())
+        let cause = error.likely_cause().map(|cause| format!("\n  likely cause: {cause}"));
+        Self::Error(error.kind(), format!("{error}{}", cause.unwrap_or_default()))
     }
 }

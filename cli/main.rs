@@ -30,7 +30,7 @@ enum Command {
     Run(run::Args),
     /// Hold a conversation, a line at a time
     Chat(chat::Args),
-    /// Compare eager mode, graph mode and the reference on the same tokens
+    /// Tell whether the model or the engine is at fault, and name the first wrong node
     Parity(parity::Args),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::Args),

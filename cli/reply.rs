@@ -103,10 +103,11 @@ fn warn_of_loop(found: Loop, tokens: &Tokens, model: &Path, backend: &str) {
     tracing::warn!(
         "from position {} on, the output repeats every {} tokens (--stop-on-loop ends it here)\n  \
          to learn whether the model or the engine is at fault:\n  \
-         strata-graph parity {} --backend {backend} --tokens-file {}",
+         strata-graph parity {} --backend {backend} --prefill {} --tokens-file {}",
         found.position,
         found.period,
         quoted(model),
+        tokens.prompt().len(),
         quoted(&file)
     );
 }

@@ -48,7 +48,8 @@ pub mod graph {
     pub use strata_backends::{Backend, Selection, open};
     pub use strata_core::reference::Interpreter;
     pub use strata_core::{
-        Attention, Binary, Builder, DType, Device, DeviceInfo, DeviceKind, Dim, Error, Graph, Mode,
-        Program, Reduce, Result, RopeStyle, Session, Sizes, Tensor, Unary, Value, compare, dims,
+        Attention, Binary, Builder, DType, Device, DeviceInfo, DeviceKind, Dim, Error, Gate, Graph,
+        Mode, Program, Reduce, Result, RopeStyle, Session, Sizes, Tensor, Unary, Value, compare,
+        dims,
     };
 }

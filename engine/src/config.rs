@@ -1,4 +1,7 @@
-use strata_core::{DType, Mode};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use strata_core::{DType, Gate, Mode};
 use strata_models::Settings;
 
 use crate::{Error, Result};
@@ -21,6 +24,12 @@ pub struct Config {
     pub prefill_chunk: Option<usize>,
     /// Whether neighbouring nodes run as one task. By default they do, except on the reference.
     pub fuse: Option<bool>,
+    /// By default it refuses if `mode` is graph, and otherwise falls back.
+    pub gate: Option<Gate>,
+    /// Where the gate keeps its verdicts, in place of the user's cache folder.
+    pub cache: Option<PathBuf>,
+    /// The longest that any wait for the device may take.
+    pub deadline: Option<Duration>,
 }
 
 impl Default for Config {
@@ -32,6 +41,9 @@ impl Default for Config {
             mode: None,
             prefill_chunk: None,
             fuse: None,
+            gate: None,
+            cache: None,
+            deadline: None,
         }
     }
 }
@@ -53,6 +65,7 @@ impl Config {
             }
         };
         let (context, prefill_chunk) = (settings.model.context, settings.runtime.prefill_chunk);
-        Ok(Self { context, kv, mode, prefill_chunk, ..Self::default() })
+        let (fuse, deadline) = (settings.runtime.fuse, settings.runtime.deadline());
+        Ok(Self { context, kv, mode, prefill_chunk, fuse, deadline, ..Self::default() })
     }
 }

@@ -3,7 +3,8 @@ use std::sync::Arc;
 
 use strata_core::decoder::{CacheShape, LOGITS, Step};
 use strata_core::{
-    Builder, Device, DeviceInfo, DeviceKind, Graph, Mode, Plan, Program, Session, Sizes,
+    Builder, Device, DeviceInfo, DeviceKind, Gate, Graph, Mode, Options, Plan, Program, Session,
+    Sizes,
 };
 use strata_models::Checkpoint;
 
@@ -47,6 +48,10 @@ impl Engine {
         let mut session = Session::new(g.finish(), device)?;
         session.options.fuse =
             config.fuse.unwrap_or(session.device().info().backend != "reference");
+        let strict = (config.mode == Some(Mode::Graph)).then_some(Gate::Refuse);
+        session.options.gate = config.gate.or(strict).unwrap_or_default();
+        session.options.cache = config.cache.clone().or(session.options.cache);
+        session.options.deadline = config.deadline.unwrap_or(session.options.deadline);
 
         Ok(Self {
             chunk: choose_chunk(&session, config)?.min(context * sequences),
@@ -70,7 +75,7 @@ impl Engine {
         self.session.graph()
     }
 
-    /// How decode steps run.
+    /// How decode steps run. It turns to eager if the gate falls back.
     pub fn mode(&self) -> Mode {
         self.mode
     }
@@ -146,7 +151,7 @@ impl Engine {
         }
         for bucket in buckets {
             if self.mode == Mode::Graph && bucket.is_worth_recording() {
-                self.loaded_mut(bucket)?.program.record()?;
+                self.mode = self.loaded_mut(bucket)?.program.record()?;
             }
         }
         self.drain("loading the model")
@@ -164,6 +169,16 @@ impl Engine {
 
     pub(crate) fn loaded_mut(&mut self, bucket: Bucket) -> Result<&mut Loaded> {
         self.programs.get_mut(&bucket).ok_or_else(|| unprepared(bucket))
+    }
+
+    pub(crate) fn options(&self) -> &Options {
+        &self.session.options
+    }
+
+    /// Buckets have to be prepared again.
+    pub(crate) fn change_options(&mut self, change: impl FnOnce(&mut Options)) {
+        change(&mut self.session.options);
+        self.programs.clear();
     }
 
     /// Waits for all queued work. `step` names it in an error.

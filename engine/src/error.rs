@@ -38,13 +38,23 @@ pub enum ErrorKind {
 }
 
 impl Error {
+    /// For a device that hung or was lost: what usually does that, and what to try.
+    pub fn likely_cause(&self) -> Option<String> {
+        match self {
+            Self::Graph(cause) | Self::Step { cause, .. } => cause.likely_cause(),
+            _ => None,
+        }
+    }
+
     pub fn kind(&self) -> ErrorKind {
-        use strata_core::Error::{Device, Timeout, Wrong};
+        use strata_core::Error::{Device, During, Timeout, Wrong};
         match self {
             Self::NonFinite { .. } | Self::Graph(Wrong(_)) | Self::Step { cause: Wrong(_), .. } => {
                 ErrorKind::Wrong
             }
-            Self::Step { .. } | Self::Graph(Device { .. } | Timeout { .. }) => ErrorKind::Failed,
+            Self::Step { .. } | Self::Graph(Device { .. } | During { .. } | Timeout { .. }) => {
+                ErrorKind::Failed
+            }
             Self::Model(_) | Self::Graph(_) | Self::Input(_) => ErrorKind::Input,
         }
     }

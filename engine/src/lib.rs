@@ -15,6 +15,7 @@ mod loaded;
 mod loops;
 mod memory;
 mod pages;
+pub mod parity;
 mod penalties;
 mod prefill;
 pub mod profile;

@@ -52,6 +52,19 @@ impl Engine {
         first: usize,
         mut each: impl FnMut(usize, &[f32]),
     ) -> Result<()> {
+        self.score_while(tokens, first, |position, logits| {
+            each(position, logits);
+            true
+        })
+    }
+
+    /// As [`Self::score`], until `each` gives false.
+    pub(crate) fn score_while(
+        &mut self,
+        tokens: &[u32],
+        first: usize,
+        mut each: impl FnMut(usize, &[f32]) -> bool,
+    ) -> Result<()> {
         self.check_tokens(tokens)?;
         self.check_fits(tokens.len())?;
         let room = MAX_LOGITS_BYTES.min(self.device().info().max_buffer);
@@ -74,7 +87,9 @@ impl Engine {
                 if !row.iter().all(|logit| logit.is_finite()) {
                     return Err(Error::NonFinite { position });
                 }
-                each(position, row);
+                if !each(position, row) {
+                    return Ok(());
+                }
             }
         }
         Ok(())

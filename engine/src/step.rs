@@ -125,6 +125,19 @@ impl Engine {
     }
 
     fn queue(&mut self, parts: &[Part], output: Output, fed_by: Option<Bucket>) -> Result<Queued> {
+        let step = self.load_step(parts, output, fed_by)?;
+        let mode = if step.bucket.is_worth_recording() { self.mode() } else { Mode::Eager };
+        self.loaded_mut(step.bucket)?.program.run(mode).map_err(step.blame())?;
+        Ok(step)
+    }
+
+    /// Writes the inputs of a step, and launches nothing.
+    pub(crate) fn load_step(
+        &mut self,
+        parts: &[Part],
+        output: Output,
+        fed_by: Option<Bucket>,
+    ) -> Result<Queued> {
         let bucket = Bucket::of(parts, output);
         self.program(bucket)?;
         let mut rows = self.claim_rows(parts)?;
@@ -134,7 +147,7 @@ impl Engine {
         let wanted = rows.wanted.iter().map(|&row| rows.positions[row as usize]).collect();
         let step = Queued { bucket, span: [first, last], wanted };
         rows.pad(bucket);
-        self.launch(bucket, &rows, fed_by).map_err(|error| match error {
+        self.write_inputs(bucket, &rows, fed_by).map_err(|error| match error {
             Error::Graph(cause) => step.blame()(cause),
             error => error,
         })?;
@@ -159,8 +172,7 @@ impl Engine {
         Ok(rows)
     }
 
-    fn launch(&mut self, bucket: Bucket, rows: &Rows, fed_by: Option<Bucket>) -> Result<()> {
-        let mode = if bucket.is_worth_recording() { self.mode() } else { Mode::Eager };
+    fn write_inputs(&mut self, bucket: Bucket, rows: &Rows, fed_by: Option<Bucket>) -> Result<()> {
         let table = self.pages.table().to_vec();
         let loaded = self.loaded_mut(bucket)?;
         loaded.set_u32(POSITIONS, &rows.positions)?;
@@ -177,7 +189,7 @@ impl Engine {
                 self.program(bucket)?.feed(TOKENS, self.program(source)?, sampled)?;
             }
         }
-        Ok(self.loaded_mut(bucket)?.program.run(mode)?)
+        Ok(())
     }
 }
 
@@ -205,7 +217,7 @@ impl Queued {
         self.bucket
     }
 
-    fn blame(&self) -> impl FnOnce(strata_core::Error) -> Error {
+    pub(crate) fn blame(&self) -> impl FnOnce(strata_core::Error) -> Error {
         move |cause| Error::Step { step: self.to_string(), cause }
     }
 }

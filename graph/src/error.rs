@@ -19,9 +19,52 @@ pub enum Error {
     /// The driver reported a failure, or the device was lost.
     #[error("{device} failed: {message}")]
     Device { device: String, message: String },
-    #[error("{device} gave no answer within {:.0} s", waited.as_secs_f32())]
+    #[error("{device} gave no answer within {} s", waited.as_secs_f32())]
     Timeout { device: String, waited: Duration },
+    /// The device was lost or hung in that step.
+    #[error("{cause}, while {step}")]
+    During { step: String, cause: Box<Error> },
     /// The device computed something other than what the graph means.
     #[error("{0}")]
     Wrong(String),
+}
+
+impl Error {
+    /// Names the step in which the device failed. Other errors stay as they are.
+    pub fn during(self, step: impl Into<String>) -> Self {
+        match self {
+            Self::OutOfMemory { device, .. } => Self::OutOfMemory { device, doing: step.into() },
+            Self::Device { .. } | Self::Timeout { .. } => {
+                Self::During { step: step.into(), cause: Box::new(self) }
+            }
+            other => other,
+        }
+    }
+
+    /// For a device that hung or was lost: what usually does that, and what to try.
+    pub fn likely_cause(&self) -> Option<String> {
+        let (device, cause) = match self {
+            Self::During { cause, .. } => return cause.likely_cause(),
+            Self::Timeout { device, .. } => (
+                device,
+                "the driver has hung (see the system's log), or the step is slower than the \
+                 deadline (raise runtime.deadline, or lower runtime.prefill_chunk)",
+            ),
+            Self::Device { device, message } if message.contains("lost") => (
+                device,
+                "the driver reset the device after a fault or a long step (see the system's log, \
+                 and try a lower runtime.prefill_chunk)",
+            ),
+            _ => return None,
+        };
+        let is_amd = ["AMD", "Radeon", "RADV"].iter().any(|word| device.contains(word));
+        let power = "; AMD cards also stall in power gating (GFXOFF), which the kernel option \
+                     amdgpu.ppfeaturemask turns off when its bit 0x8000 is clear";
+        Some(format!("{cause}{}", if is_amd { power } else { "" }))
+    }
+
+    /// Whether a program whose recording failed in this way can still run eagerly.
+    pub(crate) fn spares_eager_mode(&self) -> bool {
+        matches!(self, Self::Wrong(_) | Self::OutOfMemory { .. } | Self::Unsupported(_))
+    }
 }

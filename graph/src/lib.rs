@@ -2,7 +2,8 @@
 //!
 //! A [`Builder`] makes a [`Graph`]. A [`Session`] binds it to a [`Device`] and lowers it, for
 //! each set of [`Sizes`], to a [`Plan`] of fused [`task::Task`]s. The resulting [`Program`] runs
-//! that one plan in either [`Mode`]. The [`reference`] interpreter is the judge of all of it.
+//! that one plan in either [`Mode`]. The [`reference`] interpreter is the judge of all of it,
+//! and the [`Gate`] asks it about each kernel before that is used.
 
 mod blocks;
 mod builder;
@@ -12,6 +13,7 @@ pub mod decoder;
 mod device;
 mod dtype;
 mod error;
+mod gate;
 mod graph;
 mod infer;
 mod op;
@@ -31,6 +33,7 @@ pub use device::{
 };
 pub use dtype::DType;
 pub use error::{Error, Result};
+pub use gate::{Audit, Gate};
 pub use graph::{Graph, Node, Value};
 pub use op::{Attention, Binary, Keys, Norm, Op, PADDING, Reduce, RopeStyle, Unary};
 pub use plan::{Place, Plan, Stage};

@@ -24,6 +24,8 @@ pub struct Plan {
 pub struct Stage {
     pub task: Task,
     pub kernel: Kernel,
+    /// Which of the device's kernels for the task that is: see [`crate::Device::compile`].
+    pub choice: usize,
     /// The nodes that it computes, in the order of the task's definition.
     pub nodes: Vec<Value>,
     /// Where each of the launch's buffers lives.
@@ -61,16 +63,17 @@ impl Plan {
         sizes: &Sizes,
         outputs: Vec<Value>,
         fuse: bool,
-        compile: impl FnOnce(&[Task]) -> Result<Vec<Kernel>>,
+        compile: impl FnOnce(&[Task]) -> Result<Vec<(usize, Kernel)>>,
     ) -> Result<Self> {
         let groups = passes::fuse(&graph, &outputs, fuse);
         let lowered = groups.iter().map(|group| passes::lower(&graph, group, sizes));
         let (tasks, values): (Vec<_>, Vec<_>) = lowered.collect::<Result<_>>()?;
         let kernels = compile(&tasks)?;
         let stages = (tasks.into_iter().zip(kernels).zip(groups))
-            .map(|((task, kernel), group)| Stage {
+            .map(|((task, (choice, kernel)), group)| Stage {
                 task,
                 kernel,
+                choice,
                 nodes: group.members,
                 places: Vec::new(),
             })

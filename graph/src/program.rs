@@ -3,6 +3,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::gate::Keeper;
 use crate::task::Access;
 use crate::{
     Buffer, DType, Device, Error, Launch, Place, Plan, Readback, Recording, Result, Spec, Tensor,
@@ -34,8 +35,10 @@ pub struct Program {
     buffers: HashMap<Place, Buffer>,
     inputs: HashMap<String, Value>,
     launches: Vec<Launch>,
-    recording: Option<Recording>,
+    /// Settled at the first use of graph mode. It holds `None` if the gate chose eager mode.
+    recording: Option<Option<Recording>>,
     deadline: Duration,
+    keeper: Keeper,
 }
 
 impl Program {
@@ -44,6 +47,7 @@ impl Program {
         plan: Plan,
         buffers: HashMap<Place, Buffer>,
         deadline: Duration,
+        keeper: Keeper,
     ) -> Self {
         let launches = (plan.stages.iter())
             .map(|stage| Launch {
@@ -52,7 +56,15 @@ impl Program {
             })
             .collect();
         let inputs = plan.graph.inputs().map(|(name, value)| (name.into(), value)).collect();
-        Self { device, plan, buffers, inputs, launches, recording: None, deadline }
+        Self { device, plan, buffers, inputs, launches, recording: None, deadline, keeper }
+    }
+
+    pub(crate) fn device(&self) -> &dyn Device {
+        &*self.device
+    }
+
+    pub(crate) fn deadline(&self) -> Duration {
+        self.deadline
     }
 
     pub fn plan(&self) -> &Plan {
@@ -97,20 +109,24 @@ impl Program {
         self.device.copy(source, to, spec.bytes())
     }
 
-    /// Makes the recording that graph mode replays, if there is none yet.
-    pub fn record(&mut self) -> Result<&Recording> {
-        let recording = match self.recording.take() {
-            Some(recording) => recording,
-            None => self.device.record(&self.launches)?,
-        };
-        Ok(self.recording.insert(recording))
+    /// Makes the recording that graph mode replays, if there is none yet, and has the
+    /// [`crate::Gate`] probe it, which overwrites the outputs. It gives the mode that stands for
+    /// graph mode from now on: eager, if the gate fell back.
+    pub fn record(&mut self) -> Result<Mode> {
+        if self.recording.is_none() {
+            self.recording = Some(self.keeper.record(self)?);
+        }
+        Ok(if matches!(self.recording, Some(Some(_))) { Mode::Graph } else { Mode::Eager })
     }
 
     /// Queues one run.
     pub fn run(&mut self, mode: Mode) -> Result<()> {
-        match mode {
-            Mode::Eager => self.launches.iter().try_for_each(|launch| self.device.launch(launch)),
-            Mode::Graph => self.device.clone().replay(self.record()?),
+        if mode == Mode::Graph {
+            self.record()?;
+        }
+        match (mode, &self.recording) {
+            (Mode::Graph, Some(Some(recording))) => self.device.replay(recording),
+            _ => self.launches.iter().try_for_each(|launch| self.device.launch(launch)),
         }
     }
 

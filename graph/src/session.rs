@@ -1,13 +1,15 @@
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rayon::prelude::*;
 
+use crate::gate::{self, Keeper};
 use crate::task::Task;
 use crate::{
-    Buffer, DType, Device, Error, Graph, Kernel, Op, Place, Plan, Program, Result, Sizes, Tensor,
-    Value, passes,
+    Buffer, DType, Device, Error, Gate, Graph, Kernel, Op, Place, Plan, Program, Result, Sizes,
+    Stage, Tensor, Value, passes,
 };
 
 #[derive(Clone, Debug)]
@@ -17,11 +19,16 @@ pub struct Options {
     pub fuse: bool,
     /// The longest that any wait for the device may take.
     pub deadline: Duration,
+    pub gate: Gate,
+    /// The folder in which the gate's verdicts last from one process to the next. By default it is
+    /// `STRATA_CACHE_DIR`, or else `strata-graph` in the user's cache folder.
+    pub cache: Option<PathBuf>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fuse: true, deadline: Duration::from_secs(120) }
+        let (gate, cache) = (Gate::default(), gate::usual_cache());
+        Self { fuse: true, deadline: Duration::from_secs(120), gate, cache }
     }
 }
 
@@ -34,6 +41,9 @@ pub struct Session {
     /// Never regrown or freed, so no recording can outlive what it points at. Programs may share
     /// it because the device runs them one after another.
     scratch: Vec<Buffer>,
+    keeper: Option<Keeper>,
+    /// For the tasks whose fastest kernel is wrong, the first choice that has not failed.
+    choices: HashMap<u64, usize>,
 }
 
 impl Session {
@@ -41,7 +51,15 @@ impl Session {
     pub fn new(graph: Graph, device: Arc<dyn Device>) -> Result<Self> {
         let graph = Arc::new(passes::fold_constants(graph)?);
         let options = Options::default();
-        Ok(Self { graph, device, options, lasting: HashMap::new(), scratch: Vec::new() })
+        Ok(Self {
+            graph,
+            device,
+            options,
+            lasting: HashMap::new(),
+            scratch: Vec::new(),
+            keeper: None,
+            choices: HashMap::new(),
+        })
     }
 
     /// The graph, with its constants folded.
@@ -61,6 +79,10 @@ impl Session {
     /// Plans and compiles the work for some outputs. Changes of state always happen.
     pub fn plan(&self, sizes: &Sizes, outputs: &[&str]) -> Result<Plan> {
         let outputs = outputs.iter().map(|name| self.graph.output(name)).collect::<Result<_>>()?;
+        self.plan_values(sizes, outputs)
+    }
+
+    fn plan_values(&self, sizes: &Sizes, outputs: Vec<Value>) -> Result<Plan> {
         let compile = |tasks: &[Task]| tasks.par_iter().map(|task| self.compile(task)).collect();
         let plan = Plan::new(self.graph.clone(), sizes, outputs, self.options.fuse, compile)?;
         plan.places().into_iter().try_for_each(|place| self.check_fits(&plan, place))?;
@@ -68,11 +90,46 @@ impl Session {
     }
 
     /// Allocates what a plan needs and the session lacks. Load the largest plan first, and the
-    /// others find their scratch already there.
-    pub fn load(&mut self, plan: Plan) -> Result<Program> {
+    /// others find their scratch already there. The [`Gate`] checks its kernels, so the program's
+    /// own plan may have others.
+    pub fn load(&mut self, mut plan: Plan) -> Result<Program> {
         if !Arc::ptr_eq(&plan.graph, &self.graph) {
             return Err(Error::Input("the plan was made by another session".into()));
         }
+        let keeper = self.keeper();
+        loop {
+            let program = self.bind(plan, keeper.clone())?;
+            let wrong = keeper.wrong_kernels(&program)?;
+            if wrong.is_empty() {
+                return Ok(program);
+            }
+            wrong.into_iter().try_for_each(|(stage, fault)| self.fall_back(stage, fault))?;
+            plan = self.plan_values(&program.plan().sizes, program.plan().outputs.clone())?;
+        }
+    }
+
+    fn keeper(&mut self) -> Keeper {
+        let (options, device) = (&self.options, self.device.info());
+        let keeper = self.keeper.get_or_insert_with(|| Keeper::new(options.cache.clone(), device));
+        // The reference is what the gate would compare it with.
+        keeper.gate = if device.backend == "reference" { Gate::Open } else { options.gate };
+        keeper.clone()
+    }
+
+    fn fall_back(&mut self, stage: &Stage, fault: String) -> Result<()> {
+        if self.options.gate == Gate::Refuse {
+            return Err(Error::Wrong(fault));
+        }
+        let Some(next) = self.device.compile(&stage.task, stage.choice + 1)? else {
+            return Err(Error::Wrong(format!("{fault}, and no other kernel is left to try")));
+        };
+        tracing::warn!("{fault}; trying the plainer kernel \"{}\" instead", next.name);
+        let choice = self.choices.entry(gate::task_key(&stage.task)).or_default();
+        *choice = (stage.choice + 1).max(*choice);
+        Ok(())
+    }
+
+    fn bind(&mut self, plan: Plan, keeper: Keeper) -> Result<Program> {
         let mut buffers = self.lend_scratch(&plan.slots)?;
         for place in plan.places() {
             let buffer = match place {
@@ -82,11 +139,12 @@ impl Session {
             };
             buffers.insert(place, buffer);
         }
-        Ok(Program::new(self.device.clone(), plan, buffers, self.options.deadline))
+        Ok(Program::new(self.device.clone(), plan, buffers, self.options.deadline, keeper))
     }
 
-    fn compile(&self, task: &Task) -> Result<Kernel> {
-        self.device.compile(task, 0)?.ok_or_else(|| {
+    fn compile(&self, task: &Task) -> Result<(usize, Kernel)> {
+        let choice = self.choices.get(&gate::task_key(task)).copied().unwrap_or(0);
+        self.device.compile(task, choice)?.map(|kernel| (choice, kernel)).ok_or_else(|| {
             let ops: Vec<_> = task.definition.iter().map(|node| node.op.name()).collect();
             Error::Unsupported(format!("{} has no kernel for {ops:?}", self.device.info()))
         })
@@ -124,7 +182,7 @@ impl Session {
                 }
                 buffer
             }
-            _ => self.device.allocate(plan.bytes(place)?)?,
+            _ => self.device.allocate(plan.bytes(place)?.next_multiple_of(4))?,
         };
         self.lasting.insert(place, buffer.clone());
         Ok(buffer)

@@ -105,6 +105,18 @@ pub struct RuntimeSettings {
     /// The most prompt tokens in one step.
     #[serde(deserialize_with = "at_least_one")]
     pub prefill_chunk: Option<usize>,
+    /// Whether neighbouring nodes run as one kernel.
+    pub fuse: Option<bool>,
+    /// The most seconds that opening the device, or any wait for it, may take.
+    #[serde(deserialize_with = "at_least_one")]
+    pub deadline: Option<usize>,
+}
+
+impl RuntimeSettings {
+    /// The `deadline` key as a duration. One of more than a year counts as a year.
+    pub fn deadline(&self) -> Option<std::time::Duration> {
+        self.deadline.map(|seconds| std::time::Duration::from_secs(seconds.min(31_536_000) as u64))
+    }
 }
 
 impl Settings {

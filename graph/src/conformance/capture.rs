@@ -10,8 +10,8 @@ use crate::compare::{MODEL_KL_QUANTIZED, kl_divergence};
 use crate::decoder::{CacheShape, LOGITS, PAGES, POSITIONS, SEQUENCES, SLOTS, TOKENS, WANTED};
 use crate::reference::Interpreter;
 use crate::{
-    Buffer, DType, Device, Error, Graph, Mode, PADDING, Place, Program, Result, Session, Sizes,
-    Tensor,
+    Buffer, DType, Device, Error, Gate, Graph, Mode, PADDING, Place, Program, Result, Session,
+    Sizes, Tensor,
 };
 
 const SEQUENCE_COUNT: usize = 3;
@@ -159,6 +159,7 @@ impl Script {
         evidence: &mut Evidence,
     ) -> Result<Vec<Tensor>> {
         let mut session = Session::new(graph.clone(), device.clone())?;
+        session.options.gate = Gate::Open;
         let (mut programs, mut logits) = (HashMap::new(), Vec::new());
         for step in &self.steps {
             let program = match programs.entry(step.bucket) {

@@ -10,8 +10,8 @@ use super::{Case, Evidence, guarded};
 use crate::compare::{TASK_ERROR, TASK_ERROR_8_BIT, relative_error};
 use crate::reference::Interpreter;
 use crate::{
-    Builder, DType, Device, Dim, Error, Graph, Mode, Place, Plan, Program, Result, Session, Sizes,
-    Tensor, Type, Value,
+    Builder, DType, Device, Dim, Error, Gate, Graph, Mode, Place, Plan, Program, Result, Session,
+    Sizes, Tensor, Type, Value,
 };
 
 pub(super) const ROWS: &str = "rows";
@@ -160,6 +160,7 @@ impl Setup {
         evidence: &mut Evidence,
     ) -> Result<()> {
         let mut session = Session::new(self.graph.clone(), device.clone())?;
+        session.options.gate = Gate::Open;
         session.options.fuse = fuse;
         let mut few_rows = None;
         for &rows in row_counts {

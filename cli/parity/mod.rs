@@ -1,0 +1,147 @@
+//! `parity`: is it the model, or the engine?
+
+mod plot;
+mod report;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use strata_backends::{Backend, Selection};
+use strata_core::Gate;
+use strata_core::compare::{MODEL_KL, MODEL_KL_QUANTIZED};
+use strata_engine::parity::{examine, replay};
+use strata_engine::{Config, DEFAULT_CONTEXT, Engine, Error, ErrorKind};
+use strata_graph::Settings;
+use strata_models::{Checkpoint, read_token_ids};
+
+use crate::args::ModelArgs;
+use crate::console::{Progress, print_line};
+use crate::failure::{Failure, Result};
+use crate::load;
+use report::{Report, Verdict, WholeModel};
+
+const USUAL_PROMPT: &str = "The keeper of the lighthouse counted the ships, and wrote";
+/// Weights times tokens that the reference gets through in a few seconds on two cores.
+const REFERENCE_WORK: usize = 5_000_000_000;
+/// Decoding a weight costs the reference as much as this many tokens do.
+const DECODING_TOKENS: usize = 8;
+/// After this long, the whole model is compared only on request.
+const SPARE_TIME: Duration = Duration::from_secs(22);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// The raw text to start from
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The tokens to generate after it in both modes
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
+    max_new: u16,
+    /// Replay the token ids in this file, and compare the logits at every position
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    tokens_file: Option<PathBuf>,
+    /// How many of those tokens were the prompt; the others get a decode step each
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "tokens_file")]
+    prefill: usize,
+    /// The backend that judges the whole model [default: reference if that is quick; else cpu
+    /// with --tokens-file, and none without]
+    #[arg(long, value_name = "NAME")]
+    against: Option<Backend>,
+    /// Draw KL divergence and top-1 agreement by position
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+}
+
+pub fn main(args: Args) -> Result {
+    let settings = args.model.settings()?;
+    let known = args.tokens_file.as_ref().map(read_token_ids).transpose()?;
+    if known.as_ref().is_some_and(Vec::is_empty) {
+        return Err(Failure::input("the tokens file has no tokens"));
+    }
+    let (model, mut engine) = load::engine(&settings, |config, model| {
+        config.gate = Some(Gate::Open);
+        let len = known.as_ref().map(Vec::len).filter(|&len| len > DEFAULT_CONTEXT);
+        config.context = config.context.or(len.map(|x| x.min(model.facts().trained_context)));
+    })?;
+    let mut prompt = match &args.prompt {
+        None if model.tokenizer().is_none() => {
+            (0..12).map(|i| i * 31 % model.vocabulary() as u32).collect()
+        }
+        text => model.encode(text.as_deref().unwrap_or(USUAL_PROMPT))?,
+    };
+    if args.prompt.is_none() {
+        prompt.truncate(engine.context());
+    }
+
+    let judging = Judging { model: &model, settings: &settings, against: args.against };
+    let steps = args.max_new.into();
+    let (findings, whole) = if let Some(tokens) = &known {
+        let backend = judging.backend(tokens.len()).unwrap_or(Backend::Cpu);
+        let whole = judging.compare(&mut engine, backend, tokens, args.prefill)?;
+        let suspect = whole.first_bad_position().map(|position| &tokens[..=position]);
+        (examine(&mut engine, &prompt, steps, suspect)?, Some(whole))
+    } else {
+        let started = Instant::now();
+        let findings = examine(&mut engine, &prompt, steps, None)?;
+        let tokens = &findings.tokens[..findings.tokens.len().min(engine.context())];
+        let is_wanted = args.against.is_some() || args.plot.is_some();
+        let backend = judging.backend(tokens.len()).or(is_wanted.then_some(Backend::Cpu));
+        let backend = backend.filter(|_| is_wanted || started.elapsed() < SPARE_TIME);
+        let whole = backend.map(|x| judging.compare(&mut engine, x, tokens, prompt.len()));
+        (findings, whole.transpose()?)
+    };
+
+    let report = Report { settings: &settings, model: &model, engine: &engine, findings, whole };
+    print_line(if args.model.json { report.json().to_string() } else { report.to_string() })?;
+    if let Some((path, whole)) = args.plot.as_ref().zip(report.whole.as_ref()) {
+        std::fs::write(path, plot::svg(whole)).map_err(Failure::writing(path.display()))?;
+    }
+    let device = engine.device().info();
+    let refuse = |message| Err(Failure::Error(ErrorKind::Wrong, message));
+    match report.verdict() {
+        Verdict::Sound => Ok(()),
+        Verdict::Engine => refuse(format!("{device} computes this model wrongly")),
+        Verdict::Model => refuse("this model's logits are not finite on any device".into()),
+    }
+}
+
+struct Judging<'a> {
+    model: &'a Checkpoint,
+    settings: &'a Settings,
+    against: Option<Backend>,
+}
+
+impl Judging<'_> {
+    /// The one that was asked for, or else the reference if it is quick enough.
+    fn backend(&self, tokens: usize) -> Option<Backend> {
+        let weights: usize = self.model.tensors().map(|(_, x)| x.spec().elements()).sum();
+        let is_quick = weights.saturating_mul(tokens + DECODING_TOKENS) <= REFERENCE_WORK;
+        self.against.or(is_quick.then_some(Backend::Reference))
+    }
+
+    fn compare(
+        &self,
+        engine: &mut Engine,
+        against: Backend,
+        tokens: &[u32],
+        prefill: usize,
+    ) -> Result<WholeModel> {
+        engine.check_fits(tokens.len())?;
+        let mut config = Config::from_settings(self.settings)?;
+        (config.context, config.mode, config.gate) = (Some(tokens.len()), None, None);
+        let mut selection = Selection::from(against);
+        selection.threads = self.settings.runtime.threads;
+        let mut judge = Engine::new(self.model, strata_backends::open(selection)?, &config)?;
+
+        let mut progress = Progress::counting("tokens");
+        let show = |done| progress.show("replaying", done as u64, tokens.len() as u64);
+        let (positions, non_finite) = match replay(engine, &mut judge, tokens, prefill, show) {
+            Err(Error::NonFinite { position }) => (Vec::new(), Some(position)),
+            result => (result?, None),
+        };
+        let is_quantized = self.model.tensors().any(|(_, tensor)| tensor.dtype().is_quantized());
+        let bound = if is_quantized { MODEL_KL_QUANTIZED } else { MODEL_KL };
+        Ok(WholeModel { against: judge.device().info().backend, bound, positions, non_finite })
+    }
+}

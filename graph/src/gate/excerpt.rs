@@ -1,0 +1,190 @@
+//! Some rows and columns of a task's result, by the reference, from what is on the device.
+
+use super::transfer::{entries, start_of};
+use crate::reference::evaluate;
+use crate::task::{Definition, OperandId, Source};
+use crate::{DeviceKind, Keys, Launch, Op, PADDING, Place, Program, Result, Spec, Stage, Tensor};
+
+/// Rising indices along the first axis and along the last. `None` stands for all.
+#[derive(Clone, Copy)]
+pub(super) struct Pick<'a> {
+    pub rows: Option<&'a [usize]>,
+    pub columns: Option<&'a [usize]>,
+}
+
+impl<'a> Pick<'a> {
+    pub const ALL: Self = Self::rows(None);
+
+    pub const fn rows(rows: Option<&'a [usize]>) -> Self {
+        Self { rows, columns: None }
+    }
+
+    pub fn take(self, tensor: Tensor) -> Result<Tensor> {
+        let Spec { dtype, shape } = self.spec(tensor.spec());
+        let rows = match self.rows {
+            None => tensor,
+            Some(rows) => {
+                let len = tensor.bytes().len() / tensor.shape()[0];
+                let parts = Vec::from_iter(rows.iter().map(|i| &tensor.bytes()[i * len..][..len]));
+                Tensor::new(
+                    dtype,
+                    &Self::rows(self.rows).spec(tensor.spec()).shape,
+                    parts.concat(),
+                )?
+            }
+        };
+        let Some(columns) = self.columns else { return Ok(rows) };
+        let values = rows.to_f32();
+        let rows = values.chunks(rows.spec().row_len());
+        Tensor::from_f32(&shape, rows.flat_map(|row| columns.iter().map(|&i| row[i])).collect())
+    }
+
+    fn spec(self, whole: &Spec) -> Spec {
+        let mut spec = whole.clone();
+        for (indices, axis) in [(self.rows, 0), (self.columns, whole.shape.len().max(1) - 1)] {
+            indices.inspect(|indices| spec.shape[axis] = indices.len());
+        }
+        spec
+    }
+
+    /// What this needs of an input that is broadcast to `result`.
+    fn of_broadcast(self, input: &[usize], result: &[usize]) -> Self {
+        let has_rows = input.len() == result.len() && input.first() == result.first();
+        let columns = self.columns.filter(|_| input.last() == result.last());
+        Self { rows: self.rows.filter(|_| has_rows), columns }
+    }
+}
+
+/// One stage of a program.
+pub(super) struct Excerpt<'a> {
+    pub program: &'a Program,
+    pub stage: &'a Stage,
+    pub launch: &'a Launch,
+}
+
+impl Excerpt<'_> {
+    /// What an operand holds now. A weight comes from the host, so its upload is checked too.
+    pub fn operand(&self, operand: OperandId, rows: Option<&[usize]>) -> Result<Tensor> {
+        if let Place::Weight(value) = self.stage.places[operand]
+            && let Op::Constant(weight) = &self.program.plan().graph[value].op
+        {
+            let taken = Pick::rows(rows).take(weight.clone());
+            // Only the CPU needs these pages again.
+            if self.program.device().info().kind != DeviceKind::Cpu {
+                weight.release();
+            }
+            return taken;
+        }
+        let (spec, buffer) = (self.stage.task.spec(operand), &self.launch.buffers[operand]);
+        let regions = match rows {
+            Some(rows) => entries(buffer, spec.bytes() / spec.shape[0], rows),
+            None => vec![start_of(buffer, spec.bytes())],
+        };
+        let (spec, mut bytes) =
+            (Pick::rows(rows).spec(spec), self.program.fetch(&regions)?.concat());
+        bytes.truncate(spec.bytes());
+        Tensor::new(spec.dtype, &spec.shape, bytes)
+    }
+
+    pub fn value(&self, source: Source, pick: Pick) -> Result<Tensor> {
+        match source {
+            Source::Literal(value) => Ok(Tensor::scalar(value)),
+            Source::Operand(operand) => {
+                Pick { rows: None, ..pick }.take(self.operand(operand, pick.rows)?)
+            }
+            Source::Result(index) => self.node(&self.stage.task.definition[index], pick),
+        }
+    }
+
+    pub fn shape(&self, source: Source) -> &[usize] {
+        match source {
+            Source::Literal(_) => &[],
+            Source::Operand(operand) => &self.stage.task.spec(operand).shape,
+            Source::Result(index) => &self.stage.task.definition[index].spec.shape,
+        }
+    }
+
+    /// Hands as much of `pick` to the inputs as the op allows, and takes the rest from the result.
+    pub fn node(&self, node: &Definition, pick: Pick) -> Result<Tensor> {
+        let (rows, shape) = (Pick::rows(pick.rows), &node.spec.shape);
+        let (handed, picks) = match &node.op {
+            Op::Gather => return self.gather(node, pick),
+            Op::Attention { .. } => return self.attention(node, pick.rows),
+            Op::Unary(_) | Op::Binary(_) => {
+                let of_input = |&input: &Source| pick.of_broadcast(self.shape(input), shape);
+                (pick, node.inputs.iter().map(of_input).collect())
+            }
+            Op::MatMul => (pick, vec![rows, Pick::rows(pick.columns)]),
+            Op::Norm { .. } | Op::Softmax if shape.len() > 1 => (rows, vec![rows, Pick::ALL]),
+            Op::Rope(_) | Op::Rotations { .. } | Op::Sample { .. } => (rows, vec![rows; 2]),
+            Op::Reduce { axis: 1.., .. }
+            | Op::Concat { axis: 1.. }
+            | Op::Slice { axis: 1.., .. } => (rows, vec![rows; 2]),
+            _ => (Pick::ALL, vec![Pick::ALL; node.inputs.len()]),
+        };
+        let inputs = node.inputs.iter().zip(picks).map(|(&input, pick)| self.value(input, pick));
+        let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
+        let result = evaluate(&node.op, &Vec::from_iter(&inputs), &handed.spec(&node.spec))?;
+        let columns = pick.columns.filter(|_| handed.columns.is_none());
+        Pick { rows: pick.rows.filter(|_| handed.rows.is_none()), columns }.take(result)
+    }
+
+    /// From a table of only the entries that the ids name.
+    fn gather(&self, node: &Definition, pick: Pick) -> Result<Tensor> {
+        let (table, ids) = (node.inputs[0], node.inputs[1]);
+        let handed = Pick::rows(pick.rows.filter(|_| !self.shape(ids).is_empty()));
+        let ids = self.value(ids, handed)?;
+        let named = ids.to_u32()?.into_iter().map(|id| id as usize);
+        let kept = rising(named.filter(|&id| id < self.shape(table)[0]).chain([0]));
+        let table = self.value(table, Pick::rows(Some(&kept)))?;
+        let result =
+            evaluate(&node.op, &[&table, &renumber(&ids, &kept)?], &handed.spec(&node.spec))?;
+        Pick::rows(pick.rows.filter(|_| handed.rows.is_none())).take(result)
+    }
+
+    /// From a cache of only the pages that the rows see. Keys that are not paged are one page.
+    fn attention(&self, node: &Definition, rows: Option<&[usize]>) -> Result<Tensor> {
+        let Op::Attention { settings, keys, sinks } = node.op else {
+            return self.node(node, Pick::ALL);
+        };
+        let (pick, len) = (Pick::rows(rows), self.shape(node.inputs[1])[0]);
+        let input = |place: usize, pick| self.value(node.inputs[place], pick);
+        let (page_size, [positions, sequences, table]) = match keys {
+            Keys::Paged { page_size } => {
+                (page_size, [input(3, pick)?, input(4, pick)?, input(5, Pick::ALL)?])
+            }
+            Keys::Rows { causal } => {
+                let last_key = |row| if causal { row } else { len - 1 } as u32;
+                let [positions, sequences] = [(0..len).map(last_key).collect(), vec![0; len]]
+                    .map(|ids| pick.take(Tensor::from_u32(&[len], ids)?));
+                (len, [positions?, sequences?, Tensor::from_u32(&[1, 1], vec![0])?])
+            }
+        };
+        let (ids, mut pages) = (table.to_u32()?, vec![0]);
+        for (position, sequence) in positions.to_u32()?.into_iter().zip(sequences.to_u32()?) {
+            let own = ids.chunks(table.spec().row_len()).nth(sequence as usize).unwrap_or_default();
+            let seen = if position == PADDING { 0 } else { position as usize / page_size + 1 };
+            pages.extend(own.iter().take(seen).map(|&page| page as usize));
+        }
+        let pages = rising(pages.into_iter().filter(|page| page * page_size < len));
+        let slots = pages.iter().flat_map(|page| page * page_size..len.min((page + 1) * page_size));
+        let slots = Vec::from_iter(slots);
+        let cache = Pick::rows(Some(&slots));
+
+        let mut inputs = vec![input(0, pick)?, input(1, cache)?, input(2, cache)?];
+        inputs.extend([positions, sequences, renumber(&table, &pages)?]);
+        inputs.extend(sinks.then(|| input(node.inputs.len() - 1, Pick::ALL)).transpose()?);
+        let op = Op::Attention { settings, keys: Keys::Paged { page_size }, sinks };
+        evaluate(&op, &Vec::from_iter(&inputs), &pick.spec(&node.spec))
+    }
+}
+
+pub(super) fn rising(indices: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    std::collections::BTreeSet::from_iter(indices).into_iter().collect()
+}
+
+/// Each id as its place in `kept`, or else as one past any table.
+pub(super) fn renumber(ids: &Tensor, kept: &[usize]) -> Result<Tensor> {
+    let place = |id| kept.binary_search(&(id as usize)).map_or(PADDING, |place| place as u32);
+    Tensor::from_u32(ids.shape(), ids.to_u32()?.into_iter().map(place).collect())
+}

@@ -1,0 +1,142 @@
+//! Nothing is used before it has been checked on the device that it runs on.
+//!
+//! A kernel is launched on seeded inputs, and sampled rows of its result are compared with the
+//! reference. A recording is replayed on inputs that it was not recorded with, and compared with
+//! eager mode bit for bit. Both checks use the program's own buffers and put back what they
+//! change, so they test the very launches that will run and need no memory of their own.
+
+mod audit;
+mod excerpt;
+mod replay;
+mod seed;
+mod transfer;
+mod verdicts;
+
+use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use audit::Audit;
+use verdicts::Verdicts;
+
+use crate::task::Task;
+use crate::{DeviceInfo, Error, Program, Recording, Result, Stage};
+
+/// A recording is probed anew in every process, unless that takes longer than this.
+const QUICK_PROBE: Duration = Duration::from_millis(60);
+
+/// What a [`crate::Session`] does about a kernel or a recording that gives wrong results.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Gate {
+    /// Warn, and use a kernel or a mode that passes. If none does, give [`Error::Wrong`].
+    #[default]
+    FallBack,
+    /// Give [`Error::Wrong`].
+    Refuse,
+    /// Check nothing. This is for tools that look for the faults themselves.
+    Open,
+}
+
+/// `STRATA_CACHE_DIR`, or else a folder in the user's cache.
+pub(crate) fn usual_cache() -> Option<PathBuf> {
+    let chosen = std::env::var_os("STRATA_CACHE_DIR").filter(|folder| !folder.is_empty());
+    chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("strata-graph")))
+}
+
+/// A [`Gate`] with what it has seen.
+#[derive(Clone)]
+pub(crate) struct Keeper {
+    pub gate: Gate,
+    verdicts: Arc<Verdicts>,
+}
+
+impl Keeper {
+    pub fn new(cache: Option<PathBuf>, device: &DeviceInfo) -> Self {
+        Self { gate: Gate::default(), verdicts: Arc::new(Verdicts::open(cache, device)) }
+    }
+
+    /// One stage for each kernel of `program` that is wrong, with a sentence that says how.
+    pub fn wrong_kernels<'a>(&self, program: &'a Program) -> Result<Vec<(&'a Stage, String)>> {
+        if self.gate == Gate::Open {
+            return Ok(Vec::new());
+        }
+        let (plan, device, started) = (program.plan(), program.device().info(), Instant::now());
+        let (mut seen, mut passed, mut wrong) = (HashSet::new(), Vec::new(), Vec::new());
+        for (index, stage) in plan.stages.iter().enumerate() {
+            let key = kernel_key(stage);
+            if !seen.insert(key) || self.verdicts.has_passed(key) {
+                continue;
+            }
+            let kernel = &stage.kernel.name;
+            let audit = (program.audit_seeded(index))
+                .map_err(|error| error.during(format!("checking kernel \"{kernel}\"")))?;
+            if !audit.passed() {
+                let node = &plan.graph[audit.node].name;
+                let fault = format!("kernel \"{kernel}\" is wrong on {device}: \"{node}\" {audit}");
+                wrong.push((stage, fault));
+            } else if audit.is_finite {
+                // Damaged weights hide a kernel's faults, so they earn it no lasting verdict.
+                passed.push(key);
+            }
+        }
+        self.verdicts.remember(&passed);
+        let (checked, time) = (passed.len() + wrong.len(), started.elapsed());
+        tracing::info!("gate: checked {checked} of {} kernels in {time:.1?}", seen.len());
+        Ok(wrong)
+    }
+
+    /// A recording that has passed, or `None` if the program has to run eagerly.
+    pub fn record(&self, program: &Program) -> Result<Option<Recording>> {
+        match self.record_and_probe(program) {
+            Err(fault) if self.gate == Gate::FallBack && fault.spares_eager_mode() => {
+                tracing::warn!("{fault}; running in eager mode instead");
+                Ok(None)
+            }
+            result => result.map(Some),
+        }
+    }
+
+    fn record_and_probe(&self, program: &Program) -> Result<Recording> {
+        let (plan, device) = (program.plan(), program.device());
+        let doing = |what: &str| format!("{what} the step for {}", plan.sizes);
+        let recording =
+            device.record(program.launches()).map_err(|error| error.during(doing("recording")))?;
+        let key = hash(Vec::from_iter(plan.stages.iter().map(|x| (kernel_key(x), &x.places))));
+        if self.gate == Gate::Open || self.verdicts.has_passed(key) {
+            return Ok(recording);
+        }
+        // Weights may still be on their way, which is not the probe's time.
+        program.wait().map_err(|error| error.during(doing("loading")))?;
+        let started = Instant::now();
+        let is_faithful = (program.replays_faithfully(&recording, plan.stages.len()))
+            .map_err(|error| error.during(doing("probing")))?;
+        let time = started.elapsed();
+        tracing::info!("gate: probed a recording in {time:.1?}");
+        if !is_faithful {
+            let device = device.info();
+            let fault = format!("graph mode differs from eager mode on {device} at {}", plan.sizes);
+            return Err(Error::Wrong(fault));
+        }
+        if time > QUICK_PROBE {
+            self.verdicts.remember(&[key]);
+        }
+        Ok(recording)
+    }
+}
+
+/// The same for tasks that differ only in their buffers, as the layers of a model do.
+pub(crate) fn task_key(task: &Task) -> u64 {
+    hash(format!("{task:?}"))
+}
+
+fn kernel_key(stage: &Stage) -> u64 {
+    hash((task_key(&stage.task), stage.choice, &stage.kernel.name, &stage.kernel.scratch))
+}
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,215 @@
+//! Seeded inputs that suit a task: ids within their tables, and floats within its domain.
+//!
+//! There are two rounds. The first has far positions and ordinary values. The second has near
+//! positions, a padding row, and values too large for f16.
+
+use fastrand::Rng;
+
+use super::Audit;
+use super::excerpt::Excerpt;
+use super::transfer::{Region, start_of};
+use crate::conformance::random::{floats, narrowed};
+use crate::sampling::{SETTINGS_WORDS, Sampling};
+use crate::task::{Access, Attend, OperandId, Task, Work};
+use crate::{Binary, DType, Error, Keys, Op, PADDING, Place, Program, Result, Unary};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Round {
+    Far,
+    Near,
+}
+
+pub(super) const ROUNDS: [Round; 2] = [Round::Far, Round::Near];
+/// Longer operands repeat this many floats. It is twice a prime, so that no two rows are alike.
+const PATTERN: usize = 2 * 65_537;
+const HUGE: f32 = 2e5;
+const FAR_ANGLES: u32 = 1 << 18;
+/// Past the length at which attention is split, and short enough for the reference.
+const FAR_KEYS: usize = 2500;
+/// Page tables point again and again at this many pages, so that little state has to be saved.
+const PAGES: usize = 4;
+
+impl Program {
+    /// As [`Self::audit`], on seeded inputs. It leaves inputs and state as they were, but not
+    /// outputs, nor what earlier stages have computed.
+    pub fn audit_seeded(&self, stage: usize) -> Result<Audit> {
+        let excerpt = self.excerpt(stage)?;
+        let given = excerpt.given();
+        let is_lasting = |operand: OperandId| match excerpt.stage.places[operand] {
+            Place::Port(value) => self.plan().graph[value].op.is_leaf(),
+            place => !matches!(place, Place::Slot(_)),
+        };
+        let lasting = given.iter().filter(|(operand, _)| is_lasting(*operand));
+        self.preserving(&Vec::from_iter(lasting.map(|(_, region)| region.clone())), || {
+            let mut rng = Rng::with_seed(0);
+            let mut audit = |round| {
+                given
+                    .iter()
+                    .try_for_each(|(id, region)| excerpt.seed(*id, region, round, &mut rng))?;
+                excerpt.audit(&mut rng)
+            };
+            Ok(audit(Round::Far)?.or_worse(audit(Round::Near)?))
+        })
+    }
+}
+
+impl Excerpt<'_> {
+    /// The operands to seed, and how much of each.
+    fn given(&self) -> Vec<(OperandId, Region<'_>)> {
+        let task = &self.stage.task;
+        let is_given =
+            |id: &usize| matches!(task.operands[*id].access, Access::Read | Access::Update);
+        let region = |id| (id, start_of(&self.launch.buffers[id], reach(task, id)));
+        (0..task.operands.len()).filter(is_given).map(region).collect()
+    }
+
+    fn seed(&self, operand: OperandId, region: &Region, round: Round, rng: &mut Rng) -> Result<()> {
+        let pattern = contents(&self.stage.task, operand, round, rng)?;
+        self.program.fill(region, &pattern)?;
+        // A device that keeps nothing would be right about its own zeros.
+        let start = start_of(region.0, pattern.len().min(region.1.len()).min(256));
+        if !pattern.starts_with(&self.program.fetch(&[start])?.concat()) {
+            let device = self.program.device().info();
+            return Err(Error::Wrong(format!("{device} does not keep what is written to it")));
+        }
+        Ok(())
+    }
+}
+
+/// How many bytes at the start of an operand a task can reach with seeded ids.
+pub(super) fn reach(task: &Task, operand: OperandId) -> usize {
+    let spec = task.spec(operand);
+    let entries = match &task.work {
+        Work::Attention(Attend { k, v, keys: Keys::Paged { page_size }, .. })
+            if [*k, *v].contains(&operand) =>
+        {
+            PAGES * page_size
+        }
+        Work::Heads(heads) => {
+            let lane = heads.lanes.iter().find(|lane| lane.output == operand);
+            lane.and_then(|lane| lane.slots).map_or(usize::MAX, |x| task.spec(x).elements() + 2)
+        }
+        _ => usize::MAX,
+    };
+    match spec.shape.first() {
+        Some(&len) if entries < len => spec.bytes() / len * entries,
+        _ => spec.bytes(),
+    }
+}
+
+/// Bytes to repeat over an operand's [`reach`].
+pub(super) fn contents(
+    task: &Task,
+    operand: OperandId,
+    round: Round,
+    rng: &mut Rng,
+) -> Result<Vec<u8>> {
+    let dtype = task.spec(operand).dtype;
+    if dtype == DType::U32 {
+        return Ok(bytemuck::pod_collect_to_vec(&ids(task, operand, round, rng)));
+    }
+    let len = reach(task, operand).next_multiple_of(4) / dtype.block_bytes();
+    let values = values(task, operand, len, round, rng);
+    Ok(narrowed(dtype, &[values.len()], values)?.bytes().to_vec())
+}
+
+fn values(task: &Task, operand: OperandId, len: usize, round: Round, rng: &mut Rng) -> Vec<f32> {
+    let has = |test: fn(&Op) -> bool| task.definition.iter().any(|node| test(&node.op));
+    let scale = match &task.work {
+        Work::Attention(attend) if operand == attend.q => {
+            let spread = attend.settings.scale.abs() * (task.spec(operand).row_len() as f32).sqrt();
+            spread.max(1e-6).recip()
+        }
+        Work::Attention(attend @ Attend { keys: Keys::Paged { page_size }, .. })
+            if [attend.k, attend.v].contains(&operand) =>
+        {
+            // What lies past the last key is stale, and may be anything.
+            let entry = task.spec(operand).strides()[0];
+            let used = (key_count(task, attend, *page_size, round) - 1) % page_size + 1;
+            let mut values = floats(rng, len, 1.0);
+            values
+                .iter_mut()
+                .take(page_size * entry)
+                .skip(used * entry)
+                .for_each(|x| *x = f32::NAN);
+            return values;
+        }
+        // An activation that saturates would turn the rounding of a huge sum into a wrong sign.
+        Work::Project(project) if operand == project.input && round == Round::Near => {
+            if project.norm.is_none() && has(|op| matches!(op, Op::Unary(_))) { 1.0 } else { HUGE }
+        }
+        _ => 1.0,
+    };
+    let mut values = floats(rng, len.min(PATTERN), scale);
+    if has(wants_one_sign) {
+        values.iter_mut().for_each(|x| *x = x.abs() + 0.5);
+    }
+    values
+}
+
+fn wants_one_sign(op: &Op) -> bool {
+    use Unary::{Log, Rsqrt, Sqrt};
+    matches!(op, Op::Unary(Log | Sqrt | Rsqrt) | Op::Binary(Binary::Div) | Op::Reduce { .. })
+}
+
+fn ids(task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32> {
+    let len = task.spec(operand).elements();
+    match &task.work {
+        Work::Heads(_) => with_padding((1..=len as u32).rev().collect(), round),
+        Work::Attention(attend) => page_table(task, attend, operand, round, rng),
+        Work::Gather { table, .. } => {
+            let last = task.spec(*table).shape[0] as u32 - 1;
+            let id = |i| if i == 0 && round == Round::Far { last } else { rng.u32(..=last) };
+            (0..len).map(id).collect()
+        }
+        Work::Sample { .. } => {
+            let drawn = Sampling { temperature: 0.8, top_k: 40, top_p: 0.9, min_p: 0.02 };
+            let sampling = if round == Round::Far { Sampling::GREEDY } else { drawn };
+            (0..(len / SETTINGS_WORDS) as u32).flat_map(|row| sampling.words(1, row)).collect()
+        }
+        _ if round == Round::Far => (0..len).map(|_| rng.u32(FAR_ANGLES / 2..FAR_ANGLES)).collect(),
+        _ => (1..=len as u32).collect(),
+    }
+}
+
+/// Each sequence ends in page 0, and the rows are its last positions.
+fn page_table(
+    task: &Task,
+    attend: &Attend,
+    operand: OperandId,
+    round: Round,
+    rng: &mut Rng,
+) -> Vec<u32> {
+    let (Some(table), Keys::Paged { page_size }) = (attend.table, attend.keys) else {
+        return Vec::new();
+    };
+    let (len, pages) = (task.spec(operand).elements(), task.spec(table.pages));
+    let keys = key_count(task, attend, page_size, round);
+    if operand == table.pages {
+        let physical = (task.spec(attend.k).shape[0] / page_size).min(PAGES) as u32;
+        let is_full = |i| i % pages.row_len() < (keys - 1) / page_size;
+        (0..len).map(|i| if is_full(i) { rng.u32(1..physical) } else { 0 }).collect()
+    } else if operand == table.sequences {
+        (0..len).map(|row| (row * pages.rows() / len) as u32).collect()
+    } else {
+        let positions = (keys.saturating_sub(len)..keys).map(|position| position as u32);
+        with_padding(positions.chain(std::iter::repeat(PADDING)).take(len).collect(), round)
+    }
+}
+
+/// The length of each sequence. It ends two thirds into a page.
+fn key_count(task: &Task, attend: &Attend, page_size: usize, round: Round) -> usize {
+    let (rows, slots) = (task.spec(attend.q).shape[0], task.spec(attend.k).shape[0]);
+    let listed = attend.table.map_or(1, |table| task.spec(table.pages).row_len());
+    let most = if slots / page_size > 1 { listed } else { 1 };
+    // The work grows with rows times keys, so many rows reach less far.
+    let wanted = rows + if round == Round::Far { FAR_KEYS / rows.isqrt() } else { 0 };
+    ((wanted / page_size).min(most - 1) * page_size + (2 * page_size).div_ceil(3)).min(slots)
+}
+
+fn with_padding(mut ids: Vec<u32>, round: Round) -> Vec<u32> {
+    if let ([_, .., last], Round::Near) = (&mut ids[..], round) {
+        *last = PADDING;
+    }
+    ids
+}
