@@ -14,6 +14,7 @@ mod parity;
 mod perplexity;
 mod reply;
 mod run;
+mod selftest;
 
 use std::process::ExitCode;
 
@@ -40,6 +41,8 @@ enum Command {
     Inspect(inspect::Args),
     /// List the devices of each backend
     Devices(devices::Args),
+    /// Check every kernel and graph mode on a device, with no model
+    Selftest(selftest::Args),
 }
 
 fn main() -> ExitCode {
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::main(args),
         Command::Inspect(args) => inspect::main(args),
         Command::Devices(args) => devices::main(args),
+        Command::Selftest(args) => selftest::main(args),
     };
     result.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }

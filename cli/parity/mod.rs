@@ -26,7 +26,7 @@ const REFERENCE_WORK: usize = 5_000_000_000;
 /// Decoding a weight costs the reference as much as this many tokens do.
 const DECODING_TOKENS: usize = 8;
 /// After this long, the whole model is compared only on request.
-const SPARE_TIME: Duration = Duration::from_secs(22);
+const SPARE_TIME: Duration = Duration::from_secs(19);
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -155,6 +155,8 @@ impl Queue {
     }
 
     fn timeout(&self, waited: Duration) -> Error {
+        // Closing a device waits for its work, so one that has hung is never closed.
+        std::mem::forget((self.device.clone(), self.queue.clone()));
         Error::Timeout { device: self.name.clone(), waited }
     }
 

@@ -71,11 +71,11 @@ pub fn examine(
     };
     // The cheapest come first, so that the largest model still gets each kind of check.
     let trials = [
-        (sequence(&prompt[..1], 1, Sampler::GREEDY), 7),
-        (Trial::Probe, 10),
-        (sequence(prompt, steps, Sampler::GREEDY), 12),
-        (sequence(long, 2, DRAWN), 17),
-        (Trial::Seeded, 22),
+        (sequence(&prompt[..1], 1, Sampler::GREEDY), 6),
+        (Trial::Probe, 9),
+        (sequence(prompt, steps, Sampler::GREEDY), 11),
+        (sequence(long, 2, DRAWN), 15),
+        (Trial::Seeded, 21),
     ];
     let (options, mode) = (engine.options().clone(), engine.mode());
     engine.change_options(|options| options.gate = Gate::Open);

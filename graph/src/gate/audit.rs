@@ -8,7 +8,7 @@ use super::excerpt::{Excerpt, Pick, renumber, rising};
 use super::transfer::{entries, start_of};
 use crate::compare::{TASK_ERROR, TASK_ERROR_8_BIT, relative_error};
 use crate::reference::evaluate;
-use crate::task::{Definition, OperandId, Source, Work};
+use crate::task::{Definition, OperandId, Work};
 use crate::{DType, Error, Op, PADDING, Program, Result, Tensor, Value};
 
 /// A result is compared whole if that takes the reference no more multiplications than this.
@@ -20,6 +20,8 @@ const COLUMNS: usize = 128;
 /// A sample that is this close to the bound may only be unlucky, so a wider one decides.
 const CLOSE: f64 = 3.0;
 const WIDE_COLUMNS: usize = 4096;
+/// The lengths of the groups in which kernels round activations to 8 bits.
+const ROUNDED_GROUPS: [usize; 2] = [32, 16];
 /// Shorter rows are pooled, because a lone sum that cancels has no relative accuracy.
 const SHORTEST_ROW: usize = 16;
 
@@ -78,7 +80,7 @@ impl Program {
     pub(super) fn excerpt(&self, index: usize) -> Result<Excerpt<'_>> {
         let missing = || Error::Input(format!("the plan has no stage {index}"));
         let stage = self.plan().stages.get(index).ok_or_else(missing)?;
-        Ok(Excerpt { program: self, stage, launch: &self.launches()[index] })
+        Ok(Excerpt { program: self, stage, launch: &self.launches()[index], rounding: None })
     }
 }
 
@@ -184,21 +186,37 @@ impl Excerpt<'_> {
         }
         let found = self.operand(watch.operand, rows.rows)?;
         match &self.stage.task.work {
-            Work::Project(project)
-                if node.spec.row_len()
-                    * self.shape(Source::Operand(project.input)).last().unwrap_or(&1)
-                    > CHEAP =>
-            {
-                let audit = self.judge_columns(watch, &found, COLUMNS, rng)?;
-                let is_close = (audit.bound..CLOSE * audit.bound).contains(&audit.error);
-                if is_close {
-                    self.judge_columns(watch, &found, WIDE_COLUMNS, rng)
-                } else {
-                    Ok(audit)
-                }
+            Work::Project(project) => {
+                let weights = node.spec.row_len() * self.stage.task.spec(project.input).row_len();
+                let columns = if weights > CHEAP { COLUMNS } else { usize::MAX };
+                self.judge_product(watch, &found, columns, rng)
             }
             _ => self.compare(watch, &found, &self.node(node, rows)?, &[1.0]),
         }
+    }
+
+    fn judge_product(
+        &self,
+        watch: &Watch,
+        found: &Tensor,
+        columns: usize,
+        rng: &mut Rng,
+    ) -> Result<Audit> {
+        let audit = self.judge_columns(watch, found, columns, &mut rng.clone())?;
+        if audit.passed() {
+            return Ok(audit);
+        }
+        // Real models have rows in which an outlier leaves its group few bits and the sums then
+        // cancel. There the rounding itself can pass the bound, through no fault of the kernel.
+        for group in ROUNDED_GROUPS.into_iter().filter(|_| self.stage.kernel.rounds_to_8_bits) {
+            let rounding = Self { rounding: Some(group), ..*self };
+            let second = rounding.judge_columns(watch, found, columns, &mut rng.clone())?;
+            if second.passed() {
+                return Ok(second);
+            }
+        }
+        let is_close = columns < WIDE_COLUMNS && audit.error < CLOSE * audit.bound;
+        if is_close { self.judge_columns(watch, found, WIDE_COLUMNS, rng) } else { Ok(audit) }
     }
 
     /// Estimates the error of whole rows from `count` columns, and so from as many rows of the
@@ -216,7 +234,7 @@ impl Excerpt<'_> {
         let peaks = rising(found.to_f32().chunks(len).take(ROWS).filter_map(largest));
         let columns = rising(sample(rng, len, count).into_iter().chain(peaks.iter().copied()));
         let share = (len as f32 / columns.len() as f32).sqrt();
-        let weight = |column| if peaks.contains(column) { 1.0 } else { share };
+        let weight = |column| if peaks.binary_search(column).is_ok() { 1.0 } else { share };
         let weights: Vec<_> = columns.iter().map(weight).collect();
 
         let pick = Pick { rows: watch.rows.as_deref(), columns: Some(&columns) };

@@ -56,10 +56,13 @@ impl<'a> Pick<'a> {
 }
 
 /// One stage of a program.
+#[derive(Clone, Copy)]
 pub(super) struct Excerpt<'a> {
     pub program: &'a Program,
     pub stage: &'a Stage,
     pub launch: &'a Launch,
+    /// If set, the input of a matrix product is rounded to 8 bits in groups of this many.
+    pub rounding: Option<usize>,
 }
 
 impl Excerpt<'_> {
@@ -123,7 +126,12 @@ impl Excerpt<'_> {
             _ => (Pick::ALL, vec![Pick::ALL; node.inputs.len()]),
         };
         let inputs = node.inputs.iter().zip(picks).map(|(&input, pick)| self.value(input, pick));
-        let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
+        let mut inputs: Vec<_> = inputs.collect::<Result<_>>()?;
+        if let (Op::MatMul, Some(group)) = (&node.op, self.rounding)
+            && inputs[1].dtype().is_quantized()
+        {
+            inputs[0] = rounded(&inputs[0], group)?;
+        }
         let result = evaluate(&node.op, &Vec::from_iter(&inputs), &handed.spec(&node.spec))?;
         let columns = pick.columns.filter(|_| handed.columns.is_none());
         Pick { rows: pick.rows.filter(|_| handed.rows.is_none()), columns }.take(result)
@@ -177,6 +185,16 @@ impl Excerpt<'_> {
         let op = Op::Attention { settings, keys: Keys::Paged { page_size }, sinks };
         evaluate(&op, &Vec::from_iter(&inputs), &pick.spec(&node.spec))
     }
+}
+
+/// Each value as a whole number of 127ths of the largest in its group.
+fn rounded(tensor: &Tensor, group: usize) -> Result<Tensor> {
+    let mut values = tensor.to_f32();
+    for group in values.chunks_mut(group) {
+        let step = group.iter().fold(f32::MIN_POSITIVE, |step, x| step.max(x.abs() / 127.0));
+        group.iter_mut().for_each(|x| *x = (*x / step).round_ties_even() * step);
+    }
+    Tensor::from_f32(tensor.shape(), values)
 }
 
 pub(super) fn rising(indices: impl IntoIterator<Item = usize>) -> Vec<usize> {
