@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use strata_core::sampling::Sampling;
-use strata_core::{Device, Mode};
+use strata_core::{Device, Gate, Mode};
 use strata_engine::{Config, Engine, Error, ErrorKind, Finish, Request};
 
 use crate::support::*;
@@ -22,7 +22,9 @@ fn eager_equals_graph_over_512_tokens(device: Arc<dyn Device>) {
     let (watched, device) = Watched::new(device).share();
     let [eager, graph] = [(Mode::Eager, 0), (Mode::Graph, 512)].map(|(mode, replays)| {
         let mut engine = engine("qwen3-yarn", &device, |config| {
-            (config.mode, config.context) = (Some(mode), Some(600))
+            (config.mode, config.context) = (Some(mode), Some(600));
+            // Its probes would be counted as replays.
+            config.gate = Some(Gate::Open);
         });
         let result = generate(&mut engine, sampled(&[5, 6, 7], 512, 1));
         assert_eq!(watched.replays.load(Relaxed), replays);
@@ -55,6 +57,7 @@ fn decoding_stays_one_step_ahead_and_prepares_nothing() {
     let (watched, device) = Watched::new(cpu()).share();
     let mut engine = engine("qwen3", &device, |_| {});
     let mut generation = engine.generate(Request::new(vec![9; 10], 40), |_, _| {}).unwrap();
+    watched.replays.store(0, Relaxed);
     let preparations = watched.preparations.load(Relaxed);
     generation.next();
     let writes = watched.writes.load(Relaxed);
@@ -131,6 +134,7 @@ fn non_finite_logits_give_an_error_and_no_token(device: Arc<dyn Device>) {
 fn a_hung_device_is_named_with_the_step() {
     let (watched, device) = Watched::new(cpu()).share();
     let mut engine = engine("qwen3", &device, |config| config.prefill_chunk = Some(8));
+    generate(&mut engine, Request::new(vec![1; 30], 1));
     let mut generation = engine.generate(Request::new(vec![1; 5], 10), |_, _| {}).unwrap();
     generation.next();
     watched.is_hung.store(true, Relaxed);
