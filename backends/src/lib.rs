@@ -1,7 +1,14 @@
 //! The devices that strata-graph runs on, and the choice among them.
 
+mod auto;
+#[cfg(feature = "native")]
+mod binaries;
 #[cfg(feature = "cpu")]
 pub mod cpu;
+#[cfg(any(feature = "hip", feature = "cuda"))]
+pub mod hip;
+#[cfg(any(feature = "wgpu", feature = "native"))]
+mod recipes;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
 
@@ -10,7 +17,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use strata_core::reference::ReferenceDevice;
-use strata_core::{Device, DeviceInfo, DeviceKind, Error, Result};
+use strata_core::{Device, DeviceInfo, Error, Result};
 
 const MAX_THREADS: usize = 1024;
 
@@ -18,7 +25,7 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// A real GPU if there is one, and otherwise the CPU.
+    /// A native backend that works, or else a real GPU through wgpu, or else the CPU.
     #[default]
     Auto,
     Cpu,
@@ -50,13 +57,7 @@ impl Backend {
 
     /// The backend that `Auto` stands for on this machine. Any other stands for itself.
     pub fn resolve(self) -> Self {
-        // A GPU that the CPU emulates is far slower than the CPU backend.
-        let is_real = |device: &DeviceInfo| device.kind != DeviceKind::Software;
-        match self {
-            Self::Auto if Self::Wgpu.devices().is_ok_and(|all| is_real(&all[0])) => Self::Wgpu,
-            Self::Auto => Self::Cpu,
-            chosen => chosen,
-        }
+        if self == Self::Auto { auto::backend() } else { self }
     }
 
     /// Its devices, best first, or why it has none.
@@ -64,6 +65,10 @@ impl Backend {
         let devices = match self.resolve() {
             #[cfg(feature = "wgpu")]
             Self::Wgpu => wgpu::adapters(),
+            #[cfg(feature = "hip")]
+            Self::Hip => hip::devices(hip::Vendor::Amd, &Default::default())?,
+            #[cfg(feature = "cuda")]
+            Self::Cuda => hip::devices(hip::Vendor::Nvidia, &Default::default())?,
             single => vec![single.open(0, None)?.info().clone()],
         };
         if devices.is_empty() {
@@ -82,6 +87,14 @@ impl Backend {
             })?)),
             #[cfg(feature = "wgpu")]
             Self::Wgpu => Ok(Arc::new(wgpu::WgpuDevice::open(index)?)),
+            #[cfg(feature = "hip")]
+            Self::Hip => {
+                Ok(Arc::new(hip::HipDevice::open(hip::Vendor::Amd, index, &Default::default())?))
+            }
+            #[cfg(feature = "cuda")]
+            Self::Cuda => {
+                Ok(Arc::new(hip::HipDevice::open(hip::Vendor::Nvidia, index, &Default::default())?))
+            }
             Self::Reference => Ok(Arc::new(ReferenceDevice::default())),
             _ => Err(self.absent("it is not part of this build")),
         }

@@ -10,6 +10,7 @@ mod expression;
 mod heads;
 mod layout;
 mod library;
+mod print;
 mod project;
 mod recipe;
 mod sample;
@@ -18,5 +19,6 @@ mod target;
 
 pub use layout::Layout;
 pub use library::Shaders;
+pub use print::{Dialect, Source, print};
 pub use recipe::{Binding, Dispatch, Recipe, Shader};
 pub use target::{Target, Tuning};

@@ -20,8 +20,9 @@ pub use strata_shaders::{Target, Tuning};
 
 pub use self::adapter::{WgpuOptions, adapters};
 use self::pipelines::{Pipeline, Pipelines, Ready};
-use self::queue::{Queue, lock};
+use self::queue::Queue;
 use self::upload::Uploader;
+use crate::recipes::{self, lock};
 
 pub struct WgpuDevice {
     info: DeviceInfo,
@@ -33,8 +34,6 @@ pub struct WgpuDevice {
 
 /// One buffer, or the slabs of a weight.
 struct Slabs(Vec<wgpu::Buffer>);
-
-struct Compiled(Vec<(Dispatch, Pipeline)>);
 
 impl WgpuDevice {
     /// The adapter at that place in [`adapters`].
@@ -87,7 +86,6 @@ impl WgpuDevice {
     }
 
     fn ready(&self, launch: &Launch) -> Result<Vec<Ready>> {
-        let Compiled(dispatches) = launch.kernel.handle.get()?;
         let ready = |(dispatch, pipeline): &(Dispatch, Pipeline)| {
             let buffers = dispatch.bindings.iter().map(|binding| {
                 let Slabs(slabs) = launch.buffers[binding.buffer].handle.get()?;
@@ -95,7 +93,7 @@ impl WgpuDevice {
             });
             self.pipelines.bind(&self.queue, pipeline, dispatch, buffers.collect::<Result<_>>()?)
         };
-        dispatches.iter().map(ready).collect()
+        recipes::dispatches(launch)?.iter().map(ready).collect()
     }
 }
 
@@ -134,17 +132,11 @@ impl Device for WgpuDevice {
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
-        let Some(recipe) = self.shaders.recipe(task, choice)? else { return Ok(None) };
-        let dispatches = recipe.dispatches.into_iter().map(|dispatch| {
-            let pipeline = self.pipelines.get(&self.queue, &dispatch)?;
-            Ok((dispatch, pipeline))
-        });
-        Ok(Some(Kernel {
-            handle: Handle::new(Compiled(dispatches.collect::<Result<_>>()?)),
-            name: recipe.name,
-            scratch: recipe.scratch,
-            rounds_to_8_bits: recipe.rounds_to_8_bits,
-        }))
+        let pipeline = |dispatch: &Dispatch| self.pipelines.get(&self.queue, dispatch);
+        self.shaders
+            .recipe(task, choice)?
+            .map(|recipe| recipes::kernel(recipe, pipeline))
+            .transpose()
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

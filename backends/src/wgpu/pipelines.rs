@@ -1,10 +1,11 @@
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use strata_core::Result;
 use strata_shaders::{Dispatch, Shader};
 
-use super::queue::{Queue, lock};
+use super::queue::Queue;
+use crate::recipes::{MadeOnce, lock};
 
 #[derive(Clone)]
 pub(super) struct Pipeline {
@@ -20,24 +21,21 @@ pub(super) struct Ready {
     pub grid: [u32; 3],
 }
 
-type Compiling = Arc<OnceLock<Result<Pipeline>>>;
-
 pub(super) struct Pipelines {
     checked: bool,
-    by_shader: Mutex<HashMap<Arc<Shader>, Compiling>>,
+    by_shader: MadeOnce<Arc<Shader>, Pipeline>,
     row_counts: Mutex<HashMap<u32, wgpu::Buffer>>,
 }
 
 impl Pipelines {
     pub fn new(checked: bool) -> Self {
-        Self { checked, by_shader: Mutex::default(), row_counts: Mutex::default() }
+        Self { checked, by_shader: MadeOnce::new(), row_counts: Mutex::default() }
     }
 
-    /// Different shaders compile at the same time, and each only once.
     pub fn get(&self, queue: &Queue, dispatch: &Dispatch) -> Result<Pipeline> {
-        let cell = lock(&self.by_shader).entry(dispatch.shader.clone()).or_default().clone();
         let doing = || format!("compiling kernel {}", dispatch.shader.name);
-        cell.get_or_init(|| queue.guarded(doing, |device| self.compile(device, dispatch))).clone()
+        let compile = || queue.guarded(doing, |device| self.compile(device, dispatch));
+        self.by_shader.get(dispatch.shader.clone(), compile)
     }
 
     pub fn bind(

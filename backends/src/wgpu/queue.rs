@@ -1,13 +1,14 @@
 //! The order of work on the device, and what comes back from it.
 
 use std::sync::mpsc::{Receiver, channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use strata_core::{Error, Readback, Result};
 use wgpu::{BufferAsyncError, BufferUsages, ErrorFilter, MapMode, SubmissionIndex};
 
 use super::pipelines::Ready;
+use crate::recipes::lock;
 
 /// Eager launches are submitted in batches of this many: enough to hide a submission's cost, and
 /// few enough that a long prefill does not trip the driver's watchdog.
@@ -219,10 +220,6 @@ impl Readback for Read {
         }
         Ok(bytes)
     }
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn descriptor(bytes: usize, usage: BufferUsages) -> wgpu::BufferDescriptor<'static> {

@@ -10,6 +10,7 @@ use wgpu::{BufferUsages, MapMode};
 
 use super::WgpuDevice;
 use super::queue::{Mapping, Queue};
+use crate::recipes;
 
 const PIECE_BYTES: usize = 32 << 20;
 const BYTES_PER_THREAD: usize = 2 << 20;
@@ -33,9 +34,8 @@ impl Uploader {
     ) -> Result<wgpu::Buffer> {
         let (queue, rows) = (&*gpu.queue, slab.spec().rows());
         let buffer = queue.storage(layout.bytes(rows))?;
-        let step = (PIECE_BYTES / layout.row_bytes / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
-        for first in (0..rows).step_by(step) {
-            let piece = slab.narrow(first..rows.min(first + step))?;
+        for rows in recipes::pieces(layout, rows, PIECE_BYTES) {
+            let (first, piece) = (rows.start, slab.narrow(rows)?);
             let (staging, landing) = self.send(queue, piece.bytes())?;
             piece.release();
 

@@ -1,2 +1,6 @@
 #[cfg(feature = "cpu")]
 mod cpu;
+#[cfg(any(feature = "hip", feature = "cuda"))]
+mod hip;
+#[cfg(feature = "native")]
+mod support;

@@ -1,0 +1,54 @@
+//! What `--backend auto` stands for.
+
+use std::sync::OnceLock;
+
+use strata_core::{DeviceKind, Error, Result, conformance};
+
+use crate::Backend;
+
+const NATIVE: [Backend; 2] = [Backend::Cuda, Backend::Hip];
+/// A case that uploads, compiles, launches and reads, in few kernels.
+const PROBE: &str = "project/three axes";
+
+pub(crate) fn backend() -> Backend {
+    static CHOSEN: OnceLock<Backend> = OnceLock::new();
+    *CHOSEN.get_or_init(|| {
+        // A GPU that the CPU emulates is far slower than the CPU backend.
+        let portable = || match best(Backend::Wgpu) {
+            None | Some(DeviceKind::Software) => Backend::Cpu,
+            Some(_) => Backend::Wgpu,
+        };
+        NATIVE
+            .into_iter()
+            .find(|&native| is_worthwhile(native) && works(native))
+            .unwrap_or_else(portable)
+    })
+}
+
+fn best(backend: Backend) -> Option<DeviceKind> {
+    Some(backend.devices().ok()?.first()?.kind)
+}
+
+/// An integrated GPU gives way to a card that only wgpu reaches.
+fn is_worthwhile(native: Backend) -> bool {
+    best(native).is_some_and(|kind| {
+        kind == DeviceKind::Discrete || best(Backend::Wgpu) != Some(DeviceKind::Discrete)
+    })
+}
+
+fn works(native: Backend) -> bool {
+    probe(native)
+        .inspect_err(|why| tracing::warn!("passing over the {native} backend: {why}"))
+        .is_ok()
+}
+
+/// The gate checks each kernel later, and can fall back on the plain ones. Those must work.
+fn probe(native: Backend) -> Result<()> {
+    let report = conformance::run(&native.open(0, None)?, PROBE, 1);
+    let (_, result) = report
+        .results
+        .into_iter()
+        .next()
+        .ok_or(Error::Input(format!("no case is called {PROBE}")))?;
+    result.map(drop)
+}

@@ -1,0 +1,58 @@
+//! Compiled kernels on disk.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use strata_core::Result;
+
+/// `STRATA_CACHE_DIR`, or else a folder in the user's cache.
+pub(crate) fn default_folder() -> Option<PathBuf> {
+    let chosen = std::env::var_os("STRATA_CACHE_DIR").filter(|folder| !folder.is_empty());
+    let root = chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("strata-graph")));
+    root.map(|root| root.join("kernels"))
+}
+
+/// The binary for `key`, which must hold all that `compile` depends on.
+///
+/// An entry ends in a digest of its name and contents, since drivers crash on a damaged binary.
+pub(crate) fn cached(
+    folder: Option<&Path>,
+    key: impl Hash,
+    compile: impl FnOnce() -> Result<Vec<u8>>,
+) -> Result<Vec<u8>> {
+    let Some(folder) = folder else { return compile() };
+    let name = format!("{:032x}", digest(key));
+    let (path, seal) = (folder.join(&name), |binary: &[u8]| digest((&name, binary)).to_le_bytes());
+    if let Ok(entry) = std::fs::read(&path) {
+        match entry.split_last_chunk() {
+            Some((binary, found)) if *found == seal(binary) => return Ok(binary.to_vec()),
+            _ => tracing::warn!("{} is damaged; compiling that kernel again", path.display()),
+        }
+    }
+    let binary = compile()?;
+    if let Err(error) = save(folder, &path, &[&binary[..], &seal(&binary)].concat()) {
+        static WARNING: std::sync::Once = std::sync::Once::new();
+        WARNING.call_once(|| {
+            let folder = folder.display();
+            tracing::warn!("cannot keep kernels in {folder}: {error}; set STRATA_CACHE_DIR");
+        });
+    }
+    Ok(binary)
+}
+
+fn save(folder: &Path, path: &Path, entry: &[u8]) -> std::io::Result<()> {
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(entry)?;
+    file.persist(path)?;
+    Ok(())
+}
+
+fn digest(value: impl Hash) -> u128 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    let high = hasher.finish();
+    hasher.write_u8(0);
+    u128::from(high) << 64 | u128::from(hasher.finish())
+}

@@ -1,0 +1,121 @@
+//! hiprtc and NVRTC, which need no card.
+
+use std::ffi::{CString, c_char};
+use std::path::{Path, PathBuf};
+use std::ptr;
+
+use strata_core::{Error, Result};
+use strata_shaders::Source;
+
+use super::driver::{Object, text};
+use super::library::{Library, NEWEST, function_table};
+use super::{Architecture, HipOptions, Vendor};
+use crate::binaries;
+
+type Strings = *const *const c_char;
+
+function_table!(Functions {
+    version(*mut i32, *mut i32) = "hiprtcVersion" | "nvrtcVersion";
+    create(*mut Object, *const c_char, *const c_char, i32, Strings, Strings) = "hiprtcCreateProgram" | "nvrtcCreateProgram";
+    compile(Object, i32, Strings) = "hiprtcCompileProgram" | "nvrtcCompileProgram";
+    log_size(Object, *mut usize) = "hiprtcGetProgramLogSize" | "nvrtcGetProgramLogSize";
+    log(Object, *mut u8) = "hiprtcGetProgramLog" | "nvrtcGetProgramLog";
+    binary_size(Object, *mut usize) = "hiprtcGetCodeSize" | "nvrtcGetCUBINSize";
+    binary(Object, *mut u8) = "hiprtcGetCode" | "nvrtcGetCUBIN";
+    destroy(*mut Object) = "hiprtcDestroyProgram" | "nvrtcDestroyProgram";
+});
+
+/// Turns printed kernels into machine code, and keeps that on disk.
+pub struct Compiler {
+    call: Functions,
+    /// The library, its version and the runtime's.
+    identity: String,
+    cache: Option<PathBuf>,
+}
+
+impl Compiler {
+    pub fn load(vendor: Vendor, options: &HipOptions) -> Result<Self> {
+        Self::for_runtime(vendor, [NEWEST, 0], options)
+    }
+
+    /// A driver cannot load the code of a compiler from a later major version.
+    pub(super) fn for_runtime(
+        vendor: Vendor,
+        runtime: [u32; 2],
+        options: &HipOptions,
+    ) -> Result<Self> {
+        let (stem, oldest, remedy) = match vendor {
+            Vendor::Amd => ("hiprtc", 6, "install ROCm's hiprtc, or set ROCM_PATH"),
+            Vendor::Nvidia => (
+                "nvrtc",
+                12,
+                "install NVRTC (the CUDA toolkit, or PyPI's nvidia-cuda-nvrtc) and set CUDA_PATH \
+                 to the folder above its lib",
+            ),
+        };
+        let absent = |why| vendor.absent(format!("{why}; {remedy}"));
+        let library = Library::find(vendor, stem, oldest..=runtime[0], options.root.as_deref());
+        let library = library.map_err(absent)?;
+        let call = Functions::load(&library, vendor).map_err(absent)?;
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: it writes two integers.
+        unsafe { (call.version)(&mut major, &mut minor) };
+        match vendor {
+            Vendor::Nvidia if cfg!(windows) => {
+                library.preload(&format!("nvrtc-builtins64_{major}{minor}.dll"))
+            }
+            Vendor::Nvidia => library.preload(&format!("libnvrtc-builtins.so.{major}.{minor}")),
+            Vendor::Amd => {}
+        }
+        let identity = format!("{} {major}.{minor} {runtime:?}", library.path.display());
+        Ok(Self { call, identity, cache: options.cache.clone() })
+    }
+
+    /// A code object or a cubin. Several threads may call this at once.
+    pub fn compile(&self, source: &Source, architecture: &Architecture) -> Result<Vec<u8>> {
+        let name = &architecture.name;
+        // Left to fuse multiplies and adds, a compiler would give each variant its own bits.
+        let flags = match architecture.vendor() {
+            Vendor::Amd => format!(
+                "--offload-arch={name} -O3 -ffp-contract=off \
+                 -fno-hip-fp32-correctly-rounded-divide-sqrt"
+            ),
+            Vendor::Nvidia => format!("-arch={name} --fmad=false --prec-div=false"),
+        } + " -std=c++17 -w";
+        let cache: Option<&Path> = self.cache.as_deref();
+        binaries::cached(cache, (&self.identity, &flags, &source.text), || {
+            self.run(source, &flags).map_err(|log| {
+                let log: Vec<_> = log.lines().take(12).collect();
+                Error::Unsupported(format!(
+                    "{} does not compile for {name}; update the compiler, or use --backend wgpu\n{}",
+                    source.entry,
+                    log.join("\n")
+                ))
+            })
+        })
+    }
+
+    /// The binary, or the compiler's log.
+    fn run(&self, source: &Source, flags: &str) -> Result<Vec<u8>, String> {
+        let c_string = |text: &str| CString::new(text).unwrap_or_default();
+        let (code, name) = (c_string(&source.text), c_string(&format!("{}.cu", source.entry)));
+        let flags: Vec<_> = flags.split(' ').map(c_string).collect();
+        let flags: Vec<_> = flags.iter().map(|flag| flag.as_ptr()).collect();
+        let (call, mut program, none) = (&self.call, Object::default(), ptr::null());
+        // SAFETY: the strings outlive the program, and each result has the room that it asks for.
+        unsafe {
+            if (call.create)(&mut program, code.as_ptr(), name.as_ptr(), 0, none, none) != 0 {
+                return Err("the compiler does not start".into());
+            }
+            let compiled = (call.compile)(program, flags.len() as i32, flags.as_ptr()) == 0;
+            let (size, get) =
+                if compiled { (call.binary_size, call.binary) } else { (call.log_size, call.log) };
+            let mut len = 0;
+            size(program, &mut len);
+            let mut bytes = vec![0; len + 1];
+            let is_whole = get(program, bytes.as_mut_ptr()) == 0 && len > 0;
+            (call.destroy)(&mut program);
+            if compiled && is_whole { Ok(bytes[..len].to_vec()) } else { Err(text(&bytes)) }
+        }
+    }
+}

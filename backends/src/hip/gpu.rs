@@ -1,0 +1,164 @@
+//! One card and its stream, and the objects that the driver keeps for it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use strata_core::{Error, Result};
+
+use super::driver::{Address, Driver, Functions, NOT_READY, OUT_OF_MEMORY, Object, Own, Status};
+
+/// For the waits that the caller gives no deadline for.
+pub(super) const PATIENCE: Duration = Duration::from_secs(120);
+/// A wait spins this long before it sleeps, which covers a step of decoding.
+const SPIN: Duration = Duration::from_millis(20);
+pub(super) const NON_BLOCKING: u32 = 1;
+
+pub(super) struct Gpu {
+    pub driver: Driver,
+    pub stream: Object,
+    name: String,
+    id: i32,
+    context: Object,
+    /// Whether the last wait timed out. Freeing anything would then block, so it leaks instead.
+    is_stalled: AtomicBool,
+}
+
+impl Gpu {
+    pub fn open(driver: Driver, id: i32, name: String) -> Result<Arc<Self>> {
+        let (stream, context) = Default::default();
+        let mut gpu = Self { driver, stream, name, id, context, is_stalled: true.into() };
+        if let Own::Cuda { retain_context, .. } = gpu.driver.own {
+            // It is never released, since making it again takes a large part of a second.
+            // SAFETY: it writes one handle.
+            let status = unsafe { retain_context(&mut gpu.context, id) };
+            gpu.check("starting", status)?;
+        }
+        // SAFETY: it writes one handle.
+        gpu.stream =
+            gpu.make("starting", |f, to| unsafe { (f.create_stream)(to, NON_BLOCKING) })?;
+        gpu.is_stalled = false.into();
+        Ok(Arc::new(gpu))
+    }
+
+    /// Every call goes through here, since the drivers keep the current card per thread.
+    fn status(&self, call: impl FnOnce(&Functions) -> Status) -> Status {
+        // SAFETY: the device and its context stay valid.
+        let entered = unsafe {
+            match self.driver.own {
+                Own::Hip { set_device, .. } => set_device(self.id),
+                Own::Cuda { set_context, .. } => set_context(self.context),
+            }
+        };
+        if entered == 0 { call(&self.driver.call) } else { entered }
+    }
+
+    pub fn call(&self, doing: &str, call: impl FnOnce(&Functions) -> Status) -> Result<()> {
+        self.check(doing, self.status(call))
+    }
+
+    /// A call that gives its result through a pointer.
+    pub fn make<T: Default>(
+        &self,
+        doing: &str,
+        call: impl FnOnce(&Functions, *mut T) -> Status,
+    ) -> Result<T> {
+        let mut made = T::default();
+        self.call(doing, |functions| call(functions, &mut made))?;
+        Ok(made)
+    }
+
+    fn check(&self, doing: &str, status: Status) -> Result<()> {
+        let device = || self.name.clone();
+        match status {
+            0 => Ok(()),
+            OUT_OF_MEMORY => Err(Error::OutOfMemory { device: device(), doing: doing.into() }),
+            _ => {
+                let message = format!("while {doing}: {}", self.driver.describe(status));
+                Err(Error::Device { device: device(), message })
+            }
+        }
+    }
+
+    pub fn is_done(&self, query: impl Fn(&Functions) -> Status) -> Result<bool> {
+        match self.status(query) {
+            NOT_READY => Ok(false),
+            status => self.check("running", status).map(|()| true),
+        }
+    }
+
+    /// The drivers' own waits have no deadline, so this polls.
+    pub fn poll(&self, deadline: Duration, query: impl Fn(&Functions) -> Status) -> Result<()> {
+        let start = Instant::now();
+        while !self.is_done(&query)? {
+            match start.elapsed() {
+                waited if waited >= deadline => {
+                    self.is_stalled.store(true, Ordering::Relaxed);
+                    return Err(Error::Timeout { device: self.name.clone(), waited: deadline });
+                }
+                waited if waited < SPIN => std::thread::yield_now(),
+                _ => std::thread::sleep(Duration::from_micros(100)),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn wait(&self, deadline: Duration) -> Result<()> {
+        // SAFETY: the stream lives as long as `self`.
+        self.poll(deadline, |f| unsafe { (f.query_stream)(self.stream) })?;
+        self.is_stalled.store(false, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Hands something back to the driver, once no queued work can be using it.
+    pub fn release(&self, call: impl FnOnce(&Functions) -> Status) {
+        let is_stalled = self.is_stalled.load(Ordering::Relaxed);
+        if self.wait(if is_stalled { Duration::ZERO } else { PATIENCE }).is_ok() {
+            self.status(call);
+        }
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // SAFETY: all that uses the stream holds `self`.
+        self.release(|f| unsafe { (f.destroy_stream)(self.stream) });
+    }
+}
+
+/// Memory on the card.
+pub(super) struct Memory {
+    gpu: Arc<Gpu>,
+    pub address: Address,
+    pub bytes: usize,
+}
+
+impl Memory {
+    /// It holds anything at first. Kernels read whole vectors, so its size is rounded up.
+    pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
+        let (doing, bytes) =
+            (format!("allocating {bytes} bytes"), bytes.max(1).next_multiple_of(16));
+        // SAFETY: it writes one address.
+        let address = gpu.make(&doing, |f, to| unsafe { (f.allocate)(to, bytes) })?;
+        Ok(Self { gpu: gpu.clone(), address, bytes })
+    }
+
+    /// The address of `len` bytes, if they are in this memory and it is on `gpu`.
+    pub fn span(&self, gpu: &Arc<Gpu>, offset: usize, len: usize) -> Result<Address> {
+        if !Arc::ptr_eq(gpu, &self.gpu) {
+            return Err(Error::Input("a buffer was given to a device that did not make it".into()));
+        }
+        if offset.saturating_add(len) > self.bytes {
+            let bytes = self.bytes;
+            return Err(Error::Input(format!("{len} bytes at {offset} leave a buffer of {bytes}")));
+        }
+        Ok(self.address + offset as Address)
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: the memory is ours, and idle.
+        self.gpu.release(|f| unsafe { (f.free)(self.address) });
+    }
+}

@@ -1,0 +1,270 @@
+//! AMD cards through HIP, and NVIDIA cards through CUDA.
+//!
+//! The two drivers nearly match, so this is one implementation over a table of functions. Kernels
+//! are the shared WGSL, printed as C++ and compiled on the user's machine.
+
+#![allow(unsafe_code)]
+
+mod architecture;
+mod compiler;
+mod driver;
+mod gpu;
+mod launch;
+mod library;
+mod transfer;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use strata_core::task::{Access, Task};
+use strata_core::{
+    Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Launch, Readback, Recording,
+    Result, Tensor,
+};
+use strata_shaders::{Dialect, Dispatch, Layout, Shader, Shaders};
+pub use strata_shaders::{Target, Tuning};
+
+pub use self::architecture::Architecture;
+pub use self::compiler::Compiler;
+use self::driver::{Address, Card, Driver, Object};
+use self::gpu::{Gpu, Memory};
+use self::launch::{Graph, Module};
+use self::transfer::{PIECE_BYTES, Transfers};
+use crate::recipes::{self, MadeOnce, lock};
+use crate::{Backend, binaries};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    Amd,
+    Nvidia,
+}
+
+impl Vendor {
+    pub fn dialect(self) -> Dialect {
+        if self == Self::Amd { Dialect::Hip } else { Dialect::Cuda }
+    }
+
+    fn backend(self) -> Backend {
+        if self == Self::Amd { Backend::Hip } else { Backend::Cuda }
+    }
+
+    fn absent(self, reason: String) -> Error {
+        self.backend().absent(&reason)
+    }
+
+    fn no_card(self) -> Error {
+        self.backend().absent(match self {
+            Self::Amd => "ROCm finds no device; check that this user may open /dev/kfd",
+            Self::Nvidia => "the driver finds no device; check nvidia-smi and CUDA_VISIBLE_DEVICES",
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct HipOptions {
+    /// The one installation to take libraries from, in place of the usual search.
+    pub root: Option<PathBuf>,
+    /// Where compiled kernels are kept. By default, `kernels` in `STRATA_CACHE_DIR`.
+    pub cache: Option<PathBuf>,
+    /// By default it follows the card's architecture.
+    pub tuning: Option<Tuning>,
+}
+
+impl Default for HipOptions {
+    fn default() -> Self {
+        Self { root: None, cache: binaries::default_folder(), tuning: None }
+    }
+}
+
+/// A vendor's cards in the driver's order, or why it has none. Some may not [`HipDevice::open`].
+pub fn devices(vendor: Vendor, options: &HipOptions) -> Result<Vec<DeviceInfo>> {
+    let driver = Driver::load(vendor, options.root.as_deref())?;
+    Ok(driver.cards()?.iter().map(|card| describe(&driver, card)).collect())
+}
+
+fn describe(driver: &Driver, card: &Card) -> DeviceInfo {
+    let target = Architecture::parse(&card.architecture).map(|known| known.target());
+    let target = target.unwrap_or_default();
+    let subgroups =
+        (target.subgroup[0] > 1).then(|| format!("subgroups of {}", target.subgroup[0]));
+    let matrices = target.matrices.map(|size| format!("{size}x{size} matrices"));
+    let runtime = if driver.vendor == Vendor::Amd { "ROCm" } else { "CUDA" };
+    DeviceInfo {
+        backend: driver.vendor.backend().name(),
+        name: card.name.clone(),
+        driver: format!("{runtime} {}.{}", driver.version[0], driver.version[1]),
+        kind: if card.is_integrated { DeviceKind::Integrated } else { DeviceKind::Discrete },
+        features: [card.architecture.clone()]
+            .into_iter()
+            .chain(subgroups)
+            .chain(matrices)
+            .collect(),
+        // An APU reports its reserved part of the host's memory, or all of it.
+        memory: (!card.is_integrated).then_some(card.memory),
+        max_buffer: target.max_binding_bytes,
+    }
+}
+
+/// A shader, and those of its bindings that are weights.
+type Variant = (Arc<Shader>, Vec<u32>);
+
+pub struct HipDevice {
+    info: DeviceInfo,
+    gpu: Arc<Gpu>,
+    architecture: Architecture,
+    shaders: Shaders,
+    compiler: Compiler,
+    modules: MadeOnce<Variant, Arc<Module>>,
+    transfers: Arc<Transfers>,
+    /// Where pieces of weights arrive, still as the file has them.
+    landings: Mutex<Vec<Memory>>,
+}
+
+/// One buffer, or the slabs of a weight.
+struct Slabs(Vec<Memory>);
+
+impl HipDevice {
+    /// The card at that place in [`devices`].
+    pub fn open(vendor: Vendor, index: usize, options: &HipOptions) -> Result<Self> {
+        let driver = Driver::load(vendor, options.root.as_deref())?;
+        let cards = driver.cards()?;
+        let missing = || vendor.absent(format!("it has no device {index}, only {}", cards.len()));
+        let card = cards.get(index).ok_or_else(missing)?;
+        let architecture = Architecture::parse(&card.architecture)?;
+        architecture.check_runtime(driver.version)?;
+        let compiler = Compiler::for_runtime(vendor, driver.version, options)?;
+        let mut target = architecture.target();
+        target.tuning = options.tuning.clone().unwrap_or(target.tuning);
+        let info = describe(&driver, card);
+        let gpu = Gpu::open(driver, card.id, info.to_string())?;
+        Ok(Self {
+            shaders: Shaders::new(target),
+            modules: MadeOnce::new(),
+            transfers: Transfers::new(&gpu),
+            landings: Mutex::default(),
+            info,
+            gpu,
+            architecture,
+            compiler,
+        })
+    }
+
+    fn module(&self, dispatch: &Dispatch, weights: Vec<u32>) -> Result<Arc<Module>> {
+        self.modules.get((dispatch.shader.clone(), weights.clone()), || {
+            let dialect = self.architecture.vendor().dialect();
+            let source = strata_shaders::print(&dispatch.shader, &weights, dialect)?;
+            Module::load(&self.gpu, &source, &self.compiler.compile(&source, &self.architecture)?)
+        })
+    }
+
+    /// With `may_overlap`, each kernel but the first may start before the one ahead has ended.
+    fn issue(&self, launches: &[Launch], stream: Object, may_overlap: bool) -> Result<()> {
+        let mut overlaps = false;
+        for launch in launches {
+            for (dispatch, module) in recipes::dispatches::<Arc<Module>>(launch)? {
+                let buffers = dispatch.bindings.iter().map(|binding| {
+                    let Slabs(slabs) = launch.buffers[binding.buffer].handle.get()?;
+                    slabs[binding.slab].span(&self.gpu, 0, 0)
+                });
+                module.launch(dispatch, &buffers.collect::<Result<Vec<_>>>()?, stream, overlaps)?;
+                overlaps = may_overlap;
+            }
+        }
+        Ok(())
+    }
+
+    /// Threads fill one stage while the card lays out the other. The host gives up each piece's
+    /// pages as it goes, so it never holds a second copy.
+    fn load_slab(&self, layout: &Layout, slab: &Tensor) -> Result<Memory> {
+        let rows = slab.spec().rows();
+        let memory = Memory::new(&self.gpu, layout.bytes(rows))?;
+        let wanted = PIECE_BYTES.max(layout.row_bytes * Layout::ROW_STEP);
+        let spare = lock(&self.landings).pop().filter(|landing| landing.bytes >= wanted);
+        let landing = spare.map_or_else(|| Memory::new(&self.gpu, wanted), Ok)?;
+        for rows in recipes::pieces(layout, rows, PIECE_BYTES) {
+            let piece = slab.narrow(rows.clone())?;
+            self.transfers.write(landing.address, piece.bytes())?;
+            piece.release();
+            let repack = self.shaders.repack(layout, rows.len())?;
+            let buffers = [landing.address, memory.address + layout.bytes(rows.start) as Address];
+            self.module(&repack, Vec::new())?.launch(&repack, &buffers, self.gpu.stream, false)?;
+        }
+        lock(&self.landings).push(landing);
+        Ok(memory)
+    }
+
+    fn span(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Address> {
+        let Slabs(slabs) = buffer.handle.get()?;
+        slabs[0].span(&self.gpu, offset, len)
+    }
+}
+
+impl Device for HipDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        if bytes > self.info.max_buffer {
+            let most = self.info.max_buffer;
+            let message = format!("{} binds at most {most} bytes, not {bytes}", self.info);
+            return Err(Error::Unsupported(message));
+        }
+        let (memory, stream) = (Memory::new(&self.gpu, bytes)?, self.gpu.stream);
+        // SAFETY: that is the whole of the memory.
+        self.gpu
+            .call("clearing", |f| unsafe { (f.fill)(memory.address, 0, memory.bytes, stream) })?;
+        Ok(Buffer { handle: Handle::new(Slabs(vec![memory])), bytes })
+    }
+
+    fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
+        let layout = Layout::new(weight.spec(), self.shaders.target())?;
+        let slabs = layout.slabs().map(|rows| self.load_slab(&layout, &weight.narrow(rows)?));
+        let slabs = Slabs(slabs.collect::<Result<_>>()?);
+        Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(weight.spec().rows()) })
+    }
+
+    fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.transfers.write(self.span(to, offset, bytes.len())?, bytes)
+    }
+
+    fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
+        let (from, to) = (self.span(from, 0, len)?, self.span(to, 0, len)?);
+        // SAFETY: both have that many bytes.
+        self.gpu.call("copying", |f| unsafe { (f.copy)(to, from, len, self.gpu.stream) })
+    }
+
+    fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
+        Ok(Box::new(self.transfers.read(self.span(from, offset, len)?, len)?))
+    }
+
+    fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
+        let is_weight =
+            |at: usize| task.operands.get(at).is_some_and(|x| x.access == Access::Weight);
+        let module = |dispatch: &Dispatch| {
+            let bindings = (0..).zip(&dispatch.bindings);
+            let weights = bindings.filter(|(_, binding)| is_weight(binding.buffer));
+            self.module(dispatch, weights.map(|(index, _)| index).collect())
+        };
+        self.shaders.recipe(task, choice)?.map(|recipe| recipes::kernel(recipe, module)).transpose()
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
+        self.issue(std::slice::from_ref(launch), self.gpu.stream, false)
+    }
+
+    fn record(&self, launches: &[Launch]) -> Result<Recording> {
+        let issue = |stream| self.issue(launches, stream, self.architecture.overlaps_kernels());
+        Ok(Recording(Handle::new(Graph::capture(&self.gpu, launches, issue)?)))
+    }
+
+    fn replay(&self, recording: &Recording) -> Result<()> {
+        recording.0.get::<Graph>()?.replay()
+    }
+
+    fn wait(&self, deadline: Duration) -> Result<()> {
+        self.gpu.wait(deadline)
+    }
+}

@@ -1,0 +1,55 @@
+//! What all backends that run the shared kernels have in common.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use strata_core::{Handle, Kernel, Launch, Result};
+use strata_shaders::{Dispatch, Layout, Recipe};
+
+/// Different keys are made at the same time, and each only once.
+pub(crate) struct MadeOnce<K, V>(Mutex<HashMap<K, Making<V>>>);
+
+type Making<V> = Arc<OnceLock<Result<V>>>;
+
+impl<K: Eq + Hash, V: Clone> MadeOnce<K, V> {
+    pub fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    pub fn get(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<V> {
+        let cell = lock(&self.0).entry(key).or_default().clone();
+        cell.get_or_init(make).clone()
+    }
+}
+
+/// A recipe as a kernel, with the backend's own program for each dispatch.
+pub(crate) fn kernel<P: Send + Sync + 'static>(
+    recipe: Recipe,
+    program: impl Fn(&Dispatch) -> Result<P>,
+) -> Result<Kernel> {
+    let Recipe { name, dispatches, scratch, rounds_to_8_bits } = recipe;
+    let programs = dispatches.iter().map(program).collect::<Result<Vec<_>>>()?;
+    let handle = Handle::new(Vec::from_iter(dispatches.into_iter().zip(programs)));
+    Ok(Kernel { handle, name, scratch, rounds_to_8_bits })
+}
+
+/// What [`kernel`] was given.
+pub(crate) fn dispatches<P: 'static>(launch: &Launch) -> Result<&Vec<(Dispatch, P)>> {
+    launch.kernel.handle.get()
+}
+
+/// The runs of rows, of about `bytes` in the file, in which a slab is uploaded.
+pub(crate) fn pieces(
+    layout: &Layout,
+    rows: usize,
+    bytes: usize,
+) -> impl Iterator<Item = Range<usize>> + use<> {
+    let step = (bytes / layout.row_bytes / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
+    (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,3 @@
+//! The ladder of HIP and CUDA, as docs/backends.md describes it.
+
+mod card;

@@ -1,0 +1,143 @@
+//! What the tests of native backends share.
+
+#![allow(dead_code, reason = "a build may lack the backends that use it")]
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Duration;
+
+use rayon::prelude::*;
+use strata_core::reference::ReferenceDevice;
+use strata_core::task::{Access, Task};
+use strata_core::{
+    Buffer, Device, DeviceInfo, Kernel, Launch, Readback, Recording, Result, Tensor,
+};
+use strata_core::{Error, conformance};
+use strata_shaders::{Dispatch, Layout, Shader, Shaders, Target};
+
+/// What a test needs, or `None` after saying why it is skipped. With the backend listed in
+/// `STRATA_REQUIRE`, a skip is a failure.
+pub fn needed<T>(backend: &str, found: std::result::Result<T, impl Display>) -> Option<T> {
+    let required = std::env::var("STRATA_REQUIRE").unwrap_or_default();
+    let skip = |why: &_| {
+        assert!(!required.split(',').any(|name| name == backend), "{why}");
+        eprintln!("skipped: {why}");
+    };
+    found.inspect_err(skip).ok()
+}
+
+/// Runs the cases that `wanted` accepts, and fails with those that are wrong.
+pub fn conform(device: &Arc<dyn Device>, choice: usize, wanted: impl Fn(&str) -> bool) {
+    let mut cases = conformance::ops();
+    cases.extend(conformance::capture());
+    cases.retain(|case| wanted(&case.name));
+    let results = cases.iter().map(|case| (case.name.clone(), case.run(device, choice)));
+    let report = conformance::Report { results: results.collect() };
+    println!("{}, choice {choice}:\n{report}", device.info());
+    assert!(report.passed(), "{}: {:?}", device.info(), Vec::from_iter(report.failures()));
+}
+
+/// A shader as a backend would print it.
+#[derive(Clone)]
+pub struct Sample {
+    /// The name of a kernel that it is part of.
+    pub kernel: String,
+    pub shader: Arc<Shader>,
+    pub weights: Vec<u32>,
+}
+
+/// Each shader that `tasks` need on a target, once.
+pub fn samples(target: &Target, tasks: &[Task]) -> Vec<Sample> {
+    let shaders = Shaders::new(target.clone());
+    let of_task = |task: &Task| {
+        let recipe = shaders.recipe(task, 0).unwrap().unwrap();
+        let is_weight =
+            |at: usize| task.operands.get(at).is_some_and(|x| x.access == Access::Weight);
+        let sample = |dispatch: &Dispatch| {
+            let bindings = (0..).zip(&dispatch.bindings);
+            let weights = bindings.filter(|(_, x)| is_weight(x.buffer)).map(|(i, _)| i).collect();
+            Sample { kernel: recipe.name.clone(), shader: dispatch.shader.clone(), weights }
+        };
+        let repacks = task.operands.iter().filter(|x| x.access == Access::Weight).map(|weight| {
+            let repack = shaders.repack(&Layout::new(&weight.spec, target).unwrap(), 64).unwrap();
+            Sample { kernel: weight.spec.dtype.to_string(), shader: repack.shader, weights: vec![] }
+        });
+        recipe.dispatches.iter().map(sample).chain(repacks).collect::<Vec<_>>()
+    };
+    let mut all: Vec<_> = tasks.par_iter().flat_map(of_task).collect();
+    let mut seen = HashSet::new();
+    all.retain(|sample| seen.insert(sample.shader.clone()));
+    all
+}
+
+/// Every task of the conformance suite.
+pub fn suite_tasks() -> &'static [Task] {
+    static TASKS: LazyLock<Vec<Task>> = LazyLock::new(|| {
+        let spy = Arc::new(Spy::default());
+        let report = conformance::run(&(spy.clone() as Arc<dyn Device>), "", 0);
+        assert!(report.passed(), "{report}");
+        spy.tasks()
+    });
+    &TASKS
+}
+
+/// The reference, noting what it compiles.
+#[derive(Default)]
+pub struct Spy(ReferenceDevice, Mutex<Vec<Task>>);
+
+impl Spy {
+    /// In an order that does not depend on threads.
+    pub fn tasks(&self) -> Vec<Task> {
+        let mut tasks = self.1.lock().unwrap().clone();
+        tasks.sort_by_cached_key(|task| format!("{:?} {:?}", task.operands, task.work));
+        tasks
+    }
+}
+
+impl Device for Spy {
+    fn info(&self) -> &DeviceInfo {
+        self.0.info()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        self.0.allocate(bytes)
+    }
+
+    fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
+        self.0.load_weight(weight)
+    }
+
+    fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.0.write(to, offset, bytes)
+    }
+
+    fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
+        self.0.copy(from, to, len)
+    }
+
+    fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
+        self.0.read(from, offset, len)
+    }
+
+    fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>, Error> {
+        self.1.lock().unwrap().push(task.clone());
+        self.0.compile(task, choice)
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
+        self.0.launch(launch)
+    }
+
+    fn record(&self, launches: &[Launch]) -> Result<Recording> {
+        self.0.record(launches)
+    }
+
+    fn replay(&self, recording: &Recording) -> Result<()> {
+        self.0.replay(recording)
+    }
+
+    fn wait(&self, deadline: Duration) -> Result<()> {
+        self.0.wait(deadline)
+    }
+}
