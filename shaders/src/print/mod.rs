@@ -10,7 +10,7 @@
 //! | conversions | `to_T(x)` keeps the value and saturates, `as_T(x)` keeps the bits |
 //! | declarations | `KERNEL(x, y, z)`, `FUNCTION`, `CONSTANT`, `WORKGROUP_ARRAY(T, name, len)` |
 //! | address spaces | `STORAGE`, `WORKGROUP` |
-//! | bindings | `FIXED(T)` for weights, `INPUT(T)`, `OUTPUT(T)` if never read, `UPDATED(T)` |
+//! | bindings | `INPUT(T)`, `OUTPUT(T)` if never read, `UPDATED(T)` |
 //! | matrices | `matrix_a`, `matrix_b`, `matrix_c` |
 //! | built-ins | `wgsl_max`, `wgsl_workgroup_id`, `wgsl_load_matrix_a` and so on |
 //!

@@ -24,7 +24,6 @@ pub(super) struct Unit<'a> {
     pub globals: Vec<String>,
     pub functions: Vec<String>,
     pub waits: Waits,
-    fixed: &'a [u32],
 }
 
 pub(super) fn print(
@@ -62,7 +61,7 @@ pub(super) fn print(
 }
 
 impl<'a> Unit<'a> {
-    fn new(module: &'a Module, info: &'a ModuleInfo, fixed: &'a [u32]) -> Self {
+    fn new(module: &'a Module, info: &'a ModuleInfo, fixed: &[u32]) -> Self {
         let mut names = Names::new();
         let types = Types::new(module, &mut names);
         let mut fresh = |prefix: &str, name: &Option<String>| {
@@ -73,7 +72,7 @@ impl<'a> Unit<'a> {
         let functions = module.functions.iter().map(|(_, x)| fresh("fn_", &x.name)).collect();
         let waits = Waits::place(module, info, fixed);
         let constants = HashMap::new();
-        Self { module, info, types, names, constants, globals, functions, waits, fixed }
+        Self { module, info, types, names, constants, globals, functions, waits }
     }
 
     /// Scalars keep their names. Any other constant is spelt out where it is used.
@@ -130,9 +129,7 @@ impl<'a> Unit<'a> {
             AddressSpace::Private => format!("{}* {name}", self.types.name(global.ty)?),
             AddressSpace::WorkGroup => format!("{}{element}* {name}", qualifier(global.space)),
             AddressSpace::Storage { access } => {
-                let is_fixed = global.binding.is_some_and(|x| self.fixed.contains(&x.binding));
                 let role = match access.contains(naga::StorageAccess::STORE) {
-                    false if is_fixed => "FIXED",
                     false => "INPUT",
                     true if self.info.get_entry_point(0)[handle] == GlobalUse::WRITE => "OUTPUT",
                     true => "UPDATED",

@@ -5,12 +5,12 @@
 extern __shared__ __attribute__((aligned(16))) char wgsl_workgroup_memory[];
 
 #if __CUDA_ARCH__ >= 900
-// The compiler would move a load through a const restrict pointer ahead of the wait.
+// The compiler would move loads through a const restrict pointer across the wait, either way.
 #define INPUT(T) const T*
 FUNCTION void wgsl_begin() { asm volatile("griddepcontrol.launch_dependents;"); }
 FUNCTION void wgsl_await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 #else
-#define INPUT(T) FIXED(T)
+#define INPUT(T) const T* __restrict__
 FUNCTION void wgsl_begin() {}
 FUNCTION void wgsl_await_inputs() {}
 #endif

@@ -6,7 +6,7 @@
 #define WGSL_LANES 32u
 #endif
 
-#define INPUT(T) FIXED(T)
+#define INPUT(T) const T* __restrict__
 FUNCTION void wgsl_begin() {}
 FUNCTION void wgsl_await_inputs() {}
 

@@ -13,7 +13,6 @@ typedef float f32;
 #define STORAGE
 #define WORKGROUP
 #define WORKGROUP_ARRAY(T, name, len) __shared__ __attribute__((aligned(16))) T name[len]
-#define FIXED(T) const T* __restrict__
 #define OUTPUT(T) T* __restrict__
 #define UPDATED(T) T*
 #define MAKE(T, ...) T{__VA_ARGS__}
