@@ -1,15 +1,17 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
-use strata_core::{Graph, Op, Plan};
+use strata_core::{Graph, Op, Plan, Tensor};
 use strata_engine::profile::{self, Profile};
 use strata_engine::{Bucket, Bytes, DEFAULT_CONTEXT, Engine, Memory, Output, Request};
+use strata_graph::Settings;
+use strata_graph::graph::Function;
 use strata_models::Checkpoint;
 
 use crate::args::{ModelArgs, SamplingArgs};
 use crate::console::{print, print_line, print_table};
-use crate::failure::Result;
-use crate::load;
+use crate::failure::{Failure, Result};
+use crate::{function, load};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,6 +40,8 @@ pub struct Args {
     depth: usize,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    trial: function::TrialArgs,
 }
 
 /// Rows that print as columns of text, or as JSON objects.
@@ -49,6 +53,10 @@ struct Table {
 
 pub fn main(args: Args) -> Result {
     let mut settings = args.model.settings()?;
+    if !settings.is_language_model() {
+        return of_function(&args, &settings);
+    }
+    args.trial.refuse_for_language_model()?;
     args.sampling.apply(&mut settings)?;
     let rows = usize::from(args.tokens);
     let needed = args.depth.saturating_add(rows);
@@ -65,12 +73,55 @@ pub fn main(args: Args) -> Result {
     let plan = engine.plan(Bucket::holding(rows, 1, Output::Token))?;
     let (mut facts, memory) = (facts(&model, &engine, &plan), Memory::of([&plan])?);
     let mut tables = Vec::new();
-    tables.extend(args.tensors.then(|| tensors(&model)));
+    tables.extend(args.tensors.then(|| tensors(model.tensors())));
     tables.extend(args.graph.then(|| nodes(engine.graph())));
     tables.extend(args.plan.then(|| launches(&plan)));
     if args.time {
         let sampler = Request::from_settings(Vec::new(), &settings.generate, &model).sampler;
         let profile = profile::measure(&mut engine, rows, args.depth, sampler)?;
+        facts.insert("step_us".into(), rounded(1e6 * profile.step_seconds));
+        tables.push(kernels(&profile));
+    }
+    if args.model.json {
+        print_json(facts, memory, tables)
+    } else {
+        print_text(&facts, memory, &tables)
+    }
+}
+
+fn of_function(args: &Args, settings: &Settings) -> Result {
+    if args.tokens != 1 || args.depth != 0 {
+        return Err(Failure::input("the graph is not a language model; use --size NAME=N"));
+    }
+    let mut function = Function::load_with(settings, load::download_bar())?;
+    if args.dot {
+        return print(dot(function.graph()));
+    }
+    let (given, sizes) = args.trial.given(&function, None)?;
+    let (plan, device) = (function.plan(&sizes)?, function.device().clone());
+    let (graph, memory) = (&plan.graph, Memory::of([&plan])?);
+    let typed = |(name, value): (&str, strata_core::Value)| format!("{name}: {}", graph[value].ty);
+    let entries = [
+        ("inputs", json!(Vec::from_iter(graph.inputs().map(typed)))),
+        ("outputs", json!(Vec::from_iter(graph.outputs().map(typed)))),
+        ("backend", json!(device.info().backend)),
+        ("device", json!(device.info().name)),
+        ("step", json!(sizes.to_string())),
+        ("nodes", json!(plan.stages.iter().map(|stage| stage.nodes.len()).sum::<usize>())),
+        ("launches", json!(plan.stages.len())),
+    ];
+    let mut facts: Map<_, _> = entries.into_iter().map(|(name, x)| (name.into(), x)).collect();
+    let constants = graph.nodes().iter().filter_map(|node| match &node.op {
+        Op::Constant(tensor) => Some((&*node.name, tensor)),
+        _ => None,
+    });
+    let mut tables = Vec::new();
+    tables.extend(args.tensors.then(|| tensors(constants)));
+    tables.extend(args.graph.then(|| nodes(graph)));
+    tables.extend(args.plan.then(|| launches(&plan)));
+    if args.time {
+        function.run(&function::complete(graph, given, &sizes)?)?;
+        let profile = profile::of_program(&*device, function.program(&sizes)?, None)?;
         facts.insert("step_us".into(), rounded(1e6 * profile.step_seconds));
         tables.push(kernels(&profile));
     }
@@ -110,8 +161,8 @@ fn facts(model: &Checkpoint, engine: &Engine, plan: &Plan) -> Map<String, Value>
     entries.into_iter().map(|(name, value)| (name.into(), value)).collect()
 }
 
-fn tensors(model: &Checkpoint) -> Table {
-    let rows = model.tensors().map(|(name, tensor)| {
+fn tensors<'a>(tensors: impl Iterator<Item = (&'a str, &'a Tensor)>) -> Table {
+    let rows = tensors.map(|(name, tensor)| {
         vec![
             json!(name),
             json!(tensor.dtype().name()),

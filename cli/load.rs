@@ -33,7 +33,7 @@ fn device(runtime: &RuntimeSettings) -> Result<Arc<dyn Device>> {
     Ok(strata_backends::open(Selection::parse(backend, device, runtime.threads)?)?)
 }
 
-fn download_bar() -> impl FnMut(Download) {
+pub fn download_bar() -> impl FnMut(Download) {
     let mut progress = Progress::bytes();
     move |file| progress.show(&format!("downloading {}", file.file), file.done, file.total)
 }

@@ -1,11 +1,14 @@
 //! The `strata-graph` command. Results go to stdout, and all else to stderr.
 
 mod args;
+mod arrays;
 mod bench;
 mod chat;
 mod console;
 mod devices;
+mod export;
 mod failure;
+mod function;
 mod inspect;
 mod interrupt;
 mod load;
@@ -27,7 +30,7 @@ use clap::Parser;
     after_help = "Exit codes: 0 done, 1 failed while running, 2 bad usage or input, 3 refused because results are wrong."
 )]
 enum Command {
-    /// Answer one prompt
+    /// Answer one prompt, or run a graph on NumPy files
     Run(run::Args),
     /// Hold a conversation, a line at a time
     Chat(chat::Args),
@@ -39,6 +42,8 @@ enum Command {
     Bench(bench::Args),
     /// Show a model's tensors, graph, fused plan, memory and time per kernel
     Inspect(inspect::Args),
+    /// Write a built-in model's graph as a model.toml
+    Export(export::Args),
     /// List the devices of each backend
     Devices(devices::Args),
     /// Check every kernel and graph mode on a device, with no model
@@ -56,6 +61,7 @@ fn main() -> ExitCode {
         Command::Perplexity(args) => perplexity::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Inspect(args) => inspect::main(args),
+        Command::Export(args) => export::main(args),
         Command::Devices(args) => devices::main(args),
         Command::Selftest(args) => selftest::main(args),
     };

@@ -6,7 +6,7 @@ use strata_models::{read_text, read_token_ids};
 use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
 use crate::failure::{Failure, Result};
 use crate::npy::RowWriter;
-use crate::{load, reply};
+use crate::{function, load, reply};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,6 +21,8 @@ pub struct Args {
     reply: ReplyArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    function: function::RunArgs,
 }
 
 #[derive(clap::Args)]
@@ -48,6 +50,13 @@ pub fn main(args: Args) -> Result {
         settings.generate.raw = Some(true);
     }
     let prompt = args.prompt.read(&settings)?;
+    if !settings.is_language_model() {
+        return match args.logits_out {
+            Some(_) => Err(Failure::input("the graph is not a language model; use --output")),
+            None => args.function.run(&settings, prompt, args.model.json),
+        };
+    }
+    args.function.refuse_for_language_model()?;
     let mut model = load::model(settings)?;
     let prompt = prompt.ok_or_else(|| {
         Failure::input("no prompt: give --prompt, --prompt-file or --tokens-file, or `prompt` under [generate]")

@@ -17,6 +17,7 @@
 //! The [`graph`] module builds and runs graphs of your own. Neither prints anything: warnings
 //! go to `tracing`, and progress to callbacks.
 
+mod function;
 mod model;
 mod tokens;
 
@@ -45,11 +46,15 @@ pub use tokens::{Token, Tokens};
 /// # Ok::<(), strata_graph::graph::Error>(())
 /// ```
 pub mod graph {
+    #[cfg(feature = "wgpu")]
+    pub use strata_backends::wgpu::{WgpuDevice, WgpuOptions};
     pub use strata_backends::{Backend, Selection, open};
     pub use strata_core::reference::Interpreter;
     pub use strata_core::{
-        Attention, Binary, Builder, DType, Device, DeviceInfo, DeviceKind, Dim, Error, Gate, Graph,
-        Mode, Program, Reduce, Result, RopeStyle, Session, Sizes, Tensor, Unary, Value, compare,
-        dims,
+        Attention, Binary, Buffer, Builder, DType, Device, DeviceInfo, DeviceKind, Dim, Error,
+        Gate, Graph, Mode, PADDING, Paging, Plan, Program, Reduce, Result, RopeStyle, Session,
+        Sizes, Spec, Tensor, Type, Unary, Value, compare, dims,
     };
+
+    pub use crate::function::Function;
 }

@@ -4,11 +4,11 @@ use std::ops::ControlFlow;
 use std::time::Instant;
 
 use strata_core::task::{Access, Task, Work};
-use strata_core::{Launch, Stage};
+use strata_core::{Device, Keys, Launch, Program, Stage};
 
 use crate::bench::median;
 use crate::prefill::{buckets, chunks};
-use crate::{Bucket, Engine, Output, Part, Result, Sampler};
+use crate::{Bucket, Engine, Error, Output, Part, Result, Sampler};
 
 /// A recording repeats its launches until they take about this long, which hides the cost of
 /// submitting it...
@@ -50,8 +50,21 @@ pub fn measure(
     sampler: Sampler,
 ) -> Result<Profile> {
     let bucket = run_step(engine, rows, depth, sampler)?;
-    let program = engine.program(bucket)?;
-    let step_seconds = time(engine, program.launches(), "the whole step")?;
+    let profile = of_program(&**engine.device(), engine.program(bucket)?, Some((rows, depth)))?;
+    // Launches out of their order have filled the cache with nonsense.
+    engine.truncate(0, 0)?;
+    Ok(profile)
+}
+
+/// Profiles a program whose inputs are written, and leaves nonsense in its state. `step` is a
+/// language model's rows and depth.
+pub fn of_program(
+    device: &dyn Device,
+    program: &Program,
+    step: Option<(usize, usize)>,
+) -> Result<Profile> {
+    let time = |launches: &[Launch], name: &str| time(device, program, launches, name);
+    let step_seconds = time(program.launches(), "the whole step")?;
 
     let mut groups: Vec<(&Stage, Vec<Launch>)> = Vec::new();
     for (stage, launch) in program.plan().stages.iter().zip(program.launches()) {
@@ -64,14 +77,14 @@ pub fn measure(
         }
     }
     let timed = groups.iter().map(|(stage, launches)| {
-        let (bytes, flops) = cost(&stage.task, rows, depth);
-        let last = stage.nodes.last().map(|&node| engine.graph()[node].name.clone());
+        let (bytes, flops) = cost(&stage.task, step);
+        let last = stage.nodes.last().map(|&node| program.plan().graph[node].name.clone());
         Ok(KernelTime {
             kernel: stage.kernel.name.clone(),
             node: last.unwrap_or_default(),
             shapes: shapes(&stage.task),
             launches: launches.len(),
-            seconds: time(engine, launches, &stage.kernel.name)? / launches.len() as f64,
+            seconds: time(launches, &stage.kernel.name)? / launches.len() as f64,
             bytes: bytes as f64,
             flops: flops as f64,
         })
@@ -79,8 +92,6 @@ pub fn measure(
     let mut kernels = timed.collect::<Result<Vec<_>>>()?;
     let total = |kernel: &KernelTime| kernel.seconds * kernel.launches as f64;
     kernels.sort_by(|a, b| total(b).total_cmp(&total(a)));
-    // Launches out of their order have filled the cache with nonsense.
-    engine.truncate(0, 0)?;
     Ok(Profile { kernels, step_seconds })
 }
 
@@ -101,20 +112,20 @@ fn run_step(engine: &mut Engine, rows: usize, depth: usize, sampler: Sampler) ->
 }
 
 /// The seconds that one pass over `launches` takes.
-fn time(engine: &Engine, launches: &[Launch], name: &str) -> Result<f64> {
+fn time(device: &dyn Device, program: &Program, launches: &[Launch], name: &str) -> Result<f64> {
     let replay = |passes: usize, replays: usize| -> Result<f64> {
         let repeated: Vec<_> = std::iter::repeat_n(launches, passes).flatten().cloned().collect();
-        let recording = engine.device().record(&repeated)?;
+        let recording = device.record(&repeated)?;
         let times = (0..replays).map(|_| {
             let started = Instant::now();
-            engine.device().replay(&recording)?;
-            engine.drain(name)?;
+            device.replay(&recording)?;
+            program.wait().map_err(|cause| Error::Step { step: name.into(), cause })?;
             Ok(started.elapsed().as_secs_f64() / passes as f64)
         });
         Ok(median(&times.collect::<Result<Vec<_>>>()?))
     };
     let passes = (TARGET_SECONDS / replay(1, 1)?) as usize;
-    replay(passes.min(MAX_LAUNCHES / launches.len()).max(1), REPLAYS)
+    replay(passes.min(MAX_LAUNCHES / launches.len().max(1)).max(1), REPLAYS)
 }
 
 /// The weights of a product, and otherwise what the task writes.
@@ -128,7 +139,14 @@ fn shapes(task: &Task) -> String {
 }
 
 /// The bytes that a task must move at the least, and its floating-point operations.
-fn cost(task: &Task, rows: usize, depth: usize) -> (usize, usize) {
+fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
+    let own_rows = match &task.work {
+        Work::Project(project) => task.spec(project.input).rows(),
+        Work::Attention(attend) => task.spec(attend.q).shape[0],
+        Work::Heads(heads) => task.spec(heads.lanes[0].input).shape[0],
+        _ => 0,
+    };
+    let (rows, depth) = step.unwrap_or((own_rows, 0));
     let bytes = |operand| task.spec(operand).bytes();
     let all = task.operands.iter().map(|operand| match operand.access {
         Access::Update => operand.spec.bytes() / operand.spec.shape[0] * rows,
@@ -144,6 +162,8 @@ fn cost(task: &Task, rows: usize, depth: usize) -> (usize, usize) {
         Work::Attention(attend) => {
             let window = attend.settings.window.unwrap_or(usize::MAX);
             let pairs: usize = (depth + 1..=depth + rows).map(|keys| keys.min(window)).sum();
+            let pairs =
+                if attend.keys == (Keys::Rows { causal: false }) { rows * rows } else { pairs };
             let keys = (depth + 1).min(window) + rows - 1;
             let cache = bytes(attend.k) + bytes(attend.v);
             let seen = cache / task.spec(attend.k).shape[0] * keys;

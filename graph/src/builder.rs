@@ -54,7 +54,7 @@ impl Builder {
     }
 
     pub fn input(&self, name: &str, dtype: DType, shape: Vec<Dim>) -> Result<Value> {
-        if self.graph.borrow().inputs().any(|(other, _)| other == name) {
+        if self.graph.borrow().input_named.contains_key(name) {
             return Err(fault(name, "there is already an input of that name"));
         }
         if !matches!(dtype, DType::F32 | DType::U32) {
@@ -90,9 +90,10 @@ impl Builder {
         if node(&graph, value)?.is_state() {
             return Err(fault(name, "state cannot be an output; gather from it"));
         }
-        if graph.outputs().any(|(other, _)| other == name) {
+        if graph.output_named.contains_key(name) {
             return Err(fault(name, "there is already an output of that name"));
         }
+        graph.output_named.insert(name.into(), value);
         graph.outputs.push((name.into(), value));
         Ok(())
     }
@@ -125,9 +126,7 @@ impl Builder {
     }
 
     fn push(&self, node: Node) -> Value {
-        let nodes = &mut self.graph.borrow_mut().nodes;
-        nodes.push(node);
-        Value(nodes.len() - 1)
+        self.graph.borrow_mut().push(node)
     }
 
     fn path_to(&self, name: &str) -> String {

@@ -65,7 +65,8 @@ impl Step {
         g.paged_attention(cached, self.paging, sinks, settings)
     }
 
-    fn store(&self, g: &Builder, name: &str, entries: Value) -> Result<Value> {
+    /// A new layer of the cache, with `entries` in this step's slots.
+    pub fn store(&self, g: &Builder, name: &str, entries: Value) -> Result<Value> {
         let ty = g.type_of(entries)?;
         let [_, Dim::Fixed(heads), Dim::Fixed(head_len)] = ty.shape[..] else {
             return Err(Error::Input(format!("{name} must be [tokens, heads, D], found {ty}")));

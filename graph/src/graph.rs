@@ -1,3 +1,5 @@
+use std::collections::HashMap;
+
 use crate::{Error, Op, Result, Type};
 
 /// The result of a node, and so the node's identity within its graph.
@@ -33,6 +35,10 @@ impl Node {
 pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     pub(crate) outputs: Vec<(String, Value)>,
+    /// These three spare a search, which would make large graphs take quadratic time.
+    pub(crate) owners: Vec<Value>,
+    pub(crate) input_named: HashMap<String, Value>,
+    pub(crate) output_named: HashMap<String, Value>,
 }
 
 impl Graph {
@@ -54,18 +60,26 @@ impl Graph {
     }
 
     pub fn input(&self, name: &str) -> Result<Value> {
-        find("input", name, self.inputs().collect())
+        self.input_named.get(name).copied().ok_or_else(|| missing("input", name, self.inputs()))
     }
 
     pub fn output(&self, name: &str) -> Result<Value> {
-        find("output", name, self.outputs().collect())
+        self.output_named.get(name).copied().ok_or_else(|| missing("output", name, self.outputs()))
     }
 
     /// The value whose memory `value` shares: a reshape and a scatter make no copy.
-    pub fn owner(&self, mut value: Value) -> Value {
-        while matches!(self[value].op, Op::Reshape(_) | Op::Scatter) {
-            value = self[value].inputs[0];
+    pub fn owner(&self, value: Value) -> Value {
+        self.owners[value.0]
+    }
+
+    pub(crate) fn push(&mut self, node: Node) -> Value {
+        let value = Value(self.nodes.len());
+        let shares = matches!(node.op, Op::Reshape(_) | Op::Scatter);
+        self.owners.push(if shares { self.owner(node.inputs[0]) } else { value });
+        if matches!(node.op, Op::Input) {
+            self.input_named.insert(node.name.clone(), value);
         }
+        self.nodes.push(node);
         value
     }
 
@@ -91,9 +105,7 @@ impl std::ops::Index<Value> for Graph {
     }
 }
 
-fn find(kind: &str, name: &str, named: Vec<(&str, Value)>) -> Result<Value> {
-    named.iter().find(|(other, _)| *other == name).map(|(_, value)| *value).ok_or_else(|| {
-        let names: Vec<_> = named.iter().map(|(name, _)| *name).collect();
-        Error::Input(format!("the graph has no {kind} \"{name}\"; it has: {}", names.join(", ")))
-    })
+fn missing<'a>(kind: &str, name: &str, named: impl Iterator<Item = (&'a str, Value)>) -> Error {
+    let names: Vec<_> = named.map(|(name, _)| name).collect();
+    Error::Input(format!("the graph has no {kind} \"{name}\"; it has: {}", names.join(", ")))
 }

@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::passes::{self, Slots};
@@ -86,7 +86,7 @@ impl Plan {
     /// Gives each computed value a slot from the stage that writes it to the last that reads it.
     fn place(&mut self, operand_values: &[Vec<Value>]) {
         let graph = &self.graph;
-        let ports: Vec<_> = self.outputs.iter().map(|&output| graph.owner(output)).collect();
+        let ports: HashSet<_> = self.outputs.iter().map(|&output| graph.owner(output)).collect();
         let mut last_use = HashMap::new();
         for (index, values) in operand_values.iter().enumerate() {
             last_use.extend(values.iter().map(|&value| (graph.owner(value), index)));
@@ -128,7 +128,7 @@ impl Plan {
         let ports = graph.inputs().map(|(_, input)| input).chain(self.outputs.iter().copied());
         let ports = ports.map(|value| Place::lasting(graph, graph.owner(value), Access::Read));
         let used = self.stages.iter().flat_map(|stage| stage.places.iter().copied());
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         used.chain(ports).filter(|&place| seen.insert(place)).collect()
     }
 }

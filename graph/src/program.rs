@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,7 +33,7 @@ pub struct Program {
     device: Arc<dyn Device>,
     plan: Plan,
     buffers: HashMap<Place, Buffer>,
-    inputs: HashMap<String, Value>,
+    outputs: HashSet<Value>,
     launches: Vec<Launch>,
     /// Settled at the first use of graph mode. It holds `None` if the gate chose eager mode.
     recording: Option<Option<Recording>>,
@@ -55,8 +55,8 @@ impl Program {
                 buffers: stage.places.iter().map(|place| buffers[place].clone()).collect(),
             })
             .collect();
-        let inputs = plan.graph.inputs().map(|(name, value)| (name.into(), value)).collect();
-        Self { device, plan, buffers, inputs, launches, recording: None, deadline, keeper }
+        let outputs = plan.outputs.iter().copied().collect();
+        Self { device, plan, buffers, outputs, launches, recording: None, deadline, keeper }
     }
 
     pub(crate) fn device(&self) -> &dyn Device {
@@ -97,6 +97,28 @@ impl Program {
     /// Writes part of an input of floats, from element `start` on.
     pub fn write_f32(&self, input: &str, start: usize, values: &[f32]) -> Result<()> {
         self.write_part(input, DType::F32, start, bytemuck::cast_slice(values))
+    }
+
+    /// Fills an input from the start of a buffer that is already on the device.
+    pub fn write_from(&self, input: &str, from: &Buffer) -> Result<()> {
+        let (to, spec) = self.input(input)?;
+        self.copy_whole(input, &spec, from, to)
+    }
+
+    /// Copies an output to the start of a buffer on the device.
+    pub fn read_into(&self, output: &str, to: &Buffer) -> Result<()> {
+        let (from, spec) = self.output(output)?;
+        self.copy_whole(output, &spec, from, to)
+    }
+
+    fn copy_whole(&self, name: &str, spec: &Spec, from: &Buffer, to: &Buffer) -> Result<()> {
+        let (needs, has) = (spec.bytes(), from.bytes.min(to.bytes));
+        if has < needs {
+            let message =
+                format!("\"{name}\" ({spec}) takes {needs} bytes, but the buffer has {has}");
+            return Err(Error::Input(message));
+        }
+        self.device.copy(from, to, needs)
     }
 
     /// Copies an output of `from` to an input, on the device. Both must be of one session.
@@ -157,12 +179,12 @@ impl Program {
     }
 
     fn input(&self, name: &str) -> Result<(&Buffer, Spec)> {
-        self.port(self.inputs.get(name).copied().map_or_else(|| self.plan.graph.input(name), Ok)?)
+        self.port(self.plan.graph.input(name)?)
     }
 
     fn output(&self, name: &str) -> Result<(&Buffer, Spec)> {
         let value = self.plan.graph.output(name)?;
-        if !self.plan.outputs.contains(&value) {
+        if !self.outputs.contains(&value) {
             return Err(Error::Input(format!("output \"{name}\" is not part of this plan")));
         }
         self.port(value)

@@ -38,7 +38,7 @@ pub struct Session {
     device: Arc<dyn Device>,
     pub options: Options,
     lasting: HashMap<Place, Buffer>,
-    /// Never regrown or freed, so no recording can outlive what it points at. Programs may share
+    /// Never regrown, and each program owns what its recording points at. Programs may share
     /// it because the device runs them one after another.
     scratch: Vec<Buffer>,
     keeper: Option<Keeper>,
@@ -140,6 +140,11 @@ impl Session {
             buffers.insert(place, buffer);
         }
         Ok(Program::new(self.device.clone(), plan, buffers, self.options.deadline, keeper))
+    }
+
+    /// Lets go of the scratch. Programs that are loaded keep theirs for as long as they live.
+    pub fn release_scratch(&mut self) {
+        self.scratch.clear();
     }
 
     fn compile(&self, task: &Task) -> Result<(usize, Kernel)> {

@@ -65,7 +65,7 @@ impl Sizes {
         self.0.get(name).copied()
     }
 
-    fn of(&self, dim: &Dim) -> Result<usize> {
+    pub(crate) fn of(&self, dim: &Dim) -> Result<usize> {
         match dim {
             Dim::Fixed(len) => Ok(*len),
             Dim::Named(name) => {

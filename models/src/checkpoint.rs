@@ -11,26 +11,37 @@ use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
 use crate::files::{gguf, safetensors};
 use crate::generation::{Generation, SamplingDefaults};
+use crate::graph_file::LanguageGraph;
 use crate::settings::ModelSettings;
 use crate::tokenizer::Tokenizer;
 
 /// A language model, checked and ready to be built into a graph. Its weights are mapped, not read.
 pub struct Checkpoint {
-    family: Box<dyn Family>,
-    weights: Weights,
+    architecture: Architecture,
+    pub(crate) weights: Weights,
     generation: Generation,
+}
+
+enum Architecture {
+    BuiltIn(Box<dyn Family>),
+    Written(LanguageGraph),
 }
 
 impl Checkpoint {
     /// Opens the weights that `settings` names. `progress` hears of any download that this takes.
     pub fn open(settings: &ModelSettings, mut progress: impl FnMut(Download)) -> Result<Self> {
-        let Some(location) = &settings.weights else {
-            return Err(Error::invalid("[model]", "`weights` is missing"));
-        };
         let own_template = settings.chat_template.as_deref().map(ChatTemplate::read).transpose()?;
-        let mut checkpoint = match Folder::locate(location, &mut progress)? {
-            (mut folder, Some(file)) => Self::from_gguf(&mut folder, &file)?,
-            (mut folder, None) => Self::from_folder(&mut folder)?,
+        let mut checkpoint = match (&settings.graph, &settings.weights) {
+            (Some(file), _) => {
+                let (graph, weights, generation) =
+                    LanguageGraph::open(file, settings, &mut progress)?;
+                Self { architecture: Architecture::Written(graph), weights, generation }
+            }
+            (None, Some(location)) => match Folder::locate(location, &mut progress)? {
+                (mut folder, Some(file)) => Self::from_gguf(&mut folder, &file)?,
+                (mut folder, None) => Self::from_folder(&mut folder)?,
+            },
+            (None, None) => return Err(Error::invalid("[model]", "`weights` is missing")),
         };
         let Generation { template, named_tokens, stop_tokens, .. } = &mut checkpoint.generation;
         let chosen = own_template.or(template.take());
@@ -48,7 +59,11 @@ impl Checkpoint {
     fn from_gguf(folder: &mut Folder, file: &str) -> Result<Self> {
         let (metadata, weights) = gguf::read(folder, file)?;
         let family = families::from_gguf(&metadata, &weights)?;
-        Ok(Self { family, weights, generation: Generation::from_gguf(&metadata)? })
+        Ok(Self {
+            architecture: Architecture::BuiltIn(family),
+            weights,
+            generation: Generation::from_gguf(&metadata)?,
+        })
     }
 
     fn from_folder(folder: &mut Folder) -> Result<Self> {
@@ -61,20 +76,27 @@ impl Checkpoint {
         let family = families::from_config(&config)?;
         let generation = Generation::from_folder(folder, &config)?;
         let mut weights = safetensors::read(folder)?;
+        weights.refuse_unreadable()?;
         if config.get("tie_word_embeddings")? == Some(true) {
             weights.remove_if_copy("lm_head.weight", "model.embed_tokens.weight");
         }
-        Ok(Self { family, weights, generation })
+        Ok(Self { architecture: Architecture::BuiltIn(family), weights, generation })
     }
 
     /// Adds the model to `g`, and gives its logits: `[wanted, vocabulary_rows]`.
     pub fn logits(&self, g: &Builder, step: &Step) -> Result<Value> {
-        families::build(&*self.family, &self.weights, g, step)
+        match &self.architecture {
+            Architecture::BuiltIn(family) => families::build(&**family, &self.weights, g, step),
+            Architecture::Written(graph) => graph.logits(&self.weights, g, step),
+        }
     }
 
     /// The model's architecture and sizes.
     pub fn facts(&self) -> &Facts {
-        self.family.facts()
+        match &self.architecture {
+            Architecture::BuiltIn(family) => family.facts(),
+            Architecture::Written(graph) => &graph.facts,
+        }
     }
 
     /// How many of the logits stand for tokens. The rest are padding, and must not be sampled.

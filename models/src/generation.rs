@@ -27,6 +27,7 @@ pub struct SamplingDefaults {
     pub repetition_penalty: Option<f32>,
 }
 
+#[derive(Default)]
 pub(crate) struct Generation {
     pub tokenizer: Option<Tokenizer>,
     pub template: Option<ChatTemplate>,
@@ -66,7 +67,7 @@ impl Generation {
         let tokenizer_config = folder.optional_json("tokenizer_config.json")?;
         let named_tokens = named_tokens(folder, &tokenizer_config)?;
         let named = named_tokens.values().map(String::as_str);
-        let model_type = config.require("model_type")?;
+        let model_type = config.get("model_type")?.unwrap_or_default();
         let tokenizer = folder.find("tokenizer.json")?;
         let tokenizer = tokenizer
             .map(|path| Tokenizer::from_json(&path, model_type, &tokenizer_config, named))

@@ -24,6 +24,7 @@ mod error;
 mod families;
 mod files;
 mod generation;
+mod graph_file;
 mod settings;
 mod tokenizer;
 
@@ -34,5 +35,6 @@ pub use families::Facts;
 pub use files::folder::Download;
 pub use files::text::{read_text, read_token_ids};
 pub use generation::SamplingDefaults;
+pub use graph_file::{GraphModel, PromptInput, export};
 pub use settings::{GenerateSettings, ModelSettings, RuntimeSettings, Settings};
 pub use tokenizer::{TextStream, Tokenizer};

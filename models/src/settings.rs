@@ -1,17 +1,20 @@
 //! model.toml: which model to run, and how.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
+use toml::de::DeTable;
 
 use crate::chat::Reasoning;
 use crate::error::{Error, Result, excerpt, suggestion};
 use crate::files::folder::hub_address;
 use crate::files::text::{read_text_up_to, tidy};
+use crate::graph_file::{GraphFile, TABLES};
 
-const FORMAT_VERSION: u32 = 1;
+pub(crate) const FORMAT_VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// The contents of a model.toml. A key left out is `None`: the model or the engine chooses.
@@ -42,6 +45,8 @@ pub struct ModelSettings {
     pub context: Option<usize>,
     /// The number format of the KV cache.
     pub kv: Option<String>,
+    #[serde(skip)]
+    pub(crate) graph: Option<Arc<GraphFile>>,
 }
 
 /// What to generate.
@@ -141,8 +146,11 @@ impl Settings {
             Error::invalid(format!("{}:{line}", path.display()), explain(error.message()))
         };
         // The version comes first: it is the reason why a newer file has keys unknown here.
-        toml::from_str::<Versioned>(&text).map_err(located)?;
-        let mut settings: Self = toml::from_str(&text).map_err(located)?;
+        let mut root = DeTable::parse(&text).map_err(located)?;
+        Versioned::deserialize(toml::Deserializer::from(root.clone())).map_err(located)?;
+        let graph = GraphFile::take(root.get_mut(), &text, path)?;
+        let mut settings = Self::deserialize(toml::Deserializer::from(root)).map_err(located)?;
+        settings.model.graph = graph.map(Arc::new);
         let ModelSettings { weights, chat_template, .. } = &mut settings.model;
         for file in [weights, chat_template].into_iter().flatten() {
             if let (None, Some(folder)) = (hub_address(file), path.parent()) {
@@ -152,12 +160,22 @@ impl Settings {
         Ok(settings)
     }
 
+    /// Whether the model generates text. Only a graph that the file spells out may not.
+    pub fn is_language_model(&self) -> bool {
+        self.model.graph.as_ref().is_none_or(|graph| graph.is_language_model())
+    }
+
     /// Applies `KEY=VALUE`, where the key is `table.key` or just `key`. Text needs no quotes.
     pub fn set(&mut self, assignment: &str) -> Result<()> {
         let invalid = |problem| Error::invalid(format!("--set {}", excerpt(assignment)), problem);
         let Some((name, text)) = assignment.split_once('=') else {
             return Err(invalid("expected KEY=VALUE".to_owned()));
         };
+        if let (Some(graph), Some((table @ ("graph" | "constants"), key))) =
+            (&mut self.model.graph, name.trim().split_once('.'))
+        {
+            return Arc::make_mut(graph).set(table, key, text).map_err(invalid);
+        }
         let (table, key) = find_key(name.trim()).map_err(invalid)?;
         let mut tree = serde_json::to_value(&*self).map_err(|error| invalid(error.to_string()))?;
         let mut with = |value| {
@@ -169,7 +187,9 @@ impl Settings {
             Ok(Value::Null) | Err(_) => with(text.into()),
             Ok(value) => with(value.clone()).or_else(|error| with(text.into()).or(Err(error))),
         };
-        *self = changed.map_err(|error| invalid(explain(&error.to_string())))?;
+        let mut changed = changed.map_err(|error| invalid(explain(&error.to_string())))?;
+        changed.model.graph = self.model.graph.take();
+        *self = changed;
         Ok(())
     }
 }
@@ -198,11 +218,14 @@ fn find_key(name: &str) -> Result<(String, String), String> {
 }
 
 /// Turns serde's "unknown field `a`, expected one of `b`, `c`" into advice.
-fn explain(message: &str) -> String {
+pub(crate) fn explain(message: &str) -> String {
     let Some((head, expected)) = message.rsplit_once("`, expected ") else {
         return message.to_owned();
     };
-    let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
+    let mut known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
+    if known.contains(&"version") {
+        known.extend(TABLES);
+    }
     match head.split_once(" `").map(|(kind, name)| (kind, excerpt(name))) {
         Some(("unknown field", name)) => match find_key(&name) {
             Ok((table, _)) => format!("`{name}` belongs under [{table}]"),

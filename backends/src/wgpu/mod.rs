@@ -124,7 +124,16 @@ impl Device for WgpuDevice {
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
-        self.queue.copy(raw(from)?, 0, raw(to)?, len)
+        let (from, to) = (raw(from)?, raw(to)?);
+        // Only a host program's buffer can lack these, and wgpu would drop all queued work for it.
+        if !from.usage().contains(wgpu::BufferUsages::COPY_SRC)
+            || !to.usage().contains(wgpu::BufferUsages::COPY_DST)
+        {
+            return Err(Error::Input(
+                "a copy goes from a COPY_SRC buffer to a COPY_DST one".into(),
+            ));
+        }
+        self.queue.copy(from, 0, to, len)
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {

@@ -1,35 +1,67 @@
 //! Computes once what depends on constants alone.
 
-use crate::{Graph, Op, Result, Sizes, Tensor, reference};
+use rayon::prelude::*;
+
+use crate::{Graph, Node, Op, Result, Sizes, Tensor, reference};
 
 /// Larger results are left to the device, so that a broadcast cannot fill the host's memory.
 const MAX_GROWTH: usize = 1 << 20;
+/// Nor can a long chain: all results together are at most this many times the constants given.
+const MAX_COPIES: usize = 4;
 
 /// Every value keeps its identity. A weight that is only reshaped or cut into rows keeps its
 /// stored type and its bytes.
 pub(crate) fn fold_constants(mut graph: Graph) -> Result<Graph> {
-    for value in graph.values() {
-        let node = &graph[value];
-        let constant = |input: &_| match &graph[*input].op {
-            Op::Constant(tensor) => Some(tensor),
-            _ => None,
-        };
-        let inputs: Option<Vec<&Tensor>> = node.inputs.iter().map(constant).collect();
-        let (Some(inputs), Ok(spec)) = (inputs, node.ty.resolve(&Sizes::new())) else { continue };
-        let given: usize = inputs.iter().map(|input| input.spec().elements()).sum();
-        if node.op.is_leaf() || spec.elements() > given + MAX_GROWTH {
-            continue;
+    let given: usize = graph.nodes.iter().filter_map(constant).map(|x| x.spec().elements()).sum();
+    let mut room = MAX_COPIES * (given + MAX_GROWTH);
+    graph.owners.clear();
+    for mut node in std::mem::take(&mut graph.nodes) {
+        if let Some(tensor) = fold(&graph, &node, &mut room)? {
+            node.ty = tensor.spec().into();
+            node.op = Op::Constant(tensor);
+            node.inputs.clear();
         }
-        let view = match &node.op {
-            Op::Reshape(_) => inputs[0].reshape(&spec.shape).ok(),
-            Op::Slice { axis: 0, range } => inputs[0].narrow(range.clone()).ok(),
-            _ => None,
-        };
-        let tensor = view.map_or_else(|| reference::evaluate(&node.op, &inputs, &spec), Ok)?;
-        let node = &mut graph.nodes[value.0];
-        node.ty = tensor.spec().into();
-        node.op = Op::Constant(tensor);
-        node.inputs.clear();
+        graph.push(node);
     }
     Ok(graph)
+}
+
+fn fold(graph: &Graph, node: &Node, room: &mut usize) -> Result<Option<Tensor>> {
+    let inputs: Option<Vec<_>> = node.inputs.iter().map(|&x| constant(&graph[x])).collect();
+    let (Some(inputs), Ok(spec)) = (inputs, node.ty.resolve(&Sizes::new())) else {
+        return Ok(None);
+    };
+    let view = match &node.op {
+        Op::Reshape(_) => inputs[0].reshape(&spec.shape).ok(),
+        Op::Slice { axis: 0, range } => inputs[0].narrow(range.clone()).ok(),
+        _ => None,
+    };
+    let given: usize = inputs.iter().map(|input| input.spec().elements()).sum();
+    if view.is_some() || node.op.is_leaf() || spec.elements() > (given + MAX_GROWTH).min(*room) {
+        return Ok(view);
+    }
+    *room -= spec.elements();
+    match &node.op {
+        Op::Transpose { axes } if axes == &[1, 0] => transposed(inputs[0]).map(Some),
+        op => reference::evaluate(op, &inputs, &spec).map(Some),
+    }
+}
+
+fn constant(node: &Node) -> Option<&Tensor> {
+    if let Op::Constant(tensor) = &node.op { Some(tensor) } else { None }
+}
+
+/// Some models store every matrix the other way round, and the reference takes seconds over them.
+fn transposed(matrix: &Tensor) -> Result<Tensor> {
+    /// Columns that share a cache line.
+    const BAND: usize = 16;
+    let (rows, columns, values) = (matrix.spec().rows(), matrix.spec().row_len(), matrix.to_f32());
+    let mut result = vec![0.0; values.len()];
+    result.par_chunks_mut(BAND * rows).enumerate().for_each(|(band, result)| {
+        for (row, values) in values.chunks(columns).enumerate() {
+            let column = values[band * BAND..].iter().take(BAND).enumerate();
+            column.for_each(|(column, &value)| result[column * rows + row] = value);
+        }
+    });
+    Tensor::from_f32(&[columns, rows], result)
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use strata_core::{DType, Spec, Tensor};
 
-use crate::error::{Error, Result, excerpt};
+use crate::error::{Error, Result};
 use crate::files::folder::Folder;
 use crate::files::mapped::map;
 use crate::files::metadata::Metadata;
@@ -34,6 +34,12 @@ pub(crate) fn read(folder: &mut Folder) -> Result<Weights> {
     Ok(weights)
 }
 
+/// Reads one file of any name.
+pub(crate) fn read_one(folder: &mut Folder, file: &str) -> Result<Weights> {
+    let mut weights = Weights::new(&folder.place, Format::Safetensors);
+    read_file(&folder.require(file)?, &mut weights).map(|()| weights)
+}
+
 fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
     let storage = map(path)?;
     let (header_bytes, header) = SafeTensors::read_metadata(storage.bytes())
@@ -44,8 +50,8 @@ fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
             other => {
-                let what = format!("type {other} of tensor `{}`", excerpt(&name));
-                return Err(Error::unsupported(path.display(), what, &["F32", "F16", "BF16"]));
+                weights.unreadable.insert(name, other.to_string());
+                continue;
             }
         };
         let offset = LENGTH_BYTES + header_bytes + info.data_offsets.0;

@@ -18,11 +18,16 @@ pub(crate) struct Weights {
     pub place: String,
     pub format: Format,
     pub tensors: BTreeMap<String, Tensor>,
+    /// The type of each tensor that is not floats. A graph may well have no use for it.
+    pub unreadable: BTreeMap<String, String>,
+    /// The tensors that [`Self::remove_if_copy`] took out.
+    pub copies: Vec<String>,
 }
 
 impl Weights {
     pub fn new(place: &str, format: Format) -> Self {
-        Self { place: place.to_owned(), format, tensors: BTreeMap::new() }
+        let (tensors, unreadable, copies) = Default::default();
+        Self { place: place.to_owned(), format, tensors, unreadable, copies }
     }
 
     pub fn insert(&mut self, name: &str, tensor: Tensor) -> Result<()> {
@@ -42,7 +47,15 @@ impl Weights {
         b.release();
         if is_copy {
             self.tensors.remove(name);
+            self.copies.push(name.into());
         }
+    }
+
+    pub fn refuse_unreadable(&self) -> Result<()> {
+        self.unreadable.first_key_value().map_or(Ok(()), |(name, dtype)| {
+            let what = format!("type {dtype} of tensor `{}`", excerpt(name));
+            Err(Error::unsupported(&self.place, what, &["F32", "F16", "BF16"]))
+        })
     }
 
     pub fn contains(&self, name: &str) -> bool {

@@ -64,6 +64,13 @@ impl Tokenizer {
         self.encode_by(&encoder, text)
     }
 
+    /// How many tokens [`Self::encode`] puts after a text.
+    pub(crate) fn closing_len(&self) -> Result<usize> {
+        let encoding = self.0.encoder.encode_fast("a", true).map_err(encoding_error)?;
+        let added = encoding.get_special_tokens_mask().iter().rev().take_while(|&&mask| mask == 1);
+        Ok(added.count() + self.0.edges[1].iter().count())
+    }
+
     fn encode_by(&self, encoder: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
         let encoding = encoder.encode_fast(text, true).map_err(encoding_error)?;
         let [first, last] = self.0.edges;

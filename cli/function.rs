@@ -1,0 +1,190 @@
+//! The commands' side of graphs that are not language models.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+use strata_core::{DType, Dim, Graph, Sizes, Tensor};
+use strata_graph::graph::Function;
+use strata_graph::{ErrorKind, GenerateSettings, Prompt, Settings};
+
+use crate::console::print_line;
+use crate::failure::{Failure, Result};
+use crate::{arrays, load};
+
+/// What a named size is where neither an input nor `--size` gives it.
+const USUAL_SIZE: usize = 8;
+/// How many elements of an output are printed as text.
+const SHOWN: usize = 16;
+
+pub type Inputs = Vec<(String, Tensor)>;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Graphs that are not language models")]
+pub struct RunArgs {
+    /// Read an input from a NumPy file
+    #[arg(long, value_name = "NAME=FILE.npy", value_parser = named::<PathBuf>)]
+    input: Vec<(String, PathBuf)>,
+    /// Write an output to a NumPy file [default: print every output]
+    #[arg(long, value_name = "NAME=FILE.npy", value_parser = named::<PathBuf>)]
+    output: Vec<(String, PathBuf)>,
+}
+
+/// The inputs of a command that can make them up.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Graphs that are not language models")]
+pub struct TrialArgs {
+    /// Read an input from a NumPy file [default: made up]
+    #[arg(long, value_name = "NAME=FILE.npy", value_parser = named::<PathBuf>)]
+    input: Vec<(String, PathBuf)>,
+    /// A named size of the inputs that are made up [default: 8]
+    #[arg(long, value_name = "NAME=N", value_parser = named::<usize>)]
+    size: Vec<(String, usize)>,
+}
+
+fn named<T: std::str::FromStr>(text: &str) -> std::result::Result<(String, T), &'static str> {
+    let pair = text.split_once('=').filter(|(name, value)| !name.is_empty() && !value.is_empty());
+    let pair = pair.and_then(|(name, value)| Some((name.to_owned(), value.parse().ok()?)));
+    pair.ok_or("expected a name, `=` and a value")
+}
+
+fn refuse_if(given: bool, flags: &str) -> Result {
+    let problem = || Failure::input(format!("{flags} are for graphs that are not language models"));
+    if given { Err(problem()) } else { Ok(()) }
+}
+
+impl RunArgs {
+    pub fn refuse_for_language_model(&self) -> Result {
+        refuse_if(!self.input.is_empty() || !self.output.is_empty(), "--input and --output")
+    }
+
+    pub fn run(&self, settings: &Settings, prompt: Option<Prompt>, as_json: bool) -> Result {
+        let mut only_prompt = GenerateSettings::default();
+        only_prompt.prompt = settings.generate.prompt.clone();
+        if settings.generate != only_prompt || matches!(prompt, Some(Prompt::Tokens(_))) {
+            return Err(Failure::input(
+                "the graph is not a language model: it takes --input and --prompt, and no flag or \
+                 key about generating",
+            ));
+        }
+        let mut function = Function::load_with(settings, load::download_bar())?;
+        self.output.iter().try_for_each(|(name, _)| function.graph().output(name).map(drop))?;
+        let text = if let Some(Prompt::Text(text)) = &prompt { Some(&**text) } else { None };
+        let outputs = function.run(&read_inputs(&function, &self.input, text)?)?;
+
+        let outputs: Vec<_> = function.graph().outputs().map(|(x, _)| (x, &outputs[x])).collect();
+        if let Some((name, _)) = outputs.iter().find(|(_, x)| x.to_f32().iter().any(|x| x.is_nan()))
+        {
+            let problem =
+                format!("output \"{name}\" holds NaN; `parity` tells if the device is at fault");
+            return Err(Failure::Error(ErrorKind::Wrong, problem));
+        }
+        for (name, tensor) in &outputs {
+            let mut files = self.output.iter().filter(|(wanted, _)| wanted == name);
+            files.try_for_each(|(_, path)| arrays::write(path, tensor))?;
+        }
+        if as_json {
+            let outputs =
+                outputs.iter().map(|(name, x)| (*name, describe(x, self.output.is_empty())));
+            let (backend, mode) = (function.device().info().backend, function.mode().to_string());
+            print_line(
+                json!({"outputs": outputs.collect::<Value>(), "backend": backend, "mode": mode}),
+            )
+        } else if self.output.is_empty() {
+            outputs.iter().try_for_each(|(name, tensor)| print_line(summary(name, tensor)))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn read_inputs(
+    function: &Function,
+    files: &[(String, PathBuf)],
+    text: Option<&str>,
+) -> Result<Inputs> {
+    let (graph, mut inputs) = (function.graph(), Inputs::new());
+    for (name, path) in files {
+        inputs.push((name.clone(), arrays::read(path, graph[graph.input(name)?].ty.dtype)?));
+    }
+    inputs.extend(text.map(|text| function.encode(text)).transpose()?);
+    Ok(inputs)
+}
+
+fn describe(tensor: &Tensor, with_values: bool) -> Value {
+    let mut facts = json!({"type": tensor.dtype().name(), "shape": tensor.shape()});
+    if with_values {
+        facts["values"] = tensor.to_u32().map_or_else(|_| json!(tensor.to_f32()), |ids| json!(ids));
+    }
+    facts
+}
+
+fn summary(name: &str, tensor: &Tensor) -> String {
+    let values: Vec<_> = match tensor.to_u32() {
+        Ok(ids) => ids.iter().take(SHOWN).map(u32::to_string).collect(),
+        Err(_) => tensor.to_f32().iter().take(SHOWN).map(|value| format!("{value:?}")).collect(),
+    };
+    let more =
+        if tensor.spec().elements() > SHOWN { " ... (--output writes them all)" } else { "" };
+    format!("{name}: {} = {}{more}", tensor.spec(), values.join(" "))
+}
+
+impl TrialArgs {
+    pub fn refuse_for_language_model(&self) -> Result {
+        refuse_if(!self.input.is_empty() || !self.size.is_empty(), "--input and --size")
+    }
+
+    /// The inputs that were given, and the sizes that they and `--size` settle.
+    pub fn given(&self, function: &Function, text: Option<&str>) -> Result<(Inputs, Sizes)> {
+        let (graph, inputs) = (function.graph(), read_inputs(function, &self.input, text)?);
+        let mut sizes = Sizes::new();
+        for dim in graph.inputs().flat_map(|(_, input)| &graph[input].ty.shape) {
+            if let Dim::Named(name) = dim {
+                sizes = sizes.with(name, USUAL_SIZE);
+            }
+        }
+        for (name, len) in &self.size {
+            let unknown =
+                || Failure::input(format!("the graph has no size \"{name}\"; it has: {sizes}"));
+            sizes.get(name).ok_or_else(unknown)?;
+            sizes = sizes.with(name, *len);
+        }
+        for (name, tensor) in &inputs {
+            for (dim, &len) in graph[graph.input(name)?].ty.shape.iter().zip(tensor.shape()) {
+                if let Dim::Named(name) = dim {
+                    sizes = sizes.with(name, len);
+                }
+            }
+        }
+        Ok((inputs, sizes))
+    }
+}
+
+/// `inputs`, and made-up values for the others: floats from 0 to 1, and ids that fit their tables.
+pub fn complete(graph: &Graph, mut inputs: Inputs, sizes: &Sizes) -> Result<Inputs> {
+    const MAX_ELEMENTS: usize = 1 << 28;
+    let lookups = graph.lookups();
+    for (name, input) in graph.inputs() {
+        if inputs.iter().any(|(given, _)| given == name) {
+            continue;
+        }
+        let spec = graph[input].ty.resolve(sizes)?;
+        if spec.elements() > MAX_ELEMENTS {
+            return Err(Failure::input(format!(
+                "input \"{name}\" ({spec}) is too large to make up"
+            )));
+        }
+        let places = 0..spec.elements();
+        let tensor = if spec.dtype == DType::U32 {
+            let rooms = lookups.iter().filter(|x| x.ids == input).flat_map(|x| x.room(sizes));
+            let room = rooms.min().unwrap_or(usize::MAX).max(1);
+            Tensor::from_u32(&spec.shape, places.map(|place| (place % room) as u32).collect())
+        } else {
+            // Multiples of the golden ratio spread evenly, and never repeat.
+            let spread =
+                |place| ((place + 1) as f64 * std::f64::consts::GOLDEN_RATIO).fract() as f32;
+            Tensor::from_f32(&spec.shape, places.map(spread).collect())
+        };
+        inputs.push((name.into(), tensor?));
+    }
+    Ok(inputs)
+}

@@ -1,0 +1,131 @@
+//! The ids that a graph looks up, and the tables that they must stay within.
+
+use std::collections::HashSet;
+
+use crate::{Dim, Error, Graph, Keys, Op, PADDING, Result, Sizes, Tensor, Value};
+
+/// One node's use of ids.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Lookup {
+    /// The input, constant or node that gives the ids.
+    pub ids: Value,
+    pub table: Value,
+    /// Ids stay below this length, times the first number, over the second.
+    bound: (Dim, usize, usize),
+    /// Whether an id may be [`PADDING`].
+    pads: bool,
+    /// Whether two rows with one id would race.
+    distinct: bool,
+}
+
+impl Lookup {
+    /// How many ids the table has room for.
+    pub fn room(&self, sizes: &Sizes) -> Result<usize> {
+        let (len, times, over) = &self.bound;
+        Ok(sizes.of(len)?.saturating_mul(*times) / over)
+    }
+}
+
+impl Graph {
+    pub fn lookups(&self) -> Vec<Lookup> {
+        let mut lookups = Vec::new();
+        for node in self.nodes() {
+            let mut add = |[ids, table, axis]: [usize; 3], [times, over]: [usize; 2], pads| {
+                let (ids, table) = (self.owner(node.inputs[ids]), node.inputs[table]);
+                let bound = (self[table].ty.shape[axis].clone(), times, over);
+                let (table, distinct) = (self.owner(table), node.is_state());
+                lookups.push(Lookup { ids, table, bound, pads, distinct });
+            };
+            match node.op {
+                Op::Gather => add([1, 0, 0], [1, 1], true),
+                Op::Scatter => add([2, 0, 0], [1, 1], true),
+                Op::Attention { keys: Keys::Paged { page_size }, .. } => {
+                    add([3, 5, 1], [page_size, 1], true);
+                    add([4, 5, 0], [1, 1], false);
+                    add([5, 1, 0], [1, page_size], false);
+                }
+                _ => {}
+            }
+        }
+        lookups
+    }
+
+    /// The named sizes at which `inputs` are exactly the graph's. Ids past the end of a table that
+    /// they index are refused, since a kernel would give zeros for them or read out of bounds.
+    pub fn check_inputs(&self, inputs: &[(&str, Tensor)]) -> Result<Sizes> {
+        let mut given = vec![None; self.nodes.len()];
+        for (name, tensor) in inputs {
+            if given[self.input(name)?.0].replace(tensor).is_some() {
+                return Err(Error::Input(format!("input \"{name}\" is given twice")));
+            }
+        }
+        let sizes = self.inputs().try_fold(Sizes::new(), |sizes, (name, value)| {
+            let ty = &self[value].ty;
+            let missing = || Error::Input(format!("input \"{name}\" ({ty}) is not given"));
+            self.fit(value, given[value.0].ok_or_else(missing)?, sizes)
+        })?;
+        let mut checked = HashSet::new();
+        for lookup in self.lookups() {
+            let room = lookup.room(&sizes)?;
+            if checked.insert((lookup.ids, room, lookup.pads, lookup.distinct)) {
+                self.check_ids(&lookup, room, given[lookup.ids.0], &sizes)?;
+            }
+        }
+        Ok(sizes)
+    }
+
+    /// `sizes`, and those that an input's tensor settles.
+    fn fit(&self, input: Value, tensor: &Tensor, sizes: Sizes) -> Result<Sizes> {
+        let (node, mut more) = (&self[input], sizes.clone());
+        for (dim, &len) in node.ty.shape.iter().zip(tensor.shape()) {
+            if let (Dim::Named(name), Err(_)) = (dim, more.of(dim)) {
+                more = more.with(name, len);
+            }
+        }
+        if node.ty.resolve(&more).is_ok_and(|spec| spec == *tensor.spec()) {
+            return Ok(more);
+        }
+        let known = if sizes == Sizes::new() { String::new() } else { format!(" with {sizes}") };
+        let (name, ty, found) = (&node.name, &node.ty, tensor.spec());
+        Err(Error::Input(format!("input \"{name}\" is {ty}{known}, found {found}")))
+    }
+
+    fn check_ids(
+        &self,
+        lookup: &Lookup,
+        room: usize,
+        given: Option<&Tensor>,
+        sizes: &Sizes,
+    ) -> Result<()> {
+        let (node, table) = (&self[lookup.ids], &self[lookup.table].name);
+        let refuse = |problem| Err(Error::Input(format!("\"{}\" {problem}", node.name)));
+        let ids = match (&node.op, given) {
+            (Op::Constant(ids), _) | (_, Some(ids)) => ids.to_u32()?,
+            (Op::Iota(len), _) if sizes.of(len)? > room => {
+                let len = sizes.of(len)?;
+                return refuse(format!("counts to {len}, but \"{table}\" has room for {room}"));
+            }
+            (Op::Sample { vocabulary }, _) if *vocabulary > room => {
+                return refuse(format!(
+                    "draws from {vocabulary}, but \"{table}\" has room for {room}"
+                ));
+            }
+            _ => return Ok(()),
+        };
+        let mut seen = HashSet::new();
+        for (place, &id) in ids.iter().enumerate().filter(|x| !lookup.pads || *x.1 != PADDING) {
+            if id as usize >= room {
+                return refuse(format!(
+                    "has id {id} at element {place}, but \"{table}\" has room for ids below {room}"
+                ));
+            }
+            if lookup.distinct && !seen.insert(id) {
+                return refuse(format!(
+                    "has slot {id} twice, so two rows would race for it in \"{table}\""
+                ));
+            }
+        }
+        Ok(())
+    }
+}

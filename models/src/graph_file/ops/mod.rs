@@ -1,0 +1,284 @@
+//! All that a file can call. An op's entry says both how it is read and how it is written, so
+//! an op that is added here can be exported too.
+
+use std::sync::LazyLock;
+
+use strata_core::{
+    Attention, Binary, Dim, Keys, Norm, Op, Reduce, RopeStyle, Tensor, Unary, reference,
+};
+
+use super::call::Call;
+use super::eval::message;
+use super::item::Item;
+use super::syntax::Checked;
+use super::unknown;
+
+mod sources;
+
+type Read = for<'a> fn(&mut Call<'a, '_>) -> Checked<Item<'a>>;
+/// The arguments that follow an op's inputs.
+type Write = fn(&Op) -> Vec<String>;
+
+pub(super) struct Entry {
+    /// As [`Op::name`] has them.
+    names: Vec<&'static str>,
+    /// The inputs come first.
+    pub parameters: &'static [&'static str],
+    pub read: Read,
+    pub write: Write,
+}
+
+/// Writes the arguments of the op that matches a pattern.
+macro_rules! writes {
+    ($pattern:pat => $($argument:expr),*) => {
+        |op| if let $pattern = op { vec![$($argument),*] } else { Vec::new() }
+    };
+}
+
+const NOTHING: Write = |_| Vec::new();
+
+#[rustfmt::skip]
+static TABLE: LazyLock<Vec<Entry>> = LazyLock::new(|| vec![
+    one("weight", &["name", "shape"], sources::weight, NOTHING),
+    one("tensor", &["values"], sources::tensor, NOTHING),
+    one("ids", &["values"], sources::ids, NOTHING),
+    one("state", &["shape", "type"], sources::state, NOTHING),
+    one("cache", &["entries"], sources::cache, NOTHING),
+    one("repeat", &["count", "block", "x", "first"], sources::repeat, NOTHING),
+    one("shape", &["x"], |c| Item::list(c.shape("x")?.iter().map(Item::from).collect()), NOTHING),
+    one("iota", &["len"], iota, writes!(Op::Iota(len) => dim(len))),
+    each(Unary::ALL, Unary::name, &["x"], unary, NOTHING),
+    each(Binary::ALL, Binary::name, &["a", "b"], binary, NOTHING),
+    each(Reduce::ALL, Reduce::name, &["x", "axis"], reduce,
+        writes!(Op::Reduce { axis, .. } => format!("axis={axis}"))),
+    one("softmax", &["x"], |c| c.apply(Op::Softmax, 1), NOTHING),
+    each(Norm::ALL, Norm::name, &["x", "weight", "eps"], norm,
+        writes!(Op::Norm { eps, .. } => format!("eps={eps:?}"))),
+    one("reshape", &["x", "shape"], reshape,
+        writes!(Op::Reshape(shape) => format!("[{}]", Vec::from_iter(shape.iter().map(dim)).join(", ")))),
+    one("transpose", &["x", "axes"], transpose, writes!(Op::Transpose { axes } => format!("{axes:?}"))),
+    one("slice", &["x", "axis", "start", "end"], slice,
+        writes!(Op::Slice { axis, range } => format!("axis={axis}, start={}, end={}", range.start, range.end))),
+    one("concat", &["a", "b", "axis"], concat, writes!(Op::Concat { axis } => format!("axis={axis}"))),
+    one("gather", &["table", "ids"], |c| c.apply(Op::Gather, 2), NOTHING),
+    one("scatter", &["state", "entries", "slots"], |c| c.apply(Op::Scatter, 3), NOTHING),
+    one("matmul", &["x", "w"], |c| c.apply(Op::MatMul, 2), NOTHING),
+    one("rotations", &["positions", "frequencies", "scale", "base", "len"], rotations,
+        writes!(Op::Rotations { frequencies, scale } => format!("{frequencies:?}"), format!("scale={scale:?}"))),
+    one("rope", &["x", "rotations", "style"], rope,
+        writes!(Op::Rope(style) => format!("style='{}'", style.name()))),
+    one("attention", &["q", "k", "v", "sinks", "scale", "causal", "window", "positions", "sequences", "pages", "page_size"],
+        attention, write_attention),
+    one("sample", &["logits", "settings", "vocabulary"], sample,
+        writes!(Op::Sample { vocabulary } => format!("vocabulary={vocabulary}"))),
+]);
+
+pub(super) fn find(name: &str) -> Option<&'static Entry> {
+    TABLE.iter().find(|entry| entry.names.contains(&name))
+}
+
+pub(super) fn names() -> impl Iterator<Item = &'static str> {
+    TABLE.iter().flat_map(|entry| entry.names.iter().copied())
+}
+
+fn one(name: &'static str, parameters: &'static [&str], read: Read, write: Write) -> Entry {
+    Entry { names: vec![name], parameters, read, write }
+}
+
+fn each<T: Copy>(
+    all: &[T],
+    name: fn(T) -> &'static str,
+    parameters: &'static [&str],
+    read: Read,
+    write: Write,
+) -> Entry {
+    Entry { names: all.iter().copied().map(name).collect(), parameters, read, write }
+}
+
+fn choice<T: Copy>(all: &[T], name: fn(T) -> &'static str, wanted: &str) -> Checked<T> {
+    let found = all.iter().copied().find(|&choice| name(choice) == wanted);
+    found.ok_or_else(|| unknown("choice", wanted, all.iter().map(|&choice| name(choice))))
+}
+
+fn dim(dim: &Dim) -> String {
+    dim.fixed().map_or_else(|| format!("'{dim}'"), |len| len.to_string())
+}
+
+fn iota<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let (len, sizes) = (c.get("len", Item::dim)?, &c.evaluator.sizes);
+    if len.fixed().is_none() && !sizes.contains(&len) {
+        let sizes = Vec::from_iter(sizes.iter().map(Dim::to_string));
+        return Err(unknown("size", &len.to_string(), sizes.iter().map(String::as_str)));
+    }
+    c.apply(Op::Iota(len), 0)
+}
+
+fn unary<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let op = Op::Unary(choice(Unary::ALL, Unary::name, c.name)?);
+    on_numbers(c, &op, &["x"])?.map_or_else(|| c.apply(op, 1), Ok)
+}
+
+fn binary<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let op = Op::Binary(choice(Binary::ALL, Binary::name, c.name)?);
+    on_numbers(c, &op, &["a", "b"])?.map_or_else(|| c.apply(op, 2), Ok)
+}
+
+/// An op on plain numbers gives a plain number, as in `scale=1 / sqrt(64)`.
+fn on_numbers<'a>(c: &mut Call<'a, '_>, op: &Op, names: &[&str]) -> Checked<Option<Item<'a>>> {
+    let mut scalars = Vec::new();
+    for name in names {
+        match c.get(name, |item| Ok(item.float().ok()))? {
+            Some(number) => scalars.push(Tensor::scalar(number)),
+            None => return Ok(None),
+        }
+    }
+    let result = reference::evaluate(op, &Vec::from_iter(&scalars), scalars[0].spec());
+    match result.map_err(message)?.to_f32()[..] {
+        [number] if number.is_finite() => Ok(Some(Item::Number(number.into()))),
+        _ => Err(format!("{} does not give a finite number here", op.name())),
+    }
+}
+
+fn reduce<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let op = Op::Reduce { kind: choice(Reduce::ALL, Reduce::name, c.name)?, axis: c.axis()? };
+    c.apply(op, 1)
+}
+
+fn norm<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let (kind, eps) = (choice(Norm::ALL, Norm::name, c.name)?, c.get("eps", Item::float)?);
+    c.apply(Op::Norm { kind, eps }, 2)
+}
+
+fn reshape<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let shape = c.list("shape", |len| match len {
+        Item::Number(-1.0) => Ok(None),
+        len => len.dim().map(Some),
+    })?;
+    let rest = match shape.iter().filter(|dim| dim.is_none()).count() {
+        0 => Dim::Fixed(1),
+        1 => remainder(c.shape("x")?, shape.iter().flatten()),
+        _ => return Err("reshape can work out only one -1".into()),
+    };
+    c.apply(Op::Reshape(shape.into_iter().map(|dim| dim.unwrap_or(rest.clone())).collect()), 1)
+}
+
+/// The length that `taken` leaves of `shape`. If there is none, the builder refuses this guess.
+fn remainder<'d>(shape: Vec<Dim>, taken: impl Iterator<Item = &'d Dim>) -> Dim {
+    let mut fixed: usize = shape.iter().filter_map(Dim::fixed).product();
+    let mut named: Vec<_> = shape.into_iter().filter(|dim| dim.fixed().is_none()).collect();
+    for dim in taken {
+        fixed = fixed.div_ceil(dim.fixed().unwrap_or(1).max(1));
+        named.iter().position(|other| other == dim).map(|place| named.remove(place));
+    }
+    named.pop().unwrap_or(Dim::Fixed(fixed))
+}
+
+fn transpose<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let rank = c.shape("x")?.len();
+    let axes = match c.has("axes") {
+        true => c.list("axes", |axis| axis.place(rank))?,
+        false => (0..rank).rev().collect(),
+    };
+    c.apply(Op::Transpose { axes }, 1)
+}
+
+fn slice<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let (axis, range) = (c.axis()?, c.get("start", Item::count)?..c.get("end", Item::count)?);
+    c.apply(Op::Slice { axis, range }, 1)
+}
+
+fn concat<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let axis = c.axis()?;
+    c.apply(Op::Concat { axis }, 2)
+}
+
+fn rotations<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let frequencies = match (c.has("frequencies"), c.optional("base", Item::number)?) {
+        (true, None) if !c.has("len") => c.list("frequencies", Item::number)?,
+        (false, Some(base)) => {
+            let len = c.get("len", Item::count)?;
+            c.evaluator.charge(len)?;
+            if len % 2 == 1 {
+                return Err(format!("rotations turn pairs, so `len` is even, not {len}"));
+            }
+            (0..len / 2).map(|pair| base.powf(-2.0 * pair as f64 / len as f64)).collect()
+        }
+        _ => return Err("rotations takes either `frequencies`, or `base` and `len`".into()),
+    };
+    let scale = c.optional("scale", Item::float)?.unwrap_or(1.0);
+    c.apply(Op::Rotations { frequencies: frequencies.into(), scale }, 1)
+}
+
+fn rope<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let style = c.get("style", |style| choice(RopeStyle::ALL, RopeStyle::name, &style.text()?))?;
+    c.apply(Op::Rope(style), 2)
+}
+
+fn attention<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    const TABLES: [&str; 3] = ["positions", "sequences", "pages"];
+    let mut inputs = c.tensors(3)?;
+    let has_pages = c.has("page_size") || TABLES.iter().any(|table| c.has(table));
+    let keys = match c.evaluator.step {
+        Some(_) if has_pages => return Err("a language model's pages come from the engine".into()),
+        Some(step) if c.evaluator.type_of(inputs[1])?.shape.first().is_some_and(is_fixed) => {
+            inputs.extend([step.paging.positions, step.paging.sequences, step.paging.pages]);
+            Keys::Paged { page_size: step.paging.page_size }
+        }
+        Some(_) => return Err("a language model needs attention(q, cache(k), cache(v))".into()),
+        None if has_pages => {
+            inputs.extend(
+                TABLES.map(|table| c.tensor(table)).into_iter().collect::<Checked<Vec<_>>>()?,
+            );
+            Keys::Paged { page_size: c.get("page_size", Item::count)? }
+        }
+        None => Keys::Rows { causal: c.get("causal", Item::flag)? },
+    };
+    if matches!(keys, Keys::Paged { .. }) && c.optional("causal", Item::flag)? == Some(false) {
+        return Err("attention to a cache is always causal".into());
+    }
+    let sinks = c.has("sinks").then(|| c.tensor("sinks")).transpose()?;
+    inputs.extend(sinks);
+    let head_len = c.shape("q")?.last().and_then(Dim::fixed).unwrap_or(1);
+    let settings = Attention {
+        scale: c.optional("scale", Item::float)?.unwrap_or((head_len as f32).sqrt().recip()),
+        window: c.optional("window", Item::count)?,
+    };
+    let op = Op::Attention { settings, keys, sinks: sinks.is_some() };
+    c.evaluator.apply(op, &inputs).map(Item::Tensor)
+}
+
+fn is_fixed(dim: &Dim) -> bool {
+    dim.fixed().is_some()
+}
+
+fn write_attention(op: &Op) -> Vec<String> {
+    let Op::Attention { settings, keys, .. } = op else { return Vec::new() };
+    let mut arguments = vec![format!("scale={:?}", settings.scale)];
+    arguments.extend(settings.window.map(|window| format!("window={window}")));
+    if let Keys::Rows { causal } = keys {
+        arguments.push(format!("causal={causal}"));
+    }
+    arguments
+}
+
+fn sample<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let vocabulary = c.get("vocabulary", Item::count)?;
+    c.apply(Op::Sample { vocabulary }, 2)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_reference_has_every_op_with_its_parameters() {
+        let manifest = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+        let page = std::fs::read_to_string(manifest.join("../docs/model-toml.md")).unwrap();
+        for entry in super::TABLE.iter() {
+            let signature = format!("({})`", entry.parameters.join(", "));
+            for name in &entry.names {
+                let lists =
+                    |line: &str| line.contains(&format!("`{name}")) && line.contains(&signature);
+                assert!(page.lines().any(lists), "docs/model-toml.md lacks {name}{signature}");
+            }
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! The expressions on the right of a graph's lines.
+
+use crate::error::excerpt;
+
+/// What is wrong with a line. Whoever reads the line adds where it is.
+pub(super) type Checked<T> = Result<T, String>;
+
+pub(super) const MAX_NESTING: usize = 32;
+pub(super) const MAX_NAME_BYTES: usize = 256;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Expr {
+    Number(f64),
+    Name(String),
+    /// Literal pieces, and the expressions in braces between them.
+    Text(Vec<(String, Option<Expr>)>),
+    List(Vec<Expr>),
+    Negated(Box<Expr>),
+    /// Operators of one precedence, from the left. It is flat so that a long sum is not deep.
+    Chain(Box<Expr>, Vec<(char, Expr)>),
+    Index(Box<Expr>, Vec<Expr>),
+    Call(String, Vec<(Option<String>, Expr)>),
+}
+
+impl Expr {
+    pub fn parse(text: &str) -> Checked<Self> {
+        let mut parser = Parser { rest: text, depth: 0 };
+        let expr = parser.sum()?;
+        match parser.peek() {
+            None => Ok(expr),
+            Some(_) => Err(parser.expected("an operator or the end")),
+        }
+    }
+
+    /// The names that it reads.
+    pub fn names(&self) -> Vec<&str> {
+        let parts: Vec<&Self> = match self {
+            Self::Name(name) => return vec![name],
+            Self::Number(_) => Vec::new(),
+            Self::Text(pieces) => pieces.iter().filter_map(|(_, hole)| hole.as_ref()).collect(),
+            Self::List(items) => items.iter().collect(),
+            Self::Negated(x) => vec![x],
+            Self::Chain(first, rest) => rest.iter().map(|(_, x)| x).chain([&**first]).collect(),
+            Self::Index(list, places) => places.iter().chain([&**list]).collect(),
+            Self::Call(_, arguments) => arguments.iter().map(|(_, x)| x).collect(),
+        };
+        parts.into_iter().flat_map(Self::names).collect()
+    }
+}
+
+pub(super) fn check_name(name: &str) -> Checked<()> {
+    if !name.starts_with(starts_name) || !name.chars().all(continues_name) {
+        let rule = "letters, digits, `_` and `.`, starting with a letter";
+        return Err(format!("`{}` is not a name: use {rule}", excerpt(name)));
+    }
+    if name.len() > MAX_NAME_BYTES {
+        return Err(format!("`{}` is over the limit of {MAX_NAME_BYTES} bytes", excerpt(name)));
+    }
+    if ["true", "false", "none"].contains(&name) {
+        return Err(format!("`{name}` is a value, and cannot be a name"));
+    }
+    Ok(())
+}
+
+fn starts_name(letter: char) -> bool {
+    letter.is_alphabetic() || letter == '_'
+}
+
+fn continues_name(letter: char) -> bool {
+    letter.is_alphanumeric() || "_.".contains(letter)
+}
+
+struct Parser<'a> {
+    rest: &'a str,
+    depth: usize,
+}
+
+impl Parser<'_> {
+    fn sum(&mut self) -> Checked<Expr> {
+        self.chain("+-", |parser| parser.chain("*/%", Self::factor))
+    }
+
+    fn chain(&mut self, operators: &str, part: fn(&mut Self) -> Checked<Expr>) -> Checked<Expr> {
+        let (first, mut rest) = (part(self)?, Vec::new());
+        while let Some(operator) = operators.chars().find(|&operator| self.eat(operator)) {
+            rest.push((operator, part(self)?));
+        }
+        Ok(if rest.is_empty() { first } else { Expr::Chain(first.into(), rest) })
+    }
+
+    fn factor(&mut self) -> Checked<Expr> {
+        let outer = self.depth;
+        self.descend()?;
+        let mut expr =
+            if self.eat('-') { Expr::Negated(self.factor()?.into()) } else { self.atom()? };
+        while self.eat('[') {
+            self.descend()?;
+            expr = Expr::Index(expr.into(), self.separated(']', Self::sum)?);
+        }
+        self.depth = outer;
+        Ok(expr)
+    }
+
+    fn atom(&mut self) -> Checked<Expr> {
+        if self.eat('(') {
+            let inner = self.sum()?;
+            return self.require(')').map(|()| inner);
+        }
+        if self.eat('[') {
+            return self.separated(']', Self::sum).map(Expr::List);
+        }
+        match self.peek() {
+            Some(quote @ ('\'' | '"')) => self.text(quote),
+            Some('0'..='9' | '.') => self.number(),
+            Some(letter) if starts_name(letter) => match (self.name()?, self.eat('(')) {
+                (name, true) => Ok(Expr::Call(name, self.separated(')', Self::argument)?)),
+                (name, false) => Ok(Expr::Name(name)),
+            },
+            _ => Err(self.expected("a name, a number, a text, `(` or `[`")),
+        }
+    }
+
+    fn argument(&mut self) -> Checked<(Option<String>, Expr)> {
+        match self.sum()? {
+            Expr::Name(key) if self.eat('=') => Ok((Some(key), self.sum()?)),
+            value => Ok((None, value)),
+        }
+    }
+
+    fn separated<T>(&mut self, close: char, item: fn(&mut Self) -> Checked<T>) -> Checked<Vec<T>> {
+        let mut items = Vec::new();
+        while !self.eat(close) {
+            items.push(item(self)?);
+            if !self.eat(',') && self.peek() != Some(close) {
+                return Err(self.expected(&format!("`,` or `{close}`")));
+            }
+        }
+        Ok(items)
+    }
+
+    fn text(&mut self, quote: char) -> Checked<Expr> {
+        self.rest = &self.rest[1..];
+        let mut pieces = Vec::new();
+        loop {
+            let end =
+                self.rest.find([quote, '{']).ok_or(format!("a text lacks its last {quote}"))?;
+            let (literal, is_last) =
+                (self.rest[..end].to_owned(), self.rest[end..].starts_with(quote));
+            self.rest = &self.rest[end + 1..];
+            if is_last {
+                pieces.push((literal, None));
+                return Ok(Expr::Text(pieces));
+            }
+            pieces.push((literal, Some(self.sum()?)));
+            self.require('}')?;
+        }
+    }
+
+    fn number(&mut self) -> Checked<Expr> {
+        let mut previous = ' ';
+        let word = self.take(|letter| {
+            let is_exponent = "eE".contains(std::mem::replace(&mut previous, letter));
+            continues_name(letter) || (is_exponent && "+-".contains(letter))
+        });
+        match word.replace('_', "").parse() {
+            Ok(number) if f64::is_finite(number) => Ok(Expr::Number(number)),
+            _ => Err(format!("`{}` is not a number", excerpt(&word))),
+        }
+    }
+
+    fn name(&mut self) -> Checked<String> {
+        match self.take(continues_name) {
+            name if name.len() > MAX_NAME_BYTES => check_name(&name).map(|()| name),
+            name => Ok(name),
+        }
+    }
+
+    fn take(&mut self, mut belongs: impl FnMut(char) -> bool) -> String {
+        let end = self.rest.find(|letter| !belongs(letter)).unwrap_or(self.rest.len());
+        let word;
+        (word, self.rest) = self.rest.split_at(end);
+        word.to_owned()
+    }
+
+    fn descend(&mut self) -> Checked<()> {
+        self.depth += 1;
+        match self.depth {
+            ..=MAX_NESTING => Ok(()),
+            _ => Err(format!("the expression nests past the limit of {MAX_NESTING} levels")),
+        }
+    }
+
+    fn peek(&mut self) -> Option<char> {
+        self.rest = self.rest.trim_start();
+        self.rest.chars().next()
+    }
+
+    fn eat(&mut self, symbol: char) -> bool {
+        let found = self.peek() == Some(symbol);
+        self.rest = &self.rest[usize::from(found)..];
+        found
+    }
+
+    fn require(&mut self, symbol: char) -> Checked<()> {
+        if self.eat(symbol) { Ok(()) } else { Err(self.expected(&format!("`{symbol}`"))) }
+    }
+
+    fn expected(&self, what: &str) -> String {
+        match self.rest {
+            "" => format!("expected {what}, but the expression ends"),
+            rest => format!("expected {what} at `{}`", excerpt(rest)),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+use std::collections::HashMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use strata_backends::Selection;
+use strata_core::{Device, Graph, Mode, Program, Session, Sizes, Tensor};
+use strata_engine::Config;
+use strata_models::{GraphModel, PromptInput};
+
+use crate::{Download, Error, Result, Settings};
+
+/// Programs for this many sets of sizes are kept.
+const MAX_PROGRAMS: usize = 16;
+
+/// A graph on a device, called with tensors by name. It compiles itself for the sizes that its
+/// inputs have, checks their ids, and keeps its state from one call to the next.
+///
+/// ```
+/// use strata_graph::graph::{Function, Tensor};
+///
+/// let mut mlp = Function::load("examples/mlp.toml")?;
+/// let x = Tensor::from_f32(&[2, 2], vec![0.0, 1.0, 1.0, 1.0])?;
+/// let outputs = mlp.run(&[("x", x)])?;
+/// assert_eq!(outputs["y"].shape(), [2, 2]);
+/// # Ok::<(), strata_graph::Error>(())
+/// ```
+pub struct Function {
+    session: Session,
+    /// The one used last comes last.
+    programs: Vec<Program>,
+    prompt: Option<PromptInput>,
+    mode: Mode,
+}
+
+impl Function {
+    /// Nothing reaches the device until the first call.
+    pub fn new(graph: Graph, device: Arc<dyn Device>) -> Result<Self> {
+        let mut session = Session::new(graph, device)?;
+        session.options.fuse = session.device().info().backend != "reference";
+        Ok(Self { session, programs: Vec::new(), prompt: None, mode: Mode::Graph })
+    }
+
+    /// Opens a model.toml whose graph is not a language model.
+    pub fn load(model: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(&Settings::for_model(model)?, |_| {})
+    }
+
+    /// As [`Self::load`], from settings. `progress` hears of downloads.
+    pub fn load_with(settings: &Settings, progress: impl FnMut(Download)) -> Result<Self> {
+        let runtime = &settings.runtime;
+        let (backend, device) = (runtime.backend.as_deref(), runtime.device.as_deref());
+        let selection = Selection::parse(backend, device, runtime.threads)?;
+        let model = GraphModel::open(&settings.model, progress)?;
+        Self::of_model(model, settings, strata_backends::open(selection)?)
+    }
+
+    /// As [`Self::load_with`], on a device that is already open, such as a host program's.
+    pub fn load_on(settings: &Settings, device: Arc<dyn Device>) -> Result<Self> {
+        Self::of_model(GraphModel::open(&settings.model, |_| {})?, settings, device)
+    }
+
+    fn of_model(model: GraphModel, settings: &Settings, device: Arc<dyn Device>) -> Result<Self> {
+        let mode = Config::from_settings(settings)?.mode.unwrap_or(Mode::Graph);
+        Ok(Self { prompt: model.prompt, mode, ..Self::new(model.graph, device)? })
+    }
+
+    /// The graph, with its constants folded.
+    pub fn graph(&self) -> &Graph {
+        self.session.graph()
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Arc<dyn Device> {
+        self.session.device()
+    }
+
+    /// Whether calls run eagerly or from recordings.
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// Both modes give the same bits.
+    pub fn set_mode(&mut self, mode: Mode) {
+        self.mode = mode;
+    }
+
+    /// The name of the file's `prompt_input`, and the token ids of `text` for it.
+    pub fn encode(&self, text: &str) -> Result<(String, Tensor)> {
+        let advice = "the graph takes no text: it names no `prompt_input` under [graph]";
+        let prompt = self.prompt.as_ref().ok_or_else(|| Error::Input(advice.into()))?;
+        Ok((prompt.name().into(), prompt.encode(text)?))
+    }
+
+    /// Runs one step, and gives every output by name.
+    pub fn run(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<HashMap<String, Tensor>> {
+        let mode = self.mode;
+        let program = self.fed(inputs)?;
+        program.run(mode)?;
+        let names = program.plan().graph.outputs().map(|(name, _)| name);
+        let reads = names.map(|name| Ok((name, program.read_later(name)?)));
+        let reads: Vec<_> = reads.collect::<Result<_>>()?;
+        reads.into_iter().map(|(name, read)| Ok((name.into(), read.wait()?))).collect()
+    }
+
+    /// The program for these sizes, for a caller who keeps tensors on the device. It shares the
+    /// function's weights and state, and does not check ids.
+    pub fn program(&mut self, sizes: &Sizes) -> Result<&mut Program> {
+        let program = match self.programs.iter().position(|known| known.plan().sizes == *sizes) {
+            Some(place) => self.programs.remove(place),
+            None => self.compile(sizes)?,
+        };
+        Ok(self.programs.push_mut(program))
+    }
+
+    fn compile(&mut self, sizes: &Sizes) -> Result<Program> {
+        let plan = self.plan(sizes)?;
+        let scratch = |plan: &strata_core::Plan| plan.slots.iter().sum::<usize>();
+        if self.programs.iter().all(|known| scratch(known.plan()) < scratch(&plan)) {
+            // Inputs that keep growing would otherwise leave scratch of every size behind.
+            self.programs.clear();
+            self.session.release_scratch();
+        } else if self.programs.len() == MAX_PROGRAMS {
+            self.programs.remove(0);
+        }
+        Ok(self.session.load(plan)?)
+    }
+
+    /// The launches and the memory that these sizes take. It allocates nothing.
+    pub fn plan(&self, sizes: &Sizes) -> Result<strata_core::Plan> {
+        let outputs: Vec<_> = self.graph().outputs().map(|(name, _)| name).collect();
+        Ok(self.session.plan(sizes, &outputs)?)
+    }
+
+    fn fed(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<&mut Program> {
+        let inputs: Vec<_> = inputs.iter().map(|(name, x)| (name.as_ref(), x.clone())).collect();
+        let program = self.program(&self.graph().check_inputs(&inputs)?)?;
+        inputs.iter().try_for_each(|(name, tensor)| program.write(name, tensor))?;
+        Ok(program)
+    }
+}
+
+impl fmt::Debug for Function {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Function").field(self.device().info()).finish()
+    }
+}
