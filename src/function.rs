@@ -36,6 +36,7 @@ pub struct Function {
 impl Function {
     /// Nothing reaches the device until the first call.
     pub fn new(graph: Graph, device: Arc<dyn Device>) -> Result<Self> {
+        graph.check_fixed_ids()?;
         let mut session = Session::new(graph, device)?;
         session.options.fuse = session.device().info().backend != "reference";
         Ok(Self { session, programs: Vec::new(), prompt: None, mode: Mode::Graph })

@@ -1,8 +1,9 @@
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use strata_backends::Selection;
-use strata_core::{DeviceInfo, Mode};
+use strata_core::{Device, DeviceInfo, Mode};
 use strata_engine::{Config, Engine, Request};
 use strata_models::Checkpoint;
 
@@ -70,13 +71,26 @@ impl Model {
 
     /// As [`Self::load`], from settings. `progress` hears of downloads.
     pub fn load_with(settings: Settings, progress: impl FnMut(Download)) -> Result<Self> {
-        let (config, runtime) = (Config::from_settings(&settings)?, &settings.runtime);
+        let runtime = &settings.runtime;
         let selection = Selection::parse(
             runtime.backend.as_deref(),
             runtime.device.as_deref(),
             runtime.threads,
         )?;
-        let device = strata_backends::open(selection)?;
+        Self::open(settings, strata_backends::open(selection)?, progress)
+    }
+
+    /// As [`Self::load_with`], on a device that is already open, such as a host program's.
+    pub fn load_on(settings: Settings, device: Arc<dyn Device>) -> Result<Self> {
+        Self::open(settings, device, |_| {})
+    }
+
+    fn open(
+        settings: Settings,
+        device: Arc<dyn Device>,
+        progress: impl FnMut(Download),
+    ) -> Result<Self> {
+        let config = Config::from_settings(&settings)?;
         let checkpoint = Checkpoint::open(&settings.model, progress)?;
         let engine = Engine::new(&checkpoint, device, &config)?;
         Ok(Self { checkpoint, config, engine, settings: settings.generate })

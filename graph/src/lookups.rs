@@ -75,6 +75,17 @@ impl Graph {
         Ok(sizes)
     }
 
+    /// The part of [`Self::check_inputs`] that needs no input. Folding constants hides it.
+    pub fn check_fixed_ids(&self) -> Result<()> {
+        let sizes = Sizes::new();
+        self.lookups().iter().try_for_each(|lookup| {
+            match (self[lookup.ids].ty.resolve(&sizes), lookup.room(&sizes)) {
+                (Ok(_), Ok(room)) => self.check_ids(lookup, room, None, &sizes),
+                _ => Ok(()),
+            }
+        })
+    }
+
     /// `sizes`, and those that an input's tensor settles.
     fn fit(&self, input: Value, tensor: &Tensor, sizes: Sizes) -> Result<Sizes> {
         let (node, mut more) = (&self[input], sizes.clone());

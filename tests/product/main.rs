@@ -5,7 +5,12 @@ mod support;
 
 mod bad_input;
 mod commands;
+mod examples;
+mod export;
 mod generation;
+mod graph_files;
+#[cfg(feature = "wgpu")]
+mod host;
 mod library;
 mod sampling;
 mod steps;

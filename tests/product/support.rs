@@ -168,3 +168,7 @@ pub fn stdout_of(line: &str, paths: &[&Path]) -> String {
 pub fn json_of(line: &str, paths: &[&Path]) -> serde_json::Value {
     serde_json::from_str(&stdout_of(&format!("{line} --json"), paths)).unwrap()
 }
+
+pub fn example(name: &str) -> PathBuf {
+    fixture(&format!("../../examples/{name}.toml"))
+}

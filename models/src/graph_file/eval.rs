@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use strata_core::decoder::{POSITIONS, SEQUENCES, SLOTS, Step, TOKENS, WANTED};
+use strata_core::decoder::{POSITIONS, SEQUENCES, Step, TOKENS, WANTED};
 use strata_core::{Builder, Dim, Op, Type, Value};
 
 use super::call::{self, Argument};
@@ -62,12 +62,8 @@ impl<'a> Evaluator<'a> {
 
     /// Gives the graph the inputs of a language model.
     pub fn with_step(mut self, step: &'a Step) -> Self {
-        let inputs = [
-            (TOKENS, step.tokens),
-            (POSITIONS, step.paging.positions),
-            (SLOTS, step.slots),
-            (WANTED, step.wanted),
-        ];
+        let inputs =
+            [(TOKENS, step.tokens), (POSITIONS, step.paging.positions), (WANTED, step.wanted)];
         self.frames[0].names.extend(inputs.map(|(name, value)| (name, Item::Tensor(value))));
         self.sizes = [TOKENS, WANTED, SEQUENCES].map(Dim::from).into();
         Self { step: Some(step), ..self }

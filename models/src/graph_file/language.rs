@@ -60,7 +60,8 @@ impl LanguageGraph {
             (step.paging.positions, trained_context, "`max_tokens`"),
         ];
         // A lookup past the end of its table would give zeros in silence.
-        for lookup in graph.lookups() {
+        graph.check_fixed_ids().map_err(|error| file.invalid(error))?;
+        for lookup in graph.lookups().into_iter().filter(|x| x.table != step.paging.pages) {
             let Ok(len) = lookup.room(&Sizes::new()) else { continue };
             if let Some((_, needed, what)) = needs.iter().find(|x| x.0 == lookup.ids && x.1 > len) {
                 let table = &graph[lookup.table].name;
