@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use strata_core::{DType, Dim, Graph, Sizes, Tensor};
+use strata_core::{DType, Dim, Gate, Graph, Sizes, Tensor};
 use strata_graph::graph::Function;
 use strata_graph::{ErrorKind, GenerateSettings, Prompt, Settings};
 
@@ -13,6 +13,7 @@ use crate::{arrays, load};
 
 /// What a named size is where neither an input nor `--size` gives it.
 const USUAL_SIZE: usize = 8;
+const MAX_MADE_UP: usize = 1 << 28;
 /// How many elements of an output are printed as text.
 const SHOWN: usize = 16;
 
@@ -133,6 +134,32 @@ impl TrialArgs {
         refuse_if(!self.input.is_empty() || !self.size.is_empty(), "--input and --size")
     }
 
+    pub fn parity(&self, settings: &Settings, text: Option<&str>, as_json: bool) -> Result {
+        let mut function = Function::load_with(settings, load::download_bar())?;
+        function.set_gate(Gate::Open);
+        let (given, sizes) = self.given(&function, text)?;
+        let parity = function.parity(&complete(function.graph(), given, &sizes)?)?;
+        let device = function.device().info();
+        if as_json {
+            print_line(json!({
+                "passed": parity.passed(),
+                "backend": device.backend,
+                "device": device.name,
+                "step": sizes.to_string(),
+                "eager_equals_graph": parity.unfaithful.is_none(),
+                "launches": parity.launches,
+                "share_of_bound": parity.share_of_bound,
+                "mismatch": parity.wrong.as_ref().or(parity.unfaithful.as_ref()),
+                "first_non_finite": parity.non_finite,
+            }))?;
+        } else {
+            print_line(format_args!("{device}, {sizes}\n{parity}"))?;
+        }
+        let wrong =
+            || Failure::Error(ErrorKind::Wrong, format!("{device} computes this graph wrongly"));
+        parity.passed().then_some(()).ok_or_else(wrong)
+    }
+
     /// The inputs that were given, and the sizes that they and `--size` settle.
     pub fn given(&self, function: &Function, text: Option<&str>) -> Result<(Inputs, Sizes)> {
         let (graph, inputs) = (function.graph(), read_inputs(function, &self.input, text)?);
@@ -161,14 +188,13 @@ impl TrialArgs {
 
 /// `inputs`, and made-up values for the others: floats from 0 to 1, and ids that fit their tables.
 pub fn complete(graph: &Graph, mut inputs: Inputs, sizes: &Sizes) -> Result<Inputs> {
-    const MAX_ELEMENTS: usize = 1 << 28;
     let lookups = graph.lookups();
     for (name, input) in graph.inputs() {
         if inputs.iter().any(|(given, _)| given == name) {
             continue;
         }
         let spec = graph[input].ty.resolve(sizes)?;
-        if spec.elements() > MAX_ELEMENTS {
+        if spec.elements() > MAX_MADE_UP {
             return Err(Failure::input(format!(
                 "input \"{name}\" ({spec}) is too large to make up"
             )));
@@ -179,7 +205,7 @@ pub fn complete(graph: &Graph, mut inputs: Inputs, sizes: &Sizes) -> Result<Inpu
             let room = rooms.min().unwrap_or(usize::MAX).max(1);
             Tensor::from_u32(&spec.shape, places.map(|place| (place % room) as u32).collect())
         } else {
-            // Multiples of the golden ratio spread evenly, and never repeat.
+            // Multiples of the golden ratio spread evenly.
             let spread =
                 |place| ((place + 1) as f64 * std::f64::consts::GOLDEN_RATIO).fract() as f32;
             Tensor::from_f32(&spec.shape, places.map(spread).collect())

@@ -10,6 +10,7 @@ fn main() -> strata_graph::Result<()> {
 
     let mut function = Function::new(g.finish(), open(Backend::Auto)?)?;
     let inputs = [("x", Tensor::from_f32(&[1, 2], vec![2.0, 1.0])?)];
+    println!("{}", function.parity(&inputs)?);
     println!("{:?}", function.run(&inputs)?["y"].to_f32());
     Ok(())
 }

@@ -4,10 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use strata_backends::Selection;
-use strata_core::{Device, Graph, Mode, Program, Session, Sizes, Tensor};
+use strata_core::{Device, Gate, Graph, Mode, Plan, Program, Session, Sizes, Tensor};
 use strata_engine::Config;
 use strata_models::{GraphModel, PromptInput};
 
+use crate::parity::Parity;
 use crate::{Download, Error, Result, Settings};
 
 /// Programs for this many sets of sizes are kept.
@@ -36,10 +37,13 @@ pub struct Function {
 impl Function {
     /// Nothing reaches the device until the first call.
     pub fn new(graph: Graph, device: Arc<dyn Device>) -> Result<Self> {
+        Self::with_config(graph, device, &Config::default())
+    }
+
+    fn with_config(graph: Graph, device: Arc<dyn Device>, config: &Config) -> Result<Self> {
         graph.check_fixed_ids()?;
-        let mut session = Session::new(graph, device)?;
-        session.options.fuse = session.device().info().backend != "reference";
-        Ok(Self { session, programs: Vec::new(), prompt: None, mode: Mode::Graph })
+        let (session, mode) = (config.session(graph, device)?, config.mode.unwrap_or(Mode::Graph));
+        Ok(Self { session, programs: Vec::new(), prompt: None, mode })
     }
 
     /// Opens a model.toml whose graph is not a language model.
@@ -62,8 +66,8 @@ impl Function {
     }
 
     fn of_model(model: GraphModel, settings: &Settings, device: Arc<dyn Device>) -> Result<Self> {
-        let mode = Config::from_settings(settings)?.mode.unwrap_or(Mode::Graph);
-        Ok(Self { prompt: model.prompt, mode, ..Self::new(model.graph, device)? })
+        let function = Self::with_config(model.graph, device, &Config::from_settings(settings)?)?;
+        Ok(Self { prompt: model.prompt, ..function })
     }
 
     /// The graph, with its constants folded.
@@ -76,7 +80,7 @@ impl Function {
         self.session.device()
     }
 
-    /// Whether calls run eagerly or from recordings.
+    /// Whether calls run eagerly or from recordings. It turns eager if a recording fails its check.
     pub fn mode(&self) -> Mode {
         self.mode
     }
@@ -84,6 +88,12 @@ impl Function {
     /// Both modes give the same bits.
     pub fn set_mode(&mut self, mode: Mode) {
         self.mode = mode;
+    }
+
+    /// What to do about a kernel or a recording that fails its check before first use.
+    pub fn set_gate(&mut self, gate: Gate) {
+        self.session.options.gate = gate;
+        self.programs.clear();
     }
 
     /// The name of the file's `prompt_input`, and the token ids of `text` for it.
@@ -97,11 +107,27 @@ impl Function {
     pub fn run(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<HashMap<String, Tensor>> {
         let mode = self.mode;
         let program = self.fed(inputs)?;
+        let mode = if mode == Mode::Graph { program.record()? } else { mode };
         program.run(mode)?;
         let names = program.plan().graph.outputs().map(|(name, _)| name);
-        let reads = names.map(|name| Ok((name, program.read_later(name)?)));
+        let reads = names.map(|name| Ok((name.to_owned(), program.read_later(name)?)));
         let reads: Vec<_> = reads.collect::<Result<_>>()?;
-        reads.into_iter().map(|(name, read)| Ok((name.into(), read.wait()?))).collect()
+        self.mode = mode;
+        reads.into_iter().map(|(name, read)| Ok((name, read.wait()?))).collect()
+    }
+
+    /// Compares the two modes, then runs one step with each launch checked against the reference.
+    ///
+    /// ```
+    /// use strata_graph::graph::{Function, Tensor};
+    ///
+    /// let x = Tensor::from_f32(&[1, 2], vec![0.0, 1.0])?;
+    /// let parity = Function::load("examples/mlp.toml")?.parity(&[("x", x)])?;
+    /// assert!(parity.passed(), "{parity}");
+    /// # Ok::<(), strata_graph::Error>(())
+    /// ```
+    pub fn parity(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Parity> {
+        Parity::of(self.fed(inputs)?)
     }
 
     /// The program for these sizes, for a caller who keeps tensors on the device. It shares the
@@ -116,7 +142,7 @@ impl Function {
 
     fn compile(&mut self, sizes: &Sizes) -> Result<Program> {
         let plan = self.plan(sizes)?;
-        let scratch = |plan: &strata_core::Plan| plan.slots.iter().sum::<usize>();
+        let scratch = |plan: &Plan| plan.slots.iter().sum::<usize>();
         if self.programs.iter().all(|known| scratch(known.plan()) < scratch(&plan)) {
             // Inputs that keep growing would otherwise leave scratch of every size behind.
             self.programs.clear();
@@ -128,7 +154,7 @@ impl Function {
     }
 
     /// The launches and the memory that these sizes take. It allocates nothing.
-    pub fn plan(&self, sizes: &Sizes) -> Result<strata_core::Plan> {
+    pub fn plan(&self, sizes: &Sizes) -> Result<Plan> {
         let outputs: Vec<_> = self.graph().outputs().map(|(name, _)| name).collect();
         Ok(self.session.plan(sizes, &outputs)?)
     }

@@ -19,6 +19,7 @@
 
 mod function;
 mod model;
+mod parity;
 mod tokens;
 
 pub use model::{Model, Options, Prompt};
@@ -31,19 +32,18 @@ pub use tokens::{Token, Tokens};
 /// Build a graph, put it on a device, and run it eagerly or from a recording.
 ///
 /// ```
-/// use strata_graph::graph::{Backend, Builder, DType, Mode, Session, Sizes, Tensor, dims, open};
+/// use strata_graph::graph::{Backend, Builder, DType, Function, Tensor, dims, open};
 ///
 /// let g = Builder::new();
 /// let x = g.input("x", DType::F32, dims!["rows", 2])?;
 /// let w = g.constant("w", Tensor::from_f32(&[1, 2], vec![10.0, 1.0])?);
 /// g.output("y", g.matmul(x, w)?)?;
 ///
-/// let mut session = Session::new(g.finish(), open(Backend::Auto)?)?;
-/// let mut program = session.prepare(&Sizes::new().with("rows", 2), &["y"])?;
-/// program.write("x", &Tensor::from_f32(&[2, 2], vec![1.0, 2.0, 3.0, 4.0])?)?;
-/// program.run(Mode::Graph)?;
-/// assert_eq!(program.read("y")?.to_f32(), [12.0, 34.0]);
-/// # Ok::<(), strata_graph::graph::Error>(())
+/// let mut function = Function::new(g.finish(), open(Backend::Auto)?)?;
+/// let inputs = [("x", Tensor::from_f32(&[2, 2], vec![1.0, 2.0, 3.0, 4.0])?)];
+/// assert_eq!(function.run(&inputs)?["y"].to_f32(), [12.0, 34.0]);
+/// assert!(function.parity(&inputs)?.passed());
+/// # Ok::<(), strata_graph::Error>(())
 /// ```
 pub mod graph {
     #[cfg(feature = "wgpu")]
@@ -52,9 +52,10 @@ pub mod graph {
     pub use strata_core::reference::Interpreter;
     pub use strata_core::{
         Attention, Binary, Buffer, Builder, DType, Device, DeviceInfo, DeviceKind, Dim, Error,
-        Gate, Graph, Mode, PADDING, Paging, Plan, Program, Reduce, Result, RopeStyle, Session,
-        Sizes, Spec, Tensor, Type, Unary, Value, compare, dims,
+        Gate, Graph, Keys, Mode, Node, Norm, Op, PADDING, Paging, Plan, Program, Reduce, Result,
+        RopeStyle, Session, Sizes, Spec, Tensor, Type, Unary, Value, compare, dims,
     };
 
     pub use crate::function::Function;
+    pub use crate::parity::Parity;
 }

@@ -17,7 +17,7 @@ use strata_models::{Checkpoint, read_token_ids};
 use crate::args::ModelArgs;
 use crate::console::{Progress, print_line};
 use crate::failure::{Failure, Result};
-use crate::load;
+use crate::{function, load};
 use report::{Report, Verdict, WholeModel};
 
 const USUAL_PROMPT: &str = "The keeper of the lighthouse counted the ships, and wrote";
@@ -51,10 +51,21 @@ pub struct Args {
     /// Draw KL divergence and top-1 agreement by position
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
+    #[command(flatten)]
+    trial: function::TrialArgs,
 }
 
 pub fn main(args: Args) -> Result {
     let settings = args.model.settings()?;
+    if !settings.is_language_model() {
+        if args.tokens_file.is_some() || args.against.is_some() || args.plot.is_some() {
+            return Err(Failure::input(
+                "--tokens-file, --against and --plot need a language model",
+            ));
+        }
+        return args.trial.parity(&settings, args.prompt.as_deref(), args.model.json);
+    }
+    args.trial.refuse_for_language_model()?;
     let known = args.tokens_file.as_ref().map(read_token_ids).transpose()?;
     if known.as_ref().is_some_and(Vec::is_empty) {
         return Err(Failure::input("the tokens file has no tokens"));

@@ -1,7 +1,8 @@
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use strata_core::{DType, Gate, Mode};
+use strata_core::{DType, Device, Gate, Graph, Mode, Session};
 use strata_models::Settings;
 
 use crate::{Error, Result};
@@ -49,6 +50,17 @@ impl Default for Config {
 }
 
 impl Config {
+    /// A graph on a device, with the options that these settings choose.
+    pub fn session(&self, graph: Graph, device: Arc<dyn Device>) -> Result<Session> {
+        let mut session = Session::new(graph, device)?;
+        session.options.fuse = self.fuse.unwrap_or(session.device().info().backend != "reference");
+        let strict = (self.mode == Some(Mode::Graph)).then_some(Gate::Refuse);
+        session.options.gate = self.gate.or(strict).unwrap_or_default();
+        session.options.cache = self.cache.clone().or(session.options.cache);
+        session.options.deadline = self.deadline.unwrap_or(session.options.deadline);
+        Ok(session)
+    }
+
     pub fn from_settings(settings: &Settings) -> Result<Self> {
         let refuse = |message: String| Err(Error::Input(message));
         let kv = match settings.model.kv.as_deref() {

@@ -3,8 +3,7 @@ use std::sync::Arc;
 
 use strata_core::decoder::{CacheShape, LOGITS, Step};
 use strata_core::{
-    Builder, Device, DeviceInfo, DeviceKind, Gate, Graph, Mode, Options, Plan, Program, Session,
-    Sizes,
+    Builder, Device, DeviceInfo, DeviceKind, Graph, Mode, Options, Plan, Program, Session, Sizes,
 };
 use strata_models::Checkpoint;
 
@@ -45,13 +44,7 @@ impl Engine {
         let logits = model.logits(&g, &Step::declare(&g, cache)?)?;
         g.output(LOGITS, logits)?;
         head::add_sampling(&g, logits, model.vocabulary())?;
-        let mut session = Session::new(g.finish(), device)?;
-        session.options.fuse =
-            config.fuse.unwrap_or(session.device().info().backend != "reference");
-        let strict = (config.mode == Some(Mode::Graph)).then_some(Gate::Refuse);
-        session.options.gate = config.gate.or(strict).unwrap_or_default();
-        session.options.cache = config.cache.clone().or(session.options.cache);
-        session.options.deadline = config.deadline.unwrap_or(session.options.deadline);
+        let session = config.session(g.finish(), device)?;
 
         Ok(Self {
             chunk: choose_chunk(&session, config)?.min(context * sequences),

@@ -317,8 +317,10 @@ fn ids_come_in_any_integer_type() {
 }
 
 #[test]
-fn a_graph_is_inspected() {
+fn a_graph_is_checked_and_inspected() {
     let mlp = example("mlp");
+    let parity = json_of("parity {}", &[&mlp]);
+    assert!(parity["passed"] == true && parity["launches"] == 3, "{parity}");
     let found = json_of("inspect {} --size rows=5 --graph --plan --time", &[&mlp]);
     assert_eq!(found["step"], "rows = 5");
     assert_eq!(found["plan"][0]["ops"], "matmul add relu");

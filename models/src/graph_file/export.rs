@@ -195,19 +195,25 @@ impl<'a> Writer<'a> {
         for &value in run {
             let node = &self.graph[value];
             let (mut scope, mut text) = (scope_of(node, layer), self.expression(node, layer)?);
-            if let (Some((earlier, its_scope)), Some((_, inner))) = (previous, lines.last())
+            let mut stem = if scope.is_empty() { node.op.name() } else { scope }.to_owned();
+            // These only move a value, so its line keeps its name.
+            let only_moves = matches!(node.op, Op::Reshape(_) | Op::Scatter);
+            if let (Some((earlier, its_scope)), Some((its_name, inner))) = (previous, lines.last())
                 && self.readers[earlier.index()] == [value.index()]
                 && (scope.is_empty() || scope == its_scope)
-                && text.len() + inner.len() <= WIDTH
+                && (only_moves || text.len() + inner.len() <= WIDTH)
             {
                 let is_term = infix(node).is_some() && infix(&self.graph[earlier]).is_some();
                 let inner = if is_term { format!("({inner})") } else { inner.clone() };
                 self.names.insert(earlier, inner);
                 (scope, text) = (its_scope, self.expression(node, layer)?);
                 self.names.remove(&earlier);
+                if only_moves || !scope.is_empty() {
+                    stem = its_name.clone();
+                }
                 lines.pop();
             }
-            let name = self.fresh(if scope.is_empty() { node.op.name() } else { scope }, lines);
+            let name = self.fresh(&stem, lines);
             self.names.insert(value, name.clone());
             lines.push((name, text));
             previous = Some((value, scope));
