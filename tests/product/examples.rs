@@ -28,7 +28,8 @@ fn tiny(name: &str) -> Settings {
 
 fn real(name: &str, repository: &str, device: &Arc<dyn Device>) -> Option<Settings> {
     if is_slow(device) {
-        writeln!(std::io::stderr(), "SKIPPED the real {name} on {}", device.info()).unwrap();
+        let note = format!("SKIPPED the real {name} on {}\n", device.info());
+        std::io::stderr().write_all(note.as_bytes()).unwrap();
         return None;
     }
     let mut settings = Settings::for_model(example(name)).unwrap();

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use strata_core::{Device, Mode, PADDING, Tensor};
 use strata_graph::graph::Function;
@@ -10,6 +11,7 @@ use strata_graph::{ErrorKind, Result, Settings};
 use strata_models::Checkpoint;
 
 use crate::support::*;
+use crate::watched::Watched;
 
 fn parse(text: &str) -> Result<Settings> {
     Ok(Settings::parse(&format!("version = 1\n{text}"), Path::new("m.toml"))?)
@@ -314,6 +316,22 @@ fn ids_come_in_any_integer_type() {
         let said = stderr(&output) + &String::from_utf8_lossy(&output.stdout);
         assert!(output.status.code() == Some(code) && said.contains(expected), "{output:?}");
     }
+}
+
+#[test]
+fn parity_and_the_gate_find_a_faulty_device() {
+    let (watched, device) = Watched::new(cpu()).share();
+    let mut mlp = Function::load_on(&Settings::for_model(example("mlp")).unwrap(), device).unwrap();
+    let inputs = [("x", floats(&[1, 2], &[0.0, 1.0]))];
+    assert!(mlp.parity(&inputs).unwrap().passed());
+
+    watched.skips_replays.store(true, Relaxed);
+    let parity = mlp.parity(&inputs).unwrap();
+    assert!(!parity.passed() && parity.wrong.is_none() && parity.unfaithful.is_some(), "{parity}");
+    assert!(mlp.run(&inputs).unwrap()["y"].to_f32()[1] > 0.98 && mlp.mode() == Mode::Eager);
+
+    watched.skips_launches.store(true, Relaxed);
+    assert!(mlp.parity(&inputs).unwrap().wrong.unwrap().starts_with("node \"hidden\""));
 }
 
 #[test]

@@ -18,6 +18,9 @@ pub struct Watched {
     pub replays: AtomicUsize,
     /// While set, no read ever ends.
     pub is_hung: AtomicBool,
+    /// While set, a launch or a replay does nothing.
+    pub skips_launches: AtomicBool,
+    pub skips_replays: AtomicBool,
 }
 
 impl Watched {
@@ -30,6 +33,8 @@ impl Watched {
             writes: 0.into(),
             replays: 0.into(),
             is_hung: false.into(),
+            skips_launches: false.into(),
+            skips_replays: false.into(),
         }
     }
 
@@ -88,7 +93,7 @@ impl Device for Watched {
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
-        self.inner.launch(launch)
+        if self.skips_launches.load(Relaxed) { Ok(()) } else { self.inner.launch(launch) }
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
@@ -97,7 +102,7 @@ impl Device for Watched {
 
     fn replay(&self, recording: &Recording) -> Result<()> {
         self.replays.fetch_add(1, Relaxed);
-        self.inner.replay(recording)
+        if self.skips_replays.load(Relaxed) { Ok(()) } else { self.inner.replay(recording) }
     }
 
     fn wait(&self, deadline: Duration) -> Result<()> {
