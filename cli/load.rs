@@ -30,7 +30,9 @@ pub fn engine(
 
 fn device(runtime: &RuntimeSettings) -> Result<Arc<dyn Device>> {
     let (backend, device) = (runtime.backend.as_deref(), runtime.device.as_deref());
-    Ok(strata_backends::open(Selection::parse(backend, device, runtime.threads)?)?)
+    let mut selection = Selection::parse(backend, device, runtime.threads)?;
+    selection.deadline = runtime.deadline();
+    Ok(strata_backends::open(selection)?)
 }
 
 pub fn download_bar() -> impl FnMut(Download) {

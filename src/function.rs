@@ -55,7 +55,8 @@ impl Function {
     pub fn load_with(settings: &Settings, progress: impl FnMut(Download)) -> Result<Self> {
         let runtime = &settings.runtime;
         let (backend, device) = (runtime.backend.as_deref(), runtime.device.as_deref());
-        let selection = Selection::parse(backend, device, runtime.threads)?;
+        let mut selection = Selection::parse(backend, device, runtime.threads)?;
+        selection.deadline = runtime.deadline();
         let model = GraphModel::open(&settings.model, progress)?;
         Self::of_model(model, settings, strata_backends::open(selection)?)
     }

@@ -72,11 +72,12 @@ impl Model {
     /// As [`Self::load`], from settings. `progress` hears of downloads.
     pub fn load_with(settings: Settings, progress: impl FnMut(Download)) -> Result<Self> {
         let runtime = &settings.runtime;
-        let selection = Selection::parse(
+        let mut selection = Selection::parse(
             runtime.backend.as_deref(),
             runtime.device.as_deref(),
             runtime.threads,
         )?;
+        selection.deadline = runtime.deadline();
         Self::open(settings, strata_backends::open(selection)?, progress)
     }
 

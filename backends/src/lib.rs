@@ -5,6 +5,7 @@ mod auto;
 mod binaries;
 #[cfg(feature = "cpu")]
 pub mod cpu;
+mod deadline;
 #[cfg(any(feature = "hip", feature = "cuda"))]
 pub mod hip;
 #[cfg(any(feature = "wgpu", feature = "native"))]
@@ -15,6 +16,7 @@ pub mod wgpu;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use strata_core::reference::ReferenceDevice;
 use strata_core::{Device, DeviceInfo, Error, Result};
@@ -62,6 +64,10 @@ impl Backend {
 
     /// Its devices, best first, or why it has none.
     pub fn devices(self) -> Result<Vec<DeviceInfo>> {
+        deadline::within(None, self, "listing its devices", move || self.list())
+    }
+
+    fn list(self) -> Result<Vec<DeviceInfo>> {
         let devices = match self.resolve() {
             #[cfg(feature = "wgpu")]
             Self::Wgpu => wgpu::adapters(),
@@ -132,6 +138,8 @@ pub struct Selection {
     pub device: usize,
     /// The CPU backend's threads; by default one for each core.
     pub threads: Option<usize>,
+    /// The longest that opening may take; by default as long as any other wait.
+    pub deadline: Option<Duration>,
 }
 
 impl Selection {
@@ -152,7 +160,7 @@ impl Selection {
                 Error::Input(format!("device `{index}` is not a number; `devices` lists them"))
             })?,
         };
-        Ok(Self { backend, device, threads })
+        Ok(Self { backend, device, threads, deadline: None })
     }
 }
 
@@ -164,7 +172,12 @@ impl From<Backend> for Selection {
 
 /// Opens a device. Given a [`Backend`], it opens that backend's best.
 pub fn open(selection: impl Into<Selection>) -> Result<Arc<dyn Device>> {
-    let Selection { backend, device, threads } = selection.into();
+    let selection = selection.into();
+    let step = format!("opening device {}", selection.device);
+    deadline::within(selection.deadline, selection.backend, &step, move || open_now(selection))
+}
+
+fn open_now(Selection { backend, device, threads, .. }: Selection) -> Result<Arc<dyn Device>> {
     if let Some(count) = threads.filter(|count| !(1..=MAX_THREADS).contains(count)) {
         return Err(Error::Input(format!("threads must be from 1 to {MAX_THREADS}, not {count}")));
     }

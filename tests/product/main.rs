@@ -7,11 +7,15 @@ mod bad_input;
 mod commands;
 mod examples;
 mod export;
+mod faulty;
+mod gate;
 mod generation;
 mod graph_files;
 #[cfg(feature = "wgpu")]
 mod host;
 mod library;
+#[cfg(feature = "wgpu")]
+mod offsets;
 mod sampling;
 mod steps;
 mod transformers;
