@@ -156,8 +156,14 @@ fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
     match &task.work {
         Work::Project(project) => {
             let weights = project.projections.iter().flat_map(|projection| &projection.weights);
+            let stored: usize = weights.clone().map(|&weight| bytes(weight)).sum();
             let elements: usize = weights.map(|&weight| task.spec(weight).elements()).sum();
-            (all, 2 * task.spec(project.input).rows().min(rows) * elements)
+            let (chosen, experts) = project.experts.map_or((1, 1), |ids| {
+                (task.spec(ids).row_len(), task.spec(project.projections[0].weights[0]).shape[0])
+            });
+            let choices = task.spec(project.input).shape[0].min(rows) * chosen;
+            let unread = stored / experts * experts.saturating_sub(choices);
+            (all - unread, 2 * choices * elements / experts)
         }
         Work::Attention(attend) => {
             let window = attend.settings.window.unwrap_or(usize::MAX);

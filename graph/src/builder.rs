@@ -200,6 +200,29 @@ impl Builder {
         self.apply(Op::MatMul, &[x, w])
     }
 
+    pub fn top_k(&self, scores: Value, k: usize) -> Result<Value> {
+        self.apply(Op::TopK { k }, &[scores])
+    }
+
+    pub fn pick(&self, x: Value, ids: Value) -> Result<Value> {
+        self.apply(Op::Pick, &[x, ids])
+    }
+
+    pub fn expert_matmul(
+        &self,
+        x: Value,
+        w: Value,
+        ids: Value,
+        bias: Option<Value>,
+    ) -> Result<Value> {
+        let inputs: Vec<_> = [x, w, ids].into_iter().chain(bias).collect();
+        self.apply(Op::ExpertMatMul { bias: bias.is_some() }, &inputs)
+    }
+
+    pub fn mix(&self, y: Value, weights: Value) -> Result<Value> {
+        self.apply(Op::Mix, &[y, weights])
+    }
+
     pub fn rotations(&self, positions: Value, frequencies: &[f64], scale: f32) -> Result<Value> {
         self.apply(Op::Rotations { frequencies: frequencies.into(), scale }, &[positions])
     }

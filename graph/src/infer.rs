@@ -7,6 +7,8 @@ use crate::{Attention, DType, Dim, Keys, Node, Op, Type};
 type Checked<T> = Result<T, String>;
 
 const MAX_RANK: usize = 6;
+/// Routing keeps a counter or a score for each in workgroup memory.
+const MAX_EXPERTS: usize = 1024;
 
 pub(crate) fn result_type(op: &Op, inputs: &[&Node]) -> Checked<Type> {
     check_kinds(op, inputs)?;
@@ -16,7 +18,7 @@ pub(crate) fn result_type(op: &Op, inputs: &[&Node]) -> Checked<Type> {
         format!("{} needs {needs}, found {}", op.name(), found.join(" and "))
     })?;
     let dtype = match op {
-        Op::Iota(_) | Op::Sample { .. } => DType::U32,
+        Op::Iota(_) | Op::TopK { .. } | Op::Sample { .. } => DType::U32,
         Op::Scatter => inputs[0].ty.dtype,
         Op::Reshape(_) if inputs[0].ty.dtype == DType::U32 => DType::U32,
         _ => DType::F32,
@@ -40,6 +42,7 @@ enum Kind {
     State,
     FloatsOrIds,
     FloatsOrState,
+    Constant,
 }
 
 fn expected_kinds(op: &Op) -> Vec<Kind> {
@@ -49,12 +52,16 @@ fn expected_kinds(op: &Op) -> Vec<Kind> {
         Op::Unary(_) | Op::Reduce { .. } | Op::Softmax => vec![Floats],
         Op::Transpose { .. } | Op::Slice { .. } => vec![Floats],
         Op::Binary(_) | Op::Norm { .. } | Op::Concat { .. } => vec![Floats, Floats],
-        Op::MatMul | Op::Rope(_) => vec![Floats, Floats],
+        Op::MatMul | Op::Mix | Op::Rope(_) => vec![Floats, Floats],
+        Op::TopK { .. } => vec![Floats],
+        Op::ExpertMatMul { bias } => {
+            [Floats, Constant, Ids, Floats][..3 + usize::from(*bias)].to_vec()
+        }
         Op::Reshape(_) => vec![FloatsOrIds],
         Op::Gather => vec![FloatsOrState, Ids],
         Op::Scatter => vec![State, Floats, Ids],
         Op::Rotations { .. } => vec![Ids],
-        Op::Sample { .. } => vec![Floats, Ids],
+        Op::Pick | Op::Sample { .. } => vec![Floats, Ids],
         Op::Attention { keys, sinks, .. } => {
             let mut kinds = match keys {
                 Keys::Rows { .. } => vec![Floats; 3],
@@ -76,6 +83,7 @@ fn check_kinds(op: &Op, inputs: &[&Node]) -> Checked<()> {
         let (suits, needs) = match kind {
             Kind::Floats => (!state && !ids, "floats"),
             Kind::Ids => (ids, "u32 ids"),
+            Kind::Constant => (!ids && matches!(input.op, Op::Constant(_)), "a stored weight"),
             Kind::State => (state, "state"),
             Kind::FloatsOrIds => (!state, "floats or ids"),
             Kind::FloatsOrState => (!ids, "floats or state"),
@@ -137,6 +145,22 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Checked<Vec<Dim>> {
         }
         (Op::MatMul, [x @ [.., k], _]) => Err(format!("{} x [N, {k}]", bracketed(x))),
         (Op::MatMul, _) => Err("[.., K] x [N, K]".into()),
+        (Op::TopK { k }, [[rows, Dim::Fixed(len @ ..=MAX_EXPERTS)]]) if k <= len => {
+            Ok(vec![rows.clone(), Dim::Fixed(*k)])
+        }
+        (Op::TopK { k }, _) => Err(format!("[T, E] with {k} <= E <= {MAX_EXPERTS}")),
+        (Op::Pick, [x, ids]) => {
+            let fits = matches!((x, ids), ([rows, _], [same, _]) if rows == same);
+            keep(ids, fits, "[T, E] and [T, k]")
+        }
+        (Op::ExpertMatMul { .. }, [x, w, ids, bias @ ..]) => expert_matmul(x, w, ids, bias.first())
+            .ok_or_else(|| {
+                format!("[T, K] or [T, k, K], [E, N, K], [T, k] and any bias [E, N], with E <= {MAX_EXPERTS}")
+            }),
+        (Op::Mix, [[rows, k, len], [same_rows, same_k]]) if (rows, k) == (same_rows, same_k) => {
+            Ok(vec![rows.clone(), len.clone()])
+        }
+        (Op::Mix, _) => Err("[T, k, N] and [T, k]".into()),
         (Op::Rotations { frequencies, scale }, [[rows]]) => {
             let finite = scale.is_finite() && frequencies.iter().all(|f| f.is_finite());
             require(finite, || "finite frequencies and scale".into())?;
@@ -191,6 +215,17 @@ fn attention(
             keep(q, fits, "positions [T], sequences [T] and pages [N, P]")
         }
     }
+}
+
+fn expert_matmul(x: &[Dim], w: &[Dim], ids: &[Dim], bias: Option<&&[Dim]>) -> Option<Vec<Dim>> {
+    let ([rows @ .., depth], [Dim::Fixed(..=MAX_EXPERTS), len, same_depth], [_, _]) = (x, w, ids)
+    else {
+        return None;
+    };
+    let fits = depth == same_depth
+        && (rows == ids || rows == &ids[..1])
+        && bias.is_none_or(|bias| *bias == &w[..2]);
+    fits.then(|| [ids, std::slice::from_ref(len)].concat())
 }
 
 fn broadcast(a: &[Dim], b: &[Dim]) -> Option<Vec<Dim>> {

@@ -52,6 +52,21 @@ pub enum Op {
     Scatter,
     /// `x [.., K], w [N, K]` gives `[.., N]`.
     MatMul,
+    /// `scores [T, E]` gives the ids `[T, k]` of each row's highest, best first. Of equal scores
+    /// the lower id wins, and a NaN beats any number, so the ids are always distinct and below `E`.
+    TopK {
+        k: usize,
+    },
+    /// `x [T, E], ids [T, k]` gives `[T, k]`: those elements of each row, or 0 for an id past `E`.
+    Pick,
+    /// `x, w [E, N, K], ids [T, k]`, then `bias [E, N]` if `bias` is set, gives `[T, k, N]`: the
+    /// product with each chosen expert's matrix. `x` is `[T, K]`, or `[T, k, K]` with a row for
+    /// each choice. `w` is a constant. An id past the end stands for the last expert.
+    ExpertMatMul {
+        bias: bool,
+    },
+    /// `y [T, k, N], weights [T, k]` gives `[T, N]`: the weighted sum over `k`, in order.
+    Mix,
     /// `positions [T]` gives `[T, 2, F]`: cosines, then sines, of position times each frequency
     /// (in radians), all multiplied by `scale`.
     Rotations {
@@ -93,6 +108,10 @@ impl Op {
             Self::Gather => "gather",
             Self::Scatter => "scatter",
             Self::MatMul => "matmul",
+            Self::TopK { .. } => "top_k",
+            Self::Pick => "pick",
+            Self::ExpertMatMul { .. } => "expert_matmul",
+            Self::Mix => "mix",
             Self::Rotations { .. } => "rotations",
             Self::Rope(_) => "rope",
             Self::Attention { .. } => "attention",

@@ -70,6 +70,24 @@ pub enum Work {
         output: OperandId,
     },
     Project(Project),
+    /// Top-k, and where `weights` is present, the softmax of the chosen scores.
+    Route {
+        scores: OperandId,
+        ids: OperandId,
+        weights: Option<OperandId>,
+    },
+    Pick {
+        input: OperandId,
+        ids: OperandId,
+        output: OperandId,
+    },
+    /// The weighted sum is product 0 of `value`.
+    Mix {
+        input: OperandId,
+        weights: OperandId,
+        value: Expr,
+        output: OperandId,
+    },
     Heads(Heads),
     Attention(Attend),
     Iota {
@@ -125,6 +143,8 @@ pub enum Expr {
     Load(View),
     /// The element of the product with that one of [`Projection::weights`].
     Product(usize),
+    /// The element of an `[E, N]` operand for the row's expert and this column.
+    ExpertBias(OperandId),
     Unary(Unary, Box<Expr>),
     Binary(Binary, Box<Expr>, Box<Expr>),
 }
@@ -132,7 +152,7 @@ pub enum Expr {
 impl Expr {
     pub fn views(&self) -> Vec<&View> {
         match self {
-            Self::Literal(_) | Self::Product(_) => Vec::new(),
+            Self::Literal(_) | Self::Product(_) | Self::ExpertBias(_) => Vec::new(),
             Self::Load(view) => vec![view],
             Self::Unary(_, x) => x.views(),
             Self::Binary(_, a, b) => [a.views(), b.views()].concat(),
@@ -155,6 +175,9 @@ pub struct Project {
     pub input: OperandId,
     /// Applied to the input first.
     pub norm: Option<RmsNorm>,
+    /// The ids of an [`Op::ExpertMatMul`]. Then weights are `[E, N, K]`, each output has a row for
+    /// each id, and no value has views.
+    pub experts: Option<OperandId>,
     pub projections: Vec<Projection>,
 }
 

@@ -42,30 +42,39 @@ impl Cook<'_> {
     }
 
     /// Deals `items` to as few dispatches as the limit on bindings allows. `add` binds an item's
-    /// buffers in a copy of `empty`, and describes it.
-    pub fn pack<T, D>(
+    /// buffers, and gives its number of blocks (workgroups for each row) and its description.
+    pub fn pack<T>(
         &self,
         empty: &Draft,
         items: &[T],
-        add: impl Fn(&mut Draft, &T, &[D]) -> D,
-    ) -> Vec<(Draft, Vec<D>)> {
-        let mut packs: Vec<(Draft, Vec<D>)> = Vec::new();
+        add: impl Fn(&mut Draft, &T) -> (usize, Value),
+    ) -> Vec<Pack> {
+        let with = |mut pack: Pack, item: &T| {
+            let (blocks, described) = add(&mut pack.draft, item);
+            pack.items.push(context! { first_block => pack.blocks, blocks, ..described });
+            pack.blocks += blocks;
+            pack
+        };
+        let mut packs: Vec<Pack> = Vec::new();
         for item in items {
-            if let Some((draft, described)) = packs.last_mut() {
-                let mut grown = draft.clone();
-                let description = add(&mut grown, item, described);
-                if grown.bindings.len() <= self.target.max_bindings {
-                    *draft = grown;
-                    described.push(description);
-                    continue;
+            let grown = packs.last().map(|last| with(last.clone(), item));
+            match grown.filter(|pack| pack.draft.bindings.len() <= self.target.max_bindings) {
+                Some(grown) => _ = packs.splice(packs.len() - 1.., [grown]),
+                None => {
+                    packs.push(with(Pack { draft: empty.clone(), items: vec![], blocks: 0 }, item))
                 }
             }
-            let mut draft = empty.clone();
-            let description = add(&mut draft, item, &[]);
-            packs.push((draft, vec![description]));
         }
         packs
     }
+}
+
+/// Items that share a dispatch, each with its own range of blocks.
+#[derive(Clone)]
+pub(crate) struct Pack {
+    pub draft: Draft,
+    pub items: Vec<Value>,
+    pub blocks: usize,
 }
 
 /// A dispatch in the making.

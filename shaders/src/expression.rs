@@ -5,10 +5,14 @@ use strata_core::{Binary, Unary};
 
 use crate::draft::{Draft, float};
 
+/// With [`Expr::ExpertBias`], the shader must define `expert` and `row_len`.
 pub(crate) fn wgsl(expression: &Expr, draft: &mut Draft) -> String {
     match expression {
         Expr::Literal(value) => float(*value),
         Expr::Product(index) => format!("product_{index}"),
+        Expr::ExpertBias(bias) => {
+            format!("{}[expert * row_len + i1]", draft.read("bias", *bias, "f32"))
+        }
         Expr::Load(view) => {
             let axes = view.strides.iter().enumerate().filter(|(_, stride)| **stride > 0);
             let steps: String =

@@ -2,7 +2,7 @@ use minijinja::{Value, context};
 use strata_core::task::{Heads, Lane, Task};
 use strata_core::{DType, Result, RopeStyle};
 
-use crate::draft::{Cook, Draft, float, folded};
+use crate::draft::{Cook, Draft, Pack, float, folded};
 
 const THREADS: usize = 128;
 
@@ -13,18 +13,11 @@ pub(crate) fn cook(cook: &mut Cook, work: &Heads) -> Result<()> {
     let team = cook.target.team(len.div_ceil(2));
     cook.recipe.name = "heads".into();
 
-    let add = |draft: &mut Draft, lane: &Lane, earlier: &[(usize, Value)]| {
+    let packs = cook.pack(&Draft::new("heads", THREADS, rows), &work.lanes, |draft, lane| {
         let heads = task.spec(lane.input).rows() / rows;
-        let first_block = earlier.last().map_or(0, |(end, _)| *end);
-        let blocks = heads.div_ceil(THREADS / team);
-        (
-            first_block + blocks,
-            context! { heads, first_block, blocks, ..describe(task, lane, draft) },
-        )
-    };
-    for (draft, lanes) in cook.pack(&Draft::new("heads", THREADS, rows), &work.lanes, add) {
-        let (ends, lanes): (Vec<_>, Vec<_>) = lanes.into_iter().unzip();
-        let blocks = ends[ends.len() - 1];
+        (heads.div_ceil(THREADS / team), context! { heads, ..describe(task, lane, draft) })
+    });
+    for Pack { draft, items: lanes, blocks } in packs {
         cook.dispatch(draft, folded(rows * blocks), [context! { lanes, blocks, team, len }])?;
     }
     Ok(())

@@ -16,7 +16,8 @@ pub(crate) const GROUP: usize = 32;
 /// and in a plane the entries of its 8 rows for the same groups lie side by side. So every load
 /// is aligned, and both a row of threads and a column of threads read whole cache lines.
 ///
-/// A matrix larger than a binding is cut into slabs of whole rows.
+/// A matrix larger than a binding is cut into slabs of whole rows, and a stack of experts into
+/// slabs of whole experts.
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub(crate) format: Format,
@@ -70,7 +71,7 @@ impl Format {
 }
 
 impl Layout {
-    /// Slabs, and the pieces in which they are filled, start at multiples of this many rows. That
+    /// The pieces in which a slab is filled start at multiples of this many rows. That
     /// keeps their offsets aligned for any device.
     pub const ROW_STEP: usize = 64;
 
@@ -82,11 +83,11 @@ impl Layout {
             rows: spec.rows(),
             slab_rows: 0,
         };
-        let steps = target.max_binding_bytes / layout.bytes(Self::ROW_STEP);
-        if steps == 0 {
-            return Err(Error::Unsupported(format!("the rows of {spec} are too long to bind")));
+        let step = if spec.shape.len() == 3 { spec.shape[1] } else { Self::ROW_STEP };
+        layout.slab_rows = target.max_binding_bytes / layout.bytes(8) * 8 / step * step;
+        if layout.slab_rows == 0 {
+            return Err(Error::Unsupported(format!("no part of {spec} is small enough to bind")));
         }
-        layout.slab_rows = steps * Self::ROW_STEP;
         Ok(layout)
     }
 

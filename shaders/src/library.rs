@@ -22,10 +22,11 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
     templates.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     for (name, source) in templates!(
         "attention" "attention_join" "concat" "flash" "gather" "gather_weight" "gemm" "gemm_plain"
-        "heads" "map" "matvec" "prepare" "repack" "rotations" "rows" "sample" "sample_scan"
+        "group" "heads" "map" "matvec" "mix" "pick" "prepare" "repack" "rotations" "route" "rows"
+        "sample" "sample_scan"
         "formats/float" "formats/q4_0" "formats/q8_0" "formats/q4_k_q5_k" "formats/q6_k"
         "lib/dot" "lib/formats" "lib/head" "lib/inputs" "lib/keys" "lib/logits" "lib/macros"
-        "lib/math" "lib/segments" "lib/segments_main"
+        "lib/math" "lib/rank" "lib/segments" "lib/segments_main"
     ) {
         templates.add_template(name, source)?;
     }

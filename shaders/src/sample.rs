@@ -28,7 +28,7 @@ pub(crate) fn cook(
     let threads = segments.next_power_of_two().clamp(256, cook.target.max_threads);
     let mut pick = Draft::new("sample", threads, rows);
     let names = context! {
-        logits => pick.read("logits", logits, "f32"),
+        logits => pick.read("logits", logits, "u32"),
         settings => pick.read("settings", settings, "vec4<u32>"),
         bests => pick.read("bests", bests, "vec2<u32>"),
         output => pick.write("output", output, "u32"),

@@ -7,7 +7,7 @@ use minijinja::{Value, context};
 use strata_core::task::{Access, OperandId, Work};
 use strata_core::{DType, Error, Result, Spec};
 
-use crate::draft::{Cook, Draft, float};
+use crate::draft::{Cook, Draft, float, folded};
 use crate::{Layout, expression};
 
 const THREADS: usize = 128;
@@ -51,6 +51,23 @@ pub(crate) fn cook(cook: &mut Cook, work: &Work) -> Result<()> {
                     ids => draft.read("ids", ids, "u32"),
                     half => task.spec(table).dtype == DType::F16,
                     entries,
+                }
+            })
+        }
+        Work::Route { scores, ids, weights } => route(cook, scores, ids, weights),
+        Work::Pick { input, ids, output } => {
+            map(cook, "pick", output, &task.spec(output).shape, |draft| {
+                let (ids, len) = (draft.read("ids", ids, "u32"), task.spec(input).row_len());
+                context! { input => draft.read("input", input, "f32"), ids, len }
+            })
+        }
+        Work::Mix { input, weights, ref value, output } => {
+            map(cook, "mix", output, &task.spec(output).shape, |draft| {
+                context! {
+                    input => draft.read("input", input, "f32"),
+                    weights => draft.read("weights", weights, "f32"),
+                    value => expression::wgsl(value, draft),
+                    k => task.spec(weights).row_len(),
                 }
             })
         }
@@ -143,6 +160,26 @@ fn gather_weight(
         cook.dispatch(draft, grid, [values])?;
     }
     Ok(())
+}
+
+fn route(
+    cook: &mut Cook,
+    scores: OperandId,
+    ids: OperandId,
+    weights: Option<OperandId>,
+) -> Result<()> {
+    let (rows, experts) = (cook.task.spec(scores).rows(), cook.task.spec(scores).row_len());
+    let threads = experts.next_power_of_two().clamp(32, cook.target.max_threads);
+    let mut draft = Draft::new("route", threads, rows);
+    let values = context! {
+        scores => draft.read("scores", scores, "u32"),
+        ids => draft.write("ids", ids, "u32"),
+        weights => weights.map(|weights| draft.write("weights", weights, "f32")),
+        k => cook.task.spec(ids).row_len(),
+        experts,
+    };
+    cook.recipe.name = "route".into();
+    cook.dispatch(draft, folded(rows), [values])
 }
 
 fn last_axis(spec: &Spec) -> usize {

@@ -6,7 +6,7 @@
 {% include "lib/head.wgsl" %}
 {% include "lib/segments.wgsl" %}
 {% set size = matrices %}
-{% set tile_rows, side = teams_m * fragments_m * size, teams_n * fragments_n * size %}
+{% set side = teams_n * fragments_n * size %}
 {% set input_turns = range((tile_rows * 4 + threads - 1) // threads) %}
 {% set weight_turns = range((2 * side + threads - 1) // threads) %}
 
@@ -16,7 +16,6 @@ alias Sums = coop_mat{{ size }}x{{ size }}<f32, C>;
 
 const SIZE = {{ size }}u;
 const GROUPS = {{ groups }}u;
-const TILE_ROWS = {{ tile_rows }}u;
 const SIDE = {{ side }}u;
 const TEAMS = {{ teams_m * teams_n }}u;
 // A staged row has 8 quads, and 2 more to spare the memory's banks.
@@ -27,9 +26,10 @@ var<workgroup> staged: array<vec4<f16>, {{ stages }}u * STAGE>;
 // Matrices have no access to their elements, so results leave through here.
 var<workgroup> results: array<f32, TEAMS * 2u * SIZE * SIZE>;
 
-fn load_inputs(tile: u32, i: u32, group: u32) -> vec4<u32> {
-    let row = min(tile * TILE_ROWS + i / 4u, {{ rows }} - 1u);
-    return {{ prepared }}[((row / 8u * GROUPS + group) * 8u + row % 8u) * 4u + i % 4u];
+// Where the first group of a tile's `i`th quarter row is. The others follow, 32 apart.
+fn input_start(tile: u32, i: u32) -> u32 {
+    let row = input_row(output_row(tile, i / 4u));
+    return (row / 8u * GROUPS * 8u + row % 8u) * 4u + i % 4u;
 }
 
 fn keep_inputs(stage: u32, i: u32, words: vec4<u32>) {
@@ -65,7 +65,7 @@ fn result_pair(i: u32) -> vec2<f32> {
 {% macro has_weights(turn) %}{{ "" if (2 * side) % threads == 0 else "if thread + " ~ turn * threads ~ "u < 2u * SIDE " }}{% endmacro %}
 {% macro load(group) %}
     {% for turn in input_turns %}
-    inputs_{{ turn }} = load_inputs(tile, thread + {{ turn * threads }}u, {{ group }});
+    inputs_{{ turn }} = {{ prepared }}[start_{{ turn }} + 32u * {{ group }}];
     {% endfor %}
     {% for turn in weight_turns %}
     {{ has_weights(turn) }}{ packed_{{ turn }} = load_weights_{{ s }}(block, thread + {{ turn * threads }}u, {{ group }}); }
@@ -93,12 +93,14 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32, subgroup: u32) {
     let team = subgroup % TEAMS;
     let own_inputs = team / {{ teams_n }}u * {{ fragments_m * size }}u * PITCH;
     let own_weights = (TILE_ROWS + team % {{ teams_n }}u * {{ fragments_n * size }}u) * PITCH;
+    let has_rows = output_row(tile, team / {{ teams_n }}u * {{ fragments_m * size }}u) < {{ rows }};
     {% for m in range(fragments_m) %}
     {% for n in range(2 * fragments_n) %}
     var sums_{{ m }}_{{ n }} = Sums();
     {% endfor %}
     {% endfor %}
     {% for turn in input_turns %}
+    let start_{{ turn }} = input_start(tile, thread + {{ turn * threads }}u);
     var inputs_{{ turn }}: vec4<u32>;
     {% endfor %}
     {% for turn in weight_turns %}
@@ -113,7 +115,7 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32, subgroup: u32) {
 {{ load("next") }}
         let stage = group % {{ stages }}u * STAGE;
         {% for k in range(0, 8, size // 4) %}
-        {
+        {{ "if has_rows " if experts }}{
             {% for m in range(fragments_m) %}
             let x_{{ m }} = coopLoadT<Inputs>(&staged[stage + own_inputs + {{ m * size }}u * PITCH + {{ k }}u], PITCH);
             {% endfor %}
@@ -136,18 +138,19 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32, subgroup: u32) {
     {% for n in range(fragments_n) %}
     coopStoreT(sums_{{ m }}_{{ 2 * n }}, &results[2u * team * SIZE * SIZE], SIZE);
     coopStoreT(sums_{{ m }}_{{ 2 * n + 1 }}, &results[(2u * team + 1u) * SIZE * SIZE], SIZE);
-    write_{{ s }}(tile * TILE_ROWS + {{ m * size }}u, block * {{ columns }}u + {{ n * size }}u, thread);
+    write_{{ s }}(tile, {{ m * size }}u, block * {{ columns }}u + {{ n * size }}u, thread);
     {% endfor %}
     {% endfor %}
 }
 
 // Finishes one pair of fragments from each team.
-fn write_{{ s }}(first_row: u32, first_column: u32, thread: u32) {
+fn write_{{ s }}(tile: u32, first_row: u32, first_column: u32, thread: u32) {
     workgroupBarrier();
     {% set turns = range(teams_m * teams_n * size * size // threads) %}
     {% for turn in turns %}
-    let at_{{ turn }} = vec2(first_row, first_column) + place({{ turn }}u * THREADS + thread);
-    let products_{{ turn }} = {{ factors }}[min(at_{{ turn }}.x, {{ rows }} - 1u)] * result_pair({{ turn }}u * THREADS + thread);
+    let place_{{ turn }} = place({{ turn }}u * THREADS + thread);
+    let at_{{ turn }} = vec2(output_row(tile, first_row + place_{{ turn }}.x), first_column + place_{{ turn }}.y);
+    let products_{{ turn }} = {{ factors }}[input_row(at_{{ turn }}.x)] * result_pair({{ turn }}u * THREADS + thread);
     let first_{{ turn }} = value_{{ s }}(at_{{ turn }}.x, at_{{ turn }}.y, products_{{ turn }}.x, products_{{ turn }}.y);
     {% if not gated %}
     let second_{{ turn }} = value_{{ s }}(at_{{ turn }}.x, at_{{ turn }}.y + SIDE, products_{{ turn }}.y, 0.0);

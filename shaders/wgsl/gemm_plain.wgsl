@@ -51,7 +51,7 @@ fn input_group(row: u32, group: u32) -> {{ type }} {
 {% set decode = ("decode_" if integer else "floats_") ~ segment.weights[0].format.name %}
 fn project_{{ s }}(tile: u32, block: u32, thread: u32) {
     const COLUMNS = {{ 32 if gated else 64 }}u;
-    let last_row = {{ rows }} - 1u;
+    let own_input = input_row(output_row(tile, thread % 64u));
     {% for m in range(4) %}
     var sums_{{ m }} = vec4<f32>();
     {% endfor %}
@@ -61,7 +61,7 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32) {
             let column = min(block * COLUMNS + thread % COLUMNS, {{ segment.columns - 1 }}u);
             let stored = min(group, GROUPS - 1u);
             if thread % 128u < 64u {
-                keep(thread, input_group(min(tile * 64u + thread % 64u, last_row), group));
+                keep(thread, input_group(own_input, group));
             {% if gated %}
             } else if thread % 64u >= 32u {
                 keep(thread, {{ decode }}(weights_{{ s }}_1(column, stored), stored));
@@ -85,8 +85,8 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32) {
     let column = block * COLUMNS + thread % 16u;
     {% for m in range(4) %}
     {
-        let row = tile * 64u + {{ 16 * m }}u + thread / 16u;
-        let sums = sums_{{ m }} * {{ factors }}[min(row, last_row)];
+        let row = output_row(tile, {{ 16 * m }}u + thread / 16u);
+        let sums = sums_{{ m }} * {{ factors }}[input_row(row)];
         {% for n in range(2 if gated else 4) %}
         finish_{{ s }}(row, column + {{ 16 * n }}u, sums[{{ n }}], {{ "sums[" ~ (n + 2) ~ "]" if gated else "0.0" }});
         {% endfor %}

@@ -7,7 +7,6 @@
 {% include "lib/inputs.wgsl" %}
 {% include "lib/dot.wgsl" %}
 
-const TILE_ROWS = {{ tile_rows }}u;
 const SLICES = {{ slices }}u;
 const COLUMNS = THREADS / SLICES;
 const STEP = SLICES * {{ unroll }}u;
@@ -33,7 +32,7 @@ fn stage(tile: u32, first_group: u32, thread: u32) {
     let i_{{ turn }} = min(thread + {{ turn }}u * THREADS, TILE_ROWS * CHUNK * 2u);
     var run_{{ turn }}: Run;
     if i_{{ turn }} < TILE_ROWS * CHUNK * 2u {
-        let row = min(tile * TILE_ROWS + i_{{ turn }} / (2u * CHUNK), {{ rows }} - 1u);
+        let row = input_row(output_row(tile, i_{{ turn }} / (2u * CHUNK)));
         run_{{ turn }} = read_run(row, 2u * first_group + i_{{ turn }} % (2u * CHUNK));
     }
     {% endfor %}
@@ -155,7 +154,7 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32) {
     for (var i = thread; i < TILE_ROWS * COLUMNS; i += THREADS) {
         let row = i / COLUMNS;
         let second = {{ "total(1u, row, i % COLUMNS)" if products | length == 2 else "0.0" }};
-        finish_{{ s }}(tile * TILE_ROWS + row, block * COLUMNS + i % COLUMNS, total(0u, row, i % COLUMNS), second);
+        finish_{{ s }}(output_row(tile, row), block * COLUMNS + i % COLUMNS, total(0u, row, i % COLUMNS), second);
     }
 }
 {% endfor %}

@@ -122,7 +122,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) i
         let top_p = bitcast<f32>(options.z);
         let min_p = bitcast<f32>(options.w);
         // The noise is under 23 and over -3, so nothing further down can win or add weight.
-        var floor = rank(highest - 30.0 * temperature);
+        var floor = rank(bitcast<u32>(highest - 30.0 * temperature));
         if options.y > 0u && options.y < VOCABULARY {
             floor = cut(COUNT_LOGITS, cut(COUNT_SEGMENTS, floor, options.y, 0.0), options.y, 0.0);
         }
@@ -133,13 +133,13 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) i
             floor = cut(WEIGH_LOGITS, floor, max(u32(top_p * 2147483648.0), 1u), 2147483648.0 / total);
         }
         if min_p > 0.0 {
-            floor = max(floor, rank(highest + temperature * log(min(min_p, 1.0))));
+            floor = max(floor, rank(bitcast<u32>(highest + temperature * log(min(min_p, 1.0)))));
         }
         floor = min(floor, best.x);
         best = vec2(0u);
         {% call for_each_logit("floor") %}
             let noise = gumbel(mix_bits(mix_bits(token ^ seed.x) + seed.y));
-            best = better(best, vec2(rank(log_weight(key) + noise), token));
+            best = better(best, vec2(rank(bitcast<u32>(log_weight(key) + noise)), token));
         {% endcall %}
         best = best_of_all(best);
     }

@@ -13,7 +13,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         let token = min(id_in(index % SEGMENTS, {{ i }}u), VOCABULARY - 1u);
         let bits = {{ logits }}[row * {{ row_len }}u + token];
         let is_finite = (bits & 0x7f800000u) != 0x7f800000u;
-        let found = select(vec2(NON_FINITE), vec2(rank(bitcast<f32>(bits)), token), is_finite);
+        let found = select(vec2(NON_FINITE), vec2(rank(bits), token), is_finite);
         best = better(best, select(vec2(0u), found, id_in(index % SEGMENTS, {{ i }}u) < VOCABULARY));
     }
     {% endfor %}

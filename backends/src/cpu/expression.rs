@@ -18,6 +18,7 @@ pub(super) struct Run<'a> {
     pub shape: &'a [usize],
     pub row: usize,
     pub column: usize,
+    pub expert: usize,
     /// For each product, its elements from `column` on.
     pub products: [&'a [f32]; 2],
 }
@@ -28,6 +29,10 @@ impl Run<'_> {
             Expr::Literal(value) => out.fill(*value),
             Expr::Load(view) => self.load(view, out),
             Expr::Product(index) => out.copy_from_slice(&self.products[*index][..out.len()]),
+            Expr::ExpertBias(bias) => {
+                let start = self.expert * self.operands.spec(*bias).row_len() + self.column;
+                out.copy_from_slice(&self.operands.floats(*bias)[start..][..out.len()]);
+            }
             Expr::Unary(op, x) => {
                 self.evaluate(x, out);
                 (self.unary)(*op, out);
@@ -83,7 +88,15 @@ pub(super) fn map(
     let spec = operands.spec(output);
     pool.fill(operands.output(output), spec.row_len(), spec.row_len(), |row, out, _| {
         for (column, out) in (0..).step_by(RUN).zip(out.chunks_mut(RUN)) {
-            let run = Run { operands, unary, shape: &spec.shape, row, column, products: [&[]; 2] };
+            let run = Run {
+                operands,
+                unary,
+                shape: &spec.shape,
+                row,
+                column,
+                expert: 0,
+                products: [&[]; 2],
+            };
             run.evaluate(value, out);
         }
     });

@@ -14,6 +14,7 @@ mod matmul;
 mod memory;
 mod plain;
 mod pool;
+mod routing;
 mod sample;
 mod simd;
 
@@ -159,6 +160,8 @@ impl Device for CpuDevice {
                 ("attention".into(), attention::scratch(task, attend), false)
             }
             Work::Heads(_) => ("heads".into(), Vec::new(), false),
+            Work::Route { .. } => ("route".into(), Vec::new(), false),
+            Work::Mix { .. } => ("mix".into(), Vec::new(), false),
             Work::Map { .. } => ("map".into(), Vec::new(), false),
             _ => (task.definition.iter().map(|node| node.op.name()).collect(), Vec::new(), false),
         };
@@ -199,6 +202,11 @@ fn run<S: Simd>(operands: &Operands, pool: &mut Pool) -> Result<()> {
         Work::Heads(ref heads) => heads::heads::<S>(x, pool, heads),
         Work::Map { ref value, output } => {
             expression::map(x, pool, math::unary::<S>, value, output)
+        }
+        Work::Route { scores, ids, weights } => routing::route(x, pool, [scores, ids], weights),
+        Work::Pick { input, ids, output } => routing::pick(x, pool, [input, ids, output]),
+        Work::Mix { input, weights, ref value, output } => {
+            routing::mix(x, pool, math::unary::<S>, value, [input, weights, output]);
         }
         Work::Iota { output } => plain::iota(x, pool, output),
         Work::Reduce { kind, axis, input, output } => {

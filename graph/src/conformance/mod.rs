@@ -13,6 +13,7 @@
 
 mod attention;
 mod capture;
+mod experts;
 mod graphs;
 mod guarded;
 mod plain;
@@ -67,7 +68,10 @@ impl Case {
 
 /// Every op and fused form against the reference.
 pub fn ops() -> Vec<Case> {
-    [plain::cases(), project::cases(), attention::cases()].into_iter().flatten().collect()
+    [plain::cases(), project::cases(), experts::cases(), attention::cases()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// Graph mode against eager mode. Their names start with `capture/`.

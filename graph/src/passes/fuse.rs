@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::{Graph, Norm, Op, Value};
+use crate::{Graph, Node, Norm, Op, Value};
 
 /// An expression reads at most this many buffers, which keeps it within WebGPU's 8 bindings.
 const MAX_LOADS: usize = 3;
@@ -25,7 +25,9 @@ pub(crate) fn fuse(graph: &Graph, outputs: &[Value], enabled: bool) -> Vec<Group
         graph.values().filter(|x| needed[x.0] && !graph[*x].op.is_leaf()).collect();
     let mut fuser = Fuser::new(graph, &computed, outputs);
     if enabled {
-        for rule in [Fuser::expression, Fuser::siblings, Fuser::input_norm, Fuser::heads] {
+        for rule in
+            [Fuser::expression, Fuser::siblings, Fuser::input_norm, Fuser::heads, Fuser::route]
+        {
             computed.iter().for_each(|&value| rule(&mut fuser, value));
         }
     }
@@ -65,43 +67,53 @@ impl<'a> Fuser<'a> {
         if !is_elementwise(&node.op) {
             return;
         }
-        for &input in &node.inputs {
-            let op = &self.graph[input].op;
-            let fusable = is_elementwise(op) || is_view(op) || matches!(op, Op::MatMul);
-            let same_shape = self.graph[input].ty.shape == node.ty.shape;
-            if fusable && same_shape && self.is_read_once(input) {
-                let members = [&self.members[value.0][..], &self.members[input.0]].concat();
-                if self.is_one_expression(&members, node.ty.shape.len()) {
-                    self.merge(input, value);
-                }
+        let is_fusable = |&input: &Value| {
+            let Node { op, ty, .. } = &self.graph[input];
+            (is_elementwise(op) || is_view(op) || is_product(op) || matches!(op, Op::Mix))
+                && ty.shape == node.ty.shape
+                && self.is_read_once(input)
+        };
+        let inputs: Vec<_> = node.inputs.iter().copied().filter(is_fusable).collect();
+        // All at once first: an input that stays outside is a load, which may rule out the other.
+        for taken in [&inputs[..]].into_iter().chain(inputs.chunks(1)) {
+            let groups = taken.iter().chain([&value]);
+            let members: Vec<_> = groups.flat_map(|x| &self.members[x.0]).copied().collect();
+            if self.is_one_expression(&members, node.ty.shape.len()) {
+                return taken.iter().for_each(|&input| self.merge(input, value));
             }
         }
     }
 
     fn is_one_expression(&self, members: &[Value], rank: usize) -> bool {
         let graph = self.graph;
-        let products: Vec<_> = self.products(members).collect();
-        let weight = |product: Value| &graph[graph[product].inputs[1]];
+        let (parts, products): (Vec<Value>, Vec<Value>) = (members.iter())
+            .partition(|&&member| is_elementwise(&graph[member].op) || is_view(&graph[member].op));
+        let loads = parts.into_iter().flat_map(|part| {
+            let is_load = move |input: &&Value| {
+                !members.contains(input)
+                    && (is_view(&graph[part].op) || literal(graph, **input).is_none())
+            };
+            graph[part].inputs.iter().filter(is_load)
+        });
+        let loads = loads.count();
         let products_fit = match products[..] {
             [] => true,
-            [_] => rank == 2,
-            [a, b] => {
-                rank == 2
-                    && graph[a].inputs[0] == graph[b].inputs[0]
-                    && weight(a).ty == weight(b).ty
-                    && [a, b].iter().all(|&x| matches!(weight(x).op, Op::Constant(_)))
-            }
+            [_] => rank == 2 || loads == 0,
+            [a, b] => (rank == 2 || loads == 0) && self.are_twins(a, b),
             _ => false,
         };
-        let loads =
-            members.iter().filter(|member| !products.contains(member)).flat_map(|&member| {
-                let is_load = move |input: &&Value| {
-                    !members.contains(input)
-                        && (is_view(&graph[member].op) || literal(graph, **input).is_none())
-                };
-                graph[member].inputs.iter().filter(is_load)
-            });
-        products_fit && loads.count() <= MAX_LOADS && members.len() <= MAX_EXPRESSION
+        products_fit && loads <= MAX_LOADS && members.len() <= MAX_EXPRESSION
+    }
+
+    /// Whether two products differ only in their weights, which are stored alike.
+    fn are_twins(&self, a: Value, b: Value) -> bool {
+        let (a, b) = (&self.graph[a], &self.graph[b]);
+        is_product(&a.op) && is_product(&b.op) && {
+            let weights = [&self.graph[a.inputs[1]], &self.graph[b.inputs[1]]];
+            (a.inputs[0], a.inputs.get(2)) == (b.inputs[0], b.inputs.get(2))
+                && weights[0].ty == weights[1].ty
+                && weights.iter().all(|weight| matches!(weight.op, Op::Constant(_)))
+        }
     }
 
     /// Products of one input that need nothing else but constants join the first of them.
@@ -124,19 +136,41 @@ impl<'a> Fuser<'a> {
         }
     }
 
-    /// An RMS norm that only the products of one group read joins that group.
+    /// An RMS norm that only products read joins each of their groups, and is never stored.
     fn input_norm(&mut self, value: Value) {
-        let Some(input) = self.projected_input(value) else { return };
-        let is_our_product = |reader: &Option<Value>| {
-            reader.is_some_and(|reader| {
-                let node = &self.graph[reader];
-                self.leader[reader.0] == value
-                    && matches!(node.op, Op::MatMul)
-                    && node.inputs[1] != input
-            })
+        let graph = self.graph;
+        let as_input = |reader: &Option<Value>| {
+            reader.filter(|&x| is_product(&graph[x].op) && !graph[x].inputs[1..].contains(&value))
         };
-        if is_rms_norm(&self.graph[input].op) && self.readers[input.0].iter().all(is_our_product) {
-            self.merge(input, value);
+        if !is_rms_norm(&graph[value].op) {
+            return;
+        }
+        let Some(readers) = self.readers[value.0].iter().map(as_input).collect::<Option<Vec<_>>>()
+        else {
+            return;
+        };
+        for reader in readers {
+            let members = &mut self.members[self.leader[reader.0].0];
+            if !members.contains(&value) {
+                members.push(value);
+            }
+        }
+        self.members[value.0].clear();
+        self.readers[value.0].clear();
+    }
+
+    /// The softmax of the scores that a top-k chose joins that top-k.
+    fn route(&mut self, value: Value) {
+        let graph = self.graph;
+        let (Op::Softmax, &[picked]) = (&graph[value].op, &graph[value].inputs[..]) else { return };
+        let (Op::Pick, &[scores, ids]) = (&graph[picked].op, &graph[picked].inputs[..]) else {
+            return;
+        };
+        let is_their_top =
+            matches!(graph[ids].op, Op::TopK { .. }) && graph[ids].inputs == [scores];
+        if is_their_top && self.is_read_once(picked) && self.members[ids.0] == [ids] {
+            self.merge(picked, ids);
+            self.merge(value, ids);
         }
     }
 
@@ -168,11 +202,8 @@ impl<'a> Fuser<'a> {
     }
 
     fn projected_input(&self, leader: Value) -> Option<Value> {
-        self.products(&self.members[leader.0]).next().map(|product| self.graph[product].inputs[0])
-    }
-
-    fn products(&self, members: &[Value]) -> impl Iterator<Item = Value> {
-        members.iter().copied().filter(|&member| matches!(self.graph[member].op, Op::MatMul))
+        let mut nodes = self.members[leader.0].iter().map(|&member| &self.graph[member]);
+        nodes.find(|node| matches!(node.op, Op::MatMul)).map(|product| product.inputs[0])
     }
 
     fn is_read_once(&self, value: Value) -> bool {
@@ -190,7 +221,8 @@ impl<'a> Fuser<'a> {
             members.sort();
             let is_outside = |reader: &Option<Value>| reader.is_none_or(|x| !members.contains(&x));
             let leaves = |member: &Value| {
-                self.graph[*member].is_state() || self.readers[member.0].iter().any(is_outside)
+                matches!(self.graph[*member].op, Op::Scatter | Op::TopK { .. })
+                    || self.readers[member.0].iter().any(is_outside)
             };
             Group { results: members.iter().copied().filter(leaves).collect(), members }
         };
@@ -210,6 +242,10 @@ pub(super) fn literal(graph: &Graph, value: Value) -> Option<f32> {
 
 pub(super) fn is_elementwise(op: &Op) -> bool {
     matches!(op, Op::Unary(_) | Op::Binary(_))
+}
+
+pub(super) fn is_product(op: &Op) -> bool {
+    matches!(op, Op::MatMul | Op::ExpertMatMul { .. })
 }
 
 fn is_view(op: &Op) -> bool {

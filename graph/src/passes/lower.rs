@@ -1,11 +1,11 @@
 //! Describes a group of nodes, at given sizes, as a task.
 
-use super::fuse::{Group, is_elementwise, literal};
+use super::fuse::{Group, is_elementwise, is_product, literal};
 use crate::task::{
     Access, Attend, Definition, Expr, Heads, Lane, Operand, OperandId, PageTable, Project,
     Projection, RmsNorm, Rope, Source, Task, View, Work,
 };
-use crate::{DType, Error, Graph, Keys, Op, Result, Sizes, Spec, Value};
+use crate::{Binary, DType, Error, Graph, Keys, Op, Result, Sizes, Spec, Value};
 
 /// The task, and the value that each of its operands holds.
 pub(crate) fn lower(graph: &Graph, group: &Group, sizes: &Sizes) -> Result<(Task, Vec<Value>)> {
@@ -52,6 +52,7 @@ impl Lowering<'_> {
         let is_matrix = matches!(input.op, Op::Constant(_)) && input.ty.shape.len() == 2;
         let access = match (&node.op, place) {
             (Op::MatMul, 1) | (Op::Gather, 0) if is_matrix => Access::Weight,
+            (Op::ExpertMatMul { .. }, 1) => Access::Weight,
             (Op::Scatter, 0) => Access::Update,
             _ => Access::Read,
         };
@@ -82,11 +83,18 @@ impl Lowering<'_> {
 
     fn work(&mut self) -> Result<Work> {
         let (graph, group) = (self.graph, self.group);
-        if let Some(&product) = group.members.iter().find(|x| matches!(graph[**x].op, Op::MatMul)) {
+        let find =
+            |wanted: fn(&Op) -> bool| group.members.iter().copied().find(|&x| wanted(&graph[x].op));
+        if let Some(product) = find(is_product) {
             return self.project(product).map(Work::Project);
         }
         let x = group.results[0];
         let output = self.output(x)?;
+        if let Some(mix) = find(|op| matches!(op, Op::Mix)) {
+            let ([input, weights], value) =
+                (self.inputs(mix, 0)?, self.expression(x, &mut Vec::new())?);
+            return Ok(Work::Mix { input, weights, value, output });
+        }
         Ok(match graph[x].op.clone() {
             Op::Unary(_) | Op::Binary(_) | Op::Slice { .. } | Op::Transpose { .. } => {
                 Work::Map { value: self.expression(x, &mut Vec::new())?, output }
@@ -106,6 +114,15 @@ impl Lowering<'_> {
                 let sinks = sinks.then(|| self.input(x, graph[x].inputs.len() - 1)).transpose()?;
                 Work::Attention(Attend { settings, keys, q, k, v, table, sinks, output })
             }
+            Op::TopK { .. } => {
+                let weights = group.results.get(1).map(|&softmax| self.output(softmax));
+                Work::Route {
+                    scores: self.input(x, 0)?,
+                    ids: output,
+                    weights: weights.transpose()?,
+                }
+            }
+            Op::Pick => Work::Pick { input: self.input(x, 0)?, ids: self.input(x, 1)?, output },
             Op::Iota(_) => Work::Iota { output },
             Op::Reduce { kind, axis } => {
                 Work::Reduce { kind, axis, input: self.input(x, 0)?, output }
@@ -124,7 +141,13 @@ impl Lowering<'_> {
                 let [logits, settings] = self.inputs(x, 0)?;
                 Work::Sample { vocabulary, logits, settings, output }
             }
-            op @ (Op::Input | Op::State | Op::Constant(_) | Op::Reshape(_) | Op::MatMul) => {
+            op @ (Op::Input
+            | Op::State
+            | Op::Constant(_)
+            | Op::Reshape(_)
+            | Op::MatMul
+            | Op::ExpertMatMul { .. }
+            | Op::Mix) => {
                 return Err(Error::Unsupported(format!("{} is not a task of its own", op.name())));
             }
         })
@@ -146,7 +169,9 @@ impl Lowering<'_> {
             let value = self.expression(result, &mut weights)?;
             projections.push(Projection { weights, value, output: self.output(result)? });
         }
-        Ok(Project { input, norm, projections })
+        let is_routed = matches!(self.graph[product].op, Op::ExpertMatMul { .. });
+        let experts = is_routed.then(|| self.input(product, 2)).transpose()?;
+        Ok(Project { input, norm, experts, projections })
     }
 
     fn lane(&mut self, result: Value) -> Result<Lane> {
@@ -185,9 +210,15 @@ impl Lowering<'_> {
         match op {
             Op::Unary(op) => Ok(Expr::Unary(*op, argument(self, 0)?)),
             Op::Binary(op) => Ok(Expr::Binary(*op, argument(self, 0)?, argument(self, 1)?)),
-            Op::MatMul => {
+            Op::Mix => Ok(Expr::Product(0)),
+            Op::MatMul | Op::ExpertMatMul { .. } => {
                 weights.push(self.input(member, 1)?);
-                Ok(Expr::Product(weights.len() - 1))
+                let product = Expr::Product(weights.len() - 1);
+                if !matches!(op, Op::ExpertMatMul { bias: true }) {
+                    return Ok(product);
+                }
+                let bias = Expr::ExpertBias(self.input(member, 3)?);
+                Ok(Expr::Binary(Binary::Add, product.into(), bias.into()))
             }
             _ => {
                 let operand = self.input(member, 0)?;

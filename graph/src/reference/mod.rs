@@ -3,6 +3,7 @@
 
 mod attention;
 mod device;
+mod experts;
 mod ops;
 mod sample;
 

@@ -3,7 +3,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use half::f16;
 use rayon::prelude::*;
 
-use super::{attention, sample};
+use super::{attention, experts, sample};
 use crate::{Binary, DType, Error, Norm, Op, Reduce, Result, RopeStyle, Spec, Tensor, Unary};
 
 /// The result of one node. The inputs must be as the builder would accept them.
@@ -18,6 +18,7 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
         (Op::Sample { vocabulary }, [logits, settings]) => {
             return sample::sample(logits, settings, *vocabulary);
         }
+        (Op::TopK { k }, [scores]) => return experts::top_k(scores, *k),
         (Op::Reshape(_), [x]) => wide(x),
         (Op::Unary(op), [x]) => wide(x).into_iter().map(|x| unary(*op, x)).collect(),
         (Op::Binary(op), [a, b]) => {
@@ -38,6 +39,11 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
         (Op::Concat { axis }, [a, b]) => concat(a, b, *axis),
         (Op::Gather, [table, ids]) => gather(table, &ids.to_u32()?),
         (Op::MatMul, [x, w]) => matmul(x, w),
+        (Op::Pick, [x, ids]) => experts::pick(x, ids)?,
+        (Op::ExpertMatMul { .. }, [x, w, ids, bias @ ..]) => {
+            experts::matmul(x, w, &ids.to_u32()?, bias.first().copied())
+        }
+        (Op::Mix, [y, weights]) => experts::mix(y, weights),
         (Op::Rotations { frequencies, scale }, [positions]) => {
             rotations(&positions.to_u32()?, frequencies, f64::from(*scale))
         }

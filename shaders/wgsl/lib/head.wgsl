@@ -1,7 +1,7 @@
 {% if matrices is defined %}
 enable f16;
 enable wgpu_cooperative_matrix;
-// Loop bounds that come from workgroup memory are uniform, though naga cannot prove it.
+// Conditions that come from memory are uniform here, though naga cannot prove it.
 diagnostic(off, derivative_uniformity);
 {% endif %}
 {% for binding in bindings %}

@@ -7,15 +7,7 @@ fn id_in(segment: u32, i: u32) -> u32 {
     return i * SEGMENTS + segment;
 }
 
-// An integer that orders as the float does.
-fn rank(x: f32) -> u32 {
-    let bits = select(bitcast<u32>(x), 0u, x == 0.0);
-    return select(bits | 0x80000000u, ~bits, bits >= 0x80000000u);
-}
-
-fn unrank(key: u32) -> f32 {
-    return bitcast<f32>(select(~key, key & 0x7fffffffu, key >= 0x80000000u));
-}
+{% include "lib/rank.wgsl" %}
 
 // Of two pairs of rank and id, the higher rank, or on a tie the lower id.
 fn better(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {

@@ -41,9 +41,10 @@ fn {{ name }}(row: u32, quad: u32) -> vec4<f32> {
 }
 {% endmacro %}
 
-{# Defines `name(row, group)`: the stored form of 32 weights. See `Layout` for the addresses. #}
-{% macro weight_reader(name, weight) %}
-fn {{ name }}(row: u32, group: u32) -> Packed_{{ weight.format.name }} {
+{# Defines `name(index, group)`: the stored form of 32 weights. See `Layout` for the addresses. #}
+{% macro weight_reader(name, weight, first_row="0u") %}
+fn {{ name }}(index: u32, group: u32) -> Packed_{{ weight.format.name }} {
+    let row = {{ first_row }} + index;
     let tile = row / 8u * {{ weight.tile_quads }}u;
     var packed: Packed_{{ weight.format.name }};
     {% for plane in weight.planes %}

@@ -2,16 +2,42 @@
 {% from "lib/macros.wgsl" import weight_reader %}
 {% include "lib/math.wgsl" %}
 {% include "lib/formats.wgsl" %}
+
+const TILE_ROWS = {{ tile_rows }}u;
+
+{% if experts %}
+var<private> expert: u32;
+
+fn expert_of(tile: u32) -> u32 {
+    return {{ experts.tiles ~ "[tile * (TILE_ROWS + 1u)]" if experts.tiles else "min(" ~ experts.ids ~ "[tile], " ~ (experts.count - 1) ~ "u)" }};
+}
+{% endif %}
+
+// The output's row for row `i` of a tile. It may be past the end.
+fn output_row(tile: u32, i: u32) -> u32 {
+    {% if experts and experts.tiles %}
+    return {{ experts.tiles }}[tile * (TILE_ROWS + 1u) + 1u + min(i, TILE_ROWS - 1u)];
+    {% else %}
+    return tile * TILE_ROWS + i;
+    {% endif %}
+}
+
+fn input_row(row: u32) -> u32 {
+    return min(row, {{ rows }} - 1u){% if experts %} / {{ experts.choices_per_input }}u{% endif %};
+}
+
 {% for segment in segments %}
 {% set s = loop.index0 %}
+{% set first_row = "(expert - " ~ segment.experts[0] ~ "u) * " ~ segment.row_len ~ "u" if experts else "0u" %}
 {% for weight in segment.weights %}
-{{ weight_reader("weights_" ~ s ~ "_" ~ loop.index0, weight) }}
+{{ weight_reader("weights_" ~ s ~ "_" ~ loop.index0, weight, first_row) }}
 {% endfor %}
 
 // It has no branch, so the loads of several calls can be in flight together.
 fn value_{{ s }}(row: u32, column: u32, product_0: f32, product_1: f32) -> f32 {
     let i0 = min(row, {{ rows }} - 1u);
     let i1 = min(column, {{ segment.columns - 1 }}u) + {{ segment.first_column }}u;
+    let row_len = {{ segment.row_len }}u;
     return {{ segment.value }};
 }
 

@@ -256,7 +256,8 @@ impl Job<'_> {
             let start = row * spec.row_len();
             // SAFETY: these columns of these rows belong to this item alone.
             let out = unsafe { output.part(start + columns.start..start + columns.end) };
-            let run = Run { operands, unary, shape, row, column: columns.start, products };
+            let run =
+                Run { operands, unary, shape, row, column: columns.start, expert: 0, products };
             run.evaluate(&projection.value, out);
         }
     }

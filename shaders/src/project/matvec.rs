@@ -1,0 +1,45 @@
+use minijinja::context;
+use strata_core::{Error, Result};
+
+use super::{Form, Job, Product};
+use crate::draft::{Cook, Draft, FEW_ROWS};
+
+pub(super) fn choose(cook: &Cook, job: &Job) -> Result<Product> {
+    let (target, tuning, groups) = (cook.target, &cook.target.tuning, job.groups());
+    let is_integer = job.form == Form::Bytes;
+    let products = job.segments.iter().map(|segment| segment.weights.len()).max().unwrap_or(1);
+    let choices = job.work.experts.map_or(1, |ids| cook.task.spec(ids).row_len());
+
+    // These fix the order of the sums, so they must not depend on the rows. Each workgroup rounds
+    // the whole input, so a deep one is better shared among more threads.
+    let threads = (tuning.matvec_threads << usize::from(groups >= 256)).min(target.max_threads);
+    let unroll = if is_integer { tuning.matvec_unroll } else { 1 };
+    let wanted: usize = 1 << (tuning.busy_threads / (choices * job.weight_rows())).max(1).ilog2();
+    let slices = wanted.min(groups.div_ceil(unroll).next_power_of_two()).min(threads / 8).min(32);
+    let slices = slices.max(8_usize.div_ceil(unroll));
+
+    let step = slices * unroll;
+    let bytes_per_group = if is_integer { 56 } else { 136 };
+    let most_steps = |tile_rows: usize| {
+        let room = (target.workgroup_bytes / tile_rows).saturating_sub(4 * threads * products + 64);
+        // Staging is unrolled, and more than this would spill registers.
+        (room / bytes_per_group).min((2 * threads / tile_rows).max(step)) / step
+    };
+    // Rows share a tile only if they share their weights.
+    let rows = if job.experts.is_some() { 1 } else { job.rows.min(FEW_ROWS) };
+    let Some(most_rows) = (1..=rows).rfind(|&n| most_steps(n) > 0) else {
+        return Err(Error::Unsupported("matvec does not fit in workgroup memory".into()));
+    };
+    let tile_rows = evenly(rows, most_rows);
+    let chunk = step * evenly(groups.div_ceil(step), most_steps(tile_rows));
+
+    let mut draft = Draft::new("matvec", threads, job.rows);
+    let values =
+        context! { slices, unroll, chunk, products, ..job.describe_input(cook, &mut draft) };
+    Ok(Product { name: "matvec", draft, values, tile_rows, columns: [threads / slices; 2] })
+}
+
+/// The size of the fewest equal parts of at most `most` that cover `total`.
+fn evenly(total: usize, most: usize) -> usize {
+    total.div_ceil(total.div_ceil(most))
+}
