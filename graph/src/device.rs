@@ -16,7 +16,8 @@ pub trait Device: Send + Sync {
     /// A buffer of zeros.
     fn allocate(&self, bytes: usize) -> Result<Buffer>;
 
-    /// A matrix, or a stack of them, for [`crate::task::Access::Weight`] operands, in any layout the device likes.
+    /// A matrix, or a stack of them, for [`crate::task::Access::Weight`] operands, in any
+    /// layout the device likes.
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer>;
 
     /// Offsets and lengths, here and below, are multiples of 4.

@@ -14,7 +14,7 @@ pub(super) fn cases() -> Vec<Case> {
             Ok(vec![product(t, t.extremes(&[3, depth])?, dtype, [5, 43, depth], ids, false)?])
         }));
     }
-    cases.push(case("experts/gated with biases and clamps", &[1, 3, 130], |t| {
+    cases.push(case("experts/gated with biases and clamps", &[1, 8, 33], |t| {
         let x = t.rms_norm(t.extremes(&[96])?, t.weight(DType::F32, &[96], 1.0)?, 1e-6)?;
         let ids = choices(t, 7, 2)?;
         let [gate, up] = [(); 2].map(|()| product(t, x, DType::Q8_0, [7, 70, 96], ids, true));

@@ -2,10 +2,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use strata_core::conformance::TinyDecoder;
+use strata_core::conformance::random::{self, Rng};
 use strata_core::decoder::{CacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
 use strata_core::reference::ReferenceDevice;
 use strata_core::task::{Access, Source, Work};
-use strata_core::{DType, Place, Plan, Session, Sizes};
+use strata_core::{Binary, Builder, DType, Place, Plan, Result, Session, Sizes, Unary, dims};
 
 fn plan(layers: usize, fuse: bool) -> Plan {
     let cache = CacheShape { dtype: DType::F16, page_size: 4, pages: 4, pages_per_sequence: 4 };
@@ -40,6 +41,38 @@ fn a_llama_layer_is_six_tasks() {
         "project: matmul add",
     ];
     assert_eq!(Vec::from_iter(described), expected);
+}
+
+#[test]
+fn experts_with_biases_and_clamps_are_five_tasks() -> Result<()> {
+    let g = Builder::new();
+    let weight = |shape: &[usize]| -> Result<_> {
+        Ok(g.constant("w", random::tensor(&mut Rng::with_seed(1), DType::F32, shape, 1.0)?))
+    };
+    let x = g.input("x", DType::F32, dims![3, 8])?;
+    let h = g.rms_norm(x, weight(&[8])?, 1e-6)?;
+    let scores = g.add(g.matmul(h, weight(&[5, 8])?)?, weight(&[5])?)?;
+    let ids = g.top_k(scores, 2)?;
+    let shares = g.softmax(g.pick(scores, ids)?)?;
+    let product = |x| g.expert_matmul(x, weight(&[5, 8, 8])?, ids, Some(weight(&[5, 8])?));
+    let clamped = || g.binary(Binary::Minimum, product(h)?, g.scalar(7.0));
+    let y = g.mul(g.unary(Unary::Silu, clamped()?)?, g.add(clamped()?, g.scalar(1.0))?)?;
+    g.output("y", g.add(x, g.mix(product(y)?, shares)?)?)?;
+
+    let session = Session::new(g.finish(), Arc::new(ReferenceDevice::default()))?;
+    let plan = session.plan(&Sizes::new(), &["y"])?;
+    let tasks = plan.stages.iter().map(|stage| {
+        Vec::from_iter(stage.task.definition.iter().map(|node| node.op.name())).join(" ")
+    });
+    let expected = [
+        "rms_norm matmul add",
+        "top_k pick softmax",
+        "rms_norm expert_matmul minimum silu expert_matmul minimum add mul",
+        "expert_matmul",
+        "mix add",
+    ];
+    assert_eq!(Vec::from_iter(tasks), expected);
+    Ok(())
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Matrix products. A few rows take dot products straight from the stored weights. More rows
 //! share a panel: some rows of the weights, unpacked once so that each has a lane to itself.
 
+mod bands;
 pub(super) mod float;
 mod formats;
 mod quantized;
@@ -10,18 +11,17 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use strata_core::task::{Project, Projection, Task};
-use strata_core::{DType, Error, Result, Spec};
+use strata_core::{DType, Error, Result};
 
 use super::expression::{ApplyUnary, RUN, Run};
+use super::math;
 use super::memory::{CACHE_LINE, Operands, Workspace};
 use super::pool::Pool;
 use super::simd::{Simd, prefetch};
-use super::{FEW_ROWS, math};
 
+use bands::{Band, Bands};
 use rounded::{GROUP, SPAN, Span, Stack, TILE_ROWS};
 
-/// The most rows that share a panel. Their activations should stay in the second-level cache.
-const BLOCK_ROWS: usize = 256;
 /// Whole tiles of either kind. Part of the next panel is fetched before each such strip of rows.
 const STRIP_ROWS: usize = 24;
 /// The floats in a panel, which should stay in the first-level cache.
@@ -58,7 +58,7 @@ impl<'a> Weights<'a> {
 #[derive(Clone, Copy)]
 struct Activations<'a> {
     floats: &'a [f32],
-    /// Spans if the task has few rows, and stacks otherwise.
+    /// Spans in a band of few rows, and stacks in any other.
     rounded: &'a [u8],
     first: usize,
     rows: usize,
@@ -81,8 +81,8 @@ impl<'a> Activations<'a> {
     /// Those of the tile that starts at `row`.
     #[inline(always)]
     fn stacks(self, row: usize) -> &'a [Stack] {
-        let len = self.depth / GROUP;
-        &cast_slice(self.rounded)[(self.first + row) / TILE_ROWS * len..][..len]
+        let start = (self.first + row) * rounded_bytes(self.depth) / size_of::<Stack>();
+        &cast_slice(self.rounded)[start..][..self.depth / GROUP]
     }
 }
 
@@ -117,80 +117,92 @@ fn weight_types(task: &Task, project: &Project) -> impl Iterator<Item = DType> {
     project.projections.iter().map(|projection| task.spec(projection.weights[0]).dtype)
 }
 
-/// Whether the task needs its input as normalized floats, and whether rounded to 8 bits.
+/// Whether the task needs a normalized or reordered copy of its input as floats, and whether one
+/// rounded to 8 bits.
 fn forms(task: &Task, project: &Project) -> [bool; 2] {
     let has = |quantized| weight_types(task, project).any(|x| x.is_quantized() == quantized);
-    [project.norm.is_some() && has(false), has(true)]
+    [(project.norm.is_some() || project.experts.is_some()) && has(false), has(true)]
 }
 
-/// How many rows are rounded together, and into how many bytes.
-fn rounding_unit(input: &Spec) -> (usize, usize) {
-    match input.rows() {
-        ..=FEW_ROWS => (1, input.row_len().div_ceil(SPAN) * size_of::<Span>()),
-        _ => (TILE_ROWS, input.row_len() / GROUP * size_of::<Stack>()),
-    }
+/// The room for a rounded row. A tile's stacks fit in the room of its rows.
+#[inline(always)]
+fn rounded_bytes(depth: usize) -> usize {
+    const { assert!(TILE_ROWS * size_of::<Span>() == SPAN / GROUP * size_of::<Stack>()) };
+    depth.div_ceil(SPAN) * size_of::<Span>()
 }
 
 /// The kernel's name, its scratch, and whether it rounds activations.
 pub(super) fn describe(task: &Task, project: &Project) -> (String, Vec<usize>, bool) {
-    let (input, [normed, rounded]) = (task.spec(project.input), forms(task, project));
+    let (depth, [copied, rounded]) = (task.spec(project.input).row_len(), forms(task, project));
     let mut types: Vec<_> = weight_types(task, project).map(DType::name).collect();
     types.dedup();
-    let kind = if input.rows() <= FEW_ROWS { "matvec" } else { "gemm" };
-    let (together, bytes) = rounding_unit(input);
-    let rounded_bytes = input.rows().div_ceil(together) * bytes;
-    let scratch = [normed.then(|| input.bytes()), rounded.then_some(rounded_bytes)];
-    (format!("{kind} {}", types.join("+")), scratch.into_iter().flatten().collect(), rounded)
+    let routed = if project.experts.is_some() { "expert " } else { "" };
+    let kind = if bands::has_few_tokens(task, project) { "matvec" } else { "gemm" };
+    let row_bytes = [copied.then_some(4 * depth), rounded.then(|| rounded_bytes(depth))];
+    let places = bands::most_places(task, project);
+    let scratch = row_bytes.into_iter().flatten().map(|bytes| places * bytes).collect();
+    (format!("{routed}{kind} {}", types.join("+")), scratch, rounded)
 }
 
 pub(super) fn project<S: Simd>(x: &Operands, pool: &mut Pool, project: &Project) -> Result<()> {
     let routines = weight_types(x.task, project).map(routines::<S>).collect::<Result<Vec<_>>>()?;
-    let input = prepare::<S>(x, pool, project);
-    let job = Job { x, input, unary: math::unary::<S>, panel_width: panel_width::<S>() };
+    let bands = &Bands::new(x, project);
+    let input = prepare::<S>(x, pool, project, bands);
+    let job = Job { x, input, bands, unary: math::unary::<S>, panel_width: panel_width::<S>() };
     job.run(pool, &project.projections, &routines);
     Ok(())
 }
 
-/// Normalizes and rounds the input, once for all projections.
-fn prepare<'a, S: Simd>(x: &Operands<'a>, pool: &mut Pool, project: &Project) -> Activations<'a> {
+/// Puts the input's rows in their places, normalized and rounded, once for all projections.
+fn prepare<'a, S: Simd>(
+    x: &Operands<'a>,
+    pool: &mut Pool,
+    project: &Project,
+    bands: &Bands,
+) -> Activations<'a> {
     let (spec, input) = (x.spec(project.input), x.floats(project.input));
-    let (rows, depth, [normed, rounded]) = (spec.rows(), spec.row_len(), forms(x.task, project));
-    let floats = normed.then(|| x.scratch::<f32>(0));
-    let rounded = rounded.then(|| x.scratch::<u8>(usize::from(normed)));
-    let (together, bytes) = rounding_unit(spec);
-    let units = if normed || rounded.is_some() { rows.div_ceil(together) } else { 0 };
-    pool.for_rows(units, together * depth, &|unit, workspace| {
+    let (depth, [copied, rounded]) = (spec.row_len(), forms(x.task, project));
+    let (places, bytes) = (bands.output_rows.len(), rounded_bytes(depth));
+    let outputs_per_input = x.spec(project.projections[0].output).rows() / spec.rows();
+    let floats = copied.then(|| x.scratch::<f32>(0));
+    let rounded = rounded.then(|| x.scratch::<u8>(usize::from(copied)));
+    let count = if copied || rounded.is_some() { places } else { 0 };
+    pool.for_rows(count, depth, &|first, workspace| {
+        let unit = bands.unit_from(first);
         // SAFETY: here and below, each unit is given out once.
-        let mut rounded = rounded.map(|all| unsafe { all.part(unit * bytes..(unit + 1) * bytes) });
-        for place in 0..together {
-            // The last row fills up the last tile.
-            let start = (unit * together + place).min(rows - 1) * depth;
-            let mut values = &input[start..start + depth];
-            if let Some(norm) = project.norm {
-                let [own] = workspace.floats([depth]);
+        let mut rounded =
+            rounded.map(|all| unsafe { all.part(unit.start * bytes..unit.end * bytes) });
+        for place in unit.clone() {
+            let mut values =
+                &input[bands.output_rows[place] / outputs_per_input * depth..][..depth];
+            if copied || project.norm.is_some() {
+                let ([own], start) = (workspace.floats([depth]), place * depth);
                 let copy = floats.map_or(own, |all| unsafe { all.part(start..start + depth) });
                 copy.copy_from_slice(values);
-                math::rms_norm::<S>(copy, x.floats(norm.weight), norm.eps);
+                if let Some(norm) = project.norm {
+                    math::rms_norm::<S>(copy, x.floats(norm.weight), norm.eps);
+                }
                 values = copy;
             }
-            match (&mut rounded, together) {
+            match (&mut rounded, unit.len()) {
                 (None, _) => {}
                 (Some(to), 1) => rounded::into_spans::<S::Narrow>(values, cast_slice_mut(to)),
                 (Some(to), _) => {
-                    rounded::into_stacks::<S::Narrow>(values, cast_slice_mut(to), place)
+                    rounded::into_stacks::<S::Narrow>(values, cast_slice_mut(to), place - first)
                 }
             }
         }
     });
     // SAFETY: the job above was the only one to write them.
     let floats = floats.map_or(input, |all| unsafe { all.written() });
-    let rounded = rounded.map_or(&[][..], |all| unsafe { &all.written()[..units * bytes] });
-    Activations { floats, rounded, first: 0, rows, depth }
+    let rounded = rounded.map_or(&[][..], |all| unsafe { &all.written()[..places * bytes] });
+    Activations { floats, rounded, first: 0, rows: places, depth }
 }
 
 struct Job<'a> {
     x: &'a Operands<'a>,
     input: Activations<'a>,
+    bands: &'a Bands,
     unary: ApplyUnary,
     panel_width: usize,
 }
@@ -198,24 +210,21 @@ struct Job<'a> {
 impl Job<'_> {
     fn run(&self, pool: &mut Pool, projections: &[Projection], routines: &[Routines]) {
         let len = |projection: &Projection| self.x.spec(projection.output).row_len();
-        let row_blocks = self.input.rows.div_ceil(BLOCK_ROWS);
-        let height = self.input.rows.div_ceil(row_blocks).next_multiple_of(TILE_ROWS);
-        let width = self.width(projections.iter().map(len).sum::<usize>() * row_blocks, pool);
+        let bands = &self.bands.list;
+        let width = self.width(projections.iter().map(len).sum::<usize>() * bands.len(), pool);
         let column_blocks = || {
             let blocks = projections.iter().zip(routines);
             blocks.map(|(projection, routines)| {
                 (projection, routines, len(projection).div_ceil(width))
             })
         };
-        let per_row_block: usize = column_blocks().map(|(_, _, count)| count).sum();
-        pool.run(per_row_block * row_blocks, &|item, workspace| {
-            let (first, mut block) = (item / per_row_block * height, item % per_row_block);
-            let input =
-                Activations { first, rows: height.min(self.input.rows - first), ..self.input };
+        let per_band: usize = column_blocks().map(|(_, _, count)| count).sum();
+        pool.run(per_band * bands.len(), &|item, workspace| {
+            let (band, mut block) = (&bands[item / per_band], item % per_band);
             for (projection, routines, count) in column_blocks() {
                 if block < count {
                     let columns = block * width..len(projection).min((block + 1) * width);
-                    return self.block(projection, routines, input, columns, workspace);
+                    return self.block(projection, routines, band, columns, workspace);
                 }
                 block -= count;
             }
@@ -224,8 +233,11 @@ impl Job<'_> {
 
     /// The columns in an item: as many as leave each thread enough items to even out the end.
     fn width(&self, columns: usize, pool: &Pool) -> usize {
-        let (step, items) =
-            if self.input.rows <= FEW_ROWS { (16, 8) } else { (self.panel_width, 4) };
+        let (step, items) = if self.bands.list.iter().all(|band| band.is_few) {
+            (16, 8)
+        } else {
+            (self.panel_width, 4)
+        };
         (columns / (items * pool.threads()) / step * step).clamp(step, RUN)
     }
 
@@ -233,31 +245,33 @@ impl Job<'_> {
         &self,
         projection: &Projection,
         routines: &Routines,
-        input: Activations,
+        &Band { first, rows, expert, is_few }: &Band,
         columns: Range<usize>,
         workspace: &mut Workspace,
     ) {
+        let (input, output_rows) =
+            (Activations { first, rows, ..self.input }, &self.bands.output_rows[first..][..rows]);
+        let (spec, output) = (self.x.spec(projection.output), self.x.output(projection.output));
+        let skipped = expert * spec.row_len();
         let len = input.rows.next_multiple_of(TILE_ROWS) * RUN;
         let [first, second, panel] = workspace.floats([len, len, PANEL_FLOATS]);
         for (&weight, results) in projection.weights.iter().zip([&mut *first, &mut *second]) {
             let row_bytes = self.x.spec(weight).dtype.bytes(input.depth);
-            let weights =
-                Weights { bytes: self.x.bytes(weight), row_bytes }.narrow(columns.clone());
-            match self.input.rows {
-                ..=FEW_ROWS => (routines.dots)(weights, input, results),
-                _ => self.by_panels(routines, weights, input, panel, results),
+            let weights = Weights { bytes: self.x.bytes(weight), row_bytes }
+                .narrow(skipped + columns.start..skipped + columns.end);
+            match is_few {
+                true => (routines.dots)(weights, input, results),
+                false => self.by_panels(routines, weights, input, panel, results),
             }
         }
 
-        let (spec, output) = (self.x.spec(projection.output), self.x.output(projection.output));
-        for (row, at) in (input.first..).zip((0..input.rows * RUN).step_by(RUN)) {
+        for (&row, at) in output_rows.iter().zip((0..).step_by(RUN)) {
             let (operands, unary, shape) = (self.x, self.unary, &spec.shape[..]);
             let products = [&first[at..], &second[at..]];
             let start = row * spec.row_len();
             // SAFETY: these columns of these rows belong to this item alone.
             let out = unsafe { output.part(start + columns.start..start + columns.end) };
-            let run =
-                Run { operands, unary, shape, row, column: columns.start, expert: 0, products };
+            let run = Run { operands, unary, shape, row, column: columns.start, expert, products };
             run.evaluate(&projection.value, out);
         }
     }
