@@ -2,5 +2,7 @@
 mod cpu;
 #[cfg(any(feature = "hip", feature = "cuda"))]
 mod hip;
-#[cfg(feature = "native")]
+#[cfg(any(feature = "native", feature = "wgpu"))]
 mod support;
+#[cfg(feature = "wgpu")]
+mod wgpu;

@@ -1,0 +1,36 @@
+use std::sync::Arc;
+
+use strata_backends::wgpu::{WgpuDevice, WgpuOptions};
+use strata_core::{Device, conformance};
+
+use crate::support::{conform, needed};
+
+fn device(plain: bool) -> Option<Arc<dyn Device>> {
+    let mut options = WgpuOptions::default();
+    (options.checked, options.plain) = (true, plain);
+    Some(Arc::new(needed("wgpu", WgpuDevice::open_with(0, &options))?))
+}
+
+#[test]
+fn conforms() {
+    if let Some(device) = device(false) {
+        conform(&device, 0, |_| true);
+    }
+}
+
+#[test]
+fn conforms_with_no_feature_and_default_limits() {
+    if let Some(device) = device(true) {
+        assert_eq!((device.info().features.len(), device.info().max_buffer), (0, 128 << 20));
+        conform(&device, 0, |_| true);
+    }
+}
+
+#[test]
+fn random_graphs_agree_fused_and_unfused_in_both_modes() {
+    let Some(device) = device(false) else { return };
+    for seed in 0..4 {
+        let result = conformance::random_graph(seed).run(&device, 0);
+        assert!(result.is_ok(), "seed {seed}: {result:?}");
+    }
+}
