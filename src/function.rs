@@ -138,7 +138,9 @@ impl Function {
             Some(place) => self.programs.remove(place),
             None => self.compile(sizes)?,
         };
-        Ok(self.programs.push_mut(program))
+        let last = self.programs.len();
+        self.programs.push(program);
+        Ok(&mut self.programs[last])
     }
 
     fn compile(&mut self, sizes: &Sizes) -> Result<Program> {

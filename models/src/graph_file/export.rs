@@ -66,8 +66,10 @@ fn settings_text(settings: &Settings) -> Result<String> {
             *path = std::path::absolute(&path).map_err(Error::io(path))?;
         }
     }
-    let mut tables =
-        toml::Table::try_from(settings).map_err(|error| Error::invalid("the settings", error))?;
+    // By way of text, which keeps an `f32` as short as it was given.
+    let text = toml::to_string(&settings).map_err(|error| Error::invalid("the settings", error))?;
+    let mut tables: toml::Table =
+        text.parse().map_err(|error| Error::invalid("the settings", error))?;
     tables.retain(|_, table| table.as_table().is_some_and(|keys| !keys.is_empty()));
     Ok(tables.to_string())
 }

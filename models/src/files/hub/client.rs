@@ -46,7 +46,7 @@ pub(super) enum Failure {
 impl Client {
     pub fn new(endpoint: &str, token: Option<String>) -> Self {
         let agent = |read_timeout| {
-            AgentBuilder::new()
+            with_tls(AgentBuilder::new())
                 .user_agent(concat!("strata-graph/", env!("CARGO_PKG_VERSION")))
                 .try_proxy_from_env(true)
                 .redirect_auth_headers(RedirectAuthHeaders::SameHost)
@@ -124,6 +124,24 @@ impl Client {
             error => Failure::Network(error.to_string()),
         })
     }
+}
+
+#[cfg(any(windows, target_os = "macos"))]
+fn with_tls(builder: AgentBuilder) -> AgentBuilder {
+    match ureq::native_tls::TlsConnector::new() {
+        Ok(tls) => builder.tls_connector(std::sync::Arc::new(tls)),
+        // What is in the cache can still be used.
+        Err(error) => {
+            tracing::warn!("the system's TLS is not available, so downloads will fail: {error}");
+            builder
+        }
+    }
+}
+
+/// Here ureq brings its own.
+#[cfg(not(any(windows, target_os = "macos")))]
+fn with_tls(builder: AgentBuilder) -> AgentBuilder {
+    builder
 }
 
 fn version_in(answer: &Response) -> Result<Version, Failure> {
