@@ -27,16 +27,16 @@ pub(super) fn case(
     row_counts: &[usize],
     build: impl Fn(&Trial) -> Result<Vec<Value>> + Send + Sync + 'static,
 ) -> Case {
-    with_fusion(name.into(), row_counts.to_vec(), &[true], Box::new(build))
+    with_fusion(name.into(), row_counts.to_vec(), &[true], Gate::Open, Box::new(build))
 }
 
-/// A [`case`] that also runs with fusion off.
+/// A [`case`] that also runs with fusion off, and behind a gate that must find no fault.
 pub(super) fn case_fused_and_not(
     name: String,
     row_counts: &[usize],
     build: impl Fn(&Trial) -> Result<Vec<Value>> + Send + Sync + 'static,
 ) -> Case {
-    with_fusion(name, row_counts.to_vec(), &[true, false], Box::new(build))
+    with_fusion(name, row_counts.to_vec(), &[true, false], Gate::Refuse, Box::new(build))
 }
 
 type Build = dyn Fn(&Trial) -> Result<Vec<Value>> + Send + Sync;
@@ -45,6 +45,7 @@ fn with_fusion(
     name: String,
     row_counts: Vec<usize>,
     fusion: &'static [bool],
+    gate: Gate,
     build: Box<Build>,
 ) -> Case {
     let seed = name.bytes().fold(0_u64, |seed, byte| seed.wrapping_mul(31) ^ u64::from(byte));
@@ -60,7 +61,7 @@ fn with_fusion(
         }
         let graph = trial.builder.finish();
         let (setup, mut evidence) =
-            (Setup { graph, given: trial.given.into_inner() }, Evidence::default());
+            (Setup { graph, given: trial.given.into_inner(), gate }, Evidence::default());
         fusion
             .iter()
             .try_for_each(|&fuse| setup.check(device, &row_counts, fuse, &mut evidence))?;
@@ -146,6 +147,7 @@ impl Trial {
 struct Setup {
     graph: Graph,
     given: Vec<(Value, Tensor)>,
+    gate: Gate,
 }
 
 /// Outputs and state, by name.
@@ -160,7 +162,7 @@ impl Setup {
         evidence: &mut Evidence,
     ) -> Result<()> {
         let mut session = Session::new(self.graph.clone(), device.clone())?;
-        session.options.gate = Gate::Open;
+        (session.options.gate, session.options.cache) = (self.gate, None);
         session.options.fuse = fuse;
         let mut few_rows = None;
         for &rows in row_counts {
