@@ -145,6 +145,12 @@ impl Judging<'_> {
         selection.threads = self.settings.runtime.threads;
         let mut judge = Engine::new(self.model, strata_backends::open(selection)?, &config)?;
 
+        if judge.device().info().backend == engine.device().info().backend {
+            tracing::warn!(
+                "the {against} backend is judging itself, which shows only that prefill and decode \
+                 agree; --against reference is slower and independent"
+            );
+        }
         let mut progress = Progress::counting("tokens");
         let show = |done| progress.show("replaying", done as u64, tokens.len() as u64);
         let (positions, non_finite) = match replay(engine, &mut judge, tokens, prefill, show) {
