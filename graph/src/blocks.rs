@@ -4,6 +4,11 @@ use half::{bf16, f16};
 
 use crate::DType;
 
+const IQ4_LEVELS: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+/// The floats of two exponent bits and one mantissa bit.
+const FP4_MAGNITUDES: [f64; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+
 /// Weight `i` of one block.
 pub(crate) fn weight(dtype: DType, block: &[u8], i: usize) -> f32 {
     match dtype {
@@ -11,8 +16,23 @@ pub(crate) fn weight(dtype: DType, block: &[u8], i: usize) -> f32 {
         DType::U32 => bytemuck::pod_read_unaligned::<u32>(block) as f32,
         DType::F16 => half_at(block, 0),
         DType::BF16 => bf16::from_le_bytes([block[0], block[1]]).to_f32(),
-        DType::Q4_0 => half_at(block, 0) * (f32::from(nibble(block[2 + i % 16], i / 16)) - 8.0),
+        DType::Q4_0 => half_at(block, 0) * (f32::from(four_bits(&block[2..], i)) - 8.0),
+        DType::Q4_1 => half_at(block, 0) * f32::from(four_bits(&block[4..], i)) + half_at(block, 2),
+        DType::Q5_0 => half_at(block, 0) * (f32::from(five_bits(&block[2..], i)) - 16.0),
+        DType::Q5_1 => half_at(block, 0) * f32::from(five_bits(&block[4..], i)) + half_at(block, 2),
         DType::Q8_0 => half_at(block, 0) * f32::from(block[2 + i] as i8),
+        DType::Q2_K => {
+            let [scale, minimum] = [0, 1].map(|which| f32::from(nibble(block[i / 16], which)));
+            half_at(block, 80) * scale * f32::from(two_bits(&block[16..], i))
+                - half_at(block, 82) * minimum
+        }
+        DType::Q3_K => {
+            let (run, third_bit) = (i / 16, (block[i % 32] >> (i / 32)) & 1);
+            let low = nibble(block[96 + run % 8], run / 8);
+            let scale = six_bit_scale(low, block[104 + run % 4] >> (run / 4 * 2));
+            let quant = two_bits(&block[32..], i) | (third_bit << 2);
+            half_at(block, 108) * scale * (f32::from(quant) - 4.0)
+        }
         DType::Q4_K => scale_and_shift(block, i, k_nibble(&block[16..], i)),
         DType::Q5_K => {
             let fifth_bit = (block[16 + i % 32] >> (i / 32)) & 1;
@@ -25,6 +45,18 @@ pub(crate) fn weight(dtype: DType, block: &[u8], i: usize) -> f32 {
             let scale = half_at(block, 208) * f32::from(block[192 + i / 16] as i8);
             scale * (f32::from(low | (high << 4)) - 32.0)
         }
+        DType::IQ4_NL => half_at(block, 0) * iq4_level(&block[2..], i),
+        DType::IQ4_XS => {
+            let group = i / 32;
+            let low = nibble(block[4 + group / 2], group % 2);
+            let scale = six_bit_scale(low, block[2 + group / 4] >> (group % 4 * 2));
+            half_at(block, 0) * scale * iq4_level(&block[8 + 16 * group..], i % 32)
+        }
+        DType::MXFP4 => {
+            let code = usize::from(four_bits(&block[1..], i));
+            let magnitude = FP4_MAGNITUDES[code % 8] * 2_f64.powi(i32::from(block[0]) - 127);
+            (if code < 8 { magnitude } else { -magnitude }) as f32
+        }
     }
 }
 
@@ -34,6 +66,29 @@ fn half_at(block: &[u8], at: usize) -> f32 {
 
 fn nibble(byte: u8, which: usize) -> u8 {
     (byte >> (4 * which)) & 15
+}
+
+/// Sixteen bytes hold 32 weights: first the low nibbles, then the high ones.
+fn four_bits(quants: &[u8], i: usize) -> u8 {
+    nibble(quants[i % 16], i / 16)
+}
+
+/// The 32 fifth bits come before the nibbles.
+fn five_bits(quants: &[u8], i: usize) -> u8 {
+    four_bits(&quants[4..], i) | (((quants[i / 8] >> (i % 8)) & 1) << 4)
+}
+
+/// Each 32 bytes hold 128 weights, starting with the lowest two bits of each byte.
+fn two_bits(quants: &[u8], i: usize) -> u8 {
+    (quants[i / 128 * 32 + i % 32] >> (i / 32 % 4 * 2)) & 3
+}
+
+fn six_bit_scale(low: u8, high: u8) -> f32 {
+    f32::from(low | ((high & 3) << 4)) - 32.0
+}
+
+fn iq4_level(quants: &[u8], i: usize) -> f32 {
+    f32::from(IQ4_LEVELS[usize::from(four_bits(quants, i))])
 }
 
 /// Each 32 bytes hold 64 weights: first the low nibbles, then the high ones.

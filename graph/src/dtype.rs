@@ -15,10 +15,18 @@ pub enum DType {
     BF16,
     U32,
     Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
     Q8_0,
+    Q2_K,
+    Q3_K,
     Q4_K,
     Q5_K,
     Q6_K,
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
 }
 
 impl DType {
@@ -28,10 +36,18 @@ impl DType {
         Self::F16,
         Self::BF16,
         Self::Q4_0,
+        Self::Q4_1,
+        Self::Q5_0,
+        Self::Q5_1,
         Self::Q8_0,
+        Self::Q2_K,
+        Self::Q3_K,
         Self::Q4_K,
         Self::Q5_K,
         Self::Q6_K,
+        Self::IQ4_NL,
+        Self::IQ4_XS,
+        Self::MXFP4,
     ];
 
     /// Name, elements in a block, and bytes in a block.
@@ -42,10 +58,18 @@ impl DType {
             Self::BF16 => ("bf16", 1, 2),
             Self::U32 => ("u32", 1, 4),
             Self::Q4_0 => ("q4_0", 32, 18),
+            Self::Q4_1 => ("q4_1", 32, 20),
+            Self::Q5_0 => ("q5_0", 32, 22),
+            Self::Q5_1 => ("q5_1", 32, 24),
             Self::Q8_0 => ("q8_0", 32, 34),
+            Self::Q2_K => ("q2_k", 256, 84),
+            Self::Q3_K => ("q3_k", 256, 110),
             Self::Q4_K => ("q4_k", 256, 144),
             Self::Q5_K => ("q5_k", 256, 176),
             Self::Q6_K => ("q6_k", 256, 210),
+            Self::IQ4_NL => ("iq4_nl", 32, 18),
+            Self::IQ4_XS => ("iq4_xs", 256, 136),
+            Self::MXFP4 => ("mxfp4", 32, 17),
         }
     }
 

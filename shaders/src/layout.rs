@@ -58,15 +58,23 @@ impl Format {
         let (file, planes): (_, &[Plane]) = match dtype {
             DType::F32 => ("float.wgsl", const { &[quad(1); 8] }),
             DType::F16 | DType::BF16 => ("float.wgsl", const { &[quad(1); 4] }),
-            DType::Q4_0 => ("q4_0.wgsl", const { &[quad(1), word(2)] }),
+            DType::Q4_0 => ("q4_q5.wgsl", const { &[quad(1), word(2)] }),
+            DType::Q4_1 => ("q4_q5.wgsl", const { &[quad(1), word(1)] }),
+            DType::Q5_0 => ("q4_q5.wgsl", const { &[quad(1), word(2), word(1)] }),
+            DType::Q5_1 => ("q4_q5.wgsl", const { &[quad(1), word(1), word(1)] }),
             DType::Q8_0 => ("q8_0.wgsl", const { &[quad(1), quad(1), word(2)] }),
+            DType::Q2_K => ("q2_k.wgsl", const { &[quad(2), word(2), word(8)] }),
+            DType::Q3_K => ("q3_k.wgsl", const { &[quad(2), word(1), word(2), word(16)] }),
             DType::Q4_K => ("q4_k_q5_k.wgsl", const { &[quad(1), quad(8)] }),
             DType::Q5_K => ("q4_k_q5_k.wgsl", const { &[quad(1), quad(8), word(1)] }),
             DType::Q6_K => ("q6_k.wgsl", const { &[quad(1), quad(2), word(2), word(16)] }),
+            DType::IQ4_NL => ("iq4.wgsl", const { &[quad(1), word(2)] }),
+            DType::IQ4_XS => ("iq4.wgsl", const { &[quad(1), word(8), word(8)] }),
+            DType::MXFP4 => ("mxfp4.wgsl", const { &[quad(1), word(4)] }),
             _ => return Err(Error::Unsupported(format!("no kernel reads {dtype} weights"))),
         };
-        let (quantized, signed) = (dtype.is_quantized(), dtype == DType::Q8_0);
-        Ok(Self { name: dtype.name(), file, planes, quantized, signed })
+        let signed = matches!(dtype, DType::Q8_0 | DType::IQ4_NL | DType::IQ4_XS);
+        Ok(Self { name: dtype.name(), file, planes, quantized: dtype.is_quantized(), signed })
     }
 }
 

@@ -5,7 +5,7 @@ const ROW_BYTES = {{ row_bytes }}u;
 
 var<private> row_start: u32;
 
-// Two bytes of the row at an even offset, or zeros past its end.
+// Two bytes of the row, or zeros past its end. At an odd address only the first is sure.
 fn short(at: u32) -> u32 {
     if at >= ROW_BYTES { return 0u; }
     let byte = row_start + at;
@@ -24,6 +24,26 @@ fn word(at: u32) -> u32 {
 fn nibbles(at: u32, which: u32) -> u32 {
     let both = (vec2(word(at), word(at + 16u)) >> vec2(4u * which)) & vec2(0x0f0f0f0fu);
     return both.x | (both.y << 4u);
+}
+
+// Run `run` of 16 weights, from 64 bytes that hold two bits of each of 256. Field b of byte j
+// belongs to weight 4 * b + j.
+fn crumbs(at: u32, run: u32) -> u32 {
+    var bits = 0u;
+    for (var b = 0u; b < 4u; b++) {
+        let fields = word(at + run / 8u * 32u + run % 2u * 16u + 4u * b) >> (run / 2u % 4u * 2u);
+        bits |= (fields & 0x03030303u) << (2u * b);
+    }
+    return bits;
+}
+
+// The same for one group, from 32 bytes that hold one bit of each of 256 weights.
+fn top_bits(at: u32, group: u32) -> u32 {
+    var bits = 0u;
+    for (var b = 0u; b < 8u; b++) {
+        bits |= ((word(at + 4u * b) >> group) & 0x01010101u) << b;
+    }
+    return bits;
 }
 
 {% with part = "repack" %}{% include "formats/" ~ format.file %}{% endwith %}

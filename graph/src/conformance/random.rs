@@ -21,6 +21,9 @@ pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Resul
     rng.fill(&mut bytes);
     for block in bytes.chunks_mut(dtype.block_bytes()) {
         let factor = scale * (0.5 + rng.f32()) * if rng.bool() { 1.0 } else { -1.0 };
+        if dtype == DType::MXFP4 {
+            block[0] = (127.0 + (factor.abs() / 2.9).log2()).round() as u8;
+        }
         for &(at, unit) in fields {
             block[at..at + 2].copy_from_slice(&f16::from_f32(factor * unit).to_le_bytes());
         }
@@ -43,10 +46,17 @@ pub fn narrowed(dtype: DType, shape: &[usize], values: Vec<f32>) -> Result<Tenso
 fn scale_fields(dtype: DType) -> &'static [(usize, f32)] {
     match dtype {
         DType::Q4_0 => &[(0, 1.0 / 4.6)],
+        DType::Q4_1 => &[(0, 1.0 / 4.6), (2, -7.5 / 4.6)],
+        DType::Q5_0 => &[(0, 1.0 / 9.2)],
+        DType::Q5_1 => &[(0, 1.0 / 9.2), (2, -15.5 / 9.2)],
         DType::Q8_0 => &[(0, 1.0 / 74.0)],
+        DType::Q2_K => &[(80, 1.0 / 14.0), (82, 1.5 / 14.0)],
+        DType::Q3_K => &[(108, 1.0 / 43.0)],
         DType::Q4_K => &[(0, 1.0 / 260.0), (2, 7.5 / 260.0)],
         DType::Q5_K => &[(0, 1.0 / 530.0), (2, 15.5 / 530.0)],
         DType::Q6_K => &[(208, 1.0 / 1370.0)],
-        DType::F32 | DType::F16 | DType::BF16 | DType::U32 => &[],
+        DType::IQ4_NL => &[(0, 1.0 / 68.0)],
+        DType::IQ4_XS => &[(0, 1.0 / 1260.0)],
+        DType::MXFP4 | DType::F32 | DType::F16 | DType::BF16 | DType::U32 => &[],
     }
 }

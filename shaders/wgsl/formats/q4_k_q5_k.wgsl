@@ -22,13 +22,7 @@ fn repacked(plane: u32, entry: u32, i: u32) -> u32 {
     let block = BLOCK * (entry / 8u);
     let group = entry % 8u;
     {% if five %}
-    if plane == 2u {
-        var bits = 0u;
-        for (var b = 0u; b < 8u; b++) {
-            bits |= ((word(block + 16u + 4u * b) >> group) & 0x01010101u) << b;
-        }
-        return bits;
-    }
+    if plane == 2u { return top_bits(block + 16u, group); }
     {% endif %}
     return nibbles(block + BLOCK - 128u + group / 2u * 32u + 4u * i, group % 2u);
 }

@@ -13,16 +13,8 @@ fn decode_q6_k(packed: Packed_q6_k, group: u32) -> Bytes {
 fn repacked(plane: u32, entry: u32, i: u32) -> u32 {
     if plane == 3u { return pair(420u * entry + 208u, 420u * entry + 418u); }
     if plane == 2u { return word(210u * (entry / 4u) + 192u + 4u * (entry % 4u)); }
-    let group = select(2u * entry + i / 2u, entry, plane == 0u);
-    let block = 210u * (group / 8u);
-    let side = group % 8u / 4u;
-    let quarter = group % 4u;
-    if plane == 0u { return nibbles(block + 64u * side + 32u * (quarter % 2u) + 4u * i, quarter / 2u); }
-    var bits = 0u;
-    for (var b = 0u; b < 4u; b++) {
-        let tops = word(block + 128u + 32u * side + 16u * (i % 2u) + 4u * b);
-        bits |= ((tops >> (2u * quarter)) & 0x03030303u) << (2u * b);
-    }
-    return bits;
+    if plane == 1u { return crumbs(210u * (entry / 4u) + 128u, 4u * (entry % 4u) + i); }
+    let start = 210u * (entry / 8u) + 64u * (entry % 8u / 4u) + 32u * (entry % 2u);
+    return nibbles(start + 4u * i, entry % 4u / 2u);
 }
 {% endif %}

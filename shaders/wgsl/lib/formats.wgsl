@@ -17,6 +17,11 @@ fn half_of(word: u32, which: u32) -> f32 {
     return unpack2x16float(word >> (16u * (which % 2u))).x;
 }
 
+// Sixteen fields of two bits as bytes. See `crumbs` in repack.wgsl.
+fn crumb_bytes(word: u32) -> vec4<u32> {
+    return (vec4(word) >> vec4(0u, 2u, 4u, 6u)) & vec4(0x03030303u);
+}
+
 // Puts each byte in the mantissa of 32768.0, since converting integers is slow on most GPUs.
 fn spread(word: u32, scale: f32, shift: f32) -> vec4<f32> {
     let moved = vec4(word << 8u, word, word >> 8u, word >> 16u);

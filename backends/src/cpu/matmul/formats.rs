@@ -1,6 +1,6 @@
 //! How each block format unpacks. Every kernel that reads quantized weights is built from these.
 
-use bytemuck::pod_read_unaligned;
+use bytemuck::{cast_slice, pod_read_unaligned};
 use strata_core::DType;
 
 use super::rounded::{GROUP, SPAN};
@@ -35,6 +35,13 @@ impl<N: Narrow> Scales<N> {
     fn whole(scales: N, offsets: N) -> Self {
         Self { scales: [scales; 2], offsets: [offsets; 2] }
     }
+
+    /// For halves whose weights are `unit * step * (quant - zero)`.
+    #[inline(always)]
+    fn centered(unit: N, steps: [N; 2], zero: f32) -> Self {
+        let (scales, shift) = ([unit * steps[0], unit * steps[1]], N::splat(-zero));
+        Self { scales, offsets: [scales[0] * shift, scales[1] * shift] }
+    }
 }
 
 pub(super) struct Q4_0;
@@ -55,6 +62,58 @@ impl Format for Q4_0 {
     }
 }
 
+pub(super) struct Q4_1;
+
+impl Format for Q4_1 {
+    const DTYPE: DType = DType::Q4_1;
+    const BITS: u32 = 4;
+
+    #[inline(always)]
+    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+        Scales::whole(N::splat_f16(block), N::splat_f16(&block[2..]))
+    }
+
+    #[inline(always)]
+    fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
+        N::nibbles(&block[4..])
+    }
+}
+
+pub(super) struct Q5_0;
+
+impl Format for Q5_0 {
+    const DTYPE: DType = DType::Q5_0;
+    const BITS: u32 = 5;
+
+    #[inline(always)]
+    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+        let scale = N::splat_f16(block);
+        Scales::whole(scale, scale * N::splat(-16.0))
+    }
+
+    #[inline(always)]
+    fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
+        N::xor(N::nibbles(&block[6..]), N::field(N::flags(&block[2..]), 4, 1, 4))
+    }
+}
+
+pub(super) struct Q5_1;
+
+impl Format for Q5_1 {
+    const DTYPE: DType = DType::Q5_1;
+    const BITS: u32 = 5;
+
+    #[inline(always)]
+    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+        Q4_1::scales(block)
+    }
+
+    #[inline(always)]
+    fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
+        Q5_0::quants::<N>(&block[2..], 0)
+    }
+}
+
 pub(super) struct Q8_0;
 
 impl Format for Q8_0 {
@@ -70,6 +129,57 @@ impl Format for Q8_0 {
     #[inline(always)]
     fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
         N::bytes(&block[2..])
+    }
+}
+
+pub(super) struct Q2K;
+
+impl Format for Q2K {
+    const DTYPE: DType = DType::Q2_K;
+    const BITS: u32 = 2;
+    const HALVES: bool = true;
+
+    #[inline(always)]
+    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+        let both: u128 = pod_read_unaligned(&block[..16]);
+        let nibbles = u128::from_ne_bytes([15; 16]);
+        let scales = N::from_pairs(&(both & nibbles).to_le_bytes());
+        let minimums = N::from_pairs(&((both >> 4) & nibbles).to_le_bytes());
+        let (unit, drop) = (N::splat_f16(&block[80..]), N::zero() - N::splat_f16(&block[82..]));
+        Scales {
+            scales: [unit * scales[0], unit * scales[1]],
+            offsets: [drop * minimums[0], drop * minimums[1]],
+        }
+    }
+
+    #[inline(always)]
+    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+        N::field(N::bytes(&block[16 + group / 4 * 32..]), group % 4 * 2, 2, 0)
+    }
+}
+
+pub(super) struct Q3K;
+
+impl Format for Q3K {
+    const DTYPE: DType = DType::Q3_K;
+    const BITS: u32 = 3;
+    const HALVES: bool = true;
+
+    /// Twelve bytes hold sixteen scales of 6 bits.
+    #[inline(always)]
+    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+        let [first, second, tops]: [u32; 3] = pod_read_unaligned(&block[96..108]);
+        let mut words = [first, second, first >> 4, second >> 4];
+        for (i, word) in words.iter_mut().enumerate() {
+            *word = (*word & 0x0f0f_0f0f) | (((tops >> (2 * i)) & 0x0303_0303) << 4);
+        }
+        let ([first, second], middle) = (N::from_pairs(cast_slice(&words)), N::splat(32.0));
+        Scales::centered(N::splat_f16(&block[108..]), [first - middle, second - middle], 4.0)
+    }
+
+    #[inline(always)]
+    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+        N::xor(Q2K::quants::<N>(&block[16..], group), N::field(N::bytes(block), group, 1, 2))
     }
 }
 
@@ -125,9 +235,7 @@ impl Format for Q6K {
 
     #[inline(always)]
     fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
-        let (unit, [first, second]) = (N::splat_f16(&block[208..]), N::from_pairs(&block[192..]));
-        let (scales, shift) = ([unit * first, unit * second], N::splat(-32.0));
-        Scales { scales, offsets: [scales[0] * shift, scales[1] * shift] }
+        Scales::centered(N::splat_f16(&block[208..]), N::from_pairs(&block[192..]), 32.0)
     }
 
     #[inline(always)]
@@ -136,5 +244,68 @@ impl Format for Q6K {
         let low = N::bytes(&block[64 * half + quarter % 2 * 32..]);
         let high = N::bytes(&block[128 + 32 * half..]);
         N::xor(N::field(low, quarter / 2 * 4, 4, 0), N::field(high, 2 * quarter, 2, 4))
+    }
+}
+
+pub(super) struct Iq4Nl;
+
+impl Format for Iq4Nl {
+    const DTYPE: DType = DType::IQ4_NL;
+    const BITS: u32 = 8;
+    const HAS_OFFSETS: bool = false;
+
+    #[inline(always)]
+    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+        Q8_0::scales(block)
+    }
+
+    #[inline(always)]
+    fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
+        let levels = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+        N::look_up(levels, N::nibbles(&block[2..]))
+    }
+}
+
+pub(super) struct Iq4Xs;
+
+impl Format for Iq4Xs {
+    const DTYPE: DType = DType::IQ4_XS;
+    const BITS: u32 = 8;
+    const HAS_OFFSETS: bool = false;
+
+    #[inline(always)]
+    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+        let (tops, mut steps) = (u64::from(u16::from_le_bytes([block[2], block[3]])), 0);
+        let lows = u64::from(pod_read_unaligned::<u32>(&block[4..8]));
+        for group in 0..8 {
+            steps |=
+                (((lows >> (4 * group)) & 15) | (((tops >> (2 * group)) & 3) << 4)) << (8 * group);
+        }
+        Scales::whole(N::splat_f16(block) * (N::from_bytes(steps) - N::splat(32.0)), N::zero())
+    }
+
+    #[inline(always)]
+    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+        Iq4Nl::quants::<N>(&block[6 + 16 * group..], 0)
+    }
+}
+
+/// A quant is twice the 4-bit float, plus 12: unsigned weights multiply faster.
+pub(super) struct Mxfp4;
+
+impl Format for Mxfp4 {
+    const DTYPE: DType = DType::MXFP4;
+    const BITS: u32 = 5;
+
+    #[inline(always)]
+    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+        let power = N::from_bits(N::splat_ints(u32::from(block[0]))).into_exponent();
+        Scales::whole(power * N::splat(0.5), power * N::splat(-6.0))
+    }
+
+    #[inline(always)]
+    fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
+        let levels = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
+        N::look_up(levels, N::nibbles(&block[1..]))
     }
 }

@@ -105,10 +105,18 @@ pub(super) fn routines<S: Simd>(dtype: DType) -> Result<Routines> {
         DType::F16 => float::routines::<S, float::F16>(),
         DType::BF16 => float::routines::<S, float::BF16>(),
         DType::Q4_0 => quantized::routines::<S, formats::Q4_0>(),
+        DType::Q4_1 => quantized::routines::<S, formats::Q4_1>(),
+        DType::Q5_0 => quantized::routines::<S, formats::Q5_0>(),
+        DType::Q5_1 => quantized::routines::<S, formats::Q5_1>(),
         DType::Q8_0 => quantized::routines::<S, formats::Q8_0>(),
+        DType::Q2_K => quantized::routines::<S, formats::Q2K>(),
+        DType::Q3_K => quantized::routines::<S, formats::Q3K>(),
         DType::Q4_K => quantized::routines::<S, formats::Q4K>(),
         DType::Q5_K => quantized::routines::<S, formats::Q5K>(),
         DType::Q6_K => quantized::routines::<S, formats::Q6K>(),
+        DType::IQ4_NL => quantized::routines::<S, formats::Iq4Nl>(),
+        DType::IQ4_XS => quantized::routines::<S, formats::Iq4Xs>(),
+        DType::MXFP4 => quantized::routines::<S, formats::Mxfp4>(),
         _ => return Err(Error::Unsupported(format!("the CPU has no kernel for {dtype} weights"))),
     })
 }

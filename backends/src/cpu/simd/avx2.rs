@@ -143,6 +143,20 @@ impl Narrow for Avx2 {
             }
         }
 
+        fn flags(from: &[u8]) -> __m256i {
+            const ONES: i64 = 0x0101_0101_0101_0101;
+            let word = Self::splat_ints(bytemuck::pod_read_unaligned(&from[..4]));
+            unsafe {
+                let bytes = _mm256_shuffle_epi8(word, _mm256_setr_epi64x(0, ONES, 2 * ONES, 3 * ONES));
+                let bits = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
+                _mm256_cmpeq_epi8(_mm256_and_si256(bytes, bits), bits)
+            }
+        }
+
+        fn look_up(table: [i8; 16], bytes: __m256i) -> __m256i {
+            unsafe { _mm256_shuffle_epi8(Self::bytes(bytemuck::cast_slice(&[table; 2])), bytes) }
+        }
+
         fn field(bytes: __m256i, from: usize, count: usize, to: usize) -> __m256i {
             unsafe {
                 let by = _mm_cvtsi32_si128(from.abs_diff(to) as i32);

@@ -157,6 +157,10 @@ pub(super) trait Narrow: Simd {
     fn bytes(from: &[u8]) -> Self::Ints;
     /// The low halves of the first 16 bytes, then their high halves.
     fn nibbles(from: &[u8]) -> Self::Ints;
+    /// All ones in each byte whose bit is set in the first four bytes, and zeros in the others.
+    fn flags(from: &[u8]) -> Self::Ints;
+    /// The entry for each byte, which is below 16.
+    fn look_up(table: [i8; 16], bytes: Self::Ints) -> Self::Ints;
     /// In each byte, `count` bits from bit `from`, moved to bit `to`.
     fn field(bytes: Self::Ints, from: usize, count: usize, to: usize) -> Self::Ints;
     /// Also the way to join fields, which have no bits in common.

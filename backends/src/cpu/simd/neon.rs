@@ -144,6 +144,15 @@ impl Narrow for Neon {
             unsafe { [vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8::<4>(bytes)] }
         }
 
+        fn flags(from: &[u8]) -> Ints {
+            let bytes = halves!(i => vcombine_u8(vdup_n_u8(from[2 * i]), vdup_n_u8(from[2 * i + 1])));
+            halves!(i => vtstq_u8(bytes[i], vreinterpretq_u8_u64(vdupq_n_u64(0x8040_2010_0804_0201))))
+        }
+
+        fn look_up(table: [i8; 16], bytes: Ints) -> Ints {
+            halves!(i => vqtbl1q_u8(vld1q_u8(table.as_ptr().cast()), bytes[i]))
+        }
+
         fn field(bytes: Ints, from: usize, count: usize, to: usize) -> Ints {
             let (by, mask) = (to as i8 - from as i8, (((1_u32 << count) - 1) << to) as u8);
             halves!(i => vandq_u8(vshlq_u8(bytes[i], vdupq_n_s8(by)), vdupq_n_u8(mask)))

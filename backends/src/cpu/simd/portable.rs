@@ -144,6 +144,19 @@ impl Narrow for Portable<8> {
     }
 
     #[inline]
+    fn flags(from: &[u8]) -> [u32; 8] {
+        let word: u32 = pod_read_unaligned(&from[..4]);
+        // The product moves four neighbouring bits to a byte each.
+        from_fn(|i| ((((word >> (4 * i)) & 15) * 0x0020_4081) & 0x0101_0101) * 255)
+    }
+
+    #[inline]
+    fn look_up(table: [i8; 16], bytes: [u32; 8]) -> [u32; 8] {
+        let bytes: [u8; 32] = cast(bytes);
+        cast::<[i8; 32], _>(from_fn(|i| table[usize::from(bytes[i] & 15)]))
+    }
+
+    #[inline]
     fn field(bytes: [u32; 8], from: usize, count: usize, to: usize) -> [u32; 8] {
         bytes.map(|word| ((word >> from) & (((1 << count) - 1) * 0x0101_0101)) << to)
     }
