@@ -16,6 +16,8 @@ const CHEAP: usize = 1 << 19;
 const ROWS: usize = 16;
 /// Fewer rows are sampled where so many would take more multiplications than this.
 const COSTLY: usize = 1 << 25;
+/// Tokens seldom share an expert, so each multiplication has a weight of its own to decode.
+const EXPERT_COST: usize = 4;
 const COLUMNS: usize = 128;
 /// A sample that is this close to the bound may only be unlucky, so a wider one decides.
 const CLOSE: f64 = 3.0;
@@ -133,6 +135,7 @@ impl Excerpt<'_> {
                 len / node.spec.row_len()
                     * node.spec.row_len().min(COLUMNS)
                     * task.spec(project.input).row_len()
+                    * project.experts.map_or(1, |_| EXPERT_COST)
             }
             Work::Attention(attend) => match attend.table {
                 Some(table) => 2 * len * self.longest(table.positions)?,

@@ -3,7 +3,9 @@
 use super::transfer::{entries, start_of};
 use crate::reference::evaluate;
 use crate::task::{Definition, OperandId, Source};
-use crate::{DeviceKind, Keys, Launch, Op, PADDING, Place, Program, Result, Spec, Stage, Tensor};
+use crate::{
+    DeviceKind, Error, Keys, Launch, Op, PADDING, Place, Program, Result, Spec, Stage, Tensor,
+};
 
 /// Rising indices along the first axis and along the last. `None` stands for all.
 #[derive(Clone, Copy)]
@@ -68,15 +70,8 @@ pub(super) struct Excerpt<'a> {
 impl Excerpt<'_> {
     /// What an operand holds now. A weight comes from the host, so its upload is checked too.
     pub fn operand(&self, operand: OperandId, rows: Option<&[usize]>) -> Result<Tensor> {
-        if let Place::Weight(value) = self.stage.places[operand]
-            && let Op::Constant(weight) = &self.program.plan().graph[value].op
-        {
-            let taken = Pick::rows(rows).take(weight.clone());
-            // Only the CPU needs these pages again.
-            if self.program.device().info().kind != DeviceKind::Cpu {
-                weight.release();
-            }
-            return taken;
+        if let Some(weight) = self.weight(operand) {
+            return self.take_from_host(weight, rows);
         }
         let (spec, buffer) = (self.stage.task.spec(operand), &self.launch.buffers[operand]);
         let regions = match rows {
@@ -87,6 +82,21 @@ impl Excerpt<'_> {
             (Pick::rows(rows).spec(spec), self.program.fetch(&regions)?.concat());
         bytes.truncate(spec.bytes());
         Tensor::new(spec.dtype, &spec.shape, bytes)
+    }
+
+    fn weight(&self, operand: OperandId) -> Option<&Tensor> {
+        let Place::Weight(value) = self.stage.places[operand] else { return None };
+        let Op::Constant(weight) = &self.program.plan().graph[value].op else { return None };
+        Some(weight)
+    }
+
+    fn take_from_host(&self, weight: &Tensor, rows: Option<&[usize]>) -> Result<Tensor> {
+        let taken = Pick::rows(rows).take(weight.clone());
+        // Only the CPU needs these pages again.
+        if self.program.device().info().kind != DeviceKind::Cpu {
+            weight.release();
+        }
+        taken
     }
 
     pub fn value(&self, source: Source, pick: Pick) -> Result<Tensor> {
@@ -112,6 +122,7 @@ impl Excerpt<'_> {
         let (rows, shape) = (Pick::rows(pick.rows), &node.spec.shape);
         let (handed, picks) = match &node.op {
             Op::Gather => return self.gather(node, pick),
+            Op::ExpertMatMul { .. } => return self.experts(node, pick),
             Op::Attention { .. } => return self.attention(node, pick.rows),
             Op::Unary(_) | Op::Binary(_) => {
                 let of_input = |&input: &Source| pick.of_broadcast(self.shape(input), shape);
@@ -120,6 +131,7 @@ impl Excerpt<'_> {
             Op::MatMul => (pick, vec![rows, Pick::rows(pick.columns)]),
             Op::Norm { .. } | Op::Softmax if shape.len() > 1 => (rows, vec![rows, Pick::ALL]),
             Op::Rope(_) | Op::Rotations { .. } | Op::Sample { .. } => (rows, vec![rows; 2]),
+            Op::TopK { .. } | Op::Pick | Op::Mix => (rows, vec![rows; 2]),
             Op::Reduce { axis: 1.., .. }
             | Op::Concat { axis: 1.. }
             | Op::Slice { axis: 1.., .. } => (rows, vec![rows; 2]),
@@ -127,14 +139,44 @@ impl Excerpt<'_> {
         };
         let inputs = node.inputs.iter().zip(picks).map(|(&input, pick)| self.value(input, pick));
         let mut inputs: Vec<_> = inputs.collect::<Result<_>>()?;
-        if let (Op::MatMul, Some(group)) = (&node.op, self.rounding)
-            && inputs[1].dtype().is_quantized()
-        {
-            inputs[0] = rounded(&inputs[0], group)?;
+        if matches!(node.op, Op::MatMul) {
+            self.round_input(&mut inputs)?;
         }
         let result = evaluate(&node.op, &Vec::from_iter(&inputs), &handed.spec(&node.spec))?;
         let columns = pick.columns.filter(|_| handed.columns.is_none());
         Pick { rows: pick.rows.filter(|_| handed.rows.is_none()), columns }.take(result)
+    }
+
+    /// `inputs` are those of a product.
+    fn round_input(&self, inputs: &mut [Tensor]) -> Result<()> {
+        if let Some(group) = self.rounding.filter(|_| inputs[1].dtype().is_quantized()) {
+            inputs[0] = rounded(&inputs[0], group)?;
+        }
+        Ok(())
+    }
+
+    /// From a stack of only the chosen experts, each cut down to the rows behind the columns.
+    fn experts(&self, node: &Definition, pick: Pick) -> Result<Tensor> {
+        let stored = if let Source::Operand(id) = node.inputs[1] { self.weight(id) } else { None };
+        let stack = stored.ok_or_else(|| Error::Input("experts are not a weight".into()))?;
+        let ([count, len, depth], tokens) = (stack.spec().around(1), Pick::rows(pick.rows));
+        let ids = self.value(node.inputs[2], tokens)?;
+        let named = Vec::from_iter(ids.to_u32()?.into_iter().map(|id| id.min(count as u32 - 1)));
+        let kept = rising(named.iter().map(|&id| id as usize));
+        let columns = pick.columns.map_or_else(|| (0..len).collect(), <[usize]>::to_vec);
+        let rows = kept.iter().flat_map(|expert| columns.iter().map(move |x| expert * len + x));
+        let all_rows = stack.reshape(&[count * len, depth])?;
+        let stack = self.take_from_host(&all_rows, Some(&Vec::from_iter(rows)))?;
+
+        let mut inputs = vec![
+            self.value(node.inputs[0], tokens)?,
+            stack.reshape(&[kept.len(), columns.len(), depth])?,
+            renumber(&Tensor::from_u32(ids.shape(), named)?, &kept)?,
+        ];
+        let bias = node.inputs.get(3).map(|&x| self.value(x, Pick { rows: Some(&kept), ..pick }));
+        inputs.extend(bias.transpose()?);
+        self.round_input(&mut inputs)?;
+        evaluate(&node.op, &Vec::from_iter(&inputs), &pick.spec(&node.spec))
     }
 
     /// From a table of only the entries that the ids name.

@@ -11,7 +11,7 @@ use super::transfer::{Region, start_of};
 use crate::conformance::random::{floats, narrowed};
 use crate::sampling::{SETTINGS_WORDS, Sampling};
 use crate::task::{Access, Attend, OperandId, Task, Work};
-use crate::{Binary, DType, Error, Keys, Op, PADDING, Place, Program, Result, Unary};
+use crate::{Binary, DType, Error, Keys, Op, PADDING, Place, Program, Result, Spec, Unary};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Round {
@@ -162,6 +162,13 @@ fn ids(task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32>
             let id = |i| if i == 0 && round == Round::Far { last } else { rng.u32(..=last) };
             (0..len).map(id).collect()
         }
+        Work::Project(project) => {
+            let experts = task.spec(project.projections[0].weights[0]).shape[0];
+            choices(experts, task.spec(operand), round, rng)
+        }
+        Work::Pick { input, .. } => {
+            choices(task.spec(*input).row_len(), task.spec(operand), round, rng)
+        }
         Work::Sample { .. } => {
             let drawn = Sampling { temperature: 0.8, top_k: 40, top_p: 0.9, min_p: 0.02 };
             let sampling = if round == Round::Far { Sampling::GREEDY } else { drawn };
@@ -170,6 +177,18 @@ fn ids(task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32>
         _ if round == Round::Far => (0..len).map(|_| rng.u32(FAR_ANGLES / 2..FAR_ANGLES)).collect(),
         _ => (1..=len as u32).collect(),
     }
+}
+
+/// Rows spread over all the experts in the first round, and crowd the last ones in the second.
+fn choices(experts: usize, ids: &Spec, round: Round, rng: &mut Rng) -> Vec<u32> {
+    let mut order = Vec::from_iter((0..experts as u32).rev());
+    let row = |_| {
+        if round == Round::Far {
+            rng.shuffle(&mut order);
+        }
+        Vec::from_iter(order.iter().copied().cycle().take(ids.row_len()))
+    };
+    (0..ids.rows()).flat_map(row).collect()
 }
 
 /// Each sequence ends in page 0, and the rows are its last positions.
