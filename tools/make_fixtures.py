@@ -2,8 +2,8 @@
 """Write tests/fixtures: tiny seeded models, and what other programs compute from them.
 
 Logits and token ids come from transformers in f32, GGUF files from llama.cpp's converter and
-tools, and the values of quantized blocks from gguf-py. Needs torch, transformers, sentencepiece
-and gguf, and downloads SmolLM2-135M-Instruct.
+tools, and the values of quantized blocks from gguf-py. Needs torch, transformers, accelerate,
+sentencepiece and gguf, and downloads SmolLM2-135M-Instruct.
 
     make_fixtures.py --converter LLAMA_CPP/convert_hf_to_gguf.py --tools LLAMA_CPP/build/bin
 """
@@ -23,11 +23,15 @@ import fixture_text
 import gguf
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 POSITIONS = 150
-BLOCK_TYPES = ["Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
+BLOCK_TYPES = [
+    *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("IQ4_NL", "IQ4_XS", "MXFP4"),
+]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 SHAPE = {
@@ -61,6 +65,7 @@ class Tiny:
     dtype: torch.dtype
     config: dict[str, Any] = field(default_factory=dict)
     older_keys: bool = False
+    mxfp4: bool = False
     shard_size: str = "1GB"
     pre_tokenizer: str | None = None
     """The pre-tokenizer's name in GGUF, for a model that gets a GGUF twin."""
@@ -68,6 +73,10 @@ class Tiny:
 
 def rope(kind: str, theta: float, **settings: float) -> dict[str, Any]:
     return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **settings}}
+
+
+def experts(count: int, chosen: int, **settings: object) -> dict[str, Any]:
+    return {"num_local_experts": count, "num_experts_per_tok": chosen, **settings}
 
 
 MODELS = {
@@ -127,6 +136,52 @@ MODELS = {
         | rope("yarn", 1e6, factor=4.0, original_max_position_embeddings=32768),
         older_keys=True,
     ),
+    "mixtral": Tiny(
+        "mixtral",
+        fixture_text.like_llama2,
+        torch.float16,
+        experts(4, 2, intermediate_size=24),
+        pre_tokenizer="default",
+    ),
+    "qwen3-moe": Tiny(
+        "qwen3_moe",
+        fixture_text.like_qwen,
+        torch.bfloat16,
+        experts(11, 3, moe_intermediate_size=12, norm_topk_prob=True, tie_word_embeddings=True),
+        pre_tokenizer="qwen2",
+    ),
+    "qwen3-moe-unnormalized": Tiny(
+        "qwen3_moe",
+        fixture_text.like_qwen,
+        torch.bfloat16,
+        experts(5, 2, moe_intermediate_size=12, tie_word_embeddings=True)
+        | {"num_hidden_layers": 1, "use_sliding_window": True, "sliding_window": 30},
+    ),
+    "granite-moe": Tiny(
+        "granitemoe",
+        fixture_text.like_llama3,
+        torch.bfloat16,
+        experts(6, 3, intermediate_size=16, tie_word_embeddings=True)
+        | {"embedding_multiplier": 12.0, "attention_multiplier": 0.4}
+        | {"residual_multiplier": 0.22, "logits_scaling": 1.5},
+        older_keys=True,
+        pre_tokenizer="llama-bpe",
+    ),
+    "gpt-oss": Tiny(
+        "gpt_oss",
+        fixture_text.like_qwen,
+        torch.bfloat16,
+        experts(5, 4, intermediate_size=96, head_dim=32, sliding_window=19),
+        older_keys=True,
+        mxfp4=True,
+        pre_tokenizer="qwen2",
+    ),
+    "gpt-oss-floats": Tiny(
+        "gpt_oss",
+        fixture_text.like_qwen,
+        torch.bfloat16,
+        experts(5, 2, intermediate_size=16, head_dim=16, sliding_window=19, swiglu_limit=1.0),
+    ),
 }
 
 
@@ -149,8 +204,8 @@ def run(*command: object, stdin: str = "") -> bytes:
 def randomize(model: torch.nn.Module) -> None:
     """Norms and biases too: at their initial 1 and 0, a missing term would go unseen."""
     for name, weight in model.named_parameters():
-        if weight.ndim == 2:
-            weight.normal_(0, weight.shape[1] ** -0.5)
+        if weight.ndim >= 2:
+            weight.normal_(0, weight.shape[-1] ** -0.5)
         else:
             weight.normal_(1 if "norm" in name else 0, 0.3)
 
@@ -166,6 +221,22 @@ def use_older_keys(path: Path) -> None:
     path.write_text(json.dumps(config, indent=2) + "\n")
 
 
+def use_mxfp4(folder: Path) -> None:
+    """Replace the experts by random blocks, packed as in the released gpt-oss."""
+    tensors = load_file(folder / "model.safetensors")
+    # Gates and ups are large enough for the limit of 7 to matter.
+    for end, exponent in (("gate_up_proj", 123), ("down_proj", 118)):
+        for name in [name for name in tensors if name.endswith(end)]:
+            count, depth, rows = tensors.pop(name).shape
+            shape = (count, rows, depth // 32)
+            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = exponent + torch.randint(3, shape, dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
 def save_model(tiny: Tiny, folder: Path) -> None:
     torch.manual_seed(sum(folder.name.encode()))
     tiny.tokenizer(folder)
@@ -177,13 +248,15 @@ def save_model(tiny: Tiny, folder: Path) -> None:
     model.to(tiny.dtype).save_pretrained(folder, max_shard_size=tiny.shard_size)
     if tiny.older_keys:
         use_older_keys(folder / "config.json")
+    if tiny.mxfp4:
+        use_mxfp4(folder)
 
 
 def logits(source: Path | str, ids: list[int]) -> np.ndarray:
     model = AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, attn_implementation="eager"
     )
-    return model(torch.tensor([ids])).logits[0].numpy()
+    return model.float()(torch.tensor([ids])).logits[0].numpy()
 
 
 def chat_prompt(tokenizer: Any, chat: dict[str, Any], **options: Any) -> Any:
@@ -262,7 +335,7 @@ def write_blocks(folder: Path, llama_cpp: LlamaCpp) -> None:
         save_model(tiny, model)
         llama_cpp.convert(tiny, model, floats)
         for kind in BLOCK_TYPES:
-            llama_cpp.quantize(floats, quantized, kind)
+            llama_cpp.quantize(floats, quantized, kind.replace("MXFP4", "MXFP4_MOE"))
             tensor = next(t for t in gguf.GGUFReader(quantized).tensors if "ffn_down" in t.name)
             assert tensor.tensor_type.name == kind
             rows = np.array(tensor.data[:4])

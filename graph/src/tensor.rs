@@ -8,6 +8,11 @@ use crate::{DType, Error, Result, Spec, blocks};
 pub trait Storage: Send + Sync {
     fn bytes(&self) -> &[u8];
 
+    /// The length of [`Self::bytes`], for storage that makes them only when they are read.
+    fn size(&self) -> usize {
+        self.bytes().len()
+    }
+
     /// A hint that `range` need not stay in RAM. It stays readable.
     fn release(&self, _range: Range<usize>) {}
 }
@@ -30,7 +35,7 @@ impl Tensor {
     /// The tensor that starts `offset` bytes into `storage`.
     pub fn view(spec: Spec, storage: Arc<dyn Storage>, offset: usize) -> Result<Self> {
         let spec = Spec::new(spec.dtype, spec.shape)?;
-        let available = storage.bytes().len().saturating_sub(offset);
+        let available = storage.size().saturating_sub(offset);
         if spec.bytes() > available {
             return Err(wrong_size(&spec, available));
         }
@@ -40,8 +45,8 @@ impl Tensor {
     /// The tensor whose bytes are exactly those of `data`.
     pub fn new(dtype: DType, shape: &[usize], data: impl Storage + 'static) -> Result<Self> {
         let spec = Spec::new(dtype, shape.to_vec())?;
-        if spec.bytes() != data.bytes().len() {
-            return Err(wrong_size(&spec, data.bytes().len()));
+        if spec.bytes() != data.size() {
+            return Err(wrong_size(&spec, data.size()));
         }
         Ok(Self { spec, storage: Arc::new(data), offset: 0 })
     }

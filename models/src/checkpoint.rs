@@ -76,6 +76,7 @@ impl Checkpoint {
         let family = families::from_config(&config)?;
         let generation = Generation::from_folder(folder, &config)?;
         let mut weights = safetensors::read(folder)?;
+        family.arrange(&mut weights)?;
         weights.refuse_unreadable()?;
         if config.get("tie_word_embeddings")? == Some(true) {
             weights.remove_if_copy("lm_head.weight", "model.embed_tokens.weight");
@@ -105,7 +106,7 @@ impl Checkpoint {
         self.tokenizer().map_or(rows, |tokenizer| tokenizer.vocab_size().min(rows))
     }
 
-    /// The weights, under the names that the files give them.
+    /// The weights, under the names that the files give them. Experts have their names in GGUF.
     pub fn tensors(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         self.weights.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }

@@ -46,8 +46,15 @@ const ROLES: [(&str, &str); 4] = [
 ];
 
 /// The converter keeps only one of a model's stop tokens, so the others are known by name.
-const ENDINGS: &[&str] =
-    &["<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"];
+const ENDINGS: &[&str] = &[
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|return|>",
+    "<|call|>",
+];
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a token's text")]

@@ -28,6 +28,7 @@ pub enum Fault {
     SumsHalfTheSubgroup,
     SkipsTheEdgeOfAChunk,
     FusionLosesTheResidual,
+    TakesTheNextExpert,
     // In every kernel.
     RunsNothing,
     ReadsZeros,
@@ -146,6 +147,13 @@ impl Faulty {
                     None => launch.clone(),
                 }
             }
+            (Fault::TakesTheNextExpert, Work::Project(project)) => match project.experts {
+                Some(ids) => {
+                    let count = task.spec(project.projections[0].weights[0]).shape[0] as u32;
+                    self.with(launch, ids, |_, x| (x + 1) % count)?
+                }
+                None => launch.clone(),
+            },
             (Fault::OffsetsWrap, Work::Gather { ids, .. }) => {
                 self.with(launch, *ids, |_, x| x % 256)?
             }

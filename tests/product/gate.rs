@@ -74,6 +74,7 @@ fn wrong_kernels_are_replaced_or_refused_and_parity_names_them() {
         (QUANTIZED, SumsHalfTheSubgroup, "block.0.add"),
         (QUANTIZED, SkipsTheEdgeOfAChunk, "block.0.attn_q.matmul"),
         (WINDOWED, FusionLosesTheResidual, "block.0.add"),
+        ("gpt-oss/model.gguf", TakesTheNextExpert, "block.0.mul"),
     ];
     for (model, fault, node) in faults {
         let (mode, mismatch) = catch(model, fault, node);

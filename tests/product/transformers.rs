@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use strata_core::compare::{MODEL_KL_QUANTIZED, log_softmax, relative_error};
+use strata_core::compare::{MODEL_KL, MODEL_KL_QUANTIZED, log_softmax, relative_error};
 use strata_core::reference::ReferenceDevice;
 use strata_core::{DType, Device};
 use strata_engine::{Bucket, Config, Engine, Output, Part, Sampler};
@@ -21,6 +21,19 @@ const TINY: [&str; 10] = [
     "qwen3",
     "qwen3/model-00001-of-00002.gguf",
     "qwen3-yarn",
+];
+
+const EXPERTS: [(&str, f64); 10] = [
+    ("gpt-oss/model.gguf", MODEL_KL_QUANTIZED),
+    ("gpt-oss", MODEL_KL_QUANTIZED),
+    ("gpt-oss-floats", MODEL_KL),
+    ("mixtral", MODEL_KL),
+    ("mixtral/model.gguf", MODEL_KL),
+    ("qwen3-moe", MODEL_KL),
+    ("qwen3-moe/model.gguf", MODEL_KL),
+    ("qwen3-moe-unnormalized", MODEL_KL),
+    ("granite-moe", MODEL_KL),
+    ("granite-moe/model.gguf", MODEL_KL),
 ];
 
 /// The reference is held to its own, far tighter bound, which needs a cache in f32.
@@ -59,6 +72,25 @@ fn each_family(device: Arc<dyn Device>) {
         let mut found = score(&mut engine, &tokens[..125], 0);
         found.extend(decode(&mut engine, &tokens[125..]));
         check(&device, &found, &expected, model);
+    }
+}
+
+// Rounding may change which expert comes last for a token, so only the mean is bounded.
+on_backends!(each_family_of_experts: reference, cpu, wgpu);
+fn each_family_of_experts(device: Arc<dyn Device>) {
+    let count = if is_slow(&device) { 1 } else { EXPERTS.len() };
+    for (model, bound) in EXPERTS.into_iter().take(count) {
+        let (tokens, expected) = expected(model.split('/').next().unwrap());
+        let mut engine = engine(model, &device, |config| choose_kv(config, &device));
+        let prefill = score(&mut engine, &tokens[..100], 0);
+        let steps = decode(&mut engine, &tokens[100..]);
+        for (found, expected) in [(prefill, &expected[..100]), (steps, &expected[100..])] {
+            let kl = mean_kl(&found, expected);
+            assert!(kl < bound, "{model}: mean KL {kl:e}");
+            if is_reference(&device) {
+                check(&device, &found, expected, model);
+            }
+        }
     }
 }
 

@@ -55,6 +55,19 @@ impl<'a> Params<'a> {
         Ok(self.g.add(y, self.constant(self.name_in_file(name, "bias"), &shape[..1])?)?)
     }
 
+    /// [`Self::linear`] with each of the experts `ids`, from a stack `[experts, outputs, inputs]`.
+    pub fn experts(
+        &self,
+        name: &str,
+        [x, ids]: [Value; 2],
+        shape: [usize; 3],
+        biased: bool,
+    ) -> Result<Value> {
+        let _scope = self.g.scope(name);
+        let bias = biased.then(|| self.constant(self.name_in_file(name, "bias"), &shape[..2]));
+        Ok(self.g.expert_matmul(x, self.weight(name, &shape)?, ids, bias.transpose()?)?)
+    }
+
     pub fn rms_norm(&self, name: &str, x: Value, len: usize, eps: f32) -> Result<Value> {
         let _scope = self.g.scope(name);
         Ok(self.g.rms_norm(x, self.weight(name, &[len])?, eps)?)

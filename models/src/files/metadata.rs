@@ -89,6 +89,20 @@ impl Metadata {
         self.part(prefix, values.collect())
     }
 
+    /// With the keys of the object `defaults` wherever the file leaves them out.
+    pub fn with_defaults(&self, defaults: Value) -> Self {
+        let mut values = defaults.as_object().cloned().unwrap_or_default();
+        values.extend(self.values.clone());
+        self.part("", values)
+    }
+
+    /// What remains once `keys` have been dealt with.
+    pub fn without(&self, keys: &[&str]) -> Self {
+        let mut values = self.values.clone();
+        values.retain(|key, _| !keys.contains(&key.as_str()));
+        self.part("", values)
+    }
+
     fn part(&self, prefix: &str, values: Map<String, Value>) -> Self {
         Self { place: self.place.clone(), prefix: format!("{}{prefix}", self.prefix), values }
     }

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::files::folder::Folder;
 use crate::files::mapped::map;
 use crate::files::metadata::Metadata;
-use crate::files::weights::{Format, Weights};
+use crate::files::weights::{Format, Packed, Weights};
 
 /// The header's length comes before it, in this many bytes.
 const LENGTH_BYTES: usize = 8;
@@ -45,16 +45,21 @@ fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
     let (header_bytes, header) = SafeTensors::read_metadata(storage.bytes())
         .map_err(|error| Error::invalid(path.display(), explain(&error, storage.bytes())))?;
     for (name, info) in header.tensors().into_iter().collect::<BTreeMap<_, _>>() {
+        let offset = LENGTH_BYTES + header_bytes + info.data_offsets.0;
         let dtype = match info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
             other => {
+                if other == Dtype::U8 {
+                    let range = offset..LENGTH_BYTES + header_bytes + info.data_offsets.1;
+                    let packed = Packed { shape: info.shape.clone(), file: storage.clone(), range };
+                    weights.packed.insert(name.clone(), packed);
+                }
                 weights.unreadable.insert(name, other.to_string());
                 continue;
             }
         };
-        let offset = LENGTH_BYTES + header_bytes + info.data_offsets.0;
         let tensor =
             Tensor::view(Spec { dtype, shape: info.shape.clone() }, storage.clone(), offset)
                 .map_err(|error| weights.invalid(&name, &format!("is unusable: {error}")))?;

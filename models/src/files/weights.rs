@@ -1,8 +1,10 @@
 //! The tensors of a model by name, whatever files they came from.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 
-use strata_core::Tensor;
+use strata_core::{Storage, Tensor};
 
 use crate::error::{Error, Result, excerpt};
 
@@ -12,7 +14,6 @@ pub(crate) enum Format {
     Gguf,
 }
 
-#[derive(Debug)]
 pub(crate) struct Weights {
     /// The file or folder, for messages.
     pub place: String,
@@ -22,12 +23,28 @@ pub(crate) struct Weights {
     pub unreadable: BTreeMap<String, String>,
     /// The tensors that [`Self::remove_if_copy`] took out.
     pub copies: Vec<String>,
+    /// The unreadable tensors that are bytes, until a family makes blocks of them.
+    pub packed: BTreeMap<String, Packed>,
+}
+
+/// An array of bytes in a file.
+#[derive(Clone)]
+pub(crate) struct Packed {
+    pub shape: Vec<usize>,
+    pub file: Arc<dyn Storage>,
+    pub range: Range<usize>,
+}
+
+impl Packed {
+    pub fn bytes(&self) -> &[u8] {
+        &self.file.bytes()[self.range.clone()]
+    }
 }
 
 impl Weights {
     pub fn new(place: &str, format: Format) -> Self {
-        let (tensors, unreadable, copies) = Default::default();
-        Self { place: place.to_owned(), format, tensors, unreadable, copies }
+        let (tensors, unreadable, copies, packed) = Default::default();
+        Self { place: place.to_owned(), format, tensors, unreadable, copies, packed }
     }
 
     pub fn insert(&mut self, name: &str, tensor: Tensor) -> Result<()> {
@@ -65,12 +82,16 @@ impl Weights {
     /// The tensor of that name, which must have this shape.
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {
         let tensor = self.tensors.get(name).ok_or_else(|| self.invalid(name, "is missing"))?;
-        if tensor.shape() != shape {
-            let found = tensor.shape();
+        self.check_shape(name, tensor.shape(), shape)?;
+        Ok(tensor)
+    }
+
+    pub fn check_shape(&self, name: &str, found: &[usize], shape: &[usize]) -> Result<()> {
+        if found != shape {
             let problem = format!("is {found:?}, but the model's settings call for {shape:?}");
             return Err(self.invalid(name, &problem));
         }
-        Ok(tensor)
+        Ok(())
     }
 
     pub fn invalid(&self, tensor: &str, problem: &str) -> Error {

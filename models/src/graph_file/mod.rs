@@ -51,6 +51,8 @@ struct Header {
     prompt_input: Option<String>,
     truncate: bool,
     unused_weights: Vec<String>,
+    /// Whether experts in safetensors are arranged as their built-in family arranges them.
+    stack_experts: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,9 @@ use strata_core::{Builder, DType, Graph, Op, Tensor};
 use super::eval::{Evaluator, message};
 use super::{GraphFile, Header, unknown};
 use crate::error::{Error, Result};
+use crate::families;
 use crate::files::folder::{Download, Folder};
+use crate::files::metadata::Metadata;
 use crate::files::weights::{Format, Weights};
 use crate::files::{gguf, safetensors};
 use crate::generation::Generation;
@@ -114,7 +116,7 @@ pub(super) fn open_files(
         return Ok((Weights::new("[model]", Format::Safetensors), Generation::default()));
     };
     let (mut folder, file) = Folder::locate(location, progress)?;
-    let weights = match file {
+    let mut weights = match file {
         Some(file) if file.ends_with(".safetensors") => safetensors::read_one(&mut folder, &file)?,
         Some(file) => {
             let (metadata, weights) = gguf::read(&mut folder, &file)?;
@@ -123,6 +125,10 @@ pub(super) fn open_files(
         }
         None => safetensors::read(&mut folder)?,
     };
+    if settings.graph.as_ref().is_some_and(|file| file.header.stack_experts) {
+        let config = Metadata::read_json(&folder.require("config.json")?)?;
+        families::from_config(&config)?.arrange(&mut weights)?;
+    }
     let generation = for_text.then(|| {
         let config = folder.optional_json("config.json")?;
         Generation::from_folder(&mut folder, &config)

@@ -74,6 +74,13 @@ fn the_fixtures_notice_a_wrong_setting() {
         ("llama3", json!({"rope_parameters": {"rope_theta": 5e3}})),
         ("qwen2", json!({"rms_norm_eps": 1e-6})),
         ("qwen3-yarn", json!({"max_window_layers": 0})),
+        ("mixtral", json!({"num_experts_per_tok": 3})),
+        ("qwen3-moe", json!({"norm_topk_prob": false})),
+        ("granite-moe", json!({"attention_multiplier": 0.25})),
+        ("gpt-oss", json!({"sliding_window": 18})),
+        ("gpt-oss", json!({"sliding_window": 20})),
+        ("gpt-oss", json!({"swiglu_limit": 8})),
+        ("gpt-oss-floats", json!({"layer_types": ["full_attention", "sliding_attention"]})),
     ] {
         let copy = Copy::of(name).with("config.json", change.clone());
         assert!(error(&copy.open().unwrap(), name) > 10.0 * BOUND, "{name} with {change}");
@@ -106,6 +113,36 @@ fn settings_that_change_the_arithmetic_are_refused_by_name() {
     }
     let untied = Copy::of("llama3").with("config.json", json!({"tie_word_embeddings": false}));
     assert_refused(untied.open(), &["lm_head.weight", "missing"]);
+}
+
+#[test]
+fn experts_that_do_not_fit_their_settings_are_refused_by_name() {
+    let mxfp4 = json!({"quantization_config": {"quant_method": "mxfp4"}});
+    for (name, change, parts) in [
+        ("mixtral", json!({"num_local_experts": 5}), ["experts.4.w1.weight", "missing"]),
+        ("mixtral", json!({"num_local_experts": 3}), ["[4, 64]", "call for [3, 64]"]),
+        ("mixtral", json!({"num_local_experts": 2000}), ["`num_local_experts`", "1 to 1024"]),
+        ("mixtral", json!({"num_experts_per_tok": 5}), ["`num_experts_per_tok`", "1 to 4"]),
+        ("mixtral", mxfp4, ["`quantization_config`", "gpt-oss in MXFP4"]),
+        ("qwen3-moe", json!({"mlp_only_layers": [0]}), ["`mlp_only_layers`", "not supported"]),
+        ("granite-moe", json!({"intermediate_size": 8}), ["input_linear", "call for [6, 16, 64]"]),
+        ("granite-moe", json!({"logits_scaling": 0}), ["`logits_scaling`", "above 0"]),
+        ("gpt-oss", json!({"intermediate_size": 64}), ["gate_up_proj_blocks", "call for"]),
+        ("gpt-oss", json!({"num_hidden_layers": 1}), ["model.layers.1.", "type U8"]),
+    ] {
+        assert_refused(Copy::of(name).with("config.json", change).open(), &parts);
+    }
+}
+
+/// The published GGUFs lack the key that says so.
+#[test]
+fn gpt_oss_does_not_truncate_yarn_unless_told_to() {
+    let copy = Copy::of("gpt-oss").edit("model.gguf", |file| {
+        let key = b"gpt-oss.rope.scaling.yarn_truncate";
+        let at = file.windows(key.len()).position(|window| window == key).unwrap();
+        file[at..][..7].copy_from_slice(b"general");
+    });
+    assert!(error(&try_open(copy.path("model.gguf")).unwrap(), "gpt-oss") < BOUND);
 }
 
 #[test]

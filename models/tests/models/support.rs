@@ -8,13 +8,30 @@ use strata_core::{Builder, DType, Sizes, Tensor};
 use strata_models::{Chat, Checkpoint, Result, Settings};
 use tempfile::TempDir;
 
-pub const FOLDERS: [&str; 6] = ["llama", "llama3", "mistral", "qwen2", "qwen3", "qwen3-yarn"];
+pub const FOLDERS: [&str; 12] = [
+    "llama",
+    "llama3",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3-yarn",
+    "mixtral",
+    "qwen3-moe",
+    "qwen3-moe-unnormalized",
+    "granite-moe",
+    "gpt-oss",
+    "gpt-oss-floats",
+];
 /// Each folder's GGUF twin.
-pub const GGUFS: [(&str, &str); 4] = [
+pub const GGUFS: [(&str, &str); 8] = [
     ("llama", "llama/model.gguf"),
     ("llama3", "llama3/model.gguf"),
     ("qwen2", "qwen2/model.gguf"),
     ("qwen3", "qwen3/model-00001-of-00002.gguf"),
+    ("mixtral", "mixtral/model.gguf"),
+    ("qwen3-moe", "qwen3-moe/model.gguf"),
+    ("granite-moe", "granite-moe/model.gguf"),
+    ("gpt-oss", "gpt-oss/model.gguf"),
 ];
 
 pub fn fixture(name: &str) -> PathBuf {

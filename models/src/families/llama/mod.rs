@@ -1,20 +1,20 @@
 //! Llama (arXiv:2302.13971), and the families that differ from it by a setting: Mistral has a
 //! sliding window, Qwen2 has biases on queries, keys and values, and Qwen3 normalizes each head.
+//! The families with experts start from its settings, and change a few.
 
 mod settings;
 
 use strata_core::decoder::{Step, TOKENS};
 use strata_core::{Attention, Builder, RopeStyle, Unary, Value, dims};
 
+use super::experts::Experts;
 use super::params::{Names, Params};
 use super::rope::Rope;
 use super::{Facts, Family};
 use crate::error::Result;
+use crate::files::weights::Weights;
 
-/// The values of `model_type` in config.json.
-pub(super) const MODEL_TYPES: &[&str] = &["llama", "mistral", "qwen2", "qwen3"];
-/// The values of `general.architecture` in GGUF, where Mistral is a `llama`.
-pub(super) const ARCHITECTURES: &[&str] = &["llama", "qwen2", "qwen3"];
+pub(super) use settings::{MAX_CONTEXT, MAX_WIDTH, windows};
 
 const NAMES: &Names = &[
     ("token_embd", "model.embed_tokens"),
@@ -24,6 +24,7 @@ const NAMES: &Names = &[
     ("attn_v", "self_attn.v_proj"),
     ("attn_q_norm", "self_attn.q_norm"),
     ("attn_k_norm", "self_attn.k_norm"),
+    ("attn_sinks", "self_attn.sinks"),
     ("attn_output", "self_attn.o_proj"),
     ("ffn_norm", "post_attention_layernorm"),
     ("ffn_gate", "mlp.gate_proj"),
@@ -34,23 +35,41 @@ const NAMES: &Names = &[
 ];
 
 pub(super) struct Llama {
-    facts: Facts,
+    pub facts: Facts,
     width: usize,
-    mlp_width: usize,
     heads: usize,
     kv_heads: usize,
     head_len: usize,
     eps: f32,
     rope: Rope,
-    rope_style: RopeStyle,
+    pub rope_style: RopeStyle,
     /// For each layer, how many keys a token sees.
-    windows: Vec<Option<usize>>,
+    pub windows: Vec<Option<usize>>,
     qkv_bias: bool,
     output_bias: bool,
-    mlp_bias: bool,
-    head_norms: bool,
+    pub head_norms: bool,
+    /// Whether each head's softmax has a learned term that stands for no key.
+    pub sinks: bool,
+    /// The name of the norm before the MLP.
+    pub mlp_norm: &'static str,
+    pub mlp: Mlp,
+    pub multipliers: Multipliers,
     /// Whether the embedding may serve as the output head.
     tied: bool,
+}
+
+pub(super) enum Mlp {
+    Gated { width: usize, biased: bool },
+    Experts(Experts),
+}
+
+pub(super) struct Multipliers {
+    pub embedding: f32,
+    /// For the products of queries and keys.
+    pub attention: f32,
+    /// For what attention and the MLP add to the residual stream.
+    pub residual: f32,
+    pub logits: f32,
 }
 
 /// What every layer needs to know of the tokens in a step.
@@ -68,20 +87,28 @@ impl Family for Llama {
         NAMES
     }
 
+    fn arrange(&self, weights: &mut Weights) -> Result<()> {
+        match &self.mlp {
+            Mlp::Gated { .. } => Ok(()),
+            Mlp::Experts(experts) => experts.arrange(weights, self.facts.layers, self.width),
+        }
+    }
+
     fn logits(&self, g: &Builder, w: &Params, step: &Step) -> Result<Value> {
         let table = [self.facts.vocabulary_rows, self.width];
         let Rope { frequencies, scale } = &self.rope;
         let rotations = g.rotations(step.paging.positions, frequencies, *scale as f32)?;
         let rows = Rows { step, rotations };
 
-        let mut x = g.gather(w.weight("token_embd", &table)?, step.tokens)?;
+        let embedded = g.gather(w.weight("token_embd", &table)?, step.tokens)?;
+        let mut x = scaled(g, embedded, self.multipliers.embedding)?;
         for (layer, &window) in self.windows.iter().enumerate() {
             let _scope = g.scope(format!("block.{layer}"));
             x = self.block(g, &w.layer(layer), x, &rows, window)?;
         }
         let x = w.rms_norm("output_norm", g.gather(x, step.wanted)?, self.width, self.eps)?;
         let head = if self.tied && !w.has_weight("output") { "token_embd" } else { "output" };
-        w.linear(head, x, table, false)
+        scaled(g, w.linear(head, x, table, false)?, self.multipliers.logits)
     }
 }
 
@@ -94,10 +121,16 @@ impl Llama {
         rows: &Rows,
         window: Option<usize>,
     ) -> Result<Value> {
+        let add = |x, y| -> Result<_> { Ok(g.add(x, scaled(g, y, self.multipliers.residual)?)?) };
         let h = w.rms_norm("attn_norm", x, self.width, self.eps)?;
-        let x = g.add(x, self.attention(g, w, h, rows, window)?)?;
-        let h = w.rms_norm("ffn_norm", x, self.width, self.eps)?;
-        Ok(g.add(x, self.gated_mlp(g, w, h)?)?)
+        let x = add(x, self.attention(g, w, h, rows, window)?)?;
+        let h = w.rms_norm(self.mlp_norm, x, self.width, self.eps)?;
+        match &self.mlp {
+            &Mlp::Gated { width, biased } => {
+                add(x, gated_mlp(g, w, h, [width, self.width], biased)?)
+            }
+            Mlp::Experts(experts) => add(x, experts.mixture(g, w, h, self.width)?),
+        }
     }
 
     fn attention(
@@ -122,17 +155,31 @@ impl Llama {
         let q = g.rope(q, rows.rotations, self.rope_style)?;
         let k = g.rope(k, rows.rotations, self.rope_style)?;
 
-        let settings = Attention { scale: (self.head_len as f32).sqrt().recip(), window };
-        let heads = rows.step.attend(g, [q, k, v], None, settings)?;
+        let settings = Attention { scale: self.multipliers.attention, window };
+        let sinks = self.sinks.then(|| w.weight("attn_sinks", &[self.heads])).transpose()?;
+        let heads = rows.step.attend(g, [q, k, v], sinks, settings)?;
         let joined_width = self.heads * self.head_len;
         let joined = g.reshape(heads, dims![TOKENS, joined_width])?;
         w.linear("attn_output", joined, [self.width, joined_width], self.output_bias)
     }
+}
 
-    fn gated_mlp(&self, g: &Builder, w: &Params, x: Value) -> Result<Value> {
-        let gate = w.linear("ffn_gate", x, [self.mlp_width, self.width], self.mlp_bias)?;
-        let up = w.linear("ffn_up", x, [self.mlp_width, self.width], self.mlp_bias)?;
-        let hidden = g.mul(g.unary(Unary::Silu, gate)?, up)?;
-        w.linear("ffn_down", hidden, [self.width, self.mlp_width], self.mlp_bias)
-    }
+fn gated_mlp(
+    g: &Builder,
+    w: &Params,
+    x: Value,
+    [inner, width]: [usize; 2],
+    biased: bool,
+) -> Result<Value> {
+    let gate = w.linear("ffn_gate", x, [inner, width], biased)?;
+    let up = w.linear("ffn_up", x, [inner, width], biased)?;
+    w.linear("ffn_down", swiglu(g, gate, up)?, [width, inner], biased)
+}
+
+pub(super) fn swiglu(g: &Builder, gate: Value, up: Value) -> Result<Value> {
+    Ok(g.mul(g.unary(Unary::Silu, gate)?, up)?)
+}
+
+fn scaled(g: &Builder, x: Value, factor: f32) -> Result<Value> {
+    Ok(if factor == 1.0 { x } else { g.mul(x, g.scalar(factor))? })
 }

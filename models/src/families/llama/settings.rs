@@ -3,7 +3,7 @@
 
 use strata_core::RopeStyle;
 
-use super::Llama;
+use super::{Llama, Mlp, Multipliers};
 use crate::error::Result;
 use crate::families::Facts;
 use crate::families::rope::Rope;
@@ -13,8 +13,8 @@ use crate::files::weights::Weights;
 const MAX_LAYERS: usize = 1 << 12;
 const MAX_HEADS: usize = 1 << 12;
 const MAX_HEAD_LEN: usize = 1 << 12;
-const MAX_WIDTH: usize = 1 << 24;
-const MAX_CONTEXT: usize = 1 << 31;
+pub const MAX_WIDTH: usize = 1 << 24;
+pub const MAX_CONTEXT: usize = 1 << 31;
 
 impl Llama {
     pub fn from_config(model_type: &str, config: &Metadata) -> Result<Self> {
@@ -36,18 +36,23 @@ impl Llama {
                 trained_context: config.require_size("max_position_embeddings", MAX_CONTEXT)?,
             },
             width,
-            mlp_width: config.require_size("intermediate_size", MAX_WIDTH)?,
             heads,
             kv_heads,
             head_len,
             eps: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
             rope: Rope::from_config(config, head_len)?,
             rope_style: RopeStyle::Halves,
-            windows: windows(model_type, config, layers)?,
+            windows: windows(config, layers, first_windowed(model_type, config)?)?,
             qkv_bias: model_type == "qwen2" || flag("attention_bias")?,
             output_bias: model_type != "qwen2" && flag("attention_bias")?,
-            mlp_bias: flag("mlp_bias")?,
             head_norms: model_type == "qwen3",
+            sinks: false,
+            mlp_norm: "ffn_norm",
+            mlp: Mlp::Gated {
+                width: config.require_size("intermediate_size", MAX_WIDTH)?,
+                biased: flag("mlp_bias")?,
+            },
+            multipliers: Multipliers::usual(head_len),
             tied: flag("tie_word_embeddings")?,
         })
     }
@@ -82,7 +87,6 @@ impl Llama {
                 trained_context: keys.require_size("context_length", MAX_CONTEXT)?,
             },
             width,
-            mlp_width: keys.require_size("feed_forward_length", MAX_WIDTH)?,
             heads,
             kv_heads,
             head_len,
@@ -93,10 +97,23 @@ impl Llama {
             windows: vec![window; layers],
             qkv_bias: weights.contains("blk.0.attn_q.bias"),
             output_bias: weights.contains("blk.0.attn_output.bias"),
-            mlp_bias: weights.contains("blk.0.ffn_up.bias"),
             head_norms: architecture == "qwen3",
+            sinks: false,
+            mlp_norm: "ffn_norm",
+            mlp: Mlp::Gated {
+                width: keys.require_size("feed_forward_length", MAX_WIDTH)?,
+                biased: weights.contains("blk.0.ffn_up.bias"),
+            },
+            multipliers: Multipliers::usual(head_len),
             tied: true,
         })
+    }
+}
+
+impl Multipliers {
+    fn usual(head_len: usize) -> Self {
+        let attention = (head_len as f32).sqrt().recip();
+        Self { embedding: 1.0, attention, residual: 1.0, logits: 1.0 }
     }
 }
 
@@ -130,14 +147,23 @@ fn check_heads(source: &Metadata, heads: usize, kv_heads: usize, head_len: usize
     Ok(())
 }
 
-fn windows(model_type: &str, config: &Metadata, layers: usize) -> Result<Vec<Option<usize>>> {
-    let first_windowed = match model_type {
-        "mistral" => 0,
+fn first_windowed(model_type: &str, config: &Metadata) -> Result<Option<usize>> {
+    Ok(match model_type {
+        "mistral" => Some(0),
         "qwen2" | "qwen3" if config.get("use_sliding_window")? == Some(true) => {
-            config.get("max_window_layers")?.unwrap_or(28)
+            config.get("max_window_layers")?.or(Some(28))
         }
-        _ => return Ok(vec![None; layers]),
-    };
+        _ => None,
+    })
+}
+
+/// Each layer's window. Without `layer_types`, the layers from `first_windowed` on have one.
+pub fn windows(
+    config: &Metadata,
+    layers: usize,
+    first_windowed: Option<usize>,
+) -> Result<Vec<Option<usize>>> {
+    let Some(first_windowed) = first_windowed else { return Ok(vec![None; layers]) };
     // Null means no window, but a key that is left out means the default.
     let is_given = config.values.contains_key("sliding_window");
     let window = if is_given { config.size("sliding_window", MAX_CONTEXT)? } else { Some(4096) };

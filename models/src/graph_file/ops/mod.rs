@@ -63,6 +63,10 @@ static TABLE: LazyLock<Vec<Entry>> = LazyLock::new(|| vec![
     one("gather", &["table", "ids"], |c| c.apply(Op::Gather, 2), NOTHING),
     one("scatter", &["state", "entries", "slots"], |c| c.apply(Op::Scatter, 3), NOTHING),
     one("matmul", &["x", "w"], |c| c.apply(Op::MatMul, 2), NOTHING),
+    one("top_k", &["scores", "k"], top_k, writes!(Op::TopK { k } => format!("k={k}"))),
+    one("pick", &["x", "ids"], |c| c.apply(Op::Pick, 2), NOTHING),
+    one("expert_matmul", &["x", "w", "ids", "bias"], expert_matmul, NOTHING),
+    one("mix", &["y", "weights"], |c| c.apply(Op::Mix, 2), NOTHING),
     one("rotations", &["positions", "frequencies", "scale", "base", "len"], rotations,
         writes!(Op::Rotations { frequencies, scale } => format!("{frequencies:?}"), format!("scale={scale:?}"))),
     one("rope", &["x", "rotations", "style"], rope,
@@ -190,6 +194,16 @@ fn slice<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
 fn concat<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
     let axis = c.axis()?;
     c.apply(Op::Concat { axis }, 2)
+}
+
+fn top_k<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let k = c.get("k", Item::count)?;
+    c.apply(Op::TopK { k }, 1)
+}
+
+fn expert_matmul<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let bias = c.has("bias");
+    c.apply(Op::ExpertMatMul { bias }, 3 + usize::from(bias))
 }
 
 fn rotations<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {

@@ -1,0 +1,150 @@
+//! gpt-oss (arXiv:2508.10925): Llama's block with a window on every other layer, a learned sink in
+//! each head's softmax, biases everywhere, and experts with a clamped SwiGLU.
+
+use serde_json::json;
+use strata_core::{Binary, Builder, DType, Unary, Value};
+
+use super::experts::{EXPERT_KEYS, Experts};
+use super::llama::{Llama, MAX_CONTEXT, Mlp, windows};
+use super::stacks::{DOWN, GATE, Layer, ROUTER, UP};
+use crate::error::Result;
+use crate::files::metadata::Metadata;
+use crate::files::weights::Weights;
+
+const ALPHA: f64 = 1.702;
+const LIMIT: f64 = 7.0;
+
+pub(super) fn from_config(config: &Metadata) -> Result<Llama> {
+    let yarn = json!({
+        "rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096,
+        "truncate": false,
+    });
+    let config = &config.with_defaults(json!({
+        "head_dim": 64, "rms_norm_eps": 1e-5, "attention_bias": true, "sliding_window": 128,
+        "rope_theta": 150_000, "rope_parameters": yarn,
+    }));
+    let mut model = Llama::from_config("gpt_oss", config)?;
+    model.windows = windows(config, model.facts.layers, Some(0))?;
+    if config.get::<Vec<&str>>("layer_types")?.is_none() {
+        model.windows = alternating(model.windows[0], model.facts.layers);
+    }
+    let alpha = config.positive("swiglu_alpha")?.unwrap_or(ALPHA);
+    let limit = config.positive("swiglu_limit")?.unwrap_or(LIMIT);
+    let experts = Experts::from_config(config, "intermediate_size", arrange)?;
+    Ok(completed(model, experts, alpha as f32, limit as f32))
+}
+
+pub(super) fn from_gguf(keys: &Metadata, weights: &Weights) -> Result<Llama> {
+    let window_key = "attention.sliding_window";
+    let others = keys.without(EXPERT_KEYS).without(&[window_key]);
+    // The published files are older than this key.
+    let others = others.with_defaults(json!({"rope.scaling.yarn_truncate": false}));
+    let mut model = Llama::from_gguf("gpt-oss", &others, weights)?;
+    model.windows =
+        alternating(Some(keys.require_size(window_key, MAX_CONTEXT)?), model.facts.layers);
+    model.mlp_norm = "post_attention_norm";
+    Ok(completed(model, Experts::from_gguf(keys)?, ALPHA as f32, LIMIT as f32))
+}
+
+fn alternating(window: Option<usize>, layers: usize) -> Vec<Option<usize>> {
+    [window, None].into_iter().cycle().take(layers).collect()
+}
+
+fn completed(mut model: Llama, mut experts: Experts, alpha: f32, limit: f32) -> Llama {
+    experts.biased = true;
+    experts.activation = Box::new(move |g, gate, up| clamped_swiglu(g, gate, up, alpha, limit));
+    model.mlp = Mlp::Experts(experts);
+    model.sinks = true;
+    model
+}
+
+/// `gate * sigmoid(alpha * gate) * (up + 1)`, written so that each product is read only once and
+/// all of it fuses into their kernel.
+fn clamped_swiglu(g: &Builder, gate: Value, up: Value, alpha: f32, limit: f32) -> Result<Value> {
+    let with = |op, x, constant| g.binary(op, x, g.scalar(constant));
+    let gate = with(Binary::Minimum, gate, limit)?;
+    let up = with(Binary::Maximum, with(Binary::Minimum, up, limit)?, -limit)?;
+    let opened = g.unary(Unary::Silu, with(Binary::Mul, gate, alpha)?)?;
+    Ok(g.mul(with(Binary::Mul, opened, alpha.recip())?, with(Binary::Add, up, 1.0)?)?)
+}
+
+/// In safetensors the outputs of the gate and up projections alternate within one tensor.
+fn arrange(layer: &mut Layer) -> Result<()> {
+    let Layer { experts, inner, width, .. } = *layer;
+    let split = if layer.weights.packed.is_empty() { split_floats } else { split_mxfp4 };
+    split(layer, "mlp.experts.gate_up_proj", &[GATE, UP], [inner, width])?;
+    split(layer, "mlp.experts.down_proj", &[DOWN], [width, inner])?;
+
+    let biases = layer.take("mlp.experts.gate_up_proj_bias", &[experts, 2 * inner])?.to_f32();
+    for (first, name) in ["ffn_gate_exps.bias", "ffn_up_exps.bias"].into_iter().enumerate() {
+        let own: Vec<_> =
+            biases.iter().skip(first).step_by(2).flat_map(|x| x.to_le_bytes()).collect();
+        layer.add(name, DType::F32, &[experts, inner], move |expert, out| {
+            out.copy_from_slice(&own[expert * out.len()..][..out.len()]);
+        })?;
+    }
+    layer.rename("mlp.experts.down_proj_bias", "ffn_down_exps.bias")?;
+    layer.rename("mlp.router.weight", ROUTER)?;
+    layer.rename("mlp.router.bias", "ffn_gate_inp.bias")?;
+    layer.rename("self_attn.sinks", "self_attn.sinks.weight")
+}
+
+/// Floats are saved transposed: `[experts, inputs, outputs]`.
+fn split_floats(
+    layer: &mut Layer,
+    from: &str,
+    to: &[&str],
+    [rows, depth]: [usize; 2],
+) -> Result<()> {
+    let ways = to.len();
+    let all = layer.take(from, &[layer.experts, depth, ways * rows])?;
+    for (way, name) in to.iter().enumerate() {
+        let (all, size) = (all.clone(), all.dtype().block_bytes());
+        layer.add(name, all.dtype(), &[layer.experts, rows, depth], move |expert, out| {
+            let own = &all.bytes()[expert * ways * out.len()..];
+            for (row, out) in out.chunks_mut(depth * size).enumerate() {
+                let column = own[(row * ways + way) * size..].chunks(ways * rows * size);
+                out.chunks_mut(size)
+                    .zip(column)
+                    .for_each(|(to, from)| to.copy_from_slice(&from[..size]));
+            }
+            all.release();
+        })?;
+    }
+    Ok(())
+}
+
+/// MXFP4 is saved with its scales apart, and with neighbouring weights in the same byte.
+fn split_mxfp4(
+    layer: &mut Layer,
+    from: &str,
+    to: &[&str],
+    [rows, depth]: [usize; 2],
+) -> Result<()> {
+    let (experts, ways, groups) = (layer.experts, to.len(), depth / 32);
+    let blocks =
+        layer.take_packed(&format!("{from}_blocks"), &[experts, ways * rows, groups, 16])?;
+    let scales = layer.take_packed(&format!("{from}_scales"), &[experts, ways * rows, groups])?;
+    for (way, name) in to.iter().enumerate() {
+        let (blocks, scales) = (blocks.clone(), scales.clone());
+        layer.add(name, DType::MXFP4, &[experts, rows, depth], move |expert, out| {
+            let (codes, exponents) = (blocks.bytes().as_chunks().0, scales.bytes());
+            for (row, out) in (expert * rows..).zip(out.chunks_mut(groups * 17)) {
+                for (at, out) in ((row * ways + way) * groups..).zip(out.as_chunks_mut().0) {
+                    *out = ggml_block(exponents[at], &codes[at]);
+                }
+            }
+            blocks.file.release(blocks.range.clone());
+        })?;
+    }
+    Ok(())
+}
+
+fn ggml_block(exponent: u8, codes: &[u8; 16]) -> [u8; 17] {
+    let mut block = [exponent; 17];
+    for (i, (first, second)) in codes[..8].iter().zip(&codes[8..]).enumerate() {
+        block[1 + 2 * i] = (first & 15) | (second << 4);
+        block[2 + 2 * i] = (first >> 4) | (second & 0xf0);
+    }
+    block
+}
