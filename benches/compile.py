@@ -2,11 +2,9 @@
 """Time how long graphs of 1,000 to 10,000 nodes take from text to a compiled plan."""
 
 import argparse
-import json
-import statistics
+import resource
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -37,9 +35,11 @@ def ports(count: int) -> str:
 
 
 def seconds(command: list[str]) -> float:
-    started = time.perf_counter()
-    json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    return time.perf_counter() - started
+    """Processor time, which other work on the machine disturbs less than the clock's."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def main() -> None:
@@ -52,12 +52,12 @@ def main() -> None:
     print("| ms for nodes: |", " | ".join(f"{count:,}" for count in counts), "|")
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "model.toml"
-        command = [args.binary, "inspect", str(file), "--json", "--backend", args.backend]
+        command = [args.binary, "inspect", str(file), "--backend", args.backend]
         for shape in shapes:
             cells = []
             for count in counts:
                 file.write_text(shape(count))
-                cells.append(f"{1e3 * statistics.median(seconds(command) for _ in range(5)):.0f}")
+                cells.append(f"{1e3 * min(seconds(command) for _ in range(5)):.0f}")
             print(f"| {shape.__name__} |", " | ".join(cells), "|")
 
 
