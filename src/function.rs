@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use strata_backends::Selection;
 use strata_core::{Device, Gate, Graph, Mode, Plan, Program, Session, Sizes, Tensor};
-use strata_engine::Config;
+use strata_engine::{Config, Memory, check_room};
 use strata_models::{GraphModel, PromptInput};
 
 use crate::parity::Parity;
@@ -153,6 +153,8 @@ impl Function {
         } else if self.programs.len() == MAX_PROGRAMS {
             self.programs.remove(0);
         }
+        let plans = self.programs.iter().map(Program::plan).chain([&plan]);
+        check_room(Memory::of(plans)?, self.device().info())?;
         Ok(self.session.load(plan)?)
     }
 

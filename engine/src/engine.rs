@@ -242,7 +242,8 @@ fn largest_value(graph: &Graph, sizes: &Sizes) -> usize {
     bytes.max().unwrap_or(0)
 }
 
-fn check_room(memory: Memory, device: &DeviceInfo) -> Result<()> {
+/// Refuses plans that need more than the device has.
+pub fn check_room(memory: Memory, device: &DeviceInfo) -> Result<()> {
     // The CPU reads weights from their file, so they need not fit in RAM.
     let mapped = if device.kind == DeviceKind::Cpu { memory.weights } else { 0 };
     match device.memory {

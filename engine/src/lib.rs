@@ -25,7 +25,7 @@ mod step;
 
 pub use bucket::{Bucket, Output};
 pub use config::{Config, DEFAULT_CONTEXT};
-pub use engine::Engine;
+pub use engine::{Engine, check_room};
 pub use error::{Error, ErrorKind, Result};
 pub use generation::{Finish, Generation, Sampled, Timings};
 pub use loops::Loop;

@@ -12,6 +12,9 @@ const MAX_EXPERTS: usize = 1024;
 
 pub(crate) fn result_type(op: &Op, inputs: &[&Node]) -> Checked<Type> {
     check_kinds(op, inputs)?;
+    if let Op::Reshape(to) = op {
+        check_shape(to)?;
+    }
     let shapes: Vec<&[Dim]> = inputs.iter().map(|input| &input.ty.shape[..]).collect();
     let shape = result_shape(op, &shapes).map_err(|needs| {
         let found: Vec<_> = shapes.iter().map(|shape| bracketed(shape)).collect();
@@ -109,7 +112,6 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Checked<Vec<Dim>> {
             keep(x, weight.len() == 1 && x.last() == weight.last(), "[.., N] and [N]")
         }
         (Op::Reshape(to), [x]) => {
-            check_shape(to)?;
             keep(to, factors(x) == factors(to), &format!("as many elements as {}", bracketed(to)))
         }
         (Op::Transpose { axes }, [x]) => {

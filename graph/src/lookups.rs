@@ -39,6 +39,8 @@ impl Graph {
             };
             match node.op {
                 Op::Gather => add([1, 0, 0], [1, 1], true),
+                Op::Pick => add([1, 0, 1], [1, 1], true),
+                Op::ExpertMatMul { .. } => add([2, 1, 0], [1, 1], false),
                 Op::Scatter => add([2, 0, 0], [1, 1], true),
                 Op::Attention { keys: Keys::Paged { page_size }, .. } => {
                     add([3, 5, 1], [page_size, 1], true);

@@ -138,6 +138,20 @@ fn wrong_inputs_are_refused_before_they_reach_a_kernel() {
 }
 
 #[test]
+fn growing_inputs_do_not_pile_up_programs() {
+    let (watched, device) = Watched::new(cpu()).share();
+    let mut mlp = Function::load_on(&Settings::for_model(example("mlp")).unwrap(), device).unwrap();
+    let mut preparations = |rows: usize| {
+        let before = watched.preparations.load(Relaxed);
+        let y = mlp.run(&[("x", floats(&[rows, 2], &[1.0, 0.0].repeat(rows)))]).unwrap();
+        assert!(y["y"].to_f32()[2 * rows - 1] > 0.98);
+        watched.preparations.load(Relaxed) - before
+    };
+    let compiles = [4, 2, 4, 2, 9, 4, 9].map(|rows| preparations(rows) > 0);
+    assert_eq!(compiles, [true, true, false, false, true, true, false]);
+}
+
+#[test]
 fn wrong_files_are_refused_with_their_line() {
     let deep = format!("a = '{}1{}'", "(".repeat(100_000), ")".repeat(100_000));
     let chain = String::from_iter((0..200).map(|i| format!("'b{i}(x)' = 'b{}(x)'\n", i + 1)));
@@ -194,7 +208,7 @@ fn wrong_files_are_refused_with_their_line() {
             "1000000000 is over the limit of 10000",
         ),
         (&format!("{nested} 'relu(x)'"), "limit of 100000 nodes"),
-        (&format!("{nested} 'x'"), "limit of 4000000 expressions"),
+        (&format!("{nested} 'x'"), "limit of 2000000 expressions"),
         (&format!("{nested} '[x, x]'"), "lists nest past"),
         ("a = 'repeat(99, f, \"a\")'\n[blocks]\n'f(x, i)' = '\"{x}{x}\"'", "limit of 1024 bytes"),
         (&deep, "limit of 32 levels"),

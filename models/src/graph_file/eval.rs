@@ -14,7 +14,9 @@ use crate::files::weights::Weights;
 
 const MAX_NODES: usize = 100_000;
 /// Expressions evaluated in all. It bounds repeats within repeats that add no node.
-const MAX_STEPS: usize = 4_000_000;
+const MAX_STEPS: usize = 2_000_000;
+/// A call of a block takes about as long as this many.
+const BLOCK_STEPS: usize = 8;
 /// Expressions within expressions, through blocks too. It bounds the stack.
 const MAX_DEPTH: usize = 96;
 const MAX_TEXT_BYTES: usize = 1024;
@@ -238,6 +240,7 @@ impl<'a> Evaluator<'a> {
     }
 
     pub fn enter(&mut self, block: &'a Block, arguments: Vec<Argument<'a>>) -> Checked<Item<'a>> {
+        self.charge(BLOCK_STEPS)?;
         let callers = || self.frames.iter().filter_map(|frame| Some(&*frame.block?.name));
         if callers().any(|caller| caller == block.name) {
             let ring = Vec::from_iter(callers().skip_while(|&caller| caller != block.name));

@@ -282,10 +282,25 @@ fn sample<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
 
 #[cfg(test)]
 mod tests {
+    /// `Op` is open to more variants, so the compiler cannot see to this.
+    #[test]
+    fn every_op_of_the_graph_has_an_entry() {
+        let source = read("graph/src/op.rs");
+        let names: Vec<_> =
+            source.lines().filter_map(|x| x.split_once("=> \"")?.1.strip_suffix("\",")).collect();
+        assert!(names.contains(&"matmul"), "`Op::name` has moved");
+        for name in names.into_iter().filter(|name| !["input", "constant"].contains(name)) {
+            assert!(super::find(name).is_some(), "model.toml cannot read or write the op {name}");
+        }
+    }
+
+    fn read(path: &str) -> String {
+        std::fs::read_to_string(format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    }
+
     #[test]
     fn the_reference_has_every_op_with_its_parameters() {
-        let manifest = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
-        let page = std::fs::read_to_string(manifest.join("../docs/model-toml.md")).unwrap();
+        let page = read("docs/model-toml.md");
         for entry in super::TABLE.iter() {
             let signature = format!("({})`", entry.parameters.join(", "));
             for name in &entry.names {
