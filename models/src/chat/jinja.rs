@@ -84,11 +84,12 @@ fn without_generation_tags(source: &str) -> String {
 }
 
 fn describe(error: minijinja::Error) -> String {
-    let problem = match error.kind() {
-        ErrorKind::OutOfFuel => format!("stopped at the limit of {FUEL} steps"),
-        ErrorKind::WriteFailure => "the prompt is over the limit of 64 MiB".to_owned(),
-        ErrorKind::InvalidOperation if let Some(detail) = error.detail() => detail.to_owned(),
-        kind => error.detail().map_or(kind.to_string(), |detail| format!("{kind}: {detail}")),
+    let problem = match (error.kind(), error.detail()) {
+        (ErrorKind::OutOfFuel, _) => format!("stopped at the limit of {FUEL} steps"),
+        (ErrorKind::WriteFailure, _) => "the prompt is over the limit of 64 MiB".to_owned(),
+        (ErrorKind::InvalidOperation, Some(detail)) => detail.to_owned(),
+        (kind, Some(detail)) => format!("{kind}: {detail}"),
+        (kind, None) => kind.to_string(),
     };
     error.line().map_or(problem.clone(), |line| format!("line {line}: {problem}"))
 }
