@@ -8,6 +8,8 @@ pub mod cpu;
 mod deadline;
 #[cfg(any(feature = "hip", feature = "cuda"))]
 pub mod hip;
+#[cfg(feature = "level-zero")]
+pub mod level_zero;
 #[cfg(any(feature = "wgpu", feature = "native"))]
 mod recipes;
 #[cfg(feature = "wgpu")]
@@ -75,6 +77,8 @@ impl Backend {
             Self::Hip => hip::devices(hip::Vendor::Amd, &Default::default())?,
             #[cfg(feature = "cuda")]
             Self::Cuda => hip::devices(hip::Vendor::Nvidia, &Default::default())?,
+            #[cfg(feature = "level-zero")]
+            Self::LevelZero => level_zero::devices()?,
             single => vec![single.open(0, None)?.info().clone()],
         };
         if devices.is_empty() {
@@ -101,6 +105,8 @@ impl Backend {
             Self::Cuda => {
                 Ok(Arc::new(hip::HipDevice::open(hip::Vendor::Nvidia, index, &Default::default())?))
             }
+            #[cfg(feature = "level-zero")]
+            Self::LevelZero => Ok(Arc::new(level_zero::LevelZeroDevice::open(index)?)),
             Self::Reference => Ok(Arc::new(ReferenceDevice::default())),
             _ => Err(self.absent("it is not part of this build")),
         }

@@ -13,6 +13,8 @@ mod generation;
 mod graph_files;
 #[cfg(feature = "wgpu")]
 mod host;
+#[cfg(all(feature = "level-zero", target_os = "linux", target_arch = "x86_64"))]
+mod level_zero;
 mod library;
 #[cfg(feature = "wgpu")]
 mod offsets;

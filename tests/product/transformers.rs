@@ -63,7 +63,7 @@ fn decode(engine: &mut Engine, tokens: &[u32]) -> Rows {
 }
 
 on_backends!(each_family: reference, cpu, wgpu);
-fn each_family(device: Arc<dyn Device>) {
+pub fn each_family(device: Arc<dyn Device>) {
     let is_twin = |model: &str| model.ends_with(".gguf") && !model.starts_with("llama3");
     for model in TINY.into_iter().filter(|model| !(is_slow(&device) && is_twin(model))) {
         let (tokens, expected) = expected(model.split('/').next().unwrap());

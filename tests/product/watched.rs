@@ -1,8 +1,8 @@
 //! A device that passes work on, while it poses as a GPU and keeps count.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use strata_core::task::Task;
@@ -16,6 +16,7 @@ pub struct Watched {
     pub allocated: AtomicUsize,
     pub writes: AtomicUsize,
     pub replays: AtomicUsize,
+    pub compiled: Mutex<Vec<Task>>,
     /// While set, no read ever ends.
     pub is_hung: AtomicBool,
     /// While set, a launch or a replay does nothing.
@@ -32,6 +33,7 @@ impl Watched {
             allocated: 0.into(),
             writes: 0.into(),
             replays: 0.into(),
+            compiled: Mutex::default(),
             is_hung: false.into(),
             skips_launches: false.into(),
             skips_replays: false.into(),
@@ -89,6 +91,7 @@ impl Device for Watched {
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
+        self.compiled.lock().unwrap().push(task.clone());
         self.prepare(0).compile(task, choice)
     }
 

@@ -64,6 +64,14 @@ impl Body<'_> {
                     [Some(arg), arg1, arg2, arg3].into_iter().flatten().collect();
                 self.math(fun, &arguments)?
             }
+            // In OpenCL C, a vector's `true` is any integer but 0.
+            Expression::As { expr, .. } if self.ty(expr).scalar() == Some(Scalar::BOOL) => {
+                let (ty, which) = (self.type_name(value)?, self.value(expr)?);
+                match self.ty(expr) {
+                    TypeInner::Scalar(_) => format!("to_{ty}(({which}) ? 1 : 0)"),
+                    _ => format!("wgsl_select({ty}(0), {ty}(1), {which})"),
+                }
+            }
             Expression::As { expr, target } => match self.packed_halves(expr)[..] {
                 [a] if target == Scalar::F16 => format!("as_vec2h({})", self.value(a)?),
                 [a, b] if target == Scalar::F16 => {
@@ -163,6 +171,10 @@ impl Body<'_> {
         if let (Add, Some((name, a, b))) = (op, self.packed_dot(right)) {
             // The hardware adds for free, and compilers do not see it.
             return self.call(name, &[a, b, left]);
+        }
+        if let (Equal | NotEqual, Some(ScalarKind::Bool)) = (op, kind) {
+            let symbol = if op == Equal { "==" } else { "!=" };
+            return Ok(format!("!{} {symbol} !{}", self.operand(left)?, self.operand(right)?));
         }
         let symbol = match op {
             Add | Subtract | Multiply if self.is_signed(left) => None,

@@ -43,16 +43,27 @@ fn refuse<T>(what: impl std::fmt::Debug) -> Printed<T> {
 pub enum Dialect {
     Cuda,
     Hip,
+    /// For Intel GPUs, with the subgroup size that kernels ask for.
+    OpenCl {
+        subgroup: usize,
+    },
 }
 
 impl Dialect {
-    fn prelude(self) -> String {
+    fn prelude(self, has_matrices: bool) -> String {
         let in_cpp = |vendor| {
             [include_str!("prelude/vectors.h"), vendor, include_str!("prelude/builtins.h")]
         };
         match self {
             Self::Cuda => in_cpp(include_str!("prelude/cuda.h")).join("\n"),
             Self::Hip => in_cpp(include_str!("prelude/hip.h")).join("\n"),
+            Self::OpenCl { subgroup } => {
+                let [base, xmx] = [include_str!("prelude/opencl.h"), include_str!("prelude/xmx.h")];
+                format!(
+                    "#define WGSL_LANES {subgroup}\n{base}\n{}",
+                    if has_matrices { xmx } else { "" }
+                )
+            }
         }
     }
 

@@ -35,7 +35,10 @@ pub(super) fn print(
 ) -> Printed<Source> {
     let [main] = &module.entry_points[..] else { return refuse("several entry points, or none") };
     let (mut unit, uses) = (Unit::new(module, info, fixed), info.get_entry_point(0));
-    let mut text = format!("{}\n// ---- {name}.wgsl ----\n\n", dialect.prelude());
+    let is_matrix =
+        |(_, ty): (_, &naga::Type)| matches!(ty.inner, TypeInner::CooperativeMatrix { .. });
+    let prelude = dialect.prelude(module.types.iter().any(is_matrix));
+    let mut text = format!("{prelude}\n// ---- {name}.wgsl ----\n\n");
     text += &unit.types.definitions()?;
     text += &unit.define_constants()?;
     for (handle, function) in module.functions.iter() {

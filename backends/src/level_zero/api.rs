@@ -1,0 +1,185 @@
+//! The part of `ze_api.h` that is used, from a loader that is found at run time.
+//!
+//! The test driver is compiled against Intel's header, and asserts the same sizes and tags.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr;
+use std::sync::LazyLock;
+
+use strata_core::Result;
+
+use crate::Backend;
+
+pub(super) type Status = u32;
+/// Of the device's memory or the host's, which share one address space.
+pub(super) type Address = usize;
+
+pub(super) const NOT_READY: Status = 1;
+pub(super) const DEVICE_LOST: Status = 0x7000_0001;
+pub(super) const OUT_OF_HOST_MEMORY: Status = 0x7000_0002;
+pub(super) const OUT_OF_DEVICE_MEMORY: Status = 0x7000_0003;
+pub(super) const BUILD_FAILURE: Status = 0x7000_0004;
+pub(super) const REQUIRES_RESET: Status = 0x7000_0006;
+pub(super) const DEPENDENCY_UNAVAILABLE: Status = 0x7002_0000;
+
+/// Any of the driver's handles. The default is null.
+#[derive(Clone, Copy, Default, PartialEq)]
+#[repr(transparent)]
+pub(super) struct Object(usize);
+
+/// A descriptor or a set of properties, behind the header that they all have.
+#[repr(C)]
+pub(super) struct Tagged<T> {
+    tag: u32,
+    pub next: *mut c_void,
+    pub fields: T,
+}
+
+pub(super) trait Fields: Sized {
+    const TAG: u32;
+
+    fn tagged(self) -> Tagged<Self> {
+        Tagged { tag: Self::TAG, next: ptr::null_mut(), fields: self }
+    }
+
+    fn blank() -> Self;
+}
+
+/// Each with its `stype`, and its size in C with the header.
+macro_rules! structures {
+    ($($name:ident = $tag:literal, $bytes:literal { $($field:ident: $ty:ty),* })*) => {$(
+        #[repr(C)]
+        pub(super) struct $name { $(pub $field: $ty),* }
+
+        impl Fields for $name {
+            const TAG: u32 = $tag;
+
+            fn blank() -> Self {
+                // SAFETY: every field is an integer or a raw pointer.
+                unsafe { std::mem::zeroed() }
+            }
+        }
+
+        #[cfg(target_pointer_width = "64")]
+        const _: () = assert!(size_of::<Tagged<$name>>() == $bytes);
+    )*};
+}
+
+structures! {
+    DriverProperties = 0x1, 40 { uuid: [u8; 16], version: u32 }
+    DeviceProperties = 0x3, 368 {
+        kind: u32, vendor: u32, id: u32, flags: u32, before: [u32; 2], max_allocation: u64,
+        between: [u64; 8], name: [u8; 256]
+    }
+    ComputeProperties = 0x4, 88 {
+        max_threads: u32, per_axis: [u32; 6], local_bytes: u32, subgroup_count: u32,
+        subgroups: [u32; 8]
+    }
+    QueueGroupProperties = 0x6, 40 { flags: u32, max_pattern: usize, queues: u32 }
+    MemoryProperties = 0x7, 296 { before: [u32; 3], bytes: u64, name: [u8; 256] }
+    IpVersion = 0x1000f, 24 { version: u32 }
+    UsableMemory = 0x20041, 24 { bytes: u64 }
+
+    ContextDescriptor = 0xd, 24 { flags: u32 }
+    QueueDescriptor = 0xe, 40 { group: u32, index: u32, flags: u32, mode: u32, priority: u32 }
+    ListDescriptor = 0xf, 24 { group: u32, flags: u32 }
+    PoolDescriptor = 0x10, 24 { flags: u32, count: u32 }
+    EventDescriptor = 0x11, 32 { index: u32, signal_scope: u32, wait_scope: u32 }
+    DeviceMemoryDescriptor = 0x15, 24 { flags: u32, ordinal: u32 }
+    HostMemoryDescriptor = 0x16, 24 { flags: u32 }
+    ModuleDescriptor = 0x1b, 56 {
+        format: u32, len: usize, input: *const u8, flags: *const c_char, constants: *const c_void
+    }
+    KernelDescriptor = 0x1d, 32 { flags: u32, name: *const c_char }
+}
+
+macro_rules! functions {
+    ($($field:ident = $name:literal ($($argument:ty),*);)*) => {
+        pub(super) struct Api {
+            $(pub $field: unsafe extern "C" fn($($argument),*) -> Status,)*
+        }
+
+        impl Api {
+            /// The error is the name of a function that is missing.
+            fn bind(library: &'static libloading::Library) -> Result<Self, &'static str> {
+                // SAFETY: the types are those of the header, and the library stays loaded.
+                unsafe { Ok(Self { $($field: *library.get($name).map_err(|_| $name)?,)* }) }
+            }
+        }
+    };
+}
+
+type In<T> = *const Tagged<T>;
+type Out<T> = *mut Tagged<T>;
+type Made = *mut Object;
+type Several = *const Object;
+
+functions! {
+    init = "zeInit"(u32);
+    drivers = "zeDriverGet"(*mut u32, Made);
+    driver_properties = "zeDriverGetProperties"(Object, Out<DriverProperties>);
+    devices = "zeDeviceGet"(Object, *mut u32, Made);
+    device_properties = "zeDeviceGetProperties"(Object, Out<DeviceProperties>);
+    compute_properties = "zeDeviceGetComputeProperties"(Object, Out<ComputeProperties>);
+    memories = "zeDeviceGetMemoryProperties"(Object, *mut u32, Out<MemoryProperties>);
+    queue_groups = "zeDeviceGetCommandQueueGroupProperties"(Object, *mut u32, Out<QueueGroupProperties>);
+    create_context = "zeContextCreate"(Object, In<ContextDescriptor>, Made);
+    destroy_context = "zeContextDestroy"(Object);
+
+    allocate = "zeMemAllocDevice"(Object, In<DeviceMemoryDescriptor>, usize, usize, Object, *mut Address);
+    allocate_host = "zeMemAllocHost"(Object, In<HostMemoryDescriptor>, usize, usize, *mut Address);
+    free = "zeMemFree"(Object, Address);
+
+    create_immediate_list = "zeCommandListCreateImmediate"(Object, Object, In<QueueDescriptor>, Made);
+    create_list = "zeCommandListCreate"(Object, Object, In<ListDescriptor>, Made);
+    close_list = "zeCommandListClose"(Object);
+    destroy_list = "zeCommandListDestroy"(Object);
+    // These end in an event to signal, and a count and a list of events to wait for.
+    barrier = "zeCommandListAppendBarrier"(Object, Object, u32, Several);
+    copy = "zeCommandListAppendMemoryCopy"(Object, Address, Address, usize, Object, u32, Several);
+    fill = "zeCommandListAppendMemoryFill"(Object, Address, *const u32, usize, usize, Object, u32, Several);
+    launch = "zeCommandListAppendLaunchKernel"(Object, Object, *const [u32; 3], Object, u32, Several);
+    execute = "zeCommandListImmediateAppendCommandListsExp"(Object, u32, Several, Object, u32, Several);
+
+    create_pool = "zeEventPoolCreate"(Object, In<PoolDescriptor>, u32, Several, Made);
+    destroy_pool = "zeEventPoolDestroy"(Object);
+    create_event = "zeEventCreate"(Object, In<EventDescriptor>, Made);
+    await_event = "zeEventHostSynchronize"(Object, u64);
+    reset_event = "zeEventHostReset"(Object);
+    destroy_event = "zeEventDestroy"(Object);
+
+    create_module = "zeModuleCreate"(Object, Object, In<ModuleDescriptor>, Made, Made);
+    native_binary = "zeModuleGetNativeBinary"(Object, *mut usize, *mut u8);
+    destroy_module = "zeModuleDestroy"(Object);
+    log_text = "zeModuleBuildLogGetString"(Object, *mut usize, *mut u8);
+    destroy_log = "zeModuleBuildLogDestroy"(Object);
+    create_kernel = "zeKernelCreate"(Object, In<KernelDescriptor>, Made);
+    set_workgroup = "zeKernelSetGroupSize"(Object, u32, u32, u32);
+    set_argument = "zeKernelSetArgumentValue"(Object, u32, usize, *const c_void);
+    destroy_kernel = "zeKernelDestroy"(Object);
+}
+
+impl Api {
+    pub fn get() -> Result<&'static Self> {
+        static API: LazyLock<Result<Api, String>> = LazyLock::new(|| {
+            let name = if cfg!(windows) { "ze_loader.dll" } else { "libze_loader.so.1" };
+            let advice = "install the Level Zero loader, 1.17 or later (libze1, or level-zero)";
+            let library = open_library(name).map_err(|why| format!("{why}; {advice}"))?;
+            Api::bind(library).map_err(|missing| format!("{name} lacks {missing}; {advice}"))
+        });
+        API.as_ref().map_err(|why| Backend::LevelZero.absent(why))
+    }
+}
+
+/// It stays loaded, since GPU runtimes do not survive being unloaded.
+pub(super) fn open_library(name: &str) -> Result<&'static libloading::Library, String> {
+    // SAFETY: it is Intel's library, whose initializers any program may run.
+    match unsafe { libloading::Library::new(name) } {
+        Ok(library) => Ok(Box::leak(Box::new(library))),
+        Err(error) => Err(std::error::Error::source(&error).unwrap_or(&error).to_string()),
+    }
+}
+
+pub(super) fn text(bytes: &[u8]) -> String {
+    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into()
+}

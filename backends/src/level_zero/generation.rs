@@ -1,0 +1,71 @@
+//! What each generation of Intel GPU can do.
+
+use strata_shaders::{Dialect, Shader, Target, Tuning};
+
+/// The GPUs whose kernels differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Generation {
+    /// Arc A series (dg2), whose XMX units take subgroups of 8.
+    Alchemist,
+    /// Xe2 and Xe3: Arc B series, Lunar Lake and Panther Lake, whose XMX units take 16.
+    Battlemage,
+    /// Any other, with the subgroup size to ask for. It runs without XMX.
+    Other(usize),
+}
+
+impl Generation {
+    /// `version` is architecture and release, such as 12.55.
+    pub(super) fn of(version: [u32; 2], subgroups: &[u32]) -> Option<Self> {
+        // The narrowest subgroup leaves each thread the most registers.
+        let narrowest = subgroups.iter().filter(|size| [8, 16, 32].contains(size)).min()?;
+        Some(match (version, *narrowest) {
+            ([12, 55..=57], 8) => Self::Alchemist,
+            ([20 | 30, _], 16) => Self::Battlemage,
+            (_, size) => Self::Other(size as usize),
+        })
+    }
+
+    fn subgroup(self) -> usize {
+        match self {
+            Self::Alchemist => 8,
+            Self::Battlemage => 16,
+            Self::Other(size) => size,
+        }
+    }
+
+    pub fn dialect(self) -> Dialect {
+        Dialect::OpenCl { subgroup: self.subgroup() }
+    }
+
+    /// What its kernels may rely on, before the limits of one card.
+    pub fn target(self) -> Target {
+        Target {
+            subgroup: [self.subgroup(); 2],
+            matrices: (!matches!(self, Self::Other(_))).then_some(16),
+            // With the large register file, a core holds 64 subgroups.
+            max_threads: (64 * self.subgroup()).min(1024),
+            workgroup_bytes: 64 << 10,
+            max_bindings: 24,
+            // Reads past 4 GiB have been reported wrong, whatever the driver will allocate.
+            max_binding_bytes: u32::MAX as usize / 4096 * 4096,
+            // The largest tiles that do not spill. None of this has been timed on a card.
+            tuning: Tuning {
+                busy_threads: 1 << 15,
+                matvec_threads: 256,
+                gemm_fragments: if self == Self::Battlemage { [2, 4] } else { [2, 2] },
+                gemm_tiles: 64,
+                flash_block: 16,
+                ..Tuning::default()
+            },
+        }
+    }
+
+    /// The compiler's options for a kernel.
+    pub fn flags(self, shader: &Shader) -> &'static str {
+        match shader.source.contains("coop_mat") {
+            true => "-cl-std=CL3.0 -cl-intel-256-GRF-per-thread",
+            false => "-cl-std=CL3.0",
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! The Level Zero backend without a card: on a test driver, in Intel's compiler, and on Intel's
+//! own driver. `docs/backends.md` says what they need.
+
+mod intel;
+mod rig;
+mod stand_in;

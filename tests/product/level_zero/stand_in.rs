@@ -1,0 +1,196 @@
+//! The real backend and the real loader, over `driver.cpp`.
+
+use std::time::Duration;
+
+use strata_backends::Backend;
+use strata_backends::level_zero::LevelZeroDevice;
+use strata_core::conformance::{self, random};
+use strata_core::{Builder, DType, DeviceKind, Error, Mode, Session, Sizes, Tensor};
+
+use super::rig::{Rig, open};
+use crate::support::stderr;
+use crate::transformers;
+
+/// The test driver's devices.
+const INTEGRATED: usize = 0;
+const SUBGROUP_16: usize = 1;
+const SUBGROUP_32: usize = 2;
+const SUBGROUP_8: usize = 3;
+const RUN: &str = "run qwen3 --raw --prompt a --greedy --max-new 2 --context 64 --device 1";
+
+fn rig() -> Option<Rig> {
+    Rig::find().map(Rig::with_test_driver)
+}
+
+fn in_child(body: impl FnOnce()) {
+    rig().and_then(|rig| rig.in_child(body));
+}
+
+/// Gives the names of the kernels that ran.
+fn conform(device: usize, filter: &str, choice: usize) -> String {
+    let report = conformance::run(&open(device), filter, choice);
+    assert!(report.passed(), "{report}");
+    println!("{report}");
+    let passed = report.results.into_iter().flat_map(|(_, result)| result.unwrap().kernels);
+    Vec::from_iter(passed).join(", ")
+}
+
+#[test]
+fn conforms_at_subgroup_16_with_matrices() {
+    in_child(|| {
+        let kernels = conform(SUBGROUP_16, "", 0);
+        assert!(kernels.contains("gemm") && kernels.contains("flash"), "{kernels}");
+    });
+}
+
+#[test]
+fn conforms_at_subgroup_32() {
+    in_child(|| assert!(conform(SUBGROUP_32, "", 0).contains("tiled")));
+}
+
+#[test]
+fn matrices_conform_at_subgroup_8() {
+    in_child(|| assert!(conform(SUBGROUP_8, "project/q8_0", 0).contains("gemm")));
+}
+
+#[test]
+fn each_family_at_subgroup_16() {
+    in_child(|| transformers::each_family(open(SUBGROUP_16)));
+}
+
+#[test]
+fn each_family_at_subgroup_32() {
+    in_child(|| transformers::each_family(open(SUBGROUP_32)));
+}
+
+#[test]
+fn describes_its_devices() {
+    in_child(|| {
+        let all = Backend::LevelZero.devices().unwrap();
+        let features = Vec::from_iter(all.iter().map(|device| device.features.join(", ")));
+        let matrices = |size| format!("subgroups of {size}, 16x16 matrices");
+        assert_eq!(features, ["subgroups of 16", &matrices(16), "subgroups of 32", &matrices(8)]);
+        let first = &all[INTEGRATED];
+        assert_eq!((&*first.name, &*first.driver), ("integrated stand-in", "1.2.34567"));
+        assert_eq!(first.kind, DeviceKind::Integrated);
+        assert_eq!((first.memory, first.max_buffer), (Some(64 << 20), 1 << 20));
+        assert_eq!(all[SUBGROUP_8].max_buffer, 4_294_959_104);
+        let free = |index| LevelZeroDevice::open(index).unwrap().free_memory();
+        assert_eq!([free(INTEGRATED), free(SUBGROUP_16)], [None, Some(3 << 30)]);
+    });
+}
+
+#[test]
+fn keeps_within_memory_and_devices_apart() {
+    in_child(|| {
+        // The driver aborts if it is asked for more than is free.
+        let (small, large) = (open(INTEGRATED), open(SUBGROUP_16));
+        assert!(matches!(large.allocate(3 << 30), Err(Error::OutOfMemory { .. })));
+        assert!(matches!(small.allocate((1 << 20) + 4), Err(Error::Unsupported(_))));
+        let held = Vec::from_iter((0..60).map(|_| small.allocate(1 << 20).unwrap()));
+        assert!(matches!(small.allocate(16), Err(Error::OutOfMemory { .. })));
+        assert!(matches!(large.write(&held[0], 0, &[0; 4]), Err(Error::Input(_))));
+        drop(held);
+        small.allocate(1 << 20).unwrap();
+    });
+}
+
+/// 40 MiB are 40 slabs on the integrated device, and three uploads through two stages on a card.
+#[test]
+fn large_weights_arrive_whole() {
+    in_child(|| {
+        let (rows, len) = (40 << 10, 256);
+        let values = random::floats(&mut random::Rng::with_seed(1), rows * len, 1.0);
+        let table = random::narrowed(DType::F32, &[rows, len], values.clone()).unwrap();
+        let ids = Vec::from_iter((0..rows as u32).step_by(997));
+        let wanted = ids.iter().flat_map(|&id| &values[id as usize * len..][..len]);
+        let wanted = Vec::from_iter(wanted.copied());
+        for (device, rows) in [(INTEGRATED, 3 << 10), (SUBGROUP_16, rows)] {
+            let ids = Vec::from_iter(ids.iter().copied().filter(|&id| (id as usize) < rows));
+            let g = Builder::new();
+            let chosen = g.input("ids", DType::U32, strata_core::dims![ids.len()]).unwrap();
+            let table = g.constant("table", table.narrow(0..rows).unwrap());
+            g.output("rows", g.gather(table, chosen).unwrap()).unwrap();
+            let mut session = Session::new(g.finish(), open(device)).unwrap();
+            let mut program = session.prepare(&Sizes::new(), &["rows"]).unwrap();
+            program.write("ids", &Tensor::from_u32(&[ids.len()], ids.clone()).unwrap()).unwrap();
+            program.run(Mode::Eager).unwrap();
+            let found = program.read_later("rows").unwrap().wait().unwrap().to_f32();
+            assert!(found[..] == wanted[..ids.len() * len], "device {device}");
+        }
+    });
+}
+
+/// The layer refuses source, so this is also the test of the route through ocloc and SPIR-V.
+#[test]
+fn the_validation_layer_finds_no_error_and_no_leak() {
+    let (Some(rig), cache) = (rig(), tempfile::tempdir().unwrap()) else { return };
+    let switches = [
+        "ZE_ENABLE_VALIDATION_LAYER",
+        "ZE_ENABLE_PARAMETER_VALIDATION",
+        "ZEL_ENABLE_BASIC_LEAK_CHECKER",
+    ];
+    let rig = switches.into_iter().fold(rig, |rig, switch| rig.with(switch, "1"));
+    let rig = rig.on_debian().with("STRATA_CACHE_DIR", cache.path());
+    // An error of the layer's is a failed call, and so a failed case.
+    let printed = rig.in_child(|| drop(conform(SUBGROUP_32, "capture/padding rows", 0)));
+    let Some(printed) = printed else { return };
+    assert!(printed.contains("zeKernelCreate") && !printed.contains("LEAK"), "{printed}");
+}
+
+#[test]
+fn the_gate_drops_matrices_that_multiply_nothing() {
+    let (Some(rig), cache) = (rig(), tempfile::tempdir().unwrap()) else { return };
+    let line = "run qwen3 --tokens-file qwen3/tokens.txt --greedy --max-new 1 --context 256";
+    let faulty = rig.with("STAND_IN_FAULT", "dpas").with("STRATA_CACHE_DIR", cache.path());
+    let output = faulty.cli(&format!("{line} --device {SUBGROUP_16}"));
+    let warnings = stderr(&output);
+    assert!(output.status.success() && warnings.contains("\"gemm"), "{warnings}");
+    assert_eq!(String::from_utf8(output.stdout).unwrap(), crate::support::stdout_of(line, &[]));
+}
+
+#[test]
+fn each_failure_says_what_to_do() {
+    let (Some(bare), empty) = (Rig::find(), tempfile::tempdir().unwrap()) else { return };
+    let faulty = |fault| bare.clone().with_test_driver().with("STAND_IN_FAULT", fault);
+    let nowhere = empty.path().join("absent.so");
+    let failures = [
+        (bare.clone().with("ZE_ENABLE_ALT_DRIVERS", nowhere), 2, "install the GPU driver"),
+        (faulty("compiler").with("STRATA_CACHE_DIR", empty.path()), 2, "install libigc2"),
+        (faulty("memory"), 2, "ran out of memory"),
+        (faulty("lost"), 1, "the device was lost"),
+        (faulty("hang"), 1, "gave no answer within 1 s"),
+    ];
+    for (rig, code, advice) in failures {
+        let output = rig.cli(&format!("{RUN} --set runtime.deadline=1"));
+        let message = stderr(&output);
+        println!("{message}");
+        assert!(message.contains(advice) && output.stdout.is_empty(), "{advice}: {message}");
+        assert_eq!(output.status.code(), Some(code), "{message}");
+    }
+}
+
+#[test]
+fn a_missing_loader_is_named() {
+    let (Some(rig), folder) = (Rig::find(), tempfile::tempdir().unwrap()) else { return };
+    // This hides any loader that the machine has.
+    std::fs::write(folder.path().join("libze_loader.so.1"), "").unwrap();
+    let output = rig.with("LD_LIBRARY_PATH", folder.path()).cli(RUN);
+    assert!(stderr(&output).contains("install the Level Zero loader"), "{}", stderr(&output));
+}
+
+#[test]
+fn a_read_keeps_its_place_among_writes() {
+    in_child(|| {
+        let device = open(SUBGROUP_16);
+        let buffer = device.allocate(4).unwrap();
+        // More than there are stages, and all queued before the first wait.
+        let reads = Vec::from_iter((0..200_u32).map(|i| {
+            device.write(&buffer, 0, &i.to_le_bytes()).unwrap();
+            device.read(&buffer, 0, 4).unwrap()
+        }));
+        for (i, read) in (0..200_u32).zip(reads).rev() {
+            assert_eq!(read.wait(Duration::from_secs(60)).unwrap(), i.to_le_bytes());
+        }
+    });
+}
