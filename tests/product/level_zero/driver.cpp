@@ -197,17 +197,17 @@ static const char* DPAS = R"(
 #define intel_sub_group_f16_f16_matrix_mad_k16 software_dpas
 #if LANES == 8
 typedef int8 dpas_rows;
-#define DPAS_ROWS(k) convert_float8(k % 2 ? as_half16(lane[k / 2]).odd : as_half16(lane[k / 2]).even)
+#define DPAS_ROWS(k) as_half16(intel_sub_group_shuffle(a, k / 2) >> k % 2 * 16).even
 #else
 typedef short8 dpas_rows;
-#define DPAS_ROWS(k) convert_float8(as_half8(lane[k]))
+#define DPAS_ROWS(k) as_half8(intel_sub_group_shuffle(a, k))
 #endif
-static float8 software_dpas(dpas_rows a, int8 b, float8 sums) {
-    dpas_rows lane[LANES];
-    for (int i = 0; i < LANES; i++) lane[i] = intel_sub_group_shuffle(a, i);
-    float columns[16];
-    vstore16(convert_float16(as_half16(b)), 0, columns);
-    for (int k = 0; k < DEPTH; k++) sums += DPAS_ROWS(k) * columns[k];
+__attribute__((noinline)) float8 software_dpas(dpas_rows a, int8 b, float8 sums) {
+    #pragma nounroll
+    for (uint k = 0; k < DEPTH; k++) {
+        sums += convert_float8(DPAS_ROWS(k)) * (float)as_half2(b.s0 >> k % 2 * 16).x;
+        if (k % 2) b = b.s12345670;
+    }
     return sums;
 }
 )";
@@ -225,7 +225,8 @@ static ze_result_t build(ze_context_handle_t, ze_device_handle_t device, const z
     TAGGED(how, MODULE_DESC);
     auto& cl = opencl();
     const uint8_t* input = how->pInputModule;
-    std::string flags;
+    // Optimizing takes eight times as long, which only a real model repays.
+    std::string flags = getenv("STAND_IN_OPTIMIZE") ? "" : "-cl-opt-disable";
     cl_program program;
     if (how->format == ZE_MODULE_FORMAT_NATIVE) {
         program = clCreateProgramWithBinary(cl.context, 1, &cl.device, &how->inputSize, &input, nullptr, nullptr);
@@ -238,7 +239,7 @@ static ze_result_t build(ze_context_handle_t, ze_device_handle_t device, const z
         const char* source = (const char*)input;
         const char* parts[] = {strstr(source, "matrix_mad_k16") ? DPAS : "\n", source};
         program = clCreateProgramWithSource(cl.context, 2, parts, nullptr, nullptr);
-        flags = "-cl-std=CL3.0 -DLANES=" + std::to_string(device->narrowest);
+        flags += " -cl-std=CL3.0 -DLANES=" + std::to_string(device->narrowest);
         flags += injects("dpas") ? " -DDEPTH=0" : " -DDEPTH=16";
     }
     cl_int status = clBuildProgram(program, 1, &cl.device, flags.c_str(), nullptr, nullptr);

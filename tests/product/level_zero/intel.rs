@@ -52,6 +52,7 @@ fn submits(product: &str, generation: Generation) {
     let Some(rig) = Rig::find() else { return };
     // These debug keys make the driver take a card for granted, and execute nothing.
     let rig = (rig.on_debian().with("NEOReadDebugKeys", "1"))
+        .with("ZE_ENABLE_ALT_DRIVERS", "libze_intel_gpu.so.1")
         .with("SetCommandStreamReceiver", "5")
         .with("UseAubStream", "0")
         .with("UseExternalAllocatorForSshAndDsh", "0")
