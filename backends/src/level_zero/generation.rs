@@ -49,12 +49,14 @@ impl Generation {
             max_bindings: 24,
             // Reads past 4 GiB have been reported wrong, whatever the driver will allocate.
             max_binding_bytes: u32::MAX as usize / 4096 * 4096,
-            // The largest tiles that do not spill. None of this has been timed on a card.
+            // Larger tiles spill registers. None of this has been timed on a card.
             tuning: Tuning {
                 busy_threads: 1 << 15,
                 matvec_threads: 256,
-                gemm_fragments: if self == Self::Battlemage { [2, 4] } else { [2, 2] },
+                gemm_teams: if self == Self::Battlemage { [4, 4] } else { [4, 2] },
+                gemm_fragments: if self == Self::Battlemage { [2, 2] } else { [1, 2] },
                 gemm_tiles: 64,
+                flash_teams: 8,
                 flash_block: 16,
                 ..Tuning::default()
             },

@@ -66,18 +66,21 @@ impl Gpu {
     }
 
     pub fn call(&self, doing: &str, call: impl FnOnce(&Api) -> Status) -> Result<()> {
-        let (device, status) = (|| self.card.info.to_string(), call(self.card.api));
+        let status = call(self.card.api);
         let message = match status {
             0 => return Ok(()),
             api::OUT_OF_DEVICE_MEMORY | api::OUT_OF_HOST_MEMORY => {
-                return Err(Error::OutOfMemory { device: device(), doing: doing.into() });
+                return Err(self.out_of_memory(doing));
             }
-            api::DEVICE_LOST | api::REQUIRES_RESET => {
-                format!("the device was lost while {doing}; dmesg tells why, under xe or i915")
-            }
+            api::DEVICE_LOST | api::REQUIRES_RESET => "the device was lost".into(),
             _ => format!("Level Zero gave error {status:#x} while {doing}"),
         };
-        Err(Error::Device { device: device(), message })
+        Err(Error::Device { device: self.card.info.to_string(), message })
+    }
+
+    pub fn out_of_memory(&self, doing: &str) -> Error {
+        let doing = format!("{doing}; close other programs, or use a smaller model or context");
+        Error::OutOfMemory { device: self.card.info.to_string(), doing }
     }
 
     /// A call that gives its result through a pointer.

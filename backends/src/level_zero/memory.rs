@@ -34,8 +34,7 @@ impl Memory {
         let doing = format!("allocating {bytes} bytes");
         // Past the free memory, the xe driver livelocks the machine instead of refusing.
         if let Some(room) = room(gpu).filter(|&room| bytes as u64 > room) {
-            let doing = format!("{doing} with {room} left; close other programs, or use less");
-            return Err(Error::OutOfMemory { device: info.to_string(), doing });
+            return Err(gpu.out_of_memory(&format!("{doing} with {room} left")));
         }
         let plain = DeviceMemoryDescriptor::blank().tagged();
         // SAFETY: it writes one address.

@@ -34,9 +34,17 @@ use self::transfer::Transfers;
 use crate::recipes::{self, MadeOnce};
 use crate::{Backend, binaries};
 
-/// Intel's GPUs, the discrete ones first, or why there are none.
+/// Intel's GPUs, the discrete ones first, or why there are none. The last of a device's features
+/// says how much memory is free now.
 pub fn devices() -> Result<Vec<DeviceInfo>> {
-    Ok(card::cards()?.into_iter().map(|card| card.info).collect())
+    let listed = |mut card: card::Card| {
+        card.info.features.push(match card.free_memory() {
+            Some(bytes) => format!("{} MiB free", bytes >> 20),
+            None => "free memory unknown".into(),
+        });
+        card.info
+    };
+    Ok(card::cards()?.into_iter().map(listed).collect())
 }
 
 pub struct LevelZeroDevice {
@@ -62,11 +70,6 @@ impl LevelZeroDevice {
             cache: binaries::default_folder(),
             gpu,
         })
-    }
-
-    /// The bytes that no program uses, if the driver tells.
-    pub fn free_memory(&self) -> Option<u64> {
-        self.gpu.card.free_memory()
     }
 
     fn module(&self, dispatch: &Dispatch) -> Result<Arc<Module>> {

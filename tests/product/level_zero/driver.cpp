@@ -195,7 +195,7 @@ static ze_result_t await(ze_event_handle_t event, uint64_t nanoseconds) {
 static const char* DPAS = R"(
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 #define intel_sub_group_f16_f16_matrix_mad_k16 software_dpas
-#if LANES == 8
+#if DPAS_LANES == 8
 typedef int8 dpas_rows;
 #define DPAS_ROWS(k) as_half16(intel_sub_group_shuffle(a, k / 2) >> k % 2 * 16).even
 #else
@@ -204,7 +204,7 @@ typedef short8 dpas_rows;
 #endif
 __attribute__((noinline)) float8 software_dpas(dpas_rows a, int8 b, float8 sums) {
     #pragma nounroll
-    for (uint k = 0; k < DEPTH; k++) {
+    for (uint k = 0; k < DPAS_DEPTH; k++) {
         sums += convert_float8(DPAS_ROWS(k)) * (float)as_half2(b.s0 >> k % 2 * 16).x;
         if (k % 2) b = b.s12345670;
     }
@@ -234,13 +234,15 @@ static ze_result_t build(ze_context_handle_t, ze_device_handle_t device, const z
         return ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE;
     } else if (how->format == ZE_MODULE_FORMAT_IL_SPIRV) {
         program = clCreateProgramWithIL(cl.context, input, how->inputSize, nullptr);
+        // Unoptimized, the runtime gets the shuffles of SPIR-V wrong.
+        flags = "";
     } else {
         REQUIRE(how->format == 3 && input[how->inputSize - 1] == 0);
         const char* source = (const char*)input;
         const char* parts[] = {strstr(source, "matrix_mad_k16") ? DPAS : "\n", source};
         program = clCreateProgramWithSource(cl.context, 2, parts, nullptr, nullptr);
-        flags += " -cl-std=CL3.0 -DLANES=" + std::to_string(device->narrowest);
-        flags += injects("dpas") ? " -DDEPTH=0" : " -DDEPTH=16";
+        flags += " -cl-std=CL3.0 -DDPAS_LANES=" + std::to_string(device->narrowest);
+        flags += injects("dpas") ? " -DDPAS_DEPTH=0" : " -DDPAS_DEPTH=16";
     }
     cl_int status = clBuildProgram(program, 1, &cl.device, flags.c_str(), nullptr, nullptr);
     std::string text(1 << 16, 0);

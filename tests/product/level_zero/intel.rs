@@ -74,7 +74,7 @@ fn submits(product: &str, generation: Generation) {
         }
         device.wait(Duration::from_secs(60)).unwrap();
     });
-    if is_parent.is_some() {
+    if is_parent {
         let output = rig.cli("run qwen3 --raw --prompt a --max-new 2 --context 64");
         println!("{}", stderr(&output));
         assert_eq!(
@@ -92,7 +92,7 @@ fn compiles(product: &str, generation: Generation) {
     let chosen = representatives(&shaders);
     for (kind, (shader, is_hot)) in &chosen {
         let (code, spills) = machine_code(&rig, product, generation, shader);
-        let wanted = [("dpas", "coopMultiplyAdd"), ("dp4a", "dot4I8Packed")];
+        let wanted = [("dpas", "coopMultiplyAdd"), ("dp4a", "fn dot_16(")];
         let missing = wanted.iter().find(|x| shader.source.contains(x.1) && !code.contains(x.0));
         faults.extend(missing.map(|(instruction, _)| format!("{kind} has no {instruction}")));
         faults.extend(spills.filter(|_| *is_hot).map(|spills| format!("{kind}: {spills}")));
@@ -119,8 +119,13 @@ fn representatives(shaders: &Shaders) -> BTreeMap<String, (Arc<Shader>, bool)> {
             let mut marks = vec![shader.name.to_owned()];
             match shader.name {
                 _ if wants_all => marks.push(shader.source.clone()),
+                // With one matrix, and gated with two.
                 "matvec" | "gemm" if is_hot => {
-                    marks.push(format!("{} {}", shader.name, shader.source.contains("silu(f")));
+                    marks.push(format!(
+                        "{} {}",
+                        shader.name,
+                        shader.source.contains("weights_0_1(")
+                    ));
                 }
                 _ => {}
             }

@@ -87,11 +87,11 @@ impl Rig {
         self.clone().on_debian().command(ocloc.unwrap().path())
     }
 
-    /// Runs the current test again in a child process, and gives the parent all that it printed.
-    pub fn in_child(&self, body: impl FnOnce()) -> Option<String> {
+    /// Runs the current test again in a child process, which runs `body`. True in the parent.
+    pub fn in_child(&self, body: impl FnOnce()) -> bool {
         if env::var_os(CHILD).is_some() {
             body();
-            return None;
+            return false;
         }
         let mut child = self.command(env::current_exe().unwrap());
         let output = child.args([&test_name(), "--exact", "--nocapture"]).env(CHILD, "1").output();
@@ -103,7 +103,7 @@ impl Rig {
             output.status
         );
         print!("{printed}");
-        Some(printed)
+        true
     }
 
     fn build_driver(&self) -> PathBuf {
@@ -123,8 +123,8 @@ impl Rig {
         fs::write(folder.path().join("tables.ld"), String::from_iter(script)).unwrap();
 
         let mut compiler = Command::new("c++");
-        compiler.args(["-std=c++20", "-shared", "-fPIC", "-I.", "tables.ld"]);
-        compiler.arg(fixture("../product/level_zero/driver.cpp"));
+        compiler.args(["-std=c++20", "-shared", "-fPIC", "-I."]);
+        compiler.arg(fixture("../product/level_zero/driver.cpp")).arg("tables.ld");
         compiler.arg("-idirafter").arg(self.conda.join("include"));
         compiler.arg(self.conda.join("lib/libOpenCL.so.1")).arg("-o").arg(&library);
         let output = compiler.current_dir(&folder).output().unwrap();

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use strata_backends::Backend;
-use strata_backends::level_zero::LevelZeroDevice;
 use strata_core::conformance::{self, random};
 use strata_core::{Builder, DType, DeviceKind, Error, Mode, Session, Sizes, Tensor};
 
@@ -23,7 +22,9 @@ fn rig() -> Option<Rig> {
 }
 
 fn in_child(body: impl FnOnce()) {
-    rig().and_then(|rig| rig.in_child(body));
+    if let Some(rig) = rig() {
+        rig.in_child(body);
+    }
 }
 
 /// Gives the names of the kernels that ran.
@@ -68,15 +69,18 @@ fn describes_its_devices() {
     in_child(|| {
         let all = Backend::LevelZero.devices().unwrap();
         let features = Vec::from_iter(all.iter().map(|device| device.features.join(", ")));
-        let matrices = |size| format!("subgroups of {size}, 16x16 matrices");
-        assert_eq!(features, ["subgroups of 16", &matrices(16), "subgroups of 32", &matrices(8)]);
+        let expected = [
+            "subgroups of 16, free memory unknown",
+            "subgroups of 16, 16x16 matrices, 3072 MiB free",
+            "subgroups of 32, 3072 MiB free",
+            "subgroups of 8, 16x16 matrices, 3072 MiB free",
+        ];
+        assert_eq!(features, expected);
         let first = &all[INTEGRATED];
         assert_eq!((&*first.name, &*first.driver), ("integrated stand-in", "1.2.34567"));
         assert_eq!(first.kind, DeviceKind::Integrated);
         assert_eq!((first.memory, first.max_buffer), (Some(64 << 20), 1 << 20));
         assert_eq!(all[SUBGROUP_8].max_buffer, 4_294_959_104);
-        let free = |index| LevelZeroDevice::open(index).unwrap().free_memory();
-        assert_eq!([free(INTEGRATED), free(SUBGROUP_16)], [None, Some(3 << 30)]);
     });
 }
 
@@ -95,7 +99,7 @@ fn keeps_within_memory_and_devices_apart() {
     });
 }
 
-/// 40 MiB are 40 slabs on the integrated device, and three uploads through two stages on a card.
+/// They are three slabs on the integrated device, and three uploads through two stages on a card.
 #[test]
 fn large_weights_arrive_whole() {
     in_child(|| {
@@ -121,21 +125,27 @@ fn large_weights_arrive_whole() {
     });
 }
 
-/// The layer refuses source, so this is also the test of the route through ocloc and SPIR-V.
 #[test]
 fn the_validation_layer_finds_no_error_and_no_leak() {
     let (Some(rig), cache) = (rig(), tempfile::tempdir().unwrap()) else { return };
-    let switches = [
-        "ZE_ENABLE_VALIDATION_LAYER",
-        "ZE_ENABLE_PARAMETER_VALIDATION",
-        "ZEL_ENABLE_BASIC_LEAK_CHECKER",
-    ];
-    let rig = switches.into_iter().fold(rig, |rig, switch| rig.with(switch, "1"));
-    let rig = rig.on_debian().with("STRATA_CACHE_DIR", cache.path());
-    // An error of the layer's is a failed call, and so a failed case.
-    let printed = rig.in_child(|| drop(conform(SUBGROUP_32, "capture/padding rows", 0)));
-    let Some(printed) = printed else { return };
-    assert!(printed.contains("zeKernelCreate") && !printed.contains("LEAK"), "{printed}");
+    let plain = rig.with("STRATA_CACHE_DIR", cache.path());
+    let checked = (plain.clone().on_debian().with("ZE_ENABLE_VALIDATION_LAYER", "1"))
+        .with("ZE_ENABLE_PARAMETER_VALIDATION", "1")
+        .with("ZEL_ENABLE_BASIC_LEAK_CHECKER", "1");
+    let selftest =
+        |rig: &Rig, case| rig.cli(&format!("selftest --device {SUBGROUP_32} --filter {case}"));
+    // The layer refuses source. So the first case runs from cached binaries, and the second takes
+    // the route through ocloc and SPIR-V. An error of the layer's is a failed call.
+    assert!(selftest(&plain, "capture/padding").status.success());
+    for case in ["capture/padding", "softmax/short"] {
+        let output = selftest(&checked, case);
+        let log = stderr(&output);
+        assert!(output.status.success(), "{case}: {log}");
+        assert!(log.contains("zeKernelCreate") && !log.contains("LEAK"), "{case}: {log}");
+    }
+    // Nothing is freed on a lost device, which the layer must notice.
+    let log = stderr(&selftest(&checked.with("STAND_IN_FAULT", "lost"), "softmax/short"));
+    assert!(log.contains("LEAK"), "{log}");
 }
 
 #[test]
@@ -157,7 +167,7 @@ fn each_failure_says_what_to_do() {
     let failures = [
         (bare.clone().with("ZE_ENABLE_ALT_DRIVERS", nowhere), 2, "install the GPU driver"),
         (faulty("compiler").with("STRATA_CACHE_DIR", empty.path()), 2, "install libigc2"),
-        (faulty("memory"), 2, "ran out of memory"),
+        (faulty("memory"), 2, "close other programs"),
         (faulty("lost"), 1, "the device was lost"),
         (faulty("hang"), 1, "gave no answer within 1 s"),
     ];
