@@ -104,10 +104,10 @@ fn compiles(product: &str, generation: Generation) {
 }
 
 /// The hot kernels of a model with the sizes of a real one, then a kernel for each template and
-/// weight format that those leave out. `STRATA_TEST_EVERY_KERNEL` asks for all of the suite's.
+/// weight format that those leave out. `STRATA_EVERY_KERNEL` asks for all of the suite's.
 fn representatives(shaders: &Shaders) -> BTreeMap<String, (Arc<Shader>, bool)> {
     static TASKS: LazyLock<[Vec<Task>; 2]> = LazyLock::new(|| [model_tasks(), suite_tasks()]);
-    let wants_all = std::env::var_os("STRATA_TEST_EVERY_KERNEL").is_some();
+    let wants_all = std::env::var_os("STRATA_EVERY_KERNEL").is_some();
     let (mut chosen, mut seen) = (BTreeMap::new(), HashSet::new());
     for (tasks, is_hot, choice) in
         [(&TASKS[0], true, 0), (&TASKS[1], false, 0), (&TASKS[1], false, 1)]

@@ -1,6 +1,7 @@
 // Intel GPUs, in OpenCL C 3.0 with clang's overloading. WGSL_LANES is the subgroup size to ask for.
 
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#pragma OPENCL FP_CONTRACT OFF
 
 #define FUNCTION static inline __attribute__((always_inline))
 #define WGSL_OVERLOAD FUNCTION __attribute__((overloadable))
