@@ -5,7 +5,7 @@ use std::ops::Range;
 use minijinja::value::Serde;
 use minijinja::{Value, context};
 use serde::Serialize;
-use strata_core::{DType, Error, Result, Spec};
+use strata_core::{DType, Error, Result, Spec, Tensor};
 
 use crate::Target;
 
@@ -108,6 +108,12 @@ impl Layout {
     pub fn slabs(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let (rows, step) = (self.rows, self.slab_rows);
         (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
+    }
+
+    /// The part of `weight` for each slab, as a matrix.
+    pub fn cut(&self, weight: &Tensor) -> Result<Vec<Tensor>> {
+        let matrix = weight.reshape(&[self.rows, weight.spec().row_len()])?;
+        self.slabs().map(|rows| matrix.narrow(rows)).collect()
     }
 
     /// The offset of a plane within a tile, in 16-byte units.

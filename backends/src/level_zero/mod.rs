@@ -130,8 +130,7 @@ impl Device for LevelZeroDevice {
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
         let layout = Layout::new(weight.spec(), self.shaders.target())?;
-        let weight = weight.reshape(&[weight.spec().rows(), weight.spec().row_len()])?;
-        let slabs = layout.slabs().map(|rows| self.load_slab(&layout, &weight.narrow(rows)?));
+        let slabs = layout.cut(weight)?.into_iter().map(|slab| self.load_slab(&layout, &slab));
         let slabs = Slabs(slabs.collect::<Result<_>>()?);
         Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(weight.spec().rows()) })
     }

@@ -113,9 +113,8 @@ impl Device for WgpuDevice {
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
         let layout = Layout::new(weight.spec(), self.shaders.target())?;
-        let weight = weight.reshape(&[weight.spec().rows(), weight.spec().row_len()])?;
         let mut uploader = lock(&self.uploader);
-        let slabs = layout.slabs().map(|rows| uploader.load(self, &layout, &weight.narrow(rows)?));
+        let slabs = layout.cut(weight)?.into_iter().map(|slab| uploader.load(self, &layout, &slab));
         let slabs = Slabs(slabs.collect::<Result<_>>()?);
         Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(weight.spec().rows()) })
     }
