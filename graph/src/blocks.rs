@@ -54,7 +54,9 @@ pub(crate) fn weight(dtype: DType, block: &[u8], i: usize) -> f32 {
         }
         DType::MXFP4 => {
             let code = usize::from(four_bits(&block[1..], i));
-            let magnitude = FP4_MAGNITUDES[code % 8] * 2_f64.powi(i32::from(block[0]) - 127);
+            // 2^(block[0] - 127). Parity decodes millions of these, and `powi` is a loop.
+            let power = f64::from_bits((u64::from(block[0]) + 1023 - 127) << 52);
+            let magnitude = FP4_MAGNITUDES[code % 8] * power;
             (if code < 8 { magnitude } else { -magnitude }) as f32
         }
     }

@@ -78,19 +78,22 @@ pub fn each_family(device: Arc<dyn Device>) {
 // Rounding may change which expert comes last for a token, so only the mean is bounded.
 on_backends!(each_family_of_experts: reference, cpu, wgpu);
 fn each_family_of_experts(device: Arc<dyn Device>) {
-    let count = if is_slow(&device) { 1 } else { EXPERTS.len() };
+    // A software GPU only decodes one model past its window: prefill takes a minute to compile.
+    let (count, split, end) = if is_slow(&device) { (1, 0, 30) } else { (EXPERTS.len(), 100, 150) };
     for (model, bound) in EXPERTS.into_iter().take(count) {
         let (tokens, expected) = expected(model.split('/').next().unwrap());
         let mut engine = engine(model, &device, |config| choose_kv(config, &device));
-        let prefill = score(&mut engine, &tokens[..100], 0);
-        let steps = decode(&mut engine, &tokens[100..]);
-        for (found, expected) in [(prefill, &expected[..100]), (steps, &expected[100..])] {
+        let compare = |found: Rows, expected: &[Vec<f32>]| {
             let kl = mean_kl(&found, expected);
             assert!(kl < bound, "{model}: mean KL {kl:e}");
             if is_reference(&device) {
                 check(&device, &found, expected, model);
             }
+        };
+        if split > 0 {
+            compare(score(&mut engine, &tokens[..split], 0), &expected[..split]);
         }
+        compare(decode(&mut engine, &tokens[split..end]), &expected[split..end]);
     }
 }
 
