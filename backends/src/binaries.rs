@@ -6,11 +6,9 @@ use std::path::{Path, PathBuf};
 
 use strata_core::Result;
 
-/// `STRATA_CACHE_DIR`, or else a folder in the user's cache.
+/// Beside the gate's verdicts.
 pub(crate) fn default_folder() -> Option<PathBuf> {
-    let chosen = std::env::var_os("STRATA_CACHE_DIR").filter(|folder| !folder.is_empty());
-    let root = chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("strata-graph")));
-    root.map(|root| root.join("kernels"))
+    strata_core::Options::default().cache.map(|root| root.join("kernels"))
 }
 
 /// The binary for `key`, which must hold all that `compile` depends on.

@@ -16,6 +16,8 @@ mod host;
 #[cfg(all(feature = "level-zero", target_os = "linux", target_arch = "x86_64"))]
 mod level_zero;
 mod library;
+#[cfg(feature = "hip")]
+mod native;
 #[cfg(feature = "wgpu")]
 mod offsets;
 mod sampling;

@@ -29,19 +29,24 @@ macro_rules! on_backends {
 
 /// Only a GPU backend may be absent, and only if `STRATA_REQUIRE` does not list it.
 pub fn open_or_skip(name: &str, test: &str) -> Option<Arc<dyn Device>> {
-    let required = std::env::var("STRATA_REQUIRE").unwrap_or_default() + ",cpu,reference";
     // One device for all tests, since it remembers the kernels that it has compiled.
     static WGPU: OnceLock<strata_core::Result<Arc<dyn Device>>> = OnceLock::new();
     let opened = match name.parse().unwrap() {
         Backend::Wgpu => WGPU.get_or_init(|| strata_backends::open(Backend::Wgpu)).clone(),
         backend => strata_backends::open(backend),
     };
+    needed(name, test, opened)
+}
+
+/// What a test of that backend needs, or `None` after saying why the test is skipped.
+pub fn needed<T>(name: &str, test: &str, found: Result<T, impl std::fmt::Display>) -> Option<T> {
+    let required = std::env::var("STRATA_REQUIRE").unwrap_or_default() + ",cpu,reference";
     let skip = |reason: &_| {
         assert!(!required.split([',', ' ']).any(|other| other == name), "{reason}");
         // The harness hides `eprintln!` in a test that passes.
         std::io::stderr().write_all(format!("SKIPPED {test}: {reason}\n").as_bytes()).unwrap();
     };
-    opened.inspect_err(skip).ok()
+    found.inspect_err(skip).ok()
 }
 
 /// A software GPU takes many seconds to compile each bucket, so it is given fewer of them.

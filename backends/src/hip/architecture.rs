@@ -34,9 +34,7 @@ enum Generation {
 }
 
 impl Architecture {
-    /// From a driver's name for it. Options after a colon are ignored.
     pub fn parse(name: &str) -> Result<Self> {
-        let name = name.split(':').next().unwrap_or_default();
         let generation = match name.strip_prefix("sm_").and_then(|number| number.parse().ok()) {
             Some(capability @ 75..) => Generation::Nvidia(capability),
             None if first_rocm(name).is_some() => match &name[3..5] {

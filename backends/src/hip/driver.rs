@@ -42,7 +42,6 @@ function_table!(Functions {
     copy(Address, Address, usize, Object) = "hipMemcpyDtoDAsync" | "cuMemcpyDtoDAsync_v2";
 
     create_stream(*mut Object, u32) = "hipStreamCreateWithFlags" | "cuStreamCreate";
-    query_stream(Object) = "hipStreamQuery" | "cuStreamQuery";
     destroy_stream(Object) = "hipStreamDestroy" | "cuStreamDestroy_v2";
     create_event(*mut Object, u32) = "hipEventCreateWithFlags" | "cuEventCreate";
     record_event(Object, Object) = "hipEventRecord" | "cuEventRecord";
@@ -187,7 +186,9 @@ impl Driver {
                 Own::Hip { properties, .. } => {
                     let mut found = std::mem::zeroed();
                     self.ask(properties(&mut found, id))?;
-                    (found.integrated != 0, text(&found.architecture))
+                    // Options such as `:xnack-` follow the name.
+                    let name = text(&found.architecture).split(':').take(1).collect();
+                    (found.integrated != 0, name)
                 }
                 Own::Cuda { attribute, .. } => {
                     let [integrated, major, minor] = [18, 75, 76].map(|which| {

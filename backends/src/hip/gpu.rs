@@ -12,7 +12,10 @@ use super::driver::{Address, Driver, Functions, NOT_READY, OUT_OF_MEMORY, Object
 pub(super) const PATIENCE: Duration = Duration::from_secs(120);
 /// A wait spins this long before it sleeps, which covers a step of decoding.
 const SPIN: Duration = Duration::from_millis(20);
+/// After one of these, a card does no more work for this process.
+const FAULTS: [Status; 6] = [700, 702, 714, 715, 716, 719];
 pub(super) const NON_BLOCKING: u32 = 1;
+pub(super) const NO_TIMING: u32 = 2;
 
 pub(super) struct Gpu {
     pub driver: Driver,
@@ -74,7 +77,8 @@ impl Gpu {
             0 => Ok(()),
             OUT_OF_MEMORY => Err(Error::OutOfMemory { device: device(), doing: doing.into() }),
             _ => {
-                let message = format!("while {doing}: {}", self.driver.describe(status));
+                let lost = if FAULTS.contains(&status) { "the device was lost: " } else { "" };
+                let message = format!("while {doing}: {lost}{}", self.driver.describe(status));
                 Err(Error::Device { device: device(), message })
             }
         }
@@ -103,9 +107,16 @@ impl Gpu {
         Ok(())
     }
 
+    /// Waits for what is queued now. Other threads may keep the stream busy for ever.
     pub fn wait(&self, deadline: Duration) -> Result<()> {
-        // SAFETY: the stream lives as long as `self`.
-        self.poll(deadline, |f| unsafe { (f.query_stream)(self.stream) })?;
+        // SAFETY: the event is ours alone, and may be destroyed while it is pending.
+        unsafe {
+            let event = self.make("waiting", |f, to| (f.create_event)(to, NO_TIMING))?;
+            let recorded = self.call("waiting", |f| (f.record_event)(event, self.stream));
+            let waited = recorded.and_then(|()| self.poll(deadline, |f| (f.query_event)(event)));
+            self.status(|f| (f.destroy_event)(event));
+            waited?;
+        }
         self.is_stalled.store(false, Ordering::Relaxed);
         Ok(())
     }

@@ -66,7 +66,6 @@ impl Module {
         let (parameters, none) = (parameters.as_mut_ptr(), ptr::null_mut());
         let (Self { function, workgroup, workgroup_bytes, .. }, grid) = (self, dispatch.grid);
         // SAFETY: the parameters are those that the printer declares, and the driver copies them.
-        // The kernels are our own, and stay within buffers that the plan sized.
         self.gpu.call(&self.doing, |f| unsafe {
             match self.gpu.driver.own {
                 Own::Cuda { launch, .. } if overlaps => {

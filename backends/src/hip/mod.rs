@@ -22,7 +22,7 @@ use strata_core::{
     Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Launch, Readback, Recording,
     Result, Tensor,
 };
-use strata_shaders::{Dialect, Dispatch, Layout, Shader, Shaders};
+use strata_shaders::{Dialect, Dispatch, Layout, Recipe, Shader, Shaders};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::architecture::Architecture;
@@ -151,6 +151,23 @@ impl HipDevice {
         })
     }
 
+    /// A kernel from any WGSL that the printer covers. `is_weight` says which of a launch's
+    /// buffers no kernel writes.
+    ///
+    /// # Safety
+    /// Nothing checks bounds: each shader must stay within the buffers that it is launched with.
+    pub unsafe fn compile_recipe(
+        &self,
+        recipe: Recipe,
+        is_weight: impl Fn(usize) -> bool,
+    ) -> Result<Kernel> {
+        recipes::kernel(recipe, |dispatch| {
+            let bindings = (0..).zip(&dispatch.bindings);
+            let weights = bindings.filter(|(_, binding)| is_weight(binding.buffer));
+            self.module(dispatch, weights.map(|(index, _)| index).collect())
+        })
+    }
+
     fn module(&self, dispatch: &Dispatch, weights: Vec<u32>) -> Result<Arc<Module>> {
         self.modules.get((dispatch.shader.clone(), weights.clone()), || {
             let dialect = self.architecture.vendor().dialect();
@@ -243,12 +260,9 @@ impl Device for HipDevice {
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let is_weight =
             |at: usize| task.operands.get(at).is_some_and(|x| x.access == Access::Weight);
-        let module = |dispatch: &Dispatch| {
-            let bindings = (0..).zip(&dispatch.bindings);
-            let weights = bindings.filter(|(_, binding)| is_weight(binding.buffer));
-            self.module(dispatch, weights.map(|(index, _)| index).collect())
-        };
-        self.shaders.recipe(task, choice)?.map(|recipe| recipes::kernel(recipe, module)).transpose()
+        // SAFETY: the kernels are our own, and stay within buffers that the plan sized.
+        let compile = |recipe| unsafe { self.compile_recipe(recipe, is_weight) };
+        self.shaders.recipe(task, choice)?.map(compile).transpose()
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

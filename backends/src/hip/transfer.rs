@@ -8,14 +8,13 @@ use rayon::prelude::*;
 use strata_core::{Readback, Result};
 
 use super::driver::{Address, Object};
-use super::gpu::{Gpu, PATIENCE};
+use super::gpu::{Gpu, NO_TIMING, PATIENCE};
 use crate::recipes::lock;
 
 pub(super) const PIECE_BYTES: usize = 16 << 20;
 const BYTES_PER_THREAD: usize = 1 << 20;
 /// The sizes of the stages that are kept, and how many of each may be in flight.
 const POOLS: [(usize, usize); 2] = [(64 << 10, 64), (PIECE_BYTES, 2)];
-const NO_TIMING: u32 = 2;
 
 /// Pinned memory, and the event that ends its last use.
 struct Stage {

@@ -4,16 +4,19 @@
 
 use std::collections::HashSet;
 use std::fmt::Display;
+use std::io::Write;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use rayon::prelude::*;
+use strata_core::conformance::{self, TinyDecoder};
+use strata_core::decoder::{CacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
 use strata_core::reference::ReferenceDevice;
 use strata_core::task::{Access, Task};
 use strata_core::{
     Buffer, Device, DeviceInfo, Kernel, Launch, Readback, Recording, Result, Tensor,
 };
-use strata_core::{Error, conformance};
+use strata_core::{DType, Session, Sizes};
 use strata_shaders::{Dispatch, Layout, Shader, Shaders, Target};
 
 /// What a test needs, or `None` after saying why it is skipped. With the backend listed in
@@ -22,15 +25,17 @@ pub fn needed<T>(backend: &str, found: std::result::Result<T, impl Display>) -> 
     let required = std::env::var("STRATA_REQUIRE").unwrap_or_default();
     let skip = |why: &_| {
         assert!(!required.split(',').any(|name| name == backend), "{why}");
-        eprintln!("skipped: {why}");
+        // The harness hides `eprintln!` in a test that passes.
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        std::io::stderr().write_all(format!("SKIPPED {test}: {why}\n").as_bytes()).unwrap();
     };
     found.inspect_err(skip).ok()
 }
 
 /// Runs the cases that `wanted` accepts, and fails with those that are wrong.
 pub fn conform(device: &Arc<dyn Device>, choice: usize, wanted: impl Fn(&str) -> bool) {
-    let mut cases = conformance::ops();
-    cases.extend(conformance::capture());
+    let mut cases = conformance::capture();
+    cases.extend(conformance::ops());
     cases.retain(|case| wanted(&case.name));
     let results = cases.iter().map(|case| (case.name.clone(), case.run(device, choice)));
     let report = conformance::Report { results: results.collect() };
@@ -82,6 +87,32 @@ pub fn suite_tasks() -> &'static [Task] {
     &TASKS
 }
 
+/// The tasks of one layer of an 8B model, for decode and for prefill.
+pub fn model_tasks() -> &'static [Task] {
+    static TASKS: LazyLock<Vec<Task>> = LazyLock::new(|| {
+        let layer = TinyDecoder {
+            weights: DType::Q4_K,
+            layers: 1,
+            width: 4096,
+            hidden: 14336,
+            heads: 32,
+            kv_heads: 8,
+            head_len: 128,
+            ..TinyDecoder::default()
+        };
+        let cache =
+            CacheShape { dtype: DType::F16, page_size: 64, pages: 64, pages_per_sequence: 64 };
+        let spy = Arc::new(Spy::default());
+        let session = Session::new(layer.graph(cache).unwrap(), spy.clone()).unwrap();
+        for tokens in [1, 2048] {
+            let sizes = Sizes::new().with(TOKENS, tokens).with(SEQUENCES, 1).with(WANTED, 1);
+            session.plan(&sizes, &[LOGITS]).unwrap();
+        }
+        spy.tasks()
+    });
+    &TASKS
+}
+
 /// The reference, noting what it compiles.
 #[derive(Default)]
 pub struct Spy(ReferenceDevice, Mutex<Vec<Task>>);
@@ -120,7 +151,7 @@ impl Device for Spy {
         self.0.read(from, offset, len)
     }
 
-    fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>, Error> {
+    fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         self.1.lock().unwrap().push(task.clone());
         self.0.compile(task, choice)
     }

@@ -1,0 +1,150 @@
+//! The vendors' real compilers, and what they make of the kernels.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rayon::prelude::*;
+use strata_backends::hip::{Architecture, Compiler, Vendor};
+use strata_shaders::print;
+
+use crate::support::{Sample, model_tasks, needed, samples, suite_tasks};
+
+/// The kernels in which a model spends its time.
+const HOT: [&str; 5] = ["matvec", "gemm", "gemm_plain", "flash", "attention"];
+
+/// The instructions for integer dots and for matrices.
+fn instructions(architecture: &str) -> (&'static str, Option<&'static str>) {
+    match architecture {
+        "gfx1030" => ("v_dot4c_i32_i8", None),
+        "gfx942" => ("v_dot4c_i32_i8", Some("v_mfma_f32_16x16x16_f16")),
+        "gfx1100" | "gfx1151" | "gfx1201" => ("v_dot4_i32_iu8", Some("v_wmma_f32_16x16x16_f16")),
+        "sm_75" => ("IDP.4A.S8.S8", Some("HMMA.1688.F32")),
+        _ => ("IDP.4A.S8.S8", Some("HMMA.16816.F32")),
+    }
+}
+
+struct Tools {
+    vendor: Vendor,
+    compiler: Compiler,
+    folder: PathBuf,
+}
+
+impl Tools {
+    fn find(vendor: Vendor) -> Option<Self> {
+        let (backend, variable, tool) = match vendor {
+            Vendor::Amd => ("hip", "ROCM_PATH", "llvm-objdump"),
+            Vendor::Nvidia => ("cuda", "CUDA_PATH", "cuobjdump"),
+        };
+        let compiler = needed(backend, Compiler::load(vendor, &super::options(None)))?;
+        let root = PathBuf::from(std::env::var_os(variable).unwrap_or_default());
+        let folder =
+            ["bin", "llvm/bin"].map(|x| root.join(x)).into_iter().find(|x| x.join(tool).exists());
+        let folder = needed(backend, folder.ok_or(format!("{variable} has no bin/{tool}")))?;
+        Some(Self { vendor, compiler, folder })
+    }
+
+    fn run(&self, tool: &str, flag: &str, binary: &Path) -> String {
+        let mut command = Command::new(self.folder.join(tool));
+        let output = command.env("PATH", &self.folder).arg(flag).arg(binary).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Its disassembly, and the bytes of each thread that are not in registers.
+    fn inspect(&self, binary: &[u8]) -> (String, usize) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, binary).unwrap();
+        let run = |tool, flag| self.run(tool, flag, file.path());
+        let (code, usage, label) = match self.vendor {
+            Vendor::Amd => (
+                run("llvm-objdump", "-d"),
+                run("llvm-readelf", "--notes"),
+                ".private_segment_fixed_size:",
+            ),
+            Vendor::Nvidia => (run("cuobjdump", "-sass"), run("cuobjdump", "-res-usage"), "STACK:"),
+        };
+        let bytes = usage.split_once(label).unwrap().1.split_whitespace().next().unwrap();
+        (code, bytes.parse().unwrap())
+    }
+}
+
+/// A model's kernels at their real sizes, and then from the suite one of each template that is
+/// left. With `every_format`, one of each template for each weight format.
+fn chosen(architecture: &Architecture, every_format: bool) -> Vec<Sample> {
+    let target = architecture.target();
+    let mut all = samples(&target, model_tasks());
+    let real = all.len();
+    all.extend(samples(&target, suite_tasks()));
+    let mut seen = HashSet::new();
+    let mut is_new = |sample: &Sample| {
+        let words = sample.kernel.split(' ').filter(|_| every_format).chain([""]);
+        words.filter(|word| seen.insert((sample.shader.name, word.to_string()))).count() > 0
+    };
+    let keep = |(i, sample): &(usize, Sample)| {
+        is_new(sample) || *i < real && HOT.contains(&sample.shader.name)
+    };
+    all.into_iter().enumerate().filter(keep).map(|(_, sample)| sample).collect()
+}
+
+fn faults(tools: &Tools, name: &str, sample: &Sample) -> Vec<String> {
+    let architecture = Architecture::parse(name).unwrap();
+    let source = print(&sample.shader, &sample.weights, tools.vendor.dialect()).unwrap();
+    let binary = tools.compiler.compile(&source, &architecture).unwrap_or_else(|x| panic!("{x}"));
+    if !HOT.contains(&sample.shader.name) {
+        return Vec::new();
+    }
+    let ((code, spilled), (dot, matrix)) = (tools.inspect(&binary), instructions(name));
+    let uses = |builtin| sample.shader.source.contains(builtin);
+    let wide_load = if tools.vendor == Vendor::Amd {
+        ["_load_dwordx4", "_load_b128"]
+    } else {
+        ["LDG.E.128"; 2]
+    };
+    let checks = [
+        (spilled > 0, format!("spills {spilled} bytes")),
+        (uses("dot4I8Packed(a") && !code.contains(dot), format!("lacks {dot}")),
+        (
+            uses("coopMultiplyAdd") && !matrix.is_some_and(|x| code.contains(x)),
+            format!("lacks {matrix:?}"),
+        ),
+        (
+            !sample.weights.is_empty() && !wide_load.iter().any(|x| code.contains(x)),
+            "has no 16-byte load".into(),
+        ),
+        // Such a load may be moved ahead of the wait for the kernel before.
+        (
+            code.contains("ACQBULK") && code.contains(".CONSTANT"),
+            "has loads that ignore its wait".into(),
+        ),
+    ];
+    let found = checks.into_iter().filter(|(is_wrong, _)| *is_wrong);
+    found.map(|(_, fault)| format!("{} of {} {fault}", sample.shader.name, sample.kernel)).collect()
+}
+
+fn check(name: &str, every_format: bool) {
+    let architecture = Architecture::parse(name).unwrap();
+    let Some(tools) = Tools::find(architecture.vendor()) else { return };
+    let samples = match std::env::var_os("STRATA_EVERY_KERNEL") {
+        Some(_) => samples(&architecture.target(), &[model_tasks(), suite_tasks()].concat()),
+        None => chosen(&architecture, every_format),
+    };
+    let uses = |builtin| samples.iter().any(|sample| sample.shader.source.contains(builtin));
+    assert!(uses("dot4I8Packed(a"), "no kernel has integer dots");
+    assert_eq!(uses("coopMultiplyAdd"), instructions(name).1.is_some());
+    let faults: Vec<_> =
+        samples.par_iter().flat_map(|sample| faults(&tools, name, sample)).collect();
+    println!("{name}: {} kernels", samples.len());
+    assert!(faults.is_empty(), "{name}: {faults:#?}");
+}
+
+macro_rules! targets {
+    ($($name:ident: $every_format:literal),*) => {
+        $(#[test]
+        fn $name() {
+            check(stringify!($name), $every_format);
+        })*
+    };
+}
+
+targets!(gfx1030: false, gfx1100: true, gfx1151: false, gfx1201: false, gfx942: true, sm_75: false, sm_90: true, sm_120: false);

@@ -1,0 +1,168 @@
+//! What users are told when something is missing or broken.
+
+use std::fs;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use strata_backends::hip::{self, HipDevice, HipOptions, Vendor};
+use strata_core::{Builder, DType, Device, Error, Mode, Result, Session, Sizes, Tensor, dims};
+
+use super::{options, stand_in, stand_in_card, stand_in_options};
+use crate::support::needed;
+
+#[track_caller]
+fn assert_says<T>(result: Result<T>, words: &[&str]) {
+    let message = result.err().expect("it must fail").to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "{message}");
+}
+
+/// Runs one kernel.
+fn double(device: Arc<dyn Device>, deadline: Duration) -> Result<Vec<f32>> {
+    let g = Builder::new();
+    let x = g.input("x", DType::F32, dims![3])?;
+    g.output("y", g.add(x, x)?)?;
+    let mut session = Session::new(g.finish(), device)?;
+    (session.options.deadline, session.options.cache) = (deadline, None);
+    let mut program = session.prepare(&Sizes::new(), &["y"])?;
+    program.write("x", &Tensor::from_f32(&[3], vec![1.0, 2.0, -4.0])?)?;
+    program.run(Mode::Eager)?;
+    Ok(program.read("y")?.to_f32())
+}
+
+const AMPLE: Duration = Duration::from_secs(600);
+
+#[test]
+fn the_real_runtime_has_every_function() {
+    let installed = hip::Compiler::load(Vendor::Amd, &HipOptions::default());
+    if needed("hip", installed).is_some() {
+        // A function that it lacked would be named instead.
+        let found = hip::devices(Vendor::Amd, &HipOptions::default());
+        if found.is_err() {
+            assert_says(found, &["ROCm finds no device", "/dev/kfd"]);
+        }
+    }
+}
+
+#[test]
+fn a_missing_library_is_named() {
+    let empty = tempfile::tempdir().unwrap();
+    let nowhere = options(Some(empty.path()));
+    assert_says(hip::devices(Vendor::Amd, &nowhere), &["amdhip64", "not found", "install ROCm 6"]);
+    assert_says(hip::devices(Vendor::Nvidia, &nowhere), &["cuda", "install NVIDIA's driver"]);
+    assert_says(hip::Compiler::load(Vendor::Amd, &nowhere), &["hiprtc", "ROCM_PATH"]);
+    assert_says(hip::Compiler::load(Vendor::Nvidia, &nowhere), &["nvidia-cuda-nvrtc", "CUDA_PATH"]);
+}
+
+#[test]
+fn an_old_or_damaged_runtime_is_named() {
+    let Some(_) = stand_in_options() else { return };
+    let root = tempfile::tempdir().unwrap();
+    let (old, library) = (options(Some(root.path())), root.path().join("lib/libamdhip64.so.5"));
+    fs::create_dir(root.path().join("lib")).unwrap();
+    fs::write(&library, "not a library").unwrap();
+    assert_says(hip::devices(Vendor::Amd, &old), &["so.5 does not load", "install ROCm 6"]);
+
+    let source = root.path().join("old.cpp");
+    fs::write(&source, "extern \"C\" int hipInit(unsigned) { return 0; }").unwrap();
+    let built = Command::new("g++").arg(source).args(["-shared", "-o"]).arg(&library).status();
+    assert!(built.unwrap().success());
+    assert_says(hip::devices(Vendor::Amd, &old), &["so.5 is too old", "install ROCm 6"]);
+}
+
+#[test]
+fn a_card_without_kernels_is_listed_and_refused() {
+    let Some(options) = stand_in_options() else { return };
+    let (listed, unknown) =
+        (hip::devices(Vendor::Amd, &options).unwrap(), stand_in::card("gfx803"));
+    assert_eq!(listed[unknown].features, ["gfx803"]);
+    assert_eq!((listed[0].memory, listed[0].driver.as_str()), (Some(1 << 30), "ROCm 6.3"));
+    let open = |index| HipDevice::open(Vendor::Amd, index, &options);
+    assert_says(open(unknown), &["no native kernels for gfx803", "--backend wgpu"]);
+    assert_says(open(stand_in::card("gfx950")), &["gfx950 needs ROCm 7.0 or later, not 6.3"]);
+    assert_says(open(listed.len()), &["has no device"]);
+    assert_says(hip::Architecture::parse("sm_61"), &["sm_61", "sm_75 and later"]);
+}
+
+#[test]
+fn a_failed_compile_gives_the_compilers_words() {
+    let Some(card) = stand_in_card("cannot_compile") else { return };
+    let words = ["kernel_map does not compile for gfx1102", "--backend wgpu", "no_such_type"];
+    assert_says(double(card, AMPLE), &words);
+}
+
+#[test]
+fn a_damaged_cache_entry_is_compiled_again() {
+    let Some(mut options) = stand_in_options() else { return };
+    let cache = tempfile::tempdir().unwrap();
+    options.cache = Some(cache.path().into());
+    let run = |options: &HipOptions| {
+        let card = Arc::new(HipDevice::open(Vendor::Amd, 0, options).unwrap());
+        assert_eq!(double(card, AMPLE).unwrap(), [2.0, 4.0, -8.0]);
+    };
+    run(&options);
+    let entry = fs::read_dir(cache.path()).unwrap().next().unwrap().unwrap().path();
+    let (whole, written) =
+        (fs::read(&entry).unwrap(), || entry.metadata().unwrap().modified().unwrap());
+    let first = written();
+    run(&options);
+    assert_eq!(written(), first, "a sound entry is used as it is");
+
+    let mut flipped = whole.clone();
+    flipped[8] ^= 1;
+    for damaged in [flipped, whole[..whole.len() / 2].to_vec(), Vec::new()] {
+        fs::write(&entry, &damaged).unwrap();
+        run(&options);
+        assert_ne!(fs::read(&entry).unwrap(), damaged);
+    }
+    // A cache that cannot be written costs only time.
+    options.cache = Some(entry.join("beneath a file"));
+    run(&options);
+}
+
+#[test]
+fn a_hang_ends_at_the_deadline() {
+    let Some(card) = stand_in_card("hangs") else { return };
+    let started = Instant::now();
+    let result = double(card, Duration::from_millis(200));
+    assert_says(result, &["Stand-in gfx1100 (hip) gave no answer within 0.2 s"]);
+    assert!(started.elapsed() < Duration::from_secs(100), "freeing waited for the card");
+}
+
+#[test]
+fn a_lost_card_is_named() {
+    let Some(card) = stand_in_card("is_lost") else { return };
+    assert_says(double(card, AMPLE), &["Stand-in gfx1100 (hip) failed", "was lost", "(error 719)"]);
+}
+
+#[test]
+fn memory_is_checked() {
+    let (Some(card), Some(other)) = (stand_in_card("works"), stand_in_card("works")) else {
+        return;
+    };
+    assert!(matches!(card.allocate(2 << 30), Err(Error::OutOfMemory { .. })));
+    let buffer = card.allocate(64).unwrap();
+    assert_says(card.write(&buffer, 60, &[0; 8]), &["8 bytes at 60"]);
+    assert_says(card.read(&buffer, usize::MAX, 4), &["leave a buffer of 64"]);
+    assert_says(other.write(&buffer, 0, &[0; 4]), &["did not make it"]);
+}
+
+#[test]
+fn transfers_keep_their_order_through_few_stages() {
+    let Some(card) = stand_in_card("works") else { return };
+    let words = Vec::from_iter(0..(13_u32 << 20));
+    let large: &[u8] = bytemuck::cast_slice(&words);
+    let buffer = card.allocate(large.len()).unwrap();
+    let reads = (0..200_u8).map(|turn| {
+        card.write(&buffer, 4, &[turn; 4]).unwrap();
+        card.read(&buffer, 0, 8).unwrap()
+    });
+    let reads = Vec::from_iter(reads);
+    card.write(&buffer, 0, large).unwrap();
+    let whole = card.read(&buffer, 0, large.len()).unwrap();
+    drop(buffer);
+    assert!(whole.wait(AMPLE).unwrap() == large);
+    for (turn, read) in (0..).zip(reads) {
+        assert_eq!(read.wait(AMPLE).unwrap(), [[0; 4], [turn; 4]].concat());
+    }
+}

@@ -1,0 +1,71 @@
+//! The command line through the real HIP backend, on the stand-in for ROCm.
+
+#[path = "../../backends/tests/devices/hip/stand_in/mod.rs"]
+mod stand_in;
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+const RUN: &str = "run llama3/model-q8_0.gguf --tokens-file llama3/tokens.txt --context 256 \
+    --greedy --max-new 4 --logits-out {} --json --backend";
+
+/// The result, the logits and the warnings of a run with only that card.
+fn run_on(card: &str, backend: &str) -> Option<(Value, Rows, String)> {
+    let rocm = needed("hip", card, stand_in::installed())?;
+    let logits = tempfile::NamedTempFile::new().unwrap();
+    let output = command(&format!("{RUN} {backend}"), &[logits.path()])
+        .env("ROCM_PATH", rocm)
+        .env("HIP_VISIBLE_DEVICES", stand_in::card(card).to_string())
+        .env("CUDA_VISIBLE_DEVICES", "")
+        .env("STRATA_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", stderr(&output));
+    let result = serde_json::from_slice(&output.stdout).unwrap();
+    Some((result, read_rows(logits.path()), stderr(&output)))
+}
+
+#[track_caller]
+fn assert_right(result: &Value, logits: &Rows) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let expected: Value =
+        serde_json::from_str(&stdout_of(&format!("{RUN} reference"), &[file.path()])).unwrap();
+    assert_eq!(result["tokens"], expected["tokens"]);
+    let kl = mean_kl(logits, &read_rows(file.path()));
+    assert!(kl < strata_core::compare::MODEL_KL_QUANTIZED, "mean KL {kl:e}");
+}
+
+#[test]
+fn a_model_runs_in_waves_of_32_and_64_and_auto_chooses_hip() {
+    for (card, backend) in [("gfx1100", "auto"), ("gfx942", "hip")] {
+        let Some((result, logits, warnings)) = run_on(card, backend) else { return };
+        assert_eq!((&result["backend"], &result["mode"]), (&"hip".into(), &"graph".into()));
+        assert!(!warnings.contains("plainer"), "{warnings}");
+        assert_right(&result, &logits);
+    }
+}
+
+#[test]
+fn the_gate_gives_up_matrices_whose_layout_is_not_ours() {
+    let Some((result, logits, warnings)) = run_on("has_another_layout", "hip") else { return };
+    assert!(warnings.contains("gemm") && warnings.contains("(plain)"), "{warnings}");
+    assert_right(&result, &logits);
+}
+
+#[test]
+fn auto_passes_over_a_native_backend_that_fails_and_says_why() {
+    let faults = [
+        ("gfx803", "no native kernels"),
+        ("cannot_compile", "does not compile"),
+        ("is_lost", "719"),
+    ];
+    for (card, reason) in faults {
+        let Some((result, _, warnings)) = run_on(card, "auto") else { return };
+        assert_ne!(result["backend"], "hip");
+        assert!(warnings.contains("passing over the hip backend"), "{warnings}");
+        assert!(warnings.contains(reason), "{warnings}");
+    }
+}
