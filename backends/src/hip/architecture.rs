@@ -70,7 +70,11 @@ impl Architecture {
             },
             max_bindings: 24,
             max_binding_bytes: u32::MAX as usize / 16 * 16,
-            tuning: Tuning::default(),
+            tuning: match self.generation {
+                // Its operands take twice the registers, and a larger tile would spill.
+                Generation::Rdna3 => Tuning { gemm_fragments: [2, 4], ..Tuning::default() },
+                _ => Tuning::default(),
+            },
         }
     }
 

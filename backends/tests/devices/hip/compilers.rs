@@ -147,4 +147,4 @@ macro_rules! targets {
     };
 }
 
-targets!(gfx1030: false, gfx1100: true, gfx1151: false, gfx1201: false, gfx942: true, sm_75: false, sm_90: true, sm_120: false);
+targets!(gfx1030: false, gfx1100: true, gfx1151: false, gfx1201: false, gfx942: false, sm_75: false, sm_90: true, sm_120: false);
