@@ -227,7 +227,8 @@ API(hiprtcCompileProgram, Program* program, int, const char** options) {
     const string entry = source.substr(start, source.find('(', start) - start);
     const string path = temporary(source + "\nSTAND_IN_EXPORT(" + entry + ")\n");
     const string command = "g++ -x c++ -std=c++17 -w -O0 -pipe -shared -fPIC -nostdlib -fno-exceptions "
-        "-fno-asynchronous-unwind-tables -fno-gnu-unique -Wl,-Bsymbolic -ffp-contract=off "
+        "-fno-asynchronous-unwind-tables -fno-gnu-unique -fno-threadsafe-statics "
+        "-Wl,-Bsymbolic -ffp-contract=off "
         "-fsanitize=shift,signed-integer-overflow,integer-divide-by-zero,float-cast-overflow "
         "-fsanitize-undefined-trap-on-error -include '" FOLDER "/device.h' '" + path + "'" + flags +
         " -x none '" FOLDER "/lib/libamdhip64.so' -lm -lgcc -o '" + path + ".out' 2>'" + path + ".log'";
