@@ -106,6 +106,16 @@ impl ModelArgs {
         overlay(&mut settings.runtime.threads, &self.threads);
         Ok(settings)
     }
+
+    /// The model and the flags that shape its arithmetic, as words for another command.
+    pub fn words(&self) -> Vec<String> {
+        let context = self.context.map(|context| context.to_string());
+        let flags = [("context", &context), ("kv", &self.kv), ("device", &self.device)];
+        let given = flags.into_iter().filter_map(|(name, value)| Some((name, value.as_ref()?)));
+        let flags = given.chain(self.set.iter().map(|assignment| ("set", assignment)));
+        let flags = flags.map(|(name, value)| format!("--{name}={value}"));
+        [self.model.display().to_string()].into_iter().chain(flags).collect()
+    }
 }
 
 impl SamplingArgs {

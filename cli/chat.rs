@@ -1,6 +1,6 @@
 use std::io::{self, IsTerminal, Write};
 
-use strata_graph::Chat;
+use strata_graph::{Chat, ErrorKind};
 
 use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
 use crate::console::note;
@@ -33,8 +33,15 @@ pub fn main(args: Args) -> Result {
             "/clear" => chat.messages.clear(),
             _ => {
                 chat.push("user", &line);
-                let reply = reply::show(&mut model, (&chat).into(), &args.model, None)?;
-                chat.push("assistant", &reply.text);
+                match reply::show(&mut model, (&chat).into(), &args.model, None) {
+                    Ok(reply) => _ = chat.push("assistant", &reply.text),
+                    // A message that is too long should not cost a person the conversation.
+                    Err(Failure::Error(ErrorKind::Input, why)) if io::stdin().is_terminal() => {
+                        chat.messages.pop();
+                        note(format_args!("error: {why}\n  /clear starts again"));
+                    }
+                    Err(failure) => return Err(failure),
+                }
             }
         }
     }

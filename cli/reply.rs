@@ -22,17 +22,19 @@ pub fn show(
     model: &mut Model,
     prompt: Prompt,
     args: &ModelArgs,
-    mut logits: Option<RowWriter>,
+    logits_out: Option<&Path>,
 ) -> Result<Reply> {
-    let (device, mode) = (model.device().clone(), model.mode());
+    let device = model.device().clone();
     let max_new = model.settings_mut().max_new;
     let mut options = Options::default();
-    options.logits = logits.is_some();
+    options.logits = logits_out.is_some();
     let _ctrl_c = Cancelling::with(&options.cancel);
     let mut progress = Progress::counting("tokens");
     let mut tokens = model.generate_with(prompt, &options, |done, total| {
         progress.show("prefill", done as u64, total as u64);
     })?;
+    // Only now, so that a refused prompt leaves an earlier file as it was.
+    let mut logits = logits_out.map(RowWriter::create).transpose()?;
 
     let (mut text, mut progress, mut warned) = (String::new(), Some(progress), false);
     while let Some(token) = tokens.next() {
@@ -48,13 +50,14 @@ pub fn show(
         }
         text += &token.text;
         if let Some(found) = tokens.found_loop().filter(|_| !warned) {
-            warn_of_loop(found, &tokens, &args.model, device.backend);
+            warn_of_loop(found, &tokens, args, device.backend);
             warned = true;
         }
     }
     drop(progress);
 
     let (finish, timings) = (tokens.finish().unwrap_or(Finish::Length), tokens.timings());
+    let mode = tokens.mode();
     if args.json {
         print_line(json!({
             "prompt_tokens": tokens.prompt(),
@@ -97,7 +100,7 @@ fn speeds(timings: Timings) -> String {
     )
 }
 
-fn warn_of_loop(found: Loop, tokens: &Tokens, model: &Path, backend: &str) {
+fn warn_of_loop(found: Loop, tokens: &Tokens, args: &ModelArgs, backend: &str) {
     let file = save_ids(tokens).unwrap_or_else(|_| "FILE_OF_THE_TOKEN_IDS".into());
     note("");
     tracing::warn!(
@@ -106,9 +109,9 @@ fn warn_of_loop(found: Loop, tokens: &Tokens, model: &Path, backend: &str) {
          strata-graph parity {} --backend {backend} --prefill {} --tokens-file {}",
         found.position,
         found.period,
-        quoted(model),
+        Vec::from_iter(args.words().iter().map(|word| quoted(word))).join(" "),
         tokens.prompt().len(),
-        quoted(&file)
+        quoted(&file.display().to_string())
     );
 }
 
@@ -120,9 +123,8 @@ fn save_ids(tokens: &Tokens) -> io::Result<PathBuf> {
     Ok(file.keep()?.1)
 }
 
-/// A path as one word of a shell command.
-fn quoted(path: &Path) -> String {
-    let path = path.display().to_string();
-    let is_plain = path.chars().all(|c| c.is_alphanumeric() || "/._-:".contains(c));
-    if is_plain { path } else { format!("'{}'", path.replace('\'', r"'\''")) }
+/// One word of a shell command.
+fn quoted(word: &str) -> String {
+    let is_plain = word.chars().all(|c| c.is_alphanumeric() || "/._-:=".contains(c));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }

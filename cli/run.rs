@@ -5,7 +5,6 @@ use strata_models::{read_text, read_token_ids};
 
 use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
 use crate::failure::{Failure, Result};
-use crate::npy::RowWriter;
 use crate::{function, load, reply};
 
 #[derive(clap::Args)]
@@ -61,8 +60,7 @@ pub fn main(args: Args) -> Result {
     let prompt = prompt.ok_or_else(|| {
         Failure::input("no prompt: give --prompt, --prompt-file or --tokens-file, or `prompt` under [generate]")
     })?;
-    let logits = args.logits_out.as_deref().map(RowWriter::create).transpose()?;
-    match reply::show(&mut model, prompt, &args.model, logits)?.finish {
+    match reply::show(&mut model, prompt, &args.model, args.logits_out.as_deref())?.finish {
         Finish::Cancelled => Err(Failure::Interrupted),
         _ => Ok(()),
     }

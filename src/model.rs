@@ -152,6 +152,9 @@ impl Model {
         let mut chat = match prompt.into() {
             Prompt::Tokens(tokens) => return Ok(tokens),
             Prompt::Text(text) if self.takes_raw_text() => {
+                if self.settings.system.is_some() {
+                    tracing::warn!("a raw prompt has no system message, so `system` is not used");
+                }
                 return Ok(self.checkpoint.encode(&text)?);
             }
             Prompt::Text(text) => std::mem::take(Chat::default().push("user", &text)),

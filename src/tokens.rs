@@ -1,3 +1,4 @@
+use strata_core::Mode;
 use strata_engine::{Generation, Sampled};
 use strata_models::{TextStream, Tokenizer};
 
@@ -46,6 +47,11 @@ impl<'a> Tokens<'a> {
     }
 
     /// The time taken so far.
+    /// The mode that they are decoded in: eager, if the gate has turned graph mode down.
+    pub fn mode(&self) -> Mode {
+        self.generation.mode()
+    }
+
     pub fn timings(&self) -> Timings {
         self.generation.timings()
     }

@@ -136,11 +136,19 @@ impl Engine {
         let plans: Vec<_> =
             new.map(|&bucket| Ok((bucket, self.plan(bucket)?))).collect::<Result<_>>()?;
         if !plans.is_empty() {
-            let all = self.plans().chain(plans.iter().map(|(_, plan)| plan));
-            check_room(Memory::of(all)?, self.device().info())?;
-        }
-        for (bucket, plan) in plans {
-            self.programs.insert(bucket, Loaded::new(self.session.load(plan)?));
+            let memory = Memory::of(self.plans().chain(plans.iter().map(|(_, plan)| plan)))?;
+            check_room(memory, self.device().info())?;
+            for (bucket, plan) in plans {
+                // A device that does not tell its size is found too small only here.
+                let program = self.session.load(plan).map_err(|error| match error {
+                    strata_core::Error::OutOfMemory { .. } => Error::Input(format!(
+                        "{error}; the model needs {memory}\n  \
+                         try: a smaller --context or --max-new, or a smaller model"
+                    )),
+                    error => error.into(),
+                })?;
+                self.programs.insert(bucket, Loaded::new(program));
+            }
         }
         for bucket in buckets {
             if self.mode == Mode::Graph && bucket.is_worth_recording() {

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
+use strata_core::Mode;
+
 use crate::loops::LoopDetector;
 use crate::penalties::Penalized;
 use crate::prefill::{buckets, chunks};
@@ -149,6 +151,10 @@ impl Generation<'_> {
     /// The first loop in the output so far.
     pub fn found_loop(&self) -> Option<Loop> {
         self.found_loop
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.engine.mode()
     }
 
     pub fn timings(&self) -> Timings {

@@ -149,3 +149,12 @@ fn non_finite_logits_exit_with_3() {
         assert_fails(line, &[folder.path()], 3, "not finite");
     }
 }
+
+#[test]
+fn a_refused_prompt_leaves_the_logits_file_alone() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "earlier").unwrap();
+    let line = "run llama --prompt Hello --context 2 --logits-out {}";
+    assert_eq!(command(line, &[file.path()]).output().unwrap().status.code(), Some(2));
+    assert_eq!(std::fs::read(&file).unwrap(), b"earlier");
+}

@@ -133,6 +133,7 @@ impl GraphFile {
 fn unknown<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let (name, mut known) = (excerpt(name), Vec::from_iter(known));
     known.sort_unstable();
+    known.dedup();
     let nearest = known.iter().map(|other| (strsim::osa_distance(&name, other), other)).min();
     let advice = match nearest {
         None => return format!("unknown {what} `{name}`; there are none"),

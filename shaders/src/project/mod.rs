@@ -8,7 +8,7 @@ use std::ops::Range;
 use minijinja::value::Serde;
 use minijinja::{Value, context};
 use strata_core::task::{Access, Project, Projection};
-use strata_core::{Error, Result};
+use strata_core::{DType, Error, Result};
 
 use crate::draft::{Cook, Draft, FEW_ROWS, float, folded};
 use crate::{Layout, expression};
@@ -88,13 +88,12 @@ fn segments<'a>(cook: &mut Cook, work: &'a Project, is_matvec: bool) -> Result<V
         let operand = &cook.task.operands[projection.weights[0]];
         let layout = Layout::new(&operand.spec, cook.target)?;
         let mut weights = projection.weights.clone();
-        let is_computed = operand.access != Access::Weight;
-        if is_computed {
+        if operand.access != Access::Weight {
             weights = vec![lay_out(cook, &layout, weights[0])?];
         }
         let form = match cook.target.matrices {
-            // A computed matrix may hold values beyond f16.
-            Some(size) if !is_matvec && !is_computed => Form::Halves(size),
+            // An f32 matrix may hold values that f16 cannot, and a router needs the precision.
+            Some(size) if !is_matvec && operand.spec.dtype != DType::F32 => Form::Halves(size),
             _ if operand.spec.dtype.is_quantized() => Form::Bytes,
             _ => Form::Floats,
         };
