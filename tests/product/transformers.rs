@@ -77,7 +77,7 @@ pub fn each_family(device: Arc<dyn Device>) {
 
 // Rounding may change which expert comes last for a token, so only the mean is bounded.
 on_backends!(each_family_of_experts: reference, cpu, wgpu);
-fn each_family_of_experts(device: Arc<dyn Device>) {
+pub fn each_family_of_experts(device: Arc<dyn Device>) {
     // A software GPU only decodes one model past its window: prefill takes a minute to compile.
     let (count, split, end) = if is_slow(&device) { (1, 0, 30) } else { (EXPERTS.len(), 100, 150) };
     for (model, bound) in EXPERTS.into_iter().take(count) {

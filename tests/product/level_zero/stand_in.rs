@@ -9,6 +9,7 @@ use strata_core::{Builder, DType, DeviceKind, Error, Mode, Session, Sizes, Tenso
 use super::rig::{Rig, open};
 use crate::support::stderr;
 use crate::transformers;
+use crate::watched::Watched;
 
 /// The test driver's devices.
 const INTEGRATED: usize = 0;
@@ -62,6 +63,21 @@ fn each_family_at_subgroup_16() {
 #[test]
 fn each_family_at_subgroup_32() {
     in_child(|| transformers::each_family(open(SUBGROUP_32)));
+}
+
+/// As a software GPU it would be given only the first of them, so it poses as a card.
+fn each_family_of_experts(device: usize) {
+    in_child(|| transformers::each_family_of_experts(Watched::new(open(device)).share().1));
+}
+
+#[test]
+fn each_family_of_experts_at_subgroup_16() {
+    each_family_of_experts(SUBGROUP_16);
+}
+
+#[test]
+fn each_family_of_experts_at_subgroup_32() {
+    each_family_of_experts(SUBGROUP_32);
 }
 
 #[test]
