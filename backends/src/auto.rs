@@ -6,7 +6,7 @@ use strata_core::{DeviceKind, Error, Result, conformance};
 
 use crate::Backend;
 
-const NATIVE: [Backend; 2] = [Backend::Cuda, Backend::Hip];
+const NATIVE: [Backend; 3] = [Backend::Cuda, Backend::Hip, Backend::LevelZero];
 /// A case that uploads, compiles, launches and reads, in few kernels.
 const PROBE: &str = "project/three axes";
 
