@@ -36,10 +36,11 @@ impl Flash {
         let (size, tuning) = (cook.target.matrices?, &cook.target.tuning);
         let bytes = |Self { teams, block, .. }: &Self| {
             let rows = teams * size;
-            rows.max(2 * block) * (2 * len + 16) + rows * (6 * block + 40) + 64
+            rows.max(2 * block) * (2 * len + 16) + rows * (2 * len + 6 * block + 40) + 64
         };
         let teams = tuning.flash_teams.min(cook.target.max_threads / cook.target.subgroup[1]);
-        let options = [tuning.flash_block, size].map(|block| Self { size, teams, block });
+        let options = [(teams, tuning.flash_block), (teams, size), (teams.div_ceil(2), size)]
+            .map(|(teams, block)| Self { size, teams, block });
         let fits = |flash: &Self| {
             let lanes = cook.target.subgroup[1] / size;
             // The queries and the sums must stay in registers.

@@ -20,6 +20,7 @@ alias Right = coop_mat{{ size }}x{{ size }}<f16, B>;
 alias Sums = coop_mat{{ size }}x{{ size }}<f32, C>;
 
 const SIZE = {{ size }}u;
+const QUADS = SIZE / 4u;
 const TILE_ROWS = {{ tile_rows }}u;
 const BLOCK = {{ block }}u;
 // How many threads share a row's softmax.
@@ -31,6 +32,9 @@ const WEIGHT_PITCH = BLOCK / 4u + 2u;
 
 // The queries at first, then a block of keys followed by its values.
 var<workgroup> staged: array<vec4<f16>, max(2u * BLOCK, TILE_ROWS) * PITCH>;
+// What f16 leaves out of the queries, one column of matrices after another. Without it, scores
+// of 10 or more would be off by enough to show in the weights.
+var<workgroup> remainders: array<vec4<f16>, TILE_ROWS * LEN / 4u>;
 var<workgroup> scores: array<vec4<f32>, TILE_ROWS * SCORE_PITCH>;
 var<workgroup> weights: array<vec4<f16>, TILE_ROWS * WEIGHT_PITCH>;
 // Each row's sequence and end.
@@ -62,7 +66,12 @@ fn stage_query(head: u32, thread: u32) -> f32 {
     }
     let gain = f16_gain(row_max(max(max(largest.x, largest.y), max(largest.z, largest.w)), thread));
     for (var quad = thread % LANES; quad < LEN / 4u; quad += LANES) {
-        staged[thread / LANES * PITCH + quad] = vec4<f16>(gain * {{ q }}[head * (LEN / 4u) + quad]);
+        let whole = gain * {{ q }}[head * (LEN / 4u) + quad];
+        // Cut by a mask, since a compiler may drop a conversion to f16 and back.
+        let leading = bitcast<vec4<f32>>(bitcast<vec4<u32>>(whole) & vec4(0xffffe000u));
+        staged[thread / LANES * PITCH + quad] = vec4<f16>(leading);
+        let row = quad / QUADS * TILE_ROWS + thread / LANES;
+        remainders[row * QUADS + quad % QUADS] = vec4<f16>(whole - leading);
     }
     return {{ scale }} * LOG2_E / gain;
 }
@@ -153,8 +162,13 @@ fn main(
             var dots_{{ j }} = Sums();
             {% endfor %}
             {% for d in depths %}
+            let remainder_{{ d }} = coopLoadT<Left>(&remainders[({{ d }}u * TILE_ROWS + team_row) * QUADS], QUADS);
             {% for j in key_fragments %}
-            dots_{{ j }} = coopMultiplyAdd(q_{{ d }}, coopLoad<Right>(&staged[{{ j * size }}u * PITCH + {{ d * size // 4 }}u], PITCH), dots_{{ j }});
+            let k_{{ d }}_{{ j }} = coopLoad<Right>(&staged[{{ j * size }}u * PITCH + {{ d * size // 4 }}u], PITCH);
+            dots_{{ j }} = coopMultiplyAdd(q_{{ d }}, k_{{ d }}_{{ j }}, dots_{{ j }});
+            {% endfor %}
+            {% for j in key_fragments %}
+            dots_{{ j }} = coopMultiplyAdd(remainder_{{ d }}, k_{{ d }}_{{ j }}, dots_{{ j }});
             {% endfor %}
             {% endfor %}
             {% for j in key_fragments %}

@@ -127,7 +127,7 @@ fn paged() -> Vec<Case> {
         ),
         ("long heads", &[1, 9], Paged { page_size: 64, ..with([2, 1, 256], &mixed[12..]) }),
         ("wide group", &[1], with([16, 1, 16], &edges[3..])),
-        ("prefill", &[130], Paged { size: 2e5, ..with([4, 1, 128], &chunk) }),
+        ("prefill", &[130], Paged { size: 2e5, sharpness: 30.0, ..with([4, 1, 128], &chunk) }),
         ("prefill with a window", &[130], windowed(with([3, 1, 64], &chunk))),
         ("prefill of several sequences", &[33], with([4, 2, 64], &mixed)),
         (
