@@ -61,6 +61,7 @@ impl Flash {
             matrices => self.size,
             teams => self.teams,
             block => self.block,
+            prefetch => cook.target.tuning.flash_prefetch,
         };
         let keys = describe_keys(cook, work, shape, &mut draft, true);
         let tiles = shape.rows.div_ceil(self.teams * self.size);

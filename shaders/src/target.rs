@@ -62,6 +62,8 @@ pub struct Tuning {
     pub flash_teams: usize,
     /// Keys in one step of flash attention.
     pub flash_block: usize,
+    /// Whether the next keys wait in registers during a step.
+    pub flash_prefetch: bool,
     /// Workgroups that share the keys of one head while decoding.
     pub attention_splits: usize,
     pub attention_threads: usize,
@@ -82,6 +84,7 @@ impl Default for Tuning {
             gemm_double_buffer: true,
             flash_teams: 4,
             flash_block: 32,
+            flash_prefetch: true,
             attention_splits: 32,
             attention_threads: 256,
             attention_heads: 2,

@@ -148,16 +148,17 @@ fn main(
         }
         let range = vec2(start_of(run.y), run.y + next - first - 1u);
         let visible = select(vec2(0u), vec2(start_of(end), end - start_of(end)), own >= first && own < next);
-{{ load_block("range.x / BLOCK * BLOCK") }}
+{{ load_block("range.x / BLOCK * BLOCK") if prefetch }}
         for (var block = range.x / BLOCK * BLOCK; block < range.y; block += BLOCK) {
             step++;
+{{ load_block("block") if not prefetch }}
             workgroupBarrier();
             {% for turn in turns %}
             keep(0u, thread + {{ turn * threads }}u, key_{{ turn }});
             keep(BLOCK, thread + {{ turn * threads }}u, value_{{ turn }});
             {% endfor %}
             workgroupBarrier();
-{{ load_block("block + BLOCK") }}
+{{ load_block("block + BLOCK") if prefetch }}
             {% for j in key_fragments %}
             var dots_{{ j }} = Sums();
             {% endfor %}

@@ -45,7 +45,7 @@ impl Generation {
             matrices: (!matches!(self, Self::Other(_))).then_some(16),
             // With the large register file, a core holds 64 subgroups.
             max_threads: (64 * self.subgroup()).min(1024),
-            workgroup_bytes: 64 << 10,
+            workgroup_bytes: if self == Self::Battlemage { 128 << 10 } else { 64 << 10 },
             max_bindings: 24,
             // Reads past 4 GiB have been reported wrong, whatever the driver will allocate.
             max_binding_bytes: u32::MAX as usize / 4096 * 4096,
@@ -56,8 +56,10 @@ impl Generation {
                 gemm_teams: if self == Self::Battlemage { [4, 4] } else { [4, 2] },
                 gemm_fragments: if self == Self::Battlemage { [2, 2] } else { [1, 2] },
                 gemm_tiles: 64,
+                gemm_double_buffer: self != Self::Battlemage,
                 flash_teams: 8,
                 flash_block: 16,
+                flash_prefetch: false,
                 ..Tuning::default()
             },
         }

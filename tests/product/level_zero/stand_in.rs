@@ -167,7 +167,7 @@ fn the_validation_layer_finds_no_error_and_no_leak() {
 #[test]
 fn the_gate_drops_matrices_that_multiply_nothing() {
     let (Some(rig), cache) = (rig(), tempfile::tempdir().unwrap()) else { return };
-    let line = "run qwen3 --tokens-file qwen3/tokens.txt --greedy --max-new 1 --context 256";
+    let line = "run llama3 --tokens-file llama3/tokens.txt --greedy --max-new 1 --context 256";
     let faulty = rig.with("STAND_IN_FAULT", "dpas").with("STRATA_CACHE_DIR", cache.path());
     let output = faulty.cli(&format!("{line} --device {SUBGROUP_16}"));
     let warnings = stderr(&output);
