@@ -2,7 +2,5 @@
 mod cpu;
 #[cfg(any(feature = "hip", feature = "cuda"))]
 mod hip;
-#[cfg(any(feature = "native", feature = "wgpu"))]
+#[cfg(feature = "native")]
 mod support;
-#[cfg(feature = "wgpu")]
-mod wgpu;

@@ -1,3 +1,11 @@
+//! These run in a process of their own. ROCm and software Vulkan each bring an LLVM, and the two
+//! share some symbols, so the second to compile crashes.
+
+#![cfg(feature = "wgpu")]
+
+#[path = "devices/support.rs"]
+mod support;
+
 use std::sync::Arc;
 
 use strata_backends::wgpu::{WgpuDevice, WgpuOptions};
