@@ -30,7 +30,8 @@ fn conforms() {
 fn conforms_with_no_feature_and_default_limits() {
     if let Some(device) = device(true) {
         assert_eq!((device.info().features.len(), device.info().max_buffer), (0, 128 << 20));
-        conform(&device, 0, |_| true);
+        // Software Vulkan is slow to compile, and `project/` has every format in these kernels.
+        conform(&device, 0, |name| !(name.starts_with("experts/") && name.ends_with("/plain")));
     }
 }
 
