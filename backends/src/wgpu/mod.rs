@@ -28,7 +28,7 @@ pub struct WgpuDevice {
     info: DeviceInfo,
     queue: Arc<Queue>,
     shaders: Shaders,
-    pipelines: Arc<Pipelines>,
+    pipelines: Pipelines,
     uploader: Mutex<Uploader>,
 }
 
@@ -58,20 +58,9 @@ impl WgpuDevice {
         Self {
             queue: Arc::new(Queue::new(device, queue, info.to_string())),
             shaders: Shaders::new(target),
-            pipelines: Arc::new(Pipelines::new(options.checked)),
+            pipelines: Pipelines::new(options.checked),
             uploader: Mutex::default(),
             info,
-        }
-    }
-
-    /// The same GPU with other tile sizes. Buffers and recordings work on both.
-    pub fn retuned(&self, tuning: Tuning) -> Self {
-        Self {
-            info: self.info.clone(),
-            queue: self.queue.clone(),
-            shaders: Shaders::new(Target { tuning, ..self.shaders.target().clone() }),
-            pipelines: self.pipelines.clone(),
-            uploader: Mutex::default(),
         }
     }
 
