@@ -4,7 +4,7 @@ mod auto;
 #[cfg(feature = "native")]
 mod binaries;
 #[cfg(feature = "cpu")]
-pub mod cpu;
+pub use strata_cpu as cpu;
 mod deadline;
 #[cfg(any(feature = "hip", feature = "cuda"))]
 pub mod hip;

@@ -6,11 +6,11 @@
 use std::ops::Range;
 
 use super::{Positions, Problem};
-use crate::cpu::math::exp;
-use crate::cpu::matmul::float::{Strided, multiply_add};
-use crate::cpu::matmul::panel_width;
-use crate::cpu::memory::Workspace;
-use crate::cpu::simd::{Simd, vectorized};
+use crate::math::exp;
+use crate::matmul::float::{Strided, multiply_add};
+use crate::matmul::panel_width;
+use crate::memory::Workspace;
+use crate::simd::{Simd, vectorized};
 
 /// About how many queries share the decoding of a block.
 pub(super) const QUERIES: usize = 128;

@@ -8,9 +8,9 @@ use std::ops::Range;
 use super::formats::{Format, Scales};
 use super::rounded::{GROUP, Span, Stack, TILE_ROWS};
 use super::{Activations, PANEL_FLOATS, PREFETCH_BYTES, Routines, Weights, panel_width};
-use crate::cpu::expression::RUN;
-use crate::cpu::memory::CACHE_LINE;
-use crate::cpu::simd::{Narrow, Simd, prefetch, vectorized};
+use crate::expression::RUN;
+use crate::memory::CACHE_LINE;
+use crate::simd::{Narrow, Simd, prefetch, vectorized};
 
 /// A group in a panel is twelve lines, each with a word for every weight row: eight lines of four
 /// quants, then a line of scales and a line of offsets for each half of the group.

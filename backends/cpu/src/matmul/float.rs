@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use super::rounded::TILE_ROWS;
 use super::{Activations, PREFETCH_BYTES, Routines, Weights, panel_width};
-use crate::cpu::expression::RUN;
-use crate::cpu::memory::CACHE_LINE;
-use crate::cpu::simd::{MAX_LANES, Narrow, Simd, prefetch, vectorized};
+use crate::expression::RUN;
+use crate::memory::CACHE_LINE;
+use crate::simd::{MAX_LANES, Narrow, Simd, prefetch, vectorized};
 
 /// A way to store floats.
 pub trait Element: 'static {

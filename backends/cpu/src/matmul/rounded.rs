@@ -5,8 +5,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::cpu::math::ROUNDER;
-use crate::cpu::simd::{Narrow, vectorized};
+use crate::math::ROUNDER;
+use crate::simd::{Narrow, vectorized};
 
 pub(super) const GROUP: usize = 32;
 pub(super) const SPAN: usize = 8 * GROUP;

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::{Positions, Problem};
-use crate::cpu::math;
-use crate::cpu::matmul::panel_width;
-use crate::cpu::memory::{Shared, Workspace};
-use crate::cpu::pool::Pool;
-use crate::cpu::simd::Simd;
+use crate::math;
+use crate::matmul::panel_width;
+use crate::memory::{Shared, Workspace};
+use crate::pool::Pool;
+use crate::simd::Simd;
 
 /// Pieces end at multiples of this position.
 pub(super) const PIECE: usize = 256;

@@ -6,10 +6,10 @@
 #![allow(clippy::needless_range_loop)]
 
 use super::single::PIECE;
-use crate::cpu::matmul::float::Element;
-use crate::cpu::matmul::panel_width;
-use crate::cpu::memory::CACHE_LINE;
-use crate::cpu::simd::{Simd, prefetch, vectorized};
+use crate::matmul::float::Element;
+use crate::matmul::panel_width;
+use crate::memory::CACHE_LINE;
+use crate::simd::{Simd, prefetch, vectorized};
 
 /// Entries, then the heads' inputs, then their outputs.
 pub(super) type Product = fn(&[&[u8]], &[f32], &mut [f32]);

@@ -5,8 +5,8 @@ use std::ops::Range;
 use strata_core::task::{Project, Task};
 
 use super::rounded::TILE_ROWS;
-use crate::cpu::FEW_ROWS;
-use crate::cpu::memory::Operands;
+use crate::FEW_ROWS;
+use crate::memory::Operands;
 
 /// The most rows that share a panel. Their activations should stay in the second-level cache.
 const MAX_ROWS: usize = 256;

@@ -4,7 +4,7 @@ use bytemuck::{cast_slice, pod_read_unaligned};
 use strata_core::DType;
 
 use super::rounded::{GROUP, SPAN};
-use crate::cpu::simd::Narrow;
+use crate::simd::Narrow;
 
 /// A block is one group of 32 weights or eight, and a weight is `scale * quant + offset`.
 pub(super) trait Format: 'static {
