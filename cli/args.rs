@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use strata_graph::{Reasoning, Settings};
+use strata_graph::{Draft, Reasoning, Settings, Size, Split};
 
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
 
 #[derive(clap::Args)]
 pub struct ModelArgs {
@@ -13,15 +13,27 @@ pub struct ModelArgs {
     /// The most tokens in a sequence, prompt included
     #[arg(long, value_name = "N")]
     context: Option<usize>,
-    /// The KV cache's number format: f16 or f32
+    /// The KV cache's number format: f16, int8 or f32
     #[arg(long, value_name = "TYPE")]
     kv: Option<String>,
     /// auto, cpu, wgpu, hip, cuda, level-zero or reference
     #[arg(long, value_name = "NAME")]
     backend: Option<String>,
-    /// A device's number, as `devices` lists it
-    #[arg(long, value_name = "N")]
+    /// Devices by their numbers, as `devices` lists them, separated by commas
+    #[arg(long, value_name = "LIST")]
     device: Option<String>,
+    /// How several devices share the model: auto, layer, tensor or experts
+    #[arg(long, value_name = "HOW")]
+    split: Option<Split>,
+    /// The most memory to use on each device, such as 8GiB
+    #[arg(long, value_name = "SIZE")]
+    vram: Option<Size>,
+    /// The most RAM to use, such as 24GiB
+    #[arg(long, value_name = "SIZE")]
+    ram: Option<Size>,
+    /// A file that holds the multi-token-prediction head
+    #[arg(long, value_name = "FILE")]
+    draft_weights: Option<PathBuf>,
     /// How decode steps run: auto, eager or graph
     #[arg(long)]
     mode: Option<String>,
@@ -66,9 +78,9 @@ pub struct SamplingArgs {
     /// Subtract this for each time that a token is in the output
     #[arg(long, value_name = "X")]
     frequency_penalty: Option<f32>,
-    /// Where drafted tokens come from: none or auto
+    /// Where drafted tokens come from: none, suffix, mtp or auto
     #[arg(long, value_name = "SOURCE")]
-    draft: Option<String>,
+    draft: Option<Draft>,
 }
 
 #[derive(clap::Args)]
@@ -102,6 +114,10 @@ impl ModelArgs {
         overlay(&mut settings.model.kv, &self.kv);
         overlay(&mut settings.runtime.backend, &self.backend);
         overlay(&mut settings.runtime.device, &self.device);
+        overlay(&mut settings.runtime.split, &self.split);
+        overlay(&mut settings.runtime.vram, &self.vram);
+        overlay(&mut settings.runtime.ram, &self.ram);
+        overlay(&mut settings.model.draft_weights, &self.draft_weights);
         overlay(&mut settings.runtime.mode, &self.mode);
         overlay(&mut settings.runtime.threads, &self.threads);
         Ok(settings)
@@ -110,7 +126,16 @@ impl ModelArgs {
     /// The model and the flags that shape its arithmetic, as words for another command.
     pub fn words(&self) -> Vec<String> {
         let context = self.context.map(|context| context.to_string());
-        let flags = [("context", &context), ("kv", &self.kv), ("device", &self.device)];
+        let split = self.split.map(|split| format!("{split:?}").to_lowercase());
+        let [vram, ram] = [self.vram, self.ram].map(|size| size.map(|x| format!("{}B", x.0)));
+        let flags = [
+            ("context", &context),
+            ("kv", &self.kv),
+            ("device", &self.device),
+            ("split", &split),
+            ("vram", &vram),
+            ("ram", &ram),
+        ];
         let given = flags.into_iter().filter_map(|(name, value)| Some((name, value.as_ref()?)));
         let flags = given.chain(self.set.iter().map(|assignment| ("set", assignment)));
         let flags = flags.map(|(name, value)| format!("--{name}={value}"));
@@ -120,13 +145,8 @@ impl ModelArgs {
 
 impl SamplingArgs {
     pub fn apply(&self, settings: &mut Settings) -> Result {
-        if let Some(source) = self.draft.as_deref().filter(|name| !["none", "auto"].contains(name))
-        {
-            return Err(Failure::input(format!(
-                "--draft {source} is not supported; use none or auto"
-            )));
-        }
         let generate = &mut settings.generate;
+        overlay(&mut generate.draft, &self.draft);
         overlay(&mut generate.temperature, &self.greedy.then_some(0.0).or(self.temperature));
         overlay(&mut generate.top_k, &self.top_k);
         overlay(&mut generate.top_p, &self.top_p);

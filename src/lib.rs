@@ -25,7 +25,8 @@ mod tokens;
 pub use model::{Model, Options, Prompt};
 pub use strata_engine::{Cancel, Error, ErrorKind, Finish, Loop, Result, Timings};
 pub use strata_models::{
-    Chat, Download, GenerateSettings, ModelSettings, Reasoning, RuntimeSettings, Settings,
+    Amount, Chat, Download, Draft, GenerateSettings, ModelSettings, Reasoning, Residence,
+    RuntimeSettings, Settings, Size, Split,
 };
 pub use tokens::{Token, Tokens};
 

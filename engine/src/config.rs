@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use strata_core::{DType, Device, Gate, Graph, Mode, Session};
-use strata_models::Settings;
+use strata_models::{Amount, Draft, Residence, Settings, Split};
 
 use crate::{Error, Result};
 
@@ -31,6 +31,30 @@ pub struct Config {
     pub cache: Option<PathBuf>,
     /// The longest that any wait for the device may take.
     pub deadline: Option<Duration>,
+    /// Steps of up to this many rows are recorded.
+    pub recorded_rows: Option<usize>,
+    pub draft: Option<Draft>,
+    /// The most tokens drafted for one step.
+    pub draft_length: Option<usize>,
+    /// The most bytes to use on each device, the driver's own share included.
+    pub vram: Option<u64>,
+    /// The most bytes of RAM to use.
+    pub ram: Option<u64>,
+    /// The bytes to leave free on each device.
+    pub reserve: Option<u64>,
+    pub split: Option<Split>,
+    /// The number of layers on each device. The rest run on the CPU.
+    pub layers: Option<Vec<usize>>,
+    /// Each device's part of a tensor split, in proportion.
+    pub shares: Option<Vec<usize>>,
+    /// The expert cache of each device.
+    pub expert_cache: Option<Amount>,
+    /// Where experts are kept when they are not on a device.
+    pub experts: Option<Residence>,
+    /// The share of missed experts that cross the bus.
+    pub bus_share: Option<f32>,
+    pub expert_profile: Option<PathBuf>,
+    pub ngram_table: Option<Residence>,
 }
 
 impl Default for Config {
@@ -45,6 +69,20 @@ impl Default for Config {
             gate: None,
             cache: None,
             deadline: None,
+            recorded_rows: None,
+            draft: None,
+            draft_length: None,
+            vram: None,
+            ram: None,
+            reserve: None,
+            split: None,
+            layers: None,
+            shares: None,
+            expert_cache: None,
+            experts: None,
+            bus_share: None,
+            expert_profile: None,
+            ngram_table: None,
         }
     }
 }
@@ -76,8 +114,29 @@ impl Config {
                 return refuse(format!("unknown mode `{name}`; use auto, eager or graph"));
             }
         };
-        let (context, prefill_chunk) = (settings.model.context, settings.runtime.prefill_chunk);
-        let (fuse, deadline) = (settings.runtime.fuse, settings.runtime.deadline());
-        Ok(Self { context, kv, mode, prefill_chunk, fuse, deadline, ..Self::default() })
+        let runtime = &settings.runtime;
+        Ok(Self {
+            context: settings.model.context,
+            kv,
+            mode,
+            prefill_chunk: runtime.prefill_chunk,
+            fuse: runtime.fuse,
+            deadline: runtime.deadline(),
+            recorded_rows: runtime.recorded_rows,
+            draft: settings.generate.draft.filter(|&draft| draft != Draft::Auto),
+            draft_length: settings.generate.draft_length,
+            vram: runtime.vram.map(|size| size.0),
+            ram: runtime.ram.map(|size| size.0),
+            reserve: runtime.reserve.map(|size| size.0),
+            split: runtime.split.filter(|&split| split != Split::Auto),
+            layers: runtime.layers.clone(),
+            shares: runtime.shares.clone(),
+            expert_cache: runtime.expert_cache,
+            experts: runtime.experts,
+            bus_share: runtime.bus_share,
+            expert_profile: runtime.expert_profile.clone(),
+            ngram_table: runtime.ngram_table,
+            ..Self::default()
+        })
     }
 }

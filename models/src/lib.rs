@@ -20,6 +20,7 @@
 
 mod chat;
 mod checkpoint;
+mod choices;
 mod error;
 mod families;
 mod files;
@@ -30,6 +31,7 @@ mod tokenizer;
 
 pub use chat::{Chat, ChatTemplate, Reasoning};
 pub use checkpoint::Checkpoint;
+pub use choices::{Amount, Draft, Residence, Size, Split};
 pub use error::{Error, Result};
 pub use families::Facts;
 pub use files::folder::Download;

@@ -9,6 +9,7 @@ use serde_json::Value;
 use toml::de::DeTable;
 
 use crate::chat::Reasoning;
+use crate::choices::{Amount, Draft, Residence, Size, Split, counts};
 use crate::error::{Error, Result, excerpt, suggestion};
 use crate::files::folder::hub_address;
 use crate::files::text::{read_text_up_to, tidy};
@@ -38,6 +39,8 @@ pub struct Settings {
 pub struct ModelSettings {
     /// A GGUF file, a Hugging Face folder, or `hf:owner/name[/file.gguf]`.
     pub weights: Option<PathBuf>,
+    /// A file that holds the multi-token-prediction head, where `weights` lacks it.
+    pub draft_weights: Option<PathBuf>,
     /// A Jinja file to use in place of the model's own chat template.
     pub chat_template: Option<PathBuf>,
     /// The most tokens in one sequence, prompt included.
@@ -90,6 +93,11 @@ pub struct GenerateSettings {
     pub frequency_penalty: Option<f32>,
     /// Stop when the output starts to repeat itself.
     pub stop_on_loop: Option<bool>,
+    /// Where drafted tokens come from.
+    pub draft: Option<Draft>,
+    /// The most tokens drafted for one step.
+    #[serde(deserialize_with = "at_least_one")]
+    pub draft_length: Option<usize>,
 }
 
 /// Where and how to run.
@@ -115,6 +123,33 @@ pub struct RuntimeSettings {
     /// The most seconds that opening the device, or any wait for it, may take.
     #[serde(deserialize_with = "at_least_one")]
     pub deadline: Option<usize>,
+    /// The most memory to use on each device, the driver's own share included.
+    pub vram: Option<Size>,
+    /// The most RAM to use.
+    pub ram: Option<Size>,
+    /// What to leave free on each device.
+    pub reserve: Option<Size>,
+    /// How several devices share the model.
+    pub split: Option<Split>,
+    /// The number of layers on each device. The rest run on the CPU.
+    #[serde(deserialize_with = "counts")]
+    pub layers: Option<Vec<usize>>,
+    /// Each device's part of a tensor split, in proportion.
+    #[serde(deserialize_with = "counts")]
+    pub shares: Option<Vec<usize>>,
+    /// The expert cache of each device: a size, or a percentage of the experts that it serves.
+    pub expert_cache: Option<Amount>,
+    /// Where experts are kept when they are not on a device.
+    pub experts: Option<Residence>,
+    /// The share of missed experts that cross the bus. The CPU computes the others.
+    #[serde(deserialize_with = "probability")]
+    pub bus_share: Option<f32>,
+    /// A file that tells which experts were used most, for the cache to start from.
+    pub expert_profile: Option<PathBuf>,
+    /// Where a model's table of n-grams is kept.
+    pub ngram_table: Option<Residence>,
+    /// Steps of up to this many rows are recorded.
+    pub recorded_rows: Option<usize>,
 }
 
 impl RuntimeSettings {
@@ -151,8 +186,9 @@ impl Settings {
         let graph = GraphFile::take(root.get_mut(), &text, path)?;
         let mut settings = Self::deserialize(toml::Deserializer::from(root)).map_err(located)?;
         settings.model.graph = graph.map(Arc::new);
-        let ModelSettings { weights, chat_template, .. } = &mut settings.model;
-        for file in [weights, chat_template].into_iter().flatten() {
+        let ModelSettings { weights, draft_weights, chat_template, .. } = &mut settings.model;
+        let files = [weights, draft_weights, chat_template, &mut settings.runtime.expert_profile];
+        for file in files.into_iter().flatten() {
             if let (None, Some(folder)) = (hub_address(file), path.parent()) {
                 *file = folder.join(&file);
             }

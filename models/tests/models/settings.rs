@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use strata_models::{Reasoning, Result, Settings};
+use strata_models::{Amount, Reasoning, Result, Settings, Size};
 
 use crate::support::*;
 
@@ -89,6 +89,28 @@ fn set_overrides_one_key_and_leaves_the_rest() {
     assert_refused(settings.set("runtime.thread=2"), &["did you mean `runtime.threads`?"]);
     assert_refused(settings.set("threads=0"), &["--set threads=0", "1 or more"]);
     assert_refused(settings.set("threads"), &["KEY=VALUE"]);
+}
+
+#[test]
+fn sizes_and_lists_are_read_as_people_write_them() {
+    let mut settings = parse("[runtime]\nram = '1.5 GiB'\nlayers = [20, 12]").unwrap();
+    for (text, bytes) in
+        [("8GiB", 8 << 30), ("8gb", 8_000_000_000), ("512 MiB", 512 << 20), ("0", 0)]
+    {
+        settings.set(&format!("vram={text}")).unwrap();
+        assert_eq!(settings.runtime.vram, Some(Size(bytes)));
+    }
+    settings.set("expert_cache=12.5%").unwrap();
+    settings.set("shares=3, 1").unwrap();
+    assert_eq!(settings.runtime.ram, Some(Size(3 << 29)));
+    assert_eq!(settings.runtime.expert_cache, Some(Amount::Percent(12.5)));
+    assert_eq!(settings.runtime.layers, Some(vec![20, 12]));
+    assert_eq!(settings.runtime.shares, Some(vec![3, 1]));
+    for wrong in ["vram=8", "vram=-1GiB", "vram=lots", "vram="] {
+        assert_refused(settings.set(wrong), &["a size with its unit"]);
+    }
+    assert_refused(settings.set("expert_cache=120%"), &["0% to 100%"]);
+    assert_refused(settings.set("layers=1.5"), &["whole numbers"]);
 }
 
 #[test]
