@@ -16,8 +16,13 @@ pub const DEFAULT_CONTEXT: usize = 8192;
 pub struct Config {
     /// The most tokens in one sequence.
     pub context: Option<usize>,
-    /// How many sequences the cache holds at once.
+    /// How many sequences run at once.
     pub sequences: usize,
+    /// The tokens in the KV cache that they share: at least one context, and by default one each.
+    pub cache_tokens: Option<usize>,
+    /// For how many more positions recurrent state and windows are kept, to resume from. By
+    /// default there is one for each sequence, and at least two.
+    pub checkpoints: Option<usize>,
     /// `F16` or `F32`.
     pub kv: DType,
     pub mode: Option<Mode>,
@@ -33,6 +38,7 @@ pub struct Config {
     pub deadline: Option<Duration>,
     /// Steps of up to this many rows are recorded.
     pub recorded_rows: Option<usize>,
+    /// By default nothing is drafted.
     pub draft: Option<Draft>,
     /// The most tokens drafted for one step.
     pub draft_length: Option<usize>,
@@ -62,6 +68,8 @@ impl Default for Config {
         Self {
             context: None,
             sequences: 1,
+            cache_tokens: None,
+            checkpoints: None,
             kv: DType::F16,
             mode: None,
             prefill_chunk: None,
@@ -123,7 +131,13 @@ impl Config {
             fuse: runtime.fuse,
             deadline: runtime.deadline(),
             recorded_rows: runtime.recorded_rows,
-            draft: settings.generate.draft.filter(|&draft| draft != Draft::Auto),
+            draft: settings.generate.draft.or(settings
+                .model
+                .draft_weights
+                .as_ref()
+                .map(|_| Draft::Auto)),
+            cache_tokens: runtime.cache_tokens,
+            checkpoints: runtime.checkpoints,
             draft_length: settings.generate.draft_length,
             vram: runtime.vram.map(|size| size.0),
             ram: runtime.ram.map(|size| size.0),

@@ -63,6 +63,10 @@ impl Builder {
         self.declare(name, Op::Input, Type { dtype, shape })
     }
 
+    pub(crate) fn find_input(&self, name: &str) -> Option<Value> {
+        self.graph.borrow().input_named.get(name).copied()
+    }
+
     pub fn state(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<Value> {
         let name = self.path_to(name);
         // Devices write whole 32-bit words, so two entries must never share one.

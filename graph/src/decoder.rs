@@ -17,6 +17,18 @@ pub const POSITIONS: &str = "positions";
 pub const SLOTS: &str = "slots";
 /// Input `[sequences, pages_per_sequence]`: the page table.
 pub const PAGES: &str = "pages";
+/// Input: as [`SLOTS`], for the layers in the [`WindowPool`]. Only graphs with such layers have it.
+pub const WINDOW_SLOTS: &str = "window_slots";
+/// Input: as [`PAGES`], for those layers. Entries that no row's window reaches mean nothing.
+pub const WINDOW_PAGES: &str = "window_pages";
+/// Input `[tokens]` of a graph with recurrent state: the slot whose state a row starts from,
+/// [`FROM_ZEROS`], or [`crate::PADDING`] to go on from the row before it.
+pub const STATE_FROM: &str = "state_from";
+/// Input `[tokens]`: the slot that takes the state after a row, or [`crate::PADDING`]. No slot is
+/// written by one sequence and read by another in the same step.
+pub const STATE_TO: &str = "state_to";
+/// In [`STATE_FROM`], the start of a sequence.
+pub const FROM_ZEROS: u32 = crate::PADDING - 1;
 /// Output `[wanted, vocabulary]`.
 pub const LOGITS: &str = "logits";
 
@@ -29,6 +41,14 @@ pub struct CacheShape {
     pub pages_per_sequence: usize,
 }
 
+/// A smaller cache, with a page table of its own, for the layers that see only recent keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WindowPool {
+    /// The widest window that it serves.
+    pub window: usize,
+    pub pages: usize,
+}
+
 /// The inputs of one step of a language model.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
@@ -37,6 +57,10 @@ pub struct Step {
     pub wanted: Value,
     pub paging: Paging,
     pub cache: CacheShape,
+    /// Without one, layers with a window keep all their keys, as the others do.
+    pub window_pool: Option<WindowPool>,
+    /// How many versions of each recurrent state there is room for.
+    pub state_slots: usize,
 }
 
 impl Step {
@@ -49,7 +73,8 @@ impl Step {
             page_size: cache.page_size,
         };
         let wanted = g.input(WANTED, DType::U32, dims![WANTED])?;
-        Ok(Self { tokens: per_row(TOKENS)?, slots: per_row(SLOTS)?, wanted, paging, cache })
+        let (tokens, slots) = (per_row(TOKENS)?, per_row(SLOTS)?);
+        Ok(Self { tokens, slots, wanted, paging, cache, window_pool: None, state_slots: 1 })
     }
 
     /// Stores `k` and `v` (`[tokens, kv_heads, head_len]`) in a new layer of the cache, and
@@ -61,8 +86,9 @@ impl Step {
         sinks: Option<Value>,
         settings: Attention,
     ) -> Result<Value> {
-        let cached = [q, self.store(g, "keys", k)?, self.store(g, "values", v)?];
-        g.paged_attention(cached, self.paging, sinks, settings)
+        let step = self.for_window(g, settings.window)?;
+        let cached = [q, step.store(g, "keys", k)?, step.store(g, "values", v)?];
+        g.paged_attention(cached, step.paging, sinks, settings)
     }
 
     /// A new layer of the cache, with `entries` in this step's slots.
@@ -75,4 +101,32 @@ impl Step {
         let state = g.state(name, self.cache.dtype, &[slots, heads, head_len])?;
         g.scatter(state, entries, self.slots)
     }
+
+    /// The inputs [`STATE_FROM`] and [`STATE_TO`].
+    pub fn recurrence(&self, g: &Builder) -> Result<[Value; 2]> {
+        Ok([shared_ids(g, STATE_FROM, dims![TOKENS])?, shared_ids(g, STATE_TO, dims![TOKENS])?])
+    }
+
+    /// A new recurrent state, each of whose slots has this shape.
+    pub fn recurrent_state(&self, g: &Builder, name: &str, shape: &[usize]) -> Result<Value> {
+        g.state(name, DType::F32, &[&[self.state_slots], shape].concat())
+    }
+
+    /// The step as a layer with this window sees it.
+    fn for_window(&self, g: &Builder, window: Option<usize>) -> Result<Self> {
+        let serves = |pool: &WindowPool| window.is_some_and(|window| window <= pool.window);
+        let Some(pool) = self.window_pool.filter(serves) else { return Ok(*self) };
+        let pages = shared_ids(g, WINDOW_PAGES, dims![SEQUENCES, self.cache.pages_per_sequence])?;
+        Ok(Self {
+            slots: shared_ids(g, WINDOW_SLOTS, dims![TOKENS])?,
+            paging: Paging { pages, ..self.paging },
+            cache: CacheShape { pages: pool.pages, ..self.cache },
+            ..*self
+        })
+    }
+}
+
+/// An input that the first layer to need it declares, so that other models do not have it.
+fn shared_ids(g: &Builder, name: &str, shape: Vec<Dim>) -> Result<Value> {
+    g.find_input(name).map_or_else(|| g.input(name, DType::U32, shape), Ok)
 }

@@ -150,6 +150,11 @@ pub struct RuntimeSettings {
     pub ngram_table: Option<Residence>,
     /// Steps of up to this many rows are recorded.
     pub recorded_rows: Option<usize>,
+    /// The tokens in the KV cache that all sequences share.
+    #[serde(deserialize_with = "at_least_one")]
+    pub cache_tokens: Option<usize>,
+    /// For how many earlier positions recurrent state and windows are kept, to resume from.
+    pub checkpoints: Option<usize>,
 }
 
 impl RuntimeSettings {
