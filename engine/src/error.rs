@@ -47,12 +47,13 @@ impl Error {
     }
 
     pub fn kind(&self) -> ErrorKind {
-        use strata_core::Error::{Device, During, Timeout, Wrong};
+        use strata_core::Error::{Device, During, ShortOfRam, Timeout, Wrong};
         match self {
             Self::NonFinite { .. } | Self::Graph(Wrong(_)) | Self::Step { cause: Wrong(_), .. } => {
                 ErrorKind::Wrong
             }
-            Self::Step { .. } | Self::Graph(Device { .. } | During { .. } | Timeout { .. }) => {
+            Self::Step { .. }
+            | Self::Graph(Device { .. } | During { .. } | Timeout { .. } | ShortOfRam { .. }) => {
                 ErrorKind::Failed
             }
             Self::Model(_) | Self::Graph(_) | Self::Input(_) => ErrorKind::Input,

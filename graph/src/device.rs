@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::task::Task;
-use crate::{Error, Result, Tensor};
+use crate::{Error, Kernels, Result, Room, Tensor};
 
 /// Something that runs tasks. Work is queued, and takes effect in the order of the calls.
 ///
@@ -12,6 +12,15 @@ use crate::{Error, Result, Tensor};
 /// cannot bake one in.
 pub trait Device: Send + Sync {
     fn info(&self) -> &DeviceInfo;
+
+    fn room(&self) -> Room {
+        Room::default()
+    }
+
+    /// Without them, weights count as they are stored, and kernels as needing no scratch.
+    fn kernels(&self) -> Option<&dyn Kernels> {
+        None
+    }
 
     /// A buffer of zeros.
     fn allocate(&self, bytes: usize) -> Result<Buffer>;

@@ -16,6 +16,13 @@ pub enum Error {
     Unsupported(String),
     #[error("{device} ran out of memory while {doing}")]
     OutOfMemory { device: String, doing: String },
+    /// The [`crate::Watchdog`] stopped the work.
+    #[error(
+        "stopped before {whose} runs out of RAM: {} MiB are left, and ram_floor is {} MiB",
+        available >> 20,
+        floor >> 20
+    )]
+    ShortOfRam { whose: &'static str, available: u64, floor: u64 },
     /// The driver reported a failure, or the device was lost.
     #[error("{device} failed: {message}")]
     Device { device: String, message: String },
@@ -45,6 +52,11 @@ impl Error {
     pub fn likely_cause(&self) -> Option<String> {
         let (device, cause) = match self {
             Self::During { cause, .. } => return cause.likely_cause(),
+            Self::ShortOfRam { .. } => {
+                let cause = "another program, or the GPU's driver, has taken RAM since the plan \
+                             was made (close it, or give a smaller --ram)";
+                return Some(cause.into());
+            }
             Self::Timeout { device, .. } => (
                 device,
                 "the driver has hung (see the system's log), or the step is slower than the \

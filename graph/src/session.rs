@@ -23,12 +23,14 @@ pub struct Options {
     /// The folder in which the gate's verdicts last from one process to the next. By default it is
     /// `STRATA_CACHE_DIR`, or else `strata-graph` in the user's cache folder.
     pub cache: Option<PathBuf>,
+    /// It is asked before each allocation.
+    pub watchdog: Option<Arc<crate::Watchdog>>,
 }
 
 impl Default for Options {
     fn default() -> Self {
         let (gate, cache) = (Gate::default(), gate::usual_cache());
-        Self { fuse: true, deadline: Duration::from_secs(120), gate, cache }
+        Self { fuse: true, deadline: Duration::from_secs(120), gate, cache, watchdog: None }
     }
 }
 
@@ -132,6 +134,7 @@ impl Session {
     fn bind(&mut self, plan: Plan, keeper: Keeper) -> Result<Program> {
         let mut buffers = self.lend_scratch(&plan.slots)?;
         for place in plan.places() {
+            self.options.watchdog.iter().try_for_each(|watchdog| watchdog.check())?;
             let buffer = match place {
                 Place::Slot(_) => continue,
                 Place::Port(_) => self.device.allocate(plan.bytes(place)?)?,

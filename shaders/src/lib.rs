@@ -8,6 +8,7 @@ mod attention;
 mod draft;
 mod expression;
 mod heads;
+mod knobs;
 mod layout;
 mod library;
 mod print;

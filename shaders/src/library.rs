@@ -1,5 +1,5 @@
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior, Value};
@@ -7,8 +7,8 @@ use strata_core::task::{Task, Work};
 use strata_core::{Error, Result};
 
 use crate::draft::{Cook, Draft};
-use crate::{Dispatch, Layout, Recipe, Shader, Target};
-use crate::{attention, heads, project, sample, simple};
+use crate::{Dispatch, Layout, Recipe, Shader, Target, Tuning};
+use crate::{attention, heads, knobs, project, sample, simple};
 
 macro_rules! templates {
     ($($name:literal)*) => {
@@ -37,22 +37,28 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
 /// The kernels for one device. A shader is written once, however many tasks use it.
 pub struct Shaders {
     target: Target,
+    /// The target's, with any knobs turned.
+    tuning: Mutex<Tuning>,
     written: Mutex<HashMap<String, Arc<Shader>>>,
 }
 
 impl Shaders {
     pub fn new(target: Target) -> Self {
-        Self { target, written: Mutex::default() }
+        Self { tuning: target.tuning.clone().into(), target, written: Mutex::default() }
     }
 
     pub fn target(&self) -> &Target {
         &self.target
     }
 
+    pub(crate) fn tuning(&self) -> MutexGuard<'_, Tuning> {
+        self.tuning.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Choice 0 uses all that the target has, choice 1 nothing optional, and there is no other.
     pub fn recipe(&self, task: &Task, choice: usize) -> Result<Option<Recipe>> {
         let target = match choice {
-            0 => self.target.clone(),
+            0 => Target { tuning: self.tuning().clone(), ..self.target.clone() },
             1 if self.target.plain() != self.target => self.target.plain(),
             _ => return Ok(None),
         };
@@ -66,6 +72,7 @@ impl Shaders {
             }
             work => simple::cook(&mut cook, work),
         }?;
+        cook.recipe.name += &knobs::changes(&target.tuning, &self.target.tuning);
         if choice > 0 {
             cook.recipe.name += " (plain)";
         }

@@ -25,8 +25,8 @@ use std::time::Duration;
 
 use strata_core::task::{Task, Work};
 use strata_core::{
-    Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Launch, Readback, Recording,
-    Result, Tensor,
+    Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Knob, Launch, Ram,
+    Readback, Recording, Result, Room, Spec, Tensor,
 };
 
 pub use isa::Isa;
@@ -63,7 +63,6 @@ type Run = fn(&Operands, &mut Pool) -> Result<()>;
 impl CpuDevice {
     pub fn new(options: CpuOptions) -> Result<Self> {
         let isa = Isa::choose(options.isa)?;
-        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
         let threads = options.threads.unwrap_or_else(cores);
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::Input(format!("threads must be 1 to {MAX_THREADS}, not {threads}")));
@@ -74,13 +73,10 @@ impl CpuDevice {
             driver: String::new(),
             kind: DeviceKind::Cpu,
             features: vec![isa.to_string(), format!("threads: {threads}")],
-            memory: None,
+            memory: Ram::read("/".as_ref()).map(|ram| ram.total),
             max_buffer: isize::MAX as usize,
         };
-        let pool = Pool::new(threads).map_err(|error| Error::Device {
-            device: info.to_string(),
-            message: format!("cannot start {threads} threads: {error}"),
-        })?;
+        let pool = start(threads, &info)?;
         Ok(Self { info, isa, pool: Mutex::new(pool) })
     }
 
@@ -113,6 +109,14 @@ impl CpuDevice {
 impl Device for CpuDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn room(&self) -> Room {
+        Room { free: Ram::read("/".as_ref()).map(|ram| ram.available), ..Room::default() }
+    }
+
+    fn kernels(&self) -> Option<&dyn Kernels> {
+        Some(self)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
@@ -186,6 +190,42 @@ impl Device for CpuDevice {
     fn wait(&self, _: Duration) -> Result<()> {
         Ok(())
     }
+}
+
+impl Kernels for CpuDevice {
+    fn weight_bytes(&self, weight: &Spec) -> Result<usize> {
+        Ok(weight.bytes())
+    }
+
+    fn scratch(&self, task: &Task) -> Result<Vec<usize>> {
+        Ok(self.compile(task, 0)?.map(|kernel| kernel.scratch).unwrap_or_default())
+    }
+
+    /// Fewer threads win where cores share their caches, or some cores are slow.
+    fn knobs(&self) -> Vec<Knob> {
+        let (all, value) = (cores(), self.lock().threads());
+        let mut choices = vec![all.div_ceil(2), (3 * all).div_ceil(4), all, value];
+        choices.sort_unstable();
+        choices.dedup();
+        vec![Knob { name: "threads", value, choices, is_for_prefill: false }]
+    }
+
+    fn turn(&self, knob: &str, value: usize) -> Result<()> {
+        Knob::check(&self.knobs(), knob, value)?;
+        *self.lock() = start(value, &self.info)?;
+        Ok(())
+    }
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+fn start(threads: usize, device: &DeviceInfo) -> Result<Pool> {
+    Pool::new(threads).map_err(|error| Error::Device {
+        device: device.to_string(),
+        message: format!("cannot start {threads} threads: {error}"),
+    })
 }
 
 struct Checked(Vec<Launch>);

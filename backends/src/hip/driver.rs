@@ -31,6 +31,7 @@ function_table!(Functions {
     device(*mut i32, i32) = "hipDeviceGet" | "cuDeviceGet";
     device_name(*mut u8, i32, i32) = "hipDeviceGetName" | "cuDeviceGetName";
     device_memory(*mut usize, i32) = "hipDeviceTotalMem" | "cuDeviceTotalMem_v2";
+    free_memory(*mut usize, *mut usize) = "hipMemGetInfo" | "cuMemGetInfo_v2";
 
     allocate(*mut Address, usize) = "hipMalloc" | "cuMemAlloc_v2";
     free(Address) = "hipFree" | "cuMemFree_v2";

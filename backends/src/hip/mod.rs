@@ -19,8 +19,8 @@ use std::time::Duration;
 
 use strata_core::task::{Access, Task};
 use strata_core::{
-    Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Launch, Readback, Recording,
-    Result, Tensor,
+    Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Launch, Readback,
+    Recording, Result, Room, Tensor,
 };
 use strata_shaders::{Dialect, Dispatch, Layout, Recipe, Shader, Shaders};
 pub use strata_shaders::{Target, Tuning};
@@ -106,6 +106,9 @@ fn describe(driver: &Driver, card: &Card) -> DeviceInfo {
         max_buffer: target.max_binding_bytes,
     }
 }
+
+/// A context grows with the card, and takes a little less than this on an H100.
+const MAX_CONTEXT: u64 = 560 << 20;
 
 /// A shader, and those of its bindings that are weights.
 type Variant = (Arc<Shader>, Vec<u32>);
@@ -221,6 +224,21 @@ impl HipDevice {
 impl Device for HipDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn room(&self) -> Room {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes two sizes.
+        let asked = self.gpu.call("asking", |f| unsafe { (f.free_memory)(&mut free, &mut total) });
+        let is_true = asked.is_ok() && self.info.memory.is_some();
+        // No call tells our context from the memory of other programs, so this may count too much.
+        let context = if is_true { total.saturating_sub(free) as u64 } else { 0 }.min(MAX_CONTEXT);
+        let free = is_true.then_some(free as u64);
+        Room { free, context, working: 32 << 20, page: 2 << 20, per_launch: 4 << 10 }
+    }
+
+    fn kernels(&self) -> Option<&dyn Kernels> {
+        Some(&self.shaders)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

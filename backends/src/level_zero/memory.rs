@@ -72,8 +72,11 @@ impl Memory {
 fn room(gpu: &Gpu) -> Option<u64> {
     let total = gpu.card.info.memory;
     let uncounted = total.map(|total| total.saturating_sub(gpu.allocated.load(Relaxed)));
-    let reserve = total.map_or(RESERVE, |total| RESERVE.min(total / 16));
-    Some(uncounted.into_iter().chain(gpu.card.free_memory()).min()?.saturating_sub(reserve))
+    Some(uncounted.into_iter().chain(gpu.card.free_memory()).min()?.saturating_sub(reserve(total)))
+}
+
+pub(super) fn reserve(total: Option<u64>) -> u64 {
+    total.map_or(RESERVE, |total| RESERVE.min(total / 16))
 }
 
 impl Drop for Memory {

@@ -21,7 +21,8 @@ use std::time::Duration;
 
 use strata_core::task::Task;
 use strata_core::{
-    Buffer, Device, DeviceInfo, Handle, Kernel, Launch, Readback, Recording, Result, Tensor,
+    Buffer, Device, DeviceInfo, Handle, Kernel, Kernels, Launch, Readback, Recording, Result, Room,
+    Tensor,
 };
 use strata_shaders::{Dispatch, Layout, Shader, Shaders};
 
@@ -114,6 +115,15 @@ impl LevelZeroDevice {
 impl Device for LevelZeroDevice {
     fn info(&self) -> &DeviceInfo {
         &self.gpu.card.info
+    }
+
+    fn room(&self) -> Room {
+        let working = memory::reserve(self.info().memory);
+        Room { free: self.gpu.card.free_memory(), working, page: 64 << 10, ..Room::default() }
+    }
+
+    fn kernels(&self) -> Option<&dyn Kernels> {
+        Some(&self.shaders)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

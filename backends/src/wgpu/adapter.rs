@@ -57,7 +57,7 @@ pub(super) fn open(
         required_features,
         required_limits,
         experimental_features,
-        memory_hints: wgpu::MemoryHints::MemoryUsage,
+        memory_hints: super::memory::HINTS,
         ..Default::default()
     };
     let (device, queue) =
@@ -143,7 +143,7 @@ pub(super) fn describe(adapter: &Adapter, target: &Target) -> DeviceInfo {
         kind: kind(&info),
         name: info.name,
         features: subgroups.into_iter().chain(matrices).collect(),
-        memory: None,
+        memory: super::memory::heap(adapter).map(|heap| heap.total),
         max_buffer: target.max_binding_bytes,
     }
 }

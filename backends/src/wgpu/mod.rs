@@ -4,6 +4,7 @@
 //! group made ready, and a replay only encodes them, while the device is still on the step before.
 
 mod adapter;
+mod memory;
 mod pipelines;
 mod queue;
 mod upload;
@@ -13,7 +14,8 @@ use std::time::Duration;
 
 use strata_core::task::Task;
 use strata_core::{
-    Buffer, Device, DeviceInfo, Error, Handle, Kernel, Launch, Readback, Recording, Result, Tensor,
+    Buffer, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, Readback, Recording,
+    Result, Room, Tensor,
 };
 use strata_shaders::{Dispatch, Layout, Shaders};
 pub use strata_shaders::{Target, Tuning};
@@ -26,6 +28,7 @@ use crate::recipes::{self, lock};
 
 pub struct WgpuDevice {
     info: DeviceInfo,
+    adapter: wgpu::Adapter,
     queue: Arc<Queue>,
     shaders: Shaders,
     pipelines: Pipelines,
@@ -57,6 +60,7 @@ impl WgpuDevice {
         let info = adapter::describe(adapter, &target);
         Self {
             queue: Arc::new(Queue::new(device, queue, info.to_string())),
+            adapter: adapter.clone(),
             shaders: Shaders::new(target),
             pipelines: Pipelines::new(options.checked),
             uploader: Mutex::default(),
@@ -89,6 +93,14 @@ impl WgpuDevice {
 impl Device for WgpuDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn room(&self) -> Room {
+        memory::room(&self.adapter)
+    }
+
+    fn kernels(&self) -> Option<&dyn Kernels> {
+        Some(&self.shaders)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

@@ -86,6 +86,7 @@ API(hipGetDeviceCount, int* count) { *count = cards.size(); return ok; }
 API(hipDeviceGet, int* id, int ordinal) { *id = ordinal; return ok; }
 API(hipSetDevice, int id) { device = id; return ok; }
 API(hipDeviceTotalMem, size_t* bytes, int) { *bytes = total_memory; return ok; }
+API(hipMemGetInfo, size_t* free, size_t* total) { *free = *total = total_memory; return ok; }
 API(hipDeviceGetName, char* name, int len, int id) { snprintf(name, len, "Stand-in %s", cards[id].architecture.c_str()); return ok; }
 API(hipDrvGetErrorString, int status, const char** text) { *text = status == lost ? "launch failure" : "invalid value"; return ok; }
 

@@ -1,0 +1,62 @@
+//! How much memory an adapter has. wgpu does not say, so this asks Vulkan.
+
+use strata_core::Room;
+use wgpu::{Adapter, MemoryHints};
+
+/// Small buffers share blocks of this size. It is the least that wgpu allows: with larger blocks,
+/// the gaps between weights cannot be foreseen.
+const BLOCK: u64 = 4 << 20;
+/// Usage past this is buffers, of a host program or of another model.
+const MAX_CONTEXT: u64 = 256 << 20;
+
+pub(super) const HINTS: MemoryHints =
+    MemoryHints::Manual { suballocated_device_memory_block_size: BLOCK..BLOCK };
+
+/// The largest heap of the device's own memory.
+pub(super) struct Heap {
+    pub total: u64,
+    /// What this process may use in all, and what it does use.
+    budget: Option<(u64, u64)>,
+}
+
+pub(super) fn room(adapter: &Adapter) -> Room {
+    let budget = heap(adapter).and_then(|heap| heap.budget);
+    let free = budget.map(|(budget, used)| budget.saturating_sub(used));
+    if adapter.get_info().device_type == wgpu::DeviceType::Cpu {
+        return Room { free, ..Room::default() };
+    }
+    let context = budget.map_or(0, |(_, used)| used.min(MAX_CONTEXT));
+    Room { free, context, working: 128 << 20, page: 64 << 10, per_launch: 0 }
+}
+
+#[cfg(any(windows, target_os = "linux"))]
+#[allow(unsafe_code)]
+pub(super) fn heap(adapter: &Adapter) -> Option<Heap> {
+    use ash::vk;
+
+    // SAFETY: the handles are only asked about, and the adapter outlives their use.
+    let adapter = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
+    let (instance, device) = (adapter.shared_instance(), adapter.raw_physical_device());
+    let has_budget = instance.instance_api_version() >= vk::API_VERSION_1_1
+        && adapter.physical_device_capabilities().supports_extension(ash::ext::memory_budget::NAME);
+    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+    // SAFETY: the device is of this instance, which has the version and the extension asked for.
+    let memory = unsafe {
+        if has_budget {
+            let mut both = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+            instance.raw_instance().get_physical_device_memory_properties2(device, &mut both);
+        }
+        instance.raw_instance().get_physical_device_memory_properties(device)
+    };
+    let heaps = memory.memory_heaps_as_slice().iter().enumerate();
+    let own = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+    let (index, largest) = own.max_by_key(|(_, heap)| heap.size)?;
+    let budget = (budget.heap_budget[index], budget.heap_usage[index]);
+    // Some drivers have the extension and fill in nothing.
+    Some(Heap { total: largest.size, budget: Some(budget).filter(|&(budget, _)| budget > 0) })
+}
+
+#[cfg(not(any(windows, target_os = "linux")))]
+pub(super) fn heap(_: &Adapter) -> Option<Heap> {
+    None
+}

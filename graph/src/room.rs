@@ -1,0 +1,67 @@
+//! What a device can say of its memory and its kernels before anything is allocated or compiled.
+
+use crate::task::Task;
+use crate::{Error, Result, Spec};
+
+/// A device's memory at one moment. Its total is in [`crate::DeviceInfo`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Room {
+    /// What can still be allocated, if the driver tells.
+    pub free: Option<u64>,
+    /// What the driver holds for this process already, such as a context.
+    pub context: u64,
+    /// What the driver and the backend are yet to take beside buffers: code and staging.
+    pub working: u64,
+    /// A buffer of more than half of this takes a whole number of them.
+    pub page: u64,
+    /// What a recording takes for each of its launches.
+    pub per_launch: u64,
+}
+
+impl Room {
+    /// What a buffer of that size takes from the device.
+    pub fn cost(&self, bytes: usize) -> u64 {
+        match bytes as u64 {
+            bytes if bytes > self.page / 2 => bytes.next_multiple_of(self.page.max(1)),
+            bytes => bytes,
+        }
+    }
+}
+
+/// A device's kernels, as far as they are known without its driver.
+pub trait Kernels {
+    /// The size of what [`crate::Device::load_weight`] would give.
+    fn weight_bytes(&self, weight: &Spec) -> Result<usize>;
+
+    /// The [`crate::Kernel::scratch`] of the fastest kernel for a task.
+    fn scratch(&self, task: &Task) -> Result<Vec<usize>>;
+
+    fn knobs(&self) -> Vec<Knob>;
+
+    /// Sets a knob for the kernels that are compiled from now on. Weights keep their layout.
+    fn turn(&self, knob: &str, value: usize) -> Result<()>;
+}
+
+/// A setting that changes speed, and results by no more than rounding.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Knob {
+    pub name: &'static str,
+    pub value: usize,
+    /// All that it may be set to, rising.
+    pub choices: Vec<usize>,
+    /// Whether it matters to prefill rather than to decode.
+    pub is_for_prefill: bool,
+}
+
+impl Knob {
+    /// Refuses a name or a value that `knobs` do not have.
+    pub fn check(knobs: &[Self], name: &str, value: usize) -> Result<()> {
+        let Some(knob) = knobs.iter().find(|knob| knob.name == name) else {
+            let names = Vec::from_iter(knobs.iter().map(|knob| knob.name)).join(", ");
+            return Err(Error::Input(format!("unknown tuning `{name}`; this device has: {names}")));
+        };
+        let wrong =
+            || Error::Input(format!("{name} must be one of {:?}, not {value}", knob.choices));
+        knob.choices.contains(&value).then_some(()).ok_or_else(wrong)
+    }
+}
