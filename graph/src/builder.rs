@@ -1,10 +1,10 @@
 use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ops::Range;
 
 use crate::{
-    Attention, Binary, DType, Dim, Error, Graph, Keys, Node, Norm, Op, Reduce, Result, RopeStyle,
-    Tensor, Type, Unary, Value, infer,
+    Attention, Binary, DType, DeltaRule, Dim, Error, Graph, Keys, Node, Norm, Op, Reduce, Result,
+    RopeStyle, Tensor, Type, Unary, Value, infer,
 };
 
 /// Builds a [`Graph`], checking each node as it is added. [`Op`] defines what each one means.
@@ -12,8 +12,8 @@ use crate::{
 pub struct Builder {
     graph: RefCell<Graph>,
     path: RefCell<Vec<String>>,
-    /// Versions of state that a scatter has replaced in place.
-    overwritten: RefCell<HashSet<Value>>,
+    /// Versions of state that have been changed in place.
+    overwritten: RefCell<HashMap<Value, &'static str>>,
 }
 
 /// Puts a name on the path of every node that is added while it lives.
@@ -33,6 +33,18 @@ pub struct Paging {
     pub sequences: Value,
     pub pages: Value,
     pub page_size: usize,
+}
+
+/// How the rows of a step form runs that carry recurrent state, which is `F32` `[slots, ..]`. Both
+/// are ids `[T]`. The rows of a run are adjacent and in order.
+#[derive(Clone, Copy, Debug)]
+pub struct Runs {
+    /// [`crate::PADDING`] to carry on from the row before, or else the slot that the row starts
+    /// from. Before the first row, and past the last slot, there are zeros.
+    pub from: Value,
+    /// The slot that gets the state after the row, or [`crate::PADDING`]. No two rows name the
+    /// same one, and none names a slot that another run starts from.
+    pub to: Value,
 }
 
 impl Builder {
@@ -112,14 +124,15 @@ impl Builder {
         let ty = {
             let graph = self.graph.borrow();
             let nodes: Vec<_> = inputs.iter().map(|&x| node(&graph, x)).collect::<Result<_>>()?;
-            if let Some(&old) = inputs.iter().find(|x| self.overwritten.borrow().contains(x)) {
+            if let Some(&old) = inputs.iter().find(|x| self.overwritten.borrow().contains_key(x)) {
                 let state = &graph[graph.owner(old)].name;
-                return Err(fault(&name, format!("reads \"{state}\" as it was before a scatter")));
+                let change = self.overwritten.borrow()[&old];
+                return Err(fault(&name, format!("reads \"{state}\" as it was before a {change}")));
             }
             infer::result_type(&op, &nodes).map_err(|message| fault(&name, message))?
         };
-        if matches!(op, Op::Scatter) {
-            self.overwritten.borrow_mut().insert(inputs[0]);
+        if op.changes_state() {
+            self.overwritten.borrow_mut().insert(inputs[0], op.name());
         }
         Ok(self.push(Node { name, op, inputs: inputs.to_vec(), ty }))
     }
@@ -170,6 +183,13 @@ impl Builder {
 
     pub fn rms_norm(&self, x: Value, weight: Value, eps: f32) -> Result<Value> {
         self.apply(Op::Norm { kind: Norm::Rms, eps }, &[x, weight])
+    }
+
+    /// Normalizes each group of `x [.., G, N]`, then multiplies by `weight [G, N]`.
+    pub fn grouped_rms_norm(&self, x: Value, weight: Value, eps: f32) -> Result<Value> {
+        let len = self.type_of(weight)?.shape.last().and_then(Dim::fixed).unwrap_or(1);
+        let ones = self.constant("ones", Tensor::from_f32(&[len], vec![1.0; len])?);
+        self.mul(self.rms_norm(x, ones, eps)?, weight)
     }
 
     pub fn layer_norm(&self, x: Value, weight: Value, eps: f32) -> Result<Value> {
@@ -251,6 +271,27 @@ impl Builder {
         inputs.extend(sinks);
         let keys = Keys::Paged { page_size: paging.page_size };
         self.apply(Op::Attention { settings, keys, sinks: sinks.is_some() }, &inputs)
+    }
+
+    pub fn convolve(
+        &self,
+        state: Value,
+        x: Value,
+        weight: Value,
+        runs: Runs,
+        dilation: usize,
+    ) -> Result<Value> {
+        self.apply(Op::Convolve { dilation }, &[state, x, weight, runs.from, runs.to])
+    }
+
+    pub fn delta_rule(
+        &self,
+        state: Value,
+        [qkv, log_decay, beta]: [Value; 3],
+        runs: Runs,
+        settings: DeltaRule,
+    ) -> Result<Value> {
+        self.apply(Op::DeltaRule(settings), &[state, qkv, log_decay, beta, runs.from, runs.to])
     }
 
     pub fn sample(&self, logits: Value, settings: Value, vocabulary: usize) -> Result<Value> {

@@ -3,6 +3,7 @@
 //! There is one flat token axis. Each row carries its sequence and its position, so prefill,
 //! decode and batches are the same graph at different sizes.
 
+pub use crate::indexer::Blocks;
 use crate::{Attention, Builder, DType, Dim, Error, Paging, Result, Value, dims};
 
 /// The size for the rows of a step, and the input `[tokens]` with their token ids.

@@ -85,8 +85,7 @@ impl Graph {
 
     /// For each node, whether `outputs` or a change of state depends on it.
     pub(crate) fn needed_for(&self, outputs: &[Value]) -> Vec<bool> {
-        let mut needed: Vec<_> =
-            self.nodes.iter().map(|node| matches!(node.op, Op::Scatter)).collect();
+        let mut needed: Vec<_> = self.nodes.iter().map(|node| node.op.changes_state()).collect();
         outputs.iter().for_each(|output| needed[output.0] = true);
         for value in self.values().rev() {
             if needed[value.0] {

@@ -2,13 +2,19 @@
 
 use crate::sampling::SETTINGS_WORDS;
 use crate::shape::bracketed;
-use crate::{Attention, DType, Dim, Keys, Node, Op, Type};
+use crate::{Attention, DType, Dim, Keys, Node, Op, PagedBlocks, Type};
 
 type Checked<T> = Result<T, String>;
 
 const MAX_RANK: usize = 6;
 /// Routing keeps a counter or a score for each in workgroup memory.
 const MAX_EXPERTS: usize = 1024;
+/// A thread keeps the rows that a convolution reaches back to in registers.
+const MAX_HISTORY: usize = 64;
+/// And a team of threads keeps some columns of the delta rule's matrix there.
+const MAX_KEY_LEN: usize = 512;
+/// Choosing blocks keeps a row's heads in workgroup memory.
+const MAX_INDEX_QUERY: usize = 2048;
 
 pub(crate) fn result_type(op: &Op, inputs: &[&Node]) -> Checked<Type> {
     check_kinds(op, inputs)?;
@@ -22,6 +28,7 @@ pub(crate) fn result_type(op: &Op, inputs: &[&Node]) -> Checked<Type> {
     })?;
     let dtype = match op {
         Op::Iota(_) | Op::TopK { .. } | Op::Sample { .. } => DType::U32,
+        Op::BlockIds { .. } | Op::TopBlocks { .. } => DType::U32,
         Op::Scatter => inputs[0].ty.dtype,
         Op::Reshape(_) if inputs[0].ty.dtype == DType::U32 => DType::U32,
         _ => DType::F32,
@@ -43,6 +50,7 @@ enum Kind {
     Floats,
     Ids,
     State,
+    FullState,
     FloatsOrIds,
     FloatsOrState,
     Constant,
@@ -63,7 +71,12 @@ fn expected_kinds(op: &Op) -> Vec<Kind> {
         Op::Reshape(_) => vec![FloatsOrIds],
         Op::Gather => vec![FloatsOrState, Ids],
         Op::Scatter => vec![State, Floats, Ids],
-        Op::Rotations { .. } => vec![Ids],
+        Op::Rotations { .. } | Op::BlockIds { .. } => vec![Ids],
+        Op::Convolve { .. } => vec![FullState, Floats, Floats, Ids, Ids],
+        Op::DeltaRule(_) => vec![FullState, Floats, Floats, Floats, Ids, Ids],
+        Op::BlockMean { .. } => vec![State, Ids],
+        Op::TopBlocks { .. } => vec![Floats, State, Ids, Ids, Ids],
+        Op::BlockAttention { .. } => vec![Floats, State, State, Ids, Ids, Ids, Ids],
         Op::Pick | Op::Sample { .. } => vec![Floats, Ids],
         Op::Attention { keys, sinks, .. } => {
             let mut kinds = match keys {
@@ -88,11 +101,14 @@ fn check_kinds(op: &Op, inputs: &[&Node]) -> Checked<()> {
             Kind::Ids => (ids, "u32 ids"),
             Kind::Constant => (!ids && matches!(input.op, Op::Constant(_)), "a stored weight"),
             Kind::State => (state, "state"),
+            Kind::FullState => (state && input.ty.dtype == DType::F32, "f32 state"),
             Kind::FloatsOrIds => (!state, "floats or ids"),
             Kind::FloatsOrState => (!ids, "floats or state"),
         };
         require(suits, || {
-            let found = if state { "state, which gather reads" } else { input.ty.dtype.name() };
+            let is_misplaced = state && kind != Kind::FullState;
+            let found =
+                if is_misplaced { "state, which gather reads" } else { input.ty.dtype.name() };
             format!("{} needs {needs}, but \"{}\" is {found}", op.name(), input.name)
         })?;
     }
@@ -178,6 +194,34 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Checked<Vec<Dim>> {
         (Op::Attention { settings, keys, sinks }, [q, k, v, rest @ ..]) => {
             attention(settings, *keys, [q, k, v], rest, *sinks)
         }
+        (Op::Convolve { dilation }, [state, x, weight, from, to]) => {
+            convolve(*dilation, [state, x, weight]).and_then(|y| with_runs(y, [from, to]))
+        }
+        (Op::DeltaRule(rule), [state, qkv, decay, beta, from, to]) => {
+            require(rule.eps.is_normal() && rule.eps > 0.0, || "an eps above 0".into())?;
+            delta_rule([state, qkv, decay, beta]).and_then(|y| with_runs(y, [from, to]))
+        }
+        (Op::BlockIds { len }, [ids]) => {
+            let fits = ids.len() == 1 && (1..=u32::MAX as usize).contains(len);
+            keep(ids, fits, "[T] and blocks of 1 or more")
+        }
+        (Op::BlockMean { len }, [[Dim::Fixed(slots), entry @ ..], ids @ [_]])
+            if slots.is_multiple_of(*len) =>
+        {
+            Ok([*ids, entry].concat())
+        }
+        (Op::BlockMean { len }, _) => Err(format!("[S, ..] in whole blocks of {len}, and [T]")),
+        (Op::TopBlocks { blocks, count }, [q, keys, table @ ..]) => {
+            top_blocks(*blocks, [q, keys], table)?;
+            Ok(vec![q[0].clone(), Dim::Fixed(*count)])
+        }
+        (Op::BlockAttention { blocks, scale }, [q, k, v, table @ .., chosen]) => {
+            blocks_in_page(*blocks)?;
+            let (settings, page_size) = (Attention { scale: *scale, window: None }, blocks.page_size);
+            let shape = attention(&settings, Keys::Paged { page_size }, [q, k, v], table, false)?;
+            let fits = matches!(chosen, [rows, Dim::Fixed(_)] if *rows == q[0]);
+            keep(&shape, fits, "chosen [T, count]")
+        }
         (
             Op::Sample { vocabulary },
             [[rows, Dim::Fixed(len)], [same, Dim::Fixed(SETTINGS_WORDS)]],
@@ -217,6 +261,51 @@ fn attention(
             keep(q, fits, "positions [T], sequences [T] and pages [N, P]")
         }
     }
+}
+
+fn convolve(dilation: usize, [state, x, weight]: [&[Dim]; 3]) -> Checked<Vec<Dim>> {
+    let fits = matches!((state, x, weight),
+        ([_, Dim::Fixed(history @ ..=MAX_HISTORY), c], [_, x_c], [weight_c, Dim::Fixed(taps)])
+        if c == x_c && c == weight_c && (taps - 1).checked_mul(dilation) == Some(*history));
+    let needs = format!("state [S, N, C], [T, C] and [C, K], with N = (K - 1) * {dilation}");
+    keep(x, fits, &format!("{needs} <= {MAX_HISTORY}"))
+}
+
+fn delta_rule([state, qkv, decay, beta]: [&[Dim]; 4]) -> Checked<Vec<Dim>> {
+    use Dim::Fixed;
+    let needs = || "state [S, H, Dk, Dv] and [T, 2 * Hk * Dk + H * Dv], where Hk divides H".into();
+    let (&[_, Fixed(heads), Fixed(key_len), Fixed(len)], [rows, Fixed(width)]) = (state, qkv)
+    else {
+        return Err(needs());
+    };
+    let keys = width.saturating_sub(heads * len);
+    require(keys.is_multiple_of(2 * key_len) && heads.is_multiple_of(keys / (2 * key_len)), needs)?;
+    require(key_len.is_multiple_of(4) && len.is_multiple_of(4) && key_len <= MAX_KEY_LEN, || {
+        format!("Dk and Dv that divide by 4, with Dk <= {MAX_KEY_LEN}")
+    })?;
+    let shape = [rows.clone(), Fixed(heads), Fixed(len)];
+    keep(&shape, decay == &shape[..2] && beta == decay, "log_decay and beta [T, H]")
+}
+
+fn with_runs(result: Vec<Dim>, runs: [&[Dim]; 2]) -> Checked<Vec<Dim>> {
+    keep(&result, runs == [&result[..1]; 2], "from and to [T]")
+}
+
+fn blocks_in_page(PagedBlocks { len, page_size }: PagedBlocks) -> Checked<usize> {
+    let fits = page_size > 0 && page_size.is_multiple_of(len);
+    require(fits, || format!("pages of whole blocks of {len}, not of {page_size}"))?;
+    Ok(page_size / len)
+}
+
+fn top_blocks(blocks: PagedBlocks, [q, keys]: [&[Dim]; 2], table: &[&[Dim]]) -> Checked<()> {
+    let fits = matches!((q, keys), ([_, Dim::Fixed(heads), d @ Dim::Fixed(len)], [_, Dim::Fixed(1), k_d])
+        if d == k_d && len.is_multiple_of(8) && heads * len <= MAX_INDEX_QUERY);
+    require(fits, || {
+        format!("[T, H, D] and [S, 1, D], where 8 divides D and H * D <= {MAX_INDEX_QUERY}")
+    })?;
+    let paged = Keys::Paged { page_size: blocks_in_page(blocks)? };
+    attention(&Attention { scale: 1.0, window: None }, paged, [q, keys, keys], table, false)
+        .map(drop)
 }
 
 fn expert_matmul(x: &[Dim], w: &[Dim], ids: &[Dim], bias: Option<&&[Dim]>) -> Option<Vec<Dim>> {

@@ -15,6 +15,7 @@ mod dtype;
 mod error;
 mod gate;
 mod graph;
+mod indexer;
 mod infer;
 mod lookups;
 mod op;
@@ -30,7 +31,7 @@ mod shape;
 pub mod task;
 mod tensor;
 
-pub use builder::{Builder, Paging, Scope};
+pub use builder::{Builder, Paging, Runs, Scope};
 pub use device::{
     Buffer, Device, DeviceInfo, DeviceKind, Handle, Kernel, Launch, Readback, Recording,
 };
@@ -39,7 +40,10 @@ pub use error::{Error, Result};
 pub use gate::{Audit, Gate};
 pub use graph::{Graph, Node, Value};
 pub use lookups::Lookup;
-pub use op::{Attention, Binary, Keys, Norm, Op, PADDING, Reduce, RopeStyle, Unary};
+pub use op::{
+    Attention, Binary, DeltaRule, Keys, Norm, Op, PADDING, PagedBlocks, Pairing, Reduce, RopeStyle,
+    Unary,
+};
 pub use plan::{Place, Plan, Stage};
 pub use program::{Mode, Pending, Program};
 pub use ram::{Ram, Watchdog};

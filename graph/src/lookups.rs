@@ -34,7 +34,7 @@ impl Graph {
             let mut add = |[ids, table, axis]: [usize; 3], [times, over]: [usize; 2], pads| {
                 let (ids, table) = (self.owner(node.inputs[ids]), node.inputs[table]);
                 let bound = (self[table].ty.shape[axis].clone(), times, over);
-                let (table, distinct) = (self.owner(table), node.is_state());
+                let (table, distinct) = (self.owner(table), node.op.changes_state());
                 lookups.push(Lookup { ids, table, bound, pads, distinct });
             };
             match node.op {
@@ -46,6 +46,20 @@ impl Graph {
                     add([3, 5, 1], [page_size, 1], true);
                     add([4, 5, 0], [1, 1], false);
                     add([5, 1, 0], [1, page_size], false);
+                }
+                Op::BlockAttention { blocks, .. } => {
+                    add([3, 5, 1], [blocks.page_size, 1], true);
+                    add([4, 5, 0], [1, 1], false);
+                    add([5, 1, 0], [1, blocks.page_size], false);
+                }
+                Op::TopBlocks { blocks, .. } => {
+                    add([2, 4, 1], [blocks.page_size, 1], true);
+                    add([3, 4, 0], [1, 1], false);
+                    add([4, 1, 0], [blocks.len, blocks.page_size], false);
+                }
+                Op::BlockMean { .. } => add([1, 0, 0], [1, 1], true),
+                Op::Convolve { .. } | Op::DeltaRule(_) => {
+                    add([node.inputs.len() - 1, 0, 0], [1, 1], true);
                 }
                 _ => {}
             }

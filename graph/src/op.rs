@@ -12,7 +12,7 @@ pub const PADDING: u32 = u32::MAX;
 pub enum Op {
     /// Written by the caller before each run.
     Input,
-    /// Starts as zeros and lasts between runs. Only `Scatter` changes it.
+    /// Starts as zeros and lasts between runs. See [`Op::changes_state`].
     State,
     Constant(Tensor),
     /// The ids 0, 1, 2 and so on.
@@ -82,6 +82,41 @@ pub enum Op {
         keys: Keys,
         sinks: bool,
     },
+    /// `state [S, (K - 1) * dilation, C], x [T, C], weight [C, K], from, to` gives `[T, C]`: for
+    /// each channel, the weighted sum of `K` rows of a sequence that are `dilation` apart and end
+    /// with the row itself. Weights and state have the oldest first. See [`crate::Runs`].
+    Convolve {
+        dilation: usize,
+    },
+    /// `state [S, H, Dk, Dv], qkv [T, 2 * Hk * Dk + H * Dv], log_decay [T, H], beta [T, H], from,
+    /// to` gives `[T, H, Dv]`. Heads of `q` and `k` are scaled to unit length. Then a row takes
+    /// each head's matrix `M` to `D = exp(log_decay) M` and on to `D + beta k (v - k D)`, and
+    /// gives `q M / sqrt(Dk)`. See [`crate::Runs`].
+    DeltaRule(DeltaRule),
+    /// `ids [T]` gives ids `[T]`: the block of `len` ids that each is the last of, or [`PADDING`].
+    BlockIds {
+        len: usize,
+    },
+    /// `state [S, ..], slots [T]` gives `[T, ..]`: the mean of the entries from the start of each
+    /// slot's block of `len` up to the slot. A slot past the end gives zeros.
+    BlockMean {
+        len: usize,
+    },
+    /// `q [T, H, D], keys [S / len, 1, D], positions, sequences, pages` gives the ids `[T, count]`
+    /// of the best whole blocks up to each row's position, in rising order, then [`PADDING`].
+    /// `keys` is state with an entry for each block of a [`Keys::Paged`] cache. A block's score
+    /// is the sum of its positive products with the heads. Of equal scores the lower id wins.
+    TopBlocks {
+        blocks: PagedBlocks,
+        count: usize,
+    },
+    /// `q, k, v, positions, sequences, pages` as for [`Keys::Paged`], then `chosen [T, count]`. A
+    /// row with `n` whole blocks up to its position sees those that its first `n` ids name, and
+    /// the keys after the last whole one. An id of `n` or more stands for `n - 1`.
+    BlockAttention {
+        blocks: PagedBlocks,
+        scale: f32,
+    },
     /// `logits [R, V], settings [R, 8]` gives an id for each row, below `vocabulary`. See
     /// [`crate::sampling`].
     Sample {
@@ -115,8 +150,25 @@ impl Op {
             Self::Rotations { .. } => "rotations",
             Self::Rope(_) => "rope",
             Self::Attention { .. } => "attention",
+            Self::Convolve { .. } => "convolve",
+            Self::DeltaRule(_) => "delta_rule",
+            Self::BlockIds { .. } => "block_ids",
+            Self::BlockMean { .. } => "block_mean",
+            Self::TopBlocks { .. } => "top_blocks",
+            Self::BlockAttention { .. } => "block_attention",
             Self::Sample { .. } => "sample",
         }
+    }
+
+    /// Whether its first input is state that it carries from row to row, and its last two are
+    /// [`crate::Runs`]. Its result is not the state, which no later node can read.
+    pub fn is_recurrent(&self) -> bool {
+        matches!(self, Self::Convolve { .. } | Self::DeltaRule(_))
+    }
+
+    /// Whether it changes its first input in place.
+    pub fn changes_state(&self) -> bool {
+        matches!(self, Self::Scatter) || self.is_recurrent()
     }
 
     /// Whether the value is given rather than computed.
@@ -188,6 +240,39 @@ named_choices!(
         Interleaved = "interleaved",
     }
 );
+
+named_choices!(
+    /// Which of `Hk` key heads serves value head `h` of `H`.
+    Pairing {
+        /// `h / (H / Hk)`, as in transformers.
+        Grouped = "grouped",
+        /// `h % Hk`, as in GGUF files.
+        Tiled = "tiled",
+    }
+);
+
+impl Pairing {
+    pub fn key_head(self, head: usize, heads: usize, key_heads: usize) -> usize {
+        match self {
+            Self::Grouped => head / (heads / key_heads),
+            Self::Tiled => head % key_heads,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DeltaRule {
+    pub pairing: Pairing,
+    /// Added to the sum of squares of a head of `q` or `k`.
+    pub eps: f32,
+}
+
+/// Blocks of `len` consecutive positions, in a cache whose pages hold whole blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PagedBlocks {
+    pub len: usize,
+    pub page_size: usize,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attention {

@@ -4,9 +4,13 @@
 //! backend, where a lone op is only the smallest case of a fused form. Its [`Definition`] holds
 //! the nodes that it stands for, which is how the reference checks it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Attention, Binary, Keys, Norm, Op, Reduce, RopeStyle, Spec, Unary};
+use crate::{
+    Attention, Binary, DeltaRule, Keys, Norm, Op, PagedBlocks, Pairing, Reduce, RopeStyle, Spec,
+    Unary,
+};
 
 /// A place in [`Task::operands`].
 pub type OperandId = usize;
@@ -17,6 +21,17 @@ pub struct Task {
     /// The buffers of a launch, in order. One that is written is no other operand's buffer.
     pub operands: Vec<Operand>,
     pub definition: Vec<Definition>,
+}
+
+impl Work {
+    pub fn carried(&self) -> Option<Carried> {
+        match self {
+            Self::Convolve(Convolve { carried, .. }) | Self::DeltaRule(Delta { carried, .. }) => {
+                Some(*carried)
+            }
+            _ => None,
+        }
+    }
 }
 
 impl Task {
@@ -89,7 +104,22 @@ pub enum Work {
         output: OperandId,
     },
     Heads(Heads),
+    /// Also stands for [`Op::BlockAttention`].
     Attention(Attend),
+    Convolve(Convolve),
+    DeltaRule(Delta),
+    TopBlocks(Choose),
+    BlockIds {
+        len: usize,
+        ids: OperandId,
+        output: OperandId,
+    },
+    BlockMean {
+        len: usize,
+        state: OperandId,
+        slots: OperandId,
+        output: OperandId,
+    },
     Iota {
         output: OperandId,
     },
@@ -103,11 +133,13 @@ pub enum Work {
         input: OperandId,
         output: OperandId,
     },
+    /// The normalized element, times its weight, is product 0 of `value`.
     Norm {
         kind: Norm,
         eps: f32,
         input: OperandId,
         weight: OperandId,
+        value: Expr,
         output: OperandId,
     },
     Concat {
@@ -232,7 +264,16 @@ pub struct Attend {
     /// Present with [`Keys::Paged`].
     pub table: Option<PageTable>,
     pub sinks: Option<OperandId>,
+    /// If present, there is a table, and there is no window.
+    pub chosen: Option<Chosen>,
     pub output: OperandId,
+}
+
+/// The blocks of `len` keys that each row of an [`Op::BlockAttention`] sees.
+#[derive(Clone, Copy, Debug)]
+pub struct Chosen {
+    pub ids: OperandId,
+    pub len: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -240,4 +281,67 @@ pub struct PageTable {
     pub positions: OperandId,
     pub sequences: OperandId,
     pub pages: OperandId,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Choose {
+    pub blocks: PagedBlocks,
+    pub q: OperandId,
+    pub keys: OperandId,
+    pub table: PageTable,
+    pub output: OperandId,
+}
+
+/// Recurrent state, and the [`crate::Runs`] that carry it.
+#[derive(Clone, Copy, Debug)]
+pub struct Carried {
+    pub state: OperandId,
+    pub from: OperandId,
+    pub to: OperandId,
+}
+
+#[derive(Clone, Debug)]
+pub struct Convolve {
+    pub dilation: usize,
+    pub carried: Carried,
+    pub input: OperandId,
+    pub weight: OperandId,
+    /// The weighted sum is product 0. It has at most one view.
+    pub value: Expr,
+    pub output: OperandId,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Delta {
+    pub settings: DeltaRule,
+    pub carried: Carried,
+    pub qkv: OperandId,
+    pub log_decay: OperandId,
+    pub beta: OperandId,
+    pub output: OperandId,
+}
+
+/// The sizes of an [`Op::DeltaRule`].
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaShape {
+    pub heads: usize,
+    pub key_heads: usize,
+    pub key_len: usize,
+    pub value_len: usize,
+}
+
+impl DeltaShape {
+    pub fn new(state: &Spec, qkv: &Spec) -> Self {
+        let [heads, key_len, value_len] = [1, 2, 3].map(|axis| state.shape[axis]);
+        let key_heads = (qkv.row_len() - heads * value_len) / (2 * key_len);
+        Self { heads, key_heads, key_len, value_len }
+    }
+
+    /// Where the query, the key and the value of a head are in a row of `qkv`.
+    pub fn parts(self, head: usize, pairing: Pairing) -> [Range<usize>; 3] {
+        let Self { heads, key_heads, key_len, value_len } = self;
+        let (q, keys) = (pairing.key_head(head, heads, key_heads) * key_len, key_heads * key_len);
+        let v = 2 * keys + head * value_len;
+        [q..q + key_len, keys + q..keys + q + key_len, v..v + value_len]
+    }
 }

@@ -14,6 +14,9 @@ struct Shape {
 
 pub(crate) fn cook(cook: &mut Cook, work: &Attend) -> Result<()> {
     let task = cook.task;
+    if work.chosen.is_some() {
+        return Err(Error::Unsupported("no GPU kernel attends to chosen blocks".into()));
+    }
     let [rows, heads, len] = task.spec(work.q).around(1);
     let sequences = work.table.map_or(1, |table| task.spec(table.pages).shape[0]);
     let shape = Shape { rows, heads, kv_heads: task.spec(work.k).shape[1], len, sequences };

@@ -85,9 +85,14 @@ pub(crate) fn cook(cook: &mut Cook, work: &Work) -> Result<()> {
         Work::Softmax { input, output } => {
             rows(cook, "softmax", [input, output], last_axis(task.spec(input)), |_| context! {})
         }
-        Work::Norm { kind, eps, input, weight, output } => {
+        Work::Norm { kind, eps, input, weight, ref value, output } => {
             rows(cook, kind.name(), [input, output], last_axis(task.spec(input)), |draft| {
-                context! { weight => draft.read("weight", weight, "f32"), eps => float(eps) }
+                context! {
+                    weight => draft.read("weight", weight, "f32"),
+                    eps => float(eps),
+                    value => expression::wgsl(value, draft),
+                    strides => task.spec(output).strides(),
+                }
             })
         }
         _ => Err(Error::Unsupported(format!("no simple kernel does {work:?}"))),

@@ -1,6 +1,7 @@
 {# Reductions, softmax and norms: a team of threads for each run of LEN elements, STRIDE apart. #}
 {% from "lib/macros.wgsl" import team_reduce %}
 {% include "lib/head.wgsl" %}
+{% include "lib/math.wgsl" %}
 {{ team_reduce("team_sum", "sum", "f32", team, subgroup) }}
 {{ team_reduce("team_max", "max", "f32", team, subgroup) }}
 
@@ -40,7 +41,14 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 {{ reduce("squares", "sum", "(x - mean) * (x - mean)") }}
     let factor = inverseSqrt(squares / f32(LEN) + {{ eps }});
     if wanted != run { return; }
-{{ each(output ~ "[first + i] = (x - mean) * factor * " ~ weight ~ "[i]") }}
+    for (var i = thread % TEAM; i < LEN; i += TEAM) {
+        let product_0 = ({{ input }}[first + i] - mean) * factor * {{ weight }}[i];
+        {% for stride in strides[:-1] %}
+        let i{{ loop.index0 }} = run{% if not loop.first %} % {{ strides[loop.index0 - 1] // len }}u{% endif %} / {{ stride // len }}u;
+        {% endfor %}
+        let i{{ strides | length - 1 }} = i;
+        {{ output }}[first + i] = {{ value }};
+    }
     {% else %}
 {{ reduce("result", "max" if op == "max" else "sum", "x") }}
     if wanted == run && thread % TEAM == 0u { {{ output }}[run] = result{{ " / f32(LEN)" if op == "mean" }}; }

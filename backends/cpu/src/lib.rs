@@ -14,6 +14,7 @@ mod matmul;
 mod memory;
 mod plain;
 mod pool;
+mod recurrent;
 mod routing;
 mod sample;
 mod simd;
@@ -163,6 +164,11 @@ impl Device for CpuDevice {
             Work::Attention(attend) => {
                 ("attention".into(), attention::scratch(task, attend), false)
             }
+            Work::TopBlocks(work) => {
+                ("top_blocks".into(), attention::blocks::scratch(task, work), false)
+            }
+            Work::Convolve(_) => ("convolve".into(), Vec::new(), false),
+            Work::Norm { kind, .. } => (kind.name().into(), Vec::new(), false),
             Work::Heads(_) => ("heads".into(), Vec::new(), false),
             Work::Route { .. } => ("route".into(), Vec::new(), false),
             Work::Mix { .. } => ("mix".into(), Vec::new(), false),
@@ -239,6 +245,13 @@ fn run<S: Simd>(operands: &Operands, pool: &mut Pool) -> Result<()> {
     match x.task.work {
         Work::Project(ref project) => matmul::project::<S>(x, pool, project)?,
         Work::Attention(ref attend) => attention::attend::<S>(x, pool, attend)?,
+        Work::Convolve(ref work) => recurrent::convolve::<S>(x, pool, work),
+        Work::DeltaRule(ref work) => recurrent::delta_rule::<S>(x, pool, work),
+        Work::TopBlocks(ref work) => attention::blocks::choose::<S>(x, pool, work)?,
+        Work::BlockIds { len, ids, output } => attention::blocks::ids(x, pool, len, [ids, output]),
+        Work::BlockMean { len, state, slots, output } => {
+            attention::blocks::mean::<S>(x, pool, len, [state, slots, output])?;
+        }
         Work::Heads(ref heads) => heads::heads::<S>(x, pool, heads),
         Work::Map { ref value, output } => {
             expression::map(x, pool, math::unary::<S>, value, output)
@@ -253,8 +266,8 @@ fn run<S: Simd>(operands: &Operands, pool: &mut Pool) -> Result<()> {
             plain::reduce(x, pool, kind, axis, [input, output]);
         }
         Work::Softmax { input, output } => plain::softmax::<S>(x, pool, [input, output]),
-        Work::Norm { kind, eps, input, weight, output } => {
-            plain::norm::<S>(x, pool, kind, eps, [input, weight, output]);
+        Work::Norm { kind, eps, input, weight, ref value, output } => {
+            plain::norm::<S>(x, pool, kind, eps, value, [input, weight, output]);
         }
         Work::Concat { axis, inputs, output } => plain::concat(x, pool, axis, inputs, output),
         Work::Gather { table, ids, output } => plain::gather::<S>(x, pool, [table, ids, output])?,

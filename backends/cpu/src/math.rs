@@ -116,6 +116,19 @@ pub(super) fn sum<S: Simd>(values: &[f32]) -> f32 {
     vectorized!(S, { fold_vectors!(S, values, 0.0, |sum = 0.0, x| sum + x).sum() })
 }
 
+pub(super) fn dot<S: Simd>(a: &[f32], b: &[f32]) -> f32 {
+    vectorized!(S, {
+        let (a, b, mut sum) = (a.chunks_exact(S::LANES), b.chunks_exact(S::LANES), S::zero());
+        if !a.remainder().is_empty() {
+            sum = S::load_part(a.remainder(), 0.0) * S::load_part(b.remainder(), 0.0);
+        }
+        for (a, b) in a.zip(b) {
+            sum = S::load(a).mul_add(S::load(b), sum);
+        }
+        sum.sum()
+    })
+}
+
 pub(super) fn all_finite<S: Simd>(values: &[f32]) -> bool {
     vectorized!(S, {
         fold_vectors!(S, values, 0.0, |sum = 0.0, x| x.mul_add(S::zero(), sum)).sum() == 0.0

@@ -1,8 +1,9 @@
 //! The ops that take little of a model's time.
 
-use strata_core::task::OperandId;
+use strata_core::task::{Expr, OperandId};
 use strata_core::{Norm, Reduce, Result};
 
+use super::expression::{RUN, Run};
 use super::memory::Operands;
 use super::pool::Pool;
 use super::simd::Simd;
@@ -20,19 +21,25 @@ pub(super) fn reduce(
     [input, output]: [OperandId; 2],
 ) {
     let ([_, len, inner], values) = (x.spec(input).around(axis), x.floats(input));
-    pool.fill(x.output(output), 1, len, |i, out: &mut [f32], _| {
-        let run = values[i / inner * len * inner + i % inner..].iter().step_by(inner).take(len);
-        let sum = || run.clone().map(|&value| f64::from(value)).sum::<f64>();
-        out[0] = match kind {
-            Reduce::Sum => sum() as f32,
-            Reduce::Mean => (sum() / len as f64) as f32,
-            Reduce::Max => run.copied().fold(f32::NEG_INFINITY, f32::max),
-        };
+    let start = if kind == Reduce::Max { f64::NEG_INFINITY } else { 0.0 };
+    let count = if kind == Reduce::Mean { len as f64 } else { 1.0 };
+    pool.fill(x.output(output), inner, len * inner, |row, out: &mut [f32], _| {
+        for (column, out) in (0..).step_by(RUN).zip(out.chunks_mut(RUN)) {
+            let totals = &mut [start; RUN][..out.len()];
+            for line in values[row * len * inner..][..len * inner].chunks(inner) {
+                let pairs = totals.iter_mut().zip(&line[column..]);
+                match kind {
+                    Reduce::Max => pairs.for_each(|(total, &x)| *total = total.max(x.into())),
+                    _ => pairs.for_each(|(total, &x)| *total += f64::from(x)),
+                }
+            }
+            out.iter_mut().zip(totals).for_each(|(out, total)| *out = (*total / count) as f32);
+        }
     });
 }
 
 pub(super) fn softmax<S: Simd>(x: &Operands, pool: &mut Pool, operands: [OperandId; 2]) {
-    change_rows(x, pool, operands, &|row| {
+    change_rows(x, pool, operands, &|_, row| {
         let (_, total) = math::exponentiate::<S>(row);
         row.iter_mut().for_each(|value| *value /= total);
     });
@@ -43,14 +50,26 @@ pub(super) fn norm<S: Simd>(
     pool: &mut Pool,
     kind: Norm,
     eps: f32,
+    value: &Expr,
     [input, weight, output]: [OperandId; 3],
 ) {
-    change_rows(x, pool, [input, output], &|row| {
+    let (unary, shape) = (math::unary::<S>, &x.spec(output).shape);
+    change_rows(x, pool, [input, output], &|index, row| {
         if kind == Norm::Layer {
             let mean = math::sum::<S>(row) / row.len() as f32;
             row.iter_mut().for_each(|value| *value -= mean);
         }
         math::rms_norm::<S>(row, x.floats(weight), eps);
+        if *value == Expr::Product(0) {
+            return;
+        }
+        for (column, out) in (0..).step_by(RUN).zip(row.chunks_mut(RUN)) {
+            let normed = &mut [0.0; RUN][..out.len()];
+            normed.copy_from_slice(out);
+            let products = [&*normed, &[]];
+            Run { operands: x, unary, shape, row: index, column, expert: 0, products }
+                .evaluate(value, out);
+        }
     });
 }
 
@@ -58,12 +77,12 @@ fn change_rows(
     x: &Operands,
     pool: &mut Pool,
     [input, output]: [OperandId; 2],
-    change: &(dyn Fn(&mut [f32]) + Sync),
+    change: &(dyn Fn(usize, &mut [f32]) + Sync),
 ) {
     let (len, values) = (x.spec(input).row_len(), x.floats(input));
     pool.fill(x.output(output), len, len, |row, out, _| {
         out.copy_from_slice(&values[row * len..][..len]);
-        change(out);
+        change(row, out);
     });
 }
 

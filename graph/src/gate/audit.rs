@@ -82,7 +82,8 @@ impl Program {
     pub(super) fn excerpt(&self, index: usize) -> Result<Excerpt<'_>> {
         let missing = || Error::Input(format!("the plan has no stage {index}"));
         let stage = self.plan().stages.get(index).ok_or_else(missing)?;
-        Ok(Excerpt { program: self, stage, launch: &self.launches()[index], rounding: None })
+        let launch = &self.launches()[index];
+        Ok(Excerpt { program: self, stage, launch, rounding: None, carried: None })
     }
 }
 
@@ -90,6 +91,14 @@ impl Excerpt<'_> {
     pub fn audit(&self, rng: &mut Rng) -> Result<Audit> {
         let nodes = self.stage.nodes.iter().zip(&self.stage.task.definition);
         let stored = nodes.filter_map(|(&value, node)| Some((value, node, node.stored?)));
+        if let Some((carried, (value, node, operand))) =
+            self.stage.task.work.carried().zip(stored.clone().next())
+        {
+            let watch = Watch { value, node, operand, rows: None, before: None };
+            let pairs = self.launch_recurrent(carried, (node, operand), rng)?;
+            let [result, state] = pairs.map(|[a, b]| self.compare(&watch, &a, &b, &[1.0]));
+            return Ok(result?.or_worse(state?));
+        }
         let watches = stored.map(|(value, node, operand)| self.watch(value, node, operand, rng));
         let watches: Vec<_> = watches.collect::<Result<_>>()?;
         self.program.device().launch(self.launch)?;
@@ -141,6 +150,9 @@ impl Excerpt<'_> {
                 Some(table) => 2 * len * self.longest(table.positions)?,
                 None => 2 * len * count,
             },
+            Work::TopBlocks(work) => {
+                task.spec(work.q).strides()[0] * self.longest(work.table.positions)?
+            }
             // The reference sorts each row.
             Work::Sample { .. } => 64 * len,
             _ => len,
@@ -193,6 +205,9 @@ impl Excerpt<'_> {
                 let weights = node.spec.row_len() * self.stage.task.spec(project.input).row_len();
                 let columns = if weights > CHEAP { COLUMNS } else { usize::MAX };
                 self.judge_product(watch, &found, columns, rng)
+            }
+            Work::TopBlocks(_) => {
+                self.compare(watch, &found, &self.top_blocks(node, rows, &found)?, &[1.0])
             }
             _ => self.compare(watch, &found, &self.node(node, rows)?, &[1.0]),
         }
@@ -279,7 +294,7 @@ impl Excerpt<'_> {
 
 /// About `count` rising indices below `len`: both ends, where tiles are cut short, and one from
 /// each of equal stretches in between.
-fn sample(rng: &mut Rng, len: usize, count: usize) -> Vec<usize> {
+pub(super) fn sample(rng: &mut Rng, len: usize, count: usize) -> Vec<usize> {
     if len <= count {
         return (0..len).collect();
     }

@@ -1,5 +1,6 @@
 //! Some rows and columns of a task's result, by the reference, from what is on the device.
 
+use super::blocks::pages_seen;
 use super::transfer::{entries, start_of};
 use crate::reference::evaluate;
 use crate::task::{Definition, OperandId, Source};
@@ -41,7 +42,7 @@ impl<'a> Pick<'a> {
         Tensor::from_f32(&shape, rows.flat_map(|row| columns.iter().map(|&i| row[i])).collect())
     }
 
-    fn spec(self, whole: &Spec) -> Spec {
+    pub fn spec(self, whole: &Spec) -> Spec {
         let mut spec = whole.clone();
         for (indices, axis) in [(self.rows, 0), (self.columns, whole.shape.len().max(1) - 1)] {
             indices.inspect(|indices| spec.shape[axis] = indices.len());
@@ -65,6 +66,8 @@ pub(super) struct Excerpt<'a> {
     pub launch: &'a Launch,
     /// If set, the input of a matrix product is rounded to 8 bits in groups of this many.
     pub rounding: Option<usize>,
+    /// The result of the task's recurrent node, whose state the launch has replaced.
+    pub carried: Option<&'a Tensor>,
 }
 
 impl Excerpt<'_> {
@@ -120,7 +123,14 @@ impl Excerpt<'_> {
     /// Hands as much of `pick` to the inputs as the op allows, and takes the rest from the result.
     pub fn node(&self, node: &Definition, pick: Pick) -> Result<Tensor> {
         let (rows, shape) = (Pick::rows(pick.rows), &node.spec.shape);
+        if let Some(carried) = self.carried.filter(|_| node.op.is_recurrent()) {
+            return Ok(carried.clone());
+        }
         let (handed, picks) = match &node.op {
+            Op::BlockMean { len } => return self.block_mean(node, *len, pick),
+            Op::BlockAttention { blocks, .. } => {
+                return self.block_attention(node, blocks.page_size, pick);
+            }
             Op::Gather => return self.gather(node, pick),
             Op::ExpertMatMul { .. } => return self.experts(node, pick),
             Op::Attention { .. } => return self.attention(node, pick.rows),
@@ -210,12 +220,7 @@ impl Excerpt<'_> {
                 (len, [positions?, sequences?, Tensor::from_u32(&[1, 1], vec![0])?])
             }
         };
-        let (ids, mut pages) = (table.to_u32()?, vec![0]);
-        for (position, sequence) in positions.to_u32()?.into_iter().zip(sequences.to_u32()?) {
-            let own = ids.chunks(table.spec().row_len()).nth(sequence as usize).unwrap_or_default();
-            let seen = if position == PADDING { 0 } else { position as usize / page_size + 1 };
-            pages.extend(own.iter().take(seen).map(|&page| page as usize));
-        }
+        let pages = pages_seen([&positions, &sequences, &table], page_size)?;
         let pages = rising(pages.into_iter().filter(|page| page * page_size < len));
         let slots = pages.iter().flat_map(|page| page * page_size..len.min((page + 1) * page_size));
         let slots = Vec::from_iter(slots);

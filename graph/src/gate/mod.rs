@@ -6,7 +6,9 @@
 //! change, so they test the very launches that will run and need no memory of their own.
 
 mod audit;
+mod blocks;
 mod excerpt;
+mod recurrent;
 mod replay;
 mod seed;
 mod transfer;

@@ -61,7 +61,7 @@ impl Program {
         stages.sort_by_key(|(stage, _)| match stage.task.work {
             Work::Heads(_) => 0,
             Work::Attention(_) => 1,
-            Work::Gather { .. } => 2,
+            Work::Gather { .. } | Work::TopBlocks(_) => 2,
             _ => 3,
         });
         let reader = |input| {

@@ -10,7 +10,7 @@ use super::excerpt::Excerpt;
 use super::transfer::{Region, start_of};
 use crate::conformance::random::{floats, narrowed};
 use crate::sampling::{SETTINGS_WORDS, Sampling};
-use crate::task::{Access, Attend, OperandId, Task, Work};
+use crate::task::{Access, Attend, Carried, Choose, OperandId, PageTable, Task, Work};
 use crate::{Binary, DType, Error, Keys, Op, PADDING, Place, Program, Result, Spec, Unary};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -28,6 +28,8 @@ const FAR_ANGLES: u32 = 1 << 18;
 const FAR_KEYS: usize = 2500;
 /// Page tables point again and again at this many pages, so that little state has to be saved.
 const PAGES: usize = 4;
+/// And runs use this many slots of recurrent state.
+const CARRIED_SLOTS: usize = 2;
 
 impl Program {
     /// As [`Self::audit`], on seeded inputs. It leaves inputs and state as they were, but not
@@ -80,16 +82,15 @@ impl Excerpt<'_> {
 pub(super) fn reach(task: &Task, operand: OperandId) -> usize {
     let spec = task.spec(operand);
     let entries = match &task.work {
-        Work::Attention(Attend { k, v, keys: Keys::Paged { page_size }, .. })
-            if [*k, *v].contains(&operand) =>
-        {
-            PAGES * page_size
-        }
+        work if work.carried().is_some_and(|carried| carried.state == operand) => CARRIED_SLOTS,
         Work::Heads(heads) => {
             let lane = heads.lanes.iter().find(|lane| lane.output == operand);
             lane.and_then(|lane| lane.slots).map_or(usize::MAX, |x| task.spec(x).elements() + 2)
         }
-        _ => usize::MAX,
+        Work::BlockMean { len, state, slots, .. } if *state == operand => {
+            (task.spec(*slots).elements() + 1).next_multiple_of(*len)
+        }
+        _ => Paged::of_cache(task, operand).map_or(usize::MAX, |x| PAGES * x.page_size / x.span),
     };
     match spec.shape.first() {
         Some(&len) if entries < len => spec.bytes() / len * entries,
@@ -114,25 +115,18 @@ pub(super) fn contents(
 }
 
 fn values(task: &Task, operand: OperandId, len: usize, round: Round, rng: &mut Rng) -> Vec<f32> {
+    if let Some(paged) = Paged::of_cache(task, operand) {
+        return paged.entries(task, len, round, rng);
+    }
     let has = |test: fn(&Op) -> bool| task.definition.iter().any(|node| test(&node.op));
     let scale = match &task.work {
         Work::Attention(attend) if operand == attend.q => {
             let spread = attend.settings.scale.abs() * (task.spec(operand).row_len() as f32).sqrt();
             spread.max(1e-6).recip()
         }
-        Work::Attention(attend @ Attend { keys: Keys::Paged { page_size }, .. })
-            if [attend.k, attend.v].contains(&operand) =>
-        {
-            // What lies past the last key is stale, and may be anything.
-            let entry = task.spec(operand).strides()[0];
-            let used = (key_count(task, attend, *page_size, round) - 1) % page_size + 1;
-            let mut values = floats(rng, len, 1.0);
-            values
-                .iter_mut()
-                .take(page_size * entry)
-                .skip(used * entry)
-                .for_each(|x| *x = f32::NAN);
-            return values;
+        Work::DeltaRule(rule) if [rule.log_decay, rule.beta].contains(&operand) => {
+            let sign = if operand == rule.beta { 1.0 } else { -0.2 };
+            return (0..len.min(PATTERN)).map(|_| sign * rng.f32()).collect();
         }
         // An activation that saturates would turn the rounding of a huge sum into a wrong sign.
         Work::Project(project) if operand == project.input && round == Round::Near => {
@@ -154,9 +148,17 @@ fn wants_one_sign(op: &Op) -> bool {
 
 fn ids(task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32> {
     let len = task.spec(operand).elements();
+    if let Some(paged) = Paged::of(task) {
+        return paged.ids(task, operand, round, rng);
+    }
+    if let Some(carried) = task.work.carried() {
+        let [from, to] = runs(task, carried, round);
+        return if operand == carried.to { to } else { from };
+    }
     match &task.work {
-        Work::Heads(_) => with_padding((1..=len as u32).rev().collect(), round),
-        Work::Attention(attend) => page_table(task, attend, operand, round, rng),
+        Work::Heads(_) | Work::BlockMean { .. } | Work::BlockIds { .. } => {
+            with_padding((1..=len as u32).rev().collect(), round)
+        }
         Work::Gather { table, .. } => {
             let last = task.spec(*table).shape[0] as u32 - 1;
             let id = |i| if i == 0 && round == Round::Far { last } else { rng.u32(..=last) };
@@ -191,39 +193,101 @@ fn choices(experts: usize, ids: &Spec, round: Round, rng: &mut Rng) -> Vec<u32> 
     (0..ids.rows()).flat_map(row).collect()
 }
 
-/// Each sequence ends in page 0, and the rows are its last positions.
-fn page_table(
-    task: &Task,
-    attend: &Attend,
-    operand: OperandId,
-    round: Round,
-    rng: &mut Rng,
-) -> Vec<u32> {
-    let (Some(table), Keys::Paged { page_size }) = (attend.table, attend.keys) else {
-        return Vec::new();
-    };
-    let (len, pages) = (task.spec(operand).elements(), task.spec(table.pages));
-    let keys = key_count(task, attend, page_size, round);
-    if operand == table.pages {
-        let physical = (task.spec(attend.k).shape[0] / page_size).min(PAGES) as u32;
-        let is_full = |i| i % pages.row_len() < (keys - 1) / page_size;
-        (0..len).map(|i| if is_full(i) { rng.u32(1..physical) } else { 0 }).collect()
-    } else if operand == table.sequences {
-        (0..len).map(|row| (row * pages.rows() / len) as u32).collect()
-    } else {
-        let positions = (keys.saturating_sub(len)..keys).map(|position| position as u32);
-        with_padding(positions.chain(std::iter::repeat(PADDING)).take(len).collect(), round)
+/// A task's way into a paged cache. Each sequence ends in page 0, and the rows are its last
+/// positions.
+struct Paged {
+    table: PageTable,
+    caches: [OperandId; 2],
+    page_size: usize,
+    /// The positions that an entry of the cache stands for.
+    span: usize,
+    slots: usize,
+    /// Up to this many positions, a row chooses all of its blocks.
+    all_chosen: usize,
+}
+
+impl Paged {
+    fn of(task: &Task) -> Option<Self> {
+        let (table, caches, page_size, span, all_chosen) = match task.work {
+            Work::Attention(Attend {
+                k,
+                v,
+                keys: Keys::Paged { page_size },
+                table,
+                chosen,
+                ..
+            }) => {
+                let all = chosen.map_or(0, |chosen| chosen.len * task.spec(chosen.ids).row_len());
+                (table?, [k, v], page_size, 1, all)
+            }
+            Work::TopBlocks(Choose { blocks, keys, table, output, .. }) => {
+                let all = blocks.len * task.spec(output).row_len();
+                (table, [keys; 2], blocks.page_size, blocks.len, all)
+            }
+            _ => return None,
+        };
+        let slots = task.spec(caches[0]).shape[0] * span;
+        Some(Self { table, caches, page_size, span, slots, all_chosen })
+    }
+
+    fn of_cache(task: &Task, operand: OperandId) -> Option<Self> {
+        Self::of(task).filter(|paged| paged.caches.contains(&operand))
+    }
+
+    fn ids(&self, task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32> {
+        let Self { table, page_size, .. } = *self;
+        let (len, pages) = (task.spec(operand).elements(), task.spec(table.pages));
+        let keys = self.key_count(task, round);
+        if operand == table.pages {
+            let physical = (self.slots / page_size).min(PAGES) as u32;
+            let is_full = |i| i % pages.row_len() < (keys - 1) / page_size;
+            (0..len).map(|i| if is_full(i) { rng.u32(1..physical) } else { 0 }).collect()
+        } else if operand == table.sequences {
+            (0..len).map(|row| (row * pages.rows() / len) as u32).collect()
+        } else if operand == table.positions {
+            let positions = (keys.saturating_sub(len)..keys).map(|position| position as u32);
+            with_padding(positions.chain(std::iter::repeat(PADDING)).take(len).collect(), round)
+        } else {
+            let blocks = keys * task.spec(operand).row_len() / self.all_chosen.max(1);
+            (0..len).map(|_| rng.u32(..=blocks as u32)).collect()
+        }
+    }
+
+    /// The length of each sequence. It ends two thirds into a page.
+    fn key_count(&self, task: &Task, round: Round) -> usize {
+        let Self { table, page_size, slots, .. } = *self;
+        let rows = task.spec(table.positions).elements();
+        let most = if slots / page_size > 1 { task.spec(table.pages).row_len() } else { 1 };
+        // The work grows with rows times keys, so many rows reach less far.
+        let far = (FAR_KEYS / rows.isqrt()).max(self.all_chosen * 3 / 2);
+        let wanted = rows + if round == Round::Far { far } else { 0 };
+        ((wanted / page_size).min(most - 1) * page_size + (2 * page_size).div_ceil(3)).min(slots)
+    }
+
+    /// What lies past the last key is stale, and may be anything.
+    fn entries(&self, task: &Task, len: usize, round: Round, rng: &mut Rng) -> Vec<f32> {
+        let entry = task.spec(self.caches[0]).strides()[0];
+        let used = ((self.key_count(task, round) - 1) % self.page_size + 1) / self.span;
+        let mut values = floats(rng, len, 1.0);
+        let first_page = values.iter_mut().take(self.page_size / self.span * entry);
+        first_page.skip(used * entry).for_each(|x| *x = f32::NAN);
+        values
     }
 }
 
-/// The length of each sequence. It ends two thirds into a page.
-fn key_count(task: &Task, attend: &Attend, page_size: usize, round: Round) -> usize {
-    let (rows, slots) = (task.spec(attend.q).shape[0], task.spec(attend.k).shape[0]);
-    let listed = attend.table.map_or(1, |table| task.spec(table.pages).row_len());
-    let most = if slots / page_size > 1 { listed } else { 1 };
-    // The work grows with rows times keys, so many rows reach less far.
-    let wanted = rows + if round == Round::Far { FAR_KEYS / rows.isqrt() } else { 0 };
-    ((wanted / page_size).min(most - 1) * page_size + (2 * page_size).div_ceil(3)).min(slots)
+/// The first round is one run that stores half way too. In the second, a run from zeros comes
+/// before it, and padding after.
+fn runs(task: &Task, carried: Carried, round: Round) -> [Vec<u32>; 2] {
+    let (rows, slots) = (task.spec(carried.from).elements(), task.spec(carried.state).shape[0]);
+    let (mut from, mut to) = (vec![PADDING; rows], vec![PADDING; rows]);
+    let own = slots.min(CARRIED_SLOTS) as u32 - 1;
+    let end = if round == Round::Near && rows > 2 { rows - 1 } else { rows };
+    (from[0], to[end - 1]) = (if round == Round::Far { own } else { PADDING - 1 }, own);
+    if own > 0 && end > 1 {
+        to[end / 2 - 1] = 0;
+        from[end / 2] = if round == Round::Far { PADDING } else { own };
+    }
+    [from, to]
 }
 
 fn with_padding(mut ids: Vec<u32>, round: Round) -> Vec<u32> {

@@ -69,7 +69,7 @@ impl<'a> Fuser<'a> {
         }
         let is_fusable = |&input: &Value| {
             let Node { op, ty, .. } = &self.graph[input];
-            (is_elementwise(op) || is_view(op) || is_product(op) || matches!(op, Op::Mix))
+            (is_elementwise(op) || is_view(op) || is_product(op) || has_tail(op))
                 && ty.shape == node.ty.shape
                 && self.is_read_once(input)
         };
@@ -98,6 +98,9 @@ impl<'a> Fuser<'a> {
         let loads = loads.count();
         let products_fit = match products[..] {
             [] => true,
+            [one] if matches!(graph[one].op, Op::Norm { .. }) => true,
+            // It has seven buffers of its own.
+            [one] if matches!(graph[one].op, Op::Convolve { .. }) => loads <= 1,
             [_] => rank == 2 || loads == 0,
             [a, b] => (rank == 2 || loads == 0) && self.are_twins(a, b),
             _ => false,
@@ -181,7 +184,10 @@ impl<'a> Fuser<'a> {
         let earlier = match node.op {
             Op::Rope(_) => node.inputs[0],
             Op::Scatter => node.inputs[1],
-            Op::Attention { .. } => return self.lanes(&node.inputs[..3]),
+            Op::Attention { .. } | Op::BlockAttention { .. } => {
+                return self.lanes(&node.inputs[..3]);
+            }
+            Op::TopBlocks { .. } => return self.lanes(&node.inputs[..2]),
             _ => return,
         };
         let is_rope_to_store = node.is_state() && matches!(graph[earlier].op, Op::Rope(_));
@@ -221,8 +227,10 @@ impl<'a> Fuser<'a> {
             members.sort();
             let is_outside = |reader: &Option<Value>| reader.is_none_or(|x| !members.contains(&x));
             let leaves = |member: &Value| {
+                let readers = &self.readers[member.0];
                 matches!(self.graph[*member].op, Op::Scatter | Op::TopK { .. })
-                    || self.readers[member.0].iter().any(is_outside)
+                    || self.graph[*member].op.is_recurrent() && readers.is_empty()
+                    || readers.iter().any(is_outside)
             };
             Group { results: members.iter().copied().filter(leaves).collect(), members }
         };
@@ -246,6 +254,11 @@ pub(super) fn is_elementwise(op: &Op) -> bool {
 
 pub(super) fn is_product(op: &Op) -> bool {
     matches!(op, Op::MatMul | Op::ExpertMatMul { .. })
+}
+
+/// Whether it is no matrix product, and its kernel too ends in an elementwise expression.
+pub(super) fn has_tail(op: &Op) -> bool {
+    matches!(op, Op::Mix | Op::Norm { .. } | Op::Convolve { .. })
 }
 
 fn is_view(op: &Op) -> bool {

@@ -1,11 +1,11 @@
 //! Describes a group of nodes, at given sizes, as a task.
 
-use super::fuse::{Group, is_elementwise, is_product, literal};
+use super::fuse::{Group, has_tail, is_elementwise, is_product, literal};
 use crate::task::{
-    Access, Attend, Definition, Expr, Heads, Lane, Operand, OperandId, PageTable, Project,
-    Projection, RmsNorm, Rope, Source, Task, View, Work,
+    Access, Attend, Carried, Choose, Chosen, Convolve, Definition, Delta, Expr, Heads, Lane,
+    Operand, OperandId, PageTable, Project, Projection, RmsNorm, Rope, Source, Task, View, Work,
 };
-use crate::{Binary, DType, Error, Graph, Keys, Op, Result, Sizes, Spec, Value};
+use crate::{Attention, Binary, DType, Error, Graph, Keys, Op, Result, Sizes, Spec, Value};
 
 /// The task, and the value that each of its operands holds.
 pub(crate) fn lower(graph: &Graph, group: &Group, sizes: &Sizes) -> Result<(Task, Vec<Value>)> {
@@ -53,7 +53,7 @@ impl Lowering<'_> {
         let access = match (&node.op, place) {
             (Op::MatMul, 1) | (Op::Gather, 0) if is_matrix => Access::Weight,
             (Op::ExpertMatMul { .. }, 1) => Access::Weight,
-            (Op::Scatter, 0) => Access::Update,
+            (op, 0) if op.changes_state() => Access::Update,
             _ => Access::Read,
         };
         self.operand(node.inputs[place], access)
@@ -90,10 +90,9 @@ impl Lowering<'_> {
         }
         let x = group.results[0];
         let output = self.output(x)?;
-        if let Some(mix) = find(|op| matches!(op, Op::Mix)) {
-            let ([input, weights], value) =
-                (self.inputs(mix, 0)?, self.expression(x, &mut Vec::new())?);
-            return Ok(Work::Mix { input, weights, value, output });
+        let is_lane = matches!(graph[x].op, Op::Rope(_) | Op::Scatter);
+        if let Some(head) = find(has_tail).filter(|_| !is_lane) {
+            return self.with_tail(head, x);
         }
         Ok(match graph[x].op.clone() {
             Op::Unary(_) | Op::Binary(_) | Op::Slice { .. } | Op::Transpose { .. } => {
@@ -105,14 +104,31 @@ impl Lowering<'_> {
             }
             Op::Attention { settings, keys, sinks } => {
                 let [q, k, v] = self.inputs(x, 0)?;
-                let table = matches!(keys, Keys::Paged { .. }).then(|| self.inputs(x, 3));
-                let table = table.transpose()?.map(|[positions, sequences, pages]| PageTable {
-                    positions,
-                    sequences,
-                    pages,
-                });
+                let table = matches!(keys, Keys::Paged { .. }).then(|| self.table(x, 3));
+                let (table, chosen) = (table.transpose()?, None);
                 let sinks = sinks.then(|| self.input(x, graph[x].inputs.len() - 1)).transpose()?;
-                Work::Attention(Attend { settings, keys, q, k, v, table, sinks, output })
+                Work::Attention(Attend { settings, keys, q, k, v, table, sinks, chosen, output })
+            }
+            Op::BlockAttention { blocks, scale } => {
+                let ([q, k, v], table) = (self.inputs(x, 0)?, Some(self.table(x, 3)?));
+                let chosen = Some(Chosen { ids: self.input(x, 6)?, len: blocks.len });
+                let settings = Attention { scale, window: None };
+                let (keys, sinks) = (Keys::Paged { page_size: blocks.page_size }, None);
+                Work::Attention(Attend { settings, keys, q, k, v, table, sinks, chosen, output })
+            }
+            Op::TopBlocks { blocks, .. } => {
+                let [q, keys] = self.inputs(x, 0)?;
+                Work::TopBlocks(Choose { blocks, q, keys, table: self.table(x, 2)?, output })
+            }
+            Op::BlockIds { len } => Work::BlockIds { len, ids: self.input(x, 0)?, output },
+            Op::BlockMean { len } => {
+                let [state, slots] = self.inputs(x, 0)?;
+                Work::BlockMean { len, state, slots, output }
+            }
+            Op::DeltaRule(settings) => {
+                let [state, qkv, log_decay, beta, from, to] = self.inputs(x, 0)?;
+                let carried = Carried { state, from, to };
+                Work::DeltaRule(Delta { settings, carried, qkv, log_decay, beta, output })
             }
             Op::TopK { .. } => {
                 let weights = group.results.get(1).map(|&softmax| self.output(softmax));
@@ -128,10 +144,6 @@ impl Lowering<'_> {
                 Work::Reduce { kind, axis, input: self.input(x, 0)?, output }
             }
             Op::Softmax => Work::Softmax { input: self.input(x, 0)?, output },
-            Op::Norm { kind, eps } => {
-                let [input, weight] = self.inputs(x, 0)?;
-                Work::Norm { kind, eps, input, weight, output }
-            }
             Op::Concat { axis } => Work::Concat { axis, inputs: self.inputs(x, 0)?, output },
             Op::Gather => Work::Gather { table: self.input(x, 0)?, ids: self.input(x, 1)?, output },
             Op::Rotations { frequencies, scale } => {
@@ -147,10 +159,37 @@ impl Lowering<'_> {
             | Op::Reshape(_)
             | Op::MatMul
             | Op::ExpertMatMul { .. }
+            | Op::Norm { .. }
+            | Op::Convolve { .. }
             | Op::Mix) => {
                 return Err(Error::Unsupported(format!("{} is not a task of its own", op.name())));
             }
         })
+    }
+
+    /// `head`, and the expression of it that ends in `result`.
+    fn with_tail(&mut self, head: Value, result: Value) -> Result<Work> {
+        let (value, output) = (self.expression(result, &mut Vec::new())?, self.output(result)?);
+        Ok(match self.graph[head].op {
+            Op::Norm { kind, eps } => {
+                let [input, weight] = self.inputs(head, 0)?;
+                Work::Norm { kind, eps, input, weight, value, output }
+            }
+            Op::Convolve { dilation } => {
+                let [state, input, weight, from, to] = self.inputs(head, 0)?;
+                let carried = Carried { state, from, to };
+                Work::Convolve(Convolve { dilation, carried, input, weight, value, output })
+            }
+            _ => {
+                let [input, weights] = self.inputs(head, 0)?;
+                Work::Mix { input, weights, value, output }
+            }
+        })
+    }
+
+    fn table(&mut self, member: Value, first: usize) -> Result<PageTable> {
+        let [positions, sequences, pages] = self.inputs(member, first)?;
+        Ok(PageTable { positions, sequences, pages })
     }
 
     fn inputs<const N: usize>(&mut self, member: Value, first: usize) -> Result<[OperandId; N]> {
@@ -210,7 +249,7 @@ impl Lowering<'_> {
         match op {
             Op::Unary(op) => Ok(Expr::Unary(*op, argument(self, 0)?)),
             Op::Binary(op) => Ok(Expr::Binary(*op, argument(self, 0)?, argument(self, 1)?)),
-            Op::Mix => Ok(Expr::Product(0)),
+            op if has_tail(op) => Ok(Expr::Product(0)),
             Op::MatMul | Op::ExpertMatMul { .. } => {
                 weights.push(self.input(member, 1)?);
                 let product = Expr::Product(weights.len() - 1);

@@ -9,19 +9,27 @@ pub(super) fn attention(
     has_sinks: bool,
     inputs: &[&Tensor],
 ) -> Result<Vec<f64>> {
-    let (q, k, v) = (wide(inputs[0]), inputs[1], inputs[2]);
-    let [rows, heads, len] = inputs[0].spec().around(1);
-    let kv_heads = k.shape()[1];
     let sinks = has_sinks.then(|| wide(inputs[inputs.len() - 1]));
-    let visible = visible_slots(settings, keys, rows, inputs)?;
+    let visible = visible_slots(settings, keys, inputs[0].shape()[0], inputs)?;
+    Ok(attend(settings.scale, inputs, sinks, &visible))
+}
 
+/// `inputs` start with the queries, the keys and the values.
+pub(super) fn attend(
+    scale: f32,
+    inputs: &[&Tensor],
+    sinks: Option<Vec<f64>>,
+    visible: &[Vec<usize>],
+) -> Vec<f64> {
+    let (q, k, v) = (wide(inputs[0]), inputs[1], inputs[2]);
+    let ([_, heads, len], kv_heads) = (inputs[0].spec().around(1), k.shape()[1]);
     let attend = |(i, query): (usize, &[f64])| {
         let (slots, head) = (&visible[i / heads], i % heads);
         let entry = |cache: &Tensor, slot: usize| {
             let start = (slot * kv_heads + head / (heads / kv_heads)) * len;
             cache.decode(start..start + len)
         };
-        let score = |&slot: &usize| f64::from(settings.scale) * dot(query, &entry(k, slot));
+        let score = |&slot: &usize| f64::from(scale) * dot(query, &entry(k, slot));
         let mut scores: Vec<_> = slots.iter().map(score).collect();
         // A sink takes its share of the softmax, and has no value.
         scores.extend(sinks.as_ref().map(|sinks| sinks[head]));
@@ -33,11 +41,11 @@ pub(super) fn attention(
         }
         result
     };
-    Ok(q.par_chunks(len).enumerate().flat_map_iter(attend).collect())
+    q.par_chunks(len).enumerate().flat_map_iter(attend).collect()
 }
 
 /// For each row, the slots of the keys that it sees.
-fn visible_slots(
+pub(super) fn visible_slots(
     settings: &Attention,
     keys: Keys,
     rows: usize,

@@ -2,15 +2,19 @@
 //! backend, and is itself checked against Hugging Face transformers.
 
 mod attention;
+mod blocks;
 mod device;
 mod experts;
 mod ops;
+mod recurrent;
 mod sample;
 
 use std::collections::HashMap;
 
+pub(crate) use blocks::block_scores;
 pub use device::ReferenceDevice;
 pub use ops::evaluate;
+pub use recurrent::advance;
 
 use crate::task::{Source, Task};
 use crate::{Error, Graph, Op, Result, Sizes, Spec, Tensor, Value};
@@ -42,7 +46,9 @@ impl<'a> Interpreter<'a> {
                 Op::State => self.state.get(&value).cloned().map_or_else(|| zeros(&spec), Ok)?,
                 op => {
                     let inputs: Vec<_> = node.inputs.iter().map(|x| &results[x.0]).collect();
-                    evaluate(op, &inputs, &spec)?
+                    let (result, carried) = step(op, &inputs, &spec)?;
+                    self.state.extend(carried.map(|state| (graph.owner(node.inputs[0]), state)));
+                    result
                 }
             };
             if node.is_state() {
@@ -64,13 +70,24 @@ pub fn run_task(task: &Task, operands: &mut [Tensor]) -> Result<()> {
             Source::Literal(value) => Tensor::scalar(value),
         };
         let inputs: Vec<_> = node.inputs.iter().map(fetch).collect();
-        let result = evaluate(&node.op, &inputs.iter().collect::<Vec<_>>(), &node.spec)?;
+        let (result, carried) = step(&node.op, &Vec::from_iter(&inputs), &node.spec)?;
+        if let (Some(state), Some(carried)) = (carried, task.work.carried()) {
+            operands[carried.state] = state;
+        }
         if let Some(operand) = node.stored {
             operands[operand] = result.clone();
         }
         results.push(result);
     }
     Ok(())
+}
+
+/// A node's result, and what a recurrent one leaves in its state.
+fn step(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<(Tensor, Option<Tensor>)> {
+    match op.is_recurrent() {
+        true => advance(op, inputs, spec).map(|[result, state]| (result, Some(state))),
+        false => Ok((evaluate(op, inputs, spec)?, None)),
+    }
 }
 
 fn given(name: &str, spec: &Spec, inputs: &[(&str, Tensor)]) -> Result<Tensor> {

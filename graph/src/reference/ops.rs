@@ -3,7 +3,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use half::f16;
 use rayon::prelude::*;
 
-use super::{attention, experts, sample};
+use super::{advance, attention, blocks, experts, sample};
 use crate::{Binary, DType, Error, Norm, Op, Reduce, Result, RopeStyle, Spec, Tensor, Unary};
 
 /// The result of one node. The inputs must be as the builder would accept them.
@@ -19,6 +19,15 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
             return sample::sample(logits, settings, *vocabulary);
         }
         (Op::TopK { k }, [scores]) => return experts::top_k(scores, *k),
+        (Op::Convolve { .. } | Op::DeltaRule(_), _) => {
+            return advance(op, inputs, spec).map(|[result, _]| result);
+        }
+        (Op::BlockIds { len }, [ids]) => return blocks::block_ids(ids, *len),
+        (Op::TopBlocks { blocks, count }, _) => return blocks::top_blocks(*blocks, *count, inputs),
+        (Op::BlockMean { len }, [state, slots]) => {
+            blocks::block_mean(state, &slots.to_u32()?, *len)
+        }
+        (Op::BlockAttention { blocks, scale }, _) => blocks::attention(*blocks, *scale, inputs)?,
         (Op::Reshape(_), [x]) => wide(x),
         (Op::Unary(op), [x]) => wide(x).into_iter().map(|x| unary(*op, x)).collect(),
         (Op::Binary(op), [a, b]) => {

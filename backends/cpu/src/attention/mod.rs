@@ -3,13 +3,14 @@
 //! Consecutive rows of a sequence go through [`tiled`]. A row by itself goes through [`single`],
 //! in pieces that end at fixed positions, which threads share out when there are few rows.
 
+pub(super) mod blocks;
 mod entries;
 mod single;
 mod tiled;
 
 use std::ops::Range;
 
-use strata_core::task::{Attend, Task};
+use strata_core::task::{Attend, Chosen, Task};
 use strata_core::{DType, Error, Keys, PADDING, Result};
 
 use super::FEW_ROWS;
@@ -26,6 +27,8 @@ pub(super) fn scratch(task: &Task, attend: &Attend) -> Vec<usize> {
         (Keys::Paged { page_size }, Some(table)) => task.spec(table.pages).row_len() * page_size,
         _ => rows,
     };
+    let listed = |x: Chosen| (task.spec(x.ids).row_len() + 1) * x.len;
+    let keys = keys.min(attend.chosen.map_or(keys, listed));
     let pieces = keys.min(attend.settings.window.unwrap_or(keys)).div_ceil(PIECE) + 1;
     let bytes = rows * pieces * partial_len(heads, len) * size_of::<f32>();
     Vec::from_iter((rows <= FEW_ROWS).then_some(bytes))
@@ -58,6 +61,35 @@ struct Row<'a> {
     keys: Range<usize>,
     /// Its sequence's pages. Without a table, all keys are on page 0.
     pages: &'a [u32],
+    /// If present, `keys` count along these blocks and not along the sequence.
+    listed: Option<Listed<'a>>,
+}
+
+/// The chosen ones of `whole` blocks of `len` keys. The block that is not whole follows them.
+#[derive(Clone, Copy)]
+struct Listed<'a> {
+    ids: &'a [u32],
+    whole: usize,
+    len: usize,
+}
+
+impl<'a> Row<'a> {
+    /// A row that chose all of its blocks stays as it is, and can share its keys with others.
+    fn choose(&mut self, ids: &'a [u32], len: usize) {
+        let whole = self.keys.end / len;
+        let ids = &ids[..ids.len().min(whole)];
+        if !ids.iter().copied().eq(0..whole as u32) {
+            self.keys.end -= (whole - ids.len()) * len;
+            self.listed = Some(Listed { ids, whole, len });
+        }
+    }
+}
+
+impl Listed<'_> {
+    fn position(self, key: usize) -> usize {
+        let id = self.ids.get(key / self.len);
+        id.map_or(self.whole, |&id| (id as usize).min(self.whole - 1)) * self.len + key % self.len
+    }
 }
 
 struct Problem<'a> {
@@ -102,8 +134,13 @@ impl<'a> Problem<'a> {
         };
         let page_size = if let Keys::Paged { page_size } = attend.keys { page_size } else { slots };
         let outside = || Error::Input("attention reaches outside its page table or cache".into());
+        let mut rows = rows(x, attend, page_size, slots / page_size).ok_or_else(outside)?;
+        if let Some(Chosen { ids, len }) = attend.chosen {
+            let lists = x.ids(ids).chunks(x.spec(ids).row_len());
+            rows.iter_mut().zip(lists).for_each(|(row, ids)| row.choose(ids, len));
+        }
         Ok(Self {
-            rows: rows(x, attend, page_size, slots / page_size).ok_or_else(outside)?,
+            rows,
             kv_heads,
             group: heads / kv_heads,
             len,
@@ -122,7 +159,8 @@ impl<'a> Problem<'a> {
     fn runs(&self, most: usize) -> Vec<Range<usize>> {
         let carries_on = |a: &Row, b: &Row| {
             let is_next = b.keys.end.checked_sub(a.keys.end).is_some_and(|step| step <= 1);
-            !a.keys.is_empty() && is_next && std::ptr::eq(a.pages, b.pages)
+            let see_all = a.listed.is_none() && b.listed.is_none();
+            !a.keys.is_empty() && is_next && see_all && std::ptr::eq(a.pages, b.pages)
         };
         let lens = self.rows.chunk_by(carries_on).flat_map(|run| run.chunks(most)).map(<[_]>::len);
         lens.scan(0, |end, len| Some(std::mem::replace(end, *end + len)..*end)).collect()
@@ -148,7 +186,10 @@ impl<'a> Problem<'a> {
     fn entries(&self, cache: Cache<'a>, at: &Positions) -> impl Iterator<Item = &'a [u8]> {
         let (mut page, mut within) =
             (at.keys.start / self.page_size, at.keys.start % self.page_size);
-        at.keys.clone().map(move |_| {
+        at.keys.clone().map(move |key| {
+            if let Some(position) = self.rows[at.row].listed.map(|listed| listed.position(key)) {
+                (page, within) = (position / self.page_size, position % self.page_size);
+            }
             let slot = self.rows[at.row].pages[page] as usize * self.page_size + within;
             (page, within) =
                 if within + 1 < self.page_size { (page, within + 1) } else { (page + 1, 0) };
@@ -186,17 +227,21 @@ fn rows<'a>(
     let Some(table) = attend.table else {
         let (count, causal) =
             (x.spec(attend.q).shape[0], attend.keys == Keys::Rows { causal: true });
-        let row = |row| Row { keys: up_to(if causal { row + 1 } else { count }), pages: &ONE_PAGE };
+        let row = |row| Row {
+            keys: up_to(if causal { row + 1 } else { count }),
+            pages: &ONE_PAGE,
+            listed: None,
+        };
         return Some((0..count).map(row).collect());
     };
     let sequences = x.ids(table.pages).chunks(x.spec(table.pages).row_len());
     let row = |(&position, &sequence): (&u32, &u32)| {
         if position == PADDING {
-            return Some(Row { keys: 0..0, pages: &[] });
+            return Some(Row { keys: 0..0, pages: &[], listed: None });
         }
         let (keys, own) = (up_to(position as usize + 1), sequences.clone().nth(sequence as usize)?);
         let used = own.get(keys.start / page_size..keys.end.div_ceil(page_size))?;
-        ((*used.iter().max()? as usize) < pages).then_some(Row { keys, pages: own })
+        ((*used.iter().max()? as usize) < pages).then_some(Row { keys, pages: own, listed: None })
     };
     x.ids(table.positions).iter().zip(x.ids(table.sequences)).map(row).collect()
 }
