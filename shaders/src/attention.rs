@@ -4,6 +4,9 @@ use strata_core::{DType, Error, Keys, Result};
 
 use crate::draft::{Cook, Draft, FEW_ROWS, float, folded};
 
+/// In keys.
+const LARGE_CACHE: usize = 8192;
+
 struct Shape {
     rows: usize,
     heads: usize,
@@ -22,6 +25,9 @@ pub(crate) fn cook(cook: &mut Cook, work: &Attend) -> Result<()> {
     let shape = Shape { rows, heads, kv_heads: task.spec(work.k).shape[1], len, sequences };
     let is_f16_cache = [work.k, work.v].iter().all(|&cache| task.spec(cache).dtype == DType::F16);
     let is_prefill = rows > FEW_ROWS.max(4 * sequences);
+    if is_prefill && is_f16_cache && cook.target.warpgroups && matches!(len, 64 | 128) {
+        return on_warpgroups(cook, work, &shape);
+    }
     match Flash::fitting(cook, len) {
         Some(flash) if is_prefill && is_f16_cache => flash.cook(cook, work, &shape),
         _ => row_by_row(cook, work, &shape),
@@ -73,6 +79,22 @@ impl Flash {
     }
 }
 
+fn on_warpgroups(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
+    let teams = if (shape.heads / shape.kv_heads).is_multiple_of(2) { 2 } else { 1 };
+    let mut draft = Draft::new("flash_hopper", 128 * teams, shape.rows);
+    let values = context! {
+        q => draft.read("q", work.q, "vec2<f32>"),
+        k => draft.read("k", work.k, "vec4<u32>"),
+        v => draft.read("v", work.v, "vec4<u32>"),
+        output => draft.write("output", work.output, "vec2<f32>"),
+        slots => 2 + teams,
+        resident => if teams * shape.len <= 128 { 2 } else { 1 },
+    };
+    let keys = describe_keys(cook, work, shape, &mut draft, true);
+    cook.recipe.name = "warpgroup flash attention".into();
+    cook.dispatch(draft, folded(shape.rows.div_ceil(64) * shape.heads / teams), [values, keys])
+}
+
 fn row_by_row(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
     let (task, target, tuning) = (cook.task, cook.target, &cook.target.tuning);
     let &Shape { rows, heads, len, .. } = shape;
@@ -84,7 +106,10 @@ fn row_by_row(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
     let Some(threads) = threads.into_iter().find(|&n| bytes_per_head(n) <= room(n)) else {
         return Err(Error::Unsupported(format!("heads of {len} are too long for this device")));
     };
-    let most = (tuning.attention_heads / octets).clamp(1, room(threads) / bytes_per_head(threads));
+    // Sharing loads among more heads pays once there are many keys to read.
+    let is_large = task.spec(work.k).shape[0] > LARGE_CACHE;
+    let most = ((tuning.attention_heads << usize::from(is_large)) / octets)
+        .clamp(1, room(threads) / bytes_per_head(threads));
     let shared_heads =
         (1..=most).rfind(|n| (heads / shape.kv_heads).is_multiple_of(*n)).unwrap_or(1);
     // The same for any few rows, so that a row's bits do not depend on its company.

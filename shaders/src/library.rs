@@ -24,6 +24,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "attention" "attention_join" "concat" "flash" "gather" "gather_weight" "gemm" "gemm_plain"
         "group" "heads" "map" "matvec" "mix" "pick" "prepare" "repack" "rotations" "route" "rows"
         "sample" "sample_scan"
+        "flash_hopper" "gemm_hopper" "lib/hopper"
         "formats/float" "formats/q4_q5" "formats/q8_0" "formats/q2_k" "formats/q3_k"
         "formats/q4_k_q5_k" "formats/q6_k" "formats/iq4" "formats/mxfp4"
         "lib/dot" "lib/formats" "lib/head" "lib/inputs" "lib/keys" "lib/logits" "lib/macros"

@@ -5,6 +5,8 @@ pub struct Target {
     pub subgroup: [usize; 2],
     /// The side of square cooperative matrices with f16 operands and f32 sums: 8 or 16.
     pub matrices: Option<usize>,
+    /// Whether it has Hopper's matrix instructions and its 227 KiB of workgroup memory.
+    pub warpgroups: bool,
     pub max_threads: usize,
     pub workgroup_bytes: usize,
     pub max_bindings: usize,
@@ -17,6 +19,7 @@ impl Default for Target {
         Self {
             subgroup: [1, 1],
             matrices: None,
+            warpgroups: false,
             max_threads: 256,
             workgroup_bytes: 16 << 10,
             max_bindings: 8,

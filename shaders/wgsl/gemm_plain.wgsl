@@ -1,6 +1,6 @@
 {# Matrix products for many rows without matrix units: integer dots for quantized weights, f32
-   otherwise. A tile is 64 rows by two sides of 32 weight rows; a thread has 4 by 4 of it. The
-   sides are the two matrices of a gated projection, or else neighbouring columns. #}
+   otherwise. A tile is up to 64 rows by two sides of 32 weight rows; a thread has every 16th row
+   and column. The sides are the two matrices of a gated projection, or else neighbouring columns. #}
 {% include "lib/head.wgsl" %}
 {% include "lib/segments.wgsl" %}
 {% include "lib/dot.wgsl" %}
@@ -51,8 +51,8 @@ fn input_group(row: u32, group: u32) -> {{ type }} {
 {% set decode = ("decode_" if integer else "floats_") ~ segment.weights[0].format.name %}
 fn project_{{ s }}(tile: u32, block: u32, thread: u32) {
     const COLUMNS = {{ 32 if gated else 64 }}u;
-    let own_input = input_row(output_row(tile, thread % 64u));
-    {% for m in range(4) %}
+    let own_input = input_row(output_row(tile, thread % TILE_ROWS));
+    {% for m in range(tile_rows // 16) %}
     var sums_{{ m }} = vec4<f32>();
     {% endfor %}
     for (var first = 0u; first < GROUPS; first += DEPTH) {
@@ -75,7 +75,7 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32) {
             {% for n in range(4) %}
             let w_{{ n }} = kept(at + 64u + {{ 16 * n }}u + thread % 16u);
             {% endfor %}
-            {% for m in range(4) %}
+            {% for m in range(tile_rows // 16) %}
             let x_{{ m }} = kept(at + {{ 16 * m }}u + thread / 16u);
             sums_{{ m }} = vec4({% for n in range(4) %}dot_group(w_{{ n }}, x_{{ m }}, sums_{{ m }}[{{ n }}]), {% endfor %});
             {% endfor %}
@@ -83,7 +83,7 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32) {
         workgroupBarrier();
     }
     let column = block * COLUMNS + thread % 16u;
-    {% for m in range(4) %}
+    {% for m in range(tile_rows // 16) %}
     {
         let row = output_row(tile, {{ 16 * m }}u + thread / 16u);
         let sums = sums_{{ m }} * {{ factors }}[input_row(row)];

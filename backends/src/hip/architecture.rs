@@ -63,6 +63,7 @@ impl Architecture {
         Target {
             subgroup: [lanes; 2],
             matrices: (self.generation != Generation::Rdna2).then_some(16),
+            warpgroups: self.generation == Generation::Nvidia(90),
             max_threads: 1024,
             workgroup_bytes: match self.generation {
                 Generation::Nvidia(80..) => 96 << 10,
@@ -76,6 +77,11 @@ impl Architecture {
                 _ => Tuning::default(),
             },
         }
+    }
+
+    /// What NVRTC calls it. Warpgroup instructions need the form that no later card runs.
+    pub(super) fn nvrtc_name(&self) -> String {
+        self.name.clone() + if self.target().warpgroups { "a" } else { "" }
     }
 
     /// Whether a kernel may start before the one ahead of it has ended.

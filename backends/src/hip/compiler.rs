@@ -80,7 +80,9 @@ impl Compiler {
                 "--offload-arch={name} -O3 -ffp-contract=off \
                  -fno-hip-fp32-correctly-rounded-divide-sqrt"
             ),
-            Vendor::Nvidia => format!("-arch={name} --fmad=false --prec-div=false"),
+            Vendor::Nvidia => {
+                format!("-arch={} --fmad=false --prec-div=false", architecture.nvrtc_name())
+            }
         } + " -std=c++17 -w";
         let cache: Option<&Path> = self.cache.as_deref();
         binaries::cached(cache, (&self.identity, &flags, &source.text), || {

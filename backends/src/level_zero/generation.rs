@@ -43,6 +43,7 @@ impl Generation {
         Target {
             subgroup: [self.subgroup(); 2],
             matrices: (!matches!(self, Self::Other(_))).then_some(16),
+            warpgroups: false,
             // With the large register file, a core holds 64 subgroups.
             max_threads: (64 * self.subgroup()).min(1024),
             workgroup_bytes: if self == Self::Battlemage { 128 << 10 } else { 64 << 10 },

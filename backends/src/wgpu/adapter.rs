@@ -118,6 +118,7 @@ pub(super) fn target(
             false => [1, 1],
         },
         matrices: matrices.map(|shape| shape.m_size as usize).max(),
+        warpgroups: false,
         max_threads: 1 << threads.clamp(256, 1024).ilog2(),
         workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
         max_bindings: limits.max_storage_buffers_per_shader_stage.min(24) as usize,

@@ -14,6 +14,9 @@
 //! | matrices | `matrix_a`, `matrix_b`, `matrix_c` |
 //! | built-ins | `wgsl_max`, `wgsl_workgroup_id`, `wgsl_load_matrix_a` and so on |
 //!
+//! A function whose name starts with `native_` is not printed: it is the prelude's function of that
+//! name, less any number at its end.
+//!
 //! Subgroup operations need every thread of the subgroup. Workgroup memory is not zeroed.
 
 mod expression;
@@ -50,12 +53,15 @@ pub enum Dialect {
 }
 
 impl Dialect {
-    fn prelude(self, has_matrices: bool) -> String {
+    fn prelude(self, has_matrices: bool, has_natives: bool) -> String {
         let in_cpp = |vendor| {
             [include_str!("prelude/vectors.h"), vendor, include_str!("prelude/builtins.h")]
         };
         match self {
-            Self::Cuda => in_cpp(include_str!("prelude/cuda.h")).join("\n"),
+            Self::Cuda => {
+                let hopper = if has_natives { include_str!("prelude/hopper.h") } else { "" };
+                in_cpp(include_str!("prelude/cuda.h")).join("\n") + hopper
+            }
             Self::Hip => in_cpp(include_str!("prelude/hip.h")).join("\n"),
             Self::OpenCl { subgroup } => {
                 let [base, xmx] = [include_str!("prelude/opencl.h"), include_str!("prelude/xmx.h")];

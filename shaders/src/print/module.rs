@@ -37,11 +37,12 @@ pub(super) fn print(
     let (mut unit, uses) = (Unit::new(module, info, fixed), info.get_entry_point(0));
     let is_matrix =
         |(_, ty): (_, &naga::Type)| matches!(ty.inner, TypeInner::CooperativeMatrix { .. });
-    let prelude = dialect.prelude(module.types.iter().any(is_matrix));
+    let has_natives = module.functions.iter().any(|(_, x)| native_name(x).is_some());
+    let prelude = dialect.prelude(module.types.iter().any(is_matrix), has_natives);
     let mut text = format!("{prelude}\n// ---- {name}.wgsl ----\n\n");
     text += &unit.types.definitions()?;
     text += &unit.define_constants()?;
-    for (handle, function) in module.functions.iter() {
+    for (handle, function) in module.functions.iter().filter(|(_, x)| native_name(x).is_none()) {
         text += &unit.function(handle, function)?;
     }
 
@@ -72,7 +73,8 @@ impl<'a> Unit<'a> {
         };
         let globals = module.global_variables.iter().map(|(_, x)| fresh("", &x.name)).collect();
         // The prefix keeps them apart from the hundreds of functions that each dialect has.
-        let functions = module.functions.iter().map(|(_, x)| fresh("fn_", &x.name)).collect();
+        let name = |(_, x)| native_name(x).map_or_else(|| fresh("fn_", &x.name), String::from);
+        let functions = module.functions.iter().map(name).collect();
         let waits = Waits::place(module, info, fixed);
         let constants = HashMap::new();
         Self { module, info, types, names, constants, globals, functions, waits }
@@ -150,28 +152,37 @@ impl<'a> Unit<'a> {
         uses: &FunctionInfo,
         dialect: Dialect,
     ) -> Printed<u32> {
-        let (mut shared, mut bytes) = (Vec::new(), 0);
+        let mut shared = Vec::new();
         for handle in self.used_by(uses) {
             let GlobalVariable { space, ty, init, .. } = self.module.global_variables[handle];
             let name = &self.globals[handle.index()];
             if space == AddressSpace::WorkGroup {
+                let bytes = self.types.layout(ty)?[0].next_multiple_of(16);
                 shared.push((self.types.elements(ty), name, bytes));
-                bytes += self.types.layout(ty)?[0].next_multiple_of(16);
             } else if space == AddressSpace::Private {
                 let value = init.map_or_else(|| body.zero(ty), |init| body.constant(init))?;
                 body.line(format!("{} {name}[1] = {{{value}}};", self.types.name(ty)?));
             }
         }
-        let is_declared = bytes <= dialect.most_declared_bytes();
-        for ((element, len), name, offset) in shared {
+        // The largest goes first, where it is aligned for any use.
+        shared.sort_by_key(|&(.., bytes)| std::cmp::Reverse(bytes));
+        let total: u32 = shared.iter().map(|&(.., bytes)| bytes).sum();
+        let (is_declared, mut offset) = (total <= dialect.most_declared_bytes(), 0);
+        for ((element, len), name, bytes) in shared {
             let element = self.types.name(element)?;
             body.line(match is_declared {
                 true => format!("WORKGROUP_ARRAY({element}, {name}, {len});"),
                 false => format!("WORKGROUP_SLICE({element}, {name}, {offset});"),
             });
+            offset += bytes;
         }
-        Ok(if is_declared { 0 } else { bytes })
+        Ok(if is_declared { 0 } else { total })
     }
+}
+
+fn native_name(function: &Function) -> Option<&str> {
+    let name = function.name.as_deref().filter(|name| name.starts_with("native_"))?;
+    Some(name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_'))
 }
 
 fn builtin(argument: &FunctionArgument) -> Printed<&'static str> {

@@ -17,15 +17,18 @@ pub(super) fn on_matrices(cook: &mut Cook, job: &Job, size: usize) -> Result<Pro
         fragments_m => tile.fragments[0],
         fragments_n => tile.fragments[1] / 2,
         stages => tile.stages,
-        ..prepare(cook, job, &mut draft)?
+        ..prepare(cook, job, &mut draft, job.groups())?
     };
     Ok(Product { name: "gemm", draft, values, tile_rows, columns: [columns, columns / 2] })
 }
 
 pub(super) fn plain(cook: &mut Cook, job: &Job) -> Result<Product> {
     let mut draft = Draft::new("gemm_plain", 256, job.rows);
-    let values = prepare(cook, job, &mut draft)?;
-    Ok(Product { name: "tiled", draft, values, tile_rows: 64, columns: [64, 32] })
+    let values = prepare(cook, job, &mut draft, job.groups())?;
+    // A router is so narrow that full tiles would leave most of the device idle.
+    let tiles = job.rows.div_ceil(64) * job.weight_rows().div_ceil(64);
+    let tile_rows = if job.rows > 256 && tiles < cook.target.tuning.gemm_tiles { 16 } else { 64 };
+    Ok(Product { name: "tiled", draft, values, tile_rows, columns: [64, 32] })
 }
 
 /// Each array is for the rows, then the columns.
@@ -81,15 +84,22 @@ impl Tile {
     }
 }
 
-/// Adds the dispatch that converts the input, and binds its results in `reader`.
-fn prepare(cook: &mut Cook, job: &Job, reader: &mut Draft) -> Result<Value> {
+/// Adds the dispatch that converts the input, and binds its results in `reader`. Rows are padded
+/// with zeros to `padded` groups.
+pub(super) fn prepare(
+    cook: &mut Cook,
+    job: &Job,
+    reader: &mut Draft,
+    padded: usize,
+) -> Result<Value> {
     let (rows, groups) = (cook.task.spec(job.work.input).rows(), job.groups());
     let (form, parts) = match job.form {
         Form::Halves(_) => ("halves", 4),
+        Form::Shuffled => ("shuffled", 4),
         Form::Bytes => ("bytes", 4),
         Form::Floats => ("floats", 8),
     };
-    let prepared = cook.scratch(rows.next_multiple_of(8) * groups * parts * 16);
+    let prepared = cook.scratch(rows.next_multiple_of(8) * padded * parts * 16);
     let factors = cook.scratch(4 * rows);
     let mut draft = Draft::new("prepare", (2 * groups).next_power_of_two().clamp(32, 256), rows);
     let names = context! {
@@ -97,7 +107,7 @@ fn prepare(cook: &mut Cook, job: &Job, reader: &mut Draft) -> Result<Value> {
         factors => draft.write("factors", factors, "f32"),
     };
     let input = job.describe_input(cook, &mut draft);
-    cook.dispatch(draft, folded(rows), [names, input, context! { form, parts, groups }])?;
+    cook.dispatch(draft, folded(rows), [names, input, context! { form, parts, groups, padded }])?;
     Ok(context! {
         prepared => reader.read("prepared", prepared, "vec4<u32>"),
         factors => reader.read("factors", factors, "f32"),

@@ -1,6 +1,7 @@
 //! Matrix products: matvec for a few rows, and GEMM for many.
 
 mod gemm;
+mod hopper;
 mod matvec;
 
 use std::ops::Range;
@@ -44,6 +45,8 @@ enum Form {
     Floats,
     /// f16, for matrix units of that size.
     Halves(usize),
+    /// f16, in the order in which `gemm_hopper` decodes its weights.
+    Shuffled,
 }
 
 /// A kernel with its sizes chosen.
@@ -61,7 +64,11 @@ pub(crate) fn cook(cook: &mut Cook, work: &Project) -> Result<()> {
     let rows = task.spec(first.output).rows();
     let tokens = work.experts.map_or(rows, |ids| task.spec(ids).rows());
     let experts = work.experts.map(|_| task.spec(first.weights[0]).shape[0]);
-    let is_matvec = tokens <= cook.target.tuning.matvec_rows.max(FEW_ROWS);
+    let is_few = tokens <= cook.target.tuning.matvec_rows.max(FEW_ROWS);
+    let is_f32 = |x: &Projection| task.spec(x.weights[0]).dtype == DType::F32;
+    // Warpgroups decode each weight once for 64 rows, where matvec does so for every 8.
+    let has_better = cook.target.warpgroups && experts.is_none() && tokens > FEW_ROWS;
+    let is_matvec = is_few && (!has_better || work.projections.iter().any(is_f32));
     let mut segments = segments(cook, work, is_matvec)?;
     let mut names = Vec::from_iter(experts.map(|_| "expert"));
     while let Some(form) = segments.first().map(|segment| segment.form) {
@@ -70,6 +77,7 @@ pub(crate) fn cook(cook: &mut Cook, work: &Project) -> Result<()> {
         let product = match form {
             _ if is_matvec => matvec::choose(cook, &job)?,
             Form::Halves(size) => gemm::on_matrices(cook, &job, size)?,
+            Form::Shuffled => hopper::choose(cook, &job)?,
             _ => gemm::plain(cook, &job)?,
         };
         names.push(product.name);
@@ -93,7 +101,9 @@ fn segments<'a>(cook: &mut Cook, work: &'a Project, is_matvec: bool) -> Result<V
         }
         let form = match cook.target.matrices {
             // An f32 matrix may hold values that f16 cannot, and a router needs the precision.
-            Some(size) if !is_matvec && operand.spec.dtype != DType::F32 => Form::Halves(size),
+            Some(size) if !is_matvec && operand.spec.dtype != DType::F32 => {
+                if cook.target.warpgroups { Form::Shuffled } else { Form::Halves(size) }
+            }
             _ if operand.spec.dtype.is_quantized() => Form::Bytes,
             _ => Form::Floats,
         };

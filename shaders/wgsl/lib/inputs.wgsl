@@ -18,12 +18,20 @@ fn read_run(row: u32, run: u32) -> Run {
     var result: Run;
     var largest = vec4<f32>();
     var squares = vec4<f32>();
+    {% if shuffled is not defined or not shuffled %}
     if run >= 2u * GROUPS { return result; }
+    {% endif %}
     {% for i in range(4) %}
+    {% if shuffled is defined and shuffled %}
+    {% set quad = "run / 8u * 32u + run % 8u + " ~ 8 * i ~ "u" %}
+    {{ "if " ~ quad ~ " < 8u * GROUPS" if padded > groups }}
+    {% else %}
+    {% set quad = "4u * run + " ~ i ~ "u" %}
+    {% endif %}
     {
-        let x = input_quad(row, 4u * run + {{ i }}u);
+        let x = input_quad(row, {{ quad }});
         squares = fma(x, x, squares);
-        result.quads[{{ i }}] = x{% if norm %} * norm_quad(0u, 4u * run + {{ i }}u){% endif %};
+        result.quads[{{ i }}] = x{% if norm %} * norm_quad(0u, {{ quad }}){% endif %};
         largest = max(largest, abs(result.quads[{{ i }}]));
     }
     {% endfor %}

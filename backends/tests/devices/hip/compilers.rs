@@ -11,7 +11,8 @@ use strata_shaders::print;
 use crate::support::{Sample, model_tasks, needed, samples, suite_tasks};
 
 /// The kernels in which a model spends its time.
-const HOT: [&str; 5] = ["matvec", "gemm", "gemm_plain", "flash", "attention"];
+const HOT: [&str; 7] =
+    ["matvec", "gemm", "gemm_plain", "gemm_hopper", "flash", "flash_hopper", "attention"];
 
 /// The instructions for integer dots and for matrices.
 fn instructions(architecture: &str) -> (&'static str, Option<&'static str>) {
@@ -112,6 +113,12 @@ fn faults(tools: &Tools, name: &str, sample: &Sample) -> Vec<String> {
             !sample.weights.is_empty() && !wide_load.iter().any(|x| code.contains(x)),
             "has no 16-byte load".into(),
         ),
+        // Where the compiler cannot prove that products may overlap, it waits for each in turn.
+        (
+            uses("native_dot_rows")
+                && code.matches("HGMMA").count() <= 2 * code.matches("WARPGROUP.ARRIVE").count(),
+            "has no run of warpgroup products".into(),
+        ),
         // Such a load may be moved ahead of the wait for the kernel before.
         (
             code.contains("ACQBULK") && code.contains(".CONSTANT"),
@@ -131,7 +138,7 @@ fn check(name: &str, every_format: bool) {
     };
     let uses = |builtin| samples.iter().any(|sample| sample.shader.source.contains(builtin));
     assert!(uses("dot4I8Packed(a"), "no kernel has integer dots");
-    assert_eq!(uses("coopMultiplyAdd"), instructions(name).1.is_some());
+    assert_eq!(uses("coopMultiplyAdd") || uses("native_dot_rows"), instructions(name).1.is_some());
     let faults: Vec<_> =
         samples.par_iter().flat_map(|sample| faults(&tools, name, sample)).collect();
     println!("{name}: {} kernels", samples.len());
