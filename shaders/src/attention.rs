@@ -54,6 +54,7 @@ impl Flash {
             let lanes = cook.target.subgroup[1] / size;
             // The queries and the sums must stay in registers.
             (len.is_multiple_of(size) && len <= 16 * size)
+                && (flash.block == size || len <= 8 * size)
                 && (1..=flash.block / 4).contains(&lanes)
                 && bytes(flash) <= cook.target.workgroup_bytes
         };

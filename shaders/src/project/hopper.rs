@@ -24,10 +24,12 @@ pub(super) fn choose(cook: &mut Cook, job: &Job) -> Result<Product> {
     } else {
         (1, job.groups().div_ceil(2 * STEP).next_power_of_two().min(4))
     };
-    // Few rows make short steps, so weights are loaded further ahead.
-    let ahead = if pieces == 1 { 2 } else { 1 };
+    // Few rows make short steps, so weights are loaded further ahead, if registers hold them.
+    let is_compact =
+        job.segments.iter().all(|segment| segment.layout.row_bytes < 48 * job.groups());
+    let ahead = if pieces == 1 && is_compact { 2 } else { 1 };
     let steps = job.groups().div_ceil(STEP * slices).next_multiple_of(ahead);
-    let resident = if pieces <= 2 && slices <= 2 { 2 } else { 1 };
+    let resident = if pieces <= 2 && slices <= 2 && is_compact { 2 } else { 1 };
 
     let mut draft = Draft::new("gemm_hopper", 128 * teams * slices, job.rows);
     let prepared = gemm::prepare(cook, job, &mut draft, STEP * slices * steps)?;
