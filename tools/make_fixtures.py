@@ -3,7 +3,7 @@
 
 Logits and token ids come from transformers in f32, GGUF files from llama.cpp's converter and
 tools, and the values of quantized blocks from gguf-py. Needs torch, transformers, accelerate,
-sentencepiece and gguf, and downloads SmolLM2-135M-Instruct.
+sentencepiece and llama.cpp's own gguf-py (on PYTHONPATH), and downloads SmolLM2-135M-Instruct.
 
     make_fixtures.py --converter LLAMA_CPP/convert_hf_to_gguf.py --tools LLAMA_CPP/build/bin
 """
@@ -30,8 +30,9 @@ FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 POSITIONS = 150
 BLOCK_TYPES = [
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
-    *("IQ4_NL", "IQ4_XS", "MXFP4"),
+    *("IQ4_NL", "IQ4_XS", "MXFP4", "Q2_0", "F8_E4M3"),
 ]
+CODEBOOK_TYPES = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 SHAPE = {
@@ -292,8 +293,15 @@ class LlamaCpp:
         arguments = [self.converter, folder, "--outfile", path, "--outtype", kind]
         run(sys.executable, "-c", CONVERT, tiny.pre_tokenizer, *arguments)
 
-    def quantize(self, source: Path, target: Path, kind: str) -> None:
-        run(self.tools / "llama-quantize", "--pure", source, target, kind)
+    def quantize(self, source: Path, target: Path, kind: str, *options: object) -> None:
+        run(self.tools / "llama-quantize", "--pure", *options, source, target, kind)
+
+    def importance(self, model: Path) -> Path:
+        """The matrix that the codebook types are fitted with."""
+        text, matrix = model.with_name("text.txt"), model.with_name("imatrix.gguf")
+        text.write_text(fixture_text.CORPUS * 4)
+        run(self.tools / "llama-imatrix", "-m", model, "-f", text, "-c", 64, "-o", matrix)
+        return matrix
 
     def tokenize(self, model: Path, text: str) -> list[int]:
         options = ["-m", model, "--ids", "--stdin", "--no-escape"]
@@ -334,8 +342,12 @@ def write_blocks(folder: Path, llama_cpp: LlamaCpp) -> None:
         model, floats, quantized = (Path(scratch, name) for name in ("wide", "a.gguf", "b.gguf"))
         save_model(tiny, model)
         llama_cpp.convert(tiny, model, floats)
-        for kind in BLOCK_TYPES:
-            llama_cpp.quantize(floats, quantized, kind.replace("MXFP4", "MXFP4_MOE"))
+        importance = llama_cpp.importance(floats)
+        for kind in BLOCK_TYPES + CODEBOOK_TYPES:
+            # Not every type has a mix of its name, so the tensor is given its type directly.
+            options = ["--tensor-type", f"ffn_down={kind}"]
+            options += ["--imatrix", str(importance)] if kind in CODEBOOK_TYPES else []
+            llama_cpp.quantize(floats, quantized, "Q8_0", *options)
             tensor = next(t for t in gguf.GGUFReader(quantized).tensors if "ffn_down" in t.name)
             assert tensor.tensor_type.name == kind
             rows = np.array(tensor.data[:4])

@@ -5,8 +5,8 @@ use std::hash::Hash;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use strata_core::{Handle, Kernel, Launch, Result};
-use strata_shaders::{Dispatch, Layout, Recipe};
+use strata_core::{Buffer, Device, Error, Handle, Kernel, Launch, Result};
+use strata_shaders::{Binding, Dispatch, Layout, Recipe};
 
 /// Different keys are made at the same time, and each only once.
 pub(crate) struct MadeOnce<K, V>(Mutex<HashMap<K, Making<V>>>);
@@ -21,6 +21,33 @@ impl<K: Eq + Hash, V: Clone> MadeOnce<K, V> {
     pub fn get(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<V> {
         let cell = lock(&self.0).entry(key).or_default().clone();
         cell.get_or_init(make).clone()
+    }
+}
+
+/// A device's copy of the codebooks, made when a kernel first needs it.
+#[derive(Default)]
+pub(crate) struct Codebooks(OnceLock<Buffer>);
+
+impl Codebooks {
+    pub fn load_for(&self, device: &dyn Device, recipe: &Recipe) -> Result<()> {
+        let mut bindings = recipe.dispatches.iter().flat_map(|dispatch| &dispatch.bindings);
+        if self.0.get().is_none() && bindings.any(|x| x.buffer == Binding::CODEBOOKS) {
+            let bytes = strata_shaders::codebooks();
+            let buffer = device.allocate(bytes.len())?;
+            device.write(&buffer, 0, &bytes)?;
+            // Another thread's copy is as good.
+            _ = self.0.set(buffer);
+        }
+        Ok(())
+    }
+
+    /// The buffer that a binding names: this one, or one of the launch's.
+    pub fn or_of<'a>(&'a self, launch: &'a Launch, binding: &Binding) -> Result<&'a Buffer> {
+        let buffer = match binding.buffer {
+            Binding::CODEBOOKS => self.0.get(),
+            place => launch.buffers.get(place),
+        };
+        buffer.ok_or_else(|| Error::Input(format!("{} lacks a buffer", launch.kernel.name)))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::DType;
+use crate::{DType, codebook};
 
 const IQ4_LEVELS: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
@@ -59,7 +59,93 @@ pub(crate) fn weight(dtype: DType, block: &[u8], i: usize) -> f32 {
             let magnitude = FP4_MAGNITUDES[code % 8] * power;
             (if code < 8 { magnitude } else { -magnitude }) as f32
         }
+        DType::IQ1_S => {
+            let fields = short_at(block, 34 + i / 32 * 2);
+            let entry = usize::from(block[2 + i / 8]) | (bits(fields, i / 8 % 4 * 3, 3) << 8);
+            half_at(block, 0) * odd(bits(fields, 12, 3)) * nudged(entry, i, bits(fields, 15, 1))
+        }
+        DType::IQ1_M => {
+            // The scale is in four pieces, each above the steps of 64 weights.
+            let piece = |k: usize| bits(short_at(block, 48 + 2 * k), 12, 4) << (4 * k);
+            let scale = f16::from_bits((0..4).map(piece).sum::<usize>() as u16).to_f32_const();
+            let step = bits(short_at(block, 48 + i / 64 * 2), i / 16 % 4 * 3, 3);
+            let fields = usize::from(nibble(block[32 + i / 16], i / 8 % 2));
+            let entry = usize::from(block[i / 8]) | (bits(fields, 0, 3) << 8);
+            scale * odd(step) * nudged(entry, i, bits(fields, 3, 1))
+        }
+        DType::IQ2_XXS => {
+            let group = &block[2 + i / 32 * 8..];
+            let size = codebook::IQ2_XXS.weight(group[i / 8 % 4].into(), i % 8);
+            half_at(block, 0) / 8.0 * step_and_sign(&group[4..], i) * f32::from(size)
+        }
+        DType::IQ2_XS => {
+            let fields = short_at(block, 2 + i / 8 * 2);
+            let size = codebook::IQ2_XS.weight(bits(fields, 0, 9), i % 8);
+            let step = odd(nibble(block[66 + i / 32], i / 16 % 2).into());
+            half_at(block, 0) / 8.0 * step * even_sign(bits(fields, 9, 7), i) * f32::from(size)
+        }
+        DType::IQ2_S => {
+            let top = bits(block[66 + i / 32].into(), i / 8 % 4 * 2, 2);
+            let size = codebook::IQ2_S.weight(usize::from(block[2 + i / 8]) | (top << 8), i % 8);
+            let step = odd(nibble(block[74 + i / 32], i / 16 % 2).into());
+            half_at(block, 0) / 8.0 * step * sign(block[34 + i / 8].into(), i) * f32::from(size)
+        }
+        DType::IQ3_XXS => {
+            let size = codebook::IQ3_XXS.weight(block[2 + i / 4].into(), i % 4);
+            half_at(block, 0) / 4.0 * step_and_sign(&block[66 + i / 32 * 4..], i) * f32::from(size)
+        }
+        DType::IQ3_S => {
+            let top = bits(block[66 + i / 32].into(), i / 4 % 8, 1);
+            let size = codebook::IQ3_S.weight(usize::from(block[2 + i / 4]) | (top << 8), i % 4);
+            let step = odd(nibble(block[106 + i / 64], i / 32 % 2).into());
+            half_at(block, 0) * step * sign(block[74 + i / 8].into(), i) * f32::from(size)
+        }
+        DType::Q2_0 => {
+            half_at(block, 0) * (bits(block[2 + i / 4].into(), i % 4 * 2, 2) as f32 - 1.0)
+        }
+        DType::F8_E4M3 => {
+            let code = usize::from(block[0]);
+            let in_512ths = match (bits(code, 3, 4), bits(code, 0, 3)) {
+                (15, 7) => f32::NAN,
+                (0, mantissa) => mantissa as f32,
+                (exponent, mantissa) => ((8 + mantissa) << (exponent - 1)) as f32,
+            };
+            sign(code, 7) * in_512ths / 512.0
+        }
     }
+}
+
+fn short_at(block: &[u8], at: usize) -> usize {
+    u16::from_le_bytes([block[at], block[at + 1]]).into()
+}
+
+fn bits(fields: usize, first: usize, count: usize) -> usize {
+    (fields >> first) & ((1 << count) - 1)
+}
+
+fn odd(step: usize) -> f32 {
+    (2 * step + 1) as f32
+}
+
+/// IQ1 moves a whole entry up by an eighth, or down.
+fn nudged(entry: usize, i: usize, is_down: usize) -> f32 {
+    f32::from(codebook::IQ1.weight(entry, i % 8)) + sign(is_down, 0) / 8.0
+}
+
+/// A bit for each of eight weights says that it is negative.
+fn sign(eight: usize, i: usize) -> f32 {
+    if bits(eight, i % 8, 1) == 1 { -1.0 } else { 1.0 }
+}
+
+/// The eighth bit is whatever makes the number of negative weights even.
+fn even_sign(seven: usize, i: usize) -> f32 {
+    sign(seven | ((seven.count_ones() as usize % 2) << 7), i)
+}
+
+/// A word holds seven signs for each 8 of 32 weights, and then their step.
+fn step_and_sign(word: &[u8], i: usize) -> f32 {
+    let fields = short_at(word, 0) | (short_at(word, 2) << 16);
+    odd(bits(fields, 28, 4)) * even_sign(bits(fields, i / 8 % 4 * 7, 7), i)
 }
 
 fn half_at(block: &[u8], at: usize) -> f32 {

@@ -27,6 +27,15 @@ pub enum DType {
     IQ4_NL,
     IQ4_XS,
     MXFP4,
+    IQ1_S,
+    IQ1_M,
+    IQ2_XXS,
+    IQ2_XS,
+    IQ2_S,
+    IQ3_XXS,
+    IQ3_S,
+    Q2_0,
+    F8_E4M3,
 }
 
 impl DType {
@@ -48,6 +57,15 @@ impl DType {
         Self::IQ4_NL,
         Self::IQ4_XS,
         Self::MXFP4,
+        Self::IQ1_S,
+        Self::IQ1_M,
+        Self::IQ2_XXS,
+        Self::IQ2_XS,
+        Self::IQ2_S,
+        Self::IQ3_XXS,
+        Self::IQ3_S,
+        Self::Q2_0,
+        Self::F8_E4M3,
     ];
 
     /// Name, elements in a block, and bytes in a block.
@@ -70,6 +88,15 @@ impl DType {
             Self::IQ4_NL => ("iq4_nl", 32, 18),
             Self::IQ4_XS => ("iq4_xs", 256, 136),
             Self::MXFP4 => ("mxfp4", 32, 17),
+            Self::IQ1_S => ("iq1_s", 256, 50),
+            Self::IQ1_M => ("iq1_m", 256, 56),
+            Self::IQ2_XXS => ("iq2_xxs", 256, 66),
+            Self::IQ2_XS => ("iq2_xs", 256, 74),
+            Self::IQ2_S => ("iq2_s", 256, 82),
+            Self::IQ3_XXS => ("iq3_xxs", 256, 98),
+            Self::IQ3_S => ("iq3_s", 256, 110),
+            Self::Q2_0 => ("q2_0", 64, 18),
+            Self::F8_E4M3 => ("f8_e4m3", 1, 1),
         }
     }
 

@@ -7,6 +7,7 @@
 
 mod blocks;
 mod builder;
+pub mod codebook;
 pub mod compare;
 pub mod conformance;
 pub mod decoder;

@@ -7,6 +7,7 @@ use minijinja::{Value, context};
 use strata_core::task::Task;
 use strata_core::{Error, Result};
 
+use crate::layout::Format;
 use crate::{Binding, Dispatch, Recipe, Shaders, Target};
 
 /// The most workgroups along the first axis of a folded grid.
@@ -102,6 +103,12 @@ impl Draft {
 
     pub fn weight(&mut self, buffer: usize, slab: usize) -> Arc<str> {
         self.bind("weight", Binding { buffer, slab, writable: false }, "vec4<u32>")
+    }
+
+    /// Binds the codebooks for `lib/formats.wgsl`, if one of the formats has one.
+    pub fn codebooks(&mut self, formats: &[Format]) -> Option<Arc<str>> {
+        let is_needed = formats.iter().any(|format| format.codebook.is_some());
+        is_needed.then(|| self.read("codebooks", Binding::CODEBOOKS, "u32"))
     }
 
     /// Binds rows of `len` floats for the `quad_reader` macro.

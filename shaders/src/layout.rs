@@ -8,6 +8,7 @@ use serde::Serialize;
 use strata_core::{DType, Error, Result, Spec, Tensor};
 
 use crate::Target;
+use crate::codebooks::Place;
 
 /// Weights are read in groups of this many.
 pub(crate) const GROUP: usize = 32;
@@ -37,6 +38,7 @@ pub(crate) struct Format {
     quantized: bool,
     /// Whether its decoded bytes are signed, and so need no shift.
     signed: bool,
+    pub codebook: Option<Place>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -71,10 +73,20 @@ impl Format {
             DType::IQ4_NL => ("iq4.wgsl", const { &[quad(1), word(2)] }),
             DType::IQ4_XS => ("iq4.wgsl", const { &[quad(1), word(8), word(8)] }),
             DType::MXFP4 => ("mxfp4.wgsl", const { &[quad(1), word(4)] }),
+            DType::IQ1_S => ("iq1.wgsl", const { &[word(1), word(2), word(16)] }),
+            DType::IQ1_M => ("iq1.wgsl", const { &[word(1), word(2), word(8), word(8)] }),
+            DType::IQ2_XXS => ("iq2.wgsl", const { &[word(1), word(1), word(16)] }),
+            DType::IQ2_XS => ("iq2.wgsl", const { &[word(1), word(1), word(16), word(4)] }),
+            DType::IQ2_S => ("iq2.wgsl", const { &[word(1), word(1), word(16), word(2)] }),
+            DType::IQ3_XXS => ("iq3.wgsl", const { &[quad(2), word(1), word(16)] }),
+            DType::IQ3_S => ("iq3.wgsl", const { &[quad(2), word(1), word(16), word(4), word(8)] }),
+            DType::Q2_0 => ("q2_0.wgsl", const { &[quad(2), word(4)] }),
+            DType::F8_E4M3 => ("f8.wgsl", const { &[quad(1); 2] }),
             _ => return Err(Error::Unsupported(format!("no kernel reads {dtype} weights"))),
         };
-        let signed = matches!(dtype, DType::Q8_0 | DType::IQ4_NL | DType::IQ4_XS);
-        Ok(Self { name: dtype.name(), file, planes, quantized: dtype.is_quantized(), signed })
+        let signed = matches!(file, "q8_0.wgsl" | "iq2.wgsl" | "iq3.wgsl" | "iq4.wgsl");
+        let (quantized, codebook) = (dtype.is_quantized(), Place::of(dtype));
+        Ok(Self { name: dtype.name(), file, planes, quantized, signed, codebook })
     }
 }
 

@@ -5,6 +5,7 @@
 //! for a [`Target`], and knows nothing of the driver that will run them.
 
 mod attention;
+mod codebooks;
 mod draft;
 mod expression;
 mod heads;
@@ -18,6 +19,7 @@ mod sample;
 mod simple;
 mod target;
 
+pub use codebooks::codebooks;
 pub use layout::Layout;
 pub use library::Shaders;
 pub use print::{Dialect, Source, print};

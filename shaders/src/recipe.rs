@@ -31,9 +31,14 @@ pub struct Shader {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Binding {
-    /// A place among the launch's buffers.
+    /// A place among the launch's buffers, or [`Self::CODEBOOKS`].
     pub buffer: usize,
     /// Which part of a weight; see [`crate::Layout`]. It is 0 for any other buffer.
     pub slab: usize,
     pub writable: bool,
+}
+
+impl Binding {
+    /// Stands for a buffer of the device's own, which holds [`crate::codebooks`].
+    pub const CODEBOOKS: usize = usize::MAX;
 }

@@ -156,6 +156,7 @@ fn gather_weight(
             ids => draft.read("ids", ids, "u32"),
             output => draft.write("output", output, "f32"),
             formats => Serde([layout.format]),
+            codebooks => draft.codebooks(&[layout.format]),
             groups => layout.groups,
             len => spec.row_len(),
             first_entry => entries.start,

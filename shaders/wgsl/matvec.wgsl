@@ -111,6 +111,9 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32) {
     var sum_{{ p }}_{{ row }} = 0.0;
     {% endfor %}
     {% endfor %}
+    {% if segment.weights[0].format.codebook %}
+    stage_codebook_{{ segment.weights[0].format.name }}(thread);
+    {% endif %}
 
     for (var chunk = 0u; chunk < GROUPS; chunk += CHUNK) {
         if chunk > 0u { workgroupBarrier(); }

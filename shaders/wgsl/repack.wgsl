@@ -46,6 +46,29 @@ fn top_bits(at: u32, group: u32) -> u32 {
     return bits;
 }
 
+{% if format.codebook %}
+fn byte_at(at: u32) -> u32 {
+    return short(at) & 255u;
+}
+
+// The signs of a group, from four fields of `count` bits. Bit 8 * j + 4 * h + l belongs to weight
+// 8 * l + 4 * h + j, so fields of seven leave the top four bits free.
+fn sign_bits(fields: u32, count: u32) -> u32 {
+    var bits = 0u;
+    for (var k = 0u; k < 4u * count; k++) {
+        let place = k % count;
+        bits |= ((fields >> k) & 1u) << (place % 4u * 8u + place / 4u * 4u + k / count);
+    }
+    return bits;
+}
+
+// A word of 28 signs beneath a step.
+fn signs_and_step(at: u32) -> u32 {
+    let fields = word(at);
+    return sign_bits(fields, 7u) | (fields & 0xf0000000u);
+}
+{% endif %}
+
 {% with part = "repack" %}{% include "formats/" ~ format.file %}{% endwith %}
 
 @compute @workgroup_size(THREADS)

@@ -22,7 +22,7 @@ use strata_core::{
     Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Launch, Readback,
     Recording, Result, Room, Tensor,
 };
-use strata_shaders::{Dialect, Dispatch, Layout, Recipe, Shader, Shaders};
+use strata_shaders::{Binding, Dialect, Dispatch, Layout, Recipe, Shader, Shaders};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::architecture::Architecture;
@@ -31,7 +31,7 @@ use self::driver::{Address, Card, Driver, Object};
 use self::gpu::{Gpu, Memory};
 use self::launch::{Graph, Module};
 use self::transfer::{PIECE_BYTES, Transfers};
-use crate::recipes::{self, MadeOnce, lock};
+use crate::recipes::{self, Codebooks, MadeOnce, lock};
 use crate::{Backend, binaries};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,6 +118,7 @@ pub struct HipDevice {
     gpu: Arc<Gpu>,
     architecture: Architecture,
     shaders: Shaders,
+    codebooks: Codebooks,
     compiler: Compiler,
     modules: MadeOnce<Variant, Arc<Module>>,
     transfers: Arc<Transfers>,
@@ -143,6 +144,7 @@ impl HipDevice {
         let info = describe(&driver, card);
         let gpu = Gpu::open(driver, card.id, info.to_string())?;
         Ok(Self {
+            codebooks: Codebooks::default(),
             shaders: Shaders::new(target),
             modules: MadeOnce::new(),
             transfers: Transfers::new(&gpu),
@@ -164,9 +166,11 @@ impl HipDevice {
         recipe: Recipe,
         is_weight: impl Fn(usize) -> bool,
     ) -> Result<Kernel> {
+        self.codebooks.load_for(self, &recipe)?;
         recipes::kernel(recipe, |dispatch| {
             let bindings = (0..).zip(&dispatch.bindings);
-            let weights = bindings.filter(|(_, binding)| is_weight(binding.buffer));
+            let weights =
+                bindings.filter(|(_, x)| x.buffer == Binding::CODEBOOKS || is_weight(x.buffer));
             self.module(dispatch, weights.map(|(index, _)| index).collect())
         })
     }
@@ -185,7 +189,7 @@ impl HipDevice {
         for launch in launches {
             for (dispatch, module) in recipes::dispatches::<Arc<Module>>(launch)? {
                 let buffers = dispatch.bindings.iter().map(|binding| {
-                    let Slabs(slabs) = launch.buffers[binding.buffer].handle.get()?;
+                    let Slabs(slabs) = self.codebooks.or_of(launch, binding)?.handle.get()?;
                     slabs[binding.slab].span(&self.gpu, 0, 0)
                 });
                 module.launch(dispatch, &buffers.collect::<Result<Vec<_>>>()?, stream, overlaps)?;

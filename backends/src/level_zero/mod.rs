@@ -32,7 +32,7 @@ use self::gpu::Gpu;
 use self::launch::{Module, Replay};
 use self::memory::Memory;
 use self::transfer::Transfers;
-use crate::recipes::{self, MadeOnce};
+use crate::recipes::{self, Codebooks, MadeOnce};
 use crate::{Backend, binaries};
 
 /// Intel's GPUs, the discrete ones first, or why there are none. The last of a device's features
@@ -51,6 +51,7 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 pub struct LevelZeroDevice {
     gpu: Arc<Gpu>,
     shaders: Shaders,
+    codebooks: Codebooks,
     modules: MadeOnce<Arc<Shader>, Arc<Module>>,
     transfers: Arc<Transfers>,
     cache: Option<PathBuf>,
@@ -65,6 +66,7 @@ impl LevelZeroDevice {
         let missing = || Backend::LevelZero.absent(&format!("it has no device {index}"));
         let gpu = Gpu::open(card::cards()?.into_iter().nth(index).ok_or_else(missing)?)?;
         Ok(Self {
+            codebooks: Codebooks::default(),
             shaders: Shaders::new(gpu.card.target.clone()),
             modules: MadeOnce::new(),
             transfers: Transfers::new(&gpu),
@@ -81,7 +83,7 @@ impl LevelZeroDevice {
     fn append(&self, list: Object, launch: &Launch) -> Result<()> {
         for (dispatch, module) in recipes::dispatches::<Arc<Module>>(launch)? {
             let buffers = dispatch.bindings.iter().map(|binding| {
-                let Slabs(slabs) = launch.buffers[binding.buffer].handle.get()?;
+                let Slabs(slabs) = self.codebooks.or_of(launch, binding)?.handle.get()?;
                 slabs[binding.slab].span(&self.gpu, 0, 0)
             });
             module.append(list, dispatch, &buffers.collect::<Result<Vec<_>>>()?)?;
@@ -159,8 +161,9 @@ impl Device for LevelZeroDevice {
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
-        let kernel = |recipe| recipes::kernel(recipe, |dispatch| self.module(dispatch));
-        self.shaders.recipe(task, choice)?.map(kernel).transpose()
+        let Some(recipe) = self.shaders.recipe(task, choice)? else { return Ok(None) };
+        self.codebooks.load_for(self, &recipe)?;
+        recipes::kernel(recipe, |dispatch| self.module(dispatch)).map(Some)
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

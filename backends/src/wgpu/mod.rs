@@ -24,13 +24,14 @@ pub use self::adapter::{WgpuOptions, adapters};
 use self::pipelines::{Pipeline, Pipelines, Ready};
 use self::queue::Queue;
 use self::upload::Uploader;
-use crate::recipes::{self, lock};
+use crate::recipes::{self, Codebooks, lock};
 
 pub struct WgpuDevice {
     info: DeviceInfo,
     adapter: wgpu::Adapter,
     queue: Arc<Queue>,
     shaders: Shaders,
+    codebooks: Codebooks,
     pipelines: Pipelines,
     uploader: Mutex<Uploader>,
 }
@@ -61,6 +62,7 @@ impl WgpuDevice {
         Self {
             queue: Arc::new(Queue::new(device, queue, info.to_string())),
             adapter: adapter.clone(),
+            codebooks: Codebooks::default(),
             shaders: Shaders::new(target),
             pipelines: Pipelines::new(options.checked),
             uploader: Mutex::default(),
@@ -81,7 +83,7 @@ impl WgpuDevice {
     fn ready(&self, launch: &Launch) -> Result<Vec<Ready>> {
         let ready = |(dispatch, pipeline): &(Dispatch, Pipeline)| {
             let buffers = dispatch.bindings.iter().map(|binding| {
-                let Slabs(slabs) = launch.buffers[binding.buffer].handle.get()?;
+                let Slabs(slabs) = self.codebooks.or_of(launch, binding)?.handle.get()?;
                 Ok(slabs[binding.slab].as_entire_binding())
             });
             self.pipelines.bind(&self.queue, pipeline, dispatch, buffers.collect::<Result<_>>()?)
@@ -143,10 +145,9 @@ impl Device for WgpuDevice {
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let pipeline = |dispatch: &Dispatch| self.pipelines.get(&self.queue, dispatch);
-        self.shaders
-            .recipe(task, choice)?
-            .map(|recipe| recipes::kernel(recipe, pipeline))
-            .transpose()
+        let Some(recipe) = self.shaders.recipe(task, choice)? else { return Ok(None) };
+        self.codebooks.load_for(self, &recipe)?;
+        recipes::kernel(recipe, pipeline).map(Some)
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

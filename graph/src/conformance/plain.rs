@@ -103,6 +103,11 @@ fn gathers() -> Vec<Case> {
     };
     let mut cases: Vec<_> = DType::WEIGHTS.iter().map(weight).collect();
     cases.extend([
+        case("gather/every code of f8_e4m3", &[9], |t| {
+            let codes = Tensor::new(DType::F8_E4M3, &[256, 1], Vec::from_iter(0..=u8::MAX))?;
+            let ids = t.fixed(Tensor::from_u32(&[256], (0..256).collect())?)?;
+            Ok(vec![t.gather(t.constant("codes", codes), ids)?])
+        }),
         case("gather/computed", &[9], |t| {
             let ids = t.fixed(Tensor::from_u32(&[3, 3], IDS.to_vec())?)?;
             Ok(vec![t.gather(t.extremes(&[3, 7])?, ids)?])

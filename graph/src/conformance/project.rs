@@ -10,7 +10,7 @@ pub(super) fn cases() -> Vec<Case> {
     for (&dtype, rows) in DType::WEIGHTS.iter().zip(row_counts.iter().cycle()) {
         let depth = match dtype.block_len() {
             1 => 301,
-            32 => 11 * 32,
+            len @ ..256 => 11 * len,
             len => 3 * len,
         };
         cases.push(case(format!("project/{dtype}/plain"), rows, move |t| {

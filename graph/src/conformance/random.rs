@@ -14,6 +14,9 @@ pub fn floats(rng: &mut Rng, len: usize, scale: f32) -> Vec<f32> {
 /// are random bytes, so that every bit of the format matters, with scales to suit.
 pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Result<Tensor> {
     let spec = Spec::new(dtype, shape.to_vec())?;
+    if dtype == DType::F8_E4M3 {
+        return Tensor::new(dtype, shape, eight_bit_floats(rng, spec.elements(), scale));
+    }
     if !dtype.is_quantized() {
         return narrowed(dtype, shape, floats(rng, spec.elements(), scale));
     }
@@ -23,6 +26,12 @@ pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Resul
         let factor = scale * (0.5 + rng.f32()) * if rng.bool() { 1.0 } else { -1.0 };
         if dtype == DType::MXFP4 {
             block[0] = (127.0 + (factor.abs() / 2.9).log2()).round() as u8;
+        }
+        if dtype == DType::IQ1_M {
+            let scale = f16::from_f32(factor / 7.2).to_bits();
+            for (piece, byte) in block[49..].iter_mut().step_by(2).enumerate() {
+                *byte = (*byte & 15) | (((scale >> (4 * piece)) as u8) << 4);
+            }
         }
         for &(at, unit) in fields {
             block[at..at + 2].copy_from_slice(&f16::from_f32(factor * unit).to_le_bytes());
@@ -42,6 +51,12 @@ pub fn narrowed(dtype: DType, shape: &[usize], values: Vec<f32>) -> Result<Tenso
     }
 }
 
+/// Any code up to that of three times `scale`. The codes of a float rise with its size.
+fn eight_bit_floats(rng: &mut Rng, len: usize, scale: f32) -> Vec<u8> {
+    let largest = (56.0 + 8.0 * (3.0 * scale).log2()).clamp(15.0, 126.0) as u8;
+    (0..len).map(|_| rng.u8(..=largest) | (rng.u8(..2) << 7)).collect()
+}
+
 /// Where a block's f16 fields are, and the values that make its weights about 1 in size.
 fn scale_fields(dtype: DType) -> &'static [(usize, f32)] {
     match dtype {
@@ -57,6 +72,11 @@ fn scale_fields(dtype: DType) -> &'static [(usize, f32)] {
         DType::Q6_K => &[(208, 1.0 / 1370.0)],
         DType::IQ4_NL => &[(0, 1.0 / 68.0)],
         DType::IQ4_XS => &[(0, 1.0 / 1260.0)],
-        DType::MXFP4 | DType::F32 | DType::F16 | DType::BF16 | DType::U32 => &[],
+        DType::IQ1_S => &[(0, 1.0 / 7.2)],
+        DType::IQ2_XXS | DType::IQ2_XS | DType::IQ2_S => &[(0, 1.0 / 55.0)],
+        DType::IQ3_XXS | DType::IQ3_S => &[(0, 1.0 / 141.0)],
+        DType::Q2_0 => &[(0, 1.0 / 1.2)],
+        DType::MXFP4 | DType::IQ1_M => &[],
+        DType::F8_E4M3 | DType::F32 | DType::F16 | DType::BF16 | DType::U32 => &[],
     }
 }

@@ -173,7 +173,7 @@ fn a_stored_copy_of_a_tied_head_is_dropped_and_any_other_head_kept() {
 
 #[test]
 fn blocks_decode_as_in_gguf_py() {
-    for dtype in DType::WEIGHTS.iter().filter(|dtype| dtype.is_quantized()) {
+    for dtype in DType::WEIGHTS.iter().filter(|dtype| dtype.block_bytes() < 2 * dtype.block_len()) {
         let blocks = std::fs::read(fixture(&format!("blocks/{dtype}.bin"))).unwrap();
         let found = Tensor::new(*dtype, &[4, 512], blocks).unwrap().to_f32();
         assert_eq!(found, read_npy(fixture(&format!("blocks/{dtype}.npy"))), "{dtype}");

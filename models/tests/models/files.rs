@@ -40,7 +40,7 @@ fn a_gguf_that_lies_or_is_unsupported_is_refused_by_name() {
         (tensor, 0, &[200], &[tensor, "200 axes"]),
         (tensor, 4, &huge, &[tensor, "2^40"]),
         (tensor, 4, &[0], &[tensor, "empty"]),
-        (tensor, 20, &[18], &["type IQ3_XXS", tensor, "supported: F32"]),
+        (tensor, 20, &[34], &["type TQ1_0", tensor, "supported: F32"]),
         (tensor, 20, &[250], &["type 250", tensor]),
         (tensor, 20, &[12], &[tensor, "whole blocks of 256"]),
         (tensor, 24, &[255; 8], &[tensor, "cut off"]),

@@ -20,8 +20,11 @@ pub(super) fn choose(cook: &Cook, job: &Job) -> Result<Product> {
 
     let step = slices * unroll;
     let bytes_per_group = if is_integer { 56 } else { 136 };
+    let codebooks = job.segments.iter().filter_map(|segment| segment.layout.format.codebook);
+    let codebook_words = codebooks.map(|place| place.words).max().unwrap_or(0);
+    let free_bytes = target.workgroup_bytes - 4 * codebook_words;
     let most_steps = |tile_rows: usize| {
-        let room = (target.workgroup_bytes / tile_rows).saturating_sub(4 * threads * products + 64);
+        let room = (free_bytes / tile_rows).saturating_sub(4 * threads * products + 64);
         // Staging is unrolled, and more than this would spill registers.
         (room / bytes_per_group).min((2 * threads / tile_rows).max(step)) / step
     };
@@ -34,8 +37,8 @@ pub(super) fn choose(cook: &Cook, job: &Job) -> Result<Product> {
     let chunk = step * evenly(groups.div_ceil(step), most_steps(tile_rows));
 
     let mut draft = Draft::new("matvec", threads, job.rows);
-    let values =
-        context! { slices, unroll, chunk, products, ..job.describe_input(cook, &mut draft) };
+    let input = job.describe_input(cook, &mut draft);
+    let values = context! { slices, unroll, chunk, products, codebook_words, ..input };
     Ok(Product { name: "matvec", draft, values, tile_rows, columns: [threads / slices; 2] })
 }
 

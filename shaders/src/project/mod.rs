@@ -187,6 +187,7 @@ impl Job<'_> {
         }
         let common = context! {
             formats => Serde(&formats),
+            codebooks => product.draft.codebooks(&formats),
             groups => self.groups(),
             integer => self.form == Form::Bytes,
             tile_rows => product.tile_rows,

@@ -29,6 +29,10 @@ fn spread(word: u32, scale: f32, shift: f32) -> vec4<f32> {
     return fma(raised - 32768.0, vec4(scale), vec4(-shift));
 }
 
+{% if codebooks %}
+{% include "lib/codebooks.wgsl" %}
+{% endif %}
+
 {% for format in formats %}
 struct Packed_{{ format.name }} {
     {% for plane in format.planes %}

@@ -57,6 +57,7 @@ macro_rules! element {
 element!(F32, 4, read);
 element!(F16, 2, read_f16);
 element!(BF16, 2, read_bf16);
+element!(F8, 1, read_f8);
 
 pub(super) fn routines<S: Simd, E: Element>() -> Routines {
     Routines {
@@ -113,7 +114,7 @@ fn dot_rows<S: Simd, E: Element, const R: usize>(
         for (column, stored) in weights.bytes.chunks_exact(weights.row_bytes).enumerate() {
             let mut sums = [[S::zero(); 2]; R];
             for start in (0..whole).step_by(STEP) {
-                for line in 0..STEP * E::BYTES / CACHE_LINE {
+                for line in 0..(STEP * E::BYTES).div_ceil(CACHE_LINE) {
                     let ahead = start * E::BYTES + PREFETCH_BYTES + line * CACHE_LINE;
                     prefetch(stored.as_ptr().wrapping_add(ahead));
                 }

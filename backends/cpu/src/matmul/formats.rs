@@ -6,7 +6,7 @@ use strata_core::DType;
 use super::rounded::{GROUP, SPAN};
 use crate::simd::Narrow;
 
-/// A block is one group of 32 weights or eight, and a weight is `scale * quant + offset`.
+/// A block is one, two or eight groups of 32 weights, and a weight is `scale * quant + offset`.
 pub(super) trait Format: 'static {
     const DTYPE: DType;
     /// Quants of 8 bits are signed, and narrower ones are not.
@@ -23,8 +23,8 @@ pub(super) trait Format: 'static {
     fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints;
 }
 
-/// For the first half of each group and for the second. Each group has a lane, and the only group
-/// of a small block has them all.
+/// For the first half of each group and for the second. Each group has a lane, and a small
+/// block has its one scale in them all.
 pub(super) struct Scales<N> {
     pub scales: [N; 2],
     pub offsets: [N; 2],
@@ -32,15 +32,33 @@ pub(super) struct Scales<N> {
 
 impl<N: Narrow> Scales<N> {
     #[inline(always)]
-    fn whole(scales: N, offsets: N) -> Self {
+    pub fn whole(scales: N, offsets: N) -> Self {
         Self { scales: [scales; 2], offsets: [offsets; 2] }
     }
 
     /// For halves whose weights are `unit * step * (quant - zero)`.
     #[inline(always)]
-    fn centered(unit: N, steps: [N; 2], zero: f32) -> Self {
+    pub fn centered(unit: N, steps: [N; 2], zero: f32) -> Self {
         let (scales, shift) = ([unit * steps[0], unit * steps[1]], N::splat(-zero));
         Self { scales, offsets: [scales[0] * shift, scales[1] * shift] }
+    }
+}
+
+pub(super) struct Q2_0;
+
+impl Format for Q2_0 {
+    const DTYPE: DType = DType::Q2_0;
+    const BITS: u32 = 2;
+
+    #[inline(always)]
+    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+        let scale = N::splat_f16(block);
+        Scales::whole(scale, N::zero() - scale)
+    }
+
+    #[inline(always)]
+    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+        N::crumbs(&block[2 + 8 * group..])
     }
 }
 

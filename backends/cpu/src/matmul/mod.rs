@@ -2,6 +2,7 @@
 //! share a panel: some rows of the weights, unpacked once so that each has a lane to itself.
 
 mod bands;
+mod codebooks;
 pub(super) mod float;
 mod formats;
 mod quantized;
@@ -117,6 +118,15 @@ pub(super) fn routines<S: Simd>(dtype: DType) -> Result<Routines> {
         DType::IQ4_NL => quantized::routines::<S, formats::Iq4Nl>(),
         DType::IQ4_XS => quantized::routines::<S, formats::Iq4Xs>(),
         DType::MXFP4 => quantized::routines::<S, formats::Mxfp4>(),
+        DType::IQ1_S => quantized::routines::<S, codebooks::Iq1S>(),
+        DType::IQ1_M => quantized::routines::<S, codebooks::Iq1M>(),
+        DType::IQ2_XXS => quantized::routines::<S, codebooks::Iq2Xxs>(),
+        DType::IQ2_XS => quantized::routines::<S, codebooks::Iq2Xs>(),
+        DType::IQ2_S => quantized::routines::<S, codebooks::Iq2S>(),
+        DType::IQ3_XXS => quantized::routines::<S, codebooks::Iq3Xxs>(),
+        DType::IQ3_S => quantized::routines::<S, codebooks::Iq3S>(),
+        DType::Q2_0 => quantized::routines::<S, formats::Q2_0>(),
+        DType::F8_E4M3 => float::routines::<S, float::F8>(),
         _ => return Err(Error::Unsupported(format!("the CPU has no kernel for {dtype} weights"))),
     })
 }

@@ -28,6 +28,7 @@ macro_rules! for_each_group {
 }
 
 pub(super) fn routines<S: Simd, F: Format>() -> Routines {
+    const { assert!(F::BITS < 7 || F::HALVES == (F::BITS == 7)) };
     Routines {
         decode: decode::<S::Narrow, F>,
         dots: dots::<S::Narrow, F>,
@@ -41,9 +42,9 @@ pub(super) fn routines<S: Simd, F: Format>() -> Routines {
             (..=4, true) => multiply::<S, 4, 2, true>,
             (5..=6, false) => multiply::<S, 6, 1, true>,
             (5..=6, true) => multiply::<S, 6, 2, true>,
-            (_, false) if S::SIGNED_WEIGHTS && !F::HAS_OFFSETS => multiply::<S, 8, 1, false>,
-            (_, false) => multiply::<S, 8, 1, true>,
-            (_, true) => multiply::<S, 8, 2, true>,
+            (7, _) => multiply::<S, 7, 2, true>,
+            _ if S::SIGNED_WEIGHTS && !F::HAS_OFFSETS => multiply::<S, 8, 1, false>,
+            _ => multiply::<S, 8, 1, true>,
         },
     }
 }
@@ -90,13 +91,15 @@ fn dot_rows<N: Narrow, F: Format, const R: usize>(
     vectorized!(N, {
         for (column, stored) in weights.bytes.chunks_exact(weights.row_bytes).enumerate() {
             let mut sums = Sums { products: [[N::zero(); 2]; R], offsets: [N::zero(); R] };
-            match F::GROUPS {
-                1 => sums.add_small_blocks::<F>(stored, rows),
-                _ => sums.add_large_blocks::<F>(stored, rows),
+            // As a constant, it spares the compiler the other branch.
+            if const { F::GROUPS == 8 } {
+                sums.add_large_blocks::<F>(stored, rows);
+            } else {
+                sums.add_small_blocks::<F>(stored, rows);
             }
             for row in 0..R {
                 // Small blocks put their one offset in all eight lanes.
-                let share = N::splat(F::GROUPS as f32 / 8.0);
+                let share = N::splat(if F::GROUPS == 8 { 1.0 } else { 1.0 / 8.0 });
                 let [older, newer] = sums.products[row];
                 out[row * RUN + column] = sums.offsets[row].mul_add(share, older + newer).sum();
             }
@@ -147,19 +150,21 @@ impl<N: Narrow, const R: usize> Sums<N, R> {
             prefetch_span::<F>(blocks);
             let x = spans_at(rows, index);
             for_each_group!(group, {
-                self.add_small_block::<F>(&blocks[group * F::BYTES..], x, group);
+                self.add_small_block::<F>(&blocks[group / F::GROUPS * F::BYTES..], x, group);
             });
         }
         prefetch_span::<F>(rest);
-        for (group, block) in (0..8).zip(rest.chunks_exact(F::BYTES)) {
-            self.add_small_block::<F>(block, spans_at(rows, last), group);
+        for (first, block) in (0..8).step_by(F::GROUPS).zip(rest.chunks_exact(F::BYTES)) {
+            for group in first..first + F::GROUPS {
+                self.add_small_block::<F>(block, spans_at(rows, last), group);
+            }
         }
     }
 
     #[inline(always)]
     fn add_small_block<F: Format>(&mut self, block: &[u8], x: [&Span; R], group: usize) {
         let (Scales { scales, offsets }, quants) =
-            (F::scales::<N>(block), F::quants::<N>(block, 0));
+            (F::scales::<N>(block), F::quants::<N>(block, group % F::GROUPS));
         for row in 0..R {
             self.add::<F>(row, group, quants, x[row], scales[0] * N::splat(x[row].scales[group]));
             if F::HAS_OFFSETS {

@@ -172,6 +172,50 @@ impl Narrow for Avx2 {
             unsafe { _mm256_xor_si256(a, b) }
         }
 
+        fn with_signs(sizes: __m256i, negative: __m256i, zero: u8) -> __m256i {
+            unsafe {
+                let signs = _mm256_or_si256(negative, _mm256_set1_epi8(1));
+                _mm256_add_epi8(_mm256_sign_epi8(sizes, signs), _mm256_set1_epi8(zero as i8))
+            }
+        }
+
+        fn from_words(words: [u32; 8]) -> __m256i {
+            let [a, b, c, d, e, f, g, h]: [i32; 8] = bytemuck::cast(words);
+            unsafe { _mm256_setr_epi32(a, b, c, d, e, f, g, h) }
+        }
+
+        fn from_longs([a, b, c, d]: [u64; 4]) -> __m256i {
+            unsafe { _mm256_setr_epi64x(a as i64, b as i64, c as i64, d as i64) }
+        }
+
+        fn crumbs(from: &[u8]) -> __m256i {
+            unsafe {
+                let bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from[..8].as_ptr().cast()));
+                let halves = _mm256_or_si256(bytes, _mm256_slli_epi32::<12>(bytes));
+                Self::field(_mm256_or_si256(halves, _mm256_slli_epi32::<6>(halves)), 0, 2, 0)
+            }
+        }
+
+        /// Each byte picks its own bit, and a sum of bytes counts the negative ones.
+        fn even_signs(fields: u32) -> __m256i {
+            const PICKS: [[u8; 32]; 2] = {
+                let (mut picks, mut i) = ([[0x80; 32]; 2], 0);
+                while i < 28 {
+                    picks[0][i / 7 * 8 + i % 7] = i as u8 / 8;
+                    picks[1][i / 7 * 8 + i % 7] = 1 << (i % 8);
+                    i += 1;
+                }
+                picks
+            };
+            let (places, bits) = (Self::bytes(&PICKS[0]), Self::bytes(&PICKS[1]));
+            unsafe {
+                let bytes = _mm256_shuffle_epi8(Self::splat_ints(fields), places);
+                let seven = _mm256_cmpeq_epi8(_mm256_and_si256(bytes, bits), bits);
+                let count = _mm256_sad_epu8(seven, _mm256_setzero_si256());
+                _mm256_or_si256(seven, _mm256_slli_epi64::<63>(count))
+            }
+        }
+
         fn splat_f16(from: &[u8]) -> Self {
             Self(unsafe { _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes([from[0], from[1]]))) })
         }

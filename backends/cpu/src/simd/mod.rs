@@ -122,6 +122,21 @@ pub(super) trait Simd:
         Self::splat(0.0)
     }
 
+    /// In the place of an f16's fields, those of an E4M3 give a 256th of its value.
+    #[inline(always)]
+    unsafe fn read_f8(from: *const u8) -> Self {
+        let mut halves = [0_u16; MAX_LANES];
+        for (lane, half) in halves[..Self::LANES].iter_mut().enumerate() {
+            // SAFETY: the caller vouches for a whole vector.
+            let byte = u16::from(unsafe { *from.add(lane) });
+            // Only NaN carries into the exponent's top bit.
+            let size = (byte & 127) | (((byte & 127) + 1) & 128);
+            *half = ((byte & 128) << 8) | (size << 7);
+        }
+        // SAFETY: there is an f16 for each lane.
+        unsafe { Self::read_f16(halves.as_ptr().cast()) * Self::splat(256.0) }
+    }
+
     #[inline(always)]
     fn load(from: &[f32]) -> Self {
         // SAFETY: the slice has a whole vector.
@@ -166,6 +181,9 @@ pub(super) trait Narrow: Simd {
     /// Also the way to join fields, which have no bits in common.
     fn xor(a: Self::Ints, b: Self::Ints) -> Self::Ints;
 
+    /// `zero` less each size whose byte in `negative` has its top bit set, and plus each other.
+    fn with_signs(sizes: Self::Ints, negative: Self::Ints, zero: u8) -> Self::Ints;
+
     /// The f16 in the first two bytes, in every lane.
     fn splat_f16(from: &[u8]) -> Self;
     fn from_bytes(unsigned: u64) -> Self;
@@ -179,4 +197,37 @@ pub(super) trait Narrow: Simd {
     /// One lane of the first vector four times, then the same lane of the second.
     fn spread(halves: [Self; 2], lane: usize) -> Self;
     fn transpose(rows: [Self; 8]) -> [Self; 8];
+
+    #[inline(always)]
+    fn from_words(words: [u32; 8]) -> Self::Ints {
+        Self::bytes(bytemuck::cast_slice(&words))
+    }
+
+    #[inline(always)]
+    fn from_longs(longs: [u64; 4]) -> Self::Ints {
+        Self::bytes(bytemuck::cast_slice(&longs))
+    }
+
+    /// The fields of two bits in the first eight bytes, in order.
+    #[inline(always)]
+    fn crumbs(from: &[u8]) -> Self::Ints {
+        let mut words = [0; 8];
+        for (word, &byte) in words.iter_mut().zip(&from[..8]) {
+            let halves = u32::from(byte) | (u32::from(byte) << 12);
+            *word = (halves | (halves << 6)) & 0x0303_0303;
+        }
+        Self::from_words(words)
+    }
+
+    /// For [`Self::with_signs`], from four fields of seven bits. The eighth byte of each is
+    /// whatever makes the number of negative ones even.
+    #[inline(always)]
+    fn even_signs(fields: u32) -> Self::Ints {
+        let mut signs = [0; 4];
+        for (i, signs) in signs.iter_mut().enumerate() {
+            let seven = (fields >> (7 * i)) as u8 & 127;
+            *signs = seven | ((seven.count_ones() as u8) << 7);
+        }
+        Self::flags(&signs)
+    }
 }

@@ -162,6 +162,11 @@ impl Narrow for Neon {
             halves!(i => veorq_u8(a[i], b[i]))
         }
 
+        fn with_signs(sizes: Ints, negative: Ints, zero: u8) -> Ints {
+            let masks = halves!(i => vcltzq_s8(vreinterpretq_s8_u8(negative[i])));
+            halves!(i => vaddq_u8(vsubq_u8(veorq_u8(sizes[i], masks[i]), masks[i]), vdupq_n_u8(zero)))
+        }
+
         fn splat_f16(from: &[u8]) -> Self {
             Self([unsafe { widen(vdup_n_u16(u16::from_le_bytes([from[0], from[1]]))) }; 2])
         }

@@ -167,6 +167,15 @@ impl Narrow for Portable<8> {
     }
 
     #[inline]
+    fn with_signs(sizes: [u32; 8], negative: [u32; 8], zero: u8) -> [u32; 8] {
+        let zeros = u32::from_ne_bytes([zero; 4]);
+        from_fn(|i| {
+            let mask = ((negative[i] >> 7) & 0x0101_0101) * 255;
+            zeros + (sizes[i] & !mask) - (sizes[i] & mask)
+        })
+    }
+
+    #[inline]
     fn splat_f16(from: &[u8]) -> Self {
         Self::splat(widen(u16::from_le_bytes([from[0], from[1]])))
     }
