@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use strata_backends::Selection;
 use strata_core::Device;
 use strata_engine::{Config, Engine};
 use strata_graph::{Download, Model, RuntimeSettings, Settings};
@@ -30,9 +29,7 @@ pub fn engine(
 
 fn device(runtime: &RuntimeSettings) -> Result<Arc<dyn Device>> {
     let (backend, device) = (runtime.backend.as_deref(), runtime.device.as_deref());
-    let mut selection = Selection::parse(backend, device, runtime.threads)?;
-    selection.deadline = runtime.deadline();
-    Ok(strata_backends::open(selection)?)
+    Ok(strata_backends::open_list(backend, device, runtime.threads, runtime.deadline())?)
 }
 
 pub fn download_bar() -> impl FnMut(Download) {

@@ -3,7 +3,6 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use strata_backends::Selection;
 use strata_core::{Device, Gate, Graph, Mode, Plan, Program, Session, Sizes, Tensor};
 use strata_engine::{Config, Memory, check_room};
 use strata_models::{GraphModel, PromptInput};
@@ -55,10 +54,10 @@ impl Function {
     pub fn load_with(settings: &Settings, progress: impl FnMut(Download)) -> Result<Self> {
         let runtime = &settings.runtime;
         let (backend, device) = (runtime.backend.as_deref(), runtime.device.as_deref());
-        let mut selection = Selection::parse(backend, device, runtime.threads)?;
-        selection.deadline = runtime.deadline();
+        let device =
+            strata_backends::open_list(backend, device, runtime.threads, runtime.deadline())?;
         let model = GraphModel::open(&settings.model, progress)?;
-        Self::of_model(model, settings, strata_backends::open(selection)?)
+        Self::of_model(model, settings, device)
     }
 
     /// As [`Self::load_with`], on a device that is already open, such as a host program's.

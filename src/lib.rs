@@ -53,8 +53,9 @@ pub mod graph {
     pub use strata_core::reference::Interpreter;
     pub use strata_core::{
         Attention, Binary, Buffer, Builder, DType, Device, DeviceInfo, DeviceKind, Dim, Error,
-        Gate, Graph, Keys, Mode, Node, Norm, Op, PADDING, Paging, Plan, Program, Reduce, Result,
-        RopeStyle, Session, Sizes, Spec, Tensor, Type, Unary, Value, compare, dims,
+        Gate, Graph, Group, Home, Keys, Mode, Node, Norm, Op, PADDING, Paging, Placement, Plan,
+        Program, Reduce, Result, RopeStyle, Session, Sizes, Spec, Tensor, Type, Unary, Value,
+        compare, dims,
     };
 
     pub use crate::function::Function;

@@ -2,7 +2,6 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use strata_backends::Selection;
 use strata_core::{Device, DeviceInfo, Mode};
 use strata_engine::{Config, Engine, Request};
 use strata_models::Checkpoint;
@@ -72,13 +71,10 @@ impl Model {
     /// As [`Self::load`], from settings. `progress` hears of downloads.
     pub fn load_with(settings: Settings, progress: impl FnMut(Download)) -> Result<Self> {
         let runtime = &settings.runtime;
-        let mut selection = Selection::parse(
-            runtime.backend.as_deref(),
-            runtime.device.as_deref(),
-            runtime.threads,
-        )?;
-        selection.deadline = runtime.deadline();
-        Self::open(settings, strata_backends::open(selection)?, progress)
+        let (backend, list) = (runtime.backend.as_deref(), runtime.device.as_deref());
+        let device =
+            strata_backends::open_list(backend, list, runtime.threads, runtime.deadline())?;
+        Self::open(settings, device, progress)
     }
 
     /// As [`Self::load_with`], on a device that is already open, such as a host program's.

@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use strata_core::reference::ReferenceDevice;
-use strata_core::{Device, DeviceInfo, Error, Result};
+use strata_core::{Device, DeviceInfo, Error, Group, Options, Result};
 
 const MAX_THREADS: usize = 1024;
 
@@ -155,18 +155,37 @@ impl Selection {
         device: Option<&str>,
         threads: Option<usize>,
     ) -> Result<Self> {
-        let backend = backend.map_or(Ok(Backend::Auto), str::parse)?;
-        let device = match device.unwrap_or("0") {
-            list if list.contains(',') => {
-                return Err(Error::Unsupported(format!(
-                    "several devices ({list}) are not supported; name one"
-                )));
-            }
-            index => index.trim().parse().map_err(|_| {
-                Error::Input(format!("device `{index}` is not a number; `devices` lists them"))
-            })?,
+        let usual = backend.map_or(Ok(Backend::Auto), str::parse)?;
+        let entry = device.unwrap_or("0").trim();
+        if entry.contains(',') {
+            return Err(Error::Input(format!("this takes one device, not several ({entry})")));
+        }
+        let (backend, index) = match (entry.split_once(':'), entry.parse()) {
+            (Some((backend, index)), _) => (backend.parse()?, index),
+            (None, Ok(backend)) => (backend, "0"),
+            (None, Err(_)) => (usual, entry),
         };
+        let device = index.parse().map_err(|_| {
+            Error::Input(format!("device `{index}` is not a number; `devices` lists them"))
+        })?;
         Ok(Self { backend, device, threads, deadline: None })
+    }
+
+    /// As [`Self::parse`], for a list such as `0,1` or `cuda:0,wgpu:1,cpu`. A device may be in it
+    /// more than once.
+    pub fn parse_list(
+        backend: Option<&str>,
+        devices: Option<&str>,
+        threads: Option<usize>,
+    ) -> Result<Vec<Self>> {
+        let entries = devices.unwrap_or("0").split(',');
+        if entries.clone().count() > Group::MAX_MEMBERS {
+            return Err(Error::Input(format!(
+                "a split takes at most {} devices",
+                Group::MAX_MEMBERS
+            )));
+        }
+        entries.map(|entry| Self::parse(backend, Some(entry), threads)).collect()
     }
 }
 
@@ -181,6 +200,27 @@ pub fn open(selection: impl Into<Selection>) -> Result<Arc<dyn Device>> {
     let selection = selection.into();
     let step = format!("opening device {}", selection.device);
     deadline::within(selection.deadline, selection.backend, &step, move || open_now(selection))
+}
+
+/// Opens each device of a list. Entries for the CPU that name no `threads` share the cores.
+pub fn open_all(list: &[Selection]) -> Result<Vec<Arc<dyn Device>>> {
+    let is_cpu = |selection: &&Selection| selection.backend.resolve() == Backend::Cpu;
+    let sharing = if list.len() > 1 { list.iter().filter(is_cpu).count() } else { 0 };
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let share = (sharing > 1).then(|| (cores / sharing).max(1));
+    list.iter().map(|&x| open(Selection { threads: x.threads.or(share), ..x })).collect()
+}
+
+/// Opens what [`Selection::parse_list`] reads, as one device: a [`Group`], if there are several.
+pub fn open_list(
+    backend: Option<&str>,
+    devices: Option<&str>,
+    threads: Option<usize>,
+    deadline: Option<Duration>,
+) -> Result<Arc<dyn Device>> {
+    let mut list = Selection::parse_list(backend, devices, threads)?;
+    list.iter_mut().for_each(|selection| selection.deadline = deadline);
+    Group::of(open_all(&list)?, deadline.unwrap_or_else(|| Options::default().deadline))
 }
 
 fn open_now(Selection { backend, device, threads, .. }: Selection) -> Result<Arc<dyn Device>> {

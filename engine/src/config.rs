@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use strata_core::{DType, Device, Gate, Graph, Mode, Session};
+use strata_core::{DType, Device, Gate, Graph, Home, Mode, Session, members};
 use strata_models::{Amount, Draft, Residence, Settings, Split};
 
 use crate::{Error, Result};
@@ -53,6 +53,8 @@ pub struct Config {
     pub layers: Option<Vec<usize>>,
     /// Each device's part of a tensor split, in proportion.
     pub shares: Option<Vec<usize>>,
+    /// A device for each of the graph's layers, in place of `split`, `layers` and `shares`.
+    pub homes: Option<Vec<Home>>,
     /// The expert cache of each device.
     pub expert_cache: Option<Amount>,
     /// Where experts are kept when they are not on a device.
@@ -86,6 +88,7 @@ impl Default for Config {
             split: None,
             layers: None,
             shares: None,
+            homes: None,
             expert_cache: None,
             experts: None,
             bus_share: None,
@@ -98,7 +101,8 @@ impl Default for Config {
 impl Config {
     /// A graph on a device, with the options that these settings choose.
     pub fn session(&self, graph: Graph, device: Arc<dyn Device>) -> Result<Session> {
-        let mut session = Session::new(graph, device)?;
+        let placement = self.placement(&graph, members(&device).len())?;
+        let mut session = Session::split(graph, device, &placement)?;
         session.options.fuse = self.fuse.unwrap_or(session.device().info().backend != "reference");
         let strict = (self.mode == Some(Mode::Graph)).then_some(Gate::Refuse);
         session.options.gate = self.gate.or(strict).unwrap_or_default();

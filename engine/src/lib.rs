@@ -17,6 +17,7 @@ mod memory;
 mod pages;
 pub mod parity;
 mod penalties;
+mod placement;
 mod prefill;
 pub mod profile;
 mod request;

@@ -94,7 +94,13 @@ impl Builder {
     /// A weight or any other fixed tensor. Its name is taken as it is, outside any scope.
     pub fn constant(&self, name: &str, tensor: Tensor) -> Value {
         let ty = tensor.spec().into();
-        self.push(Node { name: name.into(), op: Op::Constant(tensor), inputs: Vec::new(), ty })
+        self.push(Node {
+            name: name.into(),
+            op: Op::Constant(tensor),
+            inputs: Vec::new(),
+            ty,
+            device: 0,
+        })
     }
 
     pub fn scalar(&self, value: f32) -> Value {
@@ -134,12 +140,12 @@ impl Builder {
         if op.changes_state() {
             self.overwritten.borrow_mut().insert(inputs[0], op.name());
         }
-        Ok(self.push(Node { name, op, inputs: inputs.to_vec(), ty }))
+        Ok(self.push(Node { name, op, inputs: inputs.to_vec(), ty, device: 0 }))
     }
 
     fn declare(&self, name: &str, op: Op, ty: Type) -> Result<Value> {
         infer::check_shape(&ty.shape).map_err(|message| fault(name, message))?;
-        Ok(self.push(Node { name: name.into(), op, inputs: Vec::new(), ty }))
+        Ok(self.push(Node { name: name.into(), op, inputs: Vec::new(), ty, device: 0 }))
     }
 
     fn push(&self, node: Node) -> Value {

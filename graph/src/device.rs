@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::task::Task;
-use crate::{Error, Kernels, Result, Room, Tensor};
+use crate::{Error, Group, Kernels, Result, Room, Tensor};
 
 /// Something that runs tasks. Work is queued, and takes effect in the order of the calls.
 ///
@@ -35,6 +35,12 @@ pub trait Device: Send + Sync {
     /// Copies the first `len` bytes.
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()>;
 
+    /// Whether [`Self::copy`] can read that buffer of another device. Such a copy takes its turn
+    /// in the queues of both.
+    fn reaches(&self, _foreign: &Buffer) -> bool {
+        false
+    }
+
     /// Queues a read. Work that is queued later does not change its result.
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>>;
 
@@ -52,6 +58,10 @@ pub trait Device: Send + Sync {
 
     /// Waits for all queued work.
     fn wait(&self, deadline: Duration) -> Result<()>;
+
+    fn as_group(&self) -> Option<&Group> {
+        None
+    }
 }
 
 /// A read that has been queued.
@@ -137,6 +147,13 @@ pub struct Kernel {
     pub scratch: Vec<usize>,
     /// Whether it rounds activations to 8 bits, which only quantized weights may do.
     pub rounds_to_8_bits: bool,
+}
+
+impl Kernel {
+    /// One that needs no scratch and rounds nothing.
+    pub(crate) fn named(name: &str, handle: Handle) -> Self {
+        Self { handle, name: name.into(), scratch: Vec::new(), rounds_to_8_bits: false }
+    }
 }
 
 #[derive(Clone, Debug)]

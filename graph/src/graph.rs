@@ -21,6 +21,8 @@ pub struct Node {
     pub op: Op,
     pub inputs: Vec<Value>,
     pub ty: Type,
+    /// Its place in a [`crate::Group`], once a [`crate::Placement`] has been applied.
+    pub device: usize,
 }
 
 impl Node {

@@ -68,7 +68,7 @@ fn expected_kinds(op: &Op) -> Vec<Kind> {
         Op::ExpertMatMul { bias } => {
             [Floats, Constant, Ids, Floats][..3 + usize::from(*bias)].to_vec()
         }
-        Op::Reshape(_) => vec![FloatsOrIds],
+        Op::Reshape(_) | Op::Transfer => vec![FloatsOrIds],
         Op::Gather => vec![FloatsOrState, Ids],
         Op::Scatter => vec![State, Floats, Ids],
         Op::Rotations { .. } | Op::BlockIds { .. } => vec![Ids],

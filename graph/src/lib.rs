@@ -16,8 +16,10 @@ mod dtype;
 mod error;
 mod gate;
 mod graph;
+mod group;
 mod indexer;
 mod infer;
+mod layers;
 mod lookups;
 mod op;
 mod passes;
@@ -29,6 +31,7 @@ mod room;
 pub mod sampling;
 mod session;
 mod shape;
+mod strided;
 pub mod task;
 mod tensor;
 
@@ -40,12 +43,15 @@ pub use dtype::DType;
 pub use error::{Error, Result};
 pub use gate::{Audit, Gate};
 pub use graph::{Graph, Node, Value};
+pub use group::{Group, members};
+pub use layers::Layer;
 pub use lookups::Lookup;
 pub use op::{
     Attention, Binary, DeltaRule, Keys, Norm, Op, PADDING, PagedBlocks, Pairing, Reduce, RopeStyle,
     Unary,
 };
-pub use plan::{Place, Plan, Stage};
+pub use passes::{Home, Placement};
+pub use plan::{Place, Plan, Stage, Traffic};
 pub use program::{Mode, Pending, Program};
 pub use ram::{Ram, Watchdog};
 pub use room::{Kernels, Knob, Room};

@@ -122,6 +122,8 @@ pub enum Op {
     Sample {
         vocabulary: usize,
     },
+    /// The input, brought from another device. Only a [`crate::Placement`] adds it.
+    Transfer,
 }
 
 impl Op {
@@ -157,6 +159,7 @@ impl Op {
             Self::TopBlocks { .. } => "top_blocks",
             Self::BlockAttention { .. } => "block_attention",
             Self::Sample { .. } => "sample",
+            Self::Transfer => "transfer",
         }
     }
 

@@ -3,9 +3,9 @@ use std::sync::Arc;
 
 use crate::passes::{self, Slots};
 use crate::task::{Access, Task};
-use crate::{Graph, Kernel, Op, Result, Sizes, Value};
+use crate::{Graph, Handle, Kernel, Op, Result, Sizes, Value};
 
-/// A graph at one set of sizes, for one device: its launches and the memory that they use.
+/// A graph at one set of sizes: its launches and the memory that they use.
 /// Making one allocates nothing on the device.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -16,6 +16,17 @@ pub struct Plan {
     pub stages: Vec<Stage>,
     /// The size in bytes of each scratch slot.
     pub slots: Vec<usize>,
+    slot_devices: Vec<usize>,
+}
+
+/// What one run of a plan sends between devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    pub transfers: usize,
+    pub bytes: usize,
+    /// The longest chain of transfers in which each waits for the one before.
+    pub hops: usize,
 }
 
 /// One launch of a plan.
@@ -23,6 +34,8 @@ pub struct Plan {
 #[non_exhaustive]
 pub struct Stage {
     pub task: Task,
+    /// Its place in a [`crate::Group`]. A transfer is on the device that it goes to.
+    pub device: usize,
     pub kernel: Kernel,
     /// Which of the device's kernels for the task that is: see [`crate::Device::compile`].
     pub choice: usize,
@@ -63,24 +76,46 @@ impl Plan {
         sizes: &Sizes,
         outputs: Vec<Value>,
         fuse: bool,
-        compile: impl FnOnce(&[Task]) -> Result<Vec<(usize, Kernel)>>,
+        compile: impl FnOnce(Vec<(usize, &Task)>) -> Result<Vec<(usize, Kernel)>>,
     ) -> Result<Self> {
         let groups = passes::fuse(&graph, &outputs, fuse);
         let lowered = groups.iter().map(|group| passes::lower(&graph, group, sizes));
         let (tasks, values): (Vec<_>, Vec<_>) = lowered.collect::<Result<_>>()?;
-        let kernels = compile(&tasks)?;
+        let device = |members: &[Value]| graph[members[0]].device;
+        let kernels = compile(groups.iter().map(|x| device(&x.members)).zip(&tasks).collect())?;
         let stages = (tasks.into_iter().zip(kernels).zip(groups))
             .map(|((task, (choice, kernel)), group)| Stage {
                 task,
+                device: device(&group.members),
                 kernel,
                 choice,
                 nodes: group.members,
                 places: Vec::new(),
             })
             .collect();
-        let mut plan = Self { graph, sizes: sizes.clone(), outputs, stages, slots: Vec::new() };
+        let (slots, slot_devices) = Default::default();
+        let mut plan = Self { graph, sizes: sizes.clone(), outputs, stages, slots, slot_devices };
         plan.place(&values);
         Ok(plan)
+    }
+
+    /// A plan to count memory by, made with no device and no compiler. It cannot be loaded.
+    /// `scratch` gives the [`Kernel::scratch`] of a task on a device.
+    pub fn outline(
+        graph: &Arc<Graph>,
+        sizes: &Sizes,
+        outputs: &[&str],
+        fuse: bool,
+        scratch: impl Fn(usize, &Task) -> Result<Vec<usize>>,
+    ) -> Result<Self> {
+        let outputs = outputs.iter().map(|name| graph.output(name)).collect::<Result<_>>()?;
+        let blank = |(device, task): (usize, &Task)| {
+            let scratch = if task.is_transfer() { Vec::new() } else { scratch(device, task)? };
+            Ok((0, Kernel { scratch, ..Kernel::named("", Handle::new(())) }))
+        };
+        Self::new(graph.clone(), sizes, outputs, fuse, |tasks| {
+            tasks.into_iter().map(blank).collect()
+        })
     }
 
     /// Gives each computed value a slot from the stage that writes it to the last that reads it.
@@ -100,16 +135,50 @@ impl Plan {
                     Place::lasting(graph, owner, operand.access)
                 } else {
                     let bytes = operand.spec.bytes();
-                    Place::Slot(*live.entry(owner).or_insert_with(|| slots.take(bytes)))
+                    Place::Slot(
+                        *live
+                            .entry(owner)
+                            .or_insert_with(|| slots.take(graph[owner].device, bytes)),
+                    )
                 });
             }
-            let scratch: Vec<_> = stage.kernel.scratch.iter().map(|&len| slots.take(len)).collect();
+            let scratch = Vec::from_iter(
+                stage.kernel.scratch.iter().map(|&len| slots.take(stage.device, len)),
+            );
             stage.places.extend(scratch.iter().copied().map(Place::Slot));
             let dead = owners().filter(|owner| last_use[owner] == index);
             let freed = dead.filter_map(|owner| live.remove(&owner)).chain(scratch);
             freed.for_each(|slot| slots.give_back(slot));
         }
-        self.slots = slots.into_sizes();
+        (self.slots, self.slot_devices) = (slots.sizes, slots.devices);
+    }
+
+    pub fn device_of(&self, place: Place) -> usize {
+        match place {
+            Place::Slot(slot) => self.slot_devices[slot],
+            Place::Weight(x) | Place::Constant(x) | Place::State(x) | Place::Port(x) => {
+                self.graph[x].device
+            }
+        }
+    }
+
+    /// The sizes of one device's scratch slots.
+    pub fn slots_on(&self, device: usize) -> Vec<usize> {
+        let slots = self.slots.iter().zip(&self.slot_devices);
+        slots.filter(|&(_, &own)| own == device).map(|(&bytes, _)| bytes).collect()
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        let (mut traffic, mut hops) = (Traffic::default(), HashMap::<usize, usize>::new());
+        for stage in self.stages.iter().filter(|stage| stage.task.is_transfer()) {
+            let before = hops.get(&self.device_of(stage.places[0])).copied().unwrap_or(0);
+            let own = hops.entry(stage.device).or_default();
+            *own = (before + 1).max(*own);
+            traffic.transfers += 1;
+            traffic.bytes += stage.task.spec(0).bytes();
+            traffic.hops = traffic.hops.max(*own);
+        }
+        traffic
     }
 
     /// The size in bytes of what a place holds, as stored on the host.

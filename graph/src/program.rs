@@ -33,6 +33,8 @@ pub struct Program {
     device: Arc<dyn Device>,
     plan: Plan,
     buffers: HashMap<Place, Buffer>,
+    /// Each device that reads an input has a copy of its own.
+    inputs: HashMap<String, Vec<Buffer>>,
     outputs: HashSet<Value>,
     launches: Vec<Launch>,
     /// Settled at the first use of graph mode. It holds `None` if the gate chose eager mode.
@@ -56,7 +58,11 @@ impl Program {
             })
             .collect();
         let outputs = plan.outputs.iter().copied().collect();
-        Self { device, plan, buffers, outputs, launches, recording: None, deadline, keeper }
+        let mut inputs: HashMap<_, Vec<_>> = HashMap::new();
+        for (name, input) in plan.graph.inputs() {
+            inputs.entry(name.to_owned()).or_default().push(buffers[&Place::Port(input)].clone());
+        }
+        Self { device, plan, buffers, inputs, outputs, launches, recording: None, deadline, keeper }
     }
 
     pub(crate) fn device(&self) -> &dyn Device {
@@ -81,12 +87,12 @@ impl Program {
     }
 
     pub fn write(&self, input: &str, tensor: &Tensor) -> Result<()> {
-        let (buffer, spec) = self.input(input)?;
+        let (copies, spec) = self.input(input)?;
         if *tensor.spec() != spec {
             let found = tensor.spec();
             return Err(Error::Input(format!("input \"{input}\" is {spec}, found {found}")));
         }
-        self.device.write(buffer, 0, tensor.bytes())
+        copies.iter().try_for_each(|copy| self.device.write(copy, 0, tensor.bytes()))
     }
 
     /// Writes part of an input of ids, from element `start` on.
@@ -101,8 +107,8 @@ impl Program {
 
     /// Fills an input from the start of a buffer that is already on the device.
     pub fn write_from(&self, input: &str, from: &Buffer) -> Result<()> {
-        let (to, spec) = self.input(input)?;
-        self.copy_whole(input, &spec, from, to)
+        let (copies, spec) = self.input(input)?;
+        copies.iter().try_for_each(|copy| self.copy_whole(input, &spec, from, copy))
     }
 
     /// Copies an output to the start of a buffer on the device.
@@ -123,12 +129,12 @@ impl Program {
 
     /// Copies an output of `from` to an input, on the device. Both must be of one session.
     pub fn feed(&self, input: &str, from: &Program, output: &str) -> Result<()> {
-        let ((to, spec), (source, found)) = (self.input(input)?, from.output(output)?);
-        if spec != found || source.handle.is_same(&to.handle) {
+        let ((copies, spec), (source, found)) = (self.input(input)?, from.output(output)?);
+        if spec != found || copies.iter().any(|copy| source.handle.is_same(&copy.handle)) {
             let message = format!("cannot feed \"{output}\" ({found}) to \"{input}\" ({spec})");
             return Err(Error::Input(message));
         }
-        self.device.copy(source, to, spec.bytes())
+        copies.iter().try_for_each(|copy| self.device.copy(source, copy, spec.bytes()))
     }
 
     /// Makes the recording that graph mode replays, if there is none yet, and has the
@@ -169,17 +175,18 @@ impl Program {
     }
 
     fn write_part(&self, input: &str, dtype: DType, start: usize, bytes: &[u8]) -> Result<()> {
-        let (buffer, spec) = self.input(input)?;
+        let (copies, spec) = self.input(input)?;
         let end = start.saturating_add(bytes.len() / 4);
         if spec.dtype != dtype || end > spec.elements() {
             let message = format!("input \"{input}\" is {spec}, found {dtype} at {start}..{end}");
             return Err(Error::Input(message));
         }
-        self.device.write(buffer, 4 * start, bytes)
+        copies.iter().try_for_each(|copy| self.device.write(copy, 4 * start, bytes))
     }
 
-    fn input(&self, name: &str) -> Result<(&Buffer, Spec)> {
-        self.port(self.plan.graph.input(name)?)
+    fn input(&self, name: &str) -> Result<(&[Buffer], Spec)> {
+        let (_, spec) = self.port(self.plan.graph.input(name)?)?;
+        Ok((&self.inputs[name], spec))
     }
 
     fn output(&self, name: &str) -> Result<(&Buffer, Spec)> {

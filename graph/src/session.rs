@@ -6,10 +6,11 @@ use std::time::Duration;
 use rayon::prelude::*;
 
 use crate::gate::{self, Keeper};
+use crate::group::Member;
 use crate::task::Task;
 use crate::{
-    Buffer, DType, Device, Error, Gate, Graph, Kernel, Op, Place, Plan, Program, Result, Sizes,
-    Stage, Tensor, Value, passes,
+    Buffer, DType, Device, Error, Gate, Graph, Kernel, Op, Place, Placement, Plan, Program, Result,
+    Sizes, Stage, Tensor, Value, members, passes,
 };
 
 #[derive(Clone, Debug)]
@@ -34,37 +35,48 @@ impl Default for Options {
     }
 }
 
-/// A graph on a device. It holds what its programs share: weights, state and scratch.
+/// A graph on a device, or split over the members of a [`crate::Group`]. It holds what its programs
+/// share: weights, state and scratch.
 pub struct Session {
     graph: Arc<Graph>,
+    /// The same graph, with each node on a device.
+    placed: Arc<Graph>,
     device: Arc<dyn Device>,
     pub options: Options,
     lasting: HashMap<Place, Buffer>,
     /// Never regrown, and each program owns what its recording points at. Programs may share
     /// it because the device runs them one after another.
-    scratch: Vec<Buffer>,
+    scratch: HashMap<usize, Vec<Buffer>>,
     keeper: Option<Keeper>,
-    /// For the tasks whose fastest kernel is wrong, the first choice that has not failed.
-    choices: HashMap<u64, usize>,
+    /// For each device's tasks whose fastest kernel is wrong, the first choice that has not failed.
+    choices: HashMap<(usize, u64), usize>,
 }
 
 impl Session {
     /// Nothing reaches the device until a plan is loaded.
     pub fn new(graph: Graph, device: Arc<dyn Device>) -> Result<Self> {
+        Self::split(graph, device, &Placement::default())
+    }
+
+    /// As [`Self::new`], with a say in what each member of a group gets.
+    pub fn split(graph: Graph, device: Arc<dyn Device>, placement: &Placement) -> Result<Self> {
         let graph = Arc::new(passes::fold_constants(graph)?);
+        let placed = placement.split(&graph, members(&device).len())?;
+        let placed = placed.map_or_else(|| graph.clone(), Arc::new);
         let options = Options::default();
         Ok(Self {
             graph,
+            placed,
             device,
             options,
             lasting: HashMap::new(),
-            scratch: Vec::new(),
+            scratch: HashMap::new(),
             keeper: None,
             choices: HashMap::new(),
         })
     }
 
-    /// The graph, with its constants folded.
+    /// The graph, with its constants folded. That of a [`Plan`] is also split.
     pub fn graph(&self) -> &Graph {
         &self.graph
     }
@@ -80,13 +92,15 @@ impl Session {
 
     /// Plans and compiles the work for some outputs. Changes of state always happen.
     pub fn plan(&self, sizes: &Sizes, outputs: &[&str]) -> Result<Plan> {
-        let outputs = outputs.iter().map(|name| self.graph.output(name)).collect::<Result<_>>()?;
+        let outputs = outputs.iter().map(|name| self.placed.output(name)).collect::<Result<_>>()?;
         self.plan_values(sizes, outputs)
     }
 
     fn plan_values(&self, sizes: &Sizes, outputs: Vec<Value>) -> Result<Plan> {
-        let compile = |tasks: &[Task]| tasks.par_iter().map(|task| self.compile(task)).collect();
-        let plan = Plan::new(self.graph.clone(), sizes, outputs, self.options.fuse, compile)?;
+        let compile = |tasks: Vec<(usize, &Task)>| {
+            tasks.into_par_iter().map(|(device, task)| self.compile(device, task)).collect()
+        };
+        let plan = Plan::new(self.placed.clone(), sizes, outputs, self.options.fuse, compile)?;
         plan.places().into_iter().try_for_each(|place| self.check_fits(&plan, place))?;
         Ok(plan)
     }
@@ -95,7 +109,7 @@ impl Session {
     /// others find their scratch already there. The [`Gate`] checks its kernels, so the program's
     /// own plan may have others.
     pub fn load(&mut self, mut plan: Plan) -> Result<Program> {
-        if !Arc::ptr_eq(&plan.graph, &self.graph) {
+        if !Arc::ptr_eq(&plan.graph, &self.placed) {
             return Err(Error::Input("the plan was made by another session".into()));
         }
         let keeper = self.keeper();
@@ -114,7 +128,8 @@ impl Session {
         let (options, device) = (&self.options, self.device.info());
         let keeper = self.keeper.get_or_insert_with(|| Keeper::new(options.cache.clone(), device));
         // The reference is what the gate would compare it with.
-        keeper.gate = if device.backend == "reference" { Gate::Open } else { options.gate };
+        let is_judge = members(&self.device).iter().all(|x| x.info().backend == "reference");
+        keeper.gate = if is_judge { Gate::Open } else { options.gate };
         keeper.clone()
     }
 
@@ -122,22 +137,27 @@ impl Session {
         if self.options.gate == Gate::Refuse {
             return Err(Error::Wrong(fault));
         }
-        let Some(next) = self.device.compile(&stage.task, stage.choice + 1)? else {
+        let Some(next) = self.member(stage.device).compile(&stage.task, stage.choice + 1)? else {
             return Err(Error::Wrong(format!("{fault}, and no other kernel is left to try")));
         };
         tracing::warn!("{fault}; trying the plainer kernel \"{}\" instead", next.name);
-        let choice = self.choices.entry(gate::task_key(&stage.task)).or_default();
+        let choice = self.choices.entry((stage.device, gate::task_key(&stage.task))).or_default();
         *choice = (stage.choice + 1).max(*choice);
         Ok(())
     }
 
     fn bind(&mut self, plan: Plan, keeper: Keeper) -> Result<Program> {
-        let mut buffers = self.lend_scratch(&plan.slots)?;
+        let mut buffers = HashMap::new();
+        for device in 0..members(&self.device).len() {
+            buffers.extend(self.lend_scratch(&plan, device)?);
+        }
         for place in plan.places() {
             self.options.watchdog.iter().try_for_each(|watchdog| watchdog.check())?;
             let buffer = match place {
                 Place::Slot(_) => continue,
-                Place::Port(_) => self.device.allocate(plan.bytes(place)?)?,
+                Place::Port(_) => {
+                    self.member(plan.device_of(place)).allocate(plan.bytes(place)?)?
+                }
                 _ => self.lasting(&plan, place)?,
             };
             buffers.insert(place, buffer);
@@ -150,28 +170,34 @@ impl Session {
         self.scratch.clear();
     }
 
-    fn compile(&self, task: &Task) -> Result<(usize, Kernel)> {
-        let choice = self.choices.get(&gate::task_key(task)).copied().unwrap_or(0);
-        self.device.compile(task, choice)?.map(|kernel| (choice, kernel)).ok_or_else(|| {
+    fn member(&self, device: usize) -> Member<'_> {
+        Member(&*self.device, device)
+    }
+
+    fn compile(&self, device: usize, task: &Task) -> Result<(usize, Kernel)> {
+        let choice = self.choices.get(&(device, gate::task_key(task))).copied().unwrap_or(0);
+        let device = self.member(device);
+        device.compile(task, choice)?.map(|kernel| (choice, kernel)).ok_or_else(|| {
             let ops: Vec<_> = task.definition.iter().map(|node| node.op.name()).collect();
-            Error::Unsupported(format!("{} has no kernel for {ops:?}", self.device.info()))
+            Error::Unsupported(format!("{} has no kernel for {ops:?}", device.name()))
         })
     }
 
     fn check_fits(&self, plan: &Plan, place: Place) -> Result<()> {
-        let (bytes, info) = (plan.bytes(place)?, self.device.info());
+        let (bytes, device) = (plan.bytes(place)?, self.member(plan.device_of(place)));
         let what = match place {
             Place::Weight(_) => return Ok(()),
-            _ if bytes <= info.max_buffer => return Ok(()),
+            _ if bytes <= device.max_buffer() => return Ok(()),
             Place::Slot(_) => format!("a value at {}", plan.sizes),
             Place::Constant(x) | Place::State(x) | Place::Port(x) => {
-                format!("\"{}\"", self.graph[x].name)
+                format!("\"{}\"", self.placed[x].name)
             }
         };
         Err(Error::Unsupported(format!(
-            "{what} needs {} MiB, but a buffer on {info} holds at most {} MiB",
+            "{what} needs {} MiB, but a buffer on {} holds at most {} MiB",
             bytes.div_ceil(1 << 20),
-            info.max_buffer >> 20
+            device.name(),
+            device.max_buffer() >> 20
         )))
     }
 
@@ -179,43 +205,46 @@ impl Session {
         if let Some(buffer) = self.lasting.get(&place) {
             return Ok(buffer.clone());
         }
+        let device = self.member(plan.device_of(place));
         let buffer = match place {
-            Place::Weight(value) => self.device.load_weight(self.constant(value)?)?,
+            Place::Weight(value) => device.load_weight(&self.constant(value)?.gathered()?)?,
             Place::Constant(value) => {
                 let (tensor, buffer) =
-                    (self.constant(value)?, self.device.allocate(plan.bytes(place)?)?);
+                    (self.constant(value)?.gathered()?, device.allocate(plan.bytes(place)?)?);
                 match tensor.dtype() {
                     DType::U32 => self.device.write(&buffer, 0, tensor.bytes())?,
                     _ => self.device.write(&buffer, 0, bytemuck::cast_slice(&tensor.to_f32()))?,
                 }
                 buffer
             }
-            _ => self.device.allocate(plan.bytes(place)?.next_multiple_of(4))?,
+            _ => device.allocate(plan.bytes(place)?.next_multiple_of(4))?,
         };
         self.lasting.insert(place, buffer.clone());
         Ok(buffer)
     }
 
     fn constant(&self, value: Value) -> Result<&Tensor> {
-        match &self.graph[value].op {
+        match &self.placed[value].op {
             Op::Constant(tensor) => Ok(tensor),
-            _ => Err(Error::Input(format!("\"{}\" is not a constant", self.graph[value].name))),
+            _ => Err(Error::Input(format!("\"{}\" is not a constant", self.placed[value].name))),
         }
     }
 
     /// A distinct buffer for each slot, largest first so that small slots take no large buffer.
-    fn lend_scratch(&mut self, slots: &[usize]) -> Result<HashMap<Place, Buffer>> {
-        let mut order: Vec<_> = slots.iter().copied().enumerate().collect();
+    fn lend_scratch(&mut self, plan: &Plan, device: usize) -> Result<HashMap<Place, Buffer>> {
+        let mut order: Vec<_> = plan.slots.iter().copied().enumerate().collect();
+        order.retain(|&(slot, _)| plan.device_of(Place::Slot(slot)) == device);
         order.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
-        let mut unused = self.scratch.clone();
+        let scratch = self.scratch.entry(device).or_default();
+        let mut unused = scratch.clone();
         unused.sort_by_key(|buffer| buffer.bytes);
         let mut lent = HashMap::new();
         for (slot, bytes) in order {
             let buffer = match unused.pop_if(|buffer| buffer.bytes >= bytes) {
                 Some(buffer) => buffer,
                 None => {
-                    let buffer = self.device.allocate(bytes)?;
-                    self.scratch.push(buffer.clone());
+                    let buffer = Member(&*self.device, device).allocate(bytes)?;
+                    scratch.push(buffer.clone());
                     buffer
                 }
             };

@@ -38,6 +38,11 @@ impl Task {
     pub fn spec(&self, operand: OperandId) -> &Spec {
         &self.operands[operand].spec
     }
+
+    /// A [`crate::Group`] runs such a task itself, so no backend meets one.
+    pub fn is_transfer(&self) -> bool {
+        matches!(self.definition[..], [Definition { op: Op::Transfer, .. }])
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -13,6 +13,15 @@ pub trait Storage: Send + Sync {
         self.bytes().len()
     }
 
+    /// Whether [`Self::bytes`] takes a lasting copy that [`Self::copy_to`] does without.
+    fn is_strided(&self) -> bool {
+        false
+    }
+
+    fn copy_to(&self, offset: usize, out: &mut [u8]) {
+        out.copy_from_slice(&self.bytes()[offset..][..out.len()]);
+    }
+
     /// A hint that `range` need not stay in RAM. It stays readable.
     fn release(&self, _range: Range<usize>) {}
 }
@@ -78,6 +87,15 @@ impl Tensor {
 
     pub fn bytes(&self) -> &[u8] {
         &self.storage.bytes()[self.range()]
+    }
+
+    pub(crate) fn is_strided(&self) -> bool {
+        self.storage.is_strided()
+    }
+
+    /// Fills `out` with the bytes from `offset` on.
+    pub(crate) fn copy_to(&self, offset: usize, out: &mut [u8]) {
+        self.storage.copy_to(self.offset + offset, out);
     }
 
     /// See [`Storage::release`].

@@ -24,7 +24,8 @@ fn wrong_flags() {
     for (flags, cause) in [
         ("--backend quantum", "unknown backend `quantum`"),
         ("--backend reference --device 1", "no device 1"),
-        ("--device 0,1", "several devices"),
+        ("--device 0,x", "not a number"),
+        ("--device 0,0 --split tensor --set runtime.shares=1,2,3", "2 shares"),
         ("--device first", "`first`"),
         ("--mode lazy", "unknown mode `lazy`"),
         ("--kv int8", "kv `int8` is not supported"),

@@ -21,6 +21,7 @@ mod native;
 #[cfg(feature = "wgpu")]
 mod offsets;
 mod sampling;
+mod split;
 mod steps;
 mod transformers;
 mod watched;

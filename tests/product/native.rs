@@ -1,7 +1,7 @@
 //! The command line through the real HIP backend, on the stand-in for ROCm.
 
 #[path = "../../backends/tests/devices/hip/stand_in/mod.rs"]
-mod stand_in;
+pub mod stand_in;
 
 use std::path::Path;
 

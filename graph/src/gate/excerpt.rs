@@ -27,13 +27,10 @@ impl<'a> Pick<'a> {
         let rows = match self.rows {
             None => tensor,
             Some(rows) => {
-                let len = tensor.bytes().len() / tensor.shape()[0];
-                let parts = Vec::from_iter(rows.iter().map(|i| &tensor.bytes()[i * len..][..len]));
-                Tensor::new(
-                    dtype,
-                    &Self::rows(self.rows).spec(tensor.spec()).shape,
-                    parts.concat(),
-                )?
+                let len = tensor.spec().bytes() / tensor.shape()[0];
+                let mut bytes = vec![0_u8; rows.len() * len];
+                bytes.chunks_mut(len).zip(rows).for_each(|(out, i)| tensor.copy_to(i * len, out));
+                Tensor::new(dtype, &Self::rows(self.rows).spec(tensor.spec()).shape, bytes)?
             }
         };
         let Some(columns) = self.columns else { return Ok(rows) };
@@ -141,7 +138,7 @@ impl Excerpt<'_> {
             Op::MatMul => (pick, vec![rows, Pick::rows(pick.columns)]),
             Op::Norm { .. } | Op::Softmax if shape.len() > 1 => (rows, vec![rows, Pick::ALL]),
             Op::Rope(_) | Op::Rotations { .. } | Op::Sample { .. } => (rows, vec![rows; 2]),
-            Op::TopK { .. } | Op::Pick | Op::Mix => (rows, vec![rows; 2]),
+            Op::TopK { .. } | Op::Pick | Op::Mix | Op::Transfer => (rows, vec![rows; 2]),
             Op::Reduce { axis: 1.., .. }
             | Op::Concat { axis: 1.. }
             | Op::Slice { axis: 1.., .. } => (rows, vec![rows; 2]),

@@ -23,8 +23,10 @@ use std::time::{Duration, Instant};
 pub use audit::Audit;
 use verdicts::Verdicts;
 
+use crate::group::Member;
+use crate::passes::REDUCE;
 use crate::task::Task;
-use crate::{DeviceInfo, Error, Program, Recording, Result, Stage};
+use crate::{DeviceInfo, Error, Plan, Program, Recording, Result, Stage};
 
 /// A recording is probed anew in every process, unless that takes longer than this.
 const QUICK_PROBE: Duration = Duration::from_millis(60);
@@ -64,10 +66,10 @@ impl Keeper {
         if self.gate == Gate::Open {
             return Ok(Vec::new());
         }
-        let (plan, device, started) = (program.plan(), program.device().info(), Instant::now());
+        let (plan, started) = (program.plan(), Instant::now());
         let (mut seen, mut passed, mut wrong) = (HashSet::new(), Vec::new(), Vec::new());
         for (index, stage) in plan.stages.iter().enumerate() {
-            let key = kernel_key(stage);
+            let key = kernel_key(plan, stage);
             if !seen.insert(key) || self.verdicts.has_passed(key) {
                 continue;
             }
@@ -76,6 +78,7 @@ impl Keeper {
                 .map_err(|error| error.during(format!("checking kernel \"{kernel}\"")))?;
             if !audit.passed() {
                 let node = &plan.graph[audit.node].name;
+                let device = Member(program.device(), stage.device).name();
                 let fault = format!("kernel \"{kernel}\" is wrong on {device}: \"{node}\" {audit}");
                 wrong.push((stage, fault));
             } else if audit.is_finite {
@@ -105,26 +108,46 @@ impl Keeper {
         let doing = |what: &str| format!("{what} the step for {}", plan.sizes);
         let recording =
             device.record(program.launches()).map_err(|error| error.during(doing("recording")))?;
-        let key = hash(Vec::from_iter(plan.stages.iter().map(|x| (kernel_key(x), &x.places))));
+        let key =
+            hash(Vec::from_iter(plan.stages.iter().map(|x| (kernel_key(plan, x), &x.places))));
         if self.gate == Gate::Open || self.verdicts.has_passed(key) {
             return Ok(recording);
         }
         // Weights may still be on their way, which is not the probe's time.
         program.wait().map_err(|error| error.during(doing("loading")))?;
         let started = Instant::now();
-        let is_faithful = (program.replays_faithfully(&recording, plan.stages.len()))
-            .map_err(|error| error.during(doing("probing")))?;
+        program.probe(&recording).map_err(|error| error.during(doing("probing")))?;
         let time = started.elapsed();
         tracing::info!("gate: probed a recording in {time:.1?}");
-        if !is_faithful {
-            let device = device.info();
-            let fault = format!("graph mode differs from eager mode on {device} at {}", plan.sizes);
-            return Err(Error::Wrong(fault));
-        }
         if time > QUICK_PROBE {
             self.verdicts.remember(&[key]);
         }
         Ok(recording)
+    }
+}
+
+impl Program {
+    /// A drill for the gate's probe, which has to give [`Error::Wrong`]: it is shown a recording that
+    /// lacks one reduction of a tensor split. It overwrites the outputs.
+    pub fn probe_without_a_reduction(&self) -> Result<()> {
+        let (plan, mut launches) = (self.plan(), self.launches().to_vec());
+        let reduces = |&stage: &usize| {
+            plan.stages[stage].nodes.iter().any(|&node| plan.graph[node].name.ends_with(REDUCE))
+        };
+        let reductions = Vec::from_iter((0..launches.len()).filter(reduces));
+        let Some(&middle) = reductions.get(reductions.len() / 2) else {
+            return Err(Error::Input("the plan has no reduction: it needs a tensor split".into()));
+        };
+        launches.remove(middle);
+        self.probe(&self.device().record(&launches)?)
+    }
+
+    fn probe(&self, recording: &Recording) -> Result<()> {
+        let (plan, device) = (self.plan(), self.device().info());
+        let fault = || format!("graph mode differs from eager mode on {device} at {}", plan.sizes);
+        self.replays_faithfully(recording, plan.stages.len())?
+            .then_some(())
+            .ok_or_else(|| Error::Wrong(fault()))
     }
 }
 
@@ -133,8 +156,10 @@ pub(crate) fn task_key(task: &Task) -> u64 {
     hash(format!("{task:?}"))
 }
 
-fn kernel_key(stage: &Stage) -> u64 {
-    hash((task_key(&stage.task), stage.choice, &stage.kernel.name, &stage.kernel.scratch))
+/// Each member of a group is checked, and each pair that a transfer joins.
+fn kernel_key(plan: &Plan, stage: &Stage) -> u64 {
+    let devices = (plan.device_of(stage.places[0]), stage.device);
+    hash((devices, task_key(&stage.task), stage.choice, &stage.kernel.name, &stage.kernel.scratch))
 }
 
 fn hash(value: impl Hash) -> u64 {

@@ -95,9 +95,11 @@ impl Lowering<'_> {
             return self.with_tail(head, x);
         }
         Ok(match graph[x].op.clone() {
-            Op::Unary(_) | Op::Binary(_) | Op::Slice { .. } | Op::Transpose { .. } => {
-                Work::Map { value: self.expression(x, &mut Vec::new())?, output }
-            }
+            Op::Unary(_)
+            | Op::Binary(_)
+            | Op::Slice { .. }
+            | Op::Transpose { .. }
+            | Op::Transfer => Work::Map { value: self.expression(x, &mut Vec::new())?, output },
             Op::Rope(_) | Op::Scatter => {
                 let lanes = group.results.iter().map(|&result| self.lane(result));
                 Work::Heads(Heads { lanes: lanes.collect::<Result<_>>()? })

@@ -6,29 +6,27 @@ use std::collections::BTreeSet;
 /// and writing, and kernels are faster when they know what is read-only.
 #[derive(Default)]
 pub(crate) struct Slots {
-    sizes: Vec<usize>,
-    /// Size, then slot.
-    free: BTreeSet<(usize, usize)>,
+    pub sizes: Vec<usize>,
+    pub devices: Vec<usize>,
+    /// Device, size, then slot.
+    free: BTreeSet<(usize, usize, usize)>,
 }
 
 impl Slots {
-    /// The smallest free slot that is large enough; failing that, the largest one, grown.
-    pub fn take(&mut self, bytes: usize) -> usize {
-        let fitting = self.free.range((bytes, 0)..).next().or(self.free.last()).copied();
-        let Some((size, slot)) = fitting else {
+    /// The device's smallest free slot that is large enough; failing that, its largest, grown.
+    pub fn take(&mut self, device: usize, bytes: usize) -> usize {
+        let from = |bytes| self.free.range((device, bytes, 0)..(device + 1, 0, 0));
+        let Some(&(_, size, slot)) = from(bytes).next().or(from(0).next_back()) else {
             self.sizes.push(bytes);
+            self.devices.push(device);
             return self.sizes.len() - 1;
         };
-        self.free.remove(&(size, slot));
+        self.free.remove(&(device, size, slot));
         self.sizes[slot] = size.max(bytes);
         slot
     }
 
     pub fn give_back(&mut self, slot: usize) {
-        self.free.insert((self.sizes[slot], slot));
-    }
-
-    pub fn into_sizes(self) -> Vec<usize> {
-        self.sizes
+        self.free.insert((self.devices[slot], self.sizes[slot], slot));
     }
 }

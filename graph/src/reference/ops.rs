@@ -14,6 +14,7 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
             return Tensor::from_u32(&spec.shape, (0..spec.elements() as u32).collect());
         }
         (Op::Reshape(_), [x]) if x.dtype() == spec.dtype => return x.reshape(&spec.shape),
+        (Op::Transfer, [x]) => return Ok((*x).clone()),
         (Op::Scatter, [state, entries, slots]) => return scatter(state, entries, slots),
         (Op::Sample { vocabulary }, [logits, settings]) => {
             return sample::sample(logits, settings, *vocabulary);

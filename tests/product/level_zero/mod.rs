@@ -2,5 +2,5 @@
 //! own driver. `docs/backends.md` says what they need.
 
 mod intel;
-mod rig;
+pub mod rig;
 mod stand_in;

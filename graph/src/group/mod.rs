@@ -1,0 +1,258 @@
+//! Several devices that pass for one, so that programs, the gate and the engine need not count them.
+
+mod queue;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use queue::Queues;
+
+use crate::task::Task;
+use crate::{
+    Buffer, Device, DeviceInfo, Error, Handle, Kernel, Launch, Readback, Recording, Result, Tensor,
+};
+
+/// Devices of any backends, each with a thread and a queue of its own. A [`crate::Session`] splits
+/// its graph among them. Calls take effect as if in order, but members run side by side wherever
+/// no transfer joins them. The first failure of a member ends all work.
+pub struct Group {
+    info: DeviceInfo,
+    queues: Queues,
+}
+
+/// A member's buffer.
+struct Held {
+    member: usize,
+    buffer: Buffer,
+}
+
+enum Compiled {
+    Own { member: usize, kernel: Kernel },
+    Transfer { len: usize, may_be_direct: bool },
+}
+
+/// A step of a recording. A segment holds all of a member's launches between two of its transfers.
+enum Step {
+    Segment { member: usize, recording: Recording },
+    Transfer(Launch),
+}
+
+/// The members of a group, or else the device itself.
+pub fn members(device: &Arc<dyn Device>) -> &[Arc<dyn Device>] {
+    device.as_group().map_or(std::slice::from_ref(device), |group| &group.queues.shared.members)
+}
+
+impl Group {
+    pub const MAX_MEMBERS: usize = 64;
+
+    /// One device is given back as it is. `deadline` is the longest that a member waits for another.
+    pub fn of(devices: Vec<Arc<dyn Device>>, deadline: Duration) -> Result<Arc<dyn Device>> {
+        if let [device] = &devices[..] {
+            return Ok(device.clone());
+        }
+        let devices = Vec::from_iter(devices.iter().flat_map(members).cloned());
+        if !(1..=Self::MAX_MEMBERS).contains(&devices.len()) {
+            let (count, most) = (devices.len(), Self::MAX_MEMBERS);
+            return Err(Error::Input(format!("a split takes 1 to {most} devices, not {count}")));
+        }
+        let info = describe(&Vec::from_iter(devices.iter().map(|device| device.info())));
+        Ok(Arc::new(Self { info, queues: Queues::start(devices, deadline)? }))
+    }
+
+    fn on<T>(&self, member: usize, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
+        let shared = &self.queues.shared;
+        call(&*shared.members[member]).map_err(|error| shared.named(member, error))
+    }
+
+    fn transfer(&self, from: &Buffer, to: &Buffer, len: usize, may_be_direct: bool) -> Result<()> {
+        let ((source, from), (target, to), queues) =
+            (unwrapped(from)?, unwrapped(to)?, &self.queues);
+        if source == target {
+            return queues.tell(source, move |device| device.copy(&from, &to, len));
+        }
+        if may_be_direct && queues.shared.members[target].reaches(&from) {
+            // The copy enters both drivers' queues, so both threads have to be at this very point.
+            queues.shared.is_coupled.store(true, Relaxed);
+            let ready = queues.ask(source, |_| Ok(()))?;
+            let copied = queues.ask(target, move |device| {
+                ready.awaited_by(target, |ready, deadline| ready.get(deadline))?;
+                device.copy(&from, &to, len)
+            })?;
+            return queues
+                .tell(source, move |_| copied.awaited_by(source, |x, deadline| x.get(deadline)));
+        }
+        let read = queues.ask(source, move |device| device.read(&from, 0, len))?;
+        queues.tell(target, move |device| {
+            let bytes = read.awaited_by(target, |read, deadline| Box::new(read).wait(deadline))?;
+            device.write(&to, 0, &bytes)
+        })
+    }
+}
+
+impl Device for Group {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn as_group(&self) -> Option<&Group> {
+        Some(self)
+    }
+
+    /// On the first member, as are weights and kernels that a session does not place.
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        Member(self, 0).allocate(bytes)
+    }
+
+    fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
+        Member(self, 0).load_weight(weight)
+    }
+
+    fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        let ((member, to), bytes) = (unwrapped(to)?, bytes.to_vec());
+        self.queues.tell(member, move |device| device.write(&to, offset, &bytes))
+    }
+
+    /// The gate checks only the direct copies of a plan, so this one goes through the host.
+    fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
+        self.transfer(from, to, len, false)
+    }
+
+    fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
+        let (member, from) = unwrapped(from)?;
+        Ok(Box::new(self.queues.ask(member, move |device| device.read(&from, offset, len))?))
+    }
+
+    fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
+        Member(self, 0).compile(task, choice)
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
+        match (launch.kernel.handle.get::<Compiled>()?, &launch.buffers[..]) {
+            (&Compiled::Own { member, ref kernel }, buffers) => {
+                let launch = own_launch(kernel, buffers)?;
+                self.queues.tell(member, move |device| device.launch(&launch))
+            }
+            (&Compiled::Transfer { len, may_be_direct }, [from, to]) => {
+                self.transfer(from, to, len, may_be_direct)
+            }
+            _ => Err(Error::Input("a transfer takes two buffers".into())),
+        }
+    }
+
+    fn record(&self, launches: &[Launch]) -> Result<Recording> {
+        let mut open: Vec<Vec<Launch>> = vec![Vec::new(); self.queues.shared.members.len()];
+        let close = |member: usize, open: &mut [Vec<Launch>]| -> Result<Option<Step>> {
+            let segment = std::mem::take(&mut open[member]);
+            let recording = (!segment.is_empty()).then(|| self.on(member, |x| x.record(&segment)));
+            Ok(recording.transpose()?.map(|recording| Step::Segment { member, recording }))
+        };
+        let mut steps = Vec::new();
+        for launch in launches {
+            if let Compiled::Own { member, kernel } = launch.kernel.handle.get()? {
+                open[*member].push(own_launch(kernel, &launch.buffers)?);
+                continue;
+            }
+            for buffer in &launch.buffers {
+                steps.extend(close(unwrapped(buffer)?.0, &mut open)?);
+            }
+            steps.push(Step::Transfer(launch.clone()));
+        }
+        for member in 0..open.len() {
+            steps.extend(close(member, &mut open)?);
+        }
+        Ok(Recording(Handle::new(steps)))
+    }
+
+    fn replay(&self, recording: &Recording) -> Result<()> {
+        recording.0.get::<Vec<Step>>()?.iter().try_for_each(|step| match step {
+            Step::Segment { member, recording } => {
+                let recording = recording.clone();
+                self.queues.tell(*member, move |device| device.replay(&recording))
+            }
+            Step::Transfer(launch) => self.launch(launch),
+        })
+    }
+
+    fn wait(&self, deadline: Duration) -> Result<()> {
+        self.queues.wait(deadline)
+    }
+}
+
+/// One of the [`members`] of a device. What it makes is for that device as a whole to use.
+#[derive(Clone, Copy)]
+pub(crate) struct Member<'a>(pub &'a dyn Device, pub usize);
+
+impl Member<'_> {
+    pub fn name(self) -> String {
+        self.0
+            .as_group()
+            .map_or_else(|| self.0.info().to_string(), |x| x.queues.shared.name(self.1))
+    }
+
+    pub fn max_buffer(self) -> usize {
+        let device = self.0.as_group().map_or(self.0, |x| &*x.queues.shared.members[self.1]);
+        device.info().max_buffer
+    }
+
+    pub fn allocate(self, bytes: usize) -> Result<Buffer> {
+        self.buffer(|device| device.allocate(bytes))
+    }
+
+    pub fn load_weight(self, weight: &Tensor) -> Result<Buffer> {
+        self.buffer(|device| device.load_weight(weight))
+    }
+
+    /// A transfer is direct where the driver offers that, and its plainer kernel never is.
+    pub fn compile(self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
+        let Some(group) = self.0.as_group() else { return self.0.compile(task, choice) };
+        if task.is_transfer() {
+            let compiled =
+                Compiled::Transfer { len: task.spec(0).bytes(), may_be_direct: choice == 0 };
+            let name = ["transfer", "transfer through the host"].get(choice);
+            return Ok(name.map(|name| Kernel::named(name, Handle::new(compiled))));
+        }
+        Ok(group.on(self.1, |device| device.compile(task, choice))?.map(|kernel| Kernel {
+            handle: Handle::new(Compiled::Own { member: self.1, kernel: kernel.clone() }),
+            ..kernel
+        }))
+    }
+
+    fn buffer(self, make: impl FnOnce(&dyn Device) -> Result<Buffer>) -> Result<Buffer> {
+        let Some(group) = self.0.as_group() else { return make(self.0) };
+        let buffer = group.on(self.1, make)?;
+        Ok(Buffer { bytes: buffer.bytes, handle: Handle::new(Held { member: self.1, buffer }) })
+    }
+}
+
+fn unwrapped(buffer: &Buffer) -> Result<(usize, Buffer)> {
+    let Held { member, buffer } = buffer.handle.get()?;
+    Ok((*member, buffer.clone()))
+}
+
+fn own_launch(kernel: &Kernel, buffers: &[Buffer]) -> Result<Launch> {
+    let buffers = buffers.iter().map(|buffer| Ok(unwrapped(buffer)?.1));
+    Ok(Launch { kernel: kernel.clone(), buffers: buffers.collect::<Result<_>>()? })
+}
+
+/// It goes by the backend and the kind of its first member.
+fn describe(members: &[&DeviceInfo]) -> DeviceInfo {
+    let joined = |word: &dyn Fn(&DeviceInfo) -> String| {
+        Vec::from_iter(members.iter().map(|member| word(member))).join(" + ")
+    };
+    let is_mixed = members.iter().any(|member| member.backend != members[0].backend);
+    let name = |x: &DeviceInfo| {
+        if is_mixed { format!("{} by {}", x.name, x.backend) } else { x.name.clone() }
+    };
+    let mut features = Vec::from_iter(members.iter().flat_map(|member| member.features.clone()));
+    features.sort();
+    features.dedup();
+    DeviceInfo {
+        name: joined(&name),
+        driver: joined(&|member| member.driver.clone()),
+        features,
+        memory: members.iter().map(|member| member.memory).sum(),
+        max_buffer: members.iter().map(|member| member.max_buffer).fold(usize::MAX, usize::min),
+        ..members[0].clone()
+    }
+}

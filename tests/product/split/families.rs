@@ -1,0 +1,153 @@
+//! A layer split gives one device's bits, a tensor split is within tolerance of them, and eager
+//! mode equals graph mode in both.
+//!
+//! Emulated GPUs take seconds over each shape of each kernel, so they get one model and fewer
+//! splits. `STRATA_TEST_ALL_SPLITS=1` gives them all that the CPU gets.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use strata_core::compare::{MODEL_KL, MODEL_KL_QUANTIZED};
+
+use crate::support::*;
+
+const LAYERS: &str = "--device 0,0 --split layer";
+const TENSOR_2: &str = "--device 0,0 --split tensor";
+const TENSOR_4: &str = "--device 0,0,0,0 --split tensor";
+const SPLITS: [&str; 3] = [LAYERS, TENSOR_2, TENSOR_4];
+/// It has experts, biases, sinks, a window, blocks that do not divide, and too few KV heads for 4.
+const HARDEST: &str = "gpt-oss/model.gguf";
+
+/// Starts the binary with the drivers of a backend.
+struct Setup<'a> {
+    backend: &'a str,
+    binary: &'a dyn Fn() -> Command,
+    /// Of the prompt, which is cut into chunks of `chunk`.
+    tokens: usize,
+    chunk: usize,
+}
+
+fn binary() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_strata-graph"))
+}
+
+const CPU: Setup = Setup { backend: "cpu", binary: &binary, tokens: 96, chunk: 32 };
+
+impl Setup<'_> {
+    fn run(&self, model: &Path, flags: &str) -> (Value, Rows) {
+        let folder = tempfile::tempdir().unwrap();
+        let (prompt, logits) = (folder.path().join("tokens"), folder.path().join("logits"));
+        let tokens = Vec::from_iter(expected("llama").0[..self.tokens].iter().map(u32::to_string));
+        std::fs::write(&prompt, tokens.join(" ")).unwrap();
+        let Self { backend, chunk, .. } = self;
+        let line = format!(
+            "--backend {backend} --threads 1 --context 128 --set runtime.prefill_chunk={chunk} \
+             --greedy --ignore-eos --max-new 4 --json {flags}"
+        );
+        let mut command = (self.binary)();
+        command.arg("run").arg(model).args(line.split_whitespace());
+        command.arg("--tokens-file").arg(prompt).arg("--logits-out").arg(&logits);
+        let output = command.output().unwrap();
+        let warnings = stderr(&output);
+        assert!(
+            output.status.success() && !warnings.contains("plainer"),
+            "{model:?} {line}: {warnings}"
+        );
+        (serde_json::from_slice(&output.stdout).unwrap(), read_rows(&logits))
+    }
+
+    fn check(&self, model: &Path, splits: &[&str]) {
+        let (alone, one_device) = self.run(model, "--mode eager");
+        let is_quantized = checkpoint(model).tensors().any(|(_, x)| x.dtype().is_quantized());
+        for split in splits {
+            let what = format!("{} on {} with {split}", model.display(), self.backend);
+            let (result, graph) = self.run(model, &format!("{split} --mode graph"));
+            let (_, eager) = self.run(model, &format!("{split} --mode eager"));
+            assert_eq!(result["mode"], "graph");
+            assert!(bits(&eager) == bits(&graph), "the modes differ for {what}");
+            assert_eq!(result["tokens"], alone["tokens"], "{what}");
+            let kl = mean_kl(&graph, &one_device);
+            println!("{what}: mean KL {kl:.1e}");
+            assert!(
+                kl < if is_quantized { MODEL_KL_QUANTIZED } else { MODEL_KL },
+                "{what}: {kl:e}"
+            );
+            // Sums in another order round otherwise, so equal bits would mean that nothing was split.
+            assert_eq!(bits(&graph) == bits(&one_device), !split.contains("tensor"), "{what}");
+        }
+    }
+
+    fn check_some(&self, splits: &[&str]) {
+        match std::env::var_os("STRATA_TEST_ALL_SPLITS") {
+            Some(_) => every_family().iter().for_each(|model| self.check(model, &SPLITS)),
+            None => self.check(&fixture(HARDEST), splits),
+        }
+    }
+}
+
+/// Each folder of the fixtures that holds a model, and some files whose weights are in blocks.
+fn every_family() -> Vec<PathBuf> {
+    let folders = std::fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path());
+    let mut models = Vec::from_iter(folders.filter(|folder| folder.join("config.json").exists()));
+    assert!(models.len() >= 12);
+    models.sort();
+    models.extend([HARDEST, "llama3/model-q4_0.gguf"].map(fixture));
+    models
+}
+
+#[test]
+fn every_family_on_the_cpu() {
+    every_family().iter().for_each(|model| CPU.check(model, &SPLITS));
+}
+
+#[test]
+fn eight_shards_uneven_shares_and_chosen_layers() {
+    let splits = [
+        "--device 0,0,0,0,0,0,0,0 --split tensor",
+        "--device 0,0,0 --split tensor --set runtime.shares=3,1,2",
+        "--device 0,0,0 --set runtime.layers=0,1,1",
+    ];
+    CPU.check(&fixture(HARDEST), &splits);
+}
+
+/// `STRATA_TEST_SPLIT_MODELS` lists files of real weights, as `PATH` lists folders.
+#[test]
+fn real_weights() {
+    let listed = std::env::var_os("STRATA_TEST_SPLIT_MODELS");
+    let models = listed.map(|list| Vec::from_iter(std::env::split_paths(&list)));
+    let usual = || vec!["hf:HuggingFaceTB/SmolLM2-135M-Instruct".into()];
+    let setup = Setup { tokens: 24, chunk: 16, ..CPU };
+    models.unwrap_or_else(usual).iter().for_each(|model| setup.check(model, &SPLITS));
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn on_wgpu_alone_and_beside_the_cpu() {
+    if open_or_skip("wgpu", "splits").is_some() {
+        let setup = Setup { backend: "wgpu", tokens: 3, chunk: 1, ..CPU };
+        setup.check_some(&[LAYERS, TENSOR_2, "--device wgpu:0,cpu --split tensor"]);
+    }
+}
+
+#[cfg(feature = "hip")]
+#[test]
+fn on_the_stand_in_for_rocm() {
+    let Some(rocm) = needed("hip", "splits", crate::native::stand_in::installed()) else { return };
+    let binary = || {
+        let mut command = binary();
+        command.env("ROCM_PATH", rocm).env("STRATA_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
+        command
+    };
+    Setup { backend: "hip", binary: &binary, tokens: 3, chunk: 1 }.check_some(&[LAYERS, TENSOR_2]);
+}
+
+#[cfg(all(feature = "level-zero", target_os = "linux", target_arch = "x86_64"))]
+#[test]
+fn on_the_stand_in_for_level_zero() {
+    use crate::level_zero::rig::Rig;
+    let Some(rig) = Rig::find().map(Rig::with_test_driver) else { return };
+    let binary = || rig.command(env!("CARGO_BIN_EXE_strata-graph"));
+    let setup = Setup { backend: "level-zero", binary: &binary, tokens: 3, chunk: 1 };
+    setup.check_some(&[LAYERS, TENSOR_2]);
+}
