@@ -19,10 +19,19 @@ fn device(plain: bool) -> Option<Arc<dyn Device>> {
     Some(Arc::new(needed("wgpu", WgpuDevice::open_with(0, &options))?))
 }
 
+/// Software Vulkan takes seconds to compile a kernel, and all kernels decode a format with the same
+/// function. So each format runs in one pair of them, unless `STRATA_EVERY_KERNEL` is set.
+fn is_wanted(case: &str, every_format_in: &str) -> bool {
+    let is_format = case.ends_with("/plain") && !case.ends_with("/q6_k/plain");
+    !is_format
+        || case.starts_with(every_format_in)
+        || std::env::var_os("STRATA_EVERY_KERNEL").is_some()
+}
+
 #[test]
 fn conforms() {
     if let Some(device) = device(false) {
-        conform(&device, 0, |_| true);
+        conform(&device, 0, |case| is_wanted(case, "project/f"));
     }
 }
 
@@ -30,8 +39,7 @@ fn conforms() {
 fn conforms_with_no_feature_and_default_limits() {
     if let Some(device) = device(true) {
         assert_eq!((device.info().features.len(), device.info().max_buffer), (0, 128 << 20));
-        // Software Vulkan is slow to compile, and `project/` has every format in these kernels.
-        conform(&device, 0, |name| !(name.starts_with("experts/") && name.ends_with("/plain")));
+        conform(&device, 0, |case| is_wanted(case, "project/"));
     }
 }
 

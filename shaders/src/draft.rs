@@ -13,8 +13,7 @@ use crate::{Binding, Dispatch, Recipe, Shaders, Target};
 /// The most workgroups along the first axis of a folded grid.
 const FOLD: usize = 1 << 15;
 
-/// Up to here a row count is a constant of the shader, which saves decode a load in every launch.
-/// Beyond, it is a uniform, which saves prefill a compile for every size.
+/// Up to here a kernel gives each row the same bits, whatever the row count.
 pub(crate) const FEW_ROWS: usize = 8;
 
 /// A recipe in the making.
@@ -140,7 +139,7 @@ impl Draft {
         if grid.iter().any(|&len| len > usize::from(u16::MAX)) {
             return Err(Error::Unsupported(format!("{} rows are too many at once", self.rows)));
         }
-        let rows_vary = self.rows > FEW_ROWS;
+        let rows_vary = self.rows > target.tuning.constant_rows;
         let bindings = self.bindings.iter().map(|(binding, element, name)| {
             let access = if binding.writable { "read_write" } else { "read" };
             context! { name => name.clone(), element => *element, access }

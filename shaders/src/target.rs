@@ -53,6 +53,11 @@ pub struct Tuning {
     pub matvec_unroll: usize,
     /// The most rows for which matvec is used instead of GEMM.
     pub matvec_rows: usize,
+    /// The most rows that a thread sums at once, without matrix units.
+    pub thread_rows: usize,
+    /// Up to here a row count is a constant of the shader, which saves decode a load in every
+    /// launch. Beyond, it is a uniform, which saves a compile for every size.
+    pub constant_rows: usize,
     /// Subgroups in a GEMM tile, along the rows and along the columns.
     pub gemm_teams: [usize; 2],
     /// Matrices for each subgroup, along the rows and along the columns.
@@ -81,6 +86,8 @@ impl Default for Tuning {
             matvec_threads: 512,
             matvec_unroll: 2,
             matvec_rows: 32,
+            thread_rows: 8,
+            constant_rows: 8,
             gemm_teams: [4, 2],
             gemm_fragments: [4, 4],
             gemm_tiles: 96,
@@ -103,6 +110,8 @@ impl Tuning {
             matvec_threads: 128,
             matvec_unroll: 1,
             matvec_rows: 8,
+            thread_rows: 1,
+            constant_rows: 0,
             gemm_teams: [2, 2],
             gemm_fragments: [2, 2],
             flash_block: 16,

@@ -27,7 +27,9 @@ pub(super) fn plain(cook: &mut Cook, job: &Job) -> Result<Product> {
     let values = prepare(cook, job, &mut draft, job.groups())?;
     // A router is so narrow that full tiles would leave most of the device idle.
     let tiles = job.rows.div_ceil(64) * job.weight_rows().div_ceil(64);
-    let tile_rows = if job.rows > 256 && tiles < cook.target.tuning.gemm_tiles { 16 } else { 64 };
+    let tuning = &cook.target.tuning;
+    let is_narrow = job.rows > 256 && tiles < tuning.gemm_tiles;
+    let tile_rows = 16 * if is_narrow { 1 } else { tuning.thread_rows.min(4) };
     Ok(Product { name: "tiled", draft, values, tile_rows, columns: [64, 32] })
 }
 

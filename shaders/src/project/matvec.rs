@@ -2,7 +2,7 @@ use minijinja::context;
 use strata_core::{Error, Result};
 
 use super::{Form, Job, Product};
-use crate::draft::{Cook, Draft, FEW_ROWS};
+use crate::draft::{Cook, Draft};
 
 pub(super) fn choose(cook: &Cook, job: &Job) -> Result<Product> {
     let (target, tuning, groups) = (cook.target, &cook.target.tuning, job.groups());
@@ -29,7 +29,7 @@ pub(super) fn choose(cook: &Cook, job: &Job) -> Result<Product> {
         (room / bytes_per_group).min((2 * threads / tile_rows).max(step)) / step
     };
     // Rows share a tile only if they share their weights.
-    let rows = if job.experts.is_some() { 1 } else { job.rows.min(FEW_ROWS) };
+    let rows = if job.experts.is_some() { 1 } else { job.rows.min(tuning.thread_rows) };
     let Some(most_rows) = (1..=rows).rfind(|&n| most_steps(n) > 0) else {
         return Err(Error::Unsupported("matvec does not fit in workgroup memory".into()));
     };
