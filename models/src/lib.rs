@@ -29,7 +29,9 @@ mod graph_file;
 mod settings;
 mod tokenizer;
 
-pub use chat::{Chat, ChatTemplate, Reasoning};
+pub use chat::{
+    Chat, ChatTemplate, Demands, Dialect, Piece, Reasoning, ReplyParser, ToolChoice, Turn,
+};
 pub use checkpoint::Checkpoint;
 pub use choices::{Amount, Draft, Residence, Size, Split};
 pub use error::{Error, Result};

@@ -35,6 +35,10 @@ impl Program {
         &self.name
     }
 
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
     pub fn render(
         &self,
         named_tokens: &BTreeMap<String, String>,

@@ -1,9 +1,14 @@
-//! From a conversation to the prompt that a model was trained on.
+//! From a conversation to the prompt that a model was trained on, and from its reply back.
 
+mod dialect;
+mod grammar;
+mod history;
 mod jinja;
 mod literal;
 mod python;
+mod reply;
 mod tojson;
+mod tools;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,7 +20,10 @@ use serde_json::{Map, Value, json};
 use crate::error::{Error, Result, suggestion};
 use crate::files::text::read_text_up_to;
 use crate::tokenizer::Tokenizer;
+pub use dialect::{Dialect, Turn};
+pub use grammar::{Demands, ToolChoice};
 use jinja::Program;
+pub use reply::{Piece, ReplyParser};
 
 /// How long a model that can think should do so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -157,6 +165,24 @@ impl ChatTemplate {
         let program = self.program(chat);
         literal::encode(tokenizer, chat.context(), |context| {
             program.render(&self.named_tokens, context)
+        })
+    }
+
+    /// As [`Self::encode`], but the prompt ends with the text of the last message.
+    fn encode_unfinished(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        const CUT: &str = "\u{fffc}cut\u{fffc}";
+        let mut context = chat.context();
+        context["add_generation_prompt"] = false.into();
+        if let Some(last) = context["messages"].as_array_mut().and_then(|all| all.last_mut())
+            && let Some(Value::String(content)) = last.get_mut("content")
+        {
+            content.push_str(CUT);
+        }
+        literal::encode(tokenizer, context, |context| {
+            let prompt = self.program(chat).render(&self.named_tokens, context)?;
+            let problem = "the template leaves the last message out, so it cannot be continued";
+            let (kept, _) = prompt.rsplit_once(CUT).ok_or(Error::invalid("chat", problem))?;
+            Ok(kept.into())
         })
     }
 

@@ -3,6 +3,7 @@
 mod chat;
 mod families;
 mod files;
+mod replies;
 mod settings;
 mod support;
 mod tokenizer;

@@ -1,0 +1,142 @@
+//! Reshapes a conversation as clients send it into one that the template renders in full.
+
+use serde_json::{Value, json};
+
+use super::Chat;
+use super::dialect::{Dialect, Form};
+use super::reply::{CALL, END_CALL};
+use super::tools::items;
+
+impl Dialect {
+    pub(super) fn adapt(&self, mut chat: Chat) -> Chat {
+        let mut messages = std::mem::take(&mut chat.messages);
+        messages.retain(Value::is_object);
+        match self.own_form {
+            None => messages = in_plain_text(messages, &std::mem::take(&mut chat.tools)),
+            Some(Form::Harmony) => {
+                messages = with_single_calls(messages);
+                messages.iter_mut().for_each(fold_preamble);
+                for function in chat.tools.iter_mut().map(|tool| &mut tool["function"]) {
+                    function["description"] = function["description"].as_str().unwrap_or("").into();
+                }
+            }
+            Some(Form::Llama3) => messages = with_single_calls(messages),
+            Some(Form::Json | Form::Xml) => {}
+        }
+        Chat { messages: self.with_system_placed(messages), ..chat }
+    }
+
+    /// Leading system messages become one. Where the template takes none, the user says it.
+    fn with_system_placed(&self, messages: Vec<Value>) -> Vec<Value> {
+        let (mut placed, mut follows_recast) = (Vec::<Value>::new(), false);
+        for mut message in messages {
+            let is_system = message["role"] == "system";
+            let is_leading = placed.iter().all(|earlier| earlier["role"] == "system");
+            let is_taken =
+                if is_leading { self.takes_system_first } else { self.takes_system_later };
+            let is_recast = is_system && !is_taken;
+            if is_recast {
+                message["role"] = "user".into();
+            }
+            if is_recast || follows_recast || (is_system && is_leading) {
+                push_or_join(&mut placed, message);
+            } else {
+                placed.push(message);
+            }
+            follows_recast = is_recast;
+        }
+        placed
+    }
+}
+
+fn content(message: &Value) -> &str {
+    message["content"].as_str().unwrap_or("")
+}
+
+fn paragraphs(first: &str, second: &str) -> Value {
+    let gap = if first.is_empty() || second.is_empty() { "" } else { "\n\n" };
+    [first, gap, second].concat().into()
+}
+
+/// Many templates insist that the roles alternate.
+fn push_or_join(messages: &mut Vec<Value>, message: Value) {
+    let joins = |last: &&mut Value| {
+        last["role"] == message["role"] && (last["role"] == "user" || last["role"] == "system")
+    };
+    match messages.last_mut().filter(joins) {
+        Some(last) => last["content"] = paragraphs(content(last), content(&message)),
+        None => messages.push(message),
+    }
+}
+
+/// For a template that knows no tools: they, their calls and their results all become text.
+fn in_plain_text(messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
+    let (mut plain, mut follows_result) = (Vec::new(), false);
+    for mut message in messages {
+        let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
+        for call in items(&calls.unwrap_or_default()) {
+            message["content"] = paragraphs(content(&message), &call_text(&call["function"]));
+        }
+        let is_result = message["role"] == "tool";
+        if is_result {
+            let result = format!("<tool_response>\n{}\n</tool_response>", content(&message));
+            message = json!({"role": "user", "content": result});
+        }
+        if is_result || follows_result {
+            push_or_join(&mut plain, message);
+        } else {
+            plain.push(message);
+        }
+        follows_result = is_result;
+    }
+    if !tools.is_empty() {
+        let place = plain.iter().take_while(|message| message["role"] == "system").count();
+        plain.insert(place, json!({"role": "system", "content": instructions(tools)}));
+    }
+    plain
+}
+
+fn call_text(function: &Value) -> String {
+    let arguments = &function["arguments"];
+    let arguments = arguments.as_str().map_or_else(|| arguments.to_string(), str::to_owned);
+    format!("{CALL}\n{{\"name\": {}, \"arguments\": {arguments}}}\n{END_CALL}", function["name"])
+}
+
+fn instructions(tools: &[Value]) -> String {
+    let functions: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
+    let example = call_text(&json!({"name": "NAME", "arguments": r#"{"KEY": "VALUE"}"#}));
+    format!("You can call these functions:\n{functions}\nTo call one, write:\n{example}")
+}
+
+/// For templates that show one call in a message: each call is followed by its own result.
+fn with_single_calls(messages: Vec<Value>) -> Vec<Value> {
+    let (mut split, mut rest) = (Vec::new(), messages.into_iter().peekable());
+    while let Some(mut message) = rest.next() {
+        let calls: Vec<Value> = items(&message["tool_calls"]).cloned().collect();
+        if calls.len() < 2 {
+            split.push(message);
+            continue;
+        }
+        let next_result = || rest.next_if(|next| next["role"] == "tool");
+        let mut results: Vec<Value> = std::iter::from_fn(next_result).collect();
+        for call in calls {
+            let answers = results.iter().position(|result| result["tool_call_id"] == call["id"]);
+            message["tool_calls"] = json!([call]);
+            split.push(message);
+            split.extend(answers.map(|place| results.remove(place)));
+            message = json!({"role": "assistant", "content": ""});
+        }
+        split.extend(results);
+    }
+    split
+}
+
+/// Harmony's template has one place for what was said before a call, and refuses two things.
+fn fold_preamble(message: &mut Value) {
+    if let Some(reasoning) = message["reasoning_content"].as_str()
+        && message["tool_calls"].is_array()
+    {
+        message["reasoning_content"] = paragraphs(reasoning, content(message));
+        message["content"] = "".into();
+    }
+}

@@ -1,0 +1,118 @@
+//! The functions that a model may call, and what their schemas say of each parameter.
+
+use serde_json::{Value, json};
+
+use crate::error::{Error, Result, excerpt};
+
+pub(super) const MAX_NAME_BYTES: usize = 128;
+/// References may form a cycle.
+const MAX_NESTING: usize = 4;
+
+#[derive(Clone, Debug)]
+pub(super) struct Tool {
+    pub name: String,
+    /// A JSON schema of an object.
+    pub parameters: Value,
+    /// Whether the schema binds even a call that the model chose to make.
+    pub is_strict: bool,
+}
+
+impl Tool {
+    /// From OpenAI's form.
+    pub fn read_all(tools: &[Value]) -> Result<Vec<Self>> {
+        let mut known: Vec<Self> = Vec::new();
+        for (index, tool) in tools.iter().enumerate() {
+            let invalid = |problem| Error::invalid(format!("tools[{index}]"), problem);
+            let tool = Self::read(&tool["function"]).map_err(invalid)?;
+            if known.iter().any(|other| other.name == tool.name) {
+                return Err(invalid(format!("another tool is named `{}` too", tool.name)));
+            }
+            known.push(tool);
+        }
+        Ok(known)
+    }
+
+    fn read(function: &Value) -> Result<Self, String> {
+        let name = function["name"].as_str().ok_or("the function has no `name`")?;
+        if !is_name(name) {
+            return Err(format!(
+                "the name `{}` must be 1 to {MAX_NAME_BYTES} letters, digits or any of _-.:/",
+                excerpt(name)
+            ));
+        }
+        let mut parameters = match &function["parameters"] {
+            Value::Null => json!({"properties": {}}),
+            schema @ Value::Object(_) => schema.clone(),
+            _ => return Err("the parameters must be a JSON schema, which is an object".into()),
+        };
+        if !(parameters["type"].is_null() || parameters["type"] == "object") {
+            return Err("the schema of the parameters must have the type `object`".into());
+        }
+        parameters["type"] = "object".into();
+        Ok(Self { name: name.into(), parameters, is_strict: function["strict"] == true })
+    }
+
+    /// The schema of a parameter, which is null for one that the tool does not list.
+    pub fn parameter(&self, name: &str) -> &Value {
+        self.resolve(&self.resolve(&self.parameters)["properties"][name])
+    }
+
+    /// Each parameter's name, and whether it is required.
+    pub fn parameter_names(&self) -> Vec<(&str, bool)> {
+        let schema = self.resolve(&self.parameters);
+        let required: Vec<&str> = items(&schema["required"]).filter_map(Value::as_str).collect();
+        let listed = schema["properties"].as_object().into_iter().flat_map(|all| all.keys());
+        let unlisted = required.iter().filter(|name| schema["properties"].get(**name).is_none());
+        let names = listed.map(String::as_str).chain(unlisted.copied());
+        names.map(|name| (name, required.contains(&name))).collect()
+    }
+
+    /// Whether a parameter's schema allows values of the type that `value` has.
+    pub fn allows_type_of(&self, parameter: &str, value: &Value) -> bool {
+        self.allows(self.parameter(parameter), value, MAX_NESTING)
+    }
+
+    fn allows(&self, schema: &Value, value: &Value, nesting: usize) -> bool {
+        let schema = self.resolve(schema);
+        let is_named = |name: &Value| match value {
+            Value::Null => name == "null",
+            Value::Bool(_) => name == "boolean",
+            Value::Number(_) => name == "number" || name == "integer",
+            Value::String(_) => name == "string",
+            Value::Array(_) => name == "array",
+            Value::Object(_) => name == "object",
+        };
+        match (&schema["type"], schema.get("anyOf").or(schema.get("oneOf"))) {
+            (Value::Array(names), _) => names.iter().any(is_named),
+            (Value::Null, Some(options)) if nesting > 0 => {
+                items(options).any(|option| self.allows(option, value, nesting - 1))
+            }
+            (Value::Null, _) => true,
+            (name, _) => is_named(name),
+        }
+    }
+
+    fn resolve<'a>(&'a self, schema: &'a Value) -> &'a Value {
+        let target = |schema: &&'a Value| {
+            self.parameters.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
+        };
+        std::iter::successors(Some(schema), target).take(MAX_NESTING).last().unwrap_or(schema)
+    }
+}
+
+pub(super) fn is_name(name: &str) -> bool {
+    let is_allowed = |letter: char| letter.is_alphanumeric() || "_-.:/".contains(letter);
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_allowed)
+}
+
+/// Whether a schema takes strings alone. The XML form writes those without quotes.
+pub(super) fn is_text(schema: &Value) -> bool {
+    let are_strings = |options: &Vec<Value>| options.iter().all(Value::is_string);
+    schema["type"] == "string"
+        || schema["const"].is_string()
+        || schema["enum"].as_array().is_some_and(are_strings)
+}
+
+pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
