@@ -3,13 +3,16 @@
 
 #![cfg(feature = "wgpu")]
 
+#[path = "devices/sequences.rs"]
+mod sequences;
 #[path = "devices/support.rs"]
 mod support;
 
 use std::sync::Arc;
 
 use strata_backends::wgpu::{WgpuDevice, WgpuOptions};
-use strata_core::{Device, conformance};
+use strata_core::compare::TASK_ERROR;
+use strata_core::{DType, Device, Result, conformance};
 
 use crate::support::{conform, needed};
 
@@ -50,4 +53,13 @@ fn random_graphs_agree_fused_and_unfused_in_both_modes() {
         let result = conformance::random_graph(seed).run(&device, 0);
         assert!(result.is_ok(), "seed {seed}: {result:?}");
     }
+}
+
+#[test]
+fn recurrent_state_and_chosen_blocks_hold_at_length() -> Result<()> {
+    let Some(device) = device(false) else { return Ok(()) };
+    let drift = sequences::drift(&device, 500, DType::F32)?;
+    assert!(drift < TASK_ERROR, "{drift:e}");
+    sequences::check_cuts(&device, &[&[1; 16], &[8, 8]])?;
+    sequences::check_longest_choice(&device)
 }

@@ -144,11 +144,16 @@ fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
         Work::Project(project) => task.spec(project.input).rows(),
         Work::Attention(attend) => task.spec(attend.q).shape[0],
         Work::Heads(heads) => task.spec(heads.lanes[0].input).shape[0],
+        Work::TopBlocks(work) => task.spec(work.q).shape[0],
         _ => 0,
     };
     let (rows, depth) = step.unwrap_or((own_rows, 0));
     let bytes = |operand| task.spec(operand).bytes();
     let all = task.operands.iter().map(|operand| match operand.access {
+        // One slot is read and written.
+        Access::Update if task.work.carried().is_some() => {
+            2 * operand.spec.bytes() / operand.spec.shape[0]
+        }
         Access::Update => operand.spec.bytes() / operand.spec.shape[0] * rows,
         _ => operand.spec.bytes(),
     });
@@ -166,7 +171,8 @@ fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
             (all - unread, 2 * choices * elements / experts)
         }
         Work::Attention(attend) => {
-            let window = attend.settings.window.unwrap_or(usize::MAX);
+            let chosen = attend.chosen.map(|x| x.len * task.spec(x.ids).row_len());
+            let window = attend.settings.window.or(chosen).unwrap_or(usize::MAX);
             let pairs: usize = (depth + 1..=depth + rows).map(|keys| keys.min(window)).sum();
             let pairs =
                 if attend.keys == (Keys::Rows { causal: false }) { rows * rows } else { pairs };
@@ -175,7 +181,15 @@ fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
             let seen = cache / task.spec(attend.k).shape[0] * keys;
             (all - cache + seen, 4 * task.spec(attend.q).strides()[0] * pairs)
         }
-        Work::Gather { output, .. } => (2 * bytes(*output), 0),
+        Work::DeltaRule(work) => {
+            (all, 7 * task.spec(work.output).elements() * task.spec(work.carried.state).shape[2])
+        }
+        Work::TopBlocks(work) => {
+            let (keys, blocks) = (task.spec(work.keys), (depth + rows) / work.blocks.len);
+            let seen = keys.bytes() / keys.shape[0] * blocks;
+            (all - keys.bytes() + seen, 2 * rows * blocks * task.spec(work.q).strides()[0])
+        }
+        Work::BlockMean { output, .. } | Work::Gather { output, .. } => (2 * bytes(*output), 0),
         _ => (all, 0),
     }
 }

@@ -20,7 +20,8 @@ impl<'a> Blocks<'a> {
             let message = format!("pages of {page_size} tokens do not hold whole blocks of {len}");
             return Err(Error::Input(message));
         }
-        let entries = g.apply(Op::BlockIds { len }, &[step.slots])?;
+        let entries =
+            if len == 1 { step.slots } else { g.apply(Op::BlockIds { len }, &[step.slots])? };
         Ok(Self { step, blocks: PagedBlocks { len, page_size }, entries })
     }
 
@@ -34,7 +35,7 @@ impl<'a> Blocks<'a> {
     /// Keeps `keys [tokens, 1, D]` in a new layer of the cache, and gives each row the mean of its
     /// block so far. So a block may be spread over steps, and any position can be gone back to.
     pub fn mean(&self, g: &Builder, keys: Value) -> Result<Value> {
-        let kept = g.scatter(self.layer(g, "index_keys", keys, 1)?, keys, self.step.slots)?;
+        let kept = Self::new(g, self.step, 1)?.store(g, "index_keys", keys)?;
         g.apply(Op::BlockMean { len: self.blocks.len }, &[kept, self.step.slots])
     }
 
@@ -42,7 +43,7 @@ impl<'a> Blocks<'a> {
     /// and gives the `count` blocks that suit each row's `q [tokens, heads, D]` best.
     pub fn choose(&self, g: &Builder, q: Value, keys: Value, count: usize) -> Result<Value> {
         let (blocks, paging) = (self.blocks, self.step.paging);
-        let kept = g.scatter(self.layer(g, "block_keys", keys, blocks.len)?, keys, self.entries)?;
+        let kept = self.store(g, "block_keys", keys)?;
         let inputs = [q, kept, paging.positions, paging.sequences, paging.pages];
         g.apply(Op::TopBlocks { blocks, count }, &inputs)
     }
@@ -61,14 +62,15 @@ impl<'a> Blocks<'a> {
         g.apply(Op::BlockAttention { blocks: self.blocks, scale }, &inputs)
     }
 
-    /// State with an entry for every `span` slots of the cache.
-    fn layer(&self, g: &Builder, name: &str, entries: Value, span: usize) -> Result<Value> {
+    /// A new layer of the cache with an entry for each block: that of the row that completes it.
+    pub fn store(&self, g: &Builder, name: &str, entries: Value) -> Result<Value> {
         let (ty, cache) = (g.type_of(entries)?, self.step.cache);
         let [_, Dim::Fixed(1), Dim::Fixed(len)] = ty.shape[..] else {
             return Err(Error::Input(format!("{name} must be [tokens, 1, D], found {ty}")));
         };
         // Coarser keys would choose other blocks, to save a small part of the cache.
         let dtype = if cache.dtype == DType::F32 { DType::F32 } else { DType::F16 };
-        g.state(name, dtype, &[cache.pages.saturating_mul(cache.page_size / span), 1, len])
+        let blocks = cache.pages.saturating_mul(cache.page_size / self.blocks.len);
+        g.scatter(g.state(name, dtype, &[blocks, 1, len])?, entries, self.entries)
     }
 }

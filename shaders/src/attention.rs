@@ -2,6 +2,7 @@ use minijinja::{Value, context};
 use strata_core::task::{Attend, OperandId};
 use strata_core::{DType, Error, Keys, Result};
 
+use crate::blocks;
 use crate::draft::{Cook, Draft, FEW_ROWS, float, folded};
 
 /// In keys.
@@ -17,14 +18,19 @@ struct Shape {
 
 pub(crate) fn cook(cook: &mut Cook, work: &Attend) -> Result<()> {
     let task = cook.task;
-    if work.chosen.is_some() {
-        return Err(Error::Unsupported("no GPU kernel attends to chosen blocks".into()));
-    }
     let [rows, heads, len] = task.spec(work.q).around(1);
     let sequences = work.table.map_or(1, |table| task.spec(table.pages).shape[0]);
     let shape = Shape { rows, heads, kv_heads: task.spec(work.k).shape[1], len, sequences };
     let is_f16_cache = [work.k, work.v].iter().all(|&cache| task.spec(cache).dtype == DType::F16);
     let is_prefill = rows > FEW_ROWS.max(4 * sequences);
+    if work.chosen.is_some() {
+        return match blocks::Flash::fitting(cook.target, len) {
+            Some(flash) if is_prefill && is_f16_cache => {
+                flash.cook(cook, work, |cook, draft| describe_keys(cook, work, &shape, draft, true))
+            }
+            _ => row_by_row(cook, work, &shape),
+        };
+    }
     if is_prefill && is_f16_cache && cook.target.warpgroups && matches!(len, 64 | 128) {
         return on_warpgroups(cook, work, &shape);
     }
@@ -115,6 +121,8 @@ fn row_by_row(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
         (1..=most).rfind(|n| (heads / shape.kv_heads).is_multiple_of(*n)).unwrap_or(1);
     // The same for any few rows, so that a row's bits do not depend on its company.
     let splits = (tuning.attention_splits / rows.div_ceil(FEW_ROWS).next_power_of_two()).max(1);
+    // Chosen blocks and the two results of a split together take a ninth binding.
+    let splits = if work.chosen.is_some() && target.max_bindings < 9 { 1 } else { splits };
 
     let mut draft = Draft::new("attention", threads, rows);
     let mut source = |label, operand: OperandId| {
@@ -175,6 +183,11 @@ fn describe_keys(
     };
     context! {
         table,
+        chosen => work.chosen.map(|chosen| context! {
+            ids => draft.read("chosen", chosen.ids, "u32"),
+            count => cook.task.spec(chosen.ids).row_len(),
+            len => chosen.len,
+        }),
         sinks => work.sinks.filter(|_| normalizes).map(|sinks| draft.read("sinks", sinks, "f32")),
         causal => work.keys != Keys::Rows { causal: false },
         window => work.settings.window.map(|window| window.min(u32::MAX as usize)),

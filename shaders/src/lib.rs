@@ -5,6 +5,7 @@
 //! for a [`Target`], and knows nothing of the driver that will run them.
 
 mod attention;
+mod blocks;
 mod codebooks;
 mod draft;
 mod expression;
@@ -15,6 +16,7 @@ mod library;
 mod print;
 mod project;
 mod recipe;
+mod recurrent;
 mod sample;
 mod simple;
 mod target;

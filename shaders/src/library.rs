@@ -8,7 +8,7 @@ use strata_core::{Error, Result};
 
 use crate::draft::{Cook, Draft};
 use crate::{Dispatch, Layout, Recipe, Shader, Target, Tuning};
-use crate::{attention, heads, knobs, project, sample, simple};
+use crate::{attention, blocks, heads, knobs, project, recurrent, sample, simple};
 
 macro_rules! templates {
     ($($name:literal)*) => {
@@ -24,6 +24,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "attention" "attention_join" "concat" "flash" "gather" "gather_weight" "gemm" "gemm_plain"
         "group" "heads" "map" "matvec" "mix" "pick" "prepare" "repack" "rotations" "route" "rows"
         "sample" "sample_scan"
+        "block_mean" "convolve" "delta_rule" "flash_blocks" "top_blocks"
         "flash_hopper" "gemm_hopper" "lib/hopper"
         "formats/float" "formats/q4_q5" "formats/q8_0" "formats/q2_k" "formats/q3_k"
         "formats/q4_k_q5_k" "formats/q6_k" "formats/iq4" "formats/mxfp4"
@@ -69,6 +70,9 @@ impl Shaders {
             Work::Project(work) => project::cook(&mut cook, work),
             Work::Heads(work) => heads::cook(&mut cook, work),
             Work::Attention(work) => attention::cook(&mut cook, work),
+            Work::Convolve(work) => recurrent::convolve(&mut cook, work),
+            Work::DeltaRule(work) => recurrent::delta_rule(&mut cook, work),
+            Work::TopBlocks(work) => blocks::choose(&mut cook, work),
             &Work::Sample { vocabulary, logits, settings, output } => {
                 sample::cook(&mut cook, vocabulary, [logits, settings, output])
             }

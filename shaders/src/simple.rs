@@ -54,6 +54,28 @@ pub(crate) fn cook(cook: &mut Cook, work: &Work) -> Result<()> {
                 }
             })
         }
+        Work::BlockIds { len, ids, output } => {
+            map(cook, "map", output, &task.spec(output).shape, |draft| {
+                // Padding wraps to 0, and back again.
+                let next = format!("({}[index] + 1u)", draft.read("ids", ids, "u32"));
+                let block = format!("{next} / {len}u - 1u");
+                context! { value => format!("select(0xffffffffu, {block}, {next} % {len}u == 0u)") }
+            })?;
+            cook.recipe.name = "block ids".into();
+            Ok(())
+        }
+        Work::BlockMean { len, state, slots, output } => {
+            let [_, entries, width] = task.spec(state).around(0);
+            map(cook, "block_mean", output, &[task.spec(slots).elements(), width], |draft| {
+                context! {
+                    state => draft.read("state", state, "u32"),
+                    slots => draft.read("slots", slots, "u32"),
+                    half => task.spec(state).dtype == DType::F16,
+                    entries,
+                    len,
+                }
+            })
+        }
         Work::Route { scores, ids, weights } => route(cook, scores, ids, weights),
         Work::Pick { input, ids, output } => {
             map(cook, "pick", output, &task.spec(output).shape, |draft| {

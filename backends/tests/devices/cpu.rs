@@ -13,6 +13,8 @@ use strata_core::{
     Spec, Tensor, dims,
 };
 
+use crate::sequences;
+
 fn device(threads: usize, isa: Isa) -> Arc<dyn Device> {
     let device = CpuDevice::new(CpuOptions { threads: Some(threads), isa: Some(isa) }).unwrap();
     assert_eq!(device.isa(), isa);
@@ -41,6 +43,26 @@ fn random_graphs_agree_fused_and_unfused_in_both_modes() {
             assert!(result.is_ok(), "{isa}, seed {seed}: {result:?}");
         }
     }
+}
+
+#[test]
+fn recurrent_state_holds_for_32000_steps_and_would_not_in_16_bits() -> Result<()> {
+    let [full, half] = [DType::F32, DType::F16].map(|x| sequences::drift(&device(1, best()), 1, x));
+    let (full, half) = (full?, half?);
+    println!("drift: {full:.1e} in f32, {half:.1e} in f16");
+    assert!(full < TASK_ERROR && half > TASK_ERROR, "{full:e} in f32, {half:e} in f16");
+    Ok(())
+}
+
+#[test]
+fn recurrent_rows_have_the_same_bits_in_any_steps() -> Result<()> {
+    let cuts: [&[usize]; 4] = [&[1; 48], &[8; 6], &[2, 1, 5, 40], &[48]];
+    Isa::available().into_iter().try_for_each(|isa| sequences::check_cuts(&device(2, isa), &cuts))
+}
+
+#[test]
+fn the_best_of_65536_blocks_are_chosen() -> Result<()> {
+    sequences::check_longest_choice(&device(3, best()))
 }
 
 #[test]

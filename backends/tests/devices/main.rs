@@ -2,5 +2,7 @@
 mod cpu;
 #[cfg(any(feature = "hip", feature = "cuda"))]
 mod hip;
+#[cfg(feature = "cpu")]
+mod sequences;
 #[cfg(feature = "native")]
 mod support;

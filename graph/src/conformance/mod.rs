@@ -12,6 +12,7 @@
 //! ```
 
 mod attention;
+mod blocks;
 mod capture;
 mod experts;
 mod graphs;
@@ -19,6 +20,7 @@ mod guarded;
 mod plain;
 mod project;
 pub mod random;
+mod recurrent;
 mod tiny;
 mod trial;
 
@@ -71,6 +73,8 @@ pub fn ops() -> Vec<Case> {
     [plain::cases(), project::cases(), experts::cases(), attention::cases()]
         .into_iter()
         .flatten()
+        .chain(recurrent::cases())
+        .chain(blocks::cases())
         .collect()
 }
 

@@ -30,6 +30,15 @@ pub(super) fn case(
     with_fusion(name.into(), row_counts.to_vec(), &[true], Gate::Open, Box::new(build))
 }
 
+/// A [`case`] behind a gate that must find no fault.
+pub(super) fn gated_case(
+    name: &str,
+    row_counts: &[usize],
+    build: impl Fn(&Trial) -> Result<Vec<Value>> + Send + Sync + 'static,
+) -> Case {
+    with_fusion(name.into(), row_counts.to_vec(), &[true], Gate::Refuse, Box::new(build))
+}
+
 /// A [`case`] that also runs with fusion off, and behind a gate that must find no fault.
 pub(super) fn case_fused_and_not(
     name: String,

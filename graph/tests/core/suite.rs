@@ -44,6 +44,12 @@ fn injected_faults_are_caught() {
         (Fault::SeesOneKeyTooFew, "attention/paged/window edges", "is off by"),
         (Fault::SeesOneKeyTooMany, "attention/paged/window edges", "is off by"),
         (Fault::WritesAnUnusedSlot, "capture/padding rows", "no row's"),
+        // These cases are behind the gate, which must be the one to refuse.
+        (Fault::NarrowsState, "recurrent/convolution", "where the reference has"),
+        (Fault::NarrowsState, "recurrent/delta rule in chunks", "where the reference has"),
+        (Fault::PairsHeadsItsOwnWay, "recurrent/delta rule in chunks", "where the reference has"),
+        (Fault::PaddingStores, "recurrent/delta rule in chunks", "where the reference has"),
+        (Fault::ChoosesTheNextBlocks, "blocks/top", "where the reference has"),
         (Fault::LeavesWorkOutOfRecordings, "capture/replay twice", "differs from eager"),
     ];
     for (fault, case, symptom) in faults {
@@ -64,6 +70,10 @@ enum Fault {
     SeesOneKeyTooMany,
     WritesAnUnusedSlot,
     LeavesWorkOutOfRecordings,
+    NarrowsState,
+    PairsHeadsItsOwnWay,
+    PaddingStores,
+    ChoosesTheNextBlocks,
 }
 
 struct Faulty(ReferenceDevice, Fault);
@@ -90,6 +100,11 @@ impl Device for Faulty {
                 _ => window,
             });
         }
+        if let (strata_core::Op::DeltaRule(rule), Fault::PairsHeadsItsOwnWay) =
+            (&mut task.definition[0].op, self.1)
+        {
+            rule.pairing = strata_core::Pairing::Grouped;
+        }
         let rounds_to_8_bits = self.1 == Fault::RoundsForFloatWeights;
         Ok(self.0.compile(&task, choice)?.map(|kernel| Kernel { rounds_to_8_bits, ..kernel }))
     }
@@ -103,6 +118,13 @@ impl Device for Faulty {
             let narrow = |x| half::f16::from_f32(f32::from_bits(x)).to_f32().to_bits();
             self.change(&launch.buffers[0], narrow)?;
         }
+        if let (Fault::PaddingStores, Some(carried)) = (self.1, task.work.carried()) {
+            let (to, last) = (&launch.buffers[carried.to], task.spec(carried.to).bytes() - 4);
+            let given = self.0.read(to, last, 4)?.wait(Duration::ZERO)?;
+            self.0.write(to, last, if given == [0xff; 4] { &[0; 4] } else { &given })?;
+            self.0.launch(launch)?;
+            return self.0.write(to, last, &given);
+        }
         self.0.launch(launch)?;
         match (self.1, find(Access::Update)) {
             (Fault::WritesPastTheEnd, _) => self.0.write(output, output.bytes, &[0; 4]),
@@ -112,6 +134,10 @@ impl Device for Faulty {
             (Fault::DependsOnTheRowCount, _) => {
                 self.change(output, |x| x ^ u32::from(task.spec(0).rows() > 4))
             }
+            (Fault::NarrowsState, Some(state)) => {
+                self.change(&launch.buffers[state], |x| x & 0xffff_0000)
+            }
+            (Fault::ChoosesTheNextBlocks, _) => self.change(output, |x| x.saturating_add(1)),
             (Fault::WritesAnUnusedSlot, Some(cache)) => {
                 assert_eq!(task.spec(cache).dtype, DType::F16);
                 self.0.write(&launch.buffers[cache], task.spec(cache).bytes() - 4, &[0; 4])

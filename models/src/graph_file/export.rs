@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
-use strata_core::decoder::{CacheShape, LOGITS, Step};
-use strata_core::{Builder, DType, Graph, Node, Op, Tensor, Value};
+use strata_core::decoder::{CacheShape, LOGITS, SLOTS, Step};
+use strata_core::{Builder, DType, Dim, Graph, Node, Op, Tensor, Value};
 
 use super::{RETURN, language, open, ops};
 use crate::checkpoint::Checkpoint;
@@ -30,7 +30,8 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
     let weights = &model.weights;
     let build = |size, logits: &dyn Fn(&Builder, &Step) -> Result<Value>| -> Result<Graph> {
         let dtype = if size == 1 { DType::F32 } else { DType::F16 };
-        let cache = CacheShape { dtype, page_size: size, pages: size, pages_per_sequence: size };
+        let page_size = 64 * size;
+        let cache = CacheShape { dtype, page_size, pages: size, pages_per_sequence: size };
         let g = Builder::new();
         g.output(LOGITS, logits(&g, &Step::declare(&g, cache)?)?)?;
         Ok(g.finish())
@@ -84,6 +85,10 @@ fn outline(graph: &Graph) -> Vec<String> {
         labels.push(match &node.op {
             Op::Constant(x) if x.spec().bytes() <= 1 << 16 => format!("{x:?} {:?}", x.bytes()),
             Op::Constant(x) => format!("{x:?} {}", node.name),
+            // A file makes these where it first needs them.
+            Op::Input => node.name.clone(),
+            Op::State => node.ty.to_string(),
+            op if is_implied(graph, node) => format!("{op:?}"),
             op => {
                 let inputs = Vec::from_iter(node.inputs.iter().map(|x| &labels[x.index()]));
                 lines.push(format!("{op:?} {inputs:?} {}", node.ty));
@@ -93,6 +98,12 @@ fn outline(graph: &Graph) -> Vec<String> {
     }
     lines.extend(graph.outputs().map(|(_, value)| labels[value.index()].clone()));
     lines
+}
+
+/// Whether a file leaves the node out: it is given, or it finds the entries of a cache of blocks.
+fn is_implied(graph: &Graph, node: &Node) -> bool {
+    let of_slots = || graph.input(SLOTS).is_ok_and(|slots| node.inputs == [slots]);
+    node.op.is_leaf() || matches!(node.op, Op::BlockIds { .. }) && of_slots()
 }
 
 /// The nodes that a family puts in the scope `block.N`, where they take one value and give one.
@@ -124,7 +135,7 @@ impl<'a> Writer<'a> {
 
     fn tables(mut self) -> Result<String> {
         let graph = self.graph;
-        let computed: Vec<_> = graph.values().filter(|&x| !graph[x].op.is_leaf()).collect();
+        let computed: Vec<_> = graph.values().filter(|&x| !is_implied(graph, &graph[x])).collect();
         let runs = computed.chunk_by(|&a, &b| layer_of(&graph[a]) == layer_of(&graph[b]));
         let mut nodes = Lines::new();
         // The block, the indices and the input of the last line, while it is a repeat.
@@ -169,7 +180,8 @@ impl<'a> Writer<'a> {
         let places = run.first()?.index()..=run.last()?.index();
         let stays_inside = |x: &Value| self.readers[x.index()].iter().all(|at| places.contains(at));
         let mut inputs: Vec<_> = run.iter().flat_map(|&x| self.graph[x].inputs.clone()).collect();
-        inputs.retain(|x| x < &run[0] && !self.graph[*x].op.is_leaf() && stays_inside(x));
+        inputs
+            .retain(|x| x < &run[0] && !is_implied(self.graph, &self.graph[*x]) && stays_inside(x));
         inputs.sort();
         inputs.dedup();
         let results: Vec<_> = run.iter().copied().filter(|x| !stays_inside(x)).collect();
@@ -232,9 +244,19 @@ impl<'a> Writer<'a> {
             return Ok(arguments.join(operator));
         }
         match node.op {
-            Op::Scatter => return Ok(format!("cache({})", arguments[1])),
+            Op::Scatter => return Ok(format!("cache({}{})", arguments[1], self.block_of(node))),
             // A language model's attention finds the page tables by itself.
             Op::Attention { .. } if arguments.len() >= 6 => drop(arguments.drain(3..6)),
+            Op::BlockAttention { .. } => drop(arguments.drain(3..6)),
+            Op::TopBlocks { .. } => arguments.truncate(2),
+            Op::BlockMean { .. } => arguments.truncate(1),
+            Op::Convolve { .. } => arguments = arguments[1..3].to_vec(),
+            Op::DeltaRule(_) => {
+                let slot = Vec::from_iter(
+                    self.graph[node.inputs[0]].ty.shape[1..].iter().map(Dim::to_string),
+                );
+                arguments = [&arguments[1..4], &[format!("shape=[{}]", slot.join(", "))]].concat();
+            }
             _ => {}
         }
         let name = node.op.name();
@@ -243,6 +265,20 @@ impl<'a> Writer<'a> {
             ops::find(name).ok_or_else(|| Error::unsupported(&self.weights.place, what, &[]))?;
         arguments.extend((entry.write)(&node.op));
         Ok(format!("{name}({})", arguments.join(", ")))
+    }
+
+    /// The argument that makes a scatter's cache one of blocks.
+    fn block_of(&self, scatter: &Node) -> String {
+        let is_pooled = self.readers[scatter.inputs[0].index()].iter().any(|&stored| {
+            let mut readers =
+                self.readers[stored].iter().filter_map(|&x| self.graph.nodes().get(x));
+            readers.any(|reader| matches!(reader.op, Op::BlockMean { .. }))
+        });
+        match self.graph[scatter.inputs[2]].op {
+            Op::BlockIds { len } => format!(", block={len}"),
+            _ if is_pooled => ", block=1".into(),
+            _ => String::new(),
+        }
     }
 
     fn argument(&self, value: Value, layer: Option<usize>) -> String {
@@ -290,6 +326,10 @@ fn block_name(index: usize) -> String {
 }
 
 fn literal(tensor: &Tensor) -> String {
+    let values = tensor.to_f32();
+    if tensor.dtype() == DType::F32 && values.len() > 4 && values.iter().all(|x| *x == values[0]) {
+        return format!("full({:?}, {:?})", tensor.shape(), values[0]);
+    }
     let (op, mut parts): (_, Vec<_>) = match tensor.to_u32() {
         Ok(ids) => ("ids", ids.iter().map(u32::to_string).collect()),
         Err(_) => ("tensor", tensor.to_f32().iter().map(|value| format!("{value:?}")).collect()),

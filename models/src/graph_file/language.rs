@@ -48,7 +48,9 @@ impl LanguageGraph {
             ));
         }
         let g = Builder::new();
-        let cache = CacheShape { dtype: DType::F32, page_size: 1, pages: 1, pages_per_sequence: 1 };
+        // Pages are long enough for any blocks that the engine's can hold.
+        let cache =
+            CacheShape { dtype: DType::F32, page_size: 256, pages: 1, pages_per_sequence: 1 };
         let step = Step::declare(&g, cache)?;
         let logits = build(&file, weights, &g, &step)?;
         let graph = g.finish();
@@ -69,7 +71,10 @@ impl LanguageGraph {
                     .invalid(format!("\"{table}\" has {len} rows, too few for {needed} {what}")));
             }
         }
-        let layers = graph.nodes().iter().filter(|node| matches!(node.op, Op::Attention { .. }));
+        let mixes_tokens = |op: &Op| {
+            matches!(op, Op::Attention { .. } | Op::BlockAttention { .. } | Op::DeltaRule(_))
+        };
+        let layers = graph.nodes().iter().filter(|node| mixes_tokens(&node.op));
         let name = Path::new(&file.place).file_stem().unwrap_or_default();
         let architecture = name.to_string_lossy().into_owned();
         let facts =
@@ -126,7 +131,7 @@ pub(super) fn check_rows_apart(
     if mixes || result.shape.iter().skip(1).any(is_named) {
         return Err(format!(
             "{} here works across the rows of a step; in a language model, tokens stay on the \
-             first axis, know their place by `positions`, and meet only in attention",
+             first axis, know their place by `positions`, and meet only in attention and recurrent ops",
             op.name()
         ));
     }

@@ -7,7 +7,10 @@ const LEN = {{ len }}u;
 
 // One past the last key that a row sees. For a padding row that wraps to 0.
 fn end_of(row: u32) -> u32 {
-    {% if table %}
+    {% if chosen %}
+    let end = {{ table.positions }}[row] + 1u;
+    return min(end / {{ chosen.len }}u, {{ chosen.count }}u) * {{ chosen.len }}u + end % {{ chosen.len }}u;
+    {% elif table %}
     return {{ table.positions }}[row] + 1u;
     {% else %}
     return {{ "row + 1u" if causal else rows }};
@@ -18,6 +21,23 @@ fn start_of(end: u32) -> u32 {
     return {{ "max(end, " ~ window ~ "u) - " ~ window ~ "u" if window else "0u" }};
 }
 
+{% if chosen %}
+// Each row is a sequence of its own: its chosen blocks, and then the block that is not whole.
+fn sequence_of(row: u32) -> u32 {
+    return row;
+}
+
+fn slot_of(row: u32, key: u32) -> u32 {
+    const PAGE = {{ table.page_size }}u;
+    const SPAN = {{ chosen.len }}u;
+    const COUNT = {{ chosen.count }}u;
+    let whole = ({{ table.positions }}[row] + 1u) / SPAN;
+    let listed = min({{ chosen.ids }}[row * COUNT + min(key / SPAN, COUNT - 1u)], whole - 1u);
+    let position = select(whole, listed, key / SPAN < min(whole, COUNT)) * SPAN + key % SPAN;
+    let sequence = {{ table.sequences ~ "[row]" if table.several else "0u" }};
+    return {{ table.pages }}[sequence * {{ table.pages_per_sequence }}u + position / PAGE] * PAGE + position % PAGE;
+}
+{% else %}
 fn sequence_of(row: u32) -> u32 {
     return {{ table.sequences ~ "[row]" if table and table.several else "0u" }};
 }
@@ -30,6 +50,7 @@ fn slot_of(sequence: u32, key: u32) -> u32 {
     return key;
     {% endif %}
 }
+{% endif %}
 
 // What a head's sum of values is multiplied by, given its highest score and sum of weights.
 fn normalizer(head: u32, highest: f32, total: f32) -> f32 {

@@ -13,6 +13,7 @@ use super::item::Item;
 use super::syntax::Checked;
 use super::unknown;
 
+mod sequences;
 mod sources;
 
 type Read = for<'a> fn(&mut Call<'a, '_>) -> Checked<Item<'a>>;
@@ -42,8 +43,9 @@ static TABLE: LazyLock<Vec<Entry>> = LazyLock::new(|| vec![
     one("weight", &["name", "shape"], sources::weight, NOTHING),
     one("tensor", &["values"], sources::tensor, NOTHING),
     one("ids", &["values"], sources::ids, NOTHING),
+    one("full", &["shape", "value"], sources::full, NOTHING),
     one("state", &["shape", "type"], sources::state, NOTHING),
-    one("cache", &["entries"], sources::cache, NOTHING),
+    one("cache", &["entries", "block"], sources::cache, NOTHING),
     one("repeat", &["count", "block", "x", "first"], sources::repeat, NOTHING),
     one("shape", &["x"], |c| Item::list(c.shape("x")?.iter().map(Item::from).collect()), NOTHING),
     one("iota", &["len"], iota, writes!(Op::Iota(len) => dim(len))),
@@ -73,6 +75,18 @@ static TABLE: LazyLock<Vec<Entry>> = LazyLock::new(|| vec![
         writes!(Op::Rope(style) => format!("style='{}'", style.name()))),
     one("attention", &["q", "k", "v", "sinks", "scale", "causal", "window", "positions", "sequences", "pages", "page_size"],
         attention, write_attention),
+    one("convolve", &["x", "weight", "dilation", "state", "from", "to"], sequences::convolve,
+        writes!(Op::Convolve { dilation } => format!("dilation={dilation}"))),
+    one("delta_rule", &["qkv", "log_decay", "beta", "pairing", "eps", "shape", "state", "from", "to"], sequences::delta_rule,
+        writes!(Op::DeltaRule(rule) => format!("pairing='{}', eps={:?}", rule.pairing.name(), rule.eps))),
+    one("block_ids", &["ids", "block"], sequences::block_ids, writes!(Op::BlockIds { len } => format!("block={len}"))),
+    one("block_mean", &["state", "block", "slots"], sequences::block_mean,
+        writes!(Op::BlockMean { len } => format!("block={len}"))),
+    one("top_blocks", &["q", "keys", "block", "count", "positions", "sequences", "pages", "page_size"], sequences::top_blocks,
+        writes!(Op::TopBlocks { blocks, count } => format!("block={}, count={count}", blocks.len))),
+    one("block_attention", &["q", "k", "v", "chosen", "block", "scale", "positions", "sequences", "pages", "page_size"],
+        sequences::block_attention,
+        writes!(Op::BlockAttention { blocks, scale } => format!("block={}, scale={scale:?}", blocks.len))),
     one("sample", &["logits", "settings", "vocabulary"], sample,
         writes!(Op::Sample { vocabulary } => format!("vocabulary={vocabulary}"))),
 ]);
@@ -235,6 +249,7 @@ fn attention<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
     let keys = match c.evaluator.step {
         Some(_) if has_pages => return Err("a language model's pages come from the engine".into()),
         Some(step) if c.evaluator.type_of(inputs[1])?.shape.first().is_some_and(is_fixed) => {
+            sequences::check_cache(c, "k", 1)?;
             inputs.extend([step.paging.positions, step.paging.sequences, step.paging.pages]);
             Keys::Paged { page_size: step.paging.page_size }
         }

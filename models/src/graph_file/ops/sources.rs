@@ -1,6 +1,7 @@
 //! The calls that are not one computed node: weights, literals, state and repetition.
 
-use strata_core::{DType, Tensor};
+use strata_core::decoder::Blocks;
+use strata_core::{DType, Spec, Tensor};
 
 use crate::graph_file::call::Call;
 use crate::graph_file::eval::{Evaluator, message};
@@ -40,6 +41,16 @@ pub(super) fn ids<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
     literal(c, id, Tensor::from_u32)
 }
 
+pub(super) fn full<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+    let (shape, value) = (c.list("shape", Item::count)?, c.get("value", Item::float)?);
+    let len = Spec::new(DType::F32, shape.clone()).map_err(message)?.elements();
+    // A float is far cheaper than an expression.
+    c.evaluator.charge(len / 16)?;
+    let tensor = Tensor::from_f32(&shape, vec![value; len]).map_err(message)?;
+    let constant = c.evaluator.g.constant(&c.evaluator.name(), tensor);
+    c.evaluator.added(Ok(constant)).map(Item::Tensor)
+}
+
 /// Flattens nested lists a level at a time.
 fn literal<'a, T>(
     c: &mut Call<'a, '_>,
@@ -67,7 +78,7 @@ fn literal<'a, T>(
 
 pub(super) fn state<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
     if c.evaluator.step.is_some() {
-        // The engine rewinds, batches and pads sequences, and can do so only for the cache.
+        // The engine rewinds, batches and pads sequences, and can do so only for state that it knows.
         return Err("a language model keeps its state with cache(entries)".into());
     }
     let shape = c.list("shape", Item::count)?;
@@ -79,8 +90,13 @@ pub(super) fn state<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
 pub(super) fn cache<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
     let advice = "only a language model has a cache; other graphs use state and scatter";
     let (step, entries) = (c.evaluator.step.ok_or(advice)?, c.tensor("entries")?);
-    let _scope = c.evaluator.g.scope(c.evaluator.name());
-    c.evaluator.added(step.store(c.evaluator.g, "cache", entries)).map(Item::Tensor)
+    let (block, g) = (c.optional("block", Item::count)?, c.evaluator.g);
+    let _scope = g.scope(c.evaluator.name());
+    let stored = match block {
+        Some(len) => Blocks::new(g, step, len).and_then(|blocks| blocks.store(g, "cache", entries)),
+        None => step.store(g, "cache", entries),
+    };
+    c.evaluator.added(stored).map(Item::Tensor)
 }
 
 pub(super) fn repeat<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {

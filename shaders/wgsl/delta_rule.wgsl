@@ -1,0 +1,149 @@
+{# The gated delta rule. Columns of a head's matrix are independent, so a team of threads keeps four
+   of them in registers through all rows, and a workgroup has TEAMS teams of one head.
+
+   Rows come in chunks. What does not depend on the matrix is made for a whole chunk at once, a
+   team to each row, and the steps from row to row then wait only for workgroup memory. #}
+{% from "lib/macros.wgsl" import team_reduce %}
+{% include "lib/head.wgsl" %}
+{{ team_reduce("team_sum", "sum", "vec4<f32>", team, subgroup) }}
+{% set js = range(own_quads) %}
+
+const PADDING = 0xffffffffu;
+const SLOTS = {{ slots }}u;
+const HEADS = {{ heads }}u;
+const KEY_HEADS = {{ key_heads }}u;
+const KEY_QUADS = {{ key_len // 4 }}u;
+const VALUE_QUADS = {{ value_len // 4 }}u;
+const TEAM = {{ team }}u;
+const TEAMS = THREADS / TEAM;
+const PARTS = (VALUE_QUADS + TEAMS - 1u) / TEAMS;
+const CHUNK = {{ chunk }}u;
+const PITCH = {{ own_quads }}u * TEAM;
+
+// Both are scaled, and have zeros past their end.
+var<workgroup> queries: array<vec4<f32>, CHUNK * PITCH>;
+var<workgroup> keys: array<vec4<f32>, CHUNK * PITCH>;
+var<workgroup> values: array<vec4<f32>, CHUNK * TEAMS>;
+// The decay, beta, and the product of the query and the key.
+var<workgroup> factors: array<vec4<f32>, CHUNK>;
+// Where the row starts from, and where it stores.
+var<workgroup> places: array<vec2<u32>, CHUNK>;
+
+fn key_quad(first: u32, quad: u32) -> vec4<f32> {
+    return select(vec4<f32>(), {{ qkv }}[first + min(quad, KEY_QUADS - 1u)], quad < KEY_QUADS);
+}
+
+fn stage(row: u32, at: u32, head: u32, first_quad: u32, thread: u32) {
+    let lane = thread % TEAM;
+    let start = row * (2u * KEY_HEADS * KEY_QUADS + HEADS * VALUE_QUADS);
+    let query = start + {{ "head % KEY_HEADS" if tiled else "head / (HEADS / KEY_HEADS)" }} * KEY_QUADS;
+    let log_decay = {{ log_decay }}[row * HEADS + head];
+    let beta = {{ beta }}[row * HEADS + head];
+    let place = vec2({{ starts }}[row], {{ ends }}[row]);
+    {% for j in js %}
+    let q_{{ j }} = key_quad(query, lane + {{ j * team }}u);
+    let k_{{ j }} = key_quad(query + KEY_HEADS * KEY_QUADS, lane + {{ j * team }}u);
+    {% endfor %}
+    for (var i = lane; i < TEAMS && at < CHUNK; i += TEAM) {
+        let quad = head * VALUE_QUADS + min(first_quad + i, VALUE_QUADS - 1u);
+        values[at * TEAMS + i] = {{ qkv }}[start + 2u * KEY_HEADS * KEY_QUADS + quad];
+    }
+    var sums = vec4<f32>();
+    {% for j in js %}
+    {% for c in "xyzw" %}
+    sums = fma(vec4(q_{{ j }}.{{ c }}, k_{{ j }}.{{ c }}, q_{{ j }}.{{ c }}, 0.0), vec4(q_{{ j }}.{{ c }}, k_{{ j }}.{{ c }}, k_{{ j }}.{{ c }}, 0.0), sums);
+    {% endfor %}
+    {% endfor %}
+    sums = team_sum(sums, thread);
+    let q_scale = inverseSqrt(sums.x + {{ eps }}) * {{ scale }};
+    let k_scale = inverseSqrt(sums.y + {{ eps }});
+    if at < CHUNK {
+        {% for j in js %}
+        queries[at * PITCH + lane + {{ j * team }}u] = q_{{ j }} * q_scale;
+        keys[at * PITCH + lane + {{ j * team }}u] = k_{{ j }} * k_scale;
+        {% endfor %}
+        if lane == 0u {
+            factors[at] = vec4(exp(log_decay), beta, sums.z * q_scale * k_scale, 0.0);
+            places[at] = place;
+        }
+    }
+}
+
+{# Runs `caller` on each of the thread's lines of the matrix, with its place in a slot. #}
+{% macro for_each_line(slot) %}
+    let first_line = ({{ slot }} * HEADS + head) * KEY_QUADS + lane;
+    {% for j in js %}
+    if lane + {{ j * team }}u < KEY_QUADS {
+        {% for c in "xyzw" %}
+        {{ caller("m_" ~ j ~ c, "(4u * (first_line + " ~ j * team ~ "u) + " ~ loop.index0 ~ "u) * VALUE_QUADS + quad") }}
+        {% endfor %}
+    }
+    {% endfor %}
+{% endmacro %}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let head = unfold(id) / PARTS;
+    if head >= HEADS { return; }
+    let team = thread / TEAM;
+    let lane = thread % TEAM;
+    let first_quad = unfold(id) % PARTS * TEAMS;
+    let quad = first_quad + team;
+    let is_real = quad < VALUE_QUADS;
+    {% for j in js %}
+    {% for c in "xyzw" %}
+    var m_{{ j }}{{ c }} = vec4<f32>();
+    {% endfor %}
+    {% endfor %}
+
+    for (var first = 0u; first < {{ rows }}; first += CHUNK) {
+        let count = min(CHUNK, {{ rows }} - first);
+        workgroupBarrier();
+        for (var at = 0u; at < count; at += TEAMS) {
+            stage(first + min(at + team, count - 1u), at + team, head, first_quad, thread);
+        }
+        workgroupBarrier();
+        for (var at = 0u; at < count; at++) {
+            let place = places[at];
+            let factor = factors[at];
+            let value = values[at * TEAMS + team];
+            {% for j in js %}
+            let q_{{ j }} = queries[at * PITCH + lane + {{ j * team }}u];
+            let k_{{ j }} = keys[at * PITCH + lane + {{ j * team }}u];
+            {% endfor %}
+            if place.x < SLOTS && is_real {
+                {% call(line, index) for_each_line("place.x") %}{{ line }} = {{ state }}[{{ index }}];{% endcall %}
+            } else if place.x != PADDING {
+                {% for j in js %}
+                {% for c in "xyzw" %}
+                m_{{ j }}{{ c }} = vec4<f32>();
+                {% endfor %}
+                {% endfor %}
+            }
+            // The query reads the old matrix too, and what the row adds is made up for below.
+            var recalled = vec4<f32>();
+            var answer = vec4<f32>();
+            {% for j in js %}
+            {% for c in "xyzw" %}
+            recalled = fma(vec4(k_{{ j }}.{{ c }}), m_{{ j }}{{ c }}, recalled);
+            answer = fma(vec4(q_{{ j }}.{{ c }}), m_{{ j }}{{ c }}, answer);
+            {% endfor %}
+            {% endfor %}
+            recalled = team_sum(recalled, thread);
+            answer = team_sum(answer, thread);
+            let change = factor.y * fma(vec4(-factor.x), recalled, value);
+            {% for j in js %}
+            {% for c in "xyzw" %}
+            m_{{ j }}{{ c }} = fma(vec4(k_{{ j }}.{{ c }}), change, factor.x * m_{{ j }}{{ c }});
+            {% endfor %}
+            {% endfor %}
+            if is_real && lane == 0u {
+                let result = fma(vec4(factor.z), change, factor.x * answer);
+                {{ output }}[((first + at) * HEADS + head) * VALUE_QUADS + quad] = result;
+            }
+            if place.y < SLOTS && is_real {
+                {% call(line, index) for_each_line("place.y") %}{{ state }}[{{ index }}] = {{ line }};{% endcall %}
+            }
+        }
+    }
+}
