@@ -1,4 +1,4 @@
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -14,6 +14,8 @@ pub struct Builder {
     path: RefCell<Vec<String>>,
     /// Versions of state that have been changed in place.
     overwritten: RefCell<HashMap<Value, &'static str>>,
+    constants: RefCell<HashMap<String, Value>>,
+    part: Cell<usize>,
 }
 
 /// Puts a name on the path of every node that is added while it lives.
@@ -61,6 +63,12 @@ impl Builder {
         Scope(self)
     }
 
+    /// Starts another function within the graph, such as a draft head, which may share the weights
+    /// and inputs so far. A plan changes state only in the parts that its outputs are from.
+    pub fn new_part(&self) {
+        self.part.set(self.part.get() + 1);
+    }
+
     pub fn type_of(&self, value: Value) -> Result<Type> {
         Ok(node(&self.graph.borrow(), value)?.ty.clone())
     }
@@ -91,16 +99,18 @@ impl Builder {
         self.declare(&name, Op::State, Type { dtype, shape })
     }
 
-    /// A weight or any other fixed tensor. Its name is taken as it is, outside any scope.
+    /// A weight or any other fixed tensor. Its name is taken as it is, outside any scope. Given
+    /// again under that name it is the same value, and so one copy on the device.
     pub fn constant(&self, name: &str, tensor: Tensor) -> Value {
+        if let Some(&known) = self.constants.borrow().get(name)
+            && matches!(&self.graph.borrow()[known].op, Op::Constant(x) if x.is_same(&tensor))
+        {
+            return known;
+        }
         let ty = tensor.spec().into();
-        self.push(Node {
-            name: name.into(),
-            op: Op::Constant(tensor),
-            inputs: Vec::new(),
-            ty,
-            device: 0,
-        })
+        let value = self.push(name.into(), Op::Constant(tensor), &[], ty);
+        self.constants.borrow_mut().insert(name.into(), value);
+        value
     }
 
     pub fn scalar(&self, value: f32) -> Value {
@@ -140,16 +150,17 @@ impl Builder {
         if op.changes_state() {
             self.overwritten.borrow_mut().insert(inputs[0], op.name());
         }
-        Ok(self.push(Node { name, op, inputs: inputs.to_vec(), ty, device: 0 }))
+        Ok(self.push(name, op, inputs, ty))
     }
 
     fn declare(&self, name: &str, op: Op, ty: Type) -> Result<Value> {
         infer::check_shape(&ty.shape).map_err(|message| fault(name, message))?;
-        Ok(self.push(Node { name: name.into(), op, inputs: Vec::new(), ty, device: 0 }))
+        Ok(self.push(name.into(), op, &[], ty))
     }
 
-    fn push(&self, node: Node) -> Value {
-        self.graph.borrow_mut().push(node)
+    fn push(&self, name: String, op: Op, inputs: &[Value], ty: Type) -> Value {
+        let (inputs, part) = (inputs.to_vec(), self.part.get());
+        self.graph.borrow_mut().push(Node { name, op, inputs, ty, device: 0, part })
     }
 
     fn path_to(&self, name: &str) -> String {

@@ -23,6 +23,8 @@ pub struct Node {
     pub ty: Type,
     /// Its place in a [`crate::Group`], once a [`crate::Placement`] has been applied.
     pub device: usize,
+    /// See [`crate::Builder::new_part`].
+    pub part: usize,
 }
 
 impl Node {
@@ -85,9 +87,11 @@ impl Graph {
         value
     }
 
-    /// For each node, whether `outputs` or a change of state depends on it.
+    /// For each node, whether `outputs`, or a change of state in their parts, depends on it.
     pub(crate) fn needed_for(&self, outputs: &[Value]) -> Vec<bool> {
-        let mut needed: Vec<_> = self.nodes.iter().map(|node| node.op.changes_state()).collect();
+        let is_run = |part| outputs.is_empty() || outputs.iter().any(|&x| self[x].part == part);
+        let is_effect = |node: &Node| node.op.changes_state() && is_run(node.part);
+        let mut needed: Vec<_> = self.nodes.iter().map(is_effect).collect();
         outputs.iter().for_each(|output| needed[output.0] = true);
         for value in self.values().rev() {
             if needed[value.0] {

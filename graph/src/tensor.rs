@@ -1,3 +1,4 @@
+use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,8 +20,21 @@ pub trait Storage: Send + Sync {
     }
 
     fn copy_to(&self, offset: usize, out: &mut [u8]) {
-        out.copy_from_slice(&self.bytes()[offset..][..out.len()]);
+        out.copy_from_slice(self.part(offset..offset + out.len()));
     }
+
+    /// Some of [`Self::bytes`]. Storage that lies in pieces gives one without joining them all.
+    fn part(&self, range: Range<usize>) -> &[u8] {
+        &self.bytes()[range]
+    }
+
+    /// As [`Self::part`], for bytes that are read once: what has to be made is not kept.
+    fn read(&self, range: Range<usize>) -> Cow<'_, [u8]> {
+        self.part(range).into()
+    }
+
+    /// A hint that `range` is about to be read, and its surroundings are not.
+    fn prefetch(&self, _range: Range<usize>) {}
 
     /// A hint that `range` need not stay in RAM. It stays readable.
     fn release(&self, _range: Range<usize>) {}
@@ -86,7 +100,23 @@ impl Tensor {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        &self.storage.bytes()[self.range()]
+        self.storage.part(self.range())
+    }
+
+    /// A range of [`Self::bytes`]. Within one expert of a stack, this never copies the others.
+    pub fn part(&self, range: Range<usize>) -> &[u8] {
+        assert!(range.end <= self.spec.bytes(), "bytes {range:?} are not within {}", self.spec);
+        self.storage.part(self.offset + range.start..self.offset + range.end)
+    }
+
+    /// See [`Storage::read`].
+    pub fn read(&self) -> Cow<'_, [u8]> {
+        self.storage.read(self.range())
+    }
+
+    /// See [`Storage::prefetch`].
+    pub fn prefetch(&self) {
+        self.storage.prefetch(self.range());
     }
 
     pub(crate) fn is_strided(&self) -> bool {
@@ -142,7 +172,13 @@ impl Tensor {
     /// A range of elements as floats. It must be whole blocks.
     pub(crate) fn decode(&self, range: Range<usize>) -> Vec<f32> {
         let dtype = self.dtype();
-        decode(dtype, &self.bytes()[dtype.bytes(range.start)..dtype.bytes(range.end)])
+        decode(dtype, self.part(dtype.bytes(range.start)..dtype.bytes(range.end)))
+    }
+
+    /// Whether one is a clone of the other.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.storage, &other.storage)
+            && (self.offset, &self.spec) == (other.offset, &other.spec)
     }
 
     fn range(&self) -> Range<usize> {

@@ -1,11 +1,14 @@
 //! A language model as its files describe it.
 
-use strata_core::decoder::{CacheShape, Step};
-use strata_core::{Builder, DType, Tensor, Value};
+use std::path::Path;
+use std::sync::Arc;
+
+use strata_core::decoder::{CacheShape, Step, TOKENS};
+use strata_core::{Builder, DType, Tensor, Value, dims};
 
 use crate::chat::{Chat, ChatTemplate};
 use crate::error::{Error, Result};
-use crate::families::{self, Facts, Family};
+use crate::families::{self, Facts, Family, Forward, stacks};
 use crate::files::folder::{Download, Folder};
 use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
@@ -13,12 +16,20 @@ use crate::files::{gguf, safetensors};
 use crate::generation::{Generation, SamplingDefaults};
 use crate::graph_file::LanguageGraph;
 use crate::settings::ModelSettings;
+use crate::table::HostTable;
 use crate::tokenizer::Tokenizer;
+
+/// For graphs that are only built, to see that they can be.
+const ANY_CACHE: CacheShape =
+    CacheShape { dtype: DType::F32, page_size: 64, pages: 1, pages_per_sequence: 1 };
 
 /// A language model, checked and ready to be built into a graph. Its weights are mapped, not read.
 pub struct Checkpoint {
     architecture: Architecture,
     pub(crate) weights: Weights,
+    table: Option<Arc<HostTable>>,
+    /// The weights of the draft head.
+    head: Option<Weights>,
     generation: Generation,
 }
 
@@ -35,7 +46,8 @@ impl Checkpoint {
             (Some(file), _) => {
                 let (graph, weights, generation) =
                     LanguageGraph::open(file, settings, &mut progress)?;
-                Self { architecture: Architecture::Written(graph), weights, generation }
+                let architecture = Architecture::Written(graph);
+                Self { architecture, weights, table: None, head: None, generation }
             }
             (None, Some(location)) => match Folder::locate(location, &mut progress)? {
                 (mut folder, Some(file)) => Self::from_gguf(&mut folder, &file)?,
@@ -51,19 +63,22 @@ impl Checkpoint {
 
         // Building the graph is what checks every tensor's name and shape.
         let g = Builder::new();
-        let cache = CacheShape { dtype: DType::F32, page_size: 1, pages: 1, pages_per_sequence: 1 };
-        checkpoint.logits(&g, &Step::declare(&g, cache)?)?;
+        checkpoint.logits(&g, &Step::declare(&g, ANY_CACHE)?)?;
+        if let Some(location) = &settings.draft_weights {
+            checkpoint.head = Some(checkpoint.read_head(location, &mut progress)?);
+            checkpoint.check_head()?;
+        } else if let Err(error) = checkpoint.check_head() {
+            tracing::warn!("{error}; going on without the MTP head");
+            checkpoint.head = None;
+        }
         Ok(checkpoint)
     }
 
     fn from_gguf(folder: &mut Folder, file: &str) -> Result<Self> {
-        let (metadata, weights) = gguf::read(folder, file)?;
+        let (metadata, mut weights) = gguf::read(folder, file)?;
+        stacks::split_gates_from_ups(&mut weights)?;
         let family = families::from_gguf(&metadata, &weights)?;
-        Ok(Self {
-            architecture: Architecture::BuiltIn(family),
-            weights,
-            generation: Generation::from_gguf(&metadata)?,
-        })
+        Self::built_in(family, weights, Generation::from_gguf(&metadata)?)
     }
 
     fn from_folder(folder: &mut Folder) -> Result<Self> {
@@ -72,24 +87,98 @@ impl Checkpoint {
                 format!("found no config.json; for a GGUF, give {}/FILE.gguf", folder.place);
             return Err(Error::invalid(&folder.place, problem));
         };
-        let config = Metadata::read_json(&config)?;
+        let config = families::text_settings(Metadata::read_json(&config)?)?;
         let family = families::from_config(&config)?;
         let generation = Generation::from_folder(folder, &config)?;
         let mut weights = safetensors::read(folder)?;
         family.arrange(&mut weights)?;
-        weights.refuse_unreadable()?;
         if config.get("tie_word_embeddings")? == Some(true) {
             weights.remove_if_copy("lm_head.weight", "model.embed_tokens.weight");
         }
-        Ok(Self { architecture: Architecture::BuiltIn(family), weights, generation })
+        Self::built_in(family, weights, generation)
+    }
+
+    fn built_in(
+        family: Box<dyn Family>,
+        mut weights: Weights,
+        generation: Generation,
+    ) -> Result<Self> {
+        let head = family.draft_head().map_or(Ok(None), |head| head.take(&mut weights));
+        let head = head.unwrap_or_else(|error| {
+            tracing::warn!("{error}; going on without the MTP head");
+            None
+        });
+        let table = family.take_table(&mut weights)?.map(Arc::new);
+        weights.refuse_unreadable()?;
+        Ok(Self { architecture: Architecture::BuiltIn(family), weights, table, head, generation })
+    }
+
+    fn read_head(&self, location: &Path, progress: &mut dyn FnMut(Download)) -> Result<Weights> {
+        let head = families::head_of(self.family()?, "`draft_weights`")?;
+        let mut weights = match Folder::locate(location, progress)? {
+            (mut folder, None) => {
+                safetensors::read_shards_with(&mut folder, |name| name.contains("mtp."))?
+            }
+            (mut folder, Some(file)) if file.ends_with(".safetensors") => {
+                safetensors::read_one(&mut folder, &file)?
+            }
+            (mut folder, Some(file)) => gguf::read(&mut folder, &file)?.1,
+        };
+        stacks::split_gates_from_ups(&mut weights)?;
+        head.take(&mut weights)?
+            .ok_or_else(|| Error::invalid(location.display(), "holds no MTP head"))
+    }
+
+    fn check_head(&self) -> Result<()> {
+        let Some(width) = self.draft_width() else { return Ok(()) };
+        let g = Builder::new();
+        let hidden = g.input("hidden", DType::F32, dims![TOKENS, width])?;
+        self.draft(&g, &Step::declare(&g, ANY_CACHE)?, hidden).map(drop)
+    }
+
+    fn family(&self) -> Result<&dyn Family> {
+        match &self.architecture {
+            Architecture::BuiltIn(family) => Ok(&**family),
+            Architecture::Written(_) => {
+                Err(Error::invalid(&self.weights.place, "a written graph has no MTP head"))
+            }
+        }
     }
 
     /// Adds the model to `g`, and gives its logits: `[wanted, vocabulary_rows]`.
     pub fn logits(&self, g: &Builder, step: &Step) -> Result<Value> {
+        Ok(self.forward(g, step)?.logits)
+    }
+
+    /// As [`Self::logits`], with the hidden rows that [`Self::draft`] goes on from.
+    pub fn forward(&self, g: &Builder, step: &Step) -> Result<Forward> {
         match &self.architecture {
             Architecture::BuiltIn(family) => families::build(&**family, &self.weights, g, step),
-            Architecture::Written(graph) => graph.logits(&self.weights, g, step),
+            Architecture::Written(graph) => {
+                Ok(Forward { logits: graph.logits(&self.weights, g, step)?, hidden: None })
+            }
         }
+    }
+
+    /// The length of a hidden row, if there is a draft head.
+    pub fn draft_width(&self) -> Option<usize> {
+        self.head.as_ref().and(self.family().ok()?.draft_head()).map(|head| head.width())
+    }
+
+    /// Adds the draft head to `g`, with a layer of the cache of its own. After the model and
+    /// [`Builder::new_part`], it shares the model's embedding and output weights.
+    ///
+    /// A row at position p takes the hidden row of p, from the model or from the head, and the
+    /// token at p + 1. It gives logits for the token at p + 2, and a hidden row for p + 1.
+    pub fn draft(&self, g: &Builder, step: &Step, hidden: Value) -> Result<Forward> {
+        let advice = "the model has no MTP head; give one with `--draft-weights`";
+        let head = self.head.as_ref().ok_or_else(|| Error::invalid(&self.weights.place, advice))?;
+        families::build_draft(self.family()?, [&self.weights, head], g, step, hidden)
+    }
+
+    /// The table from which the host fills an input of each step, if the model has one.
+    pub fn host_table(&self) -> Option<&Arc<HostTable>> {
+        self.table.as_ref()
     }
 
     /// The model's architecture and sizes.
@@ -107,6 +196,7 @@ impl Checkpoint {
     }
 
     /// The weights, under the names that the files give them. Experts have their names in GGUF.
+    /// The host table and the draft head are not among them.
     pub fn tensors(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         self.weights.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }

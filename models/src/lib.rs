@@ -27,6 +27,7 @@ mod files;
 mod generation;
 mod graph_file;
 mod settings;
+mod table;
 mod tokenizer;
 
 pub use chat::{
@@ -35,10 +36,11 @@ pub use chat::{
 pub use checkpoint::Checkpoint;
 pub use choices::{Amount, Draft, Residence, Size, Split};
 pub use error::{Error, Result};
-pub use families::Facts;
+pub use families::{Facts, Forward};
 pub use files::folder::Download;
 pub use files::text::{read_text, read_token_ids};
 pub use generation::SamplingDefaults;
 pub use graph_file::{GraphModel, PromptInput, export};
 pub use settings::{GenerateSettings, ModelSettings, RuntimeSettings, Settings};
+pub use table::HostTable;
 pub use tokenizer::{TextStream, Tokenizer};

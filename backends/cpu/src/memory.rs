@@ -94,6 +94,14 @@ impl<'a> Operands<'a> {
         unsafe { slice::from_raw_parts(self.memory(operand).start(), self.spec(operand).bytes()) }
     }
 
+    /// A range of [`Self::bytes`]. A stack of experts may not lie in one piece, but each does.
+    pub fn part(&self, operand: OperandId, range: Range<usize>) -> &'a [u8] {
+        if self.task.operands[operand].access != Access::Weight {
+            return &self.bytes(operand)[range];
+        }
+        self.buffers[operand].handle.get::<Tensor>().expect("checked").part(range)
+    }
+
     pub fn floats(&self, operand: OperandId) -> &'a [f32] {
         bytemuck::cast_slice(self.bytes(operand))
     }

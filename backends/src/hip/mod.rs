@@ -209,7 +209,7 @@ impl HipDevice {
         let landing = spare.map_or_else(|| Memory::new(&self.gpu, wanted), Ok)?;
         for rows in recipes::pieces(layout, rows, PIECE_BYTES) {
             let piece = slab.narrow(rows.clone())?;
-            self.transfers.write(landing.address, piece.bytes())?;
+            self.transfers.write(landing.address, &piece.read())?;
             piece.release();
             let repack = self.shaders.repack(layout, rows.len())?;
             let buffers = [landing.address, memory.address + layout.bytes(rows.start) as Address];

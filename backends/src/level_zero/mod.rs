@@ -102,7 +102,7 @@ impl LevelZeroDevice {
             let (module, to) = (self.module(&repack)?, memory.address + layout.bytes(rows.start));
             let lay_out =
                 |from| self.gpu.append(|queue| module.append(queue, &repack, &[from, to]));
-            self.transfers.lend(piece.bytes(), lay_out)?;
+            self.transfers.lend(&piece.read(), lay_out)?;
             piece.release();
         }
         Ok(memory)

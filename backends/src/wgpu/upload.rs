@@ -36,7 +36,7 @@ impl Uploader {
         let buffer = queue.storage(layout.bytes(rows))?;
         for rows in recipes::pieces(layout, rows, PIECE_BYTES) {
             let (first, piece) = (rows.start, slab.narrow(rows)?);
-            let (staging, landing) = self.send(queue, piece.bytes())?;
+            let (staging, landing) = self.send(queue, &piece.read())?;
             piece.release();
 
             let repack = gpu.shaders.repack(layout, piece.spec().rows())?;

@@ -1,6 +1,8 @@
 //! A sparse mixture of experts (arXiv:1701.06538): a router scores the experts for each token, and
 //! the token's result is a weighted sum over the best few, each of which is a gated MLP.
 
+use std::sync::Arc;
+
 use strata_core::{Builder, Value};
 
 use super::llama::{MAX_WIDTH, swiglu};
@@ -10,7 +12,7 @@ use crate::error::Result;
 use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
 
-const MAX_EXPERTS: usize = 1024;
+pub(super) const MAX_EXPERTS: usize = 1024;
 
 /// The keys that [`Experts::from_gguf`] reads, and that a dense model does not have.
 pub(super) const EXPERT_KEYS: &[&str] = &["expert_count", "expert_feed_forward_length"];
@@ -20,15 +22,16 @@ type Activation = dyn Fn(&Builder, Value, Value) -> Result<Value> + Send + Sync;
 /// Finds one layer's experts and router in the family's safetensors.
 type Arrange = fn(&mut Layer) -> Result<()>;
 
+#[derive(Clone)]
 pub(super) struct Experts {
-    count: usize,
+    pub count: usize,
     chosen: usize,
     /// The width within an expert.
     inner: usize,
     /// Whether the softmax is over the chosen experts alone, so that their shares add up to 1.
     pub normalized: bool,
     pub biased: bool,
-    pub activation: Box<Activation>,
+    pub activation: Arc<Activation>,
     arrange: Arrange,
 }
 
@@ -57,15 +60,23 @@ impl Experts {
             inner: source.require_size(inner, MAX_WIDTH)?,
             normalized: true,
             biased: false,
-            activation: Box::new(swiglu),
+            activation: Arc::new(swiglu),
             arrange,
         })
     }
 
     pub fn arrange(&self, weights: &mut Weights, layers: usize, width: usize) -> Result<()> {
-        let (experts, inner) = (self.count, self.inner);
-        (0..layers).try_for_each(|index| {
-            (self.arrange)(&mut Layer { weights, index, experts, inner, width })
+        let mut prefixes = (0..layers).map(|index| format!("model.layers.{index}."));
+        prefixes.try_for_each(|prefix| self.arrange_layer(weights, &prefix, width))
+    }
+
+    pub fn arrange_layer(&self, weights: &mut Weights, prefix: &str, width: usize) -> Result<()> {
+        (self.arrange)(&mut Layer {
+            weights,
+            prefix,
+            experts: self.count,
+            inner: self.inner,
+            width,
         })
     }
 

@@ -1,6 +1,8 @@
 //! gpt-oss (arXiv:2508.10925): Llama's block with a window on every other layer, a learned sink in
 //! each head's softmax, biases everywhere, and experts with a clamped SwiGLU.
 
+use std::sync::Arc;
+
 use serde_json::json;
 use strata_core::{Binary, Builder, DType, Unary, Value};
 
@@ -52,7 +54,7 @@ fn alternating(window: Option<usize>, layers: usize) -> Vec<Option<usize>> {
 
 fn completed(mut model: Llama, mut experts: Experts, alpha: f32, limit: f32) -> Llama {
     experts.biased = true;
-    experts.activation = Box::new(move |g, gate, up| clamped_swiglu(g, gate, up, alpha, limit));
+    experts.activation = Arc::new(move |g, gate, up| clamped_swiglu(g, gate, up, alpha, limit));
     model.mlp = Mlp::Experts(experts);
     model.sinks = true;
     model

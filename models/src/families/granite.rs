@@ -5,7 +5,7 @@ use strata_core::RopeStyle;
 
 use super::experts::{EXPERT_KEYS, Experts};
 use super::llama::{Llama, Mlp, Multipliers};
-use super::stacks::{DOWN, GATE, Layer, ROUTER, UP};
+use super::stacks::{DOWN, Layer, ROUTER};
 use crate::error::Result;
 use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
@@ -43,16 +43,8 @@ fn multipliers(source: &Metadata, keys: [&str; 4], usual_attention: f32) -> Resu
     })
 }
 
-/// Each expert's gate and up projections are the two halves of one matrix.
 fn arrange(layer: &mut Layer) -> Result<()> {
-    let Layer { experts, inner, width, .. } = *layer;
-    let both = layer.take("block_sparse_moe.input_linear.weight", &[experts, 2 * inner, width])?;
-    let rows = both.reshape(&[2 * experts * inner, width])?;
-    for (half, name) in [GATE, UP].into_iter().enumerate() {
-        let starts = (0..experts).map(|expert| (2 * expert + half) * inner);
-        let parts = starts.map(|start| rows.narrow(start..start + inner));
-        layer.stack(name, parts.collect::<Result<_, _>>()?)?;
-    }
+    layer.stack_halves("block_sparse_moe.input_linear.weight")?;
     layer.rename("block_sparse_moe.output_linear.weight", DOWN)?;
     layer.rename("block_sparse_moe.router.layer.weight", ROUTER)
 }

@@ -1,23 +1,29 @@
 //! Model families: each reads its settings, and builds the graph from token ids to logits.
 
 mod experts;
+mod flash_next;
 mod gpt_oss;
 mod granite;
+mod hybrid;
 mod llama;
 mod mixtral;
 mod params;
+mod qwen35;
 mod qwen3_moe;
 mod rope;
-mod stacks;
+pub(crate) mod stacks;
 
 use strata_core::decoder::Step;
 use strata_core::{Builder, Value};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
+use crate::table::HostTable;
+use flash_next::FlashNext;
 use llama::Llama;
 use params::{Names, Params};
+use qwen35::Qwen35;
 
 /// What the engine and its user need to know of a model.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +39,16 @@ pub struct Facts {
     pub trained_context: usize,
 }
 
+/// What a model, or its draft head, computes in a step.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Forward {
+    /// `[wanted, vocabulary_rows]`.
+    pub logits: Value,
+    /// `[tokens, draft_width]`: what a draft head goes on from, in the families that have one.
+    pub hidden: Option<Value>,
+}
+
 pub(crate) trait Family: Send + Sync {
     fn facts(&self) -> &Facts;
 
@@ -42,15 +58,76 @@ pub(crate) trait Family: Send + Sync {
     /// Brings tensors from safetensors into the arrangement that the graph reads.
     fn arrange(&self, weights: &mut Weights) -> Result<()>;
 
-    /// `[wanted, vocabulary_rows]`.
-    fn logits(&self, g: &Builder, w: &Params, step: &Step) -> Result<Value>;
+    fn forward(&self, g: &Builder, w: &Params, step: &Step) -> Result<Forward>;
+
+    /// Takes out of the weights what is looked up on the host.
+    fn take_table(&self, _weights: &mut Weights) -> Result<Option<HostTable>> {
+        Ok(None)
+    }
+
+    fn draft_head(&self) -> Option<&dyn DraftHead> {
+        None
+    }
+}
+
+/// Multi-token prediction: one more block, which guesses the token after next.
+pub(crate) trait DraftHead {
+    /// The length of a hidden row.
+    fn width(&self) -> usize;
+
+    /// Takes the head's tensors out of a model's, or out of a file that has little else.
+    fn take(&self, weights: &mut Weights) -> Result<Option<Weights>>;
+
+    /// `shared` are the model's weights, for the embedding and the output.
+    fn draft(
+        &self,
+        g: &Builder,
+        shared: &Params,
+        own: &Params,
+        step: &Step,
+        hidden: Value,
+    ) -> Result<Forward>;
 }
 
 /// The values of `model_type` in config.json.
-const MODEL_TYPES: &[&str] =
-    &["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "granitemoe", "gpt_oss"];
+const MODEL_TYPES: &[&str] = &[
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "granitemoe",
+    "gpt_oss",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen4_exp",
+];
 /// The values of `general.architecture` in GGUF, where Mistral and Mixtral are a `llama`.
-const ARCHITECTURES: &[&str] = &["llama", "qwen2", "qwen3", "qwen3moe", "granitemoe", "gpt-oss"];
+const ARCHITECTURES: &[&str] = &[
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3moe",
+    "granitemoe",
+    "gpt-oss",
+    "qwen35",
+    "qwen35moe",
+    "qwen4exp",
+];
+
+/// The settings of the language model, which the hybrids' releases keep beside those for images.
+pub(crate) fn text_settings(config: Metadata) -> Result<Metadata> {
+    let is_known = MODEL_TYPES.contains(&config.require("model_type")?);
+    let Some(mut text) = config.nested("text_config")?.filter(|_| is_known) else {
+        return Ok(config);
+    };
+    for key in ["model_type", "quantization_config", "tie_word_embeddings"] {
+        let outer = config.values.get(key).filter(|value| !value.is_null() && **value != false);
+        text.values.extend(outer.map(|value| (key.to_owned(), value.clone())));
+    }
+    Ok(text)
+}
 
 pub(crate) fn from_config(config: &Metadata) -> Result<Box<dyn Family>> {
     let name = config.require("model_type")?;
@@ -66,6 +143,11 @@ pub(crate) fn from_config(config: &Metadata) -> Result<Box<dyn Family>> {
         "qwen3_moe" => qwen3_moe::from_config(config)?,
         "granitemoe" => granite::from_config(config)?,
         "gpt_oss" => gpt_oss::from_config(config)?,
+        "qwen3_5" | "qwen3_5_text" => return Ok(Box::new(Qwen35::from_config(config, false)?)),
+        "qwen3_5_moe" | "qwen3_5_moe_text" => {
+            return Ok(Box::new(Qwen35::from_config(config, true)?));
+        }
+        "qwen4_exp" | "qwen4_exp_text" => return Ok(Box::new(FlashNext::from_config(config)?)),
         _ => return Err(config.unsupported("model_type", MODEL_TYPES)),
     }))
 }
@@ -81,6 +163,8 @@ pub(crate) fn from_gguf(file: &Metadata, weights: &Weights) -> Result<Box<dyn Fa
         "qwen3moe" => qwen3_moe::from_gguf(keys, weights)?,
         "granitemoe" => granite::from_gguf(keys, weights)?,
         "gpt-oss" => gpt_oss::from_gguf(keys, weights)?,
+        "qwen35" | "qwen35moe" => return Ok(Box::new(Qwen35::from_gguf(name, keys, weights)?)),
+        "qwen4exp" => return Ok(Box::new(FlashNext::from_gguf(keys, weights)?)),
         _ => return Err(file.unsupported("general.architecture", ARCHITECTURES)),
     }))
 }
@@ -91,9 +175,29 @@ pub(crate) fn build(
     weights: &Weights,
     g: &Builder,
     step: &Step,
-) -> Result<Value> {
+) -> Result<Forward> {
     let params = Params::new(g, weights, family.names());
-    let logits = family.logits(g, &params, step)?;
+    let forward = family.forward(g, &params, step)?;
     params.check_all_used()?;
-    Ok(logits)
+    Ok(forward)
+}
+
+/// As [`build`], for a draft head with the weights `own`.
+pub(crate) fn build_draft(
+    family: &dyn Family,
+    [shared, own]: [&Weights; 2],
+    g: &Builder,
+    step: &Step,
+    hidden: Value,
+) -> Result<Forward> {
+    let _scope = g.scope("draft");
+    let [shared, params] = [shared, own].map(|weights| Params::new(g, weights, family.names()));
+    let forward = head_of(family, &own.place)?.draft(g, &shared, &params, step, hidden)?;
+    params.check_all_used()?;
+    Ok(forward)
+}
+
+pub(crate) fn head_of<'a>(family: &'a dyn Family, place: &str) -> Result<&'a dyn DraftHead> {
+    let problem = || format!("a {} model has no MTP head", family.facts().architecture);
+    family.draft_head().ok_or_else(|| Error::invalid(place, problem()))
 }

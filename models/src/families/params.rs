@@ -1,10 +1,10 @@
 //! A family's view of the weights: one set of names for both formats, with shapes checked.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::rc::Rc;
 
-use strata_core::{Builder, Value};
+use strata_core::{Builder, Tensor, Value};
 
 use crate::error::Result;
 use crate::files::weights::{Format, Weights};
@@ -18,10 +18,10 @@ const DERIVED: &[&str] = &["rope_freqs.weight", "rotary_emb.inv_freq"];
 #[derive(Clone)]
 pub(crate) struct Params<'a> {
     g: &'a Builder,
-    weights: &'a Weights,
+    pub weights: &'a Weights,
     names: &'static Names,
     prefix: String,
-    used: Rc<RefCell<HashMap<String, Value>>>,
+    used: Rc<RefCell<HashSet<String>>>,
 }
 
 impl<'a> Params<'a> {
@@ -37,12 +37,72 @@ impl<'a> Params<'a> {
         Self { prefix, ..self.clone() }
     }
 
+    /// Of weights that are a draft head: what surrounds its block, and the block.
+    pub fn draft_head(&self) -> [Self; 2] {
+        let block = self.weights.tensors.keys().find_map(|name| name.split_once("nextn."));
+        let prefixes = block.map_or(["mtp.", "mtp.layers.0."], |(prefix, _)| [prefix; 2]);
+        prefixes.map(|prefix| Self { prefix: prefix.to_owned(), ..self.clone() })
+    }
+
+    pub fn format(&self) -> Format {
+        self.weights.format
+    }
+
     pub fn has_weight(&self, name: &str) -> bool {
         self.weights.contains(&self.name_in_file(name, "weight"))
     }
 
     pub fn weight(&self, name: &str, shape: &[usize]) -> Result<Value> {
         self.constant(self.name_in_file(name, "weight"), shape)
+    }
+
+    /// A weight that files also store flat, or with other axes of length 1.
+    pub fn reshaped(&self, name: &str, shape: &[usize]) -> Result<Value> {
+        self.derived(self.name_in_file(name, "weight"), shape, |stored| Ok(stored.clone()))
+    }
+
+    /// A norm's weight that was trained as a difference from 1. The converter has added the 1.
+    pub fn centred(&self, name: &str, shape: &[usize]) -> Result<Value> {
+        self.derived(self.name_in_file(name, "weight"), shape, |stored| match self.format() {
+            Format::Gguf => Ok(stored.clone()),
+            Format::Safetensors => {
+                Tensor::from_f32(shape, stored.to_f32().iter().map(|x| x + 1.0).collect())
+            }
+        })
+    }
+
+    /// What `change` makes of a tensor whose name has no last part.
+    pub fn bare(
+        &self,
+        name: &str,
+        shape: &[usize],
+        change: impl FnOnce(&Tensor) -> strata_core::Result<Tensor>,
+    ) -> Result<Value> {
+        self.derived(self.path(name), shape, change)
+    }
+
+    /// [`Self::linear`] for each name and number of outputs. A file may have the rows of all of
+    /// them in the one matrix `merged`.
+    pub fn linears<const N: usize>(
+        &self,
+        merged: &str,
+        x: Value,
+        parts: [(&str, usize); N],
+        inputs: usize,
+    ) -> Result<[Value; N]> {
+        let (whole, mut results) = (self.name_in_file(merged, "weight"), [x; N]);
+        let (rows, mut first) = (parts.iter().map(|part| part.1).sum(), 0);
+        for ((name, outputs), result) in parts.into_iter().zip(&mut results) {
+            *result = if self.weights.contains(&whole) {
+                let (_scope, range) = (self.g.scope(name), first..first + outputs);
+                let part = self.stored(&whole, &[rows, inputs])?.narrow(range.clone())?;
+                self.g.matmul(x, self.g.constant(&format!("{whole}[{range:?}]"), part))?
+            } else {
+                self.linear(name, x, [outputs, inputs], false)?
+            };
+            first += outputs;
+        }
+        Ok(results)
     }
 
     /// `x` times the transpose of a weight `[outputs, inputs]`, plus a bias if there is to be one.
@@ -77,7 +137,7 @@ impl<'a> Params<'a> {
     pub fn check_all_used(&self) -> Result<()> {
         let used = self.used.borrow();
         let is_unused = |name: &&String| {
-            !used.contains_key(*name) && !DERIVED.iter().any(|end| name.ends_with(end))
+            !used.contains(*name) && !DERIVED.iter().any(|end| name.ends_with(end))
         };
         match self.weights.tensors.keys().find(is_unused) {
             Some(name) => Err(self.weights.invalid(name, "has no place in this architecture")),
@@ -87,16 +147,38 @@ impl<'a> Params<'a> {
 
     /// A tensor that is asked for twice is one constant, and so one copy on the device.
     fn constant(&self, name: String, shape: &[usize]) -> Result<Value> {
-        let tensor = self.weights.get(&name, shape)?;
-        let mut used = self.used.borrow_mut();
-        Ok(*used.entry(name).or_insert_with_key(|name| self.g.constant(name, tensor.clone())))
+        Ok(self.g.constant(&name, self.stored(&name, shape)?.clone()))
+    }
+
+    fn derived(
+        &self,
+        name: String,
+        shape: &[usize],
+        change: impl FnOnce(&Tensor) -> strata_core::Result<Tensor>,
+    ) -> Result<Value> {
+        let long_axes = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&x| x != 1));
+        let is_alike = |found: &&[usize]| {
+            long_axes(found) == long_axes(shape) || *found == [shape.iter().product::<usize>()]
+        };
+        let found = self.weights.tensors.get(&name).map(Tensor::shape).filter(is_alike);
+        let tensor = self.stored(&name, found.unwrap_or(shape))?.reshape(shape)?;
+        Ok(self.g.constant(&name, change(&tensor)?))
+    }
+
+    fn stored(&self, name: &str, shape: &[usize]) -> Result<&'a Tensor> {
+        self.used.borrow_mut().insert(name.to_owned());
+        self.weights.get(name, shape)
     }
 
     fn name_in_file(&self, name: &str, part: &str) -> String {
+        format!("{}.{part}", self.path(name))
+    }
+
+    fn path(&self, name: &str) -> String {
         let name = match self.names.iter().find(|(in_gguf, _)| *in_gguf == name) {
             Some((_, other)) if self.weights.format == Format::Safetensors => other,
             _ => name,
         };
-        format!("{}{name}.{part}", self.prefix)
+        [&self.prefix, name].concat()
     }
 }

@@ -2,7 +2,7 @@
 
 use super::experts::{EXPERT_KEYS, Experts};
 use super::llama::{Llama, Mlp, windows};
-use super::stacks::{Layer, ROUTER};
+use super::stacks::{DOWN, Layer, ROUTER};
 use crate::error::Result;
 use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
@@ -30,7 +30,13 @@ pub(super) fn from_gguf(keys: &Metadata, weights: &Weights) -> Result<Llama> {
     Ok(model)
 }
 
-fn arrange(layer: &mut Layer) -> Result<()> {
-    layer.stack_each("mlp.experts", ["gate_proj", "up_proj", "down_proj"])?;
+/// Qwen's later releases, and transformers 5 if asked to, save the experts already stacked.
+pub(super) fn arrange(layer: &mut Layer) -> Result<()> {
+    if layer.has("mlp.experts.gate_up_proj") {
+        layer.stack_halves("mlp.experts.gate_up_proj")?;
+        layer.rename("mlp.experts.down_proj", DOWN)?;
+    } else {
+        layer.stack_each("mlp.experts", ["gate_proj", "up_proj", "down_proj"])?;
+    }
     layer.rename("mlp.gate.weight", ROUTER)
 }

@@ -7,6 +7,7 @@ use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
 
 const DEFAULT_BASE: f64 = 10_000.0;
+const TURNED: &str = "partial_rotary_factor";
 
 #[derive(Clone, Debug)]
 pub(super) struct Rope {
@@ -31,11 +32,28 @@ struct Yarn {
 impl Rope {
     /// Reads `rope_parameters`, or `rope_theta` and `rope_scaling` as older files have them.
     pub fn from_config(config: &Metadata, head_len: usize) -> Result<Self> {
-        let keys = config.nested("rope_scaling")?.or(config.nested("rope_parameters")?);
-        let keys = keys.unwrap_or_default();
+        let keys = parameters(config)?;
+        config.expect(TURNED, 1.0)?;
+        keys.expect(TURNED, 1.0)?;
+        Self::read(config, &keys, head_len)
+    }
+
+    /// For a family that turns only the start of each head: the share `usual`, unless the file
+    /// says. Its sections are for the axes of images, and text has the same position on all.
+    pub fn partial_from_config(config: &Metadata, head_len: usize, usual: f64) -> Result<Self> {
+        let keys = parameters(config)?.without(&["mrope_section", "mrope_interleaved"]);
+        let share = keys.positive(TURNED)?.or(config.positive(TURNED)?).unwrap_or(usual);
+        Self::read(config, &keys, turned(config, (head_len as f64 * share) as usize, head_len)?)
+    }
+
+    /// As [`Self::partial_from_config`], from the keys of [`Self::from_gguf`].
+    pub fn partial_from_gguf(keys: &Metadata, weights: &Weights, head_len: usize) -> Result<Self> {
+        let len = turned(keys, keys.require("dimension_count")?, head_len)?;
+        Self::from_gguf(&keys.without(&["dimension_sections"]), weights, len)
+    }
+
+    fn read(config: &Metadata, keys: &Metadata, head_len: usize) -> Result<Self> {
         config.expect("rope_interleaved", false)?;
-        config.expect("partial_rotary_factor", 1.0)?;
-        keys.expect("partial_rotary_factor", 1.0)?;
         let base = keys.positive("rope_theta")?.or(config.positive("rope_theta")?);
         let base = base.unwrap_or(DEFAULT_BASE);
         let need = |key| keys.positive(key)?.ok_or_else(|| keys.missing(key));
@@ -65,7 +83,7 @@ impl Rope {
             }
             _ => return Err(keys.unsupported(type_key, &["default", "linear", "llama3", "yarn"])),
         };
-        let common = ["rope_type", "type", "rope_theta", "partial_rotary_factor", original];
+        let common = ["rope_type", "type", "rope_theta", TURNED, original];
         keys.refuse_others(&[&common, read].concat())?;
         rope.checked(config)
     }
@@ -161,4 +179,15 @@ impl Rope {
         }
         Err(source.invalid("the RoPE settings give a frequency that is negative or not finite"))
     }
+}
+
+fn parameters(config: &Metadata) -> Result<Metadata> {
+    Ok(config.nested("rope_scaling")?.or(config.nested("rope_parameters")?).unwrap_or_default())
+}
+
+fn turned(source: &Metadata, len: usize, head_len: usize) -> Result<usize> {
+    if (2..=head_len).contains(&len) && len.is_multiple_of(2) {
+        return Ok(len);
+    }
+    Err(source.invalid(format!("RoPE cannot turn {len} of a head's {head_len} elements")))
 }

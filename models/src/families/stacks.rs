@@ -1,23 +1,41 @@
-//! Experts in safetensors, which each family saves in a way of its own, as the stacks
-//! `[experts, outputs, inputs]` that GGUF has. A stack is copied when its bytes are first read, so
-//! a model can be inspected, planned and refused without that cost.
+//! Experts as the stacks `[experts, outputs, inputs]` that kernels read. Each family saves them in
+//! a way of its own in safetensors, and a GGUF may have gates and ups in one tensor.
 
-use std::sync::OnceLock;
+use std::sync::Arc;
 
-use strata_core::{DType, Spec, Storage, Tensor};
+use strata_core::{DType, Tensor};
 
+use super::experts::MAX_EXPERTS;
 use crate::error::Result;
+use crate::files::pieces;
 use crate::files::weights::{Packed, Weights};
 
 pub(super) const ROUTER: &str = "ffn_gate_inp.weight";
 pub(super) const GATE: &str = "ffn_gate_exps.weight";
 pub(super) const UP: &str = "ffn_up_exps.weight";
 pub(super) const DOWN: &str = "ffn_down_exps.weight";
+const GATE_UP: &str = "ffn_gate_up_exps.weight";
+
+/// Undoes the converter's `--fuse-gate-up-exps`.
+pub(crate) fn split_gates_from_ups(weights: &mut Weights) -> Result<()> {
+    let prefixes = weights.tensors.keys().filter_map(|name| name.strip_suffix(GATE_UP));
+    for prefix in Vec::from_iter(prefixes.map(str::to_owned)) {
+        let name = [&prefix, GATE_UP].concat();
+        let &[experts @ ..=MAX_EXPERTS, rows @ (2..), width] = weights.tensors[&name].shape()
+        else {
+            return Err(weights.invalid(&name, "is not a stack of gates and ups"));
+        };
+        Layer { weights, prefix: &prefix, experts, inner: rows / 2, width }
+            .stack_halves(GATE_UP)?;
+    }
+    Ok(())
+}
 
 /// The tensors of one layer, by their names within it.
 pub(super) struct Layer<'a> {
     pub weights: &'a mut Weights,
-    pub index: usize,
+    /// What comes before those names.
+    pub prefix: &'a str,
     pub experts: usize,
     /// The width within an expert.
     pub inner: usize,
@@ -43,9 +61,7 @@ impl Layer<'_> {
     }
 
     pub fn rename(&mut self, from: &str, to: &str) -> Result<()> {
-        let from = self.name_in_file(from);
-        let tensor = self.weights.tensors.remove(&from);
-        let tensor = tensor.ok_or_else(|| self.weights.invalid(&from, "is missing"))?;
+        let tensor = self.weights.take(&self.name_in_file(from))?;
         self.weights.insert(&self.name_in_file(to), tensor)
     }
 
@@ -57,9 +73,29 @@ impl Layer<'_> {
         shape: &[usize],
         fill: impl Fn(usize, &mut [u8]) + Send + Sync + 'static,
     ) -> Result<()> {
-        let spec = Spec::new(dtype, shape.to_vec())?;
-        let stack = Stack { spec, fill: Box::new(fill), bytes: OnceLock::new() };
-        self.weights.insert(&self.name_in_file(name), Tensor::new(dtype, shape, stack)?)
+        let fill = Arc::new(fill);
+        let part = |expert| {
+            let fill = fill.clone();
+            pieces::made(dtype, &shape[1..], move |out| fill(expert, out))
+        };
+        self.stack(name, (0..shape[0]).map(part).collect::<Result<_>>()?)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.weights.contains(&self.name_in_file(name))
+    }
+
+    /// For files in which each expert's gate and up projections are the halves of one matrix.
+    pub fn stack_halves(&mut self, from: &str) -> Result<()> {
+        let Self { experts, inner, width, .. } = *self;
+        let both = self.take(from, &[experts, 2 * inner, width])?;
+        let rows = both.reshape(&[2 * experts * inner, width])?;
+        for (half, name) in [GATE, UP].into_iter().enumerate() {
+            let starts = (0..experts).map(|expert| (2 * expert + half) * inner);
+            let parts = starts.map(|start| rows.narrow(start..start + inner));
+            self.stack(name, parts.collect::<Result<_, _>>()?)?;
+        }
+        Ok(())
     }
 
     /// For files with three tensors for each expert: `SCOPE.EXPERT.NAME.weight`.
@@ -79,38 +115,11 @@ impl Layer<'_> {
     }
 
     /// Adds the stack of one matrix for each expert. They are all of one type and shape.
-    pub fn stack(&mut self, name: &str, parts: Vec<Tensor>) -> Result<()> {
-        let shape = [&[parts.len()], parts[0].shape()].concat();
-        self.add(name, parts[0].dtype(), &shape, move |expert, out| {
-            out.copy_from_slice(parts[expert].bytes());
-            parts[expert].release();
-        })
+    fn stack(&mut self, name: &str, parts: Vec<Tensor>) -> Result<()> {
+        self.weights.insert(&self.name_in_file(name), pieces::stacked(parts)?)
     }
 
     fn name_in_file(&self, name: &str) -> String {
-        format!("model.layers.{}.{name}", self.index)
-    }
-}
-
-type Fill = dyn Fn(usize, &mut [u8]) + Send + Sync;
-
-struct Stack {
-    spec: Spec,
-    fill: Box<Fill>,
-    bytes: OnceLock<Vec<u8>>,
-}
-
-impl Storage for Stack {
-    fn bytes(&self) -> &[u8] {
-        self.bytes.get_or_init(|| {
-            let mut bytes = vec![0; self.size()];
-            let parts = bytes.chunks_mut(self.size() / self.spec.shape[0]);
-            parts.enumerate().for_each(|(expert, out)| (self.fill)(expert, out));
-            bytes
-        })
-    }
-
-    fn size(&self) -> usize {
-        self.spec.bytes()
+        [self.prefix, name].concat()
     }
 }

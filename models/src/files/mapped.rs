@@ -29,6 +29,14 @@ impl Storage for Mapped {
     }
 
     #[cfg(unix)]
+    fn prefetch(&self, range: std::ops::Range<usize>) {
+        if let Err(error) = self.0.advise_range(memmap2::Advice::WillNeed, range.start, range.len())
+        {
+            tracing::debug!("weights are read as they are touched: {error}");
+        }
+    }
+
+    #[cfg(unix)]
     fn release(&self, range: std::ops::Range<usize>) {
         if range.is_empty() || range.end > self.0.len() {
             return;

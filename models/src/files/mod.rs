@@ -6,6 +6,7 @@ pub(crate) mod gguf;
 mod hub;
 mod mapped;
 pub(crate) mod metadata;
+pub(crate) mod pieces;
 pub(crate) mod safetensors;
 pub(crate) mod text;
 pub(crate) mod weights;

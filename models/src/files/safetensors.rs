@@ -17,6 +17,14 @@ const LENGTH_BYTES: usize = 8;
 
 /// Reads model.safetensors, or the shards that model.safetensors.index.json lists.
 pub(crate) fn read(folder: &mut Folder) -> Result<Weights> {
+    read_shards_with(folder, |_| true)
+}
+
+/// As [`read`], but a shard that holds no wanted tensor is not opened, or downloaded.
+pub(crate) fn read_shards_with(
+    folder: &mut Folder,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<Weights> {
     let mut weights = Weights::new(&folder.place, Format::Safetensors);
     if let Some(path) = folder.find("model.safetensors")? {
         read_file(&path, &mut weights)?;
@@ -27,7 +35,8 @@ pub(crate) fn read(folder: &mut Folder) -> Result<Weights> {
         return Err(Error::invalid(&folder.place, problem));
     };
     let index = Metadata::read_json(&index)?;
-    let shard_of: BTreeMap<&str, &str> = index.require("weight_map")?;
+    let mut shard_of: BTreeMap<&str, &str> = index.require("weight_map")?;
+    shard_of.retain(|name, _| is_wanted(name));
     for shard in shard_of.into_values().collect::<BTreeSet<_>>() {
         read_file(&folder.require(shard)?, &mut weights)?;
     }
@@ -51,10 +60,12 @@ fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
             other => {
-                if other == Dtype::U8 {
-                    let range = offset..LENGTH_BYTES + header_bytes + info.data_offsets.1;
-                    let packed = Packed { shape: info.shape.clone(), file: storage.clone(), range };
-                    weights.packed.insert(name.clone(), packed);
+                let range = offset..LENGTH_BYTES + header_bytes + info.data_offsets.1;
+                let raw = Packed { shape: info.shape.clone(), file: storage.clone(), range };
+                match other {
+                    Dtype::U8 => _ = weights.packed.insert(name.clone(), raw),
+                    Dtype::I64 => _ = weights.integers.insert(name.clone(), raw),
+                    _ => {}
                 }
                 weights.unreadable.insert(name, other.to_string());
                 continue;

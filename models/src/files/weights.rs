@@ -1,6 +1,7 @@
 //! The tensors of a model by name, whatever files they came from.
 
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -25,6 +26,8 @@ pub(crate) struct Weights {
     pub copies: Vec<String>,
     /// The unreadable tensors that are bytes, until a family makes blocks of them.
     pub packed: BTreeMap<String, Packed>,
+    /// The unreadable tensors that are 64-bit integers, which a family may take as settings.
+    pub integers: BTreeMap<String, Packed>,
 }
 
 /// An array of bytes in a file.
@@ -43,8 +46,41 @@ impl Packed {
 
 impl Weights {
     pub fn new(place: &str, format: Format) -> Self {
-        let (tensors, unreadable, copies, packed) = Default::default();
-        Self { place: place.to_owned(), format, tensors, unreadable, copies, packed }
+        let (tensors, unreadable, copies, packed, integers) = Default::default();
+        Self { place: place.to_owned(), format, tensors, unreadable, copies, packed, integers }
+    }
+
+    /// Takes out the tensors whose names `is_taken` accepts.
+    pub fn split_off(&mut self, is_taken: impl Fn(&str) -> bool) -> Self {
+        let mut taken = Self::new(&self.place, self.format);
+        (taken.tensors, self.tensors) =
+            take(&mut self.tensors).into_iter().partition(|(name, _)| is_taken(name));
+        (taken.unreadable, self.unreadable) =
+            take(&mut self.unreadable).into_iter().partition(|(name, _)| is_taken(name));
+        taken
+    }
+
+    /// Gives the tensors whose names start with `old` names that start with `new`.
+    pub fn rename_all(&mut self, old: &str, new: &str) -> Result<()> {
+        let renamed =
+            |name: String| name.strip_prefix(old).map(|x| [new, x].concat()).unwrap_or(name);
+        self.unreadable =
+            take(&mut self.unreadable).into_iter().map(|x| (renamed(x.0), x.1)).collect();
+        self.integers = take(&mut self.integers).into_iter().map(|x| (renamed(x.0), x.1)).collect();
+        take(&mut self.tensors).into_iter().try_for_each(|x| self.insert(&renamed(x.0), x.1))
+    }
+
+    pub fn take(&mut self, name: &str) -> Result<Tensor> {
+        self.refuse_if_unreadable(name)?;
+        self.tensors.remove(name).ok_or_else(|| self.invalid(name, "is missing"))
+    }
+
+    pub fn take_integers(&mut self, name: &str, len: usize) -> Result<Vec<u64>> {
+        self.unreadable.remove(name);
+        let found = self.integers.remove(name);
+        let found = found.ok_or_else(|| self.invalid(name, "is missing, or is not I64"))?;
+        self.check_shape(name, &found.shape, &[len])?;
+        Ok(found.bytes().as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes)).collect())
     }
 
     pub fn insert(&mut self, name: &str, tensor: Tensor) -> Result<()> {
@@ -69,7 +105,11 @@ impl Weights {
     }
 
     pub fn refuse_unreadable(&self) -> Result<()> {
-        self.unreadable.first_key_value().map_or(Ok(()), |(name, dtype)| {
+        self.unreadable.keys().try_for_each(|name| self.refuse_if_unreadable(name))
+    }
+
+    fn refuse_if_unreadable(&self, name: &str) -> Result<()> {
+        self.unreadable.get(name).map_or(Ok(()), |dtype| {
             let what = format!("type {dtype} of tensor `{}`", excerpt(name));
             Err(Error::unsupported(&self.place, what, &["F32", "F16", "BF16"]))
         })

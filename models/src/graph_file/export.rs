@@ -11,7 +11,7 @@ use super::{RETURN, language, open, ops};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::files::folder::{Download, hub_address};
-use crate::files::weights::{Format, Weights};
+use crate::files::weights::Weights;
 use crate::settings::{FORMAT_VERSION, Settings};
 
 /// A node is written inside its only reader while the expression stays about this short.
@@ -39,14 +39,13 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
     let graph = build(1, &|g, step| model.logits(g, step))?;
     let unused = open::unused(weights, &graph).chain(weights.copies.iter().map(String::as_str));
     let has_experts = graph.nodes().iter().any(|x| matches!(x.op, Op::ExpertMatMul { .. }));
-    let is_stacked = has_experts && weights.format == Format::Safetensors;
     let text = format!(
         "version = {FORMAT_VERSION}\n\n{}\n[graph]\nkind = \"language-model\"\nmax_tokens = {}\n\
          unused_weights = {}\n{}{}",
         settings_text(settings)?,
         model.facts().trained_context,
         toml::Value::from(Vec::from_iter(unused)),
-        if is_stacked { "stack_experts = true\n" } else { "" },
+        if has_experts { "stack_experts = true\n" } else { "" },
         Writer::new(&graph, weights).tables()?,
     );
 

@@ -51,7 +51,7 @@ struct Header {
     prompt_input: Option<String>,
     truncate: bool,
     unused_weights: Vec<String>,
-    /// Whether experts in safetensors are arranged as their built-in family arranges them.
+    /// Whether experts are arranged as their built-in family arranges them.
     stack_experts: bool,
 }
 

@@ -116,18 +116,22 @@ pub(super) fn open_files(
         return Ok((Weights::new("[model]", Format::Safetensors), Generation::default()));
     };
     let (mut folder, file) = Folder::locate(location, progress)?;
+    let stacks_experts = settings.graph.as_ref().is_some_and(|file| file.header.stack_experts);
     let mut weights = match file {
         Some(file) if file.ends_with(".safetensors") => safetensors::read_one(&mut folder, &file)?,
         Some(file) => {
-            let (metadata, weights) = gguf::read(&mut folder, &file)?;
+            let (metadata, mut weights) = gguf::read(&mut folder, &file)?;
+            if stacks_experts {
+                families::stacks::split_gates_from_ups(&mut weights)?;
+            }
             let generation = for_text.then(|| Generation::from_gguf(&metadata)).transpose()?;
             return Ok((weights, generation.unwrap_or_default()));
         }
         None => safetensors::read(&mut folder)?,
     };
-    if settings.graph.as_ref().is_some_and(|file| file.header.stack_experts) {
+    if stacks_experts {
         let config = Metadata::read_json(&folder.require("config.json")?)?;
-        families::from_config(&config)?.arrange(&mut weights)?;
+        families::from_config(&families::text_settings(config)?)?.arrange(&mut weights)?;
     }
     let generation = for_text.then(|| {
         let config = folder.optional_json("config.json")?;

@@ -275,8 +275,8 @@ impl Job<'_> {
         let [first, second, panel] = workspace.floats([len, len, PANEL_FLOATS]);
         for (&weight, results) in projection.weights.iter().zip([&mut *first, &mut *second]) {
             let row_bytes = self.x.spec(weight).dtype.bytes(input.depth);
-            let weights = Weights { bytes: self.x.bytes(weight), row_bytes }
-                .narrow(skipped + columns.start..skipped + columns.end);
+            let [from, to] = [columns.start, columns.end].map(|row| (skipped + row) * row_bytes);
+            let weights = Weights { bytes: self.x.part(weight, from..to), row_bytes };
             match is_few {
                 true => (routines.dots)(weights, input, results),
                 false => self.by_panels(routines, weights, input, panel, results),

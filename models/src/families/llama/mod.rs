@@ -10,11 +10,13 @@ use strata_core::{Attention, Builder, RopeStyle, Unary, Value, dims};
 use super::experts::Experts;
 use super::params::{Names, Params};
 use super::rope::Rope;
-use super::{Facts, Family};
+use super::{Facts, Family, Forward};
 use crate::error::Result;
 use crate::files::weights::Weights;
 
-pub(super) use settings::{MAX_CONTEXT, MAX_WIDTH, windows};
+pub(super) use settings::{
+    MAX_CONTEXT, MAX_HEAD_LEN, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, check_heads, windows,
+};
 
 const NAMES: &Names = &[
     ("token_embd", "model.embed_tokens"),
@@ -94,7 +96,7 @@ impl Family for Llama {
         }
     }
 
-    fn logits(&self, g: &Builder, w: &Params, step: &Step) -> Result<Value> {
+    fn forward(&self, g: &Builder, w: &Params, step: &Step) -> Result<Forward> {
         let table = [self.facts.vocabulary_rows, self.width];
         let Rope { frequencies, scale } = &self.rope;
         let rotations = g.rotations(step.paging.positions, frequencies, *scale as f32)?;
@@ -108,7 +110,8 @@ impl Family for Llama {
         }
         let x = w.rms_norm("output_norm", g.gather(x, step.wanted)?, self.width, self.eps)?;
         let head = if self.tied && !w.has_weight("output") { "token_embd" } else { "output" };
-        scaled(g, w.linear(head, x, table, false)?, self.multipliers.logits)
+        let logits = scaled(g, w.linear(head, x, table, false)?, self.multipliers.logits)?;
+        Ok(Forward { logits, hidden: None })
     }
 }
 
@@ -127,7 +130,7 @@ impl Llama {
         let h = w.rms_norm(self.mlp_norm, x, self.width, self.eps)?;
         match &self.mlp {
             &Mlp::Gated { width, biased } => {
-                add(x, gated_mlp(g, w, h, [width, self.width], biased)?)
+                add(x, gated_mlp(g, w, "", h, [width, self.width], biased)?)
             }
             Mlp::Experts(experts) => add(x, experts.mixture(g, w, h, self.width)?),
         }
@@ -164,16 +167,18 @@ impl Llama {
     }
 }
 
-fn gated_mlp(
+/// `suffix` ends the names of its three matrices.
+pub(super) fn gated_mlp(
     g: &Builder,
     w: &Params,
+    suffix: &str,
     x: Value,
     [inner, width]: [usize; 2],
     biased: bool,
 ) -> Result<Value> {
-    let gate = w.linear("ffn_gate", x, [inner, width], biased)?;
-    let up = w.linear("ffn_up", x, [inner, width], biased)?;
-    w.linear("ffn_down", swiglu(g, gate, up)?, [width, inner], biased)
+    let gate = w.linear(&format!("ffn_gate{suffix}"), x, [inner, width], biased)?;
+    let up = w.linear(&format!("ffn_up{suffix}"), x, [inner, width], biased)?;
+    w.linear(&format!("ffn_down{suffix}"), swiglu(g, gate, up)?, [width, inner], biased)
 }
 
 pub(super) fn swiglu(g: &Builder, gate: Value, up: Value) -> Result<Value> {

@@ -10,9 +10,9 @@ use crate::families::rope::Rope;
 use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
 
-const MAX_LAYERS: usize = 1 << 12;
-const MAX_HEADS: usize = 1 << 12;
-const MAX_HEAD_LEN: usize = 1 << 12;
+pub const MAX_LAYERS: usize = 1 << 12;
+pub const MAX_HEADS: usize = 1 << 12;
+pub const MAX_HEAD_LEN: usize = 1 << 12;
 pub const MAX_WIDTH: usize = 1 << 24;
 pub const MAX_CONTEXT: usize = 1 << 31;
 
@@ -136,7 +136,12 @@ const GGUF_KEYS: &[&str] = &[
     "vocab_size",
 ];
 
-fn check_heads(source: &Metadata, heads: usize, kv_heads: usize, head_len: usize) -> Result<()> {
+pub fn check_heads(
+    source: &Metadata,
+    heads: usize,
+    kv_heads: usize,
+    head_len: usize,
+) -> Result<()> {
     if !heads.is_multiple_of(kv_heads) {
         return Err(source.invalid(format!("{heads} heads cannot share {kv_heads} KV heads")));
     }

@@ -1,0 +1,142 @@
+//! Embeddings of hashed n-grams. The table is larger than most cards and a
+//! token reads a few short rows of it, so the host looks them up and the graph takes the result.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use rayon::prelude::*;
+use strata_core::Tensor;
+
+use crate::error::{Error, Result};
+
+/// A copy to RAM gives up the file's pages after this many rows.
+const ROWS_AT_ONCE: usize = 1 << 18;
+/// Fewer lookups are not worth another thread.
+const LOOKUPS_PER_THREAD: usize = 16;
+
+/// A table that stays on the host. It gives each token a row of the input [`Self::INPUT`].
+#[derive(Debug)]
+pub struct HostTable {
+    place: String,
+    hash: NgramHash,
+    /// Matrices with rows of one length, which follow each other.
+    shards: Vec<Tensor>,
+    /// The first row of each shard.
+    starts: Vec<usize>,
+    scale: f32,
+    in_ram: OnceLock<Vec<Tensor>>,
+}
+
+/// Each head hashes the last few tokens to one of its own rows. The first heads take two tokens,
+/// as many more take three, and so on.
+#[derive(Clone, Debug)]
+pub(crate) struct NgramHash {
+    /// One for each token of the longest n-gram, the latest first.
+    pub multipliers: Vec<u64>,
+    /// The rows of each head.
+    pub heads: Vec<Range<u64>>,
+    /// No n-gram reaches past this token, and it stands in for those that are not there.
+    pub boundary: u32,
+}
+
+impl NgramHash {
+    fn rows(&self, tokens: &[u32]) -> Vec<usize> {
+        let mut latest_first = tokens.iter().rev().copied();
+        let last = latest_first.next().unwrap_or(self.boundary);
+        let earlier = latest_first.take_while(|&token| token != self.boundary);
+        let earlier = earlier.chain(std::iter::repeat(self.boundary));
+
+        let mut mixed = u64::from(last).wrapping_mul(self.multipliers[0]);
+        let by_length = self.heads.chunks(self.heads.len() / (self.multipliers.len() - 1));
+        let mut rows = Vec::with_capacity(self.heads.len());
+        for ((token, &multiplier), heads) in earlier.zip(&self.multipliers[1..]).zip(by_length) {
+            mixed ^= u64::from(token).wrapping_mul(multiplier);
+            rows.extend(heads.iter().map(|x| (x.start + mixed % (x.end - x.start)) as usize));
+        }
+        rows
+    }
+}
+
+impl HostTable {
+    /// The name of the graph's input: `f32 [tokens, width]`.
+    pub const INPUT: &'static str = "table_rows";
+
+    pub(crate) fn new(
+        place: &str,
+        hash: NgramHash,
+        shards: Vec<Tensor>,
+        scale: f32,
+    ) -> Result<Self> {
+        let (mut starts, mut rows) = (Vec::new(), 0);
+        for shard in &shards {
+            starts.push(rows);
+            rows += shard.spec().rows();
+        }
+        if let Some(head) = hash.heads.iter().find(|x| x.is_empty() || x.end > rows as u64) {
+            let problem = format!("the n-gram table has {rows} rows, and a head claims {head:?}");
+            return Err(Error::invalid(place, problem));
+        }
+        Ok(Self { place: place.to_owned(), hash, shards, starts, scale, in_ram: OnceLock::new() })
+    }
+
+    /// The length of a token's row.
+    pub fn width(&self) -> usize {
+        self.hash.heads.len() * self.shards[0].spec().row_len()
+    }
+
+    /// How many tokens a row depends on, its own included.
+    pub fn history(&self) -> usize {
+        self.hash.multipliers.len()
+    }
+
+    /// Its size in the file, and in RAM after [`Self::load`].
+    pub fn bytes(&self) -> usize {
+        self.shards.iter().map(|shard| shard.spec().bytes()).sum()
+    }
+
+    /// Copies it to RAM. Until then it is mapped, and rows come from the disk as they are needed.
+    pub fn load(&self) -> Result<()> {
+        if self.in_ram.get().is_none() {
+            let copies = self.shards.iter().map(|shard| self.copy(shard)).collect::<Result<_>>()?;
+            self.in_ram.get_or_init(|| copies);
+        }
+        Ok(())
+    }
+
+    /// Writes the row of the last of `tokens`, which are a sequence so far.
+    pub fn fill(&self, tokens: &[u32], row: &mut [f32]) {
+        let entries = Vec::from_iter(self.hash.rows(tokens).into_iter().map(|x| self.entry(x)));
+        // Asking for them all first lets the disk seek them together.
+        entries.iter().for_each(Tensor::prefetch);
+        let values = entries.iter().flat_map(Tensor::to_f32);
+        row.iter_mut().zip(values).for_each(|(to, value)| *to = value * self.scale);
+    }
+
+    /// [`Self::fill`] for each of `sequences`, in parallel.
+    pub fn rows(&self, sequences: &[&[u32]]) -> Vec<f32> {
+        let mut rows = vec![0.0; sequences.len() * self.width()];
+        let jobs = rows.par_chunks_mut(self.width()).zip(sequences);
+        jobs.with_min_len(LOOKUPS_PER_THREAD).for_each(|(row, tokens)| self.fill(tokens, row));
+        rows
+    }
+
+    fn entry(&self, row: usize) -> Tensor {
+        let shard = self.starts.partition_point(|&start| start <= row) - 1;
+        let (shards, row) = (self.in_ram.get().unwrap_or(&self.shards), row - self.starts[shard]);
+        shards[shard].narrow(row..row + 1).expect("every head lies within the table")
+    }
+
+    fn copy(&self, shard: &Tensor) -> Result<Tensor> {
+        let (rows, mut bytes) = (shard.spec().rows(), Vec::<u8>::new());
+        bytes.try_reserve_exact(shard.spec().bytes()).map_err(|_| {
+            let advice = "there is no room in RAM for the n-gram table; set `ngram_table=disk`";
+            Error::invalid(&self.place, advice)
+        })?;
+        for first in (0..rows).step_by(ROWS_AT_ONCE) {
+            let piece = shard.narrow(first..rows.min(first + ROWS_AT_ONCE))?;
+            bytes.extend_from_slice(piece.bytes());
+            piece.release();
+        }
+        Ok(Tensor::new(shard.dtype(), shard.shape(), bytes)?)
+    }
+}
