@@ -155,11 +155,11 @@ WORDS = (
 )
 
 
-def byte_level(digits: str, added: list[AddedToken]) -> Tokenizer:
+def byte_level(words: str, added: list[AddedToken]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(WORDS % digits), "isolated"),
+            pre_tokenizers.Split(Regex(words), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -180,7 +180,7 @@ def special(*names: str) -> list[AddedToken]:
 
 def like_llama3(folder: Path) -> None:
     bos, eos = "<|begin_of_text|>", "<|eot_id|>"
-    tokenizer = byte_level(r"\p{N}{1,3}", special(bos, "<|end_of_text|>", eos))
+    tokenizer = byte_level(WORDS % r"\p{N}{1,3}", special(bos, "<|end_of_text|>", eos))
     tokenizer.model.ignore_merges = True
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{bos} $A", special_tokens=[(bos, tokenizer.token_to_id(bos))]
@@ -190,15 +190,22 @@ def like_llama3(folder: Path) -> None:
     ).save_pretrained(folder)
 
 
-def like_qwen(folder: Path) -> None:
+def like_qwen(folder: Path, words: str = WORDS % r"\p{N}") -> None:
     visible = [AddedToken(name, normalized=False) for name in ("<think>", "</think>")]
-    tokenizer = byte_level(
-        r"\p{N}", special("<|endoftext|>", "<|im_start|>", "<|im_end|>") + visible
-    )
+    tokenizer = byte_level(words, special("<|endoftext|>", "<|im_start|>", "<|im_end|>") + visible)
     tokenizer.normalizer = normalizers.NFC()
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=TURNS
     ).save_pretrained(folder, save_jinja_files=False)
+
+
+def like_qwen35(folder: Path) -> None:
+    """Combining marks count as letters."""
+    words = (WORDS % r"\p{N}").replace(r"\p{L}+", r"[\p{L}\p{M}]+")
+    like_qwen(folder, words.replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}"))
+    # The converter's transformers is older than the class that today's would name.
+    path = folder / "tokenizer_config.json"
+    path.write_text(path.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
 
 
 def like_llama2(folder: Path) -> None:

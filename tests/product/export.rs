@@ -7,6 +7,8 @@ use strata_engine::{Bucket, Config, Engine, Output, Request};
 
 use crate::support::*;
 
+const HYBRIDS: [&str; 3] = ["qwen35", "qwen35-moe", "flash-next"];
+
 /// Every folder of a model and every GGUF among the fixtures, so a new family is tested at once.
 fn models() -> Vec<PathBuf> {
     let list =
@@ -19,7 +21,8 @@ fn models() -> Vec<PathBuf> {
         "config.json" => file.parent().map(Path::to_owned),
         name => is_first_gguf(name).then(|| file.clone()),
     };
-    files.filter_map(model).collect()
+    let is_hybrid = |path: &PathBuf| HYBRIDS.iter().any(|name| path.starts_with(fixture(name)));
+    files.filter_map(model).filter(|path| !is_hybrid(path)).collect()
 }
 
 /// The launches of a prefill and a decode step, and the bits of the logits.

@@ -32,7 +32,7 @@ pub(super) struct Experts {
     pub normalized: bool,
     pub biased: bool,
     pub activation: Arc<Activation>,
-    arrange: Arrange,
+    pub arrange: Arrange,
 }
 
 impl Experts {

@@ -36,6 +36,9 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
         g.output(LOGITS, logits(&g, &Step::declare(&g, cache)?)?)?;
         Ok(g.finish())
     };
+    if build(64, &|g, step| model.logits(g, step))?.nodes().iter().any(|x| x.op.is_recurrent()) {
+        return Err(Error::unsupported(&weights.place, "exporting a recurrent model", &[]));
+    }
     let graph = build(1, &|g, step| model.logits(g, step))?;
     let unused = open::unused(weights, &graph).chain(weights.copies.iter().map(String::as_str));
     let has_experts = graph.nodes().iter().any(|x| matches!(x.op, Op::ExpertMatMul { .. }));

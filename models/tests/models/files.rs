@@ -148,3 +148,55 @@ fn released_weights_leave_ram_and_stay_readable() {
     assert!(resident_kib() < 70);
     assert_eq!(read(), before);
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn each_expert_is_read_where_its_file_is_mapped() {
+    for (name, file) in [
+        ("mixtral", "model.safetensors"),
+        ("granite-moe", "model.safetensors"),
+        ("qwen35-moe", "model.safetensors"),
+        ("qwen35-moe", "model.gguf"),
+    ] {
+        let copy = Copy::of(name);
+        let model = try_open(copy.path(if file.ends_with(".gguf") { file } else { "" })).unwrap();
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let line = maps.lines().find(|line| line.ends_with(copy.path(file).to_str().unwrap()));
+        let (start, end) = line.unwrap().split(' ').next().unwrap().split_once('-').unwrap();
+        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).unwrap());
+
+        let stacks = Vec::from_iter(model.tensors().filter(|(name, _)| name.contains("_exps.")));
+        assert_eq!(stacks.len(), 3 * model.facts().layers);
+        for (name, stack) in stacks {
+            let experts =
+                Vec::from_iter((0..stack.shape()[0]).map(|x| stack.narrow(x..x + 1).unwrap()));
+            assert!(
+                experts.iter().all(|x| (start..end).contains(&x.bytes().as_ptr().addr())),
+                "{name}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_stack_reads_the_same_in_pieces_of_any_size() {
+    for name in ["mixtral", "gpt-oss"] {
+        let up = |model: Checkpoint| {
+            model
+                .tensors()
+                .find(|(name, _)| name.ends_with("ffn_up_exps.weight"))
+                .unwrap()
+                .1
+                .clone()
+        };
+        let (stack, whole) = (up(open(name)), up(open(&format!("{name}/model.gguf"))));
+        let rows = stack.spec().rows();
+        let matrix = stack.reshape(&[rows, stack.spec().row_len()]).unwrap();
+        for step in [7, 100, rows] {
+            let pieces = (0..rows).step_by(step).map(|first| first..rows.min(first + step));
+            let read = pieces.flat_map(|rows| matrix.narrow(rows).unwrap().read().into_owned());
+            assert!(read.eq(whole.bytes().iter().copied()), "{name} by {step}");
+        }
+        assert_eq!(stack.bytes(), whole.bytes());
+    }
+}

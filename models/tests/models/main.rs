@@ -1,8 +1,9 @@
-//! Expected values come from tests/fixtures, which tools/make_fixtures.py writes.
+//! Expected values come from tests/fixtures, which the scripts in tools/ write.
 
 mod chat;
 mod families;
 mod files;
+mod hybrids;
 mod replies;
 mod settings;
 mod support;

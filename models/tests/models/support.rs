@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use strata_core::decoder::{self, CacheShape, Step};
 use strata_core::reference::Interpreter;
-use strata_core::{Builder, DType, Sizes, Tensor};
-use strata_models::{Chat, Checkpoint, Result, Settings};
+use strata_core::{Builder, DType, PADDING, Sizes, Tensor};
+use strata_models::{Chat, Checkpoint, HostTable, Result, Settings};
 use tempfile::TempDir;
 
 pub const FOLDERS: [&str; 12] = [
@@ -22,6 +22,16 @@ pub const FOLDERS: [&str; 12] = [
     "gpt-oss",
     "gpt-oss-floats",
 ];
+/// The DeltaNet hybrids, in every layout. Each starts with the name of its folder.
+pub const HYBRIDS: [&str; 7] = [
+    "qwen35",
+    "qwen35/model.gguf",
+    "qwen35-moe",
+    "qwen35-moe/model.gguf",
+    "flash-next",
+    "flash-next/model.gguf",
+    "flash-next/apart-00001-of-00002.gguf",
+];
 /// Each folder's GGUF twin.
 pub const GGUFS: [(&str, &str); 8] = [
     ("llama", "llama/model.gguf"),
@@ -36,6 +46,10 @@ pub const GGUFS: [(&str, &str); 8] = [
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(name)
+}
+
+pub fn folder_of(model: &str) -> &str {
+    model.split('/').next().unwrap()
 }
 
 pub fn try_open(model: impl AsRef<Path>) -> Result<Checkpoint> {
@@ -118,25 +132,46 @@ impl Copy {
     }
 }
 
-/// The reference's logits after the tokens at `wanted`, with an f32 cache.
-pub fn logits(model: &Checkpoint, tokens: &[u32], wanted: &[u32]) -> Vec<f32> {
-    let (count, g) = (tokens.len(), Builder::new());
-    let cache = CacheShape { dtype: DType::F32, page_size: 256, pages: 1, pages_per_sequence: 1 };
-    let step = Step::declare(&g, cache).unwrap();
-    g.output(decoder::LOGITS, model.logits(&g, &step).unwrap()).unwrap();
+/// One page of f32, which holds all of a fixture's tokens.
+pub const CACHE: CacheShape =
+    CacheShape { dtype: DType::F32, page_size: 256, pages: 1, pages_per_sequence: 1 };
 
+/// The reference's logits after the tokens at `wanted`.
+pub fn logits(model: &Checkpoint, tokens: &[u32], wanted: &[u32]) -> Vec<f32> {
+    let g = Builder::new();
+    let step = Step::declare(&g, CACHE).unwrap();
+    g.output(decoder::LOGITS, model.logits(&g, &step).unwrap()).unwrap();
+    let (sizes, inputs) = step_inputs(model, tokens, 0, wanted);
+    Interpreter::new(&g.finish()).run(&sizes, &inputs).unwrap()[decoder::LOGITS].to_f32()
+}
+
+/// For the step that takes a lone sequence from position `first` to the end of `tokens`.
+pub fn step_inputs(
+    model: &Checkpoint,
+    tokens: &[u32],
+    first: usize,
+    wanted: &[u32],
+) -> (Sizes, Vec<(&'static str, Tensor)>) {
+    let count = tokens.len() - first;
+    let (mut from, mut to) = (vec![PADDING; count], vec![PADDING; count]);
+    (from[0], to[count - 1]) = (if first == 0 { decoder::FROM_ZEROS } else { 0 }, 0);
     let ids = |ids: Vec<u32>| Tensor::from_u32(&[ids.len()], ids).unwrap();
-    let inputs = [
-        (decoder::TOKENS, ids(tokens.to_vec())),
-        (decoder::POSITIONS, ids((0..count as u32).collect())),
-        (decoder::SLOTS, ids((0..count as u32).collect())),
+    let positions = ids((first as u32..tokens.len() as u32).collect());
+    let mut inputs = vec![
+        (decoder::TOKENS, ids(tokens[first..].to_vec())),
+        (decoder::POSITIONS, positions.clone()),
+        (decoder::SLOTS, positions),
         (decoder::SEQUENCES, ids(vec![0; count])),
         (decoder::WANTED, ids(wanted.to_vec())),
         (decoder::PAGES, Tensor::from_u32(&[1, 1], vec![0]).unwrap()),
+        (decoder::STATE_FROM, ids(from)),
+        (decoder::STATE_TO, ids(to)),
     ];
-    let sizes = Sizes::new()
-        .with(decoder::TOKENS, count)
-        .with(decoder::SEQUENCES, 1)
-        .with(decoder::WANTED, wanted.len());
-    Interpreter::new(&g.finish()).run(&sizes, &inputs).unwrap()[decoder::LOGITS].to_f32()
+    if let Some(table) = model.host_table() {
+        let so_far = Vec::from_iter((first..tokens.len()).map(|last| &tokens[..=last]));
+        let rows = Tensor::from_f32(&[count, table.width()], table.rows(&so_far));
+        inputs.push((HostTable::INPUT, rows.unwrap()));
+    }
+    let sizes = Sizes::new().with(decoder::TOKENS, count).with(decoder::SEQUENCES, 1);
+    (sizes.with(decoder::WANTED, wanted.len()), inputs)
 }

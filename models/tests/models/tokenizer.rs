@@ -56,6 +56,17 @@ fn ggufs_give_the_ids_of_llama_cpp() {
 }
 
 #[test]
+fn hybrids_give_the_ids_of_transformers() {
+    for name in HYBRIDS {
+        let (model, folder) = (open(name), folder_of(name));
+        check_texts(&model, &format!("{folder}/prompts.json"));
+        check_chats(&model, folder, true);
+        // The second is the `eos_token` of the tokenizer, and the first that of the text's config.
+        assert_eq!(model.stop_tokens(), [379, 381], "{name}");
+    }
+}
+
+#[test]
 fn padding_and_truncation_in_tokenizer_json_are_ignored() {
     let settings = json!({
         "truncation": {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0},

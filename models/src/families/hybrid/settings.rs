@@ -80,7 +80,10 @@ impl Hybrid {
         let rope = Rope::partial_from_gguf(&keys.under("rope."), weights, head_len)?;
         let mlp = if keys.get("expert_count")?.unwrap_or(0_usize) > 0 {
             let shared_inner = keys.require_size("expert_shared_feed_forward_length", MAX_WIDTH)?;
-            Mlp::Experts { routed: Experts::from_gguf(keys)?, shared_inner }
+            let mut routed = Experts::from_gguf(keys)?;
+            // A draft head may still come as safetensors.
+            routed.arrange = qwen3_moe::arrange;
+            Mlp::Experts { routed, shared_inner }
         } else {
             Mlp::Gated { inner: keys.require_size("feed_forward_length", MAX_WIDTH)? }
         };
