@@ -69,7 +69,9 @@ pub fn show(
             "mode": mode.to_string(),
             "prefill_tok_s": timings.prefill_rate(),
             "decode_tok_s": timings.decode_rate(),
-            "reused_tokens": reused(&tokens),
+            "reused_tokens": timings.reused_tokens,
+            "drafted_tokens": timings.drafted_tokens,
+            "accepted_tokens": timings.accepted_tokens,
             "loop": tokens.found_loop().map(|found| json!({"position": found.position, "period": found.period})),
         }))?;
     } else {
@@ -78,21 +80,18 @@ pub fn show(
     if finish == Finish::Length && max_new != Some(tokens.ids().len()) {
         tracing::warn!("the reply stops here because the context is full; see --context");
     }
-    note(format_args!("{device}, {mode} mode: {}", speeds(timings)));
+    let flag = if tokens.found_loop().is_some() { " (the output loops)" } else { "" };
+    note(format_args!("{device}, {mode} mode: {}{flag}", speeds(timings)));
     Ok(Reply { text, finish })
 }
 
-fn reused(tokens: &Tokens) -> usize {
-    if tokens.ids().is_empty() {
-        0
-    } else {
-        tokens.prompt().len() - tokens.timings().prefill_tokens
-    }
-}
-
 fn speeds(timings: Timings) -> String {
+    let drafts = match (timings.accepted_tokens, timings.drafted_tokens) {
+        (_, 0) => String::new(),
+        (accepted, drafted) => format!(", {accepted} of {drafted} drafts accepted"),
+    };
     format!(
-        "prefill {} tokens at {:.1} tok/s, decode {} at {:.1} tok/s",
+        "prefill {} tokens at {:.1} tok/s, decode {} at {:.1} tok/s{drafts}",
         timings.prefill_tokens,
         timings.prefill_rate(),
         timings.decode_tokens,

@@ -46,12 +46,12 @@ impl<'a> Tokens<'a> {
         self.generation.found_loop()
     }
 
-    /// The time taken so far.
     /// The mode that they are decoded in: eager, if the gate has turned graph mode down.
     pub fn mode(&self) -> Mode {
         self.generation.mode()
     }
 
+    /// The time taken so far, and how many drafts have been right.
     pub fn timings(&self) -> Timings {
         self.generation.timings()
     }

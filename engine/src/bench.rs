@@ -106,7 +106,7 @@ impl Bench<'_> {
         let steps = chunks(&parts, self.engine.chunk());
         self.engine.prepare(buckets(&steps, Output::Nothing))?;
         self.engine.prefill(&steps, Output::Nothing, &mut |_| ControlFlow::Continue(()))?;
-        self.engine.history.clone_from(&self.prefix);
+        (0..self.engine.sequences()).try_for_each(|sequence| self.engine.mark(sequence))?;
         self.engine.drain("filling the cache")
     }
 
@@ -122,6 +122,7 @@ impl Bench<'_> {
             stop_tokens: Vec::new(),
             stop_on_loop: false,
             reuse: self.prefix.len(),
+            drafts: false,
             ..self.like.clone()
         };
         let mut generation = self.engine.generate(request, |_, _| {})?;

@@ -3,7 +3,7 @@
 use strata_core::Sizes;
 use strata_core::decoder::{LOGITS, SEQUENCES, TOKENS, WANTED};
 
-use crate::head::{DONE, PENALIZED, SAMPLED};
+use crate::head::{DONE, DRAFT_HIDDEN, DRAFT_ROWS, DRAFTED, SAMPLED};
 
 /// Up to here buckets double, and from here on they are its multiples.
 const STRIDE: usize = 128;
@@ -17,21 +17,17 @@ pub enum Output {
     Logits,
     /// Logits, and a token sampled from them.
     Token,
-    /// Logits, and a token sampled after penalties.
-    PenalizedToken,
+    /// The step runs the draft head in place of the model.
+    Draft,
 }
 
 impl Output {
     pub(crate) fn names(self) -> Vec<&'static str> {
-        let logits = (self != Self::Nothing).then_some(LOGITS);
-        [DONE].into_iter().chain(logits).chain(self.token()).collect()
-    }
-
-    pub(crate) fn token(self) -> Option<&'static str> {
         match self {
-            Self::Nothing | Self::Logits => None,
-            Self::Token => Some(SAMPLED),
-            Self::PenalizedToken => Some(PENALIZED),
+            Self::Nothing => vec![DONE],
+            Self::Logits => vec![DONE, LOGITS],
+            Self::Token => vec![DONE, LOGITS, SAMPLED],
+            Self::Draft => vec![DRAFTED, DRAFT_HIDDEN],
         }
     }
 }
@@ -53,14 +49,15 @@ impl Bucket {
         Self { rows: round_up(rows), wanted, output }
     }
 
-    pub(crate) fn sizes(self, sequences: usize) -> Sizes {
-        Sizes::new().with(TOKENS, self.rows).with(WANTED, self.wanted).with(SEQUENCES, sequences)
+    pub fn sizes(self, sequences: usize) -> Sizes {
+        let sizes = Sizes::new().with(TOKENS, self.rows).with(WANTED, self.wanted);
+        let draft_rows = if self.output == Output::Draft { self.rows } else { 1 };
+        sizes.with(SEQUENCES, sequences).with(DRAFT_ROWS, draft_rows)
     }
 
     /// Decode steps are. A chunk of a prompt takes far longer to run than to launch.
     pub fn is_worth_recording(self) -> bool {
-        self.rows <= MAX_RECORDED_ROWS
-            || (self.wanted == self.rows && self.output.token().is_some())
+        self.rows <= MAX_RECORDED_ROWS || (self.wanted == self.rows && self.output == Output::Token)
     }
 }
 

@@ -1,31 +1,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use strata_core::decoder::{CacheShape, LOGITS, Step};
 use strata_core::{
-    Builder, Device, DeviceInfo, DeviceKind, Graph, Mode, Options, Plan, Program, Session, Sizes,
+    Device, DeviceInfo, DeviceKind, Graph, Mode, Options, Plan, Program, Session, Sizes,
 };
-use strata_models::Checkpoint;
+use strata_models::{Checkpoint, HostTable};
 
 use crate::bucket::most_rows;
+use crate::cache::Cache;
 use crate::loaded::Loaded;
-use crate::pages::{PAGE_SIZE, Pages};
-use crate::{Bucket, Bytes, Config, DEFAULT_CONTEXT, Error, Memory, Output, Result, head};
-
-const MAX_SEQUENCES: usize = 1024;
-/// Over all sequences. It keeps slots within 32 bits, and the page table small.
-const MAX_CACHED_TOKENS: usize = 1 << 26;
+use crate::{Bucket, Bytes, Config, Error, Layout, Memory, Output, Result};
 
 /// A language model on a device, with its KV cache.
 pub struct Engine {
     session: Session,
     programs: BTreeMap<Bucket, Loaded>,
-    pub(crate) pages: Pages,
-    /// The tokens of sequence 0 that a later request may find in the cache.
-    pub(crate) history: Vec<u32>,
+    layout: Layout,
+    pub(crate) cache: Cache,
+    pub(crate) table: Option<Arc<HostTable>>,
     mode: Mode,
-    context: usize,
-    sequences: usize,
+    recorded_rows: Option<usize>,
     chunk: usize,
     logits_len: usize,
     vocabulary: usize,
@@ -34,30 +28,25 @@ pub struct Engine {
 impl Engine {
     /// Nothing reaches the device until a bucket is prepared.
     pub fn new(model: &Checkpoint, device: Arc<dyn Device>, config: &Config) -> Result<Self> {
-        let (context, sequences) = (choose_context(model, config)?, config.sequences);
-        let pages_per_sequence = context.div_ceil(PAGE_SIZE);
-        let pages = sequences * pages_per_sequence;
-        let cache =
-            CacheShape { dtype: config.kv, page_size: PAGE_SIZE, pages, pages_per_sequence };
-
-        let g = Builder::new();
-        let logits = model.logits(&g, &Step::declare(&g, cache)?)?;
-        g.output(LOGITS, logits)?;
-        head::add_sampling(&g, logits, model.vocabulary())?;
-        let session = config.session(g.finish(), device)?;
-
+        let usual = usual_chunk(device.info(), config)?;
+        let layout = Layout::new(model, config, usual)?;
+        let session = config.session(layout.graph(model)?, device)?;
         Ok(Self {
-            chunk: choose_chunk(&session, config)?.min(context * sequences),
+            chunk: fitting_chunk(&session, config, usual).min(layout.context * layout.sequences),
             session,
             programs: BTreeMap::new(),
-            pages: Pages::new(cache, sequences, context),
-            history: Vec::new(),
+            layout,
+            cache: Cache::new(&layout),
+            table: model.host_table().cloned(),
             mode: config.mode.unwrap_or(Mode::Graph),
-            context,
-            sequences,
+            recorded_rows: config.recorded_rows,
             logits_len: model.facts().vocabulary_rows,
             vocabulary: model.vocabulary(),
         })
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
     }
 
     pub fn device(&self) -> &Arc<dyn Device> {
@@ -80,12 +69,12 @@ impl Engine {
 
     /// The most tokens in one sequence.
     pub fn context(&self) -> usize {
-        self.context
+        self.layout.context
     }
 
-    /// How many sequences the cache holds.
+    /// How many sequences run at once.
     pub fn sequences(&self) -> usize {
-        self.sequences
+        self.layout.sequences
     }
 
     /// The most tokens of a prompt in one step.
@@ -105,23 +94,28 @@ impl Engine {
 
     /// Refuses a sequence of `len` tokens if it is longer than the context.
     pub fn check_fits(&self, len: usize) -> Result<()> {
-        match self.context {
+        match self.context() {
             context if len <= context => Ok(()),
             context => Err(Error::Input(format!("{len} tokens do not fit a context of {context}"))),
         }
     }
 
-    /// Forgets all but the first `len` tokens of a sequence.
+    /// Forgets all but the first `len` tokens of a sequence. With recurrent state or windows, it
+    /// can only go back to the start or to a [mark](Self::mark).
     pub fn truncate(&mut self, sequence: usize, len: usize) -> Result<()> {
-        if sequence == 0 {
-            self.history.truncate(len);
-        }
-        self.pages.truncate(sequence, len)
+        self.check_sequence(sequence)?;
+        self.cache.truncate(sequence, len)
+    }
+
+    /// Lets a sequence come back to its present length. Past [`Config::checkpoints`] marks in all,
+    /// earlier ones may be lost.
+    pub fn mark(&mut self, sequence: usize) -> Result<()> {
+        self.check_sequence(sequence).map(|()| self.cache.mark(sequence))
     }
 
     /// Plans and compiles a bucket, and allocates nothing.
     pub fn plan(&self, bucket: Bucket) -> Result<Plan> {
-        Ok(self.session.plan(&bucket.sizes(self.sequences), &bucket.output.names())?)
+        Ok(self.session.plan(&bucket.sizes(self.sequences()), &self.layout.outputs(bucket))?)
     }
 
     /// Compiles, allocates and records all that steps in these buckets need.
@@ -151,7 +145,7 @@ impl Engine {
             }
         }
         for bucket in buckets {
-            if self.mode == Mode::Graph && bucket.is_worth_recording() {
+            if self.mode == Mode::Graph && self.records(bucket) {
                 self.mode = self.loaded_mut(bucket)?.program.record()?;
             }
         }
@@ -172,6 +166,15 @@ impl Engine {
         self.programs.get_mut(&bucket).ok_or_else(|| unprepared(bucket))
     }
 
+    pub(crate) fn loaded_with_cache(&mut self, bucket: Bucket) -> Result<(&mut Loaded, &Cache)> {
+        Ok((self.programs.get_mut(&bucket).ok_or_else(|| unprepared(bucket))?, &self.cache))
+    }
+
+    /// Whether a bucket runs from a recording in graph mode.
+    pub(crate) fn records(&self, bucket: Bucket) -> bool {
+        self.recorded_rows.map_or(bucket.is_worth_recording(), |rows| bucket.rows <= rows)
+    }
+
     pub(crate) fn options(&self) -> &Options {
         &self.session.options
     }
@@ -189,9 +192,20 @@ impl Engine {
     }
 
     /// How many steps to queue beyond the one being waited for. The CPU works as it is asked, so
-    /// there a step queued early would only delay the token before it.
+    /// there a step queued early would only delay the token before it. Several devices each work on
+    /// a chunk of their own.
     pub(crate) fn look_ahead(&self) -> usize {
-        usize::from(self.device().info().kind != DeviceKind::Cpu)
+        match strata_core::members(self.device()) {
+            [device] => usize::from(device.info().kind != DeviceKind::Cpu),
+            several => several.len(),
+        }
+    }
+
+    pub(crate) fn check_sequence(&self, sequence: usize) -> Result<()> {
+        match self.sequences() {
+            count if sequence < count => Ok(()),
+            count => Err(Error::Input(format!("no sequence {sequence}: there are {count}"))),
+        }
     }
 
     pub(crate) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
@@ -213,34 +227,22 @@ fn unprepared(bucket: Bucket) -> Error {
     Error::Input(format!("{bucket:?} has not been prepared"))
 }
 
-fn choose_context(model: &Checkpoint, config: &Config) -> Result<usize> {
-    let (trained, sequences) = (model.facts().trained_context, config.sequences);
-    let context = config.context.unwrap_or(trained.min(DEFAULT_CONTEXT));
-    let problem = if !(1..=trained).contains(&context) {
-        format!("a context of {context} tokens is outside the model's range of 1 to {trained}")
-    } else if !(1..=MAX_SEQUENCES).contains(&sequences) {
-        format!("{sequences} sequences are outside the range of 1 to {MAX_SEQUENCES}")
-    } else if context.saturating_mul(sequences) > MAX_CACHED_TOKENS {
-        format!("{sequences} x {context} tokens are past the cache's limit of {MAX_CACHED_TOKENS}")
-    } else {
-        return Ok(context);
-    };
-    Err(Error::Input(problem))
+fn usual_chunk(device: &DeviceInfo, config: &Config) -> Result<usize> {
+    match (config.prefill_chunk, device.kind) {
+        (Some(0), _) => Err(Error::Input("prefill_chunk must be 1 or more".into())),
+        (Some(chunk), _) => Ok(chunk),
+        (None, DeviceKind::Discrete | DeviceKind::Integrated) => Ok(2048),
+        (None, DeviceKind::Software | DeviceKind::Cpu) => Ok(512),
+    }
 }
 
 /// A chunk that was asked for is kept, and planning says so if it is too large for the device.
-fn choose_chunk(session: &Session, config: &Config) -> Result<usize> {
-    let info = session.device().info();
-    let usual = match (config.prefill_chunk, info.kind) {
-        (Some(0), _) => return Err(Error::Input("prefill_chunk must be 1 or more".into())),
-        (Some(chunk), _) => return Ok(chunk),
-        (None, DeviceKind::Discrete | DeviceKind::Integrated) => 2048,
-        (None, DeviceKind::Software | DeviceKind::Cpu) => 512,
+fn fitting_chunk(session: &Session, config: &Config, usual: usize) -> usize {
+    let fits = |rows| {
+        let sizes = Bucket::holding(rows, 1, Output::Draft).sizes(config.sequences);
+        largest_value(session.graph(), &sizes) <= session.device().info().max_buffer
     };
-    Ok(most_rows(usual, |rows| {
-        let sizes = Bucket::holding(rows, 1, Output::Logits).sizes(config.sequences);
-        largest_value(session.graph(), &sizes) <= info.max_buffer
-    }))
+    config.prefill_chunk.unwrap_or_else(|| most_rows(usual, fits))
 }
 
 fn largest_value(graph: &Graph, sizes: &Sizes) -> usize {

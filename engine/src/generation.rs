@@ -1,99 +1,29 @@
-//! One request, from its prompt to its last token.
+//! One request with the engine to itself: the scheduler's loop, behind an iterator.
 
 use std::collections::VecDeque;
-use std::ops::ControlFlow;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use strata_core::Mode;
 
-use crate::loops::LoopDetector;
-use crate::penalties::Penalized;
 use crate::prefill::{buckets, chunks};
-use crate::{Bucket, Engine, Later, Loop, Output, Part, Penalties, Queued, Request, Result};
-
-/// Why a generation ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Finish {
-    /// The model gave a stop token, which is the last token.
-    Stop,
-    /// It reached `max_new`, or the end of the context.
-    Length,
-    /// The output began to repeat itself, and the request asked to stop there.
-    Loop,
-    Cancelled,
-    /// The last item was an error.
-    Failed,
-}
-
-impl Finish {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Stop => "stop",
-            Self::Length => "length",
-            Self::Loop => "loop",
-            Self::Cancelled => "cancelled",
-            Self::Failed => "failed",
-        }
-    }
-}
-
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Sampled {
-    pub id: u32,
-    /// Before penalties; empty unless the request asked for them.
-    pub logits: Vec<f32>,
-}
-
-/// Where the time went. Compiling and loading are not part of it.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct Timings {
-    /// The tokens of the prompt that were not in the cache already.
-    pub prefill_tokens: usize,
-    /// Until the first token reached the host.
-    pub prefill: Duration,
-    /// The tokens after the first.
-    pub decode_tokens: usize,
-    pub decode: Duration,
-}
-
-impl Timings {
-    /// Tokens per second, or 0 if there were none.
-    pub fn prefill_rate(&self) -> f64 {
-        self.prefill_tokens as f64 / self.prefill.as_secs_f64().max(1e-9)
-    }
-
-    /// Tokens per second, or 0 if there were none.
-    pub fn decode_rate(&self) -> f64 {
-        self.decode_tokens as f64 / self.decode.as_secs_f64().max(1e-9)
-    }
-}
+use crate::scheduler::Batch;
+use crate::{
+    Bucket, Cancel, Engine, Error, Event, Finish, Loop, Output, Part, Request, Result, Sampled,
+    Timings,
+};
 
 /// The tokens of a request, as the device samples them. It ends after an error.
 pub struct Generation<'a> {
     engine: &'a mut Engine,
-    request: Request,
-    /// How many tokens it gives if nothing stops it.
-    limit: usize,
+    batch: Batch,
+    /// What has happened and has not been given out.
+    events: VecDeque<Event>,
+    cancel: Cancel,
+    prompt: Vec<u32>,
     tokens: Vec<u32>,
-    /// The steps whose tokens have not been given out, oldest first.
-    running: VecDeque<Running>,
-    latest: Option<Queued>,
-    penalized: Option<Penalized>,
-    detector: LoopDetector,
-    found_loop: Option<Loop>,
     finish: Option<Finish>,
-    /// How many tokens of the prompt were not in the cache.
-    fresh: usize,
-    started: Instant,
+    found_loop: Option<Loop>,
     timings: Timings,
-}
-
-struct Running {
-    token: Later<Vec<u32>>,
-    logits: Option<Later<Vec<f32>>>,
 }
 
 impl Engine {
@@ -104,38 +34,50 @@ impl Engine {
         request: Request,
         mut progress: impl FnMut(usize, usize),
     ) -> Result<Generation<'_>> {
-        request.check(self.context())?;
-        self.check_tokens(&request.prompt)?;
-        let len = request.prompt.len();
-        let penalized = (request.penalties != Penalties::NONE)
-            .then(|| Penalized::new(request.penalties, self.logits_len(), &request.prompt));
+        let (prompt, cancel) = (request.prompt.clone(), request.cancel.clone());
+        let mut batch = Batch::default();
+        batch.is_lone = true;
+        batch.submit(self, request, None)?;
+        if batch.admit(self) {
+            self.prepare_for(&mut batch)?;
+        }
         let mut generation = Generation {
-            // The last token is sampled but never run, so it needs no place in the cache.
-            limit: request.max_new.min(self.context() - len + 1),
             engine: self,
-            request,
+            batch,
+            events: VecDeque::new(),
+            cancel,
+            prompt,
             tokens: Vec::new(),
-            running: VecDeque::new(),
-            latest: None,
-            penalized,
-            detector: LoopDetector::new(len),
-            found_loop: None,
             finish: None,
-            fresh: 0,
-            started: Instant::now(),
+            found_loop: None,
             timings: Timings::default(),
         };
-        match generation.limit {
-            0 => generation.finish = Some(Finish::Length),
-            _ => generation.start(&mut progress)?,
-        }
+        generation.collect_events(&mut progress);
+        generation.advance(&mut progress)?;
         Ok(generation)
+    }
+
+    /// Only the buckets that the batch's one request needs.
+    fn prepare_for(&mut self, batch: &mut Batch) -> Result<()> {
+        let job = &mut batch.running[0];
+        let tokens = &job.tokens[self.cache.len(0)..];
+        let part = Part { sequence: 0, tokens, wanted: 1, sampler: job.request.sampler };
+        let decode = (job.left() > 1).then(|| Bucket::holding(1, 1, Output::Token));
+        let needed =
+            buckets(&chunks(&[part], self.chunk()), Output::Token).into_iter().chain(decode);
+        batch.buckets = match job.drafter {
+            Some(_) => self.layout().with_drafts(needed, 1),
+            None => needed.collect(),
+        };
+        self.prepare(batch.buckets.iter().copied())?;
+        job.started = Some(std::time::Instant::now());
+        Ok(())
     }
 }
 
 impl Generation<'_> {
     pub fn prompt(&self) -> &[u32] {
-        &self.request.prompt
+        &self.prompt
     }
 
     /// The tokens given out so far.
@@ -161,99 +103,37 @@ impl Generation<'_> {
         self.timings
     }
 
-    fn start(&mut self, progress: &mut dyn FnMut(usize, usize)) -> Result<()> {
-        let (engine, request) = (&mut *self.engine, &self.request);
-        let shared = engine.history.iter().zip(&request.prompt).take_while(|(a, b)| a == b);
-        let kept = shared.count().min(request.reuse).min(request.prompt.len() - 1);
-        engine.truncate(0, kept)?;
-
-        let tokens = &request.prompt[kept..];
-        let part = Part { sequence: 0, tokens, wanted: 1, sampler: request.sampler };
-        let output = if self.penalized.is_some() { Output::PenalizedToken } else { Output::Token };
-        let steps = chunks(&[part], engine.chunk());
-        let buckets = buckets(&steps, output);
-        let decode = (self.limit > 1).then(|| Bucket::holding(1, 1, output));
-        engine.prepare(buckets.iter().copied().chain(decode))?;
-
-        (self.fresh, self.started) = (tokens.len(), Instant::now());
-        if let Some((penalized, &last)) = self.penalized.as_ref().zip(buckets.last()) {
-            engine.penalize(last, penalized)?;
-        }
-        let last = engine.prefill(&steps, output, &mut |done| {
-            progress(done, tokens.len());
-            if request.cancel.is_cancelled() {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
+    /// Steps until there is something to give out, or nothing ever will be.
+    fn advance(&mut self, progress: &mut dyn FnMut(usize, usize)) -> Result<()> {
+        while self.events.is_empty() && self.finish.is_none() {
+            if let Err(error) = self.batch.step(self.engine) {
+                self.engine.cache.clear(0);
+                self.finish = Some(Finish::Failed);
+                return Err(error);
             }
-        })?;
-        match last {
-            Some(step) => self.watch(step)?,
-            None => self.finish = Some(Finish::Cancelled),
+            self.collect_events(progress);
         }
         Ok(())
     }
 
-    fn watch(&mut self, step: Queued) -> Result<()> {
-        let token = self.engine.tokens_later(&step)?;
-        let logits = self.request.logits.then(|| self.engine.logits_later(&step)).transpose()?;
-        self.running.push_back(Running { token, logits });
-        self.latest = Some(step);
-        Ok(())
-    }
-
-    /// Keeps the device busy while the host waits. A step past a stop token is harmless: what it
-    /// writes lies beyond `history`, and the next request cuts it off.
-    fn queue_ahead(&mut self) -> Result<()> {
-        // Penalties need each token on the host before the next step can start.
-        let ahead = if self.penalized.is_some() { 0 } else { self.engine.look_ahead() };
-        while self.running.len() <= ahead
-            && self.tokens.len() + self.running.len() < self.limit
-            && let Some(latest) = self.latest.take()
-        {
-            if let Some(penalized) = &self.penalized {
-                self.engine.penalize(Bucket::holding(1, 1, Output::PenalizedToken), penalized)?;
+    fn collect_events(&mut self, progress: &mut dyn FnMut(usize, usize)) {
+        if let Some(job) = self.batch.running.first() {
+            (self.timings, self.found_loop) = (job.timings, job.found_loop);
+        }
+        for (_, event) in self.batch.events.drain(..) {
+            match event {
+                Event::Prefill { done, total } => progress(done, total),
+                event => self.events.push_back(event),
             }
-            let step = self.engine.step_after(&latest, &[(0, self.request.sampler)])?;
-            self.watch(step)?;
         }
-        Ok(())
+        self.notice_end();
     }
 
-    fn advance(&mut self) -> Result<Option<Sampled>> {
-        self.queue_ahead()?;
-        let Some(Running { token, logits }) = self.running.pop_front() else { return Ok(None) };
-        let id = token.wait()?[0];
-        let logits = logits.map(Later::wait).transpose()?.unwrap_or_default();
-        self.note_step();
-        self.accept(id);
-        Ok(Some(Sampled { id, logits }))
-    }
-
-    /// A step has ended well, so the tokens that it took in are in the cache.
-    fn note_step(&mut self) {
-        let (timings, elapsed) = (&mut self.timings, self.started.elapsed());
-        if let Some(&previous) = self.tokens.last() {
-            self.engine.history.push(previous);
-            (timings.decode_tokens, timings.decode) =
-                (self.tokens.len(), elapsed - timings.prefill);
-        } else {
-            self.engine.history.clone_from(&self.request.prompt);
-            (timings.prefill_tokens, timings.prefill) = (self.fresh, elapsed);
+    fn notice_end(&mut self) {
+        if let Some(Event::Finished(summary)) = self.events.front() {
+            (self.timings, self.found_loop) = (summary.timings, summary.found_loop);
+            self.finish = Some(summary.finish);
         }
-    }
-
-    fn accept(&mut self, id: u32) {
-        self.tokens.push(id);
-        self.penalized.iter_mut().for_each(|penalized| penalized.push(id));
-        self.found_loop = self.found_loop.or_else(|| self.detector.push(id));
-        self.finish = if self.request.stop_tokens.contains(&id) {
-            Some(Finish::Stop)
-        } else if self.request.stop_on_loop && self.found_loop.is_some() {
-            Some(Finish::Loop)
-        } else {
-            (self.tokens.len() == self.limit).then_some(Finish::Length)
-        };
     }
 }
 
@@ -261,17 +141,23 @@ impl Iterator for Generation<'_> {
     type Item = Result<Sampled>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.finish.is_none() && self.request.cancel.is_cancelled() {
+        if self.finish.is_none() && self.cancel.is_cancelled() {
             self.finish = Some(Finish::Cancelled);
         }
-        if self.finish.is_some() {
-            return None;
+        if let Err(error) = self.advance(&mut |_, _| {}) {
+            return Some(Err(error));
         }
-        let sampled = self.advance();
-        if sampled.is_err() {
-            self.finish = Some(Finish::Failed);
-            self.engine.history.clear();
+        match self.events.pop_front().filter(|_| self.finish.is_none())? {
+            Event::Token(sampled) => {
+                self.tokens.push(sampled.id);
+                self.notice_end();
+                Some(Ok(sampled))
+            }
+            Event::Failed(error) => {
+                self.finish = Some(Finish::Failed);
+                Some(Err(Arc::try_unwrap(error).unwrap_or_else(|x| Error::Input(x.to_string()))))
+            }
+            Event::Prefill { .. } | Event::Finished(_) => None,
         }
-        sampled.transpose()
     }
 }

@@ -1,5 +1,7 @@
 //! Penalties for tokens that have already appeared.
 
+use std::collections::HashMap;
+
 /// The repetition penalty is transformers'; the other two are those of OpenAI's API.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Penalties {
@@ -16,25 +18,28 @@ impl Penalties {
     pub const NONE: Self = Self { repetition: 1.0, presence: 0.0, frequency: 0.0 };
 }
 
-/// The penalties of one sequence so far, with an entry for each logit.
+/// The penalties of one sequence so far.
 pub(crate) struct Penalized {
     penalties: Penalties,
-    counts: Vec<u32>,
-    pub factors: Vec<f32>,
-    pub bias: Vec<f32>,
+    /// For each token of the sequence, how often it is in the output.
+    counts: HashMap<u32, u32>,
 }
 
 impl Penalized {
-    pub fn new(penalties: Penalties, logits: usize, prompt: &[u32]) -> Self {
-        let mut factors = vec![1.0; logits];
-        prompt.iter().for_each(|&token| factors[token as usize] = penalties.repetition);
-        Self { penalties, counts: vec![0; logits], factors, bias: vec![0.0; logits] }
+    pub fn new(penalties: Penalties, prompt: &[u32]) -> Self {
+        Self { penalties, counts: prompt.iter().map(|&token| (token, 0)).collect() }
     }
 
     pub fn push(&mut self, token: u32) {
-        let (id, Penalties { repetition, presence, frequency }) = (token as usize, self.penalties);
-        self.counts[id] += 1;
-        self.factors[id] = repetition;
-        self.bias[id] = -(presence + frequency * self.counts[id] as f32);
+        *self.counts.entry(token).or_default() += 1;
+    }
+
+    pub fn apply(&self, logits: &mut [f32]) {
+        let Penalties { repetition, presence, frequency } = self.penalties;
+        for (&token, &count) in &self.counts {
+            let logit = &mut logits[token as usize];
+            *logit = if *logit < 0.0 { *logit * repetition } else { *logit / repetition };
+            *logit -= count as f32 * frequency + count.min(1) as f32 * presence;
+        }
     }
 }

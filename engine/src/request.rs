@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use strata_core::sampling::Sampling;
 use strata_models::{Checkpoint, GenerateSettings};
 
-use crate::{Error, Penalties, Result, Sampler};
+use crate::{Engine, Error, Penalties, Result, Sampler};
 
 /// For when neither the model nor its user says anything about sampling.
 const USUAL_SAMPLING: Sampling = Sampling { temperature: 0.7, top_k: 40, top_p: 0.95, min_p: 0.05 };
@@ -24,6 +24,16 @@ impl Cancel {
     }
 }
 
+/// Limits the tokens that a request may give, as a grammar does. An error fails that request.
+pub trait Constraint: Send {
+    /// Called once before each token. `mask` comes as zeros, and bit `id % 32` of word `id / 32`
+    /// allows a token. False leaves this token free.
+    fn allow(&mut self, mask: &mut [u32]) -> Result<bool, String>;
+
+    /// Hears each token that is given out.
+    fn accept(&mut self, token: u32) -> Result<(), String>;
+}
+
 /// What to generate.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -33,13 +43,19 @@ pub struct Request {
     pub max_new: usize,
     pub sampler: Sampler,
     pub penalties: Penalties,
+    /// Added to the logits of these tokens, after the penalties.
+    pub logit_bias: Vec<(u32, f32)>,
     pub stop_tokens: Vec<u32>,
     pub stop_on_loop: bool,
-    /// The most leading tokens that may be taken from the previous request's cache. Any at all
-    /// makes the last bits of the logits depend on that request.
+    /// The most leading tokens that may be taken from earlier requests' cache. Any at all
+    /// makes the last bits of the logits depend on those requests.
     pub reuse: usize,
     /// Whether each token comes with its logits.
     pub logits: bool,
+    /// With how many of the likeliest alternatives each token's log-probability comes.
+    pub logprobs: Option<usize>,
+    /// Whether it uses the engine's drafts, if the engine has any.
+    pub drafts: bool,
     pub cancel: Cancel,
 }
 
@@ -51,10 +67,13 @@ impl Request {
             max_new,
             sampler: Sampler::GREEDY,
             penalties: Penalties::NONE,
+            logit_bias: Vec::new(),
             stop_tokens: Vec::new(),
             stop_on_loop: false,
             reuse: 0,
             logits: false,
+            logprobs: None,
+            drafts: true,
             cancel: Cancel::default(),
         }
     }
@@ -83,10 +102,12 @@ impl Request {
         }
     }
 
-    pub(crate) fn check(&self, context: usize) -> Result<()> {
+    pub(crate) fn check(&self, engine: &Engine) -> Result<()> {
         let Sampling { temperature, top_p, min_p, .. } = self.sampler.sampling;
         let Penalties { repetition, presence, frequency } = self.penalties;
-        let len = self.prompt.len();
+        let (len, context, ids) = (self.prompt.len(), engine.context(), engine.logits_len());
+        let is_bad =
+            |&&(id, bias): &&(u32, f32)| id as usize >= ids || !(-1e6..=1e6).contains(&bias);
         let problem = if len == 0 {
             "the prompt has no tokens".into()
         } else if len > context {
@@ -101,8 +122,12 @@ impl Request {
             format!(
                 "presence and frequency penalties must be within ±1e6, not {presence} and {frequency}"
             )
+        } else if let Some((id, bias)) = self.logit_bias.iter().find(is_bad) {
+            format!(
+                "a logit bias needs an id below {ids} and a value within ±1e6, not {id} and {bias}"
+            )
         } else {
-            return Ok(());
+            return engine.check_tokens(&self.prompt);
         };
         Err(Error::Input(problem))
     }

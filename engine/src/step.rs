@@ -1,13 +1,18 @@
 //! One step: rows from any number of sequences, run through one bucket's program.
 
 use std::fmt;
+use std::ops::Range;
 
-use strata_core::decoder::{LOGITS, PAGES, POSITIONS, SEQUENCES, SLOTS, TOKENS, WANTED};
+use strata_core::decoder::{
+    LOGITS, PAGES, POSITIONS, SEQUENCES, SLOTS, STATE_FROM, STATE_TO, TOKENS, WANTED, WINDOW_PAGES,
+    WINDOW_SLOTS,
+};
 use strata_core::sampling::{NON_FINITE, SETTINGS_WORDS, Sampling};
 use strata_core::{Mode, PADDING, Pending, Tensor};
+use strata_models::HostTable;
 
-use crate::head::{BIAS, FACTORS, SETTINGS};
-use crate::penalties::Penalized;
+use crate::cache::Places;
+use crate::head::{DONE, SAMPLED, SETTINGS};
 use crate::{Bucket, Engine, Error, Output, Result};
 
 /// How a sequence's tokens are drawn.
@@ -41,14 +46,14 @@ pub struct Queued {
     wanted: Vec<u32>,
 }
 
-/// The inputs of a step, padded to its bucket.
+/// The inputs of a step.
 #[derive(Default)]
-struct Rows {
-    tokens: Vec<u32>,
-    positions: Vec<u32>,
-    slots: Vec<u32>,
-    sequences: Vec<u32>,
-    wanted: Vec<u32>,
+pub(crate) struct Rows {
+    pub tokens: Vec<u32>,
+    pub places: Places,
+    /// A row for each token, from the host's table or for the draft head.
+    pub floats: Vec<f32>,
+    pub wanted: Vec<u32>,
     settings: Vec<u32>,
 }
 
@@ -68,11 +73,11 @@ impl Engine {
     /// Queues a step, whose bucket must have been [prepared](Self::prepare).
     pub fn step(&mut self, parts: &[Part], output: Output) -> Result<Queued> {
         parts.iter().try_for_each(|part| self.check_tokens(part.tokens))?;
-        self.queue(parts, output, None)
+        self.queue(Bucket::of(parts, output), parts, None)
     }
 
-    /// Queues a step that gives each of `sequences` the token that `previous` samples for it,
-    /// without waiting to learn what they are.
+    /// Queues a step that gives each of `sequences` the token that `previous` samples for it. It
+    /// does not wait to learn what they are, unless the host has to look them up in a table.
     pub fn step_after(
         &mut self,
         previous: &Queued,
@@ -81,14 +86,24 @@ impl Engine {
         if sequences.len() != previous.wanted.len() {
             return Err(Error::Input("each sampled token needs a sequence to go to".into()));
         }
-        let part = |&(sequence, sampler)| Part { sequence, tokens: &[0], wanted: 1, sampler };
-        let parts: Vec<_> = sequences.iter().map(part).collect();
-        self.queue(&parts, previous.bucket.output, Some(previous.bucket))
+        let (tokens, fed_by) = match self.table {
+            Some(_) => (self.tokens_later(previous)?.wait()?, None),
+            None => (vec![0; sequences.len()], Some(previous.bucket)),
+        };
+        let parts = sequences.iter().zip(tokens.chunks(1));
+        let parts = parts.map(|(&(sequence, sampler), tokens)| Part {
+            sequence,
+            tokens,
+            wanted: 1,
+            sampler,
+        });
+        let parts = Vec::from_iter(parts);
+        self.queue(Bucket::of(&parts, Output::Token), &parts, fed_by)
     }
 
     /// Queues the read of a step's tokens.
     pub fn tokens_later(&self, step: &Queued) -> Result<Later<Vec<u32>>> {
-        self.later(step, step.bucket.output.token().unwrap_or_default(), |step, ids| {
+        self.later(step, SAMPLED, 0..step.wanted.len(), |step, ids| {
             let ids = ids.to_u32()?;
             let checked = step.wanted.iter().zip(ids).map(|(&position, id)| match id {
                 NON_FINITE => Err(Error::NonFinite { position: position as usize }),
@@ -100,35 +115,57 @@ impl Engine {
 
     /// Queues the read of a step's logits: a row of [`Self::logits_len`] for each wanted row.
     pub fn logits_later(&self, step: &Queued) -> Result<Later<Vec<f32>>> {
-        self.later(step, LOGITS, |step, logits| {
-            let mut values = logits.to_f32();
-            values.truncate(step.wanted.len() * logits.spec().row_len());
-            Ok(values)
-        })
+        self.rows_later(step, LOGITS, 0..step.wanted.len())
     }
 
     /// Queues a read that does nothing but end after the step does.
     pub fn end_later(&self, step: &Queued) -> Result<Later<()>> {
-        self.later(step, crate::head::DONE, |_, _| Ok(()))
+        self.later(step, DONE, 0..1, |_, _| Ok(()))
     }
 
-    /// Sets the penalties for the next step in `bucket`.
-    pub(crate) fn penalize(&mut self, bucket: Bucket, penalized: &Penalized) -> Result<()> {
-        let loaded = self.loaded_mut(bucket)?;
-        loaded.set_f32(FACTORS, &penalized.factors)?;
-        Ok(loaded.set_f32(BIAS, &penalized.bias)?)
+    /// An id for each wanted row, which may be [`NON_FINITE`]. With no such row it only ends.
+    pub(crate) fn ids_later(&self, step: &Queued, output: &str) -> Result<Later<Vec<u32>>> {
+        match step.wanted.len() {
+            0 => self.later(step, DONE, 0..1, |_, _| Ok(Vec::new())),
+            count => self.later(step, output, 0..count, |_, ids| Ok(ids.to_u32()?)),
+        }
     }
 
-    fn later<T>(&self, step: &Queued, output: &str, convert: Convert<T>) -> Result<Later<T>> {
-        let pending = self.program(step.bucket)?.read_later(output);
+    pub(crate) fn rows_later(
+        &self,
+        step: &Queued,
+        output: &str,
+        rows: Range<usize>,
+    ) -> Result<Later<Vec<f32>>> {
+        self.later(step, output, rows, |_, values| Ok(values.to_f32()))
+    }
+
+    fn later<T>(
+        &self,
+        step: &Queued,
+        output: &str,
+        rows: Range<usize>,
+        convert: Convert<T>,
+    ) -> Result<Later<T>> {
+        let pending = self.program(step.bucket)?.read_rows_later(output, rows);
         Ok(Later { pending: pending.map_err(step.blame())?, step: step.clone(), convert })
     }
 
-    fn queue(&mut self, parts: &[Part], output: Output, fed_by: Option<Bucket>) -> Result<Queued> {
-        let step = self.load_step(parts, output, fed_by)?;
-        let mode = if step.bucket.is_worth_recording() { self.mode() } else { Mode::Eager };
-        self.loaded_mut(step.bucket)?.program.run(mode).map_err(step.blame())?;
-        Ok(step)
+    /// `bucket` may be larger than the parts need. With `fed_by`, each part is the one token that
+    /// the latest step in that bucket has sampled for it.
+    pub(crate) fn queue(
+        &mut self,
+        bucket: Bucket,
+        parts: &[Part],
+        fed_by: Option<Bucket>,
+    ) -> Result<Queued> {
+        let step = self.load_parts(bucket, parts, fed_by)?;
+        self.launch(&step).map(|()| step)
+    }
+
+    pub(crate) fn launch(&mut self, step: &Queued) -> Result<()> {
+        let mode = if self.records(step.bucket) { self.mode() } else { Mode::Eager };
+        self.loaded_mut(step.bucket)?.program.run(mode).map_err(step.blame())
     }
 
     /// Writes the inputs of a step, and launches nothing.
@@ -138,77 +175,127 @@ impl Engine {
         output: Output,
         fed_by: Option<Bucket>,
     ) -> Result<Queued> {
-        let bucket = Bucket::of(parts, output);
+        self.load_parts(Bucket::of(parts, output), parts, fed_by)
+    }
+
+    fn load_parts(
+        &mut self,
+        bucket: Bucket,
+        parts: &[Part],
+        fed_by: Option<Bucket>,
+    ) -> Result<Queued> {
         self.program(bucket)?;
-        let mut rows = self.claim_rows(parts)?;
-        let (Some(&first), Some(&last)) = (rows.positions.first(), rows.positions.last()) else {
+        let parts = Vec::from_iter(parts.iter().filter(|part| !part.tokens.is_empty()));
+        // All takes come before any release, so that no slot is both read and written anew.
+        self.make_room(&parts)?;
+        let mut rows = Rows::default();
+        for part in parts {
+            self.cache.extend(
+                part.sequence,
+                fed_by.is_none().then_some(part.tokens),
+                &mut rows.places,
+            );
+            rows.tokens.extend(part.tokens);
+            for row in rows.tokens.len() - part.wanted.min(part.tokens.len())..rows.tokens.len() {
+                rows.want(row, part.sampler, rows.places.positions[row]);
+            }
+        }
+        if let Some(table) = &self.table {
+            let places = rows.places.sequences.iter().zip(&rows.places.positions);
+            let texts =
+                places.map(|(&own, &last)| &self.cache.tokens(own as usize)[..=last as usize]);
+            rows.floats = table.rows(&Vec::from_iter(texts));
+        }
+        let floats = self.table.is_some().then_some(HostTable::INPUT);
+        self.load_rows(bucket, rows, floats, fed_by)
+    }
+
+    fn make_room(&mut self, parts: &[&Part]) -> Result<()> {
+        for (index, &&Part { sequence, tokens, .. }) in parts.iter().enumerate() {
+            self.check_sequence(sequence)?;
+            let problem = if parts[..index].iter().any(|part| part.sequence == sequence) {
+                format!("sequence {sequence} has two parts in one step")
+            } else if self.cache.len(sequence) + tokens.len() > self.context() {
+                format!("the context of {} tokens is full", self.context())
+            } else if !self.cache.make_room(sequence, tokens.len()) {
+                format!("the cache has no room for {} more tokens in one step", tokens.len())
+            } else {
+                continue;
+            };
+            return Err(Error::Input(problem));
+        }
+        Ok(())
+    }
+
+    /// `floats` names the input for the rows' floats.
+    pub(crate) fn load_rows(
+        &mut self,
+        bucket: Bucket,
+        rows: Rows,
+        floats: Option<&str>,
+        fed_by: Option<Bucket>,
+    ) -> Result<Queued> {
+        let positions = &rows.places.positions;
+        let (Some(&first), Some(&last)) = (positions.first(), positions.last()) else {
             return Err(Error::Input("a step needs at least one token".into()));
         };
-        let wanted = rows.wanted.iter().map(|&row| rows.positions[row as usize]).collect();
+        let wanted = rows.wanted.iter().map(|&row| positions[row as usize]).collect();
         let step = Queued { bucket, span: [first, last], wanted };
-        rows.pad(bucket);
-        self.write_inputs(bucket, &rows, fed_by).map_err(|error| match error {
+        self.write_inputs(bucket, rows, floats, fed_by).map_err(|error| match error {
             Error::Graph(cause) => step.blame()(cause),
             error => error,
         })?;
         Ok(step)
     }
 
-    fn claim_rows(&mut self, parts: &[Part]) -> Result<Rows> {
-        let mut rows = Rows::default();
-        for part in parts {
-            for (index, &token) in part.tokens.iter().enumerate() {
-                let (position, slot) = self.pages.push(part.sequence)?;
-                if part.tokens.len() - index <= part.wanted {
-                    rows.wanted.push(rows.tokens.len() as u32);
-                    rows.settings.extend(part.sampler.words(position));
-                }
-                rows.tokens.push(token);
-                rows.positions.push(position);
-                rows.slots.push(slot);
-                rows.sequences.push(part.sequence as u32);
-            }
+    fn write_inputs(
+        &mut self,
+        bucket: Bucket,
+        mut rows: Rows,
+        floats: Option<&str>,
+        fed_by: Option<Bucket>,
+    ) -> Result<()> {
+        let (loaded, cache) = self.loaded_with_cache(bucket)?;
+        let Places { positions, sequences, slots, window_slots, from, to } = rows.places;
+        let per_row = [
+            (TOKENS, if fed_by.is_none() { rows.tokens } else { Vec::new() }, 0),
+            (SEQUENCES, sequences, 0),
+            (POSITIONS, positions, PADDING),
+            (SLOTS, slots, PADDING),
+            (WINDOW_SLOTS, window_slots, PADDING),
+            (STATE_FROM, from, PADDING),
+            (STATE_TO, to, PADDING),
+        ];
+        for (input, mut ids, padding) in per_row.into_iter().filter(|x| !x.1.is_empty()) {
+            ids.resize(bucket.rows, padding);
+            loaded.set(input, &ids)?;
         }
-        Ok(rows)
-    }
-
-    fn write_inputs(&mut self, bucket: Bucket, rows: &Rows, fed_by: Option<Bucket>) -> Result<()> {
-        let table = self.pages.table().to_vec();
-        let loaded = self.loaded_mut(bucket)?;
-        loaded.set_u32(POSITIONS, &rows.positions)?;
-        loaded.set_u32(SLOTS, &rows.slots)?;
-        loaded.set_u32(SEQUENCES, &rows.sequences)?;
-        loaded.set_u32(PAGES, &table)?;
-        loaded.set_u32(WANTED, &rows.wanted)?;
-        loaded.set_u32(SETTINGS, &rows.settings)?;
-        match fed_by {
-            None => loaded.set_u32(TOKENS, &rows.tokens)?,
-            Some(source) => {
-                loaded.forget(TOKENS);
-                let sampled = source.output.token().unwrap_or_default();
-                self.program(bucket)?.feed(TOKENS, self.program(source)?, sampled)?;
-            }
+        rows.wanted.resize(bucket.wanted, 0);
+        rows.settings.resize(bucket.wanted * SETTINGS_WORDS, 0);
+        loaded.set(WANTED, &rows.wanted)?;
+        loaded.set(SETTINGS, &rows.settings)?;
+        loaded.set(PAGES, &cache.table)?;
+        if !cache.window_table.is_empty() {
+            loaded.set(WINDOW_PAGES, &cache.window_table)?;
+        }
+        if let Some(input) = floats {
+            loaded.program.write_f32(input, 0, &rows.floats)?;
+        }
+        if let Some(source) = fed_by {
+            loaded.forget(TOKENS);
+            self.program(bucket)?.feed(TOKENS, self.program(source)?, SAMPLED)?;
         }
         Ok(())
     }
 }
 
-impl Sampler {
-    fn words(&self, position: u32) -> [u32; SETTINGS_WORDS] {
-        // Greedy steps draw no noise, so one key for all of them saves a write in each.
-        let position = if self.sampling.temperature > 0.0 { position } else { 0 };
-        self.sampling.words(self.seed, position)
-    }
-}
-
 impl Rows {
-    fn pad(&mut self, bucket: Bucket) {
-        self.tokens.resize(bucket.rows, 0);
-        self.positions.resize(bucket.rows, PADDING);
-        self.slots.resize(bucket.rows, PADDING);
-        self.sequences.resize(bucket.rows, 0);
-        self.wanted.resize(bucket.wanted, 0);
-        self.settings.resize(bucket.wanted * SETTINGS_WORDS, 0);
+    /// Asks for a token from a row, with the noise of `position`.
+    pub fn want(&mut self, row: usize, sampler: Sampler, position: u32) {
+        // Greedy steps draw no noise, so one key for all of them saves a write in each.
+        let position = if sampler.sampling.temperature > 0.0 { position } else { 0 };
+        self.wanted.push(row as u32);
+        self.settings.extend(sampler.sampling.words(sampler.seed, position));
     }
 }
 

@@ -1,5 +1,6 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -171,6 +172,19 @@ impl Program {
     pub fn read_later(&self, output: &str) -> Result<Pending> {
         let (buffer, spec) = self.output(output)?;
         let readback = self.device.read(buffer, 0, spec.bytes())?;
+        Ok(Pending { readback, spec, deadline: self.deadline })
+    }
+
+    /// As [`Self::read_later`], for some of the entries along an output's first axis.
+    pub fn read_rows_later(&self, output: &str, rows: Range<usize>) -> Result<Pending> {
+        let (buffer, mut spec) = self.output(output)?;
+        let Some(&len) = spec.shape.first().filter(|&&len| !rows.is_empty() && rows.end <= len)
+        else {
+            return Err(Error::Input(format!("output \"{output}\" ({spec}) has no rows {rows:?}")));
+        };
+        let offset = spec.bytes() / len * rows.start;
+        spec.shape[0] = rows.len();
+        let readback = self.device.read(buffer, offset, spec.bytes())?;
         Ok(Pending { readback, spec, deadline: self.deadline })
     }
 

@@ -29,6 +29,8 @@ pub enum Fault {
     SkipsTheEdgeOfAChunk,
     FusionLosesTheResidual,
     TakesTheNextExpert,
+    StoresOnlyTheLastState,
+    PaddingWritesTheState,
     // In every kernel.
     RunsNothing,
     ReadsZeros,
@@ -154,6 +156,16 @@ impl Faulty {
                 }
                 None => launch.clone(),
             },
+            (Fault::StoresOnlyTheLastState | Fault::PaddingWritesTheState, work) => {
+                let Some(carried) = work.carried() else { return self.run_rightly(launch) };
+                let slots = self.words(launch, carried.to)?;
+                let last = slots.iter().rposition(|&slot| slot != PADDING).unwrap_or(0);
+                self.with(launch, carried.to, |row, slot| match self.fault {
+                    Fault::StoresOnlyTheLastState if row < last => PADDING,
+                    Fault::PaddingWritesTheState if row > last => slots[last],
+                    _ => slot,
+                })?
+            }
             (Fault::OffsetsWrap, Work::Gather { ids, .. }) => {
                 self.with(launch, *ids, |_, x| x % 256)?
             }

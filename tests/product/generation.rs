@@ -57,7 +57,8 @@ fn decoding_stays_one_step_ahead_and_prepares_nothing() {
     let (watched, device) = Watched::new(cpu()).share();
     let mut engine = engine("qwen3", &device, |_| {});
     let mut generation = engine.generate(Request::new(vec![9; 10], 40), |_, _| {}).unwrap();
-    watched.replays.store(0, Relaxed);
+    // The step after the first token is on its way.
+    watched.replays.store(1, Relaxed);
     let preparations = watched.preparations.load(Relaxed);
     generation.next();
     let writes = watched.writes.load(Relaxed);

@@ -5,6 +5,7 @@ mod support;
 
 mod bad_input;
 mod commands;
+mod drafts;
 mod examples;
 mod export;
 mod faulty;
@@ -21,6 +22,7 @@ mod native;
 #[cfg(feature = "wgpu")]
 mod offsets;
 mod sampling;
+mod scheduler;
 mod split;
 mod steps;
 mod transformers;

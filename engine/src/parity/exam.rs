@@ -200,6 +200,7 @@ impl<'a> Exam<'a> {
             let step = self.engine.load_step(&parts, Output::Token, None)?;
             self.walk(&step)?;
         }
+        self.engine.mark(0)?;
         // Graph mode goes first, or it would find in the cache what it may have failed to write.
         let (mut token, mut replayed) = (last[0], Vec::new());
         while replayed.len() < steps {

@@ -1,0 +1,94 @@
+//! Runs many requests at once on one engine.
+
+mod batch;
+mod event;
+mod flight;
+mod job;
+mod plan;
+
+use std::sync::Arc;
+
+use crate::{Constraint, Engine, Error, Request, Result};
+pub(crate) use batch::Batch;
+pub use event::{Counters, Event, Finish, RequestId, Sampled, Summary, Timings};
+
+/// Continuous batching. It has no thread of its own: its owner calls [`Self::step`] until it is
+/// idle. Requests start in the order in which they came.
+pub struct Scheduler {
+    engine: Engine,
+    batch: Batch,
+    /// The device's failure, and its message.
+    broken: Option<(Arc<Error>, String)>,
+}
+
+impl Scheduler {
+    /// Compiles, allocates, checks and records all that any request will need.
+    pub fn new(mut engine: Engine) -> Result<Self> {
+        let mut batch = Batch::default();
+        batch.buckets = engine.layout().serving_buckets(engine.chunk());
+        engine.prepare(batch.buckets.iter().copied())?;
+        (0..engine.sequences()).for_each(|sequence| engine.cache.clear(sequence));
+        Ok(Self { engine, batch, broken: None })
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// Queues a request, or refuses one that could never run.
+    pub fn submit(
+        &mut self,
+        request: Request,
+        constraint: Option<Box<dyn Constraint>>,
+    ) -> Result<RequestId> {
+        self.batch.submit(&self.engine, request, constraint)
+    }
+
+    /// Frees at once what a request holds. The next step reports its end, unless it had ended.
+    pub fn cancel(&mut self, id: RequestId) {
+        self.batch.cancel(&mut self.engine, |job| job.id == id);
+    }
+
+    /// Takes about as long as one step of the model, and gives what has happened since the last.
+    pub fn step(&mut self) -> Vec<(RequestId, Event)> {
+        if self.broken.is_none()
+            && let Err(error) = self.batch.step(&mut self.engine)
+        {
+            let message = error.to_string();
+            self.broken = Some((Arc::new(error), message));
+        }
+        if let Some((error, _)) = &self.broken {
+            self.batch.fail_all(&mut self.engine, error.clone());
+        }
+        std::mem::take(&mut self.batch.events)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        let Batch { waiting, running, flights, events, .. } = &self.batch;
+        waiting.is_empty() && running.is_empty() && flights.is_empty() && events.is_empty()
+    }
+
+    /// How the device has failed, if it has. Nothing that it holds can then be trusted, so every
+    /// request fails.
+    pub fn broken(&self) -> Option<&str> {
+        self.broken.as_ref().map(|(_, message)| message.as_str())
+    }
+
+    /// This walks every page that is held.
+    pub fn counters(&self) -> Counters {
+        let [pages, windows, states] = self.engine.cache.usage();
+        Counters {
+            waiting: self.batch.waiting.len(),
+            running: self.batch.running.len(),
+            pages: pages.total + windows.total,
+            pages_in_use: pages.in_use + windows.in_use,
+            pages_cached: pages.cached + windows.cached,
+            pages_free: pages.free + windows.free,
+            states: states.total,
+            states_in_use: states.in_use,
+            states_cached: states.cached,
+            states_free: states.free,
+            ..self.batch.totals
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Drafts change how many steps a reply takes, and nothing else.
+
+use std::sync::Arc;
+
+use strata_core::compare::argmax;
+use strata_core::{Device, Gate};
+use strata_engine::{Finish, Request};
+use strata_models::Draft;
+
+use crate::faulty::{Fault, Faulty};
+use crate::scheduler::{Answer, KINDS, Script, answer, card, drain, request, scheduler};
+use crate::support::*;
+
+/// Has a model "copy" its prompt, with some tokens changed. It gives the number of steps too.
+fn copy_with_edits(
+    model: &str,
+    device: &Arc<dyn Device>,
+    draft: Draft,
+    sequences: usize,
+) -> (Vec<Answer>, u64) {
+    let mut scheduler = scheduler(model, device, |config| {
+        (config.draft, config.sequences, config.gate) = (Some(draft), sequences, Some(Gate::Open));
+    });
+    let text = expected(model).0;
+    for skipped in 0..sequences {
+        let mut copy = text[skipped..].to_vec();
+        copy.iter_mut().skip(20).step_by(29).for_each(|token| *token ^= 1);
+        scheduler.submit(request(&text, copy.len()), Some(Box::new(Script(copy)))).unwrap();
+    }
+    (drain(&mut scheduler), scheduler.counters().steps)
+}
+
+#[test]
+fn rejected_drafts_leave_no_trace_in_windows_or_recurrent_state() {
+    for (model, sequences) in KINDS.into_iter().flat_map(|model| [(model, 1), (model, 2)]) {
+        let [(plain, all), (drafted, fewer)] = [Draft::None, Draft::Suffix]
+            .map(|draft| copy_with_edits(model, &card(), draft, sequences));
+        assert!(2 * fewer < all, "{model}: {fewer} steps for {all}");
+        for (plain, drafted) in plain.iter().zip(&drafted) {
+            let timings = drafted.summary().timings;
+            assert!((1..timings.drafted_tokens).contains(&timings.accepted_tokens), "{timings:?}");
+            assert!(bits(&plain.logits) == bits(&drafted.logits), "{model}");
+        }
+    }
+}
+
+#[test]
+fn faults_in_recurrent_state_do_show_in_drafts_reuse_and_padding() {
+    let faulty = |fault| -> Arc<dyn Device> { Arc::new(Faulty::new(fault)) };
+    let (model, forgetful) = ("flash-next", faulty(Fault::StoresOnlyTheLastState));
+    let [plain, drafted] = [Draft::None, Draft::Suffix]
+        .map(|draft| copy_with_edits(model, &forgetful, draft, 1).0.remove(0).logits);
+    assert!(bits(&plain) != bits(&drafted));
+
+    let (tokens, expected) = expected(model);
+    let is_right = |device: &Arc<dyn Device>, first: &[u32], second: &[u32]| {
+        let mut scheduler = scheduler(model, device, |config| {
+            (config.gate, config.prefill_chunk) = (Some(Gate::Open), Some(256));
+        });
+        answer(&mut scheduler, request(first, 1));
+        let found = answer(&mut scheduler, request(second, 1)).logits;
+        mean_kl(&found, &expected[second.len() - 1..][..1]) < strata_core::compare::MODEL_KL
+    };
+    // The first goes back to a checkpoint, and the second on from a bucket with padding.
+    let cases = [(&tokens[..], forgetful), (&tokens[..129], faulty(Fault::PaddingWritesTheState))];
+    for (first, device) in cases {
+        assert!(
+            is_right(&card(), first, &tokens[..130]) && !is_right(&device, first, &tokens[..130])
+        );
+    }
+}
+
+on_backends!(drafts_change_neither_greedy_nor_sampled_tokens: reference, cpu, wgpu);
+pub fn drafts_change_neither_greedy_nor_sampled_tokens(device: Arc<dyn Device>) {
+    for model in KINDS.into_iter().step_by(2) {
+        let mut engine = engine(model, &device, |config| config.draft = Some(Draft::Auto));
+        for temperature in [0.0, 0.6] {
+            let mut request = request(&[4, 5, 4, 5, 4, 5, 4, 5], 48);
+            (request.sampler.sampling.temperature, request.reuse) = (temperature, 0);
+            // Random weights copy nothing, but among two tokens they often repeat themselves.
+            (request.logit_bias, request.penalties.frequency) = (vec![(4, 60.0), (5, 60.0)], 0.3);
+            let mut generation = engine.generate(request.clone(), |_, _| {}).unwrap();
+            let drafted: (Vec<_>, Rows) =
+                generation.by_ref().map(Result::unwrap).map(|x| (x.id, x.logits)).unzip();
+            let timings = generation.timings();
+            assert!((1..timings.drafted_tokens).contains(&timings.accepted_tokens), "{timings:?}");
+            request.drafts = false;
+            let plain = generate(&mut engine, request);
+            assert_eq!(plain.0, drafted.0, "{model}");
+            assert!(bits(&plain.1) == bits(&drafted.1), "{model}");
+        }
+    }
+}
+
+#[test]
+fn the_head_drafts_what_transformers_head_does() {
+    for model in ["qwen35-moe", "flash-next"] {
+        let mut scheduler = scheduler(model, &card(), |config| config.draft = Some(Draft::Mtp));
+        let (tokens, rows) = (expected(model).0, read_rows(&fixture(model).join("draft-1.npy")));
+        // The file has every seventh row, and the row of a position guesses the token two on.
+        for (position, row) in (0..).step_by(7).zip(&rows).step_by(3) {
+            for (second, accepted) in [(argmax(row) as u32, 1), (argmax(row) as u32 ^ 1, 0)] {
+                let mut request = request(&tokens[..=position], 3);
+                request.reuse = 0;
+                let script = Script(vec![tokens[position + 1], second, 0]);
+                scheduler.submit(request, Some(Box::new(script))).unwrap();
+                let timings = drain(&mut scheduler)[0].summary().timings;
+                let found = (timings.drafted_tokens, timings.accepted_tokens);
+                assert_eq!(found, (1, accepted), "{model} at {position}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_head_draws_with_the_models_noise() {
+    let mut engine = engine("flash-next", &card(), |config| config.draft = Some(Draft::Mtp));
+    // So hot that the noise nearly always decides, whatever the random head thinks.
+    let mut request = request(&expected("flash-next").0[..50], 120);
+    (request.sampler.sampling.temperature, request.reuse) = (20.0, 0);
+    let mut generation = engine.generate(request.clone(), |_, _| {}).unwrap();
+    let drafted: (Vec<_>, Rows) =
+        generation.by_ref().map(Result::unwrap).map(|x| (x.id, x.logits)).unzip();
+    let timings = generation.timings();
+    assert!((70..timings.drafted_tokens).contains(&timings.accepted_tokens), "{timings:?}");
+    request.drafts = false;
+    assert!(generate(&mut engine, request) == drafted);
+}
+
+#[test]
+fn drafting_backs_off_where_guesses_fail() {
+    let mut scheduler = scheduler("qwen3", &card(), |config| config.draft = Some(Draft::Suffix));
+    // Among four tokens in random order there is always a match, and it is seldom right.
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut noise = |len| Vec::from_iter((0..len).map(|_| random.u32(..4)));
+    scheduler.submit(request(&noise(400), 500), Some(Box::new(Script(noise(500))))).unwrap();
+    let drafted = drain(&mut scheduler)[0].summary().timings.drafted_tokens;
+    assert!((1..40).contains(&drafted), "{drafted} drafts in 500 tokens");
+}
+
+#[test]
+fn a_loop_is_flagged_and_its_drafts_are_not_counted() {
+    let mut engine = engine("qwen3", &card(), |config| config.draft = Some(Draft::Suffix));
+    let mut request = Request::new(vec![1, 2, 3], 200);
+    request.logit_bias = vec![(9, 100.0)];
+    let mut generation = engine.generate(request, |_, _| {}).unwrap();
+    assert_eq!(generation.by_ref().take(60).count(), 60);
+    assert!(generation.timings().accepted_tokens > 30);
+    assert_eq!((generation.by_ref().count(), generation.finish()), (140, Some(Finish::Length)));
+    assert_eq!(generation.found_loop().map(|found| found.period), Some(1));
+    assert_eq!(generation.timings().drafted_tokens, 0);
+}
+
+#[test]
+fn run_reports_drafts_and_refuses_what_it_cannot_draft() {
+    let line =
+        "run qwen3 --prompt abababababababab --raw --max-new 40 --greedy --ignore-eos --draft";
+    let [plain, drafted] = ["none", "suffix"].map(|x| json_of(&format!("{line} {x}"), &[]));
+    assert_eq!(plain["tokens"], drafted["tokens"]);
+    assert!(plain["drafted_tokens"] == 0 && drafted["drafted_tokens"].as_u64() > Some(0));
+    for (flags, words) in [("mtp", "--draft-weights"), ("auto --set draft_length=8", "1 to 7")] {
+        let output = command(&format!("{line} {flags}"), &[]).output().unwrap();
+        assert!(output.status.code() == Some(2) && stderr(&output).contains(words), "{output:?}");
+    }
+}

@@ -1,0 +1,346 @@
+//! Many requests at once: batching, prefix reuse, pressure and failures.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use strata_core::sampling::Sampling;
+use strata_core::{DType, Device};
+use strata_engine::{
+    Config, Constraint, Counters, Error, ErrorKind, Event, Finish, Request, RequestId, Scheduler,
+    Summary,
+};
+use strata_models::Draft;
+
+use crate::faulty::{Fault, Faulty, GLITCH};
+use crate::support::*;
+use crate::watched::Watched;
+
+/// Full attention, windows in every other layer, and recurrent state with a host table.
+pub const KINDS: [&str; 3] = ["qwen3", "gpt-oss", "flash-next"];
+
+#[derive(Default)]
+pub struct Answer {
+    pub tokens: Vec<u32>,
+    pub logits: Rows,
+    pub end: Option<Result<Summary, Arc<Error>>>,
+}
+
+impl Answer {
+    pub fn summary(&self) -> Summary {
+        self.end.clone().unwrap().unwrap()
+    }
+}
+
+type Answers = BTreeMap<RequestId, Answer>;
+
+/// Allows only these tokens, in turn.
+pub struct Script(pub Vec<u32>);
+
+impl Constraint for Script {
+    fn allow(&mut self, mask: &mut [u32]) -> Result<bool, String> {
+        let token = self.0.first().ok_or("the script has run out")?;
+        mask[*token as usize / 32] |= 1 << (token % 32);
+        Ok(true)
+    }
+
+    fn accept(&mut self, token: u32) -> Result<(), String> {
+        assert_eq!(token, self.0.remove(0));
+        Ok(())
+    }
+}
+
+/// The CPU as a card, so that steps are queued ahead.
+pub fn card() -> Arc<dyn Device> {
+    Watched::new(cpu()).share().1
+}
+
+pub fn scheduler(
+    model: &str,
+    device: &Arc<dyn Device>,
+    adjust: impl FnOnce(&mut Config),
+) -> Scheduler {
+    let engine = engine(model, device, |config| {
+        // Long enough for windows to get a pool of their own. With f16, rounding flips routing.
+        (config.context, config.prefill_chunk, config.kv) = (Some(1024), Some(64), DType::F32);
+        adjust(config);
+    });
+    Scheduler::new(engine).unwrap()
+}
+
+pub fn request(prompt: &[u32], max_new: usize) -> Request {
+    let mut request = Request::new(prompt.to_vec(), max_new);
+    (request.logits, request.reuse) = (true, usize::MAX);
+    request
+}
+
+fn step(scheduler: &mut Scheduler, answers: &mut Answers) {
+    for (id, event) in scheduler.step() {
+        let answer = answers.entry(id).or_default();
+        assert!(answer.end.is_none(), "{event:?} after the end");
+        match event {
+            Event::Prefill { done, total } => assert!(done < total && answer.tokens.is_empty()),
+            Event::Token(token) => {
+                answer.tokens.push(token.id);
+                answer.logits.push(token.logits);
+            }
+            Event::Finished(summary) => answer.end = Some(Ok(summary)),
+            Event::Failed(error) => answer.end = Some(Err(error)),
+        }
+    }
+    let x = scheduler.counters();
+    assert_eq!(x.pages_in_use + x.pages_cached + x.pages_free, x.pages, "{x:?}");
+    assert_eq!(x.states_in_use + x.states_cached + x.states_free, x.states, "{x:?}");
+}
+
+/// The answers to all that has been submitted, in its order.
+pub fn drain(scheduler: &mut Scheduler) -> Vec<Answer> {
+    let mut answers = Answers::new();
+    while !scheduler.is_idle() {
+        step(scheduler, &mut answers);
+    }
+    assert_idle(scheduler.counters());
+    answers.into_values().collect()
+}
+
+fn assert_idle(x: Counters) {
+    assert_eq!([x.running, x.waiting, x.pages_in_use, x.states_in_use], [0; 4], "{x:?}");
+}
+
+pub fn answer(scheduler: &mut Scheduler, request: Request) -> Answer {
+    scheduler.submit(request, None).unwrap();
+    drain(scheduler).remove(0)
+}
+
+/// Holds answers to the logits of a lone sequence that keeps all its keys and reuses nothing.
+fn judge(model: &str) -> impl FnMut(&[u32], &Answer) {
+    let mut engine =
+        engine(model, &cpu(), |config| (config.context, config.kv) = (Some(320), DType::F32));
+    assert!(engine.layout().window_pool.is_none());
+    move |prompt, answer| {
+        if let Some((_, earlier)) = answer.tokens.split_last() {
+            let expected = score(&mut engine, &[prompt, earlier].concat(), prompt.len() - 1);
+            assert_close(&answer.logits, &expected, model);
+        }
+    }
+}
+
+#[test]
+fn logits_are_the_same_among_31_others_with_or_without_a_reused_prefix() {
+    for model in KINDS {
+        let ((tokens, expected), mut check) = (expected(model), judge(model));
+        let mut scheduler = scheduler(model, &card(), |config| config.sequences = 32);
+        assert_eq!(scheduler.engine().layout().window_pool.is_some(), model == "gpt-oss");
+        for reuse in [0, usize::MAX] {
+            let prompts = Vec::from_iter((0..32).map(|i| &tokens[..tokens.len() - 4 * i]));
+            for (i, prompt) in prompts.iter().enumerate() {
+                // The first ones last until the last ones have started.
+                let mut request = request(prompt, 60 - 3 * i / 2);
+                request.reuse = reuse;
+                scheduler.submit(request, None).unwrap();
+            }
+            let (mut answers, mut most) = (Answers::new(), 0);
+            while !scheduler.is_idle() {
+                step(&mut scheduler, &mut answers);
+                most = most.max(scheduler.counters().running);
+            }
+            assert_eq!(most, 32);
+            assert_eq!(scheduler.counters().reused_tokens >= 16 * 64, reuse > 0, "{model}");
+            for (prompt, answer) in prompts.iter().zip(answers.values()) {
+                assert_close(&answer.logits[..1], &expected[prompt.len() - 1..][..1], model);
+                check(prompt, answer);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_chats_next_turn_runs_only_what_is_new() {
+    for model in KINDS {
+        let (tokens, mut check) = (expected(model).0, judge(model));
+        let mut scheduler = scheduler(model, &card(), |config| config.sequences = 2);
+        let reply = answer(&mut scheduler, request(&tokens, 70)).tokens;
+        // A turn that ends at a stop token leaves a step in flight.
+        let mut stopping = request(&[&tokens[..], &reply, &[5, 6]].concat(), 9);
+        stopping.stop_tokens = (0..384).collect();
+        let second = answer(&mut scheduler, stopping.clone());
+        assert_eq!(second.summary().finish, Finish::Stop);
+        assert_eq!(second.summary().timings.prefill_tokens, 3, "{model}");
+        check(&stopping.prompt, &second);
+
+        let next = [&stopping.prompt[..], &second.tokens, &[7, 8]].concat();
+        let third = answer(&mut scheduler, request(&next, 3));
+        assert!(third.summary().timings.prefill_tokens <= 3, "{model}");
+        check(&next, &third);
+
+        // A template that drops the reasoning of a reply changes the end of its prompt too.
+        let edited = [&tokens[..tokens.len() - 4], &[1; 9]].concat();
+        let fourth = answer(&mut scheduler, request(&edited, 3));
+        assert_eq!(fourth.summary().timings.reused_tokens, 128, "{model}");
+        check(&edited, &fourth);
+    }
+}
+
+#[test]
+fn mixed_requests_under_pressure_get_right_answers_and_leak_nothing() {
+    for model in KINDS {
+        let (mut random, mut check) = (fastrand::Rng::with_seed(9), judge(model));
+        let (watched, device) = Watched::new(cpu()).share();
+        let mut scheduler = scheduler(model, &device, |config| {
+            let is_windowed = model == "gpt-oss";
+            (config.context, config.draft) = (Some(320), Some(Draft::Auto));
+            (config.sequences, config.checkpoints) = (if is_windowed { 3 } else { 6 }, Some(1));
+            config.cache_tokens = Some(if is_windowed { 14 * 64 } else { 6 * 64 });
+        });
+        assert_eq!(scheduler.engine().layout().window_pool.is_some(), model == "gpt-oss");
+        let prepared = watched.preparations.load(Relaxed);
+        let (mut prompts, mut answers) = (Vec::<(RequestId, Vec<u32>)>::new(), Answers::new());
+        while prompts.len() < 150 || !scheduler.is_idle() {
+            if prompts.len() < 150 && scheduler.counters().waiting < 3 && random.u8(..6) == 0 {
+                let earlier = random.choice(prompts.iter().rev().take(8));
+                let mut prompt = earlier.map_or_else(Vec::new, |(id, prompt)| {
+                    [&prompt[..], answers.get(id).map_or(&[][..], |answer| &answer.tokens[..])]
+                        .concat()
+                });
+                prompt.truncate(random.usize(..250).min(200));
+                let period = Vec::from_iter((0..random.usize(1..40)).map(|_| random.u32(..384)));
+                prompt.extend(period.iter().cycle().take(random.usize(1..70)));
+                let mut request =
+                    request(&prompt, if random.u8(..4) == 0 { 200 } else { random.usize(1..40) });
+                request.sampler.sampling.temperature = random.f32();
+                request.stop_tokens = vec![random.u32(..384), random.u32(..384)];
+                request.penalties.presence = if random.u8(..8) == 0 { 0.5 } else { 0.0 };
+                prompts.push((scheduler.submit(request, None).unwrap(), prompt));
+            }
+            if let Some((id, _)) =
+                prompts.iter().rev().nth(random.usize(..800)).filter(|_| random.bool())
+            {
+                scheduler.cancel(*id);
+            }
+            step(&mut scheduler, &mut answers);
+        }
+        let totals = scheduler.counters();
+        assert_idle(totals);
+        assert_eq!((totals.finished, watched.preparations.load(Relaxed)), (150, prepared));
+        assert!(
+            totals.reused_tokens > 1000 && totals.drafted_tokens > totals.accepted_tokens,
+            "{totals:?}"
+        );
+        assert!(totals.preemptions > 0 || model == "gpt-oss", "{totals:?}");
+        assert!(answers.values().any(|answer| answer.summary().finish == Finish::Cancelled));
+        prompts.iter().for_each(|(id, prompt)| check(prompt, &answers[id]));
+    }
+}
+
+#[test]
+fn a_window_keeps_little_of_a_long_sequence() {
+    let tokens = Vec::from_iter(expected("mistral").0.into_iter().cycle().take(1500));
+    let [(small, found), (whole, expected)] = [64, 2048].map(|chunk| {
+        let mut engine = engine("mistral", &cpu(), |config| {
+            (config.context, config.prefill_chunk) = (Some(2048), Some(chunk));
+        });
+        let logits = score(&mut engine, &tokens, 1400);
+        assert_eq!(engine.truncate(0, 700).is_err(), chunk == 64);
+        (engine.memory().unwrap().kv, logits)
+    });
+    assert!(3 * small < whole, "{small} of {whole} bytes");
+    assert_close(&found, &expected, "a pool for the window");
+}
+
+#[test]
+fn a_stream_keeps_flowing_through_a_long_prompt() {
+    let (watched, device) = Watched::new(cpu()).share();
+    let mut scheduler = scheduler("qwen3", &device, |config| config.sequences = 2);
+    let (stream, mut answers) =
+        (scheduler.submit(request(&[1, 2], 99), None).unwrap(), Answers::new());
+    (0..3).for_each(|_| step(&mut scheduler, &mut answers));
+    assert_eq!(scheduler.counters().steps, 4, "one step is queued ahead");
+    let long = scheduler.submit(request(&[3; 640], 1), None).unwrap();
+    watched.replays.store(0, Relaxed);
+    while answers.get(&long).is_none_or(|answer| answer.end.is_none()) {
+        step(&mut scheduler, &mut answers);
+    }
+    assert!(answers[&stream].tokens.len() >= 3 + 10 && watched.replays.load(Relaxed) >= 9);
+}
+
+#[test]
+fn the_host_draws_what_the_device_would() {
+    let mut scheduler = scheduler("qwen2", &card(), |config| config.sequences = 2);
+    for (temperature, top_k, top_p, min_p) in [
+        (0.0, 0, 1.0, 0.0),
+        (1.5, 0, 1.0, 0.0),
+        (1.0, 3, 1.0, 0.0),
+        (2.0, 0, 0.6, 0.0),
+        (1.0, 0, 1.0, 0.2),
+        (0.7, 40, 0.8, 0.05),
+        (1.0, 0, 0.0, 0.0),
+    ] {
+        for bias in [vec![], vec![(0, 0.0)]] {
+            let mut request = request(&[1, 2, 3], 60);
+            request.sampler.sampling = Sampling { temperature, top_k, top_p, min_p };
+            (request.logit_bias, request.reuse) = (bias, 0);
+            scheduler.submit(request, None).unwrap();
+        }
+        let answers = drain(&mut scheduler);
+        assert_eq!(answers[0].tokens, answers[1].tokens, "{temperature} {top_k} {top_p} {min_p}");
+    }
+}
+
+#[test]
+fn logprobs_are_the_models_own_whatever_the_bias() {
+    let (tokens, expected) = expected("qwen3");
+    let total = expected[19].iter().map(|logit| logit.exp()).sum::<f32>().ln();
+    let mut ranked = Vec::from_iter((0..).zip(expected[19].iter().map(|logit| logit - total)));
+    let biased = ranked[7].1;
+    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+
+    let mut engine = engine("qwen3", &cpu(), |config| config.kv = DType::F32);
+    let mut request = request(&tokens[..20], 1);
+    (request.logprobs, request.logit_bias) = (Some(5), vec![(7, 100.0)]);
+    let token = engine.generate(request.clone(), |_, _| {}).unwrap().next().unwrap().unwrap();
+    let logprobs = token.logprobs.unwrap();
+    assert!(token.id == 7 && (logprobs.chosen - biased).abs() < 1e-3 && logprobs.top.len() == 5);
+    assert!(logprobs.top.iter().zip(ranked).all(|(a, b)| a.0 == b.0 && (a.1 - b.1).abs() < 1e-3));
+    for bias in [(384, 1.0), (1, f32::NAN)] {
+        request.logit_bias = vec![bias];
+        assert_eq!(
+            engine.generate(request.clone(), |_, _| {}).err().unwrap().kind(),
+            ErrorKind::Input
+        );
+    }
+}
+
+#[test]
+fn a_fault_in_one_request_leaves_the_others_alone() {
+    let device: Arc<dyn Device> = Arc::new(Faulty::new(Fault::GlitchesOnce));
+    let mut scheduler = scheduler("qwen3", &device, |config| {
+        (config.sequences, config.gate) = (3, Some(strata_core::Gate::Open));
+    });
+    let tokens = expected("qwen3").0;
+    scheduler.submit(request(&tokens[..70], 20), None).unwrap();
+    scheduler.submit(request(&tokens[..9], 20), Some(Box::new(Script(vec![300, 31, 32])))).unwrap();
+    scheduler.submit(request(&tokens[..5], 20), None).unwrap();
+    let answers = drain(&mut scheduler);
+    let error = |index: usize| answers[index].end.clone().unwrap().unwrap_err();
+    assert!(matches!(*error(0), Error::NonFinite { position } if position == GLITCH as usize));
+    assert_eq!(
+        (error(1).to_string(), &answers[1].tokens[..]),
+        ("the script has run out".into(), &[300, 31, 32][..])
+    );
+    assert_eq!((answers[2].tokens.len(), scheduler.broken()), (20, None));
+    judge("qwen3")(&tokens[..5], &answers[2]);
+}
+
+#[test]
+fn a_hung_device_fails_every_request_from_then_on() {
+    let (watched, device) = Watched::new(cpu()).share();
+    let mut scheduler = scheduler("qwen3", &device, |_| {});
+    watched.is_hung.store(true, Relaxed);
+    for count in [2, 1] {
+        (0..count).for_each(|_| _ = scheduler.submit(request(&[1, 2], 5), None).unwrap());
+        let kinds = drain(&mut scheduler).into_iter().map(|x| x.end.unwrap().unwrap_err().kind());
+        assert_eq!(Vec::from_iter(kinds), vec![ErrorKind::Failed; count]);
+        assert!(scheduler.broken().unwrap().contains("the hung card"));
+        watched.is_hung.store(false, Relaxed);
+    }
+}
