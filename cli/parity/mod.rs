@@ -158,7 +158,8 @@ impl Judging<'_> {
             result => (result?, None),
         };
         let is_quantized = self.model.tensors().any(|(_, tensor)| tensor.dtype().is_quantized());
-        let bound = if is_quantized { MODEL_KL_QUANTIZED } else { MODEL_KL };
+        let bound =
+            if is_quantized || config.kv.is_quantized() { MODEL_KL_QUANTIZED } else { MODEL_KL };
         Ok(WholeModel { against: judge.device().info().backend, bound, positions, non_finite })
     }
 }

@@ -23,7 +23,7 @@ pub struct Config {
     /// For how many more positions recurrent state and windows are kept, to resume from. By
     /// default there is one for each sequence, and at least two.
     pub checkpoints: Option<usize>,
-    /// `F16` or `F32`.
+    /// `F16`, `Int8` or `F32`.
     pub kv: DType,
     pub mode: Option<Mode>,
     /// The most tokens in one step.
@@ -115,8 +115,11 @@ impl Config {
         let refuse = |message: String| Err(Error::Input(message));
         let kv = match settings.model.kv.as_deref() {
             None | Some("f16") => DType::F16,
+            Some("int8") => DType::Int8,
             Some("f32") => DType::F32,
-            Some(name) => return refuse(format!("kv `{name}` is not supported; use f16 or f32")),
+            Some(name) => {
+                return refuse(format!("kv `{name}` is not supported; use f16, int8 or f32"));
+            }
         };
         let mode = match settings.runtime.mode.as_deref() {
             None | Some("auto") => None,

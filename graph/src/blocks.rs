@@ -1,4 +1,4 @@
-//! The meaning of each block format, one weight at a time. The layouts are ggml's.
+//! The meaning of each block format, one weight at a time. The layouts of weights are ggml's.
 
 use half::{bf16, f16};
 
@@ -112,7 +112,30 @@ pub(crate) fn weight(dtype: DType, block: &[u8], i: usize) -> f32 {
             };
             sign(code, 7) * in_512ths / 512.0
         }
+        DType::Int8 => {
+            let scale = bf16::from_bits(short_at(block, 32 + i / 16 * 2) as u16);
+            scale.to_f32() * f32::from(block[i] as i8)
+        }
     }
+}
+
+/// Whole blocks of values as [`DType::Int8`]. A value that is not finite spoils all that share its
+/// scale.
+pub(crate) fn to_int8(values: &[f32]) -> Vec<u8> {
+    let scale_of = |run: &[f32]| {
+        if run.iter().any(|x| !x.is_finite()) {
+            return f32::NAN;
+        }
+        let least = run.iter().fold(1e-30, |largest, x| x.abs().max(largest)) * (1.0 / 127.0);
+        let last_bit = 2_f64.powf(f64::from(least).log2().floor() - 3.0);
+        ((f64::from(least) / last_bit).ceil() * last_bit) as f32
+    };
+    let block = |values: &[f32]| {
+        let scales = [&values[..16], &values[16..]].map(scale_of);
+        let quants = (0..32).map(|i| (values[i] / scales[i / 16]).round_ties_even() as i8 as u8);
+        Vec::from_iter(quants.chain(scales.iter().flat_map(|&x| bf16::from_f32(x).to_le_bytes())))
+    };
+    values.chunks_exact(32).flat_map(block).collect()
 }
 
 fn short_at(block: &[u8], at: usize) -> usize {

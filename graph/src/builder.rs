@@ -90,9 +90,15 @@ impl Builder {
     pub fn state(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<Value> {
         let name = self.path_to(name);
         // Devices write whole 32-bit words, so two entries must never share one.
-        let whole_words = dtype == DType::F32 || shape.last().is_some_and(|len| len % 2 == 0);
-        if !matches!(dtype, DType::F32 | DType::F16) || shape.len() < 2 || !whole_words {
-            let needs = "state has two or more axes, and is f32, or f16 with an even last axis";
+        let suits = match (dtype, shape) {
+            (DType::F32, [_, _, ..]) => true,
+            (DType::F16, [_, .., len]) => len.is_multiple_of(2),
+            (DType::Int8, [_, .., len]) => len.is_multiple_of(dtype.block_len()),
+            _ => false,
+        };
+        if !suits {
+            let needs = "state has two or more axes, and is f32, or f16 with an even last axis, or \
+                         int8 with one that divides by 32";
             return Err(fault(&name, format!("{needs}; found {dtype} {shape:?}")));
         }
         let shape = shape.iter().map(|&len| len.into()).collect();

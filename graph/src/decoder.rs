@@ -98,8 +98,15 @@ impl Step {
         let [_, Dim::Fixed(heads), Dim::Fixed(head_len)] = ty.shape[..] else {
             return Err(Error::Input(format!("{name} must be [tokens, heads, D], found {ty}")));
         };
+        let (dtype, block) = (self.cache.dtype, self.cache.dtype.block_len());
+        if !head_len.is_multiple_of(block) {
+            return Err(Error::Input(format!(
+                "kv {dtype} needs heads whose length divides by {block}, and this model's is \
+                 {head_len}; use f16"
+            )));
+        }
         let slots = self.cache.pages.saturating_mul(self.cache.page_size);
-        let state = g.state(name, self.cache.dtype, &[slots, heads, head_len])?;
+        let state = g.state(name, dtype, &[slots, heads, head_len])?;
         g.scatter(state, entries, self.slots)
     }
 

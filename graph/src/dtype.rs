@@ -5,7 +5,7 @@ use crate::Error;
 
 /// How a tensor's elements are stored. Computed values are `F32`, and ids are `U32`.
 ///
-/// The quantized types are GGUF's: blocks of weights that share their scales.
+/// The quantized types are blocks of values that share their scales. Those of weights are GGUF's.
 #[allow(non_camel_case_types)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -36,6 +36,9 @@ pub enum DType {
     IQ3_S,
     Q2_0,
     F8_E4M3,
+    /// For a KV cache: 32 signed bytes, then a bf16 scale for each 16. A scale has only four
+    /// significant bits, so that its multiples are exact in f16, as matrix units want them.
+    Int8,
 }
 
 impl DType {
@@ -97,6 +100,7 @@ impl DType {
             Self::IQ3_S => ("iq3_s", 256, 110),
             Self::Q2_0 => ("q2_0", 64, 18),
             Self::F8_E4M3 => ("f8_e4m3", 1, 1),
+            Self::Int8 => ("int8", 32, 36),
         }
     }
 
@@ -132,7 +136,7 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let mut all = Self::WEIGHTS.iter().copied().chain([Self::U32]);
+        let mut all = Self::WEIGHTS.iter().copied().chain([Self::U32, Self::Int8]);
         all.find(|dtype| dtype.name().eq_ignore_ascii_case(name))
             .ok_or_else(|| Error::Input(format!("unknown element type \"{name}\"")))
     }

@@ -50,6 +50,7 @@ enum Kind {
     Floats,
     Ids,
     State,
+    FloatState,
     FullState,
     FloatsOrIds,
     FloatsOrState,
@@ -74,8 +75,8 @@ fn expected_kinds(op: &Op) -> Vec<Kind> {
         Op::Rotations { .. } | Op::BlockIds { .. } => vec![Ids],
         Op::Convolve { .. } => vec![FullState, Floats, Floats, Ids, Ids],
         Op::DeltaRule(_) => vec![FullState, Floats, Floats, Floats, Ids, Ids],
-        Op::BlockMean { .. } => vec![State, Ids],
-        Op::TopBlocks { .. } => vec![Floats, State, Ids, Ids, Ids],
+        Op::BlockMean { .. } => vec![FloatState, Ids],
+        Op::TopBlocks { .. } => vec![Floats, FloatState, Ids, Ids, Ids],
         Op::BlockAttention { .. } => vec![Floats, State, State, Ids, Ids, Ids, Ids],
         Op::Pick | Op::Sample { .. } => vec![Floats, Ids],
         Op::Attention { keys, sinks, .. } => {
@@ -96,17 +97,19 @@ fn check_kinds(op: &Op, inputs: &[&Node]) -> Checked<()> {
     })?;
     for (kind, input) in kinds.into_iter().zip(inputs) {
         let (state, ids) = (input.is_state(), input.ty.dtype == DType::U32);
+        let is_int8 = input.ty.dtype == DType::Int8;
         let (suits, needs) = match kind {
             Kind::Floats => (!state && !ids, "floats"),
             Kind::Ids => (ids, "u32 ids"),
             Kind::Constant => (!ids && matches!(input.op, Op::Constant(_)), "a stored weight"),
             Kind::State => (state, "state"),
+            Kind::FloatState => (state && !is_int8, "f32 or f16 state"),
             Kind::FullState => (state && input.ty.dtype == DType::F32, "f32 state"),
             Kind::FloatsOrIds => (!state, "floats or ids"),
-            Kind::FloatsOrState => (!ids, "floats or state"),
+            Kind::FloatsOrState => (!ids && !is_int8, "floats, or f32 or f16 state"),
         };
         require(suits, || {
-            let is_misplaced = state && kind != Kind::FullState;
+            let is_misplaced = state && kind != Kind::FullState && !is_int8;
             let found =
                 if is_misplaced { "state, which gather reads" } else { input.ty.dtype.name() };
             format!("{} needs {needs}, but \"{}\" is {found}", op.name(), input.name)

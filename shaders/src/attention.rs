@@ -21,11 +21,13 @@ pub(crate) fn cook(cook: &mut Cook, work: &Attend) -> Result<()> {
     let [rows, heads, len] = task.spec(work.q).around(1);
     let sequences = work.table.map_or(1, |table| task.spec(table.pages).shape[0]);
     let shape = Shape { rows, heads, kv_heads: task.spec(work.k).shape[1], len, sequences };
-    let is_f16_cache = [work.k, work.v].iter().all(|&cache| task.spec(cache).dtype == DType::F16);
+    let is_cache = |dtype| [work.k, work.v].iter().all(|&cache| task.spec(cache).dtype == dtype);
+    let is_f16_cache = is_cache(DType::F16);
+    let fits_f16 = is_f16_cache || is_cache(DType::Int8);
     let is_prefill = rows > FEW_ROWS.max(4 * sequences);
     if work.chosen.is_some() {
         return match blocks::Flash::fitting(cook.target, len) {
-            Some(flash) if is_prefill && is_f16_cache => {
+            Some(flash) if is_prefill && fits_f16 => {
                 flash.cook(cook, work, |cook, draft| describe_keys(cook, work, &shape, draft, true))
             }
             _ => row_by_row(cook, work, &shape),
@@ -35,7 +37,7 @@ pub(crate) fn cook(cook: &mut Cook, work: &Attend) -> Result<()> {
         return on_warpgroups(cook, work, &shape);
     }
     match Flash::fitting(cook, len) {
-        Some(flash) if is_prefill && is_f16_cache => flash.cook(cook, work, &shape),
+        Some(flash) if is_prefill && fits_f16 => flash.cook(cook, work, &shape),
         _ => row_by_row(cook, work, &shape),
     }
 }
@@ -69,11 +71,8 @@ impl Flash {
 
     fn cook(self, cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
         let mut draft = Draft::new("flash", self.teams * cook.target.subgroup[1], shape.rows);
+        let operands = flash_operands(cook, work, &mut draft);
         let values = context! {
-            q => draft.read("q", work.q, "vec4<f32>"),
-            k => draft.read("k", work.k, "vec4<u32>"),
-            v => draft.read("v", work.v, "vec4<u32>"),
-            output => draft.write("output", work.output, "vec4<f32>"),
             matrices => self.size,
             teams => self.teams,
             block => self.block,
@@ -82,7 +81,20 @@ impl Flash {
         let keys = describe_keys(cook, work, shape, &mut draft, true);
         let tiles = shape.rows.div_ceil(self.teams * self.size);
         cook.recipe.name = "flash attention".into();
-        cook.dispatch(draft, folded(tiles * shape.heads), [values, keys])
+        cook.dispatch(draft, folded(tiles * shape.heads), [operands, values, keys])
+    }
+}
+
+/// Those of a kernel that includes `lib/staging.wgsl`.
+pub(crate) fn flash_operands(cook: &Cook, work: &Attend, draft: &mut Draft) -> Value {
+    let int8 = cook.task.spec(work.k).dtype == DType::Int8;
+    let element = if int8 { "u32" } else { "vec4<u32>" };
+    context! {
+        q => draft.read("q", work.q, "vec4<f32>"),
+        k => draft.read("k", work.k, element),
+        v => draft.read("v", work.v, element),
+        output => draft.write("output", work.output, "vec4<f32>"),
+        int8,
     }
 }
 
@@ -126,9 +138,9 @@ fn row_by_row(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
 
     let mut draft = Draft::new("attention", threads, rows);
     let mut source = |label, operand: OperandId| {
-        let element = if len.is_multiple_of(8) { "vec4<u32>" } else { "u32" };
-        let half = task.spec(operand).dtype == DType::F16;
-        context! { name => draft.read(label, operand, element), half }
+        let [half, int8] = [DType::F16, DType::Int8].map(|dtype| task.spec(operand).dtype == dtype);
+        let element = if len.is_multiple_of(8) && !int8 { "vec4<u32>" } else { "u32" };
+        context! { name => draft.read(label, operand, element), half, int8 }
     };
     let (q, k, v) = (source("q", work.q), source("k", work.k), source("v", work.v));
     let values = context! { q, k, v, team, octets, shared_heads, splits };

@@ -5,6 +5,7 @@ use strata_core::task::{Attend, Choose};
 use strata_core::{DType, Result};
 
 use crate::Target;
+use crate::attention::flash_operands;
 use crate::draft::{Cook, Draft, folded};
 
 /// Up to here every row has room for its scores, and many workgroups share the scoring.
@@ -98,18 +99,11 @@ impl Flash {
         let [rows, heads, _] = cook.task.spec(work.q).around(1);
         let kv_heads = cook.task.spec(work.k).shape[1];
         let mut draft = Draft::new("flash_blocks", self.teams * cook.target.subgroup[1], rows);
-        let values = context! {
-            q => draft.read("q", work.q, "vec4<f32>"),
-            k => draft.read("k", work.k, "vec4<u32>"),
-            v => draft.read("v", work.v, "vec4<u32>"),
-            output => draft.write("output", work.output, "vec4<f32>"),
-            matrices => self.size,
-            teams => self.teams,
-            block => self.block,
-        };
+        let operands = flash_operands(cook, work, &mut draft);
+        let values = context! { matrices => self.size, teams => self.teams, block => self.block };
         let keys = keys(cook, &mut draft);
         cook.recipe.name = "flash attention to blocks".into();
         let grid = folded(rows * kv_heads * (heads / kv_heads).div_ceil(self.size));
-        cook.dispatch(draft, grid, [values, keys])
+        cook.dispatch(draft, grid, [operands, values, keys])
     }
 }

@@ -10,7 +10,8 @@ pub(crate) fn cook(cook: &mut Cook, work: &Heads) -> Result<()> {
     let task = cook.task;
     let input = task.spec(work.lanes[0].input);
     let (rows, len) = (input.shape[0], input.row_len());
-    let team = cook.target.team(len.div_ceil(2));
+    let has_int8 = work.lanes.iter().any(|lane| task.spec(lane.output).dtype == DType::Int8);
+    let team = cook.target.team(len.div_ceil(2)).max(if has_int8 { 8 } else { 1 });
     cook.recipe.name = "heads".into();
 
     let packs = cook.pack(&Draft::new("heads", THREADS, rows), &work.lanes, |draft, lane| {
@@ -25,7 +26,7 @@ pub(crate) fn cook(cook: &mut Cook, work: &Heads) -> Result<()> {
 
 fn describe(task: &Task, lane: &Lane, draft: &mut Draft) -> Value {
     let output = task.spec(lane.output);
-    let half = output.dtype == DType::F16;
+    let [half, int8] = [DType::F16, DType::Int8].map(|dtype| output.dtype == dtype);
     context! {
         input => draft.read("input", lane.input, "f32"),
         norm => lane.norm.map(|norm| context! {
@@ -39,7 +40,8 @@ fn describe(task: &Task, lane: &Lane, draft: &mut Draft) -> Value {
         }),
         slots => lane.slots.map(|slots| draft.read("slots", slots, "u32")),
         entries => lane.slots.map(|_| output.shape[0]),
-        output => draft.write("output", lane.output, if half { "u32" } else { "f32" }),
+        output => draft.write("output", lane.output, if half || int8 { "u32" } else { "f32" }),
         half,
+        int8,
     }
 }

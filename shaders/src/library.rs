@@ -29,6 +29,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "formats/float" "formats/q4_q5" "formats/q8_0" "formats/q2_k" "formats/q3_k"
         "formats/q4_k_q5_k" "formats/q6_k" "formats/iq4" "formats/mxfp4"
         "formats/iq1" "formats/iq2" "formats/iq3" "formats/q2_0" "formats/f8" "lib/codebooks"
+        "lib/int8" "lib/staging"
         "lib/dot" "lib/formats" "lib/head" "lib/inputs" "lib/keys" "lib/logits" "lib/macros"
         "lib/math" "lib/rank" "lib/segments" "lib/segments_main"
     ) {

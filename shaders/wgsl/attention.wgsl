@@ -23,6 +23,12 @@ struct Octet {
     b: vec4<f32>,
 }
 
+{% if k.int8 or v.int8 %}
+{% from "lib/int8.wgsl" import int8_reader, int8_quad %}
+{{ int8_reader("stored_key", k.name) if k.int8 }}
+{{ int8_reader("stored_value", v.name) if v.int8 }}
+{{ int8_quad() }}
+{% endif %}
 {% for name, source in [["query", q], ["key", k], ["value", v]] %}
 // Eight elements of a head, with zeros past its end.
 fn {{ name }}_octet(head: u32, octet: u32) -> Octet {
@@ -36,6 +42,9 @@ fn {{ name }}_octet(head: u32, octet: u32) -> Octet {
         x[i] = {{ "unpack2x16float(" ~ source.name ~ "[at / 2u])[at % 2u]" if source.half else "bitcast<f32>(" ~ source.name ~ "[at])" }};
     }
     return Octet(vec4(x[0], x[1], x[2], x[3]), vec4(x[4], x[5], x[6], x[7]));
+    {% elif source.int8 %}
+    let w = stored_{{ name }}(head * (LEN / 8u) + octet);
+    return Octet(int8_quad(w.x, w.z), int8_quad(w.y, w.z));
     {% elif source.half %}
     let w = {{ source.name }}[head * (LEN / 8u) + octet];
     return Octet(vec4(unpack2x16float(w.x), unpack2x16float(w.y)), vec4(unpack2x16float(w.z), unpack2x16float(w.w)));

@@ -1,4 +1,4 @@
-{# Attention for many rows on the matrix units, over an f16 cache. A workgroup has one head of
+{# Attention for many rows on the matrix units, over an f16 or int8 cache. A workgroup has one head of
    TILE_ROWS rows, and meets the keys BLOCK at a time.
 
    Matrices have no access to their elements, so scores pass through workgroup memory, and
@@ -49,14 +49,7 @@ fn cache_index(sequence: u32, range: vec2<u32>, block: u32, kv_head: u32, i: u32
     return (slot_of(sequence, key) * KV_HEADS + kv_head) * (LEN / 8u) + i % (LEN / 8u);
 }
 
-fn keep(first_row: u32, i: u32, words: vec4<u32>) {
-    {% if (block * len // 8) % threads != 0 %}
-    if i >= BLOCK * LEN / 8u { return; }
-    {% endif %}
-    let at = (first_row + i / (LEN / 8u)) * PITCH + i % (LEN / 8u) * 2u;
-    staged[at] = vec4<f16>(vec4(unpack2x16float(words.x), unpack2x16float(words.y)));
-    staged[at + 1u] = vec4<f16>(vec4(unpack2x16float(words.z), unpack2x16float(words.w)));
-}
+{% include "lib/staging.wgsl" %}
 
 // Stages a row's query, and gives the factor that turns its dot products into scores.
 fn stage_query(head: u32, thread: u32) -> f32 {
@@ -80,8 +73,8 @@ fn stage_query(head: u32, thread: u32) -> f32 {
     {% for turn in turns %}
     {
         let at = cache_index(run.x, range, {{ block }}, head / (HEADS / KV_HEADS), thread + {{ turn * threads }}u);
-        key_{{ turn }} = {{ k }}[at];
-        value_{{ turn }} = {{ v }}[at];
+        key_{{ turn }} = {{ "stored_key(at)" if int8 else k ~ "[at]" }};
+        value_{{ turn }} = {{ "stored_value(at)" if int8 else v ~ "[at]" }};
     }
     {% endfor %}
 {% endmacro %}
@@ -130,8 +123,8 @@ fn main(
     var sums_{{ d }} = Sums();
     {% endfor %}
     {% for turn in turns %}
-    var key_{{ turn }}: vec4<u32>;
-    var value_{{ turn }}: vec4<u32>;
+    var key_{{ turn }}: {{ "vec3" if int8 else "vec4" }}<u32>;
+    var value_{{ turn }}: {{ "vec3" if int8 else "vec4" }}<u32>;
     {% endfor %}
     var reference = LOWEST;
     var total = 0.0;

@@ -1,4 +1,4 @@
-{# Attention to chosen blocks on the matrix units, over an f16 cache. Rows see different keys, so
+{# Attention to chosen blocks on the matrix units, over an f16 or int8 cache. Rows see different keys, so
    the lines of a matrix are the query heads that share a KV head in one row. Each of TEAMS
    subgroups has a stretch of the head's elements, both in the scores and in the sums.
 
@@ -38,14 +38,7 @@ var<workgroup> weights: array<vec4<f16>, SIZE * WEIGHT_PITCH>;
 // The last step at which some head asked for a rescale. It fills 16 bytes to keep the others aligned.
 var<workgroup> rescale_at: array<atomic<u32>, 4>;
 
-fn keep(first_line: u32, i: u32, words: vec4<u32>) {
-    {% if (block * len // 8) % threads != 0 %}
-    if i >= BLOCK * LEN / 8u { return; }
-    {% endif %}
-    let at = (first_line + i / (LEN / 8u)) * PITCH + i % (LEN / 8u) * 2u;
-    staged[at] = vec4<f16>(vec4(unpack2x16float(words.x), unpack2x16float(words.y)));
-    staged[at + 1u] = vec4<f16>(vec4(unpack2x16float(words.z), unpack2x16float(words.w)));
-}
+{% include "lib/staging.wgsl" %}
 
 // Stages a head's query, and gives the factor that turns its dot products into scores.
 fn stage_query(head: u32, thread: u32) -> f32 {
@@ -71,8 +64,8 @@ fn stage_query(head: u32, thread: u32) -> f32 {
     {% endfor %}
     {% for turn in turns %}
     let at_{{ turn }} = (slot_{{ turn }} * KV_HEADS + kv_head) * (LEN / 8u) + i_{{ turn }} % (LEN / 8u);
-    key_{{ turn }} = {{ k }}[at_{{ turn }}];
-    value_{{ turn }} = {{ v }}[at_{{ turn }}];
+    key_{{ turn }} = {{ "stored_key(at_" ~ turn ~ ")" if int8 else k ~ "[at_" ~ turn ~ "]" }};
+    value_{{ turn }} = {{ "stored_value(at_" ~ turn ~ ")" if int8 else v ~ "[at_" ~ turn ~ "]" }};
     {% endfor %}
 {% endmacro %}
 {# Passes the sums through `scores`, and runs `caller` on each quad of the thread's head. #}
@@ -119,8 +112,8 @@ fn main(
     // Where subgroups are smaller than planned for, the extra ones repeat the work of others.
     let team = subgroup % TEAMS;
     {% for turn in turns %}
-    var key_{{ turn }}: vec4<u32>;
-    var value_{{ turn }}: vec4<u32>;
+    var key_{{ turn }}: {{ "vec3" if int8 else "vec4" }}<u32>;
+    var value_{{ turn }}: {{ "vec3" if int8 else "vec4" }}<u32>;
     {% endfor %}
     {
 {{ load_step("0u") }}

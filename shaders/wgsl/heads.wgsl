@@ -2,6 +2,26 @@
 {% from "lib/macros.wgsl" import team_reduce %}
 {% include "lib/head.wgsl" %}
 {{ team_reduce("head_sum", "sum", "f32", team, subgroup) }}
+{% if lanes | selectattr("int8") | list %}
+{{ team_reduce("block_max", "max", "vec2<u32>", 8, subgroup) }}
+
+// Eight threads share a block of an int8 cache, with four values each. This gives the thread's word
+// of bytes, and the block's word of scales.
+fn round_to_int8(four: vec4<f32>, thread: u32) -> vec2<u32> {
+    // Sizes are compared as bits, since a maximum of floats would drop a NaN.
+    let sizes = bitcast<vec4<u32>>(four) & vec4(0x7fffffffu);
+    let own = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+    let is_second = thread % 8u >= 4u;
+    let largest = block_max(select(vec2(own, 0u), vec2(0u, own), is_second), thread);
+    let least = max(bitcast<vec2<f32>>(largest), vec2(1e-30f)) * (1.0 / 127.0);
+    let rounded = (bitcast<vec2<u32>>(least) + vec2(0xfffffu)) & vec2(0xfff00000u);
+    let scales = select(rounded, vec2(0x7fc00000u), largest >= vec2(0x7f800000u));
+    let gain = 1.0 / bitcast<f32>(select(scales.x, scales.y, is_second));
+    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    let q = bitcast<vec4<u32>>(fma(four, vec4(gain), vec4(12582912.0))) & vec4(255u);
+    return vec2(q.x | (q.y << 8u) | (q.z << 16u) | (q.w << 24u), (scales.x >> 16u) | scales.y);
+}
+{% endif %}
 
 const TEAM = {{ team }}u;
 const LEN = {{ len }}u;
@@ -49,6 +69,18 @@ fn lane_{{ l }}(row: u32, block: u32, thread: u32) {
     factor = inverseSqrt(fma(head_sum(squares, thread), 1.0 / f32(LEN), {{ lane.norm.eps }}));
     {% endif %}
     let is_stored = wanted < HEADS{% if lane.slots %} && slot < {{ lane.entries }}u{% endif %};
+    {% if lane.int8 %}
+    for (var first = 0u; first < LEN; first += 4u * TEAM) {
+        let i = first + 4u * (thread % TEAM);
+        let four = vec4({% for j in range(4) %}rotated_{{ l }}(row, head, min(i, LEN - 4u) + {{ j }}u), {% endfor %});
+        let words = round_to_int8(factor * four, thread);
+        let at = ((slot * HEADS + wanted) * (LEN / 32u) + i / 32u) * 9u;
+        if is_stored && i < LEN {
+            {{ lane.output }}[at + thread % 8u] = words.x;
+            if thread % 8u == 0u { {{ lane.output }}[at + 8u] = words.y; }
+        }
+    }
+    {% else %}
     for (var turn = 0u; turn < {{ turns }}u; turn++) {
         let i = 2u * (turn * TEAM + thread % TEAM);
         let two = factor * vec2(rotated_{{ l }}(row, head, min(i, LEN - 1u)), rotated_{{ l }}(row, head, min(i + 1u, LEN - 1u)));
@@ -61,6 +93,7 @@ fn lane_{{ l }}(row: u32, block: u32, thread: u32) {
         if i + 1u < LEN { {{ lane.output }}[at + 1u] = two.y; }
         {% endif %}
     }
+    {% endif %}
 }
 {% endfor %}
 

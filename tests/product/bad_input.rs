@@ -28,7 +28,7 @@ fn wrong_flags() {
         ("--device 0,0 --split tensor --set runtime.shares=1,2,3", "2 shares"),
         ("--device first", "`first`"),
         ("--mode lazy", "unknown mode `lazy`"),
-        ("--kv int8", "kv `int8` is not supported"),
+        ("--kv int4", "kv `int4` is not supported"),
         ("--draft sufix", "did you mean `suffix`?"),
         ("--vram 8", "a size with its unit"),
         ("--threads 0", "threads must be"),
@@ -50,6 +50,7 @@ fn wrong_flags() {
     ] {
         assert_fails(&format!("run qwen3 --prompt Hello {flags}"), &[], 2, cause);
     }
+    assert_fails("run llama --prompt Hello --kv int8", &[], 2, "by 32, and this model's is 16");
 }
 
 #[test]

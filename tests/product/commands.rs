@@ -172,6 +172,11 @@ fn bench_reports_each_half_that_it_ran() {
     assert_eq!([&decode["backend"], &decode["mode"]], ["cpu", "graph"]);
     // Keys and values, in 2 layers, for a page of 64 tokens with 2 heads of 32 in f16.
     assert_eq!(decode["kv_bytes"], 2 * 2 * 64 * 2 * 32 * 2);
+    // In int8, such a head is 32 bytes and two scales.
+    assert_eq!(
+        json_of("bench qwen3 -p 0 -n 4 -r 1 --kv int8", &[])["kv_bytes"],
+        2 * 2 * 64 * 2 * 36
+    );
 }
 
 #[test]

@@ -75,6 +75,16 @@ pub fn each_family(device: Arc<dyn Device>) {
     }
 }
 
+on_backends!(an_int8_cache: reference, cpu);
+pub fn an_int8_cache(device: Arc<dyn Device>) {
+    let (tokens, expected) = expected("qwen3");
+    let mut engine = engine("qwen3", &device, |config| config.kv = DType::Int8);
+    let mut found = score(&mut engine, &tokens[..125], 0);
+    found.extend(decode(&mut engine, &tokens[125..]));
+    let kl = mean_kl(&found, &expected);
+    assert!(kl < MODEL_KL_QUANTIZED, "mean KL {kl:e}");
+}
+
 // Rounding may change which expert comes last for a token, so only the mean is bounded.
 on_backends!(each_family_of_experts: reference, cpu, wgpu);
 pub fn each_family_of_experts(device: Arc<dyn Device>) {

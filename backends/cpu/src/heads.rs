@@ -5,6 +5,7 @@ use half::slice::HalfFloatSliceExt;
 use strata_core::task::{Heads, Lane};
 use strata_core::{DType, RopeStyle};
 
+use super::attention::stored::Int8;
 use super::math;
 use super::memory::{Operands, Workspace};
 use super::pool::Pool;
@@ -43,6 +44,10 @@ fn run_lane<S: Simd>(x: &Operands, lane: &Lane, row: usize, workspace: &mut Work
     match output.dtype {
         DType::F16 => {
             unsafe { x.output::<f16>(lane.output).part(place) }.convert_from_f32_slice(values)
+        }
+        DType::Int8 => {
+            let [start, end] = [place.start, place.end].map(|at| DType::Int8.bytes(at));
+            Int8::encode(values, unsafe { x.output(lane.output).part(start..end) })
         }
         _ => unsafe { x.output(lane.output).part(place) }.copy_from_slice(values),
     }

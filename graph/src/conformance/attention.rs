@@ -26,7 +26,24 @@ fn lanes() -> Vec<Case> {
         }),
         case("heads/normed lanes into f16", &[1, 33], |t| layer(t, 128, DType::F16, true)),
         case("heads/lanes into f32", &[3], |t| layer(t, 16, DType::F32, false)),
+        case("heads/normed lanes into int8", &[3], |t| layer(t, 96, DType::Int8, true)),
+        case("heads/int8 levels", &[6], int8_levels),
     ]
+}
+
+/// Beside one value of 127 steps, the others are a little short of one step. Rounding them the
+/// wrong way misses the bound. One row has a NaN, and one zeros.
+fn int8_levels(t: &Trial) -> Result<Vec<Value>> {
+    let value = |i: usize| {
+        let step = [1.0, -4096.0, 0.046875, 1.5 / 1048576.0][(i / 16 + i / 64) % 4];
+        step * if i % 16 == i / 16 % 16 { 126.9 } else { [0.9, -0.6][i % 2] }
+    };
+    let mut values = Vec::from_iter((0..t.rows * 64).map(value));
+    values[4 * 64 + 5] = f32::NAN;
+    values[5 * 64..].fill(0.0);
+    let entries = t.per_row(Tensor::from_f32(&[t.rows, 2, 32], values)?)?;
+    let state = t.cache(t.random(DType::Int8, &[8, 2, 32], 1.0)?)?;
+    t.scatter(state, entries, t.ids(&[7, 0, 2, 1, 4, 5])?).map(|_| Vec::new())
 }
 
 fn head_norm(t: &Trial, x: Value, len: usize) -> Result<Value> {
@@ -116,7 +133,8 @@ fn paged() -> Vec<Case> {
     let mixed: Vec<_> =
         run(2, 0..11).chain([pad, (0, 300)]).chain(run(1, 25..44)).chain([(3, 7)]).collect();
     let windowed = |paged| Paged { window: Some(40), sinks: true, ..paged };
-    let cases: [(&str, &[usize], Paged); 10] = [
+    let int8 = |paged| Paged { dtype: DType::Int8, size: 2e5, sharpness: 30.0, ..paged };
+    let cases: [(&str, &[usize], Paged); 12] = [
         ("decode", &[1, 3, 8], Paged { size: 2e5, ..with([8, 2, 128], &batch) }),
         ("window edges and sinks", &[8], windowed(with([9, 3, 64], &edges))),
         ("sharp scores", &[3], Paged { sharpness: 60.0, ..with([2, 2, 32], &batch) }),
@@ -130,6 +148,8 @@ fn paged() -> Vec<Case> {
         ("prefill", &[130], Paged { size: 2e5, sharpness: 30.0, ..with([4, 1, 128], &chunk) }),
         ("prefill with a window", &[130], windowed(with([3, 1, 64], &chunk))),
         ("prefill of several sequences", &[33], with([4, 2, 64], &mixed)),
+        ("decode from int8", &[8], int8(with([8, 2, 128], &batch))),
+        ("prefill from int8", &[33], int8(windowed(with([4, 2, 96], &mixed)))),
         (
             "prefill from f32",
             &[33],

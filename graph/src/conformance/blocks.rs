@@ -24,7 +24,8 @@ pub(super) fn cases() -> Vec<Case> {
             Ok(vec![mean, t.apply(Op::BlockIds { len: 4 }, &[slots])?])
         }),
         gated_case("blocks/top with ties", &[8, 65], top_blocks),
-        gated_case("blocks/attention", &[8, 18], attention),
+        gated_case("blocks/attention", &[8, 18], |t| attention(t, DType::F16)),
+        gated_case("blocks/attention from int8", &[18], |t| attention(t, DType::Int8)),
     ]
 }
 
@@ -48,7 +49,7 @@ fn top_blocks(t: &Trial) -> Result<Vec<Value>> {
     Ok(vec![t.apply(op, &[&[q, keys], &inputs[..]].concat())?])
 }
 
-fn attention(t: &Trial) -> Result<Vec<Value>> {
+fn attention(t: &Trial, dtype: DType) -> Result<Vec<Value>> {
     const ENTRY: usize = 2 * 64;
     let (table, inputs) = table(t)?;
     let (mut chosen, mut seen) = (Vec::new(), vec![false; (3 * PAGES + 1) * 16]);
@@ -68,7 +69,7 @@ fn attention(t: &Trial) -> Result<Vec<Value>> {
             true => floats(&mut t.rng(), ENTRY, 1.0),
             false => vec![f32::NAN; ENTRY],
         };
-        t.cache(narrowed(DType::F16, &[seen.len(), 2, 64], seen.iter().flat_map(entry).collect())?)
+        t.cache(narrowed(dtype, &[seen.len(), 2, 64], seen.iter().flat_map(entry).collect())?)
     };
     // Queries overflow f16, and scores are sharp enough for the softmax to be rescaled.
     let qkv = [t.floats(&[6, 64], 2e5)?, cache()?, cache()?];

@@ -3,7 +3,7 @@
 pub use fastrand::Rng;
 use half::{bf16, f16};
 
-use crate::{DType, Error, Result, Spec, Tensor};
+use crate::{DType, Error, Result, Spec, Tensor, blocks};
 
 /// Values spread evenly around 0, with a root mean square of `scale`.
 pub fn floats(rng: &mut Rng, len: usize, scale: f32) -> Vec<f32> {
@@ -17,7 +17,7 @@ pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Resul
     if dtype == DType::F8_E4M3 {
         return Tensor::new(dtype, shape, eight_bit_floats(rng, spec.elements(), scale));
     }
-    if !dtype.is_quantized() {
+    if !dtype.is_quantized() || dtype == DType::Int8 {
         return narrowed(dtype, shape, floats(rng, spec.elements(), scale));
     }
     let (mut bytes, fields) = (vec![0_u8; spec.bytes()], scale_fields(dtype));
@@ -40,8 +40,11 @@ pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Resul
     Tensor::new(dtype, shape, bytes)
 }
 
-/// `values` rounded to a float type.
+/// `values` rounded to a float type, or to that of an 8-bit cache.
 pub fn narrowed(dtype: DType, shape: &[usize], values: Vec<f32>) -> Result<Tensor> {
+    if dtype == DType::Int8 {
+        return Tensor::new(dtype, shape, blocks::to_int8(&values));
+    }
     let values = values.into_iter();
     match dtype {
         DType::F32 => Tensor::from_f32(shape, values.collect()),
@@ -76,7 +79,7 @@ fn scale_fields(dtype: DType) -> &'static [(usize, f32)] {
         DType::IQ2_XXS | DType::IQ2_XS | DType::IQ2_S => &[(0, 1.0 / 55.0)],
         DType::IQ3_XXS | DType::IQ3_S => &[(0, 1.0 / 141.0)],
         DType::Q2_0 => &[(0, 1.0 / 1.2)],
-        DType::MXFP4 | DType::IQ1_M => &[],
+        DType::MXFP4 | DType::IQ1_M | DType::Int8 => &[],
         DType::F8_E4M3 | DType::F32 | DType::F16 | DType::BF16 | DType::U32 => &[],
     }
 }

@@ -9,6 +9,7 @@ use super::random::{self, Rng};
 use super::{Case, Evidence, guarded};
 use crate::compare::{TASK_ERROR, TASK_ERROR_8_BIT, relative_error};
 use crate::reference::Interpreter;
+use crate::task::Access;
 use crate::{
     Builder, DType, Device, Dim, Error, Gate, Graph, Mode, Place, Plan, Program, Result, Session,
     Sizes, Tensor, Type, Value,
@@ -260,7 +261,9 @@ impl Setup {
 }
 
 fn bound(plan: &Plan) -> Result<f64, String> {
-    let mut bound = TASK_ERROR;
+    let mut operands = plan.stages.iter().flat_map(|stage| &stage.task.operands);
+    let stores_int8 = operands.any(|x| x.access == Access::Update && x.spec.dtype == DType::Int8);
+    let mut bound = if stores_int8 { TASK_ERROR_8_BIT } else { TASK_ERROR };
     for stage in plan.stages.iter().filter(|stage| stage.kernel.rounds_to_8_bits) {
         if !stage.task.operands.iter().any(|operand| operand.spec.dtype.is_quantized()) {
             return Err("a kernel rounds activations to 8 bits for float weights".into());

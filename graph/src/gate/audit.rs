@@ -269,7 +269,9 @@ impl Excerpt<'_> {
         weights: &[f32],
     ) -> Result<Audit> {
         let is_quantized = self.stage.task.operands.iter().any(|x| x.spec.dtype.is_quantized());
-        let rounds = self.stage.kernel.rounds_to_8_bits && is_quantized;
+        // A value on the edge between two levels of the cache may go either way.
+        let is_int8 = expected.dtype() == DType::Int8;
+        let rounds = is_int8 || (self.stage.kernel.rounds_to_8_bits && is_quantized);
         let is_finite = expected.to_f32().iter().all(|x| x.is_finite());
         let pairs = found.to_f32().into_iter().zip(expected.to_f32());
         let pairs: Vec<_> =

@@ -109,8 +109,9 @@ pub(super) fn contents(
     if dtype == DType::U32 {
         return Ok(bytemuck::pod_collect_to_vec(&ids(task, operand, round, rng)));
     }
-    let len = reach(task, operand).next_multiple_of(4) / dtype.block_bytes();
-    let values = values(task, operand, len, round, rng);
+    let len = reach(task, operand).next_multiple_of(4) / dtype.block_bytes() * dtype.block_len();
+    let mut values = values(task, operand, len, round, rng);
+    values.truncate(values.len() / dtype.block_len() * dtype.block_len());
     Ok(narrowed(dtype, &[values.len()], values)?.bytes().to_vec())
 }
 

@@ -74,6 +74,9 @@ fn bad_declarations_are_refused() {
     assert_refused(g.input("y", DType::F32, dims![2, 0]), "is empty");
     assert_refused(g.input("y", DType::F32, dims![usize::MAX, 2]), "more than 2^40");
     assert_refused(g.state("s", DType::F16, &[4, 3]), "an even last axis");
+    assert_refused(g.state("s", DType::Int8, &[4, 48]), "divides by 32");
+    let (rounded, ids) = (g.state("r", DType::Int8, &[4, 32]), g.input("i", DType::U32, dims![2]));
+    assert_refused(g.gather(rounded.unwrap(), ids.unwrap()), "\"r\" is int8");
     assert_refused(Tensor::new(DType::Q8_0, &[33], vec![0_u8; 34]), "not whole blocks");
     assert_refused(Tensor::from_f32(&[3], vec![0.0; 2]), "needs 12 bytes, found 8");
     g.output("y", x).unwrap();

@@ -6,7 +6,7 @@
 #![allow(clippy::needless_range_loop)]
 
 use super::single::PIECE;
-use crate::matmul::float::Element;
+use super::stored::Stored;
 use crate::matmul::panel_width;
 use crate::memory::CACHE_LINE;
 use crate::simd::{Simd, prefetch, vectorized};
@@ -21,7 +21,7 @@ const BLOCK: usize = 16;
 /// A block, the entries after it, the heads' inputs, the length of a padded head, and the outputs.
 type Tile = fn(&[&[u8]], &[&[u8]], &[f32], usize, &mut [f32]);
 
-pub(super) fn score<S: Simd, E: Element>(keys: &[&[u8]], queries: &[f32], scores: &mut [f32]) {
+pub(super) fn score<S: Simd, E: Stored>(keys: &[&[u8]], queries: &[f32], scores: &mut [f32]) {
     let tiles = [score_tile::<S, E, 1>, score_tile::<S, E, 2>, score_tile::<S, E, 4>];
     let heads = scores.len() / PIECE;
     let stride = queries.len() / heads;
@@ -31,7 +31,7 @@ pub(super) fn score<S: Simd, E: Element>(keys: &[&[u8]], queries: &[f32], scores
 }
 
 /// Adds the values, each times its weight, to `sums`.
-pub(super) fn mix<S: Simd, E: Element>(values: &[&[u8]], weights: &[f32], sums: &mut [f32]) {
+pub(super) fn mix<S: Simd, E: Stored>(values: &[&[u8]], weights: &[f32], sums: &mut [f32]) {
     let tiles = [mix_tile::<S, E, 1>, mix_tile::<S, E, 2>, mix_tile::<S, E, 4>];
     let heads = weights.len() / PIECE;
     let stride = sums.len() / heads;
@@ -63,24 +63,24 @@ fn prefetch_entry(entry: &[u8]) {
     entry.chunks(CACHE_LINE).for_each(|line| prefetch(line.as_ptr()));
 }
 
-fn score_tile<S: Simd, E: Element, const H: usize>(
+fn score_tile<S: Simd, E: Stored, const H: usize>(
     keys: &[&[u8]],
     next: &[&[u8]],
     queries: &[f32],
     stride: usize,
     scores: &mut [f32],
 ) {
-    let len = keys[0].len() / E::BYTES;
+    let (bytes, len) = (keys[0].len(), E::len(keys[0].len()));
     assert!(len.next_multiple_of(S::LANES) <= stride && H * stride <= queries.len());
     vectorized!(S, {
         let scores = &mut scores[..(H - 1) * PIECE + BLOCK];
         for first in (0..keys.len().min(BLOCK)).step_by(2) {
             next.iter().skip(first).take(2).for_each(|key| prefetch_entry(key));
             let pair = [keys[first], keys[(first + 1).min(keys.len() - 1)]];
-            let pair = [&pair[0][..len * E::BYTES], &pair[1][..len * E::BYTES]];
+            let pair = [&pair[0][..bytes], &pair[1][..bytes]];
             let mut sums = [[S::zero(); 2]; H];
             for at in (0..len).step_by(S::LANES) {
-                let keys = [E::load(&pair[0][at * E::BYTES..]), E::load(&pair[1][at * E::BYTES..])];
+                let keys = [E::vector(pair[0], at), E::vector(pair[1], at)];
                 for head in 0..H {
                     // SAFETY: as asserted, each query is padded to whole vectors.
                     let query = unsafe { S::read(queries.as_ptr().add(head * stride + at)) };
@@ -96,7 +96,7 @@ fn score_tile<S: Simd, E: Element, const H: usize>(
     })
 }
 
-fn mix_tile<S: Simd, E: Element, const H: usize>(
+fn mix_tile<S: Simd, E: Stored, const H: usize>(
     values: &[&[u8]],
     next: &[&[u8]],
     weights: &[f32],
@@ -104,20 +104,14 @@ fn mix_tile<S: Simd, E: Element, const H: usize>(
     out: &mut [f32],
 ) {
     vectorized!(S, {
-        let (weights, vector_bytes) = (&weights[..(H - 1) * PIECE + BLOCK], S::LANES * E::BYTES);
+        let weights = &weights[..(H - 1) * PIECE + BLOCK];
         for column in (0..stride).step_by(panel_width::<S>()) {
-            let (mut sums, at) = ([[S::zero(); 2]; H], column * E::BYTES);
+            let mut sums = [[S::zero(); 2]; H];
             for (key, value) in (0..BLOCK).zip(values) {
                 if let Some(next) = next.get(key) {
-                    prefetch(next.as_ptr().wrapping_add(at));
+                    prefetch(next.as_ptr().wrapping_add(E::offset(column)));
                 }
-                let value: [S; 2] = match value.get(at..at + 2 * vector_bytes) {
-                    Some(both) => [E::load(both), E::load(&both[vector_bytes..])],
-                    None => [
-                        E::load(&value[at..]),
-                        E::load(value.get(at + vector_bytes..).unwrap_or(&[])),
-                    ],
-                };
+                let value: [S; 2] = E::pair(value, column);
                 for head in 0..H {
                     let (weight, [a, b]) = (S::splat(weights[head * PIECE + key]), sums[head]);
                     sums[head] = [weight.mul_add(value[0], a), weight.mul_add(value[1], b)];

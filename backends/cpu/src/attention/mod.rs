@@ -6,19 +6,21 @@
 pub(super) mod blocks;
 mod entries;
 mod single;
+pub(super) mod stored;
 mod tiled;
 
 use std::ops::Range;
 
-use strata_core::task::{Attend, Chosen, Task};
+use strata_core::task::{Attend, Chosen, OperandId, Task};
 use strata_core::{DType, Error, Keys, PADDING, Result};
 
 use super::FEW_ROWS;
-use super::matmul::float::{self, Element};
+use super::matmul::float::{self, F16, F32};
 use super::memory::{Operands, Shared};
 use super::pool::Pool;
 use super::simd::Simd;
 use single::{PIECE, partial_len};
+use stored::{Int8, Stored};
 
 /// Room for a partial result of every piece that a row can have.
 pub(super) fn scratch(task: &Task, attend: &Attend) -> Vec<usize> {
@@ -107,19 +109,32 @@ struct Problem<'a> {
     output: Shared<'a, f32>,
 }
 
+type Decode = fn(&[u8], &mut [f32]);
+
 #[derive(Clone, Copy)]
 struct Cache<'a> {
     bytes: &'a [u8],
     head_bytes: usize,
-    decode: fn(&[u8], &mut [f32]),
+    decode: Decode,
     score: entries::Product,
     mix: entries::Product,
 }
 
 impl<'a> Cache<'a> {
-    fn new<S: Simd, E: Element>(bytes: &'a [u8], len: usize) -> Self {
+    fn new<S: Simd>(x: &Operands<'a>, operand: OperandId) -> Result<Self> {
+        let spec = x.spec(operand);
+        let (bytes, head_bytes) = (x.bytes(operand), spec.dtype.bytes(spec.row_len()));
+        match spec.dtype {
+            DType::F16 => Ok(Self::of::<S, F16>(bytes, head_bytes, float::decode::<S, F16>)),
+            DType::F32 => Ok(Self::of::<S, F32>(bytes, head_bytes, float::decode::<S, F32>)),
+            DType::Int8 => Ok(Self::of::<S, Int8>(bytes, head_bytes, Int8::decode::<S>)),
+            dtype => Err(Error::Unsupported(format!("the CPU has no kernel for a {dtype} cache"))),
+        }
+    }
+
+    fn of<S: Simd, E: Stored>(bytes: &'a [u8], head_bytes: usize, decode: Decode) -> Self {
         let (score, mix) = (entries::score::<S, E>, entries::mix::<S, E>);
-        Self { bytes, head_bytes: len * E::BYTES, decode: float::decode::<S, E>, score, mix }
+        Self { bytes, head_bytes, decode, score, mix }
     }
 }
 
@@ -127,11 +142,6 @@ impl<'a> Problem<'a> {
     fn new<S: Simd>(x: &Operands<'a>, attend: &Attend) -> Result<Self> {
         let ([_, heads, len], [slots, kv_heads, _]) =
             (x.spec(attend.q).around(1), x.spec(attend.k).around(1));
-        let cache = |operand| match x.spec(operand).dtype {
-            DType::F16 => Ok(Cache::new::<S, float::F16>(x.bytes(operand), len)),
-            DType::F32 => Ok(Cache::new::<S, float::F32>(x.bytes(operand), len)),
-            dtype => Err(Error::Unsupported(format!("the CPU has no kernel for a {dtype} cache"))),
-        };
         let page_size = if let Keys::Paged { page_size } = attend.keys { page_size } else { slots };
         let outside = || Error::Input("attention reaches outside its page table or cache".into());
         let mut rows = rows(x, attend, page_size, slots / page_size).ok_or_else(outside)?;
@@ -147,8 +157,8 @@ impl<'a> Problem<'a> {
             scale: attend.settings.scale,
             page_size,
             queries: x.floats(attend.q),
-            keys: cache(attend.k)?,
-            values: cache(attend.v)?,
+            keys: Cache::new::<S>(x, attend.k)?,
+            values: Cache::new::<S>(x, attend.v)?,
             sinks: attend.sinks.map(|sinks| x.floats(sinks)),
             output: x.output(attend.output),
         })

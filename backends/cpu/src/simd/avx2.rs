@@ -57,6 +57,10 @@ impl Simd for Avx2 {
             Self::from_bits(unsafe { _mm256_slli_epi32::<16>(wide) })
         }
 
+        fn load_bytes(from: &[u8]) -> Self {
+            Self::total(8, unsafe { _mm256_cvtepi8_epi32(_mm_loadl_epi64(from[..8].as_ptr().cast())) })
+        }
+
         unsafe fn write(self, to: *mut f32) {
             unsafe { _mm256_storeu_ps(to, self.0) }
         }

@@ -59,6 +59,10 @@ impl Simd for Avx512 {
             Self(unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide)) })
         }
 
+        fn load_bytes(from: &[u8]) -> Self {
+            Self::total(8, unsafe { _mm512_cvtepi8_epi32(_mm_loadu_si128(from[..16].as_ptr().cast())) })
+        }
+
         unsafe fn write(self, to: *mut f32) {
             unsafe { _mm512_storeu_ps(to, self.0) }
         }

@@ -137,6 +137,16 @@ pub(super) trait Simd:
         unsafe { Self::read_f16(halves.as_ptr().cast()) * Self::splat(256.0) }
     }
 
+    /// A vector's worth of signed bytes.
+    #[inline(always)]
+    fn load_bytes(from: &[u8]) -> Self {
+        let mut lanes = [0.0; MAX_LANES];
+        for (lane, &byte) in lanes.iter_mut().zip(&from[..Self::LANES]) {
+            *lane = f32::from(byte as i8);
+        }
+        Self::load(&lanes)
+    }
+
     #[inline(always)]
     fn load(from: &[f32]) -> Self {
         // SAFETY: the slice has a whole vector.

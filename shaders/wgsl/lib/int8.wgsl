@@ -1,0 +1,21 @@
+{# Reading an int8 cache, whose blocks are nine words: 32 signed bytes, then two bf16 scales. #}
+{% macro int8_reader(name, cache) %}
+// Eight bytes, and a word whose top half is their scale. Loading is apart from `int8_quad`, so that
+// a kernel can do other work in between.
+fn {{ name }}(octet: u32) -> vec3<u32> {
+    let block = octet / 4u * 9u;
+    let at = block + octet % 4u * 2u;
+    return vec3({{ cache }}[at], {{ cache }}[at + 1u], {{ cache }}[block + 8u] << (16u - (octet & 2u) * 8u));
+}
+{% endmacro %}
+
+{% macro int8_quad() %}
+// Puts each byte in the mantissa of 32768.0, since converting integers is slow on most GPUs. A
+// scale has so few bits that nothing is rounded, here or in f16.
+fn int8_quad(bytes: u32, scale_bits: u32) -> vec4<f32> {
+    let scale = bitcast<f32>(scale_bits & 0xffff0000u);
+    let moved = vec4(bytes << 8u, bytes, bytes >> 8u, bytes >> 16u);
+    let raised = bitcast<vec4<f32>>((moved & vec4(0xff00u)) ^ vec4(0x47008000u));
+    return fma(raised, vec4(scale), vec4(-32896.0 * scale));
+}
+{% endmacro %}
