@@ -10,6 +10,8 @@ mod deadline;
 pub mod hip;
 #[cfg(feature = "level-zero")]
 pub mod level_zero;
+#[cfg(feature = "native")]
+mod native;
 #[cfg(any(feature = "wgpu", feature = "native"))]
 mod recipes;
 #[cfg(feature = "wgpu")]

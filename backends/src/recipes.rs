@@ -5,8 +5,12 @@ use std::hash::Hash;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use strata_core::{Buffer, Device, Error, Handle, Kernel, Launch, Result};
+use strata_core::offload::HostStack;
+use strata_core::{Buffer, Device, Error, Handle, Kernel, Launch, Result, Tensor};
 use strata_shaders::{Binding, Dispatch, Layout, Recipe};
+
+/// Copies to staging memory are shared among threads in parts of this size.
+pub(crate) const BYTES_PER_THREAD: usize = 256 << 10;
 
 /// Different keys are made at the same time, and each only once.
 pub(crate) struct MadeOnce<K, V>(Mutex<HashMap<K, Making<V>>>);
@@ -75,6 +79,14 @@ pub(crate) fn pieces(
 ) -> impl Iterator<Item = Range<usize>> + use<> {
     let step = (bytes / layout.row_bytes / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
     (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
+}
+
+/// Each by itself, since a stack may be made of tensors that lie apart in their file.
+pub(crate) fn experts(
+    stack: &HostStack,
+    experts: impl Iterator<Item = usize>,
+) -> Result<Vec<Tensor>> {
+    experts.map(|expert| stack.expert(expert)).collect()
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -3,6 +3,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::offload::{Bus, Cache};
 use crate::task::Task;
 use crate::{Error, Group, Kernels, Result, Room, Tensor};
 
@@ -19,6 +20,16 @@ pub trait Device: Send + Sync {
 
     /// Without them, weights count as they are stored, and kernels as needing no scratch.
     fn kernels(&self) -> Option<&dyn Kernels> {
+        None
+    }
+
+    /// Without one, it cannot be given an expert cache.
+    fn bus(&self) -> Option<&dyn Bus> {
+        None
+    }
+
+    /// Present if some of its experts run elsewhere.
+    fn cache(&self) -> Option<&dyn Cache> {
         None
     }
 
@@ -123,6 +134,11 @@ impl Handle {
 
     pub fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// No other object has it while this one lives.
+    pub fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 }
 

@@ -21,6 +21,7 @@ mod indexer;
 mod infer;
 mod layers;
 mod lookups;
+pub mod offload;
 mod op;
 mod passes;
 mod plan;
@@ -34,6 +35,7 @@ mod shape;
 mod strided;
 pub mod task;
 mod tensor;
+pub mod wrapper;
 
 pub use builder::{Builder, Paging, Runs, Scope};
 pub use device::{

@@ -43,6 +43,12 @@ impl Task {
     pub fn is_transfer(&self) -> bool {
         matches!(self.definition[..], [Definition { op: Op::Transfer, .. }])
     }
+
+    /// How many experts the ids of `project` choose from, if it has any.
+    pub fn expert_count(&self, project: &Project) -> Option<usize> {
+        let listing = project.slots.unwrap_or(project.projections[0].weights[0]);
+        project.experts.map(|_| self.spec(listing).shape[0])
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -215,6 +221,9 @@ pub struct Project {
     /// The ids of an [`Op::ExpertMatMul`]. Then weights are `[E, N, K]`, each output has a row for
     /// each id, and no value has views.
     pub experts: Option<OperandId>,
+    /// A table `[E]` of each expert's place in the weights, which then need not hold them all.
+    /// The rows of an expert whose place is [`crate::PADDING`] keep what they had.
+    pub slots: Option<OperandId>,
     pub projections: Vec<Projection>,
 }
 

@@ -122,6 +122,12 @@ impl Layout {
         (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
     }
 
+    /// For a stack whose experts have `rows` rows: the slab of one, and its place in that.
+    pub fn locate(&self, expert: usize, rows: usize) -> (usize, usize) {
+        let per_slab = self.slab_rows / rows;
+        (expert / per_slab, expert % per_slab)
+    }
+
     /// The part of `weight` for each slab, as a matrix.
     pub fn cut(&self, weight: &Tensor) -> Result<Vec<Tensor>> {
         let matrix = weight.reshape(&[self.rows, weight.spec().row_len()])?;

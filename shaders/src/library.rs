@@ -91,6 +91,20 @@ impl Shaders {
         self.repack_between(layout, rows, [0, 1])
     }
 
+    /// Lays out one expert of `rows` rows, in a slab of a stack. Set [`Dispatch::rows`] to its
+    /// place there.
+    pub fn place(&self, layout: &Layout, rows: usize) -> Result<Dispatch> {
+        let mut draft = Draft::new("repack", 256, usize::MAX);
+        let names = minijinja::context! {
+            source => draft.read("source", 0, "u32"),
+            output => draft.write("output", 1, "u32"),
+            expert_rows => rows,
+        };
+        let straddled = if rows.is_multiple_of(8) { rows } else { rows + 7 };
+        let grid = draft.grid_for_threads(layout.bytes(straddled) / 4);
+        draft.finish(self, &self.target, grid, [names, layout.describe("")])
+    }
+
     pub(crate) fn repack_between(
         &self,
         layout: &Layout,

@@ -1,4 +1,5 @@
-{# Rows as the file has them, to the device's layout. A thread makes one word. #}
+{# Rows as the file has them, to the device's layout. A thread makes one word. With
+   `expert_rows`, they are those of one expert, and the uniform is its place in a stack. #}
 {% include "lib/head.wgsl" %}
 
 const ROW_BYTES = {{ row_bytes }}u;
@@ -73,9 +74,11 @@ fn signs_and_step(at: u32) -> u32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let index = unfold(id) * THREADS + thread;
+    let first = {{ "row_count * " ~ expert_rows ~ "u" if expert_rows is defined else "0u" }};
+    let count = {{ expert_rows ~ "u" if expert_rows is defined else rows }};
+    let index = first / 8u * {{ 4 * tile_quads }}u + unfold(id) * THREADS + thread;
     let first_row = index / {{ 4 * tile_quads }}u * 8u;
-    if first_row >= {{ rows }} { return; }
+    if first_row >= first + count { return; }
     let within = index % {{ 4 * tile_quads }}u;
     var plane = 0u;
     var start = 0u;
@@ -88,6 +91,11 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     }
     {% endfor %}
     let place = (within - start) / words;
-    row_start = min(first_row + place % 8u, {{ rows }} - 1u) * ROW_BYTES;
+    let row = first_row + place % 8u;
+    {% if expert_rows is defined %}
+    // The tiles at either end may hold rows of its neighbours.
+    if row < first || row >= first + count { return; }
+    {% endif %}
+    row_start = min(row - first, count - 1u) * ROW_BYTES;
     {{ output }}[index] = repacked(plane, place / 8u, (within - start) % words);
 }

@@ -217,25 +217,13 @@ impl Readback for Never {
     }
 }
 
-impl Device for Faulty {
+impl wrapper::Wrapper for Faulty {
+    fn inner(&self) -> &dyn Device {
+        &*self.inner
+    }
+
     fn info(&self) -> &DeviceInfo {
         &self.info
-    }
-
-    fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.inner.allocate(bytes)
-    }
-
-    fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
-        self.inner.load_weight(weight)
-    }
-
-    fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.inner.write(to, offset, bytes)
-    }
-
-    fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
-        self.inner.copy(from, to, len)
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
@@ -311,9 +299,5 @@ impl Device for Faulty {
             }
             _ => self.run(launch),
         })
-    }
-
-    fn wait(&self, deadline: Duration) -> Result<()> {
-        self.inner.wait(deadline)
     }
 }

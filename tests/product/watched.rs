@@ -60,7 +60,11 @@ impl Readback for Hung {
     }
 }
 
-impl Device for Watched {
+impl wrapper::Wrapper for Watched {
+    fn inner(&self) -> &dyn Device {
+        &*self.inner
+    }
+
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -76,10 +80,6 @@ impl Device for Watched {
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         self.writes.fetch_add(1, Relaxed);
         self.inner.write(to, offset, bytes)
-    }
-
-    fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
-        self.inner.copy(from, to, len)
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
@@ -106,9 +106,5 @@ impl Device for Watched {
     fn replay(&self, recording: &Recording) -> Result<()> {
         self.replays.fetch_add(1, Relaxed);
         if self.skips_replays.load(Relaxed) { Ok(()) } else { self.inner.replay(recording) }
-    }
-
-    fn wait(&self, deadline: Duration) -> Result<()> {
-        self.inner.wait(deadline)
     }
 }

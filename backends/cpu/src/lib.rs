@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod bus;
 mod expression;
 mod heads;
 mod isa;
@@ -24,6 +25,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use strata_core::offload::Bus;
 use strata_core::task::{Task, Work};
 use strata_core::{
     Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Knob, Launch, Ram,
@@ -117,6 +119,10 @@ impl Device for CpuDevice {
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {
+        Some(self)
+    }
+
+    fn bus(&self) -> Option<&dyn Bus> {
         Some(self)
     }
 

@@ -64,7 +64,10 @@ impl<'a> Operands<'a> {
             };
             let uses = || buffers.iter().filter(|other| other.handle.is_same(&buffer.handle));
             let suits = match access {
-                Access::Weight => buffer.handle.get::<Tensor>()?.spec() == task.spec(i),
+                Access::Weight => match buffer.handle.get::<Tensor>() {
+                    Ok(weight) => weight.spec() == task.spec(i),
+                    Err(_) => Memory::span(buffer, 0, bytes).is_ok(),
+                },
                 Access::Read => Memory::span(buffer, 0, bytes).is_ok(),
                 _ => Memory::span(buffer, 0, bytes).is_ok() && uses().count() == 1,
             };
@@ -86,10 +89,12 @@ impl<'a> Operands<'a> {
     /// An operand that the task only reads.
     pub fn bytes(&self, operand: OperandId) -> &'a [u8] {
         let access = self.task.operands[operand].access;
-        if access == Access::Weight {
-            return self.buffers[operand].handle.get::<Tensor>().expect("checked").bytes();
+        if access == Access::Weight
+            && let Ok(weight) = self.buffers[operand].handle.get::<Tensor>()
+        {
+            return weight.bytes();
         }
-        assert_eq!(access, Access::Read);
+        assert!(matches!(access, Access::Read | Access::Weight));
         // SAFETY: the buffer is that large, and no written operand shares it.
         unsafe { slice::from_raw_parts(self.memory(operand).start(), self.spec(operand).bytes()) }
     }

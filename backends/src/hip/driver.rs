@@ -8,9 +8,9 @@ use strata_core::{Error, Result};
 
 use super::Vendor;
 use super::library::{Library, NEWEST, function_table};
+pub(super) use crate::native::Address;
 
 pub(super) type Status = i32;
-pub(super) type Address = u64;
 
 pub(super) const OUT_OF_MEMORY: Status = 2;
 const NO_DEVICE: Status = 100;
@@ -37,6 +37,8 @@ function_table!(Functions {
     free(Address) = "hipFree" | "cuMemFree_v2";
     allocate_pinned(*mut usize, usize, u32) = "hipHostMalloc" | "cuMemHostAlloc";
     free_pinned(*mut u8) = "hipHostFree" | "cuMemFreeHost";
+    register(*mut u8, usize, u32) = "hipHostRegister" | "cuMemHostRegister_v2";
+    unregister(*mut u8) = "hipHostUnregister" | "cuMemHostUnregister";
     fill(Address, u8, usize, Object) = "hipMemsetD8Async" | "cuMemsetD8Async";
     upload(Address, *const u8, usize, Object) = "hipMemcpyHtoDAsync" | "cuMemcpyHtoDAsync_v2";
     download(*mut u8, Address, usize, Object) = "hipMemcpyDtoHAsync" | "cuMemcpyDtoHAsync_v2";
@@ -46,6 +48,7 @@ function_table!(Functions {
     destroy_stream(Object) = "hipStreamDestroy" | "cuStreamDestroy_v2";
     create_event(*mut Object, u32) = "hipEventCreateWithFlags" | "cuEventCreate";
     record_event(Object, Object) = "hipEventRecord" | "cuEventRecord";
+    await_event(Object, Object, u32) = "hipStreamWaitEvent" | "cuStreamWaitEvent";
     query_event(Object) = "hipEventQuery" | "cuEventQuery";
     destroy_event(Object) = "hipEventDestroy" | "cuEventDestroy_v2";
 

@@ -1,15 +1,15 @@
-//! One card and its stream, and the objects that the driver keeps for it.
+//! One card and its streams, and the objects that the driver keeps for it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use strata_core::{Error, Result};
 
-use super::driver::{Address, Driver, Functions, NOT_READY, OUT_OF_MEMORY, Object, Own, Status};
+use super::driver::{Driver, Functions, NOT_READY, OUT_OF_MEMORY, Object, Own, Status};
+use crate::native::{PATIENCE, Queue};
+use crate::recipes::lock;
 
-/// For the waits that the caller gives no deadline for.
-pub(super) const PATIENCE: Duration = Duration::from_secs(120);
 /// A wait spins this long before it sleeps, which covers a step of decoding.
 const SPIN: Duration = Duration::from_millis(20);
 /// After one of these, a card does no more work for this process.
@@ -20,6 +20,9 @@ pub(super) const NO_TIMING: u32 = 2;
 pub(super) struct Gpu {
     pub driver: Driver,
     pub stream: Object,
+    /// For uploads that run beside the work.
+    copies: Object,
+    pub spare_events: Mutex<Vec<Object>>,
     name: String,
     id: i32,
     context: Object,
@@ -29,8 +32,17 @@ pub(super) struct Gpu {
 
 impl Gpu {
     pub fn open(driver: Driver, id: i32, name: String) -> Result<Arc<Self>> {
-        let (stream, context) = Default::default();
-        let mut gpu = Self { driver, stream, name, id, context, is_stalled: true.into() };
+        let (stream, copies, spare_events, context) = Default::default();
+        let mut gpu = Self {
+            driver,
+            stream,
+            copies,
+            spare_events,
+            name,
+            id,
+            context,
+            is_stalled: true.into(),
+        };
         if let Own::Cuda { retain_context, .. } = gpu.driver.own {
             // It is never released, since making it again takes a large part of a second.
             // SAFETY: it writes one handle.
@@ -38,10 +50,19 @@ impl Gpu {
             gpu.check("starting", status)?;
         }
         // SAFETY: it writes one handle.
-        gpu.stream =
-            gpu.make("starting", |f, to| unsafe { (f.create_stream)(to, NON_BLOCKING) })?;
+        let create =
+            || gpu.make("starting", |f, to| unsafe { (f.create_stream)(to, NON_BLOCKING) });
+        (gpu.stream, gpu.copies) = (create()?, create()?);
         gpu.is_stalled = false.into();
         Ok(Arc::new(gpu))
+    }
+
+    pub fn stream_of(&self, queue: Queue) -> Object {
+        if queue == Queue::Work { self.stream } else { self.copies }
+    }
+
+    pub fn out_of_memory(&self, doing: &str) -> Error {
+        Error::OutOfMemory { device: self.name.clone(), doing: doing.into() }
     }
 
     /// Every call goes through here, since the drivers keep the current card per thread.
@@ -75,7 +96,7 @@ impl Gpu {
         let device = || self.name.clone();
         match status {
             0 => Ok(()),
-            OUT_OF_MEMORY => Err(Error::OutOfMemory { device: device(), doing: doing.into() }),
+            OUT_OF_MEMORY => Err(self.out_of_memory(doing)),
             _ => {
                 let lost = if FAULTS.contains(&status) { "the device was lost: " } else { "" };
                 let message = format!("while {doing}: {lost}{}", self.driver.describe(status));
@@ -112,8 +133,10 @@ impl Gpu {
         // SAFETY: the event is ours alone, and may be destroyed while it is pending.
         unsafe {
             let event = self.make("waiting", |f, to| (f.create_event)(to, NO_TIMING))?;
-            let recorded = self.call("waiting", |f| (f.record_event)(event, self.stream));
-            let waited = recorded.and_then(|()| self.poll(deadline, |f| (f.query_event)(event)));
+            let waited = [self.stream, self.copies].into_iter().try_for_each(|stream| {
+                self.call("waiting", |f| (f.record_event)(event, stream))?;
+                self.poll(deadline, |f| (f.query_event)(event))
+            });
             self.status(|f| (f.destroy_event)(event));
             waited?;
         }
@@ -132,44 +155,10 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        // SAFETY: all that uses the stream holds `self`.
-        self.release(|f| unsafe { (f.destroy_stream)(self.stream) });
-    }
-}
-
-/// Memory on the card.
-pub(super) struct Memory {
-    gpu: Arc<Gpu>,
-    pub address: Address,
-    pub bytes: usize,
-}
-
-impl Memory {
-    /// It holds anything at first. Kernels read whole vectors, so its size is rounded up.
-    pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
-        let (doing, bytes) =
-            (format!("allocating {bytes} bytes"), bytes.max(1).next_multiple_of(16));
-        // SAFETY: it writes one address.
-        let address = gpu.make(&doing, |f, to| unsafe { (f.allocate)(to, bytes) })?;
-        Ok(Self { gpu: gpu.clone(), address, bytes })
-    }
-
-    /// The address of `len` bytes, if they are in this memory and it is on `gpu`.
-    pub fn span(&self, gpu: &Arc<Gpu>, offset: usize, len: usize) -> Result<Address> {
-        if !Arc::ptr_eq(gpu, &self.gpu) {
-            return Err(Error::Input("a buffer was given to a device that did not make it".into()));
-        }
-        if offset.saturating_add(len) > self.bytes {
-            let bytes = self.bytes;
-            return Err(Error::Input(format!("{len} bytes at {offset} leave a buffer of {bytes}")));
-        }
-        Ok(self.address + offset as Address)
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // SAFETY: the memory is ours, and idle.
-        self.gpu.release(|f| unsafe { (f.free)(self.address) });
+        // SAFETY: all that uses the streams or an event holds `self`.
+        self.release(|f| unsafe {
+            lock(&self.spare_events).drain(..).for_each(|event| _ = (f.destroy_event)(event));
+            (f.destroy_stream)(self.copies) | (f.destroy_stream)(self.stream)
+        });
     }
 }

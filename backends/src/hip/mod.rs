@@ -11,27 +11,28 @@ mod driver;
 mod gpu;
 mod launch;
 mod library;
-mod transfer;
+mod memory;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use strata_core::offload::Bus;
 use strata_core::task::{Access, Task};
 use strata_core::{
     Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Launch, Readback,
     Recording, Result, Room, Tensor,
 };
-use strata_shaders::{Binding, Dialect, Dispatch, Layout, Recipe, Shader, Shaders};
+use strata_shaders::{Binding, Dialect, Dispatch, Recipe, Shader, Shaders};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::architecture::Architecture;
 pub use self::compiler::Compiler;
 use self::driver::{Address, Card, Driver, Object};
-use self::gpu::{Gpu, Memory};
+use self::gpu::Gpu;
 use self::launch::{Graph, Module};
-use self::transfer::{PIECE_BYTES, Transfers};
-use crate::recipes::{self, Codebooks, MadeOnce, lock};
+use crate::native::{self, Repack, Stages, Weights};
+use crate::recipes::{self, Codebooks, MadeOnce};
 use crate::{Backend, binaries};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,18 +117,35 @@ type Variant = (Arc<Shader>, Vec<u32>);
 pub struct HipDevice {
     info: DeviceInfo,
     gpu: Arc<Gpu>,
-    architecture: Architecture,
     shaders: Shaders,
     codebooks: Codebooks,
-    compiler: Compiler,
-    modules: MadeOnce<Variant, Arc<Module>>,
-    transfers: Arc<Transfers>,
-    /// Where pieces of weights arrive, still as the file has them.
-    landings: Mutex<Vec<Memory>>,
+    modules: Arc<Modules>,
+    stages: Arc<Stages<Gpu>>,
+    weights: Weights<Gpu>,
 }
 
-/// One buffer, or the slabs of a weight.
-struct Slabs(Vec<Memory>);
+/// Compiles and loads each kernel once.
+struct Modules {
+    gpu: Arc<Gpu>,
+    architecture: Architecture,
+    compiler: Compiler,
+    loaded: MadeOnce<Variant, Arc<Module>>,
+}
+
+impl Modules {
+    fn get(&self, dispatch: &Dispatch, weights: Vec<u32>) -> Result<Arc<Module>> {
+        self.loaded.get((dispatch.shader.clone(), weights.clone()), || {
+            let dialect = self.architecture.vendor().dialect();
+            let source = strata_shaders::print(&dispatch.shader, &weights, dialect)?;
+            Module::load(&self.gpu, &source, &self.compiler.compile(&source, &self.architecture)?)
+        })
+    }
+
+    fn repack(&self, dispatch: &Dispatch) -> Result<Repack> {
+        let (module, stream) = (self.get(dispatch, Vec::new())?, self.gpu.stream);
+        Ok(Arc::new(move |dispatch, buffers| module.launch(dispatch, &buffers, stream, false)))
+    }
+}
 
 impl HipDevice {
     /// The card at that place in [`devices`].
@@ -143,16 +161,18 @@ impl HipDevice {
         target.tuning = options.tuning.clone().unwrap_or(target.tuning);
         let info = describe(&driver, card);
         let gpu = Gpu::open(driver, card.id, info.to_string())?;
+        let modules = Modules { gpu: gpu.clone(), architecture, compiler, loaded: MadeOnce::new() };
+        let (modules, stages) = (Arc::new(modules), Stages::new(&gpu, info.max_buffer));
+        let shared = modules.clone();
+        let weights = Weights::new(&gpu, &stages, &target, move |x| shared.repack(x));
         Ok(Self {
-            codebooks: Codebooks::default(),
-            shaders: Shaders::new(target),
-            modules: MadeOnce::new(),
-            transfers: Transfers::new(&gpu),
-            landings: Mutex::default(),
             info,
             gpu,
-            architecture,
-            compiler,
+            shaders: Shaders::new(target),
+            modules,
+            stages,
+            weights,
+            codebooks: Codebooks::default(),
         })
     }
 
@@ -171,15 +191,7 @@ impl HipDevice {
             let bindings = (0..).zip(&dispatch.bindings);
             let weights =
                 bindings.filter(|(_, x)| x.buffer == Binding::CODEBOOKS || is_weight(x.buffer));
-            self.module(dispatch, weights.map(|(index, _)| index).collect())
-        })
-    }
-
-    fn module(&self, dispatch: &Dispatch, weights: Vec<u32>) -> Result<Arc<Module>> {
-        self.modules.get((dispatch.shader.clone(), weights.clone()), || {
-            let dialect = self.architecture.vendor().dialect();
-            let source = strata_shaders::print(&dispatch.shader, &weights, dialect)?;
-            Module::load(&self.gpu, &source, &self.compiler.compile(&source, &self.architecture)?)
+            self.modules.get(dispatch, weights.map(|(index, _)| index).collect())
         })
     }
 
@@ -188,40 +200,16 @@ impl HipDevice {
         let mut overlaps = false;
         for launch in launches {
             for (dispatch, module) in recipes::dispatches::<Arc<Module>>(launch)? {
-                let buffers = dispatch.bindings.iter().map(|binding| {
-                    let Slabs(slabs) = self.codebooks.or_of(launch, binding)?.handle.get()?;
-                    slabs[binding.slab].span(&self.gpu, 0, 0)
-                });
-                module.launch(dispatch, &buffers.collect::<Result<Vec<_>>>()?, stream, overlaps)?;
+                let buffers = native::bound(&self.gpu, &self.codebooks, launch, dispatch)?;
+                module.launch(dispatch, &buffers, stream, overlaps)?;
                 overlaps = may_overlap;
             }
         }
         Ok(())
     }
 
-    /// Threads fill one stage while the card lays out the other. The host gives up each piece's
-    /// pages as it goes, so it never holds a second copy.
-    fn load_slab(&self, layout: &Layout, slab: &Tensor) -> Result<Memory> {
-        let rows = slab.spec().rows();
-        let memory = Memory::new(&self.gpu, layout.bytes(rows))?;
-        let wanted = PIECE_BYTES.max(layout.row_bytes * Layout::ROW_STEP);
-        let spare = lock(&self.landings).pop().filter(|landing| landing.bytes >= wanted);
-        let landing = spare.map_or_else(|| Memory::new(&self.gpu, wanted), Ok)?;
-        for rows in recipes::pieces(layout, rows, PIECE_BYTES) {
-            let piece = slab.narrow(rows.clone())?;
-            self.transfers.write(landing.address, &piece.read())?;
-            piece.release();
-            let repack = self.shaders.repack(layout, rows.len())?;
-            let buffers = [landing.address, memory.address + layout.bytes(rows.start) as Address];
-            self.module(&repack, Vec::new())?.launch(&repack, &buffers, self.gpu.stream, false)?;
-        }
-        lock(&self.landings).push(landing);
-        Ok(memory)
-    }
-
     fn span(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Address> {
-        let Slabs(slabs) = buffer.handle.get()?;
-        slabs[0].span(&self.gpu, offset, len)
+        native::span(&self.gpu, buffer, offset, len)
     }
 }
 
@@ -245,28 +233,25 @@ impl Device for HipDevice {
         Some(&self.shaders)
     }
 
+    fn bus(&self) -> Option<&dyn Bus> {
+        Some(&self.weights)
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         if bytes > self.info.max_buffer {
             let most = self.info.max_buffer;
             let message = format!("{} binds at most {most} bytes, not {bytes}", self.info);
             return Err(Error::Unsupported(message));
         }
-        let (memory, stream) = (Memory::new(&self.gpu, bytes)?, self.gpu.stream);
-        // SAFETY: that is the whole of the memory.
-        self.gpu
-            .call("clearing", |f| unsafe { (f.fill)(memory.address, 0, memory.bytes, stream) })?;
-        Ok(Buffer { handle: Handle::new(Slabs(vec![memory])), bytes })
+        native::allocate(&self.gpu, bytes)
     }
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
-        let layout = Layout::new(weight.spec(), self.shaders.target())?;
-        let slabs = layout.cut(weight)?.into_iter().map(|slab| self.load_slab(&layout, &slab));
-        let slabs = Slabs(slabs.collect::<Result<_>>()?);
-        Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(weight.spec().rows()) })
+        self.weights.load(weight)
     }
 
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.transfers.write(self.span(to, offset, bytes.len())?, bytes)
+        self.stages.write(self.span(to, offset, bytes.len())?, bytes)
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
@@ -276,7 +261,7 @@ impl Device for HipDevice {
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        Ok(Box::new(self.transfers.read(self.span(from, offset, len)?, len)?))
+        self.stages.read(self.span(from, offset, len)?, len)
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
@@ -292,7 +277,8 @@ impl Device for HipDevice {
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
-        let issue = |stream| self.issue(launches, stream, self.architecture.overlaps_kernels());
+        let may_overlap = self.modules.architecture.overlaps_kernels();
+        let issue = |stream| self.issue(launches, stream, may_overlap);
         Ok(Recording(Handle::new(Graph::capture(&self.gpu, launches, issue)?)))
     }
 

@@ -12,7 +12,7 @@ use crate::Backend;
 
 pub(super) type Status = u32;
 /// Of the device's memory or the host's, which share one address space.
-pub(super) type Address = usize;
+pub(super) use crate::native::Address;
 
 pub(super) const NOT_READY: Status = 1;
 pub(super) const DEVICE_LOST: Status = 0x7000_0001;

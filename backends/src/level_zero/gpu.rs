@@ -14,10 +14,9 @@ use super::api::{
     QueueDescriptor, Status,
 };
 use super::card::Card;
+use crate::native::{Mark, PATIENCE, Queue};
 use crate::recipes::lock;
 
-/// For the waits that the caller gives no deadline for.
-pub(super) const PATIENCE: Duration = Duration::from_secs(120);
 const IN_ORDER: u32 = 2;
 const ASYNCHRONOUS: u32 = 2;
 const HOST_VISIBLE: u32 = 1;
@@ -96,50 +95,48 @@ impl Gpu {
 
     /// Lends the queue, which takes one thread at a time.
     pub fn append<T>(&self, append: impl FnOnce(Object) -> T) -> T {
-        append(*lock(&self.queue))
+        self.append_to(Queue::Work, append)
+    }
+
+    fn append_to<T>(&self, queue: Queue, append: impl FnOnce(Object) -> T) -> T {
+        append(*lock(if queue == Queue::Work { &self.queue } else { &self.uploads }))
     }
 
     /// # Safety
     /// Both places must have `len` bytes, and stay allocated until the copy has run.
-    pub unsafe fn copy(&self, to: Address, from: Address, len: usize) -> Result<()> {
+    pub unsafe fn copy(&self, queue: Queue, to: Address, from: Address, len: usize) -> Result<()> {
         if len == 0 {
             return Ok(());
         }
+        let no_event = Object::default();
         // SAFETY: the caller vouches for the memory.
         self.call("copying", |f| unsafe {
-            self.append(|queue| (f.copy)(queue, to, from, len, Object::default(), 0, ptr::null()))
+            self.append_to(queue, |list| (f.copy)(list, to, from, len, no_event, 0, ptr::null()))
         })
     }
 
-    /// A copy that runs beside the work that is queued, and before any that is queued later.
-    ///
     /// # Safety
-    /// As for [`Self::copy`], and no queued work may use `to`. The mark must be kept until the
-    /// queue has passed this point.
-    pub unsafe fn upload(self: &Arc<Self>, to: Address, from: Address, len: usize) -> Result<Mark> {
-        // SAFETY: the caller vouches for the memory, and for the event's life.
-        unsafe {
-            let event = self.signal("uploading", |f, event| {
-                (f.copy)(*lock(&self.uploads), to, from, len, event, 0, ptr::null())
-            })?;
-            let mark = Mark { gpu: self.clone(), event };
-            self.call("uploading", |f| {
-                self.append(|queue| (f.barrier)(queue, Object::default(), 1, &event.handle))
-            })?;
-            Ok(mark)
-        }
+    /// The point must be kept until `queue` has passed this wait.
+    pub unsafe fn wait_in(&self, queue: Queue, point: &Point) -> Result<()> {
+        let event = &point.event.handle;
+        // SAFETY: the caller vouches for the event's life.
+        self.call("copying", |f| unsafe {
+            self.append_to(queue, |list| (f.barrier)(list, Object::default(), 1, event))
+        })
     }
 
-    /// The end of all work that is queued now.
-    pub fn mark(self: &Arc<Self>) -> Result<Mark> {
-        Ok(Mark { gpu: self.clone(), event: self.signal_end()? })
+    /// The end of all that a queue holds now.
+    pub fn end_of(self: &Arc<Self>, queue: Queue) -> Result<Point> {
+        Ok(Point { gpu: self.clone(), event: self.signal_end(queue)? })
     }
 
     pub fn wait(&self, deadline: Duration) -> Result<()> {
-        let event = self.signal_end()?;
-        let waited = self.await_event(event, deadline);
-        lock(&self.spare_events).push_back(event);
-        waited
+        [Queue::Work, Queue::Copies].into_iter().try_for_each(|queue| {
+            let event = self.signal_end(queue)?;
+            let waited = self.await_event(event, deadline);
+            lock(&self.spare_events).push_back(event);
+            waited
+        })
     }
 
     /// Hands something back to the driver, once no queued work can be using it.
@@ -150,10 +147,10 @@ impl Gpu {
         }
     }
 
-    fn signal_end(&self) -> Result<Event> {
+    fn signal_end(&self, queue: Queue) -> Result<Event> {
         // SAFETY: both handles are alive.
         self.signal("running", |f, event| unsafe {
-            self.append(|queue| (f.barrier)(queue, event, 0, ptr::null()))
+            self.append_to(queue, |list| (f.barrier)(list, event, 0, ptr::null()))
         })
     }
 
@@ -227,22 +224,22 @@ impl Drop for Gpu {
 }
 
 /// A point in the card's work.
-pub(super) struct Mark {
+pub(super) struct Point {
     gpu: Arc<Gpu>,
     event: Event,
 }
 
-impl Mark {
-    pub fn has_passed(&self) -> bool {
+impl Mark for Point {
+    fn has_passed(&self) -> bool {
         self.gpu.has_passed(self.event)
     }
 
-    pub fn wait(&self, deadline: Duration) -> Result<()> {
+    fn wait(&self, deadline: Duration) -> Result<()> {
         self.gpu.await_event(self.event, deadline)
     }
 }
 
-impl Drop for Mark {
+impl Drop for Point {
     fn drop(&mut self) {
         lock(&self.gpu.spare_events).push_back(self.event);
     }

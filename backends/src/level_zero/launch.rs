@@ -10,7 +10,8 @@ use strata_shaders::{Dispatch, Shader};
 
 use super::api::{Address, Fields, KernelDescriptor, ListDescriptor, Object};
 use super::compiler;
-use super::gpu::{Gpu, Mark, PATIENCE};
+use super::gpu::{Gpu, Point};
+use crate::native::{Mark, PATIENCE, Queue};
 use crate::recipes::lock;
 
 const IN_ORDER: u32 = 8;
@@ -86,7 +87,7 @@ pub(super) struct Replay {
 struct ClosedList {
     gpu: Arc<Gpu>,
     list: Object,
-    last_run: Option<Mark>,
+    last_run: Option<Point>,
 }
 
 impl Replay {
@@ -117,7 +118,7 @@ impl Replay {
         gpu.call("replaying", |f| unsafe {
             gpu.append(|queue| (f.execute)(queue, 1, list, Object::default(), 0, ptr::null()))
         })?;
-        *last_run = Some(gpu.mark()?);
+        *last_run = Some(gpu.end_of(Queue::Work)?);
         lists.swap(0, 1);
         Ok(())
     }

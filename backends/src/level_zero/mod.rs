@@ -12,26 +12,24 @@ mod generation;
 mod gpu;
 mod launch;
 mod memory;
-mod transfer;
 
 use std::path::PathBuf;
-use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use strata_core::offload::Bus;
 use strata_core::task::Task;
 use strata_core::{
     Buffer, Device, DeviceInfo, Handle, Kernel, Kernels, Launch, Readback, Recording, Result, Room,
     Tensor,
 };
-use strata_shaders::{Dispatch, Layout, Shader, Shaders};
+use strata_shaders::{Dispatch, Shader, Shaders};
 
 use self::api::{Address, Object};
 pub use self::generation::Generation;
 use self::gpu::Gpu;
 use self::launch::{Module, Replay};
-use self::memory::Memory;
-use self::transfer::Transfers;
+use crate::native::{self, Queue, Repack, Stages, Weights};
 use crate::recipes::{self, Codebooks, MadeOnce};
 use crate::{Backend, binaries};
 
@@ -52,65 +50,64 @@ pub struct LevelZeroDevice {
     gpu: Arc<Gpu>,
     shaders: Shaders,
     codebooks: Codebooks,
-    modules: MadeOnce<Arc<Shader>, Arc<Module>>,
-    transfers: Arc<Transfers>,
-    cache: Option<PathBuf>,
+    modules: Arc<Modules>,
+    stages: Arc<Stages<Gpu>>,
+    weights: Weights<Gpu>,
 }
 
-/// One buffer, or the slabs of a weight.
-struct Slabs(Vec<Memory>);
+/// Builds each kernel once.
+struct Modules {
+    gpu: Arc<Gpu>,
+    cache: Option<PathBuf>,
+    built: MadeOnce<Arc<Shader>, Arc<Module>>,
+}
+
+impl Modules {
+    fn get(&self, dispatch: &Dispatch) -> Result<Arc<Module>> {
+        let build = || Module::build(&self.gpu, &dispatch.shader, self.cache.as_deref());
+        self.built.get(dispatch.shader.clone(), build)
+    }
+
+    fn repack(&self, dispatch: &Dispatch) -> Result<Repack> {
+        let (module, gpu) = (self.get(dispatch)?, self.gpu.clone());
+        Ok(Arc::new(move |dispatch, buffers| {
+            gpu.append(|queue| module.append(queue, dispatch, &buffers))
+        }))
+    }
+}
 
 impl LevelZeroDevice {
     /// The GPU at that place in [`devices`]. Each has a context of its own.
     pub fn open(index: usize) -> Result<Self> {
         let missing = || Backend::LevelZero.absent(&format!("it has no device {index}"));
         let gpu = Gpu::open(card::cards()?.into_iter().nth(index).ok_or_else(missing)?)?;
+        let (cache, target) = (binaries::default_folder(), &gpu.card.target);
+        let modules = Arc::new(Modules { gpu: gpu.clone(), cache, built: MadeOnce::new() });
+        let (shared, stages) = (modules.clone(), Stages::new(&gpu, gpu.card.info.max_buffer));
+        let weights = Weights::new(&gpu, &stages, target, move |x| shared.repack(x));
         Ok(Self {
+            shaders: Shaders::new(target.clone()),
+            modules,
+            stages,
+            weights,
             codebooks: Codebooks::default(),
-            shaders: Shaders::new(gpu.card.target.clone()),
-            modules: MadeOnce::new(),
-            transfers: Transfers::new(&gpu),
-            cache: binaries::default_folder(),
             gpu,
         })
     }
 
-    fn module(&self, dispatch: &Dispatch) -> Result<Arc<Module>> {
-        let build = || Module::build(&self.gpu, &dispatch.shader, self.cache.as_deref());
-        self.modules.get(dispatch.shader.clone(), build)
-    }
-
     fn append(&self, list: Object, launch: &Launch) -> Result<()> {
         for (dispatch, module) in recipes::dispatches::<Arc<Module>>(launch)? {
-            let buffers = dispatch.bindings.iter().map(|binding| {
-                let Slabs(slabs) = self.codebooks.or_of(launch, binding)?.handle.get()?;
-                slabs[binding.slab].span(&self.gpu, 0, 0)
-            });
-            module.append(list, dispatch, &buffers.collect::<Result<Vec<_>>>()?)?;
+            module.append(
+                list,
+                dispatch,
+                &native::bound(&self.gpu, &self.codebooks, launch, dispatch)?,
+            )?;
         }
         Ok(())
     }
 
-    /// The host gives up each piece's pages as it goes, so that even where the GPU shares its
-    /// memory there is one copy of the weights.
-    fn load_slab(&self, layout: &Layout, slab: &Tensor) -> Result<Memory> {
-        let rows = slab.spec().rows();
-        let memory = Memory::on_device(&self.gpu, layout.bytes(rows))?;
-        for rows in recipes::pieces(layout, rows, self.transfers.piece_bytes()) {
-            let (piece, repack) =
-                (slab.narrow(rows.clone())?, self.shaders.repack(layout, rows.len())?);
-            let (module, to) = (self.module(&repack)?, memory.address + layout.bytes(rows.start));
-            let lay_out =
-                |from| self.gpu.append(|queue| module.append(queue, &repack, &[from, to]));
-            self.transfers.lend(&piece.read(), lay_out)?;
-            piece.release();
-        }
-        Ok(memory)
-    }
-
     fn span(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Address> {
-        let Slabs(slabs) = buffer.handle.get()?;
-        slabs[0].span(&self.gpu, offset, len)
+        native::span(&self.gpu, buffer, offset, len)
     }
 }
 
@@ -128,42 +125,35 @@ impl Device for LevelZeroDevice {
         Some(&self.shaders)
     }
 
+    fn bus(&self) -> Option<&dyn Bus> {
+        Some(&self.weights)
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        static ZERO: u32 = 0;
-        let memory = Memory::on_device(&self.gpu, bytes)?;
-        let (Memory { address, bytes: len, .. }, no_event) = (&memory, Object::default());
-        // SAFETY: that is the whole of the memory.
-        self.gpu.call("clearing", |f| unsafe {
-            self.gpu
-                .append(|queue| (f.fill)(queue, *address, &ZERO, 4, *len, no_event, 0, ptr::null()))
-        })?;
-        Ok(Buffer { handle: Handle::new(Slabs(vec![memory])), bytes })
+        native::allocate(&self.gpu, bytes)
     }
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
-        let layout = Layout::new(weight.spec(), self.shaders.target())?;
-        let slabs = layout.cut(weight)?.into_iter().map(|slab| self.load_slab(&layout, &slab));
-        let slabs = Slabs(slabs.collect::<Result<_>>()?);
-        Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(weight.spec().rows()) })
+        self.weights.load(weight)
     }
 
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.transfers.write(self.span(to, offset, bytes.len())?, bytes)
+        self.stages.write(self.span(to, offset, bytes.len())?, bytes)
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
         // SAFETY: both have that many bytes, and are freed only once the queue is idle.
-        unsafe { self.gpu.copy(self.span(to, 0, len)?, self.span(from, 0, len)?, len) }
+        unsafe { self.gpu.copy(Queue::Work, self.span(to, 0, len)?, self.span(from, 0, len)?, len) }
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        Ok(Box::new(self.transfers.read(self.span(from, offset, len)?, len)?))
+        self.stages.read(self.span(from, offset, len)?, len)
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let Some(recipe) = self.shaders.recipe(task, choice)? else { return Ok(None) };
         self.codebooks.load_for(self, &recipe)?;
-        recipes::kernel(recipe, |dispatch| self.module(dispatch)).map(Some)
+        recipes::kernel(recipe, |dispatch| self.modules.get(dispatch)).map(Some)
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

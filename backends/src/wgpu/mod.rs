@@ -4,6 +4,7 @@
 //! group made ready, and a replay only encodes them, while the device is still on the step before.
 
 mod adapter;
+mod bus;
 mod memory;
 mod pipelines;
 mod queue;
@@ -12,10 +13,11 @@ mod upload;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use strata_core::offload::Bus;
 use strata_core::task::Task;
 use strata_core::{
     Buffer, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, Readback, Recording,
-    Result, Room, Tensor,
+    Result, Room, Spec, Tensor,
 };
 use strata_shaders::{Dispatch, Layout, Shaders};
 pub use strata_shaders::{Target, Tuning};
@@ -24,7 +26,7 @@ pub use self::adapter::{WgpuOptions, adapters};
 use self::pipelines::{Pipeline, Pipelines, Ready};
 use self::queue::Queue;
 use self::upload::Uploader;
-use crate::recipes::{self, Codebooks, lock};
+use crate::recipes::{self, Codebooks, MadeOnce, lock};
 
 pub struct WgpuDevice {
     info: DeviceInfo,
@@ -34,6 +36,8 @@ pub struct WgpuDevice {
     codebooks: Codebooks,
     pipelines: Pipelines,
     uploader: Mutex<Uploader>,
+    /// The kernel that fills a slot, for each kind of stack.
+    placers: MadeOnce<Spec, (Layout, Dispatch, Pipeline)>,
 }
 
 /// One buffer, or the slabs of a weight.
@@ -66,6 +70,7 @@ impl WgpuDevice {
             shaders: Shaders::new(target),
             pipelines: Pipelines::new(options.checked),
             uploader: Mutex::default(),
+            placers: MadeOnce::new(),
             info,
         }
     }
@@ -103,6 +108,10 @@ impl Device for WgpuDevice {
 
     fn kernels(&self) -> Option<&dyn Kernels> {
         Some(&self.shaders)
+    }
+
+    fn bus(&self) -> Option<&dyn Bus> {
+        Some(self)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

@@ -14,7 +14,7 @@ use crate::recipes::lock;
 /// few enough that a long prefill does not trip the driver's watchdog.
 const BATCH: usize = 48;
 /// Reads up to this size reuse their buffers, so that decoding allocates nothing.
-const SMALL_READ: usize = 4096;
+const SMALL_READ: usize = 128 << 10;
 
 /// Gathers commands until something needs them submitted.
 pub(super) struct Queue {

@@ -10,10 +10,9 @@ use wgpu::{BufferUsages, MapMode};
 
 use super::WgpuDevice;
 use super::queue::{Mapping, Queue};
-use crate::recipes;
+use crate::recipes::{self, BYTES_PER_THREAD};
 
 const PIECE_BYTES: usize = 32 << 20;
-const BYTES_PER_THREAD: usize = 2 << 20;
 const DEADLINE: Duration = Duration::from_secs(120);
 
 /// Sends a weight in pieces: threads fill one staging buffer while the device lays out the other.
@@ -36,7 +35,9 @@ impl Uploader {
         let buffer = queue.storage(layout.bytes(rows))?;
         for rows in recipes::pieces(layout, rows, PIECE_BYTES) {
             let (first, piece) = (rows.start, slab.narrow(rows)?);
-            let (staging, landing) = self.send(queue, &piece.read())?;
+            let bytes = piece.read();
+            let landing = self.landing(queue, bytes.len().next_multiple_of(4))?;
+            self.send(queue, &[&bytes], bytes.len(), &landing)?;
             piece.release();
 
             let repack = gpu.shaders.repack(layout, piece.spec().rows())?;
@@ -48,29 +49,41 @@ impl Uploader {
             let buffers = vec![landing.as_entire_binding(), wgpu::BindingResource::Buffer(part)];
             let pipeline = gpu.pipelines.get(queue, &repack)?;
             queue.dispatch(&[gpu.pipelines.bind(queue, &pipeline, &repack, buffers)?])?;
-            self.staging.push_back(queue.submit_and_map(staging, MapMode::Write)?);
         }
         Ok(buffer)
     }
 
-    /// Queues the copy of `bytes` to the landing buffer. Gives the staging buffer, and that one.
-    fn send(&mut self, queue: &Queue, bytes: &[u8]) -> Result<(wgpu::Buffer, wgpu::Buffer)> {
-        let len = bytes.len().next_multiple_of(4);
+    fn landing(&mut self, queue: &Queue, len: usize) -> Result<wgpu::Buffer> {
+        let landing = self.landing.take().filter(|landing| landing.size() >= len as u64);
+        let landing = landing.map_or_else(|| queue.storage(len.next_power_of_two()), Ok)?;
+        Ok(self.landing.insert(landing).clone())
+    }
+
+    /// Submits the copy of `sources` to the start of a buffer, one in every `stride` bytes.
+    pub fn send(
+        &mut self,
+        queue: &Queue,
+        sources: &[&[u8]],
+        stride: usize,
+        to: &wgpu::Buffer,
+    ) -> Result<()> {
+        let len = (sources.len() * stride).next_multiple_of(4);
         let staging = self.mapped_staging(queue, len)?;
         {
             let mut view =
                 staging.get_mapped_range_mut(..).map_err(|error| queue.failure(error))?;
-            let mut rest = view.slice(..bytes.len());
-            let parts = bytes.chunks(BYTES_PER_THREAD);
-            let parts = parts.filter_map(|part| Some((rest.split_off(..part.len())?, part)));
-            let parts: Vec<_> = parts.collect();
+            let (mut rest, mut parts) = (view.slice(..len), Vec::new());
+            for source in sources {
+                let own = source.chunks(BYTES_PER_THREAD);
+                parts.extend(own.filter_map(|part| Some((rest.split_off(..part.len())?, part))));
+                _ = rest.split_off(..stride - source.len());
+            }
             parts.into_par_iter().for_each(|(mut to, from)| to.copy_from_slice(from));
         }
         queue.guarded(|| "sending weights".into(), |_| staging.unmap())?;
-        let landing = self.landing.take().filter(|landing| landing.size() >= len as u64);
-        let landing = landing.map_or_else(|| queue.storage(len.next_power_of_two()), Ok)?;
-        queue.copy(&staging, 0, &landing, len)?;
-        Ok((staging, self.landing.insert(landing).clone()))
+        queue.copy(&staging, 0, to, len)?;
+        self.staging.push_back(queue.submit_and_map(staging, MapMode::Write)?);
+        Ok(())
     }
 
     fn mapped_staging(&mut self, queue: &Queue, len: usize) -> Result<wgpu::Buffer> {

@@ -6,17 +6,14 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::{Arc, LazyLock, Mutex};
-use std::time::Duration;
 
 use rayon::prelude::*;
 use strata_core::conformance::{self, TinyDecoder};
 use strata_core::decoder::{CacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
 use strata_core::reference::ReferenceDevice;
 use strata_core::task::{Access, Task};
-use strata_core::{
-    Buffer, Device, DeviceInfo, Kernel, Launch, Readback, Recording, Result, Tensor,
-};
 use strata_core::{DType, Session, Sizes};
+use strata_core::{Device, Kernel, Result};
 use strata_shaders::{Dispatch, Layout, Shader, Shaders, Target};
 
 /// What a test needs, or `None` after saying why it is skipped. With the backend listed in
@@ -126,49 +123,13 @@ impl Spy {
     }
 }
 
-impl Device for Spy {
-    fn info(&self) -> &DeviceInfo {
-        self.0.info()
-    }
-
-    fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.0.allocate(bytes)
-    }
-
-    fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
-        self.0.load_weight(weight)
-    }
-
-    fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.0.write(to, offset, bytes)
-    }
-
-    fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
-        self.0.copy(from, to, len)
-    }
-
-    fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        self.0.read(from, offset, len)
+impl strata_core::wrapper::Wrapper for Spy {
+    fn inner(&self) -> &dyn Device {
+        &self.0
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         self.1.lock().unwrap().push(task.clone());
         self.0.compile(task, choice)
-    }
-
-    fn launch(&self, launch: &Launch) -> Result<()> {
-        self.0.launch(launch)
-    }
-
-    fn record(&self, launches: &[Launch]) -> Result<Recording> {
-        self.0.record(launches)
-    }
-
-    fn replay(&self, recording: &Recording) -> Result<()> {
-        self.0.replay(recording)
-    }
-
-    fn wait(&self, deadline: Duration) -> Result<()> {
-        self.0.wait(deadline)
     }
 }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use strata_core::compare::argmax;
+use strata_core::offload::Snapshot;
 use strata_core::sampling::Sampling;
 use strata_core::{Audit, Gate, Mode, Plan, Stage, Value};
 
@@ -202,6 +203,7 @@ impl<'a> Exam<'a> {
         }
         self.engine.mark(0)?;
         // Graph mode goes first, or it would find in the cache what it may have failed to write.
+        let snapshot = Snapshot::of(&**self.engine.device())?;
         let (mut token, mut replayed) = (last[0], Vec::new());
         while replayed.len() < steps {
             let started = Instant::now();
@@ -216,6 +218,7 @@ impl<'a> Exam<'a> {
             }
         }
         self.engine.truncate(0, prefill.len())?;
+        snapshot.restore(&**self.engine.device())?;
         for (index, (token, expected)) in replayed.iter().enumerate() {
             let is_suspect = expected.iter().any(|&x| !f32::from_bits(x).is_finite());
             let is_walked = index == 0 || is_suspect && self.findings.non_finite.is_none();
@@ -226,8 +229,10 @@ impl<'a> Exam<'a> {
 
     fn decode_eagerly(&mut self, parts: &[Part], is_walked: bool, replayed: &[u32]) -> Outcome {
         let step = self.engine.load_step(parts, Output::Token, None)?;
+        let snapshot = Snapshot::of(&**self.engine.device())?;
         match is_walked.then(|| self.walk(&step)) {
             Some(Err(Halt::OutOfTime)) | None => {
+                snapshot.restore(&**self.engine.device())?;
                 self.engine
                     .loaded_mut(step.bucket())?
                     .program

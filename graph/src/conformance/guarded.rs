@@ -1,13 +1,9 @@
 //! Makes memory faults show: guard bytes after every buffer, and NaN wherever nothing may be read.
 
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
 
 use crate::task::{Access, Task};
-use crate::{
-    Buffer, Device, DeviceInfo, Error, Kernel, Launch, Options, Place, Program, Readback,
-    Recording, Result, Tensor,
-};
+use crate::{Buffer, Device, Error, Kernel, Options, Place, Program, Result};
 
 /// A NaN as `F32` and as `F16`, and as an id past any table yet not [`crate::PADDING`].
 pub(super) const POISON: [u8; 4] = 0x7fff_7fff_u32.to_le_bytes();
@@ -64,9 +60,9 @@ impl Guarded {
     }
 }
 
-impl Device for Guarded {
-    fn info(&self) -> &DeviceInfo {
-        self.inner.info()
+impl crate::wrapper::Wrapper for Guarded {
+    fn inner(&self) -> &dyn Device {
+        &*self.inner
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
@@ -77,40 +73,8 @@ impl Device for Guarded {
         Ok(Buffer { bytes, ..buffer })
     }
 
-    fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
-        self.inner.load_weight(weight)
-    }
-
-    fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.inner.write(to, offset, bytes)
-    }
-
-    fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
-        self.inner.copy(from, to, len)
-    }
-
-    fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        self.inner.read(from, offset, len)
-    }
-
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let mut choices = (choice..=choice + self.choice).rev();
         choices.find_map(|choice| self.inner.compile(task, choice).transpose()).transpose()
-    }
-
-    fn launch(&self, launch: &Launch) -> Result<()> {
-        self.inner.launch(launch)
-    }
-
-    fn record(&self, launches: &[Launch]) -> Result<Recording> {
-        self.inner.record(launches)
-    }
-
-    fn replay(&self, recording: &Recording) -> Result<()> {
-        self.inner.replay(recording)
-    }
-
-    fn wait(&self, deadline: Duration) -> Result<()> {
-        self.inner.wait(deadline)
     }
 }

@@ -6,6 +6,7 @@ use fastrand::Rng;
 
 use super::seed::{ROUNDS, contents, reach};
 use super::transfer::{Region, start_of};
+use crate::offload::Snapshot;
 use crate::task::{Access, OperandId, Task, Work};
 use crate::{Op, Place, Program, Recording, Result};
 
@@ -34,10 +35,11 @@ impl Program {
         let compared = [&results[..], &state].concat();
         let input_regions: Vec<_> = inputs.iter().map(|(region, ..)| region.clone()).collect();
         let before = self.fetch(&state)?;
+        let snapshot = Snapshot::of(device)?;
         let observe = |run: &dyn Fn() -> Result<()>| {
             results.iter().try_for_each(|region| self.poison(region))?;
             let seen = run().and_then(|()| self.fetch(&compared));
-            let restored = self.put(&state, &before);
+            let restored = self.put(&state, &before).and_then(|()| snapshot.restore(device));
             seen.and_then(|seen| restored.map(|()| seen))
         };
         let eager = || self.launches()[..stages].iter().try_for_each(|x| device.launch(x));

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::offload::Snapshot;
 use crate::{Buffer, Program, Result};
 
 /// A NaN as `F32` and as `F16`, and an id past any table.
@@ -62,15 +63,16 @@ impl Program {
         self.fill(region, &POISON.repeat(region.1.len().clamp(4, PIECE_BYTES) / 4))
     }
 
-    /// Runs `work`, and then puts back what `regions` held.
+    /// Runs `work`, and then puts back what `regions` held, and the state of any expert cache.
     pub(super) fn preserving<T>(
         &self,
         regions: &[Region],
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let saved = self.fetch(regions)?;
+        let snapshot = Snapshot::of(self.device())?;
         let result = work();
-        let restored = self.put(regions, &saved);
+        let restored = self.put(regions, &saved).and_then(|()| snapshot.restore(self.device()));
         result.and_then(|value| restored.map(|()| value))
     }
 }

@@ -212,7 +212,7 @@ impl Lowering<'_> {
         }
         let is_routed = matches!(self.graph[product].op, Op::ExpertMatMul { .. });
         let experts = is_routed.then(|| self.input(product, 2)).transpose()?;
-        Ok(Project { input, norm, experts, projections })
+        Ok(Project { input, norm, experts, slots: None, projections })
     }
 
     fn lane(&mut self, result: Value) -> Result<Lane> {

@@ -5,10 +5,7 @@ use std::time::Duration;
 
 use strata_core::reference::ReferenceDevice;
 use strata_core::task::{Access, Task};
-use strata_core::{
-    Buffer, DType, Device, DeviceInfo, Handle, Kernel, Launch, Readback, Recording, Result, Tensor,
-    conformance,
-};
+use strata_core::{Buffer, DType, Device, Handle, Kernel, Launch, Recording, Result, conformance};
 
 fn reference() -> Arc<dyn Device> {
     Arc::new(ReferenceDevice::default())
@@ -90,7 +87,11 @@ impl Faulty {
     }
 }
 
-impl Device for Faulty {
+impl strata_core::wrapper::Wrapper for Faulty {
+    fn inner(&self) -> &dyn Device {
+        &self.0
+    }
+
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let mut task = task.clone();
         if let strata_core::Op::Attention { settings, .. } = &mut task.definition[0].op {
@@ -152,34 +153,6 @@ impl Device for Faulty {
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
-        recording.0.get::<Vec<Launch>>()?.iter().try_for_each(|launch| self.launch(launch))
-    }
-
-    fn info(&self) -> &DeviceInfo {
-        self.0.info()
-    }
-
-    fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.0.allocate(bytes)
-    }
-
-    fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
-        self.0.load_weight(weight)
-    }
-
-    fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.0.write(to, offset, bytes)
-    }
-
-    fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
-        self.0.copy(from, to, len)
-    }
-
-    fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        self.0.read(from, offset, len)
-    }
-
-    fn wait(&self, deadline: Duration) -> Result<()> {
-        self.0.wait(deadline)
+        recording.0.get::<Vec<Launch>>()?.iter().try_for_each(|x| Device::launch(self, x))
     }
 }

@@ -63,7 +63,7 @@ pub(crate) fn cook(cook: &mut Cook, work: &Project) -> Result<()> {
     let (task, first) = (cook.task, &work.projections[0]);
     let rows = task.spec(first.output).rows();
     let tokens = work.experts.map_or(rows, |ids| task.spec(ids).rows());
-    let experts = work.experts.map(|_| task.spec(first.weights[0]).shape[0]);
+    let experts = task.expert_count(work);
     let is_few = tokens <= cook.target.tuning.matvec_rows.max(FEW_ROWS);
     let is_f32 = |x: &Projection| task.spec(x.weights[0]).dtype == DType::F32;
     // Warpgroups decode each weight once for 64 rows, where matvec does so for every 8.
@@ -179,6 +179,7 @@ impl Job<'_> {
 
     fn dispatch(&self, cook: &mut Cook, mut product: Product) -> Result<()> {
         let (tiles, experts) = self.tiles(cook, &mut product)?;
+        let slot_table = self.work.slots.map(|slots| product.draft.read("slots", slots, "u32"));
         let mut formats = Vec::new();
         for segment in &self.segments {
             if !formats.contains(&segment.layout.format) {
@@ -192,6 +193,8 @@ impl Job<'_> {
             integer => self.form == Form::Bytes,
             tile_rows => product.tile_rows,
             experts,
+            slot_table,
+            expert_count => self.experts,
             ..product.values
         };
         let task = cook.task;

@@ -7,6 +7,8 @@ const TILE_ROWS = {{ tile_rows }}u;
 
 {% if experts %}
 var<private> expert: u32;
+// Its place in the stack of weights.
+var<private> stacked: u32;
 
 fn expert_of(tile: u32) -> u32 {
     return {{ experts.tiles ~ "[tile * (TILE_ROWS + 1u)]" if experts.tiles else "min(" ~ experts.ids ~ "[tile], " ~ (experts.count - 1) ~ "u)" }};
@@ -28,7 +30,7 @@ fn input_row(row: u32) -> u32 {
 
 {% for segment in segments %}
 {% set s = loop.index0 %}
-{% set first_row = "(expert - " ~ segment.experts[0] ~ "u) * " ~ segment.row_len ~ "u" if experts else "0u" %}
+{% set first_row = "(stacked - " ~ segment.experts[0] ~ "u) * " ~ segment.row_len ~ "u" if experts else "0u" %}
 {% for weight in segment.weights %}
 {{ weight_reader("weights_" ~ s ~ "_" ~ loop.index0, weight, first_row) }}
 {% endfor %}

@@ -10,11 +10,15 @@ fn main(
     let block = id.z * {{ fold }}u + id.y;
     {% if experts %}
     expert = expert_of(id.x);
+    stacked = expert;
+    {% if slot_table %}
+    if expert < {{ expert_count }}u { stacked = {{ slot_table }}[expert]; }
+    {% endif %}
     {% endif %}
     {% for segment in segments %}
     {{ "else " if not loop.first }}if block < {{ segment.first_block + segment.blocks }}u {
         {% if experts %}
-        if expert < {{ segment.experts[0] }}u || expert >= {{ segment.experts[1] }}u { return; }
+        if stacked < {{ segment.experts[0] }}u || stacked >= {{ segment.experts[1] }}u { return; }
         {% endif %}
         project_{{ loop.index0 }}(id.x, block - {{ segment.first_block }}u, thread{{ ", subgroup" if matrices is defined }});
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use strata_core::PADDING;
 use strata_core::task::{Project, Task};
 
 use super::rounded::TILE_ROWS;
@@ -25,6 +26,8 @@ pub(super) struct Band {
     pub rows: usize,
     /// 0 where there are no experts.
     pub expert: usize,
+    /// The place of its weights in their stack.
+    pub slot: usize,
     /// Whether it takes dot products, and not panels.
     pub is_few: bool,
 }
@@ -39,7 +42,7 @@ pub(super) fn most_places(task: &Task, project: &Project) -> usize {
 }
 
 fn experts(task: &Task, project: &Project) -> usize {
-    project.experts.map_or(1, |_| task.spec(project.projections[0].weights[0]).shape[0])
+    task.expert_count(project).unwrap_or(1)
 }
 
 impl Bands {
@@ -47,19 +50,24 @@ impl Bands {
         let (ids, last) = (project.experts.map(|ids| x.ids(ids)), experts(x.task, project) - 1);
         let expert = |row: &usize| ids.map_or(0, |ids| (ids[*row] as usize).min(last));
         let mut rows = Vec::from_iter(0..x.spec(project.projections[0].output).rows());
+        let slot =
+            |expert: usize| project.slots.map_or(expert as u32, |table| x.ids(table)[expert]);
+        rows.retain(|row| slot(expert(row)) != PADDING);
         rows.sort_by_key(expert);
         let (mut bands, few_tokens) = (Self::default(), has_few_tokens(x.task, project));
         for run in rows.chunk_by(|a, b| expert(a) == expert(b)) {
-            bands.add(run, expert(&run[0]), few_tokens || run.len() <= FEW_ROWS);
+            let expert = expert(&run[0]);
+            bands.add(run, [expert, slot(expert) as usize], few_tokens || run.len() <= FEW_ROWS);
         }
         bands
     }
 
     /// Adds the rows of one expert, in even bands.
-    fn add(&mut self, run: &[usize], expert: usize, is_few: bool) {
+    fn add(&mut self, run: &[usize], [expert, slot]: [usize; 2], is_few: bool) {
         let height = run.len().div_ceil(run.len().div_ceil(MAX_ROWS)).next_multiple_of(TILE_ROWS);
         for rows in run.chunks(height) {
-            let band = Band { first: self.output_rows.len(), rows: rows.len(), expert, is_few };
+            let band =
+                Band { first: self.output_rows.len(), rows: rows.len(), expert, slot, is_few };
             let end = band.first + band.rows.next_multiple_of(band.unit());
             self.output_rows.extend(rows);
             self.output_rows.resize(end, rows[band.rows - 1]);

@@ -263,14 +263,14 @@ impl Job<'_> {
         &self,
         projection: &Projection,
         routines: &Routines,
-        &Band { first, rows, expert, is_few }: &Band,
+        &Band { first, rows, expert, slot, is_few }: &Band,
         columns: Range<usize>,
         workspace: &mut Workspace,
     ) {
         let (input, output_rows) =
             (Activations { first, rows, ..self.input }, &self.bands.output_rows[first..][..rows]);
         let (spec, output) = (self.x.spec(projection.output), self.x.output(projection.output));
-        let skipped = expert * spec.row_len();
+        let skipped = slot * spec.row_len();
         let len = input.rows.next_multiple_of(TILE_ROWS) * RUN;
         let [first, second, panel] = workspace.floats([len, len, PANEL_FLOATS]);
         for (&weight, results) in projection.weights.iter().zip([&mut *first, &mut *second]) {

@@ -117,6 +117,8 @@ API(hipFree, char* start) {
 
 API(hipHostMalloc, char** start, size_t bytes, unsigned) { return hipMalloc(start, bytes); }
 API(hipHostFree, char* start) { return hipFree(start); }
+API(hipHostRegister, char* start, size_t bytes, unsigned) { LOCKED; allocations[start] = bytes; return ok; }
+API(hipHostUnregister, char* start) { LOCKED; return allocations.erase(start) ? ok : invalid; }
 
 API(hipMemsetD8Async, void* to, char byte, size_t len, Stream* stream) {
     LOCKED;
@@ -143,16 +145,24 @@ API(hipEventRecord, Event* event, Stream* stream) {
     return ok;
 }
 
-API(hipEventQuery, Event* event) {
-    LOCKED;
-    Stream* stream = event->stream;
-    for (; stream && stream->finished < event->after; stream->finished++) {
-        if (!std::exchange(event->was_asked, true)) return not_ready;
+static Status run_until(const Event& event) {
+    for (Stream* stream = event.stream; stream && stream->finished < event.after; stream->finished++) {
         if (stream->failure == ok) stream->queue.front()();
         if (stream->failure != ok) return stream->failure;
         stream->queue.pop_front();
     }
     return ok;
+}
+
+API(hipEventQuery, Event* event) {
+    LOCKED;
+    const bool is_pending = event->stream && event->stream->finished < event->after;
+    return is_pending && !std::exchange(event->was_asked, true) ? not_ready : run_until(*event);
+}
+
+API(hipStreamWaitEvent, Stream* stream, Event* event, unsigned) {
+    LOCKED;
+    return enqueue(stream, [stream, awaited = *event] { stream->failure = run_until(awaited); });
 }
 
 // A binary is its length, then a shared library.

@@ -1,0 +1,138 @@
+//! Memory, copies and events, as the shared transfers need them.
+
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::sync::Arc;
+use std::time::Duration;
+
+use memmap2::MmapMut;
+use strata_core::{Result, Storage};
+
+use super::driver::Object;
+use super::gpu::{Gpu, NO_TIMING};
+use crate::native::{Address, Card, Mark, Queue, Side};
+use crate::recipes::lock;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+impl Card for Gpu {
+    type Mark = Event;
+
+    fn reserve(&self, side: Side, bytes: usize) -> Result<Address> {
+        // SAFETY: each writes one address.
+        match side {
+            Side::Device => self.make(&format!("allocating {bytes} bytes"), |f, to| unsafe {
+                (f.allocate)(to, bytes)
+            }),
+            Side::Host => {
+                self.make(&pinning(bytes), |f, to| unsafe { (f.allocate_pinned)(to, bytes, 0) })
+            }
+        }
+    }
+
+    unsafe fn free(&self, side: Side, address: Address, _: usize) {
+        // SAFETY: the memory is the caller's, and idle.
+        self.release(|f| unsafe {
+            match side {
+                Side::Device => (f.free)(address),
+                Side::Host => (f.free_pinned)(with_exposed_provenance_mut(address)),
+            }
+        });
+    }
+
+    /// The driver's own pinned memory comes in small pages, which one thread clears. Ours are huge
+    /// where the system allows, so they are quicker to pin, and for the CPU to read.
+    fn pin(self: &Arc<Self>, bytes: usize, fill: &dyn Fn(&mut [u8])) -> Result<Arc<dyn Storage>> {
+        let len = if bytes > HUGE_PAGE { bytes.next_multiple_of(HUGE_PAGE) } else { bytes };
+        let mut pages = MmapMut::map_anon(len).map_err(|_| self.out_of_memory(&pinning(bytes)))?;
+        #[cfg(target_os = "linux")]
+        let _ = pages.advise(memmap2::Advice::HugePage);
+        fill(&mut pages[..bytes]);
+        // SAFETY: the pages stay mapped until they are unregistered.
+        self.call(&pinning(bytes), |f| unsafe { (f.register)(pages.as_mut_ptr(), len, 0) })?;
+        Ok(Arc::new(Registered { gpu: self.clone(), pages: Some(pages) }))
+    }
+
+    unsafe fn clear(&self, address: Address, len: usize) -> Result<()> {
+        // SAFETY, here and below: the caller vouches for the memory.
+        self.call("clearing", |f| unsafe { (f.fill)(address, 0, len, self.stream) })
+    }
+
+    unsafe fn upload(&self, queue: Queue, to: Address, from: Address, len: usize) -> Result<()> {
+        let from = with_exposed_provenance(from);
+        self.call("writing", |f| unsafe { (f.upload)(to, from, len, self.stream_of(queue)) })
+    }
+
+    unsafe fn download(&self, to: Address, from: Address, len: usize) -> Result<()> {
+        let to = with_exposed_provenance_mut(to);
+        self.call("reading", |f| unsafe { (f.download)(to, from, len, self.stream) })
+    }
+
+    fn mark(self: &Arc<Self>, queue: Queue) -> Result<Event> {
+        // SAFETY: it writes one handle.
+        let create = || self.make("copying", |f, to| unsafe { (f.create_event)(to, NO_TIMING) });
+        let spare = lock(&self.spare_events).pop();
+        let event = Event { gpu: self.clone(), handle: spare.map_or_else(create, Ok)? };
+        // SAFETY: both handles are alive.
+        self.call("copying", |f| unsafe { (f.record_event)(event.handle, self.stream_of(queue)) })?;
+        Ok(event)
+    }
+
+    unsafe fn follow(&self, queue: Queue, mark: &Event) -> Result<()> {
+        // SAFETY: both handles are alive.
+        self.call("copying", |f| unsafe { (f.await_event)(self.stream_of(queue), mark.handle, 0) })
+    }
+
+    fn shares_memory(&self) -> bool {
+        false
+    }
+}
+
+fn pinning(bytes: usize) -> String {
+    format!("pinning {bytes} bytes of the host's memory")
+}
+
+/// It may be recorded again while a stream still waits for it.
+pub(super) struct Event {
+    gpu: Arc<Gpu>,
+    handle: Object,
+}
+
+impl Mark for Event {
+    fn has_passed(&self) -> bool {
+        // SAFETY: the event is alive.
+        matches!(self.gpu.is_done(|f| unsafe { (f.query_event)(self.handle) }), Ok(true))
+    }
+
+    fn wait(&self, deadline: Duration) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.gpu.poll(deadline, |f| unsafe { (f.query_event)(self.handle) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        lock(&self.gpu.spare_events).push(self.handle);
+    }
+}
+
+struct Registered {
+    gpu: Arc<Gpu>,
+    pages: Option<MmapMut>,
+}
+
+impl Storage for Registered {
+    fn bytes(&self) -> &[u8] {
+        self.pages.as_deref().unwrap_or_default()
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        // A card that has stalled may still read them, so they are unmapped only if it has not.
+        let mut pages = std::mem::ManuallyDrop::new(self.pages.take());
+        self.gpu.release(|f| {
+            // SAFETY: they are registered, and idle.
+            pages.take().map_or(0, |mut pages| unsafe { (f.unregister)(pages.as_mut_ptr()) })
+        });
+    }
+}
