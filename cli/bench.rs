@@ -5,7 +5,7 @@ use strata_engine::{Bytes, Engine, Request};
 use crate::args::{ModelArgs, SamplingArgs};
 use crate::console::{Progress, print_line, print_table};
 use crate::failure::{Failure, Result};
-use crate::load;
+use crate::{experts, load};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -68,6 +68,8 @@ fn print_json(engine: &Engine, workload: Workload, speeds: &Speeds) -> Result {
         "decode_tok_s": speeds.decode.as_ref().map(Rates::median),
         "prefill_runs": speeds.prefill.as_ref().map(Rates::samples),
         "decode_runs": speeds.decode.as_ref().map(Rates::samples),
+        "prefill_experts": speeds.prefill.as_ref().and_then(Rates::experts).map(experts::json),
+        "decode_experts": speeds.decode.as_ref().and_then(Rates::experts).map(experts::json),
         "prompt_tokens": workload.prompt,
         "new_tokens": workload.new,
         "depth": workload.depth,
@@ -95,6 +97,10 @@ fn print_text(engine: &Engine, workload: Workload, speeds: &Speeds) -> Result {
         Some([name.into(), tokens.to_string()].into_iter().chain(rates).collect())
     });
     print_table(&["", "tokens", "median tok/s", "lowest", "highest"], rows)?;
+    for (name, _, rates) in halves {
+        let done = rates.as_ref().and_then(Rates::experts);
+        done.map_or(Ok(()), |done| print_line(experts::line(name, done)))?;
+    }
     print_line(format_args!("device memory {}", engine.memory()?))?;
     peak_rss().map_or(Ok(()), |bytes| print_line(format_args!("peak RSS {}", Bytes(bytes))))
 }

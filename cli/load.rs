@@ -23,8 +23,26 @@ pub fn engine(
     let device = device(&settings.runtime)?;
     let checkpoint = Checkpoint::open(&settings.model, download_bar())?;
     adjust(&mut config, &checkpoint);
+    let device = with_cache(device, &config, settings.runtime.threads)?;
     let engine = Engine::new(&checkpoint, device, &config)?;
     Ok((checkpoint, engine))
+}
+
+fn with_cache(
+    gpu: Arc<dyn Device>,
+    config: &Config,
+    threads: Option<usize>,
+) -> Result<Arc<dyn Device>> {
+    let Some(strata_models::Amount::Percent(percent)) = config.expert_cache else { return Ok(gpu) };
+    let options = strata_engine::experts::CacheOptions {
+        share: percent / 100.0,
+        pin: config.experts != Some(strata_models::Residence::Disk),
+        bus_share: config.bus_share.map(f64::from),
+        profile: config.expert_profile.clone(),
+        ..Default::default()
+    };
+    let cpu = strata_backends::open_list(Some("cpu"), None, threads, None)?;
+    Ok(strata_engine::experts::ExpertCache::wrap(gpu, cpu, options)?)
 }
 
 fn device(runtime: &RuntimeSettings) -> Result<Arc<dyn Device>> {

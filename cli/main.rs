@@ -6,6 +6,7 @@ mod bench;
 mod chat;
 mod console;
 mod devices;
+mod experts;
 mod export;
 mod failure;
 mod function;

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
+use strata_core::offload::Activity;
+
 use crate::prefill::{buckets, chunks};
 use crate::{Bucket, Engine, Error, Output, Part, Request, Result};
 
@@ -26,11 +28,16 @@ impl Workload {
 
 /// Tokens per second over all sequences, for each repeat.
 #[derive(Clone, Debug)]
-pub struct Rates(Vec<f64>);
+pub struct Rates(Vec<f64>, Option<(Activity, Duration)>);
 
 impl Rates {
     pub fn samples(&self) -> &[f64] {
         &self.0
+    }
+
+    /// What an expert cache did in all the repeats, and how long they took.
+    pub fn experts(&self) -> Option<(Activity, Duration)> {
+        self.1
     }
 
     pub fn median(&self) -> f64 {
@@ -71,13 +78,14 @@ pub fn measure(
     engine.check_fits(workload.context())?;
     let mut bench = Bench { engine, like, random: fastrand::Rng::with_seed(0), prefix: Vec::new() };
     bench.fill(depth)?;
-    let mut half = |tokens: usize, prompt, steps| {
+    let mut half = |tokens: usize, prompt, steps| -> Result<Rates> {
         let total = (tokens * bench.engine.sequences()) as f64;
-        let runs = (0..=repeats).map(|_| {
-            let time = bench.time(prompt, steps).inspect(|_| progress())?;
-            Ok(total / time.as_secs_f64())
-        });
-        runs.collect::<Result<Vec<_>>>().map(|mut rates| Rates(rates.split_off(1)))
+        let mut run = |bench: &mut Bench| bench.time(prompt, steps).inspect(|_| progress());
+        run(&mut bench)?;
+        let before = bench.activity();
+        let times = (0..repeats).map(|_| run(&mut bench)).collect::<Result<Vec<_>>>()?;
+        let done = bench.activity().zip(before).map(|(now, then)| (now - then, times.iter().sum()));
+        Ok(Rates(times.iter().map(|time| total / time.as_secs_f64()).collect(), done))
     };
     let prefill = (prompt > 0).then(|| half(prompt, prompt, 1)).transpose()?;
     let decode = (new > 0).then(|| half(new, 1, new)).transpose()?;
@@ -113,6 +121,9 @@ impl Bench<'_> {
     /// The time to take in `prompt` tokens and sample `new`, for each sequence.
     fn time(&mut self, prompt: usize, new: usize) -> Result<Duration> {
         let tokens = self.tokens(prompt * self.engine.sequences());
+        if new > 1 && self.activity().is_some() {
+            return self.time_varied(new);
+        }
         if self.engine.sequences() > 1 {
             return self.time_together(&tokens, prompt, new);
         }
@@ -159,6 +170,28 @@ impl Bench<'_> {
             latest = (left > 0).then(|| engine.step_after(&step, &sequences)).transpose()?;
         }
         Ok(started.elapsed())
+    }
+
+    /// Each step samples as ever, but takes in a random token: an output that repeats would choose
+    /// the same experts again and again.
+    fn time_varied(&mut self, new: usize) -> Result<Duration> {
+        let count = self.engine.sequences();
+        let (tokens, engine, sampler) =
+            (self.tokens(new * count), &mut *self.engine, self.like.sampler);
+        (0..count).try_for_each(|sequence| engine.truncate(sequence, self.prefix.len()))?;
+        engine.prepare([Bucket::holding(count, count, Output::Token)])?;
+        let started = Instant::now();
+        for tokens in tokens.chunks(count) {
+            let part = |(sequence, tokens)| Part { sequence, tokens, wanted: 1, sampler };
+            let parts = Vec::from_iter(tokens.chunks(1).enumerate().map(part));
+            let step = engine.step(&parts, Output::Token)?;
+            engine.tokens_later(&step)?.wait()?;
+        }
+        Ok(started.elapsed())
+    }
+
+    fn activity(&self) -> Option<Activity> {
+        self.engine.device().cache().map(|cache| cache.activity())
     }
 
     fn tokens(&mut self, len: usize) -> Vec<u32> {

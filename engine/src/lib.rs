@@ -12,6 +12,7 @@ mod draft;
 mod draw;
 mod engine;
 mod error;
+pub mod experts;
 mod generation;
 mod head;
 mod layout;

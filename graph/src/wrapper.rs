@@ -39,6 +39,7 @@ forward! {
     fn load_weight(weight: &Tensor) -> Result<Buffer>;
     fn write(to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
     fn copy(from: &Buffer, to: &Buffer, len: usize) -> Result<()>;
+    fn reaches(foreign: &Buffer) -> bool;
     fn read(from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>>;
     fn compile(task: &Task, choice: usize) -> Result<Option<Kernel>>;
     fn launch(launch: &Launch) -> Result<()>;

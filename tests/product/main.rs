@@ -7,6 +7,7 @@ mod bad_input;
 mod commands;
 mod drafts;
 mod examples;
+mod experts;
 mod export;
 mod faulty;
 mod gate;

@@ -1,5 +1,6 @@
 //! Several devices that pass for one, so that programs, the gate and the engine need not count them.
 
+mod cache;
 mod queue;
 
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use queue::Queues;
 
+use crate::offload::Cache;
 use crate::task::Task;
 use crate::{
     Buffer, Device, DeviceInfo, Error, Handle, Kernel, Launch, Readback, Recording, Result, Tensor,
@@ -97,6 +99,10 @@ impl Device for Group {
 
     fn as_group(&self) -> Option<&Group> {
         Some(self)
+    }
+
+    fn cache(&self) -> Option<&dyn Cache> {
+        self.caches().next().and(Some(self))
     }
 
     /// On the first member, as are weights and kernels that a session does not place.

@@ -1,0 +1,203 @@
+//! The expert cache. Most of its logic is tried with the CPU in the place of a GPU.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use strata_core::compare::{MODEL_KL, MODEL_KL_QUANTIZED};
+use strata_core::offload::Activity;
+use strata_core::{Device, Gate, Mode, Result};
+use strata_engine::experts::{CacheOptions, ExpertCache, Stacks};
+use strata_engine::{Bucket, Config, Engine, Output, Part, Sampler, parity};
+
+use crate::support::*;
+use crate::watched::Watched;
+
+/// It has 11 experts of 12 rows, which no tile divides, and chooses 3.
+const QWEN: &str = "qwen3-moe/model.gguf";
+/// It has 5 quantized experts with biases, and chooses 4.
+const GPT_OSS: &str = "gpt-oss/model.gguf";
+
+fn options(share: f64) -> CacheOptions {
+    CacheOptions { share, bus_share: Some(0.5), ..CacheOptions::default() }
+}
+
+fn cached(gpu: &Arc<dyn Device>, options: CacheOptions) -> Arc<dyn Device> {
+    ExpertCache::wrap(gpu.clone(), cpu(), options).unwrap()
+}
+
+fn activity(device: &Arc<dyn Device>) -> Activity {
+    device.cache().unwrap().activity()
+}
+
+fn tokens_of(model: &str) -> (Vec<u32>, Rows) {
+    expected(model.split('/').next().unwrap())
+}
+
+/// The logits of the fixture's first `end` tokens, of which `split` are a prompt.
+fn logits(engine: &mut Engine, model: &str, [split, end]: [usize; 2]) -> Rows {
+    let tokens = tokens_of(model).0;
+    let mut rows = if split > 0 { score(engine, &tokens[..split], 0) } else { Vec::new() };
+    engine.prepare([Bucket::holding(1, 1, Output::Token)]).unwrap();
+    for tokens in tokens[split..end].chunks(1) {
+        let part = Part { sequence: 0, tokens, wanted: 1, sampler: Sampler::GREEDY };
+        let step = engine.step(&[part], Output::Token).unwrap();
+        rows.push(engine.logits_later(&step).unwrap().wait().unwrap());
+    }
+    rows
+}
+
+/// Runs both modes, each on a new cache, and gives what the second did.
+fn check(
+    model: &str,
+    span: [usize; 2],
+    device: impl Fn() -> Arc<dyn Device>,
+    adjust: impl Fn(&mut Config),
+) -> Activity {
+    let run = |mode| {
+        let device = device();
+        let mut engine = engine(model, &device, |config| {
+            (config.mode, config.gate) = (Some(mode), Some(Gate::Refuse));
+            adjust(config);
+        });
+        (logits(&mut engine, model, span), device.cache().map(|cache| cache.activity()))
+    };
+    let ((eager, _), (graph, activity)) = (run(Mode::Eager), run(Mode::Graph));
+    assert!(bits(&eager) == bits(&graph), "{model}: the modes differ");
+    // Rounding may change which expert comes last for a token, so only the mean is bounded.
+    let kl = mean_kl(&graph, &tokens_of(model).1[..span[1]]);
+    let bound = if model == GPT_OSS { MODEL_KL_QUANTIZED } else { MODEL_KL };
+    assert!(kl < bound, "{model}: mean KL {kl:e}");
+    activity.unwrap_or_default()
+}
+
+on_backends!(any_size_is_right_in_both_modes: cpu, wgpu);
+pub fn any_size_is_right_in_both_modes(gpu: Arc<dyn Device>) {
+    // Each size is other kernels, which only the CPU has at no cost. A GPU's prompt is streamed.
+    let cases: &[_] = match gpu.info().backend {
+        "cpu" => &[(QWEN, 20), (QWEN, 128), (GPT_OSS, 9), ("granite-moe", 100), ("mixtral", 3)],
+        _ if is_slow(&gpu) => &[(GPT_OSS, 0)],
+        _ => &[(QWEN, 100)],
+    };
+    let shares = if cases.len() > 1 { &[0.0, 0.1, 0.5, 1.0][..] } else { &[0.5] };
+    for (&(model, split), &share) in cases.iter().flat_map(|x| shares.iter().map(move |y| (x, y))) {
+        let done = check(model, [split, split + 8], || cached(&gpu, options(share)), |_| {});
+        let used = [done.hits, done.sent, done.helped].map(|count| count > 0);
+        let has_slots = share == 0.5 || (share == 0.1 && model == QWEN);
+        assert_eq!(used, if share < 1.0 { [has_slots, true, true] } else { [false; 3] }, "{model}");
+    }
+}
+
+#[test]
+fn any_way_of_sharing_is_right() {
+    let gpu = cpu();
+    let run = |options: CacheOptions, fuse| {
+        let device = || cached(&gpu, options.clone());
+        check(GPT_OSS, [70, 80], device, |config| {
+            (config.fuse, config.prefill_chunk) = (Some(fuse), Some(64));
+        })
+    };
+    assert_eq!(run(CacheOptions { bus_share: Some(1.0), ..options(0.4) }, true).helped, 0);
+    // Then experts cross one at a time, through two docks.
+    run(CacheOptions { transit: 0, ..options(0.4) }, true);
+    run(options(0.4), false);
+}
+
+#[test]
+fn a_second_card_serves_what_the_first_misses() {
+    let first = || CacheOptions { bus_share: Some(0.0), ..options(0.3) };
+    let alone = check(QWEN, [0, 60], || cached(&cpu(), first()), |_| {});
+    for share in [0.5, 1.0] {
+        let second = || cached(&cpu(), CacheOptions { held_elsewhere: 0.3, ..options(share) });
+        let both = || ExpertCache::wrap(cpu(), second(), first()).unwrap();
+        let together = check(QWEN, [0, 60], both, |_| {});
+        assert_eq!(together.choices(), alone.choices());
+        assert!(share == 1.0 || together.hit_rate() > alone.hit_rate() + 0.2, "{together:?}");
+    }
+}
+
+#[test]
+fn the_gate_leaves_the_cache_as_it_was() {
+    let run = |gate| {
+        let (device, verdicts) = (cached(&cpu(), options(0.5)), tempfile::tempdir().unwrap());
+        let mut engine = engine(QWEN, &device, |config| {
+            (config.gate, config.cache) = (Some(gate), Some(verdicts.path().into()));
+        });
+        let (found, done) = (bits(&logits(&mut engine, QWEN, [20, 40])), activity(&device));
+        (found, [done.hits, done.sent, done.helped, done.bus_bytes])
+    };
+    assert!(run(Gate::Refuse) == run(Gate::Open));
+}
+
+/// Were the cache left where graph mode took it, eager mode would run other experts on the CPU.
+#[test]
+fn parity_runs_both_modes_from_one_state() {
+    let helper = strata_backends::cpu::CpuOptions {
+        isa: Some(strata_backends::cpu::Isa::Scalar),
+        threads: Some(1),
+    };
+    let helper = Arc::new(strata_backends::cpu::CpuDevice::new(helper).unwrap());
+    let device = ExpertCache::wrap(cpu(), helper, options(0.3)).unwrap();
+    let (mut engine, tokens) = (engine(QWEN, &device, |_| {}), tokens_of(QWEN).0);
+    let findings = parity::examine(&mut engine, &tokens[..9], 12, Some(&tokens[..130])).unwrap();
+    assert!(findings.mismatch.is_none() && findings.eager_equals_graph == Some(true));
+}
+
+#[test]
+fn a_streamed_chunk_sends_each_missing_expert_once() {
+    let device = cached(&cpu(), options(0.5));
+    let mut engine = engine(QWEN, &device, |_| {});
+    score(&mut engine, &tokens_of(QWEN).0[..128], 0);
+    let (done, all) = (activity(&device), Stacks::of(engine.graph()).bytes() as u64);
+    assert_eq!((done.bus_bytes, done.helped), (all / 11 * 6, 0));
+}
+
+#[test]
+fn decoding_prepares_nothing_on_the_gpu() {
+    let (watched, gpu) = Watched::new(cpu()).share();
+    let mut engine = engine(QWEN, &cached(&gpu, options(0.5)), |_| {});
+    engine.prepare([Bucket::holding(1, 1, Output::Token)]).unwrap();
+    let before = watched.preparations.load(Relaxed);
+    logits(&mut engine, QWEN, [0, 20]);
+    assert_eq!(watched.preparations.load(Relaxed), before);
+}
+
+fn first_steps(model: &str, profile: Option<&Path>) -> Result<Arc<dyn Device>, String> {
+    let options = CacheOptions { profile: profile.map(Path::to_owned), ..options(0.3) };
+    let device = ExpertCache::wrap(cpu(), cpu(), options).map_err(|error| error.to_string())?;
+    let mut engine = engine(model, &device, |_| {});
+    let scored = engine.score(&tokens_of(model).0[..128], 0, |_, _| {});
+    scored.map_err(|error| error.to_string())?;
+    if let Some(path) = profile {
+        device.cache().unwrap().save_profile(&path.with_extension("again")).unwrap();
+    }
+    Ok(device)
+}
+
+#[test]
+fn a_profile_gives_a_warm_start_or_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, cold) = (folder.path().join("hot experts"), cached(&cpu(), options(0.3)));
+    let mut engine = engine(QWEN, &cold, |_| {});
+    score(&mut engine, &tokens_of(QWEN).0[..128], 0);
+    cold.cache().unwrap().save_profile(&path).unwrap();
+    let warm = first_steps(QWEN, Some(&path)).unwrap();
+    assert!(activity(&warm).hits > activity(&cold).hits);
+    assert!(path.with_extension("again").exists());
+
+    let refusal = |model| first_steps(model, Some(&path)).err().unwrap();
+    assert!(refusal(GPT_OSS).contains("is for other weights"));
+    let text = std::fs::read_to_string(&path).unwrap();
+    std::fs::write(&path, format!("\u{feff}{}\r\n", text.replace('\n', "\r\n"))).unwrap();
+    assert_eq!(activity(&first_steps(QWEN, Some(&path)).unwrap()).hits, activity(&warm).hits);
+    let damages = [
+        (text.replacen("profile 1", "profile 2", 1), "is of version 2"),
+        (text.replace('\n', " 1\n").replacen("1 1", "1", 1), "lacks its 11 counts"),
+        (text.clone() + "f00d x", "line 8 is damaged"),
+        (String::new(), "is not an expert profile"),
+    ];
+    for (damaged, words) in damages {
+        std::fs::write(&path, damaged).unwrap();
+        assert!(refusal(QWEN).contains(words), "{}", refusal(QWEN));
+    }
+}
