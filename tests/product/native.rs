@@ -6,6 +6,7 @@ pub mod stand_in;
 use std::path::Path;
 
 use serde_json::Value;
+use strata_backends::hip::{HipDevice, HipOptions, Vendor};
 
 use crate::support::*;
 
@@ -46,6 +47,15 @@ fn a_model_runs_in_waves_of_32_and_64_and_auto_chooses_hip() {
         assert!(!warnings.contains("plainer"), "{warnings}");
         assert_right(&result, &logits);
     }
+}
+
+#[test]
+fn the_expert_cache_is_right() {
+    let Some(rocm) = needed("hip", "the expert cache", stand_in::installed()) else { return };
+    let mut options = HipOptions::default();
+    (options.root, options.cache) = (Some(rocm.into()), Some(env!("CARGO_TARGET_TMPDIR").into()));
+    let card = HipDevice::open(Vendor::Amd, stand_in::card("gfx1100"), &options).unwrap();
+    crate::experts::any_size_is_right_in_both_modes(std::sync::Arc::new(card));
 }
 
 #[test]

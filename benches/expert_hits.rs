@@ -1,0 +1,161 @@
+//! Hit rates of the expert cache's policy on a real model's routing, beside other policies.
+//!
+//!     cargo run --release --example expert_hits -- MODEL TEXT TRACE
+//!
+//! If the file TRACE is missing, the model reads TEXT on the CPU and its routing is saved there.
+//! Each policy then replays that one trace a token at a time, as decode would.
+
+use std::collections::HashMap;
+use std::error::Error;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use strata_backends::Backend;
+use strata_core::task::{Task, Work};
+use strata_core::{Device, Gate, Kernel, Launch, Mode};
+use strata_engine::experts::{Policy, Sharing, Usage};
+use strata_engine::{Config, Engine};
+use strata_models::{Checkpoint, Settings};
+
+type Result<T, E = Box<dyn Error>> = std::result::Result<T, E>;
+/// The experts that each token chose in one layer.
+type Layer = Vec<Vec<u32>>;
+/// A policy's hits and loads, for a layer with that many experts and slots.
+type Replay = dyn Fn(&Layer, usize, usize) -> [usize; 2];
+
+fn main() -> Result<()> {
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let [model, text, trace] = &arguments[..] else { return Err("give MODEL TEXT TRACE".into()) };
+    if !std::fs::exists(trace)? {
+        let layers = record(model, &std::fs::read_to_string(text)?)?;
+        std::fs::write(trace, serde_json::to_vec(&layers)?)?;
+    }
+    let layers: Vec<Layer> = serde_json::from_slice(&std::fs::read(trace)?)?;
+    let choices = || layers.iter().flatten().flatten();
+    let experts = *choices().max().ok_or("the model has no experts")? as usize + 1;
+    println!("{} layers, {experts} experts, {} tokens\n", layers.len(), layers[0].len());
+
+    let policies: [(&str, &Replay); 6] = [
+        ("fixed: the first experts", &|layer, _, slots| fixed(layer, |id| id < slots)),
+        ("fixed: the most used, known beforehand", &most_used),
+        ("LRU", &lru),
+        ("ours, `bus_share` 0.1", &|layer, experts, slots| ours(layer, experts, slots, 0.1)),
+        ("ours, `bus_share` 0.5", &|layer, experts, slots| ours(layer, experts, slots, 0.5)),
+        ("offline optimum", &optimum),
+    ];
+    println!(
+        "| policy | hits at a quarter | loads | hits at half | loads |\n|---|---|---|---|---|"
+    );
+    for (name, replay) in policies {
+        let cells = [experts / 4, experts / 2].map(|slots| {
+            let each = Vec::from_iter(layers.iter().map(|layer| replay(layer, experts, slots)));
+            let total = |i: usize| each.iter().map(|counts| counts[i]).sum::<usize>() as f64;
+            let [hits, loads] = [0, 1].map(|i| 100.0 * total(i) / choices().count() as f64);
+            format!("{hits:.1}% | {loads:.1}%")
+        });
+        println!("| {name} | {} |", cells.join(" | "));
+    }
+    Ok(())
+}
+
+fn ours(layer: &Layer, experts: usize, slots: usize, bus_share: f64) -> [usize; 2] {
+    let mut policy = Policy::new(Usage::none(experts), slots, 0);
+    layer.iter().fold([0; 2], |[hits, loads], ids| {
+        let deal = policy.deal(ids, ids.len(), Sharing::ByRate(bus_share));
+        [hits + deal.choices[0] as usize, loads + deal.admitted.len()]
+    })
+}
+
+fn fixed(layer: &Layer, holds: impl Fn(usize) -> bool) -> [usize; 2] {
+    [layer.iter().flatten().filter(|&&id| holds(id as usize)).count(), 0]
+}
+
+fn most_used(layer: &Layer, experts: usize, slots: usize) -> [usize; 2] {
+    let mut order = Vec::from_iter(0..experts);
+    order.sort_by_cached_key(|&expert| usize::MAX - fixed(layer, |id| id == expert)[0]);
+    fixed(layer, |id| order[..slots].contains(&id))
+}
+
+/// Loads every miss. A token's hits are counted first, so that it never evicts its own.
+fn lru(layer: &Layer, _: usize, slots: usize) -> [usize; 2] {
+    let last_use = |token: usize, id| (0..=token).rev().position(|at| layer[at].contains(&id));
+    keeping(layer, slots, last_use)
+}
+
+/// Belady's rule, with leave to pass over a miss: keep those that are next used soonest.
+fn optimum(layer: &Layer, _: usize, slots: usize) -> [usize; 2] {
+    keeping(layer, slots, |token, id| layer[token + 1..].iter().position(|ids| ids.contains(&id)))
+}
+
+/// After each token it keeps the nearest by `distance`, of those that it held and that were chosen.
+fn keeping(
+    layer: &Layer,
+    slots: usize,
+    distance: impl Fn(usize, u32) -> Option<usize>,
+) -> [usize; 2] {
+    let (mut held, mut counts) = (Vec::from_iter(0..slots as u32), [0; 2]);
+    for (token, ids) in layer.iter().enumerate() {
+        let missed = Vec::from_iter(ids.iter().copied().filter(|id| !held.contains(id)));
+        held.extend(&missed);
+        held.sort_by_cached_key(|&id| distance(token, id).unwrap_or(usize::MAX));
+        held.truncate(slots);
+        counts[0] += ids.len() - missed.len();
+        counts[1] += missed.iter().filter(|id| held.contains(id)).count();
+    }
+    counts
+}
+
+fn record(model: &str, text: &str) -> Result<Vec<Layer>> {
+    let checkpoint = Checkpoint::open(&Settings::for_model(model)?.model, |_| {})?;
+    let (tokens, mut config) = (checkpoint.encode(text)?, Config::default());
+    (config.context, config.mode) = (Some(tokens.len()), Some(Mode::Eager));
+    config.gate = Some(Gate::Open);
+    let (tasks, layers) = Default::default();
+    let tap = Arc::new(Tap { cpu: strata_backends::open(Backend::Cpu)?, tasks, layers });
+    Engine::new(&checkpoint, tap.clone(), &config)?.score(&tokens, 0, |_, _| {})?;
+    let mut layers = std::mem::take(&mut *tap.layers.lock().unwrap());
+    // The last chunk ends in padding.
+    layers.iter_mut().for_each(|(_, layer)| layer.truncate(tokens.len()));
+    Ok(layers.into_iter().map(|(_, layer)| layer).collect())
+}
+
+/// The CPU, noting the ids that the first task of each layer of experts is given.
+struct Tap {
+    cpu: Arc<dyn Device>,
+    /// Each kernel and its task, by the kernel's identity.
+    tasks: Mutex<HashMap<usize, (Kernel, Task)>>,
+    /// Each with the identity of its first stack.
+    layers: Mutex<Vec<(usize, Layer)>>,
+}
+
+impl strata_core::wrapper::Wrapper for Tap {
+    fn inner(&self) -> &dyn Device {
+        &*self.cpu
+    }
+
+    fn compile(&self, task: &Task, choice: usize) -> strata_core::Result<Option<Kernel>> {
+        Ok(self.cpu.compile(task, choice)?.inspect(|kernel| {
+            let mut tasks = self.tasks.lock().unwrap();
+            tasks.insert(kernel.handle.identity(), (kernel.clone(), task.clone()));
+        }))
+    }
+
+    fn launch(&self, launch: &Launch) -> strata_core::Result<()> {
+        let (_, task) = &self.tasks.lock().unwrap()[&launch.kernel.handle.identity()];
+        if let Work::Project(project) = &task.work
+            && let Some(ids) = project.experts.filter(|_| task.spec(project.input).shape.len() == 2)
+        {
+            let read = self.cpu.read(&launch.buffers[ids], 0, task.spec(ids).bytes())?;
+            let chosen: Vec<u32> = bytemuck::pod_collect_to_vec(&read.wait(Duration::MAX)?);
+            let stack = launch.buffers[project.projections[0].weights[0]].handle.identity();
+            let mut layers = self.layers.lock().unwrap();
+            let index =
+                layers.iter().position(|(known, _)| *known == stack).unwrap_or(layers.len());
+            if index == layers.len() {
+                layers.push((stack, Layer::new()));
+            }
+            layers[index].1.extend(chosen.chunks(task.spec(ids).row_len()).map(<[u32]>::to_vec));
+        }
+        self.cpu.launch(launch)
+    }
+}
