@@ -101,10 +101,10 @@ impl<'a> Operands<'a> {
 
     /// A range of [`Self::bytes`]. A stack of experts may not lie in one piece, but each does.
     pub fn part(&self, operand: OperandId, range: Range<usize>) -> &'a [u8] {
-        if self.task.operands[operand].access != Access::Weight {
-            return &self.bytes(operand)[range];
+        match self.buffers[operand].handle.get::<Tensor>() {
+            Ok(weight) => weight.part(range),
+            Err(_) => &self.bytes(operand)[range],
         }
-        self.buffers[operand].handle.get::<Tensor>().expect("checked").part(range)
     }
 
     pub fn floats(&self, operand: OperandId) -> &'a [f32] {

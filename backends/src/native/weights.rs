@@ -153,7 +153,7 @@ impl<C: Card> Bus for Weights<C> {
         let experts = recipes::experts(&stack.clone().into(), 0..spec.shape[0])?;
         let storage = self.card.pin(spec.bytes(), &|bytes| {
             let parts = bytes.par_chunks_mut(spec.bytes() / experts.len()).zip(&experts);
-            parts.for_each(|(to, expert)| to.copy_from_slice(expert.bytes()));
+            parts.for_each(|(to, expert)| to.copy_from_slice(&expert.read()));
         })?;
         experts.iter().for_each(Tensor::release);
         let tensor = Tensor::view(spec.clone(), storage, 0)?;

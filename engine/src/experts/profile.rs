@@ -21,7 +21,8 @@ pub(super) struct Profile(pub BTreeMap<u64, Usage>);
 /// of Rust can change.
 pub(super) fn fingerprint(stack: &Tensor) -> Result<u64> {
     let (first, spec) = (stack.narrow(0..1)?, stack.spec().to_string());
-    let bytes = spec.bytes().chain(first.bytes().iter().copied().take(SAMPLED_BYTES));
+    let first = first.read();
+    let bytes = spec.bytes().chain(first.iter().copied().take(SAMPLED_BYTES));
     let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     Ok(bytes.fold(0xcbf2_9ce4_8422_2325, mix))
 }
