@@ -11,6 +11,10 @@ use crate::console::Progress;
 use crate::failure::Result;
 
 pub fn model(settings: Settings) -> Result<Model> {
+    #[cfg(feature = "mpi")]
+    if let Some(device) = crate::ranks::device(&settings.runtime)? {
+        return Ok(Model::load_on(settings, device)?);
+    }
     Ok(Model::load_with(settings, download_bar())?)
 }
 
@@ -46,6 +50,10 @@ fn with_cache(
 }
 
 fn device(runtime: &RuntimeSettings) -> Result<Arc<dyn Device>> {
+    #[cfg(feature = "mpi")]
+    if let Some(device) = crate::ranks::device(runtime)? {
+        return Ok(device);
+    }
     let (backend, device) = (runtime.backend.as_deref(), runtime.device.as_deref());
     Ok(strata_backends::open_list(backend, device, runtime.threads, runtime.deadline())?)
 }

@@ -16,6 +16,8 @@ mod load;
 mod npy;
 mod parity;
 mod perplexity;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod reply;
 mod run;
 mod selftest;
@@ -55,7 +57,15 @@ fn main() -> ExitCode {
     let command = Command::parse();
     console::show_warnings();
     interrupt::listen();
-    let result = match command {
+    #[cfg(feature = "mpi")]
+    let result = ranks::run(|| dispatch(command));
+    #[cfg(not(feature = "mpi"))]
+    let result = dispatch(command);
+    result.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}
+
+fn dispatch(command: Command) -> failure::Result {
+    match command {
         Command::Run(args) => run::main(args),
         Command::Chat(args) => chat::main(args),
         Command::Parity(args) => parity::main(args),
@@ -65,6 +75,5 @@ fn main() -> ExitCode {
         Command::Export(args) => export::main(args),
         Command::Devices(args) => devices::main(args),
         Command::Selftest(args) => selftest::main(args),
-    };
-    result.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+    }
 }

@@ -3,6 +3,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::offload::{Bus, Cache};
 use crate::task::Task;
 use crate::{Error, Group, Kernels, Result, Room, Tensor};
@@ -108,7 +110,7 @@ impl fmt::Display for DeviceInfo {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DeviceKind {
     Discrete,
     Integrated,

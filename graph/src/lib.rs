@@ -36,6 +36,7 @@ mod strided;
 pub mod task;
 mod tensor;
 pub mod wrapper;
+mod wire;
 
 pub use builder::{Builder, Paging, Runs, Scope};
 pub use device::{

@@ -1,13 +1,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Dim, Tensor};
 
 /// The position and the slot of a row that only fills its bucket.
 pub const PADDING: u32 = u32::MAX;
 
 /// What a node computes. Inputs are listed in order; results are `F32` unless stated.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Op {
     /// Written by the caller before each run.
@@ -70,6 +72,7 @@ pub enum Op {
     /// `positions [T]` gives `[T, 2, F]`: cosines, then sines, of position times each frequency
     /// (in radians), all multiplied by `scale`.
     Rotations {
+        #[serde(with = "crate::wire")]
         frequencies: Arc<[f64]>,
         scale: f32,
     },
@@ -183,7 +186,7 @@ impl Op {
 macro_rules! named_choices {
     ($(#[$doc:meta])* $type:ident { $($(#[$note:meta])* $variant:ident = $name:literal,)* }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         pub enum $type { $($(#[$note])* $variant,)* }
 
         impl $type {
@@ -263,7 +266,7 @@ impl Pairing {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeltaRule {
     pub pairing: Pairing,
     /// Added to the sum of squares of a head of `q` or `k`.
@@ -271,13 +274,13 @@ pub struct DeltaRule {
 }
 
 /// Blocks of `len` consecutive positions, in a cache whose pages hold whole blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PagedBlocks {
     pub len: usize,
     pub page_size: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attention {
     /// Multiplies each score; usually one over the square root of the head's length.
     pub scale: f32,
@@ -286,7 +289,7 @@ pub struct Attention {
 }
 
 /// Where attention finds its keys and values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Keys {
     /// `k` and `v` have a row for each row of `q`, and all rows are one sequence.
     Rows { causal: bool },

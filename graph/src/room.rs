@@ -1,10 +1,12 @@
 //! What a device can say of its memory and its kernels before anything is allocated or compiled.
 
+use serde::{Deserialize, Serialize};
+
 use crate::task::Task;
 use crate::{Error, Result, Spec};
 
 /// A device's memory at one moment. Its total is in [`crate::DeviceInfo`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Room {
     /// What can still be allocated, if the driver tells.
     pub free: Option<u64>,

@@ -2,13 +2,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{DType, Error, Result};
 
 /// The length of an axis: a number, or a name that gets its number when a plan is made.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Dim {
     Fixed(usize),
-    Named(Arc<str>),
+    Named(#[serde(with = "crate::wire")] Arc<str>),
 }
 
 impl Dim {
@@ -110,7 +112,7 @@ impl fmt::Display for Type {
 
 /// A [`Type`] whose sizes are all known. Elements are in row-major order, and a row is a run
 /// along the last axis.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Spec {
     pub dtype: DType,
     pub shape: Vec<usize>,

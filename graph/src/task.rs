@@ -7,6 +7,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     Attention, Binary, DeltaRule, Keys, Norm, Op, PagedBlocks, Pairing, Reduce, RopeStyle, Spec,
     Unary,
@@ -15,7 +17,7 @@ use crate::{
 /// A place in [`Task::operands`].
 pub type OperandId = usize;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Task {
     pub work: Work,
     /// The buffers of a launch, in order. One that is written is no other operand's buffer.
@@ -51,13 +53,13 @@ impl Task {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Operand {
     pub spec: Spec,
     pub access: Access,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Access {
     /// From [`crate::Device::load_weight`], in the device's own layout and of any weight type.
     Weight,
@@ -70,7 +72,7 @@ pub enum Access {
 }
 
 /// One node of a task.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Definition {
     pub op: Op,
     pub inputs: Vec<Source>,
@@ -79,7 +81,7 @@ pub struct Definition {
     pub stored: Option<OperandId>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Source {
     Operand(OperandId),
     /// The result of an earlier [`Definition`].
@@ -88,7 +90,7 @@ pub enum Source {
 }
 
 /// Each has the meaning of the [`Op`] of the same name.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Work {
     /// Elementwise ops, slices and transposes.
     Map {
@@ -165,6 +167,7 @@ pub enum Work {
         output: OperandId,
     },
     Rotations {
+        #[serde(with = "crate::wire")]
         frequencies: Arc<[f64]>,
         scale: f32,
         positions: OperandId,
@@ -179,7 +182,7 @@ pub enum Work {
 }
 
 /// The value of one element of an output.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Expr {
     /// Always finite.
     Literal(f32),
@@ -204,7 +207,7 @@ impl Expr {
 }
 
 /// For the output's element at `index`, element `offset + index . strides` of an `F32` operand.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
     pub operand: OperandId,
     pub offset: usize,
@@ -213,7 +216,7 @@ pub struct View {
 }
 
 /// Matrix products that share their input, which is `[.., K]`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Project {
     pub input: OperandId,
     /// Applied to the input first.
@@ -227,7 +230,7 @@ pub struct Project {
     pub projections: Vec<Projection>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Projection {
     /// One or two, each `[N, K]` and of one type: [`Access::Weight`], or [`Access::Read`] where
     /// the graph computes the matrix.
@@ -237,7 +240,7 @@ pub struct Projection {
     pub output: OperandId,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RmsNorm {
     pub weight: OperandId,
     pub eps: f32,
@@ -245,14 +248,14 @@ pub struct RmsNorm {
 
 /// All that happens to queries, keys and values on their way to attention. The lanes are
 /// independent, and have the same number of rows and the same last axis.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Heads {
     pub lanes: Vec<Lane>,
 }
 
 /// Normalizes each head, rotates it, and stores it, in that order. A head is a run along the
 /// last axis, and a row is an entry along the first.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Lane {
     pub input: OperandId,
     pub norm: Option<RmsNorm>,
@@ -262,13 +265,13 @@ pub struct Lane {
     pub output: OperandId,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rope {
     pub rotations: OperandId,
     pub style: RopeStyle,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attend {
     pub settings: Attention,
     pub keys: Keys,
@@ -284,20 +287,20 @@ pub struct Attend {
 }
 
 /// The blocks of `len` keys that each row of an [`Op::BlockAttention`] sees.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Chosen {
     pub ids: OperandId,
     pub len: usize,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct PageTable {
     pub positions: OperandId,
     pub sequences: OperandId,
     pub pages: OperandId,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Choose {
     pub blocks: PagedBlocks,
     pub q: OperandId,
@@ -307,14 +310,14 @@ pub struct Choose {
 }
 
 /// Recurrent state, and the [`crate::Runs`] that carry it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Carried {
     pub state: OperandId,
     pub from: OperandId,
     pub to: OperandId,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Convolve {
     pub dilation: usize,
     pub carried: Carried,
@@ -325,7 +328,7 @@ pub struct Convolve {
     pub output: OperandId,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Delta {
     pub settings: DeltaRule,
     pub carried: Carried,

@@ -2,6 +2,8 @@
 
 mod families;
 mod faults;
+#[cfg(all(feature = "mpi", target_os = "linux"))]
+mod ranks;
 mod shards;
 
 use std::sync::Arc;
