@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
-use strata_core::{Graph, Op, Plan, Tensor};
+use strata_core::{Graph, Op, Place, Plan, Tensor};
 use strata_engine::profile::{self, Profile};
 use strata_engine::{Bucket, Bytes, DEFAULT_CONTEXT, Engine, Memory, Output, Request};
 use strata_graph::Settings;
@@ -158,7 +158,25 @@ fn facts(model: &Checkpoint, engine: &Engine, plan: &Plan) -> Map<String, Value>
         ("nodes", json!(plan.stages.iter().map(|stage| stage.nodes.len()).sum::<usize>())),
         ("launches", json!(plan.stages.len())),
     ];
-    entries.into_iter().map(|(name, value)| (name.into(), value)).collect()
+    entries.into_iter().chain(split(plan)).map(|(name, value)| (name.into(), value)).collect()
+}
+
+/// What each device of a split holds, and what passes between them.
+fn split(plan: &Plan) -> Vec<(&'static str, Value)> {
+    let traffic = plan.traffic();
+    let mut weights = BTreeMap::<_, usize>::new();
+    for place in
+        plan.places().into_iter().filter(|x| matches!(x, Place::Weight(_) | Place::Constant(_)))
+    {
+        *weights.entry(plan.device_of(place)).or_default() += plan.bytes(place).unwrap_or(0);
+    }
+    let entries = vec![
+        ("weight_bytes_by_device", json!(Vec::from_iter(weights.into_values()))),
+        ("transfers", json!(traffic.transfers)),
+        ("transfer_bytes", json!(traffic.bytes)),
+        ("transfers_in_series", json!(traffic.hops)),
+    ];
+    if traffic.transfers > 0 { entries } else { Vec::new() }
 }
 
 fn tensors<'a>(tensors: impl Iterator<Item = (&'a str, &'a Tensor)>) -> Table {

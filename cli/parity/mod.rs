@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use strata_backends::{Backend, Selection};
 use strata_core::Gate;
 use strata_core::compare::{MODEL_KL, MODEL_KL_QUANTIZED};
-use strata_engine::parity::{examine, replay};
+use strata_engine::parity::{drill, examine_with, replay};
 use strata_engine::{Config, DEFAULT_CONTEXT, Engine, Error, ErrorKind};
 use strata_graph::Settings;
 use strata_models::{Checkpoint, read_token_ids};
@@ -48,6 +48,12 @@ pub struct Args {
     /// with --tokens-file, and none without]
     #[arg(long, value_name = "NAME")]
     against: Option<Backend>,
+    /// Also run random prompts of these lengths, as concurrent sequences
+    #[arg(long, value_name = "N,N,...", value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..))]
+    lengths: Vec<u32>,
+    /// Also leave a sum of a tensor split out of a recording, which the gate has to refuse
+    #[arg(long)]
+    drill: bool,
     /// Draw KL divergence and top-1 agreement by position
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
@@ -58,9 +64,10 @@ pub struct Args {
 pub fn main(args: Args) -> Result {
     let settings = args.model.settings()?;
     if !settings.is_language_model() {
-        if args.tokens_file.is_some() || args.against.is_some() || args.plot.is_some() {
+        let is_of_tokens = args.tokens_file.is_some() || !args.lengths.is_empty() || args.drill;
+        if is_of_tokens || args.against.is_some() || args.plot.is_some() {
             return Err(Failure::input(
-                "--tokens-file, --against and --plot need a language model",
+                "--tokens-file, --lengths, --drill, --against and --plot need a language model",
             ));
         }
         return args.trial.parity(&settings, args.prompt.as_deref(), args.model.json);
@@ -70,9 +77,13 @@ pub fn main(args: Args) -> Result {
     if known.as_ref().is_some_and(Vec::is_empty) {
         return Err(Failure::input("the tokens file has no tokens"));
     }
+    let steps = usize::from(args.max_new);
+    let lengths = Vec::from_iter(args.lengths.iter().map(|&len| len as usize));
     let (model, mut engine) = load::engine(&settings, |config, model| {
         config.gate = Some(Gate::Open);
-        let len = known.as_ref().map(Vec::len).filter(|&len| len > DEFAULT_CONTEXT);
+        config.sequences = lengths.len().max(1);
+        let len = lengths.iter().map(|len| len + steps).chain(known.as_ref().map(Vec::len)).max();
+        let len = len.filter(|&len| len > DEFAULT_CONTEXT);
         config.context = config.context.or(len.map(|x| x.min(model.facts().trained_context)));
     })?;
     let mut prompt = match &args.prompt {
@@ -86,15 +97,15 @@ pub fn main(args: Args) -> Result {
     }
 
     let judging = Judging { model: &model, settings: &settings, against: args.against };
-    let steps = args.max_new.into();
+    let drill = args.drill.then(|| drill(&mut engine)).transpose()?;
     let (findings, whole) = if let Some(tokens) = &known {
         let backend = judging.backend(tokens.len()).unwrap_or(Backend::Cpu);
         let whole = judging.compare(&mut engine, backend, tokens, args.prefill)?;
         let suspect = whole.first_bad_position().map(|position| &tokens[..=position]);
-        (examine(&mut engine, &prompt, steps, suspect)?, Some(whole))
+        (examine_with(&mut engine, &prompt, steps, suspect, &lengths)?, Some(whole))
     } else {
         let started = Instant::now();
-        let findings = examine(&mut engine, &prompt, steps, None)?;
+        let findings = examine_with(&mut engine, &prompt, steps, None, &lengths)?;
         let tokens = &findings.tokens[..findings.tokens.len().min(engine.context())];
         let is_wanted = args.against.is_some() || args.plot.is_some();
         let backend = judging.backend(tokens.len()).or(is_wanted.then_some(Backend::Cpu));
@@ -103,7 +114,8 @@ pub fn main(args: Args) -> Result {
         (findings, whole.transpose()?)
     };
 
-    let report = Report { settings: &settings, model: &model, engine: &engine, findings, whole };
+    let report =
+        Report { settings: &settings, model: &model, engine: &engine, findings, whole, drill };
     print_line(if args.model.json { report.json().to_string() } else { report.to_string() })?;
     if let Some((path, whole)) = args.plot.as_ref().zip(report.whole.as_ref()) {
         std::fs::write(path, plot::svg(whole)).map_err(Failure::writing(path.display()))?;
@@ -141,11 +153,12 @@ impl Judging<'_> {
         engine.check_fits(tokens.len())?;
         let mut config = Config::from_settings(self.settings)?;
         (config.context, config.mode, config.gate) = (Some(tokens.len()), None, None);
+        (config.split, config.layers, config.shares) = (None, None, None);
         let mut selection = Selection::from(against);
         selection.threads = self.settings.runtime.threads;
         let mut judge = Engine::new(self.model, strata_backends::open(selection)?, &config)?;
 
-        if judge.device().info().backend == engine.device().info().backend {
+        if judge.device().info().to_string() == engine.device().info().to_string() {
             tracing::warn!(
                 "the {against} backend is judging itself, which shows only that prefill and decode \
                  agree; --against reference is slower and independent"

@@ -57,12 +57,14 @@ pub struct Report<'a> {
     pub engine: &'a Engine,
     pub findings: Findings,
     pub whole: Option<WholeModel>,
+    /// If there was a drill, the gate's refusal.
+    pub drill: Option<Option<String>>,
 }
 
 impl Report<'_> {
     pub fn verdict(&self) -> Verdict {
         let whole = self.whole.as_ref();
-        if self.findings.mismatch.is_some() {
+        if self.findings.mismatch.is_some() || self.drill == Some(None) {
             Verdict::Engine
         } else if self.findings.non_finite.is_some()
             || whole.is_some_and(|x| x.non_finite.is_some())
@@ -126,6 +128,7 @@ impl Report<'_> {
             "context": self.engine.context(),
             "prefill_chunk": self.engine.chunk(),
             "eager_equals_graph": findings.eager_equals_graph,
+            "drill_refused": self.drill.as_ref().map(Option::is_some),
             "mismatch": findings.mismatch.as_ref().map(mismatch_json),
             "first_non_finite": findings.non_finite.as_ref().map(|site| site_json(Some(site))),
             "against": whole.map(|whole| whole.against),
@@ -180,6 +183,12 @@ impl fmt::Display for Report<'_> {
             None => "not compared",
         };
         writeln!(f, "eager against graph: {modes}")?;
+        if let Some(refusal) = &self.drill {
+            let outcome = refusal
+                .as_ref()
+                .map_or("the gate let it pass".into(), |x| format!("refused ({x})"));
+            writeln!(f, "a recording that lacks a reduction: {outcome}")?;
+        }
         self.write_nodes(f)?;
         match &self.whole {
             Some(whole) => write!(f, "{whole}")?,
@@ -216,13 +225,15 @@ impl fmt::Display for WholeModel {
 
 fn describe(site: &Site) -> String {
     let layer = site.layer.map(|layer| format!(" of layer {layer}")).unwrap_or_default();
-    format!("node \"{}\"{layer}, by kernel \"{}\"", site.node, site.kernel)
+    let device = if site.device > 0 { format!(" on #{}", site.device) } else { String::new() };
+    format!("node \"{}\"{layer}{device}, by kernel \"{}\"", site.node, site.kernel)
 }
 
 fn site_json(site: Option<&Site>) -> Value {
     json!({
         "node": site.map(|site| &site.node),
         "layer": site.and_then(|site| site.layer),
+        "device": site.map(|site| site.device),
         "kernel": site.map(|site| &site.kernel),
         "fused": site.map(|site| &site.fused),
     })

@@ -35,8 +35,8 @@ mod shape;
 mod strided;
 pub mod task;
 mod tensor;
-pub mod wrapper;
 mod wire;
+pub mod wrapper;
 
 pub use builder::{Builder, Paging, Runs, Scope};
 pub use device::{

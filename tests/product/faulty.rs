@@ -39,6 +39,7 @@ pub enum Fault {
     BakesThePositionIn,
     KeepsTheKernelForShortLengths,
     LeavesALaunchOut,
+    LeavesAReductionOut,
     PointsAtFreedScratch,
     KeepsACounter,
     // In the driver.
@@ -272,6 +273,7 @@ impl wrapper::Wrapper for Faulty {
                     self.with(launch, *positions, |_, position| position)?
                 }
                 (Fault::LeavesALaunchOut, Work::Heads(_), 1) => continue,
+                (Fault::LeavesAReductionOut, Work::Map { .. }, _) => continue,
                 (Fault::PointsAtFreedScratch, Work::Project(project), 2) => {
                     self.with(launch, project.input, |_, _| 0)?
                 }

@@ -31,6 +31,7 @@ function_table!(Functions {
     device(*mut i32, i32) = "hipDeviceGet" | "cuDeviceGet";
     device_name(*mut u8, i32, i32) = "hipDeviceGetName" | "cuDeviceGetName";
     device_memory(*mut usize, i32) = "hipDeviceTotalMem" | "cuDeviceTotalMem_v2";
+    can_reach(*mut i32, i32, i32) = "hipDeviceCanAccessPeer" | "cuDeviceCanAccessPeer";
     free_memory(*mut usize, *mut usize) = "hipMemGetInfo" | "cuMemGetInfo_v2";
 
     allocate(*mut Address, usize) = "hipMalloc" | "cuMemAlloc_v2";
@@ -69,11 +70,13 @@ pub(super) enum Own {
     Hip {
         properties: unsafe extern "C" fn(*mut HipProperties, i32) -> Status,
         set_device: unsafe extern "C" fn(i32) -> Status,
+        enable_peer: unsafe extern "C" fn(i32, u32) -> Status,
     },
     Cuda {
         attribute: unsafe extern "C" fn(*mut i32, i32, i32) -> Status,
         retain_context: unsafe extern "C" fn(*mut Object, i32) -> Status,
         set_context: unsafe extern "C" fn(Object) -> Status,
+        enable_peer: unsafe extern "C" fn(Object, u32) -> Status,
         set_function_attribute: unsafe extern "C" fn(Object, i32, i32) -> Status,
         launch: unsafe extern "C" fn(*const CudaLaunch, Object, Parameters, Parameters) -> Status,
     },
@@ -146,11 +149,13 @@ impl Driver {
                     properties: (library.function("hipGetDevicePropertiesR0600"))
                         .map_err(|_| format!("{} is too old", library.path.display()))?,
                     set_device: library.function("hipSetDevice")?,
+                    enable_peer: library.function("hipDeviceEnablePeerAccess")?,
                 },
                 Vendor::Nvidia => Own::Cuda {
                     attribute: library.function("cuDeviceGetAttribute")?,
                     retain_context: library.function("cuDevicePrimaryCtxRetain")?,
                     set_context: library.function("cuCtxSetCurrent")?,
+                    enable_peer: library.function("cuCtxEnablePeerAccess")?,
                     set_function_attribute: library.function("cuFuncSetAttribute")?,
                     launch: library.function("cuLaunchKernelEx")?,
                 },

@@ -1,5 +1,6 @@
 //! One card and its streams, and the objects that the driver keeps for it.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -24,15 +25,17 @@ pub(super) struct Gpu {
     copies: Object,
     pub spare_events: Mutex<Vec<Object>>,
     name: String,
-    id: i32,
-    context: Object,
+    pub id: i32,
+    pub context: Object,
+    /// For each card that has been asked about, whether this one can read its memory.
+    pub peers: Mutex<HashMap<i32, bool>>,
     /// Whether the last wait timed out. Freeing anything would then block, so it leaks instead.
     is_stalled: AtomicBool,
 }
 
 impl Gpu {
     pub fn open(driver: Driver, id: i32, name: String) -> Result<Arc<Self>> {
-        let (stream, copies, spare_events, context) = Default::default();
+        let (stream, copies, spare_events, context, peers) = Default::default();
         let mut gpu = Self {
             driver,
             stream,
@@ -41,6 +44,7 @@ impl Gpu {
             name,
             id,
             context,
+            peers,
             is_stalled: true.into(),
         };
         if let Own::Cuda { retain_context, .. } = gpu.driver.own {
@@ -66,7 +70,7 @@ impl Gpu {
     }
 
     /// Every call goes through here, since the drivers keep the current card per thread.
-    fn status(&self, call: impl FnOnce(&Functions) -> Status) -> Status {
+    pub fn status(&self, call: impl FnOnce(&Functions) -> Status) -> Status {
         // SAFETY: the device and its context stay valid.
         let entered = unsafe {
             match self.driver.own {

@@ -12,6 +12,7 @@ mod gpu;
 mod launch;
 mod library;
 mod memory;
+mod peer;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -255,9 +256,17 @@ impl Device for HipDevice {
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
+        let peer = native::holder(from).filter(|peer| !Arc::ptr_eq(peer, &self.gpu));
+        if let Some(peer) = peer.filter(|peer| self.gpu.reaches(peer)) {
+            return self.gpu.pull(peer, [from, to], len);
+        }
         let (from, to) = (self.span(from, 0, len)?, self.span(to, 0, len)?);
         // SAFETY: both have that many bytes.
         self.gpu.call("copying", |f| unsafe { (f.copy)(to, from, len, self.gpu.stream) })
+    }
+
+    fn reaches(&self, foreign: &Buffer) -> bool {
+        native::holder::<Gpu>(foreign).is_some_and(|peer| self.gpu.reaches(peer))
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {

@@ -144,6 +144,12 @@ pub(crate) fn span<C: Card>(
     buffer.handle.get::<Slabs<C>>()?.0[0].span(card, offset, len)
 }
 
+/// The card that holds a buffer, if it is of this kind.
+#[cfg(any(feature = "hip", feature = "cuda"))]
+pub(crate) fn holder<C: Card>(buffer: &Buffer) -> Option<&Arc<C>> {
+    Some(&buffer.handle.get::<Slabs<C>>().ok()?.0[0].card)
+}
+
 /// The address for each binding of one of a launch's dispatches.
 pub(crate) fn bound<C: Card>(
     card: &Arc<C>,

@@ -1,5 +1,7 @@
 //! The trials of [`examine`], each with its share of the time.
 
+mod together;
+
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
@@ -27,6 +29,8 @@ enum Trial<'a> {
     Probe,
     /// The gate's check of each kernel, which reaches those that the steps had no time for.
     Seeded,
+    /// Prefill several prompts, and decode them in shared steps in both modes.
+    Together { prompts: &'a [Vec<u32>], steps: usize },
 }
 
 enum Halt {
@@ -54,12 +58,28 @@ pub fn examine(
     steps: usize,
     long: Option<&[u32]>,
 ) -> Result<Findings> {
+    examine_with(engine, prompt, steps, long, &[])
+}
+
+/// As [`examine`], and then decodes `steps` tokens after random prompts of those `lengths`, as
+/// concurrent sequences.
+pub fn examine_with(
+    engine: &mut Engine,
+    prompt: &[u32],
+    steps: usize,
+    long: Option<&[u32]>,
+    lengths: &[usize],
+) -> Result<Findings> {
     let (mut random, context) = (fastrand::Rng::with_seed(0), engine.context());
     let filler = (0..(2 * engine.chunk() + 1).min(context - 1).max(1))
         .map(|_| random.u32(..engine.vocabulary() as u32));
     let filler = Vec::from_iter(filler);
     let long = long.unwrap_or(&filler);
-    for tokens in [prompt, long] {
+    lengths.iter().try_for_each(|len| engine.check_fits(len.saturating_add(steps)))?;
+    let mut draw =
+        |&len: &usize| (0..len).map(|_| random.u32(..engine.vocabulary() as u32)).collect();
+    let prompts: Vec<Vec<u32>> = lengths.iter().map(&mut draw).collect();
+    for tokens in [prompt, long].into_iter().chain(prompts.iter().map(Vec::as_slice)) {
         engine.check_tokens(tokens)?;
         engine.check_fits(tokens.len())?;
         if tokens.is_empty() {
@@ -71,20 +91,22 @@ pub fn examine(
         Trial::Sequence { tokens, steps: steps.min(room), sampler }
     };
     // The cheapest come first, so that the largest model still gets each kind of check.
-    let trials = [
+    let mut trials = vec![
         (sequence(&prompt[..1], 1, Sampler::GREEDY), 6),
         (Trial::Probe, 9),
         (sequence(prompt, steps, Sampler::GREEDY), 11),
         (sequence(long, 2, DRAWN), 15),
         (Trial::Seeded, 21),
     ];
+    trials
+        .extend((!prompts.is_empty()).then_some((Trial::Together { prompts: &prompts, steps }, 0)));
     let (options, mode) = (engine.options().clone(), engine.mode());
     engine.change_options(|options| options.gate = Gate::Open);
     engine.set_mode(Mode::Graph);
     let findings = run_trials(engine, &trials, prompt);
     engine.change_options(|changed| *changed = options);
     engine.set_mode(mode);
-    engine.truncate(0, 0)?;
+    (0..lengths.len().max(1)).try_for_each(|sequence| engine.truncate(sequence, 0))?;
     findings
 }
 
@@ -140,6 +162,9 @@ impl Trial<'_> {
             let prefill = part(&tokens[..tokens.len() - 1], sampler);
             all.extend(buckets(&chunks(&prefill, chunk), Output::Token));
         }
+        if let Self::Together { prompts, .. } = *self {
+            all.extend(together::buckets_of(prompts, chunk));
+        }
         all
     }
 }
@@ -190,6 +215,7 @@ impl<'a> Exam<'a> {
             Trial::Sequence { tokens, steps, sampler } => self.sequence(tokens, steps, sampler),
             Trial::Probe => self.probe(),
             Trial::Seeded => self.seeded(),
+            Trial::Together { prompts, steps } => self.together(prompts, steps),
         }
     }
 
@@ -246,7 +272,7 @@ impl<'a> Exam<'a> {
             self.findings.non_finite = self.first_non_finite.clone();
         }
         if bits(&logits) != replayed {
-            return Err(self.modes_differ(step.to_string(), self.locate()?));
+            return Err(self.modes_differ(step.to_string(), self.locate(decode_bucket())?));
         }
         self.findings.eager_equals_graph = Some(true);
         Ok(())
@@ -256,14 +282,14 @@ impl<'a> Exam<'a> {
         if !self.has_time_for(self.step_time * PROBE_STEPS) {
             return Err(Halt::OutOfTime);
         }
-        match self.locate()? {
+        match self.locate(decode_bucket())? {
             None => Ok(()),
             site => Err(self.modes_differ("a decode step on seeded inputs".into(), site)),
         }
     }
 
-    fn locate(&self) -> Result<Option<Site>> {
-        let program = self.engine.program(decode_bucket())?;
+    fn locate(&self, bucket: Bucket) -> Result<Option<Site>> {
+        let program = self.engine.program(bucket)?;
         let stage = (program.first_unfaithful_stage())
             .map_err(|cause| cause.during("probing the decode step"))?;
         let (plan, stages) = (program.plan(), &program.plan().stages);
@@ -345,13 +371,17 @@ fn site(plan: &Plan, stage: &Stage, node: Value) -> Site {
     Site {
         layer: node.split('.').find_map(|part| part.parse().ok()),
         node,
+        device: stage.device,
         kernel: stage.kernel.name.clone(),
         fused: stage.nodes.iter().map(name).collect(),
     }
 }
 
+/// Each device of a split has its own kernels, so all but the first are named.
 fn operands(stage: &Stage) -> String {
-    Vec::from_iter(stage.task.operands.iter().map(|operand| operand.spec.to_string())).join(", ")
+    let specs = stage.task.operands.iter().map(|operand| operand.spec.to_string());
+    let device = (stage.device > 0).then(|| format!("on #{}", stage.device));
+    Vec::from_iter(specs.chain(device)).join(", ")
 }
 
 fn bits(logits: &[f32]) -> Vec<u32> {

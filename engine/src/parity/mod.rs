@@ -6,8 +6,21 @@
 mod exam;
 mod replay;
 
-pub use exam::examine;
+pub use exam::{examine, examine_with};
 pub use replay::{Agreement, replay};
+
+use crate::{Bucket, Engine, Output, Result};
+
+/// Shows the gate's probe a decode step of a tensor split whose recording lacks a reduction. It
+/// gives the words of the refusal, or `None` if the probe has passed it.
+pub fn drill(engine: &mut Engine) -> Result<Option<String>> {
+    let bucket = Bucket::holding(engine.sequences(), engine.sequences(), Output::Token);
+    engine.prepare([bucket])?;
+    match engine.program(bucket)?.probe_without_a_reduction() {
+        Err(strata_core::Error::Wrong(refusal)) => Ok(Some(refusal)),
+        other => Ok(other.map(|()| None)?),
+    }
+}
 
 /// What [`examine`] has seen.
 #[derive(Clone, Debug, Default)]
@@ -46,6 +59,8 @@ pub struct Mismatch {
 pub struct Site {
     pub node: String,
     pub layer: Option<usize>,
+    /// Its place among the devices of a split.
+    pub device: usize,
     pub kernel: String,
     /// All the nodes that the same launch computes.
     pub fused: Vec<String>,

@@ -166,3 +166,24 @@ fn transfers_keep_their_order_through_few_stages() {
         assert_eq!(read.wait(AMPLE).unwrap(), [[0; 4], [turn; 4]].concat());
     }
 }
+
+/// The stand-in runs a queue only when something waits for it, so a missing order shows.
+#[test]
+fn a_peer_copy_takes_its_turn_in_both_queues() -> Result<()> {
+    let cards = ["gfx1100", "gfx1201", "gfx942"].map(stand_in_card);
+    let [Some(card), Some(peer), Some(stranger)] = cards else { return Ok(()) };
+    let (from, to) = (card.allocate(4)?, peer.allocate(4)?);
+    assert!(peer.reaches(&from) && !stranger.reaches(&from));
+    assert_says(stranger.copy(&from, &stranger.allocate(4)?, 4), &["did not make it"]);
+    for waits_for_the_source in [false, true] {
+        card.write(&from, 0, b"sent")?;
+        peer.write(&to, 0, b"none")?;
+        peer.copy(&from, &to, 4)?;
+        card.write(&from, 0, b"late")?;
+        if waits_for_the_source {
+            card.wait(Duration::from_secs(9))?;
+        }
+        assert_eq!(peer.read(&to, 0, 4)?.wait(Duration::from_secs(9))?, b"sent");
+    }
+    Ok(())
+}

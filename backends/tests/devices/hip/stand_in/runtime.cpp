@@ -85,6 +85,9 @@ API(hipRuntimeGetVersion, int* version) { *version = 60342134; return ok; }
 API(hipGetDeviceCount, int* count) { *count = cards.size(); return ok; }
 API(hipDeviceGet, int* id, int ordinal) { *id = ordinal; return ok; }
 API(hipSetDevice, int id) { device = id; return ok; }
+// Only the cards with even numbers are peers.
+API(hipDeviceCanAccessPeer, int* can, int id, int peer) { *can = id % 2 == 0 && peer % 2 == 0; return ok; }
+API(hipDeviceEnablePeerAccess, int peer, unsigned) { return device % 2 == 0 && peer % 2 == 0 ? ok : invalid; }
 API(hipDeviceTotalMem, size_t* bytes, int) { *bytes = total_memory; return ok; }
 API(hipMemGetInfo, size_t* free, size_t* total) { *free = *total = total_memory; return ok; }
 API(hipDeviceGetName, char* name, int len, int id) { snprintf(name, len, "Stand-in %s", cards[id].architecture.c_str()); return ok; }
