@@ -288,8 +288,10 @@ class LlamaCpp:
     converter: Path
     tools: Path
 
-    def convert(self, tiny: Tiny, folder: Path, path: Path) -> None:
-        kind = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}[tiny.dtype]
+    def convert(self, tiny: Tiny, folder: Path, path: Path, kind: str = "") -> None:
+        kind = (
+            kind or {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}[tiny.dtype]
+        )
         arguments = [self.converter, folder, "--outfile", path, "--outtype", kind]
         run(sys.executable, "-c", CONVERT, tiny.pre_tokenizer, *arguments)
 
@@ -332,6 +334,28 @@ def write_tiny(name: str, llama_cpp: LlamaCpp) -> None:
     if name == "qwen3":
         llama_cpp.split(twin)
     (folder / "tokenizer.model").unlink(missing_ok=True)
+
+
+def write_f8(folder: Path, llama_cpp: LlamaCpp) -> None:
+    """qwen3-moe with its projections in 8-bit floats, each with a scale, as a GGUF only."""
+    tiny = MODELS["qwen3-moe"]
+    ids = np.random.default_rng(0).integers(fixture_text.VOCABULARY, size=POSITIONS).tolist()
+    write_ids(folder / "tokens.txt", ids)
+    with tempfile.TemporaryDirectory() as scratch:
+        model = Path(scratch, "qwen3-moe")
+        save_model(tiny, model)
+        file = model / "model.safetensors"
+        narrow, wide = load_file(file), load_file(file)
+        for name in [name for name in wide if name.endswith("_proj.weight")]:
+            scale = wide[name].float().abs().max().reshape(1) / 448
+            narrow[name] = (wide[name].float() / scale).to(torch.float8_e4m3fn)
+            narrow[f"{name}_scale"] = scale
+            narrow[name.replace(".weight", ".input_scale")] = torch.tensor([0.3])
+            wide[name] = narrow[name].float() * scale
+        save_file({name: tensor.float() for name, tensor in wide.items()}, file)
+        np.save(folder / "logits.npy", logits(model, ids))
+        save_file({name: tensor.clone() for name, tensor in narrow.items()}, file)
+        llama_cpp.convert(tiny, model, folder / "model.gguf", "auto")
 
 
 def write_blocks(folder: Path, llama_cpp: LlamaCpp) -> None:
@@ -383,7 +407,7 @@ def write_smollm2(folder: Path) -> None:
 
 
 def main() -> None:
-    names = [*MODELS, "blocks", "templates", "smollm2"]
+    names = [*MODELS, "qwen3-moe-f8", "blocks", "templates", "smollm2"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--converter", type=Path, required=True, help="convert_hf_to_gguf.py")
     parser.add_argument("--tools", type=Path, required=True, help="the folder of llama-quantize")
@@ -397,6 +421,8 @@ def main() -> None:
         folder.mkdir(parents=True)
         if name == "blocks":
             write_blocks(folder, llama_cpp)
+        elif name == "qwen3-moe-f8":
+            write_f8(folder, llama_cpp)
         elif name == "templates":
             write_templates(folder)
         elif name == "smollm2":

@@ -23,7 +23,7 @@ const TINY: [&str; 10] = [
     "qwen3-yarn",
 ];
 
-const EXPERTS: [(&str, f64); 10] = [
+const EXPERTS: [(&str, f64); 11] = [
     ("gpt-oss/model.gguf", MODEL_KL_QUANTIZED),
     ("gpt-oss", MODEL_KL_QUANTIZED),
     ("gpt-oss-floats", MODEL_KL),
@@ -31,6 +31,7 @@ const EXPERTS: [(&str, f64); 10] = [
     ("mixtral/model.gguf", MODEL_KL),
     ("qwen3-moe", MODEL_KL),
     ("qwen3-moe/model.gguf", MODEL_KL),
+    ("qwen3-moe-f8/model.gguf", MODEL_KL),
     ("qwen3-moe-unnormalized", MODEL_KL),
     ("granite-moe", MODEL_KL),
     ("granite-moe/model.gguf", MODEL_KL),

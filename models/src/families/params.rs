@@ -108,7 +108,10 @@ impl<'a> Params<'a> {
     /// `x` times the transpose of a weight `[outputs, inputs]`, plus a bias if there is to be one.
     pub fn linear(&self, name: &str, x: Value, shape: [usize; 2], biased: bool) -> Result<Value> {
         let _scope = self.g.scope(name);
-        let y = self.g.matmul(x, self.weight(name, &shape)?)?;
+        let mut y = self.g.matmul(x, self.weight(name, &shape)?)?;
+        if let Some(scale) = self.scales(name, &[1])? {
+            y = self.g.mul(y, scale)?;
+        }
         if !biased {
             return Ok(y);
         }
@@ -125,7 +128,22 @@ impl<'a> Params<'a> {
     ) -> Result<Value> {
         let _scope = self.g.scope(name);
         let bias = biased.then(|| self.constant(self.name_in_file(name, "bias"), &shape[..2]));
-        Ok(self.g.expert_matmul(x, self.weight(name, &shape)?, ids, bias.transpose()?)?)
+        let y = self.g.expert_matmul(x, self.weight(name, &shape)?, ids, bias.transpose()?)?;
+        // The product holds its bias already, which a scale must not touch.
+        let scales = if biased { None } else { self.scales(name, &[shape[0], 1])? };
+        let Some(scales) = scales else { return Ok(y) };
+        Ok(self.g.mul(y, self.g.gather(scales, ids)?)?)
+    }
+
+    /// What a weight in 8-bit floats is multiplied by, or each expert of a stack. The scale of its
+    /// input is for engines that round activations to those floats too.
+    fn scales(&self, name: &str, shape: &[usize]) -> Result<Option<Value>> {
+        let scale = self.name_in_file(name, "scale");
+        if !self.weights.contains(&scale) {
+            return Ok(None);
+        }
+        self.used.borrow_mut().insert(self.name_in_file(name, "input_scale"));
+        self.derived(scale, shape, |stored| Ok(stored.clone())).map(Some)
     }
 
     pub fn rms_norm(&self, name: &str, x: Value, len: usize, eps: f32) -> Result<Value> {
