@@ -21,6 +21,8 @@ mod ranks;
 mod reply;
 mod run;
 mod selftest;
+#[cfg(feature = "serve")]
+mod serve;
 
 use std::process::ExitCode;
 
@@ -37,6 +39,9 @@ enum Command {
     Run(run::Args),
     /// Hold a conversation, a line at a time
     Chat(chat::Args),
+    /// Answer OpenAI's and Anthropic's APIs over HTTP
+    #[cfg(feature = "serve")]
+    Serve(serve::Args),
     /// Tell whether the model or the engine is at fault, and name the first wrong node
     Parity(parity::Args),
     /// Measure how well a model predicts a text
@@ -68,6 +73,8 @@ fn dispatch(command: Command) -> failure::Result {
     match command {
         Command::Run(args) => run::main(args),
         Command::Chat(args) => chat::main(args),
+        #[cfg(feature = "serve")]
+        Command::Serve(args) => serve::main(args),
         Command::Parity(args) => parity::main(args),
         Command::Perplexity(args) => perplexity::main(args),
         Command::Bench(args) => bench::main(args),

@@ -20,6 +20,8 @@
 mod function;
 mod model;
 mod parity;
+#[cfg(feature = "serve")]
+pub mod serve;
 mod tokens;
 
 pub use model::{Model, Options, Prompt};

@@ -164,6 +164,12 @@ impl Model {
         Ok(self.checkpoint.encode_chat(&chat)?)
     }
 
+    /// For a server, which runs the engine through a scheduler.
+    #[cfg(feature = "serve")]
+    pub(crate) fn into_parts(self) -> (Checkpoint, Engine, GenerateSettings) {
+        (self.checkpoint, self.engine, self.settings)
+    }
+
     fn takes_raw_text(&self) -> bool {
         let is_base_model =
             self.checkpoint.tokenizer().is_some() && self.checkpoint.chat_template().is_none();

@@ -132,6 +132,7 @@ impl Config {
         let runtime = &settings.runtime;
         Ok(Self {
             context: settings.model.context,
+            sequences: runtime.sequences.unwrap_or(1),
             kv,
             mode,
             prefill_chunk: runtime.prefill_chunk,

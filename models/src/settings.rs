@@ -115,6 +115,9 @@ pub struct RuntimeSettings {
     /// The number of CPU threads.
     #[serde(deserialize_with = "at_least_one")]
     pub threads: Option<usize>,
+    /// How many replies a server generates at once.
+    #[serde(deserialize_with = "at_least_one")]
+    pub sequences: Option<usize>,
     /// The most prompt tokens in one step.
     #[serde(deserialize_with = "at_least_one")]
     pub prefill_chunk: Option<usize>,

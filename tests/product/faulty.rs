@@ -1,8 +1,8 @@
 //! The CPU backend, posing as a card with one of the faults that make engines write garbage.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use strata_core::conformance::random::narrowed;
@@ -54,6 +54,8 @@ pub struct Faulty {
     pub info: DeviceInfo,
     /// Those outside recordings.
     pub launches: AtomicUsize,
+    /// Once this is set, no kernel runs.
+    pub is_lost: AtomicBool,
 }
 
 struct Compiled {
@@ -71,7 +73,7 @@ impl Faulty {
     pub fn new(fault: Fault) -> Self {
         let (inner, name) = (cpu(), "Radeon of the tests".into());
         let info = DeviceInfo { name, kind: DeviceKind::Discrete, ..inner.info().clone() };
-        Self { inner, fault, info, launches: 0.into() }
+        Self { inner, fault, info, launches: 0.into(), is_lost: false.into() }
     }
 
     fn get<T: bytemuck::Pod>(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Vec<T>> {
@@ -107,6 +109,7 @@ impl Faulty {
     fn run(&self, launch: &Launch) -> Result<()> {
         let Compiled { task, is_fastest, .. } = launch.kernel.handle.get()?;
         let changed = match (self.fault, &task.work) {
+            _ if self.is_lost.load(Relaxed) => return Err(self.loss()),
             (Fault::RunsNothing, _) => return Ok(()),
             (Fault::GlitchesOnce, Work::Attention(attend)) => {
                 return self.spoil_rows(launch, attend, |position| Ok(position == GLITCH));
@@ -173,6 +176,10 @@ impl Faulty {
             _ => launch.clone(),
         };
         self.run_rightly(&changed)
+    }
+
+    fn loss(&self) -> Error {
+        Error::Device { device: self.info.to_string(), message: "the device was lost".into() }
     }
 
     fn spoil_rows(
@@ -288,10 +295,7 @@ impl wrapper::Wrapper for Faulty {
         let Recorded { launches, replays } = recording.0.get()?;
         let is_repeat = replays.fetch_add(1, Relaxed) > 0;
         launches.iter().try_for_each(|launch| match (self.fault, &task(launch).work) {
-            (Fault::IsLostOnReplay, _) => {
-                let (device, message) = (self.info.to_string(), "the device was lost".into());
-                Err(Error::Device { device, message })
-            }
+            (Fault::IsLostOnReplay, _) => Err(self.loss()),
             (Fault::KeepsACounter, Work::Attention(_)) if is_repeat => Ok(()),
             (Fault::KeepsTheKernelForShortLengths, Work::Attention(attend)) => {
                 let shorten = |_, position: u32| {

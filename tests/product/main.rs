@@ -24,6 +24,8 @@ mod native;
 mod offsets;
 mod sampling;
 mod scheduler;
+#[cfg(feature = "serve")]
+mod serve;
 mod split;
 mod steps;
 mod transformers;

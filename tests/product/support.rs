@@ -131,14 +131,19 @@ pub fn copy_of(folder: &str) -> tempfile::TempDir {
 /// The qwen3 fixture with a NaN in its last norm.
 pub fn model_with_nan() -> tempfile::TempDir {
     let copy = copy_of("qwen3");
-    let path = copy.path().join("model.safetensors");
+    spoil(copy.path(), "model.norm.weight");
+    copy
+}
+
+/// Puts a NaN at the start of one tensor in a copy of a fixture.
+pub fn spoil(folder: &Path, tensor: &str) {
+    let path = folder.join("model.safetensors");
     let mut bytes = fs::read(&path).unwrap();
     let data = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
     let header: serde_json::Value = serde_json::from_slice(&bytes[8..data]).unwrap();
-    let start = data + header["model.norm.weight"]["data_offsets"][0].as_u64().unwrap() as usize;
+    let start = data + header[tensor]["data_offsets"][0].as_u64().unwrap() as usize;
     bytes[start..start + 4].copy_from_slice(&f32::NAN.to_le_bytes());
     fs::write(path, bytes).unwrap();
-    copy
 }
 
 /// The binary, in the fixtures' folder. In `line`, `{}` stands for each of `paths` in turn.

@@ -1,0 +1,86 @@
+//! Why a request was refused or has failed, in the shape of either API.
+
+use std::fmt::Display;
+
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use serde_json::{Value, json};
+
+use crate::{Error, ErrorKind};
+
+pub type Result<T, E = Refusal> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub status: StatusCode,
+    pub message: String,
+    pub param: Option<String>,
+    pub code: Option<&'static str>,
+}
+
+impl Refusal {
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        Self { status, message: message.to_string(), param: None, code: None }
+    }
+
+    /// `param` is the path of the field at fault, such as `messages[2].content`.
+    pub fn invalid(param: impl Display, problem: impl Display) -> Self {
+        let refusal = Self::new(StatusCode::BAD_REQUEST, format!("`{param}`: {problem}"));
+        Self { param: Some(param.to_string()), ..refusal }
+    }
+
+    pub fn internal(message: impl Display) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    pub fn of(error: &Error) -> Self {
+        let cause = error.likely_cause().map(|cause| format!("; likely cause: {cause}"));
+        let message = format!("{error}{}", cause.unwrap_or_default());
+        match error.kind() {
+            ErrorKind::Input => Self::new(StatusCode::BAD_REQUEST, message),
+            ErrorKind::Wrong => Self::internal(message).with_code("wrong_results"),
+            _ => Self::internal(message).with_code("device_failed"),
+        }
+    }
+
+    pub fn for_openai(&self) -> Value {
+        let Self { message, param, code, status } = self;
+        let kind = if status.is_server_error() { "server_error" } else { self.kind() };
+        json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
+    }
+
+    pub fn for_anthropic(&self) -> Value {
+        json!({"type": "error", "error": {"type": self.kind(), "message": self.message}})
+    }
+
+    fn kind(&self) -> &'static str {
+        match self.status.as_u16() {
+            401 => "authentication_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            429 => "rate_limit_error",
+            500.. => "api_error",
+            _ => "invalid_request_error",
+        }
+    }
+}
+
+impl<E: Into<Error>> From<E> for Refusal {
+    fn from(error: E) -> Self {
+        Self::of(&error.into())
+    }
+}
+
+/// The refusal goes along, so that Anthropic's routes can give it their own shape.
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let is_busy = self.status == StatusCode::TOO_MANY_REQUESTS;
+        let (status, body) = (self.status, Json(self.for_openai()));
+        (status, is_busy.then_some([("retry-after", "1")]), Extension(self), body).into_response()
+    }
+}

@@ -1,0 +1,97 @@
+//! What holds a reply to a grammar, or to a least length, while it is sampled.
+
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use strata_engine::Constraint;
+use strata_models::{Dialect, Tokenizer};
+
+/// Compiles grammars for one vocabulary.
+pub struct Grammars(ParserFactory);
+
+impl Grammars {
+    /// Each of `stop_tokens` is below `vocabulary`.
+    pub fn new(
+        tokenizer: &Tokenizer,
+        dialect: &Dialect,
+        vocabulary: usize,
+        stop_tokens: &[u32],
+    ) -> Result<Self, String> {
+        let spelling = |id: u32| match tokenizer.token_bytes(id) {
+            bytes if stop_tokens.contains(&id) || !dialect.reads_as_text(id) => {
+                [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()
+            }
+            // No text has this byte, and it would pass for the mark of a special token.
+            [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
+            bytes => bytes.to_vec(),
+        };
+        let words: Vec<_> = (0..vocabulary as u32).map(spelling).collect();
+        let stop = *stop_tokens.first().ok_or("the model has no stop token to end it with")?;
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, stop), &words);
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(stop_tokens)));
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self(factory))
+    }
+
+    pub fn compile(&self, lark: String) -> Result<Guide, String> {
+        let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
+        // A grammar that allows nothing is refused now, and not in the middle of a stream.
+        matcher.compute_mask().map_err(describe)?;
+        Ok(Guide(matcher))
+    }
+}
+
+pub struct Guide(Matcher);
+
+impl Guide {
+    pub fn fresh(&self) -> Box<dyn Constraint> {
+        Box::new(Self(self.0.deep_clone()))
+    }
+}
+
+impl Constraint for Guide {
+    fn allow(&mut self, mask: &mut [u32]) -> Result<bool, String> {
+        let allowed = self.0.compute_mask_or_eos().map_err(describe)?;
+        mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, bits)| *word = *bits);
+        Ok(true)
+    }
+
+    fn accept(&mut self, token: u32) -> Result<(), String> {
+        // Once it has stopped, only a stop token can come, which it would take for a fault.
+        if self.0.is_stopped() { Ok(()) } else { self.0.consume_token(token).map_err(describe) }
+    }
+}
+
+/// The lines after the first quote our grammar, which the client has never seen.
+fn describe(error: impl ToString) -> String {
+    error.to_string().lines().next().unwrap_or_default().to_owned()
+}
+
+/// Forbids the stop tokens for the first tokens of a reply.
+pub struct AtLeast {
+    pub tokens: usize,
+    pub stop_tokens: Vec<u32>,
+    pub vocabulary: usize,
+}
+
+impl Constraint for AtLeast {
+    fn allow(&mut self, mask: &mut [u32]) -> Result<bool, String> {
+        if self.tokens == 0 {
+            return Ok(false);
+        }
+        mask.fill(u32::MAX);
+        let stops = self.stop_tokens.iter().map(|&id| id as usize);
+        for id in stops.chain(self.vocabulary..32 * mask.len()) {
+            mask[id / 32] &= !(1 << (id % 32));
+        }
+        Ok(true)
+    }
+
+    fn accept(&mut self, _: u32) -> Result<(), String> {
+        self.tokens = self.tokens.saturating_sub(1);
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! What `/health` and `/metrics` report.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use serde_json::{Value, json};
+use strata_engine::Counters;
+
+use super::error::{Refusal, Result};
+use super::fields::brief;
+use super::lock;
+use crate::{Error, ErrorKind};
+
+/// Clients choose the names of unknown fields, so there is a limit to how many are kept.
+const MAX_UNKNOWN_FIELDS: usize = 100;
+
+pub struct Monitor {
+    health: Mutex<Health>,
+    counters: Mutex<Option<Counters>>,
+    responses: Family<[(&'static str, u16); 1], Counter>,
+    first_token: Histogram,
+    unknown_fields: Mutex<HashSet<String>>,
+}
+
+#[derive(Default)]
+struct Health {
+    /// Why no request can succeed any more.
+    broken: Option<String>,
+    /// Whether no request has succeeded since the last failure.
+    is_failing: bool,
+    failures: u64,
+    last_failure: Option<String>,
+}
+
+impl Default for Monitor {
+    fn default() -> Self {
+        Self {
+            health: Mutex::default(),
+            counters: Mutex::default(),
+            responses: Family::default(),
+            first_token: Histogram::new(exponential_buckets(0.005, 2.0, 16)),
+            unknown_fields: Mutex::default(),
+        }
+    }
+}
+
+impl Monitor {
+    pub fn note_success(&self) {
+        lock(&self.health).is_failing = false;
+    }
+
+    /// A fault of the request itself is no failure of the server.
+    pub fn note_failure(&self, error: &Error) {
+        if error.kind() != ErrorKind::Input {
+            tracing::error!("a request failed: {error}");
+            let mut health = lock(&self.health);
+            (health.is_failing, health.last_failure) = (true, Some(error.to_string()));
+            health.failures += 1;
+        }
+    }
+
+    pub fn note_broken(&self, why: &str) {
+        lock(&self.health).broken.get_or_insert_with(|| why.into());
+    }
+
+    pub fn note_counters(&self, counters: Counters) {
+        *lock(&self.counters) = Some(counters);
+    }
+
+    pub fn note_response(&self, status: StatusCode) {
+        self.responses.get_or_create(&[("status", status.as_u16())]).inc();
+    }
+
+    pub fn note_first_token(&self, waited: Duration) {
+        self.first_token.observe(waited.as_secs_f64());
+    }
+
+    pub fn note_unknown_field(&self, name: &str) {
+        let (mut known, name) = (lock(&self.unknown_fields), brief(name));
+        if known.len() < MAX_UNKNOWN_FIELDS && known.insert(name.clone()) {
+            tracing::warn!("a request has the field {name:?}, which is unknown and has no effect");
+        }
+    }
+
+    pub fn refuse_if_broken(&self) -> Result<()> {
+        let Some(why) = lock(&self.health).broken.clone() else { return Ok(()) };
+        let message = format!("the server has to be restarted: {why}");
+        Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, message).with_code("device_failed"))
+    }
+
+    pub fn health(&self) -> (StatusCode, Value) {
+        let Health { broken, is_failing, failures, last_failure } = &*lock(&self.health);
+        let (code, status) = match (broken, is_failing) {
+            (Some(_), _) => (StatusCode::SERVICE_UNAVAILABLE, "broken"),
+            (None, true) => (StatusCode::SERVICE_UNAVAILABLE, "failing"),
+            (None, false) => (StatusCode::OK, "ok"),
+        };
+        let last_failure = broken.as_ref().or(last_failure.as_ref());
+        (code, json!({"status": status, "failures": failures, "last_failure": last_failure}))
+    }
+
+    /// In the OpenMetrics text format.
+    pub fn metrics(&self) -> Result<String> {
+        let mut registry = Registry::with_prefix("strata");
+        let is_healthy = ConstGauge::new(i64::from(self.health().0.is_success()));
+        registry.register("healthy", "Whether /health answers 200", is_healthy);
+        registry.register("http_responses", "Responses by status", self.responses.clone());
+        let help = "From a request's arrival to its first token";
+        registry.register("time_to_first_token_seconds", help, self.first_token.clone());
+        if let Some(counters) = *lock(&self.counters) {
+            register(&mut registry, counters);
+        }
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &registry)
+            .map_err(Refusal::internal)?;
+        Ok(text)
+    }
+}
+
+fn register(registry: &mut Registry, counters: Counters) {
+    for (name, help, value) in [
+        ("requests_running", "Replies that are being generated", counters.running),
+        ("requests_waiting", "Replies that wait for a place", counters.waiting),
+        ("kv_pages", "Pages of the KV cache", counters.pages),
+        ("kv_pages_in_use", "Pages that running replies hold", counters.pages_in_use),
+        ("kv_pages_cached", "Pages that are kept for prefix reuse", counters.pages_cached),
+        ("kv_pages_free", "Pages that hold nothing", counters.pages_free),
+        ("states", "Slots of recurrent state", counters.states),
+        ("states_in_use", "Slots that running replies hold", counters.states_in_use),
+        ("states_cached", "Slots that are kept for prefix reuse", counters.states_cached),
+    ] {
+        registry.register(name, help, ConstGauge::new(value as i64));
+    }
+    for (name, help, value) in [
+        ("steps", "Passes through the model", counters.steps),
+        ("prefill_tokens", "Prompt tokens that were computed", counters.prefill_tokens),
+        ("reused_tokens", "Prompt tokens that were in the cache", counters.reused_tokens),
+        ("generated_tokens", "Tokens that were generated", counters.generated_tokens),
+        ("drafted_tokens", "Tokens that were drafted", counters.drafted_tokens),
+        ("accepted_tokens", "Drafted tokens that were right", counters.accepted_tokens),
+        ("requests_finished", "Replies that ended or were cancelled", counters.finished),
+        ("requests_failed", "Replies that failed", counters.failed),
+        ("preemptions", "Times that a reply gave up its pages", counters.preemptions),
+        ("loops", "Replies that began to repeat themselves", counters.loops),
+    ] {
+        registry.register(name, help, ConstCounter::new(value));
+    }
+}
