@@ -42,6 +42,8 @@ pub struct Config {
     pub draft: Option<Draft>,
     /// The most tokens drafted for one step.
     pub draft_length: Option<usize>,
+    /// What one more row adds to the time of a decode step, as a share of it.
+    pub draft_cost: Option<f32>,
     /// The most bytes to use on each device, the driver's own share included.
     pub vram: Option<u64>,
     /// The most bytes of RAM to use.
@@ -82,6 +84,7 @@ impl Default for Config {
             recorded_rows: None,
             draft: None,
             draft_length: None,
+            draft_cost: None,
             vram: None,
             ram: None,
             reserve: None,
@@ -147,6 +150,7 @@ impl Config {
             cache_tokens: runtime.cache_tokens,
             checkpoints: runtime.checkpoints,
             draft_length: settings.generate.draft_length,
+            draft_cost: settings.generate.draft_cost,
             vram: runtime.vram.map(|size| size.0),
             ram: runtime.ram.map(|size| size.0),
             reserve: runtime.reserve.map(|size| size.0),

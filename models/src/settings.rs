@@ -98,6 +98,9 @@ pub struct GenerateSettings {
     /// The most tokens drafted for one step.
     #[serde(deserialize_with = "at_least_one")]
     pub draft_length: Option<usize>,
+    /// What one more row adds to the time of a decode step, as a share of it.
+    #[serde(deserialize_with = "probability")]
+    pub draft_cost: Option<f32>,
 }
 
 /// Where and how to run.

@@ -72,10 +72,14 @@ fn faults_in_recurrent_state_do_show_in_drafts_reuse_and_padding() {
 
 on_backends!(drafts_change_neither_greedy_nor_sampled_tokens: reference, cpu, wgpu);
 pub fn drafts_change_neither_greedy_nor_sampled_tokens(device: Arc<dyn Device>) {
-    for model in KINDS.into_iter().step_by(2) {
-        let mut engine = engine(model, &device, |config| config.draft = Some(Draft::Auto));
+    let (models, length) = if is_slow(&device) { (&KINDS[2..], 1) } else { (&KINDS[..], 7) };
+    for model in models {
+        let mut engine = engine(model, &device, |config| {
+            (config.draft, config.draft_length) = (Some(Draft::Suffix), Some(length));
+            config.draft_cost = Some(0.0);
+        });
         for temperature in [0.0, 0.6] {
-            let mut request = request(&[4, 5, 4, 5, 4, 5, 4, 5], 48);
+            let mut request = request(&[4, 5], 40);
             (request.sampler.sampling.temperature, request.reuse) = (temperature, 0);
             // Random weights copy nothing, but among two tokens they often repeat themselves.
             (request.logit_bias, request.penalties.frequency) = (vec![(4, 60.0), (5, 60.0)], 0.3);

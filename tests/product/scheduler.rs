@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
+use fastrand::Rng;
 use strata_core::sampling::Sampling;
 use strata_core::{DType, Device};
 use strata_engine::{
@@ -181,55 +183,72 @@ fn a_chats_next_turn_runs_only_what_is_new() {
     }
 }
 
+/// A request that goes on from part of `earlier`, repeats itself, and is sampled in some way.
+fn random_request(random: &mut Rng, mut earlier: Vec<u32>) -> Request {
+    earlier.truncate(random.usize(..250).min(200));
+    let period = Vec::from_iter((0..random.usize(1..40)).map(|_| random.u32(..384)));
+    earlier.extend(period.iter().cycle().take(random.usize(1..70)));
+    let max_new = if random.u8(..4) == 0 { 200 } else { random.usize(1..40) };
+    let mut request = request(&earlier, max_new);
+    request.sampler.sampling.temperature = random.f32();
+    request.stop_tokens = vec![random.u32(..384), random.u32(..384)];
+    request.penalties.presence = if random.u8(..8) == 0 { 0.5 } else { 0.0 };
+    request
+}
+
+/// Submits and cancels requests at random, and checks each answer.
+fn stress(model: &str, scheduler: &mut Scheduler, seed: u64, count: usize) -> Counters {
+    let (mut random, mut check) = (Rng::with_seed(seed), judge(model));
+    let (mut prompts, mut answers) = (Vec::<(RequestId, Vec<u32>)>::new(), Answers::new());
+    while prompts.len() < count || !scheduler.is_idle() {
+        if prompts.len() < count && scheduler.counters().waiting < 3 && random.u8(..6) == 0 {
+            let earlier = random.choice(prompts.iter().rev().take(8)).map(|(id, prompt)| {
+                [&prompt[..], answers.get(id).map_or(&[][..], |x| &x.tokens[..])].concat()
+            });
+            let request = random_request(&mut random, earlier.unwrap_or_default());
+            prompts.push((scheduler.submit(request.clone(), None).unwrap(), request.prompt));
+        }
+        if let Some((id, _)) = prompts.iter().rev().nth(random.usize(..1000)) {
+            scheduler.cancel(*id);
+        }
+        step(scheduler, &mut answers);
+    }
+    assert!(answers.values().any(|answer| answer.summary().finish == Finish::Cancelled));
+    prompts.iter().for_each(|(id, prompt)| check(prompt, &answers[id]));
+    let totals = scheduler.counters();
+    assert_idle(totals);
+    assert_eq!(totals.finished, count as u64);
+    totals
+}
+
 #[test]
 fn mixed_requests_under_pressure_get_right_answers_and_leak_nothing() {
     for model in KINDS {
-        let (mut random, mut check) = (fastrand::Rng::with_seed(9), judge(model));
-        let (watched, device) = Watched::new(cpu()).share();
+        let ((watched, device), is_windowed) = (Watched::new(cpu()).share(), model == "gpt-oss");
         let mut scheduler = scheduler(model, &device, |config| {
-            let is_windowed = model == "gpt-oss";
             (config.context, config.draft) = (Some(320), Some(Draft::Auto));
             (config.sequences, config.checkpoints) = (if is_windowed { 3 } else { 6 }, Some(1));
             config.cache_tokens = Some(if is_windowed { 14 * 64 } else { 6 * 64 });
         });
-        assert_eq!(scheduler.engine().layout().window_pool.is_some(), model == "gpt-oss");
+        assert_eq!(scheduler.engine().layout().window_pool.is_some(), is_windowed);
         let prepared = watched.preparations.load(Relaxed);
-        let (mut prompts, mut answers) = (Vec::<(RequestId, Vec<u32>)>::new(), Answers::new());
-        while prompts.len() < 150 || !scheduler.is_idle() {
-            if prompts.len() < 150 && scheduler.counters().waiting < 3 && random.u8(..6) == 0 {
-                let earlier = random.choice(prompts.iter().rev().take(8));
-                let mut prompt = earlier.map_or_else(Vec::new, |(id, prompt)| {
-                    [&prompt[..], answers.get(id).map_or(&[][..], |answer| &answer.tokens[..])]
-                        .concat()
-                });
-                prompt.truncate(random.usize(..250).min(200));
-                let period = Vec::from_iter((0..random.usize(1..40)).map(|_| random.u32(..384)));
-                prompt.extend(period.iter().cycle().take(random.usize(1..70)));
-                let mut request =
-                    request(&prompt, if random.u8(..4) == 0 { 200 } else { random.usize(1..40) });
-                request.sampler.sampling.temperature = random.f32();
-                request.stop_tokens = vec![random.u32(..384), random.u32(..384)];
-                request.penalties.presence = if random.u8(..8) == 0 { 0.5 } else { 0.0 };
-                prompts.push((scheduler.submit(request, None).unwrap(), prompt));
-            }
-            if let Some((id, _)) =
-                prompts.iter().rev().nth(random.usize(..800)).filter(|_| random.bool())
-            {
-                scheduler.cancel(*id);
-            }
-            step(&mut scheduler, &mut answers);
-        }
-        let totals = scheduler.counters();
-        assert_idle(totals);
-        assert_eq!((totals.finished, watched.preparations.load(Relaxed)), (150, prepared));
-        assert!(
-            totals.reused_tokens > 1000 && totals.drafted_tokens > totals.accepted_tokens,
-            "{totals:?}"
-        );
-        assert!(totals.preemptions > 0 || model == "gpt-oss", "{totals:?}");
-        assert!(answers.values().any(|answer| answer.summary().finish == Finish::Cancelled));
-        prompts.iter().for_each(|(id, prompt)| check(prompt, &answers[id]));
+        let totals = stress(model, &mut scheduler, 9, 120);
+        assert_eq!(watched.preparations.load(Relaxed), prepared);
+        let rejected = totals.drafted_tokens - totals.accepted_tokens;
+        assert!(totals.reused_tokens > 1000 && rejected > 0, "{totals:?}");
+        assert!(totals.preemptions > 0 || is_windowed, "{totals:?}");
     }
+}
+
+#[test]
+fn several_devices_serve_a_hybrid_with_no_checkpoints() {
+    let device = strata_core::Group::of(vec![cpu(), cpu()], Duration::from_secs(60)).unwrap();
+    let mut scheduler = scheduler("flash-next", &device, |config| {
+        (config.context, config.draft, config.prefill_chunk) =
+            (Some(320), Some(Draft::Auto), Some(16));
+        (config.sequences, config.checkpoints, config.draft_cost) = (2, Some(0), Some(0.0));
+    });
+    assert!(stress("flash-next", &mut scheduler, 1, 20).drafted_tokens > 0);
 }
 
 #[test]

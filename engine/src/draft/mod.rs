@@ -37,6 +37,8 @@ pub(crate) struct Drafts {
     pub head: Option<usize>,
     /// The most tokens for one sequence in one step, or 0.
     pub length: usize,
+    /// What one more row adds to a step, if the user knows.
+    row_cost: Option<f32>,
 }
 
 impl Drafts {
@@ -55,6 +57,7 @@ impl Drafts {
             let by_suffix = matches!(source, Draft::Suffix | Draft::Auto);
             return Ok(Self {
                 by_suffix,
+                row_cost: config.draft_cost,
                 head,
                 length: if source == Draft::None { 0 } else { length },
             });
@@ -112,7 +115,7 @@ impl Drafter {
             suffix_odds: CLASSES.map(|(_, chance)| Odds::new(chance)),
             guess: None,
             head_odds: Odds::new(HEAD_CHANCE),
-            row_cost: row_cost(engine),
+            row_cost: engine.layout().drafts.row_cost.unwrap_or_else(|| row_cost(engine)),
         }
     }
 
@@ -177,7 +180,7 @@ fn row_cost(engine: &Engine) -> f32 {
         engine.graph().nodes().iter().any(|x| matches!(x.op, Op::ExpertMatMul { .. }));
     let arithmetic = match engine.device().info().kind {
         DeviceKind::Discrete | DeviceKind::Integrated => 0.15,
-        DeviceKind::Software | DeviceKind::Cpu => 0.3,
+        DeviceKind::Software | DeviceKind::Cpu => 0.4,
     };
     arithmetic + if has_experts { 0.15 } else { 0.0 }
 }
