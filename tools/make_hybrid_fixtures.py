@@ -14,6 +14,7 @@ import json
 import re
 import shutil
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,12 @@ import fixture_text
 import numpy as np
 import torch
 from make_fixtures import CONVERT, FIXTURES, POSITIONS, run, write_ids, write_prompts
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.modeling_layers import MtpModel
 from transformers.models.qwen4_exp import modeling_qwen4_exp
+
+Tensors = dict[str, torch.Tensor]
 
 DRAFT_STRIDE = 7
 """The heads' logits are kept for every seventh position."""
@@ -60,6 +63,7 @@ EXPERTS = {
     "moe_intermediate_size": 12,
     "shared_expert_intermediate_size": 20,
 }
+FP8 = "flash-next-fp8"
 LINEAR, FULL = "linear_attention", "full_attention"
 
 # What the released checkpoints call the parts of transformers' MTP layer.
@@ -86,6 +90,7 @@ class Gguf:
     name: str
     options: tuple[str, ...] = ()
     merged: bool = True
+    kind: str = "bf16"
 
 
 @dataclass(frozen=True)
@@ -144,7 +149,21 @@ def draft_settings(model: Any) -> None:
     model.config.mtp_layer_types = [next(x for x in model.config.layer_types if x != LINEAR)]
 
 
-def draft_tensors(model: Any) -> dict[str, torch.Tensor]:
+def unstacked(stacked: Tensors) -> Tensors:
+    """With three tensors for each expert."""
+    tensors = {}
+    for name, tensor in stacked.items():
+        if stack := re.fullmatch(r"(.*\.experts)\.(\w+)_proj", name):
+            kinds = stack[2].split("_")
+            for expert, matrices in enumerate(tensor):
+                for kind, matrix in zip(kinds, matrices.chunk(len(kinds)), strict=True):
+                    tensors[f"{stack[1]}.{expert}.{kind}_proj.weight"] = matrix.clone()
+        else:
+            tensors[name] = tensor
+    return tensors
+
+
+def draft_tensors(model: Any) -> Tensors:
     """A random head. As in Qwen3.5's release, its experts are not stacked."""
     draft_settings(model)
     layer = MtpModel(model, 1).layers[0]
@@ -152,18 +171,11 @@ def draft_tensors(model: Any) -> dict[str, torch.Tensor]:
     tensors = {}
     for name, tensor in layer.state_dict().items():
         part, rest = name.split(".", 1)
-        name = f"mtp.{DRAFT_NAMES[part]}.{rest}"
-        if stack := re.fullmatch(r"(.*\.experts)\.(\w+)_proj", name):
-            kinds = stack[2].split("_")
-            for expert, matrices in enumerate(tensor):
-                for kind, matrix in zip(kinds, matrices.chunk(len(kinds)), strict=True):
-                    tensors[f"{stack[1]}.{expert}.{kind}_proj.weight"] = matrix
-        else:
-            tensors[name] = tensor
-    return tensors
+        tensors[f"mtp.{DRAFT_NAMES[part]}.{rest}"] = tensor
+    return unstacked(tensors)
 
 
-def as_released(model: Any) -> dict[str, torch.Tensor]:
+def as_released(model: Any) -> Tensors:
     tensors = {"model.visual.merger.norm.weight": torch.ones(8)}
     for name, tensor in model.state_dict().items():
         name = re.sub(r"^model\.", "model.language_model.", name)
@@ -270,7 +282,7 @@ def convert(folder: Path, gguf: Gguf, converter: Path, pinned: Path) -> None:
     start = 'converter["main"]()'
     script = f"import sys; sys.path.insert(0, {str(pinned)!r})" + CONVERT
     script = script if gguf.merged else script.replace(start, UNMERGED + start)
-    output = ["--outfile", folder / f"{gguf.name}.gguf", "--outtype", "bf16"]
+    output = ["--outfile", folder / f"{gguf.name}.gguf", "--outtype", gguf.kind]
     run(sys.executable, "-c", script, "qwen35", converter, folder, *output, *gguf.options)
 
 
@@ -291,15 +303,55 @@ def write(name: str, converter: Path, pinned: Path) -> None:
         convert(folder, gguf, converter, pinned)
 
 
+def in_fp8(tensors: Tensors) -> tuple[Tensors, Tensors]:
+    """The projections and the n-gram table as 8-bit floats with scales, and what they stand for."""
+    stored, values = dict(tensors), {name: x.clone() for name, x in tensors.items()}
+    for name, tensor in tensors.items():
+        if shard := re.fullmatch(r"(.*)\.shard_\d+\.weight", name):
+            key, scale = f"{shard[1]}.weight_scale", torch.tensor(0.013)
+        elif re.search(r"(attn|expert|experts\.\d+)\.\w*proj\w*\.weight", name):
+            key, scale = f"{name}_scale_inv", tensor.float().abs().max() / 448
+        else:
+            continue
+        stored[name], stored[key] = (tensor.float() / scale).to(torch.float8_e4m3fn), scale
+        values[name] = stored[name].float() * scale
+    return stored, values
+
+
+def write_fp8(converter: Path, pinned: Path) -> None:
+    """Only the GGUF, which keeps those floats and scales as they are."""
+    folder = FIXTURES / FP8
+    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, FP8)
+        save_model(MODELS["flash-next"], source)
+        weights, config = source / "model.safetensors", source / "config.json"
+        stored, values = in_fp8(unstacked(load_file(weights)))
+        save_file(values, weights, {"format": "pt"})
+        judge = Judge(source, has_head=False)
+        ids = choose_tokens(judge)
+        write_ids(folder / "tokens.txt", ids)
+        np.save(folder / "logits.npy", judge.logits(ids)[0].numpy())
+        weights.unlink()
+        save_file(stored, weights, {"format": "pt"})
+        quantization = {"quantization_config": {"quant_method": "fp8"}}
+        config.write_text(json.dumps(json.loads(config.read_text()) | quantization))
+        convert(source, Gguf("model", ("--no-mtp",), kind="auto"), converter, pinned)
+        shutil.copy(source / "model.gguf", folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--converter", type=Path, required=True, help="convert_hf_to_gguf.py")
     parser.add_argument("--pinned", type=Path, required=True, help="the converter's packages")
-    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--only", nargs="+", choices=[*MODELS, FP8], default=[*MODELS, FP8])
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     for name in args.only:
-        write(name, args.converter, args.pinned)
+        if name == FP8:
+            write_fp8(args.converter, args.pinned)
+        else:
+            write(name, args.converter, args.pinned)
 
 
 if __name__ == "__main__":

@@ -87,6 +87,10 @@ impl Builder {
         self.graph.borrow().input_named.get(name).copied()
     }
 
+    pub(crate) fn find_latest(&self, is_wanted: impl Fn(&Node) -> bool) -> Option<Value> {
+        self.graph.borrow().nodes.iter().rposition(is_wanted).map(Value)
+    }
+
     pub fn state(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<Value> {
         let name = self.path_to(name);
         // Devices write whole 32-bit words, so two entries must never share one.

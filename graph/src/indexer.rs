@@ -1,28 +1,24 @@
 //! Attention to the blocks of positions that an indexer chooses, in a language model's cache.
 
 use crate::decoder::Step;
-use crate::{Builder, DType, Dim, Error, Op, PagedBlocks, Result, Value};
+use crate::{Builder, DType, Dim, Error, Node, Op, PagedBlocks, Result, Value};
 
 /// What all indexed layers of a step share.
 #[derive(Clone, Copy)]
 pub struct Blocks<'a> {
     step: &'a Step,
     blocks: PagedBlocks,
-    /// For a row that completes a block, the block's entry in a cache of blocks.
-    entries: Value,
 }
 
 impl<'a> Blocks<'a> {
     /// Blocks of `len` positions.
-    pub fn new(g: &Builder, step: &'a Step, len: usize) -> Result<Self> {
+    pub fn new(step: &'a Step, len: usize) -> Result<Self> {
         let page_size = step.paging.page_size;
         if !page_size.is_multiple_of(len) {
             let message = format!("pages of {page_size} tokens do not hold whole blocks of {len}");
             return Err(Error::Input(message));
         }
-        let entries =
-            if len == 1 { step.slots } else { g.apply(Op::BlockIds { len }, &[step.slots])? };
-        Ok(Self { step, blocks: PagedBlocks { len, page_size }, entries })
+        Ok(Self { step, blocks: PagedBlocks { len, page_size } })
     }
 
     /// For a row that completes a block, the rotations of the block's first position.
@@ -35,7 +31,7 @@ impl<'a> Blocks<'a> {
     /// Keeps `keys [tokens, 1, D]` in a new layer of the cache, and gives each row the mean of its
     /// block so far. So a block may be spread over steps, and any position can be gone back to.
     pub fn mean(&self, g: &Builder, keys: Value) -> Result<Value> {
-        let kept = Self::new(g, self.step, 1)?.store(g, "index_keys", keys)?;
+        let kept = Self::new(self.step, 1)?.store(g, "index_keys", keys)?;
         g.apply(Op::BlockMean { len: self.blocks.len }, &[kept, self.step.slots])
     }
 
@@ -71,6 +67,21 @@ impl<'a> Blocks<'a> {
         // Coarser keys would choose other blocks, to save a small part of the cache.
         let dtype = if cache.dtype == DType::F32 { DType::F32 } else { DType::F16 };
         let blocks = cache.pages.saturating_mul(cache.page_size / self.blocks.len);
-        g.scatter(g.state(name, dtype, &[blocks, 1, len])?, entries, self.entries)
+        g.scatter(g.state(name, dtype, &[blocks, 1, len])?, entries, self.places(g)?)
+    }
+
+    /// For a row that completes a block, the block's entry in a cache of blocks. The first layer to
+    /// need these adds them.
+    fn places(&self, g: &Builder) -> Result<Value> {
+        let (len, slots) = (self.blocks.len, self.step.slots);
+        let are_they = |node: &Node| {
+            matches!(node.op, Op::BlockIds { len: x } if x == len) && node.inputs == [slots]
+        };
+        match len {
+            1 => Ok(slots),
+            _ => {
+                g.find_latest(are_they).map_or_else(|| g.apply(Op::BlockIds { len }, &[slots]), Ok)
+            }
+        }
     }
 }

@@ -27,7 +27,6 @@ const ANY_CACHE: CacheShape =
 pub struct Checkpoint {
     architecture: Architecture,
     pub(crate) weights: Weights,
-    table: Option<Arc<HostTable>>,
     /// The weights of the draft head.
     head: Option<Weights>,
     generation: Generation,
@@ -47,7 +46,7 @@ impl Checkpoint {
                 let (graph, weights, generation) =
                     LanguageGraph::open(file, settings, &mut progress)?;
                 let architecture = Architecture::Written(graph);
-                Self { architecture, weights, table: None, head: None, generation }
+                Self { architecture, weights, head: None, generation }
             }
             (None, Some(location)) => match Folder::locate(location, &mut progress)? {
                 (mut folder, Some(file)) => Self::from_gguf(&mut folder, &file)?,
@@ -68,7 +67,7 @@ impl Checkpoint {
             checkpoint.head = Some(checkpoint.read_head(location, &mut progress)?);
             checkpoint.check_head()?;
         } else if let Err(error) = checkpoint.check_head() {
-            tracing::warn!("{error}; going on without the MTP head");
+            families::warn_of_head(&error);
             checkpoint.head = None;
         }
         Ok(checkpoint)
@@ -76,9 +75,10 @@ impl Checkpoint {
 
     fn from_gguf(folder: &mut Folder, file: &str) -> Result<Self> {
         let (metadata, mut weights) = gguf::read(folder, file)?;
-        stacks::split_gates_from_ups(&mut weights)?;
         let family = families::from_gguf(&metadata, &weights)?;
-        Self::built_in(family, weights, Generation::from_gguf(&metadata)?)
+        let head = families::arrange(&*family, &mut weights)?;
+        let generation = Generation::from_gguf(&metadata)?;
+        Ok(Self { architecture: Architecture::BuiltIn(family), weights, head, generation })
     }
 
     fn from_folder(folder: &mut Folder) -> Result<Self> {
@@ -91,26 +91,12 @@ impl Checkpoint {
         let family = families::from_config(&config)?;
         let generation = Generation::from_folder(folder, &config)?;
         let mut weights = safetensors::read(folder)?;
-        family.arrange(&mut weights)?;
+        let head = families::arrange(&*family, &mut weights)?;
+        weights.refuse_unreadable()?;
         if config.get("tie_word_embeddings")? == Some(true) {
             weights.remove_if_copy("lm_head.weight", "model.embed_tokens.weight");
         }
-        Self::built_in(family, weights, generation)
-    }
-
-    fn built_in(
-        family: Box<dyn Family>,
-        mut weights: Weights,
-        generation: Generation,
-    ) -> Result<Self> {
-        let head = family.draft_head().map_or(Ok(None), |head| head.take(&mut weights));
-        let head = head.unwrap_or_else(|error| {
-            tracing::warn!("{error}; going on without the MTP head");
-            None
-        });
-        let table = family.take_table(&mut weights)?.map(Arc::new);
-        weights.refuse_unreadable()?;
-        Ok(Self { architecture: Architecture::BuiltIn(family), weights, table, head, generation })
+        Ok(Self { architecture: Architecture::BuiltIn(family), weights, head, generation })
     }
 
     fn read_head(&self, location: &Path, progress: &mut dyn FnMut(Download)) -> Result<Weights> {
@@ -178,7 +164,7 @@ impl Checkpoint {
 
     /// The table from which the host fills an input of each step, if the model has one.
     pub fn host_table(&self) -> Option<&Arc<HostTable>> {
-        self.table.as_ref()
+        self.weights.table.as_ref()
     }
 
     /// The model's architecture and sizes.

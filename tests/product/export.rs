@@ -7,22 +7,20 @@ use strata_engine::{Bucket, Config, Engine, Output, Request};
 
 use crate::support::*;
 
-const HYBRIDS: [&str; 3] = ["qwen35", "qwen35-moe", "flash-next"];
-
 /// Every folder of a model and every GGUF among the fixtures, so a new family is tested at once.
 fn models() -> Vec<PathBuf> {
     let list =
         |folder: &Path| fs::read_dir(folder).into_iter().flatten().map(|x| x.unwrap().path());
     let is_first_gguf = |name: &str| {
-        name.ends_with(".gguf") && (!name.contains("-of-") || name.contains("-00001-of-"))
+        let is_model = name.ends_with(".gguf") && name != "mtp.gguf";
+        is_model && (!name.contains("-of-") || name.contains("-00001-of-"))
     };
     let files = list(&fixture("")).flat_map(|folder| list(&folder).collect::<Vec<_>>());
     let model = |file: PathBuf| match file.file_name()?.to_str()? {
         "config.json" => file.parent().map(Path::to_owned),
         name => is_first_gguf(name).then(|| file.clone()),
     };
-    let is_hybrid = |path: &PathBuf| HYBRIDS.iter().any(|name| path.starts_with(fixture(name)));
-    files.filter_map(model).filter(|path| !is_hybrid(path)).collect()
+    files.filter_map(model).collect()
 }
 
 /// The launches of a prefill and a decode step, and the bits of the logits.

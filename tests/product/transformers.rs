@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use strata_core::compare::{MODEL_KL, MODEL_KL_QUANTIZED, log_softmax, relative_error};
+use strata_core::compare::{
+    MODEL_KL, MODEL_KL_QUANTIZED, kl_divergence, log_softmax, relative_error,
+};
 use strata_core::reference::ReferenceDevice;
 use strata_core::{DType, Device};
 use strata_engine::{Bucket, Config, Engine, Output, Part, Sampler};
@@ -35,6 +37,17 @@ const EXPERTS: [(&str, f64); 11] = [
     ("qwen3-moe-unnormalized", MODEL_KL),
     ("granite-moe", MODEL_KL),
     ("granite-moe/model.gguf", MODEL_KL),
+];
+
+const HYBRIDS: [&str; 8] = [
+    "flash-next/model.gguf",
+    "flash-next/apart-00001-of-00002.gguf",
+    "flash-next",
+    "flash-next-fp8/model.gguf",
+    "qwen35-moe",
+    "qwen35-moe/model.gguf",
+    "qwen35",
+    "qwen35/model.gguf",
 ];
 
 /// The reference is held to its own, far tighter bound, which needs a cache in f32.
@@ -97,6 +110,36 @@ pub fn each_family_of_experts(device: Arc<dyn Device>) {
         let compare = |found: Rows, expected: &[Vec<f32>]| {
             let kl = mean_kl(&found, expected);
             assert!(kl < bound, "{model}: mean KL {kl:e}");
+            if is_reference(&device) {
+                check(&device, &found, expected, model);
+            }
+        };
+        if split > 0 {
+            compare(score(&mut engine, &tokens[..split], 0), &expected[..split]);
+        }
+        compare(decode(&mut engine, &tokens[split..end]), &expected[split..end]);
+    }
+}
+
+// The indexer chooses 16 tokens, so from position 19 on attention leaves some out.
+on_backends!(each_hybrid: reference, cpu, wgpu);
+pub fn each_hybrid(device: Arc<dyn Device>) {
+    let (count, split, end) = if is_slow(&device) { (1, 0, 50) } else { (HYBRIDS.len(), 101, 150) };
+    for model in HYBRIDS.into_iter().take(count) {
+        let (tokens, expected) = expected(model.split('/').next().unwrap());
+        let mut engine = engine(model, &device, |config| {
+            choose_kv(config, &device);
+            // Chunks end inside the indexer's blocks.
+            config.prefill_chunk = Some(63);
+        });
+        let compare = |found: Rows, expected: &[Vec<f32>]| {
+            let mut rows =
+                Vec::from_iter(found.iter().zip(expected).map(|(a, b)| kl_divergence(a, b)));
+            rows.sort_by(f64::total_cmp);
+            let (mean, median) = (mean_kl(&found, expected), rows[rows.len() / 2]);
+            println!("{model}: mean KL {mean:.1e}");
+            // Dense attention would stay within the bound for the mean: it costs 3e-4 here.
+            assert!(mean < MODEL_KL && median < 5e-6, "{model}: KL {mean:e}, median {median:e}");
             if is_reference(&device) {
                 check(&device, &found, expected, model);
             }

@@ -13,12 +13,14 @@ mod qwen3_moe;
 mod rope;
 pub(crate) mod stacks;
 
+use std::sync::Arc;
+
 use strata_core::decoder::Step;
 use strata_core::{Builder, Value};
 
 use crate::error::{Error, Result};
 use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::files::weights::{Format, Weights};
 use crate::table::HostTable;
 use flash_next::FlashNext;
 use llama::Llama;
@@ -118,7 +120,7 @@ const ARCHITECTURES: &[&str] = &[
 
 /// The settings of the language model, which the hybrids' releases keep beside those for images.
 pub(crate) fn text_settings(config: Metadata) -> Result<Metadata> {
-    let is_known = MODEL_TYPES.contains(&config.require("model_type")?);
+    let is_known = config.get("model_type")?.is_some_and(|name: &str| MODEL_TYPES.contains(&name));
     let Some(mut text) = config.nested("text_config")?.filter(|_| is_known) else {
         return Ok(config);
     };
@@ -167,6 +169,22 @@ pub(crate) fn from_gguf(file: &Metadata, weights: &Weights) -> Result<Box<dyn Fa
         "qwen4exp" => return Ok(Box::new(FlashNext::from_gguf(keys, weights)?)),
         _ => return Err(file.unsupported("general.architecture", ARCHITECTURES)),
     }))
+}
+
+/// Leaves in `weights` what the family's graph reads, as it reads it. Gives any draft head's.
+pub(crate) fn arrange(family: &dyn Family, weights: &mut Weights) -> Result<Option<Weights>> {
+    match weights.format {
+        Format::Gguf => stacks::split_gates_from_ups(weights)?,
+        Format::Safetensors => family.arrange(weights)?,
+    }
+    weights.table = family.take_table(weights)?.map(Arc::new);
+    let head = family.draft_head().map_or(Ok(None), |head| head.take(weights));
+    Ok(head.inspect_err(warn_of_head).unwrap_or_default())
+}
+
+/// A head only saves time, so a fault in one that nobody asked for does not stop the model.
+pub(crate) fn warn_of_head(error: &Error) {
+    tracing::warn!("{error}; going on without the MTP head");
 }
 
 /// Builds the graph, and refuses a model that has a tensor for which the graph has no use.

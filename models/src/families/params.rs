@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use strata_core::{Builder, Tensor, Value};
+use strata_core::{Builder, Tensor, Value, dims};
 
 use crate::error::Result;
 use crate::files::weights::{Format, Weights};
@@ -12,8 +12,9 @@ use crate::files::weights::{Format, Weights};
 /// Pairs of a name in GGUF and in safetensors, without the layer's prefix and the last part.
 pub(crate) type Names = [(&'static str, &'static str)];
 
-/// Tensors that the settings already determine, and that are read with them or not at all.
-const DERIVED: &[&str] = &["rope_freqs.weight", "rotary_emb.inv_freq"];
+/// Tensors that the settings already determine, and the scales for rounding inputs to 8-bit floats,
+/// which is never done here.
+const NOT_TERMS: &[&str] = &["rope_freqs.weight", "rotary_emb.inv_freq", ".input_scale"];
 
 #[derive(Clone)]
 pub(crate) struct Params<'a> {
@@ -58,27 +59,32 @@ impl<'a> Params<'a> {
 
     /// A weight that files also store flat, or with other axes of length 1.
     pub fn reshaped(&self, name: &str, shape: &[usize]) -> Result<Value> {
-        self.derived(self.name_in_file(name, "weight"), shape, |stored| Ok(stored.clone()))
+        let name = self.name_in_file(name, "weight");
+        let long_axes = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&x| x != 1));
+        let is_alike = |found: &&[usize]| {
+            long_axes(found) == long_axes(shape) || *found == [shape.iter().product::<usize>()]
+        };
+        match self.weights.tensors.get(&name).map(Tensor::shape).filter(is_alike) {
+            Some(found) if found != shape => {
+                let dims = shape.iter().map(|&len| len.into()).collect();
+                Ok(self.g.reshape(self.constant(name, found)?, dims)?)
+            }
+            _ => self.constant(name, shape),
+        }
     }
 
     /// A norm's weight that was trained as a difference from 1. The converter has added the 1.
     pub fn centred(&self, name: &str, shape: &[usize]) -> Result<Value> {
-        self.derived(self.name_in_file(name, "weight"), shape, |stored| match self.format() {
-            Format::Gguf => Ok(stored.clone()),
-            Format::Safetensors => {
-                Tensor::from_f32(shape, stored.to_f32().iter().map(|x| x + 1.0).collect())
-            }
+        let stored = self.reshaped(name, shape)?;
+        Ok(match self.format() {
+            Format::Gguf => stored,
+            Format::Safetensors => self.g.add(stored, self.g.scalar(1.0))?,
         })
     }
 
-    /// What `change` makes of a tensor whose name has no last part.
-    pub fn bare(
-        &self,
-        name: &str,
-        shape: &[usize],
-        change: impl FnOnce(&Tensor) -> strata_core::Result<Tensor>,
-    ) -> Result<Value> {
-        self.derived(self.path(name), shape, change)
+    /// A tensor whose name has no last part.
+    pub fn bare(&self, name: &str, shape: &[usize]) -> Result<Value> {
+        self.constant(self.path(name), shape)
     }
 
     /// [`Self::linear`] for each name and number of outputs. A file may have the rows of all of
@@ -90,13 +96,11 @@ impl<'a> Params<'a> {
         parts: [(&str, usize); N],
         inputs: usize,
     ) -> Result<[Value; N]> {
-        let (whole, mut results) = (self.name_in_file(merged, "weight"), [x; N]);
-        let (rows, mut first) = (parts.iter().map(|part| part.1).sum(), 0);
+        let (rows, mut first, mut results) = (parts.iter().map(|part| part.1).sum(), 0, [x; N]);
         for ((name, outputs), result) in parts.into_iter().zip(&mut results) {
-            *result = if self.weights.contains(&whole) {
-                let (_scope, range) = (self.g.scope(name), first..first + outputs);
-                let part = self.stored(&whole, &[rows, inputs])?.narrow(range.clone())?;
-                self.g.matmul(x, self.g.constant(&format!("{whole}[{range:?}]"), part))?
+            *result = if self.has_weight(merged) {
+                let (_scope, whole) = (self.g.scope(name), self.weight(merged, &[rows, inputs])?);
+                self.g.matmul(x, self.g.slice(whole, 0, first..first + outputs)?)?
             } else {
                 self.linear(name, x, [outputs, inputs], false)?
             };
@@ -109,7 +113,7 @@ impl<'a> Params<'a> {
     pub fn linear(&self, name: &str, x: Value, shape: [usize; 2], biased: bool) -> Result<Value> {
         let _scope = self.g.scope(name);
         let mut y = self.g.matmul(x, self.weight(name, &shape)?)?;
-        if let Some(scale) = self.scales(name, &[1])? {
+        if let Some(scale) = self.scales(name, 1)? {
             y = self.g.mul(y, scale)?;
         }
         if !biased {
@@ -129,21 +133,11 @@ impl<'a> Params<'a> {
         let _scope = self.g.scope(name);
         let bias = biased.then(|| self.constant(self.name_in_file(name, "bias"), &shape[..2]));
         let y = self.g.expert_matmul(x, self.weight(name, &shape)?, ids, bias.transpose()?)?;
-        // The product holds its bias already, which a scale must not touch.
-        let scales = if biased { None } else { self.scales(name, &[shape[0], 1])? };
+        // A scale would have to come before the bias, so such a file's is left unused and refused.
+        let scales = if biased { None } else { self.scales(name, shape[0])? };
         let Some(scales) = scales else { return Ok(y) };
-        Ok(self.g.mul(y, self.g.gather(scales, ids)?)?)
-    }
-
-    /// What a weight in 8-bit floats is multiplied by, or each expert of a stack. The scale of its
-    /// input is for engines that round activations to those floats too.
-    fn scales(&self, name: &str, shape: &[usize]) -> Result<Option<Value>> {
-        let scale = self.name_in_file(name, "scale");
-        if !self.weights.contains(&scale) {
-            return Ok(None);
-        }
-        self.used.borrow_mut().insert(self.name_in_file(name, "input_scale"));
-        self.derived(scale, shape, |stored| Ok(stored.clone())).map(Some)
+        let chosen = self.g.gather(self.g.reshape(scales, dims![shape[0], 1])?, ids)?;
+        Ok(self.g.mul(y, chosen)?)
     }
 
     pub fn rms_norm(&self, name: &str, x: Value, len: usize, eps: f32) -> Result<Value> {
@@ -155,7 +149,7 @@ impl<'a> Params<'a> {
     pub fn check_all_used(&self) -> Result<()> {
         let used = self.used.borrow();
         let is_unused = |name: &&String| {
-            !used.contains(*name) && !DERIVED.iter().any(|end| name.ends_with(end))
+            !used.contains(*name) && !NOT_TERMS.iter().any(|end| name.ends_with(end))
         };
         match self.weights.tensors.keys().find(is_unused) {
             Some(name) => Err(self.weights.invalid(name, "has no place in this architecture")),
@@ -165,27 +159,15 @@ impl<'a> Params<'a> {
 
     /// A tensor that is asked for twice is one constant, and so one copy on the device.
     fn constant(&self, name: String, shape: &[usize]) -> Result<Value> {
-        Ok(self.g.constant(&name, self.stored(&name, shape)?.clone()))
+        let value = self.g.constant(&name, self.weights.get(&name, shape)?.clone());
+        self.used.borrow_mut().insert(name);
+        Ok(value)
     }
 
-    fn derived(
-        &self,
-        name: String,
-        shape: &[usize],
-        change: impl FnOnce(&Tensor) -> strata_core::Result<Tensor>,
-    ) -> Result<Value> {
-        let long_axes = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&x| x != 1));
-        let is_alike = |found: &&[usize]| {
-            long_axes(found) == long_axes(shape) || *found == [shape.iter().product::<usize>()]
-        };
-        let found = self.weights.tensors.get(&name).map(Tensor::shape).filter(is_alike);
-        let tensor = self.stored(&name, found.unwrap_or(shape))?.reshape(shape)?;
-        Ok(self.g.constant(&name, change(&tensor)?))
-    }
-
-    fn stored(&self, name: &str, shape: &[usize]) -> Result<&'a Tensor> {
-        self.used.borrow_mut().insert(name.to_owned());
-        self.weights.get(name, shape)
+    /// Matrices of 8-bit floats come with a factor each.
+    fn scales(&self, name: &str, count: usize) -> Result<Option<Value>> {
+        let name = self.name_in_file(name, "scale");
+        self.weights.contains(&name).then(|| self.constant(name, &[count])).transpose()
     }
 
     fn name_in_file(&self, name: &str, part: &str) -> String {

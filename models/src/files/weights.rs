@@ -8,6 +8,7 @@ use std::sync::Arc;
 use strata_core::{Storage, Tensor};
 
 use crate::error::{Error, Result, excerpt};
+use crate::table::HostTable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
@@ -28,6 +29,8 @@ pub(crate) struct Weights {
     pub packed: BTreeMap<String, Packed>,
     /// The unreadable tensors that are 64-bit integers, which a family may take as settings.
     pub integers: BTreeMap<String, Packed>,
+    /// What a family took out of the tensors, to be looked up on the host.
+    pub table: Option<Arc<HostTable>>,
 }
 
 /// An array of bytes in a file.
@@ -46,8 +49,17 @@ impl Packed {
 
 impl Weights {
     pub fn new(place: &str, format: Format) -> Self {
-        let (tensors, unreadable, copies, packed, integers) = Default::default();
-        Self { place: place.to_owned(), format, tensors, unreadable, copies, packed, integers }
+        let (tensors, unreadable, copies, packed, integers, table) = Default::default();
+        Self {
+            place: place.to_owned(),
+            format,
+            tensors,
+            unreadable,
+            copies,
+            packed,
+            integers,
+            table,
+        }
     }
 
     /// Takes out the tensors whose names `is_taken` accepts.

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use strata_core::decoder::{POSITIONS, SEQUENCES, Step, TOKENS, WANTED};
-use strata_core::{Builder, Dim, Op, Type, Value};
+use strata_core::{Builder, DType, Dim, Op, Type, Value, dims};
 
 use super::call::{self, Argument};
 use super::item::Item;
@@ -11,6 +11,7 @@ use super::syntax::{Checked, Expr};
 use super::{Block, GraphFile, Line, RETURN, language, unknown};
 use crate::error::{Error, Result};
 use crate::files::weights::Weights;
+use crate::table::HostTable;
 
 const MAX_NODES: usize = 100_000;
 /// Expressions evaluated in all. It bounds repeats within repeats that add no node.
@@ -63,12 +64,16 @@ impl<'a> Evaluator<'a> {
     }
 
     /// Gives the graph the inputs of a language model.
-    pub fn with_step(mut self, step: &'a Step) -> Self {
+    pub fn with_step(mut self, step: &'a Step) -> Result<Self> {
         let inputs =
             [(TOKENS, step.tokens), (POSITIONS, step.paging.positions), (WANTED, step.wanted)];
         self.frames[0].names.extend(inputs.map(|(name, value)| (name, Item::Tensor(value))));
         self.sizes = [TOKENS, WANTED, SEQUENCES].map(Dim::from).into();
-        Self { step: Some(step), ..self }
+        if let Some(table) = &self.weights.table {
+            let rows = self.g.input(HostTable::INPUT, DType::F32, dims![TOKENS, table.width()])?;
+            self.frames[0].names.insert(HostTable::INPUT, Item::Tensor(rows));
+        }
+        Ok(Self { step: Some(step), ..self })
     }
 
     /// Adds the nodes to the builder, and hands each output to `output`.

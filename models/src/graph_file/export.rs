@@ -36,19 +36,17 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
         g.output(LOGITS, logits(&g, &Step::declare(&g, cache)?)?)?;
         Ok(g.finish())
     };
-    if build(64, &|g, step| model.logits(g, step))?.nodes().iter().any(|x| x.op.is_recurrent()) {
-        return Err(Error::unsupported(&weights.place, "exporting a recurrent model", &[]));
-    }
     let graph = build(1, &|g, step| model.logits(g, step))?;
     let unused = open::unused(weights, &graph).chain(weights.copies.iter().map(String::as_str));
-    let has_experts = graph.nodes().iter().any(|x| matches!(x.op, Op::ExpertMatMul { .. }));
+    let is_rearranged = |op: &Op| matches!(op, Op::ExpertMatMul { .. }) || op.is_recurrent();
+    let is_rearranged = graph.nodes().iter().any(|node| is_rearranged(&node.op));
     let text = format!(
         "version = {FORMAT_VERSION}\n\n{}\n[graph]\nkind = \"language-model\"\nmax_tokens = {}\n\
          unused_weights = {}\n{}{}",
         settings_text(settings)?,
         model.facts().trained_context,
         toml::Value::from(Vec::from_iter(unused)),
-        if has_experts { "stack_experts = true\n" } else { "" },
+        if is_rearranged { "stack_experts = true\n" } else { "" },
         Writer::new(&graph, weights).tables()?,
     );
 
@@ -67,6 +65,8 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
 fn settings_text(settings: &Settings) -> Result<String> {
     let mut settings = settings.clone();
     let model = &mut settings.model;
+    // A written graph has no draft head.
+    model.draft_weights = None;
     for path in [&mut model.weights, &mut model.chat_template].into_iter().flatten() {
         if hub_address(path).is_none() {
             *path = std::path::absolute(&path).map_err(Error::io(path))?;

@@ -94,7 +94,7 @@ pub(super) fn build(
     step: &Step,
 ) -> Result<Value> {
     let mut logits = None;
-    Evaluator::new(file, g, weights).with_step(step).build(|name, value| {
+    Evaluator::new(file, g, weights).with_step(step)?.build(|name, value| {
         let ty = g.type_of(value).map_err(message)?;
         let is_logits =
             matches!(&ty.shape[..], [Dim::Named(rows), Dim::Fixed(_)] if &**rows == WANTED);

@@ -51,7 +51,7 @@ struct Header {
     prompt_input: Option<String>,
     truncate: bool,
     unused_weights: Vec<String>,
-    /// Whether experts are arranged as their built-in family arranges them.
+    /// Whether the weights are arranged as their built-in family arranges them.
     stack_experts: bool,
 }
 

@@ -122,7 +122,7 @@ pub(super) fn open_files(
         Some(file) => {
             let (metadata, mut weights) = gguf::read(&mut folder, &file)?;
             if stacks_experts {
-                families::stacks::split_gates_from_ups(&mut weights)?;
+                families::arrange(&*families::from_gguf(&metadata, &weights)?, &mut weights)?;
             }
             let generation = for_text.then(|| Generation::from_gguf(&metadata)).transpose()?;
             return Ok((weights, generation.unwrap_or_default()));
@@ -130,12 +130,13 @@ pub(super) fn open_files(
         None => safetensors::read(&mut folder)?,
     };
     if stacks_experts {
-        let config = Metadata::read_json(&folder.require("config.json")?)?;
-        families::from_config(&families::text_settings(config)?)?.arrange(&mut weights)?;
+        let config =
+            families::text_settings(Metadata::read_json(&folder.require("config.json")?)?)?;
+        families::arrange(&*families::from_config(&config)?, &mut weights)?;
     }
     let generation = for_text.then(|| {
         let config = folder.optional_json("config.json")?;
-        Generation::from_folder(&mut folder, &config)
+        Generation::from_folder(&mut folder, &families::text_settings(config)?)
     });
     Ok((weights, generation.transpose()?.unwrap_or_default()))
 }

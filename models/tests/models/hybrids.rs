@@ -88,8 +88,8 @@ fn overwrite(file: &mut [u8], key: &str, skip: usize, bytes: &[u8]) {
 }
 
 #[test]
-fn every_layout_matches_transformers_in_prefill_and_step_by_step() {
-    for name in HYBRIDS {
+fn in_prefill_and_step_by_step_every_layout_matches_transformers() {
+    for name in HYBRIDS.into_iter().chain(["flash-next-fp8/model.gguf"]) {
         let model = open(name);
         for chunk in [150, 1] {
             let error = error(&model, folder_of(name), chunk);

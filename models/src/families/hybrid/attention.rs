@@ -42,7 +42,7 @@ impl GatedAttention {
         let (frequencies, scale) = (&self.rope.frequencies, self.rope.scale as f32);
         let rotations = g.rotations(step.paging.positions, frequencies, scale)?;
         let blocks = self.indexer.map(|indexer| -> Result<_> {
-            let blocks = Blocks::new(g, step, indexer.block_len)?;
+            let blocks = Blocks::new(step, indexer.block_len)?;
             Ok((blocks, blocks.rotations(g, frequencies, scale)?))
         });
         Ok(Rows { step, rotations, blocks: blocks.transpose()? })

@@ -2,7 +2,7 @@
 //! corrects what it holds for the token's key, and reads it with the token's query.
 
 use strata_core::decoder::{Step, TOKENS};
-use strata_core::{Builder, DeltaRule, Pairing, Tensor, Unary, Value, dims};
+use strata_core::{Builder, DeltaRule, Pairing, Unary, Value, dims};
 
 use super::{in_heads, runs, short_convolution};
 use crate::error::Result;
@@ -57,14 +57,11 @@ impl DeltaNet {
 
     /// `-exp(A_log) * softplus(alpha + dt_bias)`. A GGUF holds the first factor as it is.
     fn log_decay(&self, g: &Builder, w: &Params, alpha: Value) -> Result<Value> {
-        let shape = [self.value_heads];
-        let rate = w.bare("ssm_a", &shape, |stored| match w.format() {
-            Format::Gguf => Ok(stored.clone()),
-            Format::Safetensors => {
-                Tensor::from_f32(&shape, stored.to_f32().iter().map(|x| -x.exp()).collect())
-            }
-        })?;
-        let bias = w.bare("ssm_dt.bias", &shape, |stored| Ok(stored.clone()))?;
+        let mut rate = w.bare("ssm_a", &[self.value_heads])?;
+        if w.format() == Format::Safetensors {
+            rate = g.unary(Unary::Neg, g.unary(Unary::Exp, rate)?)?;
+        }
+        let bias = w.bare("ssm_dt.bias", &[self.value_heads])?;
         Ok(g.mul(g.unary(Unary::Softplus, g.add(alpha, bias)?)?, rate)?)
     }
 }

@@ -93,7 +93,7 @@ pub(super) fn cache<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
     let (block, g) = (c.optional("block", Item::count)?, c.evaluator.g);
     let _scope = g.scope(c.evaluator.name());
     let stored = match block {
-        Some(len) => Blocks::new(g, step, len).and_then(|blocks| blocks.store(g, "cache", entries)),
+        Some(len) => Blocks::new(step, len).and_then(|blocks| blocks.store(g, "cache", entries)),
         None => step.store(g, "cache", entries),
     };
     c.evaluator.added(stored).map(Item::Tensor)
