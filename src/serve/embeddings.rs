@@ -13,8 +13,6 @@ use super::monitor::Monitor;
 use crate::Error;
 use crate::graph::Function;
 
-/// As many as OpenAI takes.
-const MAX_INPUTS: usize = 2048;
 const OUTPUT: &str = "embedding";
 
 pub struct Embedder {
@@ -50,9 +48,6 @@ impl Embedder {
             Some(_) => return Err(fields.invalid("encoding_format", "expected float or base64")),
         };
         let inputs = fields.inputs("input")?;
-        if inputs.len() > MAX_INPUTS {
-            return Err(fields.invalid("input", format!("the limit is {MAX_INPUTS} texts")));
-        }
         let (mut data, mut tokens) = (Vec::new(), 0);
         for (index, input) in inputs.into_iter().enumerate() {
             let ids = match input {

@@ -9,6 +9,11 @@ use serde_json::{Map, Value};
 
 use super::error::{Refusal, Result};
 
+/// The most messages in a request, and parts or calls in a message.
+const MAX_OBJECTS: usize = 16_384;
+/// As many as OpenAI takes.
+const MAX_INPUTS: usize = 2048;
+
 /// The fields that have not been taken yet. One that is null counts as absent.
 pub struct Fields {
     prefix: String,
@@ -98,6 +103,7 @@ impl Fields {
             Some(Value::Array(items)) => items,
             Some(_) => return Err(self.invalid(key, "expected a list")),
         };
+        self.check_len(key, items.len(), MAX_OBJECTS)?;
         let path = self.path(key);
         items.into_iter().enumerate().map(|(i, x)| Self::at(format!("{path}[{i}]"), x)).collect()
     }
@@ -108,6 +114,7 @@ impl Fields {
             Value::Array(items) if !items.first().is_none_or(Value::is_number) => items,
             item => vec![item],
         };
+        self.check_len(key, items.len(), MAX_INPUTS)?;
         let input = |item: Value| match item {
             Value::String(text) => Ok(Input::Text(text)),
             ids => match serde_json::from_value::<Vec<u32>>(ids) {
@@ -116,6 +123,11 @@ impl Fields {
             },
         };
         items.into_iter().map(input).collect()
+    }
+
+    fn check_len(&self, key: &str, len: usize, most: usize) -> Result<()> {
+        let problem = || self.invalid(key, format!("it has {len} items, and the limit is {most}"));
+        if len > most { Err(problem()) } else { Ok(()) }
     }
 
     /// Refuses a field that would change the result, unless it has the value that changes nothing.

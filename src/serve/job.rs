@@ -190,8 +190,8 @@ impl Generator {
 
     pub fn add_conversation(&self, job: &mut Job, conversation: Conversation) -> Result<()> {
         let Conversation { chat, is_unfinished, demands } = conversation;
-        let texts = chat.messages.iter().filter(|message| message["role"] != "assistant");
-        self.check_text("messages", texts.flat_map(|x| x["content"].as_str()).map(str::len).sum())?;
+        let texts = chat.messages.iter().filter_map(|message| message["content"].as_str());
+        self.check_text("messages", texts.map(str::len).sum())?;
         let turn = self.turn(chat, is_unfinished)?;
         self.check_tokens("messages", turn.prompt.len())?;
         if let Some(grammar) = turn.grammar(&demands)? {

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::error::{Error, Result, excerpt};
 
 pub(super) const MAX_NAME_BYTES: usize = 128;
+const MAX_TOOLS: usize = 2048;
 /// References may form a cycle.
 const MAX_NESTING: usize = 4;
 
@@ -20,6 +21,10 @@ pub(super) struct Tool {
 impl Tool {
     /// From OpenAI's form.
     pub fn read_all(tools: &[Value]) -> Result<Vec<Self>> {
+        if tools.len() > MAX_TOOLS {
+            let problem = format!("there are {}, and the limit is {MAX_TOOLS}", tools.len());
+            return Err(Error::invalid("tools", problem));
+        }
         let mut known: Vec<Self> = Vec::new();
         for (index, tool) in tools.iter().enumerate() {
             let invalid = |problem| Error::invalid(format!("tools[{index}]"), problem);

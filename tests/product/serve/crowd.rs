@@ -17,7 +17,7 @@ const NEW_TOKENS: usize = 12;
 /// Rounding differs with the company that a request keeps, so a closer call could go either way.
 const CLEAR_LEAD: f32 = 0.02;
 
-/// A request with the reply that it gets alone, from an engine that has no scheduler.
+/// A request with the reply that it gets alone.
 struct Case {
     question: String,
     prompt: Vec<u32>,
@@ -25,39 +25,51 @@ struct Case {
     text: String,
 }
 
-fn cases() -> Vec<Case> {
+struct Cases {
+    short: Vec<Case>,
+    /// It grows from one page to three.
+    long: Case,
+}
+
+fn cases() -> Cases {
     let (model, mut engine) = (checkpoint(fixture("qwen3")), engine("qwen3", &cpu(), |_| {}));
     let is_clear = |row: &Vec<f32>| {
         let best = row.iter().copied().fold(f32::MIN, f32::max);
         row.iter().filter(|&&logit| logit > best - CLEAR_LEAD).count() == 1
     };
-    let case = |index: usize| {
-        let question =
-            format!("{}{index}?", ["Why the fog ", "A ship "][index % 2].repeat(index / 4));
-        let mut chat = Chat { reasoning: Some(Reasoning::Off), ..Chat::default() };
-        let prompt = model.encode_chat(chat.push("user", &question)).unwrap();
-        let mut request = Request::new(prompt.clone(), NEW_TOKENS);
+    let mut case = |question: String, prompt: Vec<u32>, max_new| {
+        let mut request = Request::new(prompt.clone(), max_new);
         request.stop_tokens = model.stop_tokens().into();
         let (tokens, logits) = generate(&mut engine, request);
         let text = model.tokenizer().unwrap().decode(&tokens);
         logits.iter().all(is_clear).then_some(Case { question, prompt, tokens, text })
     };
-    (0..80).filter_map(case).collect()
+    let long = (1..384)
+        .find_map(|id| case(String::new(), vec![id], 140).filter(|x| x.tokens.len() == 140));
+    let short = (0..80).filter_map(|index: usize| {
+        let words = ["Why the fog ", "A ship "][index % 2].repeat(index / 4);
+        let question = format!("{words}{index}?");
+        let mut chat = Chat { reasoning: Some(Reasoning::Off), ..Chat::default() };
+        let prompt = model.encode_chat(chat.push("user", &question)).unwrap();
+        case(question, prompt, NEW_TOKENS)
+    });
+    Cases { short: short.collect(), long: long.unwrap() }
 }
 
-fn visit(client: Client, number: usize, case: &Case) {
+fn visit(client: Client, number: usize, cases: &Cases) {
+    let case = &cases.short[(number + number / 10) % cases.short.len()];
     let chat = with(&question(&case.question, NEW_TOKENS), json!({"reasoning_effort": "none"}));
     let raw = json!({"prompt": case.prompt, "max_tokens": NEW_TOKENS, "temperature": 0});
     let streamed = |request: &Value| with(request, json!({"stream": true}));
     let long = with(&chat, json!({"max_tokens": 200, "ignore_eos": true}));
-    match number % 10 {
-        0 => {
-            let twice = with(&raw, json!({"n": 2, "return_token_ids": true, "logprobs": 2}));
-            for choice in client.post(COMPLETIONS, &twice).json(200)["choices"].as_array().unwrap()
-            {
-                assert_eq!(choice["token_ids"], json!(case.tokens));
-            }
+    let assert_each_is = |tokens: &[u32], request: Value| {
+        let body = client.post(COMPLETIONS, &with(&request, json!({"return_token_ids": true})));
+        for choice in body.json(200)["choices"].as_array().unwrap() {
+            assert_eq!(choice["token_ids"], json!(tokens));
         }
+    };
+    match number % 10 {
+        0 => assert_each_is(&case.tokens, with(&raw, json!({"n": 2, "logprobs": 2}))),
         1 => assert_eq!(
             client.post(COMPLETIONS, &streamed(&raw)).joined("/choices/0/text"),
             case.text
@@ -85,11 +97,11 @@ fn visit(client: Client, number: usize, case: &Case) {
             let socket = client.send("POST /v1/chat/completions", "", bodies[number / 10 % 4]);
             assert_eq!(Answer::read(socket).json(400)["error"]["type"], "invalid_request_error");
         }
-        // These grow by pages that were not kept for them, so that others are preempted.
-        7 if number % 40 == 7 => {
-            let growing = json!({"prompt": [5], "max_tokens": 250, "ignore_eos": true});
-            let mut socket = client.begin(COMPLETIONS, &streamed(&growing));
-            (0..140).for_each(|_| drop(read_until(&mut socket, "data: ")));
+        // Together these outgrow the cache, so some replies are preempted.
+        7 if number % 200 == 7 => {
+            let Case { prompt, tokens, .. } = &cases.long;
+            let four = json!({"prompt": prompt, "max_tokens": tokens.len(), "n": 4});
+            assert_each_is(tokens, with(&raw, four));
         }
         7 => drop(read_until(&mut client.begin(CHAT, &streamed(&long)), r#""delta":{"content""#)),
         8 => drop(client.begin(CHAT, &long)),
@@ -105,12 +117,12 @@ fn visit(client: Client, number: usize, case: &Case) {
 }
 
 /// Makes these requests, and checks that every page has come back.
-fn crowd(client: Client, numbers: Range<usize>, cases: &[Case]) {
+fn crowd(client: Client, numbers: Range<usize>, cases: &Cases) {
     let next = AtomicUsize::new(numbers.start);
     let work = || {
         let taken = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         for number in taken.take_while(|number| numbers.contains(number)) {
-            visit(client, number, &cases[(number + number / 10) % cases.len()]);
+            visit(client, number, cases);
         }
     };
     std::thread::scope(|scope| (0..CLIENTS).for_each(|_| drop(scope.spawn(work))));
@@ -131,7 +143,7 @@ fn resident(process: &Process) -> Option<usize> {
 #[test]
 fn two_thousand_mixed_requests_get_right_answers_and_leave_nothing_behind() {
     let cases = cases();
-    assert!(cases.len() >= 20, "only {} cases are clear", cases.len());
+    assert!(cases.short.len() >= 20, "only {} cases are clear", cases.short.len());
     let (client, process) = spawn("qwen3 --context 256 --threads 1 --set cache_tokens=512", &[]);
     crowd(client, 0..500, &cases);
     let warm = resident(&process);
@@ -142,7 +154,7 @@ fn two_thousand_mixed_requests_get_right_answers_and_leave_nothing_behind() {
     // A leak of 3 KiB for each request would show.
     assert!(last <= warm.map(|warm| warm + 4096), "{warm:?} KiB grew to {last:?}");
     assert_eq!(client.get("/health").json(200)["failures"], 0);
-    assert!(client.metric("reused_tokens_total") > 0);
+    assert!(client.metric("reused_tokens_total") > 0 && preemptions > 0);
     // Had the 400 abandoned replies gone on, they would have made some 170 tokens each.
     assert!(client.metric("generated_tokens_total") < 1400 * NEW_TOKENS as u64 + 400 * 100);
 }

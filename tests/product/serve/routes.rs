@@ -156,6 +156,7 @@ fn a_bad_request_is_refused_with_the_field_at_fault() {
         (says(image), "messages[0].content[0].type", "no `image_url`"),
         (says("fog ".repeat(600).into()), "messages", "> 512 maximum"),
         (says("fog ".repeat(500_000).into()), "messages", "> 512 maximum"),
+        (json!({"messages": vec![json!({}); 16_385]}), "messages", "limit is 16384"),
         (json!({"temperature": -1}), "temperature", "from 0"),
         (json!({"top_p": "high"}), "top_p", "invalid type"),
         (json!({"max_tokens": 0}), "max_tokens", "at least 1"),
@@ -181,6 +182,11 @@ fn a_bad_request_is_refused_with_the_field_at_fault() {
     }
     client.post(CHAT, &with(&question("Hi", 1), json!({"tool_choice": "required"}))).json(400);
     client.post(COMPLETIONS, &json!({"prompt": [[5], [9999]], "stream": true})).json(400);
+    for crowded in
+        [json!({"prompt": vec!["Hi"; 2049]}), json!({"prompt": ["Hi", "Ho", "Ha"], "n": 100})]
+    {
+        client.post(COMPLETIONS, &crowded).json(400);
+    }
     client.post("/v1/embeddings", &json!({"input": "Hi"})).json(400);
     client.get("/v1/nothing").json(404);
     client.get(CHAT).json(405);
