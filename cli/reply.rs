@@ -8,6 +8,7 @@ use strata_graph::{Finish, Loop, Model, Options, Prompt, Timings, Tokens};
 
 use crate::args::ModelArgs;
 use crate::console::{Progress, note, print, print_line};
+use crate::experts;
 use crate::failure::Result;
 use crate::interrupt::Cancelling;
 use crate::npy::RowWriter;
@@ -58,6 +59,8 @@ pub fn show(
 
     let (finish, timings) = (tokens.finish().unwrap_or(Finish::Length), tokens.timings());
     let mode = tokens.mode();
+    let [prefill, decode] = [(0, timings.prefill), (1, timings.decode)]
+        .map(|(half, time)| tokens.experts().map(|halves| (halves[half], time)));
     if args.json {
         print_line(json!({
             "prompt_tokens": tokens.prompt(),
@@ -72,6 +75,8 @@ pub fn show(
             "reused_tokens": timings.reused_tokens,
             "drafted_tokens": timings.drafted_tokens,
             "accepted_tokens": timings.accepted_tokens,
+            "prefill_experts": prefill.map(experts::json),
+            "decode_experts": decode.map(experts::json),
             "loop": tokens.found_loop().map(|found| json!({"position": found.position, "period": found.period})),
         }))?;
     } else {
@@ -82,6 +87,9 @@ pub fn show(
     }
     let flag = if tokens.found_loop().is_some() { " (the output loops)" } else { "" };
     note(format_args!("{device}, {mode} mode: {}{flag}", speeds(timings)));
+    for (name, done) in [("prefill", prefill), ("decode", decode)] {
+        done.filter(|(done, _)| done.choices() > 0).inspect(|&x| note(experts::line(name, x)));
+    }
     Ok(Reply { text, finish })
 }
 

@@ -14,6 +14,9 @@ pub struct Args {
     /// Write the logits of each generated token, as a row of f32
     #[arg(long, value_name = "FILE.npy")]
     logits_out: Option<PathBuf>,
+    /// Write how much each expert was used, for runtime.expert_profile
+    #[arg(long, value_name = "FILE")]
+    save_expert_profile: Option<PathBuf>,
     #[command(flatten)]
     prompt: PromptArgs,
     #[command(flatten)]
@@ -60,7 +63,13 @@ pub fn main(args: Args) -> Result {
     let prompt = prompt.ok_or_else(|| {
         Failure::input("no prompt: give --prompt, --prompt-file or --tokens-file, or `prompt` under [generate]")
     })?;
-    match reply::show(&mut model, prompt, &args.model, args.logits_out.as_deref())?.finish {
+    let reply = reply::show(&mut model, prompt, &args.model, args.logits_out.as_deref())?;
+    if let Some(path) = args.save_expert_profile
+        && !model.save_expert_profile(path)?
+    {
+        tracing::warn!("the model ran without an expert cache, so no profile was saved");
+    }
+    match reply.finish {
         Finish::Cancelled => Err(Failure::Interrupted),
         _ => Ok(()),
     }

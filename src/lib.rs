@@ -25,6 +25,7 @@ pub mod serve;
 mod tokens;
 
 pub use model::{Model, Options, Prompt};
+pub use strata_core::offload::Activity;
 pub use strata_engine::{Cancel, Error, ErrorKind, Finish, Loop, Result, Timings};
 pub use strata_models::{
     Amount, Chat, Download, Draft, GenerateSettings, ModelSettings, Reasoning, Residence,

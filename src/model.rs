@@ -103,6 +103,13 @@ impl Model {
         self.engine.mode()
     }
 
+    /// Saves how much each expert has been used, for `runtime.expert_profile` to start from. It
+    /// gives false if the model runs without an expert cache, and then writes nothing.
+    pub fn save_expert_profile(&self, path: impl AsRef<Path>) -> Result<bool> {
+        let saved = self.engine.device().cache().map(|cache| cache.save_profile(path.as_ref()));
+        Ok(saved.transpose()?.is_some())
+    }
+
     /// The `[generate]` settings of the requests to come: length, sampling, system message.
     pub fn settings_mut(&mut self) -> &mut GenerateSettings {
         &mut self.settings

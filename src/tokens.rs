@@ -56,6 +56,11 @@ impl<'a> Tokens<'a> {
         self.generation.timings()
     }
 
+    /// What the expert cache has done for the prompt, and since, if the model has one.
+    pub fn experts(&self) -> Option<[crate::Activity; 2]> {
+        self.generation.experts()
+    }
+
     fn with_text(&mut self, Sampled { id, logits, .. }: Sampled) -> Token {
         let text = match (&mut self.stream, self.generation.finish()) {
             (None, _) => String::new(),

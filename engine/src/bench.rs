@@ -82,9 +82,10 @@ pub fn measure(
         let total = (tokens * bench.engine.sequences()) as f64;
         let mut run = |bench: &mut Bench| bench.time(prompt, steps).inspect(|_| progress());
         run(&mut bench)?;
-        let before = bench.activity();
+        let before = bench.engine.activity();
         let times = (0..repeats).map(|_| run(&mut bench)).collect::<Result<Vec<_>>>()?;
-        let done = bench.activity().zip(before).map(|(now, then)| (now - then, times.iter().sum()));
+        let done =
+            bench.engine.activity().zip(before).map(|(now, then)| (now - then, times.iter().sum()));
         Ok(Rates(times.iter().map(|time| total / time.as_secs_f64()).collect(), done))
     };
     let prefill = (prompt > 0).then(|| half(prompt, prompt, 1)).transpose()?;
@@ -121,7 +122,7 @@ impl Bench<'_> {
     /// The time to take in `prompt` tokens and sample `new`, for each sequence.
     fn time(&mut self, prompt: usize, new: usize) -> Result<Duration> {
         let tokens = self.tokens(prompt * self.engine.sequences());
-        if new > 1 && self.activity().is_some() {
+        if new > 1 && self.engine.activity().is_some() {
             return self.time_varied(new);
         }
         if self.engine.sequences() > 1 {
@@ -188,10 +189,6 @@ impl Bench<'_> {
             engine.tokens_later(&step)?.wait()?;
         }
         Ok(started.elapsed())
-    }
-
-    fn activity(&self) -> Option<Activity> {
-        self.engine.device().cache().map(|cache| cache.activity())
     }
 
     fn tokens(&mut self, len: usize) -> Vec<u32> {

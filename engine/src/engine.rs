@@ -1,6 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use strata_core::offload::Activity;
 use strata_core::{
     Device, DeviceInfo, DeviceKind, Graph, Mode, Options, Plan, Program, Session, Sizes,
 };
@@ -51,6 +52,11 @@ impl Engine {
 
     pub fn device(&self) -> &Arc<dyn Device> {
         self.session.device()
+    }
+
+    /// The totals of the expert cache, if there is one.
+    pub fn activity(&self) -> Option<Activity> {
+        self.device().cache().map(|cache| cache.activity())
     }
 
     pub fn graph(&self) -> &Graph {
@@ -191,11 +197,12 @@ impl Engine {
         waited.map_err(|cause| Error::Step { step: step.into(), cause })
     }
 
-    /// How many steps to queue beyond the one being waited for. The CPU works as it is asked, so
-    /// there a step queued early would only delay the token before it. Several devices each work on
-    /// a chunk of their own.
+    /// How many steps to queue beyond the one being waited for. The CPU and an expert cache work as
+    /// they are asked, so there a step queued early would only delay the token before it. Several
+    /// devices each work on a chunk of their own.
     pub(crate) fn look_ahead(&self) -> usize {
         match strata_core::members(self.device()) {
+            [device] if device.cache().is_some() => 0,
             [device] => usize::from(device.info().kind != DeviceKind::Cpu),
             several => several.len(),
         }

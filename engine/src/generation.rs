@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use strata_core::Mode;
+use strata_core::offload::Activity;
 
 use crate::prefill::{buckets, chunks};
 use crate::scheduler::Batch;
@@ -24,6 +25,8 @@ pub struct Generation<'a> {
     finish: Option<Finish>,
     found_loop: Option<Loop>,
     timings: Timings,
+    /// The totals of the expert cache before the prompt, and after it.
+    activity: [Option<Activity>; 2],
 }
 
 impl Engine {
@@ -42,6 +45,7 @@ impl Engine {
             self.prepare_for(&mut batch)?;
         }
         let mut generation = Generation {
+            activity: [self.activity(); 2],
             engine: self,
             batch,
             events: VecDeque::new(),
@@ -54,6 +58,7 @@ impl Engine {
         };
         generation.collect_events(&mut progress);
         generation.advance(&mut progress)?;
+        generation.activity[1] = generation.engine.activity();
         Ok(generation)
     }
 
@@ -101,6 +106,12 @@ impl Generation<'_> {
 
     pub fn timings(&self) -> Timings {
         self.timings
+    }
+
+    /// What the expert cache has done for the prompt, and since, if there is one.
+    pub fn experts(&self) -> Option<[Activity; 2]> {
+        let [start, prefilled] = self.activity;
+        Some([prefilled? - start?, self.engine.activity()? - prefilled?])
     }
 
     /// Steps until there is something to give out, or nothing ever will be.

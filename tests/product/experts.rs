@@ -201,3 +201,26 @@ fn a_profile_gives_a_warm_start_or_is_refused() {
         assert!(refusal(QWEN).contains(words), "{}", refusal(QWEN));
     }
 }
+
+#[test]
+fn run_and_bench_say_what_the_cache_did() {
+    let folder = tempfile::tempdir().unwrap();
+    let (profile, cache) = (folder.path().join("hot"), "--set runtime.expert_cache=50%");
+    let line = format!("run {QWEN} --tokens-file qwen3-moe/tokens.txt --max-new 9 --ignore-eos");
+    let run = format!("{line} --context 256 --draft none {cache} --save-expert-profile {{}}");
+    let [first, second] = [0; 2].map(|_| json_of(&run, &[&profile]));
+    assert_eq!(first["tokens"], second["tokens"]);
+    let bench = json_of(&format!("bench {QWEN} -p 0 -n 8 -r 1 {cache}"), &[]);
+    for done in [&first["decode_experts"], &bench["decode_experts"]] {
+        let [hits, sent, helped] =
+            ["hits", "over_bus", "on_cpu"].map(|x| done[x].as_f64().unwrap());
+        // Eight steps, two layers, three choices.
+        assert_eq!([hits + sent + helped, done["hit_rate"].as_f64().unwrap()], [48.0, hits / 48.0]);
+        assert!(["gpu_s", "cpu_s", "idle_s"].iter().all(|time| done[time].as_f64() > Some(0.0)));
+    }
+    assert!(
+        std::fs::read_to_string(&profile).unwrap().starts_with("strata-graph expert profile 1")
+    );
+    let words = stderr(&command(&run, &[&profile]).output().unwrap());
+    assert!(words.contains("decode experts: ") && words.contains("% hits"), "{words}");
+}

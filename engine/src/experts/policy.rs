@@ -6,9 +6,9 @@ use strata_core::PADDING;
 
 /// An expert's score is a blend of how often it was chosen lately and over a long stretch. Each
 /// pair is the weight of the newest token in a running mean, and that mean's part of the blend.
-const MEANS: [(f32, f32); 3] = [(0.5, 0.15), (1.0 / 12.0, 0.45), (1.0 / 128.0, 0.4)];
+const MEANS: [(f32, f32); 2] = [(1.0 / 16.0, 0.7), (1.0 / 256.0, 0.3)];
 /// How much better an expert must be to cross the bus only in order to stay.
-const MARGIN: f32 = 0.15;
+const MARGIN: f32 = 0.1;
 /// What each row after the first adds to the CPU's time for an expert.
 const ROW_COST: f64 = 0.35;
 
@@ -174,7 +174,7 @@ mod tests {
     fn it_follows_a_change_of_habit_but_not_a_single_visit() {
         let mut policy = Policy::new(Usage::none(8), 2, 0);
         let mut step = |ids: [u32; 2]| policy.deal(&ids, 2, Sharing::ByRate(0.0)).choices[0];
-        assert_eq!(Vec::from_iter((0..50).map(|_| step([4, 5])))[2..], [2; 48]);
+        assert_eq!(Vec::from_iter((0..50).map(|_| step([4, 5])))[4..], [2; 46]);
         assert_eq!([step([6, 7]), step([4, 5])], [0, 2]);
         assert_eq!((0..50).map(|_| step([6, 7])).last(), Some(2));
     }

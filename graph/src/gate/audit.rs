@@ -220,21 +220,21 @@ impl Excerpt<'_> {
         columns: usize,
         rng: &mut Rng,
     ) -> Result<Audit> {
-        let audit = self.judge_columns(watch, found, columns, &mut rng.clone())?;
+        let audit = self.judge_columns(watch, found, columns, &[], &mut rng.clone())?;
         if audit.passed() {
             return Ok(audit);
         }
         // Real models have rows in which an outlier leaves its group few bits and the sums then
         // cancel. There the rounding itself can pass the bound, through no fault of the kernel.
-        for group in ROUNDED_GROUPS.into_iter().filter(|_| self.stage.kernel.rounds_to_8_bits) {
-            let rounding = Self { rounding: Some(group), ..*self };
-            let second = rounding.judge_columns(watch, found, columns, &mut rng.clone())?;
+        if self.stage.kernel.rounds_to_8_bits {
+            let second =
+                self.judge_columns(watch, found, columns, &ROUNDED_GROUPS, &mut rng.clone())?;
             if second.passed() {
                 return Ok(second);
             }
         }
         let is_close = columns < WIDE_COLUMNS && audit.error < CLOSE * audit.bound;
-        if is_close { self.judge_columns(watch, found, WIDE_COLUMNS, rng) } else { Ok(audit) }
+        if is_close { self.judge_columns(watch, found, WIDE_COLUMNS, &[], rng) } else { Ok(audit) }
     }
 
     /// Estimates the error of whole rows from `count` columns, and so from as many rows of the
@@ -245,6 +245,7 @@ impl Excerpt<'_> {
         watch: &Watch,
         found: &Tensor,
         count: usize,
+        roundings: &[usize],
         rng: &mut Rng,
     ) -> Result<Audit> {
         let len = found.spec().row_len();
@@ -257,7 +258,13 @@ impl Excerpt<'_> {
 
         let pick = Pick { rows: watch.rows.as_deref(), columns: Some(&columns) };
         let found = Pick { rows: None, ..pick }.take(found.clone())?;
-        self.compare(watch, &found, &self.node(watch.node, pick)?, &weights)
+        // Under an expert cache, the rows of one launch come from devices that round differently.
+        let mut expected = self.node(watch.node, pick)?;
+        for &group in roundings {
+            let rounded = Self { rounding: Some(group), ..*self }.node(watch.node, pick)?;
+            expected = nearer_rows(&found, [&expected, &rounded])?;
+        }
+        self.compare(watch, &found, &expected, &weights)
     }
 
     /// `weights` repeats along the elements.
@@ -292,6 +299,18 @@ impl Excerpt<'_> {
         let bound = if rounds { TASK_ERROR_8_BIT } else { TASK_ERROR };
         Ok(Audit { node: watch.value, error, bound, is_finite, found, expected })
     }
+}
+
+/// Each row from the candidate in which it is nearer to that of `found`.
+fn nearer_rows(found: &Tensor, candidates: [&Tensor; 2]) -> Result<Tensor> {
+    let (len, [first, second]) = (found.spec().row_len(), candidates.map(Tensor::to_f32));
+    let values = found.to_f32();
+    let rows = values.chunks(len).zip(first.chunks(len).zip(second.chunks(len)));
+    let nearer = rows.flat_map(|(row, (first, second))| {
+        let is_second = relative_error(row, second, len) < relative_error(row, first, len);
+        if is_second { second } else { first }
+    });
+    Tensor::from_f32(found.shape(), nearer.copied().collect())
 }
 
 /// About `count` rising indices below `len`: both ends, where tiles are cut short, and one from
