@@ -5,8 +5,8 @@ use std::hash::Hash;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use strata_core::offload::HostStack;
-use strata_core::{Buffer, Device, Error, Handle, Kernel, Launch, Result, Tensor};
+use strata_core::offload::{Dock, HostStack, Move};
+use strata_core::{Buffer, Device, Error, Handle, Kernel, Launch, Result, Spec, Tensor};
 use strata_shaders::{Binding, Dispatch, Layout, Recipe};
 
 /// Copies to staging memory are shared among threads in parts of this size.
@@ -79,6 +79,33 @@ pub(crate) fn pieces(
 ) -> impl Iterator<Item = Range<usize>> + use<> {
     let step = (bytes / layout.row_bytes / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
     (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
+}
+
+pub(crate) fn check_stack(buffer: &Buffer, layout: &Layout, spec: &Spec) -> Result<()> {
+    let misfit = || Error::Input(format!("the buffer is not a stack of {spec}"));
+    (buffer.bytes == layout.bytes(spec.rows())).then_some(()).ok_or_else(misfit)
+}
+
+/// Calls `queue` with each dispatch that `moves` take, its offset in the dock, and its slab.
+/// `place` is from [`strata_shaders::Shaders::place`].
+pub(crate) fn each_placement(
+    (layout, mut place): (&Layout, Dispatch),
+    moves: &[Move],
+    stack: &Spec,
+    mut queue: impl FnMut(&Dispatch, usize, usize) -> Result<()>,
+) -> Result<()> {
+    if let Some(Move { slot, .. }) = moves.iter().find(|x| x.slot >= stack.shape[0]) {
+        return Err(Error::Input(format!("a stack of {stack} has no slot {slot}")));
+    }
+    let locate = |x: &Move| layout.locate(x.slot, stack.shape[1]);
+    let are_neighbours = |a: &Move, b: &Move| {
+        (a.index + 1, a.slot + 1, locate(a).0) == (b.index, b.slot, locate(b).0)
+    };
+    moves.chunk_by(are_neighbours).try_for_each(|run| {
+        let (slab, within) = locate(&run[0]);
+        (place.rows, place.grid[2]) = (Some(within as u32), run.len() as u32);
+        queue(&place, run[0].index * Dock::stride(stack), slab)
+    })
 }
 
 /// Each by itself, since a stack may be made of tensors that lie apart in their file.

@@ -57,6 +57,12 @@ pub trait Device: Send + Sync {
     /// Queues a read. Work that is queued later does not change its result.
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>>;
 
+    /// Queues reads of the first bytes of several buffers, and joins them.
+    fn read_starts(&self, starts: &[(&Buffer, usize)]) -> Result<Box<dyn Readback>> {
+        let reads = starts.iter().map(|&(buffer, len)| self.read(buffer, 0, len));
+        Ok(Box::new(Joined(reads.collect::<Result<_>>()?)))
+    }
+
     /// The kernel for a task. Choice 0 is the fastest; later ones lean on less of the hardware,
     /// and there is `None` past the last. This is called from several threads, and for the same
     /// task again and again, so it should remember what is slow.
@@ -80,6 +86,15 @@ pub trait Device: Send + Sync {
 /// A read that has been queued.
 pub trait Readback: Send {
     fn wait(self: Box<Self>, deadline: Duration) -> Result<Vec<u8>>;
+}
+
+struct Joined(Vec<Box<dyn Readback>>);
+
+impl Readback for Joined {
+    fn wait(self: Box<Self>, deadline: Duration) -> Result<Vec<u8>> {
+        let parts = self.0.into_iter().map(|read| read.wait(deadline));
+        Ok(parts.collect::<Result<Vec<_>>>()?.concat())
+    }
 }
 
 /// The read of a device that works at once.

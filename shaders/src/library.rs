@@ -91,14 +91,16 @@ impl Shaders {
         self.repack_between(layout, rows, [0, 1])
     }
 
-    /// Lays out one expert of `rows` rows, in a slab of a stack. Set [`Dispatch::rows`] to its
-    /// place there.
-    pub fn place(&self, layout: &Layout, rows: usize) -> Result<Dispatch> {
+    /// Lays out experts from a dock in neighbouring slots of one slab of a stack. Set
+    /// [`Dispatch::rows`] to the first of those, and the grid's last axis to their number.
+    pub fn place(&self, layout: &Layout, stack: &strata_core::Spec) -> Result<Dispatch> {
+        let rows = stack.shape[1];
         let mut draft = Draft::new("repack", 256, usize::MAX);
         let names = minijinja::context! {
             source => draft.read("source", 0, "u32"),
             output => draft.write("output", 1, "u32"),
             expert_rows => rows,
+            stride => strata_core::offload::Dock::stride(stack),
         };
         let straddled = if rows.is_multiple_of(8) { rows } else { rows + 7 };
         let grid = draft.grid_for_threads(layout.bytes(straddled) / 4);

@@ -1,5 +1,5 @@
 {# Rows as the file has them, to the device's layout. A thread makes one word. With
-   `expert_rows`, they are those of one expert, and the uniform is its place in a stack. #}
+   `expert_rows`, they are those of an expert for each `id.z`, and the uniform is the first one's slot. #}
 {% include "lib/head.wgsl" %}
 
 const ROW_BYTES = {{ row_bytes }}u;
@@ -74,7 +74,7 @@ fn signs_and_step(at: u32) -> u32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let first = {{ "row_count * " ~ expert_rows ~ "u" if expert_rows is defined else "0u" }};
+    let first = {{ "(row_count + id.z) * " ~ expert_rows ~ "u" if expert_rows is defined else "0u" }};
     let count = {{ expert_rows ~ "u" if expert_rows is defined else rows }};
     let index = first / 8u * {{ 4 * tile_quads }}u + unfold(id) * THREADS + thread;
     let first_row = index / {{ 4 * tile_quads }}u * 8u;
@@ -96,6 +96,6 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     // The tiles at either end may hold rows of its neighbours.
     if row < first || row >= first + count { return; }
     {% endif %}
-    row_start = min(row - first, count - 1u) * ROW_BYTES;
+    row_start = min(row - first, count - 1u) * ROW_BYTES{{ " + id.z * " ~ stride ~ "u" if stride is defined }};
     {{ output }}[index] = repacked(plane, place / 8u, (within - start) % words);
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 use strata_core::offload::{Bus, Dock, HostStack, Move};
-use strata_core::{Buffer, Error, Handle, Readback, Result, Spec, Tensor};
+use strata_core::{Buffer, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, Layout, Shaders, Target};
 
 use super::{Address, Card, Mark, Memory, Queue, Side, Slabs, Stages};
@@ -191,21 +191,17 @@ impl<C: Card> Bus for Weights<C> {
     }
 
     fn place(&self, from: &Dock, moves: &[Move], to: &Buffer, spec: &Spec) -> Result<()> {
-        let (layout, mut dispatch, repack) = self.placers.get(spec.clone(), || {
+        let (layout, dispatch, repack) = self.placers.get(spec.clone(), || {
             let layout = Layout::new(spec, self.shaders.target())?;
-            let dispatch = self.shaders.place(&layout, spec.shape[1])?;
+            let dispatch = self.shaders.place(&layout, spec)?;
             (self.load)(&dispatch).map(|repack| (layout, dispatch, repack))
         })?;
         let (Slabs::<C>(slabs), stride) = (to.handle.get()?, Dock::stride(spec));
         let len = moves.iter().map(|x| (x.index + 1) * stride).max().unwrap_or(0);
+        recipes::check_stack(to, &layout, spec)?;
         let queue_moves = |start: Address| {
-            moves.iter().try_for_each(|&Move { index, slot }| {
-                let (slab, within) = layout.locate(slot, spec.shape[1]);
-                let absent = || Error::Input(format!("a stack of {spec} has no slot {slot}"));
-                let reach = layout.bytes((within + 1) * spec.shape[1]);
-                let to = slabs.get(slab).ok_or_else(absent)?.span(&self.card, 0, reach)?;
-                dispatch.rows = Some(within as u32);
-                repack(&dispatch, [start + index * stride, to])
+            recipes::each_placement((&layout, dispatch), moves, spec, |dispatch, offset, slab| {
+                repack(dispatch, [start + offset, slabs[slab].span(&self.card, 0, 0)?])
             })
         };
         from.0.get::<Landing<C>>()?.used(&self.card, (Queue::Work, len), queue_moves).map(drop)

@@ -2,7 +2,7 @@
 //! staging buffer first.
 
 use strata_core::offload::{Bus, Dock, HostStack, Move};
-use strata_core::{Buffer, Error, Handle, Readback, Result, Spec, Tensor};
+use strata_core::{Buffer, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::Layout;
 
 use super::{Slabs, WgpuDevice};
@@ -29,22 +29,19 @@ impl Bus for WgpuDevice {
     }
 
     fn place(&self, from: &Dock, moves: &[Move], to: &Buffer, spec: &Spec) -> Result<()> {
-        let (layout, mut dispatch, pipeline) = self.placers.get(spec.clone(), || {
+        let (layout, dispatch, pipeline) = self.placers.get(spec.clone(), || {
             let layout = Layout::new(spec, self.shaders.target())?;
-            let dispatch = self.shaders.place(&layout, spec.shape[1])?;
+            let dispatch = self.shaders.place(&layout, spec)?;
             self.pipelines.get(&self.queue, &dispatch).map(|pipeline| (layout, dispatch, pipeline))
         })?;
         let (buffer, Slabs(slabs)) = (from.0.get()?, to.handle.get()?);
-        let ready = moves.iter().map(|&Move { index, slot }| {
-            let (slab, within) = layout.locate(slot, spec.shape[1]);
-            let absent = || Error::Input(format!("a stack of {spec} has no slot {slot}"));
-            let slab = slabs.get(slab).filter(|_| slot < spec.shape[0]).ok_or_else(absent)?;
-            let offset = (index * Dock::stride(spec)) as u64;
-            let source = wgpu::BufferBinding { buffer, offset, size: None };
-            let buffers = vec![wgpu::BindingResource::Buffer(source), slab.as_entire_binding()];
-            dispatch.rows = Some(within as u32);
-            self.pipelines.bind(&self.queue, &pipeline, &dispatch, buffers)
-        });
-        self.queue.dispatch_and_flow(ready.collect::<Result<_>>()?)
+        recipes::check_stack(to, &layout, spec)?;
+        recipes::each_placement((&layout, dispatch), moves, spec, |dispatch, offset, slab| {
+            let source = wgpu::BufferBinding { buffer, offset: offset as u64, size: None };
+            let buffers =
+                vec![wgpu::BindingResource::Buffer(source), slabs[slab].as_entire_binding()];
+            let ready = self.pipelines.bind(&self.queue, &pipeline, dispatch, buffers)?;
+            self.queue.dispatch_and_flow(vec![ready])
+        })
     }
 }

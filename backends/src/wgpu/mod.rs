@@ -145,11 +145,17 @@ impl Device for WgpuDevice {
                 "a copy goes from a COPY_SRC buffer to a COPY_DST one".into(),
             ));
         }
-        self.queue.copy(from, 0, to, len)
+        self.queue.copy((from, 0), (to, 0), len)
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        Ok(Box::new(self.queue.read(raw(from)?, offset, len)?))
+        Ok(Box::new(self.queue.read(&[(raw(from)?, offset, len)])?))
+    }
+
+    /// Each read would be a submission of its own.
+    fn read_starts(&self, starts: &[(&Buffer, usize)]) -> Result<Box<dyn Readback>> {
+        let parts = starts.iter().map(|&(buffer, len)| Ok((raw(buffer)?, 0, len)));
+        Ok(Box::new(self.queue.read(&parts.collect::<Result<Vec<_>>>()?)?))
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {

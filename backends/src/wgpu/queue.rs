@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use strata_core::{Error, Readback, Result};
 use wgpu::{BufferAsyncError, BufferUsages, ErrorFilter, MapMode, SubmissionIndex};
@@ -15,6 +15,8 @@ use crate::recipes::lock;
 const BATCH: usize = 48;
 /// Reads up to this size reuse their buffers, so that decoding allocates nothing.
 const SMALL_READ: usize = 128 << 10;
+/// A driver puts a waiting thread to sleep, and waking it takes as long as a layer does.
+const SPIN: Duration = Duration::from_micros(400);
 
 /// Gathers commands until something needs them submitted.
 pub(super) struct Queue {
@@ -88,14 +90,15 @@ impl Queue {
         self.guarded(|| "writing".into(), |_| self.queue.write_buffer(to, offset as u64, bytes))
     }
 
+    /// Each buffer comes with an offset.
     pub fn copy(
         &self,
-        from: &wgpu::Buffer,
-        offset: usize,
-        to: &wgpu::Buffer,
+        from: (&wgpu::Buffer, usize),
+        to: (&wgpu::Buffer, usize),
         len: usize,
     ) -> Result<()> {
-        self.encode(|encoder| encoder.copy_buffer_to_buffer(from, offset as u64, to, 0, len as u64))
+        let [source, target, len] = [from.1, to.1, len].map(|bytes| bytes as u64);
+        self.encode(|encoder| encoder.copy_buffer_to_buffer(from.0, source, to.0, target, len))
     }
 
     pub fn dispatch(&self, ready: &[Ready]) -> Result<()> {
@@ -112,11 +115,15 @@ impl Queue {
         if is_full { self.submit().map(drop) } else { Ok(()) }
     }
 
-    pub fn read(self: &Arc<Self>, from: &wgpu::Buffer, offset: usize, len: usize) -> Result<Read> {
+    /// Each part is a buffer, an offset and a length.
+    pub fn read(self: &Arc<Self>, parts: &[(&wgpu::Buffer, usize, usize)]) -> Result<Read> {
+        let len = parts.iter().map(|(_, _, len)| len).sum::<usize>();
         let spare = if len <= SMALL_READ { lock(&self.spare_reads).pop() } else { None };
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
         let buffer = spare.map_or_else(|| self.buffer(len.max(SMALL_READ), usage), Ok)?;
-        self.copy(from, offset, &buffer, len)?;
+        parts.iter().try_fold(0, |at, &(from, offset, len)| {
+            self.copy((from, offset), (&buffer, at), len).map(|()| at + len)
+        })?;
         Ok(Read { mapping: self.submit_and_map(buffer, MapMode::Read)?, queue: self.clone(), len })
     }
 
@@ -138,8 +145,11 @@ impl Queue {
 
     pub fn wait(&self, submission: SubmissionIndex, deadline: Duration) -> Result<()> {
         let (submission_index, timeout) = (Some(submission), Some(deadline));
+        self.poll(wgpu::PollType::Wait { submission_index, timeout }, deadline)
+    }
+
+    fn poll(&self, wait: wgpu::PollType, deadline: Duration) -> Result<()> {
         let poll = |device: &wgpu::Device| {
-            let wait = wgpu::PollType::Wait { submission_index, timeout };
             // wgpu reports a device that is lost during a wait by panicking.
             std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| device.poll(wait)))
         };
@@ -193,6 +203,14 @@ pub(super) struct Mapping {
 
 impl Mapping {
     pub fn wait(self, queue: &Queue, deadline: Duration) -> Result<wgpu::Buffer> {
+        let started = Instant::now();
+        while started.elapsed() < SPIN.min(deadline) {
+            queue.poll(wgpu::PollType::Poll, deadline)?;
+            if let Ok(mapped) = self.done.try_recv() {
+                return mapped.map(|()| self.buffer).map_err(|_| queue.lost());
+            }
+            std::thread::yield_now();
+        }
         queue.wait(self.submission, deadline)?;
         match self.done.recv_timeout(deadline) {
             Ok(Ok(())) => Ok(self.buffer),

@@ -81,7 +81,7 @@ impl Uploader {
             parts.into_par_iter().for_each(|(mut to, from)| to.copy_from_slice(from));
         }
         queue.guarded(|| "sending weights".into(), |_| staging.unmap())?;
-        queue.copy(&staging, 0, to, len)?;
+        queue.copy((&staging, 0), (to, 0), len)?;
         self.staging.push_back(queue.submit_and_map(staging, MapMode::Write)?);
         Ok(())
     }

@@ -35,9 +35,9 @@ pub use self::sizes::Stacks;
 use self::stack::{Shelf, Stack};
 use self::step::GuestTable;
 
-/// Without stored rates: pinned memory crosses about as fast as the CPU reads it, and other memory
-/// has to be copied by that same CPU first.
-const PINNED_BUS_SHARE: f64 = 0.5;
+/// Without stored rates: a few pinned experts cross about half as fast as the CPU reads them, and
+/// others have to be copied by that same CPU first.
+const PINNED_BUS_SHARE: f64 = 0.3;
 const STAGED_BUS_SHARE: f64 = 0.1;
 
 #[derive(Clone, Debug)]

@@ -8,7 +8,11 @@ use strata_core::PADDING;
 /// pair is the weight of the newest token in a running mean, and that mean's part of the blend.
 const MEANS: [(f32, f32); 2] = [(1.0 / 16.0, 0.7), (1.0 / 256.0, 0.3)];
 /// How much better an expert must be to cross the bus only in order to stay.
-const MARGIN: f32 = 0.1;
+const MARGIN: f32 = 0.15;
+/// Such a trip may hold its step up, and chance alone makes some experts look better. So one is
+/// allowed in this many steps, and only this many may be saved up for a change of subject.
+const STEPS_PER_TRIP: u32 = 16;
+const SAVED_TRIPS: u32 = 8;
 /// What each row after the first adds to the CPU's time for an expert.
 const ROW_COST: f64 = 0.35;
 
@@ -53,6 +57,8 @@ pub struct Policy {
     slots: Vec<u32>,
     means: Vec<[f32; MEANS.len()]>,
     usage: Usage,
+    /// The steps that have not been spent on trips.
+    saved: u32,
 }
 
 impl Policy {
@@ -65,7 +71,8 @@ impl Policy {
             slots[expert] = slot;
         }
         let mean = |&count: &u64| [(count as f32 / usage.tokens.max(1) as f32).min(1.0); _];
-        Self { slots, means: usage.counts.iter().map(mean).collect(), usage }
+        let means = usage.counts.iter().map(mean).collect();
+        Self { slots, means, usage, saved: SAVED_TRIPS * STEPS_PER_TRIP }
     }
 
     /// Each expert's slot, or [`PADDING`].
@@ -100,7 +107,10 @@ impl Policy {
             let is_worth_a_trip = (missed.first().zip(residents.last()))
                 .is_some_and(|(&best, &weakest)| scores[best] > scores[weakest] + MARGIN);
             let crossing = balance(missed.iter().map(|&expert| rows[expert]), bus_share);
-            helped = missed.split_off(crossing.max(usize::from(is_worth_a_trip)));
+            let is_trip = crossing == 0 && is_worth_a_trip && self.saved >= STEPS_PER_TRIP;
+            self.saved -= if is_trip { STEPS_PER_TRIP } else { 0 };
+            self.saved = (self.saved + 1).min(SAVED_TRIPS * STEPS_PER_TRIP);
+            helped = missed.split_off(crossing + usize::from(is_trip));
         }
         missed.sort_by(by_score);
         let swaps = missed.iter().zip(residents.iter().rev());
@@ -174,7 +184,7 @@ mod tests {
     fn it_follows_a_change_of_habit_but_not_a_single_visit() {
         let mut policy = Policy::new(Usage::none(8), 2, 0);
         let mut step = |ids: [u32; 2]| policy.deal(&ids, 2, Sharing::ByRate(0.0)).choices[0];
-        assert_eq!(Vec::from_iter((0..50).map(|_| step([4, 5])))[4..], [2; 46]);
+        assert_eq!(Vec::from_iter((0..50).map(|_| step([4, 5])))[5..], [2; 45]);
         assert_eq!([step([6, 7]), step([4, 5])], [0, 2]);
         assert_eq!((0..50).map(|_| step([6, 7])).last(), Some(2));
     }

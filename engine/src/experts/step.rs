@@ -96,19 +96,24 @@ impl ExpertCache {
     /// The residents need nothing of the host, so they run while it waits.
     fn await_routing(&self, state: &mut State, call: Call, late: &mut Duration) -> Result<Routing> {
         let (routed, deadline) = (call.routed, self.options.deadline);
-        let read = |id| self.gpu.read(&call.buffers[id], 0, routed.task.spec(id).bytes());
-        let (ids, wanted) = (read(routed.ids)?, routed.wanted.map(read).transpose()?);
-        let input = routed.for_helper.as_ref().map(|_| read(routed.input)).transpose()?;
+        let input = routed.for_helper.as_ref().map(|_| routed.input);
+        let operands = input.into_iter().chain(routed.wanted).chain([routed.ids]);
+        let bytes = |id| routed.task.spec(id).bytes();
+        let read = self
+            .gpu
+            .read_starts(&Vec::from_iter(operands.map(|id| (&call.buffers[id], bytes(id)))))?;
         self.launch_residents(call)?;
         *late = state.conveyor.catch_up(deadline)?;
 
-        let mut ids: Vec<u32> = bytemuck::pod_collect_to_vec(&ids.wait(deadline)?);
+        let mut input = read.wait(deadline)?;
+        let mut last = |id| -> Vec<u32> {
+            bytemuck::pod_collect_to_vec(&input.split_off(input.len() - bytes(id)))
+        };
+        let (mut ids, wanted) = (last(routed.ids), routed.wanted.map(last));
         ids.iter_mut().for_each(|id| *id = (routed.experts as u32 - 1).min(*id));
         if let Some(wanted) = wanted {
-            let wanted: Vec<u32> = bytemuck::pod_collect_to_vec(&wanted.wait(deadline)?);
             ids.iter_mut().for_each(|id| *id = wanted[*id as usize]);
         }
-        let input = input.map(|input| input.wait(deadline)).transpose()?.unwrap_or_default();
         Ok(Routing { ids, input })
     }
 
