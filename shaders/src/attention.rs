@@ -1,5 +1,5 @@
 use minijinja::{Value, context};
-use strata_core::task::{Attend, OperandId};
+use strata_core::task::{Attend, OperandId, Task};
 use strata_core::{DType, Error, Keys, Result};
 
 use crate::blocks;
@@ -133,6 +133,8 @@ fn row_by_row(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
         (1..=most).rfind(|n| (heads / shape.kv_heads).is_multiple_of(*n)).unwrap_or(1);
     // The same for any few rows, so that a row's bits do not depend on its company.
     let splits = (tuning.attention_splits / rows.div_ceil(FEW_ROWS).next_power_of_two()).max(1);
+    let block = 4 * threads / team;
+    let splits = most_keys(task, work).map_or(splits, |keys| splits.min(keys.div_ceil(block) + 1));
     // Chosen blocks and the two results of a split together take a ninth binding.
     let splits = if work.chosen.is_some() && target.max_bindings < 9 { 1 } else { splits };
 
@@ -166,12 +168,19 @@ fn row_by_row(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
         split_values => join.read("split_values", split_values, "f32"),
         split_weights => join.read("split_weights", split_weights, "vec2<f32>"),
         output => join.write("output", work.output, "f32"),
-        block => 4 * threads / team,
+        block,
         splits,
     };
     let keys = describe_keys(cook, work, shape, &mut join, true);
     let grid = join.grid_for_threads(rows * heads * len);
     cook.dispatch(join, grid, [values, keys])
+}
+
+/// How many neighbouring keys of a paged cache a row can see.
+fn most_keys(task: &Task, work: &Attend) -> Option<usize> {
+    let (Keys::Paged { page_size }, None) = (work.keys, &work.chosen) else { return None };
+    let context = page_size * task.spec(work.table?.pages).row_len();
+    Some(work.settings.window.map_or(context, |window| window.min(context)))
 }
 
 /// The values of `lib/keys.wgsl`. Sinks enter only in the dispatch that `normalizes`.

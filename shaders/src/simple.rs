@@ -131,7 +131,10 @@ fn map(
 ) -> Result<()> {
     let shape = if shape.is_empty() { &[1] } else { shape };
     let indices = Spec { dtype: DType::F32, shape: shape.to_vec() };
-    let mut draft = Draft::new(template, THREADS, shape[0]);
+    // A device starts only so many workgroups a second.
+    let is_large = indices.elements() > 1 << 17;
+    let threads = if is_large { cook.target.max_threads.min(512) } else { THREADS };
+    let mut draft = Draft::new(template, threads, shape[0]);
     let output = draft.write("output", output, cook.task.spec(output).dtype.name());
     let values = [describe(&mut draft), context! { output, strides => indices.strides() }];
     cook.recipe.name = template.into();

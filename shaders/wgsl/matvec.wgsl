@@ -1,7 +1,8 @@
 {# Matrix products for a few rows, where the time is that of reading the weights.
 
-   A thread has one column and one of SLICES interleaved parts of its depth. The workgroup rounds
-   the input for itself, which saves a launch, while its first weights are already on their way. #}
+   A thread has one column and one of SLICES interleaved parts of its depth. Unless the input
+   comes `rounded`, the workgroup rounds it for itself, which saves a launch, while its first
+   weights are already on their way. #}
 {% include "lib/head.wgsl" %}
 {% include "lib/segments.wgsl" %}
 {% include "lib/inputs.wgsl" %}
@@ -26,14 +27,26 @@ var<workgroup> run_squares: array<f32, TILE_ROWS * CHUNK * 2u>;
 var<workgroup> row_squares: array<f32, TILE_ROWS * 16u>;
 {% endif %}
 
+{% if rounded %}
+alias Taken = array<vec4<u32>, 2>;
+
+fn take_run(row: u32, run: u32) -> Taken {
+    if run >= 2u * GROUPS { return Taken(); }
+    let at = 2u * (row * 2u * GROUPS + run);
+    return Taken({{ rounded }}[at], {{ rounded }}[at + 1u]);
+}
+{% else %}
+alias Taken = Run;
+{% endif %}
+
 fn stage(tile: u32, first_group: u32, thread: u32) {
     {% set turns = (tile_rows * chunk * 2 + threads - 1) // threads %}
     {% for turn in range(turns) %}
     let i_{{ turn }} = min(thread + {{ turn }}u * THREADS, TILE_ROWS * CHUNK * 2u);
-    var run_{{ turn }}: Run;
+    var run_{{ turn }}: Taken;
     if i_{{ turn }} < TILE_ROWS * CHUNK * 2u {
         let row = input_row(output_row(tile, i_{{ turn }} / (2u * CHUNK)));
-        run_{{ turn }} = read_run(row, 2u * first_group + i_{{ turn }} % (2u * CHUNK));
+        run_{{ turn }} = {{ "take_run" if rounded else "read_run" }}(row, 2u * first_group + i_{{ turn }} % (2u * CHUNK));
     }
     {% endfor %}
     {% for turn in range(turns) %}
@@ -52,9 +65,12 @@ fn stage(tile: u32, first_group: u32, thread: u32) {
     {% endif %}
 }
 
-fn keep(i: u32, run: Run) {
+fn keep(i: u32, run: Taken) {
     if i >= TILE_ROWS * CHUNK * 2u { return; }
-    {% if integer %}
+    {% if rounded %}
+    staged[i] = run[0];
+    staged_scales[i] = bitcast<vec2<f32>>(run[1].xy);
+    {% elif integer %}
     let rounded = round_run(run);
     staged[i] = rounded.bytes;
     staged_scales[i] = rounded.scale_and_sum;
@@ -64,7 +80,7 @@ fn keep(i: u32, run: Run) {
     {% endfor %}
     {% endif %}
     {% if norm %}
-    run_squares[i] = run.squares;
+    run_squares[i] = {{ "bitcast<f32>(run[1].z)" if rounded else "run.squares" }};
     {% endif %}
 }
 

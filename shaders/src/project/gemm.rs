@@ -29,7 +29,7 @@ pub(super) fn plain(cook: &mut Cook, job: &Job) -> Result<Product> {
     let tiles = job.rows.div_ceil(64) * job.weight_rows().div_ceil(64);
     let tuning = &cook.target.tuning;
     let is_narrow = job.rows > 256 && tiles < tuning.gemm_tiles;
-    let tile_rows = 16 * if is_narrow { 1 } else { tuning.thread_rows.min(4) };
+    let tile_rows = 16 * tuning.thread_rows.min(if is_narrow { 2 } else { 4 });
     Ok(Product { name: "tiled", draft, values, tile_rows, columns: [64, 32] })
 }
 

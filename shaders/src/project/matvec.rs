@@ -4,7 +4,10 @@ use strata_core::{Error, Result};
 use super::{Form, Job, Product};
 use crate::draft::{Cook, Draft};
 
-pub(super) fn choose(cook: &Cook, job: &Job) -> Result<Product> {
+/// From this many rows in a tile, a launch that rounds them once is quicker.
+const ROUNDED_ROWS: usize = 4;
+
+pub(super) fn choose(cook: &mut Cook, job: &Job) -> Result<Product> {
     let (target, tuning, groups) = (cook.target, &cook.target.tuning, job.groups());
     let is_integer = job.form == Form::Bytes;
     let products = job.segments.iter().map(|segment| segment.weights.len()).max().unwrap_or(1);
@@ -38,8 +41,21 @@ pub(super) fn choose(cook: &Cook, job: &Job) -> Result<Product> {
 
     let mut draft = Draft::new("matvec", threads, job.rows);
     let input = job.describe_input(cook, &mut draft);
-    let values = context! { slices, unroll, chunk, products, codebook_words, ..input };
+    let is_rounded = is_integer && tile_rows >= ROUNDED_ROWS;
+    let rounded = is_rounded.then(|| round(cook, job)).transpose()?;
+    let rounded = rounded.map(|scratch| draft.read("rounded", scratch, "vec4<u32>"));
+    let values = context! { rounded, slices, unroll, chunk, products, codebook_words, ..input };
     Ok(Product { name: "matvec", draft, values, tile_rows, columns: [threads / slices; 2] })
+}
+
+/// Adds the dispatch that rounds the input, and gives the scratch that it fills.
+fn round(cook: &mut Cook, job: &Job) -> Result<usize> {
+    let (runs, groups) = (2 * job.rows * job.groups(), job.groups());
+    let (scratch, mut draft) = (cook.scratch(32 * runs), Draft::new("round", 64, job.rows));
+    let output = draft.write("output", scratch, "vec4<u32>");
+    let (input, grid) = (job.describe_input(cook, &mut draft), draft.grid_for_threads(runs));
+    cook.dispatch(draft, grid, [input, context! { output, groups }])?;
+    Ok(scratch)
 }
 
 /// The size of the fewest equal parts of at most `most` that cover `total`.
