@@ -1,5 +1,6 @@
 use serde_json::json;
 use strata_engine::bench::{self, Rates, Speeds, Workload};
+use strata_engine::planner::{Account, Budget};
 use strata_engine::{Bytes, Engine, Request};
 
 use crate::args::{ModelArgs, SamplingArgs};
@@ -38,12 +39,16 @@ pub fn main(args: Args) -> Result {
     let workload = Workload { prompt, new, depth, repeats: args.repeats.into() };
     let mut settings = args.model.settings()?;
     args.sampling.apply(&mut settings)?;
-    let (model, mut engine) = load::engine(&settings, |config, _| {
-        config.context.get_or_insert(workload.context());
-        config.sequences = args.sequences;
-    })?;
+    let mut setup = load::setup(&settings)?;
+    let context = *setup.config.context.get_or_insert(workload.context());
+    // Every sequence fills its context at once, so the planner must not shrink the pool.
+    let each = context.checked_next_multiple_of(64).unwrap_or(context);
+    setup.config.cache_tokens.get_or_insert(each.saturating_mul(args.sequences.max(1)));
+    setup.config.sequences = args.sequences;
+    let (budget, model) = (setup.budget()?, &setup.checkpoint);
+    let mut engine = budget.engine(model)?;
 
-    let like = Request::from_settings(Vec::new(), &settings.generate, &model);
+    let like = Request::from_settings(Vec::new(), &settings.generate, model);
     let runs = (u64::from(prompt > 0) + u64::from(new > 0)) * (u64::from(args.repeats) + 1);
     let (mut progress, mut done) = (Progress::counting("runs"), 0);
     let speeds = bench::measure(&mut engine, workload, &like, || {
@@ -52,13 +57,13 @@ pub fn main(args: Args) -> Result {
     })?;
     drop(progress);
     if args.model.json {
-        print_json(&engine, workload, &speeds)
+        print_json(&engine, &budget, workload, &speeds)
     } else {
-        print_text(&engine, workload, &speeds)
+        print_text(&engine, &budget, workload, &speeds)
     }
 }
 
-fn print_json(engine: &Engine, workload: Workload, speeds: &Speeds) -> Result {
+fn print_json(engine: &Engine, budget: &Budget, workload: Workload, speeds: &Speeds) -> Result {
     let (device, memory) = (engine.device().info(), engine.memory()?);
     print_line(json!({
         "backend": device.backend,
@@ -76,6 +81,7 @@ fn print_json(engine: &Engine, workload: Workload, speeds: &Speeds) -> Result {
         "sequences": engine.sequences(),
         "prefill_chunk": engine.chunk(),
         "peak_rss_bytes": peak_rss(),
+        "planned_bytes": Vec::from_iter(budget.devices.iter().map(Account::total)),
         "device_bytes": memory.total(),
         "weight_bytes": memory.weights,
         "kv_bytes": memory.kv,
@@ -83,7 +89,7 @@ fn print_json(engine: &Engine, workload: Workload, speeds: &Speeds) -> Result {
     }))
 }
 
-fn print_text(engine: &Engine, workload: Workload, speeds: &Speeds) -> Result {
+fn print_text(engine: &Engine, budget: &Budget, workload: Workload, speeds: &Speeds) -> Result {
     let (device, mode, sequences) = (engine.device().info(), engine.mode(), engine.sequences());
     print_line(format_args!(
         "{device}, {mode} mode, depth {}, sequences {sequences}",
@@ -101,7 +107,9 @@ fn print_text(engine: &Engine, workload: Workload, speeds: &Speeds) -> Result {
         let done = rates.as_ref().and_then(Rates::experts);
         done.map_or(Ok(()), |done| print_line(experts::line(name, done)))?;
     }
-    print_line(format_args!("device memory {}", engine.memory()?))?;
+    for account in budget.devices.iter().chain([&budget.ram]) {
+        print_line(format_args!("planned for {}: {}", account.name, Bytes(account.total())))?;
+    }
     peak_rss().map_or(Ok(()), |bytes| print_line(format_args!("peak RSS {}", Bytes(bytes))))
 }
 

@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use strata_engine::planner::NOTICE;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
@@ -86,10 +87,11 @@ impl Progress {
     }
 }
 
-/// Shows the library's warnings, or all down to the level in `STRATA_LOG`.
+/// Shows the library's warnings and notices, or all down to the level in `STRATA_LOG`.
 pub fn show_warnings() {
     let level = std::env::var("STRATA_LOG").ok().and_then(|level| level.parse().ok());
     let ours = Targets::new().with_target("strata", level.unwrap_or(Level::WARN));
+    let ours = ours.with_target(NOTICE, level.filter(|&x| x < Level::WARN).unwrap_or(Level::INFO));
     let lines = tracing_subscriber::fmt::layer().log_internal_errors(false).event_format(Plain);
     tracing_subscriber::registry().with(lines.with_writer(io::stderr)).with(ours).init();
 }
@@ -106,6 +108,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         event: &Event,
     ) -> fmt::Result {
         match *event.metadata().level() {
+            _ if event.metadata().target() == NOTICE => write!(line, "note: ")?,
             Level::WARN => write!(line, "warning: ")?,
             level => write!(line, "{}: ", level.as_str().to_lowercase())?,
         }

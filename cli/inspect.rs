@@ -60,11 +60,19 @@ pub fn main(args: Args) -> Result {
     args.sampling.apply(&mut settings)?;
     let rows = usize::from(args.tokens);
     let needed = args.depth.saturating_add(rows);
-    let (model, mut engine) = load::engine(&settings, |config, model| {
-        config
-            .context
-            .get_or_insert(needed.max(DEFAULT_CONTEXT.min(model.facts().trained_context)));
-    })?;
+    let mut setup = load::setup(&settings)?;
+    let usual = DEFAULT_CONTEXT.min(setup.checkpoint.facts().trained_context);
+    setup.config.context.get_or_insert(needed.max(usual));
+    let first = setup.machine.devices().next();
+    let mut engine = match (setup.engine(), first) {
+        // Nothing is loaded without --time, so a model that is too large can still be looked at.
+        (Err(strata_graph::Error::NoRoom(why)), Some(device)) if !args.time => {
+            tracing::warn!("{why}");
+            Engine::new(&setup.checkpoint, device.clone(), &setup.config)?
+        }
+        (engine, _) => engine?,
+    };
+    let model = setup.checkpoint;
     if args.dot {
         return print(dot(engine.graph()));
     }

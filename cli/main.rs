@@ -3,6 +3,7 @@
 mod args;
 mod arrays;
 mod bench;
+mod calibrate;
 mod chat;
 mod console;
 mod devices;
@@ -16,6 +17,7 @@ mod load;
 mod npy;
 mod parity;
 mod perplexity;
+mod plan;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod reply;
@@ -48,6 +50,10 @@ enum Command {
     Perplexity(perplexity::Args),
     /// Measure the speed of prefill and decode
     Bench(bench::Args),
+    /// Show how a model would use this machine's memory, and why
+    Plan(plan::Args),
+    /// Find the settings that are fastest on this machine, and save them for later runs
+    Calibrate(calibrate::Args),
     /// Show a model's tensors, graph, fused plan, memory and time per kernel
     Inspect(inspect::Args),
     /// Write a built-in model's graph as a model.toml
@@ -78,6 +84,8 @@ fn dispatch(command: Command) -> failure::Result {
         Command::Parity(args) => parity::main(args),
         Command::Perplexity(args) => perplexity::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Plan(args) => plan::main(args),
+        Command::Calibrate(args) => calibrate::main(args),
         Command::Inspect(args) => inspect::main(args),
         Command::Export(args) => export::main(args),
         Command::Devices(args) => devices::main(args),

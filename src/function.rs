@@ -3,8 +3,8 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use strata_core::{Device, Gate, Graph, Mode, Plan, Program, Session, Sizes, Tensor};
-use strata_engine::{Config, Memory, check_room};
+use strata_core::{Device, DeviceKind, Gate, Graph, Mode, Plan, Program, Session, Sizes, Tensor};
+use strata_engine::{Bytes, Config, Memory, check_room};
 use strata_models::{GraphModel, PromptInput};
 
 use crate::parity::Parity;
@@ -31,6 +31,8 @@ pub struct Function {
     programs: Vec<Program>,
     prompt: Option<PromptInput>,
     mode: Mode,
+    /// The most bytes that it may use, and the flag that says so.
+    cap: Option<(u64, &'static str)>,
 }
 
 impl Function {
@@ -42,7 +44,10 @@ impl Function {
     fn with_config(graph: Graph, device: Arc<dyn Device>, config: &Config) -> Result<Self> {
         graph.check_fixed_ids()?;
         let (session, mode) = (config.session(graph, device)?, config.mode.unwrap_or(Mode::Graph));
-        Ok(Self { session, programs: Vec::new(), prompt: None, mode })
+        let ram = config.ram.filter(|_| session.device().info().kind != DeviceKind::Discrete);
+        let caps = [config.vram.map(|cap| (cap, "--vram")), ram.map(|cap| (cap, "--ram"))];
+        let cap = caps.into_iter().flatten().min();
+        Ok(Self { session, programs: Vec::new(), prompt: None, mode, cap })
     }
 
     /// Opens a model.toml whose graph is not a language model.
@@ -153,7 +158,15 @@ impl Function {
             self.programs.remove(0);
         }
         let plans = self.programs.iter().map(Program::plan).chain([&plan]);
-        check_room(Memory::of(plans)?, self.device().info())?;
+        let memory = Memory::of(plans)?;
+        check_room(memory, self.device().info())?;
+        if let Some((cap, flag)) = self.cap.filter(|&(cap, _)| memory.total() as u64 > cap) {
+            let advice = format!("try: smaller inputs, or a larger {flag}");
+            return Err(Error::NoRoom(format!(
+                "needs {memory}, but {flag} is {}\n  {advice}",
+                Bytes(cap)
+            )));
+        }
         Ok(self.session.load(plan)?)
     }
 

@@ -18,12 +18,15 @@
 //! go to `tracing`, and progress to callbacks.
 
 mod function;
+mod load;
 mod model;
 mod parity;
 #[cfg(feature = "serve")]
 pub mod serve;
 mod tokens;
 
+#[doc(hidden)]
+pub use load::Setup;
 pub use model::{Model, Options, Prompt};
 pub use strata_core::offload::Activity;
 pub use strata_engine::{Cancel, Error, ErrorKind, Finish, Loop, Result, Timings};

@@ -3,10 +3,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use strata_core::{Device, DeviceInfo, Mode};
+use strata_engine::planner::{Budget, Machine};
 use strata_engine::{Config, Engine, Request};
 use strata_models::Checkpoint;
 
-use crate::{Cancel, Chat, Download, GenerateSettings, Result, Settings, Tokens};
+use crate::{Cancel, Chat, Download, GenerateSettings, Result, Settings, Setup, Tokens};
 
 /// A context that was not set grows in steps of this many tokens...
 const CONTEXT_STEP: usize = 4096;
@@ -57,40 +58,32 @@ pub struct Options {
 pub struct Model {
     checkpoint: Checkpoint,
     config: Config,
+    machine: Machine,
     engine: Engine,
     settings: GenerateSettings,
 }
 
 impl Model {
     /// Opens a model.toml, a GGUF file, a Hugging Face folder or `hf:owner/name[/file.gguf]`.
-    /// The weights reach the device with the first request.
+    /// Memory is planned now, and the weights reach the device with the first request.
     pub fn load(model: impl AsRef<Path>) -> Result<Self> {
         Self::load_with(Settings::for_model(model)?, |_| {})
     }
 
     /// As [`Self::load`], from settings. `progress` hears of downloads.
     pub fn load_with(settings: Settings, progress: impl FnMut(Download)) -> Result<Self> {
-        let runtime = &settings.runtime;
-        let (backend, list) = (runtime.backend.as_deref(), runtime.device.as_deref());
-        let device =
-            strata_backends::open_list(backend, list, runtime.threads, runtime.deadline())?;
-        Self::open(settings, device, progress)
+        Self::start(Setup::open(&settings, progress)?, settings.generate)
     }
 
     /// As [`Self::load_with`], on a device that is already open, such as a host program's.
     pub fn load_on(settings: Settings, device: Arc<dyn Device>) -> Result<Self> {
-        Self::open(settings, device, |_| {})
+        Self::start(Setup::on(&settings, &device)?, settings.generate)
     }
 
-    fn open(
-        settings: Settings,
-        device: Arc<dyn Device>,
-        progress: impl FnMut(Download),
-    ) -> Result<Self> {
-        let config = Config::from_settings(&settings)?;
-        let checkpoint = Checkpoint::open(&settings.model, progress)?;
-        let engine = Engine::new(&checkpoint, device, &config)?;
-        Ok(Self { checkpoint, config, engine, settings: settings.generate })
+    fn start(setup: Setup, settings: GenerateSettings) -> Result<Self> {
+        let engine = setup.engine()?;
+        let Setup { checkpoint, config, machine } = setup;
+        Ok(Self { checkpoint, config, machine, engine, settings })
     }
 
     /// The device that it runs on.
@@ -199,7 +192,8 @@ impl Model {
         if self.config.context.is_none() && context > self.engine.context() {
             let mut config = self.config.clone();
             config.context = Some(context);
-            self.engine = Engine::new(&self.checkpoint, self.engine.device().clone(), &config)?;
+            self.engine =
+                Budget::new(&self.checkpoint, &self.machine, &config)?.engine(&self.checkpoint)?;
         }
         Ok(())
     }

@@ -138,7 +138,7 @@ impl Remote {
         Ok(Self {
             rank,
             info,
-            room: found.room,
+            room: Room { is_remote: true, ..found.room },
             kernels: Mutex::default(),
             loading: Mutex::default(),
         })

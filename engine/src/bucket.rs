@@ -49,6 +49,16 @@ impl Bucket {
         Self { rows: round_up(rows), wanted, output }
     }
 
+    /// The bucket for the last `rows` tokens of one prompt.
+    pub(crate) fn ending_prompt(rows: usize) -> Self {
+        Self::holding(rows, 1, Output::Token)
+    }
+
+    /// Whether graph mode records it, given [`crate::Config::recorded_rows`].
+    pub(crate) fn is_recorded(self, most_rows: Option<usize>) -> bool {
+        most_rows.map_or(self.is_worth_recording(), |rows| self.rows <= rows)
+    }
+
     pub fn sizes(self, sequences: usize) -> Sizes {
         let sizes = Sizes::new().with(TOKENS, self.rows).with(WANTED, self.wanted);
         let draft_rows = if self.output == Output::Draft { self.rows } else { 1 };

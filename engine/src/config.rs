@@ -1,16 +1,18 @@
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use strata_core::{DType, Device, Gate, Graph, Home, Mode, Session, members};
+use strata_core::{DType, Device, DeviceInfo, Gate, Graph, Home, Mode, Session, Watchdog, members};
 use strata_models::{Amount, Draft, Residence, Settings, Split};
 
-use crate::{Error, Result};
+use crate::{Bucket, Error, Result};
 
 /// The context where none is given, unless the model's own is shorter.
 pub const DEFAULT_CONTEXT: usize = 8192;
 
-/// How an [`crate::Engine`] runs its model. `None` leaves a choice to the engine.
+/// How an [`crate::Engine`] runs its model. `None` leaves a choice to the engine, or to the
+/// [planner](crate::planner), which alone reads the fields from `vram` on that concern memory.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -65,6 +67,27 @@ pub struct Config {
     pub bus_share: Option<f32>,
     pub expert_profile: Option<PathBuf>,
     pub ngram_table: Option<Residence>,
+    /// How many layers keep their KV in RAM, and attend on the CPU.
+    pub kv_in_ram: Option<usize>,
+    /// Whether the KV cache may be 8-bit where `kv` does not fit.
+    pub may_round_kv: bool,
+    /// Where the CPU's weights other than experts are kept.
+    pub cpu_weights: Option<Residence>,
+    /// A run stops when fewer bytes of RAM than this are available.
+    pub ram_floor: Option<u64>,
+    /// Whether to leave room for [`crate::Engine::score`], rather than for decoding.
+    pub scores: bool,
+    /// Those of a CPU device that the planner adds.
+    pub threads: Option<usize>,
+    /// Values for the devices' [knobs](strata_core::Knob).
+    pub tuning: BTreeMap<String, usize>,
+    /// Whether to use what [`crate::calibrate`] has saved.
+    pub calibration: bool,
+    /// How often to double the chunk that the planner starts from.
+    pub(crate) chunk_doublings: u32,
+    pub(crate) watchdog: Option<Arc<Watchdog>>,
+    /// Whether the planner has found room for all this.
+    pub(crate) is_planned: bool,
 }
 
 impl Default for Config {
@@ -97,6 +120,17 @@ impl Default for Config {
             bus_share: None,
             expert_profile: None,
             ngram_table: None,
+            kv_in_ram: None,
+            may_round_kv: false,
+            cpu_weights: None,
+            ram_floor: None,
+            scores: false,
+            threads: None,
+            tuning: BTreeMap::new(),
+            calibration: true,
+            chunk_doublings: 0,
+            watchdog: None,
+            is_planned: false,
         }
     }
 }
@@ -106,12 +140,22 @@ impl Config {
     pub fn session(&self, graph: Graph, device: Arc<dyn Device>) -> Result<Session> {
         let placement = self.placement(&graph, members(&device).len())?;
         let mut session = Session::split(graph, device, &placement)?;
-        session.options.fuse = self.fuse.unwrap_or(session.device().info().backend != "reference");
+        session.options.fuse = self.fuses_on(session.device().info());
+        session.options.watchdog = self.watchdog.clone();
         let strict = (self.mode == Some(Mode::Graph)).then_some(Gate::Refuse);
         session.options.gate = self.gate.or(strict).unwrap_or_default();
         session.options.cache = self.cache.clone().or(session.options.cache);
         session.options.deadline = self.deadline.unwrap_or(session.options.deadline);
         Ok(session)
+    }
+
+    pub(crate) fn fuses_on(&self, device: &DeviceInfo) -> bool {
+        self.fuse.unwrap_or(device.backend != "reference")
+    }
+
+    /// Whether a bucket will run from a recording.
+    pub(crate) fn records(&self, bucket: Bucket) -> bool {
+        self.mode != Some(Mode::Eager) && bucket.is_recorded(self.recorded_rows)
     }
 
     pub fn from_settings(settings: &Settings) -> Result<Self> {
@@ -162,6 +206,13 @@ impl Config {
             bus_share: runtime.bus_share,
             expert_profile: runtime.expert_profile.clone(),
             ngram_table: runtime.ngram_table,
+            kv_in_ram: runtime.kv_in_ram,
+            may_round_kv: settings.model.kv.is_none(),
+            cpu_weights: runtime.cpu_weights,
+            ram_floor: runtime.ram_floor.map(|size| size.0),
+            threads: runtime.threads,
+            tuning: runtime.tuning.clone().unwrap_or_default(),
+            calibration: runtime.calibration.unwrap_or(true),
             ..Self::default()
         })
     }

@@ -21,6 +21,7 @@ pub struct Engine {
     pub(crate) table: Option<Arc<HostTable>>,
     mode: Mode,
     recorded_rows: Option<usize>,
+    is_planned: bool,
     chunk: usize,
     logits_len: usize,
     vocabulary: usize,
@@ -33,7 +34,13 @@ impl Engine {
         let layout = Layout::new(model, config, usual)?;
         let session = config.session(layout.graph(model)?, device)?;
         Ok(Self {
-            chunk: fitting_chunk(&session, config, usual).min(layout.context * layout.sequences),
+            chunk: fitting_chunk(
+                session.graph(),
+                session.device().info().max_buffer,
+                config,
+                usual,
+            )
+            .min(layout.context * layout.sequences),
             session,
             programs: BTreeMap::new(),
             layout,
@@ -41,6 +48,7 @@ impl Engine {
             table: model.host_table().cloned(),
             mode: config.mode.unwrap_or(Mode::Graph),
             recorded_rows: config.recorded_rows,
+            is_planned: config.is_planned,
             logits_len: model.facts().vocabulary_rows,
             vocabulary: model.vocabulary(),
         })
@@ -88,6 +96,11 @@ impl Engine {
         self.chunk
     }
 
+    /// It must be no more than the engine was made with.
+    pub(crate) fn set_chunk(&mut self, chunk: usize) {
+        self.chunk = chunk;
+    }
+
     /// The length of a row of logits.
     pub fn logits_len(&self) -> usize {
         self.logits_len
@@ -129,7 +142,10 @@ impl Engine {
         let mut buckets: BTreeSet<_> = buckets.into_iter().collect();
         let most_rows = self.programs.keys().last().map(|largest| largest.rows);
         if most_rows.is_some_and(|rows| buckets.iter().any(|bucket| bucket.rows > rows)) {
-            // Scratch is never freed, so growing it bucket by bucket would add up.
+            // Scratch is never regrown, so the old has to go, or the two would add up.
+            self.drain("making room for a longer step")?;
+            buckets.extend(std::mem::take(&mut self.programs).into_keys());
+            self.session.release_scratch();
             buckets.insert(Bucket::holding(self.chunk, 0, Output::Nothing));
         }
         let new = buckets.iter().rev().filter(|bucket| !self.programs.contains_key(bucket));
@@ -137,7 +153,9 @@ impl Engine {
             new.map(|&bucket| Ok((bucket, self.plan(bucket)?))).collect::<Result<_>>()?;
         if !plans.is_empty() {
             let memory = Memory::of(self.plans().chain(plans.iter().map(|(_, plan)| plan)))?;
-            check_room(memory, self.device().info())?;
+            if !self.is_planned {
+                check_room(memory, self.device().info())?;
+            }
             for (bucket, plan) in plans {
                 // A device that does not tell its size is found too small only here.
                 let program = self.session.load(plan).map_err(|error| match error {
@@ -178,7 +196,7 @@ impl Engine {
 
     /// Whether a bucket runs from a recording in graph mode.
     pub(crate) fn records(&self, bucket: Bucket) -> bool {
-        self.recorded_rows.map_or(bucket.is_worth_recording(), |rows| bucket.rows <= rows)
+        bucket.is_recorded(self.recorded_rows)
     }
 
     pub(crate) fn options(&self) -> &Options {
@@ -234,7 +252,7 @@ fn unprepared(bucket: Bucket) -> Error {
     Error::Input(format!("{bucket:?} has not been prepared"))
 }
 
-fn usual_chunk(device: &DeviceInfo, config: &Config) -> Result<usize> {
+pub(crate) fn usual_chunk(device: &DeviceInfo, config: &Config) -> Result<usize> {
     match (config.prefill_chunk, device.kind) {
         (Some(0), _) => Err(Error::Input("prefill_chunk must be 1 or more".into())),
         (Some(chunk), _) => Ok(chunk),
@@ -244,10 +262,15 @@ fn usual_chunk(device: &DeviceInfo, config: &Config) -> Result<usize> {
 }
 
 /// A chunk that was asked for is kept, and planning says so if it is too large for the device.
-fn fitting_chunk(session: &Session, config: &Config, usual: usize) -> usize {
+pub(crate) fn fitting_chunk(
+    graph: &Graph,
+    max_buffer: usize,
+    config: &Config,
+    usual: usize,
+) -> usize {
     let fits = |rows| {
         let sizes = Bucket::holding(rows, 1, Output::Draft).sizes(config.sequences);
-        largest_value(session.graph(), &sizes) <= session.device().info().max_buffer
+        largest_value(graph, &sizes) <= max_buffer
     };
     config.prefill_chunk.unwrap_or_else(|| most_rows(usual, fits))
 }

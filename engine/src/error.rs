@@ -14,6 +14,9 @@ pub enum Error {
     /// A setting or a request cannot be honoured.
     #[error("{0}")]
     Input(String),
+    /// The model does not fit. The message has the numbers, and what to try.
+    #[error("{0}")]
+    NoRoom(String),
     /// The device failed in the middle of a request.
     #[error("{cause}, in {step}")]
     Step { step: String, cause: strata_core::Error },
@@ -56,7 +59,7 @@ impl Error {
             | Self::Graph(Device { .. } | During { .. } | Timeout { .. } | ShortOfRam { .. }) => {
                 ErrorKind::Failed
             }
-            Self::Model(_) | Self::Graph(_) | Self::Input(_) => ErrorKind::Input,
+            Self::Model(_) | Self::Graph(_) | Self::Input(_) | Self::NoRoom(_) => ErrorKind::Input,
         }
     }
 }

@@ -7,6 +7,7 @@
 pub mod bench;
 mod bucket;
 mod cache;
+pub mod calibrate;
 mod config;
 mod draft;
 mod draw;
@@ -22,6 +23,7 @@ mod memory;
 pub mod parity;
 mod penalties;
 mod placement;
+pub mod planner;
 mod prefill;
 pub mod profile;
 mod request;

@@ -42,7 +42,7 @@ impl Memory {
 }
 
 /// As a session lends scratch: the largest slot takes the largest buffer, or else adds one.
-fn share_slots(buffers: &mut Vec<usize>, slots: &[usize]) {
+pub(crate) fn share_slots(buffers: &mut Vec<usize>, slots: &[usize]) {
     let (mut unused, mut slots) = (buffers.clone(), slots.to_vec());
     unused.sort_unstable();
     slots.sort_unstable();

@@ -43,6 +43,11 @@ impl Perplexity {
     }
 }
 
+/// The most rows that one step scores.
+pub(crate) fn rows(chunk: usize, logits_len: usize, max_buffer: usize) -> usize {
+    most_rows(chunk, |rows| 4 * rows * logits_len <= MAX_LOGITS_BYTES.min(max_buffer))
+}
+
 impl Engine {
     /// Runs `tokens` as sequence 0, and gives `each` the position and the logits of every token
     /// from position `first` on. Non-finite logits are an error.
@@ -67,8 +72,7 @@ impl Engine {
     ) -> Result<()> {
         self.check_tokens(tokens)?;
         self.check_fits(tokens.len())?;
-        let room = MAX_LOGITS_BYTES.min(self.device().info().max_buffer);
-        let rows = most_rows(self.chunk(), |rows| 4 * rows * self.logits_len() <= room);
+        let rows = rows(self.chunk(), self.logits_len(), self.device().info().max_buffer);
         let (before, scored) = tokens.split_at(first.min(tokens.len()));
         let part =
             |tokens, wanted| [Part { sequence: 0, tokens, wanted, sampler: Sampler::GREEDY }];

@@ -164,6 +164,7 @@ impl Engine {
     }
 
     pub(crate) fn launch(&mut self, step: &Queued) -> Result<()> {
+        self.options().watchdog.iter().try_for_each(|x| x.check()).map_err(step.blame())?;
         let mode = if self.records(step.bucket) { self.mode() } else { Mode::Eager };
         self.loaded_mut(step.bucket)?.program.run(mode).map_err(step.blame())
     }

@@ -81,6 +81,9 @@ pub trait Cache {
     /// Steps from here on give the bits that they gave, or would have, after the snapshot.
     fn restore(&self, snapshot: &Handle) -> Result<()>;
 
+    /// Changes the part of the missing experts that cross the bus, from 0 to 1.
+    fn set_bus_share(&self, share: f64);
+
     /// The totals so far.
     fn activity(&self) -> Activity;
 

@@ -18,6 +18,8 @@ pub struct Room {
     pub page: u64,
     /// What a recording takes for each of its launches.
     pub per_launch: u64,
+    /// Whether another process has the device, so that it takes none of this one's RAM.
+    pub is_remote: bool,
 }
 
 impl Room {

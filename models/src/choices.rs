@@ -1,5 +1,6 @@
 //! Values of model.toml that are more than a number or a text.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use bytesize::ByteSize;
@@ -159,4 +160,21 @@ pub(crate) fn counts<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<u
     let counts = items.iter().map(|item| item.trim().parse::<u32>().ok().map(|x| x as usize));
     let counts = counts.collect::<Option<Vec<_>>>().filter(|counts| !counts.is_empty());
     counts.map(Some).ok_or_else(|| D::Error::custom("expected whole numbers, such as 20,12"))
+}
+
+/// A table of whole numbers, or a text such as `a=1,b=2`.
+pub(crate) fn named_counts<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Option<BTreeMap<String, usize>>, D::Error> {
+    let entry = |entry: &str| {
+        let (name, count) = entry.split_once('=')?;
+        Some((name.trim().to_owned(), count.trim().parse().ok()?))
+    };
+    let table = match Value::deserialize(input)? {
+        Value::Null => return Ok(None),
+        Value::String(text) => text.split(',').map(entry).collect(),
+        table => BTreeMap::deserialize(table).ok(),
+    };
+    let expected = "expected names with whole numbers, such as matvec_threads=256,flash_block=64";
+    table.map(Some).ok_or_else(|| D::Error::custom(expected))
 }

@@ -1,5 +1,6 @@
 //! model.toml: which model to run, and how.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use serde_json::Value;
 use toml::de::DeTable;
 
 use crate::chat::Reasoning;
-use crate::choices::{Amount, Draft, Residence, Size, Split, counts};
+use crate::choices::{Amount, Draft, Residence, Size, Split, counts, named_counts};
 use crate::error::{Error, Result, excerpt, suggestion};
 use crate::files::folder::hub_address;
 use crate::files::text::{read_text_up_to, tidy};
@@ -154,6 +155,17 @@ pub struct RuntimeSettings {
     pub expert_profile: Option<PathBuf>,
     /// Where a model's table of n-grams is kept.
     pub ngram_table: Option<Residence>,
+    /// How many layers keep their KV in RAM, and attend on the CPU.
+    pub kv_in_ram: Option<usize>,
+    /// Where the CPU's weights other than experts are kept.
+    pub cpu_weights: Option<Residence>,
+    /// A run stops when less RAM than this is available.
+    pub ram_floor: Option<Size>,
+    /// Values for the knobs of the device's kernels, by name.
+    #[serde(deserialize_with = "named_counts")]
+    pub tuning: Option<BTreeMap<String, usize>>,
+    /// Whether to use what `calibrate` has saved.
+    pub calibration: Option<bool>,
     /// Steps of up to this many rows are recorded.
     pub recorded_rows: Option<usize>,
     /// The tokens in the KV cache that all sequences share.

@@ -4,6 +4,7 @@
 mod support;
 
 mod bad_input;
+mod budgets;
 mod commands;
 mod drafts;
 mod examples;
@@ -18,6 +19,7 @@ mod host;
 #[cfg(all(feature = "level-zero", target_os = "linux", target_arch = "x86_64"))]
 mod level_zero;
 mod library;
+mod memory;
 #[cfg(feature = "hip")]
 mod native;
 #[cfg(feature = "wgpu")]

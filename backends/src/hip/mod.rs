@@ -227,7 +227,14 @@ impl Device for HipDevice {
         // No call tells our context from the memory of other programs, so this may count too much.
         let context = if is_true { total.saturating_sub(free) as u64 } else { 0 }.min(MAX_CONTEXT);
         let free = is_true.then_some(free as u64);
-        Room { free, context, working: 32 << 20, page: 2 << 20, per_launch: 4 << 10 }
+        Room {
+            free,
+            context,
+            working: 32 << 20,
+            page: 2 << 20,
+            per_launch: 4 << 10,
+            is_remote: false,
+        }
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {

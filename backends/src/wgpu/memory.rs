@@ -26,7 +26,7 @@ pub(super) fn room(adapter: &Adapter) -> Room {
         return Room { free, ..Room::default() };
     }
     let context = budget.map_or(0, |(_, used)| used.min(MAX_CONTEXT));
-    Room { free, context, working: 128 << 20, page: 64 << 10, per_launch: 0 }
+    Room { free, context, working: 128 << 20, page: 64 << 10, ..Room::default() }
 }
 
 #[cfg(any(windows, target_os = "linux"))]

@@ -72,12 +72,19 @@ impl Default for CacheOptions {
     }
 }
 
+impl CacheOptions {
+    /// The one that is given, or else the usual.
+    pub fn bus_share(&self) -> f64 {
+        self.bus_share.unwrap_or(if self.pin { PINNED_BUS_SHARE } else { STAGED_BUS_SHARE })
+    }
+}
+
 /// A GPU with a cache of experts. See the [module](self).
 pub struct ExpertCache {
     gpu: Arc<dyn Device>,
     helper: Helper,
     options: CacheOptions,
-    bus_share: f64,
+    bus_share: Mutex<f64>,
     profile: Option<Profile>,
     desks: Mutex<HashMap<(Vec<Spec>, String), SharedDesk>>,
     state: Mutex<State>,
@@ -134,11 +141,10 @@ impl ExpertCache {
         }
         options.pin &= bus_of(&*gpu)?.can_pin();
         options.fit_transit(gpu.info().max_buffer);
-        let usual = if options.pin { PINNED_BUS_SHARE } else { STAGED_BUS_SHARE };
         Ok(Arc::new(Self {
             gpu,
             helper: Helper::new(helper, options.deadline)?,
-            bus_share: options.bus_share.unwrap_or(usual),
+            bus_share: options.bus_share().into(),
             options,
             profile,
             desks: Mutex::default(),
@@ -298,6 +304,10 @@ impl Cache for ExpertCache {
         alive.try_for_each(|(stack, policy)| self.settle(&mut state, &stack, policy))?;
         *lock(&self.tally) = *tally;
         helper.restore(&*self.helper.device)
+    }
+
+    fn set_bus_share(&self, share: f64) {
+        *lock(&self.bus_share) = share.clamp(0.0, 1.0);
     }
 
     fn activity(&self) -> Activity {

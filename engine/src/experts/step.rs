@@ -62,7 +62,8 @@ impl ExpertCache {
         let (first, mut done) = (calls[0].routed, Activity::default());
         let routing = self.await_routing(state, calls[0], &mut done.transfer)?;
         let is_streamed = first.for_helper.is_none();
-        let sharing = if is_streamed { Sharing::AllCross } else { Sharing::ByRate(self.bus_share) };
+        let sharing =
+            if is_streamed { Sharing::AllCross } else { Sharing::ByRate(*lock(&self.bus_share)) };
         let mut policy = Policy::clone(&shared);
         let deal = policy.deal(&routing.ids, first.task.spec(first.ids).row_len(), sharing);
 

@@ -1,0 +1,165 @@
+//! What calibration has found for one device with one driver, and the file that keeps it.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use strata_core::{Device, DeviceInfo, DeviceKind, Knob, Options};
+
+use crate::{Config, Error, Result};
+
+const VERSION: u32 = 1;
+const MAX_CHUNK: usize = 1 << 15;
+
+/// Each field is a change from the default.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Calibration {
+    version: u32,
+    pub tuning: BTreeMap<String, usize>,
+    pub threads: Option<usize>,
+    prefill_chunk: Option<usize>,
+    /// Beside an expert cache.
+    streamed_chunk: Option<usize>,
+    pinned_bus_share: Option<f64>,
+    mapped_bus_share: Option<f64>,
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
+}
+
+impl Calibration {
+    /// Tunes each device as its file and then `config` say. It gives what is in force for the first.
+    pub fn apply<'a>(
+        devices: impl Iterator<Item = &'a Arc<dyn Device>>,
+        config: &Config,
+    ) -> Result<Self> {
+        let devices = Vec::from_iter(devices);
+        let is_cpu = |device: &Arc<dyn Device>| device.info().kind == DeviceKind::Cpu;
+        let mut all = Vec::new();
+        for &device in &devices {
+            let saved = Self::load(&**device, config).less(config);
+            saved.tuning.iter().try_for_each(|(knob, &value)| turn(&**device, knob, value))?;
+            if let Some(threads) = saved.threads.filter(|_| is_cpu(device) && devices.len() == 1) {
+                turn(&**device, "threads", threads)?;
+            }
+            if !is_cpu(device) || devices.iter().all(|&device| is_cpu(device)) {
+                config.tuning.iter().try_for_each(|(knob, &value)| turn(&**device, knob, value))?;
+            }
+            all.push(saved);
+        }
+        Ok(all.into_iter().next().unwrap_or_default())
+    }
+
+    /// A file that cannot be used counts as none, with a warning.
+    pub fn load(device: &dyn Device, config: &Config) -> Self {
+        let file = file_for(device.info(), config);
+        let found = file.as_ref().filter(|file| config.calibration && file.exists()).map(|file| {
+            Self::read(file, device).unwrap_or_else(|why| {
+                tracing::warn!("{} is not used: {why}; `calibrate` writes it anew", file.display());
+                Self::default()
+            })
+        });
+        Self { file, version: VERSION, ..found.unwrap_or_default() }
+    }
+
+    fn read(file: &Path, device: &dyn Device) -> Result<Self, Box<dyn std::error::Error>> {
+        let tree: serde_json::Value = serde_json::from_str(&strata_models::read_text(file)?)?;
+        if tree["version"] != VERSION {
+            return Err(format!("its version is {}, not {VERSION}", tree["version"]).into());
+        }
+        let mut saved = Self::deserialize(tree)?;
+        let knobs = device.kernels().map(|kernels| kernels.knobs()).unwrap_or_default();
+        saved.tuning.iter().try_for_each(|(knob, &value)| Knob::check(&knobs, knob, value))?;
+        if device.info().kind == DeviceKind::Cpu {
+            // The process may have other cores than it had then.
+            saved.threads = saved.threads.filter(|&n| Knob::check(&knobs, "threads", n).is_ok());
+        }
+        let mut chunks = [saved.prefill_chunk, saved.streamed_chunk].into_iter().flatten();
+        let mut shares = [saved.pinned_bus_share, saved.mapped_bus_share].into_iter().flatten();
+        let is_sound = chunks.all(|chunk| (1..=MAX_CHUNK).contains(&chunk))
+            && shares.all(|share| (0.0..=1.0).contains(&share));
+        if is_sound { Ok(saved) } else { Err("a value is out of range".into()) }
+    }
+
+    /// Without what `config` sets itself.
+    fn less(mut self, config: &Config) -> Self {
+        self.tuning.retain(|knob, _| !config.tuning.contains_key(knob));
+        self.threads = self.threads.filter(|_| config.threads.is_none());
+        if config.prefill_chunk.is_some() {
+            (self.prefill_chunk, self.streamed_chunk) = (None, None);
+        }
+        if config.bus_share.is_some() {
+            (self.pinned_bus_share, self.mapped_bus_share) = (None, None);
+        }
+        self
+    }
+
+    /// A reader sees the old file or the new one, never a part.
+    pub fn save(&self) -> Result<PathBuf> {
+        let nowhere =
+            || Error::Input("there is no cache folder to save in; set STRATA_CACHE_DIR".into());
+        let file = self.file.clone().ok_or_else(nowhere)?;
+        let write = || -> io::Result<()> {
+            let folder = file.parent().unwrap_or(&file);
+            std::fs::create_dir_all(folder)?;
+            let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+            writeln!(draft, "{}", serde_json::to_string_pretty(self)?)?;
+            draft.persist(&file)?;
+            Ok(())
+        };
+        let failed = |why| format!("cannot write {}: {why}; set STRATA_CACHE_DIR", file.display());
+        write().map_err(|why| Error::Input(failed(why)))?;
+        Ok(file)
+    }
+
+    pub fn chunk(&self, is_streamed: bool) -> Option<usize> {
+        if is_streamed { self.streamed_chunk } else { self.prefill_chunk }
+    }
+
+    pub fn set_chunk(&mut self, is_streamed: bool, chunk: usize) {
+        let chunk = Some(chunk.min(MAX_CHUNK));
+        *if is_streamed { &mut self.streamed_chunk } else { &mut self.prefill_chunk } = chunk;
+    }
+
+    pub fn bus_share(&self, is_pinned: bool) -> Option<f64> {
+        if is_pinned { self.pinned_bus_share } else { self.mapped_bus_share }
+    }
+
+    pub fn set_bus_share(&mut self, is_pinned: bool, share: f64) {
+        *if is_pinned { &mut self.pinned_bus_share } else { &mut self.mapped_bus_share } =
+            Some(share);
+    }
+
+    /// `None` if it changes nothing.
+    pub fn summary(&self) -> Option<String> {
+        let counts = [
+            ("threads", self.threads),
+            ("prefill_chunk", self.prefill_chunk),
+            ("streamed_chunk", self.streamed_chunk),
+        ];
+        let shares = [
+            ("pinned_bus_share", self.pinned_bus_share),
+            ("mapped_bus_share", self.mapped_bus_share),
+        ];
+        let mut words = Vec::from_iter(self.tuning.iter().map(|(key, x)| format!("{key}={x}")));
+        words.extend(counts.into_iter().filter_map(|(key, x)| Some(format!("{key}={}", x?))));
+        words.extend(shares.into_iter().filter_map(|(key, x)| Some(format!("{key}={:.2}", x?))));
+        (!words.is_empty()).then(|| words.join(", "))
+    }
+}
+
+pub(super) fn turn(device: &dyn Device, knob: &str, value: usize) -> Result<()> {
+    let untuned = || Error::Input(format!("{} has no tuning `{knob}`", device.info()));
+    Ok(device.kernels().ok_or_else(untuned)?.turn(knob, value)?)
+}
+
+fn file_for(device: &DeviceInfo, config: &Config) -> Option<PathBuf> {
+    let whole = format!("{} {} {}", device.backend, device.name, device.driver);
+    let words = whole.split(|c: char| !c.is_ascii_alphanumeric() && c != '.');
+    let mut name = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
+    name.truncate(200);
+    let folder = config.cache.clone().or(Options::default().cache)?;
+    Some(folder.join("calibration").join(name + ".json"))
+}

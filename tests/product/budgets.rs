@@ -1,0 +1,165 @@
+//! Engines that the planner starts: they compute the model, within the bytes that were planned.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use strata_core::task::Task;
+use strata_core::{
+    Device, DeviceInfo, DeviceKind, Kernel, Kernels, Knob, Launch, Recording, Result, Spec,
+};
+use strata_engine::Request;
+use strata_engine::calibrate::{Verdict, calibrate};
+use strata_graph::{Settings, Setup};
+
+use crate::support::*;
+use crate::watched::Watched;
+
+fn setup(model: &str, device: &Arc<dyn Device>, keys: &str) -> Setup {
+    let mut settings = Settings::for_model(fixture(model)).unwrap();
+    keys.split_whitespace().for_each(|key| settings.set(key).unwrap());
+    Setup::on(&settings, device).unwrap()
+}
+
+#[test]
+fn every_way_to_fit_gives_the_logits_of_transformers() {
+    for (model, keys, choice) in [
+        ("qwen3", "layers=1", "layers"),
+        ("qwen3", "kv_in_ram=1", "kv_in_ram"),
+        ("qwen3", "vram=500KiB reserve=0 kv=f16", "kv_in_ram"),
+        ("qwen3-moe", "expert_cache=50%", "experts"),
+        ("qwen3-moe", "expert_cache=50% layers=1 kv_in_ram=1", "experts"),
+    ] {
+        let keys = format!("context=1024 prefill_chunk=16 {keys}");
+        let setup = setup(model, &Watched::new(cpu()).share().1, &keys);
+        let (budget, (tokens, logits)) = (setup.budget().unwrap(), expected(model));
+        assert!(budget.choice(choice).is_some(), "{keys}: {:?}", budget.choices);
+        let mut engine = budget.engine(&setup.checkpoint).unwrap();
+        assert_close(&score(&mut engine, &tokens[..40], 0), &logits[..40], &keys);
+    }
+}
+
+#[test]
+fn the_budget_is_what_a_long_prompt_allocates() {
+    for keys in ["", "layers=1", "kv_in_ram=2"] {
+        let (watched, device) = Watched::new(cpu()).share();
+        let keys = format!("context=256 prefill_chunk=64 draft=none {keys}");
+        let setup = setup("llama3/model-q8_0.gguf", &device, &keys);
+        let budget = setup.budget().unwrap();
+        assert_eq!(watched.preparations.load(Relaxed), 0);
+        generate(&mut budget.engine(&setup.checkpoint).unwrap(), Request::new(vec![1; 64], 2));
+        assert_eq!(watched.allocated.load(Relaxed) as u64, budget.devices[0].total(), "{keys}");
+    }
+}
+
+/// Its knob makes it slow (2), faster (1), or faster still by doing nothing (0).
+struct Paced {
+    cpu: Arc<dyn Device>,
+    info: DeviceInfo,
+    pace: AtomicUsize,
+}
+
+impl Paced {
+    fn open(driver: &str) -> (Arc<Self>, Arc<dyn Device>) {
+        let cpu = cpu();
+        let info =
+            DeviceInfo { kind: DeviceKind::Discrete, driver: driver.into(), ..cpu.info().clone() };
+        let paced = Arc::new(Self { cpu, info, pace: 2.into() });
+        (paced.clone(), paced)
+    }
+
+    fn pace(&self) -> usize {
+        self.pace.load(Relaxed)
+    }
+}
+
+impl strata_core::wrapper::Wrapper for Paced {
+    fn inner(&self) -> &dyn Device {
+        &*self.cpu
+    }
+
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn kernels(&self) -> Option<&dyn Kernels> {
+        Some(self)
+    }
+
+    fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
+        let named = |x: Kernel| Kernel { name: format!("{} pace={}", x.name, self.pace()), ..x };
+        Ok(self.cpu.compile(task, choice)?.map(named))
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
+        if self.pace() == 0 { Ok(()) } else { self.cpu.launch(launch) }
+    }
+
+    fn replay(&self, recording: &Recording) -> Result<()> {
+        std::thread::sleep(Duration::from_millis([5, 10, 100][self.pace()]));
+        if self.pace() == 0 { Ok(()) } else { self.cpu.replay(recording) }
+    }
+}
+
+impl Kernels for Paced {
+    fn weight_bytes(&self, weight: &Spec) -> Result<usize> {
+        Ok(weight.bytes())
+    }
+
+    fn scratch(&self, _: &Task) -> Result<Vec<usize>> {
+        Ok(Vec::new())
+    }
+
+    fn knobs(&self) -> Vec<Knob> {
+        vec![Knob {
+            name: "pace",
+            value: self.pace(),
+            choices: vec![0, 1, 2],
+            is_for_prefill: false,
+        }]
+    }
+
+    fn turn(&self, knob: &str, value: usize) -> Result<()> {
+        Knob::check(&self.knobs(), knob, value).map(|()| self.pace.store(value, Relaxed))
+    }
+}
+
+#[test]
+fn calibration_keeps_what_is_faster_and_right_for_that_driver_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = |driver, keys: &str| {
+        let (paced, device) = Paced::open(driver);
+        let mut setup = setup("qwen3", &device, &format!("context=64 prefill_chunk=16 {keys}"));
+        setup.config.cache = Some(folder.path().into());
+        (paced, setup)
+    };
+    let run = |seconds| {
+        let Setup { checkpoint, config, machine } = start("1.0", "").1;
+        calibrate(&checkpoint, &machine, &config, Duration::from_secs(seconds), |_, _| {}).unwrap()
+    };
+    assert!(run(0).trials.iter().all(|trial| trial.verdict == Verdict::OutOfTime));
+    let report = run(600);
+    let verdicts = Vec::from_iter(report.trials.iter().map(|trial| &trial.verdict));
+    assert!(
+        matches!(verdicts[..], [Verdict::Rejected(why), Verdict::Kept { .. }] if why.contains("is wrong")),
+        "{verdicts:?}"
+    );
+
+    let later = |driver, keys| {
+        let (paced, setup) = start(driver, keys);
+        let said =
+            setup.budget().unwrap().choice("calibration").map(|x| x.reason.contains("pace=1"));
+        (paced.pace(), said)
+    };
+    assert_eq!(later("1.0", ""), (1, Some(true)));
+    for (driver, keys) in [("1.1", ""), ("1.0", "calibration=false"), ("1.0", "tuning=pace=2")] {
+        assert_eq!(later(driver, keys), (2, None), "{driver} {keys}");
+    }
+    let saved = std::fs::read_to_string(&report.file).unwrap();
+    let spoiled = [("\"version\": 1", "\"version\": 2"), ("\"pace\": 1", "\"pace\": 7"), ("}", "")];
+    for (right, wrong) in spoiled {
+        std::fs::write(&report.file, saved.replace(right, wrong)).unwrap();
+        assert_eq!(later("1.0", ""), (2, None), "{wrong}");
+    }
+}

@@ -1,0 +1,454 @@
+//! The planner on machines that are only described: `/proc` and `/sys` are folders, the models are
+//! files with a hole where their weights would be, and the cards fail a test if they are used.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Map, json};
+use strata_core::task::Task;
+use strata_core::{Buffer, DType, Device, DeviceInfo, DeviceKind, Kernel, Ram, Room, Tensor};
+use strata_engine::planner::{Budget, Machine, Spares, Weight};
+use strata_engine::{Config, ErrorKind, Request, Result};
+use strata_models::Settings;
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+
+const LAYERS: u64 = 8;
+const WIDTH: u64 = 4096;
+const KV_WIDTH: u64 = 1024;
+const VOCABULARY: u64 = 32_768;
+/// In f16, for each token.
+const KV_BYTES: u64 = LAYERS * 2 * KV_WIDTH * 2;
+const INNER: u64 = 65_536;
+/// In BF16: the same for the dense MLP and for 32 experts.
+const MLP_BYTES: u64 = 3 * INNER * WIDTH * 2;
+const LAYER_BYTES: u64 = MLP_BYTES + 2 * (WIDTH + KV_WIDTH) * WIDTH * 2;
+
+/// A model of 13.1 GiB, of which 12 GiB are MLPs or experts.
+fn hollow_model(has_experts: bool) -> TempDir {
+    let experts = if has_experts { 32 } else { 1 };
+    let inner = INNER / experts;
+    let mut shapes = vec![("model.norm".to_owned(), vec![WIDTH])];
+    shapes.extend(["model.embed_tokens", "lm_head"].map(|x| (x.into(), vec![VOCABULARY, WIDTH])));
+    for layer in 0..LAYERS {
+        let mut add = |name: &str, shape: &[u64]| {
+            shapes.push((format!("model.layers.{layer}.{name}"), shape.to_vec()));
+        };
+        add("input_layernorm", &[WIDTH]);
+        add("post_attention_layernorm", &[WIDTH]);
+        for (name, rows) in [("q", WIDTH), ("k", KV_WIDTH), ("v", KV_WIDTH), ("o", WIDTH)] {
+            add(&format!("self_attn.{name}_proj"), &[rows, WIDTH]);
+        }
+        let matrices =
+            [("gate", 1, [inner, WIDTH]), ("up", 3, [inner, WIDTH]), ("down", 2, [WIDTH, inner])];
+        for (name, number, shape) in matrices {
+            (0..experts).for_each(|expert| match has_experts {
+                true => add(&format!("block_sparse_moe.experts.{expert}.w{number}"), &shape),
+                false => add(&format!("mlp.{name}_proj"), &shape),
+            });
+        }
+        if has_experts {
+            add("block_sparse_moe.gate", &[experts, WIDTH]);
+        }
+    }
+    let (mut header, mut end) = (Map::new(), 0);
+    for (name, shape) in shapes {
+        let offsets = [end, end + 2 * shape.iter().product::<u64>()];
+        end = offsets[1];
+        let entry = json!({"dtype": "BF16", "shape": shape, "data_offsets": offsets});
+        header.insert(name + ".weight", entry);
+    }
+    let (folder, header) = (TempDir::new().unwrap(), serde_json::to_vec(&header).unwrap());
+    let path = folder.path().join("model.safetensors");
+    fs::write(&path, [&(header.len() as u64).to_le_bytes()[..], &header].concat()).unwrap();
+    let file = fs::File::options().write(true).open(path).unwrap();
+    file.set_len(8 + header.len() as u64 + end).unwrap();
+    let mut config = json!({
+        "model_type": "llama", "hidden_size": WIDTH, "intermediate_size": inner, "rms_norm_eps": 1e-5,
+        "num_hidden_layers": LAYERS, "num_attention_heads": 32, "num_key_value_heads": 8,
+        "vocab_size": VOCABULARY, "max_position_embeddings": 1 << 20, "rope_theta": 1e4,
+    });
+    if has_experts {
+        config["model_type"] = "mixtral".into();
+        (config["num_local_experts"], config["num_experts_per_tok"]) = (experts.into(), 2.into());
+    }
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
+}
+
+struct Described {
+    cpu: Arc<dyn Device>,
+    info: DeviceInfo,
+    room: Room,
+}
+
+impl strata_core::wrapper::Wrapper for Described {
+    fn inner(&self) -> &dyn Device {
+        &*self.cpu
+    }
+
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn room(&self) -> Room {
+        self.room
+    }
+
+    fn allocate(&self, _: usize) -> strata_core::Result<Buffer> {
+        panic!("the planner allocates")
+    }
+
+    fn load_weight(&self, _: &Tensor) -> strata_core::Result<Buffer> {
+        panic!("the planner loads a weight")
+    }
+
+    fn compile(&self, _: &Task, _: usize) -> strata_core::Result<Option<Kernel>> {
+        panic!("the planner compiles")
+    }
+}
+
+type Cards = Vec<(String, Arc<dyn Device>)>;
+
+fn card(name: &str, kind: DeviceKind, memory: Option<u64>, free: Option<u64>) -> Cards {
+    let cpu = cpu();
+    let info = DeviceInfo { name: name.into(), kind, memory, ..cpu.info().clone() };
+    let room = Room { free, ..Room::default() };
+    let device: Arc<dyn Device> = Arc::new(Described { cpu, info, room });
+    vec![(name.into(), device)]
+}
+
+fn idle(name: &str, gib: u64) -> Cards {
+    card(name, DeviceKind::Discrete, Some(gib * GIB), Some(gib * GIB))
+}
+
+struct More(Cards);
+
+impl Spares for More {
+    fn cpu(&self, _: Option<usize>) -> Result<Arc<dyn Device>> {
+        Ok(cpu())
+    }
+
+    fn cards(&self) -> Cards {
+        self.0.clone()
+    }
+}
+
+/// A folder that stands for `/`.
+struct Host(TempDir);
+
+impl Host {
+    fn new(total: u64, available: u64) -> Self {
+        let host = Self(TempDir::new().unwrap());
+        host.set_ram(total, available);
+        host
+    }
+
+    fn set_ram(&self, total: u64, available: u64) {
+        let (total, available) = (total >> 10, available >> 10);
+        let text =
+            format!("MemTotal:  {total} kB\nMemFree:  4 kB\nMemAvailable:  {available} kB\n");
+        self.write("proc/meminfo", text);
+    }
+
+    fn write(&self, path: &str, text: impl ToString) {
+        let path = self.0.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text.to_string() + "\n").unwrap();
+    }
+
+    fn plan(&self, model: &Path, cards: Cards, keys: &str) -> Result<Budget> {
+        self.plan_with(model, cards, Vec::new(), keys, 1)
+    }
+
+    fn plan_with(
+        &self,
+        model: &Path,
+        cards: Cards,
+        more: Cards,
+        keys: &str,
+        sequences: usize,
+    ) -> Result<Budget> {
+        let mut settings = Settings::for_model(model)?;
+        keys.split_whitespace().try_for_each(|key| settings.set(key))?;
+        let mut config = Config::from_settings(&settings)?;
+        (config.sequences, config.calibration) = (sequences, false);
+        let machine = Machine::survey(self.0.path(), cards, More(more));
+        let budget = Budget::new(&checkpoint(model), &machine, &config)?;
+        for account in budget.devices.iter().chain([&budget.ram]) {
+            assert!(
+                account.total() + account.reserve <= account.limit.unwrap_or(u64::MAX),
+                "{account}"
+            );
+        }
+        Ok(budget)
+    }
+}
+
+fn value<'a>(budget: &'a Budget, key: &str) -> &'a str {
+    budget.choice(key).map_or("", |choice| &choice.value)
+}
+
+#[track_caller]
+fn assert_refused(plan: Result<Budget>, words: &[&str]) -> String {
+    let error = plan.err().expect("it should be refused");
+    assert_eq!(error.kind(), ErrorKind::Input);
+    words.iter().for_each(|word| assert!(error.to_string().contains(word), "{error}"));
+    error.to_string()
+}
+
+#[test]
+fn a_dense_model_gives_way_step_by_step() {
+    let (model, host) = (hollow_model(false), Host::new(64 * GIB, 60 * GIB));
+    let plan = |gib, keys| host.plan(model.path(), idle("card", gib), keys).unwrap();
+
+    let whole = plan(24, "");
+    let weights = LAYERS * LAYER_BYTES + 2 * VOCABULARY * WIDTH * 2 + (2 * LAYERS + 1) * WIDTH * 4;
+    assert_eq!(whole.devices[0].part("weights"), weights);
+    assert_eq!(whole.devices[0].part("KV"), 8192 * KV_BYTES);
+    assert!(whole.choices.iter().all(|choice| choice.weight == Weight::Usual));
+
+    // 13.1 GiB of weights, with 3 GiB of KV and then 8.
+    assert_eq!(plan(16, "context=98304").config().kv, DType::Int8);
+    let long = plan(16, "context=262144");
+    assert_eq!((value(&long, "kv"), value(&long, "kv_in_ram")), ("int8", "4"));
+    assert_eq!(long.ram.part("KV"), 262_144 * KV_BYTES * 36 / 64 / 2);
+    assert_eq!(long.choice("kv_in_ram").unwrap().weight, Weight::Costly);
+    assert_eq!(plan(16, "context=262144 kv=f16").config().kv, DType::F16);
+
+    let small = plan(8, "");
+    assert_eq!((value(&small, "layers"), value(&small, "kv")), ("4", "f16"));
+    assert_eq!(small.ram.part("weights") / LAYER_BYTES, 4);
+    assert_eq!(value(&plan(24, "vram=8GiB"), "layers"), "4");
+    assert_eq!(value(&plan(8, "layers=2"), "layers"), "2");
+}
+
+#[test]
+fn experts_get_all_that_is_left_and_stay_on_disk_when_ram_is_short() {
+    let model = hollow_model(true);
+    let plan = |ram, keys| Host::new(64 * GIB, ram * GIB).plan(model.path(), idle("card", 8), keys);
+    let roomy = plan(60, "").unwrap();
+    let card = &roomy.devices[0];
+    let one_more = LAYERS * MLP_BYTES / 32;
+    assert!(card.total() + card.reserve + one_more > 8 * GIB, "{card}");
+    assert_eq!((value(&roomy, "experts"), roomy.ram.part("experts")), ("ram", 12 * GIB));
+    for short in [plan(10, "").unwrap(), plan(60, "ram=10GiB").unwrap()] {
+        assert_eq!((value(&short, "experts"), short.ram.part("experts")), ("disk", 0));
+    }
+    assert_eq!(plan(60, "expert_cache=25%").unwrap().devices[0].part("expert cache"), 3 * GIB);
+    assert_eq!(
+        plan(60, "expert_cache=1.5GiB").unwrap().devices[0].part("expert cache"),
+        3 * GIB / 2
+    );
+    assert_refused(
+        plan(60, "expert_cache=75%"),
+        &["expert cache 9.0 GiB", "8.0 GiB", "`expert_cache`"],
+    );
+    assert_refused(plan(10, "experts=ram"), &["of RAM", "experts 12.0 GiB", "`experts`"]);
+}
+
+#[test]
+fn what_is_set_is_refused_rather_than_shrunk_and_the_way_out_works() {
+    let (model, host) = (hollow_model(false), Host::new(64 * GIB, 60 * GIB));
+    let plan = |keys: &str| host.plan(model.path(), idle("card", 24), keys);
+    let after =
+        |text: &str, flag| text.split_once(flag).unwrap().1.split(',').next().unwrap().to_owned();
+
+    let pinned = "layers=8 kv=f16 kv_in_ram=0";
+    let refusal =
+        assert_refused(plan(&format!("{pinned} context=262144 vram=16GiB")), &["KV 8.0 GiB"]);
+    let (context, vram) = (after(&refusal, "--context "), after(&refusal, "or --vram "));
+    plan(&format!("{pinned} context={context} vram=16GiB")).unwrap();
+    plan(&format!("{pinned} context=262144 vram={vram}")).unwrap();
+
+    let refusal =
+        assert_refused(plan("vram=4GiB ram=4GiB"), &["on card", "of RAM", "cpu_weights=disk"]);
+    plan(&format!("vram=4GiB ram={}", after(&refusal, "--ram "))).unwrap();
+    plan("vram=4GiB ram=4GiB cpu_weights=disk").unwrap();
+    assert_refused(plan("kv_in_ram=9"), &["8 layers have KV"]);
+}
+
+#[test]
+fn more_cards_are_used_only_when_one_is_too_small() {
+    let (model, host) = (hollow_model(false), Host::new(64 * GIB, 60 * GIB));
+    let plan = |gib| host.plan_with(model.path(), idle("a", gib), idle("b", 8), "", 1).unwrap();
+    assert_eq!(plan(24).devices.len(), 1);
+    assert_eq!((value(&plan(12), "split"), value(&plan(12), "layers")), ("layer", "5,3"));
+
+    let twice = [idle("a", 24), idle("a", 24)].concat();
+    let shards = host.plan(model.path(), twice, "split=tensor").unwrap();
+    assert_eq!(Vec::from_iter(shards.devices.iter().map(|x| x.limit)), [Some(12 * GIB); 2]);
+    let uneven = host.plan(model.path(), [idle("a", 24), idle("b", 12)].concat(), "split=tensor");
+    assert_eq!(value(&uneven.unwrap(), "shares"), "4,2");
+
+    let model = hollow_model(true);
+    let annex =
+        host.plan(model.path(), [idle("a", 6), idle("b", 6)].concat(), "split=experts").unwrap();
+    assert_eq!((annex.devices[1].part("weights"), annex.ram.part("experts")), (0, 12 * GIB));
+    assert!(annex.devices[1].part("expert cache") > annex.devices[0].part("expert cache"));
+}
+
+#[test]
+fn several_sequences_get_as_large_a_pool_as_fits() {
+    let (model, host) = (hollow_model(false), Host::new(64 * GIB, 60 * GIB));
+    let budget = host.plan_with(model.path(), idle("card", 20), Vec::new(), "", 16).unwrap();
+    assert_eq!((budget.config().context, value(&budget, "kv")), (Some(32_768), "f16"));
+    let card = &budget.devices[0];
+    assert!((19 * GIB..=20 * GIB).contains(&(card.total() + card.reserve)), "{card}");
+}
+
+#[test]
+fn a_card_that_does_not_tell_its_free_memory_still_gets_a_cache() {
+    let (model, host) = (hollow_model(true), Host::new(64 * GIB, 60 * GIB));
+    let plan = |free| {
+        host.plan(model.path(), card("A770", DeviceKind::Discrete, Some(12 * GIB), free), "")
+    };
+    let (untold, told) = (plan(None).unwrap(), plan(Some(5 * GIB)).unwrap());
+    assert!(untold.devices[0].basis.contains("does not tell what is free"));
+    assert!(untold.devices[0].part("expert cache") > 6 * GIB && untold.devices[0].reserve > GIB);
+    assert!(told.devices[0].basis.starts_with("free") && told.devices[0].total() < 5 * GIB);
+}
+
+#[test]
+fn the_ttm_page_pool_counts_where_it_can_be_read_and_is_named_where_not() {
+    let (model, host) = (hollow_model(true), Host::new(32 * GIB, 10 * GIB));
+    let plan =
+        || host.plan(model.path(), card("iGPU", DeviceKind::Integrated, None, None), "").unwrap();
+    host.write("sys/module/ttm/parameters/page_pool_size", 16 * GIB / 4096);
+    let hidden = plan();
+    assert!(hidden.remark.as_ref().unwrap().contains("up to 16.0 GiB"));
+    assert_eq!(value(&hidden, "experts"), "disk");
+    assert_eq!(hidden.ram.part("shared with the GPU"), hidden.devices[0].total());
+
+    let pool = "\t --- 0--- --- 1---\nwc\t:       12        0\n\ntotal\t:  3932160 of  4194304";
+    host.write("sys/kernel/debug/ttm/page_pool", pool);
+    let counted = plan();
+    assert!(
+        counted.ram.basis.contains("15.0 GiB in the TTM page pool") && counted.remark.is_none()
+    );
+    assert_eq!(counted.devices[0].part("experts"), 12 * GIB);
+}
+
+#[test]
+fn an_apu_has_the_memory_that_its_firmware_set_aside() {
+    let (model, host) = (hollow_model(false), Host::new(8 * GIB, 6 * GIB));
+    let plan =
+        || host.plan(model.path(), card("AMD 8060S", DeviceKind::Integrated, None, None), "");
+    assert_refused(plan(), &["of RAM"]);
+    for (file, gib) in [("vram_total", 24), ("vram_used", 1), ("gtt_total", 4), ("gtt_used", 0)] {
+        host.write(&format!("sys/class/drm/card1/device/mem_info_{file}"), gib * GIB);
+    }
+    let budget = plan().unwrap();
+    assert_eq!(
+        (budget.devices[0].limit, budget.ram.part("shared with the GPU")),
+        (Some(27 * GIB), 0)
+    );
+}
+
+#[test]
+fn several_xe_cards_are_mirrored_in_ram() {
+    let (model, host) = (hollow_model(false), Host::new(32 * GIB, 30 * GIB));
+    let plan =
+        |keys| host.plan(model.path(), [idle("Intel 0", 12), idle("Intel 1", 12)].concat(), keys);
+    let add = |card, slot| {
+        let event = format!("DRIVER=xe\nPCI_SLOT_NAME=0000:{slot}.0");
+        host.write(&format!("sys/class/drm/{card}/device/uevent"), event);
+    };
+    [("card0", "00:02"), ("card1", "03:00"), ("card1-DP-1", "03:00")]
+        .iter()
+        .for_each(|x| add(x.0, x.1));
+    assert_eq!(plan("ram=8GiB").unwrap().ram.part("xe's mirror"), 0);
+    add("card2", "04:00");
+    let mirrored = plan("").unwrap();
+    assert_eq!(
+        mirrored.ram.part("xe's mirror"),
+        mirrored.devices.iter().map(|x| x.total()).sum::<u64>()
+    );
+    assert_refused(plan("ram=8GiB"), &["xe driver mirrors"]);
+}
+
+#[test]
+fn control_groups_limit_ram_and_their_cached_files_count_as_free() {
+    let read = |files: &[(&str, String)]| {
+        let host = Host::new(64 * GIB, 60 * GIB);
+        files.iter().for_each(|(path, text)| host.write(path, text));
+        let Ram { total, available, is_confined, .. } = Ram::read(host.0.path()).unwrap();
+        (total / GIB, available / GIB, is_confined)
+    };
+    let gib = |count: u64| (count * GIB).to_string();
+    let v2 = [
+        ("proc/self/cgroup", "0::/user.slice/job".into()),
+        ("sys/fs/cgroup/user.slice/job/memory.max", "max".into()),
+        ("sys/fs/cgroup/user.slice/memory.max", gib(16)),
+        ("sys/fs/cgroup/user.slice/memory.current", gib(9)),
+        (
+            "sys/fs/cgroup/user.slice/memory.stat",
+            format!("file {}\ninactive_file {}\nactive_file {}", gib(8), gib(2), gib(3)),
+        ),
+        ("sys/fs/cgroup/user.slice/job/memory.high", gib(6)),
+    ];
+    assert_eq!(
+        [2, 5, 6].map(|len| read(&v2[..len])),
+        [(64, 60, false), (16, 12, true), (6, 6, true)]
+    );
+    // A container sees its own group at the root of the mount.
+    let v1 = |limit| {
+        read(&[
+            ("proc/self/cgroup", "5:cpu,cpuacct:/docker/1f\n4:memory:/docker/1f".into()),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", limit),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", gib(5)),
+            (
+                "sys/fs/cgroup/memory/memory.stat",
+                format!("inactive_file 0\ntotal_inactive_file {}", gib(2)),
+            ),
+        ])
+    };
+    assert_eq!([v1(gib(8)), v1("9223372036854771712".into())], [(8, 5, true), (64, 60, false)]);
+}
+
+#[test]
+fn the_watchdog_stops_loading_and_decoding_before_ram_runs_out() {
+    let (model, host) = (fixture("qwen3"), Host::new(32 * GIB, 30 * GIB));
+    let start = || {
+        let budget = host.plan(&model, vec![("cpu".into(), cpu())], "").unwrap();
+        budget.engine(&checkpoint(&model)).unwrap()
+    };
+    let (mut unloaded, mut running) = (start(), start());
+    let mut tokens = running.generate(Request::new(vec![1, 2], 100), |_, _| {}).unwrap();
+    tokens.next().unwrap().unwrap();
+    host.set_ram(32 * GIB, 200 * MIB);
+    std::thread::sleep(std::time::Duration::from_millis(60));
+    let loading = unloaded.generate(Request::new(vec![1], 1), |_, _| {}).err();
+    for error in [loading.unwrap(), tokens.find_map(Result::err).unwrap()] {
+        assert_eq!(error.kind(), ErrorKind::Failed);
+        assert!(error.to_string().contains("200 MiB are left"), "{error}");
+        assert!(error.likely_cause().unwrap().contains("--ram"));
+    }
+    drop(tokens);
+    host.set_ram(32 * GIB, GIB);
+    assert_eq!(generate(&mut running, Request::new(vec![1, 2], 3)).0.len(), 3);
+}
+
+#[test]
+fn plan_prints_reasons_and_a_model_that_cannot_fit_exits_with_2() {
+    let model = hollow_model(false);
+    let line = "plan {} --vram 8GiB --set cpu_weights=disk";
+    let (plan, text) = (json_of(line, &[model.path()]), stdout_of(line, &[model.path()]));
+    assert_eq!(plan["choices"]["layers"]["value"], "4");
+    assert_eq!(plan["devices"][0]["bytes"]["kv"], 8192 * KV_BYTES / 2);
+    assert!(text.contains("4 of 8 run on the CPU"), "{text}");
+    for name in ["plan", "bench", "run --prompt hi", "chat"] {
+        let output = command(&format!("{name} {{}} --ram 1GiB"), &[model.path()]).output().unwrap();
+        assert_eq!(output.status.code(), Some(2), "{name}");
+        assert!(
+            stderr(&output).contains("the limit is 1.0 GiB (set by --ram)"),
+            "{}",
+            stderr(&output)
+        );
+    }
+}
