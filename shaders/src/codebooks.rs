@@ -6,9 +6,13 @@ use serde::Serialize;
 use strata_core::DType;
 use strata_core::codebook::Codebook;
 
-/// IQ1_M shares the first one's.
-const OWNERS: [DType; 6] =
-    [DType::IQ1_S, DType::IQ2_XXS, DType::IQ2_XS, DType::IQ2_S, DType::IQ3_XXS, DType::IQ3_S];
+/// IQ1_M shares the first one's, and IQ4_XS the last one's.
+const OWNERS: [DType; 7] = {
+    use DType::*;
+    [IQ1_S, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL]
+};
+const IQ4_LEVELS: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 /// Where a format's codebook lies in [`codebooks`], in words.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -19,7 +23,11 @@ pub(crate) struct Place {
 
 impl Place {
     pub fn of(dtype: DType) -> Option<Self> {
-        let owner = if dtype == DType::IQ1_M { DType::IQ1_S } else { dtype };
+        let owner = match dtype {
+            DType::IQ1_M => DType::IQ1_S,
+            DType::IQ4_XS => DType::IQ4_NL,
+            _ => dtype,
+        };
         let before = &OWNERS[..OWNERS.iter().position(|&other| other == owner)?];
         Some(Self { start: before.iter().map(|&dtype| words(dtype)).sum(), words: words(owner) })
     }
@@ -27,14 +35,15 @@ impl Place {
 
 fn words(owner: DType) -> usize {
     let per_word = if owner == DType::IQ1_S { 8 } else { 4 };
-    Codebook::of(owner).map_or(0, |book| book.entries() * book.width / per_word)
+    Codebook::of(owner).map_or(IQ4_LEVELS.len().pow(2), |x| x.entries() * x.width / per_word)
 }
 
 /// The contents of [`crate::Binding::CODEBOOKS`].
 ///
 /// A word is four weights. Where entries have eight, all the first halves come before all the
 /// second, which spreads them over the banks of workgroup memory. IQ1 has both halves in one word,
-/// as nibbles of 4 * (weight + 1).
+/// as nibbles of 4 * (weight + 1). IQ4 has a word for each byte, with the level of its low nibble
+/// in byte 0 and that of its high one in byte 2.
 pub fn codebooks() -> Vec<u8> {
     let of_owner = |(owner, book): (DType, &'static Codebook)| {
         (0..4 * words(owner)).map(move |at| {
@@ -47,5 +56,6 @@ pub fn codebooks() -> Vec<u8> {
         })
     };
     let books = OWNERS.into_iter().filter_map(|owner| Some((owner, Codebook::of(owner)?)));
-    books.flat_map(of_owner).collect()
+    let pairs = IQ4_LEVELS.map(|high| IQ4_LEVELS.map(|low| [low as u8, 0, high as u8, 0]));
+    books.flat_map(of_owner).chain(pairs.into_iter().flatten().flatten()).collect()
 }

@@ -108,6 +108,10 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32, subgroup: u32) {
     {% endfor %}
 
 {{ load("0u") }}
+    {% if codebook_words and segment.weights[0].format.codebook %}
+    stage_codebook_{{ format }}(thread);
+    workgroupBarrier();
+    {% endif %}
 {{ keep("0u", "0u") }}
     workgroupBarrier();
     for (var group = 0u; group < GROUPS; group++) {

@@ -10,7 +10,9 @@ pub(super) fn on_matrices(cook: &mut Cook, job: &Job, size: usize) -> Result<Pro
     let [tile_rows, columns] = tile.extent();
     let threads = tile.teams[0] * tile.teams[1] * cook.target.subgroup[1];
     let mut draft = Draft::new("gemm", threads, job.rows);
+    let has_room = tile.bytes() + 4 * job.codebook_words() <= cook.target.workgroup_bytes;
     let values = context! {
+        codebook_words => if has_room { job.codebook_words() } else { 0 },
         matrices => size,
         teams_m => tile.teams[0],
         teams_n => tile.teams[1],

@@ -23,8 +23,7 @@ pub(super) fn choose(cook: &mut Cook, job: &Job) -> Result<Product> {
 
     let step = slices * unroll;
     let bytes_per_group = if is_integer { 56 } else { 136 };
-    let codebooks = job.segments.iter().filter_map(|segment| segment.layout.format.codebook);
-    let codebook_words = codebooks.map(|place| place.words).max().unwrap_or(0);
+    let codebook_words = job.codebook_words();
     let free_bytes = target.workgroup_bytes - 4 * codebook_words;
     let most_steps = |tile_rows: usize| {
         let room = (free_bytes / tile_rows).saturating_sub(4 * threads * products + 64);

@@ -138,6 +138,12 @@ impl Job<'_> {
         self.segments[0].layout.groups
     }
 
+    /// The size of the largest codebook among its formats.
+    fn codebook_words(&self) -> usize {
+        let places = self.segments.iter().filter_map(|segment| segment.layout.format.codebook);
+        places.map(|place| place.words).max().unwrap_or(0)
+    }
+
     /// How many rows of weights each row of the output meets.
     fn weight_rows(&self) -> usize {
         let of_first_expert = self.segments.iter().filter(|segment| segment.experts.start == 0);

@@ -1,5 +1,5 @@
-{# `entry_FORMAT(i)` is word `i` of a format's codebook. A kernel that decodes as fast as memory
-   delivers sets `codebook_words`, and calls `stage_codebook_FORMAT` ahead of a barrier. Any other
+{# `entry_FORMAT(i)` is word `i` of a format's codebook. A kernel with room for it in workgroup
+   memory sets `codebook_words`, and calls `stage_codebook_FORMAT` ahead of a barrier. Any other
    reads the device's buffer. #}
 {% if codebook_words %}
 var<workgroup> codebook: array<u32, {{ codebook_words }}>;
