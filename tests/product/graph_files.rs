@@ -116,6 +116,40 @@ fn a_graph_keeps_its_own_kv_cache() {
 }
 
 #[test]
+fn a_graph_carries_recurrent_state_in_slots() {
+    let text = r#"
+        inputs = { x = "f32[rows, 1]", from = "u32[rows]", to = "u32[rows]" }
+        [nodes]
+        sums = "convolve(x, tensor([[100, 10, 1]]), state=state([2, 2, 1]), from=from, to=to)"
+        key = "tensor([3, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0])"
+        qkv = "key + x * tensor([0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0])"
+        [outputs]
+        digits = "sums"
+        memory = """delta_rule(qkv, 0 * x + log(0.5), 0 * x + 0.5, pairing='tiled',
+            state=state([2, 1, 4, 4]), from=from, to=to)""""#;
+    let mut function = load(text, cpu()).unwrap();
+    let mut step = |x: &[f32], from: &[u32], to: &[u32]| {
+        let rows = x.len();
+        let (from, to) = (ids(&[rows], from), ids(&[rows], to));
+        function.run(&[("x", floats(&[rows, 1], x)), ("from", from), ("to", to)])
+    };
+    // With one key throughout, each row leaves a quarter of the memory and adds half of its value.
+    for (x, from, to, digits, memory) in [
+        ([8.0, 4.0], [2, PADDING], [0, 1], [8.0, 84.0], [4.0, 3.0]),
+        ([2.0, 6.0], [1, 0], [1, PADDING], [842.0, 86.0], [1.75, 4.0]),
+        ([0.0, 2.0], [1, 9], [PADDING; 2], [420.0, 2.0], [0.4375, 1.0]),
+    ] {
+        let results = step(&x, &from, &to).unwrap();
+        assert_eq!(results["digits"].to_f32(), digits);
+        for (found, memory) in results["memory"].to_f32().chunks(4).zip(memory) {
+            assert!((found[0] - memory / 2.0_f32).abs() < 1e-5, "{found:?} for {memory}");
+        }
+    }
+    assert_refused(step(&[0.0], &[0], &[2]), "\"to\" has id 2");
+    assert_refused(step(&[0.0; 2], &[0, 1], &[1, 1]), "has slot 1 twice");
+}
+
+#[test]
 fn wrong_inputs_are_refused_before_they_reach_a_kernel() {
     let mut decay = load(DECAY, cpu()).unwrap();
     let (x, slots) = (("x", floats(&[2, 2], &[0.0; 4])), |values: &[u32]| {
@@ -235,6 +269,12 @@ fn a_language_model_that_would_depend_on_its_chunks_is_refused() {
         ("matmul(x, x)", "matmul here works across"),
         ("attention(heads, heads, heads, causal=true)", "attention(q, cache(k), cache(v))"),
         ("state([2, 2])", "cache(entries)"),
+        ("convolve(x, table, to=positions)", "the engine gives convolve its `to`"),
+        ("convolve(x, table, dilation=65)", "<= 64"),
+        ("delta_rule(x, x, x, pairing='tiled', shape=[2, 4, 4])", "where Hk divides H"),
+        ("top_blocks(heads, cache(heads), block=4, count=2)", "cache(entries, block=4)"),
+        ("attention(heads, cache(heads, 4), cache(heads, 4))", "must be cache(entries)"),
+        ("cache(heads, block=0)", "whole blocks of 0"),
         ("gather(concat(x, x, 1), wanted)", "\"table\" has 2 rows, too few for 4 logits"),
     ] {
         let text = format!(

@@ -6,7 +6,10 @@ use strata_core::conformance::random::{self, Rng};
 use strata_core::decoder::{CacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
 use strata_core::reference::ReferenceDevice;
 use strata_core::task::{Access, Source, Work};
-use strata_core::{Binary, Builder, DType, Place, Plan, Result, Session, Sizes, Unary, dims};
+use strata_core::{
+    Binary, Builder, DType, DeltaRule, Pairing, Place, Plan, Result, Runs, Session, Sizes, Unary,
+    dims,
+};
 
 fn plan(layers: usize, fuse: bool) -> Plan {
     let cache = CacheShape { dtype: DType::F16, page_size: 4, pages: 4, pages_per_sequence: 4 };
@@ -70,6 +73,44 @@ fn experts_with_biases_and_clamps_are_five_tasks() -> Result<()> {
         "rms_norm expert_matmul minimum silu expert_matmul minimum add mul",
         "expert_matmul",
         "mix add",
+    ];
+    assert_eq!(Vec::from_iter(tasks), expected);
+    Ok(())
+}
+
+#[test]
+fn a_gated_delta_mixer_is_five_tasks() -> Result<()> {
+    let g = Builder::new();
+    let weight = |shape: &[usize]| -> Result<_> {
+        Ok(g.constant("w", random::tensor(&mut Rng::with_seed(1), DType::F32, shape, 1.0)?))
+    };
+    let (x, ids) = (g.input("x", DType::F32, dims![3, 8])?, |x| g.input(x, DType::U32, dims![3]));
+    let (runs, project) =
+        (Runs { from: ids("from")?, to: ids("to")? }, |n| g.matmul(x, weight(&[n, 8])?));
+    let (qkv, gate) = (project(16)?, g.reshape(project(8)?, dims![3, 2, 4])?);
+    let beta = g.unary(Unary::Sigmoid, project(2)?)?;
+    let decay =
+        g.mul(g.unary(Unary::Softplus, g.add(project(2)?, weight(&[2])?)?)?, weight(&[2])?)?;
+    let history = g.state("history", DType::F32, &[1, 3, 16])?;
+    let qkv = g.unary(Unary::Silu, g.convolve(history, qkv, weight(&[16, 4])?, runs, 1)?)?;
+    let matrix = g.state("matrix", DType::F32, &[1, 2, 4, 4])?;
+    let rule = DeltaRule { pairing: Pairing::Grouped, eps: 1e-6 };
+    let y =
+        g.rms_norm(g.delta_rule(matrix, [qkv, decay, beta], runs, rule)?, weight(&[4])?, 1e-6)?;
+    let y = g.reshape(g.mul(y, g.unary(Unary::Sigmoid, gate)?)?, dims![3, 8])?;
+    g.output("y", g.matmul(y, weight(&[8, 8])?)?)?;
+
+    let session = Session::new(g.finish(), Arc::new(ReferenceDevice::default()))?;
+    let plan = session.plan(&Sizes::new(), &["y"])?;
+    let tasks = plan.stages.iter().map(|stage| {
+        Vec::from_iter(stage.task.definition.iter().map(|node| node.op.name())).join(" ")
+    });
+    let expected = [
+        "matmul matmul matmul sigmoid matmul add softplus mul",
+        "convolve silu",
+        "delta_rule",
+        "rms_norm sigmoid mul",
+        "matmul",
     ];
     assert_eq!(Vec::from_iter(tasks), expected);
     Ok(())

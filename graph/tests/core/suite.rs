@@ -32,6 +32,7 @@ fn random_graphs_agree_fused_and_unfused_in_both_modes() {
 
 #[test]
 fn injected_faults_are_caught() {
+    const GATE: &str = "where the reference has";
     let faults = [
         (Fault::WritesPastTheEnd, "concat", "past the end"),
         (Fault::AddsToItsOutput, "project/f32/plain", "is off by inf"),
@@ -41,16 +42,18 @@ fn injected_faults_are_caught() {
         (Fault::SeesOneKeyTooFew, "attention/paged/window edges", "is off by"),
         (Fault::SeesOneKeyTooMany, "attention/paged/window edges", "is off by"),
         (Fault::WritesAnUnusedSlot, "capture/padding rows", "no row's"),
-        // These cases are behind the gate, which must be the one to refuse.
-        (Fault::NarrowsState, "recurrent/convolution", "where the reference has"),
-        (Fault::NarrowsState, "recurrent/delta rule in chunks", "where the reference has"),
-        (Fault::PairsHeadsItsOwnWay, "recurrent/delta rule in chunks", "where the reference has"),
-        (Fault::PaddingStores, "recurrent/delta rule in chunks", "where the reference has"),
-        (Fault::ChoosesTheNextBlocks, "blocks/top", "where the reference has"),
+        (Fault::NarrowsState, "recurrent/convolution", GATE),
+        (Fault::NarrowsState, "recurrent/delta rule in chunks", GATE),
+        (Fault::PairsHeadsItsOwnWay, "recurrent/delta rule in chunks", GATE),
+        (Fault::PaddingStores, "recurrent/delta rule in chunks", GATE),
+        (Fault::ChoosesTheNextBlocks, "blocks/top", GATE),
         (Fault::LeavesWorkOutOfRecordings, "capture/replay twice", "differs from eager"),
     ];
     for (fault, case, symptom) in faults {
-        let device: Arc<dyn Device> = Arc::new(Faulty(ReferenceDevice::default(), fault));
+        // The gate must be the one to refuse some of these, and it takes the reference on trust.
+        let backend = if symptom == GATE { "faulty" } else { "reference" };
+        let info = DeviceInfo { backend, ..reference().info().clone() };
+        let device: Arc<dyn Device> = Arc::new(Faulty(ReferenceDevice::default(), fault, info));
         let report = conformance::run(&device, case, 0);
         assert!(!report.passed() && report.to_string().contains(symptom), "{fault:?}: {report}");
     }
@@ -73,7 +76,7 @@ enum Fault {
     ChoosesTheNextBlocks,
 }
 
-struct Faulty(ReferenceDevice, Fault);
+struct Faulty(ReferenceDevice, Fault, DeviceInfo);
 
 impl Faulty {
     fn words(&self, buffer: &Buffer) -> Result<Vec<u32>> {
@@ -90,6 +93,10 @@ impl Faulty {
 impl strata_core::wrapper::Wrapper for Faulty {
     fn inner(&self) -> &dyn Device {
         &self.0
+    }
+
+    fn info(&self) -> &DeviceInfo {
+        &self.2
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
