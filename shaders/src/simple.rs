@@ -154,12 +154,14 @@ fn rows(
     let team = match stride {
         // Neighbouring runs are neighbours in memory, so threads are better off alone.
         2.. => 1,
-        _ if len > 8 * THREADS => THREADS,
+        _ if len > 8 * THREADS => 2 * THREADS,
         _ => cook.target.team(len),
     };
-    let mut draft = Draft::new("rows", THREADS, outer * stride);
+    let turns = len.div_ceil(team);
+    let batch = if team > THREADS || turns <= 4 { turns.min(10) } else { 1 };
+    let mut draft = Draft::new("rows", THREADS.max(team), outer * stride);
     let (input, output) = (draft.read("input", input, "f32"), draft.write("output", output, "f32"));
-    let values = [describe(&mut draft), context! { op, input, output, team, len, stride }];
+    let values = [describe(&mut draft), context! { op, input, output, team, len, stride, batch }];
     cook.recipe.name = op.into();
     let grid = draft.grid_for_threads(outer * stride * team);
     cook.dispatch(draft, grid, values)

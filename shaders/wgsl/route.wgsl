@@ -1,12 +1,16 @@
-{# Top-k for one row. A score's place is the number of scores that beat it, so there is no sort. #}
+{# Top-k for one row. A score's place is the number of scores that beat it, so there is no sort.
+   Those that the best of K groups beat are dropped first, which leaves few more than K. #}
 {% include "lib/head.wgsl" %}
 {% include "lib/rank.wgsl" %}
 
 const EXPERTS = {{ experts }}u;
-const QUADS = (EXPERTS + 3u) / 4u;
+const GROUPS = {{ [experts, 32] | min }}u;
 const K = {{ k }}u;
 
-var<workgroup> ranks: array<vec4<u32>, QUADS>;
+// The best rank of each group, and then the number of candidates.
+var<workgroup> tallies: array<atomic<u32>, GROUPS + 1u>;
+// A rank and its expert. Their order varies, and decides nothing.
+var<workgroup> candidates: array<vec2<u32>, EXPERTS>;
 var<workgroup> chosen: array<f32, K>;
 
 fn score_rank(row: u32, expert: u32) -> u32 {
@@ -19,18 +23,35 @@ fn score_rank(row: u32, expert: u32) -> u32 {
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let row = unfold(id);
     if row >= {{ rows }} { return; }
-    for (var quad = thread; quad < QUADS; quad += THREADS) {
-        ranks[quad] = vec4({% for i in range(4) %}score_rank(row, 4u * quad + {{ i }}u), {% endfor %});
-    }
+    {% set turns = range((experts + threads - 1) // threads) %}
+    {% for turn in turns %}
+    let rank_{{ turn }} = score_rank(row, thread + {{ turn * threads }}u);
+    {% endfor %}
+    for (var i = thread; i <= GROUPS; i += THREADS) { atomicStore(&tallies[i], 0u); }
     workgroupBarrier();
-    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
-        let own = ranks[expert / 4u][expert % 4u];
-        var ahead = vec4(0u);
-        for (var quad = 0u; quad < QUADS; quad++) {
-            let is_earlier = 4u * quad + vec4(0u, 1u, 2u, 3u) < vec4(expert);
-            ahead += select(vec4(0u), vec4(1u), ranks[quad] > select(vec4(own), vec4(own - 1u), is_earlier));
+    {% for turn in turns %}
+    atomicMax(&tallies[thread % GROUPS], rank_{{ turn }});
+    {% endfor %}
+    workgroupBarrier();
+    {% for turn in turns %}
+    if thread + {{ turn * threads }}u < EXPERTS {
+        var ahead = 0u;
+        for (var group = 0u; group < GROUPS; group++) {
+            ahead += u32(atomicLoad(&tallies[group]) > rank_{{ turn }});
         }
-        let place = ahead.x + ahead.y + ahead.z + ahead.w;
+        if ahead < K { candidates[atomicAdd(&tallies[GROUPS], 1u)] = vec2(rank_{{ turn }}, thread + {{ turn * threads }}u); }
+    }
+    {% endfor %}
+    workgroupBarrier();
+    let count = atomicLoad(&tallies[GROUPS]);
+    for (var i = thread; i < count; i += THREADS) {
+        let own = candidates[i].x;
+        let expert = candidates[i].y;
+        var place = 0u;
+        for (var j = 0u; j < count; j++) {
+            let other = candidates[j];
+            place += u32(other.x > select(own, own - 1u, other.y < expert));
+        }
         if place < K {
             {{ ids }}[row * K + place] = expert;
             chosen[place] = unrank(own);

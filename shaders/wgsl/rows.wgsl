@@ -9,10 +9,19 @@ const TEAM = {{ team }}u;
 const LEN = {{ len }}u;
 const STRIDE = {{ stride }}u;
 
+{# `batch` loads are in flight at once. #}
 {% macro each(statement) %}
-    for (var i = thread % TEAM; i < LEN; i += TEAM) {
-        let x = {{ input }}[first + i * STRIDE];
-        {{ statement }};
+    for (var start = thread % TEAM; start < LEN; start += {{ batch }}u * TEAM) {
+        {% for j in range(batch) %}
+        let x_{{ j }} = {{ input }}[first + min(start + {{ j * team }}u, LEN - 1u) * STRIDE];
+        {% endfor %}
+        {% for j in range(batch) %}
+        if start + {{ j * team }}u < LEN {
+            let i = start + {{ j * team }}u;
+            let x = x_{{ j }};
+            {{ statement }};
+        }
+        {% endfor %}
     }
 {% endmacro %}
 {% macro reduce(name, join, term) %}
@@ -41,13 +50,22 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 {{ reduce("squares", "sum", "(x - mean) * (x - mean)") }}
     let factor = inverseSqrt(squares / f32(LEN) + {{ eps }});
     if wanted != run { return; }
-    for (var i = thread % TEAM; i < LEN; i += TEAM) {
-        let product_0 = ({{ input }}[first + i] - mean) * factor * {{ weight }}[i];
-        {% for stride in strides[:-1] %}
-        let i{{ loop.index0 }} = run{% if not loop.first %} % {{ strides[loop.index0 - 1] // len }}u{% endif %} / {{ stride // len }}u;
+    {% for stride in strides[:-1] %}
+    let i{{ loop.index0 }} = run{% if not loop.first %} % {{ strides[loop.index0 - 1] // len }}u{% endif %} / {{ stride // len }}u;
+    {% endfor %}
+    for (var start = thread % TEAM; start < LEN; start += {{ batch }}u * TEAM) {
+        {% for j in range(batch) %}
+        var y_{{ j }}: f32;
+        {
+            {% set i = "i" ~ (strides | length - 1) %}
+            let {{ i }} = min(start + {{ j * team }}u, LEN - 1u);
+            let product_0 = ({{ input }}[first + {{ i }}] - mean) * factor * {{ weight }}[{{ i }}];
+            y_{{ j }} = {{ value }};
+        }
         {% endfor %}
-        let i{{ strides | length - 1 }} = i;
-        {{ output }}[first + i] = {{ value }};
+        {% for j in range(batch) %}
+        if start + {{ j * team }}u < LEN { {{ output }}[first + start + {{ j * team }}u] = y_{{ j }}; }
+        {% endfor %}
     }
     {% else %}
 {{ reduce("result", "max" if op == "max" else "sum", "x") }}

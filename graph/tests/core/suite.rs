@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use strata_core::reference::ReferenceDevice;
 use strata_core::task::{Access, Task};
-use strata_core::{Buffer, DType, Device, Handle, Kernel, Launch, Recording, Result, conformance};
+use strata_core::{
+    Buffer, DType, Device, DeviceInfo, Handle, Kernel, Launch, Recording, Result, conformance,
+};
 
 fn reference() -> Arc<dyn Device> {
     Arc::new(ReferenceDevice::default())

@@ -18,7 +18,9 @@ pub(super) fn choose(cook: &mut Cook, job: &Job) -> Result<Product> {
     let threads = (tuning.matvec_threads << usize::from(groups >= 256)).min(target.max_threads);
     let unroll = if is_integer { tuning.matvec_unroll } else { 1 };
     let wanted: usize = 1 << (tuning.busy_threads / (choices * job.weight_rows())).max(1).ilog2();
-    let slices = wanted.min(groups.div_ceil(unroll).next_power_of_two()).min(threads / 8).min(32);
+    let slices = wanted.min(groups.div_ceil(unroll).next_power_of_two()).min(threads / 8);
+    // A deep matrix of few rows would otherwise be left to a handful of workgroups.
+    let slices = slices.min(if groups >= 256 && job.weight_rows() <= 512 { 64 } else { 32 });
     let slices = slices.max(8_usize.div_ceil(unroll));
 
     let step = slices * unroll;
