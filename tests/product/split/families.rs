@@ -1,20 +1,24 @@
 //! A layer split gives one device's bits, a tensor split is within tolerance of them, and eager
 //! mode equals graph mode in both.
 //!
-//! Emulated GPUs take seconds over each shape of each kernel, so they get one model and fewer
-//! splits. `STRATA_TEST_ALL_SPLITS=1` gives them all that the CPU gets.
+//! Emulated GPUs take seconds over each shape of each kernel, so they get one model, a token
+//! at a time. `STRATA_TEST_ALL_SPLITS=1` gives them every family, and prompts in chunks.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
+use strata_backends::open_list;
+use strata_core::Mode;
 use strata_core::compare::{MODEL_KL, MODEL_KL_QUANTIZED};
+use strata_engine::{Config, Engine, Request};
+use strata_models::{Checkpoint, Split};
 
 use crate::support::*;
 
-const LAYERS: &str = "--device 0,0 --split layer";
-const TENSOR_2: &str = "--device 0,0 --split tensor";
-const TENSOR_4: &str = "--device 0,0,0,0 --split tensor";
+const LAYERS: &str = "--device D,D --split layer";
+const TENSOR_2: &str = "--device D,D --split tensor";
+const TENSOR_4: &str = "--device D,D,D,D --split tensor";
 const SPLITS: [&str; 3] = [LAYERS, TENSOR_2, TENSOR_4];
 /// It has experts, biases, sinks, a window, blocks that do not divide, and too few KV heads for 4.
 const HARDEST: &str = "gpt-oss/model.gguf";
@@ -22,6 +26,8 @@ const HARDEST: &str = "gpt-oss/model.gguf";
 /// Starts the binary with the drivers of a backend.
 struct Setup<'a> {
     backend: &'a str,
+    /// It stands for each `D` in the flags.
+    device: &'a str,
     binary: &'a dyn Fn() -> Command,
     /// Of the prompt, which is cut into chunks of `chunk`.
     tokens: usize,
@@ -32,7 +38,7 @@ fn binary() -> Command {
     Command::new(env!("CARGO_BIN_EXE_strata-graph"))
 }
 
-const CPU: Setup = Setup { backend: "cpu", binary: &binary, tokens: 96, chunk: 32 };
+const CPU: Setup = Setup { backend: "cpu", device: "0", binary: &binary, tokens: 96, chunk: 32 };
 
 impl Setup<'_> {
     fn run(&self, model: &Path, flags: &str) -> (Value, Rows) {
@@ -40,7 +46,7 @@ impl Setup<'_> {
         let (prompt, logits) = (folder.path().join("tokens"), folder.path().join("logits"));
         let tokens = Vec::from_iter(expected("llama").0[..self.tokens].iter().map(u32::to_string));
         std::fs::write(&prompt, tokens.join(" ")).unwrap();
-        let Self { backend, chunk, .. } = self;
+        let (Self { backend, chunk, .. }, flags) = (self, flags.replace('D', self.device));
         let line = format!(
             "--backend {backend} --threads 1 --context 128 --set runtime.prefill_chunk={chunk} \
              --greedy --ignore-eos --max-new 4 --json {flags}"
@@ -58,8 +64,8 @@ impl Setup<'_> {
     }
 
     fn check(&self, model: &Path, splits: &[&str]) {
-        let (alone, one_device) = self.run(model, "--mode eager");
-        let is_quantized = checkpoint(model).tensors().any(|(_, x)| x.dtype().is_quantized());
+        let (alone, one_device) = self.run(model, "--device D --mode eager");
+        let bound = bound(&checkpoint(model));
         for split in splits {
             let what = format!("{} on {} with {split}", model.display(), self.backend);
             let (result, graph) = self.run(model, &format!("{split} --mode graph"));
@@ -69,10 +75,7 @@ impl Setup<'_> {
             assert_eq!(result["tokens"], alone["tokens"], "{what}");
             let kl = mean_kl(&graph, &one_device);
             println!("{what}: mean KL {kl:.1e}");
-            assert!(
-                kl < if is_quantized { MODEL_KL_QUANTIZED } else { MODEL_KL },
-                "{what}: {kl:e}"
-            );
+            assert!(kl < bound, "{what}: {kl:e}");
             // Sums in another order round otherwise, so equal bits would mean that nothing was split.
             assert_eq!(bits(&graph) == bits(&one_device), !split.contains("tensor"), "{what}");
         }
@@ -80,7 +83,10 @@ impl Setup<'_> {
 
     fn check_some(&self, splits: &[&str]) {
         match std::env::var_os("STRATA_TEST_ALL_SPLITS") {
-            Some(_) => every_family().iter().for_each(|model| self.check(model, &SPLITS)),
+            Some(_) => {
+                let setup = Self { tokens: CPU.tokens, chunk: CPU.chunk, ..*self };
+                every_family().iter().for_each(|model| setup.check(model, splits));
+            }
             None => self.check(&fixture(HARDEST), splits),
         }
     }
@@ -111,14 +117,42 @@ fn eight_shards_uneven_shares_and_chosen_layers() {
     CPU.check(&fixture(HARDEST), &splits);
 }
 
-/// `STRATA_TEST_SPLIT_MODELS` lists files of real weights, as `PATH` lists folders.
+/// `STRATA_TEST_SPLIT_MODELS` lists other models, as `PATH` lists folders.
 #[test]
 fn real_weights() {
     let listed = std::env::var_os("STRATA_TEST_SPLIT_MODELS");
-    let models = listed.map(|list| Vec::from_iter(std::env::split_paths(&list)));
-    let usual = || vec!["hf:HuggingFaceTB/SmolLM2-135M-Instruct".into()];
-    let setup = Setup { tokens: 24, chunk: 16, ..CPU };
-    models.unwrap_or_else(usual).iter().for_each(|model| setup.check(model, &SPLITS));
+    let paths = listed.map(|list| Vec::from_iter(std::env::split_paths(&list)));
+    for path in paths.unwrap_or_else(|| vec!["hf:HuggingFaceTB/SmolLM2-135M-Instruct".into()]) {
+        let model = checkpoint(&path);
+        let text = &model.encode(include_str!("../harbour.txt")).unwrap()[..64];
+        let scored = |split, devices: usize| {
+            let mut config = Config::default();
+            (config.context, config.prefill_chunk, config.split) =
+                (Some(128), Some(32), Some(split));
+            let device = open_list(Some("cpu"), Some(&vec!["0"; devices].join(",")), Some(1), None);
+            let mut engine = Engine::new(&model, device.unwrap(), &config).unwrap();
+            let [graph, eager] = [Mode::Graph, Mode::Eager].map(|mode| {
+                engine.set_mode(mode);
+                let logits = generate(&mut engine, Request::new(text[..1].to_vec(), 3)).1;
+                assert_eq!(engine.mode(), mode);
+                logits
+            });
+            assert!(bits(&graph) == bits(&eager), "{path:?}: the modes differ on {devices}");
+            (score(&mut engine, text, 0), graph)
+        };
+        let (alone, layers) = (scored(Split::Layer, 1), scored(Split::Layer, 2));
+        assert!(bits(&layers.0) == bits(&alone.0) && bits(&layers.1) == bits(&alone.1), "{path:?}");
+        for devices in [2, 4] {
+            let kl = mean_kl(&scored(Split::Tensor, devices).0, &alone.0);
+            println!("{} in {devices} shards: mean KL {kl:.1e}", path.display());
+            assert!(kl > 0.0 && kl < bound(&model), "{path:?} in {devices} shards: {kl:e}");
+        }
+    }
+}
+
+fn bound(model: &Checkpoint) -> f64 {
+    let is_quantized = model.tensors().any(|(_, tensor)| tensor.dtype().is_quantized());
+    if is_quantized { MODEL_KL_QUANTIZED } else { MODEL_KL }
 }
 
 #[cfg(feature = "wgpu")]
@@ -126,7 +160,7 @@ fn real_weights() {
 fn on_wgpu_alone_and_beside_the_cpu() {
     if open_or_skip("wgpu", "splits").is_some() {
         let setup = Setup { backend: "wgpu", tokens: 3, chunk: 1, ..CPU };
-        setup.check_some(&[LAYERS, TENSOR_2, "--device wgpu:0,cpu --split tensor"]);
+        setup.check_some(&[LAYERS, TENSOR_2, TENSOR_4, "--device wgpu:0,cpu --split tensor"]);
     }
 }
 
@@ -139,7 +173,7 @@ fn on_the_stand_in_for_rocm() {
         command.env("ROCM_PATH", rocm).env("STRATA_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
         command
     };
-    Setup { backend: "hip", binary: &binary, tokens: 3, chunk: 1 }.check_some(&[LAYERS, TENSOR_2]);
+    Setup { backend: "hip", binary: &binary, tokens: 3, chunk: 1, ..CPU }.check_some(&SPLITS);
 }
 
 #[cfg(all(feature = "level-zero", target_os = "linux", target_arch = "x86_64"))]
@@ -148,6 +182,6 @@ fn on_the_stand_in_for_level_zero() {
     use crate::level_zero::rig::Rig;
     let Some(rig) = Rig::find().map(Rig::with_test_driver) else { return };
     let binary = || rig.command(env!("CARGO_BIN_EXE_strata-graph"));
-    let setup = Setup { backend: "level-zero", binary: &binary, tokens: 3, chunk: 1 };
-    setup.check_some(&[LAYERS, TENSOR_2]);
+    let setup = Setup { backend: "level-zero", device: "1", binary: &binary, tokens: 3, chunk: 1 };
+    setup.check_some(&SPLITS);
 }
