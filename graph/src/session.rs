@@ -98,6 +98,11 @@ impl Session {
 
     fn plan_values(&self, sizes: &Sizes, outputs: Vec<Value>) -> Result<Plan> {
         let compile = |tasks: Vec<(usize, &Task)>| {
+            // Like cards need the same kernels, which the others then find in the cache on disk.
+            if tasks.iter().any(|&(device, _)| device > 0) {
+                let first = tasks.par_iter().filter(|&&(device, _)| device == 0);
+                first.try_for_each(|&(device, task)| self.compile(device, task).map(drop))?;
+            }
             tasks.into_par_iter().map(|(device, task)| self.compile(device, task)).collect()
         };
         let plan = Plan::new(self.placed.clone(), sizes, outputs, self.options.fuse, compile)?;
