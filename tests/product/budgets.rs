@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use strata_core::task::Task;
 use strata_core::{
-    Device, DeviceInfo, DeviceKind, Kernel, Kernels, Knob, Launch, Recording, Result, Spec,
+    Device, DeviceInfo, DeviceKind, Kernel, Kernels, Knob, Launch, Recording, Result, Spec, Tensor,
 };
 use strata_engine::Request;
 use strata_engine::calibrate::{Verdict, calibrate};
@@ -52,6 +52,17 @@ fn the_budget_is_what_a_long_prompt_allocates() {
         assert_eq!(watched.allocated.load(Relaxed) as u64, budget.devices[0].total(), "{keys}");
     }
 }
+
+fn a_device_tells_its_memory_and_what_a_weight_will_take(device: Arc<dyn Device>) {
+    if cfg!(target_os = "linux") {
+        let (total, free) = (device.info().memory.unwrap(), device.room().free.unwrap());
+        assert!((1..=total).contains(&free), "{free} of {total}");
+    }
+    let weight = Tensor::from_f32(&[3, 40], vec![0.0; 120]).unwrap();
+    let foreseen = device.kernels().unwrap().weight_bytes(weight.spec()).unwrap();
+    assert_eq!(foreseen, device.load_weight(&weight).unwrap().bytes);
+}
+on_backends!(a_device_tells_its_memory_and_what_a_weight_will_take: cpu, wgpu);
 
 /// Its knob makes it slow (2), faster (1), or faster still by doing nothing (0).
 struct Paced {

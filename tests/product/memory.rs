@@ -226,6 +226,8 @@ fn a_dense_model_gives_way_step_by_step() {
     assert_eq!(small.ram.part("weights") / LAYER_BYTES, 4);
     assert_eq!(value(&plan(24, "vram=8GiB"), "layers"), "4");
     assert_eq!(value(&plan(8, "layers=2"), "layers"), "2");
+    let unused = plan(24, "bus_share=0.5 shares=1,2");
+    assert_eq!([value(&unused, "bus_share"), value(&unused, "shares")], ["unused"; 2]);
 }
 
 #[test]

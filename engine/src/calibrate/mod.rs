@@ -83,7 +83,7 @@ pub fn calibrate(
     let budget = Budget::new(model, machine, &Config { chunk_doublings: 1, ..config.clone() })?;
     let mut saved = Calibration::load(&*budget.first().0, config);
     // Better to learn now that nothing can be saved.
-    saved.save()?;
+    saved.check_writable()?;
 
     let mut engine = budget.engine(model)?;
     let largest = engine.chunk();

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use strata_core::{Device, DeviceInfo, DeviceKind, Knob, Options};
+use tempfile::NamedTempFile;
 
 use crate::{Config, Error, Result};
 
@@ -98,19 +99,27 @@ impl Calibration {
 
     /// A reader sees the old file or the new one, never a part.
     pub fn save(&self) -> Result<PathBuf> {
-        let nowhere =
-            || Error::Input("there is no cache folder to save in; set STRATA_CACHE_DIR".into());
-        let file = self.file.clone().ok_or_else(nowhere)?;
-        let write = || -> io::Result<()> {
-            let folder = file.parent().unwrap_or(&file);
-            std::fs::create_dir_all(folder)?;
-            let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+        self.with_draft(|mut draft, file| {
             writeln!(draft, "{}", serde_json::to_string_pretty(self)?)?;
-            draft.persist(&file)?;
+            draft.persist(file)?;
             Ok(())
-        };
-        let failed = |why| format!("cannot write {}: {why}; set STRATA_CACHE_DIR", file.display());
-        write().map_err(|why| Error::Input(failed(why)))?;
+        })
+    }
+
+    pub fn check_writable(&self) -> Result<()> {
+        self.with_draft(|_, _| Ok(())).map(drop)
+    }
+
+    fn with_draft(
+        &self,
+        write: impl FnOnce(NamedTempFile, &Path) -> io::Result<()>,
+    ) -> Result<PathBuf> {
+        let advice = |problem: String| Error::Input(format!("{problem}; set STRATA_CACHE_DIR"));
+        let file = self.file.clone().ok_or_else(|| advice("there is no cache folder".into()))?;
+        let folder = file.parent().unwrap_or(&file);
+        let draft = std::fs::create_dir_all(folder).and_then(|()| NamedTempFile::new_in(folder));
+        let written = draft.and_then(|draft| write(draft, &file));
+        written.map_err(|why| advice(format!("cannot write {}: {why}", file.display())))?;
         Ok(file)
     }
 

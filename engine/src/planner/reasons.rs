@@ -69,7 +69,32 @@ impl Reasons<'_> {
             self.reserve(),
             self.calibrated(),
         ];
-        choices.into_iter().flatten().collect()
+        let mut choices = Vec::from_iter(choices.into_iter().flatten());
+        let idle = self.idle();
+        choices.retain(|choice| idle.iter().all(|other| other.key != choice.key));
+        choices.extend(idle);
+        choices
+    }
+
+    /// What was set, but does not apply to this model on this machine.
+    fn idle(&self) -> Vec<Choice> {
+        let (wish, fit) = (self.wish, self.fit);
+        let lone = (self.devices().count() == 1).then_some("one device is used");
+        let dense = (fit.sum(|x| x.need.experts) == 0).then_some("the model has no experts");
+        let uncached = (!fit.is_caching()).then_some("there is no expert cache");
+        let whole = (fit.sum(Member::experts_on_host) == 0).then_some("the host keeps no experts");
+        let no_table = (fit.table == 0).then_some("the model has no such table");
+        let keys = [
+            ("split", wish.split.is_some(), lone),
+            ("shares", wish.shares.is_some(), lone),
+            ("expert_cache", wish.expert_cache.is_some(), dense),
+            ("experts", wish.experts.is_some(), whole),
+            ("bus_share", wish.bus_share.is_some(), uncached),
+            ("expert_profile", wish.expert_profile.is_some(), uncached),
+            ("ngram_table", wish.ngram_table.is_some(), no_table),
+        ];
+        let idle = keys.into_iter().filter(|&(_, is_set, _)| is_set);
+        idle.filter_map(|(key, _, why)| Some(choice(key, "unused", Notable, why?))).collect()
     }
 
     fn devices(&self) -> impl Iterator<Item = &Member> + Clone {
@@ -139,7 +164,6 @@ impl Reasons<'_> {
         let count = self.devices().count();
         let name = format!("{:?}", self.fit.config.split.unwrap_or(Split::Layer)).to_lowercase();
         let (weight, reason) = match self.wish.split {
-            Some(_) if count == 1 => (Costly, "has no effect: one device is used".into()),
             Some(_) => (Usual, ASKED.into()),
             None if count == 1 => return None,
             None if count > self.fit.machine.named.len() => {
@@ -188,7 +212,6 @@ impl Reasons<'_> {
         let shares = listed(self.devices().map(|member| format!("{:.1}%", 100.0 * member.share())));
         let all = Bytes(self.fit.sum(Member::experts_on_host));
         let (weight, reason) = match self.wish.expert_cache {
-            Some(_) if !has_experts => (Costly, "has no effect: the model has no experts".into()),
             Some(_) => (Usual, ASKED.into()),
             None if self.fit.is_caching() => (
                 Notable,
