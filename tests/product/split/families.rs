@@ -107,6 +107,18 @@ fn every_family_on_the_cpu() {
     every_family().iter().for_each(|model| CPU.check(model, &SPLITS));
 }
 
+/// Bits alone would not tell a layer split from none.
+#[test]
+fn inspect_shows_what_each_split_sends() {
+    // Two layers of width 64, each with four experts chosen, and 384 logits.
+    let tensor = 16 * 64 * 2 + 4 * 64 + 4 * 384 / 2 + 2 * 8 * 4;
+    for (split, bytes, in_series) in [("layer", 4 * 64, 1), ("tensor", tensor, 10)] {
+        let facts = json_of(&format!("inspect {HARDEST} --device 0,0 --split {split}"), &[]);
+        assert_eq!([&facts["transfer_bytes"], &facts["transfers_in_series"]], [bytes, in_series]);
+        assert_eq!(facts["weight_bytes_by_device"].as_array().unwrap().len(), 2);
+    }
+}
+
 #[test]
 fn eight_shards_uneven_shares_and_chosen_layers() {
     let splits = [
