@@ -18,13 +18,15 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+# Made once, since making one may read the system's certificates, which would be timed.
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
 
 def arrivals(url: str, new_tokens: int, prompt: list[int]) -> list[float]:
     """When each token of one greedy completion came."""
     body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0}
     data = json.dumps({**body, "stream": True, "ignore_eos": True}).encode()
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"{url}/v1/completions", data) as stream:
+    with OPENER.open(f"{url}/v1/completions", data) as stream:
         times = [time.perf_counter() for line in stream if b'"finish_reason":null' in line]
     if len(times) != new_tokens:
         raise SystemExit(f"a stream ended after {len(times)} of {new_tokens} tokens")

@@ -12,7 +12,8 @@ fn the_openai_and_anthropic_clients_work() {
         return;
     };
     let flags = "--context 1024 --sequences 2 --api-key sesame --served-model-name smol";
-    let line = format!("hf:HuggingFaceTB/SmolLM2-135M-Instruct {flags} --max-body 64KiB");
+    let line =
+        format!("hf:HuggingFaceTB/SmolLM2-135M-Instruct {flags} --max-body 64KiB --threads 1");
     let (client, _process) = spawn(&line, &[]);
     let mut script = Command::new(python);
     script.arg(fixture("../product/serve/clients.py")).env("NO_PROXY", "127.0.0.1");
