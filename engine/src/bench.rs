@@ -4,10 +4,14 @@ use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
+use strata_core::DeviceKind;
 use strata_core::offload::Activity;
 
 use crate::prefill::{buckets, chunks};
 use crate::{Bucket, Engine, Error, Output, Part, Request, Result};
+
+/// A card that has been idle may take this long to reach its full clocks.
+const CLOCK_RAMP: Duration = Duration::from_millis(500);
 
 /// What to time, for each of the engine's sequences. A half with 0 tokens is skipped.
 #[derive(Clone, Copy, Debug)]
@@ -80,8 +84,12 @@ pub fn measure(
     bench.fill(depth)?;
     let mut half = |tokens: usize, prompt, steps| -> Result<Rates> {
         let total = (tokens * bench.engine.sequences()) as f64;
+        let is_card = bench.engine.device().info().kind == DeviceKind::Discrete;
         let mut run = |bench: &mut Bench| bench.time(prompt, steps).inspect(|_| progress());
-        run(&mut bench)?;
+        let mut warm = run(&mut bench)?;
+        while is_card && warm < CLOCK_RAMP {
+            warm += bench.time(prompt, steps)?;
+        }
         let before = bench.engine.activity();
         let times = (0..repeats).map(|_| run(&mut bench)).collect::<Result<Vec<_>>>()?;
         let done =
