@@ -51,10 +51,10 @@ pub(crate) fn draw(logits: &[f32], sampler: Sampler, position: u32) -> Option<u3
 /// The tokens that pass the filters, each with its probability over that of the likeliest.
 fn kept(logits: &[f32], sampling: Sampling) -> Vec<(u32, f32)> {
     let mut kept = match sampling.top_k {
-        0 => at_least(logits, f32::MIN),
+        0 => at_least(logits, 0, f32::MIN).collect(),
         count => best(logits, count as usize),
     };
-    let highest = highest(logits);
+    let highest = kept.iter().map(|&(_, logit)| logit).fold(f32::MIN, f32::max);
     kept.iter_mut().for_each(|(_, x)| *x = ((*x - highest) / sampling.temperature).exp());
     let mut lowest = sampling.min_p;
     if sampling.top_p < 1.0 {
@@ -76,10 +76,12 @@ fn kept(logits: &[f32], sampling: Sampling) -> Vec<(u32, f32)> {
 
 /// The `count` highest logits and any that equal the last, best first, and then by id.
 fn best(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
-    let mut bests = Vec::from_iter(logits.chunks(RUN).map(highest));
+    let bests = Vec::from_iter(logits.chunks(RUN).map(highest));
     let bound = (count <= bests.len())
-        .then(|| *bests.select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1);
-    let mut best = at_least(logits, bound.unwrap_or(f32::MIN));
+        .then(|| *bests.clone().select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1);
+    let bound = bound.unwrap_or(f32::MIN);
+    let runs = logits.chunks(RUN).enumerate().filter(|&(run, _)| bests[run] >= bound);
+    let mut best = Vec::from_iter(runs.flat_map(|(run, own)| at_least(own, run * RUN, bound)));
     best.sort_by(|a, b| b.1.total_cmp(&a.1));
     if let Some(&(_, last)) = best.get(count - 1) {
         best.retain(|&(_, logit)| logit >= last);
@@ -87,10 +89,17 @@ fn best(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
     best
 }
 
-fn at_least(logits: &[f32], bound: f32) -> Vec<(u32, f32)> {
-    (0..).zip(logits.iter().copied()).filter(|&(_, logit)| logit >= bound).collect()
+/// `first` is the id of the first logit.
+fn at_least(logits: &[f32], first: usize, bound: f32) -> impl Iterator<Item = (u32, f32)> {
+    (first as u32..).zip(logits.iter().copied()).filter(move |&(_, logit)| logit >= bound)
 }
 
+/// In eight lanes, since the compiler may not reorder one long chain of comparisons.
 fn highest(logits: &[f32]) -> f32 {
-    logits.iter().copied().fold(f32::MIN, f32::max)
+    let higher = |a: f32, b: f32| if b > a { b } else { a };
+    let (eights, rest) = logits.as_chunks::<8>();
+    let lanes = eights.iter().fold([f32::MIN; 8], |lanes, eight| {
+        std::array::from_fn(|lane| higher(lanes[lane], eight[lane]))
+    });
+    lanes.iter().chain(rest).copied().fold(f32::MIN, higher)
 }
