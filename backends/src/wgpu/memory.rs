@@ -8,6 +8,8 @@ use wgpu::{Adapter, MemoryHints};
 const BLOCK: u64 = 4 << 20;
 /// Usage past this is buffers, of a host program or of another model.
 const MAX_CONTEXT: u64 = 256 << 20;
+/// Pipelines, uploads and the driver's own pools, as measured on an H100.
+const WORKING: u64 = 232 << 20;
 
 pub(super) const HINTS: MemoryHints =
     MemoryHints::Manual { suballocated_device_memory_block_size: BLOCK..BLOCK };
@@ -26,7 +28,7 @@ pub(super) fn room(adapter: &Adapter) -> Room {
         return Room { free, ..Room::default() };
     }
     let context = budget.map_or(0, |(_, used)| used.min(MAX_CONTEXT));
-    Room { free, context, working: 128 << 20, page: 64 << 10, ..Room::default() }
+    Room { free, context, working: WORKING, page: 64 << 10, ..Room::default() }
 }
 
 #[cfg(any(windows, target_os = "linux"))]

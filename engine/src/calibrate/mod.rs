@@ -159,8 +159,8 @@ impl Bench {
                 Workload { prompt: prompt.unwrap_or(self.prefill.prompt), ..self.prefill }
             }
         };
-        // At the most: each side twice, and the gate.
-        let longest = 5.0 * (self.seconds(workload) + self.setup);
+        // At the most: each side twice, and the gate. Kernels are compiled only once.
+        let longest = 5.0 * self.seconds(workload) + 3.0 * self.setup;
         if self.started.elapsed().as_secs_f64() + longest > self.time.as_secs_f64() {
             return Ok(Verdict::OutOfTime);
         }

@@ -62,7 +62,8 @@ impl<'a> Search<'a> {
         let rounded = Config { kv: DType::Int8, ..wish.clone() };
         // Heads of some lengths have no 8-bit form.
         let can_round = || wish.may_round_kv && Layout::new(self.model, &rounded, 1).is_ok();
-        let may_round = |fit: &Fit| (1..=fit.kv() / 2).contains(&fit.excess()) && can_round();
+        let may_round =
+            |fit: &Fit| (1..=fit.sum(|x| x.need.kv) / 2).contains(&fit.excess()) && can_round();
         if may_round(&best) {
             best = self.thrifty(rounded.clone(), &cards, least)?;
         }
