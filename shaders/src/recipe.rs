@@ -21,14 +21,6 @@ pub struct Dispatch {
     pub grid: [u32; 3],
 }
 
-impl Dispatch {
-    /// Whether it is a few long workgroups, which should wait for an idle device. Started while
-    /// the kernel before still runs, they would crowd onto the first processors to come free.
-    pub fn needs_even_spread(&self) -> bool {
-        self.rows.is_some() && matches!(self.shader.name, "delta_rule" | "top_blocks")
-    }
-}
-
 /// A WGSL module whose entry point is `main`.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Shader {

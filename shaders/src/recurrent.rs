@@ -56,7 +56,8 @@ pub(crate) fn delta_rule(cook: &mut Cook, work: &Delta) -> Result<()> {
     let (task, target) = (cook.task, cook.target);
     let DeltaShape { heads, key_heads, key_len, value_len } =
         DeltaShape::new(task.spec(work.carried.state), task.spec(work.qkv));
-    let (rows, team) = (task.spec(work.qkv).shape[0], target.team(key_len.div_ceil(8)));
+    // Exchanges between threads are what takes time, so each keeps many lines.
+    let (rows, team) = (task.spec(work.qkv).shape[0], target.team(key_len.div_ceil(16)).max(4));
     let (threads, own_quads) = ((8 * team).max(64), key_len.div_ceil(4 * team));
     let bytes_per_row = 16 * (2 * own_quads * team + threads / team + 2);
     let room = target.workgroup_bytes.saturating_sub(16 * threads) / bytes_per_row;
@@ -70,7 +71,7 @@ pub(crate) fn delta_rule(cook: &mut Cook, work: &Delta) -> Result<()> {
         qkv => draft.read("qkv", work.qkv, "vec4<f32>"),
         log_decay => draft.read("log_decay", work.log_decay, "f32"),
         beta => draft.read("beta", work.beta, "f32"),
-        output => draft.write("output", work.output, "vec4<f32>"),
+        output => draft.write("output", work.output, "f32"),
         tiled => work.settings.pairing == Pairing::Tiled,
         eps => float(work.settings.eps),
         scale => float((key_len as f32).sqrt().recip()),

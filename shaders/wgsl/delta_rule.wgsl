@@ -24,10 +24,33 @@ const PITCH = {{ own_quads }}u * TEAM;
 var<workgroup> queries: array<vec4<f32>, CHUNK * PITCH>;
 var<workgroup> keys: array<vec4<f32>, CHUNK * PITCH>;
 var<workgroup> values: array<vec4<f32>, CHUNK * TEAMS>;
-// The decay, beta, and the product of the query and the key.
-var<workgroup> factors: array<vec4<f32>, CHUNK>;
+// The product of the query and the key.
+var<workgroup> overlaps: array<f32, CHUNK>;
+// The decay and beta.
+var<workgroup> factors: array<vec2<f32>, CHUNK>;
 // Where the row starts from, and where it stores.
 var<workgroup> places: array<vec2<u32>, CHUNK>;
+
+fn own_element(x: vec4<f32>, lane: u32) -> f32 {
+    let pair = select(x.xy, x.zw, lane % 4u >= 2u);
+    return select(pair.x, pair.y, lane % 2u == 1u);
+}
+
+// The thread's own element of the team's sum, which takes fewer exchanges than all four.
+fn own_sum(x: vec4<f32>, thread: u32) -> f32 {
+    {% if team <= subgroup %}
+    let is_high = thread % 4u >= 2u;
+    let is_odd = thread % 2u == 1u;
+    let pair = select(x.xy, x.zw, is_high) + subgroupShuffleXor(select(x.zw, x.xy, is_high), 2u);
+    var sum = select(pair.x, pair.y, is_odd) + subgroupShuffleXor(select(pair.y, pair.x, is_odd), 1u);
+    {% for distance in [4, 8, 16] if distance < team %}
+    sum += subgroupShuffleXor(sum, {{ distance }}u);
+    {% endfor %}
+    return sum;
+    {% else %}
+    return own_element(team_sum(x, thread), thread);
+    {% endif %}
+}
 
 fn key_quad(first: u32, quad: u32) -> vec4<f32> {
     return select(vec4<f32>(), {{ qkv }}[first + min(quad, KEY_QUADS - 1u)], quad < KEY_QUADS);
@@ -37,9 +60,6 @@ fn stage(row: u32, at: u32, head: u32, first_quad: u32, thread: u32) {
     let lane = thread % TEAM;
     let start = row * (2u * KEY_HEADS * KEY_QUADS + HEADS * VALUE_QUADS);
     let query = start + {{ "head % KEY_HEADS" if tiled else "head / (HEADS / KEY_HEADS)" }} * KEY_QUADS;
-    let log_decay = {{ log_decay }}[row * HEADS + head];
-    let beta = {{ beta }}[row * HEADS + head];
-    let place = vec2({{ starts }}[row], {{ ends }}[row]);
     {% for j in js %}
     let q_{{ j }} = key_quad(query, lane + {{ j * team }}u);
     let k_{{ j }} = key_quad(query + KEY_HEADS * KEY_QUADS, lane + {{ j * team }}u);
@@ -62,10 +82,7 @@ fn stage(row: u32, at: u32, head: u32, first_quad: u32, thread: u32) {
         queries[at * PITCH + lane + {{ j * team }}u] = q_{{ j }} * q_scale;
         keys[at * PITCH + lane + {{ j * team }}u] = k_{{ j }} * k_scale;
         {% endfor %}
-        if lane == 0u {
-            factors[at] = vec4(exp(log_decay), beta, sums.z * q_scale * k_scale, 0.0);
-            places[at] = place;
-        }
+        if lane == 0u { overlaps[at] = sums.z * q_scale * k_scale; }
     }
 }
 
@@ -98,9 +115,16 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 
     for (var first = 0u; first < {{ rows }}; first += CHUNK) {
         let count = min(CHUNK, {{ rows }} - first);
+        let row = first + min(thread, count - 1u);
+        let gates = vec2({{ log_decay }}[row * HEADS + head], {{ beta }}[row * HEADS + head]);
+        let ends = vec2({{ starts }}[row], {{ ends }}[row]);
         workgroupBarrier();
         for (var at = 0u; at < count; at += TEAMS) {
             stage(first + min(at + team, count - 1u), at + team, head, first_quad, thread);
+        }
+        if thread < count {
+            factors[thread] = vec2(exp(gates.x), gates.y);
+            places[thread] = ends;
         }
         workgroupBarrier();
         for (var at = 0u; at < count; at++) {
@@ -111,14 +135,15 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             let q_{{ j }} = queries[at * PITCH + lane + {{ j * team }}u];
             let k_{{ j }} = keys[at * PITCH + lane + {{ j * team }}u];
             {% endfor %}
-            if place.x < SLOTS && is_real {
-                {% call(line, index) for_each_line("place.x") %}{{ line }} = {{ state }}[{{ index }}];{% endcall %}
-            } else if place.x != PADDING {
+            if place.x != PADDING {
                 {% for j in js %}
                 {% for c in "xyzw" %}
                 m_{{ j }}{{ c }} = vec4<f32>();
                 {% endfor %}
                 {% endfor %}
+                if place.x < SLOTS && is_real {
+                    {% call(line, index) for_each_line("place.x") %}{{ line }} = {{ state }}[{{ index }}];{% endcall %}
+                }
             }
             // The query reads the old matrix too, and what the row adds is made up for below.
             var recalled = vec4<f32>();
@@ -130,16 +155,16 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             {% endfor %}
             {% endfor %}
             recalled = team_sum(recalled, thread);
-            answer = team_sum(answer, thread);
+            let own_answer = own_sum(answer, thread);
             let change = factor.y * fma(vec4(-factor.x), recalled, value);
             {% for j in js %}
             {% for c in "xyzw" %}
             m_{{ j }}{{ c }} = fma(vec4(k_{{ j }}.{{ c }}), change, factor.x * m_{{ j }}{{ c }});
             {% endfor %}
             {% endfor %}
-            if is_real && lane == 0u {
-                let result = fma(vec4(factor.z), change, factor.x * answer);
-                {{ output }}[((first + at) * HEADS + head) * VALUE_QUADS + quad] = result;
+            let result = fma(overlaps[at], own_element(change, lane), factor.x * own_answer);
+            if is_real && lane < 4u {
+                {{ output }}[4u * (((first + at) * HEADS + head) * VALUE_QUADS + quad) + lane] = result;
             }
             if place.y < SLOTS && is_real {
                 {% call(line, index) for_each_line("place.y") %}{{ state }}[{{ index }}] = {{ line }};{% endcall %}

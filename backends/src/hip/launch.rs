@@ -68,7 +68,7 @@ impl Module {
         // SAFETY: the parameters are those that the printer declares, and the driver copies them.
         self.gpu.call(&self.doing, |f| unsafe {
             match self.gpu.driver.own {
-                Own::Cuda { launch, .. } if overlaps && !dispatch.needs_even_spread() => {
+                Own::Cuda { launch, .. } if overlaps => {
                     let (workgroup, workgroup_bytes) = (*workgroup, *workgroup_bytes);
                     let (attributes, attribute_count) = (ptr::from_ref(&OVERLAP), 1);
                     let how = CudaLaunch {
