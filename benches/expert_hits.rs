@@ -40,7 +40,7 @@ fn main() -> Result<()> {
         ("fixed: the most used, known beforehand", &most_used),
         ("LRU", &lru),
         ("ours, `bus_share` 0.1", &|layer, experts, slots| ours(layer, experts, slots, 0.1)),
-        ("ours, `bus_share` 0.3", &|layer, experts, slots| ours(layer, experts, slots, 0.3)),
+        ("ours, `bus_share` 0.4", &|layer, experts, slots| ours(layer, experts, slots, 0.4)),
         ("offline optimum", &optimum),
     ];
     println!(

@@ -11,6 +11,8 @@ use strata_shaders::{Binding, Dispatch, Layout, Recipe};
 
 /// Copies to staging memory are shared among threads in parts of this size.
 pub(crate) const BYTES_PER_THREAD: usize = 256 << 10;
+/// Up to this size the caller copies alone: in decode the cores are busy with other experts.
+pub(crate) const LONE_COPY_BYTES: usize = 5 << 20;
 
 /// Different keys are made at the same time, and each only once.
 pub(crate) struct MadeOnce<K, V>(Mutex<HashMap<K, Making<V>>>);

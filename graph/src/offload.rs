@@ -32,6 +32,11 @@ pub trait Bus {
 
     /// Queues moves from a dock to a stack of that `spec`.
     fn place(&self, from: &Dock, moves: &[Move], to: &Buffer, spec: &Spec) -> Result<()>;
+
+    /// Starts the work that is queued, on a device that would otherwise gather more first.
+    fn flush(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A stack of experts `[E, N, K]` in the host's memory.

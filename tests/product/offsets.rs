@@ -5,8 +5,9 @@ use std::sync::Arc;
 use strata_backends::wgpu::{WgpuDevice, WgpuOptions};
 use strata_core::compare::{TASK_ERROR, relative_error};
 use strata_core::conformance::random::{Rng, tensor};
-use strata_core::reference::Interpreter;
+use strata_core::reference::{Interpreter, ReferenceDevice};
 use strata_core::{Builder, DType, Gate, Graph, Mode, Result, Session, Sizes, Tensor, dims};
+use strata_engine::experts::{CacheOptions, ExpertCache};
 
 use crate::support::{cpu, open_or_skip};
 
@@ -56,4 +57,37 @@ fn a_weight_in_slabs_gives_the_same_results() -> Result<()> {
         assert!(relative_error(&found, &expected, 700) < TASK_ERROR, "row {id}");
     }
     Ok(())
+}
+
+/// Nine slots in three slabs, for experts of 20 rows, which share tiles with their neighbours.
+#[test]
+fn an_expert_cache_in_several_slabs_is_right() {
+    let Some(_) = open_or_skip("wgpu", "an expert cache in several slabs") else { return };
+    let (mut rng, g) = (Rng::with_seed(3), Builder::new());
+    let x = g.input("x", DType::F32, dims![1, 64]).unwrap();
+    let stack = g.constant("stack", tensor(&mut rng, DType::F16, &[12, 20, 64], 1.0).unwrap());
+    let ids = g.input("ids", DType::U32, dims![1, 4]).unwrap();
+    g.output("y", g.expert_matmul(x, stack, ids, None).unwrap()).unwrap();
+
+    let mut small = WgpuOptions::default();
+    (small.max_binding_bytes, small.checked) = (Some(8192), true);
+    let gpu = Arc::new(WgpuDevice::open_with(0, &small).unwrap());
+    let options = CacheOptions { share: 0.75, bus_share: Some(0.7), ..Default::default() };
+    let (graph, cache) = (g.finish(), ExpertCache::wrap(gpu, cpu(), options).unwrap());
+    let mut programs = [cache.clone(), Arc::new(ReferenceDevice::default())].map(|device| {
+        Session::new(graph.clone(), device).unwrap().prepare(&Sizes::new(), &["y"]).unwrap()
+    });
+    for _ in 0..60 {
+        let ids = [0; 4].map(|_| rng.u32(..12));
+        let x = tensor(&mut rng, DType::F32, &[1, 64], 1.0).unwrap();
+        let [found, expected] = programs.each_mut().map(|program| {
+            program.write("x", &x).unwrap();
+            program.write_u32("ids", 0, &ids).unwrap();
+            program.run(Mode::Eager).unwrap();
+            program.read("y").unwrap().to_f32()
+        });
+        assert!(relative_error(&found, &expected, 20) < TASK_ERROR, "{ids:?}");
+    }
+    let done = cache.cache().unwrap().activity();
+    assert!(done.hits > 0 && done.sent > 0 && done.helped > 0, "{done:?}");
 }

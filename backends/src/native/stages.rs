@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use strata_core::{Readback, Result};
 
 use super::{Address, Card, Mark, Memory, PATIENCE, Queue, Side};
-use crate::recipes::{BYTES_PER_THREAD, lock};
+use crate::recipes::{BYTES_PER_THREAD, LONE_COPY_BYTES, lock};
 
 const PIECE_BYTES: usize = 16 << 20;
 const SMALL_BYTES: usize = 64 << 10;
@@ -102,7 +102,7 @@ impl<C: Card> Stages<C> {
             let to = stage.pinned.start().add(at - first);
             to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
         };
-        if parts.len() > 2 {
+        if len > LONE_COPY_BYTES {
             parts.par_iter().for_each(copy)
         } else {
             parts.iter().for_each(copy)

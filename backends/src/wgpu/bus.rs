@@ -16,6 +16,10 @@ impl Bus for WgpuDevice {
         Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(spec.rows()) })
     }
 
+    fn flush(&self) -> Result<()> {
+        self.submit()
+    }
+
     fn allocate_dock(&self, bytes: usize) -> Result<Dock> {
         Ok(Dock(Handle::new(self.queue.storage(bytes)?)))
     }

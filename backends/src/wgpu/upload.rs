@@ -10,7 +10,7 @@ use wgpu::{BufferUsages, MapMode};
 
 use super::WgpuDevice;
 use super::queue::{Mapping, Queue};
-use crate::recipes::{self, BYTES_PER_THREAD};
+use crate::recipes::{self, BYTES_PER_THREAD, LONE_COPY_BYTES};
 
 const PIECE_BYTES: usize = 32 << 20;
 const DEADLINE: Duration = Duration::from_secs(120);
@@ -78,7 +78,11 @@ impl Uploader {
                 parts.extend(own.filter_map(|part| Some((rest.split_off(..part.len())?, part))));
                 _ = rest.split_off(..stride - source.len());
             }
-            parts.into_par_iter().for_each(|(mut to, from)| to.copy_from_slice(from));
+            if len > LONE_COPY_BYTES {
+                parts.into_par_iter().for_each(|(mut to, from)| to.copy_from_slice(from));
+            } else {
+                parts.into_iter().for_each(|(mut to, from)| to.copy_from_slice(from));
+            }
         }
         queue.guarded(|| "sending weights".into(), |_| staging.unmap())?;
         queue.copy((&staging, 0), (to, 0), len)?;

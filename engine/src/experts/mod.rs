@@ -35,9 +35,9 @@ pub use self::sizes::Stacks;
 use self::stack::{Shelf, Stack};
 use self::step::GuestTable;
 
-/// Without stored rates: a few pinned experts cross about half as fast as the CPU reads them, and
+/// Without stored rates: a few pinned experts cross somewhat slower than the CPU reads them, and
 /// others have to be copied by that same CPU first.
-const PINNED_BUS_SHARE: f64 = 0.3;
+const PINNED_BUS_SHARE: f64 = 0.4;
 const STAGED_BUS_SHARE: f64 = 0.1;
 
 #[derive(Clone, Debug)]

@@ -76,6 +76,9 @@ impl ExpertCache {
         }
         state.conveyor.order(parcels);
         self.feed(state, &calls, &deal, &Arc::new(policy))?;
+        if replies.is_some() {
+            self.gpu_bus()?.flush()?;
+        }
         for (call, replies) in calls.iter().filter_map(|call| Some((call, replies.as_ref()?))) {
             let rows = self.helper.next(replies, self.options.deadline)?;
             let output = &call.buffers[call.routed.output];
