@@ -176,8 +176,8 @@ mod tests {
     fn misses_are_shared_so_that_both_end_together() {
         let crossing = |rows: &[u64], share| balance(rows.iter().copied(), share);
         assert_eq!([0.0, 0.1, 0.5, 0.75, 1.0].map(|x| crossing(&[1; 8], x)), [0, 0, 4, 6, 8]);
-        // The first alone would take the CPU as long as 8 experts take the bus.
-        assert_eq!(crossing(&[21, 1, 1], 0.5), 2);
+        // One of 21 rows would take the CPU as long as 8 experts take the bus.
+        assert_eq!(crossing(&[21, 21, 21, 1], 0.5), 3);
     }
 
     #[test]
