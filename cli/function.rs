@@ -203,7 +203,12 @@ pub fn complete(graph: &Graph, mut inputs: Inputs, sizes: &Sizes) -> Result<Inpu
         let tensor = if spec.dtype == DType::U32 {
             let rooms = lookups.iter().filter(|x| x.ids == input).flat_map(|x| x.room(sizes));
             let room = rooms.min().unwrap_or(usize::MAX).max(1);
-            Tensor::from_u32(&spec.shape, places.map(|place| (place % room) as u32).collect())
+            let is_distinct = lookups.iter().any(|x| x.ids == input && x.distinct);
+            let id = |place: usize| match is_distinct && place >= room {
+                true => strata_core::PADDING,
+                false => (place % room) as u32,
+            };
+            Tensor::from_u32(&spec.shape, places.map(id).collect())
         } else {
             // Multiples of the golden ratio spread evenly.
             let spread =

@@ -16,7 +16,7 @@ pub struct Lookup {
     /// Whether an id may be [`PADDING`].
     pads: bool,
     /// Whether two rows with one id would race.
-    distinct: bool,
+    pub distinct: bool,
 }
 
 impl Lookup {
