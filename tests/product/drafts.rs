@@ -73,8 +73,12 @@ fn faults_in_recurrent_state_do_show_in_drafts_reuse_and_padding() {
 on_backends!(drafts_change_neither_greedy_nor_sampled_tokens: reference, cpu, wgpu);
 pub fn drafts_change_neither_greedy_nor_sampled_tokens(device: Arc<dyn Device>) {
     let (models, length) = if is_slow(&device) { (&KINDS[2..], 1) } else { (&KINDS[..], 7) };
+    assert_drafts_change_nothing(&device, models, length);
+}
+
+pub fn assert_drafts_change_nothing(device: &Arc<dyn Device>, models: &[&str], length: usize) {
     for model in models {
-        let mut engine = engine(model, &device, |config| {
+        let mut engine = engine(model, device, |config| {
             (config.draft, config.draft_length) = (Some(Draft::Suffix), Some(length));
             config.draft_cost = Some(0.0);
         });

@@ -4,9 +4,11 @@
 pub mod stand_in;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use serde_json::Value;
 use strata_backends::hip::{HipDevice, HipOptions, Vendor};
+use strata_core::Device;
 
 use crate::support::*;
 
@@ -49,13 +51,23 @@ fn a_model_runs_in_waves_of_32_and_64_and_auto_chooses_hip() {
     }
 }
 
-#[test]
-fn the_expert_cache_is_right() {
-    let Some(rocm) = needed("hip", "the expert cache", stand_in::installed()) else { return };
+fn card(test: &str) -> Option<Arc<dyn Device>> {
+    let rocm = needed("hip", test, stand_in::installed())?;
     let mut options = HipOptions::default();
     (options.root, options.cache) = (Some(rocm.into()), Some(env!("CARGO_TARGET_TMPDIR").into()));
-    let card = HipDevice::open(Vendor::Amd, stand_in::card("gfx1100"), &options).unwrap();
-    crate::experts::any_size_is_right_in_both_modes(std::sync::Arc::new(card));
+    Some(Arc::new(HipDevice::open(Vendor::Amd, stand_in::card("gfx1100"), &options).unwrap()))
+}
+
+#[test]
+fn the_expert_cache_is_right() {
+    let Some(card) = card("the expert cache") else { return };
+    crate::experts::any_size_is_right_in_both_modes(card);
+}
+
+#[test]
+fn drafts_change_no_token_of_a_hybrid() {
+    let Some(card) = card("drafts") else { return };
+    crate::drafts::assert_drafts_change_nothing(&card, &["flash-next"], 1);
 }
 
 #[test]

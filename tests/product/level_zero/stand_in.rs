@@ -87,6 +87,13 @@ fn the_expert_cache_is_right() {
 }
 
 #[test]
+fn drafts_change_no_token_of_a_hybrid() {
+    in_child(|| {
+        crate::drafts::assert_drafts_change_nothing(&open(SUBGROUP_16), &["flash-next"], 1)
+    });
+}
+
+#[test]
 fn describes_its_devices() {
     in_child(|| {
         let all = Backend::LevelZero.devices().unwrap();
