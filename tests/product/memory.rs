@@ -251,6 +251,9 @@ fn experts_get_all_that_is_left_and_stay_on_disk_when_ram_is_short() {
         plan(60, "expert_cache=75%"),
         &["expert cache 9.0 GiB", "8.0 GiB", "`expert_cache`"],
     );
+    for all in ["expert_cache=100%", "expert_cache=20GiB"] {
+        assert_refused(plan(60, all), &["experts 12.0 GiB", "`expert_cache`"]);
+    }
     assert_refused(plan(10, "experts=ram"), &["of RAM", "experts 12.0 GiB", "`experts`"]);
 }
 

@@ -74,7 +74,7 @@ impl<'a> Search<'a> {
             }
         }
         // Nothing goes to the CPU to make room for a cache whose size was set.
-        let has_set_cache = wish.expert_cache.is_some() && best.is_caching();
+        let has_set_cache = wish.expert_cache.is_some() && best.sum(|x| x.need.experts) > 0;
         let may_use_cpu = wish.split != Some(Split::Tensor) && !has_set_cache;
         let is_short = |fit: &Fit| may_use_cpu && fit.sum(Member::excess) > 0;
         if is_short(&best) && wish.kv_in_ram.is_none() && best.sum(Member::excess) <= best.kv() {
