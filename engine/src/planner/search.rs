@@ -77,7 +77,8 @@ impl<'a> Search<'a> {
         let has_set_cache = wish.expert_cache.is_some() && best.sum(|x| x.need.experts) > 0;
         let may_use_cpu = wish.split != Some(Split::Tensor) && !has_set_cache;
         let is_short = |fit: &Fit| may_use_cpu && fit.sum(Member::excess) > 0;
-        if is_short(&best) && wish.kv_in_ram.is_none() && best.sum(Member::excess) <= best.kv() {
+        let may_move_kv = wish.kv_in_ram.is_none() && wish.shares.is_none();
+        if is_short(&best) && may_move_kv && best.sum(Member::excess) <= best.kv() {
             let kv = if can_round() { rounded.kv } else { wish.kv };
             best = self.move_kv(Config { kv, ..best.config }, &cards)?;
         }
