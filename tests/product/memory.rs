@@ -290,6 +290,9 @@ fn more_cards_are_used_only_when_one_is_too_small() {
     assert_eq!(Vec::from_iter(shards.devices.iter().map(|x| x.limit)), [Some(12 * GIB); 2]);
     let uneven = host.plan(model.path(), [idle("a", 24), idle("b", 12)].concat(), "split=tensor");
     assert_eq!(value(&uneven.unwrap(), "shares"), "4,2");
+    let both = [idle("a", 24), idle("b", 24)].concat();
+    let overruled = host.plan(model.path(), both, "shares=3,1 layers=2,6").unwrap();
+    assert_eq!(value(&overruled, "shares"), "unused");
     let (small, keys) = ([idle("a", 8), idle("b", 8)].concat(), "shares=1,1 context=262144 kv=f16");
     assert_refused(host.plan(model.path(), small, keys), &["the model needs", "leave `shares`"]);
 

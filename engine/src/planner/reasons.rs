@@ -84,10 +84,13 @@ impl Reasons<'_> {
         let uncached = (!fit.is_caching()).then_some("there is no expert cache");
         let whole = (fit.sum(Member::experts_on_host) == 0).then_some("the host keeps no experts");
         let no_table = (fit.table == 0).then_some("the model has no such table");
+        let overruled = wish.layers.is_some().then_some("`layers` is set");
+        let unable = self.devices().all(|x| x.card.device.bus().is_none());
+        let unable = unable.then_some("this backend cannot have an expert cache");
         let keys = [
             ("split", wish.split.is_some(), lone),
-            ("shares", wish.shares.is_some(), lone),
-            ("expert_cache", wish.expert_cache.is_some(), dense),
+            ("shares", wish.shares.is_some(), lone.or(overruled)),
+            ("expert_cache", wish.expert_cache.is_some(), dense.or(unable)),
             ("experts", wish.experts.is_some(), whole),
             ("bus_share", wish.bus_share.is_some(), uncached),
             ("expert_profile", wish.expert_profile.is_some(), uncached),
