@@ -150,6 +150,10 @@ fn calibration_keeps_what_is_faster_and_right_for_that_driver_alone() {
         calibrate(&checkpoint, &machine, &config, Duration::from_secs(seconds), |_, _| {}).unwrap()
     };
     assert!(run(0).trials.iter().all(|trial| trial.verdict == Verdict::OutOfTime));
+    let mut several = setup("qwen3", &cpu(), "context=16 sequences=4");
+    several.config.cache = Some(folder.path().join("several"));
+    let Setup { checkpoint, config, machine } = several;
+    calibrate(&checkpoint, &machine, &config, Duration::ZERO, |_, _| {}).unwrap();
     let report = run(600);
     let verdicts = Vec::from_iter(report.trials.iter().map(|trial| &trial.verdict));
     assert!(

@@ -86,7 +86,8 @@ pub fn calibrate(
     saved.check_writable()?;
 
     let mut engine = budget.engine(model)?;
-    let largest = engine.chunk();
+    // Several sequences share a chunk, but a trial has one prompt.
+    let largest = engine.chunk().min(engine.context());
     engine.set_chunk(chunk.min(largest));
     let (mut dials, untried) = Dial::all(&budget, config, [engine.chunk(), largest]);
     let mut bench = Bench::new(engine, started, time)?;
