@@ -73,7 +73,9 @@ impl Group {
         if source == target {
             return queues.tell(source, move |device| device.copy(&from, &to, len));
         }
-        if may_be_direct && queues.shared.members[target].reaches(&from) {
+        // An expert cache may hold a launch back until its next call, and a peer's copy is none.
+        let is_plain = queues.shared.members[source].cache().is_none();
+        if may_be_direct && is_plain && queues.shared.members[target].reaches(&from) {
             // The copy enters both drivers' queues, so both threads have to be at this very point.
             queues.shared.is_coupled.store(true, Relaxed);
             let ready = queues.ask(source, |_| Ok(()))?;
