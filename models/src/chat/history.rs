@@ -21,7 +21,8 @@ impl Dialect {
                 }
             }
             Some(Form::Llama3) => messages = with_single_calls(messages),
-            Some(Form::Json | Form::Xml) => {}
+            Some(Form::Xml) => messages.iter_mut().for_each(drop_broken_arguments),
+            Some(Form::Json) => {}
         }
         Chat { messages: self.with_system_placed(messages), ..chat }
     }
@@ -129,6 +130,17 @@ fn with_single_calls(messages: Vec<Value>) -> Vec<Value> {
         split.extend(results);
     }
     split
+}
+
+/// The XML form walks the arguments, and those of a call that was cut short are no object.
+fn drop_broken_arguments(message: &mut Value) {
+    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+        let parsed = arguments.as_str().and_then(|text| serde_json::from_str::<Value>(text).ok());
+        if !parsed.as_ref().unwrap_or(&*arguments).is_object() {
+            *arguments = json!({});
+        }
+    }
 }
 
 /// Harmony's template has one place for what was said before a call, and refuses two things.

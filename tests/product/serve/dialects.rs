@@ -120,6 +120,18 @@ fn a_call_that_the_model_chooses_keeps_to_a_strict_schema() {
 }
 
 #[test]
+fn a_call_that_was_cut_short_can_be_sent_back() {
+    let (client, _, _server) = serve("xml");
+    let call = json!({"id": "a", "function": {"name": "tide", "arguments": r#"{"port": "ab"#}});
+    let messages = json!([
+        {"role": "user", "content": "When?"},
+        {"role": "assistant", "content": null, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "That was not JSON."},
+    ]);
+    client.post(CHAT, &json!({"messages": messages, "max_tokens": 1})).json(200);
+}
+
+#[test]
 fn anthropic_s_events_open_and_close_each_block() {
     let (client, mut bias, _server) = serve("xml");
     bias["383"] = 3.into();
