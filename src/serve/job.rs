@@ -158,6 +158,10 @@ impl Generator {
     }
 
     fn logit_bias(&self, fields: &mut Fields) -> Result<Vec<(u32, f32)>> {
+        // llama.cpp's clients send an empty list for none.
+        if fields.peek("logit_bias").as_array().is_some_and(Vec::is_empty) {
+            fields.value("logit_bias");
+        }
         let mut given = fields.object("logit_bias")?;
         let mut biases = BTreeMap::new();
         for (key, bias) in std::mem::take(&mut given.values) {

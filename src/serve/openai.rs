@@ -16,6 +16,10 @@ pub const MAX_LOGPROBS: i32 = 20;
 /// Refuses what OpenAI, llama.cpp or vLLM would act on and we cannot. Beside each field is the
 /// value that asks for nothing, if it has one.
 pub fn refuse_unsupported(fields: &mut Fields) -> Result<()> {
+    // In llama.cpp, 0 turns it off too.
+    if fields.peek("top_n_sigma").as_f64() == Some(0.0) {
+        fields.value("top_n_sigma");
+    }
     let neutral = json!({
         "modalities": ["text"], "verbosity": "medium", "skip_special_tokens": true,
         "include_stop_str_in_output": false, "use_beam_search": false, "length_penalty": 1,

@@ -125,6 +125,7 @@ fn messages_are_taken_as_clients_write_them_and_a_prefix_is_reused() {
         "messages": [{"role": "developer", "content": parts}, user],
         "chat_template_kwargs": {"enable_thinking": false},
         "tools": [], "stop": null, "n": null, "user": "ada", "chat_id": 7, "typical_p": 1.0,
+        "logit_bias": [], "top_n_sigma": 0,
     });
     let marked = format!("\u{feff}{:#}\r\n", with(&plain, request));
     let body =
