@@ -92,6 +92,7 @@ pub fn text_of_part(part: &mut Fields) -> Result<String> {
     match part.require::<String>("type")?.as_str() {
         "text" | "input_text" | "output_text" => part.require("text"),
         "refusal" => part.require("refusal"),
+        "tool_reference" => part.require("tool_name"),
         kind => {
             let problem = format!("this server takes only text, and no `{kind}`");
             Err(part.invalid("type", problem).with_code("unsupported_content"))
