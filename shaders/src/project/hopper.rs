@@ -27,7 +27,8 @@ pub(super) fn choose(cook: &mut Cook, job: &Job) -> Result<Product> {
     // Few rows make short steps, so weights are loaded further ahead, if registers hold them.
     let is_compact =
         job.segments.iter().all(|segment| segment.layout.row_bytes < 48 * job.groups());
-    let ahead = if pieces == 1 && is_compact { 2 } else { 1 };
+    let looks_up = job.segments.iter().any(|segment| segment.layout.format.codebook.is_some());
+    let ahead = if pieces == 1 && is_compact && !(looks_up && slices > 2) { 2 } else { 1 };
     let steps = job.groups().div_ceil(STEP * slices).next_multiple_of(ahead);
     let resident = if pieces <= 2 && slices <= 2 && is_compact { 2 } else { 1 };
 

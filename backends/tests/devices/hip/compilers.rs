@@ -110,7 +110,10 @@ fn faults(tools: &Tools, name: &str, sample: &Sample) -> Vec<String> {
             format!("lacks {matrix:?}"),
         ),
         (
-            !sample.weights.is_empty() && !wide_load.iter().any(|x| code.contains(x)),
+            // The smallest formats keep a group in less than 16 bytes.
+            !sample.weights.is_empty()
+                && uses("p0: vec4<u32>")
+                && !wide_load.iter().any(|x| code.contains(x)),
             "has no 16-byte load".into(),
         ),
         // Where the compiler cannot prove that products may overlap, it waits for each in turn.
