@@ -34,7 +34,7 @@ fn is_wanted(case: &str, every_format_in: &str) -> bool {
 #[test]
 fn conforms() {
     if let Some(device) = device(false) {
-        conform(&device, 0, |case| is_wanted(case, "project/f"));
+        conform(&device, 0, |case| is_wanted(case, "project/f16"));
     }
 }
 

@@ -78,8 +78,9 @@ fn decode(engine: &mut Engine, tokens: &[u32]) -> Rows {
 
 on_backends!(each_family: reference, cpu, wgpu);
 pub fn each_family(device: Arc<dyn Device>) {
-    let is_twin = |model: &str| model.ends_with(".gguf") && !model.starts_with("llama3");
-    for model in TINY.into_iter().filter(|model| !(is_slow(&device) && is_twin(model))) {
+    // Between them these have both styles of RoPE, a window, biases and normed heads.
+    let few = ["llama3/model.gguf", "mistral", "qwen2", "qwen3"];
+    for model in TINY.into_iter().filter(|model| !is_slow(&device) || few.contains(model)) {
         let (tokens, expected) = expected(model.split('/').next().unwrap());
         let mut engine = engine(model, &device, |config| choose_kv(config, &device));
         // The change from prefill to decode falls just short of a page's end.

@@ -18,7 +18,8 @@ fn waves_of_32_conform() {
 #[test]
 fn waves_of_64_conform() {
     let Some(card) = stand_in_card("gfx942") else { return };
-    conform(&(card as _), 0, |_| true);
+    // `project/` has every format in the same kernels.
+    conform(&(card as _), 0, |case| !(case.starts_with("experts/") && case.ends_with("/plain")));
 }
 
 #[test]
