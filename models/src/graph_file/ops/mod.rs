@@ -304,7 +304,9 @@ mod tests {
         let names: Vec<_> =
             source.lines().filter_map(|x| x.split_once("=> \"")?.1.strip_suffix("\",")).collect();
         assert!(names.contains(&"matmul"), "`Op::name` has moved");
-        for name in names.into_iter().filter(|name| !["input", "constant"].contains(name)) {
+        // Only the pass that splits a graph makes transfers, and `export` comes before it.
+        let unwritten = ["input", "constant", "transfer"];
+        for name in names.into_iter().filter(|name| !unwritten.contains(name)) {
             assert!(super::find(name).is_some(), "model.toml cannot read or write the op {name}");
         }
     }
