@@ -33,7 +33,7 @@ pub(crate) fn cook(cook: &mut Cook, work: &Attend) -> Result<()> {
             _ => row_by_row(cook, work, &shape),
         };
     }
-    if is_prefill && is_f16_cache && cook.target.warpgroups && matches!(len, 64 | 128) {
+    if is_prefill && is_f16_cache && cook.target.warpgroups && suits_warpgroups(&shape) {
         return on_warpgroups(cook, work, &shape);
     }
     match Flash::fitting(cook, len) {
@@ -98,16 +98,22 @@ pub(crate) fn flash_operands(cook: &Cook, work: &Attend, draft: &mut Draft) -> V
     }
 }
 
+/// With heads of 64, NVRTC 13.0 gives the softmax's weights the registers that still hold the
+/// queries' remainders, so only the form that has passed `parity` on a card is chosen.
+fn suits_warpgroups(shape: &Shape) -> bool {
+    shape.len == 128 && (shape.heads / shape.kv_heads).is_multiple_of(2)
+}
+
 fn on_warpgroups(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
-    let teams = if (shape.heads / shape.kv_heads).is_multiple_of(2) { 2 } else { 1 };
+    let teams = 2;
     let mut draft = Draft::new("flash_hopper", 128 * teams, shape.rows);
     let values = context! {
         q => draft.read("q", work.q, "vec2<f32>"),
         k => draft.read("k", work.k, "vec4<u32>"),
         v => draft.read("v", work.v, "vec4<u32>"),
         output => draft.write("output", work.output, "vec2<f32>"),
-        slots => 2 + teams,
-        resident => if teams * shape.len <= 128 { 2 } else { 1 },
+        slots => 4,
+        resident => 1,
     };
     let keys = describe_keys(cook, work, shape, &mut draft, true);
     cook.recipe.name = "warpgroup flash attention".into();

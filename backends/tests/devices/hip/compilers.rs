@@ -88,6 +88,24 @@ fn chosen(architecture: &Architecture, every_format: bool) -> Vec<Sample> {
     all.into_iter().enumerate().filter(keep).map(|(_, sample)| sample).collect()
 }
 
+/// Whether products with keys and products with values take their left operand from the same
+/// registers, though the queries have to last through the loop.
+fn shares_left_registers(code: &str) -> bool {
+    let left = |with_values: bool| -> HashSet<&str> {
+        let products = code.lines().filter(|line| line.contains("HGMMA"));
+        let products = products.filter(|line| line.contains("tnspB") == with_values);
+        products.filter_map(|line| line.split(", ").nth(1)).collect()
+    };
+    !left(true).is_disjoint(&left(false))
+}
+
+#[test]
+fn a_compiler_that_overwrites_the_queries_is_noticed() {
+    let keys = "HGMMA.64x64x16.F32 R24, R104, gdesc[UR8], R24 ;";
+    let values = |left| format!("{keys}\nHGMMA.64x64x16.F32 R56, {left}, gdesc[UR8].tnspB, R56 ;");
+    assert!(shares_left_registers(&values("R104")) && !shares_left_registers(&values("R120")));
+}
+
 fn faults(tools: &Tools, name: &str, sample: &Sample) -> Vec<String> {
     let architecture = Architecture::parse(name).unwrap();
     let source = print(&sample.shader, &sample.weights, tools.vendor.dialect()).unwrap();
@@ -122,6 +140,7 @@ fn faults(tools: &Tools, name: &str, sample: &Sample) -> Vec<String> {
                 && code.matches("HGMMA").count() <= 2 * code.matches("WARPGROUP.ARRIVE").count(),
             "has no run of warpgroup products".into(),
         ),
+        (shares_left_registers(&code), "overwrites its queries".into()),
         // Such a load may be moved ahead of the wait for the kernel before.
         (
             code.contains("ACQBULK") && code.contains(".CONSTANT"),
