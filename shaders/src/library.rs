@@ -25,7 +25,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "group" "heads" "map" "matvec" "mix" "pick" "prepare" "repack" "rotations" "route" "rows"
         "sample" "sample_scan"
         "block_mean" "convolve" "delta_rule" "flash_blocks" "top_blocks"
-        "flash_hopper" "gemm_hopper" "round" "lib/hopper"
+        "flash_hopper" "gemm_hopper" "round" "lib/hopper" "lib/choose_bin"
         "formats/float" "formats/q4_q5" "formats/q8_0" "formats/q2_k" "formats/q3_k"
         "formats/q4_k_q5_k" "formats/q6_k" "formats/iq4" "formats/mxfp4"
         "formats/iq1" "formats/iq2" "formats/iq3" "formats/q2_0" "formats/f8" "lib/codebooks"

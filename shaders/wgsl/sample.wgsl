@@ -86,19 +86,7 @@ fn cut(measure: u32, floor: u32, goal: u32, unit: f32) -> u32 {
                 if bin < 256u && amount > 0u { atomicAdd(&bins[bin], amount); }
             {% endcall %}
         }
-        workgroupBarrier();
-        if thread < 16u {
-            var sum = 0u;
-            for (var i = 0u; i < 16u; i++) { sum += atomicLoad(&bins[16u * thread + i]); }
-            bin_sums[thread] = sum;
-        }
-        workgroupBarrier();
-        var bin = 15u;
-        for (; bin > 0u && bin_sums[bin] < missing; bin--) { missing -= bin_sums[bin]; }
-        for (bin = 16u * bin + 15u; bin > 0u && atomicLoad(&bins[bin]) < missing; bin--) {
-            missing -= atomicLoad(&bins[bin]);
-        }
-        found |= bin << shift;
+        {% include "lib/choose_bin.wgsl" %}
     }
     return max(floor, found);
 }

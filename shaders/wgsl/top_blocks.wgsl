@@ -100,19 +100,7 @@ fn find_cut(room: u32, stretch: u32, thread: u32) -> vec2<u32> {
             let bin = ({{ rank }} >> shift) - (found >> shift);
             if bin < 256u { atomicAdd(&bins[bin], 1u); }
         {% endcall %}
-        workgroupBarrier();
-        if thread < 16u {
-            var sum = 0u;
-            for (var i = 0u; i < 16u; i++) { sum += atomicLoad(&bins[16u * thread + i]); }
-            bin_sums[thread] = sum;
-        }
-        workgroupBarrier();
-        var bin = 15u;
-        for (; bin > 0u && bin_sums[bin] < missing; bin--) { missing -= bin_sums[bin]; }
-        for (bin = 16u * bin + 15u; bin > 0u && atomicLoad(&bins[bin]) < missing; bin--) {
-            missing -= atomicLoad(&bins[bin]);
-        }
-        found |= bin << shift;
+        {% include "lib/choose_bin.wgsl" %}
     }
     return vec2(found, missing);
 }
