@@ -45,6 +45,12 @@ pub trait Device: Send + Sync {
     /// Offsets and lengths, here and below, are multiples of 4.
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
 
+    /// Writes at the start of a buffer. A device that is slow to accept work may put off the wait
+    /// for the bytes, and take later calls meanwhile. One of those then reports a failure.
+    fn write_on_arrival(&self, to: &Buffer, bytes: Arrival) -> Result<()> {
+        self.write(to, 0, &bytes()?)
+    }
+
     /// Copies the first `len` bytes.
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()>;
 
@@ -82,6 +88,9 @@ pub trait Device: Send + Sync {
         None
     }
 }
+
+/// Waits for bytes that are on their way from another device.
+pub type Arrival = Box<dyn FnOnce() -> Result<Vec<u8>> + Send>;
 
 /// A read that has been queued.
 pub trait Readback: Send {

@@ -40,7 +40,7 @@ pub mod wrapper;
 
 pub use builder::{Builder, Paging, Runs, Scope};
 pub use device::{
-    Buffer, Device, DeviceInfo, DeviceKind, Handle, Kernel, Launch, Readback, Recording,
+    Arrival, Buffer, Device, DeviceInfo, DeviceKind, Handle, Kernel, Launch, Readback, Recording,
 };
 pub use dtype::DType;
 pub use error::{Error, Result};

@@ -16,8 +16,8 @@ use std::time::Duration;
 use strata_core::offload::Bus;
 use strata_core::task::Task;
 use strata_core::{
-    Buffer, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, Readback, Recording,
-    Result, Room, Spec, Tensor,
+    Arrival, Buffer, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, Readback,
+    Recording, Result, Room, Spec, Tensor,
 };
 use strata_shaders::{Dispatch, Layout, Shaders};
 pub use strata_shaders::{Target, Tuning};
@@ -64,7 +64,7 @@ impl WgpuDevice {
         let target = adapter::target(adapter, device.features(), &device.limits(), options);
         let info = adapter::describe(adapter, &target);
         Self {
-            queue: Arc::new(Queue::new(device, queue, info.to_string())),
+            queue: Arc::new(Queue::new(device, queue, &info)),
             adapter: adapter.clone(),
             codebooks: Codebooks::default(),
             shaders: Shaders::new(target),
@@ -133,6 +133,10 @@ impl Device for WgpuDevice {
 
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         self.queue.write(raw(to)?, offset, bytes)
+    }
+
+    fn write_on_arrival(&self, to: &Buffer, bytes: Arrival) -> Result<()> {
+        self.queue.write_on_arrival(raw(to)?, bytes)
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {

@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use strata_core::{Error, Readback, Result};
+use strata_core::{Arrival, DeviceInfo, DeviceKind, Error, Readback, Result};
 use wgpu::{BufferAsyncError, BufferUsages, ErrorFilter, MapMode, SubmissionIndex};
 
 use super::pipelines::Ready;
@@ -17,26 +17,33 @@ const BATCH: usize = 48;
 const SMALL_READ: usize = 128 << 10;
 /// A driver puts a waiting thread to sleep, and waking it takes as long as a layer does.
 const SPIN: Duration = Duration::from_micros(400);
+/// A card takes nothing from the host's cores, so the wait for its share of a token is spent awake.
+const CARD_SPIN: Duration = Duration::from_millis(4);
 
 /// Gathers commands until something needs them submitted.
 pub(super) struct Queue {
     device: wgpu::Device,
     queue: wgpu::Queue,
     name: String,
+    spin: Duration,
     pending: Mutex<Pending>,
     spare_reads: Mutex<Vec<wgpu::Buffer>>,
 }
 
 #[derive(Default)]
 struct Pending {
+    /// These come before all that is in the encoder.
+    arrivals: Vec<(wgpu::Buffer, Arrival)>,
     encoder: Option<wgpu::CommandEncoder>,
     /// These come after all that is in the encoder, and will share one pass.
     dispatches: Vec<Ready>,
 }
 
 impl Queue {
-    pub fn new(device: wgpu::Device, queue: wgpu::Queue, name: String) -> Self {
-        Self { device, queue, name, pending: Mutex::default(), spare_reads: Mutex::default() }
+    pub fn new(device: wgpu::Device, queue: wgpu::Queue, info: &DeviceInfo) -> Self {
+        let name = info.to_string();
+        let spin = if info.kind == DeviceKind::Discrete { CARD_SPIN } else { SPIN };
+        Self { device, queue, name, spin, pending: Mutex::default(), spare_reads: Mutex::default() }
     }
 
     /// Turns what wgpu reports during `work` into an error. Unguarded, wgpu would panic.
@@ -82,12 +89,21 @@ impl Queue {
         // wgpu puts a write ahead of everything in the next submission.
         let is_idle = {
             let pending = lock(&self.pending);
-            pending.encoder.is_none() && pending.dispatches.is_empty()
+            pending.arrivals.is_empty() && !pending.has_commands()
         };
         if !is_idle {
             self.submit()?;
         }
         self.guarded(|| "writing".into(), |_| self.queue.write_buffer(to, offset as u64, bytes))
+    }
+
+    /// Encoding a step takes half as long as running it, so the wait is left to the submission.
+    pub fn write_on_arrival(&self, to: &wgpu::Buffer, bytes: Arrival) -> Result<()> {
+        if lock(&self.pending).has_commands() {
+            self.submit()?;
+        }
+        lock(&self.pending).arrivals.push((to.clone(), bytes));
+        Ok(())
     }
 
     /// Each buffer comes with an offset.
@@ -131,9 +147,13 @@ impl Queue {
         let mut pending = lock(&self.pending);
         let submit = |device: &_| {
             pending.close_pass(device);
-            self.queue.submit(pending.encoder.take().map(wgpu::CommandEncoder::finish))
+            let commands = pending.encoder.take().map(wgpu::CommandEncoder::finish);
+            for (to, bytes) in pending.arrivals.drain(..) {
+                self.queue.write_buffer(&to, 0, &bytes()?);
+            }
+            self.queue.submit(commands).ok_or_else(|| self.lost())
         };
-        self.guarded(|| "submitting work".into(), submit)?.ok_or_else(|| self.lost())
+        self.guarded(|| "submitting work".into(), submit)?
     }
 
     pub fn submit_and_map(&self, buffer: wgpu::Buffer, mode: MapMode) -> Result<Mapping> {
@@ -182,6 +202,10 @@ impl Queue {
 }
 
 impl Pending {
+    fn has_commands(&self) -> bool {
+        self.encoder.is_some() || !self.dispatches.is_empty()
+    }
+
     fn encoder(&mut self, device: &wgpu::Device) -> &mut wgpu::CommandEncoder {
         self.encoder.get_or_insert_with(|| device.create_command_encoder(&Default::default()))
     }
@@ -204,7 +228,7 @@ pub(super) struct Mapping {
 impl Mapping {
     pub fn wait(self, queue: &Queue, deadline: Duration) -> Result<wgpu::Buffer> {
         let started = Instant::now();
-        while started.elapsed() < SPIN.min(deadline) {
+        while started.elapsed() < queue.spin.min(deadline) {
             queue.poll(wgpu::PollType::Poll, deadline)?;
             if let Ok(mapped) = self.done.try_recv() {
                 return mapped.map(|()| self.buffer).map_err(|_| queue.lost());

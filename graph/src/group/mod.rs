@@ -77,7 +77,7 @@ impl Group {
         let is_plain = queues.shared.members[source].cache().is_none();
         if may_be_direct && is_plain && queues.shared.members[target].reaches(&from) {
             // The copy enters both drivers' queues, so both threads have to be at this very point.
-            queues.shared.is_coupled.store(true, Relaxed);
+            [source, target].iter().for_each(|&x| queues.shared.is_coupled[x].store(true, Relaxed));
             let ready = queues.ask(source, |_| Ok(()))?;
             let copied = queues.ask(target, move |device| {
                 ready.awaited_by(target, |ready, deadline| ready.get(deadline))?;
@@ -87,10 +87,8 @@ impl Group {
                 .tell(source, move |_| copied.awaited_by(source, |x, deadline| x.get(deadline)));
         }
         let read = queues.ask(source, move |device| device.read(&from, 0, len))?;
-        queues.tell(target, move |device| {
-            let bytes = read.awaited_by(target, |read, deadline| Box::new(read).wait(deadline))?;
-            device.write(&to, 0, &bytes)
-        })
+        let bytes = move || read.awaited_by(target, |x, deadline| Box::new(x).wait(deadline));
+        queues.tell(target, move |device| device.write_on_arrival(&to, Box::new(bytes)))
     }
 }
 

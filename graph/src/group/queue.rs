@@ -27,8 +27,8 @@ pub(super) struct Queues {
 pub(super) struct Shared {
     pub members: Vec<Arc<dyn Device>>,
     pub deadline: Duration,
-    /// Whether members wait for each other within their driver, where we cannot see who waits.
-    pub is_coupled: AtomicBool,
+    /// For each member, whether it waits for others within its driver, where we cannot see for whom.
+    pub is_coupled: Vec<AtomicBool>,
     /// For each member, the one that its thread waits for, or else itself.
     awaits: Vec<AtomicUsize>,
     /// The first failure. Nothing runs after it, since all later work may depend on it.
@@ -45,7 +45,8 @@ pub(super) struct Answer<T> {
 impl Queues {
     pub fn start(members: Vec<Arc<dyn Device>>, deadline: Duration) -> Result<Self> {
         let awaits = (0..members.len()).map(AtomicUsize::new).collect();
-        let (is_coupled, failure) = Default::default();
+        let is_coupled = members.iter().map(|_| AtomicBool::new(false)).collect();
+        let failure = OnceLock::new();
         let shared = Arc::new(Shared { members, deadline, is_coupled, awaits, failure });
         let mut queues = Self { shared, jobs: Vec::new(), threads: Vec::new() };
         for member in 0..queues.shared.members.len() {
@@ -152,10 +153,10 @@ impl Shared {
 
     /// Who may have stalled, when `member` gives no answer.
     fn suspects(&self, member: usize) -> String {
-        if !self.is_coupled.load(Relaxed) {
-            return self.name(member);
-        }
-        let is_stuck = |&x: &usize| x == member || self.members[x].wait(GLANCE).is_err();
+        let is_coupled =
+            |x: usize| self.is_coupled[member].load(Relaxed) && self.is_coupled[x].load(Relaxed);
+        let is_stuck =
+            |&x: &usize| x == member || is_coupled(x) && self.members[x].wait(GLANCE).is_err();
         let stuck = (0..self.members.len()).filter(is_stuck);
         Vec::from_iter(stuck.map(|x| self.name(x))).join(" or ")
     }
