@@ -86,6 +86,11 @@ pub trait Cache {
     /// Steps from here on give the bits that they gave, or would have, after the snapshot.
     fn restore(&self, snapshot: &Handle) -> Result<()>;
 
+    /// Queues any launch that it holds back, before a peer's copy enters its device's queue.
+    fn catch_up(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Changes the part of the missing experts that cross the bus, from 0 to 1.
     fn set_bus_share(&self, share: f64);
 

@@ -23,7 +23,7 @@ pub(super) const REQUIRES_RESET: Status = 0x7000_0006;
 pub(super) const DEPENDENCY_UNAVAILABLE: Status = 0x7002_0000;
 
 /// Any of the driver's handles. The default is null.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub(super) struct Object(usize);
 
@@ -123,6 +123,7 @@ functions! {
     compute_properties = "zeDeviceGetComputeProperties"(Object, Out<ComputeProperties>);
     memories = "zeDeviceGetMemoryProperties"(Object, *mut u32, Out<MemoryProperties>);
     queue_groups = "zeDeviceGetCommandQueueGroupProperties"(Object, *mut u32, Out<QueueGroupProperties>);
+    can_reach = "zeDeviceCanAccessPeer"(Object, Object, *mut u8);
     create_context = "zeContextCreate"(Object, In<ContextDescriptor>, Made);
     destroy_context = "zeContextDestroy"(Object);
 

@@ -1,6 +1,7 @@
-//! One card's context, its two immediate lists, and the events that order them.
+//! One card's two immediate lists, and the events that order them.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -10,10 +11,10 @@ use std::time::Duration;
 use strata_core::{Error, Result};
 
 use super::api::{
-    self, Address, Api, ContextDescriptor, EventDescriptor, Fields, Object, PoolDescriptor,
-    QueueDescriptor, Status,
+    self, Address, Api, EventDescriptor, Fields, Object, PoolDescriptor, QueueDescriptor, Status,
 };
 use super::card::Card;
+use super::context::Context;
 use crate::native::{Mark, PATIENCE, Queue};
 use crate::recipes::lock;
 
@@ -25,6 +26,12 @@ const HOST_SCOPE: u32 = 4;
 pub(super) struct Gpu {
     pub card: Card,
     pub context: Object,
+    /// It keeps `context` alive.
+    shared: Option<Arc<Context>>,
+    /// For each card that has been asked about, whether this one can read its memory.
+    pub peers: Mutex<HashMap<Object, bool>>,
+    /// The waits for other cards, the oldest first.
+    meetings: Mutex<VecDeque<Meeting>>,
     /// The bytes that are allocated on the device.
     pub allocated: AtomicU64,
     /// All work takes effect in the order of this list.
@@ -44,19 +51,37 @@ struct Event {
     handle: Object,
 }
 
+/// It belongs to the card that waits, which alone knows when `awaited` is free again.
+struct Meeting {
+    peer: Object,
+    awaited: Event,
+    passed: Event,
+}
+
 impl Gpu {
     pub fn open(card: Card) -> Result<Arc<Self>> {
-        let (context, allocated, queue, uploads, spare_events, is_stalled) = Default::default();
-        let mut gpu = Self { card, context, allocated, queue, uploads, spare_events, is_stalled };
-        let Card { driver, device, compute_group, copy_group, .. } = gpu.card;
-        let plain = ContextDescriptor::blank().tagged();
-        // SAFETY, here and below: each writes one handle.
-        gpu.context =
-            gpu.make("starting", |f, to| unsafe { (f.create_context)(driver, &plain, to) })?;
+        let shared = Context::of(&card).map_err(|status| failure(&card, "starting", status))?;
+        let (peers, meetings, allocated, queue, uploads, spare_events, is_stalled) =
+            Default::default();
+        let (context, shared) = (shared.handle, Some(shared));
+        let gpu = Self {
+            card,
+            context,
+            shared,
+            peers,
+            meetings,
+            allocated,
+            queue,
+            uploads,
+            spare_events,
+            is_stalled,
+        };
+        let Card { device, compute_group, copy_group, .. } = gpu.card;
         let groups = [compute_group, copy_group.unwrap_or(compute_group)];
         for (list, group) in [&gpu.queue, &gpu.uploads].into_iter().zip(groups) {
             let (flags, mode) = (IN_ORDER, ASYNCHRONOUS);
             let how = QueueDescriptor { group, index: 0, flags, mode, priority: 0 }.tagged();
+            // SAFETY: it writes one handle.
             *lock(list) = gpu.make("starting", |f, to| unsafe {
                 (f.create_immediate_list)(gpu.context, device, &how, to)
             })?;
@@ -65,21 +90,14 @@ impl Gpu {
     }
 
     pub fn call(&self, doing: &str, call: impl FnOnce(&Api) -> Status) -> Result<()> {
-        let status = call(self.card.api);
-        let message = match status {
-            0 => return Ok(()),
-            api::OUT_OF_DEVICE_MEMORY | api::OUT_OF_HOST_MEMORY => {
-                return Err(self.out_of_memory(doing));
-            }
-            api::DEVICE_LOST | api::REQUIRES_RESET => "the device was lost".into(),
-            _ => format!("Level Zero gave error {status:#x} while {doing}"),
-        };
-        Err(Error::Device { device: self.card.info.to_string(), message })
+        match call(self.card.api) {
+            0 => Ok(()),
+            status => Err(failure(&self.card, doing, status)),
+        }
     }
 
     pub fn out_of_memory(&self, doing: &str) -> Error {
-        let doing = format!("{doing}; close other programs, or use a smaller model or context");
-        Error::OutOfMemory { device: self.card.info.to_string(), doing }
+        failure(&self.card, doing, api::OUT_OF_DEVICE_MEMORY)
     }
 
     /// A call that gives its result through a pointer.
@@ -125,6 +143,29 @@ impl Gpu {
         })
     }
 
+    /// Has the queue wait for all that the queue of `peer` holds now.
+    pub fn follow_peer(&self, peer: &Self) -> Result<()> {
+        let (doing, mut meetings) = ("copying from a peer", lock(&self.meetings));
+        let oldest = meetings.iter().position(|meeting| meeting.peer == peer.card.device);
+        let spare = oldest.filter(|&at| self.has_passed(meetings[at].passed));
+        let awaited = match spare.and_then(|at| meetings.remove(at)) {
+            Some(Meeting { awaited, passed, .. }) => {
+                lock(&self.spare_events).push_front(passed);
+                self.reset(doing, awaited)?
+            }
+            None => self.create_event(doing, peer)?,
+        };
+        // SAFETY, of both: the event stays until this queue has passed it.
+        peer.call(doing, |f| unsafe {
+            peer.append(|list| (f.barrier)(list, awaited.handle, 0, ptr::null()))
+        })?;
+        let passed = self.signal(doing, |f, passed| unsafe {
+            self.append(|list| (f.barrier)(list, passed, 1, &awaited.handle))
+        })?;
+        meetings.push_back(Meeting { peer: peer.card.device, awaited, passed });
+        Ok(())
+    }
+
     /// The end of all that a queue holds now.
     pub fn end_of(self: &Arc<Self>, queue: Queue) -> Result<Point> {
         Ok(Point { gpu: self.clone(), event: self.signal_end(queue)? })
@@ -157,23 +198,28 @@ impl Gpu {
     /// Gives `append` an event to signal.
     fn signal(&self, doing: &str, append: impl FnOnce(&Api, Object) -> Status) -> Result<Event> {
         let spare = lock(&self.spare_events).pop_front_if(|event| self.has_passed(*event));
-        let event = match spare {
-            // SAFETY: it has been signalled, and nothing waits for it.
-            Some(x) => self.call(doing, |f| unsafe { (f.reset_event)(x.handle) }).map(|()| x)?,
-            None => self.create_event(doing)?,
-        };
+        let event =
+            spare.map_or_else(|| self.create_event(doing, self), |x| self.reset(doing, x))?;
         self.call(doing, |f| append(f, event.handle)).inspect_err(|_| self.destroy_event(event))?;
         Ok(event)
     }
 
-    fn create_event(&self, doing: &str) -> Result<Event> {
+    fn reset(&self, doing: &str, event: Event) -> Result<Event> {
+        // SAFETY: it has been signalled, and nothing waits for it.
+        self.call(doing, |f| unsafe { (f.reset_event)(event.handle) }).map(|()| event)
+    }
+
+    /// One that both this card and `peer` see. They may be the same.
+    fn create_event(&self, doing: &str, peer: &Self) -> Result<Event> {
+        let devices = [self.card.device, peer.card.device];
+        let count = if devices[0] == devices[1] { 1 } else { 2 };
         let one = PoolDescriptor { flags: HOST_VISIBLE, count: 1 }.tagged();
         let how = EventDescriptor { index: 0, signal_scope: HOST_SCOPE, wait_scope: HOST_SCOPE };
         // SAFETY: each writes one handle.
         unsafe {
-            let device = &self.card.device;
+            let devices = devices.as_ptr();
             let pool =
-                self.make(doing, |f, to| (f.create_pool)(self.context, &one, 1, device, to))?;
+                self.make(doing, |f, to| (f.create_pool)(self.context, &one, count, devices, to))?;
             let handle = self.make(doing, |f, to| (f.create_event)(pool, &how.tagged(), to))?;
             Ok(Event { pool, handle })
         }
@@ -211,16 +257,31 @@ impl Drop for Gpu {
         if lists.contains(&Object::default()) {
             return;
         }
+        // The context has to outlast lists that are still running.
+        let mut context = ManuallyDrop::new(self.shared.take());
         self.release(|f| {
-            lock(&self.spare_events).drain(..).for_each(|event| self.destroy_event(event));
-            // SAFETY: all that was made in the context holds `self`, and so is gone.
-            unsafe {
-                (f.destroy_list)(lists[0]);
-                (f.destroy_list)(lists[1]);
-                (f.destroy_context)(self.context)
-            }
+            let meetings = std::mem::take(&mut *lock(&self.meetings));
+            let events = meetings.into_iter().flat_map(|x| [x.awaited, x.passed]);
+            events.chain(lock(&self.spare_events).drain(..)).for_each(|x| self.destroy_event(x));
+            // SAFETY: all that uses the lists holds `self`, and so is gone.
+            let status = unsafe { (f.destroy_list)(lists[0]) | (f.destroy_list)(lists[1]) };
+            *context = None;
+            status
         });
     }
+}
+
+fn failure(card: &Card, doing: &str, status: Status) -> Error {
+    let device = card.info.to_string();
+    let message = match status {
+        api::OUT_OF_DEVICE_MEMORY | api::OUT_OF_HOST_MEMORY => {
+            let doing = format!("{doing}; close other programs, or use a smaller model or context");
+            return Error::OutOfMemory { device, doing };
+        }
+        api::DEVICE_LOST | api::REQUIRES_RESET => "the device was lost".into(),
+        _ => format!("Level Zero gave error {status:#x} while {doing}"),
+    };
+    Error::Device { device, message }
 }
 
 /// A point in the card's work.

@@ -8,10 +8,12 @@
 mod api;
 mod card;
 mod compiler;
+mod context;
 mod generation;
 mod gpu;
 mod launch;
 mod memory;
+mod peer;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -77,7 +79,7 @@ impl Modules {
 }
 
 impl LevelZeroDevice {
-    /// The GPU at that place in [`devices`]. Each has a context of its own.
+    /// The GPU at that place in [`devices`].
     pub fn open(index: usize) -> Result<Self> {
         let missing = || Backend::LevelZero.absent(&format!("it has no device {index}"));
         let gpu = Gpu::open(card::cards()?.into_iter().nth(index).ok_or_else(missing)?)?;
@@ -142,8 +144,16 @@ impl Device for LevelZeroDevice {
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
+        let peer = native::holder(from).filter(|peer| !Arc::ptr_eq(peer, &self.gpu));
+        if let Some(peer) = peer.filter(|peer| self.gpu.reaches(peer)) {
+            return self.gpu.pull(peer, [from, to], len);
+        }
         // SAFETY: both have that many bytes, and are freed only once the queue is idle.
         unsafe { self.gpu.copy(Queue::Work, self.span(to, 0, len)?, self.span(from, 0, len)?, len) }
+    }
+
+    fn reaches(&self, foreign: &Buffer) -> bool {
+        native::holder::<Gpu>(foreign).is_some_and(|peer| self.gpu.reaches(peer))
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {

@@ -145,7 +145,6 @@ pub(crate) fn span<C: Card>(
 }
 
 /// The card that holds a buffer, if it is of this kind.
-#[cfg(any(feature = "hip", feature = "cuda"))]
 pub(crate) fn holder<C: Card>(buffer: &Buffer) -> Option<&Arc<C>> {
     Some(&buffer.handle.get::<Slabs<C>>().ok()?.0[0].card)
 }

@@ -232,6 +232,10 @@ impl Device for ExpertCache {
         })
     }
 
+    fn reaches(&self, foreign: &Buffer) -> bool {
+        self.gpu.reaches(foreign)
+    }
+
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
         let read = self.in_turn(|_| self.gpu.read(from, offset, len))?;
         Ok(Box::new(TimedRead(read, self.tally.clone())))
@@ -279,7 +283,7 @@ impl Device for ExpertCache {
     }
 
     fn wait(&self, deadline: Duration) -> Result<()> {
-        drop(self.caught_up()?);
+        self.catch_up()?;
         self.gpu.wait(deadline)
     }
 }
@@ -304,6 +308,10 @@ impl Cache for ExpertCache {
         alive.try_for_each(|(stack, policy)| self.settle(&mut state, &stack, policy))?;
         *lock(&self.tally) = *tally;
         helper.restore(&*self.helper.device)
+    }
+
+    fn catch_up(&self) -> Result<()> {
+        self.caught_up().map(drop)
     }
 
     fn set_bus_share(&self, share: f64) {

@@ -73,12 +73,10 @@ impl Group {
         if source == target {
             return queues.tell(source, move |device| device.copy(&from, &to, len));
         }
-        // An expert cache may hold a launch back until its next call, and a peer's copy is none.
-        let is_plain = queues.shared.members[source].cache().is_none();
-        if may_be_direct && is_plain && queues.shared.members[target].reaches(&from) {
+        if may_be_direct && queues.shared.members[target].reaches(&from) {
             // The copy enters both drivers' queues, so both threads have to be at this very point.
             [source, target].iter().for_each(|&x| queues.shared.is_coupled[x].store(true, Relaxed));
-            let ready = queues.ask(source, |_| Ok(()))?;
+            let ready = queues.ask(source, |x| x.cache().map_or(Ok(()), Cache::catch_up))?;
             let copied = queues.ask(target, move |device| {
                 ready.awaited_by(target, |ready, deadline| ready.get(deadline))?;
                 device.copy(&from, &to, len)

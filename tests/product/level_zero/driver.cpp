@@ -59,6 +59,11 @@ static _ze_device_handle_t devices[] = {
     {"subgroup 8 stand-in", 12, 55, 8, 8, false, 4ul << 30, 4294959104},
 };
 
+// Only the devices with odd numbers are peers.
+static bool reaches(ze_device_handle_t device, ze_device_handle_t other) {
+    return device == other || ((device - devices) % 2 && (other - devices) % 2);
+}
+
 // What belongs to some other program.
 static const size_t TAKEN_BYTES = 1 << 30;
 
@@ -94,13 +99,14 @@ template <class Bytes> static ze_result_t give_bytes(const std::string& bytes, s
 struct Allocation {
     size_t bytes;
     ze_device_handle_t device;
+    ze_context_handle_t context;
 };
 static std::map<const char*, Allocation> allocations;
 static const size_t PAGE = 4096;
 
 static size_t whole_pages(size_t bytes) { return (bytes + PAGE - 1) / PAGE * PAGE; }
 
-static ze_result_t allocate(size_t bytes, size_t alignment, ze_device_handle_t device, void** to) {
+static ze_result_t allocate(ze_context_handle_t context, size_t bytes, size_t alignment, ze_device_handle_t device, void** to) {
     LOCKED;
     if (device) {
         if (bytes > device->max_allocation) return ZE_RESULT_ERROR_UNSUPPORTED_SIZE;
@@ -113,20 +119,21 @@ static ze_result_t allocate(size_t bytes, size_t alignment, ze_device_handle_t d
     REQUIRE(pages != MAP_FAILED && !mprotect(pages + span, PAGE, PROT_NONE));
     if (device) memset(pages, 0xff, span);
     char* start = pages + (span - bytes) / alignment * alignment;
-    allocations[start] = {bytes, device};
+    allocations[start] = {bytes, device, context};
     return give(to, (void*)start);
 }
 
-static void check_allocated(const void* place, size_t len) {
+static const Allocation& check_allocated(const void* place, size_t len) {
     auto after = allocations.upper_bound((const char*)place);
     REQUIRE(after != allocations.begin());
     auto& [start, allocation] = *--after;
     REQUIRE((const char*)place + len <= start + allocation.bytes);
+    return allocation;
 }
 
 static ze_result_t release(ze_context_handle_t, void* start) {
     LOCKED;
-    auto [bytes, device] = allocations.at((char*)start);
+    auto [bytes, device, context] = allocations.at((char*)start);
     if (device) device->used -= bytes;
     allocations.erase((char*)start);
     // The addresses are never used again, so work that is still queued cannot find them valid.
@@ -137,7 +144,13 @@ static ze_result_t release(ze_context_handle_t, void* start) {
 
 // ---- Lists and events.
 
+struct _ze_event_pool_handle_t {
+    ze_context_handle_t context;
+    std::vector<ze_device_handle_t> devices;
+};
+
 struct _ze_event_handle_t {
+    ze_event_pool_handle_t pool;
     bool is_signalled;
     ze_command_list_handle_t signaller;
     int waiters;
@@ -150,6 +163,8 @@ struct Command {
 };
 
 struct _ze_command_list_handle_t {
+    ze_context_handle_t context;
+    ze_device_handle_t device;
     bool is_immediate, computes, is_closed, is_running;
     std::deque<Command> commands;
 };
@@ -160,7 +175,10 @@ static ze_result_t append(ze_command_list_handle_t list, ze_event_handle_t signa
                           ze_event_handle_t* waits, std::function<void()> run) {
     LOCKED;
     REQUIRE(!list->is_closed);
+    auto sees = [&](auto event) { return event->pool->context == list->context && std::ranges::count(event->pool->devices, list->device); };
+    REQUIRE(std::all_of(waits, waits + count, sees));
     if (signal) {
+        REQUIRE(sees(signal));
         REQUIRE(list->is_immediate && !signal->is_signalled && !signal->signaller);
         signal->signaller = list;
     }
@@ -326,6 +344,7 @@ TABLE(Device, device,
         return give(count, (uint32_t)std::size(devices));
     };
     t->pfnGetProperties = describe;
+    t->pfnCanAccessPeer = [](auto device, auto other, auto to) { return give(to, (ze_bool_t)reaches(device, other)); };
     t->pfnGetComputeProperties = [](auto device, auto to) {
         TAGGED(to, DEVICE_COMPUTE_PROPERTIES);
         to->maxTotalGroupSize = 1024, to->maxSharedLocalMemory = 64 << 10, to->numSubGroupSizes = 0;
@@ -345,33 +364,32 @@ TABLE(Device, device,
     };)
 
 struct _ze_context_handle_t { void* unused[4]; };
-struct _ze_event_pool_handle_t { void* unused[4]; };
 
 TABLE(Context, context,
     t->pfnCreate = [](auto, auto how, auto to) { TAGGED(how, CONTEXT_DESC); return give(to, new _ze_context_handle_t{}); };
     t->pfnDestroy = destroy;)
 
 TABLE(Mem, mem,
-    t->pfnAllocDevice = [](auto, auto how, auto bytes, auto alignment, auto device, auto to) {
+    t->pfnAllocDevice = [](auto context, auto how, auto bytes, auto alignment, auto device, auto to) {
         TAGGED(how, DEVICE_MEM_ALLOC_DESC);
-        return allocate(bytes, alignment, device, to);
+        return allocate(context, bytes, alignment, device, to);
     };
-    t->pfnAllocHost = [](auto, auto how, auto bytes, auto alignment, auto to) {
+    t->pfnAllocHost = [](auto context, auto how, auto bytes, auto alignment, auto to) {
         TAGGED(how, HOST_MEM_ALLOC_DESC);
-        return allocate(bytes, alignment, nullptr, to);
+        return allocate(context, bytes, alignment, nullptr, to);
     };
     t->pfnFree = release;)
 
 TABLE(CommandList, command_list,
-    t->pfnCreateImmediate = [](auto, auto, auto how, auto to) {
+    t->pfnCreateImmediate = [](auto context, auto device, auto how, auto to) {
         TAGGED(how, COMMAND_QUEUE_DESC);
         REQUIRE(how->flags == ZE_COMMAND_QUEUE_FLAG_IN_ORDER && how->mode == ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS);
-        return give(to, new _ze_command_list_handle_t{true, how->ordinal == 0});
+        return give(to, new _ze_command_list_handle_t{context, device, true, how->ordinal == 0});
     };
-    t->pfnCreate = [](auto, auto, auto how, auto to) {
+    t->pfnCreate = [](auto context, auto device, auto how, auto to) {
         TAGGED(how, COMMAND_LIST_DESC);
         REQUIRE(how->flags == ZE_COMMAND_LIST_FLAG_IN_ORDER);
-        return give(to, new _ze_command_list_handle_t{false, how->commandQueueGroupOrdinal == 0});
+        return give(to, new _ze_command_list_handle_t{context, device, false, how->commandQueueGroupOrdinal == 0});
     };
     t->pfnClose = [](auto list) { return give(&list->is_closed, true); };
     t->pfnDestroy = [](auto list) {
@@ -381,7 +399,11 @@ TABLE(CommandList, command_list,
     t->pfnAppendBarrier = [](auto list, auto signal, auto count, auto waits) { return append(list, signal, count, waits, [] {}); };
     t->pfnAppendLaunchKernel = launch;
     t->pfnAppendMemoryCopy = [](auto list, auto to, auto from, auto len, auto signal, auto count, auto waits) {
-        return append(list, signal, count, waits, [=] { check_allocated(to, len), check_allocated(from, len), memcpy(to, from, len); });
+        return append(list, signal, count, waits, [=] {
+            for (auto& end : {check_allocated(to, len), check_allocated(from, len)})
+                REQUIRE(end.context == list->context && (!end.device || reaches(list->device, end.device)));
+            memcpy(to, from, len);
+        });
     };
     t->pfnAppendMemoryFill = [](auto list, auto to, auto pattern, auto pattern_len, auto len, auto signal, auto count, auto waits) {
         REQUIRE(pattern_len == 4 && len % 4 == 0);
@@ -401,18 +423,18 @@ TABLE(CommandListExp, command_list_exp,
     };)
 
 TABLE(EventPool, event_pool,
-    t->pfnCreate = [](auto, auto how, auto, auto, auto to) {
+    t->pfnCreate = [](auto context, auto how, auto count, auto devices, auto to) {
         TAGGED(how, EVENT_POOL_DESC);
         REQUIRE(how->flags == ZE_EVENT_POOL_FLAG_HOST_VISIBLE);
-        return give(to, new _ze_event_pool_handle_t{});
+        return give(to, new _ze_event_pool_handle_t{context, {devices, devices + count}});
     };
     t->pfnDestroy = destroy;)
 
 TABLE(Event, event,
-    t->pfnCreate = [](auto, auto how, auto to) {
+    t->pfnCreate = [](auto pool, auto how, auto to) {
         TAGGED(how, EVENT_DESC);
         REQUIRE(how->signal == ZE_EVENT_SCOPE_FLAG_HOST);
-        return give(to, new _ze_event_handle_t{});
+        return give(to, new _ze_event_handle_t{pool});
     };
     t->pfnHostSynchronize = await;
     t->pfnHostReset = [](auto event) { LOCKED; REQUIRE(!event->signaller && !event->waiters); return give(&event->is_signalled, false); };

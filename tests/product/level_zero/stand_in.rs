@@ -233,3 +233,24 @@ fn a_read_keeps_its_place_among_writes() {
         }
     });
 }
+
+#[test]
+fn a_peer_copy_takes_its_turn_in_both_queues() {
+    in_child(|| {
+        let [source, target, stranger] = [SUBGROUP_16, SUBGROUP_8, SUBGROUP_32].map(open);
+        let (from, to) = (source.allocate(4).unwrap(), target.allocate(4).unwrap());
+        assert!(target.reaches(&from) && !stranger.reaches(&from));
+        // The second round uses the events of the first again.
+        for _ in 0..2 {
+            let reads = Vec::from_iter((0..8_u32).map(|i| {
+                source.write(&from, 0, &i.to_le_bytes()).unwrap();
+                target.copy(&from, &to, 4).unwrap();
+                target.read(&to, 0, 4).unwrap()
+            }));
+            source.wait(Duration::from_secs(60)).unwrap();
+            for (i, read) in (0..8_u32).zip(reads) {
+                assert_eq!(read.wait(Duration::from_secs(60)).unwrap(), i.to_le_bytes());
+            }
+        }
+    });
+}
