@@ -5,6 +5,8 @@ use crate::passes::{self, Slots};
 use crate::task::{Access, Task};
 use crate::{Graph, Handle, Kernel, Op, Result, Sizes, Value};
 
+const SMALL_SLOT: usize = 1 << 20;
+
 /// A graph at one set of sizes: its launches and the memory that they use.
 /// Making one allocates nothing on the device.
 #[derive(Clone, Debug)]
@@ -119,6 +121,8 @@ impl Plan {
     }
 
     /// Gives each computed value a slot from the stage that writes it to the last that reads it.
+    /// A stage that the next does not need keeps its small slots until its result is read, so that
+    /// a device may run it beside the stages in between.
     fn place(&mut self, operand_values: &[Vec<Value>]) {
         let graph = &self.graph;
         let ports: HashSet<_> = self.outputs.iter().map(|&output| graph.owner(output)).collect();
@@ -128,8 +132,11 @@ impl Plan {
         }
 
         let (mut slots, mut live) = (Slots::default(), HashMap::new());
+        let mut resting: HashMap<Value, Vec<usize>> = HashMap::new();
         for (index, (stage, values)) in self.stages.iter_mut().zip(operand_values).enumerate() {
             let owners = || values.iter().map(|&value| graph.owner(value));
+            let rested = owners().filter_map(|owner| resting.remove(&owner));
+            rested.flatten().for_each(|slot| slots.give_back(slot));
             for (owner, operand) in owners().zip(&stage.task.operands) {
                 stage.places.push(if graph[owner].op.is_leaf() || ports.contains(&owner) {
                     Place::lasting(graph, owner, operand.access)
@@ -148,7 +155,15 @@ impl Plan {
             stage.places.extend(scratch.iter().copied().map(Place::Slot));
             let dead = owners().filter(|owner| last_use[owner] == index);
             let freed = dead.filter_map(|owner| live.remove(&owner)).chain(scratch);
-            freed.for_each(|slot| slots.give_back(slot));
+            let mut results = owners().zip(&stage.task.operands);
+            let result = results.find(|(_, x)| x.access == Access::Write).map(|(owner, _)| owner);
+            let result = result.filter(|x| last_use[x] > index);
+            for slot in freed {
+                match result.filter(|_| slots.sizes[slot] <= SMALL_SLOT) {
+                    Some(result) => resting.entry(result).or_default().push(slot),
+                    None => slots.give_back(slot),
+                }
+            }
         }
         (self.slots, self.slot_devices) = (slots.sizes, slots.devices);
     }

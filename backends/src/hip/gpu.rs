@@ -148,6 +148,20 @@ impl Gpu {
         Ok(())
     }
 
+    /// Has `later` wait for all that `earlier` holds now.
+    pub fn order(&self, earlier: Object, later: Object) -> Result<()> {
+        let doing = "recording";
+        // SAFETY: the event is ours alone, and may be destroyed once the wait is queued.
+        unsafe {
+            let event = self.make(doing, |f, to| (f.create_event)(to, NO_TIMING))?;
+            let recorded = self.call(doing, |f| (f.record_event)(event, earlier));
+            let ordered =
+                recorded.and_then(|()| self.call(doing, |f| (f.await_event)(later, event, 0)));
+            self.status(|f| (f.destroy_event)(event));
+            ordered
+        }
+    }
+
     /// Hands something back to the driver, once no queued work can be using it.
     pub fn release(&self, call: impl FnOnce(&Functions) -> Status) {
         let is_stalled = self.is_stalled.load(Ordering::Relaxed);

@@ -117,20 +117,22 @@ pub(super) struct Graph {
 }
 
 impl Graph {
-    /// Records what `issue` launches on the stream that it is given.
+    /// Records what `issue` launches on the first stream that it is given, and on the second
+    /// between a wait for the first and a wait by it.
     pub fn capture(
         gpu: &Arc<Gpu>,
         launches: &[Launch],
-        issue: impl FnOnce(Object) -> Result<()>,
+        issue: impl FnOnce([Object; 2]) -> Result<()>,
     ) -> Result<Self> {
         let doing = "recording";
-        // SAFETY: the stream and the graph are ours alone, and are destroyed after their last use.
+        // SAFETY: the streams and the graph are ours alone, and are destroyed after their last use.
         let instance = unsafe {
-            let stream = gpu.make(doing, |f, to| (f.create_stream)(to, NON_BLOCKING))?;
+            let create = || gpu.make(doing, |f, to| (f.create_stream)(to, NON_BLOCKING));
+            let (stream, second) = (create()?, create()?);
             let begun = gpu.call(doing, |f| (f.begin_capture)(stream, RELAXED));
-            let issued = begun.and_then(|()| issue(stream));
+            let issued = begun.and_then(|()| issue([stream, second]));
             let graph = gpu.make(doing, |f, to| (f.end_capture)(stream, to));
-            gpu.call(doing, |f| (f.destroy_stream)(stream))?;
+            gpu.call(doing, |f| (f.destroy_stream)(second) | (f.destroy_stream)(stream))?;
             let instance = (issued.and(graph.clone()))
                 .and_then(|graph| gpu.make(doing, |f, to| (f.instantiate)(to, graph, 0)));
             if let Ok(graph) = graph {

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod architecture;
+mod branches;
 mod compiler;
 mod driver;
 mod gpu;
@@ -28,6 +29,7 @@ use strata_shaders::{Binding, Dialect, Dispatch, Recipe, Shader, Shaders};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::architecture::Architecture;
+use self::branches::{Piece, Tuned};
 pub use self::compiler::Compiler;
 use self::driver::{Address, Card, Driver, Object};
 use self::gpu::Gpu;
@@ -118,7 +120,7 @@ type Variant = (Arc<Shader>, Vec<u32>);
 pub struct HipDevice {
     info: DeviceInfo,
     gpu: Arc<Gpu>,
-    shaders: Shaders,
+    tuned: Tuned,
     codebooks: Codebooks,
     modules: Arc<Modules>,
     stages: Arc<Stages<Gpu>>,
@@ -169,7 +171,7 @@ impl HipDevice {
         Ok(Self {
             info,
             gpu,
-            shaders: Shaders::new(target),
+            tuned: Tuned::new(Shaders::new(target)),
             modules,
             stages,
             weights,
@@ -196,9 +198,16 @@ impl HipDevice {
         })
     }
 
-    /// With `may_overlap`, each kernel but the first may start before the one ahead has ended.
-    fn issue(&self, launches: &[Launch], stream: Object, may_overlap: bool) -> Result<()> {
-        let mut overlaps = false;
+    /// With `may_overlap`, a kernel may start before the one ahead has ended. The first does so
+    /// only if it `follows_kernel`, and waits for nothing else.
+    fn issue(
+        &self,
+        launches: &[Launch],
+        stream: Object,
+        may_overlap: bool,
+        follows_kernel: bool,
+    ) -> Result<()> {
+        let mut overlaps = may_overlap && follows_kernel;
         for launch in launches {
             for (dispatch, module) in recipes::dispatches::<Arc<Module>>(launch)? {
                 let buffers = native::bound(&self.gpu, &self.codebooks, launch, dispatch)?;
@@ -238,7 +247,7 @@ impl Device for HipDevice {
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {
-        Some(&self.shaders)
+        Some(&self.tuned)
     }
 
     fn bus(&self) -> Option<&dyn Bus> {
@@ -284,17 +293,34 @@ impl Device for HipDevice {
         let is_weight =
             |at: usize| task.operands.get(at).is_some_and(|x| x.access == Access::Weight);
         // SAFETY: the kernels are our own, and stay within buffers that the plan sized.
-        let compile = |recipe| unsafe { self.compile_recipe(recipe, is_weight) };
-        self.shaders.recipe(task, choice)?.map(compile).transpose()
+        let compile = |mut recipe: Recipe| unsafe {
+            recipe.name += &self.tuned.suffix();
+            self.compile_recipe(recipe, is_weight)
+        };
+        self.tuned.shaders.recipe(task, choice)?.map(compile).transpose()
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
-        self.issue(std::slice::from_ref(launch), self.gpu.stream, false)
+        self.issue(std::slice::from_ref(launch), self.gpu.stream, false, false)
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
         let may_overlap = self.modules.architecture.overlaps_kernels();
-        let issue = |stream| self.issue(launches, stream, may_overlap);
+        let issue = |[first, second]: [Object; 2]| {
+            let mut follows_kernel = false;
+            for Piece { aside, main } in self.tuned.pieces(launches)? {
+                if !aside.is_empty() {
+                    self.gpu.order(first, second)?;
+                    self.issue(aside, second, may_overlap, false)?;
+                }
+                self.issue(main, first, may_overlap, follows_kernel)?;
+                if !aside.is_empty() {
+                    self.gpu.order(second, first)?;
+                }
+                follows_kernel = aside.is_empty();
+            }
+            Ok(())
+        };
         Ok(Recording(Handle::new(Graph::capture(&self.gpu, launches, issue)?)))
     }
 

@@ -42,7 +42,6 @@ impl Dial {
             Self::chunk(budget, config, chunks),
         ];
         found.extend(Self::tunings(budget, config));
-        found.push(Err(("second queue", "no backend runs kernels on a second queue")));
         let untried = found.iter().filter_map(|dial| dial.as_ref().err().copied()).collect();
         (found.into_iter().flatten().collect(), untried)
     }

@@ -1,6 +1,10 @@
 //! The suites through the real backend, on the stand-in runtime.
 
-use super::stand_in_card;
+use strata_core::{
+    Builder, DType, Device, Gate, Graph, Mode, Result, Session, Sizes, Tensor, dims,
+};
+
+use super::{stand_in, stand_in_card};
 use crate::support::conform;
 
 /// Where a generation's own instructions are: integer dots and matrices.
@@ -34,4 +38,43 @@ fn the_other_generations_conform() {
 fn the_plain_kernels_conform() {
     let Some(card) = stand_in_card("gfx1100") else { return };
     conform(&(card as _), 1, is_particular);
+}
+
+/// How many times this thread's recordings have used a second queue.
+#[allow(unsafe_code)]
+fn branches() -> usize {
+    let path = stand_in::installed().unwrap().join("lib/libamdhip64.so");
+    // SAFETY: the library is our own, and that is the function's type.
+    unsafe {
+        let library = libloading::Library::new(path).unwrap();
+        library.get::<extern "C" fn() -> usize>("stand_in_branches").unwrap()()
+    }
+}
+
+/// The stand-in runs a second queue's work as late as it may, so a missing wait changes the result.
+#[test]
+fn a_branch_runs_on_the_second_queue_until_it_is_needed() {
+    let Some(card) = stand_in_card("gfx1100") else { return };
+    let graph = || -> Result<Graph> {
+        let g = Builder::new();
+        let x = g.input("x", DType::F32, dims![3])?;
+        let twice = |x| g.add(x, x);
+        let both = twice(x)?;
+        let shared = twice(twice(both)?)?;
+        let routed = g.mul(both, both)?;
+        g.output("y", g.add(twice(twice(routed)?)?, shared)?)?;
+        Ok(g.finish())
+    };
+    for second_queue in [0, 1] {
+        card.kernels().unwrap().turn("second_queue", second_queue).unwrap();
+        let mut session = Session::new(graph().unwrap(), card.clone()).unwrap();
+        (session.options.fuse, session.options.gate) = (false, Gate::Open);
+        let mut program = session.prepare(&Sizes::new(), &["y"]).unwrap();
+        program.write("x", &Tensor::from_f32(&[3], vec![1.0, 2.0, -4.0]).unwrap()).unwrap();
+        let before = branches();
+        program.run(Mode::Graph).unwrap();
+        assert_eq!(branches() - before, second_queue);
+        // 16 x^2 + 8 x
+        assert_eq!(program.read("y").unwrap().to_f32(), [24.0, 80.0, 224.0]);
+    }
 }

@@ -33,6 +33,8 @@ struct Stream {
     std::deque<Work> queue;
     size_t finished = 0;
     Graph* capture = nullptr;
+    // The stream that has joined this one's capture, until this one waits for it.
+    Stream* branch = nullptr;
     // What every query answers, once the card's fault has struck.
     Status failure = ok;
 };
@@ -43,6 +45,9 @@ struct Program { string source, result; };
 static std::mutex lock;
 static std::map<char*, size_t> allocations;
 static thread_local size_t device;
+// For the tests: how many branches this thread's captures have had.
+static thread_local size_t branches;
+extern "C" size_t stand_in_branches() { return branches; }
 constexpr size_t total_memory = 1 << 30;
 
 static const std::vector<Card> cards = [] {
@@ -165,6 +170,14 @@ API(hipEventQuery, Event* event) {
 
 API(hipStreamWaitEvent, Stream* stream, Event* event, unsigned) {
     LOCKED;
+    Stream* other = event->stream;
+    if (other && other->capture && !stream->capture) return stream->capture = new Graph, other->branch = stream, ok;
+    if (other && other == stream->branch) {
+        // A branch runs as late as it may, so a launch that should have waited for it goes wrong.
+        for (const Work& work : *other->capture) stream->capture->push_back(work);
+        delete std::exchange(other->capture, nullptr);
+        return stream->branch = nullptr, branches++, ok;
+    }
     return enqueue(stream, [stream, awaited = *event] { stream->failure = run_until(awaited); });
 }
 
@@ -211,7 +224,7 @@ API(hipModuleLaunchKernel, void* module, unsigned x, unsigned y, unsigned z, uns
 }
 
 API(hipStreamBeginCapture, Stream* stream, int) { stream->capture = new Graph; return ok; }
-API(hipStreamEndCapture, Stream* stream, Graph** graph) { *graph = std::exchange(stream->capture, nullptr); return ok; }
+API(hipStreamEndCapture, Stream* stream, Graph** graph) { *graph = std::exchange(stream->capture, nullptr); return stream->branch ? invalid : ok; }
 API(hipGraphInstantiateWithFlags, Graph** instance, Graph* graph, size_t) { *instance = new Graph(*graph); return ok; }
 API(hipGraphDestroy, Graph* graph) { delete graph; return ok; }
 API(hipGraphExecDestroy, Graph* instance) { delete instance; return ok; }
