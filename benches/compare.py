@@ -24,7 +24,17 @@ from measure import Failure, run
 from report import OURS, PEER, PHASES, Row
 
 ROOT = Path(__file__).resolve().parent.parent
-SETTINGS = ("prompt", "new", "depth", "repeats", "threads", "layers", "bandwidth", "tflops")
+SETTINGS = (
+    "prompt",
+    "new",
+    "depth",
+    "repeats",
+    "sequences",
+    "threads",
+    "layers",
+    "bandwidth",
+    "tflops",
+)
 
 
 def peer(text: str) -> tuple[str, str]:
@@ -54,6 +64,13 @@ def arguments() -> argparse.Namespace:
     add("-p", "--prompt", type=int, default=4096, help="prompt tokens (default: 4096)")
     add("-n", "--new", type=int, default=128, help="new tokens (default: 128)")
     add("-d", "--depth", type=int, default=0, help="tokens already in the context (default: 0)")
+    add(
+        "--sequences",
+        type=int,
+        default=1,
+        help="decode this many at once, with -p 0 and -d. The peer is then the "
+        "llama-batched-bench beside each llama-bench",
+    )
     add("-r", "--repeats", type=int, default=3, help="default: 3")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="default: all")
     add("--layers", type=int, help="fewer layers in the synthetic models")
@@ -67,6 +84,8 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if not args.backend and not args.peer:
         parser.error("nothing to time: give --backend or --peer")
+    if args.sequences > 1 and (args.prompt or not args.depth):
+        parser.error("--sequences times decode alone: give -p 0, and the prompts' length as -d")
     return args
 
 
@@ -84,10 +103,14 @@ def model_file(model: str, args: argparse.Namespace) -> Path:
     return path
 
 
+def words(flags: dict[str, Any]) -> list[str]:
+    return [str(word) for pair in flags.items() for word in pair]
+
+
 def workload(args: argparse.Namespace) -> list[str]:
     """The flags that both engines spell alike."""
     sizes = {"-p": args.prompt, "-n": args.new, "-d": args.depth, "-r": args.repeats}
-    return [str(word) for pair in (sizes | {"--threads": args.threads}).items() for word in pair]
+    return words(sizes | {"--threads": args.threads})
 
 
 def our_speed(row: Row) -> dict[str, float]:
@@ -108,11 +131,22 @@ def peer_speed(row: Row) -> dict[str, float]:
     }
 
 
+def batched_speed(row: Row) -> dict[str, float]:
+    if row.on_gpu and not row.peaks.gpu:
+        raise Failure("llama-batched-bench used no GPU that nvidia-smi shows")
+    _warm_up, *runs = row.output
+    return {"decode": statistics.median(test["speed_tg"] for test in runs)}
+
+
 def timed(row: Row, args: argparse.Namespace) -> Row:
     try:
         text, row.peaks = run(row.command, args.timeout, row.on_gpu)
-        row.output = json.loads(text)
-        row.speed = our_speed(row) if row.engine == OURS else peer_speed(row)
+        if row.engine == PEER and args.sequences > 1:
+            row.output = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+            row.speed = batched_speed(row)
+        else:
+            row.output = json.loads(text)
+            row.speed = our_speed(row) if row.engine == OURS else peer_speed(row)
     except Failure as failure:
         row.error = str(failure)
     except (ValueError, KeyError, TypeError) as error:
@@ -120,16 +154,23 @@ def timed(row: Row, args: argparse.Namespace) -> Row:
     return row
 
 
+def parity_flags(args: argparse.Namespace) -> list[str]:
+    """By itself, parity checks one sequence of two chunks."""
+    lengths = ",".join([str(args.depth + args.prompt)] * args.sequences)
+    return ["--threads", str(args.threads)] + (["--lengths", lengths] if args.depth else [])
+
+
 def our_rows(path: Path, backend: str, args: argparse.Namespace) -> Iterator[Row]:
     target = [str(path), "--backend", backend]
     verdict, complaint = "unchecked", ""
     for mode in dict.fromkeys([args.mode, "eager"] if args.eager else [args.mode]):
         command = [args.binary, "bench", *target, "--mode", mode, *workload(args), "--json"]
+        command += ["--sequences", str(args.sequences)]
         row = timed(Row(path.stem, OURS, backend, mode, command=command), args)
         # One run of parity covers both modes.
         if row.speed and verdict == "unchecked" and not args.skip_parity:
             try:
-                run([args.binary, "parity", *target, "--threads", str(args.threads)], args.timeout)
+                run([args.binary, "parity", *target, *parity_flags(args)], args.timeout)
                 verdict = "passed"
             except Failure as failure:
                 verdict, complaint = "failed", f"parity: {failure}"
@@ -138,13 +179,28 @@ def our_rows(path: Path, backend: str, args: argparse.Namespace) -> Iterator[Row
         yield row
 
 
+def peer_command(program: str, path: Path, args: argparse.Namespace) -> list[str]:
+    common = ["-m", str(path), "-fa", "1", "-ub", "2048"]
+    if args.sequences == 1:
+        return [program, *common, *workload(args), "-o", "json"]
+    flags = {
+        "-c": args.sequences * (args.depth + args.new),
+        "-npp": args.depth,
+        "-ntg": args.new,
+        "-npl": ",".join([str(args.sequences)] * (args.repeats + 1)),
+        "--threads": args.threads,
+        "--output-format": "jsonl",
+    }
+    return [str(Path(program).with_name("llama-batched-bench")), *common, *words(flags)]
+
+
 def model_rows(path: Path, args: argparse.Namespace) -> Iterator[Row]:
     for backend in args.backend:
         yield from our_rows(path, backend, args)
     for name, program in args.peer:
         row = Row(path.stem, PEER, name)
-        row.command = [program, "-m", str(path), "-fa", "1", "-ub", "2048", *workload(args)]
-        row.command += ["-o", "json"] + ([] if row.on_gpu else ["-ngl", "0", "-dev", "none"])
+        row.command = peer_command(program, path, args)
+        row.command += [] if row.on_gpu else ["-ngl", "0", "-dev", "none"]
         yield timed(row, args)
 
 
@@ -154,16 +210,16 @@ def ceiling(row: Row, cost: Cost, args: argparse.Namespace) -> dict[str, float]:
     if not row.on_gpu and any(map(report.is_gpu, names)):
         return {}
     rates = {
-        "decode": (args.bandwidth, cost.decode_bytes),
+        "decode": (args.bandwidth, cost.decode_bytes / args.sequences),
         "prefill": (args.tflops, cost.prefill_flops),
     }
     return {phase: 1e12 * rate / work for phase, (rate, work) in rates.items() if rate}
 
 
 def announce(row: Row, seconds: float) -> None:
-    words = [f"{phase} {report.speed_text(row, phase)}" for phase in PHASES]
-    words += [f"parity {row.parity}"] if row.parity else []
-    print(f"[{seconds:4.0f} s] {row.model}, {row.label}: {', '.join(words)}", file=sys.stderr)
+    parts = [f"{phase} {report.speed_text(row, phase)}" for phase in PHASES]
+    parts += [f"parity {row.parity}"] if row.parity else []
+    print(f"[{seconds:4.0f} s] {row.model}, {row.label}: {', '.join(parts)}", file=sys.stderr)
     if row.error:
         print("    " + row.error.replace("\n", "\n    "), file=sys.stderr)
 
@@ -182,7 +238,8 @@ def main() -> int:
             failed = True
             continue
         for row in model_rows(path, args):
-            row.memory_bound = cost.memory_bound(args.depth + args.prompt + args.new)
+            tokens = args.sequences * (args.depth + args.prompt + args.new)
+            row.memory_bound = cost.memory_bound(tokens)
             row.ceiling = ceiling(row, cost, args)
             failed |= bool(row.error) or (row.engine == OURS and row.over_bound)
             rows.append(row)
