@@ -98,10 +98,9 @@ pub(crate) fn flash_operands(cook: &Cook, work: &Attend, draft: &mut Draft) -> V
     }
 }
 
-/// With heads of 64, NVRTC 13.0 gives the softmax's weights the registers that still hold the
-/// queries' remainders, so only the form that has passed `parity` on a card is chosen.
+/// Two teams share each block of keys, and longer heads would not fit their registers.
 fn suits_warpgroups(shape: &Shape) -> bool {
-    shape.len == 128 && (shape.heads / shape.kv_heads).is_multiple_of(2)
+    [64, 128].contains(&shape.len) && (shape.heads / shape.kv_heads).is_multiple_of(2)
 }
 
 fn on_warpgroups(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {

@@ -173,6 +173,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let share = vec2(normalizer(head, highest.x, total.x), normalizer(head, highest.y, total.y));
     {% for d in depths %}
     native_pin_sums(&sums_{{ d }});
+    native_keep_left(&queries_{{ d }});
+    native_keep_left(&remainders_{{ d }});
     {% endfor %}
     {% for side, columns in [["x", "xy"], ["y", "zw"]] %}
     if first_row + own.{{ side }} < {{ rows }} {

@@ -134,7 +134,7 @@ fn paged() -> Vec<Case> {
         run(2, 0..11).chain([pad, (0, 300)]).chain(run(1, 25..44)).chain([(3, 7)]).collect();
     let windowed = |paged| Paged { window: Some(40), sinks: true, ..paged };
     let int8 = |paged| Paged { dtype: DType::Int8, size: 2e5, sharpness: 30.0, ..paged };
-    let cases: [(&str, &[usize], Paged); 12] = [
+    let cases: [(&str, &[usize], Paged); 13] = [
         ("decode", &[1, 3, 8], Paged { size: 2e5, ..with([8, 2, 128], &batch) }),
         ("window edges and sinks", &[8], windowed(with([9, 3, 64], &edges))),
         ("sharp scores", &[3], Paged { sharpness: 60.0, ..with([2, 2, 32], &batch) }),
@@ -146,6 +146,11 @@ fn paged() -> Vec<Case> {
         ("long heads", &[1, 9], Paged { page_size: 64, ..with([2, 1, 256], &mixed[12..]) }),
         ("wide group", &[1], with([16, 1, 16], &edges[3..])),
         ("prefill", &[130], Paged { size: 2e5, sharpness: 30.0, ..with([4, 1, 128], &chunk) }),
+        (
+            "prefill of short heads",
+            &[130],
+            Paged { sinks: true, sharpness: 30.0, ..with([2, 1, 64], &chunk) },
+        ),
         ("prefill with a window", &[130], windowed(with([3, 1, 64], &chunk))),
         ("prefill of several sequences", &[33], with([4, 2, 64], &mixed)),
         ("decode from int8", &[8], int8(with([8, 2, 128], &batch))),

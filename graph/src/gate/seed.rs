@@ -1,7 +1,7 @@
 //! Seeded inputs that suit a task: ids within their tables, and floats within its domain.
 //!
 //! There are two rounds. The first has far positions and ordinary values. The second has near
-//! positions, a padding row, and values too large for f16.
+//! positions, a padding row, sharp attention, and values too large for f16.
 
 use fastrand::Rng;
 
@@ -23,6 +23,8 @@ pub(super) const ROUNDS: [Round; 2] = [Round::Far, Round::Near];
 /// Longer operands repeat this many floats. It is twice a prime, so that no two rows are alike.
 const PATTERN: usize = 2 * 65_537;
 const HUGE: f32 = 2e5;
+/// Scores of this size show queries that have lost their last bits.
+const SHARP: f32 = 8.0;
 const FAR_ANGLES: u32 = 1 << 18;
 /// Past the length at which attention is split, and short enough for the reference.
 const FAR_KEYS: usize = 2500;
@@ -123,7 +125,7 @@ fn values(task: &Task, operand: OperandId, len: usize, round: Round, rng: &mut R
     let scale = match &task.work {
         Work::Attention(attend) if operand == attend.q => {
             let spread = attend.settings.scale.abs() * (task.spec(operand).row_len() as f32).sqrt();
-            spread.max(1e-6).recip()
+            (if round == Round::Near { SHARP } else { 1.0 }) / spread.max(1e-6)
         }
         Work::DeltaRule(rule) if [rule.log_decay, rule.beta].contains(&operand) => {
             let sign = if operand == rule.beta { 1.0 } else { -0.2 };

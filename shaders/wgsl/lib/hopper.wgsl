@@ -42,6 +42,9 @@ fn native_widen(bytes: u32, pair: u32, centre: u32, scale: u32, rest: u32) -> u3
 // across their beginning or their end.
 fn native_pin_left(left: ptr<function, Left>) {}
 fn native_pin_sums(sums: ptr<function, Sums>) {}
+// Keeps an operand's registers up to here. NVRTC 13.0 may give away those that only products read,
+// though a loop comes back to them.
+fn native_keep_left(left: ptr<function, Left>) {}
 fn native_begin_products() {}
 // The dot products of the rows of `left` with the rows of the block that starts at that quad.
 fn native_dot_rows(sums: ptr<function, Sums>, left: ptr<function, Left>, block: u32, adds: bool) { _ = staged[block]; }

@@ -83,7 +83,9 @@ fn chosen(architecture: &Architecture, every_format: bool) -> Vec<Sample> {
         words.filter(|word| seen.insert((sample.shader.name, word.to_string()))).count() > 0
     };
     let keep = |(i, sample): &(usize, Sample)| {
-        is_new(sample) || *i < real && HOT.contains(&sample.shader.name)
+        // NVRTC has got its registers wrong for one length of head and not for another.
+        let is_delicate = sample.shader.name == "flash_hopper";
+        is_new(sample) || is_delicate || *i < real && HOT.contains(&sample.shader.name)
     };
     all.into_iter().enumerate().filter(keep).map(|(_, sample)| sample).collect()
 }

@@ -36,6 +36,13 @@ template <class Left> FUNCTION void native_pin_left(Left* left) {
     for (u32 i = 0; i < 16; i++) asm volatile("" : "+r"(((u32*)left)[i]) :: "memory");
 }
 
+// A pin is no instruction, so the assembler does not see it. This store is one, and never runs.
+template <class Left> FUNCTION void native_keep_left(Left* left) {
+#pragma unroll
+    for (u32 i = 0; i < 16; i++)
+        asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p st.shared.u32 [%1], %0; }" :: "r"(((u32*)left)[i]), "r"(gridDim.z));
+}
+
 template <class Sums> FUNCTION void native_pin_sums(Sums* sums) {
 #pragma unroll
     for (u32 i = 0; i < 32; i++) asm volatile("" : "+f"(((f32*)sums)[i]) :: "memory");
