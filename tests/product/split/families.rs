@@ -1,9 +1,10 @@
 //! A layer split gives one device's bits, a tensor split is within tolerance of them, and eager
 //! mode equals graph mode in both.
 //!
-//! Emulated GPUs take seconds over each shape of each kernel, so they get one model, a token
-//! at a time. `STRATA_TEST_ALL_SPLITS=1` gives them every family, and prompts in chunks.
+//! Emulated GPUs take seconds over each shape of each kernel, so they get one model of each
+//! family, a token at a time. `STRATA_TEST_ALL_SPLITS=1` gives them every model, and prompts in chunks.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -81,19 +82,19 @@ impl Setup<'_> {
         }
     }
 
-    fn check_some(&self, splits: &[&str]) {
+    fn check_each_family(&self) {
         match std::env::var_os("STRATA_TEST_ALL_SPLITS") {
             Some(_) => {
                 let setup = Self { tokens: CPU.tokens, chunk: CPU.chunk, ..*self };
-                every_family().iter().for_each(|model| setup.check(model, splits));
+                every_model().iter().for_each(|model| setup.check(model, &SPLITS));
             }
-            None => self.check(&fixture(HARDEST), splits),
+            None => one_of_each_family().for_each(|model| self.check(&model, &SPLITS)),
         }
     }
 }
 
 /// Each folder of the fixtures that holds a model, and some files whose weights are in blocks.
-fn every_family() -> Vec<PathBuf> {
+fn every_model() -> Vec<PathBuf> {
     let folders = std::fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path());
     let mut models = Vec::from_iter(folders.filter(|folder| folder.join("config.json").exists()));
     assert!(models.len() >= 12);
@@ -102,9 +103,18 @@ fn every_family() -> Vec<PathBuf> {
     models
 }
 
+fn one_of_each_family() -> impl Iterator<Item = PathBuf> {
+    let family = |model: &PathBuf| {
+        let config = std::fs::read(model.join("config.json")).ok()?;
+        Some(serde_json::from_slice::<Value>(&config).unwrap()["model_type"].to_string())
+    };
+    let mut seen = HashSet::new();
+    every_model().into_iter().filter(move |model| family(model).is_some_and(|x| seen.insert(x)))
+}
+
 #[test]
 fn every_family_on_the_cpu() {
-    every_family().iter().for_each(|model| CPU.check(model, &SPLITS));
+    every_model().iter().for_each(|model| CPU.check(model, &SPLITS));
 }
 
 /// Bits alone would not tell a layer split from none.
@@ -172,7 +182,8 @@ fn bound(model: &Checkpoint) -> f64 {
 fn on_wgpu_alone_and_beside_the_cpu() {
     if open_or_skip("wgpu", "splits").is_some() {
         let setup = Setup { backend: "wgpu", tokens: 3, chunk: 1, ..CPU };
-        setup.check_some(&[LAYERS, TENSOR_2, TENSOR_4, "--device wgpu:0,cpu --split tensor"]);
+        setup.check_each_family();
+        setup.check(&fixture(HARDEST), &["--device wgpu:0,cpu --split tensor"]);
     }
 }
 
@@ -185,7 +196,7 @@ fn on_the_stand_in_for_rocm() {
         command.env("ROCM_PATH", rocm).env("STRATA_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
         command
     };
-    Setup { backend: "hip", binary: &binary, tokens: 3, chunk: 1, ..CPU }.check_some(&SPLITS);
+    Setup { backend: "hip", binary: &binary, tokens: 3, chunk: 1, ..CPU }.check_each_family();
 }
 
 #[cfg(all(feature = "level-zero", target_os = "linux", target_arch = "x86_64"))]
@@ -195,5 +206,5 @@ fn on_the_stand_in_for_level_zero() {
     let Some(rig) = Rig::find().map(Rig::with_test_driver) else { return };
     let binary = || rig.command(env!("CARGO_BIN_EXE_strata-graph"));
     let setup = Setup { backend: "level-zero", device: "1", binary: &binary, tokens: 3, chunk: 1 };
-    setup.check_some(&SPLITS);
+    setup.check_each_family();
 }
