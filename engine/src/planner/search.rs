@@ -231,10 +231,9 @@ impl<'a> Search<'a> {
         let is_spilled = offload == Offload::Layers || (dealt < blocks && lacks_a_home);
         if is_spilled || config.kv_in_ram.unwrap_or(0) > 0 {
             config.layers = config.layers.or((cards.len() == 1).then(|| vec![blocks]));
-            cards.push(
-                self.machine
-                    .cpu(self.threads(offload != Offload::Nothing && has_experts(&layers)))?,
-            );
+            let is_caching = offload != Offload::Nothing && has_experts(&layers);
+            let feeders = if is_caching { 1 + annexes.len() } else { 0 };
+            cards.push(self.machine.cpu(self.threads(feeders))?);
             config.homes = Some(homes_with_cpu(&config, graph, cards.len() - 1)?);
         }
         let mut needs = count(graph.clone(), layout, &config, &cards)?;
@@ -264,11 +263,14 @@ impl<'a> Search<'a> {
         Ok(Fit { machine: self.machine, config, layers, members, table })
     }
 
-    /// Beside an expert cache, one core feeds the GPU.
-    pub fn threads(&self, is_caching: bool) -> Option<usize> {
+    /// Each GPU that works on experts at the same time as the CPU keeps a core busy with feeding it.
+    pub fn threads(&self, feeders: usize) -> Option<usize> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let calibrated = self.calibration.threads.map(|threads| threads.clamp(1, cores));
-        self.wish.threads.or(calibrated).or(is_caching.then(|| (cores - 1).max(1)))
+        self.wish
+            .threads
+            .or(calibrated)
+            .or((feeders > 0).then(|| cores.saturating_sub(feeders).max(1)))
     }
 }
 
