@@ -141,6 +141,7 @@ fn samples() -> Vec<Case> {
     };
     let mut cases = Vec::from(settings.map(|(name, sampling)| named(name, 33, 1003, sampling)));
     cases.push(named("large vocabulary", 3, 50_021, setting(1.0, 0, 0.95, 0.0)));
+    cases.push(named("top-k of a large vocabulary", 3, 50_021, setting(9.0, 40, 0.8, 0.0)));
     cases
 }
 
