@@ -5,13 +5,16 @@ use strata_core::{DType, Result, RopeStyle};
 use crate::draft::{Cook, Draft, Pack, float, folded};
 
 const THREADS: usize = 128;
+const MANY_ROWS: usize = 32;
 
 pub(crate) fn cook(cook: &mut Cook, work: &Heads) -> Result<()> {
     let task = cook.task;
     let input = task.spec(work.lanes[0].input);
     let (rows, len) = (input.shape[0], input.row_len());
     let has_int8 = work.lanes.iter().any(|lane| task.spec(lane.output).dtype == DType::Int8);
-    let team = cook.target.team(len.div_ceil(2)).max(if has_int8 { 8 } else { 1 });
+    // With many rows, starting the workgroups takes longer than their work.
+    let per_thread = if rows > MANY_ROWS { 8 } else { 2 };
+    let team = cook.target.team(len.div_ceil(per_thread)).max(if has_int8 { 8 } else { 1 });
     cook.recipe.name = "heads".into();
 
     let packs = cook.pack(&Draft::new("heads", THREADS, rows), &work.lanes, |draft, lane| {
