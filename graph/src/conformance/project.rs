@@ -52,6 +52,7 @@ fn fused() -> Vec<Case> {
             let matrix = t.fixed(t.random(F32, &[29, 53], 2e5)?)?;
             Ok(vec![t.matmul(t.extremes(&[53])?, matrix)?])
         }),
+        case("project/router", &[259], |t| Ok(vec![product(t, normed(t, 96)?, F32, [11, 96])?])),
         case("project/three axes", &[2], |t| {
             Ok(vec![product(t, t.extremes(&[3, 7])?, F32, [21, 7])?])
         }),

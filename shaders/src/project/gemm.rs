@@ -27,11 +27,8 @@ pub(super) fn on_matrices(cook: &mut Cook, job: &Job, size: usize) -> Result<Pro
 pub(super) fn plain(cook: &mut Cook, job: &Job) -> Result<Product> {
     let mut draft = Draft::new("gemm_plain", 256, job.rows);
     let values = prepare(cook, job, &mut draft, job.groups())?;
-    // A router is so narrow that full tiles would leave most of the device idle.
-    let tiles = job.rows.div_ceil(64) * job.weight_rows().div_ceil(64);
-    let tuning = &cook.target.tuning;
-    let is_narrow = job.rows > 256 && tiles < tuning.gemm_tiles;
-    let tile_rows = 16 * tuning.thread_rows.min(if is_narrow { 2 } else { 4 });
+    let most = if job.is_narrow(cook) { 2 } else { 4 };
+    let tile_rows = 16 * cook.target.tuning.thread_rows.min(most);
     Ok(Product { name: "tiled", draft, values, tile_rows, columns: [64, 32] })
 }
 

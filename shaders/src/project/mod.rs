@@ -76,6 +76,7 @@ pub(crate) fn cook(cook: &mut Cook, work: &Project) -> Result<()> {
         let job = Job { work, form, segments, rows, experts };
         let product = match form {
             _ if is_matvec => matvec::choose(cook, &job)?,
+            Form::Floats if experts.is_none() && job.is_narrow(cook) => matvec::choose(cook, &job)?,
             Form::Halves(size) => gemm::on_matrices(cook, &job, size)?,
             Form::Shuffled => hopper::choose(cook, &job)?,
             _ => gemm::plain(cook, &job)?,
@@ -148,6 +149,12 @@ impl Job<'_> {
     fn weight_rows(&self) -> usize {
         let of_first_expert = self.segments.iter().filter(|segment| segment.experts.start == 0);
         of_first_expert.map(|segment| segment.columns.len() * segment.weights.len()).sum()
+    }
+
+    /// Whether, like a router, it has so few columns that full tiles would leave most of the device idle.
+    fn is_narrow(&self, cook: &Cook) -> bool {
+        let tiles = self.rows.div_ceil(64) * self.weight_rows().div_ceil(64);
+        self.rows > 256 && tiles < cook.target.tuning.gemm_tiles
     }
 
     /// The values of `lib/inputs.wgsl`.
