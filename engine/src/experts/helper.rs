@@ -73,13 +73,19 @@ impl Job {
     ) -> Result<()> {
         let started = Instant::now();
         self.writes.iter().try_for_each(|(buffer, bytes)| device.write(buffer, 0, bytes))?;
-        for (launch, output, ranges) in self.launches {
-            device.launch(&launch)?;
-            let reads = ranges.iter().map(|range| device.read(&output, range.start, range.len()));
-            let reads = reads.collect::<Result<Vec<_>>>()?.into_iter().zip(&ranges);
-            let runs = reads.map(|(read, range)| Ok((range.start, read.wait(deadline)?)));
-            let runs = runs.collect::<Result<_>>()?;
-            _ = replies.send(Ok(Rows { runs, time: started.elapsed() }));
+        // Another cache stops once for launches that no read comes between.
+        let together = if device.cache().is_some() { self.launches.len() } else { 1 };
+        for batch in self.launches.chunks(together) {
+            batch.iter().try_for_each(|(launch, ..)| device.launch(launch))?;
+            let reads = batch.iter().map(|(_, output, ranges)| {
+                let read = |x: &Range<usize>| Ok((x.start, device.read(output, x.start, x.len())?));
+                ranges.iter().map(read).collect()
+            });
+            for reads in reads.collect::<Result<Vec<Vec<_>>>>()? {
+                let runs = reads.into_iter().map(|(at, read)| Ok((at, read.wait(deadline)?)));
+                let runs = runs.collect::<Result<_>>()?;
+                _ = replies.send(Ok(Rows { runs, time: started.elapsed() }));
+            }
         }
         Ok(())
     }

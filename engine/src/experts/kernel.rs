@@ -149,12 +149,13 @@ impl<'a> Call<'a> {
     pub fn leads_to(self, next: Self) -> bool {
         let (own, other) = (self.routed, next.routed);
         let is_result = |buffer: &Buffer| buffer.handle.is_same(&self.buffers[own.output].handle);
+        let wanted = |call: Self| call.routed.wanted.map(|id| call.buffers[id].handle.identity());
         let mut read = next.buffers.iter().enumerate().take(other.task.operands.len());
         self.buffers[own.ids].handle.is_same(&next.buffers[other.ids].handle)
             && (own.experts, own.task.spec(own.ids)) == (other.experts, other.task.spec(other.ids))
             && own.task.spec(own.output) == other.task.spec(other.input)
             && read.all(|(id, buffer)| is_result(buffer) == (id == other.input))
-            && own.wanted.is_none()
+            && wanted(self) == wanted(next)
             && !Arc::ptr_eq(&own.desk, &other.desk)
     }
 
