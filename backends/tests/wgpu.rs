@@ -10,7 +10,7 @@ mod support;
 
 use std::sync::Arc;
 
-use strata_backends::wgpu::{WgpuDevice, WgpuOptions};
+use strata_backends::wgpu::{Tuning, WgpuDevice, WgpuOptions};
 use strata_core::compare::TASK_ERROR;
 use strata_core::{DType, Device, Result, conformance};
 
@@ -43,6 +43,17 @@ fn conforms_with_no_feature_and_default_limits() {
     if let Some(device) = device(true) {
         assert_eq!((device.info().features.len(), device.info().max_buffer), (0, 128 << 20));
         conform(&device, 0, |case| is_wanted(case, "project/"));
+    }
+}
+
+/// Its workgroups then have sizes that are no powers of two.
+#[test]
+fn matvec_conforms_when_it_is_spread_over_the_cores() {
+    let mut options = WgpuOptions::default();
+    (options.checked, options.tuning) = (true, Some(Tuning { cores: Some(4), ..Tuning::small() }));
+    if let Some(device) = needed("wgpu", WgpuDevice::open_with(0, &options)) {
+        let cases = ["q4_k/gated", "qkv of mixed types", "iq2_xxs/plain", "iq3_xxs/plain"];
+        conform(&(Arc::new(device) as _), 0, |case| cases.iter().any(|x| case.ends_with(x)));
     }
 }
 

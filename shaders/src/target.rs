@@ -43,9 +43,11 @@ impl Target {
     }
 }
 
-/// Choices that change speed and nothing else, beyond rounding. Sizes are powers of two.
+/// Choices that change speed and nothing else, beyond rounding. Sizes of tiles are powers of two.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tuning {
+    /// The multiprocessors among which the workgroups of one token's matvec should divide evenly.
+    pub cores: Option<usize>,
     /// How many threads keep the device's memory busy.
     pub busy_threads: usize,
     pub matvec_threads: usize,
@@ -82,6 +84,7 @@ pub struct Tuning {
 impl Default for Tuning {
     fn default() -> Self {
         Self {
+            cores: None,
             busy_threads: 1 << 17,
             matvec_threads: 512,
             matvec_unroll: 2,

@@ -12,6 +12,9 @@ use super::launch::Module;
 use crate::recipes;
 
 const KNOB: &str = "second_queue";
+/// How many launches one on the second queue may run beside. Routing and the routed experts are three.
+/// With no limit, an early launch whose result is needed late would keep that queue from the others.
+const SPAN: usize = 4;
 
 /// The shared kernels, and the one knob that is not theirs.
 pub(super) struct Tuned {
@@ -37,7 +40,7 @@ impl Tuned {
         let (uses, mut pieces) =
             (launches.iter().map(uses).collect::<Result<Vec<_>>>()?, Vec::new());
         let free_after = |at: usize| {
-            uses[at + 1..].iter().take_while(|later| !conflict(&uses[at], later)).count()
+            uses[at + 1..].iter().take(SPAN).take_while(|later| !conflict(&uses[at], later)).count()
         };
         while !launches.is_empty() {
             let start = uses.len() - launches.len();

@@ -111,6 +111,8 @@ pub(super) struct Card {
     pub name: String,
     pub memory: u64,
     pub is_integrated: bool,
+    /// Its multiprocessors. Only CUDA is asked.
+    pub cores: Option<usize>,
     /// Such as `gfx1100` or `sm_90`.
     pub architecture: String,
 }
@@ -187,7 +189,7 @@ impl Driver {
         let (mut id, mut name, mut memory) = (0, [0; 256], 0);
         // SAFETY: each call writes to a place of the size that it expects, and zeros are valid
         // properties.
-        let (is_integrated, architecture) = unsafe {
+        let (is_integrated, cores, architecture) = unsafe {
             self.ask((self.call.device)(&mut id, ordinal))?;
             self.ask((self.call.device_name)(name.as_mut_ptr(), 255, id))?;
             self.ask((self.call.device_memory)(&mut memory, id))?;
@@ -197,18 +199,25 @@ impl Driver {
                     self.ask(properties(&mut found, id))?;
                     // Options such as `:xnack-` follow the name.
                     let name = text(&found.architecture).split(':').take(1).collect();
-                    (found.integrated != 0, name)
+                    (found.integrated != 0, None, name)
                 }
                 Own::Cuda { attribute, .. } => {
-                    let [integrated, major, minor] = [18, 75, 76].map(|which| {
+                    let [integrated, cores, major, minor] = [18, 16, 75, 76].map(|which| {
                         let mut value = 0;
                         self.ask(attribute(&mut value, which, id)).map(|()| value)
                     });
-                    (integrated? != 0, format!("sm_{}{}", major?, minor?))
+                    (integrated? != 0, Some(cores? as usize), format!("sm_{}{}", major?, minor?))
                 }
             }
         };
-        Ok(Card { id, name: text(&name), memory: memory as u64, is_integrated, architecture })
+        Ok(Card {
+            id,
+            name: text(&name),
+            memory: memory as u64,
+            is_integrated,
+            cores,
+            architecture,
+        })
     }
 
     fn ask(&self, status: Status) -> Result<()> {

@@ -161,7 +161,8 @@ impl HipDevice {
         architecture.check_runtime(driver.version)?;
         let compiler = Compiler::for_runtime(vendor, driver.version, options)?;
         let mut target = architecture.target();
-        target.tuning = options.tuning.clone().unwrap_or(target.tuning);
+        target.tuning =
+            options.tuning.clone().unwrap_or(Tuning { cores: card.cores, ..target.tuning });
         let info = describe(&driver, card);
         let gpu = Gpu::open(driver, card.id, info.to_string())?;
         let modules = Modules { gpu: gpu.clone(), architecture, compiler, loaded: MadeOnce::new() };

@@ -125,7 +125,7 @@ pub(super) fn target(
         max_binding_bytes: binding / 16 * 16,
         tuning: options.tuning.clone().unwrap_or_else(|| match kind(&info) {
             DeviceKind::Software => Tuning::small(),
-            _ => Tuning::default(),
+            _ => Tuning { cores: super::cores::count(adapter), ..Tuning::default() },
         }),
     }
 }

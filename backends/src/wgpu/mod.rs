@@ -5,6 +5,7 @@
 
 mod adapter;
 mod bus;
+mod cores;
 mod memory;
 mod pipelines;
 mod queue;

@@ -6,6 +6,8 @@ use crate::draft::{Cook, Draft};
 
 /// From this many rows in a tile, a launch that rounds them once is quicker.
 const ROUNDED_ROWS: usize = 4;
+/// More would leave each too few registers.
+const MOST_THREADS: usize = 768;
 
 pub(super) fn choose(cook: &mut Cook, job: &Job) -> Result<Product> {
     let (target, tuning, groups) = (cook.target, &cook.target.tuning, job.groups());
@@ -18,10 +20,19 @@ pub(super) fn choose(cook: &mut Cook, job: &Job) -> Result<Product> {
     let threads = (tuning.matvec_threads << usize::from(groups >= 256)).min(target.max_threads);
     let unroll = if is_integer { tuning.matvec_unroll } else { 1 };
     let wanted: usize = 1 << (tuning.busy_threads / (choices * job.weight_rows())).max(1).ilog2();
+    // Workgroups that are small enough to share a core may do so while others stand idle.
+    let columns: usize = job.first_segments().map(|segment| segment.columns.len()).sum();
+    let has_room = |cores| 2 * wanted * choices * columns <= cores * MOST_THREADS;
+    let wanted = wanted << usize::from(tuning.cores.is_some_and(has_room));
     let slices = wanted.min(groups.div_ceil(unroll).next_power_of_two()).min(threads / 8);
     // A deep matrix of few rows would otherwise be left to a handful of workgroups.
     let slices = slices.min(if groups >= 256 && job.weight_rows() <= 512 { 64 } else { 32 });
     let slices = slices.max(8_usize.div_ceil(unroll));
+    let most = threads.max(MOST_THREADS.min(target.max_threads));
+    let threads = match tuning.cores.filter(|_| job.rows == choices) {
+        Some(cores) => slices * balanced_columns(job, cores, threads / slices, most / slices),
+        None => threads,
+    };
 
     let step = slices * unroll;
     let bytes_per_group = if is_integer { 56 } else { 136 };
@@ -47,6 +58,19 @@ pub(super) fn choose(cook: &mut Cook, job: &Job) -> Result<Product> {
     let rounded = rounded.map(|scratch| draft.read("rounded", scratch, "vec4<u32>"));
     let values = context! { rounded, slices, unroll, chunk, products, codebook_words, ..input };
     Ok(Product { name: "matvec", draft, values, tile_rows, columns: [threads / slices; 2] })
+}
+
+/// The columns of a workgroup that give the busiest core the least to do. One token has so few
+/// workgroups that the `usual` size may leave a third of the cores idle.
+fn balanced_columns(job: &Job, cores: usize, usual: usize, most: usize) -> usize {
+    let turns = |columns: usize| {
+        let blocks = job.first_segments().map(|segment| segment.columns.len().div_ceil(columns));
+        (job.rows * blocks.sum::<usize>()).div_ceil(cores)
+    };
+    // Rounding the input counts as eight columns more.
+    let time = |&columns: &usize| (turns(columns) * (columns + 8), columns.abs_diff(usual));
+    let sizes = (usual.div_ceil(16) * 8..=most).step_by(8).filter(|_| turns(usual) <= 2);
+    sizes.min_by_key(time).unwrap_or(usual)
 }
 
 /// Adds the dispatch that rounds the input, and gives the scratch that it fills.

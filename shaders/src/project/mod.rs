@@ -145,10 +145,14 @@ impl Job<'_> {
         places.map(|place| place.words).max().unwrap_or(0)
     }
 
+    /// Those of the first expert, or all if there are no experts.
+    fn first_segments(&self) -> impl Iterator<Item = &Segment<'_>> {
+        self.segments.iter().filter(|segment| segment.experts.start == 0)
+    }
+
     /// How many rows of weights each row of the output meets.
     fn weight_rows(&self) -> usize {
-        let of_first_expert = self.segments.iter().filter(|segment| segment.experts.start == 0);
-        of_first_expert.map(|segment| segment.columns.len() * segment.weights.len()).sum()
+        self.first_segments().map(|segment| segment.columns.len() * segment.weights.len()).sum()
     }
 
     /// Whether, like a router, it has so few columns that full tiles would leave most of the device idle.

@@ -15,10 +15,12 @@ fn entry_{{ format.name }}(i: u32) -> u32 {
 fn stage_codebook_{{ format.name }}(thread: u32) {
     {% set turns = range(0, book.words, threads) %}
     {% for first in turns %}
-    let word_{{ first }} = {{ codebooks }}[{{ book.start + first }}u + thread % {{ book.words }}u];
+    let word_{{ first }} = {{ codebooks }}[{{ book.start }}u + min({{ first }}u + thread, {{ book.words - 1 }}u)];
     {% endfor %}
-    if thread >= {{ book.words }}u { return; }
     {% for first in turns %}
+    {% if first + threads > book.words %}
+    if thread >= {{ book.words - first }}u { return; }
+    {% endif %}
     codebook[{{ first }}u + thread] = word_{{ first }};
     {% endfor %}
 }

@@ -73,7 +73,9 @@ impl Tools {
 /// A model's kernels at their real sizes, and then from the suite one of each template that is
 /// left. With `every_format`, one of each template for each weight format.
 fn chosen(architecture: &Architecture, every_format: bool) -> Vec<Sample> {
-    let target = architecture.target();
+    let mut target = architecture.target();
+    // Those of an H100.
+    target.tuning.cores = target.warpgroups.then_some(132);
     let mut all = samples(&target, model_tasks());
     let real = all.len();
     all.extend(samples(&target, suite_tasks()));
