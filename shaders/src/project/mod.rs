@@ -76,7 +76,7 @@ pub(crate) fn cook(cook: &mut Cook, work: &Project) -> Result<()> {
         let job = Job { work, form, segments, rows, experts };
         let product = match form {
             _ if is_matvec => matvec::choose(cook, &job)?,
-            Form::Floats if experts.is_none() && job.is_narrow(cook) => matvec::choose(cook, &job)?,
+            Form::Floats if job.is_like_a_router(cook) => matvec::choose(cook, &job)?,
             Form::Halves(size) => gemm::on_matrices(cook, &job, size)?,
             Form::Shuffled => hopper::choose(cook, &job)?,
             _ => gemm::plain(cook, &job)?,
@@ -155,7 +155,12 @@ impl Job<'_> {
         self.first_segments().map(|segment| segment.columns.len() * segment.weights.len()).sum()
     }
 
-    /// Whether, like a router, it has so few columns that full tiles would leave most of the device idle.
+    /// Matvec reads the weights again for every few rows, which pays only while they stay in cache.
+    fn is_like_a_router(&self, cook: &Cook) -> bool {
+        self.experts.is_none() && self.weight_rows() <= 512 && self.is_narrow(cook)
+    }
+
+    /// Whether it has so few columns that full tiles would leave most of the device idle.
     fn is_narrow(&self, cook: &Cook) -> bool {
         let tiles = self.rows.div_ceil(64) * self.weight_rows().div_ceil(64);
         self.rows > 256 && tiles < cook.target.tuning.gemm_tiles
