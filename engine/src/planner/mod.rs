@@ -59,7 +59,8 @@ impl Budget {
 
         let cpu =
             fit.members.iter().rfind(|x| x.card.is_spare || (x.card.is_cpu() && !fit.is_caching()));
-        let feeders = 1 + fit.members.iter().filter(|member| member.is_annex).count();
+        let feeders =
+            search::feeders(&fit.config, fit.members.iter().filter(|x| !x.card.is_spare).count());
         let host = match cpu {
             None if fit.is_caching() => Some(machine.cpu(search.threads(feeders))?.device),
             cpu => cpu.map(|member| member.card.device.clone()),

@@ -232,7 +232,8 @@ impl<'a> Search<'a> {
         if is_spilled || config.kv_in_ram.unwrap_or(0) > 0 {
             config.layers = config.layers.or((cards.len() == 1).then(|| vec![blocks]));
             let is_caching = offload != Offload::Nothing && has_experts(&layers);
-            let feeders = if is_caching { 1 + annexes.len() } else { 0 };
+            let feeders =
+                if is_caching { feeders(&config, group.len() + annexes.len()) } else { 0 };
             cards.push(self.machine.cpu(self.threads(feeders))?);
             config.homes = Some(homes_with_cpu(&config, graph, cards.len() - 1)?);
         }
@@ -272,6 +273,11 @@ impl<'a> Search<'a> {
             .or(calibrated)
             .or((feeders > 0).then(|| cores.saturating_sub(feeders).max(1)))
     }
+}
+
+/// How many of the cards work on a layer's experts at once.
+pub(super) fn feeders(config: &Config, cards: usize) -> usize {
+    if matches!(config.split, Some(Split::Experts | Split::Tensor)) { cards } else { 1 }
 }
 
 /// How many of the cards run layers.
