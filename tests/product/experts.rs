@@ -1,12 +1,15 @@
 //! The expert cache. Most of its logic is tried with the CPU in the place of a GPU.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, channel};
+use std::sync::{Arc, Barrier, Mutex};
+use std::time::Duration;
 
 use strata_core::compare::{MODEL_KL, MODEL_KL_QUANTIZED};
 use strata_core::offload::Activity;
-use strata_core::{Device, Gate, Mode, Result};
+use strata_core::wrapper::Wrapper;
+use strata_core::{Buffer, Device, Error, Gate, Mode, Result};
 use strata_engine::experts::{CacheOptions, ExpertCache, Stacks};
 use strata_engine::{Bucket, Config, Engine, Output, Part, Sampler, parity};
 
@@ -114,6 +117,44 @@ fn a_second_card_serves_what_the_first_misses() {
         assert_eq!(together.choices(), alone.choices());
         assert!(share == 1.0 || together.hit_rate() > alone.hit_rate() + 0.2, "{together:?}");
     }
+}
+
+/// A card that stays in a write until the sender of `release` goes.
+struct Stuck {
+    inner: Arc<dyn Device>,
+    stuck: Barrier,
+    release: Mutex<Receiver<()>>,
+}
+
+impl Wrapper for Stuck {
+    fn inner(&self) -> &dyn Device {
+        &*self.inner
+    }
+
+    fn write(&self, _: &Buffer, _: usize, _: &[u8]) -> Result<()> {
+        let release = self.release.lock().unwrap();
+        self.stuck.wait();
+        _ = release.recv_timeout(Duration::from_secs(20));
+        Ok(())
+    }
+
+    fn wait(&self, waited: Duration) -> Result<()> {
+        let timeout = |_| Error::Timeout { device: "the stuck card".into(), waited };
+        self.release.try_lock().map(drop).map_err(timeout)
+    }
+}
+
+#[test]
+fn a_wait_keeps_its_deadline_while_another_thread_is_stuck_in_the_card() {
+    let (release, receiver) = channel();
+    let card = Arc::new(Stuck { inner: cpu(), stuck: Barrier::new(2), release: receiver.into() });
+    let device = cached(&(card.clone() as _), options(0.5));
+    std::thread::scope(|scope| {
+        scope.spawn(|| device.write(&device.allocate(4)?, 0, &[0; 4]));
+        card.stuck.wait();
+        assert!(matches!(device.wait(Duration::ZERO), Err(Error::Timeout { .. })));
+        drop(release);
+    });
 }
 
 #[test]

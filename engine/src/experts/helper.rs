@@ -46,7 +46,7 @@ impl Helper {
         Ok(Self { device, jobs })
     }
 
-    /// The rows of each launch come as soon as it ends.
+    /// Gives one reply for each launch, in order.
     pub fn start(&self, job: Job) -> Receiver<Result<Rows>> {
         let (replies, receiver) = channel();
         // A thread that has gone drops `replies`, which the receiver reports.

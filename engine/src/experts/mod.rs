@@ -283,6 +283,10 @@ impl Device for ExpertCache {
     }
 
     fn wait(&self, deadline: Duration) -> Result<()> {
+        // Another thread's step holds the state for as long as it is stuck in the GPU.
+        if self.state.try_lock().is_err() {
+            self.gpu.wait(deadline)?;
+        }
         self.catch_up()?;
         self.gpu.wait(deadline)
     }
