@@ -128,11 +128,13 @@ impl Graph {
         // SAFETY: the streams and the graph are ours alone, and are destroyed after their last use.
         let instance = unsafe {
             let create = || gpu.make(doing, |f, to| (f.create_stream)(to, NON_BLOCKING));
-            let (stream, second) = (create()?, create()?);
+            let destroy = |stream| gpu.call(doing, |f| (f.destroy_stream)(stream));
+            let stream = create()?;
+            let second = create().inspect_err(|_| _ = destroy(stream))?;
             let begun = gpu.call(doing, |f| (f.begin_capture)(stream, RELAXED));
             let issued = begun.and_then(|()| issue([stream, second]));
             let graph = gpu.make(doing, |f, to| (f.end_capture)(stream, to));
-            gpu.call(doing, |f| (f.destroy_stream)(second) | (f.destroy_stream)(stream))?;
+            destroy(second).and(destroy(stream))?;
             let instance = (issued.and(graph.clone()))
                 .and_then(|graph| gpu.make(doing, |f, to| (f.instantiate)(to, graph, 0)));
             if let Ok(graph) = graph {
