@@ -209,8 +209,10 @@ def ceiling(row: Row, cost: Cost, args: argparse.Namespace) -> dict[str, float]:
     # The figures describe one device: the GPU, when the run uses one.
     if not row.on_gpu and any(map(report.is_gpu, names)):
         return {}
+    # Sequences choose different experts, so a batch reads more than this and has no fixed ceiling.
+    bandwidth = args.bandwidth if args.sequences == 1 else None
     rates = {
-        "decode": (args.bandwidth, cost.decode_bytes / args.sequences),
+        "decode": (bandwidth, cost.decode_bytes),
         "prefill": (args.tflops, cost.prefill_flops),
     }
     return {phase: 1e12 * rate / work for phase, (rate, work) in rates.items() if rate}
