@@ -14,7 +14,7 @@ use strata_backends::wgpu::{Tuning, WgpuDevice, WgpuOptions};
 use strata_core::compare::TASK_ERROR;
 use strata_core::{DType, Device, Result, conformance};
 
-use crate::support::{conform, needed};
+use crate::support::{Sample, Spy, conform, needed, samples};
 
 fn device(plain: bool) -> Option<Arc<dyn Device>> {
     let mut options = WgpuOptions::default();
@@ -46,14 +46,22 @@ fn conforms_with_no_feature_and_default_limits() {
     }
 }
 
-/// Its workgroups then have sizes that are no powers of two.
 #[test]
 fn matvec_conforms_when_it_is_spread_over_the_cores() {
     let mut options = WgpuOptions::default();
-    (options.checked, options.tuning) = (true, Some(Tuning { cores: Some(4), ..Tuning::small() }));
+    (options.checked, options.tuning) = (true, Some(Tuning { cores: Some(8), ..Tuning::small() }));
     if let Some(device) = needed("wgpu", WgpuDevice::open_with(0, &options)) {
-        let cases = ["q4_k/gated", "qkv of mixed types", "iq2_xxs/plain", "iq3_xxs/plain"];
-        conform(&(Arc::new(device) as _), 0, |case| cases.iter().any(|x| case.ends_with(x)));
+        let cases = ["q4_k/gated", "mixed types", "biases and clamps", "iq3_xxs/plain"];
+        let (target, spy) = (device.target().clone(), Arc::new(Spy::default()));
+        for device in [Arc::new(device) as _, spy.clone() as _] {
+            conform(&device, 0, |case| cases.iter().any(|x| case.ends_with(x)));
+        }
+        let threads = |sample: &Sample| {
+            let value = sample.shader.source.split_once("const THREADS = ")?.1;
+            value.split_once('u')?.0.parse::<u32>().ok()
+        };
+        let threads = Vec::from_iter(samples(&target, &spy.tasks()).iter().filter_map(threads));
+        assert!(threads.iter().any(|count| !count.is_power_of_two()), "{threads:?}");
     }
 }
 

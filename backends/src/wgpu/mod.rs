@@ -81,6 +81,11 @@ impl WgpuDevice {
         Buffer { bytes: buffer.size() as usize, handle: Handle::new(Slabs(vec![buffer])) }
     }
 
+    /// What its kernels are written for.
+    pub fn target(&self) -> &Target {
+        self.shaders.target()
+    }
+
     /// Hands all queued work to wgpu, so that what a host program submits next comes after it.
     pub fn submit(&self) -> Result<()> {
         self.queue.submit().map(drop)
