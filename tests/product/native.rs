@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use strata_backends::hip::{HipDevice, HipOptions, Vendor};
-use strata_core::Device;
+use strata_core::{Device, Gate, Mode};
+use strata_engine::Request;
 
 use crate::support::*;
 
@@ -68,6 +69,22 @@ fn the_expert_cache_is_right() {
 fn drafts_change_no_token_of_a_hybrid() {
     let Some(card) = card("drafts") else { return };
     crate::drafts::assert_drafts_change_nothing(&card, &["flash-next"], 1);
+}
+
+#[test]
+fn a_second_queue_changes_no_bit_of_a_model_with_a_shared_expert() {
+    let Some(card) = card("the second queue") else { return };
+    card.kernels().unwrap().turn("second_queue", 1).unwrap();
+    let logits = |mode| {
+        let mut engine = engine("qwen35-moe", &card, |config| {
+            (config.mode, config.gate) = (Some(mode), Some(Gate::Open));
+            config.prefill_chunk = Some(1);
+        });
+        bits(&generate(&mut engine, Request::new(vec![1, 2], 4)).1)
+    };
+    let before = stand_in::branches();
+    assert!(logits(Mode::Graph) == logits(Mode::Eager));
+    assert!(stand_in::branches() > before);
 }
 
 #[test]

@@ -196,7 +196,11 @@ fn on_the_stand_in_for_rocm() {
         command.env("ROCM_PATH", rocm).env("STRATA_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
         command
     };
-    Setup { backend: "hip", binary: &binary, tokens: 3, chunk: 1, ..CPU }.check_each_family();
+    let setup = Setup { backend: "hip", binary: &binary, tokens: 3, chunk: 1, ..CPU };
+    setup.check_each_family();
+    // These cards are peers, also beside a cache. With all misses sent over, no expert rounds otherwise.
+    let cached = format!("{LAYERS} --set expert_cache=50% --set bus_share=1");
+    setup.check(&fixture(HARDEST), &[&cached]);
 }
 
 #[cfg(all(feature = "level-zero", target_os = "linux", target_arch = "x86_64"))]

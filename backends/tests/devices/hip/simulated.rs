@@ -40,17 +40,6 @@ fn the_plain_kernels_conform() {
     conform(&(card as _), 1, is_particular);
 }
 
-/// How many times this thread's recordings have used a second queue.
-#[allow(unsafe_code)]
-fn branches() -> usize {
-    let path = stand_in::installed().unwrap().join("lib/libamdhip64.so");
-    // SAFETY: the library is our own, and that is the function's type.
-    unsafe {
-        let library = libloading::Library::new(path).unwrap();
-        library.get::<extern "C" fn() -> usize>("stand_in_branches").unwrap()()
-    }
-}
-
 /// The stand-in runs a second queue's work as late as it may, so a missing wait changes the result.
 #[test]
 fn a_branch_runs_on_the_second_queue_until_it_is_needed() {
@@ -71,9 +60,9 @@ fn a_branch_runs_on_the_second_queue_until_it_is_needed() {
         (session.options.fuse, session.options.gate) = (false, Gate::Open);
         let mut program = session.prepare(&Sizes::new(), &["y"]).unwrap();
         program.write("x", &Tensor::from_f32(&[3], vec![1.0, 2.0, -4.0]).unwrap()).unwrap();
-        let before = branches();
+        let before = stand_in::branches();
         program.run(Mode::Graph).unwrap();
-        assert_eq!(branches() - before, second_queue);
+        assert_eq!(stand_in::branches() - before, second_queue);
         // 16 x^2 + 8 x
         assert_eq!(program.read("y").unwrap().to_f32(), [24.0, 80.0, 224.0]);
     }

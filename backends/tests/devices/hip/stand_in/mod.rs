@@ -37,6 +37,17 @@ pub fn installed() -> Result<&'static Path, String> {
     FOLDER.as_deref().map_err(|error| format!("the stand-in for ROCm cannot be built: {error}"))
 }
 
+/// How many times this thread's recordings have used a second queue.
+#[allow(unsafe_code)]
+pub fn branches() -> usize {
+    let path = installed().unwrap().join("lib/libamdhip64.so");
+    // SAFETY: the library is our own, and that is the function's type.
+    unsafe {
+        let library = libloading::Library::new(path).unwrap();
+        library.get::<extern "C" fn() -> usize>("stand_in_branches").unwrap()()
+    }
+}
+
 fn build() -> io::Result<PathBuf> {
     let version = Command::new("g++").arg("-dumpversion").output()?.stdout;
     let major = String::from_utf8_lossy(&version).trim().split('.').next().map(str::parse::<u32>);
