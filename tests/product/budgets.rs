@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use strata_backends::cpu::{CpuDevice, CpuOptions};
 use strata_core::task::Task;
 use strata_core::{
     Device, DeviceInfo, DeviceKind, Kernel, Kernels, Knob, Launch, Recording, Result, Spec, Tensor,
@@ -63,6 +64,35 @@ fn a_device_tells_its_memory_and_what_a_weight_will_take(device: Arc<dyn Device>
     assert_eq!(foreseen, device.load_weight(&weight).unwrap().bytes);
 }
 on_backends!(a_device_tells_its_memory_and_what_a_weight_will_take: cpu, wgpu);
+
+/// Calibration turns a knob back after each value that loses.
+fn a_knob_offers_the_same_choices_wherever_it_stands(device: Arc<dyn Device>) {
+    let kernels = device.kernels().unwrap();
+    let choices = || Vec::from_iter(kernels.knobs().into_iter().map(|knob| knob.choices));
+    let at_first = choices();
+    assert!(!at_first.is_empty());
+    for knob in kernels.knobs() {
+        for value in knob.choices.into_iter().chain([knob.value]) {
+            kernels.turn(knob.name, value).unwrap();
+            assert_eq!(choices(), at_first, "{}={value}", knob.name);
+        }
+    }
+}
+
+#[test]
+fn the_cpu_can_go_back_to_an_unusual_number_of_threads() {
+    let mut options = CpuOptions::default();
+    options.threads = Some(std::thread::available_parallelism().unwrap().get() + 1);
+    a_knob_offers_the_same_choices_wherever_it_stands(Arc::new(CpuDevice::new(options).unwrap()));
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn wgpu_can_go_back_to_its_own_tuning() {
+    // Not the one that other tests share.
+    let device = needed("wgpu", "knobs", strata_backends::open(strata_backends::Backend::Wgpu));
+    device.into_iter().for_each(a_knob_offers_the_same_choices_wherever_it_stands);
+}
 
 /// Its knob makes it slow (2), faster (1), or faster still by doing nothing (0).
 struct Paced {

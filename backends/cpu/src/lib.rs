@@ -52,6 +52,7 @@ pub struct CpuOptions {
 pub struct CpuDevice {
     info: DeviceInfo,
     isa: Isa,
+    first_threads: usize,
     /// Also the lock on the contents of every buffer.
     pool: Mutex<Pool>,
 }
@@ -80,7 +81,7 @@ impl CpuDevice {
             max_buffer: isize::MAX as usize,
         };
         let pool = start(threads, &info)?;
-        Ok(Self { info, isa, pool: Mutex::new(pool) })
+        Ok(Self { info, isa, first_threads: threads, pool: Mutex::new(pool) })
     }
 
     /// The instruction set in use.
@@ -216,7 +217,7 @@ impl Kernels for CpuDevice {
     /// Fewer threads win where cores share their caches, or some cores are slow.
     fn knobs(&self) -> Vec<Knob> {
         let (all, value) = (cores(), self.lock().threads());
-        let mut choices = vec![all.div_ceil(2), (3 * all).div_ceil(4), all, value];
+        let mut choices = vec![all.div_ceil(2), (3 * all).div_ceil(4), all, self.first_threads];
         choices.sort_unstable();
         choices.dedup();
         vec![Knob { name: "threads", value, choices, is_for_prefill: false }]
