@@ -8,6 +8,7 @@ mod sequences;
 #[path = "devices/support.rs"]
 mod support;
 
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use strata_backends::wgpu::{Tuning, WgpuDevice, WgpuOptions};
@@ -40,10 +41,24 @@ fn conforms() {
 
 #[test]
 fn conforms_with_no_feature_and_default_limits() {
-    if let Some(device) = device(true) {
+    in_its_own_process(|| {
+        let Some(device) = device(true) else { return };
         assert_eq!((device.info().features.len(), device.info().max_buffer), (0, 128 << 20));
         conform(&device, 0, |case| is_wanted(case, "project/"));
+    });
+}
+
+/// Software Vulkan compiles one kernel at a time in a process, which would leave a core idle.
+fn in_its_own_process(test: impl FnOnce()) {
+    const APART: &str = "STRATA_TEST_APART";
+    if std::env::var_os(APART).is_some() {
+        return test();
     }
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.args([std::thread::current().name().unwrap(), "--exact"]).env(APART, "1");
+    let output = child.stderr(Stdio::inherit()).output().unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && printed.contains("1 passed"), "{printed}");
 }
 
 #[test]

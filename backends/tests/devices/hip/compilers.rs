@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rayon::prelude::*;
 use strata_backends::hip::{Architecture, Compiler, Vendor};
 use strata_shaders::print;
 
@@ -165,19 +164,22 @@ fn check(name: &str, every_format: bool) {
     let uses = |builtin| samples.iter().any(|sample| sample.shader.source.contains(builtin));
     assert!(uses("dot4I8Packed(a"), "no kernel has integer dots");
     assert_eq!(uses("coopMultiplyAdd") || uses("native_dot_rows"), instructions(name).1.is_some());
-    let faults: Vec<_> =
-        samples.par_iter().flat_map(|sample| faults(&tools, name, sample)).collect();
+    let faults = Vec::from_iter(samples.iter().flat_map(|sample| faults(&tools, name, sample)));
     println!("{name}: {} kernels", samples.len());
     assert!(faults.is_empty(), "{name}: {faults:#?}");
 }
 
-macro_rules! targets {
-    ($($name:ident: $every_format:literal),*) => {
-        $(#[test]
-        fn $name() {
-            check(stringify!($name), $every_format);
-        })*
-    };
+/// hiprtc compiles one kernel at a time in a process, so a test for each would only hold up others.
+#[test]
+fn amd() {
+    for name in ["gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx942"] {
+        check(name, name == "gfx1100");
+    }
 }
 
-targets!(gfx1030: false, gfx1100: true, gfx1151: false, gfx1201: false, gfx942: false, sm_75: false, sm_90: true, sm_120: false);
+#[test]
+fn nvidia() {
+    for name in ["sm_75", "sm_90", "sm_120"] {
+        check(name, name == "sm_90");
+    }
+}
