@@ -154,9 +154,9 @@ fn faults(tools: &Tools, name: &str, sample: &Sample) -> Vec<String> {
     found.map(|(_, fault)| format!("{} of {} {fault}", sample.shader.name, sample.kernel)).collect()
 }
 
-fn check(name: &str, every_format: bool) {
+fn faults_on(name: &str, every_format: bool) -> Vec<String> {
     let architecture = Architecture::parse(name).unwrap();
-    let Some(tools) = Tools::find(architecture.vendor()) else { return };
+    let Some(tools) = Tools::find(architecture.vendor()) else { return Vec::new() };
     let samples = match std::env::var_os("STRATA_EVERY_KERNEL") {
         Some(_) => samples(&architecture.target(), &[model_tasks(), suite_tasks()].concat()),
         None => chosen(&architecture, every_format),
@@ -164,22 +164,23 @@ fn check(name: &str, every_format: bool) {
     let uses = |builtin| samples.iter().any(|sample| sample.shader.source.contains(builtin));
     assert!(uses("dot4I8Packed(a"), "no kernel has integer dots");
     assert_eq!(uses("coopMultiplyAdd") || uses("native_dot_rows"), instructions(name).1.is_some());
-    let faults = Vec::from_iter(samples.iter().flat_map(|sample| faults(&tools, name, sample)));
     println!("{name}: {} kernels", samples.len());
-    assert!(faults.is_empty(), "{name}: {faults:#?}");
+    let faults = samples.iter().flat_map(|sample| faults(&tools, name, sample));
+    faults.map(|fault| format!("{name}: {fault}")).collect()
+}
+
+fn check(names: &[&str], with_every_format: &str) {
+    let faults = Vec::from_iter(names.iter().flat_map(|&x| faults_on(x, x == with_every_format)));
+    assert!(faults.is_empty(), "{faults:#?}");
 }
 
 /// hiprtc compiles one kernel at a time in a process, so a test for each would only hold up others.
 #[test]
 fn amd() {
-    for name in ["gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx942"] {
-        check(name, name == "gfx1100");
-    }
+    check(&["gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx942"], "gfx1100");
 }
 
 #[test]
 fn nvidia() {
-    for name in ["sm_75", "sm_90", "sm_120"] {
-        check(name, name == "sm_90");
-    }
+    check(&["sm_75", "sm_90", "sm_120"], "sm_90");
 }
