@@ -96,9 +96,12 @@ impl Engine {
         self.chunk
     }
 
-    /// It must be no more than the engine was made with.
+    /// It must be no more than the engine was made with. Buckets have to be prepared again.
     pub(crate) fn set_chunk(&mut self, chunk: usize) {
         self.chunk = chunk;
+        // The scratch of two sizes would add up.
+        self.programs.clear();
+        self.session.release_scratch();
     }
 
     /// The length of a row of logits.

@@ -8,7 +8,8 @@ use std::time::Duration;
 use strata_backends::cpu::{CpuDevice, CpuOptions};
 use strata_core::task::Task;
 use strata_core::{
-    Device, DeviceInfo, DeviceKind, Kernel, Kernels, Knob, Launch, Recording, Result, Spec, Tensor,
+    Device, DeviceInfo, DeviceKind, Group, Kernel, Kernels, Knob, Launch, Recording, Result, Spec,
+    Tensor,
 };
 use strata_engine::Request;
 use strata_engine::calibrate::{Verdict, calibrate};
@@ -81,8 +82,8 @@ fn a_knob_offers_the_same_choices_wherever_it_stands(device: Arc<dyn Device>) {
 
 #[test]
 fn the_cpu_can_go_back_to_an_unusual_number_of_threads() {
-    let mut options = CpuOptions::default();
-    options.threads = Some(std::thread::available_parallelism().unwrap().get() + 1);
+    let threads = Some(std::thread::available_parallelism().unwrap().get() + 1);
+    let options = CpuOptions { threads, ..CpuOptions::default() };
     a_knob_offers_the_same_choices_wherever_it_stands(Arc::new(CpuDevice::new(options).unwrap()));
 }
 
@@ -167,6 +168,19 @@ impl Kernels for Paced {
 }
 
 #[test]
+fn a_chunk_is_calibrated_only_where_it_speaks_for_every_model() {
+    let folder = tempfile::tempdir().unwrap();
+    for (context, expected) in [(256, &[][..]), (700, &[256.0]), (1024, &[1024.0, 256.0])] {
+        let Setup { checkpoint, mut config, machine } =
+            setup("qwen3", &cpu(), &format!("context={context}"));
+        config.cache = Some(folder.path().into());
+        let report = calibrate(&checkpoint, &machine, &config, Duration::ZERO, |_, _| {}).unwrap();
+        let tried = report.trials.iter().filter(|trial| trial.key == "prefill_chunk");
+        assert_eq!(Vec::from_iter(tried.map(|trial| trial.to)), expected, "{context}");
+    }
+}
+
+#[test]
 fn calibration_keeps_what_is_faster_and_right_for_that_driver_alone() {
     let folder = tempfile::tempdir().unwrap();
     let start = |driver, keys: &str| {
@@ -202,6 +216,20 @@ fn calibration_keeps_what_is_faster_and_right_for_that_driver_alone() {
         assert_eq!(later(driver, keys), (2, None), "{driver} {keys}");
     }
     let saved = std::fs::read_to_string(&report.file).unwrap();
+
+    let named = Arc::new(CpuDevice::new(CpuOptions::default()).unwrap());
+    let half = named.knobs()[0].choices[0];
+    std::fs::write(
+        &report.file,
+        saved.replace("\"threads\": null", &format!("\"threads\": {half}")),
+    )
+    .unwrap();
+    let both = Group::of(vec![Paced::open("1.0").1, named.clone()], Duration::from_secs(60));
+    let mut split = setup("qwen3", &both.unwrap(), "context=64");
+    split.config.cache = Some(folder.path().into());
+    split.budget().unwrap();
+    assert_eq!(named.knobs()[0].value, half);
+
     let spoiled = [("\"version\": 1", "\"version\": 2"), ("\"pace\": 1", "\"pace\": 7"), ("}", "")];
     for (right, wrong) in spoiled {
         std::fs::write(&report.file, saved.replace(right, wrong)).unwrap();

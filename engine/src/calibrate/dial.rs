@@ -33,9 +33,9 @@ enum Kind {
 type Untried = (&'static str, &'static str);
 
 impl Dial {
-    /// Those that tend to matter most come first, since time may run out. `chunks` are the one in
-    /// force and the largest that has room.
-    pub fn all(budget: &Budget, config: &Config, chunks: [usize; 2]) -> (Vec<Self>, Vec<Untried>) {
+    /// Those that tend to matter most come first, since time may run out. `chunks` are the usual
+    /// one, the one in force, and the largest that has room.
+    pub fn all(budget: &Budget, config: &Config, chunks: [usize; 3]) -> (Vec<Self>, Vec<Untried>) {
         let mut found = vec![
             Self::bus_share(budget, config),
             Self::threads(budget, config),
@@ -85,15 +85,19 @@ impl Dial {
     fn chunk(
         budget: &Budget,
         config: &Config,
-        [now, largest]: [usize; 2],
+        [usual, now, largest]: [usize; 3],
     ) -> Result<Self, Untried> {
         let kind = Kind::Chunk { is_streamed: budget.first().1.is_some() };
-        // A chunk that only the context cuts short says nothing of longer prompts.
-        let is_telling = |chunk: &usize| *chunk >= LEAST_CHUNK && now.is_power_of_two();
-        let values = [largest, now / 2].into_iter().filter(is_telling).map(|chunk| chunk as f64);
-        let dial = Self::new("prefill_chunk", kind, now as f64, values);
-        let dial = Self { is_for_prefill: true, prompt: Some(largest), ..dial };
-        config.prefill_chunk.map_or(Ok(dial), |_| Err(("prefill_chunk", SET)))
+        let values = [2 * now, now / 2].into_iter().filter(|x| (LEAST_CHUNK..=largest).contains(x));
+        let dial = Self::new("prefill_chunk", kind, now as f64, values.map(|chunk| chunk as f64));
+        match config.prefill_chunk {
+            Some(_) => Err(("prefill_chunk", SET)),
+            // What is saved holds for every model.
+            None if now != usual => {
+                Err(("prefill_chunk", "this run's context or memory limits it"))
+            }
+            None => Ok(Self { is_for_prefill: true, prompt: Some(largest), ..dial }),
+        }
     }
 
     /// Those of the first device. Others of its kind follow it.

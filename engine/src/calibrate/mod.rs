@@ -89,7 +89,9 @@ pub fn calibrate(
     // Several sequences share a chunk, but a trial has one prompt.
     let largest = engine.chunk().min(engine.context());
     engine.set_chunk(chunk.min(largest));
-    let (mut dials, untried) = Dial::all(&budget, config, [engine.chunk(), largest]);
+    let (first, cache) = budget.first();
+    let usual = saved.usual_chunk(first.info(), config, cache.is_some())?;
+    let (mut dials, untried) = Dial::all(&budget, config, [usual, engine.chunk(), largest]);
     let mut bench = Bench::new(engine, started, time)?;
     let (mut trials, count) = (Vec::new(), dials.iter().map(|dial| dial.others.len()).sum());
     for dial in &mut dials {
@@ -99,6 +101,8 @@ pub fn calibrate(
             let (from, verdict) = (dial.value, bench.trial(dial, to, &mut holder)?);
             if matches!(verdict, Verdict::Kept { .. }) {
                 dial.keep(to, &mut saved);
+                // A later trial may lose the device.
+                saved.save()?;
             }
             let (key, is_for_prefill) = (dial.key, dial.is_for_prefill);
             trials.push(Trial { key, from, to, is_for_prefill, verdict });

@@ -9,10 +9,13 @@ use serde::{Deserialize, Serialize};
 use strata_core::{Device, DeviceInfo, DeviceKind, Knob, Options};
 use tempfile::NamedTempFile;
 
+use crate::engine::usual_chunk;
 use crate::{Config, Error, Result};
 
 const VERSION: u32 = 1;
 const MAX_CHUNK: usize = 1 << 15;
+/// Every chunk brings the missing experts over the bus once, so large ones pay.
+const STREAMED_CHUNK: usize = 4096;
 
 /// Each field is a change from the default.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -42,15 +45,19 @@ impl Calibration {
         for &device in &devices {
             let saved = Self::load(&**device, config).less(config);
             saved.tuning.iter().try_for_each(|(knob, &value)| turn(&**device, knob, value))?;
-            if let Some(threads) = saved.threads.filter(|_| is_cpu(device) && devices.len() == 1) {
-                turn(&**device, "threads", threads)?;
-            }
             if !is_cpu(device) || devices.iter().all(|&device| is_cpu(device)) {
                 config.tuning.iter().try_for_each(|(knob, &value)| turn(&**device, knob, value))?;
             }
             all.push(saved);
         }
-        Ok(all.into_iter().next().unwrap_or_default())
+        let first = all.into_iter().next().unwrap_or_default();
+        let cpus = Vec::from_iter(devices.iter().filter(|device| is_cpu(device)));
+        if let ([cpu], Some(threads)) = (&cpus[..], first.threads)
+            && offers_threads(cpu.as_ref(), threads)
+        {
+            turn(cpu.as_ref(), "threads", threads)?;
+        }
+        Ok(first)
     }
 
     /// A file that cannot be used counts as none, with a warning.
@@ -74,8 +81,7 @@ impl Calibration {
         let knobs = device.kernels().map(|kernels| kernels.knobs()).unwrap_or_default();
         saved.tuning.iter().try_for_each(|(knob, &value)| Knob::check(&knobs, knob, value))?;
         if device.info().kind == DeviceKind::Cpu {
-            // The process may have other cores than it had then.
-            saved.threads = saved.threads.filter(|&n| Knob::check(&knobs, "threads", n).is_ok());
+            saved.threads = saved.threads.filter(|&threads| offers_threads(device, threads));
         }
         let mut chunks = [saved.prefill_chunk, saved.streamed_chunk].into_iter().flatten();
         let mut shares = [saved.pinned_bus_share, saved.mapped_bus_share].into_iter().flatten();
@@ -127,6 +133,17 @@ impl Calibration {
         if is_streamed { self.streamed_chunk } else { self.prefill_chunk }
     }
 
+    /// The chunk of a model that neither its context nor the memory holds back.
+    pub fn usual_chunk(
+        &self,
+        device: &DeviceInfo,
+        config: &Config,
+        is_streamed: bool,
+    ) -> Result<usize> {
+        let usual = if is_streamed { STREAMED_CHUNK } else { usual_chunk(device, config)? };
+        Ok(self.chunk(is_streamed).unwrap_or(usual))
+    }
+
     pub fn set_chunk(&mut self, is_streamed: bool, chunk: usize) {
         let chunk = Some(chunk.min(MAX_CHUNK));
         *if is_streamed { &mut self.streamed_chunk } else { &mut self.prefill_chunk } = chunk;
@@ -162,6 +179,11 @@ impl Calibration {
 pub(super) fn turn(device: &dyn Device, knob: &str, value: usize) -> Result<()> {
     let untuned = || Error::Input(format!("{} has no tuning `{knob}`", device.info()));
     Ok(device.kernels().ok_or_else(untuned)?.turn(knob, value)?)
+}
+
+/// The process may have other cores than it had when it was calibrated.
+fn offers_threads(cpu: &dyn Device, threads: usize) -> bool {
+    cpu.kernels().is_some_and(|kernels| Knob::check(&kernels.knobs(), "threads", threads).is_ok())
 }
 
 fn file_for(device: &DeviceInfo, config: &Config) -> Option<PathBuf> {

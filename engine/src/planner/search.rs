@@ -15,8 +15,6 @@ use crate::{Config, Error, Layout, Result};
 
 /// Smaller chunks save little more, and slow prefill much.
 const LEAST_CHUNK: usize = 256;
-/// Every chunk brings the missing experts over the bus once, so large ones pay.
-const STREAMED_CHUNK: usize = 4096;
 /// A server cannot plan again for a long prompt, so it starts with this much where there is room.
 const SERVING_CONTEXT: usize = 32_768;
 /// What a device needs to compute experts for another.
@@ -181,9 +179,8 @@ impl<'a> Search<'a> {
 
     fn first_chunk(&self, config: &Config, cards: &[Card], offload: Offload) -> Result<usize> {
         let is_streamed = offload == Offload::Experts && !cards[0].is_cpu();
-        let usual =
-            if is_streamed { STREAMED_CHUNK } else { usual_chunk(cards[0].info(), config)? };
-        let usual = self.calibration.chunk(is_streamed).unwrap_or(usual) << config.chunk_doublings;
+        let usual = self.calibration.usual_chunk(cards[0].info(), config, is_streamed)?;
+        let usual = usual << config.chunk_doublings;
         let layout = Layout::new(self.model, config, usual)?;
         let largest = cards.iter().map(|card| card.info().max_buffer).min().unwrap_or(usize::MAX);
         Ok(fitting_chunk(&layout.graph(self.model)?, largest, config, usual))
