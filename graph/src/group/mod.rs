@@ -78,14 +78,13 @@ impl Group {
             [source, target].iter().for_each(|&x| queues.shared.is_coupled[x].store(true, Relaxed));
             let ready = queues.ask(source, |x| x.cache().map_or(Ok(()), Cache::catch_up))?;
             let copied = queues.ask(target, move |device| {
-                ready.awaited_by(target, |ready, deadline| ready.get(deadline))?;
+                ready.awaited_by(target)?;
                 device.copy(&from, &to, len)
             })?;
-            return queues
-                .tell(source, move |_| copied.awaited_by(source, |x, deadline| x.get(deadline)));
+            return queues.tell(source, move |_| copied.awaited_by(source));
         }
         let read = queues.ask(source, move |device| device.read(&from, 0, len))?;
-        let bytes = move || read.awaited_by(target, |x, deadline| Box::new(x).wait(deadline));
+        let bytes = move || read.read_by(target);
         queues.tell(target, move |device| device.write_on_arrival(&to, Box::new(bytes)))
     }
 }

@@ -1,9 +1,9 @@
 //! A thread for each member of a group, and what the threads know of one another.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -29,10 +29,18 @@ pub(super) struct Shared {
     pub deadline: Duration,
     /// For each member, whether it waits for others within its driver, where we cannot see for whom.
     pub is_coupled: Vec<AtomicBool>,
-    /// For each member, the one that its thread waits for, or else itself.
-    awaits: Vec<AtomicUsize>,
+    /// For each member, what its thread waits for.
+    awaits: Vec<Mutex<Awaited>>,
     /// The first failure. Nothing runs after it, since all later work may depend on it.
     failure: OnceLock<Error>,
+}
+
+#[derive(Clone, Copy)]
+enum Awaited {
+    /// The thread of that member, which may be waiting too.
+    Thread(usize),
+    /// Work that the member's device has been given. A thread that awaits no other has its own here.
+    Device(usize),
 }
 
 /// The result of a job that may not have run yet.
@@ -44,7 +52,7 @@ pub(super) struct Answer<T> {
 
 impl Queues {
     pub fn start(members: Vec<Arc<dyn Device>>, deadline: Duration) -> Result<Self> {
-        let awaits = (0..members.len()).map(AtomicUsize::new).collect();
+        let awaits = (0..members.len()).map(|member| Awaited::Device(member).into()).collect();
         let is_coupled = members.iter().map(|_| AtomicBool::new(false)).collect();
         let failure = OnceLock::new();
         let shared = Arc::new(Shared { members, deadline, is_coupled, awaits, failure });
@@ -162,8 +170,25 @@ impl Shared {
     }
 
     /// The member at the end of the chain of those that wait for one another.
-    fn holding_up(&self, member: usize) -> usize {
-        self.awaits.iter().fold(member, |member, _| self.awaits[member].load(Relaxed))
+    fn holding_up(&self, mut member: usize) -> usize {
+        for _ in &self.awaits {
+            match *self.awaited(member) {
+                Awaited::Thread(next) => member = next,
+                Awaited::Device(last) => return last,
+            }
+        }
+        member
+    }
+
+    fn awaiting<T>(&self, asker: usize, awaited: Awaited, wait: impl FnOnce() -> T) -> T {
+        *self.awaited(asker) = awaited;
+        let result = wait();
+        *self.awaited(asker) = Awaited::Device(asker);
+        result
+    }
+
+    fn awaited(&self, asker: usize) -> MutexGuard<'_, Awaited> {
+        self.awaits[asker].lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -178,26 +203,39 @@ impl<T> Answer<T> {
         })?
     }
 
-    /// Has the thread of `asker` wait for it by `wait`.
-    pub fn awaited_by<R>(self, asker: usize, wait: impl FnOnce(Self, Duration) -> R) -> R {
-        let shared = self.shared.clone();
-        shared.awaits[asker].store(self.member, Relaxed);
-        let result = wait(self, shared.deadline);
-        shared.awaits[asker].store(asker, Relaxed);
-        result
+    /// Has the thread of `asker` wait for it.
+    pub fn awaited_by(&self, asker: usize) -> Result<T> {
+        self.shared.awaiting(asker, Awaited::Thread(self.member), || self.get(self.shared.deadline))
+    }
+}
+
+impl Answer<Box<dyn Readback>> {
+    /// Has the thread of `asker` wait for the bytes.
+    pub fn read_by(self, asker: usize) -> Result<Vec<u8>> {
+        let (started, read) = (Instant::now(), self.awaited_by(asker)?);
+        let finish = || self.finish(read, started, self.shared.deadline);
+        self.shared.awaiting(asker, Awaited::Device(self.member), finish)
+    }
+
+    fn finish(
+        &self,
+        read: Box<dyn Readback>,
+        started: Instant,
+        deadline: Duration,
+    ) -> Result<Vec<u8>> {
+        read.wait(deadline.saturating_sub(started.elapsed())).map_err(|mut error| {
+            if let Error::Timeout { waited, .. } = &mut error {
+                *waited = deadline;
+            }
+            self.shared.fail(self.member, error)
+        })
     }
 }
 
 impl Readback for Answer<Box<dyn Readback>> {
     fn wait(self: Box<Self>, deadline: Duration) -> Result<Vec<u8>> {
         let started = Instant::now();
-        let read = self.get(deadline)?.wait(deadline.saturating_sub(started.elapsed()));
-        read.map_err(|mut error| {
-            if let Error::Timeout { waited, .. } = &mut error {
-                *waited = deadline;
-            }
-            self.shared.fail(self.member, error)
-        })
+        self.finish(self.get(deadline)?, started, deadline)
     }
 }
 
@@ -210,4 +248,36 @@ fn receive<T>(receiver: &Receiver<T>, deadline: Duration) -> Result<T, RecvTimeo
         }
     }
     receiver.recv_timeout(deadline)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::reference::ReferenceDevice;
+
+    /// It says that it is waited for, and ends when its sender goes.
+    struct Stalled(Sender<()>, Mutex<Receiver<()>>);
+
+    impl Readback for Stalled {
+        fn wait(self: Box<Self>, _: Duration) -> Result<Vec<u8>> {
+            self.0.send(()).unwrap();
+            _ = self.1.lock().unwrap().recv();
+            Ok(Vec::new())
+        }
+    }
+
+    #[test]
+    fn a_stalled_device_is_named_though_its_thread_waits_for_another() -> Result<()> {
+        let members = [(); 2].map(|()| Arc::new(ReferenceDevice::default()) as _);
+        let queues = Queues::start(members.into(), Duration::from_secs(60))?;
+        let ((entered, has_entered), (_release, released)) = (channel(), channel());
+        let stalled: Box<dyn Readback> = Box::new(Stalled(entered, released.into()));
+        let read = queues.ask(1, |_| Ok(stalled))?;
+        let from_first = queues.ask(0, |_| read.read_by(0))?;
+        queues.tell(1, move |_| from_first.awaited_by(1).map(drop))?;
+        has_entered.recv().unwrap();
+        let error = queues.wait(GLANCE).unwrap_err().to_string();
+        assert!(error.contains("#1 gave no answer"), "{error}");
+        Ok(())
+    }
 }
