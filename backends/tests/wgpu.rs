@@ -66,7 +66,8 @@ fn matvec_conforms_when_it_is_spread_over_the_cores() {
     let mut options = WgpuOptions::default();
     (options.checked, options.tuning) = (true, Some(Tuning { cores: Some(8), ..Tuning::small() }));
     if let Some(device) = needed("wgpu", WgpuDevice::open_with(0, &options)) {
-        let cases = ["q4_k/gated", "mixed types", "biases and clamps", "iq3_xxs/plain"];
+        let cases =
+            ["q4_k/gated", "mixed types", "biases and clamps", "iq2_xxs/plain", "iq3_xxs/plain"];
         let (target, spy) = (device.target().clone(), Arc::new(Spy::default()));
         for device in [Arc::new(device) as _, spy.clone() as _] {
             conform(&device, 0, |case| cases.iter().any(|x| case.ends_with(x)));
