@@ -256,12 +256,12 @@ mod tests {
     use crate::reference::ReferenceDevice;
 
     /// It says that it is waited for, and ends when its sender goes.
-    struct Stalled(Sender<()>, Mutex<Receiver<()>>);
+    struct Stalled(Sender<()>, Receiver<()>);
 
     impl Readback for Stalled {
         fn wait(self: Box<Self>, _: Duration) -> Result<Vec<u8>> {
             self.0.send(()).unwrap();
-            _ = self.1.lock().unwrap().recv();
+            _ = self.1.recv();
             Ok(Vec::new())
         }
     }
@@ -271,7 +271,7 @@ mod tests {
         let members = [(); 2].map(|()| Arc::new(ReferenceDevice::default()) as _);
         let queues = Queues::start(members.into(), Duration::from_secs(60))?;
         let ((entered, has_entered), (_release, released)) = (channel(), channel());
-        let stalled: Box<dyn Readback> = Box::new(Stalled(entered, released.into()));
+        let stalled: Box<dyn Readback> = Box::new(Stalled(entered, released));
         let read = queues.ask(1, |_| Ok(stalled))?;
         let from_first = queues.ask(0, |_| read.read_by(0))?;
         queues.tell(1, move |_| from_first.awaited_by(1).map(drop))?;
