@@ -49,15 +49,22 @@ struct ServerArgs {
     /// Let web pages from this origin call the server; * for all. May be repeated
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
+    /// Answer requests for this host name on loopback too; * for all. May be repeated
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<String>,
     /// How many replies are generated at once [default: 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     sequences: Option<u16>,
     /// How many more may wait before requests get 429
     #[arg(long, value_name = "N", default_value_t = Options::default().max_queue)]
     max_queue: usize,
-    /// The largest body of a request; a larger one gets 413 [default: 16MiB]
+    /// The largest body of a request; a larger one gets 413 [default: 32MiB]
     #[arg(long, value_name = "SIZE")]
     max_body: Option<Size>,
+    /// How long a client may stay idle, stall in a request, or not read its reply
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    #[arg(default_value_t = Options::default().client_timeout.as_secs())]
+    client_timeout: u64,
     /// How long the replies under way may take after SIGTERM or Ctrl-C
     #[arg(long, value_name = "SECONDS", default_value_t = 120)]
     drain: u64,
@@ -107,6 +114,8 @@ impl ServerArgs {
             return Err(Failure::input("the API key must be printable ASCII, with no spaces"));
         }
         (options.origins, options.max_queue) = (self.allow_origin.clone(), self.max_queue);
+        options.hosts = self.allow_host.iter().chain([&self.host]).cloned().collect();
+        options.client_timeout = Duration::from_secs(self.client_timeout);
         options.max_body = self.max_body.map_or(options.max_body, |size| size.0 as usize);
         Ok(options)
     }

@@ -101,11 +101,16 @@ impl Function {
         self.programs.clear();
     }
 
-    /// The name of the file's `prompt_input`, and the token ids of `text` for it.
+    /// The name of the file's `prompt_input`, and the token ids of `text` for it. A text with more
+    /// than the file's `max_tokens` is refused, unless the setting `graph.truncate` is true.
     pub fn encode(&self, text: &str) -> Result<(String, Tensor)> {
-        let advice = "the graph takes no text: it names no `prompt_input` under [graph]";
-        let prompt = self.prompt.as_ref().ok_or_else(|| Error::Input(advice.into()))?;
+        let prompt = self.prompt_input()?;
         Ok((prompt.name().into(), prompt.encode(text)?))
+    }
+
+    pub(crate) fn prompt_input(&self) -> Result<&PromptInput> {
+        let advice = "the graph takes no text: it names no `prompt_input` under [graph]";
+        self.prompt.as_ref().ok_or_else(|| Error::Input(advice.into()))
     }
 
     /// Runs one step, and gives every output by name.

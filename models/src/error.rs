@@ -19,6 +19,9 @@ pub enum Error {
     /// The input is well formed, but asks for something that is not implemented.
     #[error("{place}: {what} is not supported{}", hint.as_ref().map_or(String::new(), |hint| format!(" ({hint})")))]
     Unsupported { place: String, what: String, hint: Option<String> },
+    /// A text has far more tokens than the limit that its tokenizer was given.
+    #[error("the text is too long: its start alone has about {tokens} tokens")]
+    TooLong { tokens: usize },
     /// A file could not be fetched from the Hugging Face Hub.
     #[error("cannot download {file}: {problem}")]
     Download { file: String, problem: String },

@@ -1,33 +1,41 @@
-//! What surrounds every route: the API key, cross-origin calls, and the shape of an error.
+//! What surrounds every route: the API key, the `Host` and `Origin` checks, and an error's shape.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use subtle::ConstantTimeEq;
 
 use super::App;
-use super::error::Refusal;
+use super::error::{Refusal, Result};
+use super::fields::brief;
+
+/// Names for this machine that no public DNS server can give out. Containers use the last two.
+const LOCAL_NAMES: [&str; 3] = ["localhost", "host.docker.internal", "host.containers.internal"];
 
 pub async fn control(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let (path, headers) = (request.uri().path(), request.headers());
     let is_anthropic =
         path.starts_with("/v1/messages") || headers.contains_key("anthropic-version");
-    let origins = &app.options.origins;
-    let origin = headers.get(header::ORIGIN).cloned();
-    let origin = origin.filter(|origin| origins.iter().any(|x| x == "*" || origin == x.as_str()));
+    let origin = headers.get(header::ORIGIN).filter(|origin| allows_origin(&app, origin)).cloned();
     let asked_headers = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
-    let key = app.options.api_key.as_ref().filter(|_| path != "/health");
-    let is_barred = key.is_some_and(|key| !presents(headers, key));
+    // A web page does not have the key, so with a key it does not matter where a request is from.
+    let access = match &app.options.api_key {
+        Some(_) if path == "/health" => Ok(()),
+        Some(key) => check_key(headers, key),
+        None => check_host(&app, headers).and_then(|()| check_origin(&app, headers)),
+    };
 
     let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
         let allowed = asked_headers.map(|asked| [(header::ACCESS_CONTROL_ALLOW_HEADERS, asked)]);
         (StatusCode::NO_CONTENT, allowed, ()).into_response()
-    } else if is_barred {
-        let message = "give the API key as `Authorization: Bearer KEY` or as `x-api-key: KEY`";
-        Refusal::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key").into_response()
+    } else if let Err(refusal) = access {
+        refusal.into_response()
     } else {
         next.run(request).await
     };
@@ -44,16 +52,54 @@ pub async fn control(State(app): State<Arc<App>>, request: Request, next: Next) 
     response
 }
 
-fn presents(headers: &HeaderMap, key: &str) -> bool {
+fn check_key(headers: &HeaderMap, key: &str) -> Result<()> {
     let text = |name: &str| headers.get(name)?.to_str().ok();
     let scheme_and_token = text("authorization").and_then(|value| value.split_once(' '));
     let bearer = scheme_and_token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let mut given = bearer.map(|(_, token)| token.trim()).into_iter().chain(text("x-api-key"));
-    given.any(|given| is_same(given.as_bytes(), key.as_bytes()))
+    if given.any(|given| given.as_bytes().ct_eq(key.as_bytes()).into()) {
+        return Ok(());
+    }
+    let message = "give the API key as `Authorization: Bearer KEY` or as `x-api-key: KEY`";
+    Err(Refusal::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key"))
 }
 
-/// Takes as long wherever the first difference is, so that its time tells nothing of the key.
-fn is_same(a: &[u8], b: &[u8]) -> bool {
-    let differences = a.iter().zip(b).fold(0, |all, (a, b)| std::hint::black_box(all | (a ^ b)));
-    a.len() == b.len() && differences == 0
+/// Stops DNS rebinding, in which a web page points its own name at the loopback address.
+fn check_host(app: &App, headers: &HeaderMap) -> Result<()> {
+    let Some(host) = headers.get(header::HOST).filter(|_| app.is_loopback) else { return Ok(()) };
+    if Authority::try_from(host.as_bytes()).is_ok_and(|host| allows_host(app, host.host())) {
+        return Ok(());
+    }
+    let advice = "start the server with --allow-host NAME, or with --api-key";
+    let message = format!("the host {} is not allowed; {advice}", brief(format!("{host:?}")));
+    Err(Refusal::new(StatusCode::FORBIDDEN, message).with_code("host_not_allowed"))
+}
+
+fn allows_host(app: &App, name: &str) -> bool {
+    let name = name.trim_end_matches('.').to_ascii_lowercase();
+    let address = name.trim_matches(['[', ']']).parse::<IpAddr>().map(|ip| ip.to_canonical());
+    address.is_ok_and(|address| address.is_loopback() || address.is_unspecified())
+        || LOCAL_NAMES.contains(&name.as_str())
+        || name.ends_with(".localhost")
+        || app.options.hosts.iter().any(|host| host == "*" || host.eq_ignore_ascii_case(&name))
+}
+
+/// Stops a web page's `text/plain` POST, which a browser sends without asking the server first.
+fn check_origin(app: &App, headers: &HeaderMap) -> Result<()> {
+    let Some(origin) = headers.get(header::ORIGIN) else { return Ok(()) };
+    // A proxy may serve a page and this API under one name.
+    let authority = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
+    let hosts = authority.zip(headers.get(header::HOST));
+    if hosts.is_some_and(|((_, authority), host)| host == authority) || allows_origin(app, origin) {
+        return Ok(());
+    }
+    let advice = "start the server with --allow-origin ORIGIN";
+    let message = format!("the origin {} is not allowed; {advice}", brief(format!("{origin:?}")));
+    Err(Refusal::new(StatusCode::FORBIDDEN, message).with_code("origin_not_allowed"))
+}
+
+fn allows_origin(app: &App, origin: &HeaderValue) -> bool {
+    let mut allowed = app.options.origins.iter().map(|allowed| allowed.trim_end_matches('/'));
+    allowed
+        .any(|allowed| allowed == "*" || allowed.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
 }

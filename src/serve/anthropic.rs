@@ -1,16 +1,20 @@
 //! Anthropic's `/v1/messages`: its conversations in OpenAI's form, and our replies in its own.
 
+use axum::Json;
 use axum::response::sse::Event;
+use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use strata_models::{Demands, Piece, ToolChoice};
 
+use super::content::{self, text};
+use super::endpoint::Endpoint;
 use super::error::{Refusal, Result};
 use super::fields::Fields;
 use super::job::{Conversation, Generator, Job};
-use super::messages::{effort, schema, set_calls, text, text_of_part, tool_call};
+use super::limits::{self, MAX_TOOLS};
+use super::messages::{effort, schema, set_calls, tool_call};
 use super::new_id;
 use super::replies::{Delta, End, Usage};
-use super::wire::Wire;
 use crate::{Chat, Reasoning};
 
 /// Claude Code opens its system prompt with this and a hash, which would defeat prefix reuse.
@@ -18,6 +22,7 @@ const BILLING_NOTE: &str = "x-anthropic-billing-header:";
 
 pub fn conversation(fields: &mut Fields, generator: &Generator) -> Result<Conversation> {
     ["mcp_servers", "container"].iter().try_for_each(|x| fields.refuse_unless(x, &Value::Null))?;
+    content::refuse_new_attachment(fields)?;
     if let Some(Value::Array(blocks)) = fields.values.get_mut("system") {
         blocks.retain(|block| !block["text"].as_str().is_some_and(|x| x.starts_with(BILLING_NOTE)));
     }
@@ -28,7 +33,13 @@ pub fn conversation(fields: &mut Fields, generator: &Generator) -> Result<Conver
     if !system.is_empty() && !chat.messages.is_empty() {
         chat.push("system", &system).messages.rotate_right(1);
     }
-    chat.tools = fields.objects("tools")?.into_iter().map(tool).collect::<Result<_>>()?;
+    fields.check_len("tools", MAX_TOOLS)?;
+    chat.tools = fields
+        .objects("tools")?
+        .into_iter()
+        .filter(is_client_tool)
+        .map(tool)
+        .collect::<Result<_>>()?;
     chat.variables = fields.object("chat_template_kwargs")?.values;
 
     let mut output = fields.object("output_config")?;
@@ -52,29 +63,31 @@ fn add_message(messages: &mut Vec<Value>, mut fields: Fields) -> Result<()> {
         return Err(fields.invalid("role", "expected user or assistant"));
     }
     if !fields.peek("content").is_array() {
-        messages.push(json!({"role": role, "content": fields.require::<String>("content")?}));
+        if role != "assistant" && fields.peek("content").is_null() {
+            return Err(fields.invalid("content", "this field is required"));
+        }
+        messages.push(json!({"role": role, "content": text(&mut fields, "content")?}));
         return Ok(());
     }
     let (mut message, before) = (json!({"role": role}), messages.len());
     let (mut texts, mut thoughts, mut calls) = (Vec::new(), Vec::<String>::new(), Vec::new());
     for mut block in fields.objects("content")? {
         match block.peek("type").as_str().unwrap_or_default().to_owned().as_str() {
-            "thinking" => thoughts.push(block.require("thinking")?),
+            "thinking" => thoughts.extend(block.take("thinking")?),
             "redacted_thinking" => {}
-            "tool_use" => calls.push(tool_call(
-                block.take("id")?,
-                block.require("name")?,
-                block.value("input"),
-            )),
+            "tool_use" => {
+                calls.push(tool_call(block.take("id")?, block.take("name")?, block.value("input")))
+            }
             "tool_result" => {
-                let id: String = block.require("tool_use_id")?;
+                let id: Option<String> = block.take("tool_use_id")?;
                 let mark = if block.flag("is_error")? { "Error: " } else { "" };
-                let content = format!("{mark}{}", text(&mut block, "content")?);
+                let content = format!("{mark}{}", content::tool_result(&mut block));
                 messages.push(json!({"role": "tool", "tool_call_id": id, "content": content}));
             }
-            _ => texts.push(text_of_part(&mut block)?),
+            _ => texts.push(content::text_or_note(block)?),
         }
     }
+    limits::check(fields.path("content"), calls.len(), MAX_TOOLS, "tool calls")?;
     if messages.len() == before || !texts.is_empty() {
         message["content"] = texts.join("\n").into();
         if !thoughts.is_empty() {
@@ -86,8 +99,14 @@ fn add_message(messages: &mut Vec<Value>, mut fields: Fields) -> Result<()> {
     Ok(())
 }
 
+/// A tool that Anthropic defines, such as its web search, has a type of its own and no schema.
+/// Agents list such tools with every request, so they are not refused, but left out.
+fn is_client_tool(tool: &Fields) -> bool {
+    tool.peek("type").as_str().is_none_or(|kind| kind == "custom")
+        || !tool.peek("input_schema").is_null()
+}
+
 fn tool(mut fields: Fields) -> Result<Value> {
-    fields.refuse_unless("type", &"custom".into())?;
     let mut function = json!({"name": fields.require::<String>("name")?});
     if let Some(description) = fields.take::<String>("description")? {
         function["description"] = description.into();
@@ -137,7 +156,7 @@ pub struct Messages {
     end: Option<End>,
 }
 
-impl Wire for Messages {
+impl Endpoint for Messages {
     fn read(fields: &mut Fields, generator: &Generator, model: String) -> Result<(Job, Self)> {
         let mut job = generator.job(fields, "stop_sequences")?;
         let thinking = &fields.peek("thinking")["type"];
@@ -146,7 +165,7 @@ impl Wire for Messages {
         Ok((job, Self { model, shows_thinking, blocks: 0, open: None, end: None }))
     }
 
-    fn whole(mut self, replies: Vec<Delta>, usage: Usage) -> Value {
+    fn whole(mut self, replies: Vec<Delta>, usage: Usage) -> Response {
         let mut blocks = Vec::new();
         for Delta { pieces, end, .. } in replies {
             let (mut pieces, mut has_calls) = (self.shown(pieces).into_iter().peekable(), false);
@@ -167,7 +186,7 @@ impl Wire for Messages {
             self.end =
                 if end == Some(End::Calls) && !has_calls { Some(End::StopToken) } else { end };
         }
-        self.message(blocks, usage)
+        Json(self.message(blocks, usage)).into_response()
     }
 
     fn opening(&mut self, usage: Usage) -> Vec<Event> {

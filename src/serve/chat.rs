@@ -1,15 +1,19 @@
 //! `/v1/chat/completions`.
 
+use std::collections::BTreeMap;
+
+use axum::response::Response;
 use axum::response::sse::Event;
 use serde_json::{Value, json};
 use strata_models::Piece;
 
+use super::endpoint::Endpoint;
 use super::error::Result;
 use super::fields::Fields;
 use super::job::{Generator, Job};
-use super::openai::{Envelope, MAX_LOGPROBS};
+use super::limits::MAX_TOP_LOGPROBS;
+use super::openai::{Envelope, Serialized, serialized};
 use super::replies::{Delta, Usage};
-use super::wire::Wire;
 use super::{messages, new_id};
 
 const CHUNK: &str = "chat.completion.chunk";
@@ -21,22 +25,23 @@ pub struct ChatCompletions {
     has_logprobs: bool,
 }
 
-impl Wire for ChatCompletions {
+impl Endpoint for ChatCompletions {
     fn read(fields: &mut Fields, generator: &Generator, model: String) -> Result<(Job, Self)> {
         let (mut job, envelope) = Envelope::read(fields, generator, "chatcmpl-", model)?;
         fields.refuse_unless("echo", &false.into())?;
         let has_logprobs = fields.flag("logprobs")?;
-        let others = fields.integer("top_logprobs", 0..=MAX_LOGPROBS)?.unwrap_or(0) as usize;
+        let others = fields.integer("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0) as usize;
         if others > 0 && !has_logprobs {
             return Err(fields.invalid("top_logprobs", "it needs `logprobs` to be true"));
         }
         job.logprobs = has_logprobs.then_some(others);
         generator.add_conversation(&mut job, messages::conversation(fields)?)?;
+        generator.limit_response(&mut job, envelope.gives_ids)?;
         let calls = vec![0; job.copies];
         Ok((job, Self { envelope, calls, has_logprobs }))
     }
 
-    fn whole(mut self, replies: Vec<Delta>, usage: Usage) -> Value {
+    fn whole(mut self, replies: Vec<Delta>, usage: Usage) -> Response {
         let choice = |reply: &Delta| {
             let mut message = self.message(reply, json!({"role": "assistant", "content": null}));
             match message.get_mut("tool_calls").and_then(Value::as_array_mut) {
@@ -48,14 +53,14 @@ impl Wire for ChatCompletions {
             self.envelope.choice(reply, "message", message, self.logprobs(reply))
         };
         let choices = replies.iter().map(choice).collect();
-        self.envelope.wrap("chat.completion", choices, Some(usage))
+        self.envelope.response("chat.completion", choices, usage)
     }
 
     fn opening(&mut self, _: Usage) -> Vec<Event> {
         let first = |index| {
             let role = json!({"role": "assistant", "content": ""});
             let nothing = Delta { index, ..Delta::default() };
-            self.envelope.chunk(CHUNK, self.envelope.choice(&nothing, "delta", role, Value::Null))
+            self.envelope.chunk(CHUNK, self.envelope.choice(&nothing, "delta", role, None))
         };
         (0..self.calls.len()).map(first).collect()
     }
@@ -104,7 +109,7 @@ impl ChatCompletions {
         message
     }
 
-    fn logprobs(&self, delta: &Delta) -> Value {
+    fn logprobs(&self, delta: &Delta) -> Option<Serialized> {
         let entry = |(id, logprob): (u32, f32)| {
             let (name, bytes) = (self.envelope.name(id), self.envelope.bytes(id));
             json!({"token": name, "logprob": logprob, "bytes": bytes})
@@ -112,12 +117,10 @@ impl ChatCompletions {
         let content = delta.scores.iter().map(|(id, logprobs)| {
             let mut chosen = entry((*id, logprobs.chosen));
             chosen["top_logprobs"] = logprobs.top.iter().copied().map(entry).collect();
-            chosen
+            serialized(&chosen)
         });
-        match self.has_logprobs {
-            true => json!({"content": content.collect::<Value>()}),
-            false => Value::Null,
-        }
+        self.has_logprobs
+            .then(|| serialized(&BTreeMap::from([("content", Vec::from_iter(content))])))
     }
 }
 

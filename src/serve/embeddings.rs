@@ -3,78 +3,140 @@
 use std::sync::Mutex;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
+use serde::Serialize;
 use serde_json::{Value, json};
 use strata_core::Tensor;
+use strata_models::PromptInput;
 
 use super::error::{Refusal, Result};
 use super::fields::{Fields, Input};
+use super::limits::MAX_EMBEDDING_TOKENS;
 use super::lock;
 use super::monitor::Monitor;
-use crate::Error;
 use crate::graph::Function;
+use crate::{Cancel, Error};
 
 const OUTPUT: &str = "embedding";
 
 pub struct Embedder {
     function: Mutex<Function>,
-    input: String,
+    input: PromptInput,
     output: String,
-    width: usize,
+    dimensions: usize,
+}
+
+/// The response. It is no `Value`, in which each number would take 72 bytes.
+#[derive(Serialize)]
+pub struct Embeddings {
+    object: &'static str,
+    data: Vec<Embedding>,
+    model: String,
+    usage: Value,
+}
+
+#[derive(Serialize)]
+struct Embedding {
+    object: &'static str,
+    index: usize,
+    embedding: Vector,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Vector {
+    Float(Vec<f32>),
+    Base64(String),
 }
 
 impl Embedder {
-    /// Runs the graph, so that the gate has its say before any request.
+    /// Runs the graph, so that the gate has checked it before any request.
     pub fn new(function: Function) -> crate::Result<Self> {
         let names: Vec<String> = function.graph().outputs().map(|(name, _)| name.into()).collect();
         let output = names.iter().find(|name| *name == OUTPUT || names.len() == 1).cloned();
         let problem = || Error::Input(format!("of several outputs, one must be \"{OUTPUT}\""));
         let output = output.ok_or_else(problem)?;
-        let (input, short) = function.encode("a")?;
-        let long = function.encode("a b c d")?.1;
-        let mut embedder = Self { function: function.into(), input, output, width: 0 };
-        embedder.width = embedder.embed(short)?.len();
-        if embedder.embed(long)?.len() != embedder.width {
+        let input = function.prompt_input()?.clone();
+        let (short, long) = (input.encode("a")?, input.encode("a b c d")?);
+        let mut embedder = Self { function: function.into(), input, output, dimensions: 0 };
+        embedder.dimensions = embedder.embed(short)?.len();
+        if embedder.embed(long)?.len() != embedder.dimensions {
             let problem = format!("\"{}\" must be one vector for the whole text", embedder.output);
             return Err(Error::Input(problem));
         }
         Ok(embedder)
     }
 
-    pub fn answer(&self, fields: &mut Fields, model: &str, monitor: &Monitor) -> Result<Value> {
-        fields.refuse_unless("dimensions", &self.width.into())?;
+    /// Checks every input before it runs any, and stops between inputs once `cancel` is set.
+    pub fn answer(
+        &self,
+        fields: &mut Fields,
+        model: String,
+        monitor: &Monitor,
+        cancel: &Cancel,
+    ) -> Result<Embeddings> {
+        fields.refuse_unless("dimensions", &self.dimensions.into())?;
         let in_base64 = match fields.take::<String>("encoding_format")?.as_deref() {
             None | Some("float") => false,
             Some("base64") => true,
             Some(_) => return Err(fields.invalid("encoding_format", "expected float or base64")),
         };
-        let inputs = fields.inputs("input")?;
-        let (mut data, mut tokens) = (Vec::new(), 0);
-        for (index, input) in inputs.into_iter().enumerate() {
-            let ids = match input {
-                Input::Text(text) => lock(&self.function).encode(&text)?.1,
-                Input::Tokens(ids) => Tensor::from_u32(&[ids.len()], ids)?,
-            };
-            tokens += ids.spec().elements();
-            let vector = self.embed(ids).map_err(|error| {
+        let inputs = self.inputs(fields, cancel)?;
+        let (mut data, tokens) = (Vec::new(), inputs.iter().map(Vec::len).sum::<usize>());
+        for (index, ids) in inputs.into_iter().enumerate() {
+            Refusal::if_cancelled(cancel)?;
+            let vector = self.embed(Tensor::from_u32(&[ids.len()], ids)?).map_err(|error| {
                 monitor.note_failure(&error);
                 Refusal::of(&error)
             })?;
+            monitor.note_embedding();
             let embedding = if in_base64 {
                 let bytes: Vec<u8> = vector.iter().flat_map(|x| x.to_le_bytes()).collect();
-                Value::from(BASE64_STANDARD.encode(bytes))
+                Vector::Base64(BASE64_STANDARD.encode(bytes))
             } else {
-                Value::from(vector)
+                Vector::Float(vector)
             };
-            data.push(json!({"object": "embedding", "index": index, "embedding": embedding}));
+            data.push(Embedding { object: "embedding", index, embedding });
         }
         monitor.note_success();
         let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
-        Ok(json!({"object": "list", "data": data, "model": model, "usage": usage}))
+        Ok(Embeddings { object: "list", data, model, usage })
+    }
+
+    /// Returns the token ids of each input. One that is too long is cut only if the request says
+    /// so, with Ollama's field or vLLM's, because its client would not learn of the cut.
+    fn inputs(&self, fields: &mut Fields, cancel: &Cancel) -> Result<Vec<Vec<u32>>> {
+        let limit = self.input.max_tokens().unwrap_or(MAX_EMBEDDING_TOKENS);
+        let (key, highest) = ("truncate_prompt_tokens", limit.try_into().unwrap_or(i32::MAX));
+        let (truncates, limit) =
+            match (fields.flag("truncate")?, fields.integer(key, -1..=highest)?) {
+                (_, Some(0)) => return Err(fields.invalid(key, "must be at least 1, or -1")),
+                (_, Some(kept)) => (true, kept.try_into().unwrap_or(limit)),
+                (truncates, None) => (truncates, limit),
+            };
+        let ids = |(index, input)| {
+            Refusal::if_cancelled(cancel)?;
+            let mut ids = match input {
+                Input::Text(text) => self.input.encode_start(&text, limit)?,
+                Input::Tokens(ids) => ids,
+            };
+            if ids.len() > limit && !truncates {
+                let problem = format!(
+                    "it has at least {} tokens, and this model's maximum context length is {limit} \
+                     tokens; split it, or set `truncate` to true to have its end left out",
+                    ids.len()
+                );
+                let refusal = Refusal::invalid(format!("input[{index}]"), problem);
+                return Err(refusal.with_code("context_length_exceeded"));
+            }
+            self.input.truncate(&mut ids, limit)?;
+            Ok(ids)
+        };
+        fields.inputs("input")?.into_iter().enumerate().map(ids).collect()
     }
 
     fn embed(&self, ids: Tensor) -> crate::Result<Vec<f32>> {
         let position = ids.spec().elements() - 1;
-        let vector = lock(&self.function).run(&[(&self.input, ids)])?[&self.output].to_f32();
+        let vector = lock(&self.function).run(&[(self.input.name(), ids)])?[&self.output].to_f32();
         let is_finite = vector.iter().all(|x| x.is_finite());
         if is_finite { Ok(vector) } else { Err(Error::NonFinite { position }) }
     }

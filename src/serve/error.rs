@@ -1,13 +1,14 @@
 //! Why a request was refused or has failed, in the shape of either API.
 
 use std::fmt::Display;
+use std::path::{Path, is_separator};
 
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde_json::{Value, json};
 
-use crate::{Error, ErrorKind};
+use crate::{Cancel, Error, ErrorKind};
 
 pub type Result<T, E = Refusal> = std::result::Result<T, E>;
 
@@ -34,13 +35,24 @@ impl Refusal {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
+    /// The server has no room now, and the client should try again.
+    pub fn busy(message: impl Display) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("queue_full")
+    }
+
+    /// Ends the work for a client that has disconnected. No one receives this refusal.
+    pub fn if_cancelled(cancel: &Cancel) -> Result<()> {
+        let refusal = || Self::new(StatusCode::BAD_REQUEST, "the client has disconnected");
+        if cancel.is_cancelled() { Err(refusal()) } else { Ok(()) }
+    }
+
     pub fn with_code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
     }
 
     pub fn of(error: &Error) -> Self {
         let cause = error.likely_cause().map(|cause| format!("; likely cause: {cause}"));
-        let message = format!("{error}{}", cause.unwrap_or_default());
+        let message = public_message(error) + &cause.unwrap_or_default();
         match error.kind() {
             ErrorKind::Input => Self::new(StatusCode::BAD_REQUEST, message),
             ErrorKind::Wrong => Self::internal(message).with_code("wrong_results"),
@@ -61,12 +73,40 @@ impl Refusal {
     fn kind(&self) -> &'static str {
         match self.status.as_u16() {
             401 => "authentication_error",
+            403 => "permission_error",
             404 => "not_found_error",
             413 => "request_too_large",
             429 => "rate_limit_error",
             500.. => "api_error",
             _ => "invalid_request_error",
         }
+    }
+}
+
+/// Returns an error's message for a client, which names files without their directories.
+pub fn public_message(error: &Error) -> String {
+    use strata_models::Error::{Invalid, Io, Unsupported};
+    let place = match error {
+        Error::Model(Io { path, .. }) => path.display().to_string(),
+        Error::Model(Invalid { place, .. } | Unsupported { place, .. }) => place.clone(),
+        _ => String::new(),
+    };
+    // The place's directory may be relative, or have spaces, so it is removed by name.
+    let directory = place.trim_end_matches(is_separator).trim_end_matches(|c| !is_separator(c));
+    let message = error.to_string();
+    let message = message.strip_prefix(directory).unwrap_or(&message);
+    message.split(' ').map(without_directory).collect::<Vec<_>>().join(" ")
+}
+
+/// Shortens a word that is an absolute path, perhaps in quotes, to the file's name.
+fn without_directory(word: &str) -> String {
+    let path = word.trim_start_matches(['"', '\'', '`', '(']);
+    match path.rsplit_once(is_separator) {
+        // A word with a single slash, such as `/think`, shows no directory.
+        Some((directory, name)) if Path::new(path).is_absolute() && !directory.is_empty() => {
+            [&word[..word.len() - path.len()], name].concat()
+        }
+        _ => word.into(),
     }
 }
 

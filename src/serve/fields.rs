@@ -3,16 +3,12 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::error::{Refusal, Result};
-
-/// The most messages in a request, and parts or calls in a message.
-const MAX_OBJECTS: usize = 16_384;
-/// As many as OpenAI takes.
-const MAX_INPUTS: usize = 2048;
+use super::json;
+use super::limits::{self, MAX_INPUTS, MAX_MESSAGES};
 
 /// The fields that have not been taken yet. One that is null counts as absent.
 pub struct Fields {
@@ -22,12 +18,7 @@ pub struct Fields {
 
 impl Fields {
     pub fn parse(body: &[u8]) -> Result<Self> {
-        let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        let values = serde_json::from_slice(json).map_err(|error| {
-            let problem = format!("the body must be a JSON object in UTF-8: {}", brief(error));
-            Refusal::new(StatusCode::BAD_REQUEST, problem)
-        })?;
-        Ok(Self::new(String::new(), values))
+        Ok(Self::new(String::new(), json::parse(body)?))
     }
 
     pub fn at(path: String, value: Value) -> Result<Self> {
@@ -98,23 +89,25 @@ impl Fields {
 
     /// A list of objects, which is empty if it is absent.
     pub fn objects(&mut self, key: &str) -> Result<Vec<Self>> {
+        self.check_len(key, MAX_MESSAGES)?;
         let items = match self.value(key) {
             None => Vec::new(),
             Some(Value::Array(items)) => items,
             Some(_) => return Err(self.invalid(key, "expected a list")),
         };
-        self.check_len(key, items.len(), MAX_OBJECTS)?;
         let path = self.path(key);
         items.into_iter().enumerate().map(|(i, x)| Self::at(format!("{path}[{i}]"), x)).collect()
     }
 
     /// One item or a list of them, where an item is a text or a list of token ids.
     pub fn inputs(&mut self, key: &str) -> Result<Vec<Input>> {
-        let items = match self.require(key)? {
-            Value::Array(items) if !items.first().is_none_or(Value::is_number) => items,
-            item => vec![item],
-        };
-        self.check_len(key, items.len(), MAX_INPUTS)?;
+        let items =
+            match self.value(key).ok_or_else(|| self.invalid(key, "this field is required"))? {
+                Value::Array(items) if !items.first().is_none_or(Value::is_number) => items,
+                item => vec![item],
+            };
+        limits::check(key, items.len(), MAX_INPUTS, "items")?;
+        limits::check_text(key, items.iter().filter_map(Value::as_str).map(str::len).sum())?;
         let input = |item: Value| match item {
             Value::String(text) => Ok(Input::Text(text)),
             ids => match serde_json::from_value::<Vec<u32>>(ids) {
@@ -125,9 +118,14 @@ impl Fields {
         items.into_iter().map(input).collect()
     }
 
-    fn check_len(&self, key: &str, len: usize, most: usize) -> Result<()> {
-        let problem = || self.invalid(key, format!("it has {len} items, and the limit is {most}"));
-        if len > most { Err(problem()) } else { Ok(()) }
+    /// Refuses a list or an object with more than `limit` items.
+    pub fn check_len(&self, key: &str, limit: usize) -> Result<()> {
+        let len = match self.peek(key) {
+            Value::Array(items) => items.len(),
+            Value::Object(entries) => entries.len(),
+            _ => 0,
+        };
+        limits::check(self.path(key), len, limit, "items")
     }
 
     /// Refuses a field that would change the result, unless it has the value that changes nothing.

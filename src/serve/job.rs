@@ -5,31 +5,33 @@ use std::sync::{Arc, OnceLock};
 
 use serde_json::{Map, Value};
 use strata_engine::{Constraint, Request, Scheduler};
-use strata_models::{Checkpoint, Demands, Dialect, ReplyParser, Turn};
+use strata_models::{Checkpoint, Demands, Dialect, ReplyParser, Tokenizer, Turn};
 
 use super::error::{Refusal, Result};
 use super::fields::{Fields, Input, brief};
 use super::guide::{AtLeast, Grammars, Guide};
+use super::limits::{self, ConversationSize};
 use super::monitor::Monitor;
-use super::random;
 use super::replies::Choice;
 use super::worker::Worker;
+use super::{Options, random};
 use crate::{Chat, GenerateSettings, Model};
 
-const MAX_STOP_STRINGS: usize = 64;
-const MAX_STOP_BYTES: usize = 1024;
+/// A request that sets no `max_tokens` is refused if its replies would have fewer than this.
+const LEAST_IMPLIED_MAX_TOKENS: usize = 4096;
 
 /// A language model, and the thread that runs it.
 pub struct Generator {
     pub checkpoint: Checkpoint,
     pub defaults: GenerateSettings,
     pub context: usize,
-    pub sequences: usize,
+    /// How many replies may run or wait.
+    pub capacity: usize,
     pub worker: Worker,
     dialect: Option<Dialect>,
     stop_tokens: Vec<u32>,
-    /// No text with more bytes than this fits the context.
-    max_text: usize,
+    /// It gives up early on a text that is far longer than the context.
+    tokenizer: Option<Tokenizer>,
     /// It takes a while to make, and many servers never need it.
     grammars: OnceLock<Result<Grammars, String>>,
 }
@@ -40,6 +42,7 @@ pub struct Job {
     pub copies: usize,
     pub settings: GenerateSettings,
     pub logprobs: Option<usize>,
+    pub streams: bool,
     stop_strings: Vec<String>,
     stop_tokens: Vec<u32>,
     min_tokens: usize,
@@ -47,6 +50,12 @@ pub struct Job {
     turn: Option<Turn>,
     guide: Option<Guide>,
     single_call: bool,
+}
+
+impl Job {
+    pub fn replies(&self) -> usize {
+        self.prompts.len() * self.copies
+    }
 }
 
 /// A conversation in OpenAI's form, and what the reply to it has to be.
@@ -58,28 +67,41 @@ pub struct Conversation {
     pub demands: Demands,
 }
 
+impl Conversation {
+    /// Refuses a conversation that is too large to render and tokenize.
+    pub fn check_size(&self) -> Result<()> {
+        let Chat { messages, tools, variables, .. } = &self.chat;
+        limits::check("messages", messages.len(), limits::MAX_MESSAGES, "items")?;
+        let mut size = ConversationSize::default();
+        size.add("tools", tools)?;
+        size.add("response_format", &self.demands.schema)?;
+        size.add("chat_template_kwargs", variables.values())?;
+        size.add("messages", messages)
+    }
+}
+
 impl Generator {
-    pub fn new(model: Model, monitor: &Arc<Monitor>) -> crate::Result<Self> {
+    pub fn new(model: Model, options: &Options, monitor: &Arc<Monitor>) -> crate::Result<Self> {
         let (checkpoint, engine, defaults) = model.into_parts();
-        let (context, sequences) = (engine.context(), engine.sequences());
+        let (context, capacity) = (engine.context(), options.capacity(engine.sequences()));
         let worker = Worker::start(Scheduler::new(engine)?, monitor.clone())?;
-        let (tokenizer, vocabulary) = (checkpoint.tokenizer(), checkpoint.vocabulary() as u32);
-        let dialect = checkpoint.chat_template().zip(tokenizer).map(|(a, b)| Dialect::new(a, b));
+        let tokenizer = checkpoint.tokenizer().map(|tokenizer| tokenizer.with_limit(context));
+        let vocabulary = checkpoint.vocabulary() as u32;
+        let dialect =
+            checkpoint.chat_template().zip(tokenizer.as_ref()).map(|(a, b)| Dialect::new(a, b));
         let mut stop_tokens = checkpoint.stop_tokens().to_vec();
         stop_tokens.extend(dialect.as_ref().and_then(Dialect::end_of_call));
         stop_tokens.retain(|&id| id < vocabulary);
-        let lengths = (0..vocabulary).filter_map(|id| Some(tokenizer?.token_bytes(id).len()));
-        let max_text = lengths.max().map_or(usize::MAX, |longest| longest * context);
         let grammars = OnceLock::new();
         Ok(Self {
             checkpoint,
             defaults,
             context,
-            sequences,
+            capacity,
             worker,
             dialect,
             stop_tokens,
-            max_text,
+            tokenizer,
             grammars,
         })
     }
@@ -91,6 +113,7 @@ impl Generator {
             Some(true) => Vec::new(),
             _ => self.stop_tokens.clone(),
         };
+        fields.check_len("stop_token_ids", limits::MAX_STOP_TOKENS)?;
         for id in fields.take::<Vec<u32>>("stop_token_ids")?.unwrap_or_default() {
             stop_tokens.push(self.known_id(Some(id), "stop_token_ids")?);
         }
@@ -101,6 +124,7 @@ impl Generator {
             copies: 1,
             settings,
             logprobs: None,
+            streams: fields.flag("stream")?,
             stop_strings: self.stop_strings(fields, stop_key)?,
             stop_tokens,
             min_tokens: fields.integer("min_tokens", 0..=i32::MAX)?.unwrap_or(0) as usize,
@@ -143,14 +167,13 @@ impl Generator {
     }
 
     fn stop_strings(&self, fields: &mut Fields, key: &str) -> Result<Vec<String>> {
+        fields.check_len(key, limits::MAX_STOP_STRINGS)?;
         let strings: Vec<String> = match fields.peek(key) {
             Value::String(_) => vec![fields.require(key)?],
             _ => fields.take(key)?.unwrap_or_default(),
         };
-        if strings.len() > MAX_STOP_STRINGS || strings.iter().any(|x| x.len() > MAX_STOP_BYTES) {
-            let limit = format!("the limit is {MAX_STOP_STRINGS} of {MAX_STOP_BYTES} bytes each");
-            return Err(fields.invalid(key, limit));
-        }
+        let longest = strings.iter().map(String::len).max().unwrap_or(0);
+        limits::check(key, longest, limits::MAX_STOP_BYTES, "bytes in one string")?;
         if !strings.is_empty() && self.checkpoint.tokenizer().is_none() {
             return Err(fields.invalid(key, "the model has no tokenizer; use `stop_token_ids`"));
         }
@@ -162,6 +185,7 @@ impl Generator {
         if fields.peek("logit_bias").as_array().is_some_and(Vec::is_empty) {
             fields.value("logit_bias");
         }
+        fields.check_len("logit_bias", limits::MAX_LOGIT_BIASES)?;
         let mut given = fields.object("logit_bias")?;
         let mut biases = BTreeMap::new();
         for (key, bias) in std::mem::take(&mut given.values) {
@@ -179,12 +203,49 @@ impl Generator {
         id.filter(|&id| (id as usize) < vocabulary).ok_or_else(problem)
     }
 
+    /// Refuses more replies than the queue can ever hold.
+    pub fn check_replies(&self, replies: usize) -> Result<()> {
+        let capacity = self.capacity;
+        let problem = || format!("that is {replies} replies, and the server holds {capacity}");
+        if replies > capacity { Err(Refusal::invalid("n", problem())) } else { Ok(()) }
+    }
+
+    /// Bounds the log-probabilities and token ids of a response that is not streamed, since all of
+    /// them are held until the last reply ends. Where the request sets no length, this sets one.
+    pub fn limit_response(&self, job: &mut Job, gives_ids: bool) -> Result<()> {
+        let per_token = job.logprobs.map_or(0, |top| top + 1) + usize::from(gives_ids);
+        if job.streams || per_token == 0 {
+            return Ok(());
+        }
+        let (limit, replies) = (limits::MAX_RESPONSE_ENTRIES, job.replies());
+        let allowed = limit / (replies * per_token);
+        let room = self.context + 1 - job.prompts.iter().map(Vec::len).min().unwrap_or(0);
+        match job.settings.max_new.filter(|&asked| asked != usize::MAX) {
+            asked if asked.unwrap_or(room).min(room) <= allowed => {}
+            None if allowed >= LEAST_IMPLIED_MAX_TOKENS => job.settings.max_new = Some(allowed),
+            _ => {
+                let problem = format!(
+                    "a response that is not streamed holds up to {limit} log-probabilities and \
+                     token ids, which is {allowed} tokens for each of {replies} replies; ask for \
+                     fewer, or set `stream`"
+                );
+                return Err(Refusal::invalid("max_tokens", problem));
+            }
+        }
+        Ok(())
+    }
+
     pub fn add_raw_prompt(&self, job: &mut Job, prompt: Input) -> Result<()> {
-        let prompt = match prompt {
-            Input::Tokens(ids) => ids,
-            Input::Text(text) => {
-                self.check_text("prompt", text.len())?;
-                self.checkpoint.encode(&text)?
+        let prompt = match (prompt, &self.tokenizer) {
+            (Input::Tokens(ids), _) => ids,
+            (Input::Text(text), Some(tokenizer)) => {
+                tokenizer.encode(&text).map_err(|error| self.encoding_refusal("prompt", error))?
+            }
+            (Input::Text(_), None) => {
+                return Err(Refusal::invalid(
+                    "prompt",
+                    "the model has no tokenizer; give token ids",
+                ));
             }
         };
         self.check_tokens("prompt", prompt.len())?;
@@ -193,9 +254,8 @@ impl Generator {
     }
 
     pub fn add_conversation(&self, job: &mut Job, conversation: Conversation) -> Result<()> {
+        conversation.check_size()?;
         let Conversation { chat, is_unfinished, demands } = conversation;
-        let texts = chat.messages.iter().filter_map(|message| message["content"].as_str());
-        self.check_text("messages", texts.map(str::len).sum())?;
         let turn = self.turn(chat, is_unfinished)?;
         self.check_tokens("messages", turn.prompt.len())?;
         if let Some(grammar) = turn.grammar(&demands)? {
@@ -223,7 +283,8 @@ impl Generator {
         }
         chat.reasoning = chat.reasoning.or(self.defaults.reasoning);
         refuse_own_variables(&chat.variables)?;
-        Ok(if is_unfinished { dialect.unfinished_turn(chat)? } else { dialect.turn(chat)? })
+        let turn = if is_unfinished { dialect.unfinished_turn(chat) } else { dialect.turn(chat) };
+        turn.map_err(|error| self.encoding_refusal("messages", error))
     }
 
     fn compile(&self, grammar: String) -> Result<Guide, String> {
@@ -235,25 +296,25 @@ impl Generator {
         grammars.as_ref().map_err(String::clone)?.compile(grammar)
     }
 
-    /// Spares the tokenizer a text that cannot fit.
-    fn check_text(&self, param: &str, bytes: usize) -> Result<()> {
-        match bytes > self.max_text {
-            true => self.check_tokens(param, bytes.div_ceil(self.max_text / self.context)),
-            false => Ok(()),
+    fn encoding_refusal(&self, param: &str, error: strata_models::Error) -> Refusal {
+        match error {
+            strata_models::Error::TooLong { tokens } => self.too_long(param, tokens),
+            error => error.into(),
         }
     }
 
-    /// Clients look for these words, OpenAI's and Anthropic's, to know that they should compact.
     fn check_tokens(&self, param: &str, tokens: usize) -> Result<()> {
+        if tokens > self.context { Err(self.too_long(param, tokens)) } else { Ok(()) }
+    }
+
+    /// Clients look for these words, OpenAI's and Anthropic's, to know that they should compact.
+    fn too_long(&self, param: &str, tokens: usize) -> Refusal {
         let context = self.context;
-        if tokens <= context {
-            return Ok(());
-        }
         let problem = format!(
             "prompt is too long: {tokens} tokens > {context} maximum; this model's maximum \
              context length is {context} tokens, as the server's --context sets it"
         );
-        Err(Refusal::invalid(param, problem).with_code("context_length_exceeded"))
+        Refusal::invalid(param, problem).with_code("context_length_exceeded")
     }
 
     /// The scheduler's request for one reply, and the reader of that reply.
@@ -264,7 +325,8 @@ impl Generator {
     ) -> ((Request, Option<Box<dyn Constraint>>), Choice) {
         let prompt = job.prompts[index / job.copies].clone();
         let mut request = Request::from_settings(prompt, &job.settings, &self.checkpoint);
-        request.sampler.seed = request.sampler.seed.wrapping_add((index % job.copies) as u64);
+        // Randomness is keyed by seed and position, so replies with one seed would share it.
+        request.sampler.seed = request.sampler.seed.wrapping_add(index as u64);
         (request.stop_tokens, request.logit_bias) =
             (job.stop_tokens.clone(), job.logit_bias.clone());
         (request.logprobs, request.reuse) = (job.logprobs, usize::MAX);

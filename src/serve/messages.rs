@@ -1,21 +1,23 @@
 //! Reads the conversation of a request to `/v1/chat/completions`.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 use strata_models::{Demands, ToolChoice};
 
+use super::content::{self, text};
 use super::error::Result;
 use super::fields::Fields;
 use super::job::Conversation;
+use super::json::replace_lone_surrogates;
+use super::limits::MAX_TOOLS;
 use crate::{Chat, Reasoning};
 
 pub fn conversation(fields: &mut Fields) -> Result<Conversation> {
+    content::refuse_new_attachment(fields)?;
     let messages = fields.objects("messages")?.into_iter().map(message);
     let messages: Vec<Value> = messages.collect::<Result<_>>()?;
-    let mut tools: Vec<Value> = fields.take("tools")?.unwrap_or_default();
-    if let Some(index) = tools.iter().position(|tool| !tool["function"].is_object()) {
-        let problem = r#"only {"type": "function", "function": {...}} is supported"#;
-        return Err(fields.invalid(&format!("tools[{index}]"), problem));
-    }
+    let mut tools = tools(fields)?;
     let demands = Demands {
         choice: tool_choice(fields, &mut tools)?,
         single_call: fields.take("parallel_tool_calls")? == Some(false),
@@ -30,9 +32,26 @@ pub fn conversation(fields: &mut Fields) -> Result<Conversation> {
     Ok(Conversation { chat, is_unfinished, demands })
 }
 
+/// A tool that runs on OpenAI's servers, such as `web_search`, is not refused but left out, since
+/// agents list such tools with every request.
+fn tools(fields: &mut Fields) -> Result<Vec<Value>> {
+    fields.check_len("tools", MAX_TOOLS)?;
+    let mut functions = Vec::new();
+    for (index, tool) in fields.take::<Vec<Value>>("tools")?.into_iter().flatten().enumerate() {
+        if tool["function"].is_object() {
+            functions.push(tool);
+        } else if matches!(tool["type"].as_str(), None | Some("function" | "custom")) {
+            let problem = r#"only {"type": "function", "function": {...}} is supported"#;
+            return Err(fields.invalid(&format!("tools[{index}]"), problem));
+        }
+    }
+    Ok(functions)
+}
+
 fn message(mut fields: Fields) -> Result<Value> {
     let role = match fields.require::<String>("role")?.as_str() {
         "developer" => "system".to_owned(),
+        "function" => "tool".to_owned(),
         role @ ("system" | "user" | "assistant" | "tool") => role.to_owned(),
         role => {
             let problem =
@@ -40,11 +59,15 @@ fn message(mut fields: Fields) -> Result<Value> {
             return Err(fields.invalid("role", problem));
         }
     };
-    if role != "assistant" && fields.peek("content").is_null() {
-        return Err(fields.invalid("content", "this field is required"));
-    }
-    ["function_call", "audio"].iter().try_for_each(|x| fields.refuse_unless(x, &Value::Null))?;
-    let mut message = json!({"role": role, "content": text(&mut fields, "content")?});
+    let content = match role.as_str() {
+        "tool" => content::tool_result(&mut fields),
+        "assistant" if fields.peek("content").is_null() => text(&mut fields, "refusal")?,
+        _ if fields.peek("content").is_null() => {
+            return Err(fields.invalid("content", "this field is required"));
+        }
+        _ => text(&mut fields, "content")?,
+    };
+    let mut message = json!({"role": role, "content": content});
     for key in ["name", "tool_call_id"] {
         if let Some(text) = fields.take::<String>(key)? {
             message[key] = text.into();
@@ -55,48 +78,42 @@ fn message(mut fields: Fields) -> Result<Value> {
             message["reasoning_content"] = reasoning;
         }
     }
-    let calls = fields.objects("tool_calls")?.into_iter().map(|mut call| {
-        let mut function = call.object("function")?;
-        let arguments = function.value("arguments").filter(|arguments| arguments != "");
-        Ok(tool_call(call.take("id")?, function.require("name")?, arguments))
-    });
-    set_calls(&mut message, calls.collect::<Result<_>>()?);
+    set_calls(&mut message, calls(&mut fields)?);
     Ok(message)
 }
 
-pub fn tool_call(id: Option<String>, name: String, arguments: Option<Value>) -> Value {
-    let function = json!({"name": name, "arguments": arguments.unwrap_or_else(|| json!({}))});
-    json!({"id": id, "type": "function", "function": function})
+/// Takes the calls of a message, including those in the forms that other servers have written.
+fn calls(message: &mut Fields) -> Result<Vec<Value>> {
+    let read = |id, mut function: Fields| {
+        let mut arguments = function.value("arguments").filter(|arguments| arguments != "");
+        if let Some(Value::String(json)) = &mut arguments {
+            replace_lone_surrogates(json);
+        }
+        let input = function.value("input").map(|input| json!({"input": input}));
+        Ok(tool_call(id, function.take("name")?, arguments.or(input)))
+    };
+    message.check_len("tool_calls", MAX_TOOLS)?;
+    let mut calls = Vec::new();
+    for mut call in message.objects("tool_calls")? {
+        let key = if call.peek("type") == "custom" { "custom" } else { "function" };
+        calls.push(read(call.take("id")?, call.object(key)?));
+    }
+    if message.peek("function_call").is_object() {
+        calls.push(read(None, message.object("function_call")?));
+    }
+    calls.into_iter().collect()
+}
+
+/// A call whose stream broke off may have been stored without its name or its arguments.
+pub fn tool_call(id: Option<String>, name: Option<String>, arguments: Option<Value>) -> Value {
+    let (name, arguments) = (name.unwrap_or_default(), arguments.unwrap_or_else(|| json!({})));
+    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
 }
 
 /// Templates take the mere presence of the key for a call.
 pub fn set_calls(message: &mut Value, calls: Vec<Value>) {
     if !calls.is_empty() {
         message["tool_calls"] = calls.into();
-    }
-}
-
-/// A string, or parts that are all text, with a line break between them.
-pub fn text(fields: &mut Fields, key: &str) -> Result<String> {
-    match fields.peek(key) {
-        Value::Null | Value::String(_) => Ok(fields.take(key)?.unwrap_or_default()),
-        Value::Array(_) => {
-            let parts = fields.objects(key)?.into_iter().map(|mut part| text_of_part(&mut part));
-            Ok(parts.collect::<Result<Vec<_>>>()?.join("\n"))
-        }
-        _ => Err(fields.invalid(key, "expected a string, or a list of parts")),
-    }
-}
-
-pub fn text_of_part(part: &mut Fields) -> Result<String> {
-    match part.require::<String>("type")?.as_str() {
-        "text" | "input_text" | "output_text" => part.require("text"),
-        "refusal" => part.require("refusal"),
-        "tool_reference" => part.require("tool_name"),
-        kind => {
-            let problem = format!("this server takes only text, and no `{kind}`");
-            Err(part.invalid("type", problem).with_code("unsupported_content"))
-        }
     }
 }
 
@@ -108,8 +125,8 @@ fn tool_choice(fields: &mut Fields, tools: &mut Vec<Value>) -> Result<ToolChoice
     }
     let mut mode = &choice;
     if let Some(allowed) = choice["allowed_tools"]["tools"].as_array() {
-        let is_same = |a: &Value, b: &Value| a["function"]["name"] == b["function"]["name"];
-        tools.retain(|tool| allowed.iter().any(|other| is_same(tool, other)));
+        let names: HashSet<_> = allowed.iter().map(|tool| &tool["function"]["name"]).collect();
+        tools.retain(|tool| names.contains(&tool["function"]["name"]));
         mode = &choice["allowed_tools"]["mode"];
     }
     match mode.as_str() {

@@ -18,29 +18,34 @@ mod access;
 mod anthropic;
 mod chat;
 mod completions;
+mod connections;
+mod content;
 mod embeddings;
+mod endpoint;
 mod error;
 mod fields;
 mod guide;
 mod job;
+mod json;
+mod limits;
 mod messages;
 mod monitor;
 mod openai;
 mod replies;
 mod routes;
-mod wire;
+mod upload;
 mod worker;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
-use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use crate::graph::Function;
 use crate::{Model, Result};
+use connections::Pressure;
 use embeddings::Embedder;
 use job::Generator;
 use monitor::Monitor;
@@ -57,6 +62,11 @@ pub struct Options {
     pub api_key: Option<String>,
     /// The origins whose web pages may call the server. `*` stands for all.
     pub origins: Vec<String>,
+    /// The names, besides the local ones, under which a server on loopback with no key may be
+    /// called. `*` stands for all.
+    pub hosts: Vec<String>,
+    /// How long a client may stay idle, stall in a request, or not read its reply.
+    pub client_timeout: Duration,
     /// The largest body of a request, in bytes.
     pub max_body: usize,
     /// How many replies may wait, beyond those that are being generated.
@@ -72,22 +82,36 @@ impl Default for Options {
             answers_any_name: true,
             api_key: None,
             origins: Vec::new(),
-            max_body: 16 << 20,
+            hosts: Vec::new(),
+            client_timeout: Duration::from_secs(30),
+            max_body: 32 << 20,
             max_queue: 256,
             keep_alive: Duration::from_secs(10),
         }
     }
 }
 
-/// A model that has passed the gate, and is ready for requests.
-pub struct Server(Arc<App>);
+impl Options {
+    /// Returns how many replies may run or wait, if `at_once` of them can run.
+    fn capacity(&self, at_once: usize) -> usize {
+        at_once.saturating_add(self.max_queue).min(Semaphore::MAX_PERMITS)
+    }
+}
 
+/// A model that has passed the gate, and is ready for requests.
+pub struct Server(App);
+
+/// The state that all requests share.
 struct App {
     options: Options,
     served: Served,
-    /// One for each reply that may be running or waiting.
-    places: Arc<Semaphore>,
+    /// It has a permit for each reply that may run or wait, which is `capacity` in all.
+    queue: Arc<Semaphore>,
     capacity: usize,
+    upload_budget: Arc<Semaphore>,
+    pressure: Pressure,
+    /// Whether the server listens on a loopback address.
+    is_loopback: bool,
     monitor: Arc<Monitor>,
     started: u64,
 }
@@ -102,20 +126,29 @@ impl Server {
     /// is how many replies are generated at once, and its `[generate]` settings are the defaults.
     pub fn new(model: Model, options: Options) -> Result<Self> {
         let monitor = Arc::default();
-        let generator = Generator::new(model, &monitor)?;
-        let at_once = generator.sequences;
-        Ok(Self::of(Served::Language(generator.into()), at_once, monitor, options))
+        let generator = Generator::new(model, &options, &monitor)?;
+        let capacity = generator.capacity;
+        Ok(Self::of(Served::Language(generator.into()), capacity, monitor, options))
     }
 
     /// Serves a graph that turns a text into a vector.
     pub fn for_embeddings(function: Function, options: Options) -> Result<Self> {
-        Ok(Self::of(Served::Embedding(Embedder::new(function)?.into()), 1, Arc::default(), options))
+        let served = Served::Embedding(Embedder::new(function)?.into());
+        Ok(Self::of(served, options.capacity(1), Arc::default(), options))
     }
 
-    fn of(served: Served, at_once: usize, monitor: Arc<Monitor>, options: Options) -> Self {
-        let capacity = at_once.saturating_add(options.max_queue).min(Semaphore::MAX_PERMITS);
-        let places = Arc::new(Semaphore::new(capacity));
-        Self(Arc::new(App { options, served, places, capacity, monitor, started: unix_time() }))
+    fn of(served: Served, capacity: usize, monitor: Arc<Monitor>, options: Options) -> Self {
+        Self(App {
+            served,
+            queue: Arc::new(Semaphore::new(capacity)),
+            capacity,
+            upload_budget: upload::budget(options.max_body),
+            pressure: Pressure::default(),
+            is_loopback: true,
+            monitor,
+            started: unix_time(),
+            options,
+        })
     }
 
     /// Answers requests until `stop` is ready. It then takes no more, and ends those under way.
@@ -124,9 +157,9 @@ impl Server {
         listener: TcpListener,
         stop: impl Future<Output = ()> + Send + 'static,
     ) -> io::Result<()> {
-        // Each token is a small write, which would otherwise wait for the last to be acknowledged.
-        let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-        axum::serve(listener, routes::router(self.0)).with_graceful_shutdown(stop).await
+        let is_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
+        connections::serve(Arc::new(App { is_loopback, ..self.0 }), listener, stop).await;
+        Ok(())
     }
 }
 

@@ -13,19 +13,20 @@ use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
 use strata_engine::Counters;
 
-use super::error::{Refusal, Result};
+use super::error::{Refusal, Result, public_message};
 use super::fields::brief;
 use super::lock;
 use crate::{Error, ErrorKind};
 
 /// Clients choose the names of unknown fields, so there is a limit to how many are kept.
-const MAX_UNKNOWN_FIELDS: usize = 100;
+pub const MAX_UNKNOWN_FIELDS: usize = 100;
 
 pub struct Monitor {
     health: Mutex<Health>,
     counters: Mutex<Option<Counters>>,
     responses: Family<[(&'static str, u16); 1], Counter>,
     first_token: Histogram,
+    embeddings: Counter,
     unknown_fields: Mutex<HashSet<String>>,
 }
 
@@ -46,6 +47,7 @@ impl Default for Monitor {
             counters: Mutex::default(),
             responses: Family::default(),
             first_token: Histogram::new(exponential_buckets(0.005, 2.0, 16)),
+            embeddings: Counter::default(),
             unknown_fields: Mutex::default(),
         }
     }
@@ -61,7 +63,7 @@ impl Monitor {
         if error.kind() != ErrorKind::Input {
             tracing::error!("a request failed: {error}");
             let mut health = lock(&self.health);
-            (health.is_failing, health.last_failure) = (true, Some(error.to_string()));
+            (health.is_failing, health.last_failure) = (true, Some(public_message(error)));
             health.failures += 1;
         }
     }
@@ -80,6 +82,10 @@ impl Monitor {
 
     pub fn note_first_token(&self, waited: Duration) {
         self.first_token.observe(waited.as_secs_f64());
+    }
+
+    pub fn note_embedding(&self) {
+        self.embeddings.inc();
     }
 
     pub fn note_unknown_field(&self, name: &str) {
@@ -114,6 +120,7 @@ impl Monitor {
         registry.register("http_responses", "Responses by status", self.responses.clone());
         let help = "From a request's arrival to its first token";
         registry.register("time_to_first_token_seconds", help, self.first_token.clone());
+        registry.register("embeddings", "Inputs that were embedded", self.embeddings.clone());
         if let Some(counters) = *lock(&self.counters) {
             register(&mut registry, counters);
         }

@@ -1,17 +1,19 @@
 //! What OpenAI's two routes that generate share.
 
+use axum::Json;
 use axum::response::sse::Event;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 use strata_models::Tokenizer;
 
 use super::error::Result;
 use super::fields::Fields;
 use super::job::{Generator, Job};
+use super::limits::MAX_CHOICES_PER_PROMPT;
 use super::replies::{Delta, End, Usage};
 use super::{new_id, unix_time};
-
-const MAX_COPIES: i32 = 128;
-pub const MAX_LOGPROBS: i32 = 20;
 
 /// Refuses what OpenAI, llama.cpp or vLLM would act on and we cannot. Beside each field is the
 /// value that asks for nothing, if it has one.
@@ -36,6 +38,35 @@ pub fn refuse_unsupported(fields: &mut Fields) -> Result<()> {
     others.split(' ').try_for_each(|key| fields.refuse_unless(key, &Value::Null))
 }
 
+/// JSON that is already written. Log-probabilities take ten times the memory as a `Value`.
+pub type Serialized = Box<RawValue>;
+
+pub fn serialized(value: &impl Serialize) -> Serialized {
+    to_raw_value(value).expect("every key is a string")
+}
+
+/// One reply, or in a stream what has been added to it.
+#[derive(Serialize)]
+pub struct Choice {
+    #[serde(flatten)]
+    fields: Value,
+    logprobs: Option<Serialized>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+}
+
+/// A response, or one chunk of a stream.
+#[derive(Serialize)]
+struct Body<'a> {
+    id: &'a str,
+    object: &'a str,
+    created: u64,
+    model: &'a str,
+    choices: Vec<Choice>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+}
+
 /// What goes around the choices of a response, or of each chunk.
 pub struct Envelope {
     id: String,
@@ -55,7 +86,8 @@ impl Envelope {
     ) -> Result<(Job, Self)> {
         refuse_unsupported(fields)?;
         let mut job = generator.job(fields, "stop")?;
-        job.copies = fields.integer("n", 1..=MAX_COPIES)?.unwrap_or(1) as usize;
+        job.copies = fields.integer("n", 1..=MAX_CHOICES_PER_PROMPT)?.unwrap_or(1) as usize;
+        generator.check_replies(job.copies)?;
         fields.refuse_unless("best_of", &job.copies.into())?;
         let envelope = Self {
             id: new_id(id_prefix),
@@ -68,47 +100,51 @@ impl Envelope {
         Ok((job, envelope))
     }
 
-    pub fn wrap(&self, object: &str, choices: Vec<Value>, usage: Option<Usage>) -> Value {
-        let Self { id, created, model, .. } = self;
-        let mut body = json!({"id": id, "object": object, "created": created, "model": model});
-        body["choices"] = choices.into();
-        if let Some(Usage { prompt, reused, generated }) = usage {
-            body["usage"] = json!({
+    fn body<'a>(&'a self, object: &'a str, choices: Vec<Choice>, usage: Option<Usage>) -> Body<'a> {
+        let usage = usage.map(|Usage { prompt, reused, generated }| {
+            json!({
                 "prompt_tokens": prompt,
                 "completion_tokens": generated,
                 "total_tokens": prompt + generated,
                 "prompt_tokens_details": {"cached_tokens": reused},
-            });
-        }
-        body
+            })
+        });
+        Body { id: &self.id, object, created: self.created, model: &self.model, choices, usage }
     }
 
-    pub fn chunk(&self, object: &str, choice: Value) -> Event {
-        Event::default().data(self.wrap(object, vec![choice], None).to_string())
+    pub fn response(&self, object: &str, choices: Vec<Choice>, usage: Usage) -> Response {
+        Json(self.body(object, choices, Some(usage))).into_response()
+    }
+
+    pub fn chunk(&self, object: &str, choice: Choice) -> Event {
+        Event::default().data(serialized(&self.body(object, vec![choice], None)).get())
     }
 
     pub fn closing(&self, object: &str, usage: Usage) -> Vec<Event> {
-        let usage = self.streams_usage.then(|| self.wrap(object, vec![], Some(usage)).to_string());
-        usage.into_iter().chain(["[DONE]".into()]).map(|x| Event::default().data(x)).collect()
+        let usage = self.streams_usage.then(|| serialized(&self.body(object, vec![], Some(usage))));
+        let data = usage.iter().map(|usage| usage.get()).chain(["[DONE]"]);
+        data.map(|data| Event::default().data(data)).collect()
     }
 
     /// A choice with `content` under `key`.
-    pub fn choice(&self, delta: &Delta, key: &str, content: Value, logprobs: Value) -> Value {
+    pub fn choice(
+        &self,
+        delta: &Delta,
+        key: &str,
+        content: Value,
+        logprobs: Option<Serialized>,
+    ) -> Choice {
         let reason = delta.end.as_ref().map(|end| match end {
             End::StopToken | End::StopString(_) => "stop",
             End::Calls => "tool_calls",
             End::Length => "length",
         });
-        let mut choice = json!({"index": delta.index});
-        (choice[key], choice["logprobs"]) = (content, logprobs);
-        choice["finish_reason"] = json!(reason);
-        if self.gives_ids {
-            choice["token_ids"] = json!(delta.tokens);
-        }
+        let mut fields = json!({"index": delta.index});
+        (fields[key], fields["finish_reason"]) = (content, json!(reason));
         if let Some(found) = delta.found_loop {
-            choice["loop"] = json!({"position": found.position, "period": found.period});
+            fields["loop"] = json!({"position": found.position, "period": found.period});
         }
-        choice
+        Choice { fields, logprobs, token_ids: self.gives_ids.then(|| delta.tokens.clone()) }
     }
 
     pub fn bytes(&self, id: u32) -> &[u8] {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use axum::http::StatusCode;
 use strata_engine::{Event, Logprobs, Request, Sampled, Summary};
 use strata_models::{Piece, ReplyParser};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -10,8 +11,9 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::error::{Refusal, Result};
 use super::job::{Generator, Job};
+use super::limits::MAX_UNREAD_TOKENS;
 use super::monitor::Monitor;
-use super::worker::Order;
+use super::worker::Submission;
 use crate::{Cancel, Finish, Loop};
 
 /// What has been added to one reply. A whole reply is the sum of these.
@@ -53,7 +55,7 @@ pub struct Replies {
     /// Until the first token.
     waiting_since: Option<Instant>,
     monitor: Arc<Monitor>,
-    _places: OwnedSemaphorePermit,
+    _permits: OwnedSemaphorePermit,
 }
 
 impl Replies {
@@ -61,14 +63,14 @@ impl Replies {
     pub fn start(
         generator: &Generator,
         job: &Job,
-        places: OwnedSemaphorePermit,
+        permits: OwnedSemaphorePermit,
         monitor: Arc<Monitor>,
         arrived: Instant,
     ) -> Self {
-        let count = job.prompts.len() * job.copies;
+        let count = job.replies();
         let (requests, choices) = (0..count).map(|index| generator.request(job, index)).unzip();
         let ((sender, events), (verdict, accepted)) = (unbounded_channel(), oneshot::channel());
-        generator.worker.send(Order { requests, accepted: verdict, events: sender });
+        generator.worker.send(Submission { requests, accepted: verdict, events: sender });
         Self {
             usage: Usage { prompt: job.prompts.iter().map(Vec::len).sum(), ..Usage::default() },
             choices,
@@ -78,7 +80,7 @@ impl Replies {
             accepted: Some(accepted),
             waiting_since: Some(arrived),
             monitor,
-            _places: places,
+            _permits: permits,
         }
     }
 
@@ -90,6 +92,10 @@ impl Replies {
 
     /// `None` once every reply has ended.
     pub async fn next(&mut self) -> Result<Option<Delta>> {
+        if self.events.len() > MAX_UNREAD_TOKENS {
+            let message = format!("the client is over {MAX_UNREAD_TOKENS} tokens behind the reply");
+            return Err(Refusal::new(StatusCode::REQUEST_TIMEOUT, message));
+        }
         while self.unfinished > 0 {
             let (index, event) = self.events.recv().await.ok_or_else(scheduler_stopped)?;
             let choice = &mut self.choices[index];

@@ -3,9 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
-use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::extract::{Path, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -16,12 +14,15 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::anthropic::{self, Messages};
 use super::chat::ChatCompletions;
 use super::completions::Completions;
+use super::endpoint::{self, Endpoint};
 use super::error::{Refusal, Result};
 use super::fields::{Fields, brief};
 use super::job::Generator;
+use super::monitor::MAX_UNKNOWN_FIELDS;
 use super::replies::Replies;
-use super::wire::{self, Wire};
+use super::upload::Upload;
 use super::{App, Served, access};
+use crate::Cancel;
 
 /// Fields for billing, logging, caching and speed, which leave a reply as it is.
 const WITHOUT_EFFECT: [&str; 12] = [
@@ -39,8 +40,6 @@ const WITHOUT_EFFECT: [&str; 12] = [
     "inference_geo",
 ];
 
-type Body = Result<Bytes, BytesRejection>;
-
 pub fn router(app: Arc<App>) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(generate::<ChatCompletions>))
@@ -54,78 +53,99 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/metrics", get(metrics))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
-        .layer(DefaultBodyLimit::max(app.options.max_body))
         .layer(middleware::from_fn_with_state(app.clone(), access::control))
         .with_state(app)
 }
 
-async fn generate<W: Wire>(State(app): State<Arc<App>>, body: Body) -> Result<Response> {
+async fn generate<E: Endpoint>(State(app): State<Arc<App>>, body: Upload) -> Result<Response> {
     let (arrived, keep_alive) = (Instant::now(), app.options.keep_alive);
-    let (wire, mut replies, streams) = work_on(app, body, move |app, fields, model, mut places| {
-        let (generator, streams) = (app.generator()?, fields.flag("stream")?);
-        let (job, wire) = W::read(fields, generator, model)?;
-        let (count, capacity) = (job.prompts.len() * job.copies, app.capacity);
-        if count > capacity {
-            let problem = format!("that is {count} replies, and the server holds {capacity}");
-            return Err(Refusal::invalid("n", problem));
-        }
-        places.merge(app.admit(count - 1)?);
-        let replies = Replies::start(generator, &job, places, app.monitor.clone(), arrived);
-        Ok((wire, replies, streams))
+    let (endpoint, mut replies, streams) = work_on(app, body, move |app, fields, admitted| {
+        let Admitted { model, mut permit, .. } = admitted;
+        let generator = app.generator()?;
+        let (job, endpoint) = E::read(fields, generator, model)?;
+        permit.merge(app.admit(job.replies() - 1)?);
+        let replies = Replies::start(generator, &job, permit, app.monitor.clone(), arrived);
+        Ok((endpoint, replies, job.streams))
     })
     .await?;
     replies.accepted().await?;
     if streams {
-        return Ok(wire::stream(wire, replies, keep_alive));
+        return Ok(endpoint::stream(endpoint, replies, keep_alive));
     }
     let whole = replies.whole().await?;
-    Ok(Json(wire.whole(whole, replies.usage)).into_response())
+    blocking(move || Ok(endpoint.whole(whole, replies.usage))).await
 }
 
-async fn count_tokens(State(app): State<Arc<App>>, body: Body) -> Result<Json<Value>> {
-    work_on(app, body, |app, fields, _, _| {
+async fn count_tokens(State(app): State<Arc<App>>, body: Upload) -> Result<Json<Value>> {
+    work_on(app, body, |app, fields, _admitted| {
         let generator = app.generator()?;
         let conversation = anthropic::conversation(fields, generator)?;
+        conversation.check_size()?;
         let turn = generator.turn(conversation.chat, conversation.is_unfinished)?;
         Ok(Json(json!({"input_tokens": turn.prompt.len()})))
     })
     .await
 }
 
-async fn embeddings(State(app): State<Arc<App>>, body: Body) -> Result<Json<Value>> {
-    work_on(app, body, |app, fields, model, _place| match &app.served {
-        Served::Embedding(embedder) => embedder.answer(fields, &model, &app.monitor).map(Json),
-        Served::Language(_) => {
-            Err(Refusal::invalid("model", "a language model gives no embeddings"))
-        }
+async fn embeddings(State(app): State<Arc<App>>, body: Upload) -> Result<Response> {
+    work_on(app, body, |app, fields, admitted| {
+        let Served::Embedding(embedder) = &app.served else {
+            return Err(Refusal::invalid("model", "a language model gives no embeddings"));
+        };
+        let embeddings = embedder.answer(fields, admitted.model, &app.monitor, &admitted.cancel)?;
+        Ok(Json(embeddings).into_response())
     })
     .await
 }
 
-/// Takes a place in the queue, and does `work` on a thread where it may take its time.
+/// What a request has once it is in the queue.
+struct Admitted {
+    /// The name to answer under.
+    model: String,
+    /// The request's place in the queue.
+    permit: OwnedSemaphorePermit,
+    /// It is set when the client disconnects.
+    cancel: Cancel,
+}
+
+/// A handler is dropped when its client disconnects, but the thread that works for it is not.
+struct CancelOnDrop(Cancel);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
+/// Takes a place in the queue, parses the body, and does `work` on a thread that may block.
 async fn work_on<T: Send + 'static>(
     app: Arc<App>,
-    body: Body,
-    work: impl FnOnce(&App, &mut Fields, String, OwnedSemaphorePermit) -> Result<T> + Send + 'static,
+    body: Upload,
+    work: impl FnOnce(&App, &mut Fields, Admitted) -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let body = body.map_err(|rejection| match rejection.status() {
-        status @ StatusCode::PAYLOAD_TOO_LARGE => {
-            let limit = app.options.max_body;
-            Refusal::new(status, format!("the body is over the limit of {limit} bytes"))
-        }
-        status => Refusal::new(status, rejection.body_text()),
-    })?;
     app.monitor.refuse_if_broken()?;
-    let place = app.admit(1)?;
-    let task = tokio::task::spawn_blocking(move || {
-        let mut fields = Fields::parse(&body)?;
+    let (permit, cancel) = (app.admit(1)?, Cancel::default());
+    let _guard = CancelOnDrop(cancel.clone());
+    blocking(move || {
+        Refusal::if_cancelled(&cancel)?;
+        let mut fields = Fields::parse(&body.bytes)?;
+        drop(body);
         let model = app.model_named(fields.take("model")?)?;
-        let result = work(&app, &mut fields, model, place)?;
+        let result = work(&app, &mut fields, Admitted { model, permit, cancel })?;
         let unknown = fields.values.keys().filter(|key| !WITHOUT_EFFECT.contains(&key.as_str()));
-        unknown.for_each(|key| app.monitor.note_unknown_field(key));
+        unknown.take(MAX_UNKNOWN_FIELDS).for_each(|key| app.monitor.note_unknown_field(key));
         Ok(result)
-    });
-    task.await.map_err(Refusal::internal)?
+    })
+    .await
+}
+
+/// Keeps long computations off the threads that serve the sockets.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    // A panic's message goes to the log, and may hold what a client should not see.
+    let panicked = |_| Refusal::internal("an internal error has occurred; see the server's log");
+    tokio::task::spawn_blocking(work).await.map_err(panicked)?
 }
 
 async fn models(State(app): State<Arc<App>>) -> Json<Value> {
@@ -173,9 +193,8 @@ impl App {
     }
 
     fn admit(&self, replies: usize) -> Result<OwnedSemaphorePermit> {
-        self.places.clone().try_acquire_many_owned(replies as u32).map_err(|_| {
-            let message = format!("the queue is full at {} replies; try again", self.capacity);
-            Refusal::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("queue_full")
+        self.queue.clone().try_acquire_many_owned(replies as u32).map_err(|_| {
+            Refusal::busy(format!("the queue is full at {} replies; try again", self.capacity))
         })
     }
 

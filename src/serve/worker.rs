@@ -8,77 +8,83 @@ use strata_engine::{Constraint, Event, Finish, Request, RequestId, Scheduler};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
+use super::error::public_message;
 use super::monitor::Monitor;
 use crate::{Error, Result};
 
 /// As much as a main thread has.
 const STACK_BYTES: usize = 8 << 20;
 
-/// Events come with their request's index in its [`Order`].
+/// Events come with their request's index in its [`Submission`].
 type Events = UnboundedSender<(usize, Event)>;
 
-pub struct Order {
+/// The replies that one request asks for, and where to report on them.
+pub struct Submission {
     pub requests: Vec<(Request, Option<Box<dyn Constraint>>)>,
     pub accepted: oneshot::Sender<Result<()>>,
     pub events: Events,
 }
 
 /// Dropping it waits for the requests that are left, and then frees the device.
-pub struct Worker(Option<(mpsc::Sender<Order>, JoinHandle<()>)>);
+pub struct Worker(Option<(mpsc::Sender<Submission>, JoinHandle<()>)>);
 
 impl Worker {
     pub fn start(scheduler: Scheduler, monitor: Arc<Monitor>) -> Result<Self> {
-        let (sender, orders) = mpsc::channel();
+        let (sender, submissions) = mpsc::channel();
         monitor.note_counters(scheduler.counters());
-        let mut desk = Desk { scheduler, listeners: HashMap::new(), monitor };
+        let mut scheduler_loop = SchedulerLoop { scheduler, listeners: HashMap::new(), monitor };
         let thread = thread::Builder::new().name("scheduler".into()).stack_size(STACK_BYTES);
-        let thread = thread.spawn(move || desk.work(&orders));
+        let thread = thread.spawn(move || scheduler_loop.run(&submissions));
         let thread = thread.map_err(|why| Error::Input(format!("cannot start a thread: {why}")))?;
         Ok(Self(Some((sender, thread))))
     }
 
-    /// If the thread has died, the order's channels close.
-    pub fn send(&self, order: Order) {
-        if let Some((orders, _)) = &self.0 {
-            _ = orders.send(order);
+    /// If the thread has died, the submission's channels close.
+    pub fn send(&self, submission: Submission) {
+        if let Some((submissions, _)) = &self.0 {
+            _ = submissions.send(submission);
         }
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if let Some((orders, thread)) = self.0.take() {
-            drop(orders);
+        if let Some((submissions, thread)) = self.0.take() {
+            drop(submissions);
             _ = thread.join();
         }
     }
 }
 
-struct Desk {
+struct SchedulerLoop {
     scheduler: Scheduler,
     listeners: HashMap<RequestId, (usize, Events)>,
     monitor: Arc<Monitor>,
 }
 
-impl Desk {
-    fn work(&mut self, orders: &mpsc::Receiver<Order>) {
+impl SchedulerLoop {
+    fn run(&mut self, submissions: &mpsc::Receiver<Submission>) {
         loop {
             if self.scheduler.is_idle() {
-                let Ok(order) = orders.recv() else { return };
-                self.take(order);
+                let Ok(submission) = submissions.recv() else { return };
+                self.submit(submission);
             }
-            orders.try_iter().for_each(|order| self.take(order));
+            submissions.try_iter().for_each(|submission| self.submit(submission));
             let events = self.scheduler.step();
             // First, so that a client who has seen an event finds the reports up to date.
             self.monitor.note_counters(self.scheduler.counters());
-            if let Some(why) = self.scheduler.broken() {
-                self.monitor.note_broken(why);
+            if self.scheduler.broken().is_some() {
+                let why = events.iter().rev().find_map(|(_, event)| match event {
+                    Event::Failed(error) => Some(public_message(error)),
+                    _ => None,
+                });
+                self.monitor.note_broken(why.as_deref().unwrap_or("the device has failed"));
             }
-            events.into_iter().for_each(|(id, event)| self.pass_on(id, event));
+            events.into_iter().for_each(|(id, event)| self.forward(id, event));
         }
     }
 
-    fn take(&mut self, Order { requests, accepted, events }: Order) {
+    fn submit(&mut self, Submission { requests, accepted, events }: Submission) {
         let submitted =
             requests.into_iter().enumerate().try_for_each(|(index, (request, guide))| {
                 let id = self.scheduler.submit(request, guide)?;
@@ -88,7 +94,7 @@ impl Desk {
         _ = accepted.send(submitted);
     }
 
-    fn pass_on(&mut self, id: RequestId, event: Event) {
+    fn forward(&mut self, id: RequestId, event: Event) {
         match &event {
             Event::Finished(summary) if summary.finish != Finish::Cancelled => {
                 self.monitor.note_success();
@@ -106,7 +112,7 @@ impl Desk {
     }
 }
 
-impl Drop for Desk {
+impl Drop for SchedulerLoop {
     fn drop(&mut self) {
         self.monitor.note_broken("the scheduler has stopped");
     }

@@ -120,7 +120,10 @@ fn minilm(device: Arc<dyn Device>) {
 }
 
 fn check_minilm(settings: &Settings, folder: &str, device: Arc<dyn Device>) {
-    let mut encoder = Function::load_on(settings, device.clone()).unwrap();
+    // sentence-transformers cuts a long text.
+    let mut settings = settings.clone();
+    settings.set("graph.truncate=true").unwrap();
+    let mut encoder = Function::load_on(&settings, device.clone()).unwrap();
     let texts = read_json(&format!("{folder}/texts.json"));
     let embeddings = read_rows(&fixture(&format!("{folder}/embeddings.npy")));
     assert_eq!(texts.len(), embeddings.len());
@@ -143,15 +146,15 @@ fn check_minilm(settings: &Settings, folder: &str, device: Arc<dyn Device>) {
 }
 
 #[test]
-fn a_long_text_is_cut_with_a_warning_or_refused() {
+fn a_long_text_is_refused_unless_the_cut_is_asked_for() {
     let line = "run {} --set weights=examples/minilm-tiny --set constants.layers=2 --prompt {} \
                 --set constants.width=32 --set constants.heads=2";
     let text = "fog ".repeat(400);
     for (keys, code, message) in [
-        ("", 0, "warning: the text has 402 tokens, and `max_tokens` is 256"),
-        ("--set graph.truncate=false", 2, "error: "),
+        ("", 2, "at least 402 tokens, and `max_tokens` is 256; shorten it"),
+        ("--set graph.truncate=true", 0, "warning: the text has at least 402 tokens"),
         ("--set graph.max_tokens=500", 2, "counts to 402, but \"embeddings.position_embeddings"),
-        ("--set constants.layers=1", 0, "leaves out 16 of the weights"),
+        ("--set constants.layers=1 --set graph.truncate=true", 0, "leaves out 16 of the weights"),
     ] {
         let paths = [&*example("minilm"), Path::new(&text)];
         let output = command(&format!("{line} {keys}"), &paths).output().unwrap();

@@ -26,12 +26,12 @@ pub struct GraphModel {
 }
 
 /// How text becomes one of a graph's inputs.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct PromptInput {
     place: String,
     input: String,
     tokenizer: Tokenizer,
-    max_tokens: usize,
+    max_tokens: Option<usize>,
     truncate: bool,
 }
 
@@ -77,7 +77,7 @@ impl PromptInput {
             place: file.place.clone(),
             input: input.into(),
             tokenizer: tokenizer.ok_or_else(|| fault("the weights come with no tokenizer"))?,
-            max_tokens: file.header.max_tokens.map_or(usize::MAX, usize::from),
+            max_tokens: file.header.max_tokens.map(usize::from),
             truncate: file.header.truncate,
         })
     }
@@ -87,22 +87,50 @@ impl PromptInput {
         &self.input
     }
 
-    /// The ids of `text`, with the special tokens that the model expects around it.
+    /// The most tokens that the graph takes, if its file says.
+    pub fn max_tokens(&self) -> Option<usize> {
+        self.max_tokens
+    }
+
+    /// The ids of `text`, with the special tokens that the model expects around it. A text that is
+    /// too long is refused, unless the file sets `truncate`.
     pub fn encode(&self, text: &str) -> Result<Tensor> {
-        let (mut ids, most) = (self.tokenizer.encode(text)?, self.max_tokens);
+        let most = self.max_tokens.unwrap_or(usize::MAX);
+        let mut ids = self.encode_start(text, most)?;
+        if ids.len() > most {
+            let excess =
+                format!("the text has at least {} tokens, and `max_tokens` is {most}", ids.len());
+            if !self.truncate {
+                let advice = "shorten it, or set `graph.truncate` to true to have its end left out";
+                return Err(Error::invalid(&self.place, format!("{excess}; {advice}")));
+            }
+            tracing::warn!("{excess}: its end is left out");
+            self.truncate(&mut ids, most)?;
+        }
+        Ok(Tensor::from_u32(&[ids.len()], ids)?)
+    }
+
+    /// The ids of `text`. Of a very long text, only a start with more than `tokens` ids is encoded.
+    pub fn encode_start(&self, text: &str, tokens: usize) -> Result<Vec<u32>> {
+        let start = self.tokenizer.start_far_over(text, tokens)?.map(|(start, _)| start);
+        let ids = match start.map(|start| self.tokenizer.encode(start)).transpose()? {
+            Some(ids) if ids.len() > tokens => ids,
+            _ => self.tokenizer.encode(text)?,
+        };
         if ids.is_empty() {
             return Err(Error::invalid(&self.place, "the text has no tokens"));
         }
-        if ids.len() > most {
-            let excess = format!("the text has {} tokens, and `max_tokens` is {most}", ids.len());
-            if !self.truncate {
-                return Err(Error::invalid(&self.place, format!("{excess}; shorten it")));
-            }
-            tracing::warn!("{excess}: its end is left out");
-            let closing = self.tokenizer.closing_len()?.min(most);
-            ids.drain(most - closing..ids.len() - closing);
+        Ok(ids)
+    }
+
+    /// Cuts `ids` to at most `len`, and keeps the special tokens that close them.
+    pub fn truncate(&self, ids: &mut Vec<u32>, len: usize) -> Result<()> {
+        if ids.len() > len {
+            let last = ids.iter().rev().take(self.tokenizer.closing_len()?.min(len));
+            let closing = last.take_while(|&&id| self.tokenizer.is_special(id)).count();
+            ids.drain(len - closing..ids.len() - closing);
         }
-        Ok(Tensor::from_u32(&[ids.len()], ids)?)
+        Ok(())
     }
 }
 

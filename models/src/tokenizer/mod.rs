@@ -2,6 +2,7 @@
 
 mod gguf;
 mod json;
+mod limit;
 mod stream;
 
 use std::sync::Arc;
@@ -16,7 +17,11 @@ const MAX_TOKENS: usize = 1 << 21;
 
 /// A model's tokenizer. Clones share their tables.
 #[derive(Clone)]
-pub struct Tokenizer(Arc<Tables>);
+pub struct Tokenizer(
+    Arc<Tables>,
+    /// The limit that [`Self::with_limit`] has set.
+    Option<usize>,
+);
 
 struct Tables {
     encoder: tokenizers::Tokenizer,
@@ -42,7 +47,7 @@ enum Spelling {
 
 impl Tokenizer {
     fn new(encoder: tokenizers::Tokenizer, tokens: Vec<Token>, edges: [Option<u32>; 2]) -> Self {
-        Self(Arc::new(Tables { encoder, tokens, edges }))
+        Self(Arc::new(Tables { encoder, tokens, edges }), None)
     }
 
     /// One more than the highest id. A model's output head may have more rows; never sample those.
@@ -72,6 +77,7 @@ impl Tokenizer {
     }
 
     fn encode_by(&self, encoder: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
+        self.check_limit(text)?;
         let encoding = encoder.encode_fast(text, true).map_err(encoding_error)?;
         let [first, last] = self.0.edges;
         Ok(first.into_iter().chain(encoding.get_ids().iter().copied()).chain(last).collect())
@@ -84,6 +90,7 @@ impl Tokenizer {
         text: &str,
         restore: impl Fn(char) -> char,
     ) -> Result<Vec<u32>> {
+        self.check_limit(text)?;
         let encoder = &self.0.encoder;
         let mut pieces =
             encoder.get_added_vocabulary().extract_and_normalize(encoder.get_normalizer(), text);

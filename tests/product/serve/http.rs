@@ -13,12 +13,14 @@ use strata_graph::serve::{Options, Server};
 use strata_graph::{Model, Settings};
 use tokio::runtime::Runtime;
 
-use crate::support::command;
+use crate::support::{command, example};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const MESSAGES: &str = "/v1/messages";
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
+pub const EMBEDDINGS: &str = "/v1/embeddings";
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy)]
 pub struct Client(pub SocketAddr);
@@ -158,6 +160,13 @@ pub fn spawn(arguments: &str, paths: &[&Path]) -> (Client, Process) {
     BufReader::new(process.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
     let address = data_of(&line)["url"].as_str().unwrap().trim_start_matches("http://").parse();
     (Client(address.unwrap()), process)
+}
+
+/// The binary with the tiny twin of examples/minilm.toml, which takes 256 tokens.
+pub fn spawn_embedder(flags: &str) -> (Client, Process) {
+    let keys =
+        "weights=examples/minilm-tiny constants.layers=2 constants.width=32 constants.heads=2";
+    spawn(&format!("{{}} {flags} --set {}", keys.replace(' ', " --set ")), &[&example("minilm")])
 }
 
 impl Drop for Process {

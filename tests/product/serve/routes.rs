@@ -79,6 +79,17 @@ fn sampling_parameters_are_honoured() {
 }
 
 #[test]
+fn each_prompt_and_choice_has_randomness_of_its_own() {
+    let (client, _server) = qwen3();
+    let request =
+        json!({"prompt": vec!["The sea"; 3], "n": 2, "temperature": 3, "ignore_eos": true});
+    for seed in [json!(null), json!(7)] {
+        let samples = ids(client, &with(&request, json!({"seed": seed})));
+        assert_eq!(std::collections::HashSet::<_>::from_iter(samples).len(), 6);
+    }
+}
+
+#[test]
 fn a_stream_adds_up_to_the_whole_and_stop_strings_end_both() {
     let ((client, _server), text) = (qwen3(), "/choices/0/delta/content");
     let request = with(&question("Why is the sea blue?", 40), json!({"reasoning_effort": "none"}));
@@ -168,7 +179,7 @@ fn a_bad_request_is_refused_with_the_field_at_fault() {
         (json!({"mirostat": 2}), "mirostat", "does not support"),
         (json!({"best_of": 3}), "best_of", "does not support"),
         (json!({"reasoning_effort": "much"}), "reasoning_effort", "expected"),
-        (json!({"tools": [{"type": "web_search"}]}), "tools[0]", "only"),
+        (json!({"tools": [{"type": "function", "name": "flat"}]}), "tools[0]", "only"),
         (format(json!({"type": "array", "uniqueItems": true})), "response_format", "uniqueItems"),
         (
             format(json!({"type": "string", "minLength": 2, "maxLength": 1})),
@@ -226,16 +237,13 @@ fn the_key_the_names_the_origins_and_the_body_limit_are_kept_to() {
 
 #[test]
 fn embeddings_are_those_of_sentence_transformers() {
-    let keys =
-        "weights=examples/minilm-tiny constants.layers=2 constants.width=32 constants.heads=2";
-    let line = format!("{{}} --set {}", keys.replace(' ', " --set "));
-    let (client, _process) = spawn(&line, &[&example("minilm")]);
+    let (client, _process) = spawn_embedder("");
     let folder = fixture("examples/minilm-tiny");
     let request =
         json!({"input": data_of(&std::fs::read_to_string(folder.join("texts.json")).unwrap())});
     let ask = |more| client.post("/v1/embeddings", &with(&request, more));
     let [floats, packed] =
-        ["float", "base64"].map(|x| ask(json!({"encoding_format": x})).json(200));
+        ["float", "base64"].map(|x| ask(json!({"encoding_format": x, "truncate": true})).json(200));
     for (index, expected) in read_rows(&folder.join("embeddings.npy")).iter().enumerate() {
         let found: Vec<f32> = from_value(floats["data"][index]["embedding"].clone()).unwrap();
         assert!(relative_error(&found, expected, expected.len()) < 2e-3);
@@ -243,7 +251,7 @@ fn embeddings_are_those_of_sentence_transformers() {
         assert_eq!(bytemuck::pod_collect_to_vec::<u8, f32>(&bytes.unwrap()), found);
     }
     for wrong in [json!({"dimensions": 8}), json!({"input": []}), json!({"input": [1 << 30]})] {
-        ask(wrong).json(400);
+        ask(with(&json!({"input": "Fog"}), wrong)).json(400);
     }
     client.post(CHAT, &question("Hi", 1)).json(400);
 }

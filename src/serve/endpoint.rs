@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -18,16 +17,20 @@ use super::replies::{Delta, Replies, Usage};
 const BACKLOG: usize = 64;
 
 /// The form of one route's requests and replies.
-pub trait Wire: Sized + Send + 'static {
+pub trait Endpoint: Sized + Send + 'static {
     /// Takes the fields that it knows. `model` is the name to answer under.
     fn read(fields: &mut Fields, generator: &Generator, model: String) -> Result<(Job, Self)>;
 
-    fn whole(self, replies: Vec<Delta>, usage: Usage) -> Value;
+    /// Returns the response to a request that is not streamed.
+    fn whole(self, replies: Vec<Delta>, usage: Usage) -> Response;
 
+    /// Returns the first events of a stream.
     fn opening(&mut self, usage: Usage) -> Vec<Event>;
 
+    /// Returns the events for what has been added to one reply.
     fn delta(&mut self, delta: Delta) -> Vec<Event>;
 
+    /// Returns the last events of a stream.
     fn closing(&mut self, usage: Usage) -> Vec<Event>;
 
     fn failure(refusal: &Refusal) -> Event {
@@ -39,15 +42,15 @@ pub trait Wire: Sized + Send + 'static {
     }
 }
 
-pub fn stream<W: Wire>(wire: W, replies: Replies, keep_alive: Duration) -> Response {
+pub fn stream<E: Endpoint>(endpoint: E, replies: Replies, keep_alive: Duration) -> Response {
     let (sender, events) = mpsc::channel(BACKLOG);
     tokio::spawn(async move {
         tokio::select! {
             () = sender.closed() => {}
-            () = relay(wire, replies, &sender) => {}
+            () = relay(endpoint, replies, &sender) => {}
         }
     });
-    let keep_alive = KeepAlive::new().interval(keep_alive).event(W::keep_alive());
+    let keep_alive = KeepAlive::new().interval(keep_alive).event(E::keep_alive());
     // The header keeps nginx from holding the stream back.
     let events = Sse::new(ReceiverStream::new(events)).keep_alive(keep_alive);
     ([("x-accel-buffering", "no")], events).into_response()
@@ -55,13 +58,13 @@ pub fn stream<W: Wire>(wire: W, replies: Replies, keep_alive: Duration) -> Respo
 
 type Sender = mpsc::Sender<Result<Event, Infallible>>;
 
-async fn relay<W: Wire>(mut wire: W, mut replies: Replies, sender: &Sender) {
-    send(sender, wire.opening(replies.usage)).await;
+async fn relay<E: Endpoint>(mut endpoint: E, mut replies: Replies, sender: &Sender) {
+    send(sender, endpoint.opening(replies.usage)).await;
     let last = loop {
         match replies.next().await {
-            Ok(Some(delta)) => send(sender, wire.delta(delta)).await,
-            Ok(None) => break wire.closing(replies.usage),
-            Err(refusal) => break vec![W::failure(&refusal)],
+            Ok(Some(delta)) => send(sender, endpoint.delta(delta)).await,
+            Ok(None) => break endpoint.closing(replies.usage),
+            Err(refusal) => break vec![E::failure(&refusal)],
         }
     };
     // A client may send its next request the moment that it has the last event.
