@@ -143,6 +143,30 @@ fn unaligned_weights_and_several_blocks_of_rows() -> Result<()> {
     Ok(())
 }
 
+/// The activations are whole numbers that rounding leaves alone, so the tight bound holds.
+#[test]
+fn long_dot_products_are_right_and_have_the_same_bits_in_any_tile() -> Result<()> {
+    const DEPTH: usize = 6656;
+    let mut rng = Rng::with_seed(4);
+    let whole = |i: usize| if i.is_multiple_of(32) { 127.0 } else { f32::from(rng.i8(-127..)) };
+    let x = Tensor::from_f32(&[6, DEPTH], (0..6 * DEPTH).map(whole).collect())?;
+    for &dtype in DType::WEIGHTS.iter().filter(|dtype| dtype.is_quantized()) {
+        let weight = random::tensor(&mut rng, dtype, &[19, DEPTH], 0.1)?;
+        let graph = product(weight.clone(), 6)?;
+        let expected = Interpreter::new(&graph).run(&Sizes::new(), &[("x", x.clone())])?;
+        for isa in Isa::available() {
+            let all = run(graph.clone(), isa, &x)?;
+            let error = relative_error(&all, &expected["y"].to_f32(), 19);
+            assert!(error < TASK_ERROR, "{dtype}, {isa}: {error}");
+            for rows in 1..4 {
+                let some = run(product(weight.clone(), rows)?, isa, &x.narrow(0..rows)?)?;
+                assert_eq!(some, all[..19 * rows], "{dtype}, {isa}, {rows} rows");
+            }
+        }
+    }
+    Ok(())
+}
+
 /// The guard on the logits can only see a fault that rounding to 8 bits has not hidden.
 #[test]
 fn a_non_finite_activation_spoils_its_row_and_no_other() -> Result<()> {

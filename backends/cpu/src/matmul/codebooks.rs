@@ -20,8 +20,8 @@ static IQ2_XXS: [u64; 256] = longs(&codebook::IQ2_XXS, 1, 0);
 static IQ2_XS: [u64; 512] = longs(&codebook::IQ2_XS, 1, 0);
 static IQ2_S: [u64; 1024] = longs(&codebook::IQ2_S, 1, 0);
 /// All its sizes are even, and halved they fit six bits with their signs.
-static IQ3_XXS: [u32; 256] = words(&codebook::IQ3_XXS, 2);
-static IQ3_S: [u32; 512] = words(&codebook::IQ3_S, 1);
+pub(super) static IQ3_XXS: [u32; 256] = words(&codebook::IQ3_XXS, 2);
+pub(super) static IQ3_S: [u32; 512] = words(&codebook::IQ3_S, 1);
 
 const fn longs<const LEN: usize>(book: &Codebook, gain: i8, lift: i8) -> [u64; LEN] {
     let (mut table, mut i) = ([0; LEN], 0);
@@ -67,7 +67,7 @@ fn eight<N: Narrow, const LEN: usize>(table: &[u32; LEN], lows: &[u8], tops: usi
 }
 
 #[inline(always)]
-fn short(block: &[u8], at: usize) -> usize {
+pub(super) fn short(block: &[u8], at: usize) -> usize {
     pod_read_unaligned::<u16>(&block[at..at + 2]).into()
 }
 

@@ -88,7 +88,7 @@ pub fn decode<S: Simd, E: Element>(bytes: &[u8], out: &mut [f32]) {
     })
 }
 
-fn dots<S: Simd, E: Element>(weights: Weights, x: Activations, out: &mut [f32]) {
+fn dots<S: Simd, E: Element>(weights: Weights, x: Activations, _: &mut [f32], out: &mut [f32]) {
     let mut row = 0;
     while row < x.rows {
         let out = &mut out[row * RUN..];

@@ -2,11 +2,13 @@
 //! share a panel: some rows of the weights, unpacked once so that each has a lane to itself.
 
 mod bands;
+mod codebook_lanes;
 mod codebooks;
 pub(super) mod float;
 mod formats;
 mod quantized;
 mod rounded;
+mod transposed;
 
 use std::ops::Range;
 
@@ -87,12 +89,15 @@ impl<'a> Activations<'a> {
     }
 }
 
+/// Takes dot products for a few rows. It is given a panel as scratch, and then the results.
+type Dots = fn(Weights, Activations, &mut [f32], &mut [f32]);
+
 /// The code for one weight type. Results go to rows that are [`RUN`] floats apart.
 #[derive(Clone, Copy)]
 pub(super) struct Routines {
     /// Whole blocks as floats.
     pub decode: fn(&[u8], &mut [f32]),
-    dots: fn(Weights, Activations, &mut [f32]),
+    dots: Dots,
     /// How much of the depth a panel holds.
     panel_depth: usize,
     pack: fn(Weights, Range<usize>, &mut [f32]),
@@ -118,13 +123,13 @@ pub(super) fn routines<S: Simd>(dtype: DType) -> Result<Routines> {
         DType::IQ4_NL => quantized::routines::<S, formats::Iq4Nl>(),
         DType::IQ4_XS => quantized::routines::<S, formats::Iq4Xs>(),
         DType::MXFP4 => quantized::routines::<S, formats::Mxfp4>(),
-        DType::IQ1_S => quantized::routines::<S, codebooks::Iq1S>(),
-        DType::IQ1_M => quantized::routines::<S, codebooks::Iq1M>(),
-        DType::IQ2_XXS => quantized::routines::<S, codebooks::Iq2Xxs>(),
-        DType::IQ2_XS => quantized::routines::<S, codebooks::Iq2Xs>(),
-        DType::IQ2_S => quantized::routines::<S, codebooks::Iq2S>(),
-        DType::IQ3_XXS => quantized::routines::<S, codebooks::Iq3Xxs>(),
-        DType::IQ3_S => quantized::routines::<S, codebooks::Iq3S>(),
+        DType::IQ1_S => transposed::routines::<S, codebooks::Iq1S>(),
+        DType::IQ1_M => transposed::routines::<S, codebooks::Iq1M>(),
+        DType::IQ2_XXS => transposed::routines::<S, codebooks::Iq2Xxs>(),
+        DType::IQ2_XS => transposed::routines::<S, codebooks::Iq2Xs>(),
+        DType::IQ2_S => transposed::routines::<S, codebooks::Iq2S>(),
+        DType::IQ3_XXS => transposed::routines::<S, codebooks::Iq3Xxs>(),
+        DType::IQ3_S => transposed::routines::<S, codebooks::Iq3S>(),
         DType::Q2_0 => quantized::routines::<S, formats::Q2_0>(),
         DType::F8_E4M3 => float::routines::<S, float::F8>(),
         _ => return Err(Error::Unsupported(format!("the CPU has no kernel for {dtype} weights"))),
@@ -278,7 +283,7 @@ impl Job<'_> {
             let [from, to] = [columns.start, columns.end].map(|row| (skipped + row) * row_bytes);
             let weights = Weights { bytes: self.x.part(weight, from..to), row_bytes };
             match is_few {
-                true => (routines.dots)(weights, input, results),
+                true => (routines.dots)(weights, input, panel, results),
                 false => self.by_panels(routines, weights, input, panel, results),
             }
         }

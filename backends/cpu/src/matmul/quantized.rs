@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::formats::{Format, Scales};
 use super::rounded::{GROUP, Span, Stack, TILE_ROWS};
-use super::{Activations, PANEL_FLOATS, PREFETCH_BYTES, Routines, Weights, panel_width};
+use super::{Activations, Dots, PANEL_FLOATS, PREFETCH_BYTES, Routines, Weights, panel_width};
 use crate::expression::RUN;
 use crate::memory::CACHE_LINE;
 use crate::simd::{Narrow, Simd, prefetch, vectorized};
@@ -28,10 +28,15 @@ macro_rules! for_each_group {
 }
 
 pub(super) fn routines<S: Simd, F: Format>() -> Routines {
+    routines_with::<S, F>(dots::<S::Narrow, F>)
+}
+
+/// For a format that has dot products of its own.
+pub(super) fn routines_with<S: Simd, F: Format>(dots: Dots) -> Routines {
     const { assert!(F::BITS < 7 || F::HALVES == (F::BITS == 7)) };
     Routines {
         decode: decode::<S::Narrow, F>,
-        dots: dots::<S::Narrow, F>,
+        dots,
         panel_depth: PANEL_FLOATS / (GROUP_LINES * panel_width::<S>()) * GROUP,
         pack: |weights, depth, panel| {
             pack::<S::Narrow, F>(weights, depth, panel, panel_width::<S>(), S::SIGNED_WEIGHTS);
@@ -68,13 +73,14 @@ fn decode<N: Narrow, F: Format>(bytes: &[u8], out: &mut [f32]) {
     })
 }
 
-fn dots<N: Narrow, F: Format>(weights: Weights, x: Activations, out: &mut [f32]) {
+fn dots<N: Narrow, F: Format>(weights: Weights, x: Activations, _: &mut [f32], out: &mut [f32]) {
     let mut row = 0;
     while row < x.rows {
         let out = &mut out[row * RUN..];
         // A tile with a row to spare still beats unpacking the weights three times.
         row += match x.rows - row {
             3.. => dot_rows::<N, F, TILE_ROWS>(weights, x, row, out),
+            2 => dot_rows::<N, F, 2>(weights, x, row, out),
             _ => dot_rows::<N, F, 1>(weights, x, row, out),
         };
     }
@@ -183,7 +189,7 @@ impl<N: Narrow, const R: usize> Sums<N, R> {
 }
 
 #[inline(always)]
-fn spans_at<const R: usize>(rows: [&[Span]; R], index: usize) -> [&Span; R] {
+pub(super) fn spans_at<const R: usize>(rows: [&[Span]; R], index: usize) -> [&Span; R] {
     let mut spans = [&rows[0][index]; R];
     for row in 1..R {
         spans[row] = &rows[row][index];
@@ -193,7 +199,7 @@ fn spans_at<const R: usize>(rows: [&[Span]; R], index: usize) -> [&Span; R] {
 
 /// Asks for a span's worth of the weights that come later.
 #[inline(always)]
-fn prefetch_span<F: Format>(now: &[u8]) {
+pub(super) fn prefetch_span<F: Format>(now: &[u8]) {
     for line in 0..F::SPAN_BYTES.div_ceil(CACHE_LINE) {
         prefetch(now.as_ptr().wrapping_add(PREFETCH_BYTES + line * CACHE_LINE));
     }

@@ -192,9 +192,62 @@ impl Narrow for Avx2 {
             unsafe { _mm256_setr_epi64x(a as i64, b as i64, c as i64, d as i64) }
         }
 
+        /// A broadcast from memory is only a load, and a blend runs on any port. The gather
+        /// instruction is little faster on Intel's CPUs, and slower on AMD's.
+        fn gather(words: [&u32; 8]) -> __m256i {
+            let mut each = [Self::zero(); 8];
+            for (each, &word) in each.iter_mut().zip(words) {
+                each.0 = unsafe { opaque(_mm256_set1_ps(f32::from_bits(word))) };
+            }
+            let first = whole!(_mm256_blend_ps::<0x02>, each[0], each[1]);
+            let second = whole!(_mm256_blend_ps::<0x08>, each[2], each[3]);
+            let third = whole!(_mm256_blend_ps::<0x20>, each[4], each[5]);
+            let fourth = whole!(_mm256_blend_ps::<0x80>, each[6], each[7]);
+            let low = whole!(_mm256_blend_ps::<0x0c>, first, second);
+            let high = whole!(_mm256_blend_ps::<0xc0>, third, fourth);
+            whole!(_mm256_blend_ps::<0xf0>, low, high).to_bits()
+        }
+
+        fn word_pairs(from: &[u8]) -> [__m256i; 2] {
+            let first = Self::from_bits(Self::bytes(from));
+            let second = Self::from_bits(Self::bytes(&from[32..]));
+            let even = whole!(_mm256_shuffle_ps::<0x88>, first, second).to_bits();
+            let odd = whole!(_mm256_shuffle_ps::<0xdd>, first, second).to_bits();
+            unsafe { [_mm256_permute4x64_epi64::<0xd8>(even), _mm256_permute4x64_epi64::<0xd8>(odd)] }
+        }
+
+        fn widen_bytes(from: &[u8]) -> __m256i {
+            unsafe { _mm256_cvtepu8_epi32(_mm_loadl_epi64(from[..8].as_ptr().cast())) }
+        }
+
+        fn widen_shorts(from: &[u8]) -> __m256i {
+            unsafe { _mm256_cvtepu16_epi32(_mm_loadu_si128(from[..16].as_ptr().cast())) }
+        }
+
+        fn word_field(words: __m256i, from: usize, count: usize, to: usize) -> __m256i {
+            unsafe {
+                let by = _mm_cvtsi32_si128(from.abs_diff(to) as i32);
+                let moved = match from >= to {
+                    true => _mm256_srl_epi32(words, by),
+                    false => _mm256_sll_epi32(words, by),
+                };
+                _mm256_and_si256(moved, Self::splat_ints(((1 << count) - 1) << to))
+            }
+        }
+
+        fn word_flags(words: __m256i, first: usize) -> __m256i {
+            let byte = (first / 8) as u32 * 0x0101_0101;
+            let places = [byte, byte + 0x0404_0404, byte + 0x0808_0808, byte + 0x0c0c_0c0c];
+            let bits = Self::splat_ints(0x0804_0201 << (first % 8));
+            unsafe {
+                let bytes = _mm256_shuffle_epi8(words, Self::from_words(bytemuck::cast([places; 2])));
+                _mm256_cmpeq_epi8(_mm256_and_si256(bytes, bits), bits)
+            }
+        }
+
         fn crumbs(from: &[u8]) -> __m256i {
             unsafe {
-                let bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from[..8].as_ptr().cast()));
+                let bytes = Self::widen_bytes(from);
                 let halves = _mm256_or_si256(bytes, _mm256_slli_epi32::<12>(bytes));
                 Self::field(_mm256_or_si256(halves, _mm256_slli_epi32::<6>(halves)), 0, 2, 0)
             }
@@ -305,7 +358,7 @@ fn pinned(mut sums: __m256i) -> __m256i {
     sums
 }
 
-/// Keeps the compiler from merging a shuffle that groups share into slower ones for each group.
+/// Keeps the compiler from merging what made `x` into its uses, which gives slower shuffles.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn opaque(mut x: __m256) -> __m256 {

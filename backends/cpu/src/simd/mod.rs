@@ -218,6 +218,52 @@ pub(super) trait Narrow: Simd {
         Self::bytes(bytemuck::cast_slice(&longs))
     }
 
+    /// A word for each lane, from wherever it lies.
+    #[inline(always)]
+    fn gather(words: [&u32; 8]) -> Self::Ints {
+        Self::from_words(words.map(|word| *word))
+    }
+
+    /// Of the first 16 words, those at even places and those at odd places.
+    #[inline(always)]
+    fn word_pairs(from: &[u8]) -> [Self::Ints; 2] {
+        let pairs: [[u32; 2]; 8] = bytemuck::pod_read_unaligned(&from[..64]);
+        [Self::from_words(pairs.map(|x| x[0])), Self::from_words(pairs.map(|x| x[1]))]
+    }
+
+    /// The first eight bytes, each as a word.
+    #[inline(always)]
+    fn widen_bytes(from: &[u8]) -> Self::Ints {
+        Self::from_words(bytemuck::pod_read_unaligned::<[u8; 8]>(&from[..8]).map(u32::from))
+    }
+
+    /// The first eight shorts, each as a word.
+    #[inline(always)]
+    fn widen_shorts(from: &[u8]) -> Self::Ints {
+        Self::from_words(bytemuck::pod_read_unaligned::<[u16; 8]>(&from[..16]).map(u32::from))
+    }
+
+    /// In each word, `count` bits from bit `from`, moved to bit `to`.
+    #[inline(always)]
+    fn word_field(words: Self::Ints, from: usize, count: usize, to: usize) -> Self::Ints {
+        Self::from_words(Self::to_words(words).map(|x| ((x >> from) & ((1 << count) - 1)) << to))
+    }
+
+    /// As [`Self::flags`], for the four bits of each word that start at `first`, a multiple of 4.
+    #[inline(always)]
+    fn word_flags(words: Self::Ints, first: usize) -> Self::Ints {
+        // The product moves four neighbouring bits to a byte each.
+        let flags = |word: u32| ((((word >> first) & 15) * 0x0020_4081) & 0x0101_0101) * 255;
+        Self::from_words(Self::to_words(words).map(flags))
+    }
+
+    #[inline(always)]
+    fn to_words(words: Self::Ints) -> [u32; 8] {
+        let mut lanes = [0.0; 8];
+        Self::from_bits(words).store(&mut lanes);
+        bytemuck::cast(lanes)
+    }
+
     /// The fields of two bits in the first eight bytes, in order.
     #[inline(always)]
     fn crumbs(from: &[u8]) -> Self::Ints {
