@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -40,6 +41,19 @@ def read_cost(path: Path) -> Cost:
         raise ValueError(f"{path}: the header lacks {key}") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def expert_bytes_by_layer(path: Path) -> list[int]:
+    with path.open("rb") as file:
+        _, table = read_header(file)
+        ends = [offset for offset, _, _ in table[1:]] + [path.stat().st_size - file.tell()]
+    layers: Counter[int] = Counter()
+    for (offset, name, _), end in zip(table, ends, strict=True):
+        if "_exps." in name:
+            layers[int(name.split(".")[1])] += end - offset
+    if not layers:
+        raise ValueError(f"{path} has no experts")
+    return [layers[layer] for layer in range(max(layers) + 1)]
 
 
 def tally(keys: dict[str, Any], table: list[tuple[int, str, list[int]]], data_bytes: int) -> Cost:

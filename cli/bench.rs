@@ -12,9 +12,9 @@ use crate::{experts, load};
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
-    /// The tokens to prefill; 0 skips that half
-    #[arg(short, long, value_name = "N", default_value_t = 512)]
-    prompt_tokens: usize,
+    /// The tokens to prefill, or several lengths such as 64,512; 0 skips that half
+    #[arg(short, long, value_name = "N", default_value = "512", value_delimiter = ',')]
+    prompt_tokens: Vec<usize>,
     /// The tokens to decode; 0 skips that half
     #[arg(short, long, value_name = "N", default_value_t = 128)]
     new_tokens: usize,
@@ -31,16 +31,26 @@ pub struct Args {
     sampling: SamplingArgs,
 }
 
-pub fn main(args: Args) -> Result {
-    let (prompt, new, depth) = (args.prompt_tokens, args.new_tokens, args.depth);
-    if prompt == 0 && new == 0 {
-        return Err(Failure::input("-p 0 and -n 0 leave nothing to measure"));
+impl Args {
+    /// One for each length of prompt. The last also has the decode.
+    fn workloads(&self) -> Vec<Workload> {
+        let each = self.prompt_tokens.iter().enumerate().map(|(index, &prompt)| {
+            let new = if index + 1 == self.prompt_tokens.len() { self.new_tokens } else { 0 };
+            Workload { prompt, new, depth: self.depth, repeats: self.repeats.into() }
+        });
+        each.filter(|workload| workload.prompt > 0 || workload.new > 0).collect()
     }
-    let workload = Workload { prompt, new, depth, repeats: args.repeats.into() };
+}
+
+pub fn main(args: Args) -> Result {
+    let workloads = args.workloads();
+    let Some(needed) = workloads.iter().map(Workload::context).max() else {
+        return Err(Failure::input("-p 0 and -n 0 leave nothing to measure"));
+    };
     let mut settings = args.model.settings()?;
     args.sampling.apply(&mut settings)?;
     let mut setup = load::setup(&settings)?;
-    let context = *setup.config.context.get_or_insert(workload.context());
+    let context = *setup.config.context.get_or_insert(needed);
     // Every sequence fills its context at once, so the planner must not shrink the pool.
     let each = context.checked_next_multiple_of(64).unwrap_or(context);
     setup.config.cache_tokens.get_or_insert(each.saturating_mul(args.sequences.max(1)));
@@ -49,18 +59,19 @@ pub fn main(args: Args) -> Result {
     let mut engine = budget.engine(model)?;
 
     let like = Request::from_settings(Vec::new(), &settings.generate, model);
-    let runs = (u64::from(prompt > 0) + u64::from(new > 0)) * (u64::from(args.repeats) + 1);
-    let (mut progress, mut done) = (Progress::counting("runs"), 0);
-    let speeds = bench::measure(&mut engine, workload, &like, || {
-        done += 1;
-        progress.show("bench", done, runs);
-    })?;
-    drop(progress);
-    if args.model.json {
-        print_json(&engine, &budget, workload, &speeds)
-    } else {
-        print_text(&engine, &budget, workload, &speeds)
+    let print = if args.model.json { print_json } else { print_text };
+    for workload in workloads {
+        let halves = u64::from(workload.prompt > 0) + u64::from(workload.new > 0);
+        let runs = halves * (u64::from(args.repeats) + 1);
+        let (mut progress, mut done) = (Progress::counting("runs"), 0);
+        let speeds = bench::measure(&mut engine, workload, &like, || {
+            done += 1;
+            progress.show("bench", done, runs);
+        })?;
+        drop(progress);
+        print(&engine, &budget, workload, &speeds)?;
     }
+    Ok(())
 }
 
 fn print_json(engine: &Engine, budget: &Budget, workload: Workload, speeds: &Speeds) -> Result {

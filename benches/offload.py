@@ -1,0 +1,178 @@
+#!/usr/bin/env python3
+"""Time a model that does not fit the card, beside llama.cpp's best settings in the same VRAM.
+
+    benches/offload.py qwen3.8-flash-next --vram 16 --kv int8 --peer LLAMA_BATCHED_BENCH
+
+strata-graph runs once for each backend, with its defaults. llama.cpp runs with several settings,
+and each column takes the best of those that stayed under the cap. Prints a table, and exits with
+1 if strata-graph fails, fails parity or passes the cap. Needs Linux and nvidia-smi.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from compare import ROOT, model_file, words
+from cost import MIB, expert_bytes_by_layer
+from measure import Failure, run
+
+DECODE = "decode"
+# llama.cpp allocates a little more once it runs a long prompt.
+MARGIN = 128 * MIB
+
+
+@dataclass
+class Result:
+    label: str
+    # Tokens per second, for decode and for each length of prompt.
+    speeds: dict[str, float]
+    peak: int
+
+
+def numbers(text: str) -> list[int]:
+    return [int(word) for word in text.split(",")]
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a .gguf, or a name from tools/synth_gguf.py")
+    add("--vram", type=int, required=True, metavar="GIB", help="the cap for both engines")
+    add("--peer", required=True, metavar="PATH", help="a llama-batched-bench")
+    add("--backend", action="append", help="a backend of ours; repeatable (default: cuda)")
+    add("--kv", choices=["f16", "int8"], default="f16", help="default: f16")
+    add("-p", "--prompts", type=numbers, default="64,512,8192", help="default: 64,512,8192")
+    add("-n", "--new", type=int, default=64, help="new tokens (default: 64)")
+    add("-r", "--repeats", type=int, default=2, help="default: 2")
+    add("--threads", type=int, help="default: each engine's best use of all the cores")
+    add("--ubatch", type=numbers, default="4096,8192", help="the peer's; default: 4096,8192")
+    add("--cpu-share", default="0.2,0.4,0.6", help="the peer's; default: 0.2,0.4,0.6")
+    add("--layers", type=int, help="fewer layers in a synthetic model")
+    add("--skip-parity", action="store_true", help="for tuning")
+    add("--timeout", type=float, default=600, help="seconds for each process (default: 600)")
+    add("--binary", default=str(ROOT / "target/release/strata-graph"))
+    add("--model-dir", type=Path, default=ROOT / "target/bench-models", help="synthetic models")
+    return parser.parse_args()
+
+
+def run_on_gpu(command: list[str], args: argparse.Namespace) -> tuple[list[dict[str, float]], int]:
+    """Each line of JSON that the command printed, and its peak VRAM."""
+    text, peaks = run(command, args.timeout, on_gpu=True)
+    if not peaks.gpu:
+        raise Failure(f"{command[0]} used no GPU that nvidia-smi shows")
+    return [json.loads(line) for line in text.splitlines() if line.startswith("{")], peaks.gpu
+
+
+def announced(result: Result) -> Result:
+    speeds = ", ".join(f"{name}: {speed:.1f}" for name, speed in result.speeds.items())
+    print(f"{result.label}: {speeds}; peak {result.peak // MIB} MiB", file=sys.stderr, flush=True)
+    return result
+
+
+def ours(path: Path, backend: str, args: argparse.Namespace) -> Result:
+    flags = {"--backend": backend, "--vram": f"{args.vram}GiB", "--kv": args.kv}
+    flags |= {"--threads": args.threads} if args.threads else {}
+    flags |= {"--context": max(*args.prompts, args.new)}
+    target = [str(path), *words(flags)]
+    work = words({"-p": ",".join(map(str, args.prompts)), "-n": args.new, "-r": args.repeats})
+    lines, peak = run_on_gpu([args.binary, "bench", *target, *work, "--json"], args)
+    speeds = {str(line["prompt_tokens"]): line["prefill_tok_s"] for line in lines}
+    result = announced(Result(f"our {backend}", speeds | {DECODE: lines[-1]["decode_tok_s"]}, peak))
+    if not args.skip_parity:
+        run([args.binary, "parity", *target], args.timeout)
+        print(f"{result.label}: parity passed", file=sys.stderr, flush=True)
+    return result
+
+
+def peer(
+    path: Path, settings: dict[str, object], prompts: list[int], new: int, args: argparse.Namespace
+) -> Result:
+    """One setting of llama.cpp. With no new tokens and one short prompt, it only finds the peak."""
+    is_probe = prompts == [1] and not new
+    kv = "q8_0" if args.kv == "int8" else "f16"
+    flags = {"-m": path, "-fa": 1, "-ngl": 999, "-ctk": kv, "-ctv": kv, "-b": settings["-ub"]}
+    flags |= {"-c": max(args.prompts) + args.new, "--output-format": "jsonl"}
+    flags |= {"-t": args.threads or len(os.sched_getaffinity(0))}
+    flags |= {} if is_probe else {"--load-mode": "none"}
+    # The first run of each length warms up. A probe decodes a little, so that its peak is seen.
+    runs = ",".join(["1"] * (args.repeats + 1))
+    flags |= {"-npp": ",".join(map(str, prompts)), "-ntg": 4 if is_probe else new, "-npl": runs}
+    lines, peak = run_on_gpu([args.peer, *words(flags | settings)], args)
+
+    def median(key: str, prompt: int) -> float:
+        return statistics.median([line[key] for line in lines if line["pp"] == prompt][1:])
+
+    label = "llama.cpp " + " ".join(words(settings))
+    if is_probe:
+        return Result(label, {}, peak)
+    if new:
+        return announced(Result(label, {DECODE: median("speed_tg", prompts[0])}, peak))
+    return announced(Result(label, {str(x): median("speed_pp", x) for x in prompts}, peak))
+
+
+def peer_results(path: Path, args: argparse.Namespace) -> Iterator[Result]:
+    layers = expert_bytes_by_layer(path)
+
+    def spare(ubatch: int) -> int:
+        """The VRAM that is left with all the experts in RAM."""
+        probe = peer(path, {"-ub": ubatch, "-ncmoe": len(layers)}, [1], 0, args)
+        return (args.vram << 30) - probe.peak - MARGIN
+
+    def within_cap(ubatch: int, room: int, prompts: list[int], new: int) -> Result:
+        """With as few layers' experts in RAM as the cap allows."""
+        fitting = (n for n in range(len(layers)) if sum(layers[n:]) <= room)
+        for in_ram in range(next(fitting, len(layers)), len(layers) + 1):
+            result = peer(path, {"-ub": ubatch, "-ncmoe": in_ram}, prompts, new, args)
+            if result.peak <= args.vram << 30:
+                break
+        return result
+
+    for ubatch in args.ubatch:
+        if (room := spare(ubatch)) >= 0:
+            yield within_cap(ubatch, room, args.prompts, 0)
+    # Decode needs little scratch, which leaves more for experts.
+    room = spare(512)
+    yield within_cap(512, room, [8], args.new)
+    for share in args.cpu_share.split(","):
+        cache = {"--moe-cache-mib": room // MIB, "--moe-cache-cpu-share": share}
+        yield peer(path, {"-ub": 512, "-ncmoe": len(layers)} | cache, [8], args.new, args)
+
+
+def table(own: list[Result], others: list[Result], columns: list[str]) -> str:
+    header = ["tokens/s", *(x.label for x in own), "llama.cpp", "its best setting"]
+    rows = [header, ["---"] * len(header)]
+    for column in columns:
+        timed = [x for x in others if column in x.speeds]
+        if not timed:
+            raise Failure(f"no setting of llama.cpp timed {column} within the cap")
+        speed, label = max((x.speeds[column], x.label) for x in timed)
+        cells = [f"{x.speeds[column]:,.1f} ({x.speeds[column] / speed:.2f}x)" for x in own]
+        name = column if column == DECODE else f"prompt of {column}"
+        rows.append([name, *cells, f"{speed:,.1f}", f"`{label.removeprefix('llama.cpp ')}`"])
+    rows.append(["peak VRAM, MiB", *(f"{x.peak // MIB:,}" for x in own), "", ""])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> int:
+    args = arguments()
+    cap = args.vram << 30
+    try:
+        path = model_file(args.model, args)
+        own = [ours(path, backend, args) for backend in args.backend or ["cuda"]]
+        others = [result for result in peer_results(path, args) if result.peak <= cap]
+        print(table(own, others, [DECODE, *map(str, args.prompts)]))
+    except (Failure, OSError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return int(any(result.peak > cap for result in own))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
