@@ -13,7 +13,7 @@ use std::time::Duration;
 use strata_backends::Backend;
 use strata_core::task::{Task, Work};
 use strata_core::{Device, Gate, Kernel, Launch, Mode};
-use strata_engine::experts::{Policy, Sharing, Usage};
+use strata_engine::experts::{Costs, Policy, Sharing, Usage};
 use strata_engine::{Config, Engine};
 use strata_models::{Checkpoint, Settings};
 
@@ -61,7 +61,7 @@ fn main() -> Result<()> {
 fn ours(layer: &Layer, experts: usize, slots: usize, bus_share: f64) -> [usize; 2] {
     let mut policy = Policy::new(Usage::none(experts), slots, 0);
     layer.iter().fold([0; 2], |[hits, loads], ids| {
-        let deal = policy.deal(ids, ids.len(), Sharing::ByRate(bus_share));
+        let deal = policy.deal(ids, ids.len(), Sharing::ByCost(Costs::of_bus_share(bus_share)));
         [hits + deal.choices[0] as usize, loads + deal.admitted.len()]
     })
 }

@@ -44,6 +44,7 @@ fn outcome(verdict: &Verdict) -> (String, Option<[f64; 2]>) {
         Verdict::Kept { gain, noise } => ("kept".into(), Some([gain, noise])),
         Verdict::Dropped { gain, noise } => ("dropped".into(), Some([gain, noise])),
         Verdict::Rejected(ref why) => (format!("rejected: {why}"), None),
+        Verdict::Busy => ("skipped: other programs are using the CPU".into(), None),
         _ => ("out of time".into(), None),
     }
 }

@@ -110,6 +110,30 @@ pub(crate) fn each_placement(
     })
 }
 
+/// Calls `queue` with each dispatch that scatters `rows` to a buffer, and with the parts of its
+/// source, which come to about `most_bytes`. `scatter` is from [`strata_shaders::Shaders::scatter`].
+pub(crate) fn each_scatter(
+    mut scatter: Dispatch,
+    rows: &[(usize, &[u8])],
+    to: &Buffer,
+    most_bytes: usize,
+    mut queue: impl FnMut(&Dispatch, &[&[u8]]) -> Result<()>,
+) -> Result<()> {
+    let len = 4 * scatter.rows.unwrap_or(0) as usize;
+    let word_offset = |&(offset, row): &(usize, &[u8])| {
+        let fits = row.len() == len && offset % 4 == 0 && offset.saturating_add(len) <= to.bytes;
+        let words = u32::try_from(offset / 4).ok().filter(|_| fits).map(u32::to_le_bytes);
+        words.ok_or_else(|| Error::Input(format!("a row at {offset} does not fit its buffer")))
+    };
+    let rows_at_once = (most_bytes / (4 + len)).clamp(1, u16::MAX.into());
+    rows.chunks(rows_at_once).try_for_each(|rows| {
+        let offsets = rows.iter().map(word_offset).collect::<Result<Vec<_>>>()?;
+        let parts = offsets.iter().zip(rows).flat_map(|(offset, &(_, row))| [&offset[..], row]);
+        scatter.grid[1] = rows.len() as u32;
+        queue(&scatter, &Vec::from_iter(parts))
+    })
+}
+
 /// Each by itself, since a stack may be made of tensors that lie apart in their file.
 pub(crate) fn experts(
     stack: &HostStack,

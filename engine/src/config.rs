@@ -136,6 +136,11 @@ impl Default for Config {
 }
 
 impl Config {
+    /// The folder for what lasts from one run to the next.
+    pub(crate) fn cache_folder(&self) -> Option<PathBuf> {
+        self.cache.clone().or(strata_core::Options::default().cache)
+    }
+
     /// A graph on a device, with the options that these settings choose.
     pub fn session(&self, graph: Graph, device: Arc<dyn Device>) -> Result<Session> {
         let placement = self.placement(&graph, members(&device).len())?;

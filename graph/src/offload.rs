@@ -33,6 +33,10 @@ pub trait Bus {
     /// Queues moves from a dock to a stack of that `spec`.
     fn place(&self, from: &Dock, moves: &[Move], to: &Buffer, spec: &Spec) -> Result<()>;
 
+    /// Writes rows of one length to a buffer, each at its offset. Unlike [`Device::write`], this is
+    /// one operation for all the rows, and it does not wait for experts that are crossing the bus.
+    fn scatter(&self, rows: &[(usize, &[u8])], to: &Buffer) -> Result<()>;
+
     /// Starts the work that is queued, on a device that would otherwise gather more first.
     fn flush(&self) -> Result<()> {
         Ok(())
@@ -90,9 +94,6 @@ pub trait Cache {
     fn catch_up(&self) -> Result<()> {
         Ok(())
     }
-
-    /// Changes the part of the missing experts that cross the bus, from 0 to 1.
-    fn set_bus_share(&self, share: f64);
 
     /// The totals so far.
     fn activity(&self) -> Activity;

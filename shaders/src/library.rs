@@ -23,7 +23,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
     for (name, source) in templates!(
         "attention" "attention_join" "concat" "flash" "gather" "gather_weight" "gemm" "gemm_plain"
         "group" "heads" "map" "matvec" "mix" "pick" "prepare" "repack" "rotations" "route" "rows"
-        "sample" "sample_scan"
+        "sample" "sample_scan" "scatter"
         "block_mean" "convolve" "delta_rule" "flash_blocks" "top_blocks"
         "flash_hopper" "gemm_hopper" "round" "lib/hopper" "lib/choose_bin"
         "formats/float" "formats/q4_q5" "formats/q8_0" "formats/q2_k" "formats/q3_k"
@@ -105,6 +105,20 @@ impl Shaders {
         let straddled = if rows.is_multiple_of(8) { rows } else { rows + 7 };
         let grid = draft.grid_for_threads(layout.bytes(straddled) / 4);
         draft.finish(self, &self.target, grid, [names, layout.describe("")])
+    }
+
+    /// Copies rows of `words` words from buffer 0, where each follows its offset, to buffer 1. Set
+    /// the grid's second axis to the number of rows.
+    pub fn scatter(&self, words: usize) -> Result<Dispatch> {
+        const THREADS: usize = 256;
+        let mut draft = Draft::new("scatter", THREADS, usize::MAX);
+        let names = minijinja::context! {
+            source => draft.read("source", 0, "u32"),
+            output => draft.write("output", 1, "u32"),
+        };
+        let grid = [words.div_ceil(THREADS), 1, 1];
+        let dispatch = draft.finish(self, &self.target, grid, [names])?;
+        Ok(Dispatch { rows: Some(words as u32), ..dispatch })
     }
 
     pub(crate) fn repack_between(

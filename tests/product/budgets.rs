@@ -1,8 +1,8 @@
 //! Engines that the planner starts: they compute the model, within the bytes that were planned.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use strata_backends::cpu::{CpuDevice, CpuOptions};
@@ -177,6 +177,50 @@ fn a_chunk_is_calibrated_only_where_it_speaks_for_every_model() {
         let report = calibrate(&checkpoint, &machine, &config, Duration::ZERO, |_, _| {}).unwrap();
         let tried = report.trials.iter().filter(|trial| trial.key == "prefill_chunk");
         assert_eq!(Vec::from_iter(tried.map(|trial| trial.to)), expected, "{context}");
+    }
+}
+
+#[test]
+fn a_busy_machine_calibrates_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let Setup { checkpoint, mut config, machine } = setup("qwen3", &cpu(), "context=700");
+    config.cache = Some(folder.path().into());
+    let is_done = AtomicBool::new(false);
+    let report = std::thread::scope(|scope| {
+        for _ in 0..2 * std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(|| while !is_done.load(Relaxed) {});
+        }
+        let report = calibrate(&checkpoint, &machine, &config, Duration::MAX, |_, _| {});
+        is_done.store(true, Relaxed);
+        report.unwrap()
+    });
+    assert!(!report.trials.is_empty());
+    assert!(report.trials.iter().all(|trial| trial.verdict == Verdict::Busy), "{report:?}");
+    assert_eq!(report.saved, None);
+}
+
+#[test]
+fn calibrated_threads_hold_for_their_own_model_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = |model| {
+        let options = CpuOptions { threads: Some(2), ..CpuOptions::default() };
+        let cpu = Arc::new(CpuDevice::new(options).unwrap());
+        let mut setup = setup(model, &(cpu.clone() as _), "context=64");
+        setup.config.cache = Some(folder.path().into());
+        (cpu, setup)
+    };
+    let Setup { checkpoint, config, machine } = start("qwen3").1;
+    let file = calibrate(&checkpoint, &machine, &config, Duration::ZERO, |_, _| {}).unwrap().file;
+    let (cpu, _) = start("qwen3");
+    let other = cpu.knobs()[0].choices.iter().copied().find(|&threads| threads != 2).unwrap();
+    let sizes = Vec::from_iter(checkpoint.tensors().map(|(_, tensor)| tensor.spec().bytes()));
+    let key = format!("{} tensors, {} bytes", sizes.len(), sizes.iter().sum::<usize>());
+    let saved = serde_json::json!({"version": 1, "threads_by_model": {key: other}});
+    std::fs::write(file, saved.to_string()).unwrap();
+    for (model, threads) in [("qwen3", other), ("qwen3-moe", 2)] {
+        let (cpu, setup) = start(model);
+        setup.budget().unwrap();
+        assert_eq!(cpu.knobs()[0].value, threads, "{model}");
     }
 }
 

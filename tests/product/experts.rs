@@ -9,8 +9,10 @@ use std::time::Duration;
 use strata_core::compare::{MODEL_KL, MODEL_KL_QUANTIZED};
 use strata_core::offload::Activity;
 use strata_core::wrapper::Wrapper;
-use strata_core::{Buffer, Device, Error, Gate, Mode, Result};
-use strata_engine::experts::{CacheOptions, ExpertCache, Stacks};
+use strata_core::{
+    Buffer, Builder, DType, Device, Error, Gate, Mode, Result, Session, Sizes, Tensor, dims,
+};
+use strata_engine::experts::{CacheOptions, Costs, ExpertCache, Stacks};
 use strata_engine::{Bucket, Config, Engine, Output, Part, Sampler, parity};
 
 use crate::support::*;
@@ -88,6 +90,51 @@ pub fn any_size_is_right_in_both_modes(gpu: Arc<dyn Device>) {
         let used = [done.hits, done.sent, done.helped].map(|count| count > 0);
         let has_slots = share == 0.5 || (share == 0.1 && model == QWEN);
         assert_eq!(used, if share < 1.0 { [has_slots, true, true] } else { [false; 3] }, "{model}");
+    }
+}
+
+on_backends!(scattered_rows_land_in_their_places: cpu, wgpu);
+pub fn scattered_rows_land_in_their_places(gpu: Arc<dyn Device>) {
+    let (bus, buffer) = (gpu.bus().unwrap(), gpu.allocate(60 * 1204).unwrap());
+    let rows = Vec::from_iter((1..=20).map(|row| [row; 1204]));
+    let placed = Vec::from_iter((0..20).map(|row| ((57 - 3 * row) * 1204, &rows[row][..])));
+    bus.scatter(&placed, &buffer).unwrap();
+    let found = gpu.read(&buffer, 0, buffer.bytes).unwrap().wait(Duration::from_secs(120)).unwrap();
+    let value = |row: u8| if row.is_multiple_of(3) { 20 - row / 3 } else { 0 };
+    assert!(found == Vec::from_iter((0..60).flat_map(|row| [value(row); 1204])));
+    let past_the_end = [(buffer.bytes - 1200, &rows[0][..]); 20];
+    assert!(bus.scatter(&past_the_end, &buffer).is_err());
+}
+
+#[test]
+fn costs_are_measured_and_stored_and_divide_the_misses() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = || {
+        let g = Builder::new();
+        let x = g.constant("x", Tensor::from_f32(&[1, 128], vec![1.0; 128]).unwrap());
+        let ids = g.input("ids", DType::U32, dims![1, 8]).unwrap();
+        let weights = Vec::from_iter((0..8).flat_map(|expert| vec![expert as f32; 128 * 128]));
+        let stack = g.constant("stack", Tensor::from_f32(&[8, 128, 128], weights).unwrap());
+        g.output("y", g.expert_matmul(x, stack, ids, None).unwrap()).unwrap();
+        let costs_folder = Some(folder.path().into());
+        let device = cached(&cpu(), CacheOptions { costs_folder, ..CacheOptions::default() });
+        let mut session = Session::new(g.finish(), device.clone()).unwrap();
+        let mut program = session.prepare(&Sizes::default(), &["y"]).unwrap();
+        program.write_u32("ids", 0, &[0, 1, 2, 3, 4, 5, 6, 7]).unwrap();
+        program.run(Mode::Eager).unwrap();
+        let expected = Vec::from_iter((0..8).flat_map(|expert| [128.0 * expert as f32; 128]));
+        assert_eq!(program.read("y").unwrap().to_f32(), expected);
+        activity(&device).sent
+    };
+    run();
+    let file = std::fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
+    let stored: Costs = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+    assert!(stored.bus > 0.0 && stored.cpu > 0.0, "{stored:?}");
+    // No machine is faster than these, so they stand.
+    for (bus, cpu, sent) in [(1e-15, 3e-15, 6), (3e-15, 1e-15, 2)] {
+        let costs = Costs { bus, cpu, cpu_row: 0.0 };
+        std::fs::write(&file, serde_json::to_vec(&costs).unwrap()).unwrap();
+        assert_eq!(run(), sent);
     }
 }
 

@@ -62,6 +62,7 @@ fn card(test: &str) -> Option<Arc<dyn Device>> {
 #[test]
 fn the_expert_cache_is_right() {
     let Some(card) = card("the expert cache") else { return };
+    crate::experts::scattered_rows_land_in_their_places(card.clone());
     crate::experts::any_size_is_right_in_both_modes(card);
 }
 

@@ -24,6 +24,10 @@ impl Bus for CpuDevice {
         Ok(Box::new(Vec::new()))
     }
 
+    fn scatter(&self, rows: &[(usize, &[u8])], to: &Buffer) -> Result<()> {
+        rows.iter().try_for_each(|&(offset, row)| self.write(to, offset, row))
+    }
+
     fn place(&self, from: &Dock, moves: &[Move], to: &Buffer, _: &Spec) -> Result<()> {
         let held = from.0.get::<Held>()?.lock().unwrap_or_else(PoisonError::into_inner);
         moves.iter().try_for_each(|&Move { index, slot }| {

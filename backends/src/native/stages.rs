@@ -76,14 +76,19 @@ impl<C: Card> Stages<C> {
         Ok(())
     }
 
-    /// Puts `bytes` in pinned memory, for what `work` adds to a queue.
+    /// Puts `sources` end to end in pinned memory, for what `work` adds to a queue.
     pub(super) fn lend(
         &self,
         queue: Queue,
-        bytes: &[u8],
+        sources: &[&[u8]],
         work: impl FnOnce(Address, usize) -> Result<()>,
     ) -> Result<()> {
-        self.lend_parts(queue, &parts(&[bytes], 0, BYTES_PER_THREAD), work)
+        let mut end = 0;
+        let parts = sources.iter().flat_map(|bytes| bytes.chunks(BYTES_PER_THREAD)).map(|bytes| {
+            end += bytes.len();
+            (end - bytes.len(), bytes)
+        });
+        self.lend_parts(queue, &Vec::from_iter(parts), work)
     }
 
     fn lend_parts(

@@ -23,6 +23,8 @@ pub(crate) struct Weights<C: Card> {
     load: Load,
     /// For each kind of stack.
     placers: MadeOnce<Spec, (Layout, Dispatch, Repack)>,
+    /// For each length of row.
+    scatterers: MadeOnce<usize, (Dispatch, Repack)>,
     /// The pieces of whole weights take turns in two of them.
     landings: Mutex<VecDeque<Landing<C>>>,
 }
@@ -82,7 +84,15 @@ impl<C: Card> Weights<C> {
     ) -> Self {
         let (card, stages, load) = (card.clone(), stages.clone(), Box::new(load));
         let shaders = Shaders::new(target.clone());
-        Self { card, stages, shaders, load, placers: MadeOnce::new(), landings: Mutex::default() }
+        Self {
+            card,
+            stages,
+            shaders,
+            load,
+            placers: MadeOnce::new(),
+            scatterers: MadeOnce::new(),
+            landings: Mutex::default(),
+        }
     }
 
     pub fn load(&self, weight: &Tensor) -> Result<Buffer> {
@@ -111,7 +121,7 @@ impl<C: Card> Weights<C> {
     fn lend(&self, bytes: &[u8], work: impl FnOnce(Address) -> Result<()>) -> Result<()> {
         let (card, len) = (&self.card, bytes.len());
         if card.shares_memory() {
-            return self.stages.lend(Queue::Work, bytes, |from, _| work(from));
+            return self.stages.lend(Queue::Work, &[bytes], |from, _| work(from));
         }
         let oldest = {
             let mut landings = lock(&self.landings);
@@ -188,6 +198,19 @@ impl<C: Card> Bus for Weights<C> {
         };
         let end = landing.used(&self.card, (Queue::Copies, experts.len() * stride), upload)?;
         Ok(Box::new(Arrival(end)))
+    }
+
+    /// A kernel reads the rows from pinned memory, since a card has one engine for all uploads.
+    fn scatter(&self, rows: &[(usize, &[u8])], to: &Buffer) -> Result<()> {
+        let Some(words) = rows.first().map(|(_, row)| row.len() / 4) else { return Ok(()) };
+        let (dispatch, launch) = self.scatterers.get(words, || {
+            let dispatch = self.shaders.scatter(words)?;
+            (self.load)(&dispatch).map(|launch| (dispatch, launch))
+        })?;
+        let output = super::span(&self.card, to, 0, to.bytes)?;
+        recipes::each_scatter(dispatch, rows, to, self.stages.piece_bytes(), |dispatch, parts| {
+            self.stages.lend(Queue::Work, parts, |source, _| launch(dispatch, [source, output]))
+        })
     }
 
     fn place(&self, from: &Dock, moves: &[Move], to: &Buffer, spec: &Spec) -> Result<()> {

@@ -2,11 +2,14 @@
 //! staging buffer first.
 
 use strata_core::offload::{Bus, Dock, HostStack, Move};
-use strata_core::{Buffer, Handle, Readback, Result, Spec, Tensor};
+use strata_core::{Buffer, Device, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::Layout;
 
 use super::{Slabs, WgpuDevice};
 use crate::recipes::{self, lock};
+
+/// Up to this many rows, writing each costs less than staging them for a kernel.
+const PLAIN_WRITES: usize = 16;
 
 impl Bus for WgpuDevice {
     fn allocate_stack(&self, spec: &Spec) -> Result<Buffer> {
@@ -30,6 +33,13 @@ impl Bus for WgpuDevice {
         let stride = Dock::stride(from.tensor.spec());
         lock(&self.uploader).send(&self.queue, &sources, stride, to.0.get()?)?;
         Ok(Box::new(Vec::new()))
+    }
+
+    fn scatter(&self, rows: &[(usize, &[u8])], to: &Buffer) -> Result<()> {
+        if rows.len() <= PLAIN_WRITES {
+            return rows.iter().try_for_each(|&(offset, row)| self.write(to, offset, row));
+        }
+        lock(&self.uploader).scatter(self, rows, to)
     }
 
     fn place(&self, from: &Dock, moves: &[Move], to: &Buffer, spec: &Spec) -> Result<()> {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use rayon::prelude::*;
-use strata_core::{Result, Tensor};
+use strata_core::{Buffer, Result, Tensor};
 use strata_shaders::Layout;
 use wgpu::{BufferUsages, MapMode};
 
@@ -51,6 +51,26 @@ impl Uploader {
             queue.dispatch(&[gpu.pipelines.bind(queue, &pipeline, &repack, buffers)?])?;
         }
         Ok(buffer)
+    }
+
+    /// Writes at least one row to a buffer, each at its offset.
+    pub fn scatter(
+        &mut self,
+        gpu: &WgpuDevice,
+        rows: &[(usize, &[u8])],
+        to: &Buffer,
+    ) -> Result<()> {
+        let queue = &*gpu.queue;
+        let dispatch = gpu.shaders.scatter(rows[0].1.len() / 4)?;
+        let pipeline = gpu.pipelines.get(queue, &dispatch)?;
+        let most_bytes = PIECE_BYTES.min(gpu.info.max_buffer / 2);
+        recipes::each_scatter(dispatch, rows, to, most_bytes, |dispatch, parts| {
+            let source = parts.concat();
+            let landing = self.landing(queue, source.len())?;
+            self.send(queue, &[&source], source.len(), &landing)?;
+            let buffers = vec![landing.as_entire_binding(), super::raw(to)?.as_entire_binding()];
+            queue.dispatch(&[gpu.pipelines.bind(queue, &pipeline, dispatch, buffers)?])
+        })
     }
 
     fn landing(&mut self, queue: &Queue, len: usize) -> Result<wgpu::Buffer> {

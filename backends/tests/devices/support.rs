@@ -68,6 +68,8 @@ pub fn samples(target: &Target, tasks: &[Task]) -> Vec<Sample> {
         recipe.dispatches.iter().map(sample).chain(repacks).collect::<Vec<_>>()
     };
     let mut all: Vec<_> = tasks.par_iter().flat_map(of_task).collect();
+    let shader = shaders.scatter(64).unwrap().shader;
+    all.push(Sample { kernel: "scatter".into(), shader, weights: vec![] });
     let mut seen = HashSet::new();
     all.retain(|sample| seen.insert(sample.shader.clone()));
     all

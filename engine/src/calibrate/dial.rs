@@ -25,7 +25,6 @@ pub(super) struct Dial {
 enum Kind {
     Tuning(Vec<Arc<dyn Device>>),
     Threads(Arc<dyn Device>),
-    BusShare { is_pinned: bool },
     Chunk { is_streamed: bool },
 }
 
@@ -36,11 +35,7 @@ impl Dial {
     /// Those that tend to matter most come first, since time may run out. `chunks` are the usual
     /// one, the one in force, and the largest that has room.
     pub fn all(budget: &Budget, config: &Config, chunks: [usize; 3]) -> (Vec<Self>, Vec<Untried>) {
-        let mut found = vec![
-            Self::bus_share(budget, config),
-            Self::threads(budget, config),
-            Self::chunk(budget, config, chunks),
-        ];
+        let mut found = vec![Self::threads(budget, config), Self::chunk(budget, config, chunks)];
         found.extend(Self::tunings(budget, config));
         let untried = found.iter().filter_map(|dial| dial.as_ref().err().copied()).collect();
         (found.into_iter().flatten().collect(), untried)
@@ -60,17 +55,6 @@ impl Dial {
         let values = knob.choices.iter().map(|&choice| choice as f64);
         let dial = Self::new(knob.name, kind, knob.value as f64, values);
         Self { is_for_prefill: knob.is_for_prefill, ..dial }
-    }
-
-    fn bus_share(budget: &Budget, config: &Config) -> Result<Self, Untried> {
-        let cache = budget
-            .first()
-            .1
-            .as_ref()
-            .ok_or(("bus_share", "this model needs no expert cache here"))?;
-        let kind = Kind::BusShare { is_pinned: cache.pin };
-        let dial = Self::new("bus_share", kind, cache.bus_share(), [0.3, 0.7, 0.1, 0.5, 0.0]);
-        config.bus_share.map_or(Ok(dial), |_| Err(("bus_share", SET)))
     }
 
     fn threads(budget: &Budget, config: &Config) -> Result<Self, Untried> {
@@ -124,9 +108,6 @@ impl Dial {
                 devices.iter().try_for_each(|device| turn(&**device, self.key, value as usize))?;
             }
             Kind::Threads(cpu) => turn(&**cpu, self.key, value as usize)?,
-            Kind::BusShare { .. } => {
-                engine.device().cache().into_iter().for_each(|cache| cache.set_bus_share(value));
-            }
             Kind::Chunk { .. } => engine.set_chunk(value as usize),
         }
         Ok(())
@@ -136,8 +117,7 @@ impl Dial {
         self.value = value;
         match self.kind {
             Kind::Tuning(_) => _ = saved.tuning.insert(self.key.into(), value as usize),
-            Kind::Threads(_) => saved.threads = Some(value as usize),
-            Kind::BusShare { is_pinned } => saved.set_bus_share(is_pinned, value),
+            Kind::Threads(_) => saved.set_threads(value as usize),
             Kind::Chunk { is_streamed } => saved.set_chunk(is_streamed, value as usize),
         }
     }

@@ -5,6 +5,7 @@
 
 mod contest;
 mod dial;
+mod load;
 mod saved;
 
 use std::path::PathBuf;
@@ -56,6 +57,8 @@ pub enum Verdict {
     /// The gate found it wrong, or the device cannot run it.
     Rejected(String),
     OutOfTime,
+    /// Other programs were using the CPU, so the times would not have held for later runs.
+    Busy,
 }
 
 #[derive(Clone, Debug)]
@@ -81,7 +84,7 @@ pub fn calibrate(
     let started = Instant::now();
     let chunk = Budget::new(model, machine, config)?.config().prefill_chunk.unwrap_or(1);
     let budget = Budget::new(model, machine, &Config { chunk_doublings: 1, ..config.clone() })?;
-    let mut saved = Calibration::load(&*budget.first().0, config);
+    let mut saved = Calibration::load(&*budget.first().0, model, config);
     // Better to learn now that nothing can be saved.
     saved.check_writable()?;
 
@@ -92,7 +95,7 @@ pub fn calibrate(
     let (first, cache) = budget.first();
     let usual = saved.usual_chunk(first.info(), config, cache.is_some())?;
     let (mut dials, untried) = Dial::all(&budget, config, [usual, engine.chunk(), largest]);
-    let mut bench = Bench::new(engine, started, time)?;
+    let mut bench = Bench::new(engine, budget.host().is_some(), started, time)?;
     let (mut trials, count) = (Vec::new(), dials.iter().map(|dial| dial.others.len()).sum());
     for dial in &mut dials {
         let mut holder = Vec::new();
@@ -113,6 +116,8 @@ pub fn calibrate(
 
 struct Bench {
     engine: Engine,
+    /// Whether the CPU computes any of the model.
+    uses_cpu: bool,
     started: Instant,
     time: Duration,
     decode: Workload,
@@ -125,11 +130,12 @@ struct Bench {
 
 impl Bench {
     /// Sizes the workloads to the machine, with the usual gate and settings.
-    fn new(engine: Engine, started: Instant, time: Duration) -> Result<Self> {
+    fn new(engine: Engine, uses_cpu: bool, started: Instant, time: Duration) -> Result<Self> {
         let (context, chunk) = (engine.context(), engine.chunk());
         let none = Workload { prompt: 0, new: 0, depth: 0, repeats: 1 };
         let mut bench = Self {
             engine,
+            uses_cpu,
             started,
             time,
             decode: none,
@@ -169,10 +175,17 @@ impl Bench {
         if self.started.elapsed().as_secs_f64() + longest > self.time.as_secs_f64() {
             return Ok(Verdict::OutOfTime);
         }
+        if self.is_disturbed() {
+            return Ok(Verdict::Busy);
+        }
         if holder.is_empty() {
             *holder = self.measure(dial, dial.value, workload, Gate::Open)?;
         }
         let verdict = match self.contest(dial, to, workload, holder.clone()) {
+            Ok(contest) if contest.is_won() && self.is_disturbed() => {
+                holder.clear();
+                Verdict::Busy
+            }
             Ok(contest) if contest.is_won() => {
                 let verdict = Verdict::Kept { gain: contest.gain(), noise: contest.noise() };
                 *holder = contest.challenger;
@@ -183,6 +196,11 @@ impl Bench {
             Err(error) => Verdict::Rejected(error.to_string()),
         };
         dial.set(&mut self.engine, dial.value).map(|()| verdict)
+    }
+
+    fn is_disturbed(&self) -> bool {
+        // A spike that has passed by the second look disturbs no median.
+        self.uses_cpu && load::is_machine_busy() && load::is_machine_busy()
     }
 
     /// A promising value meets the holder again, so that a machine that is warming up or getting

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use strata_core::{Device, DeviceInfo, DeviceKind, Knob, Options};
+use strata_core::{Device, DeviceInfo, DeviceKind, Knob};
+use strata_models::Checkpoint;
 use tempfile::NamedTempFile;
 
 use crate::engine::usual_chunk;
@@ -23,27 +24,35 @@ const STREAMED_CHUNK: usize = 4096;
 pub(crate) struct Calibration {
     version: u32,
     pub tuning: BTreeMap<String, usize>,
-    pub threads: Option<usize>,
+    /// For every model that has no entry in `threads_by_model`. Only read, never measured.
+    threads: Option<usize>,
+    /// The best number of threads depends on the model, so each has its own.
+    threads_by_model: BTreeMap<String, usize>,
     prefill_chunk: Option<usize>,
     /// Beside an expert cache.
     streamed_chunk: Option<usize>,
+    /// These two take the place of measured costs. Only read, never measured.
     pinned_bus_share: Option<f64>,
     mapped_bus_share: Option<f64>,
     #[serde(skip)]
     pub file: Option<PathBuf>,
+    /// The key of the model at hand.
+    #[serde(skip)]
+    model: String,
 }
 
 impl Calibration {
     /// Tunes each device as its file and then `config` say. It gives what is in force for the first.
     pub fn apply<'a>(
         devices: impl Iterator<Item = &'a Arc<dyn Device>>,
+        model: &Checkpoint,
         config: &Config,
     ) -> Result<Self> {
         let devices = Vec::from_iter(devices);
         let is_cpu = |device: &Arc<dyn Device>| device.info().kind == DeviceKind::Cpu;
         let mut all = Vec::new();
         for &device in &devices {
-            let saved = Self::load(&**device, config).less(config);
+            let saved = Self::load(&**device, model, config).less(config);
             saved.tuning.iter().try_for_each(|(knob, &value)| turn(&**device, knob, value))?;
             if !is_cpu(device) || devices.iter().all(|&device| is_cpu(device)) {
                 config.tuning.iter().try_for_each(|(knob, &value)| turn(&**device, knob, value))?;
@@ -52,7 +61,7 @@ impl Calibration {
         }
         let first = all.into_iter().next().unwrap_or_default();
         let cpus = Vec::from_iter(devices.iter().filter(|device| is_cpu(device)));
-        if let ([cpu], Some(threads)) = (&cpus[..], first.threads)
+        if let ([cpu], Some(threads)) = (&cpus[..], first.threads())
             && offers_threads(cpu.as_ref(), threads)
         {
             turn(cpu.as_ref(), "threads", threads)?;
@@ -61,7 +70,7 @@ impl Calibration {
     }
 
     /// A file that cannot be used counts as none, with a warning.
-    pub fn load(device: &dyn Device, config: &Config) -> Self {
+    pub fn load(device: &dyn Device, model: &Checkpoint, config: &Config) -> Self {
         let file = file_for(device.info(), config);
         let found = file.as_ref().filter(|file| config.calibration && file.exists()).map(|file| {
             Self::read(file, device).unwrap_or_else(|why| {
@@ -69,7 +78,7 @@ impl Calibration {
                 Self::default()
             })
         });
-        Self { file, version: VERSION, ..found.unwrap_or_default() }
+        Self { file, model: model_key(model), version: VERSION, ..found.unwrap_or_default() }
     }
 
     fn read(file: &Path, device: &dyn Device) -> Result<Self, Box<dyn std::error::Error>> {
@@ -93,7 +102,10 @@ impl Calibration {
     /// Without what `config` sets itself.
     fn less(mut self, config: &Config) -> Self {
         self.tuning.retain(|knob, _| !config.tuning.contains_key(knob));
-        self.threads = self.threads.filter(|_| config.threads.is_none());
+        if config.threads.is_some() {
+            self.threads = None;
+            self.threads_by_model.clear();
+        }
         if config.prefill_chunk.is_some() {
             (self.prefill_chunk, self.streamed_chunk) = (None, None);
         }
@@ -129,6 +141,14 @@ impl Calibration {
         Ok(file)
     }
 
+    pub fn threads(&self) -> Option<usize> {
+        self.threads_by_model.get(&self.model).copied().or(self.threads)
+    }
+
+    pub fn set_threads(&mut self, threads: usize) {
+        self.threads_by_model.insert(self.model.clone(), threads);
+    }
+
     pub fn chunk(&self, is_streamed: bool) -> Option<usize> {
         if is_streamed { self.streamed_chunk } else { self.prefill_chunk }
     }
@@ -153,15 +173,10 @@ impl Calibration {
         if is_pinned { self.pinned_bus_share } else { self.mapped_bus_share }
     }
 
-    pub fn set_bus_share(&mut self, is_pinned: bool, share: f64) {
-        *if is_pinned { &mut self.pinned_bus_share } else { &mut self.mapped_bus_share } =
-            Some(share);
-    }
-
     /// `None` if it changes nothing.
     pub fn summary(&self) -> Option<String> {
         let counts = [
-            ("threads", self.threads),
+            ("threads", self.threads()),
             ("prefill_chunk", self.prefill_chunk),
             ("streamed_chunk", self.streamed_chunk),
         ];
@@ -186,11 +201,16 @@ fn offers_threads(cpu: &dyn Device, threads: usize) -> bool {
     cpu.kernels().is_some_and(|kernels| Knob::check(&kernels.knobs(), "threads", threads).is_ok())
 }
 
+/// Models with the same tensors cost the same to run, whatever their values and their paths.
+fn model_key(model: &Checkpoint) -> String {
+    let bytes: usize = model.tensors().map(|(_, tensor)| tensor.spec().bytes()).sum();
+    format!("{} tensors, {bytes} bytes", model.tensors().count())
+}
+
 fn file_for(device: &DeviceInfo, config: &Config) -> Option<PathBuf> {
     let whole = format!("{} {} {}", device.backend, device.name, device.driver);
     let words = whole.split(|c: char| !c.is_ascii_alphanumeric() && c != '.');
     let mut name = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
     name.truncate(200);
-    let folder = config.cache.clone().or(Options::default().cache)?;
-    Some(folder.join("calibration").join(name + ".json"))
+    Some(config.cache_folder()?.join("calibration").join(name + ".json"))
 }

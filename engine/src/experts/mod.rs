@@ -6,8 +6,10 @@
 //! slot. Both modes make the same stops: a recording is the GPU's own recordings between them.
 
 mod conveyor;
+mod costs;
 mod helper;
 mod kernel;
+mod measure;
 mod policy;
 mod profile;
 mod sizes;
@@ -27,6 +29,7 @@ use strata_core::{
 };
 
 use self::conveyor::Conveyor;
+pub use self::costs::Costs;
 use self::helper::{Helper, Mirrors};
 use self::kernel::{Call, Compiled, SharedDesk};
 pub use self::policy::{Deal, Policy, Sharing, Usage};
@@ -35,7 +38,7 @@ pub use self::sizes::Stacks;
 use self::stack::{Shelf, Stack};
 use self::step::GuestTable;
 
-/// Without stored rates: a few pinned experts cross somewhat slower than the CPU reads them, and
+/// Without measured costs: a few pinned experts cross somewhat slower than the CPU reads them, and
 /// others have to be copied by that same CPU first.
 const PINNED_BUS_SHARE: f64 = 0.4;
 const STAGED_BUS_SHARE: f64 = 0.1;
@@ -47,8 +50,10 @@ pub struct CacheOptions {
     /// Whether experts are copied to pinned RAM, where the device has such. Otherwise they are read
     /// from their file's mapping, and need not fit in RAM.
     pub pin: bool,
-    /// The bus's rate, as a part of the sum of it and the helper's.
+    /// The bus's rate, as a part of the sum of it and the helper's. Without one, both are measured.
     pub bus_share: Option<f64>,
+    /// Where measured [`Costs`] are kept. Without one nothing is measured, so that runs agree.
+    pub costs_folder: Option<PathBuf>,
     /// The bytes of the device's memory for experts that are on their way.
     pub transit: usize,
     /// What [`Cache::save_profile`] wrote, to start from.
@@ -64,6 +69,7 @@ impl Default for CacheOptions {
             share: 0.0,
             pin: true,
             bus_share: None,
+            costs_folder: None,
             transit: 192 << 20,
             profile: None,
             held_elsewhere: 0.0,
@@ -84,7 +90,6 @@ pub struct ExpertCache {
     gpu: Arc<dyn Device>,
     helper: Helper,
     options: CacheOptions,
-    bus_share: Mutex<f64>,
     profile: Option<Profile>,
     desks: Mutex<HashMap<(Vec<Spec>, String), SharedDesk>>,
     state: Mutex<State>,
@@ -98,6 +103,8 @@ struct State {
     guests: HashMap<Spec, [Shelf; sizes::TWINS]>,
     guest_table: GuestTable,
     conveyor: Conveyor,
+    /// For each kind of stack, what was measured.
+    costs: HashMap<Spec, Option<Costs>>,
     mirrors: Mirrors,
     /// An eager launch of experts waits for the next call, which may be its partner.
     held: Option<Launch>,
@@ -144,7 +151,6 @@ impl ExpertCache {
         Ok(Arc::new(Self {
             gpu,
             helper: Helper::new(helper, options.deadline)?,
-            bus_share: options.bus_share().into(),
             options,
             profile,
             desks: Mutex::default(),
@@ -316,10 +322,6 @@ impl Cache for ExpertCache {
 
     fn catch_up(&self) -> Result<()> {
         self.caught_up().map(drop)
-    }
-
-    fn set_bus_share(&self, share: f64) {
-        *lock(&self.bus_share) = share.clamp(0.0, 1.0);
     }
 
     fn activity(&self) -> Activity {

@@ -4,6 +4,8 @@
 
 use strata_core::PADDING;
 
+use super::Costs;
+
 /// An expert's score is a blend of how often it was chosen lately and over a long stretch. Each
 /// pair is the weight of the newest token in a running mean, and that mean's part of the blend.
 const MEANS: [(f32, f32); 2] = [(1.0 / 16.0, 0.7), (1.0 / 256.0, 0.3)];
@@ -13,8 +15,9 @@ const MARGIN: f32 = 0.15;
 /// allowed in this many steps, and only this many may be saved up for a change of subject.
 const STEPS_PER_TRIP: u32 = 16;
 const SAVED_TRIPS: u32 = 8;
-/// What each row after the first adds to the CPU's time for an expert.
-const ROW_COST: f64 = 0.35;
+/// The bus would idle while the GPU runs the rest of a layer. With this many choices for each
+/// expert, that lasts about as long as all the absent ones take to cross.
+const CHOICES_TO_PREFETCH_ALL: usize = 64;
 
 /// How often each expert of a layer was chosen.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,8 +35,8 @@ impl Usage {
 /// How the experts that a step misses are shared out.
 #[derive(Clone, Copy, Debug)]
 pub enum Sharing {
-    /// The bus's rate, as a part of the sum of it and the CPU's.
-    ByRate(f64),
+    /// The bus and the CPU share them, so that both end together.
+    ByCost(Costs),
     /// Every absent expert crosses, chosen or not, so that they can set out before the step.
     AllCross,
 }
@@ -41,7 +44,9 @@ pub enum Sharing {
 /// Where the experts of one step run, apart from those that were on the device.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Deal {
-    /// They cross the bus. Rising.
+    /// They cross the bus whether or not they were chosen, so they can set out early. Rising.
+    pub prefetched: Vec<usize>,
+    /// They cross the bus after those. Rising.
     pub guests: Vec<usize>,
     /// The guests that stay afterwards, and their slots.
     pub admitted: Vec<(usize, usize)>,
@@ -49,6 +54,13 @@ pub struct Deal {
     pub helped: Vec<usize>,
     /// How many choices fell on residents, on guests and on the CPU.
     pub choices: [u64; 3],
+}
+
+impl Deal {
+    /// All that cross the bus, in order, in runs of at most `len`.
+    pub(super) fn waves(&self, len: usize) -> impl Iterator<Item = &[usize]> {
+        self.prefetched.chunks(len).chain(self.guests.chunks(len))
+    }
 }
 
 /// The state of one layer's cache.
@@ -84,44 +96,59 @@ impl Policy {
         &self.usage
     }
 
-    pub(super) fn absent(&self) -> Vec<usize> {
-        (0..self.slots.len()).filter(|&expert| self.slots[expert] == PADDING).collect()
+    /// The absent experts that cross the bus in a step of that many choices, whatever it chooses.
+    pub(super) fn prefetched(&self, choices: usize, sharing: Sharing) -> Vec<usize> {
+        let experts = self.slots.len();
+        let mut absent = Vec::from_iter((0..experts).filter(|&x| self.slots[x] == PADDING));
+        let count = match sharing {
+            Sharing::AllCross => return absent,
+            // Most guesses would be wrong.
+            Sharing::ByCost(_) if choices < experts => return Vec::new(),
+            Sharing::ByCost(costs) if costs.cpu == 0.0 => return Vec::new(),
+            Sharing::ByCost(_) => absent.len() * choices / (CHOICES_TO_PREFETCH_ALL * experts),
+        };
+        absent.sort_by(|&a, &b| score(&self.means[b]).total_cmp(&score(&self.means[a])));
+        absent.truncate(count);
+        absent.sort_unstable();
+        absent
     }
 
     /// Takes in a step of tokens that chose `chosen` of `ids` each. Ids past the experts are
     /// passed over.
     pub fn deal(&mut self, ids: &[u32], chosen: usize, sharing: Sharing) -> Deal {
+        let prefetched = self.prefetched(ids.len(), sharing);
         let rows = self.observe(ids, chosen);
         let scores = Vec::from_iter(self.means.iter().map(score));
-        let (mut missed, mut residents): (Vec<_>, Vec<_>) =
+        let (mut guests, mut residents): (Vec<_>, Vec<_>) =
             (0..rows.len()).partition(|&expert| self.slots[expert] == PADDING);
-        let count = |experts: &[usize]| experts.iter().map(|&expert| rows[expert]).sum();
-        let hits = count(&residents);
+        let count = |experts: &[usize]| experts.iter().map(|&expert| rows[expert]).sum::<u64>();
         let by_score = |a: &usize, b: &usize| scores[*b].total_cmp(&scores[*a]);
         residents.sort_by(by_score);
+        guests.retain(|expert| rows[*expert] > 0 && prefetched.binary_search(expert).is_err());
 
         let mut helped = Vec::new();
-        if let Sharing::ByRate(bus_share) = sharing {
-            missed.retain(|&expert| rows[expert] > 0);
-            missed.sort_by(|a, b| rows[*b].cmp(&rows[*a]).then(by_score(a, b)));
-            let is_worth_a_trip = (missed.first().zip(residents.last()))
+        if let Sharing::ByCost(costs) = sharing {
+            guests.sort_by(|a, b| rows[*b].cmp(&rows[*a]).then(by_score(a, b)));
+            let is_worth_a_trip = (guests.first().zip(residents.last()))
                 .is_some_and(|(&best, &weakest)| scores[best] > scores[weakest] + MARGIN);
-            let crossing = balance(missed.iter().map(|&expert| rows[expert]), bus_share);
+            let crossing = costs.crossing(guests.iter().map(|&expert| rows[expert]));
             let is_trip = crossing == 0 && is_worth_a_trip && self.saved >= STEPS_PER_TRIP;
             self.saved -= if is_trip { STEPS_PER_TRIP } else { 0 };
             self.saved = (self.saved + 1).min(SAVED_TRIPS * STEPS_PER_TRIP);
-            helped = missed.split_off(crossing + usize::from(is_trip));
+            helped = guests.split_off(crossing + usize::from(is_trip));
         }
-        missed.sort_by(by_score);
-        let swaps = missed.iter().zip(residents.iter().rev());
+        let mut crossed = [&prefetched[..], &guests].concat();
+        crossed.sort_by(by_score);
+        let swaps = crossed.iter().zip(residents.iter().rev());
         let admitted = swaps.take_while(|(new, old)| scores[**new] > scores[**old]);
         let admitted = admitted.map(|(&new, &old)| {
             self.slots.swap(new, old);
             (new, self.slots[new] as usize)
         });
         let admitted = admitted.collect();
-        missed.sort_unstable();
-        Deal { choices: [hits, count(&missed), count(&helped)], guests: missed, admitted, helped }
+        guests.sort_unstable();
+        let choices = [count(&residents), count(&crossed), count(&helped)];
+        Deal { prefetched, guests, admitted, helped, choices }
     }
 
     /// Gives the number of tokens that chose each expert.
@@ -156,34 +183,30 @@ fn score(means: &[f32; MEANS.len()]) -> f32 {
     means.iter().zip(MEANS).map(|(mean, (_, part))| mean * part).sum()
 }
 
-/// How many of the first misses cross the bus, so that it and the CPU end as early as they can.
-fn balance(rows: impl Iterator<Item = u64>, bus_share: f64) -> usize {
-    let costs = Vec::from_iter(rows.map(|rows| 1.0 + ROW_COST * (rows - 1) as f64));
-    let mut on_cpu: f64 = costs.iter().sum();
-    let gains = |&(crossed, cost): &(usize, &f64)| {
-        let is_sooner = (crossed + 1) as f64 * (1.0 - bus_share) < on_cpu * bus_share;
-        on_cpu -= cost;
-        is_sooner
-    };
-    costs.iter().enumerate().take_while(gains).count()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn misses_are_shared_so_that_both_end_together() {
-        let crossing = |rows: &[u64], share| balance(rows.iter().copied(), share);
-        assert_eq!([0.0, 0.1, 0.5, 0.75, 1.0].map(|x| crossing(&[1; 8], x)), [0, 0, 4, 6, 8]);
-        // One of 21 rows would take the CPU as long as 8 experts take the bus.
-        assert_eq!(crossing(&[21, 21, 21, 1], 0.5), 3);
+    fn a_large_step_prefetches_the_likeliest_experts_and_runs_each_expert_once() {
+        let usage = Usage { tokens: 10, counts: vec![9, 8, 1, 7, 1, 6, 1, 1] };
+        let mut policy = Policy::new(usage, 2, 0);
+        let sharing = Sharing::ByCost(Costs::of_bus_share(0.1));
+        assert!(policy.prefetched(7, sharing).is_empty());
+        let ids = Vec::from_iter((0..192).map(|token| token % 8));
+        let deal = policy.deal(&ids, 1, sharing);
+        assert_eq!(deal.prefetched, [3, 5]);
+        let mut missed = [deal.prefetched, deal.guests, deal.helped].concat();
+        missed.sort_unstable();
+        assert_eq!(missed, [2, 3, 4, 5, 6, 7]);
     }
 
     #[test]
     fn it_follows_a_change_of_habit_but_not_a_single_visit() {
         let mut policy = Policy::new(Usage::none(8), 2, 0);
-        let mut step = |ids: [u32; 2]| policy.deal(&ids, 2, Sharing::ByRate(0.0)).choices[0];
+        let mut step = |ids: [u32; 2]| {
+            policy.deal(&ids, 2, Sharing::ByCost(Costs::of_bus_share(0.0))).choices[0]
+        };
         assert_eq!(Vec::from_iter((0..50).map(|_| step([4, 5])))[5..], [2; 45]);
         assert_eq!([step([6, 7]), step([4, 5])], [0, 2]);
         assert_eq!((0..50).map(|_| step([6, 7])).last(), Some(2));

@@ -122,6 +122,6 @@ impl ExpertCache {
         if earlier.slots() == policy.slots() {
             return Ok(());
         }
-        self.gpu.write(&stack.table, 0, bytemuck::cast_slice(policy.slots()))
+        self.gpu_bus()?.scatter(&[(0, bytemuck::cast_slice(policy.slots()))], &stack.table)
     }
 }

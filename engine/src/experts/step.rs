@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use strata_core::offload::{Activity, Move};
+use strata_core::offload::{Activity, Bus, Move};
 use strata_core::task::OperandId;
 use strata_core::{Buffer, Device, Error, Launch, PADDING, Result};
 
@@ -30,13 +30,13 @@ impl GuestTable {
         Ok(())
     }
 
-    fn set(&mut self, gpu: &dyn Device, experts: usize, wave: &[usize]) -> Result<Buffer> {
+    fn set(&mut self, bus: &dyn Bus, experts: usize, wave: &[usize]) -> Result<Buffer> {
         let unloaded = || Error::Input("the expert cache has no weights".into());
         let (buffer, mut slots) =
             (self.buffer.clone().ok_or_else(unloaded)?, vec![PADDING; experts]);
         (0..).zip(wave).for_each(|(slot, &expert)| slots[expert] = slot);
         if slots != self.holds {
-            gpu.write(&buffer, 0, bytemuck::cast_slice(&slots))?;
+            bus.scatter(&[(0, bytemuck::cast_slice(&slots))], &buffer)?;
             self.holds = slots;
         }
         Ok(buffer)
@@ -60,20 +60,20 @@ impl ExpertCache {
         stacks.iter().flatten().try_for_each(|stack| self.settle(state, stack, &shared))?;
 
         let (first, mut done) = (calls[0].routed, Activity::default());
+        let sharing = match first.for_helper {
+            Some(_) => Sharing::ByCost(self.costs(state, &stacks.concat())?),
+            None => Sharing::AllCross,
+        };
         let routing = self.await_routing(state, calls[0], &mut done.transfer)?;
-        let is_streamed = first.for_helper.is_none();
-        let sharing =
-            if is_streamed { Sharing::AllCross } else { Sharing::ByRate(*lock(&self.bus_share)) };
+        let choices = routing.ids.len();
         let mut policy = Policy::clone(&shared);
         let deal = policy.deal(&routing.ids, first.task.spec(first.ids).row_len(), sharing);
 
         let (started, before) = (Instant::now(), (state.conveyor.bytes, state.conveyor.sending));
         let job = (!deal.helped.is_empty()).then(|| self.job(state, &calls, routing, &deal));
         let replies = job.transpose()?.map(|job| self.helper.start(job));
-        let mut parcels = parcels(&stacks, &deal.guests);
-        if is_streamed {
-            parcels.extend(foreseen(&state.stacks, &stacks));
-        }
+        let mut parcels = parcels(&stacks, &deal);
+        parcels.extend(foreseen(&state.stacks, &stacks, choices, sharing));
         state.conveyor.order(parcels);
         self.feed(state, &calls, &deal, &Arc::new(policy))?;
         if replies.is_some() {
@@ -81,8 +81,9 @@ impl ExpertCache {
         }
         for (call, replies) in calls.iter().filter_map(|call| Some((call, replies.as_ref()?))) {
             let rows = self.helper.next(replies, self.options.deadline)?;
-            let output = &call.buffers[call.routed.output];
-            rows.runs.iter().try_for_each(|(at, bytes)| self.gpu.write(output, *at, bytes))?;
+            let len = 4 * call.routed.task.spec(call.routed.output).row_len();
+            let each = rows.runs.iter().flat_map(|(at, x)| (*at..).step_by(len).zip(x.chunks(len)));
+            self.gpu_bus()?.scatter(&Vec::from_iter(each), &call.buffers[call.routed.output])?;
             done.cpu = rows.time;
         }
 
@@ -137,17 +138,13 @@ impl ExpertCache {
         deal: &Deal,
         next: &Arc<Policy>,
     ) -> Result<()> {
-        // A small write would wait behind the experts, so the first table goes ahead of them.
-        if let Some(wave) = deal.guests.chunks(calls[0].stacks()?[0].wave()).next() {
-            state.guest_table.set(&*self.gpu, calls[0].routed.experts, wave)?;
-        }
         state.conveyor.run(self.gpu_bus()?)?;
         for (index, &call) in calls.iter().enumerate() {
             if index > 0 {
                 self.launch_residents(call)?;
             }
             let stacks = call.stacks()?;
-            for wave in deal.guests.chunks(stacks[0].wave()) {
+            for wave in deal.waves(stacks[0].wave()) {
                 self.launch_guests(state, call, wave, deal)?;
             }
             stacks.iter().try_for_each(|stack| self.adopt(stack, next))?;
@@ -163,7 +160,7 @@ impl ExpertCache {
         deal: &Deal,
     ) -> Result<()> {
         let (bus, stacks) = (self.gpu_bus()?, call.stacks()?);
-        let table = state.guest_table.set(&*self.gpu, call.routed.experts, wave)?;
+        let table = state.guest_table.set(bus, call.routed.experts, wave)?;
         let visits = Vec::from_iter((0..wave.len()).map(|index| Move { index, slot: index }));
         let stay =
             |&(expert, slot): &_| Some(Move { index: wave.binary_search(&expert).ok()?, slot });
@@ -234,12 +231,18 @@ impl ExpertCache {
     }
 }
 
-fn parcels(stacks: &[Vec<&Arc<Stack>>], guests: &[usize]) -> Vec<Parcel> {
-    stacks.iter().flat_map(|of_task| Parcel::in_waves(of_task, guests)).collect()
+fn parcels(stacks: &[Vec<&Arc<Stack>>], deal: &Deal) -> Vec<Parcel> {
+    let of_task = |stacks| [&deal.prefetched, &deal.guests].map(|x| Parcel::in_waves(stacks, x));
+    stacks.iter().flat_map(|stacks| of_task(stacks)).flatten().collect()
 }
 
-/// What the next layer will order, if it is built like this one. A wrong guess costs only time.
-fn foreseen(all: &[Weak<Stack>], stacks: &[Vec<&Arc<Stack>>]) -> Vec<Parcel> {
+/// What the next layer will order first, if it is built like this one. A wrong guess costs only time.
+fn foreseen(
+    all: &[Weak<Stack>],
+    stacks: &[Vec<&Arc<Stack>>],
+    choices: usize,
+    sharing: Sharing,
+) -> Vec<Parcel> {
     let count = stacks.iter().flatten().count();
     let successor = |stack: &&Arc<Stack>| {
         let next = all.get(stack.index + count)?.upgrade();
@@ -249,8 +252,10 @@ fn foreseen(all: &[Weak<Stack>], stacks: &[Vec<&Arc<Stack>>]) -> Vec<Parcel> {
     let Some(next) = stacks.iter().map(of_task).collect::<Option<Vec<_>>>() else {
         return Vec::new();
     };
-    let stacks = Vec::from_iter(next.iter().map(Vec::from_iter));
-    parcels(&stacks, &next[0][0].policy().absent())
+    let prefetched = next[0][0].policy().prefetched(choices, sharing);
+    // Where the routing decides on more guests, they come before the second task's.
+    let tasks = if matches!(sharing, Sharing::AllCross) { &next[..] } else { &next[..1] };
+    tasks.iter().flat_map(|x| Parcel::in_waves(&Vec::from_iter(x), &prefetched)).collect()
 }
 
 /// The bytes of some rising rows. Neighbours share a range.

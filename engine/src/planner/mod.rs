@@ -51,11 +51,11 @@ pub struct Budget {
 impl Budget {
     /// Whatever `config` sets is kept. A model that cannot fit gives [`crate::Error::NoRoom`].
     pub fn new(model: &Checkpoint, machine: &Machine, config: &Config) -> Result<Self> {
-        let calibration = Calibration::apply(machine.devices(), config)?;
+        let calibration = Calibration::apply(machine.devices(), model, config)?;
         let search = Search { model, machine, wish: config, calibration: &calibration };
         let fit = search.run()?;
         let added = fit.members.iter().skip(machine.named.len()).filter(|x| !x.card.is_spare);
-        Calibration::apply(added.map(|member| &member.card.device), config)?;
+        Calibration::apply(added.map(|member| &member.card.device), model, config)?;
 
         let cpu =
             fit.members.iter().rfind(|x| x.card.is_spare || (x.card.is_cpu() && !fit.is_caching()));
@@ -67,6 +67,7 @@ impl Budget {
         };
         let options = |cache: CacheOptions| CacheOptions {
             bus_share: config.bus_share.map(f64::from).or(calibration.bus_share(cache.pin)),
+            costs_folder: config.cache_folder().map(|folder| folder.join("expert-costs")),
             profile: config.expert_profile.clone(),
             deadline: config.deadline.unwrap_or(cache.deadline),
             ..cache

@@ -257,12 +257,7 @@ impl Reasons<'_> {
         Some(match (self.wish.bus_share, self.calibration.bus_share(cache.pin)) {
             (Some(share), _) => choice("bus_share", share, Usual, ASKED),
             (None, Some(share)) => choice("bus_share", format!("{share:.2}"), Usual, "calibrated"),
-            (None, None) => choice(
-                "bus_share",
-                cache.bus_share(),
-                Usual,
-                "the default; `calibrate` measures it",
-            ),
+            (None, None) => choice("bus_share", "auto", Usual, "measured when the model starts"),
         })
     }
 

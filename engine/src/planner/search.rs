@@ -264,7 +264,7 @@ impl<'a> Search<'a> {
     /// Each GPU that works on experts at the same time as the CPU keeps a core busy with feeding it.
     pub fn threads(&self, feeders: usize) -> Option<usize> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let calibrated = self.calibration.threads.map(|threads| threads.clamp(1, cores));
+        let calibrated = self.calibration.threads().map(|threads| threads.clamp(1, cores));
         self.wish
             .threads
             .or(calibrated)

@@ -28,10 +28,6 @@ impl Cache for Group {
         each.try_for_each(|(snapshot, member)| snapshot.restore(member))
     }
 
-    fn set_bus_share(&self, share: f64) {
-        self.caches().for_each(|cache| cache.set_bus_share(share));
-    }
-
     fn activity(&self) -> Activity {
         self.caches().fold(Activity::default(), |sum, cache| sum + cache.activity())
     }

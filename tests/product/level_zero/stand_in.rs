@@ -83,7 +83,10 @@ fn each_family_of_experts_at_subgroup_32() {
 #[test]
 fn the_expert_cache_is_right() {
     let card = || Watched::new(open(SUBGROUP_16)).share().1;
-    in_child(|| crate::experts::any_size_is_right_in_both_modes(card()));
+    in_child(|| {
+        crate::experts::scattered_rows_land_in_their_places(card());
+        crate::experts::any_size_is_right_in_both_modes(card());
+    });
 }
 
 #[test]

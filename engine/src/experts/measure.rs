@@ -1,0 +1,197 @@
+//! Measures the [`Costs`] of a kind of expert on this machine, and keeps them in a file.
+//!
+//! The bus and the CPU are timed at the same time, since they compete for RAM. Later runs use the
+//! stored costs, so that they place experts alike and give the same bits. They measure too, and
+//! replace a stored time that is far too long: it was taken while the machine was busy.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use strata_core::offload::Move;
+use strata_core::{
+    Builder, DType, DeviceKind, Gate, Mode, Program, Result, Session, Sizes, Spec, Tensor, dims,
+};
+
+use super::conveyor::Parcel;
+use super::stack::Stack;
+use super::{Costs, ExpertCache, State};
+use crate::bench::median;
+
+/// The times of a smaller expert are all overhead.
+const LEAST_EXPERT_BYTES: usize = 64 << 10;
+/// The experts in one timed operation, which is about what a layer misses in decode.
+const EXPERTS: usize = 4;
+/// The tokens for each expert when the cost of further rows is timed.
+const ROWS: usize = 4;
+const TIME: Duration = Duration::from_millis(40);
+/// A stored time is replaced by one that is less than this part of it.
+const FAR_FASTER: f64 = 0.7;
+
+impl ExpertCache {
+    /// The costs of one expert of each of these stacks together.
+    pub(super) fn costs(&self, state: &mut State, stacks: &[&Arc<Stack>]) -> Result<Costs> {
+        let mut parts = Vec::new();
+        for stack in stacks {
+            if !state.costs.contains_key(stack.spec()) {
+                let costs = self.stored_costs(state, stack.spec())?;
+                state.costs.insert(stack.spec().clone(), costs);
+            }
+            parts.push(state.costs[stack.spec()]);
+        }
+        let measured: Option<Costs> = parts.into_iter().sum();
+        Ok(measured.unwrap_or_else(|| Costs::of_bus_share(self.options.bus_share())))
+    }
+
+    /// Returns `None` where nothing is to be measured, or where the result cannot be kept.
+    fn stored_costs(&self, state: &mut State, spec: &Spec) -> Result<Option<Costs>> {
+        let (gpu, cpu) = (self.gpu.info(), self.helper.device.info());
+        let is_measurable = self.options.bus_share.is_none()
+            && cpu.kind == DeviceKind::Cpu
+            && spec.bytes() / spec.shape[0] >= LEAST_EXPERT_BYTES;
+        let Some(folder) = self.options.costs_folder.as_ref().filter(|_| is_measurable) else {
+            return Ok(None);
+        };
+        let knobs = self.helper.device.kernels().map(|kernels| kernels.knobs());
+        let threads = Vec::from_iter(knobs.iter().flatten().map(|knob| knob.value));
+        let mut key = DefaultHasher::new();
+        (gpu.to_string(), &gpu.driver, &cpu.features, threads, self.options.pin, spec)
+            .hash(&mut key);
+        let file = folder.join(format!("{:016x}.json", key.finish()));
+
+        let costs = keep(&file, self.measure(state, spec)?);
+        match &costs {
+            Ok(costs) => tracing::debug!("{spec}: bus_share = {:.2}, {costs:?}", costs.bus_share()),
+            Err(error) => tracing::info!("cannot keep costs in {}: {error}", file.display()),
+        }
+        Ok(costs.ok())
+    }
+
+    /// It goes through all the stacks of the kind, so that no expert is in the CPU's caches.
+    fn measure(&self, state: &mut State, spec: &Spec) -> Result<Costs> {
+        let stacks = state.stacks.iter().filter_map(Weak::upgrade);
+        let stacks = Vec::from_iter(stacks.filter(|stack| stack.spec() == spec));
+        let count = EXPERTS.min(stacks[0].wave());
+        // No two are neighbours, since neighbours would share a copy.
+        let pick = |turn: usize| {
+            let step = spec.shape[0] / count;
+            let first = turn / stacks.len() % step;
+            (turn % stacks.len(), Vec::from_iter((0..count).map(|i| first + i * step)))
+        };
+        let [mut single, mut several] = [1, ROWS].map(|rows| self.products(&stacks, rows, count));
+        let on_cpu = |programs: &mut Result<Vec<Program>>, rows: usize| {
+            let programs = programs.as_mut().map_err(|error| error.clone())?;
+            time(|turn| {
+                let (stack, experts) = pick(turn);
+                let ids = Vec::from_iter(experts.iter().map(|&expert| expert as u32));
+                programs[stack].write_u32("ids", 0, &ids.repeat(rows))?;
+                programs[stack].run(Mode::Eager)?;
+                programs[stack].wait()
+            })
+        };
+        let (bus, deadline) = (self.gpu_bus()?, self.options.deadline);
+        let moves = Vec::from_iter((0..count).map(|index| Move { index, slot: index }));
+        let mut on_bus = || {
+            time(|turn| {
+                // It starts halfway, on other experts than the CPU's.
+                let start = spec.shape[0] / count / 2 * stacks.len();
+                let picks = Vec::from_iter((0..EXPERTS).map(|i| pick(start + EXPERTS * turn + i)));
+                let parcels = picks.iter().flat_map(|(i, x)| Parcel::in_waves(&[&stacks[*i]], x));
+                state.conveyor.order(parcels.collect());
+                for (stack, _) in &picks {
+                    state.conveyor.unload(bus, &[(&stacks[*stack].guests[0], moves.clone())])?;
+                }
+                self.gpu.wait(deadline)
+            })
+        };
+        self.gpu.wait(deadline)?;
+        let (bus, cpu) = std::thread::scope(|scope| {
+            let cpu = scope.spawn(|| on_cpu(&mut single, 1));
+            (on_bus(), cpu.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        let cpu = cpu? / count as f64;
+        let further_rows = (on_cpu(&mut several, ROWS)? / count as f64 - cpu).max(0.0);
+        Ok(Costs {
+            bus: bus? / (EXPERTS * count) as f64,
+            cpu,
+            cpu_row: further_rows / (ROWS - 1) as f64,
+        })
+    }
+
+    /// For each stack, a program that multiplies `rows` tokens by `count` experts on the CPU.
+    fn products(&self, stacks: &[Arc<Stack>], rows: usize, count: usize) -> Result<Vec<Program>> {
+        let program = |stack: &Arc<Stack>| {
+            let depth = stack.spec().row_len();
+            let g = Builder::new();
+            let x = g.input("x", DType::F32, dims![rows, depth])?;
+            let ids = g.input("ids", DType::U32, dims![rows, count])?;
+            let experts = g.constant("experts", stack.host.tensor.clone());
+            g.output("y", g.expert_matmul(x, experts, ids, None)?)?;
+            let mut session = Session::new(g.finish(), self.helper.device.clone())?;
+            session.options.gate = Gate::Open;
+            session.options.cache = None;
+            let program = session.prepare(&Sizes::default(), &["y"])?;
+            program.write("x", &Tensor::from_f32(&[rows, depth], vec![1.0; rows * depth])?)?;
+            Ok(program)
+        };
+        stacks.iter().map(program).collect()
+    }
+}
+
+/// The median time of `work` in seconds, over at least three turns. It is told which turn it is.
+fn time(mut work: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+    let started = Instant::now();
+    let mut times = Vec::new();
+    while times.len() < 3 || started.elapsed() < TIME {
+        let before = Instant::now();
+        work(times.len())?;
+        times.push(before.elapsed().as_secs_f64());
+    }
+    Ok(median(&times))
+}
+
+/// Returns the costs to use, which are also those that `file` then holds.
+fn keep(file: &Path, measured: Costs) -> io::Result<Costs> {
+    let stored = std::fs::read(file).ok().and_then(|x| serde_json::from_slice::<Costs>(&x).ok());
+    let stored = stored.filter(|x| x.bus > 0.0 && x.cpu > 0.0 && x.cpu_row >= 0.0);
+    let mut costs = stored.unwrap_or(measured);
+    if measured.bus < FAR_FASTER * costs.bus {
+        costs.bus = measured.bus;
+    }
+    if measured.cpu < FAR_FASTER * costs.cpu {
+        costs = Costs { bus: costs.bus, ..measured };
+    }
+    if stored == Some(costs) {
+        return Ok(costs);
+    }
+    let text = serde_json::to_string(&costs)?;
+    let folder = file.parent().unwrap_or(file);
+    std::fs::create_dir_all(folder)?;
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    draft.write_all(text.as_bytes())?;
+    draft.persist(file)?;
+    // The parser may round the last bit, and later runs must have the same.
+    Ok(serde_json::from_str(&text)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_far_faster_time_replaces_a_stored_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("costs/one.json");
+        let costs = |bus, cpu| Costs { bus, cpu, cpu_row: cpu / 4.0 };
+        let kept = |bus, cpu| keep(&file, costs(bus, cpu)).unwrap();
+        assert_eq!(kept(8.0, 64.0), costs(8.0, 64.0));
+        assert_eq!(kept(7.0, 60.0), costs(8.0, 64.0));
+        // The first was taken while the CPU was busy, and the next while all was.
+        assert_eq!(kept(9.0, 16.0), costs(8.0, 16.0));
+        assert_eq!(kept(32.0, 128.0), costs(8.0, 16.0));
+        std::fs::write(&file, "{\"bus\":").unwrap();
+        assert_eq!(kept(2.0, 4.0), costs(2.0, 4.0));
+    }
+}
