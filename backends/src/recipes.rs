@@ -1,13 +1,16 @@
 //! What all backends that run the shared kernels have in common.
 
+use std::any::TypeId;
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use strata_core::offload::{Dock, HostStack, Move};
-use strata_core::{Buffer, Device, Error, Handle, Kernel, Launch, Result, Spec, Tensor};
-use strata_shaders::{Binding, Dispatch, Layout, Recipe};
+use strata_core::{
+    Buffer, Device, Error, Handle, Kernel, Launch, Result, Spec, Tensor, fingerprint,
+};
+use strata_shaders::{Binding, Dispatch, Layout, Need, Recipe};
 
 /// Copies to staging memory are shared among threads in parts of this size.
 pub(crate) const BYTES_PER_THREAD: usize = 256 << 10;
@@ -57,20 +60,69 @@ impl Codebooks {
     }
 }
 
-/// A recipe as a kernel, with the backend's own program for each dispatch.
+/// What a kernel's handle holds. A caller can change the public fields of a [`Kernel`] and a
+/// [`Buffer`], so no check relies on those.
+struct Compiled<P> {
+    dispatches: Vec<(Dispatch, P)>,
+    needs: Vec<Need>,
+}
+
+/// A recipe as a kernel, with the backend's own program for each dispatch. `compiler` names any
+/// compiler that is not part of the driver.
 pub(crate) fn kernel<P: Send + Sync + 'static>(
     recipe: Recipe,
+    compiler: &str,
     program: impl Fn(&Dispatch) -> Result<P>,
 ) -> Result<Kernel> {
-    let Recipe { name, dispatches, scratch, rounds_to_8_bits } = recipe;
+    // Cargo gives a type another id when a dependency of its crate, such as naga, changes version.
+    let backend = (env!("SOURCE_DIGEST"), TypeId::of::<P>());
+    let fingerprint = fingerprint((recipe.fingerprint(), backend, compiler));
+    let Recipe { name, dispatches, scratch, needs, rounding } = recipe;
     let programs = dispatches.iter().map(program).collect::<Result<Vec<_>>>()?;
-    let handle = Handle::new(Vec::from_iter(dispatches.into_iter().zip(programs)));
-    Ok(Kernel { handle, name, scratch, rounds_to_8_bits })
+    let dispatches = dispatches.into_iter().zip(programs).collect();
+    let handle = Handle::new(Compiled { dispatches, needs });
+    Ok(Kernel { handle, name, scratch, rounding, fingerprint })
 }
 
 /// What [`kernel`] was given.
-pub(crate) fn dispatches<P: 'static>(launch: &Launch) -> Result<&Vec<(Dispatch, P)>> {
-    launch.kernel.handle.get()
+#[cfg(any(feature = "hip", feature = "cuda"))]
+pub(crate) fn dispatches<P: 'static>(launch: &Launch) -> Result<&[(Dispatch, P)]> {
+    Ok(&launch.kernel.handle.get::<Compiled<P>>()?.dispatches)
+}
+
+/// One allocation of a driver. Two are equal if they are the same memory.
+pub(crate) trait Slab: PartialEq {
+    fn bytes(&self) -> usize;
+}
+
+/// The dispatches of a launch, if they stay within its buffers. `slabs` opens a buffer.
+pub(crate) fn checked_dispatches<P: 'static, S: Slab + 'static>(
+    launch: &Launch,
+    slabs: fn(&Buffer) -> Result<&[S]>,
+) -> Result<&[(Dispatch, P)]> {
+    let Compiled { dispatches, needs } = launch.kernel.handle.get::<Compiled<P>>()?;
+    let refuse = |fault| Err(Error::Input(format!("kernel \"{}\" {fault}", launch.kernel.name)));
+    let buffers = launch.buffers.iter().map(slabs).collect::<Result<Vec<_>>>()?;
+    if buffers.len() < needs.len() {
+        return refuse(format!("needs {} buffers, but has {}", needs.len(), buffers.len()));
+    }
+    for (place, (need, &buffer)) in needs.iter().zip(&buffers).enumerate() {
+        if !holds(buffer, &need.slabs) {
+            let (needs, has) = (&need.slabs, Vec::from_iter(buffer.iter().map(S::bytes)));
+            return refuse(format!("needs {needs:?} bytes in buffer {place}, which has {has:?}"));
+        }
+        // A kernel keeps indices in scratch, and trusts them when it reads them back.
+        if need.is_written && buffers.iter().filter(|other| other[0] == buffer[0]).count() > 1 {
+            return refuse(format!("writes buffer {place}, which it is given twice"));
+        }
+    }
+    Ok(dispatches)
+}
+
+/// Whether each slab has at least its size, in the whole vectors that kernels read.
+fn holds(slabs: &[impl Slab], sizes: &[usize]) -> bool {
+    let fits = |(slab, size): (&_, &usize)| Slab::bytes(slab) / 16 >= size.div_ceil(16);
+    slabs.len() >= sizes.len() && slabs.iter().zip(sizes).all(fits)
 }
 
 /// The runs of rows, of about `bytes` in the file, in which a slab is uploaded.
@@ -83,9 +135,14 @@ pub(crate) fn pieces(
     (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
 }
 
-pub(crate) fn check_stack(buffer: &Buffer, layout: &Layout, spec: &Spec) -> Result<()> {
+pub(crate) fn check_stack(slabs: &[impl Slab], layout: &Layout, spec: &Spec) -> Result<()> {
     let misfit = || Error::Input(format!("the buffer is not a stack of {spec}"));
-    (buffer.bytes == layout.bytes(spec.rows())).then_some(()).ok_or_else(misfit)
+    holds(slabs, &layout.slab_bytes()).then_some(()).ok_or_else(misfit)
+}
+
+/// How much of a dock `moves` read.
+pub(crate) fn dock_bytes(moves: &[Move], stride: usize) -> usize {
+    moves.iter().map(|x| x.index.saturating_add(1).saturating_mul(stride)).max().unwrap_or(0)
 }
 
 /// Calls `queue` with each dispatch that `moves` take, its offset in the dock, and its slab.

@@ -3,6 +3,8 @@
 
 #![cfg(feature = "wgpu")]
 
+#[path = "devices/bounds.rs"]
+mod bounds;
 #[path = "devices/sequences.rs"]
 mod sequences;
 #[path = "devices/support.rs"]
@@ -79,6 +81,12 @@ fn matvec_conforms_when_it_is_spread_over_the_cores() {
         let threads = Vec::from_iter(samples(&target, &spy.tasks()).iter().filter_map(threads));
         assert!(threads.iter().any(|count| !count.is_power_of_two()), "{threads:?}");
     }
+}
+
+#[test]
+fn no_call_reaches_outside_a_buffer() -> Result<()> {
+    let device = needed("wgpu", WgpuDevice::open(0));
+    device.map_or(Ok(()), |device| bounds::check(&(Arc::new(device) as _)))
 }
 
 #[test]

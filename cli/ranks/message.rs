@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use strata_core::task::Task;
-use strata_core::{DeviceKind, Error, Result, Room, Spec};
+use strata_core::{DeviceKind, Error, Result, Room, Rounding, Spec};
 
 /// A buffer, kernel or recording, by the number that rank 0 gave it.
 pub type Id = u64;
@@ -101,8 +101,8 @@ pub struct Description {
     pub room: Room,
 }
 
-/// A kernel's name, its scratch, and whether it rounds to 8 bits.
-pub type Compiled = (String, Vec<usize>, bool);
+/// A kernel's name, scratch, rounding and fingerprint.
+pub type Compiled = (String, Vec<usize>, Rounding, u64);
 
 /// A kernel and its buffers.
 pub type Launched = (Id, Vec<Id>);

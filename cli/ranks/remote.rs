@@ -189,11 +189,12 @@ impl Device for Remote {
         }
         let request = |id| Request::Compile(id, task.clone().into(), choice);
         let (handle, compiled): (_, Option<Compiled>) = self.rank.make(request)?;
-        let kernel = compiled.map(|(name, scratch, rounds_to_8_bits)| Kernel {
+        let kernel = compiled.map(|(name, scratch, rounding, fingerprint)| Kernel {
             handle,
             name,
             scratch,
-            rounds_to_8_bits,
+            rounding,
+            fingerprint,
         });
         Ok(kernels.entry(key).or_insert(kernel).clone())
     }

@@ -67,7 +67,10 @@ impl Server {
             Request::Compile(id, task, choice) => {
                 let kernel = device.compile(&task, choice)?;
                 self.kernels.extend(kernel.clone().map(|kernel| (id, kernel)));
-                return encode(&kernel.map(|x| (x.name, x.scratch, x.rounds_to_8_bits)), &[]);
+                return encode(
+                    &kernel.map(|x| (x.name, x.scratch, x.rounding, x.fingerprint)),
+                    &[],
+                );
             }
             Request::Launch(launch) => device.launch(&self.launch(launch)?)?,
             Request::Record(id, launches) => {

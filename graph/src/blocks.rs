@@ -122,20 +122,26 @@ pub(crate) fn weight(dtype: DType, block: &[u8], i: usize) -> f32 {
 /// Whole blocks of values as [`DType::Int8`]. A value that is not finite spoils all that share its
 /// scale.
 pub(crate) fn to_int8(values: &[f32]) -> Vec<u8> {
-    let scale_of = |run: &[f32]| {
-        if run.iter().any(|x| !x.is_finite()) {
-            return f32::NAN;
-        }
-        let least = run.iter().fold(1e-30, |largest, x| x.abs().max(largest)) * (1.0 / 127.0);
-        let last_bit = 2_f64.powf(f64::from(least).log2().floor() - 3.0);
-        ((f64::from(least) / last_bit).ceil() * last_bit) as f32
-    };
     let block = |values: &[f32]| {
-        let scales = [&values[..16], &values[16..]].map(scale_of);
-        let quants = (0..32).map(|i| (values[i] / scales[i / 16]).round_ties_even() as i8 as u8);
+        let scales = [&values[..INT8_RUN], &values[INT8_RUN..]].map(int8_scale);
+        let quants =
+            (0..32).map(|i| (values[i] / scales[i / INT8_RUN]).round_ties_even() as i8 as u8);
         Vec::from_iter(quants.chain(scales.iter().flat_map(|&x| bf16::from_f32(x).to_le_bytes())))
     };
     values.chunks_exact(32).flat_map(block).collect()
+}
+
+/// How many values of [`DType::Int8`] share a scale.
+pub(crate) const INT8_RUN: usize = 16;
+
+/// The smallest scale of four significant bits under which a run fits in signed bytes.
+pub(crate) fn int8_scale(run: &[f32]) -> f32 {
+    if run.iter().any(|x| !x.is_finite()) {
+        return f32::NAN;
+    }
+    let least = run.iter().fold(1e-30, |largest, x| x.abs().max(largest)) * (1.0 / 127.0);
+    let last_bit = 2_f64.powf(f64::from(least).log2().floor() - 3.0);
+    ((f64::from(least) / last_bit).ceil() * last_bit) as f32
 }
 
 fn short_at(block: &[u8], at: usize) -> usize {

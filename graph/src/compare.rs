@@ -2,7 +2,8 @@
 
 /// The most relative error for one task, on the device's own inputs.
 pub const TASK_ERROR: f64 = 2e-3;
-/// The same for a kernel that rounds activations to 8 bits, or stores them in an 8-bit cache.
+/// How far rounding to 8 bits may itself move a result on random inputs. A launch is not judged by
+/// this, but by [`TASK_ERROR`] against a reference that rounds as its kernel does.
 pub const TASK_ERROR_8_BIT: f64 = 2e-2;
 /// The most mean KL divergence for a whole model with float weights.
 pub const MODEL_KL: f64 = 1e-3;

@@ -1,5 +1,6 @@
 use std::any::Any;
 use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +14,9 @@ use crate::{Error, Group, Kernels, Result, Room, Tensor};
 ///
 /// Nothing here takes a value that changes between steps: those live in buffers, so a recording
 /// cannot bake one in.
+///
+/// No call reaches outside a buffer. One whose buffer is too small is an error, and a kernel stays
+/// within its operands whatever ids they hold.
 pub trait Device: Send + Sync {
     fn info(&self) -> &DeviceInfo;
 
@@ -187,14 +191,55 @@ pub struct Kernel {
     pub name: String,
     /// The sizes of the buffers that it needs for itself. They hold anything at first.
     pub scratch: Vec<usize>,
-    /// Whether it rounds activations to 8 bits, which only quantized weights may do.
-    pub rounds_to_8_bits: bool,
+    pub rounding: Rounding,
+    /// A [`fingerprint`] of the code behind it: its source, and that of whatever compiles and
+    /// launches it. The gate checks a kernel again when this changes.
+    pub fingerprint: u64,
 }
 
 impl Kernel {
-    /// One that needs no scratch and rounds nothing.
+    /// One of this crate's own, which needs no scratch and rounds nothing.
     pub(crate) fn named(name: &str, handle: Handle) -> Self {
-        Self { handle, name: name.into(), scratch: Vec::new(), rounds_to_8_bits: false }
+        let fingerprint = fingerprint(env!("SOURCE_DIGEST"));
+        Self {
+            handle,
+            name: name.into(),
+            scratch: Vec::new(),
+            rounding: Rounding::None,
+            fingerprint,
+        }
+    }
+}
+
+/// A hash that is the same in every process of one build.
+pub fn fingerprint(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// How a kernel rounds activations before it multiplies them with quantized weights. Those for
+/// float weights are never rounded to 8 bits. The gate holds a kernel to what it declares.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Rounding {
+    /// They keep at least the precision of f16.
+    #[default]
+    None,
+    /// Each becomes the nearest whole number of 127ths of the largest in its group of 16.
+    Int8Per16,
+    /// The same in groups of 32.
+    Int8Per32,
+}
+
+impl Rounding {
+    /// How many neighbouring activations share a scale, if they are rounded.
+    pub fn group_len(self) -> Option<usize> {
+        match self {
+            Self::None => None,
+            Self::Int8Per16 => Some(16),
+            Self::Int8Per32 => Some(32),
+        }
     }
 }
 

@@ -41,6 +41,7 @@ pub mod wrapper;
 pub use builder::{Builder, Paging, Runs, Scope};
 pub use device::{
     Arrival, Buffer, Device, DeviceInfo, DeviceKind, Handle, Kernel, Launch, Readback, Recording,
+    Rounding, fingerprint,
 };
 pub use dtype::DType;
 pub use error::{Error, Result};

@@ -1,6 +1,6 @@
 //! The ids that a graph looks up, and the tables that they must stay within.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use crate::{Dim, Error, Graph, Keys, Op, PADDING, Result, Sizes, Tensor, Value};
 
@@ -17,6 +17,8 @@ pub struct Lookup {
     pads: bool,
     /// Whether two rows with one id would race.
     pub distinct: bool,
+    /// Whether the ids lead into a paged cache, where one past the end has no meaning.
+    is_paged: bool,
 }
 
 impl Lookup {
@@ -35,7 +37,11 @@ impl Graph {
                 let (ids, table) = (self.owner(node.inputs[ids]), node.inputs[table]);
                 let bound = (self[table].ty.shape[axis].clone(), times, over);
                 let (table, distinct) = (self.owner(table), node.op.changes_state());
-                lookups.push(Lookup { ids, table, bound, pads, distinct });
+                let is_paged = matches!(
+                    node.op,
+                    Op::Attention { .. } | Op::BlockAttention { .. } | Op::TopBlocks { .. }
+                );
+                lookups.push(Lookup { ids, table, bound, pads, distinct, is_paged });
             };
             match node.op {
                 Op::Gather => add([1, 0, 0], [1, 1], true),
@@ -67,8 +73,22 @@ impl Graph {
         lookups
     }
 
+    /// For each input of positions, sequences or pages, the number that its ids must stay below.
+    pub(crate) fn paging_limits(&self, sizes: &Sizes) -> HashMap<String, usize> {
+        let mut limits = HashMap::new();
+        for lookup in self.lookups() {
+            let node = &self[lookup.ids];
+            // A part of the graph that a plan leaves out may have sizes that it was not given.
+            if let (Op::Input, true, Ok(room)) = (&node.op, lookup.is_paged, lookup.room(sizes)) {
+                let limit = limits.entry(node.name.clone()).or_insert(room);
+                *limit = room.min(*limit);
+            }
+        }
+        limits
+    }
+
     /// The named sizes at which `inputs` are exactly the graph's. Ids past the end of a table that
-    /// they index are refused, since a kernel would give zeros for them or read out of bounds.
+    /// they index are refused, since a kernel would give zeros for them or read another entry.
     pub fn check_inputs(&self, inputs: &[(&str, Tensor)]) -> Result<Sizes> {
         let mut given = vec![None; self.nodes.len()];
         for (name, tensor) in inputs {

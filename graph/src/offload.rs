@@ -1,10 +1,11 @@
 //! What devices offer for experts that are not all in their memory.
 
+use std::collections::HashMap;
 use std::ops::{Add, Sub};
 use std::path::Path;
 use std::time::Duration;
 
-use crate::{Buffer, Device, Handle, Readback, Result, Spec, Tensor};
+use crate::{Buffer, Device, Handle, Readback, Result, Rounding, Spec, Tensor};
 
 /// Moves single experts from the host into a stack on the device, in two stages. A copy queue
 /// brings them to a dock as the file has them, beside other work. The device's own queue then lays
@@ -93,6 +94,12 @@ pub trait Cache {
     /// Queues any launch that it holds back, before a peer's copy enters its device's queue.
     fn catch_up(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// The experts that another device computed in the latest launch of experts, each with the
+    /// rounding of that device's kernel. For a [`crate::Group`], ask its members.
+    fn helped_experts(&self) -> HashMap<usize, Rounding> {
+        HashMap::new()
     }
 
     /// The totals so far.

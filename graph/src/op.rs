@@ -295,6 +295,7 @@ pub enum Keys {
     Rows { causal: bool },
     /// `k` and `v` are state, reached through `positions [T], sequences [T], pages [N, P]`. Key
     /// `j` of sequence `s` is in slot `pages[s][j / page_size] * page_size + j % page_size`. A
-    /// row sees the keys up to its position; one at [`PADDING`] gives zeros.
+    /// row sees the keys up to its position; one at [`PADDING`] gives zeros. A row that is led
+    /// outside the table or the cache is an error on the CPU, and reads other slots on a GPU.
     Paged { page_size: usize },
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use crate::gate::Keeper;
 use crate::task::Access;
 use crate::{
-    Buffer, DType, Device, Error, Launch, Place, Plan, Readback, Recording, Result, Spec, Tensor,
-    Value,
+    Buffer, DType, Device, Error, Launch, PADDING, Place, Plan, Readback, Recording, Result, Spec,
+    Tensor, Value,
 };
 
 /// How a plan reaches the device. Both give the same bits, since both run the same launches.
@@ -36,6 +36,8 @@ pub struct Program {
     buffers: HashMap<Place, Buffer>,
     /// Each device that reads an input has a copy of its own.
     inputs: HashMap<String, Vec<Buffer>>,
+    /// What the ids of some inputs must stay below.
+    limits: HashMap<String, usize>,
     outputs: HashSet<Value>,
     launches: Vec<Launch>,
     /// Settled at the first use of graph mode. It holds `None` if the gate chose eager mode.
@@ -63,7 +65,19 @@ impl Program {
         for (name, input) in plan.graph.inputs() {
             inputs.entry(name.to_owned()).or_default().push(buffers[&Place::Port(input)].clone());
         }
-        Self { device, plan, buffers, inputs, outputs, launches, recording: None, deadline, keeper }
+        let limits = plan.graph.paging_limits(&plan.sizes);
+        Self {
+            device,
+            plan,
+            buffers,
+            inputs,
+            limits,
+            outputs,
+            launches,
+            recording: None,
+            deadline,
+            keeper,
+        }
     }
 
     pub(crate) fn device(&self) -> &dyn Device {
@@ -87,17 +101,23 @@ impl Program {
         self.buffers.get(&place)
     }
 
+    /// Writes a whole input. Ids are checked as in [`Self::write_u32`].
     pub fn write(&self, input: &str, tensor: &Tensor) -> Result<()> {
         let (copies, spec) = self.input(input)?;
         if *tensor.spec() != spec {
             let found = tensor.spec();
             return Err(Error::Input(format!("input \"{input}\" is {spec}, found {found}")));
         }
+        if spec.dtype == DType::U32 {
+            self.check_ids(input, 0, &tensor.to_u32()?)?;
+        }
         copies.iter().try_for_each(|copy| self.device.write(copy, 0, tensor.bytes()))
     }
 
-    /// Writes part of an input of ids, from element `start` on.
+    /// Writes part of an input of ids, from element `start` on. A position, sequence or page that
+    /// is outside its paged cache is refused, unless it is [`PADDING`].
     pub fn write_u32(&self, input: &str, start: usize, values: &[u32]) -> Result<()> {
+        self.check_ids(input, start, values)?;
         self.write_part(input, DType::U32, start, bytemuck::cast_slice(values))
     }
 
@@ -186,6 +206,17 @@ impl Program {
         spec.shape[0] = rows.len();
         let readback = self.device.read(buffer, offset, spec.bytes())?;
         Ok(Pending { readback, spec, deadline: self.deadline })
+    }
+
+    fn check_ids(&self, input: &str, start: usize, ids: &[u32]) -> Result<()> {
+        let Some(&limit) = self.limits.get(input) else { return Ok(()) };
+        let Some(place) = ids.iter().position(|&id| id as usize >= limit && id != PADDING) else {
+            return Ok(());
+        };
+        let (id, place) = (ids[place], start.saturating_add(place));
+        Err(Error::Input(format!(
+            "input \"{input}\" has id {id} at element {place}, but its cache has room for ids below {limit}"
+        )))
     }
 
     fn write_part(&self, input: &str, dtype: DType, start: usize, bytes: &[u8]) -> Result<()> {

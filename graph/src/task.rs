@@ -10,8 +10,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attention, Binary, DeltaRule, Keys, Norm, Op, PagedBlocks, Pairing, Reduce, RopeStyle, Spec,
-    Unary,
+    Attention, Binary, DType, DeltaRule, Error, Keys, Norm, Op, PagedBlocks, Pairing, Reduce,
+    Result, RopeStyle, Spec, Unary, fingerprint,
 };
 
 /// A place in [`Task::operands`].
@@ -23,6 +23,8 @@ pub struct Task {
     /// The buffers of a launch, in order. One that is written is no other operand's buffer.
     pub operands: Vec<Operand>,
     pub definition: Vec<Definition>,
+    /// A hash of `work` and `operands`, from when they were known to fit each other.
+    checksum: u64,
 }
 
 impl Work {
@@ -37,6 +39,35 @@ impl Work {
 }
 
 impl Task {
+    pub(crate) fn new(work: Work, operands: Vec<Operand>, definition: Vec<Definition>) -> Self {
+        Self { checksum: checksum(&work, &operands), work, operands, definition }
+    }
+
+    /// Refuses a task that was edited after it was lowered from a checked graph. Its work may no
+    /// longer fit its operands, which a kernel without bounds checks relies on.
+    pub fn check_unchanged(&self) -> Result<()> {
+        let changed = || Error::Input("a task was changed after it was planned".into());
+        (self.checksum == checksum(&self.work, &self.operands)).then_some(()).ok_or_else(changed)
+    }
+
+    /// The same task of experts with stacks of `len` slots, which it reaches through one more
+    /// operand: see [`Project::slots`].
+    pub fn with_slots(&self, len: usize) -> Result<Self> {
+        self.check_unchanged()?;
+        let refusal = || Error::Input("only a task of experts can have slots".into());
+        let Work::Project(project) = &self.work else { return Err(refusal()) };
+        let experts = self.expert_count(project).ok_or_else(refusal)?;
+        let mut operands = self.operands.clone();
+        for &stack in project.projections.iter().flat_map(|projection| &projection.weights) {
+            let Spec { dtype, shape } = self.spec(stack);
+            operands[stack].spec = Spec::new(*dtype, [&[len], &shape[1..]].concat())?;
+        }
+        let work = Work::Project(Project { slots: Some(operands.len()), ..project.clone() });
+        operands
+            .push(Operand { spec: Spec::new(DType::U32, vec![experts])?, access: Access::Read });
+        Ok(Self::new(work, operands, self.definition.clone()))
+    }
+
     pub fn spec(&self, operand: OperandId) -> &Spec {
         &self.operands[operand].spec
     }
@@ -51,6 +82,10 @@ impl Task {
         let listing = project.slots.unwrap_or(project.projections[0].weights[0]);
         project.experts.map(|_| self.spec(listing).shape[0])
     }
+}
+
+fn checksum(work: &Work, operands: &[Operand]) -> u64 {
+    fingerprint(format!("{work:?} {operands:?}"))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -188,6 +188,15 @@ fn most_keys(task: &Task, work: &Attend) -> Option<usize> {
     Some(work.settings.window.map_or(context, |window| window.min(context)))
 }
 
+fn last_slot(task: &Task, work: &Attend) -> usize {
+    task.spec(work.k).shape[0].min(task.spec(work.v).shape[0]) - 1
+}
+
+/// The most keys that a page table leads to. It leaves room for a loop over keys to count past it.
+fn context_len(pages: usize, page_size: usize) -> usize {
+    pages.saturating_mul(page_size).min(i32::MAX as usize)
+}
+
 /// The values of `lib/keys.wgsl`. Sinks enter only in the dispatch that `normalizes`.
 fn describe_keys(
     cook: &Cook,
@@ -202,7 +211,9 @@ fn describe_keys(
             sequences => draft.read("sequences", table.sequences, "u32"),
             pages => draft.read("pages", table.pages, "u32"),
             pages_per_sequence => cook.task.spec(table.pages).row_len(),
-            several => shape.sequences > 1,
+            last_sequence => shape.sequences - 1,
+            last_slot => last_slot(cook.task, work),
+            context => context_len(cook.task.spec(table.pages).row_len(), page_size),
             page_size,
         }),
         _ => None,

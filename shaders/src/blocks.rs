@@ -42,6 +42,8 @@ pub(crate) fn choose(cook: &mut Cook, work: &Choose) -> Result<()> {
             keys => draft.read("keys", work.keys, "vec4<u32>"),
             sequences => draft.read("sequences", work.table.sequences, "u32"),
             pages => draft.read("pages", work.table.pages, "u32"),
+            last_sequence => task.spec(work.table.pages).shape[0] - 1,
+            last_entry => task.spec(work.keys).shape[0] - 1,
             half => task.spec(work.keys).dtype == DType::F16,
             batch => 1_usize << (len / 8).trailing_zeros().min(3),
             workgroups,

@@ -122,6 +122,11 @@ impl Layout {
         (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
     }
 
+    /// The size of each slab on the device.
+    pub fn slab_bytes(&self) -> Vec<usize> {
+        self.slabs().map(|rows| self.bytes(rows.len())).collect()
+    }
+
     /// For a stack whose experts have `rows` rows: the slab of one, and its place in that.
     pub fn locate(&self, expert: usize, rows: usize) -> (usize, usize) {
         let per_slab = self.slab_rows / rows;

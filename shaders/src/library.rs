@@ -61,6 +61,7 @@ impl Shaders {
 
     /// Choice 0 uses all that the target has, choice 1 nothing optional, and there is no other.
     pub fn recipe(&self, task: &Task, choice: usize) -> Result<Option<Recipe>> {
+        task.check_unchanged()?;
         let target = match choice {
             0 => Target { tuning: self.tuning().clone(), ..self.target.clone() },
             1 if self.target.plain() != self.target => self.target.plain(),
@@ -79,6 +80,7 @@ impl Shaders {
             }
             work => simple::cook(&mut cook, work),
         }?;
+        cook.recipe.note_needs(task, &target)?;
         cook.recipe.name += &knobs::changes(&target.tuning, &self.target.tuning);
         if choice > 0 {
             cook.recipe.name += " (plain)";

@@ -23,7 +23,8 @@ var<workgroup> queries: array<vec4<f32>, {{ heads * len // 4 }}>;
 
 // Scores are never negative, so their bits order as they do. 0 is kept for blocks past the end.
 fn rank_of(sequence: u32, block: u32) -> u32 {
-    let entry = {{ pages }}[sequence * PAGES + block / PER_PAGE] * PER_PAGE + block % PER_PAGE;
+    let page = {{ pages }}[sequence * PAGES + block / PER_PAGE];
+    let entry = min(page * PER_PAGE + block % PER_PAGE, {{ last_entry }}u);
     {% for h in range(heads) %}
     var sums_{{ h }} = vec4<f32>();
     {% endfor %}
@@ -62,7 +63,7 @@ fn score_blocks(row: u32, room: u32, first: u32, step: u32, thread: u32) {
         queries[i] = {{ q }}[row * {{ heads * len // 4 }}u + i];
     }
     workgroupBarrier();
-    let sequence = {{ sequences }}[row];
+    let sequence = min({{ sequences }}[row], {{ last_sequence }}u);
     for (var i = first + thread; i < stretch * LANES; i += step) {
         let block = i % LANES * stretch + i / LANES;
         var rank = 0u;

@@ -52,6 +52,8 @@ pub struct Faulty {
     inner: Arc<dyn Device>,
     fault: Fault,
     pub info: DeviceInfo,
+    /// Stands for the source of its kernels.
+    pub source: &'static str,
     /// Those outside recordings.
     pub launches: AtomicUsize,
     /// Once this is set, no kernel runs.
@@ -73,7 +75,7 @@ impl Faulty {
     pub fn new(fault: Fault) -> Self {
         let (inner, name) = (cpu(), "Radeon of the tests".into());
         let info = DeviceInfo { name, kind: DeviceKind::Discrete, ..inner.info().clone() };
-        Self { inner, fault, info, launches: 0.into(), is_lost: false.into() }
+        Self { inner, fault, info, source: "", launches: 0.into(), is_lost: false.into() }
     }
 
     fn get<T: bytemuck::Pod>(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Vec<T>> {
@@ -132,8 +134,9 @@ impl Faulty {
             }
             (Fault::OverflowsF16, Work::Project(project)) => {
                 self.with(launch, project.input, |_, x| {
-                    narrowed(DType::F16, &[1], vec![f32::from_bits(x)]).unwrap().to_f32()[0]
-                        .to_bits()
+                    let half =
+                        narrowed(DType::F16, &[1], vec![f32::from_bits(x)]).unwrap().to_f32();
+                    if half[0].is_infinite() { half[0].to_bits() } else { x }
                 })?
             }
             (Fault::SumsHalfTheSubgroup, Work::Project(project)) if project.norm.is_none() => {
@@ -258,7 +261,8 @@ impl wrapper::Wrapper for Faulty {
         Ok(self.inner.compile(&built, 0)?.map(|kernel| {
             let compiled =
                 Compiled { task: built, kernel: kernel.clone(), is_fastest: choice == 0 };
-            Kernel { handle: Handle::new(compiled), ..kernel }
+            let fingerprint = fingerprint((kernel.fingerprint, self.source));
+            Kernel { handle: Handle::new(compiled), fingerprint, ..kernel }
         }))
     }
 

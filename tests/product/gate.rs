@@ -1,5 +1,6 @@
 //! Injected faults: the gate or the guard catches each, and `parity` names its node.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -169,6 +170,36 @@ fn verdicts_last_for_one_driver_and_a_bad_cache_is_only_slower() {
     std::fs::write(&file, b"\xff\0 not verdicts").unwrap();
     assert_eq!([0; 2].map(|_| launches(folder.path(), "1.1")), [cold, one_step]);
     assert_eq!([0; 2].map(|_| launches(&file.join("not a folder"), "1.1")), [cold; 2]);
+}
+
+#[test]
+fn a_changed_kernel_inherits_no_verdict() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |fault, source| {
+        let mut device = Faulty::new(fault);
+        device.source = source;
+        let mut engine = engine(QUANTIZED, &(Arc::new(device) as _), |config| {
+            (config.cache, config.gate) = (Some(folder.path().into()), Some(Gate::Refuse));
+        });
+        engine.generate(Request::new(vec![1], 1), |_, _| {}).err().map(|error| error.kind())
+    };
+    assert_eq!(run(Sound, "before"), None);
+    assert_eq!(run(SumsHalfTheSubgroup, "before"), None, "the verdict is not in use");
+    assert_eq!(run(SumsHalfTheSubgroup, "after"), Some(ErrorKind::Wrong));
+}
+
+#[test]
+fn the_digest_of_a_crate_follows_its_files_and_not_their_place() {
+    let digest = |name: &str, text: &str| {
+        let (folder, mut hasher) = (tempfile::tempdir().unwrap(), DefaultHasher::new());
+        std::fs::create_dir(folder.path().join("lib")).unwrap();
+        std::fs::write(folder.path().join("lib").join(name), text).unwrap();
+        strata_digest::hash_tree(folder.path(), &mut hasher).unwrap();
+        hasher.finish()
+    };
+    assert_eq!(digest("dot.wgsl", "a + b"), digest("dot.wgsl", "a + b"));
+    assert_ne!(digest("dot.wgsl", "a + b"), digest("dot.wgsl", "a - b"));
+    assert_ne!(digest("dot.wgsl", "a + b"), digest("sum.wgsl", "a + b"));
 }
 
 #[test]

@@ -24,6 +24,7 @@ mod memory;
 mod native;
 #[cfg(feature = "wgpu")]
 mod offsets;
+mod rounding;
 mod sampling;
 mod scheduler;
 #[cfg(feature = "serve")]

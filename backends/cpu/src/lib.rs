@@ -29,7 +29,7 @@ use strata_core::offload::Bus;
 use strata_core::task::{Task, Work};
 use strata_core::{
     Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Knob, Launch, Ram,
-    Readback, Recording, Result, Room, Spec, Tensor,
+    Readback, Recording, Result, Room, Rounding, Spec, Tensor, fingerprint,
 };
 
 pub use isa::Isa;
@@ -166,7 +166,7 @@ impl Device for CpuDevice {
             1 if self.isa != Isa::Scalar => Isa::Scalar,
             _ => return Ok(None),
         };
-        let (name, scratch, rounds_to_8_bits) = match &task.work {
+        let (name, scratch, rounds) = match &task.work {
             Work::Project(project) => matmul::describe(task, project),
             Work::Attention(attend) => {
                 ("attention".into(), attention::scratch(task, attend), false)
@@ -183,7 +183,9 @@ impl Device for CpuDevice {
             _ => (task.definition.iter().map(|node| node.op.name()).collect(), Vec::new(), false),
         };
         let handle = Handle::new(Compiled { task: task.clone(), run: isa.entry() });
-        Ok(Some(Kernel { handle, name: format!("{name} {isa}"), scratch, rounds_to_8_bits }))
+        let rounding = if rounds { Rounding::Int8Per32 } else { Rounding::None };
+        let fingerprint = fingerprint(env!("SOURCE_DIGEST"));
+        Ok(Some(Kernel { handle, name: format!("{name} {isa}"), scratch, rounding, fingerprint }))
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

@@ -29,7 +29,7 @@ function_table!(Functions {
 pub struct Compiler {
     call: Functions,
     /// The library, its version and the runtime's.
-    identity: String,
+    pub(super) identity: String,
     cache: Option<PathBuf>,
 }
 

@@ -184,14 +184,14 @@ impl HipDevice {
     /// buffers no kernel writes.
     ///
     /// # Safety
-    /// Nothing checks bounds: each shader must stay within the buffers that it is launched with.
+    /// Only [`Recipe::needs`] is checked: each shader must stay within the buffers of its launch.
     pub unsafe fn compile_recipe(
         &self,
         recipe: Recipe,
         is_weight: impl Fn(usize) -> bool,
     ) -> Result<Kernel> {
         self.codebooks.load_for(self, &recipe)?;
-        recipes::kernel(recipe, |dispatch| {
+        recipes::kernel(recipe, &self.modules.compiler.identity, |dispatch| {
             let bindings = (0..).zip(&dispatch.bindings);
             let weights =
                 bindings.filter(|(_, x)| x.buffer == Binding::CODEBOOKS || is_weight(x.buffer));
@@ -210,7 +210,9 @@ impl HipDevice {
     ) -> Result<()> {
         let mut overlaps = may_overlap && follows_kernel;
         for launch in launches {
-            for (dispatch, module) in recipes::dispatches::<Arc<Module>>(launch)? {
+            let dispatches =
+                recipes::checked_dispatches::<Arc<Module>, _>(launch, native::slabs::<Gpu>)?;
+            for (dispatch, module) in dispatches {
                 let buffers = native::bound(&self.gpu, &self.codebooks, launch, dispatch)?;
                 module.launch(dispatch, &buffers, stream, overlaps)?;
                 overlaps = may_overlap;
@@ -293,7 +295,7 @@ impl Device for HipDevice {
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let is_weight =
             |at: usize| task.operands.get(at).is_some_and(|x| x.access == Access::Weight);
-        // SAFETY: the kernels are our own, and stay within buffers that the plan sized.
+        // SAFETY: the kernels are our own, and stay within what their recipes need.
         let compile = |mut recipe: Recipe| unsafe {
             recipe.name += &self.tuned.suffix();
             self.compile_recipe(recipe, is_weight)

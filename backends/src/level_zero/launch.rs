@@ -50,7 +50,7 @@ impl Module {
         let (gpu, kernel) = (&self.gpu, lock(&self.kernel));
         let buffers = buffers.iter().map(bytemuck::bytes_of);
         // SAFETY: the arguments are those that the printer declares, and the driver copies them.
-        // The kernels are our own, and stay within buffers that the plan sized.
+        // The kernels are our own, and stay within buffers whose sizes were checked.
         unsafe {
             for (i, value) in (0..).zip(buffers.chain(dispatch.rows.iter().map(bytemuck::bytes_of)))
             {

@@ -98,7 +98,9 @@ impl LevelZeroDevice {
     }
 
     fn append(&self, list: Object, launch: &Launch) -> Result<()> {
-        for (dispatch, module) in recipes::dispatches::<Arc<Module>>(launch)? {
+        let dispatches =
+            recipes::checked_dispatches::<Arc<Module>, _>(launch, native::slabs::<Gpu>)?;
+        for (dispatch, module) in dispatches {
             module.append(
                 list,
                 dispatch,
@@ -163,7 +165,7 @@ impl Device for LevelZeroDevice {
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let Some(recipe) = self.shaders.recipe(task, choice)? else { return Ok(None) };
         self.codebooks.load_for(self, &recipe)?;
-        recipes::kernel(recipe, |dispatch| self.modules.get(dispatch)).map(Some)
+        recipes::kernel(recipe, "", |dispatch| self.modules.get(dispatch)).map(Some)
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

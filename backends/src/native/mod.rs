@@ -13,7 +13,7 @@ use strata_shaders::Dispatch;
 
 pub(crate) use self::stages::Stages;
 pub(crate) use self::weights::{Repack, Weights};
-use crate::recipes::Codebooks;
+use crate::recipes::{Codebooks, Slab};
 
 pub(crate) type Address = usize;
 
@@ -127,8 +127,24 @@ impl<C: Card> Drop for Memory<C> {
     }
 }
 
+impl<C: Card> PartialEq for Memory<C> {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl<C: Card> Slab for Memory<C> {
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
 /// One buffer, or the slabs of a weight.
 pub(crate) struct Slabs<C: Card>(pub Vec<Memory<C>>);
+
+pub(crate) fn slabs<C: Card>(buffer: &Buffer) -> Result<&[Memory<C>]> {
+    Ok(&buffer.handle.get::<Slabs<C>>()?.0)
+}
 
 pub(crate) fn allocate<C: Card>(card: &Arc<C>, bytes: usize) -> Result<Buffer> {
     Ok(Buffer { handle: Handle::new(Slabs(vec![Memory::zeroed(card, bytes)?])), bytes })
@@ -149,7 +165,7 @@ pub(crate) fn holder<C: Card>(buffer: &Buffer) -> Option<&Arc<C>> {
     Some(&buffer.handle.get::<Slabs<C>>().ok()?.0[0].card)
 }
 
-/// The address for each binding of one of a launch's dispatches.
+/// The address for each binding of one of [`crate::recipes::checked_dispatches`].
 pub(crate) fn bound<C: Card>(
     card: &Arc<C>,
     codebooks: &Codebooks,

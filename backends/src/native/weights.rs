@@ -220,8 +220,8 @@ impl<C: Card> Bus for Weights<C> {
             (self.load)(&dispatch).map(|repack| (layout, dispatch, repack))
         })?;
         let (Slabs::<C>(slabs), stride) = (to.handle.get()?, Dock::stride(spec));
-        let len = moves.iter().map(|x| (x.index + 1) * stride).max().unwrap_or(0);
-        recipes::check_stack(to, &layout, spec)?;
+        let len = recipes::dock_bytes(moves, stride);
+        recipes::check_stack(slabs, &layout, spec)?;
         let queue_moves = |start: Address| {
             recipes::each_placement((&layout, dispatch), moves, spec, |dispatch, offset, slab| {
                 repack(dispatch, [start + offset, slabs[slab].span(&self.card, 0, 0)?])

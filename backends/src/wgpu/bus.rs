@@ -5,7 +5,7 @@ use strata_core::offload::{Bus, Dock, HostStack, Move};
 use strata_core::{Buffer, Device, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::Layout;
 
-use super::{Slabs, WgpuDevice};
+use super::{Slabs, WgpuDevice, check_span};
 use crate::recipes::{self, lock};
 
 /// Up to this many rows, writing each costs less than staging them for a kernel.
@@ -31,6 +31,7 @@ impl Bus for WgpuDevice {
         let experts = recipes::experts(from, experts.iter().copied())?;
         let sources = Vec::from_iter(experts.iter().map(Tensor::bytes));
         let stride = Dock::stride(from.tensor.spec());
+        check_span(to.0.get()?, 0, experts.len() * stride)?;
         lock(&self.uploader).send(&self.queue, &sources, stride, to.0.get()?)?;
         Ok(Box::new(Vec::new()))
     }
@@ -49,7 +50,8 @@ impl Bus for WgpuDevice {
             self.pipelines.get(&self.queue, &dispatch).map(|pipeline| (layout, dispatch, pipeline))
         })?;
         let (buffer, Slabs(slabs)) = (from.0.get()?, to.handle.get()?);
-        recipes::check_stack(to, &layout, spec)?;
+        recipes::check_stack(slabs, &layout, spec)?;
+        check_span(buffer, 0, recipes::dock_bytes(moves, Dock::stride(spec)))?;
         recipes::each_placement((&layout, dispatch), moves, spec, |dispatch, offset, slab| {
             let source = wgpu::BufferBinding { buffer, offset: offset as u64, size: None };
             let buffers =

@@ -27,7 +27,7 @@ pub use self::adapter::{WgpuOptions, adapters};
 use self::pipelines::{Pipeline, Pipelines, Ready};
 use self::queue::Queue;
 use self::upload::Uploader;
-use crate::recipes::{self, Codebooks, MadeOnce, lock};
+use crate::recipes::{self, Codebooks, MadeOnce, Slab, lock};
 
 pub struct WgpuDevice {
     info: DeviceInfo,
@@ -94,12 +94,11 @@ impl WgpuDevice {
     fn ready(&self, launch: &Launch) -> Result<Vec<Ready>> {
         let ready = |(dispatch, pipeline): &(Dispatch, Pipeline)| {
             let buffers = dispatch.bindings.iter().map(|binding| {
-                let Slabs(slabs) = self.codebooks.or_of(launch, binding)?.handle.get()?;
-                Ok(slabs[binding.slab].as_entire_binding())
+                Ok(slabs(self.codebooks.or_of(launch, binding)?)?[binding.slab].as_entire_binding())
             });
             self.pipelines.bind(&self.queue, pipeline, dispatch, buffers.collect::<Result<_>>()?)
         };
-        recipes::dispatches(launch)?.iter().map(ready).collect()
+        recipes::checked_dispatches(launch, slabs)?.iter().map(ready).collect()
     }
 }
 
@@ -138,15 +137,18 @@ impl Device for WgpuDevice {
     }
 
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.queue.write(raw(to)?, offset, bytes)
+        self.queue.write(raw(to, offset, bytes.len())?, offset, bytes)
     }
 
     fn write_on_arrival(&self, to: &Buffer, bytes: Arrival) -> Result<()> {
-        self.queue.write_on_arrival(raw(to)?, bytes)
+        let to = raw(to, 0, 0)?;
+        let target = to.clone();
+        let checked = move || bytes().and_then(|x| check_span(&target, 0, x.len()).map(|()| x));
+        self.queue.write_on_arrival(to, Box::new(checked))
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
-        let (from, to) = (raw(from)?, raw(to)?);
+        let (from, to) = (raw(from, 0, len)?, raw(to, 0, len)?);
         // Only a host program's buffer can lack these, and wgpu would drop all queued work for it.
         if !from.usage().contains(wgpu::BufferUsages::COPY_SRC)
             || !to.usage().contains(wgpu::BufferUsages::COPY_DST)
@@ -159,12 +161,12 @@ impl Device for WgpuDevice {
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        Ok(Box::new(self.queue.read(&[(raw(from)?, offset, len)])?))
+        Ok(Box::new(self.queue.read(&[(raw(from, offset, len)?, offset, len)])?))
     }
 
     /// Each read would be a submission of its own.
     fn read_starts(&self, starts: &[(&Buffer, usize)]) -> Result<Box<dyn Readback>> {
-        let parts = starts.iter().map(|&(buffer, len)| Ok((raw(buffer)?, 0, len)));
+        let parts = starts.iter().map(|&(buffer, len)| Ok((raw(buffer, 0, len)?, 0, len)));
         Ok(Box::new(self.queue.read(&parts.collect::<Result<Vec<_>>>()?)?))
     }
 
@@ -172,7 +174,7 @@ impl Device for WgpuDevice {
         let pipeline = |dispatch: &Dispatch| self.pipelines.get(&self.queue, dispatch);
         let Some(recipe) = self.shaders.recipe(task, choice)? else { return Ok(None) };
         self.codebooks.load_for(self, &recipe)?;
-        recipes::kernel(recipe, pipeline).map(Some)
+        recipes::kernel(recipe, "", pipeline).map(Some)
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
@@ -193,6 +195,25 @@ impl Device for WgpuDevice {
     }
 }
 
-fn raw(buffer: &Buffer) -> Result<&wgpu::Buffer> {
-    buffer.handle.get().map(|Slabs(slabs)| &slabs[0])
+impl Slab for wgpu::Buffer {
+    fn bytes(&self) -> usize {
+        self.size() as usize
+    }
+}
+
+fn slabs(buffer: &Buffer) -> Result<&[wgpu::Buffer]> {
+    Ok(&buffer.handle.get::<Slabs>()?.0)
+}
+
+/// wgpu's own buffer, if it has `len` bytes at `offset`.
+fn raw(buffer: &Buffer, offset: usize, len: usize) -> Result<&wgpu::Buffer> {
+    let raw = &slabs(buffer)?[0];
+    check_span(raw, offset, len).map(|()| raw)
+}
+
+/// wgpu would notice a bad copy only at the next submission, and then drop all queued work.
+fn check_span(buffer: &wgpu::Buffer, offset: usize, len: usize) -> Result<()> {
+    let size = buffer.bytes();
+    let outside = || Error::Input(format!("{len} bytes at {offset} leave a buffer of {size}"));
+    (offset.saturating_add(len) <= size).then_some(()).ok_or_else(outside)
 }

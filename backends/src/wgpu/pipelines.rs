@@ -70,7 +70,7 @@ impl Pipelines {
         let source = wgpu::ShaderSource::Wgsl(dispatch.shader.source.as_str().into());
         let checks = wgpu::ShaderRuntimeChecks::all(self.checked);
         // SAFETY: the kernels are our own. Their loops end, and their indices stay within buffers
-        // that the plan sized; the conformance suite runs them with the checks on.
+        // whose sizes each launch checks; the conformance suite runs them with the checks on.
         #[allow(unsafe_code)]
         let module = unsafe {
             device.create_shader_module_trusted(

@@ -61,6 +61,7 @@ impl Uploader {
         to: &Buffer,
     ) -> Result<()> {
         let queue = &*gpu.queue;
+        let output = super::raw(to, 0, to.bytes)?;
         let dispatch = gpu.shaders.scatter(rows[0].1.len() / 4)?;
         let pipeline = gpu.pipelines.get(queue, &dispatch)?;
         let most_bytes = PIECE_BYTES.min(gpu.info.max_buffer / 2);
@@ -68,7 +69,7 @@ impl Uploader {
             let source = parts.concat();
             let landing = self.landing(queue, source.len())?;
             self.send(queue, &[&source], source.len(), &landing)?;
-            let buffers = vec![landing.as_entire_binding(), super::raw(to)?.as_entire_binding()];
+            let buffers = vec![landing.as_entire_binding(), output.as_entire_binding()];
             queue.dispatch(&[gpu.pipelines.bind(queue, &pipeline, dispatch, buffers)?])
         })
     }

@@ -221,8 +221,12 @@ fn a_cache_beyond_4_gib_does_not_wrap() -> Result<()> {
 #[test]
 fn bad_input_is_an_error() -> Result<()> {
     let is_refused = |result: Result<()>| matches!(result, Err(Error::Input(_)));
-    let mut program = one_key(2, [0, 2])?;
-    assert!(is_refused(program.run(Mode::Eager)), "a page past the cache");
+    assert!(is_refused(one_key(2, [0, 2]).map(drop)), "a page past the cache");
+    let mut program = one_key(2, [0, 1])?;
+    assert!(is_refused(program.write("page", &Tensor::from_u32(&[1, 1], vec![2])?)));
+    assert!(is_refused(program.write_u32("zero", 0, &[1])), "a sequence past the table");
+    program.write_u32("page", 0, &[strata_core::PADDING])?;
+    assert!(is_refused(program.run(Mode::Eager)), "a row that reaches an unused entry");
 
     let (device, mut launch) = (device(1, best()), program.launches()[0].clone());
     let small = device.allocate(8)?;

@@ -1,3 +1,5 @@
+#[cfg(any(feature = "hip", feature = "cuda"))]
+mod bounds;
 #[cfg(feature = "cpu")]
 mod cpu;
 #[cfg(any(feature = "hip", feature = "cuda"))]

@@ -2,10 +2,9 @@
 
 use std::sync::{Arc, OnceLock};
 
-use strata_core::task::{Access, Operand, OperandId, Project, Task, Work};
-use strata_core::{Buffer, DType, Device, Error, Handle, Kernel, Launch, Result, Spec};
+use strata_core::task::{Access, OperandId, Project, Task, Work};
+use strata_core::{Buffer, Device, Error, Handle, Kernel, Launch, Result, fingerprint};
 
-use super::sizes::resized;
 use super::stack::Stack;
 use super::{ExpertCache, lock};
 
@@ -72,11 +71,11 @@ impl ExpertCache {
         };
         let stack = task.spec(projection.weights[0]);
         let (experts, slots) = (stack.shape[0], self.options.slots(stack));
-        let on_gpu = |len| self.gpu.compile(&by_table(task, project, len), choice);
+        let on_gpu = |len| self.gpu.compile(&task.with_slots(len)?, choice);
         let Some(for_guests) = on_gpu(self.options.wave(stack))? else { return Ok(None) };
         let for_residents = if slots > 0 { on_gpu(slots)? } else { None };
         let is_streamed = task.spec(ids).elements() >= STREAMED_CHOICES * experts;
-        let whole = by_table(task, project, experts);
+        let whole = task.with_slots(experts)?;
         let for_helper = (!is_streamed).then(|| plainest(&*self.helper.device, &whole, choice));
         let for_helper = for_helper.transpose()?;
 
@@ -87,7 +86,14 @@ impl ExpertCache {
         }
         let helped = for_helper.as_ref().map_or("streamed", |kernel| &kernel.name);
         let name = format!("{}, {slots} of {experts} cached + {helped}", for_guests.name);
-        let rounds_to_8_bits = for_helper.iter().chain([&for_guests]).any(|x| x.rounds_to_8_bits);
+        let rounding = for_guests.rounding;
+        let kernels = [Some(&for_guests), for_residents.as_ref(), for_helper.as_ref()];
+        let helper = self.helper.device.info();
+        let fingerprint = fingerprint((
+            env!("SOURCE_DIGEST"),
+            kernels.map(|kernel| kernel.map(|x| (x.fingerprint, x.rounding))),
+            (&helper.name, &helper.driver),
+        ));
         let key = (task.operands.iter().map(|x| x.spec.clone()).collect(), name.clone());
         let routed = Routed {
             task: task.clone(),
@@ -103,19 +109,8 @@ impl ExpertCache {
             desk: lock(&self.desks).entry(key).or_default().clone(),
         };
         let handle = Handle::new(Compiled::Routed(Box::new(routed)));
-        Ok(Some(Kernel { handle, name, scratch, rounds_to_8_bits }))
+        Ok(Some(Kernel { handle, name, scratch, rounding, fingerprint }))
     }
-}
-
-/// The task with stacks of `len` slots, which it reaches through one more operand.
-fn by_table(task: &Task, project: &Project, len: usize) -> Task {
-    let (mut task, stacks) = (task.clone(), &project.projections[0].weights);
-    let stack = task.spec(stacks[0]).clone();
-    stacks.iter().for_each(|&id| task.operands[id].spec = resized(&stack, len));
-    task.work = Work::Project(Project { slots: Some(task.operands.len()), ..project.clone() });
-    let spec = Spec { dtype: DType::U32, shape: vec![stack.shape[0]] };
-    task.operands.push(Operand { spec, access: Access::Read });
-    task
 }
 
 /// That choice, or the last that the device has.

@@ -25,7 +25,7 @@ use strata_core::offload::{Activity, Bus, Cache, Snapshot};
 use strata_core::task::Task;
 use strata_core::{
     Buffer, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, Options, Readback,
-    Recording, Result, Room, Spec, Tensor,
+    Recording, Result, Room, Rounding, Spec, Tensor,
 };
 
 use self::conveyor::Conveyor;
@@ -108,6 +108,8 @@ struct State {
     mirrors: Mirrors,
     /// An eager launch of experts waits for the next call, which may be its partner.
     held: Option<Launch>,
+    /// The experts that the helper computed in the latest launch, and how it rounds.
+    helped: (Vec<usize>, Rounding),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -322,6 +324,13 @@ impl Cache for ExpertCache {
 
     fn catch_up(&self) -> Result<()> {
         self.caught_up().map(drop)
+    }
+
+    fn helped_experts(&self) -> HashMap<usize, Rounding> {
+        let (experts, rounding) = lock(&self.state).helped.clone();
+        // A helper that is a cache itself has passed some of them on.
+        let behind = self.helper.device.cache().map(Cache::helped_experts).unwrap_or_default();
+        experts.into_iter().map(|x| (x, behind.get(&x).copied().unwrap_or(rounding))).collect()
     }
 
     fn activity(&self) -> Activity {

@@ -95,6 +95,8 @@ impl ExpertCache {
             [done.hits, done.sent, done.helped] = deal.choices;
         }
         lock(&self.tally).add(done);
+        let for_helper = calls[calls.len() - 1].routed.for_helper.as_ref();
+        state.helped = (deal.helped, for_helper.map(|kernel| kernel.rounding).unwrap_or_default());
         Ok(())
     }
 

@@ -11,8 +11,8 @@ use crate::compare::{TASK_ERROR, TASK_ERROR_8_BIT, relative_error};
 use crate::reference::Interpreter;
 use crate::task::Access;
 use crate::{
-    Builder, DType, Device, Dim, Error, Gate, Graph, Mode, Place, Plan, Program, Result, Session,
-    Sizes, Tensor, Type, Value,
+    Audit, Builder, DType, Device, Dim, Error, Gate, Graph, Mode, Place, Plan, Program, Result,
+    Rounding, Session, Sizes, Stage, Tensor, Type, Value,
 };
 
 pub(super) const ROWS: &str = "rows";
@@ -181,6 +181,7 @@ impl Setup {
             let kernels: Vec<_> = plan.stages.iter().map(|x| x.kernel.name.clone()).collect();
             let wrong = |fault| Error::Wrong(format!("at {rows} rows, {fault}; ran {kernels:?}"));
             let bound = bound(&plan).map_err(wrong)?;
+            let is_rounded = bound > TASK_ERROR;
             evidence.note_kernels(&plan);
 
             let expected = self.on_reference(&plan.sizes)?;
@@ -192,9 +193,21 @@ impl Setup {
             for name in names {
                 let error = distance(&found[name], &expected[name], bound)
                     .map_err(|fault| wrong(format!("{name} {fault}")))?;
-                evidence.share_of_bound = evidence.share_of_bound.max(error / bound);
+                if !is_rounded {
+                    evidence.share_of_bound = evidence.share_of_bound.max(error / bound);
+                }
                 if replayed[name].bytes() != found[name].bytes() {
                     return Err(wrong(format!("{name} differs between eager and graph mode")));
+                }
+            }
+            if is_rounded {
+                for audit in self.audit_rounding(&**device, &program)? {
+                    if !audit.passed() {
+                        let node = &program.plan().graph[audit.node].name;
+                        return Err(wrong(format!("\"{node}\" {audit}")));
+                    }
+                    evidence.share_of_bound =
+                        evidence.share_of_bound.max(audit.error / audit.bound);
                 }
             }
             if rows <= INVARIANT_ROWS {
@@ -227,13 +240,32 @@ impl Setup {
         Ok(results)
     }
 
-    fn on_device(&self, device: &dyn Device, program: &mut Program, mode: Mode) -> Result<Results> {
+    fn load_inputs(&self, device: &dyn Device, program: &Program) -> Result<()> {
         let inputs = self.inputs(&program.plan().sizes)?;
         guarded::poison_scratch(device, program)?;
         inputs.iter().try_for_each(|(name, tensor)| program.write(name, tensor))?;
         for (value, tensor) in self.states() {
             device.write(guarded::buffer(program, Place::State(*value))?, 0, tensor.bytes())?;
         }
+        Ok(())
+    }
+
+    /// Runs eagerly, and compares all that each rounding launch writes with a reference that
+    /// rounds the same way.
+    fn audit_rounding(&self, device: &dyn Device, program: &Program) -> Result<Vec<Audit>> {
+        self.load_inputs(device, program)?;
+        let mut audits = Vec::new();
+        for (index, stage) in program.plan().stages.iter().enumerate() {
+            match rounds(stage) {
+                true => audits.push(program.audit_exhaustively(index)?),
+                false => device.launch(&program.launches()[index])?,
+            }
+        }
+        Ok(audits)
+    }
+
+    fn on_device(&self, device: &dyn Device, program: &mut Program, mode: Mode) -> Result<Results> {
+        self.load_inputs(device, program)?;
         program.run(mode)?;
 
         let mut results = Results::new();
@@ -260,11 +292,16 @@ impl Setup {
     }
 }
 
+fn rounds(stage: &Stage) -> bool {
+    let mut operands = stage.task.operands.iter();
+    stage.kernel.rounding != Rounding::None
+        || operands.any(|x| x.access == Access::Update && x.spec.dtype == DType::Int8)
+}
+
+/// The bound for the whole graph against the interpreter, which does not round as kernels do.
 fn bound(plan: &Plan) -> Result<f64, String> {
-    let mut operands = plan.stages.iter().flat_map(|stage| &stage.task.operands);
-    let stores_int8 = operands.any(|x| x.access == Access::Update && x.spec.dtype == DType::Int8);
-    let mut bound = if stores_int8 { TASK_ERROR_8_BIT } else { TASK_ERROR };
-    for stage in plan.stages.iter().filter(|stage| stage.kernel.rounds_to_8_bits) {
+    let mut bound = TASK_ERROR;
+    for stage in plan.stages.iter().filter(|stage| rounds(stage)) {
         if !stage.task.operands.iter().any(|operand| operand.spec.dtype.is_quantized()) {
             return Err("a kernel rounds activations to 8 bits for float weights".into());
         }

@@ -5,8 +5,9 @@ use std::fmt;
 use fastrand::Rng;
 
 use super::excerpt::{Excerpt, Pick, renumber, rising};
+use super::rounding::int8_scatter;
 use super::transfer::{entries, start_of};
-use crate::compare::{TASK_ERROR, TASK_ERROR_8_BIT, relative_error};
+use crate::compare::{TASK_ERROR, relative_error};
 use crate::reference::evaluate;
 use crate::task::{Definition, OperandId, Work};
 use crate::{DType, Error, Op, PADDING, Program, Result, Tensor, Value};
@@ -22,8 +23,6 @@ const COLUMNS: usize = 128;
 /// A sample that is this close to the bound may only be unlucky, so a wider one decides.
 const CLOSE: f64 = 3.0;
 const WIDE_COLUMNS: usize = 4096;
-/// The lengths of the groups in which kernels round activations to 8 bits.
-const ROUNDED_GROUPS: [usize; 2] = [32, 16];
 /// Shorter rows are pooled, because a lone sum that cancels has no relative accuracy.
 const SHORTEST_ROW: usize = 16;
 
@@ -79,11 +78,16 @@ impl Program {
         self.excerpt(stage)?.audit(&mut Rng::with_seed(stage as u64))
     }
 
+    /// As [`Self::audit`], for every row and column.
+    pub(crate) fn audit_exhaustively(&self, stage: usize) -> Result<Audit> {
+        Excerpt { is_exhaustive: true, ..self.excerpt(stage)? }.audit(&mut Rng::with_seed(0))
+    }
+
     pub(super) fn excerpt(&self, index: usize) -> Result<Excerpt<'_>> {
         let missing = || Error::Input(format!("the plan has no stage {index}"));
         let stage = self.plan().stages.get(index).ok_or_else(missing)?;
         let launch = &self.launches()[index];
-        Ok(Excerpt { program: self, stage, launch, rounding: None, carried: None })
+        Ok(Excerpt { program: self, stage, launch, is_exhaustive: false, known: &[] })
     }
 }
 
@@ -158,7 +162,7 @@ impl Excerpt<'_> {
             _ => len,
         };
         let wanted = (COSTLY / cost).clamp(2, ROWS).max(CHEAP / cost);
-        let mut rows = sample(rng, count, wanted);
+        let mut rows = sample(rng, count, if self.is_exhaustive { count } else { wanted });
         if let Work::Rotations { positions, .. } = task.work {
             // No row uses the angles of padding, which are far past any that must be right.
             let positions = self.operand(positions, None)?.to_u32()?;
@@ -191,19 +195,19 @@ impl Excerpt<'_> {
         if let Some((slots, before)) = &watch.before {
             let ids = renumber(&self.value(node.inputs[2], rows)?, slots)?;
             let inputs = [before, &self.value(node.inputs[1], rows)?, &ids];
-            let expected = evaluate(&node.op, &inputs, before.spec())?;
-            return self.compare(
-                watch,
-                &self.operand(watch.operand, Some(slots))?,
-                &expected,
-                &[1.0],
-            );
+            let found = self.operand(watch.operand, Some(slots))?;
+            let expected = match before.dtype() {
+                DType::Int8 => int8_scatter(inputs, &found)?,
+                _ => evaluate(&node.op, &inputs, before.spec())?,
+            };
+            return self.compare(watch, &found, &expected, &[1.0]);
         }
         let found = self.operand(watch.operand, rows.rows)?;
         match &self.stage.task.work {
             Work::Project(project) => {
                 let weights = node.spec.row_len() * self.stage.task.spec(project.input).row_len();
-                let columns = if weights > CHEAP { COLUMNS } else { usize::MAX };
+                let columns =
+                    if weights > CHEAP && !self.is_exhaustive { COLUMNS } else { usize::MAX };
                 self.judge_product(watch, &found, columns, rng)
             }
             Work::TopBlocks(_) => {
@@ -220,21 +224,10 @@ impl Excerpt<'_> {
         columns: usize,
         rng: &mut Rng,
     ) -> Result<Audit> {
-        let audit = self.judge_columns(watch, found, columns, &[], &mut rng.clone())?;
-        if audit.passed() {
-            return Ok(audit);
-        }
-        // Real models have rows in which an outlier leaves its group few bits and the sums then
-        // cancel. There the rounding itself can pass the bound, through no fault of the kernel.
-        if self.stage.kernel.rounds_to_8_bits {
-            let second =
-                self.judge_columns(watch, found, columns, &ROUNDED_GROUPS, &mut rng.clone())?;
-            if second.passed() {
-                return Ok(second);
-            }
-        }
-        let is_close = columns < WIDE_COLUMNS && audit.error < CLOSE * audit.bound;
-        if is_close { self.judge_columns(watch, found, WIDE_COLUMNS, &[], rng) } else { Ok(audit) }
+        let audit = self.judge_columns(watch, found, columns, &mut rng.clone())?;
+        let is_close =
+            !audit.passed() && columns < WIDE_COLUMNS && audit.error < CLOSE * audit.bound;
+        if is_close { self.judge_columns(watch, found, WIDE_COLUMNS, rng) } else { Ok(audit) }
     }
 
     /// Estimates the error of whole rows from `count` columns, and so from as many rows of the
@@ -245,7 +238,6 @@ impl Excerpt<'_> {
         watch: &Watch,
         found: &Tensor,
         count: usize,
-        roundings: &[usize],
         rng: &mut Rng,
     ) -> Result<Audit> {
         let len = found.spec().row_len();
@@ -258,12 +250,7 @@ impl Excerpt<'_> {
 
         let pick = Pick { rows: watch.rows.as_deref(), columns: Some(&columns) };
         let found = Pick { rows: None, ..pick }.take(found.clone())?;
-        // Under an expert cache, the rows of one launch come from devices that round differently.
-        let mut expected = self.node(watch.node, pick)?;
-        for &group in roundings {
-            let rounded = Self { rounding: Some(group), ..*self }.node(watch.node, pick)?;
-            expected = nearer_rows(&found, [&expected, &rounded])?;
-        }
+        let expected = self.projection(watch.node, pick, &found)?;
         self.compare(watch, &found, &expected, &weights)
     }
 
@@ -275,10 +262,6 @@ impl Excerpt<'_> {
         expected: &Tensor,
         weights: &[f32],
     ) -> Result<Audit> {
-        let is_quantized = self.stage.task.operands.iter().any(|x| x.spec.dtype.is_quantized());
-        // A value on the edge between two levels of the cache may go either way.
-        let is_int8 = expected.dtype() == DType::Int8;
-        let rounds = is_int8 || (self.stage.kernel.rounds_to_8_bits && is_quantized);
         let is_finite = expected.to_f32().iter().all(|x| x.is_finite());
         let pairs = found.to_f32().into_iter().zip(expected.to_f32());
         let pairs: Vec<_> =
@@ -296,21 +279,8 @@ impl Excerpt<'_> {
         let gap = |(a, b): &(f32, f32)| (a - b).abs();
         let worst = pairs.into_iter().max_by(|a, b| gap(a).total_cmp(&gap(b)));
         let (found, expected) = worst.unwrap_or_default();
-        let bound = if rounds { TASK_ERROR_8_BIT } else { TASK_ERROR };
-        Ok(Audit { node: watch.value, error, bound, is_finite, found, expected })
+        Ok(Audit { node: watch.value, error, bound: TASK_ERROR, is_finite, found, expected })
     }
-}
-
-/// Each row from the candidate in which it is nearer to that of `found`.
-fn nearer_rows(found: &Tensor, candidates: [&Tensor; 2]) -> Result<Tensor> {
-    let (len, [first, second]) = (found.spec().row_len(), candidates.map(Tensor::to_f32));
-    let values = found.to_f32();
-    let rows = values.chunks(len).zip(first.chunks(len).zip(second.chunks(len)));
-    let nearer = rows.flat_map(|(row, (first, second))| {
-        let is_second = relative_error(row, second, len) < relative_error(row, first, len);
-        if is_second { second } else { first }
-    });
-    Tensor::from_f32(found.shape(), nearer.copied().collect())
 }
 
 /// About `count` rising indices below `len`: both ends, where tiles are cut short, and one from

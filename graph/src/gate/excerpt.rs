@@ -61,10 +61,11 @@ pub(super) struct Excerpt<'a> {
     pub program: &'a Program,
     pub stage: &'a Stage,
     pub launch: &'a Launch,
-    /// If set, the input of a matrix product is rounded to 8 bits in groups of this many.
-    pub rounding: Option<usize>,
-    /// The result of the task's recurrent node, whose state the launch has replaced.
-    pub carried: Option<&'a Tensor>,
+    /// Whether to compare all of a result, where a sample would otherwise do.
+    pub is_exhaustive: bool,
+    /// Nodes of the task whose picked values are given: a recurrent one, whose state the launch
+    /// has replaced, or products of rounded inputs.
+    pub known: &'a [(&'a Definition, Tensor)],
 }
 
 impl Excerpt<'_> {
@@ -120,8 +121,8 @@ impl Excerpt<'_> {
     /// Hands as much of `pick` to the inputs as the op allows, and takes the rest from the result.
     pub fn node(&self, node: &Definition, pick: Pick) -> Result<Tensor> {
         let (rows, shape) = (Pick::rows(pick.rows), &node.spec.shape);
-        if let Some(carried) = self.carried.filter(|_| node.op.is_recurrent()) {
-            return Ok(carried.clone());
+        if let Some((_, known)) = self.known.iter().find(|(other, _)| std::ptr::eq(*other, node)) {
+            return Ok(known.clone());
         }
         let (handed, picks) = match &node.op {
             Op::BlockMean { len } => return self.block_mean(node, *len, pick),
@@ -129,13 +130,11 @@ impl Excerpt<'_> {
                 return self.block_attention(node, blocks.page_size, pick);
             }
             Op::Gather => return self.gather(node, pick),
-            Op::ExpertMatMul { .. } => return self.experts(node, pick),
             Op::Attention { .. } => return self.attention(node, pick.rows),
             Op::Unary(_) | Op::Binary(_) => {
                 let of_input = |&input: &Source| pick.of_broadcast(self.shape(input), shape);
                 (pick, node.inputs.iter().map(of_input).collect())
             }
-            Op::MatMul => (pick, vec![rows, Pick::rows(pick.columns)]),
             Op::Norm { .. } | Op::Softmax if shape.len() > 1 => (rows, vec![rows, Pick::ALL]),
             Op::Rope(_) | Op::Rotations { .. } | Op::Sample { .. } => (rows, vec![rows; 2]),
             Op::TopK { .. } | Op::Pick | Op::Mix | Op::Transfer => (rows, vec![rows; 2]),
@@ -145,25 +144,23 @@ impl Excerpt<'_> {
             _ => (Pick::ALL, vec![Pick::ALL; node.inputs.len()]),
         };
         let inputs = node.inputs.iter().zip(picks).map(|(&input, pick)| self.value(input, pick));
-        let mut inputs: Vec<_> = inputs.collect::<Result<_>>()?;
-        if matches!(node.op, Op::MatMul) {
-            self.round_input(&mut inputs)?;
-        }
+        let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
         let result = evaluate(&node.op, &Vec::from_iter(&inputs), &handed.spec(&node.spec))?;
         let columns = pick.columns.filter(|_| handed.columns.is_none());
         Pick { rows: pick.rows.filter(|_| handed.rows.is_none()), columns }.take(result)
     }
 
-    /// `inputs` are those of a product.
-    fn round_input(&self, inputs: &mut [Tensor]) -> Result<()> {
-        if let Some(group) = self.rounding.filter(|_| inputs[1].dtype().is_quantized()) {
-            inputs[0] = rounded(&inputs[0], group)?;
-        }
-        Ok(())
+    /// The inputs from which a product gives just the picked elements.
+    pub fn product_inputs(&self, node: &Definition, pick: Pick) -> Result<Vec<Tensor>> {
+        let [input, matrix] = node.inputs[..] else { return self.expert_inputs(node, pick) };
+        Ok(vec![
+            self.value(input, Pick::rows(pick.rows))?,
+            self.value(matrix, Pick::rows(pick.columns))?,
+        ])
     }
 
-    /// From a stack of only the chosen experts, each cut down to the rows behind the columns.
-    fn experts(&self, node: &Definition, pick: Pick) -> Result<Tensor> {
+    /// The stack has only the chosen experts, each cut down to the rows behind the columns.
+    fn expert_inputs(&self, node: &Definition, pick: Pick) -> Result<Vec<Tensor>> {
         let stored = if let Source::Operand(id) = node.inputs[1] { self.weight(id) } else { None };
         let stack = stored.ok_or_else(|| Error::Input("experts are not a weight".into()))?;
         let ([count, len, depth], tokens) = (stack.spec().around(1), Pick::rows(pick.rows));
@@ -182,8 +179,7 @@ impl Excerpt<'_> {
         ];
         let bias = node.inputs.get(3).map(|&x| self.value(x, Pick { rows: Some(&kept), ..pick }));
         inputs.extend(bias.transpose()?);
-        self.round_input(&mut inputs)?;
-        evaluate(&node.op, &Vec::from_iter(&inputs), &pick.spec(&node.spec))
+        Ok(inputs)
     }
 
     /// From a table of only the entries that the ids name.
@@ -229,16 +225,6 @@ impl Excerpt<'_> {
         let op = Op::Attention { settings, keys: Keys::Paged { page_size }, sinks };
         evaluate(&op, &Vec::from_iter(&inputs), &pick.spec(&node.spec))
     }
-}
-
-/// Each value as a whole number of 127ths of the largest in its group.
-fn rounded(tensor: &Tensor, group: usize) -> Result<Tensor> {
-    let mut values = tensor.to_f32();
-    for group in values.chunks_mut(group) {
-        let step = group.iter().fold(f32::MIN_POSITIVE, |step, x| step.max(x.abs() / 127.0));
-        group.iter_mut().for_each(|x| *x = (*x / step).round_ties_even() * step);
-    }
-    Tensor::from_f32(tensor.shape(), values)
 }
 
 pub(super) fn rising(indices: impl IntoIterator<Item = usize>) -> Vec<usize> {

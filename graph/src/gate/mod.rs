@@ -10,12 +10,12 @@ mod blocks;
 mod excerpt;
 mod recurrent;
 mod replay;
+mod rounding;
 mod seed;
 mod transfer;
 mod verdicts;
 
 use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -26,7 +26,7 @@ use verdicts::Verdicts;
 use crate::group::Member;
 use crate::passes::REDUCE;
 use crate::task::Task;
-use crate::{DeviceInfo, Error, Plan, Program, Recording, Result, Stage};
+use crate::{DeviceInfo, Error, Kernel, Plan, Program, Recording, Result, Stage, fingerprint};
 
 /// A recording is probed anew in every process, unless that takes longer than this.
 const QUICK_PROBE: Duration = Duration::from_millis(60);
@@ -108,8 +108,9 @@ impl Keeper {
         let doing = |what: &str| format!("{what} the step for {}", plan.sizes);
         let recording =
             device.record(program.launches()).map_err(|error| error.during(doing("recording")))?;
-        let key =
-            hash(Vec::from_iter(plan.stages.iter().map(|x| (kernel_key(plan, x), &x.places))));
+        let key = fingerprint(Vec::from_iter(
+            plan.stages.iter().map(|x| (kernel_key(plan, x), &x.places)),
+        ));
         if self.gate == Gate::Open || self.verdicts.has_passed(key) {
             return Ok(recording);
         }
@@ -153,17 +154,12 @@ impl Program {
 
 /// The same for tasks that differ only in their buffers, as the layers of a model do.
 pub(crate) fn task_key(task: &Task) -> u64 {
-    hash(format!("{task:?}"))
+    fingerprint(format!("{task:?}"))
 }
 
 /// Each member of a group is checked, and each pair that a transfer joins.
 fn kernel_key(plan: &Plan, stage: &Stage) -> u64 {
     let devices = (plan.device_of(stage.places[0]), stage.device);
-    hash((devices, task_key(&stage.task), stage.choice, &stage.kernel.name, &stage.kernel.scratch))
-}
-
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+    let Kernel { handle: _, name, scratch, rounding, fingerprint: code } = &stage.kernel;
+    fingerprint((devices, task_key(&stage.task), stage.choice, name, scratch, rounding, code))
 }

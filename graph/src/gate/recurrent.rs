@@ -93,7 +93,7 @@ impl Excerpt<'_> {
         let weight = self.value(node.inputs[2], Pick::rows(Some(&channels)))?;
         let inputs = [&columns.take(runs.before.clone())?, &x, &weight, &runs.from, &runs.to];
         let [sums, state] = advance(&node.op, &inputs, x.spec())?;
-        let expected = Excerpt { carried: Some(&sums), ..*self }.node(result, pick)?;
+        let expected = Excerpt { known: &[(node, sums)], ..*self }.node(result, pick)?;
         Ok([[columns.take(found)?, expected], [columns.take(after)?, state]])
     }
 

@@ -7,8 +7,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::hash;
-use crate::DeviceInfo;
+use crate::{DeviceInfo, fingerprint};
 
 /// A fuller file starts again, which keeps it quick to read.
 const MAX_VERDICTS: usize = 20_000;
@@ -23,10 +22,10 @@ pub(super) struct Verdicts {
 impl Verdicts {
     pub fn open(folder: Option<PathBuf>, device: &DeviceInfo) -> Self {
         let DeviceInfo { backend, name, driver, features, max_buffer, .. } = device;
-        let name = format!("gate-{backend}-{:016x}.txt", hash((name, features, max_buffer)));
+        let name = format!("gate-{backend}-{:016x}.txt", fingerprint((name, features, max_buffer)));
         let build = build().ok();
         let file = folder.filter(|_| build.is_some()).map(|folder| folder.join(name));
-        let heading = format!("{:016x}", hash((driver, build)));
+        let heading = format!("{:016x}", fingerprint((driver, build)));
         let verdicts = Self { file, heading, passed: Mutex::default() };
         verdicts.lock().extend(verdicts.stored());
         verdicts
@@ -68,8 +67,9 @@ impl Verdicts {
     }
 }
 
-/// It changes whenever the running program is built or installed again.
+/// It changes with the source of the gate and the reference, and whenever the running program is
+/// built or installed again. The program may wrap a device in code that no fingerprint covers.
 fn build() -> io::Result<u64> {
     let program = std::env::current_exe()?.metadata()?;
-    Ok(hash((env!("CARGO_PKG_VERSION"), program.len(), program.modified()?)))
+    Ok(fingerprint((env!("SOURCE_DIGEST"), program.len(), program.modified()?)))
 }

@@ -186,7 +186,11 @@ impl Device for Group {
 #[derive(Clone, Copy)]
 pub(crate) struct Member<'a>(pub &'a dyn Device, pub usize);
 
-impl Member<'_> {
+impl<'a> Member<'a> {
+    pub fn device(self) -> &'a dyn Device {
+        self.0.as_group().map_or(self.0, |x| &*x.queues.shared.members[self.1])
+    }
+
     pub fn name(self) -> String {
         self.0
             .as_group()
@@ -194,8 +198,7 @@ impl Member<'_> {
     }
 
     pub fn max_buffer(self) -> usize {
-        let device = self.0.as_group().map_or(self.0, |x| &*x.queues.shared.members[self.1]);
-        device.info().max_buffer
+        self.device().info().max_buffer
     }
 
     pub fn allocate(self, bytes: usize) -> Result<Buffer> {

@@ -13,7 +13,7 @@ pub(crate) fn lower(graph: &Graph, group: &Group, sizes: &Sizes) -> Result<(Task
     let definition = group.members.iter().map(|&member| lowering.define(member));
     let definition = definition.collect::<Result<_>>()?;
     let work = lowering.work()?;
-    Ok((Task { work, operands: lowering.operands, definition }, lowering.values))
+    Ok((Task::new(work, lowering.operands, definition), lowering.values))
 }
 
 struct Lowering<'a> {

@@ -1,10 +1,11 @@
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::task::{Access, Operand, Task};
 use crate::{
-    Buffer, Device, DeviceInfo, DeviceKind, Handle, Kernel, Launch, Readback, Recording, Result,
-    Tensor,
+    Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Launch, Readback, Recording,
+    Result, Tensor,
 };
 
 /// The reference as a [`Device`], so that all that drives a backend can drive it too.
@@ -41,30 +42,31 @@ impl Device for ReferenceDevice {
     }
 
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        Arc::make_mut(&mut *memory(to)?)[offset..][..bytes.len()].copy_from_slice(bytes);
+        let mut memory = memory(to)?;
+        let range = span(&memory, offset, bytes.len())?;
+        Arc::make_mut(&mut *memory)[range].copy_from_slice(bytes);
         Ok(())
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
         let bytes = memory(from)?.clone();
-        self.write(to, 0, &bytes[..len])
+        self.write(to, 0, &bytes[span(&bytes, 0, len)?])
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        Ok(Box::new(memory(from)?[offset..][..len].to_vec()))
+        let memory = memory(from)?;
+        Ok(Box::new(memory[span(&memory, offset, len)?].to_vec()))
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
-        Ok((choice == 0).then(|| Kernel {
-            handle: Handle::new(task.clone()),
-            name: "reference".into(),
-            scratch: Vec::new(),
-            rounds_to_8_bits: false,
-        }))
+        Ok((choice == 0).then(|| Kernel::named("reference", Handle::new(task.clone()))))
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
         let task: &Task = launch.kernel.handle.get()?;
+        if launch.buffers.len() < task.operands.len() {
+            return Err(Error::Input(format!("{} lacks a buffer", launch.kernel.name)));
+        }
         let operands = || task.operands.iter().zip(&launch.buffers);
         let mut tensors: Vec<_> =
             operands().map(|(operand, buffer)| tensor(operand, buffer)).collect::<Result<_>>()?;
@@ -92,6 +94,12 @@ impl Device for ReferenceDevice {
 
 fn memory(buffer: &Buffer) -> Result<MutexGuard<'_, Arc<Vec<u8>>>> {
     Ok(buffer.handle.get::<Memory>()?.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+fn span(memory: &[u8], offset: usize, len: usize) -> Result<Range<usize>> {
+    let (end, size) = (offset.saturating_add(len), memory.len());
+    let outside = || Error::Input(format!("{len} bytes at {offset} leave a buffer of {size}"));
+    (end <= size).then_some(offset..end).ok_or_else(outside)
 }
 
 fn tensor(operand: &Operand, buffer: &Buffer) -> Result<Tensor> {

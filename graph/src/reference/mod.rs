@@ -7,6 +7,7 @@ mod device;
 mod experts;
 mod ops;
 mod recurrent;
+mod rounding;
 mod sample;
 
 use std::collections::HashMap;
@@ -15,6 +16,7 @@ pub(crate) use blocks::block_scores;
 pub use device::ReferenceDevice;
 pub use ops::evaluate;
 pub use recurrent::advance;
+pub(crate) use rounding::{rounded_entries, rounded_product};
 
 use crate::task::{Source, Task};
 use crate::{Error, Graph, Op, Result, Sizes, Spec, Tensor, Value};

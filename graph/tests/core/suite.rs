@@ -6,7 +6,8 @@ use std::time::Duration;
 use strata_core::reference::ReferenceDevice;
 use strata_core::task::{Access, Task};
 use strata_core::{
-    Buffer, DType, Device, DeviceInfo, Handle, Kernel, Launch, Recording, Result, conformance,
+    Buffer, DType, Device, DeviceInfo, Handle, Kernel, Launch, Recording, Result, Rounding,
+    conformance,
 };
 
 fn reference() -> Arc<dyn Device> {
@@ -115,8 +116,9 @@ impl strata_core::wrapper::Wrapper for Faulty {
         {
             rule.pairing = strata_core::Pairing::Grouped;
         }
-        let rounds_to_8_bits = self.1 == Fault::RoundsForFloatWeights;
-        Ok(self.0.compile(&task, choice)?.map(|kernel| Kernel { rounds_to_8_bits, ..kernel }))
+        let rounds = self.1 == Fault::RoundsForFloatWeights;
+        let rounding = if rounds { Rounding::Int8Per32 } else { Rounding::None };
+        Ok(self.0.compile(&task, choice)?.map(|kernel| Kernel { rounding, ..kernel }))
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

@@ -9,7 +9,7 @@ use std::ops::Range;
 use minijinja::value::Serde;
 use minijinja::{Value, context};
 use strata_core::task::{Access, Project, Projection};
-use strata_core::{DType, Error, Result};
+use strata_core::{DType, Error, Result, Rounding};
 
 use crate::draft::{Cook, Draft, FEW_ROWS, float, folded};
 use crate::{Layout, expression};
@@ -83,7 +83,9 @@ pub(crate) fn cook(cook: &mut Cook, work: &Project) -> Result<()> {
         };
         names.push(product.name);
         names.extend(job.segments.iter().map(|x| task.spec(x.projection.weights[0]).dtype.name()));
-        cook.recipe.rounds_to_8_bits |= form == Form::Bytes;
+        if form == Form::Bytes {
+            cook.recipe.rounding = Rounding::Int8Per16;
+        }
         job.dispatch(cook, product)?;
     }
     names.dedup();

@@ -1,17 +1,36 @@
-{# Which keys a row sees, and where they are. Scores are in base 2. #}
+{# Which keys a row sees, and where they are. Scores are in base 2.
+
+   Positions, sequences and pages may hold anything, so each is kept within what it leads into. #}
 const PADDING = 0xffffffffu;
 const LOG2_E = 1.4426950409;
 const HEADS = {{ heads }}u;
 const KV_HEADS = {{ kv_heads }}u;
 const LEN = {{ len }}u;
 
-// One past the last key that a row sees. For a padding row that wraps to 0.
+{% if table %}
+// How many keys a row's sequence has up to the row. For a padding row that wraps to 0.
+fn length_at(row: u32) -> u32 {
+    return min({{ table.positions }}[row] + 1u, {{ table.context }}u);
+}
+
+fn table_row(row: u32) -> u32 {
+    return {{ "min(" ~ table.sequences ~ "[row], " ~ table.last_sequence ~ "u)" if table.last_sequence > 0 else "0u" }};
+}
+
+fn paged_slot(sequence: u32, position: u32) -> u32 {
+    const PAGE = {{ table.page_size }}u;
+    let page = {{ table.pages }}[sequence * {{ table.pages_per_sequence }}u + position / PAGE];
+    return min(page * PAGE + position % PAGE, {{ table.last_slot }}u);
+}
+{% endif %}
+
+// One past the last key that a row sees.
 fn end_of(row: u32) -> u32 {
     {% if chosen %}
-    let end = {{ table.positions }}[row] + 1u;
+    let end = length_at(row);
     return min(end / {{ chosen.len }}u, {{ chosen.count }}u) * {{ chosen.len }}u + end % {{ chosen.len }}u;
     {% elif table %}
-    return {{ table.positions }}[row] + 1u;
+    return length_at(row);
     {% else %}
     return {{ "row + 1u" if causal else rows }};
     {% endif %}
@@ -28,24 +47,21 @@ fn sequence_of(row: u32) -> u32 {
 }
 
 fn slot_of(row: u32, key: u32) -> u32 {
-    const PAGE = {{ table.page_size }}u;
     const SPAN = {{ chosen.len }}u;
     const COUNT = {{ chosen.count }}u;
-    let whole = ({{ table.positions }}[row] + 1u) / SPAN;
+    let whole = length_at(row) / SPAN;
     let listed = min({{ chosen.ids }}[row * COUNT + min(key / SPAN, COUNT - 1u)], whole - 1u);
     let position = select(whole, listed, key / SPAN < min(whole, COUNT)) * SPAN + key % SPAN;
-    let sequence = {{ table.sequences ~ "[row]" if table.several else "0u" }};
-    return {{ table.pages }}[sequence * {{ table.pages_per_sequence }}u + position / PAGE] * PAGE + position % PAGE;
+    return paged_slot(table_row(row), position);
 }
 {% else %}
 fn sequence_of(row: u32) -> u32 {
-    return {{ table.sequences ~ "[row]" if table and table.several else "0u" }};
+    return {{ "table_row(row)" if table else "0u" }};
 }
 
 fn slot_of(sequence: u32, key: u32) -> u32 {
     {% if table %}
-    const PAGE = {{ table.page_size }}u;
-    return {{ table.pages }}[sequence * {{ table.pages_per_sequence }}u + key / PAGE] * PAGE + key % PAGE;
+    return paged_slot(sequence, key);
     {% else %}
     return key;
     {% endif %}

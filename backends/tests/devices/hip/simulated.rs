@@ -5,7 +5,8 @@ use strata_core::{
 };
 
 use super::{stand_in, stand_in_card};
-use crate::support::conform;
+use crate::bounds;
+use crate::support::{conform, suite_tasks};
 
 /// Where a generation's own instructions are: integer dots and matrices.
 fn is_particular(case: &str) -> bool {
@@ -38,6 +39,29 @@ fn the_other_generations_conform() {
 fn the_plain_kernels_conform() {
     let Some(card) = stand_in_card("gfx1100") else { return };
     conform(&(card as _), 1, is_particular);
+}
+
+/// The stand-in ends each buffer at a guard page, so a kernel that leaves one crashes the test.
+#[test]
+fn no_call_reaches_outside_a_buffer() -> Result<()> {
+    let Some(card) = stand_in_card("gfx1100") else { return Ok(()) };
+    let launched = bounds::launch_with_wild_ids(&*card, suite_tasks())?;
+    for kernel in [
+        "split attention",
+        "flash attention",
+        "flash attention to blocks",
+        "top blocks",
+        "heads",
+        "gather q8_0",
+        "expert matvec q8_0",
+        "expert gemm q8_0",
+        "convolve",
+        "delta rule",
+        "sample",
+    ] {
+        assert!(launched.contains(kernel), "{kernel} is not among {launched:?}");
+    }
+    bounds::check(&(card as _))
 }
 
 /// The stand-in runs a second queue's work as late as it may, so a missing wait changes the result.

@@ -1,0 +1,3 @@
+fn main() -> std::io::Result<()> {
+    strata_digest::emit(&["src/experts"])
+}

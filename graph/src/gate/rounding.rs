@@ -1,0 +1,75 @@
+//! What is right for a kernel that rounds to 8 bits, by its own declaration.
+
+use super::excerpt::{Excerpt, Pick};
+use crate::group::Member;
+use crate::reference::{evaluate, rounded_entries, rounded_product};
+use crate::task::{Definition, Source};
+use crate::{Op, Result, Rounding, Tensor};
+
+impl Excerpt<'_> {
+    /// The reference's value for a result of a projection, with ties going the way of `found`.
+    pub fn projection(&self, result: &Definition, pick: Pick, found: &Tensor) -> Result<Tensor> {
+        // Every way to take each product at its lowest or at its highest. There are at most two.
+        let mut corners = vec![Vec::new()];
+        for product in self.products_behind(result) {
+            let (inputs, spec) = (self.product_inputs(product, pick)?, pick.spec(&product.spec));
+            let roundings = self.roundings(product, pick)?;
+            let ends = rounded_product(&product.op, &inputs, &spec, &roundings)?;
+            let extended = corners.iter().flat_map(|corner: &Vec<_>| {
+                ends.iter().map(move |end| [&corner[..], &[(product, end.clone())]].concat())
+            });
+            corners = extended.collect();
+        }
+        let results = corners.iter().map(|known| Excerpt { known, ..*self }.node(result, pick));
+        nearest_between(found, &results.collect::<Result<Vec<_>>>()?)
+    }
+
+    fn products_behind<'a>(&'a self, node: &'a Definition) -> Vec<&'a Definition> {
+        if matches!(node.op, Op::MatMul | Op::ExpertMatMul { .. }) {
+            return vec![node];
+        }
+        let behind = |input: &Source| match *input {
+            Source::Result(index) => self.products_behind(&self.stage.task.definition[index]),
+            _ => Vec::new(),
+        };
+        node.inputs.iter().flat_map(behind).collect()
+    }
+
+    /// The rounding of each picked row of a product. Under an expert cache it is that of the device
+    /// which has just computed the row.
+    fn roundings(&self, product: &Definition, pick: Pick) -> Result<Vec<Rounding>> {
+        let own = self.stage.kernel.rounding;
+        let [_, stack, ids, ..] = product.inputs[..] else {
+            return Ok(vec![own; pick.spec(&product.spec).rows()]);
+        };
+        let cache = Member(self.program.device(), self.stage.device).device().cache();
+        let helped = cache.map(|cache| cache.helped_experts()).unwrap_or_default();
+        let last = self.shape(stack)[0] - 1;
+        let of_expert = |id: u32| helped.get(&last.min(id as usize)).copied().unwrap_or(own);
+        Ok(self.value(ids, Pick::rows(pick.rows))?.to_u32()?.into_iter().map(of_expert).collect())
+    }
+}
+
+/// The reference's value for some slots of an int8 cache, with ties going the way of `found`.
+pub(super) fn int8_scatter(
+    [before, entries, slots]: [&Tensor; 3],
+    found: &Tensor,
+) -> Result<Tensor> {
+    let before = Tensor::from_f32(before.shape(), before.to_f32())?;
+    let store = |entries| evaluate(&Op::Scatter, &[&before, &entries, slots], before.spec());
+    let results = rounded_entries(entries)?.into_iter().map(store);
+    nearest_between(found, &results.collect::<Result<Vec<_>>>()?)
+}
+
+/// Moves each element of `found` into the range that `candidates` span.
+fn nearest_between(found: &Tensor, candidates: &[Tensor]) -> Result<Tensor> {
+    let candidates = Vec::from_iter(candidates.iter().map(Tensor::to_f32));
+    let nearest = |(i, found): (usize, f32)| {
+        let values = || candidates.iter().map(move |candidate| candidate[i]);
+        let lowest = values().fold(f32::INFINITY, f32::min);
+        let highest = values().fold(f32::NEG_INFINITY, f32::max);
+        // `clamp` would keep a NaN that was found, and it would pass for the reference's own.
+        values().find(|x| !x.is_finite()).unwrap_or(found.max(lowest).min(highest))
+    };
+    Tensor::from_f32(found.shape(), found.to_f32().into_iter().enumerate().map(nearest).collect())
+}
