@@ -41,7 +41,7 @@ impl Engine {
         let mut batch = Batch::default();
         batch.is_lone = true;
         batch.submit(self, request, None)?;
-        if batch.admit(self) {
+        if batch.admit(self, 0) {
             self.prepare_for(&mut batch)?;
         }
         let mut generation = Generation {

@@ -282,6 +282,61 @@ fn a_stream_keeps_flowing_through_a_long_prompt() {
     assert!(answers[&stream].tokens.len() >= 3 + 10 && watched.replays.load(Relaxed) >= 9);
 }
 
+/// Returns how many steps it takes until a request has a token.
+fn steps_to_token(scheduler: &mut Scheduler, answers: &mut Answers, id: RequestId) -> usize {
+    let mut steps = 0;
+    while answers.get(&id).is_none_or(|answer| answer.tokens.is_empty()) {
+        step(scheduler, answers);
+        steps += 1;
+    }
+    steps
+}
+
+#[test]
+fn a_short_prompt_waits_for_one_chunk_at_most() {
+    for model in KINDS {
+        let (tokens, expected) = expected(model);
+        // On a card, one chunk is already queued when the request comes.
+        for (device, most_steps) in [(cpu(), 1), (card(), 2)] {
+            let mut scheduler = scheduler(model, &device, |config| config.sequences = 4);
+            let mut answers = Answers::new();
+            // The copies wait for the first, and outnumber the sequences.
+            for token in [3, 3, 3, 3, 3, 4] {
+                scheduler.submit(request(&[token; 640], 1), None).unwrap();
+            }
+            step(&mut scheduler, &mut answers);
+            let short = scheduler.submit(request(&tokens[..10], 1), None).unwrap();
+            assert_eq!(steps_to_token(&mut scheduler, &mut answers, short), most_steps, "{model}");
+            assert_close(&answers[&short].logits, &expected[9..10], model);
+        }
+    }
+}
+
+#[test]
+fn a_long_prompt_goes_on_among_any_number_of_short_ones() {
+    let mut scheduler = scheduler("qwen3", &cpu(), |config| config.sequences = 8);
+    let prompt = Vec::from_iter((0..256).map(|position| position % 7));
+    let long = scheduler.submit(request(&prompt, 1), None).unwrap();
+    for token in 0..200 {
+        scheduler.submit(request(&[token; 3], 1), None).unwrap();
+    }
+    let mut answers = Answers::new();
+    // It has four chunks, and at most four other steps come before each.
+    assert!(steps_to_token(&mut scheduler, &mut answers, long) <= 4 * 5);
+    assert!(answers.values().filter(|answer| answer.end.is_some()).count() > 20);
+    judge("qwen3")(&prompt, &answers[&long]);
+}
+
+#[test]
+fn requests_that_come_together_compute_their_shared_prefix_once() {
+    let mut scheduler = scheduler("qwen3", &card(), |config| config.sequences = 8);
+    for last in 0..8 {
+        scheduler.submit(request(&[&[3; 640][..], &[last; 5]].concat(), 2), None).unwrap();
+    }
+    drain(&mut scheduler);
+    assert_eq!(scheduler.counters().prefill_tokens, 640 + 8 * 5);
+}
+
 #[test]
 fn the_host_draws_what_the_device_would() {
     let mut scheduler = scheduler("qwen2", &card(), |config| config.sequences = 2);

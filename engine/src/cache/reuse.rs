@@ -21,16 +21,8 @@ impl Cache {
 
     /// Starts an empty sequence with as much of `prompt`, up to `most` tokens, as any other has.
     pub fn resume(&mut self, sequence: usize, prompt: &[u32], most: usize) {
-        let sources = self.kept.iter().chain(&self.running);
-        let shares = Vec::from_iter(sources.clone().map(|source| source.shares(&prompt[..most])));
-        let offers = sources.zip(&shares).enumerate().map(|(index, (source, &shared))| match self
-            .takeover(source, shared)
-            .filter(|_| index < self.kept.len())
-        {
-            Some(len) => (len, true, index),
-            None => (source.latest_stop(&self.pools, shared, PAGE_SIZE), false, index),
-        });
-        if let Some((len, is_taken, index)) = offers.max().filter(|offer| offer.0 > 0) {
+        let shares = self.shares(&prompt[..most]);
+        if let Some((len, is_taken, index)) = self.best_source(&shares) {
             self.running[sequence] = match self.kept.remove(index) {
                 Some(mut source) if is_taken => {
                     source.truncate(&mut self.pools, len);
@@ -46,6 +38,29 @@ impl Cache {
             self.fill_tables(sequence);
         }
         self.plan_marks(sequence, shares.into_iter().max().unwrap_or(0), prompt.len());
+    }
+
+    /// Returns how many of `tokens` a sequence that started now would not have to compute.
+    pub fn cached_prefix(&self, tokens: &[u32]) -> usize {
+        self.best_source(&self.shares(tokens)).map_or(0, |(len, ..)| len)
+    }
+
+    /// Returns how many of `tokens` each kept sequence has, and then each running one.
+    fn shares(&self, tokens: &[u32]) -> Vec<usize> {
+        self.kept.iter().chain(&self.running).map(|source| source.shares(tokens)).collect()
+    }
+
+    /// Returns the greatest length to resume from, whether its sequence is taken over rather than
+    /// forked, and that sequence's index in `shares`.
+    fn best_source(&self, shares: &[usize]) -> Option<(usize, bool, usize)> {
+        let sources = self.kept.iter().chain(&self.running).zip(shares).enumerate();
+        let offers = sources.map(|(index, (source, &shared))| {
+            match self.takeover(source, shared).filter(|_| index < self.kept.len()) {
+                Some(len) => (len, true, index),
+                None => (source.latest_stop(&self.pools, shared, PAGE_SIZE), false, index),
+            }
+        });
+        offers.max().filter(|offer| offer.0 > 0)
     }
 
     /// Ends a sequence, and keeps what it holds for a later one to resume from.

@@ -25,6 +25,8 @@ pub(crate) struct Batch {
     pub(super) is_full: bool,
     /// Whether the latest step was for prompts.
     pub(super) has_prefilled: bool,
+    /// The tokens that shorter prompts have been charged since the oldest prompt last ran.
+    pub(super) passed: usize,
     next_id: u64,
 }
 
@@ -59,16 +61,17 @@ impl Batch {
         }
     }
 
-    /// Starts the request that has waited longest, if there is room for its prompt.
-    pub fn admit(&mut self, engine: &mut Engine) -> bool {
-        if self.is_full || self.running.len() == engine.sequences() {
-            return false;
-        }
-        let Some(mut job) = self.waiting.pop_front() else { return false };
+    pub(super) fn has_room(&self, engine: &Engine) -> bool {
+        !self.is_full && self.running.len() < engine.sequences()
+    }
+
+    /// Gives a free sequence to the request at `index` of the queue, if its prompt fits the cache.
+    pub fn admit(&mut self, engine: &mut Engine, index: usize) -> bool {
+        let Some(mut job) = self.waiting.remove(index) else { return false };
         let is_free = |row: &usize| self.running.iter().all(|other| other.sequence != *row);
         job.sequence = (0..).find(is_free).unwrap_or_default();
         let (cache, sequence, len) = (&mut engine.cache, job.sequence, job.tokens.len());
-        let most = if job.started.is_some() { len - 1 } else { job.request.reuse.min(len - 1) };
+        let most = job.reuse_limit();
         if self.is_lone {
             cache.rewind(sequence, &job.tokens, most);
         } else {
@@ -77,8 +80,9 @@ impl Batch {
             let fits = cache.has_pages_for(sequence, len, self.running.len());
             if !(fits && cache.take_pages(sequence, len)) {
                 cache.keep(sequence);
-                self.waiting.push_front(job);
-                self.is_full = true;
+                self.waiting.insert(index, job);
+                // Those before it may still fit.
+                self.is_full = index == 0;
                 return false;
             }
         }

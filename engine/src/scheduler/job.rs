@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use strata_core::sampling::NON_FINITE;
 
+use super::admission::AwaitedPrefix;
 use super::{Finish, RequestId, Sampled, Summary, Timings};
 use crate::draft::Drafter;
 use crate::draw::draw;
@@ -18,6 +19,8 @@ pub(crate) struct Job {
     pub tokens: Vec<u32>,
     /// Its row of the page table, while it runs.
     pub sequence: usize,
+    /// What it is waiting for another request to compute, before it starts.
+    pub(super) awaited: Option<AwaitedPrefix>,
     /// How many of the steps in flight give it a token.
     pub pending: usize,
     /// `None` if it makes no drafts, or no more.
@@ -65,6 +68,7 @@ impl Job {
             id,
             tokens: prompt.clone(),
             sequence: 0,
+            awaited: None,
             pending: 0,
             drafter: drafts.then(|| Drafter::new(engine, prompt)),
             // The last token is sampled but never run, so it needs no place in the cache.
@@ -85,6 +89,12 @@ impl Job {
     /// How many more tokens it may give, beyond those on their way.
     pub fn left(&self) -> usize {
         self.end - self.tokens.len() - self.pending
+    }
+
+    /// Returns how many of its tokens may come from the cache. The last one has to run.
+    pub fn reuse_limit(&self) -> usize {
+        let all = self.tokens.len() - 1;
+        if self.started.is_some() { all } else { self.request.reuse.min(all) }
     }
 
     pub fn new_tokens(&self) -> usize {

@@ -1,5 +1,6 @@
 //! Runs many requests at once on one engine.
 
+mod admission;
 mod batch;
 mod event;
 mod flight;
@@ -13,11 +14,11 @@ pub(crate) use batch::Batch;
 pub use event::{Counters, Event, Finish, RequestId, Sampled, Summary, Timings};
 
 /// Continuous batching. It has no thread of its own: its owner calls [`Self::step`] until it is
-/// idle. Requests start in the order in which they came.
+/// idle. Requests start in the order in which they came, and a short prompt passes a long one.
 pub struct Scheduler {
     engine: Engine,
     batch: Batch,
-    /// The device's failure, and its message.
+    /// The failure that ended all work, and its message.
     broken: Option<(Arc<Error>, String)>,
 }
 
@@ -68,8 +69,8 @@ impl Scheduler {
         waiting.is_empty() && running.is_empty() && flights.is_empty() && events.is_empty()
     }
 
-    /// How the device has failed, if it has. Nothing that it holds can then be trusted, so every
-    /// request fails.
+    /// Returns the error's message if the device has failed or a weights file has changed. No result
+    /// can be trusted after that, so every request fails.
     pub fn broken(&self) -> Option<&str> {
         self.broken.as_ref().map(|(_, message)| message.as_str())
     }

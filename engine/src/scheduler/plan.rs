@@ -1,5 +1,6 @@
 //! Chooses the next step. Steps for prompts and for decoding take turns, so a stream waits for at
-//! most one chunk, and decoding always runs from a recording.
+//! most one chunk, and decoding always runs from a recording. Short prompts take turns with the
+//! oldest one in the same way.
 
 use super::batch::Batch;
 use super::flight::Share;
@@ -10,38 +11,72 @@ use crate::{Bucket, Engine, Output, Result};
 /// While others decode, a chunk of a prompt is this much shorter, down to the next figure.
 const CHUNK_SHARE: usize = 4;
 const SHORT_CHUNK: usize = 128;
+/// The most steps for shorter prompts that come between two chunks of the oldest prompt.
+const MAX_PASSING_STEPS: usize = 4;
+
+/// The index of a running request, and its [`backlog`].
+type Prompt = (usize, usize);
 
 /// How many of a request's tokens, known or on their way, no step has taken in yet.
-fn backlog(engine: &Engine, job: &Job) -> usize {
+pub(super) fn backlog(engine: &Engine, job: &Job) -> usize {
     (job.tokens.len() + job.pending).saturating_sub(engine.cache.len(job.sequence))
 }
 
 impl Batch {
     /// False if nothing can be queued until a step has ended.
     pub(super) fn queue_next(&mut self, engine: &mut Engine) -> Result<bool> {
-        let unread = |batch: &Self, engine: &Engine| {
-            batch.running.iter().map(|job| backlog(engine, job).saturating_sub(1)).sum::<usize>()
-        };
-        // No sooner than needed, since a request can share only what others have computed.
-        while unread(self, engine) < self.chunk(engine) && self.admit(engine) {}
+        self.admit_waiting(engine);
         let mut turns = [Self::queue_prompts, Self::queue_decode];
         turns.rotate_left(usize::from(self.has_prefilled));
         Ok(turns[0](self, engine)? || turns[1](self, engine)?)
     }
 
-    fn chunk(&self, engine: &Engine) -> usize {
+    pub(super) fn chunk(&self, engine: &Engine) -> usize {
         let short = (engine.chunk() / CHUNK_SHARE).max(SHORT_CHUNK).min(engine.chunk());
         if self.running.iter().any(|job| job.new_tokens() > 0) { short } else { engine.chunk() }
     }
 
     fn queue_prompts(&mut self, engine: &mut Engine) -> Result<bool> {
         let backlogs = self.running.iter().map(|job| backlog(engine, job)).enumerate();
-        let prompts = backlogs.filter(|&(_, backlog)| backlog > 1);
-        let prompts = Vec::from_iter(prompts.take(engine.layout().few(usize::MAX)));
+        let mut prompts = Vec::from_iter(backlogs.filter(|&(_, backlog)| backlog > 1));
+        let Some((_, later)) = prompts.split_first_mut() else { return Ok(false) };
+        later.sort_by_key(|&(_, backlog)| backlog);
+
+        let chunk = self.chunk(engine);
+        let rows = self.queue_chunk(engine, self.passing(&prompts, chunk))?;
+        if rows > 0 {
+            self.passed += rows.max(chunk.div_ceil(MAX_PASSING_STEPS));
+            return Ok(true);
+        }
+        self.passed = 0;
+        Ok(self.queue_chunk(engine, &prompts)? > 0)
+    }
+
+    /// Returns the prompts that get the next step in place of the oldest. `prompts` has the oldest
+    /// first, and then the others from short to long.
+    fn passing<'a>(&self, prompts: &'a [Prompt], chunk: usize) -> &'a [Prompt] {
+        if self.passed >= chunk || prompts.iter().map(|x| x.1).sum::<usize>() <= chunk {
+            return &[];
+        }
+        let (oldest, later) = (prompts[0].1, &prompts[1..]);
+        let mut rows = 0;
+        let passing = later.iter().take_while(|&&(_, backlog)| {
+            // A prompt that cannot end in this step would only delay those that can.
+            let fits = rows == 0 || rows + backlog <= chunk;
+            rows += backlog;
+            // Taking turns with a prompt of about the same length would make both end late.
+            fits && 2 * backlog <= oldest
+        });
+        &later[..passing.count()]
+    }
+
+    /// Queues one step that takes tokens from `prompts` in order. Returns how many it took.
+    fn queue_chunk(&mut self, engine: &mut Engine, prompts: &[Prompt]) -> Result<usize> {
+        let prompts = &prompts[..engine.layout().few(prompts.len())];
         let mut room =
             self.rows_for(prompts.iter().map(|x| x.1).sum::<usize>().min(self.chunk(engine)));
         let mut shares = Vec::new();
-        for (index, backlog) in prompts {
+        for &(index, backlog) in prompts {
             let (job, count) = (&self.running[index], backlog.min(room));
             let start = engine.cache.len(job.sequence);
             if count > 0 && engine.cache.make_room(job.sequence, count) {
@@ -52,12 +87,13 @@ impl Batch {
         }
         let rows = shares.iter().map(|share| share.tokens.len()).sum();
         if rows == 0 {
-            return Ok(false);
+            return Ok(0);
         }
+        shares.sort_by_key(|share| self.running.iter().position(|job| job.id == share.id));
         let bucket = self.bucket_for(rows, shares.iter().map(|share| share.wanted).sum());
         (self.has_prefilled, self.totals.prefill_tokens) =
             (true, self.totals.prefill_tokens + rows as u64);
-        self.take_off(engine, bucket, shares, None).map(|()| true)
+        self.take_off(engine, bucket, shares, None).map(|()| rows)
     }
 
     /// Rather than leave much of a large bucket empty, it fills the one below.
