@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use strata_core::{Device, DeviceKind, Gate, Graph, Mode, Plan, Program, Session, Sizes, Tensor};
 use strata_engine::{Bytes, Config, Memory, check_room};
-use strata_models::{GraphModel, PromptInput};
+use strata_models::{GraphModel, PromptInput, WeightFiles};
 
 use crate::parity::Parity;
 use crate::{Download, Error, Result, Settings};
@@ -30,6 +30,7 @@ pub struct Function {
     /// The one used last comes last.
     programs: Vec<Program>,
     prompt: Option<PromptInput>,
+    files: WeightFiles,
     mode: Mode,
     /// The most bytes that it may use, and the flag that says so.
     cap: Option<(u64, &'static str)>,
@@ -47,7 +48,8 @@ impl Function {
         let ram = config.ram.filter(|_| session.device().info().kind != DeviceKind::Discrete);
         let caps = [config.vram.map(|cap| (cap, "--vram")), ram.map(|cap| (cap, "--ram"))];
         let cap = caps.into_iter().flatten().min();
-        Ok(Self { session, programs: Vec::new(), prompt: None, mode, cap })
+        let files = WeightFiles::default();
+        Ok(Self { session, programs: Vec::new(), prompt: None, files, mode, cap })
     }
 
     /// Opens a model.toml whose graph is not a language model.
@@ -72,7 +74,7 @@ impl Function {
 
     fn of_model(model: GraphModel, settings: &Settings, device: Arc<dyn Device>) -> Result<Self> {
         let function = Self::with_config(model.graph, device, &Config::from_settings(settings)?)?;
-        Ok(Self { prompt: model.prompt, ..function })
+        Ok(Self { prompt: model.prompt, files: model.files, ..function })
     }
 
     /// The graph, with its constants folded.
@@ -123,7 +125,12 @@ impl Function {
         let reads = names.map(|name| Ok((name.to_owned(), program.read_later(name)?)));
         let reads: Vec<_> = reads.collect::<Result<_>>()?;
         self.mode = mode;
-        reads.into_iter().map(|(name, read)| Ok((name, read.wait()?))).collect()
+        let outputs = reads.into_iter().map(|(name, read)| Ok((name, read.wait()?))).collect();
+        // A GPU has copied the weights, but the CPU reads them from their files in every call.
+        if strata_core::members(self.device()).iter().any(|x| x.info().kind == DeviceKind::Cpu) {
+            self.files.check()?;
+        }
+        outputs
     }
 
     /// Compares the two modes, then runs one step with each launch checked against the reference.
@@ -172,7 +179,13 @@ impl Function {
                 Bytes(cap)
             )));
         }
-        Ok(self.session.load(plan)?)
+        let program = self.session.load(plan);
+        if let Err(changed) = self.files.check() {
+            // The device may now hold wrong weights, so no program may run.
+            self.programs.clear();
+            return Err(changed.into());
+        }
+        Ok(program?)
     }
 
     /// The launches and the memory that these sizes take. It allocates nothing.

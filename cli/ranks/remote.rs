@@ -161,7 +161,8 @@ impl Device for Remote {
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
         let _loading = lock(&self.loading);
-        let mut pieces = weight.bytes().chunks(PIECE_BYTES);
+        let bytes = weight.read();
+        let mut pieces = bytes.chunks(PIECE_BYTES);
         pieces.try_for_each(|piece| self.rank.tell(Request::Piece, piece))?;
         weight.release();
         let (handle, bytes) =

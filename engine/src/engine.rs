@@ -5,7 +5,7 @@ use strata_core::offload::Activity;
 use strata_core::{
     Device, DeviceInfo, DeviceKind, Graph, Mode, Options, Plan, Program, Session, Sizes,
 };
-use strata_models::{Checkpoint, HostTable};
+use strata_models::{Checkpoint, HostTable, WeightFiles};
 
 use crate::bucket::most_rows;
 use crate::cache::Cache;
@@ -19,6 +19,7 @@ pub struct Engine {
     layout: Layout,
     pub(crate) cache: Cache,
     pub(crate) table: Option<Arc<HostTable>>,
+    files: WeightFiles,
     mode: Mode,
     recorded_rows: Option<usize>,
     is_planned: bool,
@@ -46,6 +47,7 @@ impl Engine {
             layout,
             cache: Cache::new(&layout),
             table: model.host_table().cloned(),
+            files: model.files(),
             mode: config.mode.unwrap_or(Mode::Graph),
             recorded_rows: config.recorded_rows,
             is_planned: config.is_planned,
@@ -142,7 +144,19 @@ impl Engine {
 
     /// Compiles, allocates and records all that steps in these buckets need.
     pub fn prepare(&mut self, buckets: impl IntoIterator<Item = Bucket>) -> Result<()> {
-        let mut buckets: BTreeSet<_> = buckets.into_iter().collect();
+        let buckets = BTreeSet::from_iter(buckets);
+        let may_read_weights = buckets.iter().any(|bucket| !self.programs.contains_key(bucket));
+        let loaded = self.load(buckets);
+        if may_read_weights && let Err(changed) = self.files.check() {
+            // The device may now hold wrong weights, so no program may run. A change also explains
+            // any failure to load.
+            self.programs.clear();
+            return Err(changed.into());
+        }
+        loaded
+    }
+
+    fn load(&mut self, mut buckets: BTreeSet<Bucket>) -> Result<()> {
         let most_rows = self.programs.keys().last().map(|largest| largest.rows);
         if most_rows.is_some_and(|rows| buckets.iter().any(|bucket| bucket.rows > rows)) {
             // Scratch is never regrown, so the old has to go, or the two would add up.
@@ -226,6 +240,18 @@ impl Engine {
             [device] if device.cache().is_some() => 0,
             [device] => usize::from(device.info().kind != DeviceKind::Cpu),
             several => several.len(),
+        }
+    }
+
+    /// Returns the files that every step reads. A GPU that holds all of the model needs none.
+    pub(crate) fn files_in_use(&self) -> WeightFiles {
+        let reads_host = |device: &Arc<dyn Device>| {
+            device.info().kind == DeviceKind::Cpu || device.cache().is_some()
+        };
+        if self.table.is_some() || strata_core::members(self.device()).iter().any(reads_host) {
+            self.files.clone()
+        } else {
+            WeightFiles::default()
         }
     }
 

@@ -34,7 +34,7 @@ pub enum Error {
 pub enum ErrorKind {
     /// A file, a setting or the request has to change.
     Input,
-    /// The device failed while running.
+    /// The device failed while running, or a weights file changed.
     Failed,
     /// The results were wrong, and have been withheld.
     Wrong,
@@ -56,6 +56,7 @@ impl Error {
                 ErrorKind::Wrong
             }
             Self::Step { .. }
+            | Self::Model(strata_models::Error::Changed { .. })
             | Self::Graph(Device { .. } | During { .. } | Timeout { .. } | ShortOfRam { .. }) => {
                 ErrorKind::Failed
             }

@@ -9,7 +9,7 @@ use strata_core::decoder::{
 };
 use strata_core::sampling::{NON_FINITE, SETTINGS_WORDS, Sampling};
 use strata_core::{Mode, PADDING, Pending, Tensor};
-use strata_models::HostTable;
+use strata_models::{HostTable, WeightFiles};
 
 use crate::cache::Places;
 use crate::head::{DONE, SAMPLED, SETTINGS};
@@ -148,7 +148,8 @@ impl Engine {
         convert: Convert<T>,
     ) -> Result<Later<T>> {
         let pending = self.program(step.bucket)?.read_rows_later(output, rows);
-        Ok(Later { pending: pending.map_err(step.blame())?, step: step.clone(), convert })
+        let pending = pending.map_err(step.blame())?;
+        Ok(Later { pending, step: step.clone(), files: self.files_in_use(), convert })
     }
 
     /// `bucket` may be larger than the parts need. With `fed_by`, each part is the one token that
@@ -325,12 +326,15 @@ type Convert<T> = fn(&Queued, Tensor) -> Result<T>;
 pub struct Later<T> {
     pending: Pending,
     step: Queued,
+    files: WeightFiles,
     convert: Convert<T>,
 }
 
 impl<T> Later<T> {
     pub fn wait(self) -> Result<T> {
-        let tensor = self.pending.wait().map_err(self.step.blame())?;
-        (self.convert)(&self.step, tensor)
+        let result = self.pending.wait();
+        // Only a check after the step shows that it read the right weights throughout.
+        self.files.check()?;
+        (self.convert)(&self.step, result.map_err(self.step.blame())?)
     }
 }

@@ -61,4 +61,4 @@ pub use ram::{Ram, Watchdog};
 pub use room::{Kernels, Knob, Room};
 pub use session::{Options, Session};
 pub use shape::{Dim, Sizes, Spec, Type};
-pub use tensor::{Storage, Tensor};
+pub use tensor::{Backing, Storage, Tensor};

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use rayon::prelude::*;
 
-use crate::{Error, Result, Spec, Storage, Tensor};
+use crate::{Backing, Error, Result, Spec, Storage, Tensor};
 
 const BYTES_PER_THREAD: usize = 1 << 20;
 
@@ -59,6 +59,10 @@ impl Storage for Strided {
 
     fn size(&self) -> usize {
         self.whole.spec().bytes() / self.stride * self.run.len()
+    }
+
+    fn backing(&self) -> Backing {
+        self.whole.backing().max(Backing::Converted)
     }
 
     fn is_strided(&self) -> bool {

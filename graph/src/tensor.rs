@@ -5,6 +5,17 @@ use std::sync::Arc;
 
 use crate::{DType, Error, Result, Spec, blocks};
 
+/// Where the bytes of a [`Storage`] are kept, from the least RAM to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Backing {
+    /// They are in a mapped file, so the system can drop them from RAM and read them again.
+    File,
+    /// They are computed from other bytes, and stay in RAM once the host uses them in place.
+    Converted,
+    /// They are always in RAM.
+    Ram,
+}
+
 /// Bytes that tensors share, such as a mapped file.
 pub trait Storage: Send + Sync {
     fn bytes(&self) -> &[u8];
@@ -12,6 +23,11 @@ pub trait Storage: Send + Sync {
     /// The length of [`Self::bytes`], for storage that makes them only when they are read.
     fn size(&self) -> usize {
         self.bytes().len()
+    }
+
+    /// Returns where the bytes are kept, for a memory plan to count them.
+    fn backing(&self) -> Backing {
+        Backing::Ram
     }
 
     /// Whether [`Self::bytes`] takes a lasting copy that [`Self::copy_to`] does without.
@@ -119,12 +135,17 @@ impl Tensor {
         self.storage.prefetch(self.range());
     }
 
+    /// See [`Storage::backing`].
+    pub fn backing(&self) -> Backing {
+        self.storage.backing()
+    }
+
     pub(crate) fn is_strided(&self) -> bool {
         self.storage.is_strided()
     }
 
     /// Fills `out` with the bytes from `offset` on.
-    pub(crate) fn copy_to(&self, offset: usize, out: &mut [u8]) {
+    pub fn copy_to(&self, offset: usize, out: &mut [u8]) {
         self.storage.copy_to(self.offset + offset, out);
     }
 

@@ -8,8 +8,9 @@ use strata_core::{Builder, DType, Tensor, Value, dims};
 
 use crate::chat::{Chat, ChatTemplate};
 use crate::error::{Error, Result};
-use crate::families::{self, Facts, Family, Forward, stacks};
+use crate::families::{self, Facts, Family, Forward, ollama, stacks};
 use crate::files::folder::{Download, Folder};
+use crate::files::mapped::WeightFiles;
 use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
 use crate::files::{gguf, safetensors};
@@ -74,7 +75,8 @@ impl Checkpoint {
     }
 
     fn from_gguf(folder: &mut Folder, file: &str) -> Result<Self> {
-        let (metadata, mut weights) = gguf::read(folder, file)?;
+        let (mut metadata, mut weights) = gguf::read(folder, file)?;
+        ollama::translate(&mut metadata, &mut weights)?;
         let family = families::from_gguf(&metadata, &weights)?;
         let head = families::arrange(&*family, &mut weights)?;
         let generation = Generation::from_gguf(&metadata)?;
@@ -165,6 +167,13 @@ impl Checkpoint {
     /// The table from which the host fills an input of each step, if the model has one.
     pub fn host_table(&self) -> Option<&Arc<HostTable>> {
         self.weights.table.as_ref()
+    }
+
+    /// Returns the files that hold the weights, those of the draft head included.
+    pub fn files(&self) -> WeightFiles {
+        let mut files = self.weights.files.clone();
+        self.head.iter().for_each(|head| files.extend(&head.files));
+        files
     }
 
     /// The model's architecture and sizes.

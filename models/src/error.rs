@@ -19,6 +19,13 @@ pub enum Error {
     /// The input is well formed, but asks for something that is not implemented.
     #[error("{place}: {what} is not supported{}", hint.as_ref().map_or(String::new(), |hint| format!(" ({hint})")))]
     Unsupported { place: String, what: String, hint: Option<String> },
+    /// A weights file was written to, was truncated or became unreadable after it was opened.
+    #[error(
+        "{}: the file was changed or became unreadable while the model was using it; load the \
+         model again, and in future replace the file by renaming a new one over it",
+        path.display()
+    )]
+    Changed { path: PathBuf },
     /// A text has far more tokens than the limit that its tokenizer was given.
     #[error("the text is too long: its start alone has about {tokens} tokens")]
     TooLong { tokens: usize },

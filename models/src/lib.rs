@@ -38,6 +38,7 @@ pub use choices::{Amount, Draft, Residence, Size, Split};
 pub use error::{Error, Result};
 pub use families::{Facts, Forward};
 pub use files::folder::Download;
+pub use files::mapped::WeightFiles;
 pub use files::text::{read_text, read_token_ids};
 pub use generation::SamplingDefaults;
 pub use graph_file::{GraphModel, PromptInput, export};

@@ -85,9 +85,9 @@ impl Refusal {
 
 /// Returns an error's message for a client, which names files without their directories.
 pub fn public_message(error: &Error) -> String {
-    use strata_models::Error::{Invalid, Io, Unsupported};
+    use strata_models::Error::{Changed, Invalid, Io, Unsupported};
     let place = match error {
-        Error::Model(Io { path, .. }) => path.display().to_string(),
+        Error::Model(Io { path, .. } | Changed { path }) => path.display().to_string(),
         Error::Model(Invalid { place, .. } | Unsupported { place, .. }) => place.clone(),
         _ => String::new(),
     };

@@ -5,6 +5,8 @@ mod support;
 
 mod bad_input;
 mod budgets;
+#[cfg(unix)]
+mod changed_files;
 mod commands;
 mod drafts;
 mod examples;

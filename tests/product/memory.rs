@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 use strata_core::task::Task;
 use strata_core::{Buffer, DType, Device, DeviceInfo, DeviceKind, Kernel, Ram, Room, Tensor};
 use strata_engine::planner::{Budget, Machine, Spares, Weight};
@@ -56,12 +56,52 @@ fn hollow_model(has_experts: bool) -> TempDir {
             add("block_sparse_moe.gate", &[experts, WIDTH]);
         }
     }
+    let mut config = json!({"model_type": "llama", "intermediate_size": inner});
+    if has_experts {
+        config["model_type"] = "mixtral".into();
+        (config["num_local_experts"], config["num_experts_per_tok"]) = (experts.into(), 2.into());
+    }
+    hollow_folder(shapes.into_iter().map(|(name, shape)| (name + ".weight", shape)), config)
+}
+
+/// A gpt-oss of the same sizes. Its experts are converted as they are read.
+fn hollow_gpt_oss() -> TempDir {
+    let experts = 32;
+    let inner = INNER / experts;
+    let mut shapes = vec![("model.norm.weight".to_owned(), vec![WIDTH])];
+    let tables = ["model.embed_tokens.weight", "lm_head.weight"];
+    shapes.extend(tables.map(|name| (name.into(), vec![VOCABULARY, WIDTH])));
+    for layer in 0..LAYERS {
+        let mut add = |name: &str, shape: &[u64]| {
+            shapes.push((format!("model.layers.{layer}.{name}"), shape.to_vec()));
+        };
+        add("input_layernorm.weight", &[WIDTH]);
+        add("post_attention_layernorm.weight", &[WIDTH]);
+        for (name, rows) in [("q", WIDTH), ("k", KV_WIDTH), ("v", KV_WIDTH), ("o", WIDTH)] {
+            add(&format!("self_attn.{name}_proj.weight"), &[rows, WIDTH]);
+        }
+        add("self_attn.sinks", &[32]);
+        add("mlp.router.weight", &[experts, WIDTH]);
+        add("mlp.router.bias", &[experts]);
+        add("mlp.experts.gate_up_proj", &[experts, WIDTH, 2 * inner]);
+        add("mlp.experts.gate_up_proj_bias", &[experts, 2 * inner]);
+        add("mlp.experts.down_proj", &[experts, inner, WIDTH]);
+        add("mlp.experts.down_proj_bias", &[experts, WIDTH]);
+    }
+    let config = json!({
+        "model_type": "gpt_oss", "intermediate_size": inner, "head_dim": 128,
+        "attention_bias": false, "num_local_experts": experts, "num_experts_per_tok": 2,
+    });
+    hollow_folder(shapes.into_iter(), config)
+}
+
+/// `own` has the keys of config.json that differ between the models.
+fn hollow_folder(shapes: impl Iterator<Item = (String, Vec<u64>)>, own: Value) -> TempDir {
     let (mut header, mut end) = (Map::new(), 0);
     for (name, shape) in shapes {
         let offsets = [end, end + 2 * shape.iter().product::<u64>()];
         end = offsets[1];
-        let entry = json!({"dtype": "BF16", "shape": shape, "data_offsets": offsets});
-        header.insert(name + ".weight", entry);
+        header.insert(name, json!({"dtype": "BF16", "shape": shape, "data_offsets": offsets}));
     }
     let (folder, header) = (TempDir::new().unwrap(), serde_json::to_vec(&header).unwrap());
     let path = folder.path().join("model.safetensors");
@@ -69,14 +109,11 @@ fn hollow_model(has_experts: bool) -> TempDir {
     let file = fs::File::options().write(true).open(path).unwrap();
     file.set_len(8 + header.len() as u64 + end).unwrap();
     let mut config = json!({
-        "model_type": "llama", "hidden_size": WIDTH, "intermediate_size": inner, "rms_norm_eps": 1e-5,
+        "hidden_size": WIDTH, "rms_norm_eps": 1e-5,
         "num_hidden_layers": LAYERS, "num_attention_heads": 32, "num_key_value_heads": 8,
         "vocab_size": VOCABULARY, "max_position_embeddings": 1 << 20, "rope_theta": 1e4,
     });
-    if has_experts {
-        config["model_type"] = "mixtral".into();
-        (config["num_local_experts"], config["num_experts_per_tok"]) = (experts.into(), 2.into());
-    }
+    config.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     folder
 }
@@ -228,6 +265,27 @@ fn a_dense_model_gives_way_step_by_step() {
     assert_eq!(value(&plan(8, "layers=2"), "layers"), "2");
     let unused = plan(24, "bus_share=0.5 shares=1,2");
     assert_eq!([value(&unused, "bus_share"), value(&unused, "shares")], ["unused"; 2]);
+}
+
+#[test]
+fn weights_that_are_converted_in_ram_are_counted_there() {
+    let model = hollow_gpt_oss();
+    let plan = |ram, cards, keys| Host::new(64 * GIB, ram * GIB).plan(model.path(), cards, keys);
+    let cpus = |count| Vec::from_iter((0..count).map(|index| (format!("cpu:{index}"), cpu())));
+    for cards in [cpus(1), idle("card", 8)] {
+        for keys in ["", "experts=disk"] {
+            assert_eq!(plan(60, cards.clone(), keys).unwrap().ram.part("experts"), 12 * GIB);
+            assert_refused(plan(10, cards.clone(), keys), &["of RAM", "experts 12.0 GiB", "GGUF"]);
+        }
+    }
+    // A card that has room for the experts leaves no copy on the host.
+    assert_eq!(plan(10, idle("card", 24), "").unwrap().ram.part("experts"), 0);
+
+    // A tensor split gathers each device's columns of the down projections.
+    let dense = hollow_model(false);
+    let keys = "split=tensor cpu_weights=disk";
+    let split = Host::new(64 * GIB, 60 * GIB).plan(dense.path(), cpus(2), keys).unwrap();
+    assert_eq!(split.ram.part("weights") / GIB, LAYERS * MLP_BYTES / 3 / GIB);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use strata_core::task::Task;
-use strata_core::{Graph, Place, Plan, Sizes, Spec};
+use strata_core::{Backing, Graph, Op, Place, Plan, Sizes, Spec};
 
 use super::machine::Card;
 use crate::memory::share_slots;
@@ -18,6 +18,12 @@ pub(super) struct Need {
     /// If they were all on the device.
     pub experts: u64,
     pub stacks: Vec<Spec>,
+    /// The part of `weights` that the CPU would hold as copies, which cannot be left in a file.
+    pub converted_weights: u64,
+    /// The same part of the experts, as the host would hold them.
+    pub converted_experts: u64,
+    /// The weights that were computed from others, which stay in RAM whatever device has them.
+    pub folded: u64,
     /// With recurrent state.
     pub kv: u64,
     pub largest_state: usize,
@@ -98,9 +104,17 @@ fn shared(plans: &[Plan], device: usize, card: &Card) -> Result<Need> {
             let cost = card.room.cost(plan.bytes(place)?);
             match place {
                 Place::Weight(value) => {
-                    need.add_weight(plan.graph[value].ty.resolve(&Sizes::new())?, card);
+                    let node = &plan.graph[value];
+                    let backing = match &node.op {
+                        Op::Constant(tensor) => tensor.backing(),
+                        _ => Backing::File,
+                    };
+                    need.add_weight(node.ty.resolve(&Sizes::new())?, backing, card);
                 }
-                Place::Constant(_) => need.weights += cost,
+                Place::Constant(_) => {
+                    need.weights += cost;
+                    need.converted_weights += cost;
+                }
                 Place::State(_) => {
                     need.kv += cost;
                     need.largest_state = need.largest_state.max(plan.bytes(place)?);
@@ -115,11 +129,15 @@ fn shared(plans: &[Plan], device: usize, card: &Card) -> Result<Need> {
 }
 
 impl Need {
-    fn add_weight(&mut self, spec: Spec, card: &Card) {
+    fn add_weight(&mut self, spec: Spec, backing: Backing, card: &Card) {
+        let converted = if backing == Backing::File { 0 } else { spec.bytes() as u64 };
+        self.folded += if backing == Backing::Ram { converted } else { 0 };
         if spec.shape.len() == 3 {
+            self.converted_experts += converted;
             self.experts += card.weight_cost(&spec);
             self.stacks.push(spec);
         } else {
+            self.converted_weights += converted;
             self.weights += card.weight_cost(&spec);
         }
     }

@@ -94,6 +94,11 @@ impl Member {
         if is_read { self.stacks().bytes() as u64 } else { 0 }
     }
 
+    /// Returns the part of [`Self::experts_on_host`] that is converted, and so cannot stay on disk.
+    pub fn converted_on_host(&self) -> u64 {
+        self.need.converted_experts.min(self.experts_on_host())
+    }
+
     pub fn account(&self) -> Account {
         let (need, staging) = (&self.need, self.cache_bytes(0.0));
         let parts = vec![
@@ -151,7 +156,7 @@ impl Fit<'_> {
         self.sum(Member::excess).saturating_add(self.ram().excess())
     }
 
-    /// Experts count only once they are chosen to be in RAM.
+    /// Experts that could stay in their file count only once they are chosen to be in RAM.
     pub fn ram(&self) -> Account {
         let (config, machine) = (&self.config, self.machine);
         let on_cpu = |bytes: fn(&Need) -> u64| {
@@ -166,12 +171,20 @@ impl Fit<'_> {
                 if counts { member.account().total().saturating_sub(apart) } else { 0 }
             })
         };
-        let held =
-            |place: Option<Residence>, bytes| if place == Some(Residence::Ram) { bytes } else { 0 };
+        let weights = self.sum(|Member { card, need, .. }| match config.cpu_weights {
+            _ if !card.is_cpu() => need.folded,
+            Some(Residence::Disk) => need.converted_weights,
+            _ => need.weights,
+        });
+        let experts = match config.experts {
+            Some(Residence::Ram) => self.sum(Member::experts_on_host),
+            _ => self.sum(Member::converted_on_host),
+        };
+        let table = if config.ngram_table == Some(Residence::Ram) { self.table } else { 0 };
         let parts = vec![
-            ("weights", held(config.cpu_weights.or(Some(Residence::Ram)), on_cpu(|x| x.weights))),
-            ("experts", held(config.experts, self.sum(Member::experts_on_host))),
-            ("n-gram table", held(config.ngram_table, self.table)),
+            ("weights", weights),
+            ("experts", experts),
+            ("n-gram table", table),
             ("KV", on_cpu(|need| need.kv)),
             ("scratch", on_cpu(|need| need.scratch)),
             ("shared with the GPU", shadows(false)),
@@ -196,7 +209,8 @@ impl Fit<'_> {
             member.grow_cache(account.left().min(most));
         }
         self.chain_annexes();
-        let has_room = self.sum(Member::experts_on_host) <= self.ram().left();
+        let mapped = self.sum(Member::experts_on_host) - self.sum(Member::converted_on_host);
+        let has_room = mapped <= self.ram().left();
         let usual = if has_room { Residence::Ram } else { Residence::Disk };
         let was_asked = self.config.experts.is_some();
         let experts = *self.config.experts.get_or_insert(usual);

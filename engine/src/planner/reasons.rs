@@ -232,8 +232,13 @@ impl Reasons<'_> {
         let bytes =
             Some(self.fit.sum(Member::experts_on_host)).filter(|&bytes| bytes > 0).map(Bytes)?;
         let is_pinned = self.devices().any(|x| x.cache.as_ref().is_some_and(|cache| cache.pin));
+        let converted = Bytes(self.fit.sum(Member::converted_on_host));
         Some(match (self.fit.config.experts?, self.wish.experts) {
             (Residence::Ram, Some(_)) => choice("experts", "ram", Usual, ASKED),
+            (Residence::Disk, Some(_)) if converted.0 > 0 => {
+                let reason = format!("{ASKED}, but {converted} are converted and stay in RAM");
+                choice("experts", "disk", Costly, reason)
+            }
             (Residence::Disk, Some(_)) => choice("experts", "disk", Usual, ASKED),
             (Residence::Ram, None) if is_pinned => choice(
                 "experts",

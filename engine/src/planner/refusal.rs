@@ -52,7 +52,11 @@ fn ways_out(fit: &Fit, short: &Account, wish: &Config) -> Vec<String> {
         unset("reserve", wish.reserve.is_some() && !is_ram && short.reserve >= excess),
         unset("experts", wish.experts == Some(Residence::Ram) && is_ram),
         unset("ngram_table", short.part("n-gram table") > 0),
-        (is_ram && helps("weights")).then(|| {
+        (is_ram && fit.sum(Member::converted_on_host) > 0 && wish.split != Some(Split::Tensor))
+            .then(|| {
+                "the model as a GGUF, whose experts need no conversion and can stay on disk".into()
+            }),
+        (is_ram && helps("weights") && wish.cpu_weights != Some(Residence::Disk)).then(|| {
             let read = Bytes(excess);
             format!("--set cpu_weights=disk, which reads at least {read} from disk for each token")
         }),

@@ -15,6 +15,8 @@ use crate::files::weights::Weights;
 
 const ALPHA: f64 = 1.702;
 const LIMIT: f64 = 7.0;
+/// The GGUF key for the layers that have a window: a period, or a flag for each layer.
+const PATTERN: &str = "attention.sliding_window_pattern";
 
 pub(super) fn from_config(config: &Metadata) -> Result<Llama> {
     let yarn = json!({
@@ -38,12 +40,18 @@ pub(super) fn from_config(config: &Metadata) -> Result<Llama> {
 
 pub(super) fn from_gguf(keys: &Metadata, weights: &Weights) -> Result<Llama> {
     let window_key = "attention.sliding_window";
-    let others = keys.without(EXPERT_KEYS).without(&[window_key]);
+    let others = keys.without(EXPERT_KEYS).without(&[window_key, PATTERN]);
     // The published files are older than this key.
     let others = others.with_defaults(json!({"rope.scaling.yarn_truncate": false}));
     let mut model = Llama::from_gguf("gpt-oss", &others, weights)?;
     model.windows =
         alternating(Some(keys.require_size(window_key, MAX_CONTEXT)?), model.facts.layers);
+    let windowed = Vec::from_iter(model.windows.iter().map(Option::is_some));
+    let as_numbers = Vec::from_iter(windowed.iter().copied().map(u8::from));
+    let alternates = [json!(2), json!(windowed), json!(as_numbers)];
+    if keys.values.get(PATTERN).is_some_and(|pattern| !alternates.contains(pattern)) {
+        return Err(keys.unsupported(PATTERN, &["2"]));
+    }
     model.mlp_norm = "post_attention_norm";
     Ok(completed(model, Experts::from_gguf(keys)?, ALPHA as f32, LIMIT as f32))
 }
@@ -79,11 +87,12 @@ fn arrange(layer: &mut Layer) -> Result<()> {
 
     let biases = layer.take("mlp.experts.gate_up_proj_bias", &[experts, 2 * inner])?.to_f32();
     for (first, name) in ["ffn_gate_exps.bias", "ffn_up_exps.bias"].into_iter().enumerate() {
-        let own: Vec<_> =
+        let own: Vec<u8> =
             biases.iter().skip(first).step_by(2).flat_map(|x| x.to_le_bytes()).collect();
-        layer.add(name, DType::F32, &[experts, inner], move |expert, out| {
+        let fill = move |expert: usize, _, out: &mut [u8]| {
             out.copy_from_slice(&own[expert * out.len()..][..out.len()]);
-        })?;
+        };
+        layer.add(name, DType::F32, &[experts, inner], fill, || {})?;
     }
     layer.rename("mlp.experts.down_proj_bias", "ffn_down_exps.bias")?;
     layer.rename("mlp.router.weight", ROUTER)?;
@@ -100,17 +109,19 @@ fn split_floats(
 ) -> Result<()> {
     let ways = to.len();
     let all = layer.take(from, &[layer.experts, depth, ways * rows])?;
+    let size = all.dtype().block_bytes();
     for (way, name) in to.iter().enumerate() {
-        let (all, size) = (all.clone(), all.dtype().block_bytes());
-        layer.add(name, all.dtype(), &[layer.experts, rows, depth], move |expert, out| {
-            let own = &all.bytes()[expert * ways * out.len()..];
-            for (row, out) in out.chunks_mut(depth * size).enumerate() {
-                let column = own[(row * ways + way) * size..].chunks(ways * rows * size);
-                out.chunks_mut(size)
-                    .zip(column)
-                    .for_each(|(to, from)| to.copy_from_slice(&from[..size]));
-            }
-            all.release();
+        let source = all.clone();
+        let fill = move |expert: usize, row: usize, out: &mut [u8]| {
+            let first = (expert * depth * rows + row) * ways + way;
+            let column = source.bytes()[first * size..].chunks(ways * rows * size);
+            out.chunks_mut(size)
+                .zip(column)
+                .for_each(|(to, from)| to.copy_from_slice(&from[..size]));
+        };
+        let source = all.clone();
+        layer.add(name, all.dtype(), &[layer.experts, rows, depth], fill, move || {
+            source.release()
         })?;
     }
     Ok(())
@@ -128,16 +139,17 @@ fn split_mxfp4(
         layer.take_packed(&format!("{from}_blocks"), &[experts, ways * rows, groups, 16])?;
     let scales = layer.take_packed(&format!("{from}_scales"), &[experts, ways * rows, groups])?;
     for (way, name) in to.iter().enumerate() {
+        let source = blocks.clone();
+        let release = move || source.file.release(source.range.clone());
         let (blocks, scales) = (blocks.clone(), scales.clone());
-        layer.add(name, DType::MXFP4, &[experts, rows, depth], move |expert, out| {
+        let fill = move |expert: usize, row: usize, out: &mut [u8]| {
             let (codes, exponents) = (blocks.bytes().as_chunks().0, scales.bytes());
-            for (row, out) in (expert * rows..).zip(out.chunks_mut(groups * 17)) {
-                for (at, out) in ((row * ways + way) * groups..).zip(out.as_chunks_mut().0) {
-                    *out = ggml_block(exponents[at], &codes[at]);
-                }
+            let first = ((expert * rows + row) * ways + way) * groups;
+            for (at, out) in (first..).zip(out.as_chunks_mut().0) {
+                *out = ggml_block(exponents[at], &codes[at]);
             }
-            blocks.file.release(blocks.range.clone());
-        })?;
+        };
+        layer.add(name, DType::MXFP4, &[experts, rows, depth], fill, release)?;
     }
     Ok(())
 }

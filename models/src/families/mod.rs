@@ -2,11 +2,13 @@
 
 mod experts;
 mod flash_next;
+mod gguf_keys;
 mod gpt_oss;
 mod granite;
 mod hybrid;
 mod llama;
 mod mixtral;
+pub(crate) mod ollama;
 mod params;
 mod qwen35;
 mod qwen3_moe;
@@ -156,7 +158,7 @@ pub(crate) fn from_config(config: &Metadata) -> Result<Box<dyn Family>> {
 
 pub(crate) fn from_gguf(file: &Metadata, weights: &Weights) -> Result<Box<dyn Family>> {
     let name = file.require("general.architecture")?;
-    let keys = &file.under(&format!("{name}."));
+    let keys = &gguf_keys::settings(file, name, weights)?;
     Ok(Box::new(match name {
         "llama" if keys.get("expert_count")?.unwrap_or(0_usize) > 0 => {
             mixtral::from_gguf(keys, weights)?
@@ -164,9 +166,13 @@ pub(crate) fn from_gguf(file: &Metadata, weights: &Weights) -> Result<Box<dyn Fa
         "llama" | "qwen2" | "qwen3" => Llama::from_gguf(name, keys, weights)?,
         "qwen3moe" => qwen3_moe::from_gguf(keys, weights)?,
         "granitemoe" => granite::from_gguf(keys, weights)?,
-        "gpt-oss" => gpt_oss::from_gguf(keys, weights)?,
+        "gpt-oss" | ollama::GPT_OSS => gpt_oss::from_gguf(keys, weights)?,
         "qwen35" | "qwen35moe" => return Ok(Box::new(Qwen35::from_gguf(name, keys, weights)?)),
         "qwen4exp" => return Ok(Box::new(FlashNext::from_gguf(keys, weights)?)),
+        _ if ollama::OTHER_ARCHITECTURES.contains(&name) => {
+            let what = format!("Ollama's own architecture `{name}`");
+            return Err(Error::unsupported(&file.place, what, ARCHITECTURES));
+        }
         _ => return Err(file.unsupported("general.architecture", ARCHITECTURES)),
     }))
 }
@@ -174,7 +180,10 @@ pub(crate) fn from_gguf(file: &Metadata, weights: &Weights) -> Result<Box<dyn Fa
 /// Leaves in `weights` what the family's graph reads, as it reads it. Gives any draft head's.
 pub(crate) fn arrange(family: &dyn Family, weights: &mut Weights) -> Result<Option<Weights>> {
     match weights.format {
-        Format::Gguf => stacks::split_gates_from_ups(weights)?,
+        Format::Gguf => {
+            stacks::split_gates_from_ups(weights)?;
+            stacks::stack_separate_experts(weights)?;
+        }
         Format::Safetensors => family.arrange(weights)?,
     }
     weights.table = family.take_table(weights)?.map(Arc::new);

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::ops::Range;
 use std::rc::Rc;
 
 use strata_core::{Builder, Tensor, Value, dims};
@@ -12,9 +13,19 @@ use crate::files::weights::{Format, Weights};
 /// Pairs of a name in GGUF and in safetensors, without the layer's prefix and the last part.
 pub(crate) type Names = [(&'static str, &'static str)];
 
-/// Tensors that the settings already determine, and the scales for rounding inputs to 8-bit floats,
-/// which is never done here.
-const NOT_TERMS: &[&str] = &["rope_freqs.weight", "rotary_emb.inv_freq", ".input_scale"];
+/// The ends of the names of tensors that have no part in the logits.
+const NOT_TERMS: &[&str] = &[
+    // The settings already determine these.
+    "rope_freqs.weight",
+    "rotary_emb.inv_freq",
+    // Inputs are never rounded to 8-bit floats here.
+    ".input_scale",
+    // Heads for classification and embedding
+    "cls.output.bias",
+    "cls.output.weight",
+    "dense_2.bias",
+    "dense_2.weight",
+];
 
 #[derive(Clone)]
 pub(crate) struct Params<'a> {
@@ -55,6 +66,10 @@ impl<'a> Params<'a> {
 
     pub fn weight(&self, name: &str, shape: &[usize]) -> Result<Value> {
         self.constant(self.name_in_file(name, "weight"), shape)
+    }
+
+    pub fn bias(&self, name: &str, len: usize) -> Result<Value> {
+        self.constant(self.name_in_file(name, "bias"), &[len])
     }
 
     /// A weight that files also store flat, or with other axes of length 1.
@@ -98,15 +113,38 @@ impl<'a> Params<'a> {
     ) -> Result<[Value; N]> {
         let (rows, mut first, mut results) = (parts.iter().map(|part| part.1).sum(), 0, [x; N]);
         for ((name, outputs), result) in parts.into_iter().zip(&mut results) {
-            *result = if self.has_weight(merged) {
-                let (_scope, whole) = (self.g.scope(name), self.weight(merged, &[rows, inputs])?);
-                self.g.matmul(x, self.g.slice(whole, 0, first..first + outputs)?)?
-            } else {
-                self.linear(name, x, [outputs, inputs], false)?
-            };
+            *result =
+                self.linear_within(merged, name, x, first..first + outputs, [rows, inputs], false)?;
             first += outputs;
         }
         Ok(results)
+    }
+
+    /// Applies [`Self::linear`] with the matrix `name`, which a file may store as the range `rows`
+    /// of the matrix `merged`. `shape` is that of `merged`.
+    pub fn linear_within(
+        &self,
+        merged: &str,
+        name: &str,
+        x: Value,
+        rows: Range<usize>,
+        shape: [usize; 2],
+        biased: bool,
+    ) -> Result<Value> {
+        if !self.has_weight(merged) {
+            return self.linear(name, x, [rows.len(), shape[1]], biased);
+        }
+        let _scope = self.g.scope(name);
+        let y = self.g.matmul(x, self.g.slice(self.weight(merged, &shape)?, 0, rows.clone())?)?;
+        if !biased {
+            return Ok(y);
+        }
+        let bias = if self.weights.contains(&self.name_in_file(merged, "bias")) {
+            self.g.slice(self.bias(merged, shape[0])?, 0, rows)?
+        } else {
+            self.bias(name, rows.len())?
+        };
+        Ok(self.g.add(y, bias)?)
     }
 
     /// `x` times the transpose of a weight `[outputs, inputs]`, plus a bias if there is to be one.
@@ -119,7 +157,7 @@ impl<'a> Params<'a> {
         if !biased {
             return Ok(y);
         }
-        Ok(self.g.add(y, self.constant(self.name_in_file(name, "bias"), &shape[..1])?)?)
+        Ok(self.g.add(y, self.bias(name, shape[0])?)?)
     }
 
     /// [`Self::linear`] with each of the experts `ids`, from a stack `[experts, outputs, inputs]`.

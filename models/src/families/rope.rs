@@ -8,6 +8,7 @@ use crate::files::weights::Weights;
 
 const DEFAULT_BASE: f64 = 10_000.0;
 const TURNED: &str = "partial_rotary_factor";
+const YARN_SCALE: &str = "scaling.yarn_attn_factor";
 
 #[derive(Clone, Debug)]
 pub(super) struct Rope {
@@ -49,7 +50,7 @@ impl Rope {
     /// As [`Self::partial_from_config`], from the keys of [`Self::from_gguf`].
     pub fn partial_from_gguf(keys: &Metadata, weights: &Weights, head_len: usize) -> Result<Self> {
         let len = turned(keys, keys.require("dimension_count")?, head_len)?;
-        Self::from_gguf(&keys.without(&["dimension_sections"]), weights, len)
+        Self::from_gguf(keys, weights, len)
     }
 
     fn read(config: &Metadata, keys: &Metadata, head_len: usize) -> Result<Self> {
@@ -98,6 +99,7 @@ impl Rope {
             "scaling.factor",
             "scaling.finetuned",
             "scaling.original_context_length",
+            YARN_SCALE,
             "scaling.yarn_beta_fast",
             "scaling.yarn_beta_slow",
             "scaling.yarn_truncate",
@@ -131,6 +133,11 @@ impl Rope {
             }
             _ => return Err(keys.unsupported("scaling.type", &["none", "linear", "yarn"])),
         };
+        // The converter writes this key for a scale and for a factor on the scale alike, so only
+        // the usual scale has one meaning.
+        if keys.positive(YARN_SCALE)?.is_some_and(|scale| (scale - rope.scale).abs() > 1e-6) {
+            return Err(keys.unsupported(YARN_SCALE, &[&rope.scale.to_string()]));
+        }
         rope.checked(keys)
     }
 

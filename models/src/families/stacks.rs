@@ -1,5 +1,6 @@
 //! Experts as the stacks `[experts, outputs, inputs]` that kernels read. Each family saves them in
-//! a way of its own in safetensors, and a GGUF may have gates and ups in one tensor.
+//! a way of its own in safetensors, and a GGUF may have gates and ups in one tensor, or each
+//! expert in tensors of its own.
 
 use std::sync::Arc;
 
@@ -27,6 +28,22 @@ pub(crate) fn split_gates_from_ups(weights: &mut Weights) -> Result<()> {
         };
         Layer { weights, prefix: &prefix, experts, inner: rows / 2, width }
             .stack_halves(GATE_UP)?;
+    }
+    Ok(())
+}
+
+/// Stacks the experts of the first Mixtral GGUFs, which are named `ffn_gate.EXPERT.weight`.
+pub(super) fn stack_separate_experts(weights: &mut Weights) -> Result<()> {
+    let gate = |prefix: &str, expert: usize| format!("{prefix}ffn_gate.{expert}.weight");
+    let prefixes = weights.tensors.keys().filter_map(|name| name.strip_suffix("ffn_gate.0.weight"));
+    for prefix in Vec::from_iter(prefixes.map(str::to_owned)) {
+        let experts = (0..MAX_EXPERTS).take_while(|&x| weights.contains(&gate(&prefix, x))).count();
+        let first = weights.tensors[&gate(&prefix, 0)].spec();
+        let (inner, width) = (first.rows(), first.row_len());
+        Layer { weights, prefix: &prefix, experts, inner, width }
+            .stack_named(["ffn_gate", "ffn_up", "ffn_down"], |matrix, expert| {
+                format!("{matrix}.{expert}.weight")
+            })?;
     }
     Ok(())
 }
@@ -65,18 +82,21 @@ impl Layer<'_> {
         self.weights.insert(&self.name_in_file(to), tensor)
     }
 
-    /// Adds a tensor of which `fill` writes each expert's part.
+    /// Adds a stack that is converted as it is read. `fill` writes one row of one expert, given the
+    /// two indices, and `release` lets the source leave RAM.
     pub fn add(
         &mut self,
         name: &str,
         dtype: DType,
         shape: &[usize],
-        fill: impl Fn(usize, &mut [u8]) + Send + Sync + 'static,
+        fill: impl Fn(usize, usize, &mut [u8]) + Send + Sync + 'static,
+        release: impl Fn() + Clone + Send + Sync + 'static,
     ) -> Result<()> {
         let fill = Arc::new(fill);
         let part = |expert| {
             let fill = fill.clone();
-            pieces::made(dtype, &shape[1..], move |out| fill(expert, out))
+            let fill_row = move |row, out: &mut [u8]| fill(expert, row, out);
+            pieces::converted(dtype, &shape[1..], fill_row, release.clone())
         };
         self.stack(name, (0..shape[0]).map(part).collect::<Result<_>>()?)
     }
@@ -99,10 +119,19 @@ impl Layer<'_> {
     }
 
     /// For files with three tensors for each expert: `SCOPE.EXPERT.NAME.weight`.
-    pub fn stack_each(&mut self, scope: &str, [gate, up, down]: [&str; 3]) -> Result<()> {
+    pub fn stack_each(&mut self, scope: &str, matrices: [&str; 3]) -> Result<()> {
+        self.stack_named(matrices, |matrix, expert| format!("{scope}.{expert}.{matrix}.weight"))
+    }
+
+    /// `name_of` gives the name of one of the three matrices of one expert.
+    fn stack_named(
+        &mut self,
+        [gate, up, down]: [&str; 3],
+        name_of: impl Fn(&str, usize) -> String,
+    ) -> Result<()> {
         let (wide, narrow) = ([self.inner, self.width], [self.width, self.inner]);
         for (from, to, shape) in [(gate, GATE, wide), (up, UP, wide), (down, DOWN, narrow)] {
-            let name = |expert| format!("{scope}.{expert}.{from}.weight");
+            let name = |expert| name_of(from, expert);
             let parts = (0..self.experts).map(|expert| self.take(&name(expert), &shape));
             let parts = parts.collect::<Result<Vec<_>>>()?;
             if let Some(odd) = parts.iter().position(|part| part.dtype() != parts[0].dtype()) {

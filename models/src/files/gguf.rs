@@ -6,8 +6,8 @@ use serde_json::{Map, Number, Value};
 use strata_core::{DType, Spec, Tensor};
 
 use crate::error::{Error, Result, excerpt};
+use crate::families::ollama;
 use crate::files::folder::Folder;
-use crate::files::mapped::map;
 use crate::files::metadata::Metadata;
 use crate::files::weights::{Format, Weights};
 
@@ -17,6 +17,9 @@ const MAX_AXES: usize = 4;
 const MAX_STRING_BYTES: usize = 64 << 20;
 /// For all the lists of one header together.
 const MAX_LIST_ITEMS: usize = 1 << 22;
+
+/// The number that Ollama gave to its own packing of MXFP4, before ggml had the type.
+const OLLAMA_MXFP4: u32 = 4;
 
 /// The names of ggml's tensor types, by number. Gaps are types that it has dropped.
 #[rustfmt::skip]
@@ -53,7 +56,7 @@ pub(crate) fn read(folder: &mut Folder, name: &str) -> Result<(Metadata, Weights
 }
 
 fn read_part(path: &Path, weights: &mut Weights) -> Result<Metadata> {
-    let (storage, place) = (map(path)?, path.display().to_string());
+    let (storage, place) = (weights.files.map(path)?, path.display().to_string());
     let file = storage.bytes();
     let mut reader = Reader { place: &place, rest: file, items_left: MAX_LIST_ITEMS };
     let (values, descriptions) = reader.header()?;
@@ -117,8 +120,9 @@ impl Reader<'_> {
             }
             values.insert(key, self.value(kind)?);
         }
+        let is_ollamas = values.get("general.architecture").is_some_and(|x| x == ollama::GPT_OSS);
         let mut tensors: Vec<_> =
-            (0..tensors).map(|_| self.description()).collect::<Result<_>>()?;
+            (0..tensors).map(|_| self.description(is_ollamas)).collect::<Result<_>>()?;
         tensors.sort_by_key(|tensor| tensor.offset);
         Ok((values, tensors))
     }
@@ -155,7 +159,7 @@ impl Reader<'_> {
         (0..count).map(|_| self.value(kind)).collect()
     }
 
-    fn description(&mut self) -> Result<Description> {
+    fn description(&mut self, is_ollamas: bool) -> Result<Description> {
         let name = self.string()?;
         let tensor = format!("tensor `{}`", excerpt(&name));
         let axes = self.u32()? as usize;
@@ -166,6 +170,9 @@ impl Reader<'_> {
         // GGUF lists the innermost axis first.
         shape.reverse();
         let number = self.u32()?;
+        if is_ollamas && number == OLLAMA_MXFP4 {
+            return Err(ollama::first_gpt_oss_layout(self.place));
+        }
         let kind = TYPE_NAMES.get(number as usize).filter(|kind| !kind.is_empty());
         let kind = kind.map_or(number.to_string(), |kind| kind.to_string());
         let Ok(dtype) = kind.parse::<DType>() else {

@@ -1,36 +1,120 @@
-//! A file mapped into memory, as the storage of its tensors.
+//! Files that are mapped into memory as the storage of their tensors, and checked for changes.
 #![allow(unsafe_code)]
 
-use std::fs::File;
-use std::path::Path;
+use std::fs::{File, Metadata};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::SystemTime;
 
 use memmap2::Mmap;
-use strata_core::Storage;
+use strata_core::{Backing, Storage};
 
 use crate::error::{Error, Result};
 
-struct Mapped(Mmap);
+/// The files that a model's weights are mapped from.
+///
+/// Writing to such a file changes the weights, and truncating it turns them into zeros. Whoever
+/// computes with them calls [`Self::check`] afterwards, and discards the results if that fails.
+#[derive(Clone, Debug, Default)]
+pub struct WeightFiles(Vec<Arc<Mapped>>);
 
-pub(super) fn map(path: &Path) -> Result<Arc<dyn Storage>> {
-    // Opening a pipe would wait for ever.
-    if !path.metadata().map_err(Error::io(path))?.is_file() {
-        return Err(Error::invalid(path.display(), "is not a regular file"));
+impl WeightFiles {
+    /// Fails with [`Error::Changed`] if a file has been written to or truncated since it was
+    /// opened. Renaming or deleting a file leaves its contents as they were, and is no change.
+    pub fn check(&self) -> Result<()> {
+        match self.0.iter().find(|file| file.has_changed()) {
+            Some(file) => Err(Error::Changed { path: file.path.clone() }),
+            None => Ok(()),
+        }
     }
-    let file = File::open(path).map_err(Error::io(path))?;
-    // SAFETY: we only read the mapping, and the docs require that the file not change while in use.
-    let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
-    Ok(Arc::new(Mapped(map)))
+
+    /// Maps one more file, and returns its bytes.
+    pub(super) fn map(&mut self, path: &Path) -> Result<Arc<dyn Storage>> {
+        let file = Arc::new(Mapped::open(path)?);
+        self.0.push(file.clone());
+        Ok(file)
+    }
+
+    /// Adds the files of `other` that are not among these yet.
+    pub(crate) fn extend(&mut self, other: &Self) {
+        for file in &other.0 {
+            if !self.0.iter().any(|own| Arc::ptr_eq(own, file)) {
+                self.0.push(file.clone());
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Mapped {
+    /// It comes before `map`, so that it is dropped first. Windows truncates no mapped file.
+    #[cfg(unix)]
+    guard: super::bus_error::Guard,
+    map: Mmap,
+    /// It is kept open because `path` may come to name another file.
+    file: File,
+    path: PathBuf,
+    version: Version,
+    has_changed: AtomicBool,
+}
+
+/// A file's length, and the time of the last write to it.
+type Version = (u64, Option<SystemTime>);
+
+fn version(metadata: Metadata) -> Version {
+    (metadata.len(), metadata.modified().ok())
+}
+
+impl Mapped {
+    fn open(path: &Path) -> Result<Self> {
+        // Opening a pipe would wait for ever.
+        if !path.metadata().map_err(Error::io(path))?.is_file() {
+            return Err(Error::invalid(path.display(), "is not a regular file"));
+        }
+        let file = File::open(path).map_err(Error::io(path))?;
+        let version = file.metadata().map(version).map_err(Error::io(path))?;
+        // SAFETY: we only read the mapping. Another process may change it, but any bytes are valid
+        // weights, and `WeightFiles::check` rejects what was computed from them.
+        let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
+        Ok(Self {
+            // SAFETY: `map` is a whole read-only mapping, and is dropped after the guard.
+            #[cfg(unix)]
+            guard: unsafe { super::bus_error::Guard::new(&map) },
+            map,
+            file,
+            path: path.to_owned(),
+            version,
+            has_changed: AtomicBool::new(false),
+        })
+    }
+
+    /// A change is final even if the file is restored, since the KV cache may hold its effects.
+    fn has_changed(&self) -> bool {
+        #[cfg(unix)]
+        if self.guard.is_lost() {
+            return true;
+        }
+        if self.file.metadata().is_ok_and(|now| version(now) != self.version) {
+            self.has_changed.store(true, Relaxed);
+        }
+        self.has_changed.load(Relaxed)
+    }
 }
 
 impl Storage for Mapped {
     fn bytes(&self) -> &[u8] {
-        &self.0
+        &self.map
+    }
+
+    fn backing(&self) -> Backing {
+        Backing::File
     }
 
     #[cfg(unix)]
     fn prefetch(&self, range: std::ops::Range<usize>) {
-        if let Err(error) = self.0.advise_range(memmap2::Advice::WillNeed, range.start, range.len())
+        if let Err(error) =
+            self.map.advise_range(memmap2::Advice::WillNeed, range.start, range.len())
         {
             tracing::debug!("weights are read as they are touched: {error}");
         }
@@ -38,13 +122,13 @@ impl Storage for Mapped {
 
     #[cfg(unix)]
     fn release(&self, range: std::ops::Range<usize>) {
-        if range.is_empty() || range.end > self.0.len() {
+        if range.is_empty() || range.end > self.map.len() {
             return;
         }
         let advice = memmap2::UncheckedAdvice::DontNeed;
         // SAFETY: the range is within a read-only mapping of a file, so a page that is dropped
         // reads back the same.
-        let released = unsafe { self.0.unchecked_advise_range(advice, range.start, range.len()) };
+        let released = unsafe { self.map.unchecked_advise_range(advice, range.start, range.len()) };
         if let Err(error) = released {
             tracing::debug!("weights stay in RAM: {error}");
         }

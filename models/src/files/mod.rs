@@ -1,10 +1,12 @@
 //! Readers for the files that make up a model.
 
+#[cfg(unix)]
+mod bus_error;
 pub(crate) mod folder;
 pub(crate) mod gguf;
 #[cfg(feature = "download")]
 mod hub;
-mod mapped;
+pub(crate) mod mapped;
 pub(crate) mod metadata;
 pub(crate) mod pieces;
 pub(crate) mod safetensors;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use strata_core::{DType, Spec, Storage, Tensor};
+use strata_core::{Backing, DType, Spec, Storage, Tensor};
 
 use crate::error::Result;
 
@@ -17,14 +17,23 @@ pub(crate) fn stacked(parts: Vec<Tensor>) -> Result<Tensor> {
     Ok(Tensor::new(dtype, &shape, Stack { parts, part_len, joined: OnceLock::new() })?)
 }
 
-/// A tensor whose bytes `fill` writes.
-pub(crate) fn made(
+/// A tensor that is converted from other bytes. `fill` writes the row of a given index, and
+/// `release` lets the source leave RAM.
+pub(crate) fn converted(
     dtype: DType,
     shape: &[usize],
-    fill: impl Fn(&mut [u8]) + Send + Sync + 'static,
+    fill: impl Fn(usize, &mut [u8]) + Send + Sync + 'static,
+    release: impl Fn() + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    let len = Spec::new(dtype, shape.to_vec())?.bytes();
-    Ok(Tensor::new(dtype, shape, Made { len, fill, kept: OnceLock::new() })?)
+    let spec = Spec::new(dtype, shape.to_vec())?;
+    let storage = Converted {
+        len: spec.bytes(),
+        row_bytes: dtype.bytes(spec.row_len()),
+        fill: Box::new(fill),
+        release: Box::new(release),
+        kept: OnceLock::new(),
+    };
+    Ok(Tensor::new(dtype, shape, storage)?)
 }
 
 struct Stack {
@@ -57,6 +66,10 @@ impl Storage for Stack {
         self.parts.len() * self.part_len
     }
 
+    fn backing(&self) -> Backing {
+        self.parts.iter().map(Tensor::backing).max().unwrap_or(Backing::File)
+    }
+
     fn part(&self, range: Range<usize>) -> &[u8] {
         let mut touched = self.cut(range.clone());
         match (touched.next(), touched.len()) {
@@ -82,7 +95,7 @@ impl Storage for Stack {
     fn copy_to(&self, offset: usize, mut out: &mut [u8]) {
         for (part, within) in self.cut(offset..offset + out.len()) {
             let (now, later) = out.split_at_mut(within.len());
-            now.copy_from_slice(part.part(within));
+            part.copy_to(within.start, now);
             out = later;
         }
     }
@@ -96,36 +109,59 @@ impl Storage for Stack {
     }
 }
 
-struct Made<F> {
+type FillRow = dyn Fn(usize, &mut [u8]) + Send + Sync;
+
+struct Converted {
     len: usize,
-    fill: F,
+    row_bytes: usize,
+    fill: Box<FillRow>,
+    release: Box<dyn Fn() + Send + Sync>,
     kept: OnceLock<Vec<u8>>,
 }
 
-impl<F: Fn(&mut [u8])> Made<F> {
-    fn make(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.len];
-        (self.fill)(&mut bytes);
+impl Converted {
+    /// Converts only the rows that `range` touches.
+    fn convert(&self, range: Range<usize>) -> Vec<u8> {
+        let rows = range.start / self.row_bytes..range.end.div_ceil(self.row_bytes);
+        let mut bytes = vec![0; rows.len() * self.row_bytes];
+        rows.zip(bytes.chunks_mut(self.row_bytes)).for_each(|(row, out)| (self.fill)(row, out));
+        bytes.drain(..range.start % self.row_bytes);
+        bytes.truncate(range.len());
+        bytes
+    }
+
+    fn convert_and_release(&self, range: Range<usize>) -> Vec<u8> {
+        let bytes = self.convert(range);
+        (self.release)();
         bytes
     }
 }
 
-impl<F: Fn(&mut [u8]) + Send + Sync> Storage for Made<F> {
+impl Storage for Converted {
     fn bytes(&self) -> &[u8] {
-        self.kept.get_or_init(|| self.make())
+        self.kept.get_or_init(|| self.convert_and_release(0..self.len))
     }
 
     fn size(&self) -> usize {
         self.len
     }
 
+    fn backing(&self) -> Backing {
+        Backing::Converted
+    }
+
+    fn copy_to(&self, offset: usize, out: &mut [u8]) {
+        out.copy_from_slice(&self.convert(offset..offset + out.len()));
+    }
+
     fn read(&self, range: Range<usize>) -> Cow<'_, [u8]> {
-        if let Some(kept) = self.kept.get() {
-            return kept[range].into();
+        match self.kept.get() {
+            Some(kept) => kept[range].into(),
+            None => self.convert_and_release(range).into(),
         }
-        let mut bytes = self.make();
-        bytes.truncate(range.end);
-        bytes.drain(..range.start);
-        bytes.into()
+    }
+
+    fn release(&self, _: Range<usize>) {
+        (self.release)();
     }
 }

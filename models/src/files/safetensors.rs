@@ -8,7 +8,6 @@ use strata_core::{DType, Spec, Tensor};
 
 use crate::error::{Error, Result};
 use crate::files::folder::Folder;
-use crate::files::mapped::map;
 use crate::files::metadata::Metadata;
 use crate::files::weights::{Format, Packed, Weights};
 
@@ -50,7 +49,7 @@ pub(crate) fn read_one(folder: &mut Folder, file: &str) -> Result<Weights> {
 }
 
 fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
-    let storage = map(path)?;
+    let storage = weights.files.map(path)?;
     let (header_bytes, header) = SafeTensors::read_metadata(storage.bytes())
         .map_err(|error| Error::invalid(path.display(), explain(&error, storage.bytes())))?;
     for (name, info) in header.tensors().into_iter().collect::<BTreeMap<_, _>>() {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use strata_core::{Storage, Tensor};
 
 use crate::error::{Error, Result, excerpt};
+use crate::files::mapped::WeightFiles;
 use crate::table::HostTable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,7 @@ pub(crate) struct Weights {
     /// The file or folder, for messages.
     pub place: String,
     pub format: Format,
+    pub files: WeightFiles,
     pub tensors: BTreeMap<String, Tensor>,
     /// The type of each tensor that is not floats. A graph may well have no use for it.
     pub unreadable: BTreeMap<String, String>,
@@ -53,6 +55,7 @@ impl Weights {
         Self {
             place: place.to_owned(),
             format,
+            files: WeightFiles::default(),
             tensors,
             unreadable,
             copies,
@@ -64,7 +67,7 @@ impl Weights {
 
     /// Takes out the tensors whose names `is_taken` accepts.
     pub fn split_off(&mut self, is_taken: impl Fn(&str) -> bool) -> Self {
-        let mut taken = Self::new(&self.place, self.format);
+        let mut taken = Self { files: self.files.clone(), ..Self::new(&self.place, self.format) };
         (taken.tensors, self.tensors) =
             take(&mut self.tensors).into_iter().partition(|(name, _)| is_taken(name));
         (taken.unreadable, self.unreadable) =

@@ -9,6 +9,7 @@ use super::{GraphFile, Header, unknown};
 use crate::error::{Error, Result};
 use crate::families;
 use crate::files::folder::{Download, Folder};
+use crate::files::mapped::WeightFiles;
 use crate::files::metadata::Metadata;
 use crate::files::weights::{Format, Weights};
 use crate::files::{gguf, safetensors};
@@ -23,6 +24,8 @@ pub struct GraphModel {
     pub graph: Graph,
     /// Present if the file names a `prompt_input`.
     pub prompt: Option<PromptInput>,
+    /// The files that hold the weights.
+    pub files: WeightFiles,
 }
 
 /// How text becomes one of a graph's inputs.
@@ -56,7 +59,8 @@ impl GraphModel {
         let graph = g.finish();
         file.warn_of_unused(&weights, &graph);
         let prompt = |input: &String| PromptInput::new(file, &graph, input, generation.tokenizer);
-        Ok(Self { prompt: prompt_input.as_ref().map(prompt).transpose()?, graph })
+        let prompt = prompt_input.as_ref().map(prompt).transpose()?;
+        Ok(Self { graph, prompt, files: weights.files })
     }
 }
 
@@ -148,8 +152,9 @@ pub(super) fn open_files(
     let mut weights = match file {
         Some(file) if file.ends_with(".safetensors") => safetensors::read_one(&mut folder, &file)?,
         Some(file) => {
-            let (metadata, mut weights) = gguf::read(&mut folder, &file)?;
+            let (mut metadata, mut weights) = gguf::read(&mut folder, &file)?;
             if stacks_experts {
+                families::ollama::translate(&mut metadata, &mut weights)?;
                 families::arrange(&*families::from_gguf(&metadata, &weights)?, &mut weights)?;
             }
             let generation = for_text.then(|| Generation::from_gguf(&metadata)).transpose()?;

@@ -197,6 +197,9 @@ fn a_stack_reads_the_same_in_pieces_of_any_size() {
             let read = pieces.flat_map(|rows| matrix.narrow(rows).unwrap().read().into_owned());
             assert!(read.eq(whole.bytes().iter().copied()), "{name} by {step}");
         }
+        let mut copied = vec![0; whole.bytes().len()];
+        copied.chunks_mut(99).zip((0..).step_by(99)).for_each(|(out, at)| stack.copy_to(at, out));
+        assert_eq!(copied, whole.bytes());
         assert_eq!(stack.bytes(), whole.bytes());
     }
 }

@@ -3,6 +3,8 @@
 mod chat;
 mod families;
 mod files;
+mod gguf;
+mod gguf_layouts;
 mod hybrids;
 mod replies;
 mod settings;

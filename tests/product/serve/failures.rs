@@ -71,6 +71,19 @@ fn a_lost_device_fails_every_request_and_the_health_check() {
     assert_eq!([client.metric("healthy"), client.metric("requests_failed_total")], [0, 3]);
 }
 
+#[cfg(unix)]
+#[test]
+fn a_truncated_weights_file_is_named_to_clients_and_in_the_health_check() {
+    let copy = copy_of("qwen3");
+    let (client, _server) = host(model(copy.path(), &[], cpu()), |_| {});
+    std::fs::write(copy.path().join("model.safetensors"), "").unwrap();
+    let failed = client.post(CHAT, &question("Hi", 2)).json(500);
+    for message in [&failed["error"]["message"], &client.get("/health").json(503)["last_failure"]] {
+        let message = message.as_str().unwrap();
+        assert!(message.starts_with("model.safetensors: the file was changed"), "{message}");
+    }
+}
+
 #[test]
 fn logits_that_are_not_finite_fail_their_own_request_alone() {
     // A token with a NaN in its embedding spoils only the replies that have read it.

@@ -49,6 +49,7 @@ pub(super) struct Llama {
     pub windows: Vec<Option<usize>>,
     qkv_bias: bool,
     output_bias: bool,
+    logits_bias: bool,
     pub head_norms: bool,
     /// Whether each head's softmax has a learned term that stands for no key.
     pub sinks: bool,
@@ -110,7 +111,11 @@ impl Family for Llama {
         }
         let x = w.rms_norm("output_norm", g.gather(x, step.wanted)?, self.width, self.eps)?;
         let head = if self.tied && !w.has_weight("output") { "token_embd" } else { "output" };
-        let logits = scaled(g, w.linear(head, x, table, false)?, self.multipliers.logits)?;
+        let mut logits = w.linear(head, x, table, false)?;
+        if self.logits_bias {
+            logits = g.add(logits, w.bias("output", self.facts.vocabulary_rows)?)?;
+        }
+        let logits = scaled(g, logits, self.multipliers.logits)?;
         Ok(Forward { logits, hidden: None })
     }
 }
@@ -144,13 +149,16 @@ impl Llama {
         rows: &Rows,
         window: Option<usize>,
     ) -> Result<Value> {
-        let project = |name, heads| -> Result<Value> {
-            let y = w.linear(name, x, [heads * self.head_len, self.width], self.qkv_bias)?;
-            Ok(g.reshape(y, dims![TOKENS, heads, self.head_len])?)
+        let Self { heads, kv_heads, head_len, .. } = *self;
+        let merged = [(heads + 2 * kv_heads) * head_len, self.width];
+        let project = |name, first: usize, count: usize| -> Result<Value> {
+            let outputs = first * head_len..(first + count) * head_len;
+            let y = w.linear_within("attn_qkv", name, x, outputs, merged, self.qkv_bias)?;
+            Ok(g.reshape(y, dims![TOKENS, count, head_len])?)
         };
-        let mut q = project("attn_q", self.heads)?;
-        let mut k = project("attn_k", self.kv_heads)?;
-        let v = project("attn_v", self.kv_heads)?;
+        let mut q = project("attn_q", 0, heads)?;
+        let mut k = project("attn_k", heads, kv_heads)?;
+        let v = project("attn_v", heads + kv_heads, kv_heads)?;
         if self.head_norms {
             q = w.rms_norm("attn_q_norm", q, self.head_len, self.eps)?;
             k = w.rms_norm("attn_k_norm", k, self.head_len, self.eps)?;

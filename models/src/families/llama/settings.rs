@@ -45,6 +45,7 @@ impl Llama {
             windows: windows(config, layers, first_windowed(model_type, config)?)?,
             qkv_bias: model_type == "qwen2" || flag("attention_bias")?,
             output_bias: model_type != "qwen2" && flag("attention_bias")?,
+            logits_bias: false,
             head_norms: model_type == "qwen3",
             sinks: false,
             mlp_norm: "ffn_norm",
@@ -72,11 +73,12 @@ impl Llama {
         let eps = "attention.layer_norm_rms_epsilon";
         let embedding = weights.tensors.get("token_embd.weight");
         let is_llama = architecture == "llama";
-        if !is_llama {
+        let trained_context = keys.require_size("context_length", MAX_CONTEXT)?;
+        let window = keys.get::<usize>("attention.sliding_window")?;
+        if !is_llama && window.is_some_and(|window| window < trained_context) {
             // Only some of Qwen's layers have a window, and the file does not say which.
-            keys.expect("attention.sliding_window", 0)?;
+            return Err(keys.unsupported("attention.sliding_window", &[]));
         }
-        let window = keys.get("attention.sliding_window")?.filter(|&window| window > 0);
         Ok(Self {
             facts: Facts {
                 architecture: architecture.to_owned(),
@@ -84,7 +86,7 @@ impl Llama {
                 vocabulary_rows: embedding
                     .and_then(|table| table.shape().first().copied())
                     .unwrap_or(0),
-                trained_context: keys.require_size("context_length", MAX_CONTEXT)?,
+                trained_context,
             },
             width,
             heads,
@@ -95,8 +97,10 @@ impl Llama {
             // For Llama alone, the converter reorders the rows of Q and K.
             rope_style: if is_llama { RopeStyle::Interleaved } else { RopeStyle::Halves },
             windows: vec![window; layers],
-            qkv_bias: weights.contains("blk.0.attn_q.bias"),
+            qkv_bias: weights.contains("blk.0.attn_q.bias")
+                || weights.contains("blk.0.attn_qkv.bias"),
             output_bias: weights.contains("blk.0.attn_output.bias"),
+            logits_bias: weights.contains("output.bias"),
             head_norms: architecture == "qwen3",
             sinks: false,
             mlp_norm: "ffn_norm",
