@@ -55,11 +55,7 @@ impl Checkpoint {
             },
             (None, None) => return Err(Error::invalid("[model]", "`weights` is missing")),
         };
-        let Generation { template, named_tokens, stop_tokens, .. } = &mut checkpoint.generation;
-        let chosen = own_template.or(template.take());
-        *template = chosen.map(|chosen| chosen.with_named_tokens(named_tokens.clone()));
-        stop_tokens.sort_unstable();
-        stop_tokens.dedup();
+        checkpoint.generation.choose_template(own_template);
 
         // Building the graph is what checks every tensor's name and shape.
         let g = Builder::new();

@@ -96,6 +96,18 @@ impl Generation {
         Ok(Self { tokenizer, template, named_tokens, stop_tokens, sampling })
     }
 
+    /// Takes `own` in place of the model's template if it is given, and makes the template's
+    /// end-of-turn token a stop token.
+    pub fn choose_template(&mut self, own: Option<ChatTemplate>) {
+        let chosen = own.or(self.template.take());
+        self.template = chosen.map(|chosen| chosen.with_named_tokens(self.named_tokens.clone()));
+        if let (Some(template), Some(tokenizer)) = (&self.template, &self.tokenizer) {
+            self.stop_tokens.extend(template.end_of_turn(tokenizer));
+        }
+        self.stop_tokens.sort_unstable();
+        self.stop_tokens.dedup();
+    }
+
     pub fn from_gguf(file: &Metadata) -> Result<Self> {
         let tokenizer = Tokenizer::from_gguf(file)?;
         let id_of = |role| file.get::<u32>(&format!("tokenizer.ggml.{role}_token_id"));

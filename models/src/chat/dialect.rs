@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::reply::{END_THINK, HARMONY_MARKS, TAGS, THINK};
 use super::tools::Tool;
-use super::{Chat, ChatTemplate};
+use super::{Chat, ChatTemplate, history, repair};
 use crate::error::Result;
 use crate::tokenizer::Tokenizer;
 
@@ -70,17 +70,12 @@ impl Dialect {
         } else {
             None
         };
-        // Some templates refuse a system message, and some drop it without a word.
-        let shows_system = |roles: &[&str]| {
-            let mut chat = Chat::default();
-            roles.iter().for_each(|role| _ = chat.push(role, &format!("({role} probe)")));
-            template.render(&chat).is_ok_and(|prompt| prompt.contains("(system probe)"))
-        };
+        let (takes_system_first, takes_system_later) = history::system_places(template);
         Self {
             own_form,
             thinks: has(THINK) || has(END_THINK) || tokenizer.token_id(THINK).is_some(),
-            takes_system_first: shows_system(&["system", "user"]),
-            takes_system_later: shows_system(&["user", "assistant", "system", "user"]),
+            takes_system_first,
+            takes_system_later,
             template: template.clone(),
             tokenizer: tokenizer.clone(),
         }
@@ -89,14 +84,14 @@ impl Dialect {
     /// The prompt for the assistant's next message. Each message's content must be a string.
     pub fn turn(&self, chat: Chat) -> Result<Turn> {
         let tools = Tool::read_all(&chat.tools)?;
-        let prompt = self.template.encode(&self.adapt(chat), &self.tokenizer)?;
+        let prompt = repair::encode(&self.template, self.adapt(chat), &self.tokenizer, false)?;
         Ok(self.turn_of(self.opening(&prompt), prompt, tools))
     }
 
     /// The prompt for the rest of the last message, which the assistant has begun.
     pub fn unfinished_turn(&self, chat: Chat) -> Result<Turn> {
         let tools = Tool::read_all(&chat.tools)?;
-        let prompt = self.template.encode_unfinished(&self.adapt(chat), &self.tokenizer)?;
+        let prompt = repair::encode(&self.template, self.adapt(chat), &self.tokenizer, true)?;
         Ok(self.turn_of(Opening::InAnswer, prompt, tools))
     }
 

@@ -2,10 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::Chat;
 use super::dialect::{Dialect, Form};
+use super::repair::start_with_user;
 use super::reply::{CALL, END_CALL};
 use super::tools::items;
+use super::{Chat, ChatTemplate};
+
+pub(super) const RESULT: &str = "<tool_response>";
 
 impl Dialect {
     pub(super) fn adapt(&self, mut chat: Chat) -> Chat {
@@ -24,7 +27,12 @@ impl Dialect {
             Some(Form::Xml) => messages.iter_mut().for_each(drop_broken_arguments),
             Some(Form::Json) => {}
         }
-        Chat { messages: self.with_system_placed(messages), ..chat }
+        chat.messages = self.with_system_placed(messages);
+        // This form's templates put the tools in the first message, which they take for the user's.
+        if self.own_form == Some(Form::Llama3) && !chat.tools.is_empty() {
+            start_with_user(&mut chat);
+        }
+        chat
     }
 
     /// Leading system messages become one. Where the template takes none, the user says it.
@@ -50,13 +58,35 @@ impl Dialect {
     }
 }
 
-fn content(message: &Value) -> &str {
+/// Returns whether a template shows a system message at the start, and whether it shows later ones
+/// too. Some templates refuse one, some drop it, and some keep only the last.
+pub(super) fn system_places(template: &ChatTemplate) -> (bool, bool) {
+    let shows_all = |roles: &[&str]| {
+        let texts: Vec<_> = (0..roles.len()).map(|index| format!("(probe {index})")).collect();
+        let mut chat = Chat::default();
+        for (role, text) in roles.iter().zip(&texts) {
+            chat.push(role, text);
+        }
+        template.render(&chat).is_ok_and(|prompt| texts.iter().all(|text| prompt.contains(text)))
+    };
+    let roles = ["system", "user", "assistant", "system", "user", "assistant", "user", "system"];
+    let takes_first = shows_all(&roles[..2]);
+    (takes_first, shows_all(&roles[usize::from(!takes_first)..]))
+}
+
+pub(super) fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or("")
 }
 
-fn paragraphs(first: &str, second: &str) -> Value {
+/// Joins two texts with a blank line. The first is extended in place, since a run may be long.
+pub(super) fn paragraphs(first: Value, second: &str) -> Value {
+    let Value::String(first) = first else { return second.into() };
     let gap = if first.is_empty() || second.is_empty() { "" } else { "\n\n" };
-    [first, gap, second].concat().into()
+    (first + gap + second).into()
+}
+
+pub(super) fn result_as_text(result: &Value) -> Value {
+    json!({"role": "user", "content": format!("{RESULT}\n{}\n</tool_response>", content(result))})
 }
 
 /// Many templates insist that the roles alternate.
@@ -65,23 +95,23 @@ fn push_or_join(messages: &mut Vec<Value>, message: Value) {
         last["role"] == message["role"] && (last["role"] == "user" || last["role"] == "system")
     };
     match messages.last_mut().filter(joins) {
-        Some(last) => last["content"] = paragraphs(content(last), content(&message)),
+        Some(last) => last["content"] = paragraphs(last["content"].take(), content(&message)),
         None => messages.push(message),
     }
 }
 
 /// For a template that knows no tools: they, their calls and their results all become text.
-fn in_plain_text(messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
+pub(super) fn in_plain_text(messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
     let (mut plain, mut follows_result) = (Vec::new(), false);
     for mut message in messages {
         let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
         for call in items(&calls.unwrap_or_default()) {
-            message["content"] = paragraphs(content(&message), &call_text(&call["function"]));
+            let text = call_text(&call["function"]);
+            message["content"] = paragraphs(message["content"].take(), &text);
         }
         let is_result = message["role"] == "tool";
         if is_result {
-            let result = format!("<tool_response>\n{}\n</tool_response>", content(&message));
-            message = json!({"role": "user", "content": result});
+            message = result_as_text(&message);
         }
         if is_result || follows_result {
             push_or_join(&mut plain, message);
@@ -133,7 +163,7 @@ fn with_single_calls(messages: Vec<Value>) -> Vec<Value> {
 }
 
 /// The XML form walks the arguments, and those of a call that was cut short are no object.
-fn drop_broken_arguments(message: &mut Value) {
+pub(super) fn drop_broken_arguments(message: &mut Value) {
     let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
     for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
         let parsed = arguments.as_str().and_then(|text| serde_json::from_str::<Value>(text).ok());
@@ -148,7 +178,7 @@ fn fold_preamble(message: &mut Value) {
     if let Some(reasoning) = message["reasoning_content"].as_str()
         && message["tool_calls"].is_array()
     {
-        message["reasoning_content"] = paragraphs(reasoning, content(message));
+        message["reasoning_content"] = paragraphs(reasoning.into(), content(message));
         message["content"] = "".into();
     }
 }

@@ -4,7 +4,7 @@
 //! the tokenizer has looked for special tokens. Unlike encoding the message apart, this leaves the
 //! merges across its edges as they would be in transformers.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::RangeInclusive;
 
 use serde_json::Value;
@@ -15,25 +15,18 @@ use crate::tokenizer::Tokenizer;
 /// Rare ideographs: printable, without case, and left alone by Unicode normalization.
 const STAND_INS: RangeInclusive<char> = '\u{20000}'..='\u{2a6d6}';
 
-pub(super) fn encode(
+/// Puts stand-ins into `context`, and returns the character that each one stands for. `source` is
+/// the template, whose own characters cannot be stand-ins.
+pub(super) fn disguise(
     tokenizer: &Tokenizer,
-    context: Value,
-    render: impl Fn(&Value) -> Result<String>,
-) -> Result<Vec<u32>> {
-    let prompt = render(&context)?;
-    let disguise = Disguise::new(tokenizer, &prompt)?;
-    let disguised_context = disguise.value(&context);
-    if disguised_context == context {
-        return tokenizer.encode_restoring(&prompt, |letter| letter);
+    context: &mut Value,
+    source: &str,
+) -> Result<BTreeMap<char, char>> {
+    let disguise = Disguise::new(tokenizer, context.to_string().chars().chain(source.chars()))?;
+    for value in context.as_object_mut().into_iter().flat_map(|variables| variables.values_mut()) {
+        *value = disguise.value(value);
     }
-    let disguised = render(&disguised_context)?;
-    let originals: HashMap<char, char> = disguise.stand_ins.iter().map(|(&a, &b)| (b, a)).collect();
-    let restore = |letter| originals.get(&letter).copied().unwrap_or(letter);
-    if !disguised.chars().map(restore).eq(prompt.chars()) {
-        let problem = "a message holds a special token that the template acts on; remove it";
-        return Err(Error::invalid("chat", problem));
-    }
-    tokenizer.encode_restoring(&disguised, restore)
+    Ok(disguise.stand_ins.into_iter().map(|(letter, stand_in)| (stand_in, letter)).collect())
 }
 
 struct Disguise<'a> {
@@ -45,12 +38,12 @@ struct Disguise<'a> {
 }
 
 impl<'a> Disguise<'a> {
-    fn new(tokenizer: &'a Tokenizer, prompt: &str) -> Result<Self> {
+    fn new(tokenizer: &'a Tokenizer, in_use: impl Iterator<Item = char>) -> Result<Self> {
         let tokens: HashSet<&str> = tokenizer.special_tokens().collect();
         let starts = tokens.iter().flat_map(|token| starts_of(token)).collect();
         let firsts: BTreeSet<char> =
             tokens.iter().filter_map(|token| token.chars().next()).collect();
-        let taken: HashSet<char> = prompt.chars().filter(|c| STAND_INS.contains(c)).collect();
+        let taken: HashSet<char> = in_use.filter(|c| STAND_INS.contains(c)).collect();
         let free = STAND_INS.filter(|letter| !taken.contains(letter));
         let stand_ins: HashMap<char, char> = firsts.iter().copied().zip(free).collect();
         if stand_ins.len() < firsts.len() {

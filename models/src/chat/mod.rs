@@ -1,13 +1,14 @@
 //! From a conversation to the prompt that a model was trained on, and from its reply back.
 
 mod dialect;
+mod effort;
+mod end_of_turn;
 mod grammar;
 mod history;
 mod jinja;
 mod literal;
-mod python;
+mod repair;
 mod reply;
-mod tojson;
 mod tools;
 
 use std::collections::BTreeMap;
@@ -22,7 +23,7 @@ use crate::files::text::read_text_up_to;
 use crate::tokenizer::Tokenizer;
 pub use dialect::{Dialect, Turn};
 pub use grammar::{Demands, ToolChoice};
-use jinja::Program;
+use jinja::{Failure, Program};
 pub use reply::{Piece, ReplyParser};
 
 /// How long a model that can think should do so.
@@ -79,9 +80,6 @@ impl Chat {
         });
         if let Some(reasoning) = self.reasoning {
             context["enable_thinking"] = json!(reasoning != Reasoning::Off);
-            // Models that take an effort cannot stop thinking, and know no "off".
-            let effort = if reasoning == Reasoning::Off { Reasoning::Low } else { reasoning };
-            context["reasoning_effort"] = json!(effort);
         }
         for (name, value) in &self.variables {
             context[name] = value.clone();
@@ -156,34 +154,53 @@ impl ChatTemplate {
 
     /// The prompt as text.
     pub fn render(&self, chat: &Chat) -> Result<String> {
-        self.program(chat).render(&self.named_tokens, &chat.context())
+        Ok(self.program(chat).render(&self.named_tokens, &self.context(chat))?)
     }
 
     /// The prompt as token ids. Only the template can write a special token: one that is typed
-    /// in a message stays text.
+    /// in a message stays text. If a GGUF asks for BOS and the template has none, it is added.
     pub fn encode(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        let program = self.program(chat);
-        literal::encode(tokenizer, chat.context(), |context| {
-            program.render(&self.named_tokens, context)
-        })
+        Ok(self.try_encode(chat, tokenizer, false)?)
     }
 
-    /// As [`Self::encode`], but the prompt ends with the text of the last message.
-    fn encode_unfinished(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    /// As [`Self::encode`]. With `is_unfinished`, the prompt ends with the last message's text.
+    fn try_encode(
+        &self,
+        chat: &Chat,
+        tokenizer: &Tokenizer,
+        is_unfinished: bool,
+    ) -> Result<Vec<u32>, Failure> {
         const CUT: &str = "\u{fffc}cut\u{fffc}";
-        let mut context = chat.context();
-        context["add_generation_prompt"] = false.into();
-        if let Some(last) = context["messages"].as_array_mut().and_then(|all| all.last_mut())
-            && let Some(Value::String(content)) = last.get_mut("content")
-        {
-            content.push_str(CUT);
+        let program = self.program(chat);
+        let mut context = self.context(chat);
+        let stand_ins = literal::disguise(tokenizer, &mut context, program.source())?;
+        context[jinja::UNESCAPED] = stand_ins.keys().collect::<String>().into();
+        if is_unfinished {
+            context["add_generation_prompt"] = false.into();
+            if let Some(last) = context["messages"].as_array_mut().and_then(|all| all.last_mut())
+                && let Some(Value::String(content)) = last.get_mut("content")
+            {
+                content.push_str(CUT);
+            }
         }
-        literal::encode(tokenizer, context, |context| {
-            let prompt = self.program(chat).render(&self.named_tokens, context)?;
+        let mut prompt = program.render(&self.named_tokens, &context)?;
+        if is_unfinished {
             let problem = "the template leaves the last message out, so it cannot be continued";
-            let (kept, _) = prompt.rsplit_once(CUT).ok_or(Error::invalid("chat", problem))?;
-            Ok(kept.into())
-        })
+            let end = prompt.rfind(CUT).ok_or(Error::invalid("chat", problem))?;
+            prompt.truncate(end);
+        }
+        let restore = |letter| stand_ins.get(&letter).copied().unwrap_or(letter);
+        Ok(tokenizer.encode_chat(&prompt, restore)?)
+    }
+
+    fn context(&self, chat: &Chat) -> Value {
+        let mut context = chat.context();
+        if !chat.variables.contains_key("reasoning_effort")
+            && let Some(name) = chat.reasoning.and_then(|level| self.effort_name(chat, level))
+        {
+            context["reasoning_effort"] = name.into();
+        }
+        context
     }
 
     fn program(&self, chat: &Chat) -> &Program {

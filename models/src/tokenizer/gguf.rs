@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::{NFC, Prepend, Replace, Sequence as Normalizers};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::pre_tokenizers::sequence::Sequence as PreTokenizers;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, PreTokenizerWrapper, SplitDelimiterBehavior};
 
-use super::{Spelling, Token, Tokenizer};
+use super::{Spelling, Tables, Token, Tokenizer};
 use crate::error::{Result, excerpt};
 use crate::files::metadata::Metadata;
 
@@ -58,7 +59,9 @@ impl Tokenizer {
         };
         let edges = [edge("bos", bos_by_default)?, edge("eos", false)?];
         let tokens = entries.iter().map(|entry| entry.token(spelling)).collect();
-        Ok(Some(Self::new(encoder, tokens, edges)))
+        let chat_spaces = (spelling == Spelling::SentencePiece).then(|| chat_spaces(file));
+        let chat_spaces = chat_spaces.transpose()?;
+        Ok(Some(Self::new(Tables { encoder, tokens, edges, chat_spaces })))
     }
 }
 
@@ -146,6 +149,20 @@ fn sentence_piece(file: &Metadata, entries: &[Entry]) -> Result<tokenizers::Toke
         Ok(encoder)
     };
     build().map_err(|error: tokenizers::Error| file.invalid(error))
+}
+
+/// SentencePiece puts a space after every special token, but templates are written for
+/// transformers. A GGUF does not record its folder's rule, so this is the default there: Llama's
+/// tokenizer adds a space only at the start of a text, and Mixtral's wherever there is none.
+fn chat_spaces(file: &Metadata) -> Result<Metaspace> {
+    let adds_space = file.get("tokenizer.ggml.add_space_prefix")? != Some(false);
+    let is_mixtral = file.get::<u32>("llama.expert_count")?.is_some_and(|count| count > 0);
+    let scheme = match (adds_space, is_mixtral) {
+        (false, _) => PrependScheme::Never,
+        (true, false) => PrependScheme::First,
+        (true, true) => PrependScheme::Always,
+    };
+    Ok(Metaspace::new('▁', scheme, false))
 }
 
 /// SentencePiece joins the neighbours whose union scores highest. As a list of merges, that is

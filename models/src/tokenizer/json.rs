@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tokenizers::{AddedToken, DecoderWrapper};
 
-use super::{Spelling, Token, Tokenizer};
+use super::{Spelling, Tables, Token, Tokenizer};
 use crate::error::{Error, Result};
 use crate::files::metadata::Metadata;
 
@@ -33,7 +33,7 @@ impl Tokenizer {
             .map_err(|error| Error::invalid(&place, error))?;
         add_from_config(&mut encoder, config, named)?;
         let tokens = tokens(&encoder, &place)?;
-        Ok(Self::new(encoder, tokens, [None; 2]))
+        Ok(Self::new(Tables { encoder, tokens, edges: [None; 2], chat_spaces: None }))
     }
 }
 

@@ -7,6 +7,7 @@ mod stream;
 
 use std::sync::Arc;
 
+use tokenizers::pre_tokenizers::metaspace::Metaspace;
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use crate::error::{Error, Result};
@@ -28,6 +29,8 @@ struct Tables {
     tokens: Vec<Token>,
     /// What goes before and after a raw prompt, beyond what the encoder adds itself.
     edges: [Option<u32>; 2],
+    /// For a GGUF's SentencePiece, the rule for spaces that replaces the encoder's own in a chat.
+    chat_spaces: Option<Metaspace>,
 }
 
 #[derive(Clone, Default)]
@@ -46,8 +49,8 @@ enum Spelling {
 }
 
 impl Tokenizer {
-    fn new(encoder: tokenizers::Tokenizer, tokens: Vec<Token>, edges: [Option<u32>; 2]) -> Self {
-        Self(Arc::new(Tables { encoder, tokens, edges }), None)
+    fn new(tables: Tables) -> Self {
+        Self(Arc::new(tables), None)
     }
 
     /// One more than the highest id. A model's output head may have more rows; never sample those.
@@ -83,30 +86,35 @@ impl Tokenizer {
         Ok(first.into_iter().chain(encoding.get_ids().iter().copied()).chain(last).collect())
     }
 
-    /// Encodes text to which nothing is to be added. `restore` maps each character once special
-    /// tokens have been found, so that what it gives back stays text.
-    pub(crate) fn encode_restoring(
+    /// Encodes a rendered chat template. `restore` maps each character once special tokens have
+    /// been found, so that what it gives back stays text.
+    pub(crate) fn encode_chat(
         &self,
         text: &str,
         restore: impl Fn(char) -> char,
     ) -> Result<Vec<u32>> {
         self.check_limit(text)?;
-        let encoder = &self.0.encoder;
-        let mut pieces =
-            encoder.get_added_vocabulary().extract_and_normalize(encoder.get_normalizer(), text);
+        let Tables { encoder, chat_spaces, .. } = &*self.0;
+        let normalizer = encoder.get_normalizer().filter(|_| chat_spaces.is_none());
+        let mut pieces = encoder.get_added_vocabulary().extract_and_normalize(normalizer, text);
         let mut tokenize = || {
             pieces.normalize(|piece| {
                 piece.map(&restore);
                 Ok(())
             })?;
-            if let Some(splitter) = encoder.get_pre_tokenizer() {
+            if let Some(spaces) = chat_spaces {
+                spaces.pre_tokenize(&mut pieces)?;
+            } else if let Some(splitter) = encoder.get_pre_tokenizer() {
                 splitter.pre_tokenize(&mut pieces)?;
             }
             pieces.tokenize(|piece| encoder.get_model().tokenize(piece.get()))
         };
         tokenize().map_err(encoding_error)?;
         let pieces = pieces.get_splits(OffsetReferential::Normalized, OffsetType::None);
-        Ok(pieces.iter().flat_map(|piece| piece.2.iter().flatten()).map(|token| token.id).collect())
+        let ids = pieces.iter().flat_map(|piece| piece.2.iter().flatten()).map(|token| token.id);
+        let first = ids.clone().find(|&id| !self.token_bytes(id).trim_ascii().is_empty());
+        let missing_bos = self.0.edges[0].filter(|&bos| first != Some(bos));
+        Ok(missing_bos.into_iter().chain(ids).collect())
     }
 
     /// The text of `ids`, without special tokens.
@@ -135,6 +143,11 @@ impl Tokenizer {
     /// The id of the token with this name in the vocabulary, such as `<|im_end|>`.
     pub fn token_id(&self, name: &str) -> Option<u32> {
         self.0.encoder.token_to_id(name)
+    }
+
+    /// The names of the tokens that are found in a text before anything is merged.
+    pub(crate) fn added_tokens(&self) -> impl Iterator<Item = &str> {
+        self.0.encoder.get_added_vocabulary().get_vocab().keys().map(String::as_str)
     }
 
     pub(crate) fn special_tokens(&self) -> impl Iterator<Item = &str> {

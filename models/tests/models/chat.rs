@@ -21,6 +21,93 @@ fn templates_render_as_in_transformers() {
 }
 
 #[test]
+fn every_filter_and_test_gives_what_jinja2_gives() {
+    let mut recorded = read_json(fixture("jinja2/filters.json"));
+    let recorded = recorded.as_object_mut().unwrap();
+    let inputs = recorded.remove("inputs").unwrap();
+    assert!(!recorded.is_empty());
+    let mut differences = String::new();
+    for (source, results) in recorded {
+        let template = ChatTemplate::new("test.jinja", source);
+        for (index, expected) in results.as_array().unwrap().iter().enumerate() {
+            let mut chat = Chat::default();
+            chat.variables.extend(inputs.get(index).map(|input| ("x".into(), input.clone())));
+            // Where Jinja2 fails, anything but a panic will do.
+            let found = template.render(&chat).map_err(|error| error.to_string());
+            if expected.is_string() && found.as_deref().ok() != expected.as_str() {
+                differences +=
+                    &format!("{source} of {}: {found:?}, not {expected}\n", inputs[index]);
+            }
+        }
+    }
+    assert!(differences.is_empty(), "{differences}");
+}
+
+#[test]
+fn an_effort_becomes_the_nearest_that_the_template_accepts() {
+    for (known, expected) in [
+        ("['xhigh', 'medium', 'low']", ["low", "low", "medium", "xhigh"]),
+        ("['no_think', 'low', 'high']", ["no_think", "low", "high", "high"]),
+        ("['minimal', 'medium', 'max']", ["minimal", "minimal", "medium", "max"]),
+        ("[0.5]", [""; 4]),
+    ] {
+        let source = "{% if reasoning_effort is defined and reasoning_effort not in KNOWN %}\
+            {{ raise_exception('Unknown') }}{% endif %}{{ reasoning_effort }}";
+        let source = source.replace("KNOWN", known);
+        let with = |level| render(&source, &Chat { reasoning: Some(level), ..Chat::default() });
+        let levels = [Reasoning::Off, Reasoning::Low, Reasoning::Medium, Reasoning::High];
+        assert_eq!(levels.map(|level| with(level).unwrap()), expected);
+    }
+}
+
+#[test]
+fn a_template_that_is_too_deep_or_too_large_is_refused() {
+    let chain = |link: &str| format!("{{{{ x{} }}}}", link.repeat(20_000));
+    let prefixed = |prefix: &str| format!("{{{{ {}x }}}}", prefix.repeat(20_000));
+    let repeated = |start: &str, step: &str| {
+        let head = format!("{{% set ns = namespace(x={start}) %}}{{% for _ in range(99999) %}}");
+        format!("{head}{{% set ns.x = {step} %}}{{% endfor %}}{{{{ ns.x ~ '' }}}}")
+    };
+    let long = "'x' * 1000000";
+    let expressions = [" + x", " ~ x", " or x", "|trim", ".a", "[0]", "()", " if x else x"];
+    let expressions = expressions.map(chain).into_iter().chain(["not ", "-", "("].map(prefixed));
+    for (source, cause) in expressions.map(|source| (source, "line 1: an expression")).chain([
+        (format!("{{% set {}x = 1 %}}", "(".repeat(20_000)), "an expression"),
+        (format!("{{% if x %}}{}{{% endif %}}", "{% elif x %}".repeat(20_000)), "2000 `elif`"),
+        ("{% if x %}".repeat(20_000), "recursion"),
+        ("{% for x in [1] recursive %}{{ loop([1]) }}{% endfor %}".into(), "recursion"),
+        (repeated("0", "[ns.x]"), "256 levels"),
+        (repeated("0", "{'a': ns.x}"), "256 levels"),
+        (repeated("0", "[ns]"), "a namespace cannot"),
+        (repeated(long, "[ns.x, ns.x]"), "64 MiB"),
+        (
+            format!("{{% macro f(x) %}}{{{{ f([x, x]) }}}}{{% endmacro %}}{{{{ f({long}) }}}}"),
+            "64 MiB",
+        ),
+        (format!("{{{{ [{long}] * 99999 }}}}"), "64 MiB"),
+        (format!("{{{{ range(99999)|join({long}) }}}}"), "64 MiB"),
+        ("{{ 'x'|map(*['map'] * 99999) }}".into(), "32 arguments"),
+        ("{{ 'x'|center(10 ** 12) }}".into(), "64 MiB"),
+        ("{{ 'x'|indent(10 ** 12) }}".into(), "64 MiB"),
+    ]) {
+        assert_refused(render(&source, &Chat::default()), &["test.jinja", cause]);
+    }
+}
+
+#[test]
+fn a_template_within_the_limits_renders_on_a_small_stack() {
+    let sum = format!("{{% set x = 1 %}}{{{{ x{} }}}}", " + x".repeat(490));
+    let table = format!("{{{{ [{}]|length }}}}", "1 + 1, ".repeat(5000));
+    let branches = format!("{{% if x %}}{}{{% else %}}a{{% endif %}}", "{% elif x %}".repeat(2000));
+    let slices = "{% set ns = namespace(x=[1]) %}{% for _ in range(50000) %}\
+        {% set ns.x = ns.x[0:] %}{% endfor %}{{ ns.x }}";
+    let run =
+        move || [&*sum, &table, &branches, slices].map(|x| render(x, &Chat::default()).unwrap());
+    let thread = std::thread::Builder::new().stack_size(128 << 10).spawn(run).unwrap();
+    assert_eq!(thread.join().unwrap(), ["491", "5000", "a", "[1]"]);
+}
+
+#[test]
 fn a_tool_call_is_accepted_as_clients_send_it_back() {
     let recorded = read_json(fixture("qwen3/prompts.json"))["chats"][2].clone();
     let mut chat = chat_of(&recorded);

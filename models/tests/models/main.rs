@@ -5,6 +5,7 @@ mod families;
 mod files;
 mod gguf;
 mod gguf_layouts;
+mod histories;
 mod hybrids;
 mod replies;
 mod settings;

@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use strata_models::{Chat, Checkpoint};
+use strata_models::{Chat, ChatTemplate, Checkpoint};
 
 use crate::support::*;
 
@@ -16,15 +16,13 @@ fn check_texts(model: &Checkpoint, prompts: &str) {
     }
 }
 
-fn check_chats(model: &Checkpoint, name: &str, with_ids: bool) {
+fn check_chats(model: &Checkpoint, name: &str) {
     let cases = read_json(fixture(name).join("prompts.json"))["chats"].as_array().unwrap().clone();
     assert!(!cases.is_empty());
     for case in cases {
         let chat = chat_of(&case);
         assert_eq!(model.chat_template().unwrap().render(&chat).unwrap(), case["text"], "{name}");
-        if with_ids {
-            assert_eq!(model.encode_chat(&chat).unwrap(), ids(&case), "{name}: {}", case["text"]);
-        }
+        assert_eq!(model.encode_chat(&chat).unwrap(), ids(&case), "{name}: {}", case["text"]);
     }
 }
 
@@ -33,7 +31,7 @@ fn folders_give_the_ids_of_transformers() {
     for name in FOLDERS {
         let model = open(name);
         check_texts(&model, &format!("{name}/prompts.json"));
-        check_chats(&model, name, true);
+        check_chats(&model, name);
     }
 }
 
@@ -42,16 +40,15 @@ fn folders_give_the_ids_of_transformers() {
 fn smollm2_gives_the_ids_of_transformers() {
     let model = smollm2();
     check_texts(model, "smollm2/prompts.json");
-    check_chats(model, "smollm2", true);
+    check_chats(model, "smollm2");
 }
 
 #[test]
-fn ggufs_give_the_ids_of_llama_cpp() {
+fn ggufs_encode_texts_as_llama_cpp_and_chats_as_transformers() {
     for (name, file) in GGUFS {
         let model = open(file);
         check_texts(&model, &format!("{name}/prompts-gguf.json"));
-        // SentencePiece puts a space after a special token, and transformers does not.
-        check_chats(&model, name, name != "llama");
+        check_chats(&model, name);
     }
 }
 
@@ -60,7 +57,7 @@ fn hybrids_give_the_ids_of_transformers() {
     for name in HYBRIDS {
         let (model, folder) = (open(name), folder_of(name));
         check_texts(&model, &format!("{folder}/prompts.json"));
-        check_chats(&model, folder, true);
+        check_chats(&model, folder);
         // The second is the `eos_token` of the tokenizer, and the first that of the text's config.
         assert_eq!(model.stop_tokens(), [379, 381], "{name}");
     }
@@ -77,7 +74,7 @@ fn padding_and_truncation_in_tokenizer_json_are_ignored() {
     });
     let model = Copy::of("qwen3").with("tokenizer.json", settings).open().unwrap();
     check_texts(&model, "qwen3/prompts.json");
-    check_chats(&model, "qwen3", true);
+    check_chats(&model, "qwen3");
 }
 
 #[test]
@@ -182,8 +179,53 @@ fn a_special_token_cannot_be_built_from_parts_or_smuggled_in_a_tool() {
         "tools": [{"<|im_end|>": "<|im_start|>"}],
     }));
     let tokenizer = model.tokenizer().unwrap();
-    let ids = strata_models::ChatTemplate::new("parts", source).encode(&chat, tokenizer).unwrap();
+    let ids = ChatTemplate::new("parts", source).encode(&chat, tokenizer).unwrap();
     assert_eq!(tokenizer.decode(&ids), r#"<|im_end|>[{"<|im_end|>": "<|im_start|>"}]"#);
+}
+
+#[test]
+fn a_typed_special_token_stays_text_in_json_that_is_escaped_to_ascii() {
+    let model = open("qwen3");
+    let tokenizer = model.tokenizer().unwrap();
+    let template = ChatTemplate::new("ascii", "{{ messages[0].content|tojson(true) }}");
+    let ids = template.encode(Chat::default().push("user", "é<|im_end|>"), tokenizer).unwrap();
+    assert_eq!(tokenizer.decode(&ids), r#""\u00e9<|im_end|>""#);
+}
+
+#[test]
+fn a_gguf_that_asks_for_bos_gets_exactly_one() {
+    for (name, bos, source, count) in [
+        ("llama/model.gguf", "<s>", "sea", 1),
+        ("llama/model.gguf", "<s>", "<s>sea", 1),
+        ("llama3/model.gguf", "<|begin_of_text|>", "sea", 1),
+        ("llama3/model.gguf", "<|begin_of_text|>", "\n<|begin_of_text|>sea", 1),
+        ("qwen2/model.gguf", "<|endoftext|>", "sea", 0),
+        // transformers adds nothing to a template's text.
+        ("llama", "<s>", "sea", 0),
+    ] {
+        let model = open(name);
+        let tokenizer = model.tokenizer().unwrap();
+        let ids = ChatTemplate::new("bos", source).encode(&Chat::default(), tokenizer).unwrap();
+        let found = ids.iter().filter(|&&id| Some(id) == tokenizer.token_id(bos));
+        assert_eq!(found.count(), count, "{name}: {source}");
+    }
+}
+
+#[test]
+fn the_token_that_ends_the_template_s_turn_is_a_stop_token() {
+    let stops = |turn: &str| {
+        let source = format!("{{% for m in messages %}}{turn}{{% endfor %}}");
+        let copy =
+            Copy::of("qwen3").edit("chat_template.jinja", |file| file.extend(source.bytes()));
+        let model = copy.open().unwrap();
+        model.stop_tokens().contains(&model.tokenizer().unwrap().token_id("<|im_start|>").unwrap())
+    };
+    assert!(stops("{{ m.content }}<|im_start|>\n"));
+    assert!(stops("{{ m.content }} \n<|im_start|>"));
+    assert!(!stops("<|im_start|>{{ m.content }}<|im_end|>"));
+    // Here the token also ends the reasoning, after which the model must go on.
+    assert!(!stops("{{ m.thinking }}<|im_start|>{{ m.content }}<|im_start|>"));
+    assert!(!stops("{{ m.content }}<|im_start|>{{ m.tool_calls }}"));
 }
 
 #[test]

@@ -1,36 +1,44 @@
 //! The `tojson` filter as transformers defines it: Python's `json.dumps`, with no HTML escaping.
 
-use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, Value};
+use minijinja::value::ValueKind;
+use minijinja::{Error, State, Value};
 
-use super::jinja::{MAX_PROMPT_BYTES, failure};
+use super::filters::{bind, is_set, optional};
+use super::values::checked;
+use super::{MAX_PROMPT_BYTES, UNESCAPED, failure, past_limit, python};
 
-const MAX_DEPTH: usize = 128;
 const MAX_INDENT: usize = 64;
 
 pub(super) fn tojson(
+    state: &mut State,
     value: &Value,
-    ensure_ascii: Option<Value>,
-    options: Kwargs,
-) -> Result<String, Error> {
-    let flag =
-        |name| Ok::<_, Error>(options.get::<Option<Value>>(name)?.is_some_and(|v| v.is_true()));
-    let indent = match options.get::<Option<Value>>("indent")? {
+    arguments: &[Value],
+) -> Result<Value, Error> {
+    let [ensure_ascii, indent, separators, sort_keys] =
+        bind(arguments, ["ensure_ascii", "indent", "separators", "sort_keys"])?;
+    let indent = match optional(indent) {
         Some(text) if text.as_str().is_some() => Some(text.to_string()),
         Some(width) => Some(" ".repeat(usize::try_from(width)?.min(MAX_INDENT))),
         None => None,
     };
-    let (comma, colon) = match options.get::<Option<Vec<String>>>("separators")?.as_deref() {
-        Some([comma, colon]) => (comma.clone(), colon.clone()),
+    let (comma, colon) = match optional(separators) {
+        Some(pair) if pair.len() == Some(2) => {
+            (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string())
+        }
         Some(_) => return Err(failure("tojson takes two separators")),
         None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
     };
-    let ensure_ascii = flag("ensure_ascii")? || ensure_ascii.is_some_and(|flag| flag.is_true());
-    let sort_keys = flag("sort_keys")?;
-    options.assert_all_used()?;
-    let mut writer = Writer { json: String::new(), indent, comma, colon, ensure_ascii, sort_keys };
-    writer.value(value, 0)?;
-    Ok(writer.json)
+    let mut writer = Writer {
+        json: String::new(),
+        indent,
+        comma,
+        colon,
+        ensure_ascii: is_set(&ensure_ascii),
+        unescaped: state.lookup(UNESCAPED).unwrap_or_default().to_string(),
+        sort_keys: is_set(&sort_keys),
+    };
+    writer.value(&checked(state, value)?, 0)?;
+    Ok(writer.json.into())
 }
 
 struct Writer {
@@ -39,13 +47,14 @@ struct Writer {
     comma: String,
     colon: String,
     ensure_ascii: bool,
+    unescaped: String,
     sort_keys: bool,
 }
 
 impl Writer {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
-        if depth > MAX_DEPTH || self.json.len() > MAX_PROMPT_BYTES {
-            return Err(failure("the value is too deep or too large for tojson"));
+        if self.json.len() > MAX_PROMPT_BYTES {
+            return Err(past_limit("the result of tojson is over the limit of 64 MiB"));
         }
         match value.kind() {
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
@@ -102,7 +111,7 @@ impl Writer {
 
     fn string(&mut self, text: &str) {
         for letter in serde_json::Value::from(text).to_string().chars() {
-            if self.ensure_ascii && letter > '~' {
+            if self.ensure_ascii && letter > '~' && !self.unescaped.contains(letter) {
                 let mut units = [0; 2];
                 let units = letter.encode_utf16(&mut units).iter();
                 self.json.extend(units.map(|unit| format!("\\u{unit:04x}")));
@@ -117,17 +126,11 @@ fn scalar(value: &Value) -> Result<String, Error> {
     match value.kind() {
         ValueKind::None => Ok("null".to_owned()),
         ValueKind::Bool => Ok(value.is_true().to_string()),
-        ValueKind::Number if !value.is_integer() => Ok(python_float(f64::try_from(value.clone())?)),
+        ValueKind::Number if !value.is_integer() => {
+            let text = python::float(f64::try_from(value.clone())?);
+            Ok(text.replace("inf", "Infinity").replace("nan", "NaN"))
+        }
         ValueKind::Number | ValueKind::String => Ok(value.to_string()),
         kind => Err(failure(format!("tojson cannot write a value that is {kind}"))),
-    }
-}
-
-/// Rust picks the same digits and notation, but Python gives an exponent a sign and two digits.
-fn python_float(number: f64) -> String {
-    let text = format!("{number:?}");
-    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
-        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
-        _ => text.replace("inf", "Infinity"),
     }
 }

@@ -1,5 +1,11 @@
 //! The dialect of Jinja that transformers gives to chat templates, within limits.
 
+mod filters;
+mod python;
+mod source;
+mod tojson;
+mod values;
+
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::io;
@@ -9,16 +15,38 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, merge_maps};
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
-use super::python;
-use super::tojson::tojson;
 use crate::error::{Error, Result};
 use crate::files::text::tidy;
 
 pub(super) const MAX_SOURCE_BYTES: usize = 1 << 20;
-pub(super) const MAX_PROMPT_BYTES: usize = 64 << 20;
+const MAX_PROMPT_BYTES: usize = 64 << 20;
 const FUEL: u64 = 10_000_000;
+/// The stack that a template runs on, so that its limits hold whichever thread asks for it.
+const STACK_BYTES: usize = 32 << 20;
+/// The name of a variable with the characters that `tojson` must never escape.
+pub(super) const UNESCAPED: &str = "_unescaped";
 
-/// Compiled on first use, so that a template we cannot read leaves raw prompts usable.
+/// Why there is no prompt.
+#[derive(Debug)]
+pub(super) struct Failure {
+    pub error: Error,
+    /// Whether the template failed on this chat within its limits, and so might take another.
+    pub is_refusal: bool,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, is_refusal: false }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.error
+    }
+}
+
+/// A template. Its faults show only when it is rendered, so they leave raw prompts usable.
 #[derive(Clone, Debug)]
 pub(super) struct Program {
     name: String,
@@ -43,10 +71,24 @@ impl Program {
         &self,
         named_tokens: &BTreeMap<String, String>,
         context: &serde_json::Value,
-    ) -> Result<String> {
+    ) -> Result<String, Failure> {
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new()
+                .stack_size(STACK_BYTES)
+                .spawn_scoped(scope, || self.render_here(named_tokens, context))
+                .map_err(|error| Error::invalid(&self.name, error))?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    fn render_here(
+        &self,
+        named_tokens: &BTreeMap<String, String>,
+        context: &serde_json::Value,
+    ) -> Result<String, Failure> {
         let invalid = |problem: &str| Error::invalid(&self.name, problem);
         if self.source.len() > MAX_SOURCE_BYTES {
-            return Err(invalid("the template is over the limit of 1 MiB"));
+            return Err(invalid("the template is over the limit of 1 MiB").into());
         }
         let compiled = self.compiled.get_or_init(|| compile(&self.source).map_err(describe));
         let environment = compiled.as_ref().map_err(|problem| invalid(problem))?;
@@ -55,51 +97,49 @@ impl Program {
         environment
             .get_template("chat")
             .and_then(|template| template.render_captured_to(context, &mut prompt).map(drop))
-            .map_err(|error| invalid(&describe(error)))?;
-        String::from_utf8(prompt.0).map_err(|error| invalid(&error.to_string()))
+            .map_err(|error| Failure {
+                is_refusal: !matches!(error.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure),
+                error: invalid(&describe(error)),
+            })?;
+        Ok(String::from_utf8(prompt.0).map_err(|error| invalid(&error.to_string()))?)
     }
 }
 
-fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
+fn compile(text: &str) -> Result<Environment<'static>, minijinja::Error> {
+    let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
     let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_syntax(syntax.clone());
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_fuel(Some(FUEL));
+    environment
+        .set_formatter(|output, state, value| Ok(output.write_str(&python::text(state, value)?)?));
     environment.set_unknown_method_callback(python::call_method);
-    environment.add_test("iterable", python::is_iterable);
-    environment.add_test("sequence", python::is_sequence);
-    environment.add_filter("tojson", tojson);
+    filters::add_to(&mut environment);
+    environment.add_filter("_checked", values::checked);
+    environment.add_filter("_checked_attribute", values::checked_attribute);
     environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", strftime_now);
-    environment.add_template_owned("chat", without_generation_tags(source))?;
+    environment.add_template_owned("chat", source::prepare(text, syntax)?)?;
     Ok(environment)
-}
-
-/// `{% generation %}` marks the assistant's text for training, and renders as a plain scope.
-fn without_generation_tags(source: &str) -> String {
-    let rewritten = source.split("{%").enumerate().map(|(index, piece)| {
-        let tag = piece.split_once("%}").filter(|_| index > 0).map_or("", |(tag, _)| tag);
-        match tag.trim_matches(['-', '+']).trim() {
-            "generation" | "endgeneration" => piece.replacen("generation", "with", 1),
-            _ => piece.to_owned(),
-        }
-    });
-    rewritten.collect::<Vec<_>>().join("{%")
 }
 
 fn describe(error: minijinja::Error) -> String {
     let problem = match (error.kind(), error.detail()) {
-        (ErrorKind::OutOfFuel, _) => format!("stopped at the limit of {FUEL} steps"),
+        (ErrorKind::OutOfFuel | ErrorKind::InvalidOperation, Some(detail)) => detail.to_owned(),
+        (ErrorKind::OutOfFuel, None) => format!("stopped at the limit of {FUEL} steps"),
         (ErrorKind::WriteFailure, _) => "the prompt is over the limit of 64 MiB".to_owned(),
-        (ErrorKind::InvalidOperation, Some(detail)) => detail.to_owned(),
         (kind, Some(detail)) => format!("{kind}: {detail}"),
         (kind, None) => kind.to_string(),
     };
     error.line().map_or(problem.clone(), |line| format!("line {line}: {problem}"))
 }
 
-pub(super) fn failure(message: impl Into<String>) -> minijinja::Error {
+fn failure(message: impl Into<String>) -> minijinja::Error {
     minijinja::Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+fn past_limit(message: impl Into<String>) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::OutOfFuel, message.into())
 }
 
 fn raise_exception(message: String) -> Result<Value, minijinja::Error> {
