@@ -106,8 +106,8 @@ pub fn scattered_rows_land_in_their_places(gpu: Arc<dyn Device>) {
     assert!(bus.scatter(&past_the_end, &buffer).is_err());
 }
 
-#[test]
-fn costs_are_measured_and_stored_and_divide_the_misses() {
+/// It needs a device that pins experts.
+pub fn costs_are_measured_and_stored_and_divide_the_misses(gpu: &Arc<dyn Device>) {
     let folder = tempfile::tempdir().unwrap();
     let run = || {
         let g = Builder::new();
@@ -117,7 +117,7 @@ fn costs_are_measured_and_stored_and_divide_the_misses() {
         let stack = g.constant("stack", Tensor::from_f32(&[8, 128, 128], weights).unwrap());
         g.output("y", g.expert_matmul(x, stack, ids, None).unwrap()).unwrap();
         let costs_folder = Some(folder.path().into());
-        let device = cached(&cpu(), CacheOptions { costs_folder, ..CacheOptions::default() });
+        let device = cached(gpu, CacheOptions { costs_folder, ..CacheOptions::default() });
         let mut session = Session::new(g.finish(), device.clone()).unwrap();
         let mut program = session.prepare(&Sizes::default(), &["y"]).unwrap();
         program.write_u32("ids", 0, &[0, 1, 2, 3, 4, 5, 6, 7]).unwrap();

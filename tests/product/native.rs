@@ -63,6 +63,7 @@ fn card(test: &str) -> Option<Arc<dyn Device>> {
 fn the_expert_cache_is_right() {
     let Some(card) = card("the expert cache") else { return };
     crate::experts::scattered_rows_land_in_their_places(card.clone());
+    crate::experts::costs_are_measured_and_stored_and_divide_the_misses(&card);
     crate::experts::any_size_is_right_in_both_modes(card);
 }
 

@@ -7,6 +7,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -25,8 +26,11 @@ const LEAST_EXPERT_BYTES: usize = 64 << 10;
 /// The experts in one timed operation, which is about what a layer misses in decode.
 const EXPERTS: usize = 4;
 /// The tokens for each expert when the cost of further rows is timed.
-const ROWS: usize = 4;
-const TIME: Duration = Duration::from_millis(40);
+const ROWS: usize = 6;
+const TIME: Duration = Duration::from_millis(30);
+/// The best of several rounds counts, since threads that have just started are slow for a while.
+const FIRST_ROUNDS: usize = 12;
+const LATER_ROUNDS: usize = 2;
 /// A stored time is replaced by one that is less than this part of it.
 const FAR_FASTER: f64 = 0.7;
 
@@ -48,7 +52,9 @@ impl ExpertCache {
     /// Returns `None` where nothing is to be measured, or where the result cannot be kept.
     fn stored_costs(&self, state: &mut State, spec: &Spec) -> Result<Option<Costs>> {
         let (gpu, cpu) = (self.gpu.info(), self.helper.device.info());
+        // A bus that needs the CPU to stage each expert does not work beside it, as the model has it.
         let is_measurable = self.options.bus_share.is_none()
+            && self.options.pin
             && cpu.kind == DeviceKind::Cpu
             && spec.bytes() / spec.shape[0] >= LEAST_EXPERT_BYTES;
         let Some(folder) = self.options.costs_folder.as_ref().filter(|_| is_measurable) else {
@@ -57,11 +63,11 @@ impl ExpertCache {
         let knobs = self.helper.device.kernels().map(|kernels| kernels.knobs());
         let threads = Vec::from_iter(knobs.iter().flatten().map(|knob| knob.value));
         let mut key = DefaultHasher::new();
-        (gpu.to_string(), &gpu.driver, &cpu.features, threads, self.options.pin, spec)
-            .hash(&mut key);
+        (gpu.to_string(), &gpu.driver, &cpu.features, threads, spec).hash(&mut key);
         let file = folder.join(format!("{:016x}.json", key.finish()));
 
-        let costs = keep(&file, self.measure(state, spec)?);
+        let rounds = if file.exists() { LATER_ROUNDS } else { FIRST_ROUNDS };
+        let costs = keep(&file, self.measure(state, spec, rounds)?);
         match &costs {
             Ok(costs) => tracing::debug!("{spec}: bus_share = {:.2}, {costs:?}", costs.bus_share()),
             Err(error) => tracing::info!("cannot keep costs in {}: {error}", file.display()),
@@ -70,7 +76,7 @@ impl ExpertCache {
     }
 
     /// It goes through all the stacks of the kind, so that no expert is in the CPU's caches.
-    fn measure(&self, state: &mut State, spec: &Spec) -> Result<Costs> {
+    fn measure(&self, state: &mut State, spec: &Spec, rounds: usize) -> Result<Costs> {
         let stacks = state.stacks.iter().filter_map(Weak::upgrade);
         let stacks = Vec::from_iter(stacks.filter(|stack| stack.spec() == spec));
         let count = EXPERTS.min(stacks[0].wave());
@@ -80,11 +86,13 @@ impl ExpertCache {
             let first = turn / stacks.len() % step;
             (turn % stacks.len(), Vec::from_iter((0..count).map(|i| first + i * step)))
         };
-        let [mut single, mut several] = [1, ROWS].map(|rows| self.products(&stacks, rows, count));
-        let on_cpu = |programs: &mut Result<Vec<Program>>, rows: usize| {
-            let programs = programs.as_mut().map_err(|error| error.clone())?;
-            time(|turn| {
-                let (stack, experts) = pick(turn);
+        let mut single = self.products(&stacks, 1, count)?;
+        let mut several = self.products(&stacks, ROWS, count)?;
+        let turns = AtomicUsize::new(0);
+        let next = || pick(turns.fetch_add(1, Ordering::Relaxed));
+        let on_cpu = |programs: &mut [Program], rows: usize| {
+            time(|| {
+                let (stack, experts) = next();
                 let ids = Vec::from_iter(experts.iter().map(|&expert| expert as u32));
                 programs[stack].write_u32("ids", 0, &ids.repeat(rows))?;
                 programs[stack].run(Mode::Eager)?;
@@ -94,10 +102,8 @@ impl ExpertCache {
         let (bus, deadline) = (self.gpu_bus()?, self.options.deadline);
         let moves = Vec::from_iter((0..count).map(|index| Move { index, slot: index }));
         let mut on_bus = || {
-            time(|turn| {
-                // It starts halfway, on other experts than the CPU's.
-                let start = spec.shape[0] / count / 2 * stacks.len();
-                let picks = Vec::from_iter((0..EXPERTS).map(|i| pick(start + EXPERTS * turn + i)));
+            time(|| {
+                let picks = [(); EXPERTS].map(|()| next());
                 let parcels = picks.iter().flat_map(|(i, x)| Parcel::in_waves(&[&stacks[*i]], x));
                 state.conveyor.order(parcels.collect());
                 for (stack, _) in &picks {
@@ -107,17 +113,17 @@ impl ExpertCache {
             })
         };
         self.gpu.wait(deadline)?;
-        let (bus, cpu) = std::thread::scope(|scope| {
-            let cpu = scope.spawn(|| on_cpu(&mut single, 1));
-            (on_bus(), cpu.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-        });
-        let cpu = cpu? / count as f64;
-        let further_rows = (on_cpu(&mut several, ROWS)? / count as f64 - cpu).max(0.0);
-        Ok(Costs {
-            bus: bus? / (EXPERTS * count) as f64,
-            cpu,
-            cpu_row: further_rows / (ROWS - 1) as f64,
-        })
+        let mut best = [f64::INFINITY; 3];
+        for _ in 0..rounds {
+            let (bus, cpu) = std::thread::scope(|scope| {
+                let cpu = scope.spawn(|| on_cpu(&mut single, 1));
+                (on_bus(), cpu.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            });
+            let times = [bus? / EXPERTS as f64, cpu?, on_cpu(&mut several, ROWS)?];
+            best = std::array::from_fn(|i| best[i].min(times[i] / count as f64));
+        }
+        let [bus, cpu, all_rows] = best;
+        Ok(Costs { bus, cpu, cpu_row: (all_rows - cpu).max(0.0) / (ROWS - 1) as f64 })
     }
 
     /// For each stack, a program that multiplies `rows` tokens by `count` experts on the CPU.
@@ -140,13 +146,13 @@ impl ExpertCache {
     }
 }
 
-/// The median time of `work` in seconds, over at least three turns. It is told which turn it is.
-fn time(mut work: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+/// The median time of `work` in seconds, over at least three runs.
+fn time(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
     let started = Instant::now();
     let mut times = Vec::new();
     while times.len() < 3 || started.elapsed() < TIME {
         let before = Instant::now();
-        work(times.len())?;
+        work()?;
         times.push(before.elapsed().as_secs_f64());
     }
     Ok(median(&times))

@@ -17,7 +17,7 @@ const STEPS_PER_TRIP: u32 = 16;
 const SAVED_TRIPS: u32 = 8;
 /// The bus would idle while the GPU runs the rest of a layer. With this many choices for each
 /// expert, that lasts about as long as all the absent ones take to cross.
-const CHOICES_TO_PREFETCH_ALL: usize = 64;
+const CHOICES_TO_PREFETCH_ALL: usize = 32;
 
 /// How often each expert of a layer was chosen.
 #[derive(Clone, Debug, PartialEq)]
@@ -193,7 +193,7 @@ mod tests {
         let mut policy = Policy::new(usage, 2, 0);
         let sharing = Sharing::ByCost(Costs::of_bus_share(0.1));
         assert!(policy.prefetched(7, sharing).is_empty());
-        let ids = Vec::from_iter((0..192).map(|token| token % 8));
+        let ids = Vec::from_iter((0..96).map(|token| token % 8));
         let deal = policy.deal(&ids, 1, sharing);
         assert_eq!(deal.prefetched, [3, 5]);
         let mut missed = [deal.prefetched, deal.guests, deal.helped].concat();

@@ -262,7 +262,12 @@ impl Reasons<'_> {
         Some(match (self.wish.bus_share, self.calibration.bus_share(cache.pin)) {
             (Some(share), _) => choice("bus_share", share, Usual, ASKED),
             (None, Some(share)) => choice("bus_share", format!("{share:.2}"), Usual, "calibrated"),
-            (None, None) => choice("bus_share", "auto", Usual, "measured when the model starts"),
+            (None, None) if cache.pin => {
+                choice("bus_share", "auto", Usual, "measured when the model starts")
+            }
+            (None, None) => {
+                choice("bus_share", cache.bus_share(), Usual, "the experts are not pinned")
+            }
         })
     }
 
