@@ -35,7 +35,7 @@ def generate(args: argparse.Namespace, logits: Path) -> dict[str, Any]:
     command += ["--prompt", PROMPT, "--max-new", args.tokens, "--ignore-eos", "--json"]
     command += ["--temperature", 0.8, "--seed", 1, "--logits-out", logits]
     command += ["--threads", args.threads] if args.threads else []
-    return json.loads(subprocess.check_output(list(map(str, command))))
+    return json.loads(subprocess.check_output(list(map(str, command)), stdin=subprocess.DEVNULL))
 
 
 def divergences(model: Path, run: dict[str, Any], logits: Path) -> list[float]:

@@ -8,7 +8,7 @@ use crate::failure::Result;
 
 #[derive(clap::Args)]
 pub struct ModelArgs {
-    /// A model.toml, a .gguf file, a Hugging Face folder, or hf:owner/name[/file.gguf]
+    /// A model.toml, a .gguf file, a Hugging Face folder, or hf:owner/name[@revision][/file.gguf]
     pub model: PathBuf,
     /// The most tokens in a sequence, prompt included
     #[arg(long, value_name = "N")]
@@ -66,7 +66,7 @@ pub struct SamplingArgs {
     /// Drop tokens less likely than this fraction of the likeliest
     #[arg(long, value_name = "P")]
     min_p: Option<f32>,
-    /// The key of the random numbers [default: 0]
+    /// The key of the random numbers [default: drawn at random]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
     /// Scale down the logits of tokens in the prompt or the output; 1 is off

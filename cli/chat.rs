@@ -1,10 +1,11 @@
-use std::io::{self, IsTerminal, Write};
+use std::io;
 
 use strata_graph::{Chat, ErrorKind};
 
 use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
 use crate::console::note;
 use crate::failure::{Failure, Result};
+use crate::terminal::Terminal;
 use crate::{load, reply};
 
 #[derive(clap::Args)]
@@ -21,13 +22,15 @@ pub fn main(args: Args) -> Result {
     let mut settings = args.model.settings()?;
     args.reply.apply(&mut settings);
     args.sampling.apply(&mut settings)?;
-    let (mut model, mut chat) = (load::model(settings)?, Chat::default());
+    let mut terminal = Terminal::open()?;
+    let mut model = load::model(settings)?;
+    let mut chat = Chat::default();
     // A model that cannot chat is refused now, and not after the user has typed.
     model.encode(&*Chat::default().push("user", "Hello"))?;
-    if io::stdin().is_terminal() {
+    if terminal.is_some() {
         note("Ctrl-C stops a reply, /clear starts again, and Ctrl-D ends the chat.");
     }
-    while let Some(line) = read_line()? {
+    while let Some(line) = terminal.as_mut().map_or_else(read_piped_line, Terminal::read_line)? {
         match line.trim() {
             "" => {}
             "/clear" => chat.messages.clear(),
@@ -36,7 +39,7 @@ pub fn main(args: Args) -> Result {
                 match reply::show(&mut model, (&chat).into(), &args.model, None) {
                     Ok(reply) => _ = chat.push("assistant", &reply.text),
                     // A message that is too long should not cost a person the conversation.
-                    Err(Failure::Error(ErrorKind::Input, why)) if io::stdin().is_terminal() => {
+                    Err(Failure::Error(ErrorKind::Input, why)) if terminal.is_some() => {
                         chat.messages.pop();
                         note(format_args!("error: {why}\n  /clear starts again"));
                     }
@@ -48,10 +51,7 @@ pub fn main(args: Args) -> Result {
     Ok(())
 }
 
-fn read_line() -> Result<Option<String>> {
-    if io::stdin().is_terminal() {
-        let _ = write!(io::stderr(), "> ");
-    }
+fn read_piped_line() -> Result<Option<String>> {
     let line = io::stdin().lines().next().transpose();
     let line = line.map_err(|error| Failure::input(format!("stdin: {error}")))?;
     Ok(line.map(|line| line.trim_start_matches('\u{feff}').to_owned()))

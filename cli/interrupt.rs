@@ -6,6 +6,7 @@ use strata_graph::Cancel;
 
 use crate::console::note;
 use crate::failure::INTERRUPTED;
+use crate::terminal;
 
 static CURRENT: Mutex<Option<Cancel>> = Mutex::new(None);
 
@@ -14,6 +15,7 @@ pub fn listen() {
     let handler = || match current().take() {
         Some(cancel) => cancel.cancel(),
         None => {
+            terminal::restore();
             note("");
             std::process::exit(INTERRUPTED.into());
         }

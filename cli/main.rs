@@ -25,6 +25,8 @@ mod run;
 mod selftest;
 #[cfg(feature = "serve")]
 mod serve;
+mod stdin;
+mod terminal;
 
 use std::process::ExitCode;
 

@@ -59,6 +59,7 @@ pub fn show(
 
     let (finish, timings) = (tokens.finish().unwrap_or(Finish::Length), tokens.timings());
     let mode = tokens.mode();
+    let seed = tokens.seed();
     let [prefill, decode] = [(0, timings.prefill), (1, timings.decode)]
         .map(|(half, time)| tokens.experts().map(|halves| (halves[half], time)));
     if args.json {
@@ -67,6 +68,7 @@ pub fn show(
             "tokens": tokens.ids(),
             "text": text,
             "finish_reason": finish.name(),
+            "seed": seed,
             "backend": device.backend,
             "device": device.name,
             "mode": mode.to_string(),
@@ -86,10 +88,13 @@ pub fn show(
         tracing::warn!("the reply stops here because the context is full; see --context");
     }
     let flag = if tokens.found_loop().is_some() { " (the output loops)" } else { "" };
-    note(format_args!("{device}, {mode} mode: {}{flag}", speeds(timings)));
+    note(format_args!("{device}, {mode} mode, seed {seed}: {}{flag}", speeds(timings)));
     for (name, done) in [("prefill", prefill), ("decode", decode)] {
         done.filter(|(done, _)| done.choices() > 0).inspect(|&x| note(experts::line(name, x)));
     }
+    drop(tokens);
+    // Later turns keep the seed, so that one `--seed` repeats a whole conversation.
+    model.settings_mut().seed = Some(seed);
     Ok(Reply { text, finish })
 }
 

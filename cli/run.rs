@@ -5,7 +5,7 @@ use strata_models::{read_text, read_token_ids};
 
 use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
 use crate::failure::{Failure, Result};
-use crate::{function, load, reply};
+use crate::{function, load, reply, stdin};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +30,7 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Prompt")]
 struct PromptArgs {
-    /// The user's message
+    /// The user's message. Text that is piped to stdin comes before it
     #[arg(long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A UTF-8 file that holds the message
@@ -61,7 +61,7 @@ pub fn main(args: Args) -> Result {
     args.function.refuse_for_language_model()?;
     let mut model = load::model(settings)?;
     let prompt = prompt.ok_or_else(|| {
-        Failure::input("no prompt: give --prompt, --prompt-file or --tokens-file, or `prompt` under [generate]")
+        Failure::input("no prompt: give --prompt, --prompt-file, --tokens-file, text on stdin, or `prompt` under [generate]")
     })?;
     let reply = reply::show(&mut model, prompt, &args.model, args.logits_out.as_deref())?;
     if let Some(path) = args.save_expert_profile
@@ -80,17 +80,32 @@ impl PromptArgs {
         if let Some(path) = self.tokens_file {
             return Ok(Some(Prompt::Tokens(read_token_ids(path)?)));
         }
-        let Some(path) = self.prompt_file else {
-            return Ok(self.prompt.or(settings.generate.prompt.clone()).map(Prompt::Text));
+        let is_raw = settings.generate.raw == Some(true);
+        let given = match &self.prompt_file {
+            Some(path) => Some(
+                message(read_text(path)?, is_raw)
+                    .ok_or_else(|| Failure::input(format!("{}: holds no text", path.display())))?,
+            ),
+            None => self.prompt.or(settings.generate.prompt.clone()),
         };
-        let mut text = read_text(&path)?;
-        // Blank lines at a file's end are no part of a message, but a raw prompt may need them.
-        if settings.generate.raw != Some(true) {
-            text.truncate(text.trim_end().len());
-        }
-        if text.is_empty() {
-            return Err(Failure::input(format!("{}: holds no text", path.display())));
-        }
-        Ok(Some(Prompt::Text(text)))
+        // A graph that is given no prompt may take no text at all.
+        let takes_text = settings.is_language_model() || given.is_some();
+        let is_read = self.prompt_file.as_deref().is_some_and(stdin::is_named_by);
+        let piped = match takes_text && !is_read {
+            true => message(stdin::piped_text()?, is_raw),
+            false => None,
+        };
+        let separator = if is_raw { "" } else { "\n\n" };
+        let text = piped.into_iter().chain(given).reduce(|piped, given| piped + separator + &given);
+        Ok(text.map(Prompt::Text))
     }
+}
+
+/// Returns the message in the text of a file or a pipe, if there is one.
+fn message(mut text: String, is_raw: bool) -> Option<String> {
+    // Blank lines at a file's end are no part of a message, but a raw prompt may need them.
+    if !is_raw {
+        text.truncate(text.trim_end().len());
+    }
+    Some(text).filter(|text| !text.is_empty())
 }

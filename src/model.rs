@@ -1,4 +1,5 @@
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -138,9 +139,11 @@ impl Model {
             Request::from_settings(self.encode(prompt)?, &self.settings, &self.checkpoint);
         (request.reuse, request.logits, request.cancel) =
             (reuse, options.logits, options.cancel.clone());
+        let seed = self.settings.seed.unwrap_or_else(draw_seed);
+        request.sampler.seed = seed;
         self.make_room(request.prompt.len())?;
         let generation = self.engine.generate(request, progress)?;
-        Ok(Tokens::new(generation, self.checkpoint.tokenizer()))
+        Ok(Tokens::new(generation, self.checkpoint.tokenizer(), seed))
     }
 
     /// The token ids that a prompt stands for.
@@ -197,6 +200,11 @@ impl Model {
         }
         Ok(())
     }
+}
+
+/// Returns a random seed of 32 bits, which is short to type and exact in any reader of JSON.
+fn draw_seed() -> u64 {
+    RandomState::new().hash_one(0) >> 32
 }
 
 impl fmt::Debug for Model {

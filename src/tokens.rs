@@ -19,11 +19,21 @@ pub struct Token {
 pub struct Tokens<'a> {
     generation: Generation<'a>,
     stream: Option<TextStream>,
+    seed: u64,
 }
 
 impl<'a> Tokens<'a> {
-    pub(crate) fn new(generation: Generation<'a>, tokenizer: Option<&Tokenizer>) -> Self {
-        Self { generation, stream: tokenizer.map(Tokenizer::stream) }
+    pub(crate) fn new(
+        generation: Generation<'a>,
+        tokenizer: Option<&Tokenizer>,
+        seed: u64,
+    ) -> Self {
+        Self { generation, stream: tokenizer.map(Tokenizer::stream), seed }
+    }
+
+    /// Returns the seed that gives these tokens again: the one in the settings, or the one drawn.
+    pub fn seed(&self) -> u64 {
+        self.seed
     }
 
     /// The ids of the prompt.

@@ -39,7 +39,7 @@ pub use error::{Error, Result};
 pub use families::{Facts, Forward};
 pub use files::folder::Download;
 pub use files::mapped::WeightFiles;
-pub use files::text::{read_text, read_token_ids};
+pub use files::text::{read_text, read_text_from, read_token_ids};
 pub use generation::SamplingDefaults;
 pub use graph_file::{GraphModel, PromptInput, export};
 pub use settings::{GenerateSettings, ModelSettings, RuntimeSettings, Settings};

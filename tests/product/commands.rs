@@ -32,7 +32,7 @@ fn run_gives_its_tokens_and_their_logits() {
 
 #[test]
 fn run_ends_at_the_models_stop_token() {
-    let result = json_of("run qwen3 --prompt Hello --temperature 50", &[]);
+    let result = json_of("run qwen3 --prompt Hello --temperature 50 --seed 0", &[]);
     assert_eq!(result["finish_reason"], "stop");
     let tokens = result["tokens"].as_array().unwrap();
     assert_eq!(tokens.iter().position(|token| token == 381), Some(tokens.len() - 1));
@@ -95,7 +95,7 @@ fn a_loop_is_reported_with_a_command_that_works() {
 
 /// A run that would take minutes, once it has printed something.
 fn endless_run() -> Child {
-    let line = "run qwen3 --prompt Hi --ignore-eos --temperature 2 --context 131072";
+    let line = "run qwen3 --prompt Hi --ignore-eos --temperature 2 --seed 0 --context 131072";
     let mut child = command(line, &[]).spawn().unwrap();
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     child

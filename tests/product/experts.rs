@@ -295,7 +295,8 @@ fn run_and_bench_say_what_the_cache_did() {
     let folder = tempfile::tempdir().unwrap();
     let (profile, cache) = (folder.path().join("hot"), "--set runtime.expert_cache=50%");
     let line = format!("run {QWEN} --tokens-file qwen3-moe/tokens.txt --max-new 9 --ignore-eos");
-    let run = format!("{line} --context 256 --draft none {cache} --save-expert-profile {{}}");
+    let run =
+        format!("{line} --seed 0 --context 256 --draft none {cache} --save-expert-profile {{}}");
     let [first, second] = [0; 2].map(|_| json_of(&run, &[&profile]));
     assert_eq!(first["tokens"], second["tokens"]);
     let bench = json_of(&format!("bench {QWEN} -p 0 -n 8 -r 1 {cache}"), &[]);

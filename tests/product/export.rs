@@ -54,7 +54,7 @@ fn a_graph_that_is_a_language_model_has_every_command() {
     let file = folder.path().join("model.toml");
     fs::write(&file, stdout_of("export qwen3 --set max_new=5", &[])).unwrap();
     for (line, key) in [
-        ("run {} --prompt Hello --set max_new=5", "tokens"),
+        ("run {} --prompt Hello --seed 0 --set max_new=5", "tokens"),
         ("perplexity {} --text-file ../product/harbour.txt --context 32", "perplexity"),
         ("parity {}", "passed"),
         ("inspect {}", "launches"),
@@ -63,7 +63,7 @@ fn a_graph_that_is_a_language_model_has_every_command() {
         let [written, built_in] = [&*file, Path::new("qwen3")].map(|x| json_of(line, &[x]));
         assert!(!written[key].is_null() && written[key] == built_in[key], "{line}");
     }
-    let output = command("run {} --prompt Hello --json", &[&file]).output().unwrap();
+    let output = command("run {} --prompt Hello --seed 0 --json", &[&file]).output().unwrap();
     assert!(!stderr(&output).contains("warning"), "{}", stderr(&output));
     let reply: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(reply["tokens"].as_array().unwrap().len(), 5);

@@ -29,7 +29,8 @@ fn a_generation_runs_on_one_thread_and_is_cancelled_from_another() {
 
 #[test]
 fn streamed_text_is_the_decoded_tokens() {
-    let mut model = load(&fixture("qwen3"), &["max_new=300", "temperature=2", "ignore_eos=true"]);
+    let mut model =
+        load(&fixture("qwen3"), &["seed=0", "max_new=300", "temperature=2", "ignore_eos=true"]);
     let mut tokens = model.generate("Say anything.").unwrap();
     let text: String = tokens.by_ref().map(|token| token.unwrap().text).collect();
     let tokenizer = checkpoint(fixture("qwen3")).tokenizer().unwrap().clone();
@@ -37,6 +38,19 @@ fn streamed_text_is_the_decoded_tokens() {
     let bytes: Vec<_> = shown.flat_map(|&id| tokenizer.token_bytes(id).to_vec()).collect();
     assert!(text.chars().any(|letter| letter.len_utf8() == 2), "no character spans two tokens");
     assert_eq!(text, String::from_utf8_lossy(&bytes));
+}
+
+#[test]
+fn each_unseeded_request_draws_a_seed_that_repeats_it() {
+    let mut model = load(&fixture("qwen3"), &["max_new=16", "temperature=5", "ignore_eos=true"]);
+    let mut generate = |seed| {
+        model.settings_mut().seed = seed;
+        let tokens = model.generate("Say anything.").unwrap();
+        (tokens.seed(), Vec::from_iter(tokens.map(|token| token.unwrap().id)))
+    };
+    let first = generate(None);
+    assert_ne!(generate(None).1, first.1);
+    assert_eq!(generate(Some(first.0)), first);
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod budgets;
 #[cfg(unix)]
 mod changed_files;
 mod commands;
+mod downloads;
 mod drafts;
 mod examples;
 mod experts;
@@ -26,6 +27,7 @@ mod memory;
 mod native;
 #[cfg(feature = "wgpu")]
 mod offsets;
+mod prompts;
 mod rounding;
 mod sampling;
 mod scheduler;
@@ -33,5 +35,7 @@ mod scheduler;
 mod serve;
 mod split;
 mod steps;
+#[cfg(target_os = "linux")]
+mod terminal;
 mod transformers;
 mod watched;

@@ -1,5 +1,6 @@
 //! Where a model's files are: on disk, or on the Hugging Face Hub.
 
+use std::fmt;
 use std::path::{Component, Path, PathBuf};
 
 use crate::error::{Error, Result};
@@ -21,21 +22,35 @@ pub struct Download<'a> {
 pub(crate) struct Folder<'a> {
     /// The folder or repository, for messages.
     pub place: String,
-    find: Box<Find<'a>>,
+    source: Box<dyn Source + 'a>,
 }
 
-type Find<'a> = dyn FnMut(&str) -> Result<Option<PathBuf>> + 'a;
+/// What a folder's files come from.
+pub(super) trait Source {
+    /// Returns the path of a file on disk, or `None` if there is no such file.
+    fn find(&mut self, name: &str) -> Result<Option<PathBuf>>;
+}
+
+struct Directory(PathBuf);
+
+impl Source for Directory {
+    fn find(&mut self, name: &str) -> Result<Option<PathBuf>> {
+        let path = self.0.join(name);
+        // A dangling link counts as present, so that reading it reports the damage.
+        Ok(path.symlink_metadata().is_ok().then_some(path))
+    }
+}
 
 impl<'a> Folder<'a> {
     /// The folder that `location` is or lies in, and the file's name in the second case.
     pub fn locate(
-        location: &Path,
+        location: &'a Path,
         progress: &'a mut dyn FnMut(Download),
     ) -> Result<(Self, Option<String>)> {
         if let Some(address) = hub_address(location) {
-            let (repository, file) = split_address(address)?;
-            let find = hub_finder(repository, progress)?;
-            return Ok((Self { place: format!("hf:{repository}"), find }, file.map(str::to_owned)));
+            let address = Address::parse(address)?;
+            let folder = Self { place: address.to_string(), source: on_hub(address, progress)? };
+            return Ok((folder, address.file.map(str::to_owned)));
         }
         if location.metadata().map_err(Error::io(location))?.is_dir() {
             return Ok((Self::on_disk(location), None));
@@ -47,14 +62,8 @@ impl<'a> Folder<'a> {
     }
 
     fn on_disk(path: &Path) -> Self {
-        let root = path.to_owned();
-        let find = move |name: &str| {
-            let path = root.join(name);
-            // A dangling link counts as present, so that reading it reports the damage.
-            Ok(path.symlink_metadata().is_ok().then_some(path))
-        };
         let shown = if path.as_os_str().is_empty() { Path::new(".") } else { path };
-        Self { place: shown.display().to_string(), find: Box::new(find) }
+        Self { place: shown.display().to_string(), source: Box::new(Directory(path.to_owned())) }
     }
 
     pub fn find(&mut self, name: &str) -> Result<Option<PathBuf>> {
@@ -62,7 +71,7 @@ impl<'a> Folder<'a> {
         if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
             return Err(Error::invalid(&self.place, format!("`{name}` lies outside the model")));
         }
-        (self.find)(name)
+        self.source.find(name)
     }
 
     pub fn require(&mut self, name: &str) -> Result<PathBuf> {
@@ -80,33 +89,66 @@ pub(crate) fn hub_address(location: &Path) -> Option<&str> {
     location.to_str()?.strip_prefix("hf:")
 }
 
-/// `owner/name/sub/file.gguf` is the repository `owner/name` and the file `sub/file.gguf`.
-fn split_address(address: &str) -> Result<(&str, Option<&str>)> {
-    let (repository, file) = match address.match_indices('/').nth(1) {
-        Some((at, _)) => (&address[..at], Some(&address[at + 1..]).filter(|file| !file.is_empty())),
-        None => (address, None),
-    };
-    let is_name = |part: &str| {
-        part.starts_with(|c: char| c != '.')
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    match repository.split_once('/') {
-        Some((owner, name)) if is_name(owner) && is_name(name) => Ok((repository, file)),
-        _ => Err(Error::invalid(
-            format!("hf:{address}"),
-            "expected hf:owner/name or hf:owner/name/file.gguf",
-        )),
+/// A model on the Hub: `owner/name`, then an optional `@revision`, then an optional `/file`.
+#[derive(Clone, Copy)]
+pub(super) struct Address<'a> {
+    pub repository: &'a str,
+    /// A branch, a tag, a commit, or a pull request such as `refs/pr/1`.
+    pub revision: Option<&'a str>,
+    pub file: Option<&'a str>,
+}
+
+impl<'a> Address<'a> {
+    fn parse(text: &'a str) -> Result<Self> {
+        // The revision of a pull request has two slashes of its own.
+        let is_pull_request = text.split('/').nth(1).is_some_and(|name| name.ends_with("@refs"));
+        let slash = text.match_indices('/').nth(if is_pull_request { 3 } else { 1 });
+        let (folder, file) = slash.map_or((text, ""), |(at, _)| (&text[..at], &text[at + 1..]));
+        let (repository, revision) = split_revision(folder);
+        let (file, revision) = match split_revision(file) {
+            (name, last @ Some(_)) if revision.is_none() && name.ends_with(".gguf") => (name, last),
+            _ => (file, revision),
+        };
+        // These become names of files in the cache.
+        let is_name = |part: &str| {
+            part.starts_with(|c: char| c != '.')
+                && part.chars().all(|c| c.is_alphanumeric() || "-_.+".contains(c))
+        };
+        let is_valid = repository.split_once('/').is_some_and(|(a, b)| is_name(a) && is_name(b))
+            && revision.is_none_or(|revision| revision.split('/').all(is_name));
+        if !is_valid {
+            let expected = "expected hf:owner/name[@revision][/file.gguf]";
+            return Err(Error::invalid(format!("hf:{text}"), expected));
+        }
+        Ok(Self { repository, revision, file: Some(file).filter(|file| !file.is_empty()) })
+    }
+}
+
+fn split_revision(text: &str) -> (&str, Option<&str>) {
+    text.split_once('@').map_or((text, None), |(name, revision)| (name, Some(revision)))
+}
+
+/// Shows the repository and the revision, without the file.
+impl fmt::Display for Address<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "hf:{}", self.repository)?;
+        self.revision.map_or(Ok(()), |revision| write!(f, "@{revision}"))
     }
 }
 
 #[cfg(feature = "download")]
-fn hub_finder<'a>(name: &str, progress: &'a mut dyn FnMut(Download)) -> Result<Box<Find<'a>>> {
-    let mut repository = super::hub::Repository::from_env(name)?;
-    Ok(Box::new(move |file| repository.find(file, progress)))
+fn on_hub<'a>(
+    address: Address<'a>,
+    progress: &'a mut dyn FnMut(Download),
+) -> Result<Box<dyn Source + 'a>> {
+    Ok(Box::new(super::hub::Repository::from_env(address, progress)?))
 }
 
 #[cfg(not(feature = "download"))]
-fn hub_finder<'a>(name: &str, _: &'a mut dyn FnMut(Download)) -> Result<Box<Find<'a>>> {
+fn on_hub<'a>(
+    address: Address<'a>,
+    _: &'a mut dyn FnMut(Download),
+) -> Result<Box<dyn Source + 'a>> {
     let problem = "this build lacks the `download` feature; give a local path".to_owned();
-    Err(Error::Download { file: format!("hf:{name}"), problem })
+    Err(Error::Download { file: address.to_string(), problem })
 }

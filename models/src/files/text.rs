@@ -13,19 +13,30 @@ pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
     read_text_up_to(path.as_ref(), MAX_TEXT_BYTES)
 }
 
+/// Reads a stream as [`read_text`] reads a file. Errors call it `name`.
+pub fn read_text_from(stream: impl Read, name: &Path) -> Result<String> {
+    read_stream_up_to(stream, name, MAX_TEXT_BYTES)
+}
+
 pub(crate) fn read_text_up_to(path: &Path, limit: u64) -> Result<String> {
-    let too_large =
-        || Error::invalid(path.display(), format!("is over the limit of {} MiB", limit >> 20));
     let file = File::open(path).map_err(Error::io(path))?;
     if file.metadata().map_err(Error::io(path))?.len() > limit {
-        return Err(too_large());
+        return Err(too_large(path, limit));
     }
     // A pipe reports no length, so the read is bounded too.
+    read_stream_up_to(file, path, limit)
+}
+
+fn read_stream_up_to(stream: impl Read, name: &Path, limit: u64) -> Result<String> {
     let mut text = String::new();
-    if file.take(limit + 1).read_to_string(&mut text).map_err(Error::io(path))? as u64 > limit {
-        return Err(too_large());
+    if stream.take(limit + 1).read_to_string(&mut text).map_err(Error::io(name))? as u64 > limit {
+        return Err(too_large(name, limit));
     }
     Ok(tidy(&text))
+}
+
+fn too_large(path: &Path, limit: u64) -> Error {
+    Error::invalid(path.display(), format!("is over the limit of {} MiB", limit >> 20))
 }
 
 pub(crate) fn tidy(text: &str) -> String {

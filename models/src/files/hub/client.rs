@@ -1,162 +1,327 @@
-//! The two requests of a download.
+//! The two requests of a download: a HEAD that describes a file, and a GET for its bytes.
 //!
-//! hf-hub's blocking client reads a file's version from a ranged GET and never times out. Mirrors
-//! that are built for the Python client give the version only for a HEAD, so we ask as that does.
+//! The hf-hub crate (1.0) neither resumes a download nor checks its hash, and it brings an async
+//! runtime and Xet, so ureq carries the requests. Redirects are followed here, because the Hub
+//! describes a large file in the headers of a redirect, and each host needs its own choice of
+//! proxy and token.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::time::Duration;
+use std::collections::HashMap;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::time::{Duration, SystemTime};
 
-use ureq::{Agent, AgentBuilder, RedirectAuthHeaders, Request, Response};
+use ureq::http::{HeaderMap, HeaderValue, Method, Request, Response};
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body, Proxy};
+use url::Url;
+
+use super::{is_commit, proxy};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A mirror may fetch a whole file before it sends the first byte.
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(300);
-const MAX_REDIRECTS: usize = 5;
+const MAX_REDIRECTS: usize = 10;
+const MAX_RETRIES: u32 = 5;
+const FIRST_WAIT: Duration = Duration::from_millis(500);
+const MAX_WAIT: Duration = Duration::from_secs(600);
+
+const COMMIT: &str = "x-repo-commit";
+const LINKED_ETAG: &str = "x-linked-etag";
+const LINKED_SIZE: &str = "x-linked-size";
 
 pub(super) struct Client {
-    agent: Agent,
-    /// Stops at a redirect, whose headers are what describes a large file.
-    direct: Agent,
-    endpoint: String,
+    endpoint: Url,
     token: Option<String>,
+    /// One for each proxy and read timeout, made when first needed.
+    agents: HashMap<(Option<String>, Duration), Agent>,
 }
 
-/// The version of a file that the Hub has now.
-pub(super) struct Version {
+/// A file at one commit.
+pub(super) struct Remote {
+    pub file: String,
     pub commit: String,
     pub etag: String,
     pub size: u64,
+    url: Url,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
     #[error("no such file")]
     Absent,
+    #[error("no such revision")]
+    NoRevision,
     #[error("no such model, or it needs a token: check the name and HF_TOKEN")]
     Denied,
     #[error("{0}")]
-    Network(String),
+    Unreachable(String),
+    #[error("the connection broke: {0}")]
+    Broken(String),
+    #[error("the server answered {status}{}", asked_wait(.retry_after))]
+    Busy { status: u16, retry_after: Option<Duration> },
+    #[error("the server answered {0}")]
+    Status(u16),
     #[error("the server's answer has no valid {0}")]
     Header(&'static str),
+    #[error("the server redirects more than {MAX_REDIRECTS} times")]
+    Redirects,
+    #[error("HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is not the URL of a proxy")]
+    Proxy,
+    #[error("what the server sends does not match the file's hash")]
+    Damaged,
     #[error("cannot write to the cache: {0}")]
     Cache(#[from] io::Error),
 }
 
-impl Client {
-    pub fn new(endpoint: &str, token: Option<String>) -> Self {
-        let agent = |read_timeout| {
-            with_tls(AgentBuilder::new())
-                .user_agent(concat!("strata-graph/", env!("CARGO_PKG_VERSION")))
-                .try_proxy_from_env(true)
-                .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-                .timeout_connect(TIMEOUT)
-                .timeout_read(read_timeout)
+fn asked_wait(wait: &Option<Duration>) -> String {
+    wait.map_or(String::new(), |wait| format!(", and asks to wait {} s", wait.as_secs()))
+}
+
+impl Failure {
+    pub fn broken(cause: impl ToString) -> Self {
+        Self::Broken(cause.to_string())
+    }
+
+    /// Returns whether the same request may succeed later.
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::Unreachable(_) | Self::Broken(_) | Self::Busy { .. })
+    }
+}
+
+/// Counts the failures in a row, and waits longer after each.
+#[derive(Default)]
+pub(super) struct Backoff {
+    retries: u32,
+}
+
+impl Backoff {
+    /// Waits until it is time to try again, or gives `failure` back if that is of no use.
+    pub fn wait(&mut self, file: &str, failure: Failure) -> Result<(), Failure> {
+        let wait = match failure {
+            Failure::Busy { retry_after: Some(wait), .. } => wait,
+            _ => FIRST_WAIT * 2_u32.pow(self.retries),
         };
-        let (agent, direct) =
-            (agent(TRANSFER_TIMEOUT).build(), agent(TIMEOUT).redirects(0).build());
-        Self { agent, direct, endpoint: endpoint.trim_end_matches('/').to_owned(), token }
-    }
-
-    pub fn version(&self, repository: &str, file: &str) -> Result<Version, Failure> {
-        let mut url = format!("{}/{repository}/resolve/main/{file}", self.endpoint);
-        for _ in 0..MAX_REDIRECTS {
-            let answer = self.send(self.direct.head(&url))?;
-            // A renamed repository redirects within the Hub, and a large file out of it.
-            match answer.header("location").filter(|location| location.starts_with('/')) {
-                Some(path) => url = format!("{}{path}", self.endpoint),
-                None => return version_in(&answer),
-            }
+        if !failure.is_transient() || self.retries == MAX_RETRIES || wait > MAX_WAIT {
+            return Err(failure);
         }
-        Err(Failure::Header("location"))
+        tracing::warn!("retrying {file}: {failure}");
+        std::thread::sleep(wait);
+        self.retries += 1;
+        Ok(())
+    }
+}
+
+impl Client {
+    /// Returns `None` if `endpoint` is not an http or https URL.
+    pub fn new(endpoint: &str, token: Option<String>) -> Option<Self> {
+        let endpoint = Url::parse(endpoint).ok().filter(is_http)?;
+        Some(Self { endpoint, token, agents: HashMap::new() })
     }
 
-    /// Appends the rest of the file to `partial`, and tells `progress` how much it then holds.
-    pub fn resume(
-        &self,
+    pub fn describe(
+        &mut self,
         repository: &str,
+        revision: &str,
         file: &str,
-        version: &Version,
-        mut partial: &File,
-        mut progress: impl FnMut(u64),
-    ) -> Result<(), Failure> {
-        let mut done = partial.metadata()?.len();
-        if done >= version.size {
-            done = 0;
-        }
-        let url = format!("{}/{repository}/resolve/{}/{file}", self.endpoint, version.commit);
-        let request = self.agent.get(&url);
-        let answer = self.send(if done > 0 {
-            request.set("Range", &format!("bytes={done}-"))
-        } else {
-            request
-        })?;
-        if answer.status() != 206 {
-            done = 0;
-        }
-        partial.set_len(done)?;
-        partial.seek(SeekFrom::Start(done))?;
-        let (mut body, mut buffer) =
-            (answer.into_reader().take(version.size - done), vec![0; 1 << 18]);
-        while done < version.size {
-            let len =
-                body.read(&mut buffer).map_err(|error| Failure::Network(error.to_string()))?;
-            if len == 0 {
-                return Err(Failure::Network(format!("got {done} of {} bytes", version.size)));
+    ) -> Result<Remote, Failure> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.describe_once(repository, revision, file) {
+                Ok(remote) => return Ok(remote),
+                // Without a network, what is in the cache should open at once.
+                Err(failure @ Failure::Unreachable(_)) => return Err(failure),
+                Err(failure) => backoff.wait(file, failure)?,
             }
-            partial.write_all(&buffer[..len])?;
-            done += len as u64;
-            progress(done);
         }
-        Ok(partial.sync_all()?)
     }
 
-    fn send(&self, request: Request) -> Result<Response, Failure> {
-        let mut request = request.set("Accept-Encoding", "identity");
-        if let Some(token) = &self.token {
-            request = request.set("Authorization", &format!("Bearer {}", token.trim()));
+    fn describe_once(
+        &mut self,
+        repository: &str,
+        revision: &str,
+        file: &str,
+    ) -> Result<Remote, Failure> {
+        // The Hub's own words count, and not those of the storage that it redirects to.
+        let mut first = HeaderMap::new();
+        let url = self.url(repository, revision, file);
+        let last = self.follow(Method::HEAD, url, None, |headers| {
+            for name in [COMMIT, LINKED_ETAG, LINKED_SIZE] {
+                if let Some(value) = headers.get(name) {
+                    first.entry(name).or_insert(value.clone());
+                }
+            }
+            first.len() == 3
+        })?;
+        let either = |linked, plain| header(&first, linked).or(header(last.headers(), plain));
+        let commit = plain_name(header(&first, COMMIT)).ok_or(Failure::Header("commit"))?;
+        if is_commit(revision) && commit != revision {
+            return Err(Failure::NoRevision);
         }
-        request.call().map_err(|error| match error {
-            ureq::Error::Status(404, _) => Failure::Absent,
-            ureq::Error::Status(401 | 403, _) => Failure::Denied,
-            // The library's message would quote the header, and so the token.
-            error if error.kind() == ureq::ErrorKind::BadHeader => Failure::Denied,
-            error => Failure::Network(error.to_string()),
+        let size = either(LINKED_SIZE, "content-length").and_then(|size| size.parse().ok());
+        Ok(Remote {
+            file: file.to_owned(),
+            etag: plain_name(either(LINKED_ETAG, "etag")).ok_or(Failure::Header("etag"))?,
+            size: size.ok_or(Failure::Header("size"))?,
+            url: self.url(repository, &commit, file),
+            commit,
         })
     }
-}
 
-#[cfg(any(windows, target_os = "macos"))]
-fn with_tls(builder: AgentBuilder) -> AgentBuilder {
-    match ureq::native_tls::TlsConnector::new() {
-        Ok(tls) => builder.tls_connector(std::sync::Arc::new(tls)),
-        // What is in the cache can still be used.
-        Err(error) => {
-            tracing::warn!("the system's TLS is not available, so downloads will fail: {error}");
-            builder
+    /// Returns a reader of that range of the file, which may end early.
+    pub fn open(
+        &mut self,
+        remote: &Remote,
+        range: Range<u64>,
+    ) -> Result<impl Read + use<>, Failure> {
+        let wanted = match (range.start, range.end == remote.size) {
+            (0, true) => None,
+            (start, true) => Some(format!("bytes={start}-")),
+            (start, false) => Some(format!("bytes={start}-{}", range.end - 1)),
+        };
+        let answer = self.follow(Method::GET, remote.url.clone(), wanted.as_deref(), |_| false)?;
+        // A server is free to ignore the range, and send the file from its start.
+        let start = match (answer.status().as_u16(), header(answer.headers(), "content-range")) {
+            (206, Some(sent)) => first_byte(sent),
+            (206, None) => Some(range.start),
+            _ => Some(0),
+        };
+        let unwanted = start.and_then(|start| range.start.checked_sub(start));
+        let unwanted = unwanted.ok_or(Failure::Header("range"))?;
+        let mut body = answer.into_body().into_reader();
+        io::copy(&mut body.by_ref().take(unwanted), &mut io::sink()).map_err(Failure::broken)?;
+        Ok(body.take(range.end - range.start))
+    }
+
+    fn url(&self, repository: &str, revision: &str, file: &str) -> Url {
+        let mut url = self.endpoint.clone();
+        let segments = repository.split('/').chain(["resolve", revision]).chain(file.split('/'));
+        url.path_segments_mut().expect("an http URL has a path").pop_if_empty().extend(segments);
+        url
+    }
+
+    /// Follows redirects to their end, or until `is_enough` accepts the headers of one.
+    fn follow(
+        &mut self,
+        method: Method,
+        mut url: Url,
+        range: Option<&str>,
+        mut is_enough: impl FnMut(&HeaderMap) -> bool,
+    ) -> Result<Response<Body>, Failure> {
+        for _ in 0..=MAX_REDIRECTS {
+            let answer = self.send(&method, &url, range)?;
+            if is_enough(answer.headers()) || !answer.status().is_redirection() {
+                return Ok(answer);
+            }
+            let next = header(answer.headers(), "location").and_then(|next| url.join(next).ok());
+            url = next.filter(is_http).ok_or(Failure::Header("location"))?;
         }
+        Err(Failure::Redirects)
+    }
+
+    fn send(
+        &mut self,
+        method: &Method,
+        url: &Url,
+        range: Option<&str>,
+    ) -> Result<Response<Body>, Failure> {
+        let mut request = Request::builder()
+            .method(method)
+            .uri(url.as_str())
+            .header("accept-encoding", "identity");
+        if let Some(range) = range {
+            request = request.header("range", range);
+        }
+        if let Some(token) = self.token.as_ref().filter(|_| self.is_hub(url)) {
+            let value = HeaderValue::try_from(format!("Bearer {token}"));
+            request = request.header("authorization", value.map_err(|_| Failure::Denied)?);
+        }
+        let request = request.body(()).map_err(|_| Failure::Header("location"))?;
+        let timeout = if method == Method::HEAD { TIMEOUT } else { TRANSFER_TIMEOUT };
+        let answer = self.agent(url, timeout)?.run(request).map_err(|error| {
+            use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+            let breaks = [BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof];
+            match error {
+                ureq::Error::Io(error) if breaks.contains(&error.kind()) => Failure::broken(error),
+                error => {
+                    let host = url.host_str().unwrap_or_default();
+                    Failure::Unreachable(format!("cannot reach {host}: {error}"))
+                }
+            }
+        })?;
+        match (answer.status().as_u16(), header(answer.headers(), "x-error-code")) {
+            (100..=399, _) => Ok(answer),
+            (404, Some("RevisionNotFound")) => Err(Failure::NoRevision),
+            (401 | 403, _) | (404, Some("RepoNotFound")) => Err(Failure::Denied),
+            (404, _) => Err(Failure::Absent),
+            (status @ (408 | 429 | 500..), _) => {
+                let retry_after = header(answer.headers(), "retry-after").and_then(parse_wait);
+                Err(Failure::Busy { status, retry_after })
+            }
+            (status, _) => Err(Failure::Status(status)),
+        }
+    }
+
+    /// Returns whether `url` is at the endpoint's origin, or at the same one over https.
+    fn is_hub(&self, url: &Url) -> bool {
+        let hub = &self.endpoint;
+        (url.host(), url.port()) == (hub.host(), hub.port())
+            && [hub.scheme(), "https"].contains(&url.scheme())
+    }
+
+    fn agent(&mut self, url: &Url, read_timeout: Duration) -> Result<&Agent, Failure> {
+        let address = proxy::for_url(url);
+        let proxy = address.as_deref().map(Proxy::new).transpose().map_err(|_| Failure::Proxy)?;
+        Ok(self.agents.entry((address, read_timeout)).or_insert_with(|| {
+            Agent::config_builder()
+                .user_agent(concat!("strata-graph/", env!("CARGO_PKG_VERSION")))
+                .tls_config(tls())
+                .proxy(proxy)
+                .max_redirects(0)
+                .http_status_as_error(false)
+                .timeout_resolve(Some(TIMEOUT))
+                .timeout_connect(Some(TIMEOUT))
+                .timeout_per_read(Some(read_timeout))
+                .build()
+                .new_agent()
+        }))
     }
 }
 
-/// Here ureq brings its own.
-#[cfg(not(any(windows, target_os = "macos")))]
-fn with_tls(builder: AgentBuilder) -> AgentBuilder {
-    builder
+fn tls() -> TlsConfig {
+    let builder = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
+    #[cfg(any(windows, target_os = "macos"))]
+    let builder = builder.provider(ureq::tls::TlsProvider::NativeTls);
+    #[cfg(not(any(windows, target_os = "macos")))]
+    #[allow(deprecated, reason = "ring is a much smaller C build than aws-lc, the other choice")]
+    let builder =
+        builder.unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
+    builder.build()
 }
 
-fn version_in(answer: &Response) -> Result<Version, Failure> {
-    let either = |first, second| answer.header(first).or(answer.header(second));
-    // These become names of files in the cache.
-    let name = |header, value: Option<&str>| {
-        let value = value.map(|value| value.trim_start_matches("W/").trim_matches('"'));
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '-';
-        let value = value.filter(|value| !value.is_empty() && value.chars().all(is_plain));
-        value.map(str::to_owned).ok_or(Failure::Header(header))
-    };
-    let size = either("x-linked-size", "content-length").and_then(|size| size.parse().ok());
-    Ok(Version {
-        commit: name("commit", answer.header("x-repo-commit"))?,
-        etag: name("etag", either("x-linked-etag", "etag"))?,
-        size: size.ok_or(Failure::Header("size"))?,
+fn is_http(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
+}
+
+fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+/// Returns a commit or an etag without its quotes, if it is safe as the name of a file.
+fn plain_name(value: Option<&str>) -> Option<String> {
+    let name = value?.trim_start_matches("W/").trim_matches('"');
+    let is_plain = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+    is_plain.then(|| name.to_owned())
+}
+
+/// Parses the start of a `Content-Range`, such as `bytes 6-9/10`.
+fn first_byte(range: &str) -> Option<u64> {
+    range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok()
+}
+
+/// Parses a `Retry-After`, which is a number of seconds or a date.
+fn parse_wait(value: &str) -> Option<Duration> {
+    value.parse().ok().map(Duration::from_secs).or_else(|| {
+        let date = httpdate::parse_http_date(value).ok()?;
+        Some(date.duration_since(SystemTime::now()).unwrap_or_default())
     })
 }

@@ -1,0 +1,5 @@
+//! `hf:` models, fetched by the binary from a hub on loopback.
+
+mod cache;
+mod hub;
+mod network;
