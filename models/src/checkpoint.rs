@@ -13,7 +13,7 @@ use crate::files::folder::{Download, Folder};
 use crate::files::mapped::WeightFiles;
 use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
-use crate::files::{gguf, safetensors};
+use crate::files::{gguf, preview, safetensors};
 use crate::generation::{Generation, SamplingDefaults};
 use crate::graph_file::LanguageGraph;
 use crate::settings::ModelSettings;
@@ -57,9 +57,7 @@ impl Checkpoint {
         };
         checkpoint.generation.choose_template(own_template);
 
-        // Building the graph is what checks every tensor's name and shape.
-        let g = Builder::new();
-        checkpoint.logits(&g, &Step::declare(&g, ANY_CACHE)?)?;
+        checkpoint.check_graph()?;
         if let Some(location) = &settings.draft_weights {
             checkpoint.head = Some(checkpoint.read_head(location, &mut progress)?);
             checkpoint.check_head()?;
@@ -71,7 +69,14 @@ impl Checkpoint {
     }
 
     fn from_gguf(folder: &mut Folder, file: &str) -> Result<Self> {
-        let (mut metadata, mut weights) = gguf::read(folder, file)?;
+        preview::judge(folder, file, |metadata, weights| {
+            Self::from_gguf_contents(metadata, weights)?.check_graph()
+        })?;
+        let (metadata, weights) = gguf::read(folder, file)?;
+        Self::from_gguf_contents(metadata, weights)
+    }
+
+    fn from_gguf_contents(mut metadata: Metadata, mut weights: Weights) -> Result<Self> {
         ollama::translate(&mut metadata, &mut weights)?;
         let family = families::from_gguf(&metadata, &weights)?;
         let head = families::arrange(&*family, &mut weights)?;
@@ -111,6 +116,12 @@ impl Checkpoint {
         stacks::split_gates_from_ups(&mut weights)?;
         head.take(&mut weights)?
             .ok_or_else(|| Error::invalid(location.display(), "holds no MTP head"))
+    }
+
+    /// Building the graph is what checks every tensor's name and shape.
+    fn check_graph(&self) -> Result<()> {
+        let g = Builder::new();
+        self.logits(&g, &Step::declare(&g, ANY_CACHE)?).map(drop)
     }
 
     fn check_head(&self) -> Result<()> {

@@ -29,6 +29,16 @@ pub(crate) struct Folder<'a> {
 pub(super) trait Source {
     /// Returns the path of a file on disk, or `None` if there is no such file.
     fn find(&mut self, name: &str) -> Result<Option<PathBuf>>;
+
+    /// Returns whether [`Self::find`] would have to fetch the file.
+    fn needs_download(&self, _name: &str) -> bool {
+        false
+    }
+
+    /// Extends `start` to the first `len` bytes of a file on the Hub, and returns the file's size.
+    fn peek(&mut self, _name: &str, _len: usize, _start: &mut Vec<u8>) -> Result<Option<u64>> {
+        Ok(None)
+    }
 }
 
 struct Directory(PathBuf);
@@ -67,15 +77,36 @@ impl<'a> Folder<'a> {
     }
 
     pub fn find(&mut self, name: &str) -> Result<Option<PathBuf>> {
-        // Names also come from index files, which must not reach the rest of the disk.
-        if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
-            return Err(Error::invalid(&self.place, format!("`{name}` lies outside the model")));
-        }
+        self.check_name(name)?;
         self.source.find(name)
     }
 
     pub fn require(&mut self, name: &str) -> Result<PathBuf> {
-        self.find(name)?.ok_or_else(|| Error::invalid(&self.place, format!("{name} is missing")))
+        self.find(name)?.ok_or_else(|| self.missing(name))
+    }
+
+    /// See [`Source::needs_download`].
+    pub fn needs_download(&self, name: &str) -> bool {
+        self.source.needs_download(name)
+    }
+
+    /// As [`Source::peek`], for a file that must exist.
+    pub fn peek(&mut self, name: &str, len: usize, start: &mut Vec<u8>) -> Result<usize> {
+        self.check_name(name)?;
+        let size = self.source.peek(name, len, start)?.ok_or_else(|| self.missing(name))?;
+        Ok(usize::try_from(size).unwrap_or(usize::MAX))
+    }
+
+    /// Names also come from index files, which must not reach the rest of the disk.
+    fn check_name(&self, name: &str) -> Result<()> {
+        if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
+            return Err(Error::invalid(&self.place, format!("`{name}` lies outside the model")));
+        }
+        Ok(())
+    }
+
+    fn missing(&self, name: &str) -> Error {
+        Error::invalid(&self.place, format!("{name} is missing"))
     }
 
     /// The keys of a JSON file, or none at all if there is no such file.

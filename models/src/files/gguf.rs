@@ -17,6 +17,7 @@ const MAX_AXES: usize = 4;
 const MAX_STRING_BYTES: usize = 64 << 20;
 /// For all the lists of one header together.
 const MAX_LIST_ITEMS: usize = 1 << 22;
+const CUT_OFF: &str = "the file is cut off inside its header";
 
 /// The number that Ollama gave to its own packing of MXFP4, before ggml had the type.
 const OLLAMA_MXFP4: u32 = 4;
@@ -34,8 +35,17 @@ const TYPE_NAMES: [&str; 44] = [
 /// Reads the file `name`, and the other parts if it is the first of several.
 pub(crate) fn read(folder: &mut Folder, name: &str) -> Result<(Metadata, Weights)> {
     let path = folder.require(name)?;
-    let mut weights = Weights::new(&path.display().to_string(), Format::Gguf);
-    let metadata = read_part(&path, &mut weights)?;
+    let weights = Weights::new(&path.display().to_string(), Format::Gguf);
+    read_parts(name, weights, |part, weights| read_file(&folder.require(part)?, weights))
+}
+
+/// Calls `read_part` with the name of each part in turn, and returns the keys of the first.
+pub(super) fn read_parts(
+    name: &str,
+    mut weights: Weights,
+    mut read_part: impl FnMut(&str, &mut Weights) -> Result<Metadata>,
+) -> Result<(Metadata, Weights)> {
+    let metadata = read_part(name, &mut weights)?;
     let parts = metadata.get::<u16>("split.count")?.unwrap_or(1);
     if parts <= 1 {
         return Ok((metadata, weights));
@@ -47,7 +57,7 @@ pub(crate) fn read(folder: &mut Folder, name: &str) -> Result<(Metadata, Weights
         return Err(metadata.invalid(problem));
     };
     for part in 1..parts {
-        let other = read_part(&folder.require(&format!("{stem}{}", suffix(part)))?, &mut weights)?;
+        let other = read_part(&format!("{stem}{}", suffix(part)), &mut weights)?;
         if (other.get("split.no")?, other.get("split.count")?) != (Some(part), Some(parts)) {
             return Err(other.invalid(format!("this is not part {} of {parts}", part + 1)));
         }
@@ -55,36 +65,77 @@ pub(crate) fn read(folder: &mut Folder, name: &str) -> Result<(Metadata, Weights
     Ok((metadata, weights))
 }
 
-fn read_part(path: &Path, weights: &mut Weights) -> Result<Metadata> {
-    let (storage, place) = (weights.files.map(path)?, path.display().to_string());
-    let file = storage.bytes();
-    let mut reader = Reader { place: &place, rest: file, items_left: MAX_LIST_ITEMS };
-    let (values, descriptions) = reader.header()?;
-    let header_bytes = file.len() - reader.rest.len();
-    storage.release(0..header_bytes);
-    let metadata = Metadata::new(place.clone(), values);
+fn read_file(path: &Path, weights: &mut Weights) -> Result<Metadata> {
+    let storage = weights.files.map(path)?;
+    let header = Header::parse(&path.display().to_string(), storage.bytes())?;
+    storage.release(0..header.len);
+    let view = |spec, start| Ok(Tensor::view(spec, storage.clone(), start)?);
+    header.add_tensors(storage.size(), weights, view)
+}
 
-    let alignment = metadata.get::<u32>("general.alignment")?.unwrap_or(32);
-    if !alignment.is_power_of_two() {
-        return Err(metadata.invalid("`general.alignment` is not a power of two"));
+/// Returns a file's first key alone, if that is its architecture. llama.cpp writes it there.
+pub(super) fn leading_architecture(place: &str, start: &[u8]) -> Option<Metadata> {
+    // It follows the magic number, the version, and the counts of tensors and keys.
+    let rest = start.get(4 + 4 + 8 + 8..)?;
+    let mut reader = Reader { place, rest, items_left: 0 };
+    let key = reader.string().ok().filter(|key| key == "general.architecture")?;
+    let value = reader.u32().and_then(|kind| reader.value(kind)).ok()?;
+    Some(Metadata::new(place.to_owned(), Map::from_iter([(key, value)])))
+}
+
+/// Returns whether [`Header::parse`] failed for want of more bytes.
+pub(super) fn is_cut_off(error: &Error) -> bool {
+    matches!(error, Error::Invalid { problem, .. } if problem == CUT_OFF)
+}
+
+/// All that comes before the tensors' bytes.
+pub(super) struct Header {
+    metadata: Metadata,
+    descriptions: Vec<Description>,
+    len: usize,
+}
+
+impl Header {
+    pub fn parse(place: &str, start: &[u8]) -> Result<Self> {
+        let mut reader = Reader { place, rest: start, items_left: MAX_LIST_ITEMS };
+        let (values, descriptions) = reader.header()?;
+        let metadata = Metadata::new(place.to_owned(), values);
+        Ok(Self { metadata, descriptions, len: start.len() - reader.rest.len() })
     }
-    let data = header_bytes.next_multiple_of(alignment as usize);
-    // Tensors that overlap would let a small file claim any amount of device memory.
-    let mut free_from = data;
-    for Description { name, spec, offset } in descriptions {
-        let invalid = |problem| metadata.invalid(format!("tensor `{}` {problem}", excerpt(&name)));
-        let start = data.saturating_add(offset);
-        let end = start.saturating_add(spec.bytes());
-        if end > file.len() {
-            let size = file.len();
-            return Err(invalid(format!("ends at byte {end}, but the file is cut off at {size}")));
+
+    /// Adds the tensors of a file of `size` bytes to `weights`, and returns its keys.
+    /// `tensor_at` makes each from its position in the file.
+    pub fn add_tensors(
+        self,
+        size: usize,
+        weights: &mut Weights,
+        tensor_at: impl Fn(Spec, usize) -> Result<Tensor>,
+    ) -> Result<Metadata> {
+        let Self { metadata, descriptions, len } = self;
+        let alignment = metadata.get::<u32>("general.alignment")?.unwrap_or(32);
+        if !alignment.is_power_of_two() {
+            return Err(metadata.invalid("`general.alignment` is not a power of two"));
         }
-        if start < std::mem::replace(&mut free_from, end) {
-            return Err(invalid("overlaps another".to_owned()));
+        let data = len.next_multiple_of(alignment as usize);
+        // Tensors that overlap would let a small file claim any amount of device memory.
+        let mut free_from = data;
+        for Description { name, spec, offset } in descriptions {
+            let invalid =
+                |problem| metadata.invalid(format!("tensor `{}` {problem}", excerpt(&name)));
+            let start = data.saturating_add(offset);
+            let end = start.saturating_add(spec.bytes());
+            if end > size {
+                return Err(invalid(format!(
+                    "ends at byte {end}, but the file is cut off at {size}"
+                )));
+            }
+            if start < std::mem::replace(&mut free_from, end) {
+                return Err(invalid("overlaps another".to_owned()));
+            }
+            weights.insert(&name, tensor_at(spec, start)?)?;
         }
-        weights.insert(&name, Tensor::view(spec, storage.clone(), start)?)?;
+        Ok(metadata)
     }
-    Ok(metadata)
 }
 
 struct Description {
@@ -220,7 +271,7 @@ impl Reader<'_> {
     }
 
     fn cut_off(&self) -> Error {
-        self.invalid("the file is cut off inside its header")
+        self.invalid(CUT_OFF)
     }
 
     fn invalid(&self, problem: &str) -> Error {

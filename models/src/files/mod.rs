@@ -9,6 +9,7 @@ mod hub;
 pub(crate) mod mapped;
 pub(crate) mod metadata;
 pub(crate) mod pieces;
+pub(crate) mod preview;
 pub(crate) mod safetensors;
 pub(crate) mod text;
 pub(crate) mod weights;

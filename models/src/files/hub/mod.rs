@@ -7,6 +7,7 @@ mod environment;
 mod proxy;
 mod transfer;
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use crate::error::{Error, Result};
@@ -129,5 +130,18 @@ impl Source for Repository<'_> {
         }
         let Some(remote) = self.describe(file)? else { return Ok(None) };
         self.download(&remote).map(Some).map_err(|failure| self.failed(file, failure))
+    }
+
+    fn needs_download(&self, file: &str) -> bool {
+        self.cached(file).is_none()
+    }
+
+    /// These bytes cannot be checked against the file's hash, so they are not cached.
+    fn peek(&mut self, file: &str, len: usize, start: &mut Vec<u8>) -> Result<Option<u64>> {
+        let Some(remote) = self.describe(file)? else { return Ok(None) };
+        let range = start.len() as u64..remote.size.min(len as u64);
+        transfer::fetch(&mut self.client, &remote, range, &mut |bytes| start.write_all(bytes))
+            .map_err(|failure| self.failed(file, failure))?;
+        Ok(Some(remote.size))
     }
 }
