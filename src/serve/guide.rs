@@ -1,12 +1,18 @@
 //! What holds a reply to a grammar, or to a least length, while it is sampled.
 
 use std::sync::Arc;
+use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use strata_engine::Constraint;
 use strata_models::{Dialect, Tokenizer};
+
+/// The compiler recurses through a schema, and this is room for the deepest one within the limits.
+const COMPILER_STACK_BYTES: usize = 96 << 20;
+/// llguidance's own limits on the work for one token suit some 500 optional properties.
+const STEP_LIMIT_FACTOR: usize = 16;
 
 /// Compiles grammars for one vocabulary.
 pub struct Grammars(ParserFactory);
@@ -32,11 +38,23 @@ impl Grammars {
         let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, stop), &words);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(stop_tokens)));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        limits.max_items_in_row *= STEP_LIMIT_FACTOR;
+        limits.step_max_items *= STEP_LIMIT_FACTOR;
+        limits.step_lexer_fuel *= STEP_LIMIT_FACTOR as u64;
         Ok(Self(factory))
     }
 
-    pub fn compile(&self, lark: String) -> Result<Guide, String> {
+    pub fn compile(&self, lark: &str) -> Result<Guide, String> {
+        thread::scope(|scope| {
+            let thread = thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
+            let compiler = thread.spawn_scoped(scope, || self.compile_here(lark.into()));
+            compiler.map_err(describe)?.join().map_err(|_| "the compiler has failed on it")?
+        })
+    }
+
+    fn compile_here(&self, lark: String) -> Result<Guide, String> {
         let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
         // A grammar that allows nothing is refused now, and not in the middle of a stream.
         matcher.compute_mask().map_err(describe)?;

@@ -258,11 +258,14 @@ impl Generator {
         let Conversation { chat, is_unfinished, demands } = conversation;
         let turn = self.turn(chat, is_unfinished)?;
         self.check_tokens("messages", turn.prompt.len())?;
-        if let Some(grammar) = turn.grammar(&demands)? {
+        if let Some(grammar) = turn.grammar(&demands).map_err(grammar_refusal)? {
             let param = if demands.schema.is_some() { "response_format" } else { "tools" };
             let guide = match job.min_tokens > 0 || job.settings.ignore_eos == Some(true) {
                 true => Err("`min_tokens` and `ignore_eos` would go past its end".into()),
-                false => self.compile(grammar),
+                false => self.compile(&grammar).or_else(|why| match turn.loose_grammar(&demands) {
+                    Ok(Some(loose)) if loose != grammar => self.compile(&loose),
+                    _ => Err(why),
+                }),
             };
             job.guide = Some(guide.map_err(|why| {
                 Refusal::invalid(param, format!("the schema cannot be enforced: {}", brief(why)))
@@ -287,7 +290,7 @@ impl Generator {
         turn.map_err(|error| self.encoding_refusal("messages", error))
     }
 
-    fn compile(&self, grammar: String) -> Result<Guide, String> {
+    fn compile(&self, grammar: &str) -> Result<Guide, String> {
         let grammars = self.grammars.get_or_init(|| {
             let both = self.checkpoint.tokenizer().zip(self.dialect.as_ref());
             let (tokenizer, dialect) = both.ok_or("the model has no chat template")?;
@@ -336,10 +339,19 @@ impl Generator {
             Box::new(AtLeast { tokens: job.min_tokens, stop_tokens, vocabulary })
         });
         let raw = || self.checkpoint.tokenizer().map(ReplyParser::raw);
-        let parser = job.turn.as_ref().map(Turn::parser).or_else(raw);
+        let of_turn = if job.guide.is_some() { Turn::constrained_parser } else { Turn::parser };
+        let parser = job.turn.as_ref().map(of_turn).or_else(raw);
         let parser = parser.map(|parser| parser.with_stop_strings(&job.stop_strings));
         let choice = Choice::new(&request, parser, job.single_call);
         ((request, job.guide.as_ref().map(Guide::fresh).or(at_least)), choice)
+    }
+}
+
+/// The place of a fault in a grammar is the field of the request that has it.
+fn grammar_refusal(error: strata_models::Error) -> Refusal {
+    match error {
+        strata_models::Error::Invalid { place, problem } => Refusal::invalid(place, problem),
+        error => error.into(),
     }
 }
 

@@ -169,7 +169,11 @@ impl Choice {
     }
 
     fn finish(&mut self, summary: &Summary) -> Result<Delta> {
-        let pieces = if self.cut.is_none() { self.parsed(ReplyParser::finish) } else { Vec::new() };
+        let pieces = match (&self.cut, summary.finish) {
+            (Some(_), _) => Vec::new(),
+            (None, Finish::Stop) => self.parsed(ReplyParser::finish),
+            (None, _) => self.parsed(ReplyParser::finish_cut),
+        };
         let end = match (self.cut.clone(), summary.finish) {
             (Some(End::StopString(_)), _) | (None, Finish::Stop) if self.has_calls => End::Calls,
             (Some(end), _) => end,

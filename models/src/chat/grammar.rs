@@ -1,9 +1,12 @@
 //! The replies that a request allows, as a grammar in llguidance's dialect of Lark.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 
 use super::dialect::{Form, Opening, Turn};
-use super::reply::{CALL, END_CALL, END_THINK, THINK};
+use super::reply::{CALL, END_CALL, END_THINK, END_VALUE, FUNCTION, THINK};
+use super::schema::{self, Budget};
 use super::tools::{Tool, is_text, items};
 use crate::error::{Error, Result, excerpt, suggestion};
 
@@ -36,6 +39,16 @@ pub struct Demands {
 impl Turn {
     /// `None` where any reply will do. Reasoning is left free, and comes before the rest.
     pub fn grammar(&self, demands: &Demands) -> Result<Option<String>> {
+        self.grammar_of(demands, false).or_else(|_| self.loose_grammar(demands))
+    }
+
+    /// As [`Self::grammar`], but a tool that is not strict is held only to the names and types of
+    /// its parameters. This is for a request whose full grammar does not compile.
+    pub fn loose_grammar(&self, demands: &Demands) -> Result<Option<String>> {
+        self.grammar_of(demands, true)
+    }
+
+    fn grammar_of(&self, demands: &Demands, is_loose: bool) -> Result<Option<String>> {
         let tools = self.callable(&demands.choice)?;
         let may_answer = demands.choice == ToolChoice::Auto;
         if may_answer && demands.schema.is_none() && !tools.iter().any(|tool| tool.is_strict) {
@@ -46,18 +59,26 @@ impl Turn {
                            strict tool or a required tool";
             return Err(Error::invalid("messages", problem));
         }
-        let mut rules = Rules(String::new());
+        let outline = |tool: &&Tool| (is_loose && !tool.is_strict).then(|| tool.outline());
+        let outlines: Vec<_> = tools.iter().map(outline).collect();
+        let both = tools.iter().zip(&outlines);
+        let tools: Vec<_> = both.map(|(tool, outline)| outline.as_ref().unwrap_or(tool)).collect();
+        let mut rules = Rules::default();
         let answer = match &demands.schema {
             _ if !may_answer => Answer::Forbidden,
-            Some(schema) => Answer::Json(json_rule(schema.clone(), true)),
+            Some(schema) => {
+                let schema = schema::prepare(schema, schema, true, &mut rules.budget);
+                let schema = schema.map_err(|why| unenforceable("response_format", "", &why))?;
+                Answer::Json(json_rule(schema, true))
+            }
             None => Answer::Prose,
         };
         let repeats = !demands.single_call && !matches!(demands.choice, ToolChoice::Named(_));
         match self.form {
             Form::Harmony => self.harmony(&mut rules, &tools, answer)?,
-            _ => self.tagged(&mut rules, &tools, answer, repeats),
+            _ => self.tagged(&mut rules, &tools, answer, repeats)?,
         }
-        Ok(Some(rules.0))
+        Ok(Some(rules.text))
     }
 
     fn callable(&self, choice: &ToolChoice) -> Result<Vec<&Tool>> {
@@ -74,37 +95,73 @@ impl Turn {
         Ok(vec![tool])
     }
 
-    fn tagged(&self, rules: &mut Rules, tools: &[&Tool], answer: Answer, repeats: bool) {
-        let thought = format!("{} {}", without(END_THINK), quoted(END_THINK));
-        let thought = match self.opening {
-            Opening::MayThink => rules.terminal(format!("{} {thought}", quoted(THINK))) + "?",
-            Opening::InThought => rules.terminal(thought),
-            Opening::BeforeAnswer | Opening::InAnswer => String::new(),
-        };
-        let gap = if thought.is_empty() { "" } else { r"/\n{1,2}/?" };
-
+    fn tagged(
+        &self,
+        rules: &mut Rules,
+        tools: &[&Tool],
+        answer: Answer,
+        repeats: bool,
+    ) -> Result<()> {
         let mut bodies = Vec::new();
         if let Answer::Json(schema) = &answer {
             bodies.push(rules.rule(schema));
         }
+        // What follows the first `<tool_call>` of a reply, in the forms that have that tag.
+        let mut after_opener = None;
         if !tools.is_empty() {
-            let calls: Vec<_> = tools.iter().map(|tool| call(rules, self.form, tool)).collect();
+            let calls = tools.iter().map(|tool| call(rules, self.form, tool));
+            let calls: Vec<_> = calls.collect::<Result<_>>()?;
             let call = rules.rule(calls.join(" | "));
             let (first, next) = (quoted(CALL), quoted(&format!("\n{CALL}")));
-            bodies.push(match (self.form, answer) {
-                (Form::Llama3, Answer::Prose) => format!(r"{call} | /\s*[^{{\s](?s:.*)/"),
-                (Form::Llama3, _) => call,
+            match (self.form, answer) {
+                (Form::Llama3, Answer::Prose) => {
+                    bodies.push(format!(r"{call} | /\s*[^{{\s](?s:.*)/"))
+                }
+                (Form::Llama3, _) => bodies.push(call),
                 (_, Answer::Prose) => {
-                    let prose = without(&format!("({CALL}|<function=)"));
+                    let prose = without(&format!("({CALL}|{FUNCTION})"));
                     let lead = rules.terminal(format!("{prose} {first}"));
                     let rest = rules.terminal(format!("{prose} & /(?s:.+)/"));
-                    format!("({lead} {call})* {rest}?")
+                    let body = format!("({lead} {call})* {rest}?");
+                    after_opener = Some(format!("{call} {body}"));
+                    bodies.push(body);
                 }
-                _ if repeats => format!("{first} {call} ({next} {call})*"),
-                _ => format!("{first} {call}"),
-            });
+                _ => {
+                    let more = if repeats { format!("({next} {call})*") } else { String::new() };
+                    bodies.push(format!("{first} {call} {more}"));
+                    after_opener = Some(format!("{call} {more}"));
+                }
+            }
         }
-        rules.start(format!("{thought} {gap} ({})", bodies.join(" | ")));
+        let body = format!("({})", bodies.join(" | "));
+        let start = self.after_thought(rules, body, after_opener);
+        rules.start(start);
+        Ok(())
+    }
+
+    /// Puts the reasoning before `body`. A call may end it too, since the parser takes a call
+    /// before `</think>`, and so that call has to keep to its schema like any other.
+    fn after_thought(
+        &self,
+        rules: &mut Rules,
+        body: String,
+        after_opener: Option<String>,
+    ) -> String {
+        let opener = match self.opening {
+            Opening::MayThink => quoted(THINK),
+            Opening::InThought => String::new(),
+            Opening::BeforeAnswer | Opening::InAnswer => return body,
+        };
+        let ends =
+            if after_opener.is_some() { format!("({END_THINK}|{CALL})") } else { END_THINK.into() };
+        let mut thought =
+            |end| rules.terminal(format!("{opener} {} {}", without(&ends), quoted(end)));
+        let optional = if self.opening == Opening::MayThink { "?" } else { "" };
+        let closed = format!(r"{}{optional} /\n{{1,2}}/? {body}", thought(END_THINK));
+        match after_opener {
+            Some(rest) => format!("{closed} | {} {rest}", thought(CALL)),
+            None => closed,
+        }
     }
 
     fn harmony(&self, rules: &mut Rules, tools: &[&Tool], answer: Answer) -> Result<()> {
@@ -120,7 +177,7 @@ impl Turn {
         let mut bodies = Vec::new();
         for tool in tools {
             let header = quoted(&format!("commentary to=functions.{} ", tool.name));
-            let arguments = rules.rule(arguments_rule(tool));
+            let arguments = arguments_rule(rules, tool)?;
             bodies.push(format!(r#"{header} {constrain}? "json" {message} {arguments}"#));
         }
         bodies.extend(match answer {
@@ -144,68 +201,77 @@ enum Answer {
     Json(String),
 }
 
-/// Each definition gets a name of its own.
-struct Rules(String);
+/// A grammar's definitions. Each gets a name, and equal ones share it.
+#[derive(Default)]
+struct Rules {
+    text: String,
+    names: HashMap<(&'static str, String), String>,
+    budget: Budget,
+}
 
 impl Rules {
     fn rule(&mut self, body: impl AsRef<str>) -> String {
-        self.define(format!("rule_{}", self.0.len()), body.as_ref())
+        self.define("rule", body.as_ref())
     }
 
     /// One lexeme, which is far quicker to match than a rule.
     fn terminal(&mut self, body: impl AsRef<str>) -> String {
-        self.define(format!("TERMINAL_{}", self.0.len()), body.as_ref())
+        self.define("TERMINAL", body.as_ref())
     }
 
     fn start(&mut self, body: String) {
-        self.define("start".into(), &body);
+        self.text += &format!("start: {body}\n");
     }
 
-    fn define(&mut self, name: String, body: &str) -> String {
-        self.0 += &format!("{name}: {body}\n");
-        name
+    fn define(&mut self, kind: &'static str, body: &str) -> String {
+        let name = self.names.entry((kind, body.into())).or_insert_with(|| {
+            let name = format!("{kind}_{}", self.text.len());
+            self.text += &format!("{name}: {body}\n");
+            name
+        });
+        name.clone()
     }
 }
 
 /// What follows `<tool_call>`, or for Llama 3 the whole call.
-fn call(rules: &mut Rules, form: Form, tool: &Tool) -> String {
+fn call(rules: &mut Rules, form: Form, tool: &Tool) -> Result<String> {
     let name = &tool.name;
     let (head, arguments, tail) = match form {
         Form::Xml => {
             let tail = format!("</function>\n{END_CALL}");
-            (format!("\n<function={name}>\n"), xml_parameters(rules, tool), tail)
+            (format!("\n<function={name}>\n"), xml_parameters(rules, tool)?, tail)
         }
         Form::Llama3 => {
             let head = format!(r#"{{"name": "{name}", "parameters": "#);
-            (head, rules.rule(arguments_rule(tool)), "}".into())
+            (head, arguments_rule(rules, tool)?, "}".into())
         }
         Form::Json | Form::Harmony => {
             let head = format!("\n{{\"name\": \"{name}\", \"arguments\": ");
-            (head, rules.rule(arguments_rule(tool)), format!("}}\n{END_CALL}"))
+            (head, arguments_rule(rules, tool)?, format!("}}\n{END_CALL}"))
         }
     };
-    format!("{} {arguments} {}", quoted(&head), quoted(&tail))
+    Ok(format!("{} {arguments} {}", quoted(&head), quoted(&tail)))
 }
 
-fn xml_parameters(rules: &mut Rules, tool: &Tool) -> String {
-    let end = quoted("\n</parameter>\n");
-    let parameters = tool.parameter_names().into_iter().map(|(name, is_required)| {
-        let schema = tool.parameter(name);
-        let value = if is_text(schema) {
-            rules.terminal(format!("({}) {end}", unquoted_text(schema)))
+fn xml_parameters(rules: &mut Rules, tool: &Tool) -> Result<String> {
+    let end = quoted(&format!("{END_VALUE}\n"));
+    let names = tool.parameter_names();
+    let listed: Value = names.iter().map(|(name, _)| (*name, true)).collect();
+    // The names count against the limits, as they do in the other forms.
+    prepare(rules, &json!({"properties": listed}), tool)?;
+    let mut parameters = Vec::new();
+    for (name, is_required) in names {
+        let written = tool.parameter(name);
+        let schema = if written.is_object() { prepare(rules, written, tool)? } else { json!({}) };
+        let value = if is_text(written) {
+            rules.terminal(format!("({}) {end}", unquoted_text(&schema)))
         } else {
-            let mut schema = if schema.is_object() { schema.clone() } else { json!({}) };
-            for key in ["$defs", "definitions"] {
-                if let Some(definitions) = tool.parameters.get(key) {
-                    schema[key] = definitions.clone();
-                }
-            }
             format!("{} {end}", rules.rule(json_rule(schema, tool.is_strict)))
         };
         let start = quoted(&format!("<parameter={name}>\n"));
-        format!("({start} {value}){}", if is_required { "" } else { "?" })
-    });
-    parameters.collect::<Vec<_>>().join(" ")
+        parameters.push(format!("({start} {value}){}", if is_required { "" } else { "?" }));
+    }
+    Ok(parameters.join(" "))
 }
 
 fn unquoted_text(schema: &Value) -> String {
@@ -216,7 +282,7 @@ fn unquoted_text(schema: &Value) -> String {
     }
     let least = schema["minLength"].as_u64().unwrap_or(0);
     let most = schema["maxLength"].as_u64().map_or(String::new(), |most| most.to_string());
-    let mut text = format!("{} & /(?s:.{{{least},{most}}})/", without("</parameter>"));
+    let mut text = format!("{} & /(?s:.{{{least},{most}}})/", without(END_VALUE));
     if let Some(pattern) = schema["pattern"].as_str() {
         let (before, pattern) = pattern.strip_prefix('^').map_or(("(?s:.*)", pattern), |x| ("", x));
         let anchored = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
@@ -227,7 +293,7 @@ fn unquoted_text(schema: &Value) -> String {
     text
 }
 
-fn arguments_rule(tool: &Tool) -> String {
+fn arguments_rule(rules: &mut Rules, tool: &Tool) -> Result<String> {
     let mut schema = tool.parameters.clone();
     // A schema allows keys that it does not list, but a function has no use for them.
     let lists = |name: &Value| name.as_str().is_some_and(|x| schema["properties"].get(x).is_some());
@@ -238,7 +304,17 @@ fn arguments_rule(tool: &Tool) -> String {
     {
         schema["additionalProperties"] = false.into();
     }
-    json_rule(schema, tool.is_strict)
+    let schema = prepare(rules, &schema, tool)?;
+    Ok(rules.rule(json_rule(schema, tool.is_strict)))
+}
+
+fn prepare(rules: &mut Rules, schema: &Value, tool: &Tool) -> Result<Value> {
+    let schema = schema::prepare(schema, &tool.parameters, tool.is_strict, &mut rules.budget);
+    schema.map_err(|why| unenforceable("tools", &format!(" of `{}`", tool.name), &why))
+}
+
+fn unenforceable(field: &str, owner: &str, why: &str) -> Error {
+    Error::invalid(field, format!("the schema{owner} cannot be enforced: {why}"))
 }
 
 /// Unless it is strict, a keyword that cannot be enforced is passed over rather than refused.
@@ -252,7 +328,7 @@ fn json_rule(mut schema: Value, is_strict: bool) -> String {
 
 /// Any text in which the regular expression `pattern` does not occur.
 fn without(pattern: &str) -> String {
-    format!("(/(?s:.*)/ & ~/(?s:.*){}(?s:.*)/)", pattern.replace('/', r"\/"))
+    format!("(/(?s:.*)/ & ~/(?s:.*){}(?s:.*)/)", pattern.replace('/', r"\/").replace('\n', r"\n"))
 }
 
 fn quoted(text: &str) -> String {

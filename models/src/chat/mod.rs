@@ -9,6 +9,7 @@ mod jinja;
 mod literal;
 mod repair;
 mod reply;
+mod schema;
 mod tools;
 
 use std::collections::BTreeMap;

@@ -1,13 +1,15 @@
 //! The functions that a model may call, and what their schemas say of each parameter.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result, excerpt};
 
-pub(super) const MAX_NAME_BYTES: usize = 128;
+const MAX_NAME_BYTES: usize = 128;
 const MAX_TOOLS: usize = 2048;
 /// References may form a cycle.
-const MAX_NESTING: usize = 4;
+const MAX_NESTING: usize = 16;
 
 #[derive(Clone, Debug)]
 pub(super) struct Tool {
@@ -65,20 +67,16 @@ impl Tool {
     /// Each parameter's name, and whether it is required.
     pub fn parameter_names(&self) -> Vec<(&str, bool)> {
         let schema = self.resolve(&self.parameters);
-        let required: Vec<&str> = items(&schema["required"]).filter_map(Value::as_str).collect();
+        let required = || items(&schema["required"]).filter_map(Value::as_str);
         let listed = schema["properties"].as_object().into_iter().flat_map(|all| all.keys());
-        let unlisted = required.iter().filter(|name| schema["properties"].get(**name).is_none());
-        let names = listed.map(String::as_str).chain(unlisted.copied());
-        names.map(|name| (name, required.contains(&name))).collect()
+        let unlisted = required().filter(|name| schema["properties"].get(name).is_none());
+        let required: HashSet<&str> = required().collect();
+        let names = listed.map(String::as_str).chain(unlisted);
+        names.map(|name| (name, required.contains(name))).collect()
     }
 
     /// Whether a parameter's schema allows values of the type that `value` has.
     pub fn allows_type_of(&self, parameter: &str, value: &Value) -> bool {
-        self.allows(self.parameter(parameter), value, MAX_NESTING)
-    }
-
-    fn allows(&self, schema: &Value, value: &Value, nesting: usize) -> bool {
-        let schema = self.resolve(schema);
         let is_named = |name: &Value| match value {
             Value::Null => name == "null",
             Value::Bool(_) => name == "boolean",
@@ -87,14 +85,39 @@ impl Tool {
             Value::Array(_) => name == "array",
             Value::Object(_) => name == "object",
         };
-        match (&schema["type"], schema.get("anyOf").or(schema.get("oneOf"))) {
-            (Value::Array(names), _) => names.iter().any(is_named),
-            (Value::Null, Some(options)) if nesting > 0 => {
-                items(options).any(|option| self.allows(option, value, nesting - 1))
+        let mut pending = vec![self.parameter(parameter)];
+        // Options may refer to each other, so each is looked at once.
+        let mut seen = HashSet::new();
+        while let Some(schema) = pending.pop().map(|schema| self.resolve(schema)) {
+            if !seen.insert(std::ptr::from_ref(schema)) {
+                continue;
             }
-            (Value::Null, _) => true,
-            (name, _) => is_named(name),
+            let options = ["anyOf", "oneOf", "allOf"].iter().find_map(|key| schema.get(key));
+            match (&schema["type"], options) {
+                (Value::Null, Some(options)) => pending.extend(items(options)),
+                (Value::Null, None) => return true,
+                (names, _) if is_named(names) || items(names).any(is_named) => return true,
+                _ => {}
+            }
         }
+        false
+    }
+
+    /// Returns this tool with only the names and types of its parameters.
+    pub fn outline(&self) -> Self {
+        let names = self.parameter_names();
+        let schema = |name: &str| match self.parameter(name) {
+            schema if is_text(schema) => json!({"type": "string"}),
+            schema => json!({"type": schema["type"]}),
+        };
+        let mut parameters = json!({"type": "object"});
+        if !names.is_empty() {
+            let required = names.iter().filter(|(_, is_required)| *is_required);
+            parameters["required"] = required.map(|(name, _)| *name).collect();
+            parameters["properties"] =
+                names.iter().map(|(name, _)| (*name, schema(name))).collect();
+        }
+        Self { name: self.name.clone(), parameters, is_strict: false }
     }
 
     fn resolve<'a>(&'a self, schema: &'a Value) -> &'a Value {
@@ -105,7 +128,15 @@ impl Tool {
     }
 }
 
-pub(super) fn is_name(name: &str) -> bool {
+/// Returns the function that a model means by a name. One that is not among `tools` counts only
+/// if markup shows that a call is meant, and then the client can tell the model of its mistake.
+pub(super) fn called_name(written: &str, tools: &[Tool], is_marked: bool) -> Option<String> {
+    let plain = written.trim().strip_prefix("functions.").unwrap_or(written.trim());
+    let offered = [plain, written].into_iter().find(|x| tools.iter().any(|tool| tool.name == *x));
+    offered.or((is_marked && is_name(plain)).then_some(plain)).map(String::from)
+}
+
+fn is_name(name: &str) -> bool {
     let is_allowed = |letter: char| letter.is_alphanumeric() || "_-.:/".contains(letter);
     (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_allowed)
 }

@@ -9,5 +9,6 @@ mod histories;
 mod hybrids;
 mod replies;
 mod settings;
+mod slips;
 mod support;
 mod tokenizer;

@@ -7,7 +7,7 @@ use strata_models::{Chat, ChatTemplate, Dialect, Piece, Reasoning, ReplyParser, 
 
 use crate::support::*;
 
-fn tokenizer() -> &'static Tokenizer {
+pub fn tokenizer() -> &'static Tokenizer {
     static TOKENIZER: std::sync::OnceLock<Tokenizer> = std::sync::OnceLock::new();
     TOKENIZER.get_or_init(|| {
         let marked = fs::read(fixture("dialects/tokenizer.json")).unwrap();
@@ -33,18 +33,28 @@ fn chat() -> Chat {
     std::mem::take(Chat { tools: vec![tool], ..Chat::default() }.push("user", "When?"))
 }
 
-fn turn(name: &str) -> Turn {
+pub fn turn(name: &str) -> Turn {
     dialect(name).turn(chat()).unwrap()
 }
 
-fn spelt(bytes: &[u8]) -> Vec<u32> {
-    let id = |&byte| (0..256).find(|&id| tokenizer().token_bytes(id) == [byte]).unwrap();
-    bytes.iter().map(id).collect()
+pub fn spelt(bytes: &[u8]) -> Vec<u32> {
+    static IDS: std::sync::OnceLock<Vec<u32>> = std::sync::OnceLock::new();
+    let id = |byte| (0..256).find(|&id| tokenizer().token_bytes(id) == [byte]).unwrap();
+    let ids = IDS.get_or_init(|| (0..=u8::MAX).map(id).collect());
+    bytes.iter().map(|&byte| ids[usize::from(byte)]).collect()
 }
 
-fn parse(mut parser: ReplyParser, ids: &[u32]) -> Vec<Piece> {
+pub fn parse(parser: ReplyParser, ids: &[u32]) -> Vec<Piece> {
+    parse_until(parser, ids, ReplyParser::finish)
+}
+
+pub fn parse_until(
+    mut parser: ReplyParser,
+    ids: &[u32],
+    finish: fn(&mut ReplyParser) -> Vec<Piece>,
+) -> Vec<Piece> {
     let (streamed, mut pieces) = (Vec::from_iter(ids.iter().map(|&id| parser.push(id))), vec![]);
-    streamed.concat().into_iter().chain(parser.finish()).for_each(|x| x.append_to(&mut pieces));
+    streamed.concat().into_iter().chain(finish(&mut parser)).for_each(|x| x.append_to(&mut pieces));
     pieces
 }
 
@@ -70,7 +80,7 @@ fn check(turn: &Turn, reply: &str, expected: Value) {
         assert_eq!(parse(turn.parser(), &ids), expected, "{reply}");
         for cut in 0..ids.len() {
             // What is settled agrees with the whole. Only the last piece can be markup cut short.
-            let found = parse(turn.parser(), &ids[..cut]);
+            let found = parse_until(turn.parser(), &ids[..cut], ReplyParser::finish_cut);
             for (found, expected) in found.iter().zip(&expected).take(found.len().max(1) - 1) {
                 assert_eq!(found, expected, "{reply} cut at {cut}");
             }
@@ -97,7 +107,7 @@ fn calls_in_json() {
     let thought = "<think>\nUse <tool_call>.\n\n🌊\n</think>\n\n";
     check(&turn, &format!("{thought}I will look.\n{call}\n{call}\n"), parsed);
     for (call, arguments) in [
-        (r#"{"arguments": {"days": 2}, "name": "tide"}"#, r#"{"days":2}"#),
+        (r#"{"arguments": {"days": 2}, "name": "tide"}"#, r#"{"days": 2}"#),
         (r#"{"name": "tide", "arguments": "{\"days\": 2}"}"#, r#"{"days": 2}"#),
         (r#"{"name": "tide", "arguments": {"days": 2}"#, r#"{"days": 2}"#),
         (r#"{"name": "tide"}"#, "{}"),
@@ -167,7 +177,8 @@ fn arguments_come_before_their_call_has_ended() {
         let streamed = spelt(reply.as_bytes()).into_iter().flat_map(|id| parser.push(id));
         streamed.for_each(|piece| piece.append_to(&mut found));
         assert_eq!(found, [Piece::Call("tide".into()), Piece::Arguments(arguments.into())]);
-        assert_eq!(parser.finish(), [], "a call that is cut short is not closed");
+        let held = if name == "xml" { vec![Piece::Arguments(r"\n</".into())] } else { vec![] };
+        assert_eq!(parser.finish_cut(), held, "a call that is cut short is not closed");
     }
 }
 
@@ -176,15 +187,19 @@ fn harmony_is_read_as_its_own_library_reads_it_after_every_token() {
     let (turn, replies) = (turn("harmony"), read_json(fixture("dialects/harmony.json")));
     assert_eq!(replies.as_array().unwrap().len(), 9);
     for reply in replies.as_array().unwrap() {
-        let mut parser = turn.parser();
+        let (mut parser, mut found, mut expected) = (turn.parser(), Vec::new(), Vec::new());
         for step in reply.as_array().unwrap() {
             let ids = match step["token"].as_str() {
                 Some(mark) => vec![tokenizer().token_id(mark).unwrap()],
                 None => spelt(&serde_json::from_value::<Vec<u8>>(step["token"].clone()).unwrap()),
             };
-            let mut found = Vec::new();
             ids.iter().flat_map(|&id| parser.push(id)).for_each(|x| x.append_to(&mut found));
-            assert_eq!(found, pieces(&step["pieces"]), "{step} of {reply}");
+            pieces(&step["pieces"]).into_iter().for_each(|x| x.append_to(&mut expected));
+            // Arguments wait for the tokens that show them to need no repair.
+            let is_in_call = matches!(expected.last(), Some(Piece::Call(_) | Piece::Arguments(_)));
+            if !is_in_call || step["token"] == "<|call|>" {
+                assert_eq!(found, expected, "{step} of {reply}");
+            }
         }
         assert_eq!(parser.finish(), []);
     }

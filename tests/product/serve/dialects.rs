@@ -12,7 +12,11 @@ use crate::support::*;
 const TEMPLATES: [&str; 5] = ["", "json", "xml", "llama3", "harmony"];
 
 /// A bias for the token that ends reasoning in this template, which chance would seldom give.
-fn serve(template: &str) -> (Client, Value, Runtime) {
+pub fn serve(template: &str) -> (Client, Value, Runtime) {
+    serve_with_context(template, 2048)
+}
+
+pub fn serve_with_context(template: &str, context: usize) -> (Client, Value, Runtime) {
     let copy = copy_of("qwen3");
     let borrow =
         |from: &str, to: &str| fs::copy(fixture("dialects").join(from), copy.path().join(to));
@@ -22,7 +26,8 @@ fn serve(template: &str) -> (Client, Value, Runtime) {
     }
     let name = if template == "harmony" { "<|end|>" } else { "</think>" };
     let end = checkpoint(copy.path()).tokenizer().unwrap().token_id(name).unwrap();
-    let (client, runtime) = host(model(copy.path(), &["context=2048"], cpu()), |_| {});
+    let context = format!("context={context}");
+    let (client, runtime) = host(model(copy.path(), &[&context], cpu()), |_| {});
     (client, json!({end.to_string(): 7}), runtime)
 }
 

@@ -11,3 +11,4 @@ mod history;
 mod http;
 mod limits;
 mod routes;
+mod schemas;

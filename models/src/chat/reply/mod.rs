@@ -1,7 +1,10 @@
 //! Takes a reply apart while its tokens are still coming: reasoning, text and tool calls.
 
+mod answer;
+mod early_calls;
 mod harmony;
 mod json_call;
+mod repair;
 mod tagged;
 mod xml_call;
 
@@ -10,12 +13,16 @@ use crate::tokenizer::{TextStream, Tokenizer};
 use harmony::Harmony;
 pub(super) use harmony::MARKS as HARMONY_MARKS;
 use tagged::Tagged;
+pub(super) use xml_call::END_VALUE;
 
 pub(super) const THINK: &str = "<think>";
 pub(super) const END_THINK: &str = "</think>";
 pub(super) const CALL: &str = "<tool_call>";
 pub(super) const END_CALL: &str = "</tool_call>";
 pub(super) const TAGS: [&str; 4] = [THINK, END_THINK, CALL, END_CALL];
+pub(super) const FUNCTION: &str = "<function=";
+const END_FUNCTION: &str = "</function>";
+const FENCE: &str = "```";
 
 /// A stretch of a reply.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +33,7 @@ pub enum Piece {
     Text(String),
     /// The start of a call, with the function's name.
     Call(String),
-    /// More of the latest call's arguments, which add up to a JSON object.
+    /// More of the latest call's arguments, which add up to a JSON object unless the reply is cut.
     Arguments(String),
 }
 
@@ -60,16 +67,26 @@ pub struct ReplyParser {
 #[derive(Debug)]
 enum Syntax {
     Raw,
-    Tagged(Tagged),
-    Harmony(Harmony),
+    Tagged(Box<Tagged>),
+    Harmony(Box<Harmony>),
 }
 
 impl Turn {
-    /// A parser for one reply to this prompt.
+    /// Returns a parser for one reply to this prompt, which repairs the slips in its calls.
     pub fn parser(&self) -> ReplyParser {
+        self.parser_of(false)
+    }
+
+    /// Returns a parser for a reply that is held to [`Self::grammar`]. It takes nothing for a call
+    /// that the grammar has not checked.
+    pub fn constrained_parser(&self) -> ReplyParser {
+        self.parser_of(true)
+    }
+
+    fn parser_of(&self, is_constrained: bool) -> ReplyParser {
         let syntax = match self.form {
-            Form::Harmony => Syntax::Harmony(Harmony::new(self)),
-            _ => Syntax::Tagged(Tagged::new(self)),
+            Form::Harmony => Syntax::Harmony(Harmony::new(self).into()),
+            _ => Syntax::Tagged(Tagged::new(self, is_constrained).into()),
         };
         ReplyParser { syntax, ..ReplyParser::raw(&self.tokenizer) }
     }
@@ -115,19 +132,33 @@ impl ReplyParser {
                 let is_tag = tokenizer.is_special(id) && reads_as_text(Form::Json, tokenizer, id);
                 let text =
                     if is_tag { self.stream.finish() + &*name() } else { self.stream.push(id) };
-                tagged.push(&text, false, &mut pieces);
+                tagged.push(&text, Ending::Open, &mut pieces);
             }
         }
         self.until_stop_string(pieces)
     }
 
-    /// What was held back, now that the reply has ended.
+    /// Returns what was held back, now that the model has ended the reply. A call that the model
+    /// has left open is closed.
     pub fn finish(&mut self) -> Vec<Piece> {
+        self.finish_with(Ending::Stop)
+    }
+
+    /// Returns what was held back, now that a limit has cut the reply short. A call that is under
+    /// way stays open, so that it cannot pass for a whole one.
+    pub fn finish_cut(&mut self) -> Vec<Piece> {
+        self.finish_with(Ending::Cut)
+    }
+
+    fn finish_with(&mut self, ending: Ending) -> Vec<Piece> {
         let (mut pieces, rest) = (Vec::new(), self.stream.finish());
         match &mut self.syntax {
             Syntax::Raw => Piece::Text(rest).append_to(&mut pieces),
-            Syntax::Tagged(tagged) => tagged.push(&rest, true, &mut pieces),
-            Syntax::Harmony(harmony) => harmony.finish(rest, &mut pieces),
+            Syntax::Tagged(tagged) => tagged.push(&rest, ending, &mut pieces),
+            Syntax::Harmony(harmony) => {
+                harmony.push_text(rest, &mut pieces);
+                harmony.close(ending, &mut pieces);
+            }
         }
         let mut pieces = self.until_stop_string(pieces);
         Piece::Text(std::mem::take(&mut self.held)).append_to(&mut pieces);
@@ -154,6 +185,30 @@ impl ReplyParser {
             }
         }
         kept
+    }
+}
+
+/// What follows the text that a reader has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Ending {
+    /// More may come.
+    Open,
+    /// The model has ended its message.
+    Stop,
+    /// A limit has cut the reply short.
+    Cut,
+}
+
+impl Ending {
+    fn is_final(self) -> bool {
+        self != Self::Open
+    }
+
+    /// Whether `text` starts with one of `markers`. `None` means that more text has to show it.
+    fn starts(self, text: &str, markers: &[&str]) -> Option<bool> {
+        let does = markers.iter().any(|marker| text.starts_with(marker));
+        let may = !self.is_final() && markers.iter().any(|marker| marker.starts_with(text));
+        (does || !may).then_some(does)
     }
 }
 
