@@ -188,7 +188,11 @@ fn a_busy_machine_calibrates_nothing() {
     let is_done = AtomicBool::new(false);
     let report = std::thread::scope(|scope| {
         for _ in 0..2 * std::thread::available_parallelism().unwrap().get() {
-            scope.spawn(|| while !is_done.load(Relaxed) {});
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
         }
         let report = calibrate(&checkpoint, &machine, &config, Duration::MAX, |_, _| {});
         is_done.store(true, Relaxed);
