@@ -13,7 +13,7 @@ use std::time::Duration;
 use strata_backends::Backend;
 use strata_core::task::{Task, Work};
 use strata_core::{Device, Gate, Kernel, Launch, Mode};
-use strata_engine::experts::{Costs, Policy, Sharing, Usage};
+use strata_engine::expert_cache::{Costs, Policy, Sharing, Usage};
 use strata_engine::{Config, Engine};
 use strata_models::{Checkpoint, Settings};
 

@@ -112,11 +112,12 @@ fn read_inputs(
 }
 
 fn describe(tensor: &Tensor, with_values: bool) -> Value {
-    let mut facts = json!({"type": tensor.dtype().name(), "shape": tensor.shape()});
+    let mut summary = json!({"type": tensor.dtype().name(), "shape": tensor.shape()});
     if with_values {
-        facts["values"] = tensor.to_u32().map_or_else(|_| json!(tensor.to_f32()), |ids| json!(ids));
+        summary["values"] =
+            tensor.to_u32().map_or_else(|_| json!(tensor.to_f32()), |ids| json!(ids));
     }
-    facts
+    summary
 }
 
 fn summary(name: &str, tensor: &Tensor) -> String {

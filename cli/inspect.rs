@@ -61,7 +61,7 @@ pub fn main(args: Args) -> Result {
     let rows = usize::from(args.tokens);
     let needed = args.depth.saturating_add(rows);
     let mut setup = load::setup(&settings)?;
-    let usual = DEFAULT_CONTEXT.min(setup.checkpoint.facts().trained_context);
+    let usual = DEFAULT_CONTEXT.min(setup.checkpoint.hyperparameters().trained_context);
     setup.config.context.get_or_insert(needed.max(usual));
     let first = setup.machine.devices().next();
     let mut engine = match (setup.engine(), first) {
@@ -79,7 +79,7 @@ pub fn main(args: Args) -> Result {
     engine.check_fits(needed)?;
 
     let plan = engine.plan(Bucket::holding(rows, 1, Output::Token))?;
-    let (mut facts, memory) = (facts(&model, &engine, &plan), Memory::of([&plan])?);
+    let (mut summary, memory) = (summary(&model, &engine, &plan), Memory::of([&plan])?);
     let mut tables = Vec::new();
     tables.extend(args.tensors.then(|| tensors(model.tensors())));
     tables.extend(args.graph.then(|| nodes(engine.graph())));
@@ -87,13 +87,13 @@ pub fn main(args: Args) -> Result {
     if args.time {
         let sampler = Request::from_settings(Vec::new(), &settings.generate, &model).sampler;
         let profile = profile::measure(&mut engine, rows, args.depth, sampler)?;
-        facts.insert("step_us".into(), rounded(1e6 * profile.step_seconds));
+        summary.insert("step_us".into(), rounded(1e6 * profile.step_seconds));
         tables.push(kernels(&profile));
     }
     if args.model.json {
-        print_json(facts, memory, tables)
+        print_json(summary, memory, tables)
     } else {
-        print_text(&facts, memory, &tables)
+        print_text(&summary, memory, &tables)
     }
 }
 
@@ -118,7 +118,7 @@ fn of_function(args: &Args, settings: &Settings) -> Result {
         ("nodes", json!(plan.stages.iter().map(|stage| stage.nodes.len()).sum::<usize>())),
         ("launches", json!(plan.stages.len())),
     ];
-    let mut facts: Map<_, _> = entries.into_iter().map(|(name, x)| (name.into(), x)).collect();
+    let mut summary: Map<_, _> = entries.into_iter().map(|(name, x)| (name.into(), x)).collect();
     let constants = graph.nodes().iter().filter_map(|node| match &node.op {
         Op::Constant(tensor) => Some((&*node.name, tensor)),
         _ => None,
@@ -130,18 +130,18 @@ fn of_function(args: &Args, settings: &Settings) -> Result {
     if args.time {
         function.run(&function::complete(graph, given, &sizes)?)?;
         let profile = profile::of_program(&*device, function.program(&sizes)?, None)?;
-        facts.insert("step_us".into(), rounded(1e6 * profile.step_seconds));
+        summary.insert("step_us".into(), rounded(1e6 * profile.step_seconds));
         tables.push(kernels(&profile));
     }
     if args.model.json {
-        print_json(facts, memory, tables)
+        print_json(summary, memory, tables)
     } else {
-        print_text(&facts, memory, &tables)
+        print_text(&summary, memory, &tables)
     }
 }
 
-fn facts(model: &Checkpoint, engine: &Engine, plan: &Plan) -> Map<String, Value> {
-    let (facts, mut types) = (model.facts(), BTreeMap::<_, usize>::new());
+fn summary(model: &Checkpoint, engine: &Engine, plan: &Plan) -> Map<String, Value> {
+    let (summary, mut types) = (model.hyperparameters(), BTreeMap::<_, usize>::new());
     for (_, tensor) in model.tensors() {
         *types.entry(tensor.dtype().name()).or_default() += tensor.spec().bytes();
     }
@@ -149,15 +149,15 @@ fn facts(model: &Checkpoint, engine: &Engine, plan: &Plan) -> Map<String, Value>
         types.iter().map(|(name, &len)| format!("{name} {}", Bytes(len as u64))).collect();
     let parameters: usize = model.tensors().map(|(_, tensor)| tensor.spec().elements()).sum();
     let entries = [
-        ("architecture", json!(facts.architecture)),
-        ("layers", json!(facts.layers)),
+        ("architecture", json!(summary.architecture)),
+        ("layers", json!(summary.layers)),
         ("parameters", json!(parameters)),
         ("weights", json!(types.join(", "))),
         ("vocabulary", json!(model.vocabulary())),
         ("tokenizer", json!(model.tokenizer().is_some())),
         ("chat_template", json!(model.chat_template().is_some())),
         ("stop_tokens", json!(model.stop_tokens())),
-        ("trained_context", json!(facts.trained_context)),
+        ("trained_context", json!(summary.trained_context)),
         ("context", json!(engine.context())),
         ("backend", json!(engine.device().info().backend)),
         ("device", json!(engine.device().info().name)),
@@ -250,18 +250,18 @@ fn rounded(value: f64) -> Value {
     json!((value * 1e3).round() / 1e3)
 }
 
-fn print_json(mut facts: Map<String, Value>, memory: Memory, tables: Vec<Table>) -> Result {
+fn print_json(mut summary: Map<String, Value>, memory: Memory, tables: Vec<Table>) -> Result {
     let bytes = json!({"weights": memory.weights, "kv": memory.kv, "scratch": memory.scratch});
-    facts.insert("memory".into(), bytes);
+    summary.insert("memory".into(), bytes);
     for Table { name, columns, rows } in tables {
         let object = |row: Vec<Value>| columns.iter().copied().zip(row).collect::<Value>();
-        facts.insert(name.into(), rows.into_iter().map(object).collect());
+        summary.insert(name.into(), rows.into_iter().map(object).collect());
     }
-    print_line(Value::Object(facts))
+    print_line(Value::Object(summary))
 }
 
-fn print_text(facts: &Map<String, Value>, memory: Memory, tables: &[Table]) -> Result {
-    facts
+fn print_text(summary: &Map<String, Value>, memory: Memory, tables: &[Table]) -> Result {
+    summary
         .iter()
         .try_for_each(|(name, value)| print_line(format_args!("{name:16} {}", cell(value))))?;
     print_line(format_args!("{:16} {memory}", "memory"))?;

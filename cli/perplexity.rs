@@ -23,7 +23,7 @@ pub struct Args {
 pub fn main(args: Args) -> Result {
     let text = read_text(&args.text_file)?;
     let (model, mut engine) = load::engine(&args.model.settings()?, |config, model| {
-        config.context.get_or_insert(USUAL_WINDOW.min(model.facts().trained_context));
+        config.context.get_or_insert(USUAL_WINDOW.min(model.hyperparameters().trained_context));
         config.scores = true;
     })?;
     // llama.cpp drops a file's last line end.

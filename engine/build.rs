@@ -1,3 +1,3 @@
 fn main() -> std::io::Result<()> {
-    strata_digest::emit(&["src/experts"])
+    strata_digest::emit(&["src/expert_cache"])
 }

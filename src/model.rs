@@ -100,7 +100,8 @@ impl Model {
     /// Saves how much each expert has been used, for `runtime.expert_profile` to start from. It
     /// gives false if the model runs without an expert cache, and then writes nothing.
     pub fn save_expert_profile(&self, path: impl AsRef<Path>) -> Result<bool> {
-        let saved = self.engine.device().cache().map(|cache| cache.save_profile(path.as_ref()));
+        let saved =
+            self.engine.device().expert_cache().map(|cache| cache.save_profile(path.as_ref()));
         Ok(saved.transpose()?.is_some())
     }
 
@@ -190,7 +191,7 @@ impl Model {
     /// The cache's size is part of the graph, so a longer context takes a new engine.
     fn make_room(&mut self, prompt: usize) -> Result<()> {
         let needed = prompt.saturating_add(self.settings.max_new.unwrap_or(USUAL_REPLY));
-        let trained = self.checkpoint.facts().trained_context;
+        let trained = self.checkpoint.hyperparameters().trained_context;
         let context = needed.checked_next_multiple_of(CONTEXT_STEP).unwrap_or(trained).min(trained);
         if self.config.context.is_none() && context > self.engine.context() {
             let mut config = self.config.clone();

@@ -5,9 +5,9 @@ mod auto;
 mod binaries;
 #[cfg(feature = "cpu")]
 pub use strata_cpu as cpu;
-mod deadline;
 #[cfg(any(feature = "hip", feature = "cuda"))]
-pub mod hip;
+pub mod cuda_hip;
+mod deadline;
 #[cfg(feature = "level-zero")]
 pub mod level_zero;
 #[cfg(feature = "native")]
@@ -76,9 +76,9 @@ impl Backend {
             #[cfg(feature = "wgpu")]
             Self::Wgpu => wgpu::adapters(),
             #[cfg(feature = "hip")]
-            Self::Hip => hip::devices(hip::Vendor::Amd, &Default::default())?,
+            Self::Hip => cuda_hip::devices(cuda_hip::Vendor::Amd, &Default::default())?,
             #[cfg(feature = "cuda")]
-            Self::Cuda => hip::devices(hip::Vendor::Nvidia, &Default::default())?,
+            Self::Cuda => cuda_hip::devices(cuda_hip::Vendor::Nvidia, &Default::default())?,
             #[cfg(feature = "level-zero")]
             Self::LevelZero => level_zero::devices()?,
             single => vec![single.open(0, None)?.info().clone()],
@@ -100,13 +100,17 @@ impl Backend {
             #[cfg(feature = "wgpu")]
             Self::Wgpu => Ok(Arc::new(wgpu::WgpuDevice::open(index)?)),
             #[cfg(feature = "hip")]
-            Self::Hip => {
-                Ok(Arc::new(hip::HipDevice::open(hip::Vendor::Amd, index, &Default::default())?))
-            }
+            Self::Hip => Ok(Arc::new(cuda_hip::CudaHipDevice::open(
+                cuda_hip::Vendor::Amd,
+                index,
+                &Default::default(),
+            )?)),
             #[cfg(feature = "cuda")]
-            Self::Cuda => {
-                Ok(Arc::new(hip::HipDevice::open(hip::Vendor::Nvidia, index, &Default::default())?))
-            }
+            Self::Cuda => Ok(Arc::new(cuda_hip::CudaHipDevice::open(
+                cuda_hip::Vendor::Nvidia,
+                index,
+                &Default::default(),
+            )?)),
             #[cfg(feature = "level-zero")]
             Self::LevelZero => Ok(Arc::new(level_zero::LevelZeroDevice::open(index)?)),
             Self::Reference => Ok(Arc::new(ReferenceDevice::default())),

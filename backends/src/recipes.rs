@@ -6,11 +6,11 @@ use std::hash::Hash;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use strata_core::offload::{Dock, HostStack, Move};
+use strata_core::offload::{HostStack, SlotCopy, StagingBuffer};
 use strata_core::{
     Buffer, Device, Error, Handle, Kernel, Launch, Result, Spec, Tensor, fingerprint,
 };
-use strata_shaders::{Binding, Dispatch, Layout, Need, Recipe};
+use strata_shaders::{Binding, Dispatch, KernelPlan, Layout, Need};
 
 /// Copies to staging memory are shared among threads in parts of this size.
 pub(crate) const BYTES_PER_THREAD: usize = 256 << 10;
@@ -38,7 +38,7 @@ impl<K: Eq + Hash, V: Clone> MadeOnce<K, V> {
 pub(crate) struct Codebooks(OnceLock<Buffer>);
 
 impl Codebooks {
-    pub fn load_for(&self, device: &dyn Device, recipe: &Recipe) -> Result<()> {
+    pub fn load_for(&self, device: &dyn Device, recipe: &KernelPlan) -> Result<()> {
         let mut bindings = recipe.dispatches.iter().flat_map(|dispatch| &dispatch.bindings);
         if self.0.get().is_none() && bindings.any(|x| x.buffer == Binding::CODEBOOKS) {
             let bytes = strata_shaders::codebooks();
@@ -70,14 +70,14 @@ struct Compiled<P> {
 /// A recipe as a kernel, with the backend's own program for each dispatch. `compiler` names any
 /// compiler that is not part of the driver.
 pub(crate) fn kernel<P: Send + Sync + 'static>(
-    recipe: Recipe,
+    recipe: KernelPlan,
     compiler: &str,
     program: impl Fn(&Dispatch) -> Result<P>,
 ) -> Result<Kernel> {
     // Cargo gives a type another id when a dependency of its crate, such as naga, changes version.
     let backend = (env!("SOURCE_DIGEST"), TypeId::of::<P>());
     let fingerprint = fingerprint((recipe.fingerprint(), backend, compiler));
-    let Recipe { name, dispatches, scratch, needs, rounding } = recipe;
+    let KernelPlan { name, dispatches, scratch, needs, rounding } = recipe;
     let programs = dispatches.iter().map(program).collect::<Result<Vec<_>>>()?;
     let dispatches = dispatches.into_iter().zip(programs).collect();
     let handle = Handle::new(Compiled { dispatches, needs });
@@ -141,7 +141,7 @@ pub(crate) fn check_stack(slabs: &[impl Slab], layout: &Layout, spec: &Spec) -> 
 }
 
 /// How much of a dock `moves` read.
-pub(crate) fn dock_bytes(moves: &[Move], stride: usize) -> usize {
+pub(crate) fn dock_bytes(moves: &[SlotCopy], stride: usize) -> usize {
     moves.iter().map(|x| x.index.saturating_add(1).saturating_mul(stride)).max().unwrap_or(0)
 }
 
@@ -149,21 +149,21 @@ pub(crate) fn dock_bytes(moves: &[Move], stride: usize) -> usize {
 /// `place` is from [`strata_shaders::Shaders::place`].
 pub(crate) fn each_placement(
     (layout, mut place): (&Layout, Dispatch),
-    moves: &[Move],
+    moves: &[SlotCopy],
     stack: &Spec,
     mut queue: impl FnMut(&Dispatch, usize, usize) -> Result<()>,
 ) -> Result<()> {
-    if let Some(Move { slot, .. }) = moves.iter().find(|x| x.slot >= stack.shape[0]) {
+    if let Some(SlotCopy { slot, .. }) = moves.iter().find(|x| x.slot >= stack.shape[0]) {
         return Err(Error::Input(format!("a stack of {stack} has no slot {slot}")));
     }
-    let locate = |x: &Move| layout.locate(x.slot, stack.shape[1]);
-    let are_neighbours = |a: &Move, b: &Move| {
+    let locate = |x: &SlotCopy| layout.locate(x.slot, stack.shape[1]);
+    let are_neighbours = |a: &SlotCopy, b: &SlotCopy| {
         (a.index + 1, a.slot + 1, locate(a).0) == (b.index, b.slot, locate(b).0)
     };
     moves.chunk_by(are_neighbours).try_for_each(|run| {
         let (slab, within) = locate(&run[0]);
         (place.rows, place.grid[2]) = (Some(within as u32), run.len() as u32);
-        queue(&place, run[0].index * Dock::stride(stack), slab)
+        queue(&place, run[0].index * StagingBuffer::stride(stack), slab)
     })
 }
 

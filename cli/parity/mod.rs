@@ -84,7 +84,8 @@ pub fn main(args: Args) -> Result {
         config.sequences = lengths.len().max(1);
         let len = lengths.iter().map(|len| len + steps).chain(known.as_ref().map(Vec::len)).max();
         let len = len.filter(|&len| len > DEFAULT_CONTEXT);
-        config.context = config.context.or(len.map(|x| x.min(model.facts().trained_context)));
+        config.context =
+            config.context.or(len.map(|x| x.min(model.hyperparameters().trained_context)));
     })?;
     let mut prompt = match &args.prompt {
         None if model.tokenizer().is_none() => {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use strata_core::task::Task;
-use strata_core::{DeviceKind, Error, Result, Room, Rounding, Spec};
+use strata_core::{DeviceKind, Error, MemoryInfo, Result, Rounding, Spec};
 
 /// A buffer, kernel or recording, by the number that rank 0 gave it.
 pub type Id = u64;
@@ -98,7 +98,7 @@ pub struct Description {
     pub features: Vec<String>,
     pub memory: Option<u64>,
     pub max_buffer: usize,
-    pub room: Room,
+    pub room: MemoryInfo,
 }
 
 /// A kernel's name, scratch, rounding and fingerprint.

@@ -11,7 +11,8 @@ use serde::de::DeserializeOwned;
 use strata_backends::Backend;
 use strata_core::task::Task;
 use strata_core::{
-    Buffer, Device, DeviceInfo, Handle, Kernel, Launch, Readback, Recording, Result, Room, Tensor,
+    Buffer, Device, DeviceInfo, Handle, Kernel, Launch, MemoryInfo, Readback, Recording, Result,
+    Tensor,
 };
 
 use super::link::{Link, MAX_BYTES};
@@ -115,7 +116,7 @@ impl Readback for Expected {
 pub struct Remote {
     rank: Rank,
     info: DeviceInfo,
-    room: Room,
+    room: MemoryInfo,
     /// By task and choice, since layers are alike.
     kernels: Mutex<HashMap<Vec<u8>, Option<Kernel>>>,
     /// Held while the pieces of one weight are sent.
@@ -138,7 +139,7 @@ impl Remote {
         Ok(Self {
             rank,
             info,
-            room: Room { is_remote: true, ..found.room },
+            room: MemoryInfo { is_remote: true, ..found.room },
             kernels: Mutex::default(),
             loading: Mutex::default(),
         })
@@ -150,7 +151,7 @@ impl Device for Remote {
         &self.info
     }
 
-    fn room(&self) -> Room {
+    fn memory_info(&self) -> MemoryInfo {
         self.room
     }
 

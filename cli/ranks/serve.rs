@@ -104,7 +104,7 @@ impl Server {
             features: info.features,
             memory: info.memory,
             max_buffer: info.max_buffer,
-            room: device.room(),
+            room: device.memory_info(),
         };
         encode(&description, &[])
     }

@@ -51,7 +51,7 @@ impl Engine {
             mode: config.mode.unwrap_or(Mode::Graph),
             recorded_rows: config.recorded_rows,
             is_planned: config.is_planned,
-            logits_len: model.facts().vocabulary_rows,
+            logits_len: model.hyperparameters().vocabulary_rows,
             vocabulary: model.vocabulary(),
         })
     }
@@ -66,7 +66,7 @@ impl Engine {
 
     /// The totals of the expert cache, if there is one.
     pub fn activity(&self) -> Option<Activity> {
-        self.device().cache().map(|cache| cache.activity())
+        self.device().expert_cache().map(|cache| cache.activity())
     }
 
     pub fn graph(&self) -> &Graph {
@@ -237,7 +237,7 @@ impl Engine {
     /// devices each work on a chunk of their own.
     pub(crate) fn look_ahead(&self) -> usize {
         match strata_core::members(self.device()) {
-            [device] if device.cache().is_some() => 0,
+            [device] if device.expert_cache().is_some() => 0,
             [device] => usize::from(device.info().kind != DeviceKind::Cpu),
             several => several.len(),
         }
@@ -246,7 +246,7 @@ impl Engine {
     /// Returns the files that every step reads. A GPU that holds all of the model needs none.
     pub(crate) fn files_in_use(&self) -> WeightFiles {
         let reads_host = |device: &Arc<dyn Device>| {
-            device.info().kind == DeviceKind::Cpu || device.cache().is_some()
+            device.info().kind == DeviceKind::Cpu || device.expert_cache().is_some()
         };
         if self.table.is_some() || strata_core::members(self.device()).iter().any(reads_host) {
             self.files.clone()

@@ -34,13 +34,18 @@ pub enum Error {
 pub enum ErrorKind {
     /// A file, a setting or the request has to change.
     Input,
-    /// The device failed while running, or a weights file changed.
+    /// The device, the operating system or the engine itself failed, or a weights file changed.
     Failed,
     /// The results were wrong, and have been withheld.
     Wrong,
 }
 
 impl Error {
+    /// Makes the error for a failure that no input of the caller's has caused.
+    pub fn internal(message: impl Into<String>) -> Self {
+        strata_core::Error::Internal(message.into()).into()
+    }
+
     /// For a device that hung or was lost: what usually does that, and what to try.
     pub fn likely_cause(&self) -> Option<String> {
         match self {
@@ -50,16 +55,16 @@ impl Error {
     }
 
     pub fn kind(&self) -> ErrorKind {
-        use strata_core::Error::{Device, During, ShortOfRam, Timeout, Wrong};
+        use strata_core::Error::{Device, During, Internal, ShortOfRam, Timeout, Wrong};
         match self {
             Self::NonFinite { .. } | Self::Graph(Wrong(_)) | Self::Step { cause: Wrong(_), .. } => {
                 ErrorKind::Wrong
             }
             Self::Step { .. }
             | Self::Model(strata_models::Error::Changed { .. })
-            | Self::Graph(Device { .. } | During { .. } | Timeout { .. } | ShortOfRam { .. }) => {
-                ErrorKind::Failed
-            }
+            | Self::Graph(
+                Device { .. } | During { .. } | Internal(_) | Timeout { .. } | ShortOfRam { .. },
+            ) => ErrorKind::Failed,
             Self::Model(_) | Self::Graph(_) | Self::Input(_) | Self::NoRoom(_) => ErrorKind::Input,
         }
     }

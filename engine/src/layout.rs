@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use strata_core::decoder::{CacheShape, LOGITS, STATE_FROM, Step, WINDOW_PAGES, WindowPool};
+use strata_core::decoder::{KvCacheShape, LOGITS, STATE_FROM, Step, WINDOW_PAGES, WindowPool};
 use strata_core::{Builder, Graph, Op};
 use strata_models::Checkpoint;
 
@@ -24,7 +24,7 @@ const FEW_SEQUENCES: usize = MAX_ROWS / 2;
 pub struct Layout {
     pub context: usize,
     pub sequences: usize,
-    pub cache: CacheShape,
+    pub cache: KvCacheShape,
     /// `None` where it would save nothing.
     pub window_pool: Option<WindowPool>,
     /// 0 for a model without recurrent state.
@@ -128,7 +128,7 @@ impl Layout {
 }
 
 /// The model alone, with a pool for any window, to learn what kinds of state it has.
-fn outline(model: &Checkpoint, cache: CacheShape) -> Result<Graph> {
+fn outline(model: &Checkpoint, cache: KvCacheShape) -> Result<Graph> {
     let g = Builder::new();
     let mut step = Step::declare(&g, cache)?;
     step.window_pool = Some(WindowPool { window: usize::MAX, pages: 1 });
@@ -145,7 +145,7 @@ fn windows(outline: &Graph) -> impl Iterator<Item = usize> {
 }
 
 fn choose_context(model: &Checkpoint, config: &Config) -> Result<usize> {
-    let (trained, sequences) = (model.facts().trained_context, config.sequences);
+    let (trained, sequences) = (model.hyperparameters().trained_context, config.sequences);
     let context = config.context.unwrap_or(trained.min(DEFAULT_CONTEXT));
     let problem = if !(1..=trained).contains(&context) {
         format!("a context of {context} tokens is outside the model's range of 1 to {trained}")
@@ -159,7 +159,7 @@ fn choose_context(model: &Checkpoint, config: &Config) -> Result<usize> {
     Err(Error::Input(problem))
 }
 
-fn choose_cache(config: &Config, context: usize) -> Result<CacheShape> {
+fn choose_cache(config: &Config, context: usize) -> Result<KvCacheShape> {
     let pages_per_sequence = context.div_ceil(PAGE_SIZE);
     let pages = match config.cache_tokens {
         None => config.sequences * pages_per_sequence,
@@ -172,5 +172,5 @@ fn choose_cache(config: &Config, context: usize) -> Result<CacheShape> {
             )));
         }
     };
-    Ok(CacheShape { dtype: config.kv, page_size: PAGE_SIZE, pages, pages_per_sequence })
+    Ok(KvCacheShape { dtype: config.kv, page_size: PAGE_SIZE, pages, pages_per_sequence })
 }

@@ -13,7 +13,7 @@ mod draft;
 mod draw;
 mod engine;
 mod error;
-pub mod experts;
+pub mod expert_cache;
 mod generation;
 mod head;
 mod layout;

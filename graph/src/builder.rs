@@ -63,6 +63,11 @@ impl Builder {
         Scope(self)
     }
 
+    /// Opens a [`Self::scope`] whose nodes are one layer, which a split keeps on one device.
+    pub fn layer(&self, name: impl Into<String>) -> Scope<'_> {
+        self.scope(name)
+    }
+
     /// Starts another function within the graph, such as a draft head, which may share the weights
     /// and inputs so far. A plan changes state only in the parts that its outputs are from.
     pub fn new_part(&self) {

@@ -35,7 +35,7 @@ pub const LOGITS: &str = "logits";
 
 /// The paged KV cache of each layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CacheShape {
+pub struct KvCacheShape {
     pub dtype: DType,
     pub page_size: usize,
     pub pages: usize,
@@ -57,7 +57,7 @@ pub struct Step {
     pub slots: Value,
     pub wanted: Value,
     pub paging: Paging,
-    pub cache: CacheShape,
+    pub cache: KvCacheShape,
     /// Without one, layers with a window keep all their keys, as the others do.
     pub window_pool: Option<WindowPool>,
     /// How many versions of each recurrent state there is room for.
@@ -65,7 +65,7 @@ pub struct Step {
 }
 
 impl Step {
-    pub fn declare(g: &Builder, cache: CacheShape) -> Result<Self> {
+    pub fn declare(g: &Builder, cache: KvCacheShape) -> Result<Self> {
         let per_row = |name| g.input(name, DType::U32, dims![TOKENS]);
         let paging = Paging {
             positions: per_row(POSITIONS)?,
@@ -78,7 +78,7 @@ impl Step {
         Ok(Self { tokens, slots, wanted, paging, cache, window_pool: None, state_slots: 1 })
     }
 
-    /// Stores `k` and `v` (`[tokens, kv_heads, head_len]`) in a new layer of the cache, and
+    /// Stores `k` and `v` (`[tokens, kv_heads, head_dim]`) in a new layer of the cache, and
     /// attends to all that it holds.
     pub fn attend(
         &self,
@@ -95,18 +95,18 @@ impl Step {
     /// A new layer of the cache, with `entries` in this step's slots.
     pub fn store(&self, g: &Builder, name: &str, entries: Value) -> Result<Value> {
         let ty = g.type_of(entries)?;
-        let [_, Dim::Fixed(heads), Dim::Fixed(head_len)] = ty.shape[..] else {
+        let [_, Dim::Fixed(heads), Dim::Fixed(head_dim)] = ty.shape[..] else {
             return Err(Error::Input(format!("{name} must be [tokens, heads, D], found {ty}")));
         };
         let (dtype, block) = (self.cache.dtype, self.cache.dtype.block_len());
-        if !head_len.is_multiple_of(block) {
+        if !head_dim.is_multiple_of(block) {
             return Err(Error::Input(format!(
                 "kv {dtype} needs heads whose length divides by {block}, and this model's is \
-                 {head_len}; use f16"
+                 {head_dim}; use f16"
             )));
         }
         let slots = self.cache.pages.saturating_mul(self.cache.page_size);
-        let state = g.state(name, dtype, &[slots, heads, head_len])?;
+        let state = g.state(name, dtype, &[slots, heads, head_dim])?;
         g.scatter(state, entries, self.slots)
     }
 
@@ -128,7 +128,7 @@ impl Step {
         Ok(Self {
             slots: shared_ids(g, WINDOW_SLOTS, dims![TOKENS])?,
             paging: Paging { pages, ..self.paging },
-            cache: CacheShape { pages: pool.pages, ..self.cache },
+            cache: KvCacheShape { pages: pool.pages, ..self.cache },
             ..*self
         })
     }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::offload::{Bus, Cache};
+use crate::offload::{Bus, ExpertCacheControl};
 use crate::task::Task;
-use crate::{Error, Group, Kernels, Result, Room, Tensor};
+use crate::{Error, Group, Kernels, MemoryInfo, Result, Tensor};
 
 /// Something that runs tasks. Work is queued, and takes effect in the order of the calls.
 ///
@@ -20,8 +20,8 @@ use crate::{Error, Group, Kernels, Result, Room, Tensor};
 pub trait Device: Send + Sync {
     fn info(&self) -> &DeviceInfo;
 
-    fn room(&self) -> Room {
-        Room::default()
+    fn memory_info(&self) -> MemoryInfo {
+        MemoryInfo::default()
     }
 
     /// Without them, weights count as they are stored, and kernels as needing no scratch.
@@ -35,7 +35,7 @@ pub trait Device: Send + Sync {
     }
 
     /// Present if some of its experts run elsewhere.
-    fn cache(&self) -> Option<&dyn Cache> {
+    fn expert_cache(&self) -> Option<&dyn ExpertCacheControl> {
         None
     }
 

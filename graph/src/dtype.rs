@@ -74,7 +74,7 @@ impl DType {
     ];
 
     /// Name, elements in a block, and bytes in a block.
-    const fn facts(self) -> (&'static str, usize, usize) {
+    const fn hyperparameters(self) -> (&'static str, usize, usize) {
         match self {
             Self::F32 => ("f32", 1, 4),
             Self::F16 => ("f16", 1, 2),
@@ -107,15 +107,15 @@ impl DType {
     }
 
     pub const fn name(self) -> &'static str {
-        self.facts().0
+        self.hyperparameters().0
     }
 
     pub const fn block_len(self) -> usize {
-        self.facts().1
+        self.hyperparameters().1
     }
 
     pub const fn block_bytes(self) -> usize {
-        self.facts().2
+        self.hyperparameters().2
     }
 
     pub const fn is_quantized(self) -> bool {

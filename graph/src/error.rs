@@ -31,6 +31,9 @@ pub enum Error {
     /// The device was lost or hung in that step.
     #[error("{cause}, while {step}")]
     During { step: String, cause: Box<Error> },
+    /// The engine itself or the operating system failed. No input of the caller's is at fault.
+    #[error("internal error: {0}")]
+    Internal(String),
     /// The device computed something other than what the graph means.
     #[error("{0}")]
     Wrong(String),

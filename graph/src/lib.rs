@@ -7,6 +7,7 @@
 
 mod blocks;
 mod builder;
+mod capabilities;
 pub mod codebook;
 pub mod compare;
 pub mod conformance;
@@ -28,7 +29,6 @@ mod plan;
 mod program;
 mod ram;
 pub mod reference;
-mod room;
 pub mod sampling;
 mod session;
 mod shape;
@@ -39,6 +39,7 @@ mod wire;
 pub mod wrapper;
 
 pub use builder::{Builder, Paging, Runs, Scope};
+pub use capabilities::{Kernels, Knob, MemoryInfo};
 pub use device::{
     Arrival, Buffer, Device, DeviceInfo, DeviceKind, Handle, Kernel, Launch, Readback, Recording,
     Rounding, fingerprint,
@@ -58,7 +59,6 @@ pub use passes::{Home, Placement};
 pub use plan::{Place, Plan, Stage, Traffic};
 pub use program::{Mode, Pending, Program};
 pub use ram::{Ram, Watchdog};
-pub use room::{Kernels, Knob, Room};
 pub use session::{Options, Session};
 pub use shape::{Dim, Sizes, Spec, Type};
 pub use tensor::{Backing, Storage, Tensor};

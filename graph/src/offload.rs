@@ -24,15 +24,26 @@ pub trait Bus {
     /// As [`crate::Device::load_weight`], for a stack `[slots, N, K]` of zeros.
     fn allocate_stack(&self, spec: &Spec) -> Result<Buffer>;
 
-    /// It holds one expert in every [`Dock::stride`] bytes.
-    fn allocate_dock(&self, bytes: usize) -> Result<Dock>;
+    /// It holds one expert in every [`StagingBuffer::stride`] bytes.
+    fn allocate_staging_buffer(&self, bytes: usize) -> Result<StagingBuffer>;
 
     /// Replaces what `to` holds, once all that was queued for it has happened. The result is empty,
     /// and ends when the experts have arrived.
-    fn send(&self, from: &HostStack, experts: &[usize], to: &Dock) -> Result<Box<dyn Readback>>;
+    fn send(
+        &self,
+        from: &HostStack,
+        experts: &[usize],
+        to: &StagingBuffer,
+    ) -> Result<Box<dyn Readback>>;
 
     /// Queues moves from a dock to a stack of that `spec`.
-    fn place(&self, from: &Dock, moves: &[Move], to: &Buffer, spec: &Spec) -> Result<()>;
+    fn place(
+        &self,
+        from: &StagingBuffer,
+        moves: &[SlotCopy],
+        to: &Buffer,
+        spec: &Spec,
+    ) -> Result<()>;
 
     /// Writes rows of one length to a buffer, each at its offset. Unlike [`Device::write`], this is
     /// one operation for all the rows, and it does not wait for experts that are crossing the bus.
@@ -66,9 +77,9 @@ impl HostStack {
 
 /// Where experts arrive on a device.
 #[derive(Clone, Debug)]
-pub struct Dock(pub Handle);
+pub struct StagingBuffer(pub Handle);
 
-impl Dock {
+impl StagingBuffer {
     /// The room for one expert of a stack. Any device can bind at its multiples.
     pub fn stride(stack: &Spec) -> usize {
         (stack.bytes() / stack.shape[0]).next_multiple_of(256)
@@ -76,7 +87,7 @@ impl Dock {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Move {
+pub struct SlotCopy {
     /// A place among the experts that were sent.
     pub index: usize,
     pub slot: usize,
@@ -84,7 +95,7 @@ pub struct Move {
 
 /// A device that runs some experts elsewhere. The last bits of a result depend on where, and that
 /// depends on the steps so far.
-pub trait Cache {
+pub trait ExpertCacheControl {
     /// Its state, after all that is queued.
     fn snapshot(&self) -> Result<Handle>;
 
@@ -109,20 +120,23 @@ pub trait Cache {
     fn save_profile(&self, path: &Path) -> Result<()>;
 }
 
-/// The state of a device's [`Cache`], if it has one.
+/// The state of a device's [`ExpertCacheControl`], if it has one.
 pub struct Snapshot(Option<Handle>);
 
 impl Snapshot {
     pub fn of(device: &dyn Device) -> Result<Self> {
-        device.cache().map(Cache::snapshot).transpose().map(Self)
+        device.expert_cache().map(ExpertCacheControl::snapshot).transpose().map(Self)
     }
 
     pub fn restore(&self, device: &dyn Device) -> Result<()> {
-        device.cache().zip(self.0.as_ref()).map_or(Ok(()), |(cache, state)| cache.restore(state))
+        device
+            .expert_cache()
+            .zip(self.0.as_ref())
+            .map_or(Ok(()), |(cache, state)| cache.restore(state))
     }
 }
 
-/// What a [`Cache`] has done. Each count is of one token's choice of one expert, and each time is
+/// What a [`ExpertCacheControl`] has done. Each count is of one token's choice of one expert, and each time is
 /// what the host spent on that part, or waiting for it after the others had ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Activity {

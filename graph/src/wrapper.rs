@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use crate::offload::{Bus, Cache};
+use crate::offload::{Bus, ExpertCacheControl};
 use crate::task::Task;
 use crate::{
-    Buffer, Device, DeviceInfo, Kernel, Kernels, Launch, Readback, Recording, Result, Room, Tensor,
+    Buffer, Device, DeviceInfo, Kernel, Kernels, Launch, MemoryInfo, Readback, Recording, Result,
+    Tensor,
 };
 
 /// Defines [`Wrapper`] with those methods, and the [`Device`] that calls them.
@@ -31,10 +32,10 @@ macro_rules! forward {
 
 forward! {
     fn info() -> &DeviceInfo;
-    fn room() -> Room;
+    fn memory_info() -> MemoryInfo;
     fn kernels() -> Option<&dyn Kernels>;
     fn bus() -> Option<&dyn Bus>;
-    fn cache() -> Option<&dyn Cache>;
+    fn expert_cache() -> Option<&dyn ExpertCacheControl>;
     fn allocate(bytes: usize) -> Result<Buffer>;
     fn load_weight(weight: &Tensor) -> Result<Buffer>;
     fn write(to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()>;

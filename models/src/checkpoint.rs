@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use strata_core::decoder::{CacheShape, Step, TOKENS};
+use strata_core::decoder::{KvCacheShape, Step, TOKENS};
 use strata_core::{Builder, DType, Tensor, Value, dims};
 
 use crate::chat::{Chat, ChatTemplate};
 use crate::error::{Error, Result};
-use crate::families::{self, Facts, Family, Forward, ollama, stacks};
+use crate::families::{self, Family, Forward, Hyperparameters, ollama, stacks};
 use crate::files::folder::{Download, Folder};
 use crate::files::mapped::WeightFiles;
 use crate::files::metadata::Metadata;
@@ -21,8 +21,8 @@ use crate::table::HostTable;
 use crate::tokenizer::Tokenizer;
 
 /// For graphs that are only built, to see that they can be.
-const ANY_CACHE: CacheShape =
-    CacheShape { dtype: DType::F32, page_size: 64, pages: 1, pages_per_sequence: 1 };
+const ANY_CACHE: KvCacheShape =
+    KvCacheShape { dtype: DType::F32, page_size: 64, pages: 1, pages_per_sequence: 1 };
 
 /// A language model, checked and ready to be built into a graph. Its weights are mapped, not read.
 pub struct Checkpoint {
@@ -184,16 +184,16 @@ impl Checkpoint {
     }
 
     /// The model's architecture and sizes.
-    pub fn facts(&self) -> &Facts {
+    pub fn hyperparameters(&self) -> &Hyperparameters {
         match &self.architecture {
-            Architecture::BuiltIn(family) => family.facts(),
-            Architecture::Written(graph) => &graph.facts,
+            Architecture::BuiltIn(family) => family.hyperparameters(),
+            Architecture::Written(graph) => &graph.hyperparameters,
         }
     }
 
     /// How many of the logits stand for tokens. The rest are padding, and must not be sampled.
     pub fn vocabulary(&self) -> usize {
-        let rows = self.facts().vocabulary_rows;
+        let rows = self.hyperparameters().vocabulary_rows;
         self.tokenizer().map_or(rows, |tokenizer| tokenizer.vocab_size().min(rows))
     }
 
@@ -250,6 +250,9 @@ impl Checkpoint {
 
 impl std::fmt::Debug for Checkpoint {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.debug_tuple("Checkpoint").field(&self.weights.place).field(self.facts()).finish()
+        f.debug_tuple("Checkpoint")
+            .field(&self.weights.place)
+            .field(self.hyperparameters())
+            .finish()
     }
 }

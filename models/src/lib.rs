@@ -4,7 +4,7 @@
 //! model's [`Tokenizer`] and [`ChatTemplate`] with it. Nothing here knows of a backend.
 //!
 //! ```no_run
-//! use strata_core::decoder::{CacheShape, LOGITS, Step};
+//! use strata_core::decoder::{KvCacheShape, LOGITS, Step};
 //! use strata_core::{Builder, DType};
 //! use strata_models::{Chat, Checkpoint, Settings};
 //!
@@ -13,7 +13,7 @@
 //! let prompt = model.encode_chat(Chat::default().push("user", "Why is the sky blue?"))?;
 //!
 //! let g = Builder::new();
-//! let cache = CacheShape { dtype: DType::F16, page_size: 16, pages: 64, pages_per_sequence: 64 };
+//! let cache = KvCacheShape { dtype: DType::F16, page_size: 16, pages: 64, pages_per_sequence: 64 };
 //! g.output(LOGITS, model.logits(&g, &Step::declare(&g, cache)?)?)?;
 //! # Ok::<(), strata_models::Error>(())
 //! ```
@@ -36,7 +36,7 @@ pub use chat::{
 pub use checkpoint::Checkpoint;
 pub use choices::{Amount, Draft, Residence, Size, Split};
 pub use error::{Error, Result};
-pub use families::{Facts, Forward};
+pub use families::{Forward, Hyperparameters};
 pub use files::folder::Download;
 pub use files::mapped::WeightFiles;
 pub use files::text::{read_text, read_text_from, read_token_ids};

@@ -8,7 +8,7 @@ use strata_core::task::Task;
 use strata_core::{Error, Result};
 
 use crate::layout::Format;
-use crate::{Binding, Dispatch, Recipe, Shaders, Target};
+use crate::{Binding, Dispatch, KernelPlan, Shaders, Target};
 
 /// The most workgroups along the first axis of a folded grid.
 const FOLD: usize = 1 << 15;
@@ -21,7 +21,7 @@ pub(crate) struct Cook<'a> {
     pub shaders: &'a Shaders,
     pub target: &'a Target,
     pub task: &'a Task,
-    pub recipe: Recipe,
+    pub recipe: KernelPlan,
 }
 
 impl Cook<'_> {

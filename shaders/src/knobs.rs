@@ -59,7 +59,7 @@ impl Kernels for Shaders {
         knobs.collect()
     }
 
-    fn turn(&self, knob: &str, value: usize) -> Result<()> {
+    fn set_knob(&self, knob: &str, value: usize) -> Result<()> {
         Knob::check(&self.knobs(), knob, value)?;
         for setting in DECODE.iter().chain(&PREFILL).filter(|setting| setting.name == knob) {
             *(setting.field)(&mut self.tuning()) = value;

@@ -25,5 +25,5 @@ pub use codebooks::codebooks;
 pub use layout::Layout;
 pub use library::Shaders;
 pub use print::{Dialect, Source, print};
-pub use recipe::{Binding, Dispatch, Need, Recipe, Shader};
+pub use recipe::{Binding, Dispatch, KernelPlan, Need, Shader};
 pub use target::{Target, Tuning};

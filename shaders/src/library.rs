@@ -7,7 +7,7 @@ use strata_core::task::{Task, Work};
 use strata_core::{Error, Result};
 
 use crate::draft::{Cook, Draft};
-use crate::{Dispatch, Layout, Recipe, Shader, Target, Tuning};
+use crate::{Dispatch, KernelPlan, Layout, Shader, Target, Tuning};
 use crate::{attention, blocks, heads, knobs, project, recurrent, sample, simple};
 
 macro_rules! templates {
@@ -60,14 +60,14 @@ impl Shaders {
     }
 
     /// Choice 0 uses all that the target has, choice 1 nothing optional, and there is no other.
-    pub fn recipe(&self, task: &Task, choice: usize) -> Result<Option<Recipe>> {
+    pub fn recipe(&self, task: &Task, choice: usize) -> Result<Option<KernelPlan>> {
         task.check_unchanged()?;
         let target = match choice {
             0 => Target { tuning: self.tuning().clone(), ..self.target.clone() },
             1 if self.target.plain() != self.target => self.target.plain(),
             _ => return Ok(None),
         };
-        let mut cook = Cook { shaders: self, target: &target, task, recipe: Recipe::default() };
+        let mut cook = Cook { shaders: self, target: &target, task, recipe: KernelPlan::default() };
         match &task.work {
             Work::Project(work) => project::cook(&mut cook, work),
             Work::Heads(work) => heads::cook(&mut cook, work),
@@ -102,7 +102,7 @@ impl Shaders {
             source => draft.read("source", 0, "u32"),
             output => draft.write("output", 1, "u32"),
             expert_rows => rows,
-            stride => strata_core::offload::Dock::stride(stack),
+            stride => strata_core::offload::StagingBuffer::stride(stack),
         };
         let straddled = if rows.is_multiple_of(8) { rows } else { rows + 7 };
         let grid = draft.grid_for_threads(layout.bytes(straddled) / 4);

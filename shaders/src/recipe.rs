@@ -7,7 +7,7 @@ use crate::{Layout, Target};
 
 /// How one task is done.
 #[derive(Clone, Debug, Default)]
-pub struct Recipe {
+pub struct KernelPlan {
     pub name: String,
     /// In order. Each sees what the earlier ones wrote.
     pub dispatches: Vec<Dispatch>,
@@ -18,7 +18,7 @@ pub struct Recipe {
     pub rounding: Rounding,
 }
 
-impl Recipe {
+impl KernelPlan {
     /// A hash of its shaders and dispatches, and of the code that prints them and lays out weights.
     pub fn fingerprint(&self) -> u64 {
         fingerprint((env!("SOURCE_DIGEST"), &self.dispatches))

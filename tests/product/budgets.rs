@@ -57,7 +57,7 @@ fn the_budget_is_what_a_long_prompt_allocates() {
 
 fn a_device_tells_its_memory_and_what_a_weight_will_take(device: Arc<dyn Device>) {
     if cfg!(target_os = "linux") {
-        let (total, free) = (device.info().memory.unwrap(), device.room().free.unwrap());
+        let (total, free) = (device.info().memory.unwrap(), device.memory_info().free.unwrap());
         assert!((1..=total).contains(&free), "{free} of {total}");
     }
     let weight = Tensor::from_f32(&[3, 40], vec![0.0; 120]).unwrap();
@@ -74,7 +74,7 @@ fn a_knob_offers_the_same_choices_wherever_it_stands(device: Arc<dyn Device>) {
     assert!(!at_first.is_empty());
     for knob in kernels.knobs() {
         for value in knob.choices.into_iter().chain([knob.value]) {
-            kernels.turn(knob.name, value).unwrap();
+            kernels.set_knob(knob.name, value).unwrap();
             assert_eq!(choices(), at_first, "{}={value}", knob.name);
         }
     }
@@ -162,7 +162,7 @@ impl Kernels for Paced {
         }]
     }
 
-    fn turn(&self, knob: &str, value: usize) -> Result<()> {
+    fn set_knob(&self, knob: &str, value: usize) -> Result<()> {
         Knob::check(&self.knobs(), knob, value).map(|()| self.pace.store(value, Relaxed))
     }
 }

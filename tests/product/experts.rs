@@ -12,7 +12,7 @@ use strata_core::wrapper::Wrapper;
 use strata_core::{
     Buffer, Builder, DType, Device, Error, Gate, Mode, Result, Session, Sizes, Tensor, dims,
 };
-use strata_engine::experts::{CacheOptions, Costs, ExpertCache, Stacks};
+use strata_engine::expert_cache::{Costs, ExpertCache, ExpertCacheOptions, Stacks};
 use strata_engine::{Bucket, Config, Engine, Output, Part, Sampler, parity};
 
 use crate::support::*;
@@ -23,16 +23,16 @@ const QWEN: &str = "qwen3-moe/model.gguf";
 /// It has 5 quantized experts with biases, and chooses 4.
 const GPT_OSS: &str = "gpt-oss/model.gguf";
 
-fn options(share: f64) -> CacheOptions {
-    CacheOptions { share, bus_share: Some(0.5), ..CacheOptions::default() }
+fn options(share: f64) -> ExpertCacheOptions {
+    ExpertCacheOptions { share, bus_share: Some(0.5), ..ExpertCacheOptions::default() }
 }
 
-fn cached(gpu: &Arc<dyn Device>, options: CacheOptions) -> Arc<dyn Device> {
+fn cached(gpu: &Arc<dyn Device>, options: ExpertCacheOptions) -> Arc<dyn Device> {
     ExpertCache::wrap(gpu.clone(), cpu(), options).unwrap()
 }
 
 fn activity(device: &Arc<dyn Device>) -> Activity {
-    device.cache().unwrap().activity()
+    device.expert_cache().unwrap().activity()
 }
 
 fn tokens_of(model: &str) -> (Vec<u32>, Rows) {
@@ -65,7 +65,7 @@ fn check(
             (config.mode, config.gate) = (Some(mode), Some(Gate::Refuse));
             adjust(config);
         });
-        (logits(&mut engine, model, span), device.cache().map(|cache| cache.activity()))
+        (logits(&mut engine, model, span), device.expert_cache().map(|cache| cache.activity()))
     };
     let ((eager, _), (graph, activity)) = (run(Mode::Eager), run(Mode::Graph));
     assert!(bits(&eager) == bits(&graph), "{model}: the modes differ");
@@ -117,7 +117,8 @@ pub fn costs_are_measured_and_stored_and_divide_the_misses(gpu: &Arc<dyn Device>
         let stack = g.constant("stack", Tensor::from_f32(&[8, 128, 128], weights).unwrap());
         g.output("y", g.expert_matmul(x, stack, ids, None).unwrap()).unwrap();
         let costs_folder = Some(folder.path().into());
-        let device = cached(gpu, CacheOptions { costs_folder, ..CacheOptions::default() });
+        let device =
+            cached(gpu, ExpertCacheOptions { costs_folder, ..ExpertCacheOptions::default() });
         let mut session = Session::new(g.finish(), device.clone()).unwrap();
         let mut program = session.prepare(&Sizes::default(), &["y"]).unwrap();
         program.write_u32("ids", 0, &[0, 1, 2, 3, 4, 5, 6, 7]).unwrap();
@@ -141,24 +142,25 @@ pub fn costs_are_measured_and_stored_and_divide_the_misses(gpu: &Arc<dyn Device>
 #[test]
 fn any_way_of_sharing_is_right() {
     let gpu = cpu();
-    let run = |options: CacheOptions, fuse| {
+    let run = |options: ExpertCacheOptions, fuse| {
         let device = || cached(&gpu, options.clone());
         check(GPT_OSS, [70, 80], device, |config| {
             (config.fuse, config.prefill_chunk) = (Some(fuse), Some(64));
         })
     };
-    assert_eq!(run(CacheOptions { bus_share: Some(1.0), ..options(0.4) }, true).helped, 0);
+    assert_eq!(run(ExpertCacheOptions { bus_share: Some(1.0), ..options(0.4) }, true).helped, 0);
     // Then experts cross one at a time, through two docks.
-    run(CacheOptions { transit: 0, ..options(0.4) }, true);
+    run(ExpertCacheOptions { transit: 0, ..options(0.4) }, true);
     run(options(0.4), false);
 }
 
 #[test]
 fn a_second_card_serves_what_the_first_misses() {
-    let first = || CacheOptions { bus_share: Some(0.0), ..options(0.3) };
+    let first = || ExpertCacheOptions { bus_share: Some(0.0), ..options(0.3) };
     let alone = check(QWEN, [0, 60], || cached(&cpu(), first()), |_| {});
     for share in [0.5, 1.0] {
-        let second = || cached(&cpu(), CacheOptions { held_elsewhere: 0.3, ..options(share) });
+        let second =
+            || cached(&cpu(), ExpertCacheOptions { held_elsewhere: 0.3, ..options(share) });
         let both = || ExpertCache::wrap(cpu(), second(), first()).unwrap();
         let together = check(QWEN, [0, 60], both, |_| {});
         assert_eq!(together.choices(), alone.choices());
@@ -251,13 +253,13 @@ fn decoding_prepares_nothing_on_the_gpu() {
 }
 
 fn first_steps(model: &str, profile: Option<&Path>) -> Result<Arc<dyn Device>, String> {
-    let options = CacheOptions { profile: profile.map(Path::to_owned), ..options(0.3) };
+    let options = ExpertCacheOptions { profile: profile.map(Path::to_owned), ..options(0.3) };
     let device = ExpertCache::wrap(cpu(), cpu(), options).map_err(|error| error.to_string())?;
     let mut engine = engine(model, &device, |_| {});
     let scored = engine.score(&tokens_of(model).0[..128], 0, |_, _| {});
     scored.map_err(|error| error.to_string())?;
     if let Some(path) = profile {
-        device.cache().unwrap().save_profile(&path.with_extension("again")).unwrap();
+        device.expert_cache().unwrap().save_profile(&path.with_extension("again")).unwrap();
     }
     Ok(device)
 }
@@ -268,7 +270,7 @@ fn a_profile_gives_a_warm_start_or_is_refused() {
     let (path, cold) = (folder.path().join("hot experts"), cached(&cpu(), options(0.3)));
     let mut engine = engine(QWEN, &cold, |_| {});
     score(&mut engine, &tokens_of(QWEN).0[..128], 0);
-    cold.cache().unwrap().save_profile(&path).unwrap();
+    cold.expert_cache().unwrap().save_profile(&path).unwrap();
     let warm = first_steps(QWEN, Some(&path)).unwrap();
     assert!(activity(&warm).hits > activity(&cold).hits);
     assert!(path.with_extension("again").exists());

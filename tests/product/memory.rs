@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 use strata_core::task::Task;
-use strata_core::{Buffer, DType, Device, DeviceInfo, DeviceKind, Kernel, Ram, Room, Tensor};
+use strata_core::{Buffer, DType, Device, DeviceInfo, DeviceKind, Kernel, MemoryInfo, Ram, Tensor};
 use strata_engine::planner::{Budget, Machine, Spares, Weight};
 use strata_engine::{Config, ErrorKind, Request, Result};
 use strata_models::Settings;
@@ -121,7 +121,7 @@ fn hollow_folder(shapes: impl Iterator<Item = (String, Vec<u64>)>, own: Value) -
 struct Described {
     cpu: Arc<dyn Device>,
     info: DeviceInfo,
-    room: Room,
+    room: MemoryInfo,
 }
 
 impl strata_core::wrapper::Wrapper for Described {
@@ -133,7 +133,7 @@ impl strata_core::wrapper::Wrapper for Described {
         &self.info
     }
 
-    fn room(&self) -> Room {
+    fn memory_info(&self) -> MemoryInfo {
         self.room
     }
 
@@ -155,7 +155,7 @@ type Cards = Vec<(String, Arc<dyn Device>)>;
 fn card(name: &str, kind: DeviceKind, memory: Option<u64>, free: Option<u64>) -> Cards {
     let cpu = cpu();
     let info = DeviceInfo { name: name.into(), kind, memory, ..cpu.info().clone() };
-    let room = Room { free, ..Room::default() };
+    let room = MemoryInfo { free, ..MemoryInfo::default() };
     let device: Arc<dyn Device> = Arc::new(Described { cpu, info, room });
     vec![(name.into(), device)]
 }

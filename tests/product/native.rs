@@ -1,13 +1,13 @@
 //! The command line through the real HIP backend, on the stand-in for ROCm.
 
-#[path = "../../backends/tests/devices/hip/stand_in/mod.rs"]
+#[path = "../../backends/tests/devices/cuda_hip/stand_in/mod.rs"]
 pub mod stand_in;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::Value;
-use strata_backends::hip::{HipDevice, HipOptions, Vendor};
+use strata_backends::cuda_hip::{CudaHipDevice, CudaHipOptions, Vendor};
 use strata_core::{Device, Gate, Mode};
 use strata_engine::Request;
 
@@ -54,9 +54,9 @@ fn a_model_runs_in_waves_of_32_and_64_and_auto_chooses_hip() {
 
 fn card(test: &str) -> Option<Arc<dyn Device>> {
     let rocm = needed("hip", test, stand_in::installed())?;
-    let mut options = HipOptions::default();
+    let mut options = CudaHipOptions::default();
     (options.root, options.cache) = (Some(rocm.into()), Some(env!("CARGO_TARGET_TMPDIR").into()));
-    Some(Arc::new(HipDevice::open(Vendor::Amd, stand_in::card("gfx1100"), &options).unwrap()))
+    Some(Arc::new(CudaHipDevice::open(Vendor::Amd, stand_in::card("gfx1100"), &options).unwrap()))
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn drafts_change_no_token_of_a_hybrid() {
 #[test]
 fn a_second_queue_changes_no_bit_of_a_model_with_a_shared_expert() {
     let Some(card) = card("the second queue") else { return };
-    card.kernels().unwrap().turn("second_queue", 1).unwrap();
+    card.kernels().unwrap().set_knob("second_queue", 1).unwrap();
     let logits = |mode| {
         let mut engine = engine("qwen35-moe", &card, |config| {
             (config.mode, config.gate) = (Some(mode), Some(Gate::Open));

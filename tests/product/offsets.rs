@@ -7,7 +7,7 @@ use strata_core::compare::{TASK_ERROR, relative_error};
 use strata_core::conformance::random::{Rng, tensor};
 use strata_core::reference::{Interpreter, ReferenceDevice};
 use strata_core::{Builder, DType, Gate, Graph, Mode, Result, Session, Sizes, Tensor, dims};
-use strata_engine::experts::{CacheOptions, ExpertCache};
+use strata_engine::expert_cache::{ExpertCache, ExpertCacheOptions};
 
 use crate::support::{cpu, open_or_skip};
 
@@ -72,7 +72,7 @@ fn an_expert_cache_in_several_slabs_is_right() {
     let mut small = WgpuOptions::default();
     (small.max_binding_bytes, small.checked) = (Some(8192), true);
     let gpu = Arc::new(WgpuDevice::open_with(0, &small).unwrap());
-    let options = CacheOptions { share: 0.75, bus_share: Some(0.7), ..Default::default() };
+    let options = ExpertCacheOptions { share: 0.75, bus_share: Some(0.7), ..Default::default() };
     let (graph, cache) = (g.finish(), ExpertCache::wrap(gpu, cpu(), options).unwrap());
     let mut programs = [cache.clone(), Arc::new(ReferenceDevice::default())].map(|device| {
         Session::new(graph.clone(), device).unwrap().prepare(&Sizes::new(), &["y"]).unwrap()
@@ -88,6 +88,6 @@ fn an_expert_cache_in_several_slabs_is_right() {
         });
         assert!(relative_error(&found, &expected, 20) < TASK_ERROR, "{ids:?}");
     }
-    let done = cache.cache().unwrap().activity();
+    let done = cache.expert_cache().unwrap().activity();
     assert!(done.hits > 0 && done.sent > 0 && done.helped > 0, "{done:?}");
 }

@@ -6,7 +6,7 @@ use strata_core::compare::TASK_ERROR;
 use strata_core::conformance::random::{self, Rng};
 use strata_core::task::{Task, Work};
 use strata_core::*;
-use strata_engine::experts::{CacheOptions, ExpertCache};
+use strata_engine::expert_cache::{ExpertCache, ExpertCacheOptions};
 use strata_engine::parity::examine;
 
 use crate::support::*;
@@ -105,7 +105,8 @@ fn experts(gpu: Arc<dyn Device>, helper: Arc<dyn Device>) -> Result<Program> {
     let stack = g.constant("w", random::tensor(&mut rng, DType::Q8_0, &[8, 64, DEPTH], 0.06)?);
     let x = g.input("x", DType::F32, dims![4, DEPTH])?;
     g.output("y", g.expert_matmul(x, stack, g.input("ids", DType::U32, dims![4, 3])?, None)?)?;
-    let options = CacheOptions { share: 0.25, bus_share: Some(0.3), ..CacheOptions::default() };
+    let options =
+        ExpertCacheOptions { share: 0.25, bus_share: Some(0.3), ..ExpertCacheOptions::default() };
     load(g, ExpertCache::wrap(gpu, helper, options)?)
 }
 
@@ -115,7 +116,11 @@ pub fn each_row_under_an_expert_cache_is_judged_by_its_own_device(gpu: Arc<dyn D
     assert!(is_wrong(experts(gpu.clone(), declaring(cpu(), Rounding::Int8Per16))));
     // A second card, which passes some experts on to the CPU.
     let second = |helper| {
-        let options = CacheOptions { share: 0.25, bus_share: Some(0.0), ..CacheOptions::default() };
+        let options = ExpertCacheOptions {
+            share: 0.25,
+            bus_share: Some(0.0),
+            ..ExpertCacheOptions::default()
+        };
         ExpertCache::wrap(gpu.clone(), helper, options).unwrap()
     };
     experts(gpu.clone(), second(cpu())).unwrap();

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use strata_core::offload::{Bus, Dock, HostStack, Move};
+use strata_core::offload::{Bus, HostStack, SlotCopy, StagingBuffer};
 use strata_core::{Buffer, Device, Error, Handle, Readback, Result, Spec, Tensor};
 
 use crate::CpuDevice;
@@ -14,11 +14,16 @@ impl Bus for CpuDevice {
         self.allocate(spec.bytes())
     }
 
-    fn allocate_dock(&self, _: usize) -> Result<Dock> {
-        Ok(Dock(Handle::new(Held::default())))
+    fn allocate_staging_buffer(&self, _: usize) -> Result<StagingBuffer> {
+        Ok(StagingBuffer(Handle::new(Held::default())))
     }
 
-    fn send(&self, from: &HostStack, experts: &[usize], to: &Dock) -> Result<Box<dyn Readback>> {
+    fn send(
+        &self,
+        from: &HostStack,
+        experts: &[usize],
+        to: &StagingBuffer,
+    ) -> Result<Box<dyn Readback>> {
         let experts = experts.iter().map(|&expert| from.expert(expert)).collect::<Result<_>>()?;
         *to.0.get::<Held>()?.lock().unwrap_or_else(PoisonError::into_inner) = experts;
         Ok(Box::new(Vec::new()))
@@ -28,9 +33,9 @@ impl Bus for CpuDevice {
         rows.iter().try_for_each(|&(offset, row)| self.write(to, offset, row))
     }
 
-    fn place(&self, from: &Dock, moves: &[Move], to: &Buffer, _: &Spec) -> Result<()> {
+    fn place(&self, from: &StagingBuffer, moves: &[SlotCopy], to: &Buffer, _: &Spec) -> Result<()> {
         let held = from.0.get::<Held>()?.lock().unwrap_or_else(PoisonError::into_inner);
-        moves.iter().try_for_each(|&Move { index, slot }| {
+        moves.iter().try_for_each(|&SlotCopy { index, slot }| {
             let absent = || Error::Input(format!("the dock has no expert {index}"));
             let bytes = held.get(index).ok_or_else(absent)?.bytes();
             self.write(to, slot * bytes.len(), bytes)

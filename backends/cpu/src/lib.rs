@@ -28,8 +28,8 @@ use std::time::Duration;
 use strata_core::offload::Bus;
 use strata_core::task::{Task, Work};
 use strata_core::{
-    Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Knob, Launch, Ram,
-    Readback, Recording, Result, Room, Rounding, Spec, Tensor, fingerprint,
+    Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Knob, Launch,
+    MemoryInfo, Ram, Readback, Recording, Result, Rounding, Spec, Tensor, fingerprint,
 };
 
 pub use isa::Isa;
@@ -115,8 +115,11 @@ impl Device for CpuDevice {
         &self.info
     }
 
-    fn room(&self) -> Room {
-        Room { free: Ram::read("/".as_ref()).map(|ram| ram.available), ..Room::default() }
+    fn memory_info(&self) -> MemoryInfo {
+        MemoryInfo {
+            free: Ram::read("/".as_ref()).map(|ram| ram.available),
+            ..MemoryInfo::default()
+        }
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {
@@ -225,7 +228,7 @@ impl Kernels for CpuDevice {
         vec![Knob { name: "threads", value, choices, is_for_prefill: false }]
     }
 
-    fn turn(&self, knob: &str, value: usize) -> Result<()> {
+    fn set_knob(&self, knob: &str, value: usize) -> Result<()> {
         Knob::check(&self.knobs(), knob, value)?;
         *self.lock() = start(value, &self.info)?;
         Ok(())

@@ -22,8 +22,8 @@ use std::time::Duration;
 use strata_core::offload::Bus;
 use strata_core::task::Task;
 use strata_core::{
-    Buffer, Device, DeviceInfo, Handle, Kernel, Kernels, Launch, Readback, Recording, Result, Room,
-    Tensor,
+    Buffer, Device, DeviceInfo, Handle, Kernel, Kernels, Launch, MemoryInfo, Readback, Recording,
+    Result, Tensor,
 };
 use strata_shaders::{Dispatch, Shader, Shaders};
 
@@ -120,9 +120,14 @@ impl Device for LevelZeroDevice {
         &self.gpu.card.info
     }
 
-    fn room(&self) -> Room {
+    fn memory_info(&self) -> MemoryInfo {
         let working = memory::reserve(self.info().memory);
-        Room { free: self.gpu.card.free_memory(), working, page: 64 << 10, ..Room::default() }
+        MemoryInfo {
+            free: self.gpu.card.free_memory(),
+            working,
+            page: 64 << 10,
+            ..MemoryInfo::default()
+        }
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rayon::prelude::*;
-use strata_core::offload::{Bus, Dock, HostStack, Move};
+use strata_core::offload::{Bus, HostStack, SlotCopy, StagingBuffer};
 use strata_core::{Buffer, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, Layout, Shaders, Target};
 
@@ -139,7 +139,7 @@ impl<C: Card> Weights<C> {
 
     /// Straight from pinned memory, in one copy for each run of neighbours.
     fn upload(&self, stack: &Tensor, experts: &[usize], to: Address) -> Result<()> {
-        let stride = Dock::stride(stack.spec());
+        let stride = StagingBuffer::stride(stack.spec());
         let is_dense = stride * stack.shape()[0] == stack.spec().bytes();
         let mut to = to;
         for run in experts.chunk_by(|a, b| is_dense && a + 1 == *b) {
@@ -177,12 +177,18 @@ impl<C: Card> Bus for Weights<C> {
         Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(spec.rows()) })
     }
 
-    fn allocate_dock(&self, bytes: usize) -> Result<Dock> {
-        Ok(Dock(Handle::new(Landing::new(&self.card, bytes)?)))
+    fn allocate_staging_buffer(&self, bytes: usize) -> Result<StagingBuffer> {
+        Ok(StagingBuffer(Handle::new(Landing::new(&self.card, bytes)?)))
     }
 
-    fn send(&self, from: &HostStack, experts: &[usize], to: &Dock) -> Result<Box<dyn Readback>> {
-        let (landing, stride) = (to.0.get::<Landing<C>>()?, Dock::stride(from.tensor.spec()));
+    fn send(
+        &self,
+        from: &HostStack,
+        experts: &[usize],
+        to: &StagingBuffer,
+    ) -> Result<Box<dyn Readback>> {
+        let (landing, stride) =
+            (to.0.get::<Landing<C>>()?, StagingBuffer::stride(from.tensor.spec()));
         let pinned = from.pin.as_ref().and_then(|pin| pin.get::<Pinned<C>>().ok());
         let upload = |to| match pinned {
             Some(Pinned(card, stack))
@@ -213,13 +219,19 @@ impl<C: Card> Bus for Weights<C> {
         })
     }
 
-    fn place(&self, from: &Dock, moves: &[Move], to: &Buffer, spec: &Spec) -> Result<()> {
+    fn place(
+        &self,
+        from: &StagingBuffer,
+        moves: &[SlotCopy],
+        to: &Buffer,
+        spec: &Spec,
+    ) -> Result<()> {
         let (layout, dispatch, repack) = self.placers.get(spec.clone(), || {
             let layout = Layout::new(spec, self.shaders.target())?;
             let dispatch = self.shaders.place(&layout, spec)?;
             (self.load)(&dispatch).map(|repack| (layout, dispatch, repack))
         })?;
-        let (Slabs::<C>(slabs), stride) = (to.handle.get()?, Dock::stride(spec));
+        let (Slabs::<C>(slabs), stride) = (to.handle.get()?, StagingBuffer::stride(spec));
         let len = recipes::dock_bytes(moves, stride);
         recipes::check_stack(slabs, &layout, spec)?;
         let queue_moves = |start: Address| {

@@ -1,7 +1,7 @@
 //! Single experts. wgpu has one queue, and reads only memory of its own, so threads copy them to a
 //! staging buffer first.
 
-use strata_core::offload::{Bus, Dock, HostStack, Move};
+use strata_core::offload::{Bus, HostStack, SlotCopy, StagingBuffer};
 use strata_core::{Buffer, Device, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::Layout;
 
@@ -23,14 +23,19 @@ impl Bus for WgpuDevice {
         self.submit()
     }
 
-    fn allocate_dock(&self, bytes: usize) -> Result<Dock> {
-        Ok(Dock(Handle::new(self.queue.storage(bytes)?)))
+    fn allocate_staging_buffer(&self, bytes: usize) -> Result<StagingBuffer> {
+        Ok(StagingBuffer(Handle::new(self.queue.storage(bytes)?)))
     }
 
-    fn send(&self, from: &HostStack, experts: &[usize], to: &Dock) -> Result<Box<dyn Readback>> {
+    fn send(
+        &self,
+        from: &HostStack,
+        experts: &[usize],
+        to: &StagingBuffer,
+    ) -> Result<Box<dyn Readback>> {
         let experts = recipes::experts(from, experts.iter().copied())?;
         let sources = Vec::from_iter(experts.iter().map(Tensor::bytes));
-        let stride = Dock::stride(from.tensor.spec());
+        let stride = StagingBuffer::stride(from.tensor.spec());
         check_span(to.0.get()?, 0, experts.len() * stride)?;
         lock(&self.uploader).send(&self.queue, &sources, stride, to.0.get()?)?;
         Ok(Box::new(Vec::new()))
@@ -43,7 +48,13 @@ impl Bus for WgpuDevice {
         lock(&self.uploader).scatter(self, rows, to)
     }
 
-    fn place(&self, from: &Dock, moves: &[Move], to: &Buffer, spec: &Spec) -> Result<()> {
+    fn place(
+        &self,
+        from: &StagingBuffer,
+        moves: &[SlotCopy],
+        to: &Buffer,
+        spec: &Spec,
+    ) -> Result<()> {
         let (layout, dispatch, pipeline) = self.placers.get(spec.clone(), || {
             let layout = Layout::new(spec, self.shaders.target())?;
             let dispatch = self.shaders.place(&layout, spec)?;
@@ -51,7 +62,7 @@ impl Bus for WgpuDevice {
         })?;
         let (buffer, Slabs(slabs)) = (from.0.get()?, to.handle.get()?);
         recipes::check_stack(slabs, &layout, spec)?;
-        check_span(buffer, 0, recipes::dock_bytes(moves, Dock::stride(spec)))?;
+        check_span(buffer, 0, recipes::dock_bytes(moves, StagingBuffer::stride(spec)))?;
         recipes::each_placement((&layout, dispatch), moves, spec, |dispatch, offset, slab| {
             let source = wgpu::BufferBinding { buffer, offset: offset as u64, size: None };
             let buffers =

@@ -1,6 +1,6 @@
 //! How much memory an adapter has. wgpu does not say, so this asks Vulkan.
 
-use strata_core::Room;
+use strata_core::MemoryInfo;
 use wgpu::{Adapter, MemoryHints};
 
 /// Small buffers share blocks of this size. It is the least that wgpu allows: with larger blocks,
@@ -21,14 +21,14 @@ pub(super) struct Heap {
     budget: Option<(u64, u64)>,
 }
 
-pub(super) fn room(adapter: &Adapter) -> Room {
+pub(super) fn room(adapter: &Adapter) -> MemoryInfo {
     let budget = heap(adapter).and_then(|heap| heap.budget);
     let free = budget.map(|(budget, used)| budget.saturating_sub(used));
     if adapter.get_info().device_type == wgpu::DeviceType::Cpu {
-        return Room { free, ..Room::default() };
+        return MemoryInfo { free, ..MemoryInfo::default() };
     }
     let context = budget.map_or(0, |(_, used)| used.min(MAX_CONTEXT));
-    Room { free, context, working: WORKING, page: 64 << 10, ..Room::default() }
+    MemoryInfo { free, context, working: WORKING, page: 64 << 10, ..MemoryInfo::default() }
 }
 
 #[cfg(any(windows, target_os = "linux"))]

@@ -17,8 +17,8 @@ use std::time::Duration;
 use strata_core::offload::Bus;
 use strata_core::task::Task;
 use strata_core::{
-    Arrival, Buffer, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, Readback,
-    Recording, Result, Room, Spec, Tensor,
+    Arrival, Buffer, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, MemoryInfo,
+    Readback, Recording, Result, Spec, Tensor,
 };
 use strata_shaders::{Dispatch, Layout, Shaders};
 pub use strata_shaders::{Target, Tuning};
@@ -107,7 +107,7 @@ impl Device for WgpuDevice {
         &self.info
     }
 
-    fn room(&self) -> Room {
+    fn memory_info(&self) -> MemoryInfo {
         memory::room(&self.adapter)
     }
 

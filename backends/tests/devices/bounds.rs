@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use strata_core::offload::{Dock, Move};
+use strata_core::offload::{SlotCopy, StagingBuffer};
 use strata_core::task::{Access, Operand, Task};
 use strata_core::{
     Attention, Buffer, Builder, DType, Device, Error, Launch, Mode, PADDING, Paging, Place,
@@ -102,13 +102,15 @@ fn check_weights(device: &Arc<dyn Device>) -> Result<()> {
     assert!(is_refused(device.launch(&launch)), "a weight with fewer rows");
 
     let (bus, stack) = (device.bus().unwrap(), |len| Spec::new(DType::F32, vec![len, 8, LEN]));
-    let (dock, shelf) =
-        (bus.allocate_dock(Dock::stride(&stack(2)?))?, bus.allocate_stack(&stack(2)?)?);
+    let (dock, shelf) = (
+        bus.allocate_staging_buffer(StagingBuffer::stride(&stack(2)?))?,
+        bus.allocate_stack(&stack(2)?)?,
+    );
     for (index, slot) in [(1, 0), (usize::MAX, 0), (0, 2)] {
-        assert!(is_refused(bus.place(&dock, &[Move { index, slot }], &shelf, &stack(2)?)));
+        assert!(is_refused(bus.place(&dock, &[SlotCopy { index, slot }], &shelf, &stack(2)?)));
     }
     let forged = Buffer { bytes: 2 * shelf.bytes, ..shelf };
-    assert!(is_refused(bus.place(&dock, &[Move { index: 0, slot: 3 }], &forged, &stack(4)?)));
+    assert!(is_refused(bus.place(&dock, &[SlotCopy { index: 0, slot: 3 }], &forged, &stack(4)?)));
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use strata_core::compare::{TASK_ERROR, TASK_ERROR_8_BIT, relative_error};
 use strata_core::conformance::random::{self, Rng};
 use strata_core::conformance::{self, TinyDecoder};
 use strata_core::decoder::{
-    CacheShape, LOGITS, PAGES, POSITIONS, SEQUENCES, SLOTS, TOKENS, WANTED,
+    KvCacheShape, LOGITS, PAGES, POSITIONS, SEQUENCES, SLOTS, TOKENS, WANTED,
 };
 use strata_core::reference::Interpreter;
 use strata_core::{
@@ -74,7 +74,8 @@ fn the_second_choice_is_scalar() {
 
 /// The logits after a prefill of 300 tokens, and after one more token.
 fn prefill_and_decode(device: Arc<dyn Device>, weights: DType) -> Result<Vec<u8>> {
-    let cache = CacheShape { dtype: DType::F16, page_size: 16, pages: 19, pages_per_sequence: 19 };
+    let cache =
+        KvCacheShape { dtype: DType::F16, page_size: 16, pages: 19, pages_per_sequence: 19 };
     let model = TinyDecoder {
         weights,
         vocabulary: 2000,

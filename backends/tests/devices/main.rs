@@ -3,7 +3,7 @@ mod bounds;
 #[cfg(feature = "cpu")]
 mod cpu;
 #[cfg(any(feature = "hip", feature = "cuda"))]
-mod hip;
+mod cuda_hip;
 #[cfg(feature = "cpu")]
 mod sequences;
 #[cfg(feature = "native")]

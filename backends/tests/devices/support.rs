@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use rayon::prelude::*;
 use strata_core::conformance::{self, TinyDecoder};
-use strata_core::decoder::{CacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
+use strata_core::decoder::{KvCacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
 use strata_core::reference::ReferenceDevice;
 use strata_core::task::{Access, Task};
 use strata_core::{DType, Session, Sizes};
@@ -96,11 +96,11 @@ pub fn model_tasks() -> &'static [Task] {
             hidden: 14336,
             heads: 32,
             kv_heads: 8,
-            head_len: 128,
+            head_dim: 128,
             ..TinyDecoder::default()
         };
         let cache =
-            CacheShape { dtype: DType::F16, page_size: 64, pages: 64, pages_per_sequence: 64 };
+            KvCacheShape { dtype: DType::F16, page_size: 64, pages: 64, pages_per_sequence: 64 };
         let spy = Arc::new(Spy::default());
         let session = Session::new(layer.graph(cache).unwrap(), spy.clone()).unwrap();
         for tokens in [1, 2048] {

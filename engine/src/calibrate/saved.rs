@@ -193,7 +193,7 @@ impl Calibration {
 
 pub(super) fn turn(device: &dyn Device, knob: &str, value: usize) -> Result<()> {
     let untuned = || Error::Input(format!("{} has no tuning `{knob}`", device.info()));
-    Ok(device.kernels().ok_or_else(untuned)?.turn(knob, value)?)
+    Ok(device.kernels().ok_or_else(untuned)?.set_knob(knob, value)?)
 }
 
 /// The process may have other cores than it had when it was calibrated.

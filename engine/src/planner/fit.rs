@@ -8,7 +8,7 @@ use super::count::Need;
 use super::limits::Limit;
 use super::machine::{Card, Machine};
 use crate::Config;
-use crate::experts::{CacheOptions, Stacks};
+use crate::expert_cache::{ExpertCacheOptions, Stacks};
 
 #[derive(Clone)]
 pub(super) struct Fit<'a> {
@@ -28,7 +28,7 @@ pub(super) struct Member {
     pub limit: Limit,
     pub need: Need,
     /// Present if its experts stay on the host, with some of them cached.
-    pub cache: Option<CacheOptions>,
+    pub cache: Option<ExpertCacheOptions>,
     /// Whether it holds nothing but more of the first device's experts.
     pub is_annex: bool,
 }
@@ -41,9 +41,9 @@ impl Member {
     /// Gives it the cache that was asked for, or else an empty one. It gets none if that would
     /// take as much as all its experts, unless it was asked for.
     pub fn start_cache(&mut self, asked: Option<Amount>) {
-        let usual = CacheOptions::default();
+        let usual = ExpertCacheOptions::default();
         let transit = usual.transit.min((self.limit.usable() / 16) as usize);
-        self.cache = Some(CacheOptions { share: 0.0, transit, ..usual });
+        self.cache = Some(ExpertCacheOptions { share: 0.0, transit, ..usual });
         let share = match asked {
             None => {
                 Some(0.0).filter(|_| self.is_annex || self.cache_bytes(0.0) < self.need.experts)
@@ -63,7 +63,8 @@ impl Member {
     }
 
     fn set_share(&mut self, share: Option<f64>) {
-        self.cache = self.cache.take().zip(share).map(|(x, share)| CacheOptions { share, ..x });
+        self.cache =
+            self.cache.take().zip(share).map(|(x, share)| ExpertCacheOptions { share, ..x });
     }
 
     /// The part of its experts that it holds.
@@ -85,7 +86,7 @@ impl Member {
             3 => count as u64 * self.card.weight_cost(&spec),
             _ => count as u64 * self.card.room.cost(spec.bytes()),
         };
-        self.stacks().buffers(&CacheOptions { share, ..cache }).into_iter().map(cost).sum()
+        self.stacks().buffers(&ExpertCacheOptions { share, ..cache }).into_iter().map(cost).sum()
     }
 
     /// The bytes of its experts that the host reads.

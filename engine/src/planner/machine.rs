@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use strata_core::{Device, DeviceInfo, DeviceKind, Ram, Room, Spec};
+use strata_core::{Device, DeviceInfo, DeviceKind, MemoryInfo, Ram, Spec};
 
 use crate::Result;
 
@@ -34,7 +34,7 @@ pub struct Machine {
 pub(super) struct Card {
     pub label: String,
     pub device: Arc<dyn Device>,
-    pub room: Room,
+    pub room: MemoryInfo,
     /// How many entries of the list share this card, itself included.
     pub sharers: u64,
     /// Whether it is the CPU that the planner has added.
@@ -74,14 +74,20 @@ impl Machine {
 
     pub(super) fn cpu(&self, threads: Option<usize>) -> Result<Card> {
         let device = self.spares.cpu(threads)?;
-        Ok(Card { label: "cpu".into(), device, room: Room::default(), sharers: 1, is_spare: true })
+        Ok(Card {
+            label: "cpu".into(),
+            device,
+            room: MemoryInfo::default(),
+            sharers: 1,
+            is_spare: true,
+        })
     }
 }
 
 fn cards(devices: Vec<(String, Arc<dyn Device>)>) -> Vec<Card> {
     let card = |(label, device): &(String, Arc<dyn Device>)| Card {
         label: label.clone(),
-        room: device.room(),
+        room: device.memory_info(),
         device: device.clone(),
         sharers: devices.iter().filter(|(other, _)| other == label).count() as u64,
         is_spare: false,

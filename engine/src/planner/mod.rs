@@ -25,7 +25,7 @@ pub use reasons::{Choice, Weight};
 use search::Search;
 
 use crate::calibrate::Calibration;
-use crate::experts::{CacheOptions, ExpertCache};
+use crate::expert_cache::{ExpertCache, ExpertCacheOptions};
 use crate::{Config, Engine, Result};
 
 /// The `tracing` target of what a user should be told, though nothing is amiss.
@@ -41,9 +41,9 @@ pub struct Budget {
     /// Advice on memory that the plan could not count.
     pub remark: Option<String>,
     config: Config,
-    members: Vec<(Arc<dyn Device>, Option<CacheOptions>)>,
+    members: Vec<(Arc<dyn Device>, Option<ExpertCacheOptions>)>,
     /// The devices that are more expert cache for the first.
-    annexes: Vec<(Arc<dyn Device>, Option<CacheOptions>)>,
+    annexes: Vec<(Arc<dyn Device>, Option<ExpertCacheOptions>)>,
     /// The CPU, if it has any work.
     host: Option<Arc<dyn Device>>,
 }
@@ -65,7 +65,7 @@ impl Budget {
             None if fit.is_caching() => Some(machine.cpu(search.threads(feeders))?.device),
             cpu => cpu.map(|member| member.card.device.clone()),
         };
-        let options = |cache: CacheOptions| CacheOptions {
+        let options = |cache: ExpertCacheOptions| ExpertCacheOptions {
             bus_share: config.bus_share.map(f64::from).or(calibration.bus_share(cache.pin)),
             costs_folder: config.cache_folder().map(|folder| folder.join("expert-costs")),
             profile: config.expert_profile.clone(),
@@ -99,13 +99,14 @@ impl Budget {
     /// An engine that keeps to this budget. It tells `tracing` of the choices that matter.
     pub fn engine(&self, model: &Checkpoint) -> Result<Engine> {
         self.announce();
-        let wrap = |(device, cache): &(Arc<dyn Device>, Option<CacheOptions>), helper| match cache
-            .clone()
-            .zip(helper)
-        {
-            Some((cache, helper)) => ExpertCache::wrap(device.clone(), helper, cache),
-            None => Ok(device.clone()),
-        };
+        let wrap =
+            |(device, cache): &(Arc<dyn Device>, Option<ExpertCacheOptions>), helper| match cache
+                .clone()
+                .zip(helper)
+            {
+                Some((cache, helper)) => ExpertCache::wrap(device.clone(), helper, cache),
+                None => Ok(device.clone()),
+            };
         let mut annexes = self.annexes.iter().rev();
         let helper = annexes.try_fold(self.host.clone(), |helper, x| wrap(x, helper).map(Some))?;
         let members = self.members.iter().map(|member| wrap(member, helper.clone()));
@@ -122,7 +123,7 @@ impl Budget {
         self.host.as_ref()
     }
 
-    pub(crate) fn first(&self) -> &(Arc<dyn Device>, Option<CacheOptions>) {
+    pub(crate) fn first(&self) -> &(Arc<dyn Device>, Option<ExpertCacheOptions>) {
         &self.members[0]
     }
 

@@ -96,7 +96,7 @@ impl<'a> Search<'a> {
 
     /// A longer context for several sequences, if that takes nothing else off the devices.
     fn lengthened(&self, fit: &Fit, cards: &[Card]) -> Result<Option<Fit<'a>>> {
-        let (wish, trained) = (self.wish, self.model.facts().trained_context);
+        let (wish, trained) = (self.wish, self.model.hyperparameters().trained_context);
         let context =
             Some(trained.min(SERVING_CONTEXT).min(wish.cache_tokens.unwrap_or(usize::MAX)));
         let is_free = wish.sequences > 1 && wish.context.is_none() && context > fit.config.context;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::random::Rng;
 use super::{Case, Evidence, TinyDecoder, guarded};
 use crate::compare::{MODEL_KL_QUANTIZED, kl_divergence};
-use crate::decoder::{CacheShape, LOGITS, PAGES, POSITIONS, SEQUENCES, SLOTS, TOKENS, WANTED};
+use crate::decoder::{KvCacheShape, LOGITS, PAGES, POSITIONS, SEQUENCES, SLOTS, TOKENS, WANTED};
 use crate::reference::Interpreter;
 use crate::{
     Buffer, DType, Device, Error, Gate, Graph, Mode, PADDING, Place, Program, Result, Session,
@@ -15,8 +15,8 @@ use crate::{
 };
 
 const SEQUENCE_COUNT: usize = 3;
-const CACHE: CacheShape =
-    CacheShape { dtype: DType::F16, page_size: 16, pages: 60, pages_per_sequence: 20 };
+const CACHE: KvCacheShape =
+    KvCacheShape { dtype: DType::F16, page_size: 16, pages: 60, pages_per_sequence: 20 };
 
 pub(super) fn cases() -> Vec<Case> {
     let case = |name: &str, write: fn(&mut Script)| {

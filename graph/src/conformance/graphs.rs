@@ -7,7 +7,7 @@ use crate::{
 };
 
 const WIDTHS: [usize; 3] = [12, 20, 40];
-const HEAD_LEN: usize = 4;
+const HEAD_DIM: usize = 4;
 const PAGE_SIZE: usize = 16;
 
 pub(super) fn case(seed: u64) -> Case {
@@ -95,16 +95,16 @@ impl Grower<'_> {
 
     /// Queries, keys and values each take a random part of the way through a lane.
     fn attend(&self, x: Value, width: usize) -> Result<Value> {
-        let (t, heads) = (self.t, width / HEAD_LEN);
+        let (t, heads) = (self.t, width / HEAD_DIM);
         let (positions, coin) = (t.iota(ROWS)?, || t.rng().bool());
         let turns = t.rotations(positions, &[1.0, 0.1], 1.0)?;
         let lane = |x| {
-            let x = t.reshape(x, dims![ROWS, heads, HEAD_LEN])?;
-            let x = if coin() { self.norm(x, HEAD_LEN)? } else { x };
+            let x = t.reshape(x, dims![ROWS, heads, HEAD_DIM])?;
+            let x = if coin() { self.norm(x, HEAD_DIM)? } else { x };
             if coin() { t.rope(x, turns, self.pick(RopeStyle::ALL)) } else { Ok(x) }
         };
         let stored = || {
-            let cache = t.cache(t.random(DType::F32, &[PAGE_SIZE, heads, HEAD_LEN], 1.0)?)?;
+            let cache = t.cache(t.random(DType::F32, &[PAGE_SIZE, heads, HEAD_DIM], 1.0)?)?;
             t.scatter(cache, lane(self.of_width(width))?, positions)
         };
         let pages = t.constant("pages", Tensor::from_u32(&[1, 1], vec![0])?);

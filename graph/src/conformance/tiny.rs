@@ -1,14 +1,14 @@
 use std::cell::RefCell;
 
 use super::random::{self, Rng};
-use crate::decoder::{CacheShape, LOGITS, Step, TOKENS};
+use crate::decoder::{KvCacheShape, LOGITS, Step, TOKENS};
 use crate::{Attention, Builder, DType, Graph, Result, RopeStyle, Unary, Value, dims};
 
 /// A Llama with seeded random weights, whose graph is as [`crate::decoder`] describes.
 #[derive(Clone, Copy, Debug)]
 pub struct TinyDecoder {
     pub seed: u64,
-    /// The type of every matrix. `width`, `hidden` and `heads * head_len` must be whole blocks.
+    /// The type of every matrix. `width`, `hidden` and `heads * head_dim` must be whole blocks.
     pub weights: DType,
     pub layers: usize,
     pub vocabulary: usize,
@@ -17,7 +17,7 @@ pub struct TinyDecoder {
     pub hidden: usize,
     pub heads: usize,
     pub kv_heads: usize,
-    pub head_len: usize,
+    pub head_dim: usize,
     /// The window of every second layer.
     pub window: Option<usize>,
 }
@@ -33,7 +33,7 @@ impl Default for TinyDecoder {
             hidden: 64,
             heads: 2,
             kv_heads: 1,
-            head_len: 32,
+            head_dim: 32,
             window: Some(24),
         }
     }
@@ -41,7 +41,7 @@ impl Default for TinyDecoder {
 
 impl TinyDecoder {
     /// The whole graph, with the output [`LOGITS`].
-    pub fn graph(&self, cache: CacheShape) -> Result<Graph> {
+    pub fn graph(&self, cache: KvCacheShape) -> Result<Graph> {
         let g = Builder::new();
         g.output(LOGITS, self.logits(&g, &Step::declare(&g, cache)?)?)?;
         Ok(g.finish())
@@ -50,13 +50,13 @@ impl TinyDecoder {
     /// Adds the model to a graph, and gives the logits of the wanted rows.
     pub fn logits(&self, g: &Builder, step: &Step) -> Result<Value> {
         let parts = Parts { g, shape: self, rng: RefCell::new(Rng::with_seed(self.seed)) };
-        let frequency = |i| 1e4_f64.powf(-2.0 * i as f64 / self.head_len as f64);
-        let frequencies: Vec<_> = (0..self.head_len / 2).map(frequency).collect();
+        let frequency = |i| 1e4_f64.powf(-2.0 * i as f64 / self.head_dim as f64);
+        let frequencies: Vec<_> = (0..self.head_dim / 2).map(frequency).collect();
         let turns = g.rotations(step.paging.positions, &frequencies, 1.0)?;
         let embedding = parts.weight(self.weights, &[self.vocabulary, self.width], 1.0)?;
         let mut x = g.gather(embedding, step.tokens)?;
         for layer in 0..self.layers {
-            let _scope = g.scope(format!("block.{layer}"));
+            let _scope = g.layer(format!("block.{layer}"));
             let window = self.window.filter(|_| layer % 2 == 1);
             x = g.add(x, parts.attention(parts.norm(x)?, step, turns, window)?)?;
             x = g.add(x, parts.mlp(parts.norm(x)?)?)?;
@@ -79,15 +79,15 @@ impl Parts<'_> {
         turns: Value,
         window: Option<usize>,
     ) -> Result<Value> {
-        let (g, &TinyDecoder { width, heads, kv_heads, head_len, .. }) = (self.g, self.shape);
+        let (g, &TinyDecoder { width, heads, kv_heads, head_dim, .. }) = (self.g, self.shape);
         let split = |heads| {
-            g.reshape(self.linear(x, [heads * head_len, width])?, dims![TOKENS, heads, head_len])
+            g.reshape(self.linear(x, [heads * head_dim, width])?, dims![TOKENS, heads, head_dim])
         };
         let [q, k, v] = [split(heads)?, split(kv_heads)?, split(kv_heads)?];
         let rope = |x| g.rope(x, turns, RopeStyle::Halves);
-        let settings = Attention { scale: (head_len as f32).sqrt().recip(), window };
+        let settings = Attention { scale: (head_dim as f32).sqrt().recip(), window };
         let mixed = step.attend(g, [rope(q)?, rope(k)?, v], None, settings)?;
-        self.linear(g.reshape(mixed, dims![TOKENS, heads * head_len])?, [width, heads * head_len])
+        self.linear(g.reshape(mixed, dims![TOKENS, heads * head_dim])?, [width, heads * head_dim])
     }
 
     fn mlp(&self, x: Value) -> Result<Value> {

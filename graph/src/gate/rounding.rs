@@ -42,7 +42,7 @@ impl Excerpt<'_> {
         let [_, stack, ids, ..] = product.inputs[..] else {
             return Ok(vec![own; pick.spec(&product.spec).rows()]);
         };
-        let cache = Member(self.program.device(), self.stage.device).device().cache();
+        let cache = Member(self.program.device(), self.stage.device).device().expert_cache();
         let helped = cache.map(|cache| cache.helped_experts()).unwrap_or_default();
         let last = self.shape(stack)[0] - 1;
         let of_expert = |id: u32| helped.get(&last.min(id as usize)).copied().unwrap_or(own);

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use super::Group;
-use crate::offload::{Activity, Cache, Snapshot};
+use crate::offload::{Activity, ExpertCacheControl, Snapshot};
 use crate::{Device, Handle, Result};
 
 impl Group {
-    pub(super) fn caches(&self) -> impl Iterator<Item = &dyn Cache> {
-        self.queues.shared.members.iter().filter_map(|member| member.cache())
+    pub(super) fn caches(&self) -> impl Iterator<Item = &dyn ExpertCacheControl> {
+        self.queues.shared.members.iter().filter_map(|member| member.expert_cache())
     }
 
     /// Each member, once its thread has done all that it was told.
@@ -18,7 +18,7 @@ impl Group {
     }
 }
 
-impl Cache for Group {
+impl ExpertCacheControl for Group {
     fn snapshot(&self) -> Result<Handle> {
         self.idle_members()?.map(Snapshot::of).collect::<Result<Vec<_>>>().map(Handle::new)
     }
@@ -33,6 +33,6 @@ impl Cache for Group {
     }
 
     fn save_profile(&self, path: &Path) -> Result<()> {
-        self.idle_members()?.filter_map(|x| x.cache()).try_for_each(|x| x.save_profile(path))
+        self.idle_members()?.filter_map(|x| x.expert_cache()).try_for_each(|x| x.save_profile(path))
     }
 }

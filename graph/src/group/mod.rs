@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use queue::Queues;
 
-use crate::offload::Cache;
+use crate::offload::ExpertCacheControl;
 use crate::task::Task;
 use crate::{
     Buffer, Device, DeviceInfo, Error, Handle, Kernel, Launch, Readback, Recording, Result, Tensor,
@@ -76,7 +76,8 @@ impl Group {
         if may_be_direct && queues.shared.members[target].reaches(&from) {
             // The copy enters both drivers' queues, so both threads have to be at this very point.
             [source, target].iter().for_each(|&x| queues.shared.is_coupled[x].store(true, Relaxed));
-            let ready = queues.ask(source, |x| x.cache().map_or(Ok(()), Cache::catch_up))?;
+            let ready = queues
+                .ask(source, |x| x.expert_cache().map_or(Ok(()), ExpertCacheControl::catch_up))?;
             let copied = queues.ask(target, move |device| {
                 ready.awaited_by(target)?;
                 device.copy(&from, &to, len)
@@ -98,7 +99,7 @@ impl Device for Group {
         Some(self)
     }
 
-    fn cache(&self) -> Option<&dyn Cache> {
+    fn expert_cache(&self) -> Option<&dyn ExpertCacheControl> {
         self.caches().next().and(Some(self))
     }
 

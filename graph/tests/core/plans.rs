@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use strata_core::conformance::TinyDecoder;
 use strata_core::conformance::random::{self, Rng};
-use strata_core::decoder::{CacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
+use strata_core::decoder::{KvCacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
 use strata_core::reference::ReferenceDevice;
 use strata_core::task::{Access, Source, Work};
 use strata_core::{
@@ -12,7 +12,7 @@ use strata_core::{
 };
 
 fn plan(layers: usize, fuse: bool) -> Plan {
-    let cache = CacheShape { dtype: DType::F16, page_size: 4, pages: 4, pages_per_sequence: 4 };
+    let cache = KvCacheShape { dtype: DType::F16, page_size: 4, pages: 4, pages_per_sequence: 4 };
     let graph = TinyDecoder { layers, hidden: 160, ..TinyDecoder::default() }.graph(cache).unwrap();
     let mut session = Session::new(graph, Arc::new(ReferenceDevice::default())).unwrap();
     session.options.fuse = fuse;

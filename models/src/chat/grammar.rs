@@ -10,7 +10,7 @@ use super::schema::{self, Budget};
 use super::tools::{Tool, is_text, items};
 use crate::error::{Error, Result, excerpt, suggestion};
 
-/// Room for any usual layout, but not for a model that would write blank space for ever.
+/// MemoryInfo for any usual layout, but not for a model that would write blank space for ever.
 const JSON_SPACE: &str = r" |\n[ \t]{0,24}";
 
 /// Whether the model has to call a tool.

@@ -28,9 +28,9 @@ pub(super) fn from_config(config: &Metadata) -> Result<Llama> {
         "rope_theta": 150_000, "rope_parameters": yarn,
     }));
     let mut model = Llama::from_config("gpt_oss", config)?;
-    model.windows = windows(config, model.facts.layers, Some(0))?;
+    model.windows = windows(config, model.hyperparameters.layers, Some(0))?;
     if config.get::<Vec<&str>>("layer_types")?.is_none() {
-        model.windows = alternating(model.windows[0], model.facts.layers);
+        model.windows = alternating(model.windows[0], model.hyperparameters.layers);
     }
     let alpha = config.positive("swiglu_alpha")?.unwrap_or(ALPHA);
     let limit = config.positive("swiglu_limit")?.unwrap_or(LIMIT);
@@ -44,8 +44,10 @@ pub(super) fn from_gguf(keys: &Metadata, weights: &Weights) -> Result<Llama> {
     // The published files are older than this key.
     let others = others.with_defaults(json!({"rope.scaling.yarn_truncate": false}));
     let mut model = Llama::from_gguf("gpt-oss", &others, weights)?;
-    model.windows =
-        alternating(Some(keys.require_size(window_key, MAX_CONTEXT)?), model.facts.layers);
+    model.windows = alternating(
+        Some(keys.require_size(window_key, MAX_CONTEXT)?),
+        model.hyperparameters.layers,
+    );
     let windowed = Vec::from_iter(model.windows.iter().map(Option::is_some));
     let as_numbers = Vec::from_iter(windowed.iter().copied().map(u8::from));
     let alternates = [json!(2), json!(windowed), json!(as_numbers)];

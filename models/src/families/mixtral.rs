@@ -13,7 +13,7 @@ pub(super) fn from_config(config: &Metadata) -> Result<Llama> {
     let defaults = json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": null});
     let config = &config.with_defaults(defaults);
     let mut model = Llama::from_config("mixtral", config)?;
-    model.windows = windows(config, model.facts.layers, Some(0))?;
+    model.windows = windows(config, model.hyperparameters.layers, Some(0))?;
     model.mlp = Mlp::Experts(Experts::from_config(config, "intermediate_size", arrange)?);
     Ok(model)
 }

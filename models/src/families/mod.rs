@@ -32,7 +32,7 @@ use qwen35::Qwen35;
 /// What the engine and its user need to know of a model.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Facts {
+pub struct Hyperparameters {
     /// As the model's files name it, such as `llama` or `qwen3`.
     pub architecture: String,
     /// The number of transformer blocks.
@@ -54,7 +54,7 @@ pub struct Forward {
 }
 
 pub(crate) trait Family: Send + Sync {
-    fn facts(&self) -> &Facts;
+    fn hyperparameters(&self) -> &Hyperparameters;
 
     /// For each of GGUF's names for a tensor, that in safetensors.
     fn names(&self) -> &'static Names;
@@ -225,6 +225,6 @@ pub(crate) fn build_draft(
 }
 
 pub(crate) fn head_of<'a>(family: &'a dyn Family, place: &str) -> Result<&'a dyn DraftHead> {
-    let problem = || format!("a {} model has no MTP head", family.facts().architecture);
+    let problem = || format!("a {} model has no MTP head", family.hyperparameters().architecture);
     family.draft_head().ok_or_else(|| Error::invalid(place, problem()))
 }

@@ -5,7 +5,7 @@ use strata_core::{Builder, Value};
 
 use super::hybrid::{Hybrid, Mixer, NAMES, Rows};
 use super::params::{Names, Params};
-use super::{DraftHead, Facts, Family, Forward};
+use super::{DraftHead, Family, Forward, Hyperparameters};
 use crate::error::Result;
 use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
@@ -29,8 +29,8 @@ impl Qwen35 {
 }
 
 impl Family for Qwen35 {
-    fn facts(&self) -> &Facts {
-        &self.0.facts
+    fn hyperparameters(&self) -> &Hyperparameters {
+        &self.0.hyperparameters
     }
 
     fn names(&self) -> &'static Names {
@@ -46,7 +46,7 @@ impl Family for Qwen35 {
         let rows = model.attention.rows(g, step)?;
         let mut x = model.embed(g, w, step)?;
         for (layer, &mixer) in model.mixers.iter().enumerate() {
-            let _scope = g.scope(format!("block.{layer}"));
+            let _scope = g.layer(format!("block.{layer}"));
             x = self.block(g, &w.layer(layer), mixer, x, &rows)?;
         }
         let hidden = Some(model.norm(g, w, "output_norm", x)?);

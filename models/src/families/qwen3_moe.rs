@@ -17,7 +17,7 @@ pub(super) fn from_config(config: &Metadata) -> Result<Llama> {
     let is_windowed = config.get("use_sliding_window")?.unwrap_or(false);
 
     let mut model = Llama::from_config("qwen3_moe", config)?;
-    model.windows = windows(config, model.facts.layers, is_windowed.then_some(0))?;
+    model.windows = windows(config, model.hyperparameters.layers, is_windowed.then_some(0))?;
     model.head_norms = true;
     model.mlp = Mlp::Experts(experts);
     Ok(model)

@@ -32,34 +32,34 @@ struct Yarn {
 
 impl Rope {
     /// Reads `rope_parameters`, or `rope_theta` and `rope_scaling` as older files have them.
-    pub fn from_config(config: &Metadata, head_len: usize) -> Result<Self> {
+    pub fn from_config(config: &Metadata, head_dim: usize) -> Result<Self> {
         let keys = parameters(config)?;
         config.expect(TURNED, 1.0)?;
         keys.expect(TURNED, 1.0)?;
-        Self::read(config, &keys, head_len)
+        Self::read(config, &keys, head_dim)
     }
 
     /// For a family that turns only the start of each head: the share `usual`, unless the file
     /// says. Its sections are for the axes of images, and text has the same position on all.
-    pub fn partial_from_config(config: &Metadata, head_len: usize, usual: f64) -> Result<Self> {
+    pub fn partial_from_config(config: &Metadata, head_dim: usize, usual: f64) -> Result<Self> {
         let keys = parameters(config)?.without(&["mrope_section", "mrope_interleaved"]);
         let share = keys.positive(TURNED)?.or(config.positive(TURNED)?).unwrap_or(usual);
-        Self::read(config, &keys, turned(config, (head_len as f64 * share) as usize, head_len)?)
+        Self::read(config, &keys, turned(config, (head_dim as f64 * share) as usize, head_dim)?)
     }
 
     /// As [`Self::partial_from_config`], from the keys of [`Self::from_gguf`].
-    pub fn partial_from_gguf(keys: &Metadata, weights: &Weights, head_len: usize) -> Result<Self> {
-        let len = turned(keys, keys.require("dimension_count")?, head_len)?;
+    pub fn partial_from_gguf(keys: &Metadata, weights: &Weights, head_dim: usize) -> Result<Self> {
+        let len = turned(keys, keys.require("dimension_count")?, head_dim)?;
         Self::from_gguf(keys, weights, len)
     }
 
-    fn read(config: &Metadata, keys: &Metadata, head_len: usize) -> Result<Self> {
+    fn read(config: &Metadata, keys: &Metadata, head_dim: usize) -> Result<Self> {
         config.expect("rope_interleaved", false)?;
         let base = keys.positive("rope_theta")?.or(config.positive("rope_theta")?);
         let base = base.unwrap_or(DEFAULT_BASE);
         let need = |key| keys.positive(key)?.ok_or_else(|| keys.missing(key));
 
-        let plain = Self::plain(base, head_len);
+        let plain = Self::plain(base, head_dim);
         let type_key = if keys.values.contains_key("rope_type") { "rope_type" } else { "type" };
         let original = "original_max_position_embeddings";
         let (rope, read): (_, &[&str]) = match keys.get(type_key)?.unwrap_or("default") {
@@ -90,7 +90,7 @@ impl Rope {
     }
 
     /// `keys` are those under `ARCHITECTURE.rope.`.
-    pub fn from_gguf(keys: &Metadata, weights: &Weights, head_len: usize) -> Result<Self> {
+    pub fn from_gguf(keys: &Metadata, weights: &Weights, head_dim: usize) -> Result<Self> {
         keys.refuse_others(&[
             "dimension_count",
             "freq_base",
@@ -104,14 +104,14 @@ impl Rope {
             "scaling.yarn_beta_slow",
             "scaling.yarn_truncate",
         ])?;
-        keys.expect("dimension_count", head_len)?;
+        keys.expect("dimension_count", head_dim)?;
         let base = keys.positive("freq_base")?.unwrap_or(DEFAULT_BASE);
         let need = |key| keys.positive(key)?.ok_or_else(|| keys.missing(key));
 
-        let mut plain = Self::plain(base, head_len);
+        let mut plain = Self::plain(base, head_dim);
         // The converter turns Llama 3's scaling into a divisor for each frequency.
         if weights.contains("rope_freqs.weight") {
-            let divisors = weights.get("rope_freqs.weight", &[head_len / 2])?.to_f32();
+            let divisors = weights.get("rope_freqs.weight", &[head_dim / 2])?.to_f32();
             plain = plain.slowed_by(divisors.into_iter().map(f64::from));
         }
         let rope = match keys.get("scaling.type")? {
@@ -141,9 +141,9 @@ impl Rope {
         rope.checked(keys)
     }
 
-    fn plain(base: f64, head_len: usize) -> Self {
-        let frequency = |pair| base.powf(-2.0 * pair as f64 / head_len as f64);
-        Self { frequencies: (0..head_len / 2).map(frequency).collect(), scale: 1.0 }
+    fn plain(base: f64, head_dim: usize) -> Self {
+        let frequency = |pair| base.powf(-2.0 * pair as f64 / head_dim as f64);
+        Self { frequencies: (0..head_dim / 2).map(frequency).collect(), scale: 1.0 }
     }
 
     fn slowed_by(mut self, divisors: impl Iterator<Item = f64>) -> Self {
@@ -192,9 +192,9 @@ fn parameters(config: &Metadata) -> Result<Metadata> {
     Ok(config.nested("rope_scaling")?.or(config.nested("rope_parameters")?).unwrap_or_default())
 }
 
-fn turned(source: &Metadata, len: usize, head_len: usize) -> Result<usize> {
-    if (2..=head_len).contains(&len) && len.is_multiple_of(2) {
+fn turned(source: &Metadata, len: usize, head_dim: usize) -> Result<usize> {
+    if (2..=head_dim).contains(&len) && len.is_multiple_of(2) {
         return Ok(len);
     }
-    Err(source.invalid(format!("RoPE cannot turn {len} of a head's {head_len} elements")))
+    Err(source.invalid(format!("RoPE cannot turn {len} of a head's {head_dim} elements")))
 }

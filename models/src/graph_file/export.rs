@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
-use strata_core::decoder::{CacheShape, LOGITS, SLOTS, Step};
+use strata_core::decoder::{KvCacheShape, LOGITS, SLOTS, Step};
 use strata_core::{Builder, DType, Dim, Graph, Node, Op, Tensor, Value};
 
 use super::{RETURN, language, open, ops};
@@ -31,7 +31,7 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
     let build = |size, logits: &dyn Fn(&Builder, &Step) -> Result<Value>| -> Result<Graph> {
         let dtype = if size == 1 { DType::F32 } else { DType::F16 };
         let page_size = 64 * size;
-        let cache = CacheShape { dtype, page_size, pages: size, pages_per_sequence: size };
+        let cache = KvCacheShape { dtype, page_size, pages: size, pages_per_sequence: size };
         let g = Builder::new();
         g.output(LOGITS, logits(&g, &Step::declare(&g, cache)?)?)?;
         Ok(g.finish())
@@ -44,7 +44,7 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
         "version = {FORMAT_VERSION}\n\n{}\n[graph]\nkind = \"language-model\"\nmax_tokens = {}\n\
          unused_weights = {}\n{}{}",
         settings_text(settings)?,
-        model.facts().trained_context,
+        model.hyperparameters().trained_context,
         toml::Value::from(Vec::from_iter(unused)),
         if is_rearranged { "stack_experts = true\n" } else { "" },
         Writer::new(&graph, weights).tables()?,

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use strata_core::decoder::{CacheShape, LOGITS, Step, WANTED};
+use strata_core::decoder::{KvCacheShape, LOGITS, Step, WANTED};
 use strata_core::{Builder, DType, Dim, Op, Sizes, Type, Value};
 
 use super::GraphFile;
@@ -11,7 +11,7 @@ use super::eval::{Evaluator, message};
 use super::open::open_files;
 use super::syntax::Checked;
 use crate::error::Result;
-use crate::families::Facts;
+use crate::families::Hyperparameters;
 use crate::files::folder::Download;
 use crate::files::weights::Weights;
 use crate::generation::Generation;
@@ -19,7 +19,7 @@ use crate::settings::ModelSettings;
 
 pub(crate) struct LanguageGraph {
     file: Arc<GraphFile>,
-    pub facts: Facts,
+    pub hyperparameters: Hyperparameters,
 }
 
 impl LanguageGraph {
@@ -50,7 +50,7 @@ impl LanguageGraph {
         let g = Builder::new();
         // Pages are long enough for any blocks that the engine's can hold.
         let cache =
-            CacheShape { dtype: DType::F32, page_size: 256, pages: 1, pages_per_sequence: 1 };
+            KvCacheShape { dtype: DType::F32, page_size: 256, pages: 1, pages_per_sequence: 1 };
         let step = Step::declare(&g, cache)?;
         let logits = build(&file, weights, &g, &step)?;
         let graph = g.finish();
@@ -77,9 +77,13 @@ impl LanguageGraph {
         let layers = graph.nodes().iter().filter(|node| mixes_tokens(&node.op));
         let name = Path::new(&file.place).file_stem().unwrap_or_default();
         let architecture = name.to_string_lossy().into_owned();
-        let facts =
-            Facts { architecture, layers: layers.count(), vocabulary_rows, trained_context };
-        Ok(Self { file, facts })
+        let hyperparameters = Hyperparameters {
+            architecture,
+            layers: layers.count(),
+            vocabulary_rows,
+            trained_context,
+        };
+        Ok(Self { file, hyperparameters })
     }
 
     pub fn logits(&self, weights: &Weights, g: &Builder, step: &Step) -> Result<Value> {

@@ -17,7 +17,7 @@ fn error(model: &Checkpoint, name: &str) -> f64 {
     };
     let expected = read_npy(folder.join("logits.npy"));
     let found = logits(model, &tokens, &wanted);
-    let error = relative_error(&found, &expected, model.facts().vocabulary_rows);
+    let error = relative_error(&found, &expected, model.hyperparameters().vocabulary_rows);
     println!("{model:?}: {error:.1e}");
     error
 }
@@ -147,9 +147,9 @@ fn gpt_oss_does_not_truncate_yarn_unless_told_to() {
 
 #[test]
 fn a_tied_head_is_one_constant() {
-    use strata_core::decoder::{CacheShape, Step};
+    use strata_core::decoder::{KvCacheShape, Step};
     let (model, g) = (open("llama3"), strata_core::Builder::new());
-    let cache = CacheShape { dtype: DType::F16, page_size: 1, pages: 1, pages_per_sequence: 1 };
+    let cache = KvCacheShape { dtype: DType::F16, page_size: 1, pages: 1, pages_per_sequence: 1 };
     model.logits(&g, &Step::declare(&g, cache).unwrap()).unwrap();
     let graph = g.finish();
     let constants = graph.nodes().iter().filter(|node| node.op.name() == "constant");

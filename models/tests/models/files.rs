@@ -113,7 +113,7 @@ fn a_folder_saved_on_windows_reads_the_same() {
     let (saved, clean, mut chat) = (copy.open().unwrap(), open("mistral"), Chat::default());
     chat.push("user", "Why?");
     assert_eq!(saved.encode_chat(&chat).unwrap(), clean.encode_chat(&chat).unwrap());
-    assert_eq!(saved.facts(), clean.facts());
+    assert_eq!(saved.hyperparameters(), clean.hyperparameters());
 }
 
 #[test]
@@ -166,7 +166,7 @@ fn each_expert_is_read_where_its_file_is_mapped() {
         let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).unwrap());
 
         let stacks = Vec::from_iter(model.tensors().filter(|(name, _)| name.contains("_exps.")));
-        assert_eq!(stacks.len(), 3 * model.facts().layers);
+        assert_eq!(stacks.len(), 3 * model.hyperparameters().layers);
         for (name, stack) in stacks {
             let experts =
                 Vec::from_iter((0..stack.shape()[0]).map(|x| stack.narrow(x..x + 1).unwrap()));

@@ -14,7 +14,7 @@ fn assert_matches_transformers(model: Result<Checkpoint>, name: &str, shift: f32
     let found = logits(&model, tokens, &Vec::from_iter(0..24));
     let found = Vec::from_iter(found.into_iter().map(|logit| logit - shift));
     let expected = &read_npy(fixture(name).join("logits.npy"))[..found.len()];
-    let rows = model.facts().vocabulary_rows;
+    let rows = model.hyperparameters().vocabulary_rows;
     let error = strata_core::compare::relative_error(&found, expected, rows);
     assert!(error < 1e-4, "{name}: {error:e}");
 }

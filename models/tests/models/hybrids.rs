@@ -52,7 +52,7 @@ fn tokens(folder: &str) -> Vec<u32> {
 fn error(model: &Checkpoint, folder: &str, chunk: usize) -> f64 {
     let [found, _] = run(model, &tokens(folder), None, chunk);
     let expected = read_npy(fixture(folder).join("logits.npy"));
-    relative_error(&found, &expected, model.facts().vocabulary_rows)
+    relative_error(&found, &expected, model.hyperparameters().vocabulary_rows)
 }
 
 fn with_head(model: &str, head: impl AsRef<Path>) -> Result<Checkpoint> {
@@ -115,7 +115,7 @@ fn draft_heads_match_transformers() {
         ("flash-next", with_head(headless, fixture("flash-next")).unwrap(), 150),
         ("flash-next", with_head(headless, lone_head.path("head.safetensors")).unwrap(), 150),
     ] {
-        let (tokens, len) = (tokens(folder), model.facts().vocabulary_rows);
+        let (tokens, len) = (tokens(folder), model.hyperparameters().vocabulary_rows);
         let [_, mut hidden] = run(&model, &tokens, None, 150);
         for depth in [1, 2] {
             let [logits, next] = run(&model, &tokens[depth..], Some(&hidden), chunk);

@@ -233,7 +233,8 @@ fn a_call_before_the_end_of_reasoning_counts_unless_it_is_a_draft() {
             json!({"name": "tide", "arguments": {"port": port}})
         )
     };
-    let forms: [(_, _, &dyn Fn(&str) -> String); 2] =
+    type Call<'a> = &'a dyn Fn(&str) -> String;
+    let forms: [(_, _, Call); 2] =
         [(turn("xml"), "", &in_xml), (turn("json"), "<think>", &in_json)];
     for (turn, start, call) in forms {
         let (a, b) = (call("a"), call("b"));

@@ -2,7 +2,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use strata_core::decoder::{self, CacheShape, Step};
+use strata_core::decoder::{self, KvCacheShape, Step};
 use strata_core::reference::Interpreter;
 use strata_core::{Builder, DType, PADDING, Sizes, Tensor};
 use strata_models::{Chat, Checkpoint, HostTable, Result, Settings};
@@ -133,8 +133,8 @@ impl Copy {
 }
 
 /// One page of f32, which holds all of a fixture's tokens.
-pub const CACHE: CacheShape =
-    CacheShape { dtype: DType::F32, page_size: 256, pages: 1, pages_per_sequence: 1 };
+pub const CACHE: KvCacheShape =
+    KvCacheShape { dtype: DType::F32, page_size: 256, pages: 1, pages_per_sequence: 1 };
 
 /// The reference's logits after the tokens at `wanted`.
 pub fn logits(model: &Checkpoint, tokens: &[u32], wanted: &[u32]) -> Vec<f32> {

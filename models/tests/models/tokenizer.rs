@@ -109,7 +109,7 @@ fn a_user_defined_token_is_one_id_and_visible() {
 fn rows_past_the_tokenizer_are_not_vocabulary() {
     for name in ["qwen2", "qwen2/model.gguf"] {
         let model = open(name);
-        assert_eq!((model.vocabulary(), model.facts().vocabulary_rows), (384, 416));
+        assert_eq!((model.vocabulary(), model.hyperparameters().vocabulary_rows), (384, 416));
         assert_eq!(model.tokenizer().unwrap().decode(&[400, u32::MAX]), "");
     }
 }

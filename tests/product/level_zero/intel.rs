@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use strata_backends::level_zero::Generation;
 use strata_core::conformance::{self, TinyDecoder};
-use strata_core::decoder::{CacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
+use strata_core::decoder::{KvCacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
 use strata_core::reference::ReferenceDevice;
 use strata_core::task::Task;
 use strata_core::{DType, Gate, Mode, Session, Sizes};
@@ -17,8 +17,8 @@ use super::rig::{Rig, open};
 use crate::support::{cpu, stderr};
 use crate::watched::Watched;
 
-const CACHE: CacheShape =
-    CacheShape { dtype: DType::F16, page_size: 64, pages: 8, pages_per_sequence: 8 };
+const CACHE: KvCacheShape =
+    KvCacheShape { dtype: DType::F16, page_size: 64, pages: 8, pages_per_sequence: 8 };
 
 macro_rules! generations {
     ($($name:ident: $product:literal, $generation:ident;)*) => {$(
@@ -140,9 +140,9 @@ fn representatives(shaders: &Shaders) -> BTreeMap<String, (Arc<Shader>, bool)> {
 }
 
 fn model_tasks() -> Vec<Task> {
-    let (width, hidden, heads, kv_heads, head_len) = (2048, 4096, 16, 4, 128);
+    let (width, hidden, heads, kv_heads, head_dim) = (2048, 4096, 16, 4, 128);
     let small = TinyDecoder { weights: DType::Q4_K, layers: 1, ..TinyDecoder::default() };
-    let model = TinyDecoder { width, hidden, heads, kv_heads, head_len, ..small };
+    let model = TinyDecoder { width, hidden, heads, kv_heads, head_dim, ..small };
     let session = Session::new(model.graph(CACHE).unwrap(), Arc::new(ReferenceDevice::default()));
     let plan = |rows| session.as_ref().unwrap().plan(&sizes(rows), &[LOGITS]).unwrap();
     [1, 512].into_iter().flat_map(|rows| plan(rows).stages).map(|stage| stage.task).collect()

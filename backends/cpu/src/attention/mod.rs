@@ -22,7 +22,7 @@ use super::simd::Simd;
 use single::{PIECE, partial_len};
 use stored::{Int8, Stored};
 
-/// Room for a partial result of every piece that a row can have.
+/// MemoryInfo for a partial result of every piece that a row can have.
 pub(super) fn scratch(task: &Task, attend: &Attend) -> Vec<usize> {
     let [rows, heads, len] = task.spec(attend.q).around(1);
     let keys = match (attend.keys, attend.table) {

@@ -10,7 +10,7 @@ use strata_core::{Builder, Value, dims};
 
 use super::hybrid::{Hybrid, Mixer, NAMES, Rows};
 use super::params::{Names, Params};
-use super::{DraftHead, Facts, Family, Forward};
+use super::{DraftHead, Family, Forward, Hyperparameters};
 use crate::error::Result;
 use crate::files::weights::Weights;
 use crate::table::HostTable;
@@ -58,8 +58,8 @@ impl FlashNext {
 }
 
 impl Family for FlashNext {
-    fn facts(&self) -> &Facts {
-        &self.model.facts
+    fn hyperparameters(&self) -> &Hyperparameters {
+        &self.model.hyperparameters
     }
 
     fn names(&self) -> &'static Names {
@@ -75,7 +75,7 @@ impl Family for FlashNext {
         let rows = model.attention.rows(g, step)?;
         let mut x = streams.repeat(g, model.embed(g, w, step)?)?;
         for (layer, &mixer) in model.mixers.iter().enumerate() {
-            let (_scope, w) = (g.scope(format!("block.{layer}")), &w.layer(layer));
+            let (_scope, w) = (g.layer(format!("block.{layer}")), &w.layer(layer));
             if let Some(ngrams) = ngrams.as_ref().filter(|ngrams| ngrams.layer == layer) {
                 x = ngrams.add(g, w, streams, x, step)?;
             }

@@ -7,7 +7,7 @@ use super::ngrams::{Ngrams, Stored};
 use super::streams::Streams;
 use crate::error::Result;
 use crate::families::hybrid::{Hybrid, Indexer};
-use crate::families::llama::{MAX_CONTEXT, MAX_HEAD_LEN, MAX_HEADS, MAX_WIDTH};
+use crate::families::llama::{MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS, MAX_WIDTH};
 use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
 
@@ -87,7 +87,7 @@ fn indexer(
     }
     Ok(Indexer {
         heads: source.require_size(heads, MAX_HEADS)?,
-        head_len: source.require_size(len, MAX_HEAD_LEN)?,
+        head_dim: source.require_size(len, MAX_HEAD_DIM)?,
         block_len,
         chosen: tokens / block_len,
     })
@@ -125,7 +125,7 @@ fn ngram_layer(
     first: usize,
     model: &Hybrid,
 ) -> Result<Option<usize>> {
-    let layers = first..first + model.facts.layers;
+    let layers = first..first + model.hyperparameters.layers;
     match source.get::<Vec<usize>>(key)?.unwrap_or_default()[..] {
         [] => Ok(None),
         [layer] if layers.contains(&layer) => Ok(Some(layer - first)),

@@ -13,7 +13,7 @@ use crate::families::rope::Rope;
 pub(in crate::families) struct GatedAttention {
     pub heads: usize,
     pub kv_heads: usize,
-    pub head_len: usize,
+    pub head_dim: usize,
     /// It turns the start of each head.
     pub rope: Rope,
     pub indexer: Option<Indexer>,
@@ -23,7 +23,7 @@ pub(in crate::families) struct GatedAttention {
 #[derive(Clone, Copy)]
 pub(in crate::families) struct Indexer {
     pub heads: usize,
-    pub head_len: usize,
+    pub head_dim: usize,
     pub block_len: usize,
     /// How many blocks a token sees.
     pub chosen: usize,
@@ -57,7 +57,7 @@ impl GatedAttention {
         width: usize,
         eps: f32,
     ) -> Result<Value> {
-        let Self { heads, kv_heads, head_len: len, .. } = *self;
+        let Self { heads, kv_heads, head_dim: len, .. } = *self;
         let (joined, kv) = (heads * len, kv_heads * len);
         let parts = [("attn_q", 2 * joined), ("attn_k", kv), ("attn_v", kv)];
         let [q_and_gate, k, v] = w.linears("attn_qkv", x, parts, width)?;
@@ -93,7 +93,7 @@ impl Indexer {
         width: usize,
         eps: f32,
     ) -> Result<[Value; 2]> {
-        let Self { heads, head_len: len, .. } = *self;
+        let Self { heads, head_dim: len, .. } = *self;
         let parts = [("indexer.q_proj", heads * len), ("indexer.k_proj", len)];
         let [q, k] = w.linears("indexer.qk_proj", x, parts, width)?;
         let (q, k) = (in_heads(g, q, heads, len)?, blocks.mean(g, in_heads(g, k, 1, len)?)?);

@@ -81,7 +81,9 @@ impl Hybrid {
         weights.rename_all("model.language_model.", "model.")?;
         match &self.mlp {
             Mlp::Gated { .. } => Ok(()),
-            Mlp::Experts { routed, .. } => routed.arrange(weights, self.facts.layers, self.width),
+            Mlp::Experts { routed, .. } => {
+                routed.arrange(weights, self.hyperparameters.layers, self.width)
+            }
         }
     }
 

@@ -9,7 +9,7 @@ mod settings;
 use strata_core::decoder::{Step, TOKENS};
 use strata_core::{Builder, Runs, Unary, Value, dims};
 
-use super::Facts;
+use super::Hyperparameters;
 use super::experts::Experts;
 use super::llama::gated_mlp;
 use super::params::Params;
@@ -22,7 +22,7 @@ pub(super) use files::NAMES;
 
 #[derive(Clone)]
 pub(super) struct Hybrid {
-    pub facts: Facts,
+    pub hyperparameters: Hyperparameters,
     pub width: usize,
     pub eps: f32,
     pub mixers: Vec<Mixer>,
@@ -48,13 +48,13 @@ enum Mlp {
 
 impl Hybrid {
     pub fn embed(&self, g: &Builder, w: &Params, step: &Step) -> Result<Value> {
-        let table = w.weight("token_embd", &[self.facts.vocabulary_rows, self.width])?;
+        let table = w.weight("token_embd", &[self.hyperparameters.vocabulary_rows, self.width])?;
         Ok(g.gather(table, step.tokens)?)
     }
 
     pub fn unembed(&self, w: &Params, x: Value) -> Result<Value> {
         let head = if self.tied && !w.has_weight("output") { "token_embd" } else { "output" };
-        w.linear(head, x, [self.facts.vocabulary_rows, self.width], false)
+        w.linear(head, x, [self.hyperparameters.vocabulary_rows, self.width], false)
     }
 
     pub fn norm(&self, g: &Builder, w: &Params, name: &str, x: Value) -> Result<Value> {

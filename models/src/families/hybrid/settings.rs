@@ -7,10 +7,10 @@ use super::{DeltaNet, GatedAttention, Hybrid, Mixer, Mlp};
 use crate::error::Result;
 use crate::families::experts::Experts;
 use crate::families::llama::{
-    MAX_CONTEXT, MAX_HEAD_LEN, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, check_heads,
+    MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, check_heads,
 };
 use crate::families::rope::Rope;
-use crate::families::{Facts, qwen3_moe};
+use crate::families::{Hyperparameters, qwen3_moe};
 use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
 
@@ -26,14 +26,14 @@ impl Hybrid {
         let layers = config.require_size("num_hidden_layers", MAX_LAYERS)?;
         let heads = config.require_size("num_attention_heads", MAX_HEADS)?;
         let kv_heads = config.require_size("num_key_value_heads", MAX_HEADS)?;
-        let head_len = config.size("head_dim", MAX_HEAD_LEN)?.unwrap_or(256);
-        check_heads(config, heads, kv_heads, head_len)?;
-        let rope = Rope::partial_from_config(config, head_len, turned)?;
+        let head_dim = config.size("head_dim", MAX_HEAD_DIM)?.unwrap_or(256);
+        check_heads(config, heads, kv_heads, head_dim)?;
+        let rope = Rope::partial_from_config(config, head_dim, turned)?;
         let delta_net = DeltaNet {
             key_heads: config.require_size("linear_num_key_heads", MAX_HEADS)?,
-            key_len: config.require_size("linear_key_head_dim", MAX_HEAD_LEN)?,
+            key_len: config.require_size("linear_key_head_dim", MAX_HEAD_DIM)?,
             value_heads: config.require_size("linear_num_value_heads", MAX_HEADS)?,
-            value_len: config.require_size("linear_value_head_dim", MAX_HEAD_LEN)?,
+            value_len: config.require_size("linear_value_head_dim", MAX_HEAD_DIM)?,
             taps: Self::taps(config, "linear_conv_kernel_dim")?,
             output_gate: Unary::Silu,
         };
@@ -45,7 +45,7 @@ impl Hybrid {
             Mlp::Gated { inner: config.require_size("intermediate_size", MAX_WIDTH)? }
         };
         Ok(Self {
-            facts: Facts {
+            hyperparameters: Hyperparameters {
                 architecture: config.require("model_type")?,
                 layers,
                 vocabulary_rows: config.require_size("vocab_size", MAX_WIDTH)?,
@@ -55,7 +55,7 @@ impl Hybrid {
             eps: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
             mixers: config_mixers(config, layers)?,
             delta_net: checked(delta_net, config)?,
-            attention: GatedAttention { heads, kv_heads, head_len, rope, indexer: None },
+            attention: GatedAttention { heads, kv_heads, head_dim, rope, indexer: None },
             mlp,
             tied: config.get("tie_word_embeddings")?.unwrap_or(false),
         })
@@ -74,10 +74,10 @@ impl Hybrid {
         let layers = blocks.saturating_sub(keys.get("nextn_predict_layers")?.unwrap_or(0));
         let heads = keys.require_size("attention.head_count", MAX_HEADS)?;
         let kv_heads = keys.require_size("attention.head_count_kv", MAX_HEADS)?;
-        let head_len = keys.require_size("attention.key_length", MAX_HEAD_LEN)?;
-        check_heads(keys, heads, kv_heads, head_len)?;
-        keys.expect("attention.value_length", head_len)?;
-        let rope = Rope::partial_from_gguf(&keys.under("rope."), weights, head_len)?;
+        let head_dim = keys.require_size("attention.key_length", MAX_HEAD_DIM)?;
+        check_heads(keys, heads, kv_heads, head_dim)?;
+        keys.expect("attention.value_length", head_dim)?;
+        let rope = Rope::partial_from_gguf(&keys.under("rope."), weights, head_dim)?;
         let mlp = if keys.get("expert_count")?.unwrap_or(0_usize) > 0 {
             let shared_inner = keys.require_size("expert_shared_feed_forward_length", MAX_WIDTH)?;
             let mut routed = Experts::from_gguf(keys)?;
@@ -90,7 +90,7 @@ impl Hybrid {
         let eps = "attention.layer_norm_rms_epsilon";
         let embedding = weights.tensors.get("token_embd.weight");
         Ok(Self {
-            facts: Facts {
+            hyperparameters: Hyperparameters {
                 architecture: architecture.to_owned(),
                 layers,
                 vocabulary_rows: embedding.map_or(0, |table| table.spec().rows()),
@@ -100,7 +100,7 @@ impl Hybrid {
             eps: keys.positive(eps)?.ok_or_else(|| keys.missing(eps))? as f32,
             mixers: gguf_mixers(keys, layers)?,
             delta_net: gguf_delta_net(keys)?,
-            attention: GatedAttention { heads, kv_heads, head_len, rope, indexer: None },
+            attention: GatedAttention { heads, kv_heads, head_dim, rope, indexer: None },
             mlp,
             tied: true,
         })
@@ -154,9 +154,9 @@ fn gguf_delta_net(keys: &Metadata) -> Result<DeltaNet> {
     let value_heads = keys.require_size("ssm.time_step_rank", MAX_HEADS)?;
     let delta_net = DeltaNet {
         key_heads: keys.require_size("ssm.group_count", MAX_HEADS)?,
-        key_len: keys.require_size("ssm.state_size", MAX_HEAD_LEN)?,
+        key_len: keys.require_size("ssm.state_size", MAX_HEAD_DIM)?,
         value_heads,
-        value_len: keys.require_size("ssm.inner_size", value_heads * MAX_HEAD_LEN)? / value_heads,
+        value_len: keys.require_size("ssm.inner_size", value_heads * MAX_HEAD_DIM)? / value_heads,
         taps: Hybrid::taps(keys, "ssm.conv_kernel")?,
         output_gate: Unary::Silu,
     };

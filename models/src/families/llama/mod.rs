@@ -10,12 +10,12 @@ use strata_core::{Attention, Builder, RopeStyle, Unary, Value, dims};
 use super::experts::Experts;
 use super::params::{Names, Params};
 use super::rope::Rope;
-use super::{Facts, Family, Forward};
+use super::{Family, Forward, Hyperparameters};
 use crate::error::Result;
 use crate::files::weights::Weights;
 
 pub(super) use settings::{
-    MAX_CONTEXT, MAX_HEAD_LEN, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, check_heads, windows,
+    MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, check_heads, windows,
 };
 
 const NAMES: &Names = &[
@@ -37,11 +37,11 @@ const NAMES: &Names = &[
 ];
 
 pub(super) struct Llama {
-    pub facts: Facts,
+    pub hyperparameters: Hyperparameters,
     width: usize,
     heads: usize,
     kv_heads: usize,
-    head_len: usize,
+    head_dim: usize,
     eps: f32,
     rope: Rope,
     pub rope_style: RopeStyle,
@@ -82,8 +82,8 @@ struct Rows<'a> {
 }
 
 impl Family for Llama {
-    fn facts(&self) -> &Facts {
-        &self.facts
+    fn hyperparameters(&self) -> &Hyperparameters {
+        &self.hyperparameters
     }
 
     fn names(&self) -> &'static Names {
@@ -93,12 +93,14 @@ impl Family for Llama {
     fn arrange(&self, weights: &mut Weights) -> Result<()> {
         match &self.mlp {
             Mlp::Gated { .. } => Ok(()),
-            Mlp::Experts(experts) => experts.arrange(weights, self.facts.layers, self.width),
+            Mlp::Experts(experts) => {
+                experts.arrange(weights, self.hyperparameters.layers, self.width)
+            }
         }
     }
 
     fn forward(&self, g: &Builder, w: &Params, step: &Step) -> Result<Forward> {
-        let table = [self.facts.vocabulary_rows, self.width];
+        let table = [self.hyperparameters.vocabulary_rows, self.width];
         let Rope { frequencies, scale } = &self.rope;
         let rotations = g.rotations(step.paging.positions, frequencies, *scale as f32)?;
         let rows = Rows { step, rotations };
@@ -106,14 +108,14 @@ impl Family for Llama {
         let embedded = g.gather(w.weight("token_embd", &table)?, step.tokens)?;
         let mut x = scaled(g, embedded, self.multipliers.embedding)?;
         for (layer, &window) in self.windows.iter().enumerate() {
-            let _scope = g.scope(format!("block.{layer}"));
+            let _scope = g.layer(format!("block.{layer}"));
             x = self.block(g, &w.layer(layer), x, &rows, window)?;
         }
         let x = w.rms_norm("output_norm", g.gather(x, step.wanted)?, self.width, self.eps)?;
         let head = if self.tied && !w.has_weight("output") { "token_embd" } else { "output" };
         let mut logits = w.linear(head, x, table, false)?;
         if self.logits_bias {
-            logits = g.add(logits, w.bias("output", self.facts.vocabulary_rows)?)?;
+            logits = g.add(logits, w.bias("output", self.hyperparameters.vocabulary_rows)?)?;
         }
         let logits = scaled(g, logits, self.multipliers.logits)?;
         Ok(Forward { logits, hidden: None })
@@ -149,19 +151,19 @@ impl Llama {
         rows: &Rows,
         window: Option<usize>,
     ) -> Result<Value> {
-        let Self { heads, kv_heads, head_len, .. } = *self;
-        let merged = [(heads + 2 * kv_heads) * head_len, self.width];
+        let Self { heads, kv_heads, head_dim, .. } = *self;
+        let merged = [(heads + 2 * kv_heads) * head_dim, self.width];
         let project = |name, first: usize, count: usize| -> Result<Value> {
-            let outputs = first * head_len..(first + count) * head_len;
+            let outputs = first * head_dim..(first + count) * head_dim;
             let y = w.linear_within("attn_qkv", name, x, outputs, merged, self.qkv_bias)?;
-            Ok(g.reshape(y, dims![TOKENS, count, head_len])?)
+            Ok(g.reshape(y, dims![TOKENS, count, head_dim])?)
         };
         let mut q = project("attn_q", 0, heads)?;
         let mut k = project("attn_k", heads, kv_heads)?;
         let v = project("attn_v", heads + kv_heads, kv_heads)?;
         if self.head_norms {
-            q = w.rms_norm("attn_q_norm", q, self.head_len, self.eps)?;
-            k = w.rms_norm("attn_k_norm", k, self.head_len, self.eps)?;
+            q = w.rms_norm("attn_q_norm", q, self.head_dim, self.eps)?;
+            k = w.rms_norm("attn_k_norm", k, self.head_dim, self.eps)?;
         }
         let q = g.rope(q, rows.rotations, self.rope_style)?;
         let k = g.rope(k, rows.rotations, self.rope_style)?;
@@ -169,7 +171,7 @@ impl Llama {
         let settings = Attention { scale: self.multipliers.attention, window };
         let sinks = self.sinks.then(|| w.weight("attn_sinks", &[self.heads])).transpose()?;
         let heads = rows.step.attend(g, [q, k, v], sinks, settings)?;
-        let joined_width = self.heads * self.head_len;
+        let joined_width = self.heads * self.head_dim;
         let joined = g.reshape(heads, dims![TOKENS, joined_width])?;
         w.linear("attn_output", joined, [self.width, joined_width], self.output_bias)
     }

@@ -5,14 +5,14 @@ use strata_core::RopeStyle;
 
 use super::{Llama, Mlp, Multipliers};
 use crate::error::Result;
-use crate::families::Facts;
+use crate::families::Hyperparameters;
 use crate::families::rope::Rope;
 use crate::files::metadata::Metadata;
 use crate::files::weights::Weights;
 
 pub const MAX_LAYERS: usize = 1 << 12;
 pub const MAX_HEADS: usize = 1 << 12;
-pub const MAX_HEAD_LEN: usize = 1 << 12;
+pub const MAX_HEAD_DIM: usize = 1 << 12;
 pub const MAX_WIDTH: usize = 1 << 24;
 pub const MAX_CONTEXT: usize = 1 << 31;
 
@@ -23,13 +23,13 @@ impl Llama {
         let layers = config.require_size("num_hidden_layers", MAX_LAYERS)?;
         let width = config.require_size("hidden_size", MAX_WIDTH)?;
         let heads = config.require_size("num_attention_heads", MAX_HEADS)?;
-        let usual_head_len = if model_type == "qwen3" { 128 } else { width / heads };
-        let head_len = config.size("head_dim", MAX_HEAD_LEN)?.unwrap_or(usual_head_len);
+        let usual_head_dim = if model_type == "qwen3" { 128 } else { width / heads };
+        let head_dim = config.size("head_dim", MAX_HEAD_DIM)?.unwrap_or(usual_head_dim);
         let kv_heads = config.size("num_key_value_heads", MAX_HEADS)?.unwrap_or(heads);
-        check_heads(config, heads, kv_heads, head_len)?;
+        check_heads(config, heads, kv_heads, head_dim)?;
         let flag = |key| config.get(key).map(|flag| flag.unwrap_or(false));
         Ok(Self {
-            facts: Facts {
+            hyperparameters: Hyperparameters {
                 architecture: model_type.to_owned(),
                 layers,
                 vocabulary_rows: config.require_size("vocab_size", MAX_WIDTH)?,
@@ -38,9 +38,9 @@ impl Llama {
             width,
             heads,
             kv_heads,
-            head_len,
+            head_dim,
             eps: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-            rope: Rope::from_config(config, head_len)?,
+            rope: Rope::from_config(config, head_dim)?,
             rope_style: RopeStyle::Halves,
             windows: windows(config, layers, first_windowed(model_type, config)?)?,
             qkv_bias: model_type == "qwen2" || flag("attention_bias")?,
@@ -53,7 +53,7 @@ impl Llama {
                 width: config.require_size("intermediate_size", MAX_WIDTH)?,
                 biased: flag("mlp_bias")?,
             },
-            multipliers: Multipliers::usual(head_len),
+            multipliers: Multipliers::usual(head_dim),
             tied: flag("tie_word_embeddings")?,
         })
     }
@@ -67,9 +67,9 @@ impl Llama {
         let width = keys.require_size("embedding_length", MAX_WIDTH)?;
         let heads = keys.require_size("attention.head_count", MAX_HEADS)?;
         let kv_heads = keys.size("attention.head_count_kv", MAX_HEADS)?.unwrap_or(heads);
-        let head_len = keys.size("attention.key_length", MAX_HEAD_LEN)?.unwrap_or(width / heads);
-        check_heads(keys, heads, kv_heads, head_len)?;
-        keys.expect("attention.value_length", head_len)?;
+        let head_dim = keys.size("attention.key_length", MAX_HEAD_DIM)?.unwrap_or(width / heads);
+        check_heads(keys, heads, kv_heads, head_dim)?;
+        keys.expect("attention.value_length", head_dim)?;
         let eps = "attention.layer_norm_rms_epsilon";
         let embedding = weights.tensors.get("token_embd.weight");
         let is_llama = architecture == "llama";
@@ -80,7 +80,7 @@ impl Llama {
             return Err(keys.unsupported("attention.sliding_window", &[]));
         }
         Ok(Self {
-            facts: Facts {
+            hyperparameters: Hyperparameters {
                 architecture: architecture.to_owned(),
                 layers,
                 vocabulary_rows: embedding
@@ -91,9 +91,9 @@ impl Llama {
             width,
             heads,
             kv_heads,
-            head_len,
+            head_dim,
             eps: keys.positive(eps)?.ok_or_else(|| keys.missing(eps))? as f32,
-            rope: Rope::from_gguf(&keys.under("rope."), weights, head_len)?,
+            rope: Rope::from_gguf(&keys.under("rope."), weights, head_dim)?,
             // For Llama alone, the converter reorders the rows of Q and K.
             rope_style: if is_llama { RopeStyle::Interleaved } else { RopeStyle::Halves },
             windows: vec![window; layers],
@@ -108,15 +108,15 @@ impl Llama {
                 width: keys.require_size("feed_forward_length", MAX_WIDTH)?,
                 biased: weights.contains("blk.0.ffn_up.bias"),
             },
-            multipliers: Multipliers::usual(head_len),
+            multipliers: Multipliers::usual(head_dim),
             tied: true,
         })
     }
 }
 
 impl Multipliers {
-    fn usual(head_len: usize) -> Self {
-        let attention = (head_len as f32).sqrt().recip();
+    fn usual(head_dim: usize) -> Self {
+        let attention = (head_dim as f32).sqrt().recip();
         Self { embedding: 1.0, attention, residual: 1.0, logits: 1.0 }
     }
 }
@@ -144,14 +144,14 @@ pub fn check_heads(
     source: &Metadata,
     heads: usize,
     kv_heads: usize,
-    head_len: usize,
+    head_dim: usize,
 ) -> Result<()> {
     if !heads.is_multiple_of(kv_heads) {
         return Err(source.invalid(format!("{heads} heads cannot share {kv_heads} KV heads")));
     }
-    if !(2..=MAX_HEAD_LEN).contains(&head_len) || !head_len.is_multiple_of(2) {
-        let needs = format!("an even number up to {MAX_HEAD_LEN}");
-        return Err(source.invalid(format!("a head has {head_len} elements; expected {needs}")));
+    if !(2..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(2) {
+        let needs = format!("an even number up to {MAX_HEAD_DIM}");
+        return Err(source.invalid(format!("a head has {head_dim} elements; expected {needs}")));
     }
     Ok(())
 }

@@ -267,9 +267,9 @@ fn attention<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
     }
     let sinks = c.has("sinks").then(|| c.tensor("sinks")).transpose()?;
     inputs.extend(sinks);
-    let head_len = c.shape("q")?.last().and_then(Dim::fixed).unwrap_or(1);
+    let head_dim = c.shape("q")?.last().and_then(Dim::fixed).unwrap_or(1);
     let settings = Attention {
-        scale: c.optional("scale", Item::float)?.unwrap_or((head_len as f32).sqrt().recip()),
+        scale: c.optional("scale", Item::float)?.unwrap_or((head_dim as f32).sqrt().recip()),
         window: c.optional("window", Item::count)?,
     };
     let op = Op::Attention { settings, keys, sinks: sinks.is_some() };

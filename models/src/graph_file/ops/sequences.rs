@@ -80,8 +80,8 @@ pub(super) fn top_blocks<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
 pub(super) fn block_attention<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
     let (own, (blocks, table)) = (c.tensors(4)?, paged(c)?);
     check_cache(c, "k", 1)?;
-    let head_len = c.shape("q")?.last().and_then(Dim::fixed).unwrap_or(1);
-    let scale = c.optional("scale", Item::float)?.unwrap_or((head_len as f32).sqrt().recip());
+    let head_dim = c.shape("q")?.last().and_then(Dim::fixed).unwrap_or(1);
+    let scale = c.optional("scale", Item::float)?.unwrap_or((head_dim as f32).sqrt().recip());
     let inputs = [&own[..3], &table, &own[3..]].concat();
     c.evaluator.apply(Op::BlockAttention { blocks, scale }, &inputs).map(Item::Tensor)
 }

@@ -79,7 +79,7 @@ fn a_branch_runs_on_the_second_queue_until_it_is_needed() {
         Ok(g.finish())
     };
     for second_queue in [0, 1] {
-        card.kernels().unwrap().turn("second_queue", second_queue).unwrap();
+        card.kernels().unwrap().set_knob("second_queue", second_queue).unwrap();
         let mut session = Session::new(graph().unwrap(), card.clone()).unwrap();
         (session.options.fuse, session.options.gate) = (false, Gate::Open);
         let mut program = session.prepare(&Sizes::new(), &["y"]).unwrap();

@@ -21,11 +21,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use strata_core::offload::{Activity, Bus, Cache, Snapshot};
+use strata_core::offload::{Activity, Bus, ExpertCacheControl, Snapshot};
 use strata_core::task::Task;
 use strata_core::{
-    Buffer, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, Options, Readback,
-    Recording, Result, Room, Rounding, Spec, Tensor,
+    Buffer, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, MemoryInfo, Options,
+    Readback, Recording, Result, Rounding, Spec, Tensor,
 };
 
 use self::conveyor::Conveyor;
@@ -44,7 +44,7 @@ const PINNED_BUS_SHARE: f64 = 0.4;
 const STAGED_BUS_SHARE: f64 = 0.1;
 
 #[derive(Clone, Debug)]
-pub struct CacheOptions {
+pub struct ExpertCacheOptions {
     /// The part of each layer's experts that the device holds, from 0 to 1.
     pub share: f64,
     /// Whether experts are copied to pinned RAM, where the device has such. Otherwise they are read
@@ -56,14 +56,14 @@ pub struct CacheOptions {
     pub costs_folder: Option<PathBuf>,
     /// The bytes of the device's memory for experts that are on their way.
     pub transit: usize,
-    /// What [`Cache::save_profile`] wrote, to start from.
+    /// What [`ExpertCacheControl::save_profile`] wrote, to start from.
     pub profile: Option<PathBuf>,
     /// For a cache that is the helper of another: the share of that one, which it need not repeat.
     pub held_elsewhere: f64,
     pub deadline: Duration,
 }
 
-impl Default for CacheOptions {
+impl Default for ExpertCacheOptions {
     fn default() -> Self {
         Self {
             share: 0.0,
@@ -78,7 +78,7 @@ impl Default for CacheOptions {
     }
 }
 
-impl CacheOptions {
+impl ExpertCacheOptions {
     /// The one that is given, or else the usual.
     pub fn bus_share(&self) -> f64 {
         self.bus_share.unwrap_or(if self.pin { PINNED_BUS_SHARE } else { STAGED_BUS_SHARE })
@@ -89,7 +89,7 @@ impl CacheOptions {
 pub struct ExpertCache {
     gpu: Arc<dyn Device>,
     helper: Helper,
-    options: CacheOptions,
+    options: ExpertCacheOptions,
     profile: Option<Profile>,
     desks: Mutex<HashMap<(Vec<Spec>, String), SharedDesk>>,
     state: Mutex<State>,
@@ -137,7 +137,7 @@ impl ExpertCache {
     pub fn wrap(
         gpu: Arc<dyn Device>,
         helper: Arc<dyn Device>,
-        mut options: CacheOptions,
+        mut options: ExpertCacheOptions,
     ) -> Result<Arc<dyn Device>> {
         let mut shares =
             [options.share, options.held_elsewhere].into_iter().chain(options.bus_share);
@@ -200,15 +200,15 @@ impl Device for ExpertCache {
         self.gpu.info()
     }
 
-    fn room(&self) -> Room {
-        self.gpu.room()
+    fn memory_info(&self) -> MemoryInfo {
+        self.gpu.memory_info()
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {
         self.gpu.kernels()
     }
 
-    fn cache(&self) -> Option<&dyn Cache> {
+    fn expert_cache(&self) -> Option<&dyn ExpertCacheControl> {
         Some(self)
     }
 
@@ -306,7 +306,7 @@ struct Saved {
     helper: Snapshot,
 }
 
-impl Cache for ExpertCache {
+impl ExpertCacheControl for ExpertCache {
     fn snapshot(&self) -> Result<Handle> {
         let saved = |weak: &Weak<Stack>| Some((weak.clone(), weak.upgrade()?.policy()));
         let policies = self.caught_up()?.stacks.iter().filter_map(saved).collect();
@@ -329,7 +329,12 @@ impl Cache for ExpertCache {
     fn helped_experts(&self) -> HashMap<usize, Rounding> {
         let (experts, rounding) = lock(&self.state).helped.clone();
         // A helper that is a cache itself has passed some of them on.
-        let behind = self.helper.device.cache().map(Cache::helped_experts).unwrap_or_default();
+        let behind = self
+            .helper
+            .device
+            .expert_cache()
+            .map(ExpertCacheControl::helped_experts)
+            .unwrap_or_default();
         experts.into_iter().map(|x| (x, behind.get(&x).copied().unwrap_or(rounding))).collect()
     }
 
@@ -337,7 +342,7 @@ impl Cache for ExpertCache {
         let Tally { activity: own, busy } = *lock(&self.tally);
         let own = Activity { gpu: busy.saturating_sub(own.cpu + own.transfer), ..own };
         // What this cache gave to another, that one has counted by where it ran.
-        match self.helper.device.cache().map(Cache::activity) {
+        match self.helper.device.expert_cache().map(ExpertCacheControl::activity) {
             Some(behind) => Activity { helped: 0, cpu: Duration::ZERO, ..own } + behind,
             None => own,
         }

@@ -9,7 +9,7 @@ use strata_shaders::Source;
 
 use super::driver::{Object, text};
 use super::library::{Library, NEWEST, function_table};
-use super::{Architecture, HipOptions, Vendor};
+use super::{Architecture, CudaHipOptions, Vendor};
 use crate::binaries;
 
 type Strings = *const *const c_char;
@@ -34,7 +34,7 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    pub fn load(vendor: Vendor, options: &HipOptions) -> Result<Self> {
+    pub fn load(vendor: Vendor, options: &CudaHipOptions) -> Result<Self> {
         Self::for_runtime(vendor, [NEWEST, 0], options)
     }
 
@@ -42,7 +42,7 @@ impl Compiler {
     pub(super) fn for_runtime(
         vendor: Vendor,
         runtime: [u32; 2],
-        options: &HipOptions,
+        options: &CudaHipOptions,
     ) -> Result<Self> {
         let (stem, oldest, remedy) = match vendor {
             Vendor::Amd => ("hiprtc", 6, "install ROCm's hiprtc, or set ROCM_PATH"),

@@ -94,10 +94,10 @@ impl Kernels for Tuned {
         [vec![own], self.shaders.knobs()].concat()
     }
 
-    fn turn(&self, knob: &str, value: usize) -> Result<()> {
+    fn set_knob(&self, knob: &str, value: usize) -> Result<()> {
         Knob::check(&self.knobs(), knob, value)?;
         if knob != KNOB {
-            return self.shaders.turn(knob, value);
+            return self.shaders.set_knob(knob, value);
         }
         self.has_second_queue.store(value == 1, Relaxed);
         Ok(())

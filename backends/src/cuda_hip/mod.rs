@@ -22,10 +22,10 @@ use std::time::Duration;
 use strata_core::offload::Bus;
 use strata_core::task::{Access, Task};
 use strata_core::{
-    Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Launch, Readback,
-    Recording, Result, Room, Tensor,
+    Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Launch, MemoryInfo,
+    Readback, Recording, Result, Tensor,
 };
-use strata_shaders::{Binding, Dialect, Dispatch, Recipe, Shader, Shaders};
+use strata_shaders::{Binding, Dialect, Dispatch, KernelPlan, Shader, Shaders};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::architecture::Architecture;
@@ -67,7 +67,7 @@ impl Vendor {
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct HipOptions {
+pub struct CudaHipOptions {
     /// The one installation to take libraries from, in place of the usual search.
     pub root: Option<PathBuf>,
     /// Where compiled kernels are kept. By default, `kernels` in `STRATA_CACHE_DIR`.
@@ -76,14 +76,14 @@ pub struct HipOptions {
     pub tuning: Option<Tuning>,
 }
 
-impl Default for HipOptions {
+impl Default for CudaHipOptions {
     fn default() -> Self {
         Self { root: None, cache: binaries::default_folder(), tuning: None }
     }
 }
 
-/// A vendor's cards in the driver's order, or why it has none. Some may not [`HipDevice::open`].
-pub fn devices(vendor: Vendor, options: &HipOptions) -> Result<Vec<DeviceInfo>> {
+/// A vendor's cards in the driver's order, or why it has none. Some may not [`CudaHipDevice::open`].
+pub fn devices(vendor: Vendor, options: &CudaHipOptions) -> Result<Vec<DeviceInfo>> {
     let driver = Driver::load(vendor, options.root.as_deref())?;
     Ok(driver.cards()?.iter().map(|card| describe(&driver, card)).collect())
 }
@@ -117,7 +117,7 @@ const MAX_CONTEXT: u64 = 560 << 20;
 /// A shader, and those of its bindings that are weights.
 type Variant = (Arc<Shader>, Vec<u32>);
 
-pub struct HipDevice {
+pub struct CudaHipDevice {
     info: DeviceInfo,
     gpu: Arc<Gpu>,
     tuned: Tuned,
@@ -150,9 +150,9 @@ impl Modules {
     }
 }
 
-impl HipDevice {
+impl CudaHipDevice {
     /// The card at that place in [`devices`].
-    pub fn open(vendor: Vendor, index: usize, options: &HipOptions) -> Result<Self> {
+    pub fn open(vendor: Vendor, index: usize, options: &CudaHipOptions) -> Result<Self> {
         let driver = Driver::load(vendor, options.root.as_deref())?;
         let cards = driver.cards()?;
         let missing = || vendor.absent(format!("it has no device {index}, only {}", cards.len()));
@@ -184,10 +184,10 @@ impl HipDevice {
     /// buffers no kernel writes.
     ///
     /// # Safety
-    /// Only [`Recipe::needs`] is checked: each shader must stay within the buffers of its launch.
+    /// Only [`KernelPlan::needs`] is checked: each shader must stay within the buffers of its launch.
     pub unsafe fn compile_recipe(
         &self,
-        recipe: Recipe,
+        recipe: KernelPlan,
         is_weight: impl Fn(usize) -> bool,
     ) -> Result<Kernel> {
         self.codebooks.load_for(self, &recipe)?;
@@ -226,12 +226,12 @@ impl HipDevice {
     }
 }
 
-impl Device for HipDevice {
+impl Device for CudaHipDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
 
-    fn room(&self) -> Room {
+    fn memory_info(&self) -> MemoryInfo {
         let (mut free, mut total) = (0, 0);
         // SAFETY: it writes two sizes.
         let asked = self.gpu.call("asking", |f| unsafe { (f.free_memory)(&mut free, &mut total) });
@@ -239,7 +239,7 @@ impl Device for HipDevice {
         // No call tells our context from the memory of other programs, so this may count too much.
         let context = if is_true { total.saturating_sub(free) as u64 } else { 0 }.min(MAX_CONTEXT);
         let free = is_true.then_some(free as u64);
-        Room {
+        MemoryInfo {
             free,
             context,
             working: 32 << 20,
@@ -296,7 +296,7 @@ impl Device for HipDevice {
         let is_weight =
             |at: usize| task.operands.get(at).is_some_and(|x| x.access == Access::Weight);
         // SAFETY: the kernels are our own, and stay within what their recipes need.
-        let compile = |mut recipe: Recipe| unsafe {
+        let compile = |mut recipe: KernelPlan| unsafe {
             recipe.name += &self.tuned.suffix();
             self.compile_recipe(recipe, is_weight)
         };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use strata_core::offload::{Activity, Bus, Move};
+use strata_core::offload::{Activity, Bus, SlotCopy};
 use strata_core::task::OperandId;
 use strata_core::{Buffer, Device, Error, Launch, PADDING, Result};
 
@@ -163,9 +163,9 @@ impl ExpertCache {
     ) -> Result<()> {
         let (bus, stacks) = (self.gpu_bus()?, call.stacks()?);
         let table = state.guest_table.set(bus, call.routed.experts, wave)?;
-        let visits = Vec::from_iter((0..wave.len()).map(|index| Move { index, slot: index }));
+        let visits = Vec::from_iter((0..wave.len()).map(|index| SlotCopy { index, slot: index }));
         let stay =
-            |&(expert, slot): &_| Some(Move { index: wave.binary_search(&expert).ok()?, slot });
+            |&(expert, slot): &_| Some(SlotCopy { index: wave.binary_search(&expert).ok()?, slot });
         let stays = Vec::from_iter(deal.admitted.iter().filter_map(stay));
         for (twin, stack) in stacks.iter().enumerate() {
             let mut shelves = vec![(&stack.guests[twin], visits.clone())];

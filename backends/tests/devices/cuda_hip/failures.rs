@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use strata_backends::hip::{self, HipDevice, HipOptions, Vendor};
+use strata_backends::cuda_hip::{self, CudaHipDevice, CudaHipOptions, Vendor};
 use strata_core::{Builder, DType, Device, Error, Mode, Result, Session, Sizes, Tensor, dims};
 
 use super::{options, stand_in, stand_in_card, stand_in_options};
@@ -34,10 +34,10 @@ const AMPLE: Duration = Duration::from_secs(600);
 
 #[test]
 fn the_real_runtime_has_every_function() {
-    let installed = hip::Compiler::load(Vendor::Amd, &HipOptions::default());
+    let installed = cuda_hip::Compiler::load(Vendor::Amd, &CudaHipOptions::default());
     if needed("hip", installed).is_some() {
         // A function that it lacked would be named instead.
-        let found = hip::devices(Vendor::Amd, &HipOptions::default());
+        let found = cuda_hip::devices(Vendor::Amd, &CudaHipOptions::default());
         if found.is_err() {
             assert_says(found, &["ROCm finds no device", "/dev/kfd"]);
         }
@@ -48,10 +48,16 @@ fn the_real_runtime_has_every_function() {
 fn a_missing_library_is_named() {
     let empty = tempfile::tempdir().unwrap();
     let nowhere = options(Some(empty.path()));
-    assert_says(hip::devices(Vendor::Amd, &nowhere), &["amdhip64", "not found", "install ROCm 6"]);
-    assert_says(hip::devices(Vendor::Nvidia, &nowhere), &["cuda", "install NVIDIA's driver"]);
-    assert_says(hip::Compiler::load(Vendor::Amd, &nowhere), &["hiprtc", "ROCM_PATH"]);
-    assert_says(hip::Compiler::load(Vendor::Nvidia, &nowhere), &["nvidia-cuda-nvrtc", "CUDA_PATH"]);
+    assert_says(
+        cuda_hip::devices(Vendor::Amd, &nowhere),
+        &["amdhip64", "not found", "install ROCm 6"],
+    );
+    assert_says(cuda_hip::devices(Vendor::Nvidia, &nowhere), &["cuda", "install NVIDIA's driver"]);
+    assert_says(cuda_hip::Compiler::load(Vendor::Amd, &nowhere), &["hiprtc", "ROCM_PATH"]);
+    assert_says(
+        cuda_hip::Compiler::load(Vendor::Nvidia, &nowhere),
+        &["nvidia-cuda-nvrtc", "CUDA_PATH"],
+    );
 }
 
 #[test]
@@ -61,27 +67,27 @@ fn an_old_or_damaged_runtime_is_named() {
     let (old, library) = (options(Some(root.path())), root.path().join("lib/libamdhip64.so.5"));
     fs::create_dir(root.path().join("lib")).unwrap();
     fs::write(&library, "not a library").unwrap();
-    assert_says(hip::devices(Vendor::Amd, &old), &["so.5 does not load", "install ROCm 6"]);
+    assert_says(cuda_hip::devices(Vendor::Amd, &old), &["so.5 does not load", "install ROCm 6"]);
 
     let source = root.path().join("old.cpp");
     fs::write(&source, "extern \"C\" int hipInit(unsigned) { return 0; }").unwrap();
     let built = Command::new("g++").arg(source).args(["-shared", "-o"]).arg(&library).status();
     assert!(built.unwrap().success());
-    assert_says(hip::devices(Vendor::Amd, &old), &["so.5 is too old", "install ROCm 6"]);
+    assert_says(cuda_hip::devices(Vendor::Amd, &old), &["so.5 is too old", "install ROCm 6"]);
 }
 
 #[test]
 fn a_card_without_kernels_is_listed_and_refused() {
     let Some(options) = stand_in_options() else { return };
     let (listed, unknown) =
-        (hip::devices(Vendor::Amd, &options).unwrap(), stand_in::card("gfx803"));
+        (cuda_hip::devices(Vendor::Amd, &options).unwrap(), stand_in::card("gfx803"));
     assert_eq!(listed[unknown].features, ["gfx803"]);
     assert_eq!((listed[0].memory, listed[0].driver.as_str()), (Some(1 << 30), "ROCm 6.3"));
-    let open = |index| HipDevice::open(Vendor::Amd, index, &options);
+    let open = |index| CudaHipDevice::open(Vendor::Amd, index, &options);
     assert_says(open(unknown), &["no native kernels for gfx803", "--backend wgpu"]);
     assert_says(open(stand_in::card("gfx950")), &["gfx950 needs ROCm 7.0 or later, not 6.3"]);
     assert_says(open(listed.len()), &["has no device"]);
-    assert_says(hip::Architecture::parse("sm_61"), &["sm_61", "sm_75 and later"]);
+    assert_says(cuda_hip::Architecture::parse("sm_61"), &["sm_61", "sm_75 and later"]);
 }
 
 #[test]
@@ -96,8 +102,8 @@ fn a_damaged_cache_entry_is_compiled_again() {
     let Some(mut options) = stand_in_options() else { return };
     let cache = tempfile::tempdir().unwrap();
     options.cache = Some(cache.path().into());
-    let run = |options: &HipOptions| {
-        let card = Arc::new(HipDevice::open(Vendor::Amd, 0, options).unwrap());
+    let run = |options: &CudaHipOptions| {
+        let card = Arc::new(CudaHipDevice::open(Vendor::Amd, 0, options).unwrap());
         assert_eq!(double(card, AMPLE).unwrap(), [2.0, 4.0, -8.0]);
     };
     run(&options);

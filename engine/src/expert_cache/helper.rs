@@ -74,7 +74,7 @@ impl Job {
         let started = Instant::now();
         self.writes.iter().try_for_each(|(buffer, bytes)| device.write(buffer, 0, bytes))?;
         // Another cache stops once for launches that no read comes between.
-        let together = if device.cache().is_some() { self.launches.len() } else { 1 };
+        let together = if device.expert_cache().is_some() { self.launches.len() } else { 1 };
         for batch in self.launches.chunks(together) {
             batch.iter().try_for_each(|(launch, ..)| device.launch(launch))?;
             let reads = batch.iter().map(|(_, output, ranges)| {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use strata_backends::hip::{Architecture, Compiler, Vendor};
+use strata_backends::cuda_hip::{Architecture, Compiler, Vendor};
 use strata_shaders::print;
 
 use crate::support::{Sample, model_tasks, needed, samples, suite_tasks};

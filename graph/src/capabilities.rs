@@ -7,7 +7,7 @@ use crate::{Error, Result, Spec};
 
 /// A device's memory at one moment. Its total is in [`crate::DeviceInfo`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Room {
+pub struct MemoryInfo {
     /// What can still be allocated, if the driver tells.
     pub free: Option<u64>,
     /// What the driver holds for this process already, such as a context.
@@ -22,7 +22,7 @@ pub struct Room {
     pub is_remote: bool,
 }
 
-impl Room {
+impl MemoryInfo {
     /// What a buffer of that size takes from the device.
     pub fn cost(&self, bytes: usize) -> u64 {
         match bytes as u64 {
@@ -43,7 +43,7 @@ pub trait Kernels {
     fn knobs(&self) -> Vec<Knob>;
 
     /// Sets a knob for the kernels that are compiled from now on. Weights keep their layout.
-    fn turn(&self, knob: &str, value: usize) -> Result<()>;
+    fn set_knob(&self, knob: &str, value: usize) -> Result<()>;
 }
 
 /// A setting that changes speed, and results by no more than rounding.

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use strata_core::offload::{Bus, Dock, Move};
+use strata_core::offload::{Bus, SlotCopy, StagingBuffer};
 use strata_core::{Error, Readback, Result, Spec};
 
-use super::CacheOptions;
+use super::ExpertCacheOptions;
 use super::stack::{Shelf, Stack};
 
 /// Experts of one stack that fit a dock.
@@ -36,11 +36,11 @@ impl Parcel {
 pub(super) struct Conveyor {
     dock_bytes: usize,
     /// The one that has been free the longest is first.
-    free: VecDeque<Dock>,
+    free: VecDeque<StagingBuffer>,
     /// In the order of their use.
     parcels: VecDeque<Parcel>,
     /// For the first of `parcels`.
-    sent: VecDeque<(Dock, Box<dyn Readback>)>,
+    sent: VecDeque<(StagingBuffer, Box<dyn Readback>)>,
     /// The arrival of the latest parcel that kernels were queued for.
     awaited: Option<Box<dyn Readback>>,
     pub bytes: u64,
@@ -49,11 +49,16 @@ pub(super) struct Conveyor {
 }
 
 impl Conveyor {
-    pub fn make_room(&mut self, bus: &dyn Bus, stack: &Spec, options: &CacheOptions) -> Result<()> {
-        let bytes = options.wave(stack) * Dock::stride(stack);
+    pub fn make_room(
+        &mut self,
+        bus: &dyn Bus,
+        stack: &Spec,
+        options: &ExpertCacheOptions,
+    ) -> Result<()> {
+        let bytes = options.wave(stack) * StagingBuffer::stride(stack);
         if bytes > self.dock_bytes {
             *self = Self { bytes: self.bytes, sending: self.sending, ..Self::default() };
-            let docks = (0..options.docks(bytes)).map(|_| bus.allocate_dock(bytes));
+            let docks = (0..options.docks(bytes)).map(|_| bus.allocate_staging_buffer(bytes));
             (self.free, self.dock_bytes) = (docks.collect::<Result<_>>()?, bytes);
         }
         Ok(())
@@ -81,7 +86,7 @@ impl Conveyor {
     }
 
     /// Queues the moves that take experts from the next parcel.
-    pub fn unload(&mut self, bus: &dyn Bus, shelves: &[(&Shelf, Vec<Move>)]) -> Result<()> {
+    pub fn unload(&mut self, bus: &dyn Bus, shelves: &[(&Shelf, Vec<SlotCopy>)]) -> Result<()> {
         if self.sent.is_empty() {
             self.run(bus)?;
         }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use strata_core::offload::{HostStack, Move};
+use strata_core::offload::{HostStack, SlotCopy};
 use strata_core::{Buffer, Handle, PADDING, Result, Spec, Tensor};
 
 use super::conveyor::Parcel;
@@ -109,7 +109,7 @@ impl ExpertCache {
             state.conveyor.order(Parcel::in_waves(&[stack], &new));
             for wave in new.chunks(stack.wave()) {
                 let moves = wave.iter().enumerate();
-                let moves = moves.map(|(index, &id)| Move { index, slot: slots[id] as usize });
+                let moves = moves.map(|(index, &id)| SlotCopy { index, slot: slots[id] as usize });
                 state.conveyor.unload(bus, &[(shelf, moves.collect())])?;
             }
         }

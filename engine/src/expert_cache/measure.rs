@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use strata_core::offload::Move;
+use strata_core::offload::SlotCopy;
 use strata_core::{
     Builder, DType, DeviceKind, Gate, Mode, Program, Result, Session, Sizes, Spec, Tensor, dims,
 };
@@ -100,7 +100,7 @@ impl ExpertCache {
             })
         };
         let (bus, deadline) = (self.gpu_bus()?, self.options.deadline);
-        let moves = Vec::from_iter((0..count).map(|index| Move { index, slot: index }));
+        let moves = Vec::from_iter((0..count).map(|index| SlotCopy { index, slot: index }));
         let mut on_bus = || {
             time(|| {
                 let picks = [(); EXPERTS].map(|()| next());

@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use strata_core::offload::Dock;
+use strata_core::offload::StagingBuffer;
 use strata_core::{Graph, Op, Spec};
 
-use super::CacheOptions;
+use super::ExpertCacheOptions;
 
 /// Enough to keep the bus busy while a layer's attention runs.
 const MAX_DOCKS: usize = 12;
@@ -40,12 +40,12 @@ impl Stacks {
     }
 
     /// The slots, the experts in transit, and the tables.
-    pub fn device_bytes(&self, options: &CacheOptions) -> usize {
+    pub fn device_bytes(&self, options: &ExpertCacheOptions) -> usize {
         self.buffers(options).iter().map(|(spec, count)| spec.bytes() * count).sum()
     }
 
     /// What the cache allocates, and how many of each. Those of three axes are weights.
-    pub fn buffers(&self, options: &CacheOptions) -> Vec<(Spec, usize)> {
+    pub fn buffers(&self, options: &ExpertCacheOptions) -> Vec<(Spec, usize)> {
         if options.holds_all() {
             return self.0.iter().map(|stack| (stack.clone(), 1)).collect();
         }
@@ -56,22 +56,23 @@ impl Stacks {
             buffers.push((words(stack.shape[0]), 1));
             buffers.extend((slots > 0).then(|| (resized(stack, slots), 1)));
             buffers.extend(kinds.insert(stack).then(|| (resized(stack, wave), TWINS)));
-            dock = dock.max(wave * Dock::stride(stack));
+            dock = dock.max(wave * StagingBuffer::stride(stack));
         }
         buffers.extend((dock > 0).then(|| (words(dock / 4), options.docks(dock))));
         buffers
     }
 
-    /// The largest [`CacheOptions::share`] whose cache takes no more than `budget` bytes.
-    pub fn share_within(&self, budget: usize, options: &CacheOptions) -> Option<f64> {
+    /// The largest [`ExpertCacheOptions::share`] whose cache takes no more than `budget` bytes.
+    pub fn share_within(&self, budget: usize, options: &ExpertCacheOptions) -> Option<f64> {
         let most = self.0.iter().map(|stack| stack.shape[0]).max().unwrap_or(1);
-        let fits =
-            |&share: &f64| self.device_bytes(&CacheOptions { share, ..options.clone() }) <= budget;
+        let fits = |&share: &f64| {
+            self.device_bytes(&ExpertCacheOptions { share, ..options.clone() }) <= budget
+        };
         (0..=most).rev().map(|slots| slots as f64 / most as f64).find(fits)
     }
 }
 
-impl CacheOptions {
+impl ExpertCacheOptions {
     pub(super) fn holds_all(&self) -> bool {
         self.share >= 1.0
     }
@@ -82,7 +83,7 @@ impl CacheOptions {
 
     /// The most experts of a stack that cross the bus together.
     pub(super) fn wave(&self, stack: &Spec) -> usize {
-        (self.transit / MAX_DOCKS / Dock::stride(stack)).clamp(1, stack.shape[0])
+        (self.transit / MAX_DOCKS / StagingBuffer::stride(stack)).clamp(1, stack.shape[0])
     }
 
     pub(super) fn docks(&self, bytes: usize) -> usize {

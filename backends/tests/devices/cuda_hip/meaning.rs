@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use strata_backends::hip::HipDevice;
+use strata_backends::cuda_hip::CudaHipDevice;
 use strata_core::{Device, Launch};
-use strata_shaders::{Binding, Dialect, Dispatch, Recipe, Shader, print};
+use strata_shaders::{Binding, Dialect, Dispatch, KernelPlan, Shader, print};
 
 /// `n(x)` and `f(x)` hide a constant from the compilers.
 const HEAD: &str = "
@@ -109,7 +109,7 @@ fn shader(source: String) -> Shader {
     Shader { name: "test", source }
 }
 
-fn check(card: &HipDevice) {
+fn check(card: &CudaHipDevice) {
     let (mut source, mut calls) = (HEAD.to_owned(), String::new());
     for (i, (body, _)) in CASES.iter().enumerate() {
         source += &format!("fn case_{i}(thread: u32) -> u32 {{ {body} }}\n");
@@ -122,7 +122,7 @@ fn check(card: &HipDevice) {
         rows: None,
         grid: [1; 3],
     };
-    let recipe = Recipe { dispatches: vec![dispatch], ..Recipe::default() };
+    let recipe = KernelPlan { dispatches: vec![dispatch], ..KernelPlan::default() };
     // SAFETY: the shader stays within these two buffers.
     #[allow(unsafe_code)]
     let kernel = unsafe { card.compile_recipe(recipe, |_| false) }.unwrap();
