@@ -6,19 +6,19 @@ use std::sync::Arc;
 use strata_core::decoder::{KvCacheShape, Step, TOKENS};
 use strata_core::{Builder, DType, Tensor, Value, dims};
 
-use crate::chat::{Chat, ChatTemplate};
 use crate::error::{Error, Result};
 use crate::families::{self, Family, Forward, Hyperparameters, ollama, stacks};
-use crate::files::folder::{Download, Folder};
-use crate::files::mapped::WeightFiles;
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
-use crate::files::{gguf, preview, safetensors};
-use crate::generation::{Generation, SamplingDefaults};
-use crate::graph_file::LanguageGraph;
-use crate::settings::ModelSettings;
+use crate::formats::folder::{Download, Folder};
+use crate::formats::mapped::WeightFiles;
+use crate::formats::metadata::Metadata;
+use crate::formats::model_toml::graph::LanguageGraph;
+use crate::formats::model_toml::settings::ModelSettings;
+use crate::formats::weights::Weights;
+use crate::formats::{gguf, preview, safetensors};
 use crate::table::HostTable;
-use crate::tokenizer::Tokenizer;
+use crate::text::chat::{Chat, ChatTemplate};
+use crate::text::generation_config::{GenerationConfig, SamplingDefaults};
+use crate::text::tokenizer::Tokenizer;
 
 /// For graphs that are only built, to see that they can be.
 const ANY_CACHE: KvCacheShape =
@@ -30,7 +30,7 @@ pub struct Checkpoint {
     pub(crate) weights: Weights,
     /// The weights of the draft head.
     head: Option<Weights>,
-    generation: Generation,
+    generation: GenerationConfig,
 }
 
 enum Architecture {
@@ -80,7 +80,7 @@ impl Checkpoint {
         ollama::translate(&mut metadata, &mut weights)?;
         let family = families::from_gguf(&metadata, &weights)?;
         let head = families::arrange(&*family, &mut weights)?;
-        let generation = Generation::from_gguf(&metadata)?;
+        let generation = GenerationConfig::from_gguf(&metadata)?;
         Ok(Self { architecture: Architecture::BuiltIn(family), weights, head, generation })
     }
 
@@ -92,7 +92,7 @@ impl Checkpoint {
         };
         let config = families::text_settings(Metadata::read_json(&config)?)?;
         let family = families::from_config(&config)?;
-        let generation = Generation::from_folder(folder, &config)?;
+        let generation = GenerationConfig::from_folder(folder, &config)?;
         let mut weights = safetensors::read(folder)?;
         let head = families::arrange(&*family, &mut weights)?;
         weights.refuse_unreadable()?;

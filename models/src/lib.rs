@@ -18,30 +18,27 @@
 //! # Ok::<(), strata_models::Error>(())
 //! ```
 
-mod chat;
 mod checkpoint;
-mod choices;
 mod error;
 mod families;
-mod files;
-mod generation;
-mod graph_file;
-mod settings;
+mod formats;
 mod table;
-mod tokenizer;
+mod text;
 
-pub use chat::{
-    Chat, ChatTemplate, Demands, Dialect, Piece, Reasoning, ReplyParser, ToolChoice, Turn,
-};
 pub use checkpoint::Checkpoint;
-pub use choices::{Amount, Draft, Residence, Size, Split};
 pub use error::{Error, Result};
 pub use families::{Forward, Hyperparameters};
-pub use files::folder::Download;
-pub use files::mapped::WeightFiles;
-pub use files::text::{read_text, read_text_from, read_token_ids};
-pub use generation::SamplingDefaults;
-pub use graph_file::{GraphModel, PromptInput, export};
-pub use settings::{GenerateSettings, ModelSettings, RuntimeSettings, Settings};
+pub use formats::folder::Download;
+pub use formats::mapped::WeightFiles;
+pub use formats::model_toml::graph::{GraphModel, PromptInput, export};
+pub use formats::model_toml::settings::{
+    GenerateSettings, ModelSettings, RuntimeSettings, Settings,
+};
+pub use formats::model_toml::values::{Amount, Draft, Residence, Size, Split};
+pub use formats::text_file::{read_text, read_text_from, read_token_ids};
 pub use table::HostTable;
-pub use tokenizer::{TextStream, Tokenizer};
+pub use text::chat::{
+    Chat, ChatTemplate, Demands, Dialect, Piece, Reasoning, ReplyParser, ToolChoice, Turn,
+};
+pub use text::generation_config::SamplingDefaults;
+pub use text::tokenizer::{TextStream, Tokenizer};

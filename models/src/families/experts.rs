@@ -9,8 +9,8 @@ use super::llama::{MAX_WIDTH, swiglu};
 use super::params::Params;
 use super::stacks::Layer;
 use crate::error::Result;
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::Weights;
 
 pub(super) const MAX_EXPERTS: usize = 1024;
 

@@ -6,8 +6,8 @@
 use serde_json::{Value, json};
 
 use crate::error::Result;
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::Weights;
 
 /// The starts of the keys that have no effect on the logits of text, whatever their value.
 const IRRELEVANT: &[&str] = &[

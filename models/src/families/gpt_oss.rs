@@ -10,8 +10,8 @@ use super::experts::{EXPERT_KEYS, Experts};
 use super::llama::{Llama, MAX_CONTEXT, Mlp, windows};
 use super::stacks::{DOWN, GATE, Layer, ROUTER, UP};
 use crate::error::Result;
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::Weights;
 
 const ALPHA: f64 = 1.702;
 const LIMIT: f64 = 7.0;

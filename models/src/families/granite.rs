@@ -7,8 +7,8 @@ use super::experts::{EXPERT_KEYS, Experts};
 use super::llama::{Llama, Mlp, Multipliers};
 use super::stacks::{DOWN, Layer, ROUTER};
 use crate::error::Result;
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::Weights;
 
 const CONFIG_KEYS: [&str; 4] =
     ["embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"];

@@ -6,8 +6,8 @@ use super::experts::{EXPERT_KEYS, Experts};
 use super::llama::{Llama, Mlp, windows};
 use super::stacks::{Layer, ROUTER};
 use crate::error::Result;
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::Weights;
 
 pub(super) fn from_config(config: &Metadata) -> Result<Llama> {
     let defaults = json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": null});

@@ -21,8 +21,8 @@ use strata_core::decoder::Step;
 use strata_core::{Builder, Value};
 
 use crate::error::{Error, Result};
-use crate::files::metadata::Metadata;
-use crate::files::weights::{Format, Weights};
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::{WeightFormat, Weights};
 use crate::table::HostTable;
 use flash_next::FlashNext;
 use llama::Llama;
@@ -180,11 +180,11 @@ pub(crate) fn from_gguf(file: &Metadata, weights: &Weights) -> Result<Box<dyn Fa
 /// Leaves in `weights` what the family's graph reads, as it reads it. Gives any draft head's.
 pub(crate) fn arrange(family: &dyn Family, weights: &mut Weights) -> Result<Option<Weights>> {
     match weights.format {
-        Format::Gguf => {
+        WeightFormat::Gguf => {
             stacks::split_gates_from_ups(weights)?;
             stacks::stack_separate_experts(weights)?;
         }
-        Format::Safetensors => family.arrange(weights)?,
+        WeightFormat::Safetensors => family.arrange(weights)?,
     }
     weights.table = family.take_table(weights)?.map(Arc::new);
     let head = family.draft_head().map_or(Ok(None), |head| head.take(weights));

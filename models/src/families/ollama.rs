@@ -3,8 +3,8 @@
 use std::mem::take;
 
 use crate::error::{Error, Result};
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::Weights;
 
 /// Ollama's name for the architecture `gpt-oss`.
 pub(crate) const GPT_OSS: &str = "gptoss";

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use strata_core::{Builder, Tensor, Value, dims};
 
 use crate::error::Result;
-use crate::files::weights::{Format, Weights};
+use crate::formats::weights::{WeightFormat, Weights};
 
 /// Pairs of a name in GGUF and in safetensors, without the layer's prefix and the last part.
 pub(crate) type Names = [(&'static str, &'static str)];
@@ -43,8 +43,8 @@ impl<'a> Params<'a> {
 
     pub fn layer(&self, index: usize) -> Self {
         let prefix = match self.weights.format {
-            Format::Gguf => format!("blk.{index}."),
-            Format::Safetensors => format!("model.layers.{index}."),
+            WeightFormat::Gguf => format!("blk.{index}."),
+            WeightFormat::Safetensors => format!("model.layers.{index}."),
         };
         Self { prefix, ..self.clone() }
     }
@@ -56,7 +56,7 @@ impl<'a> Params<'a> {
         prefixes.map(|prefix| Self { prefix: prefix.to_owned(), ..self.clone() })
     }
 
-    pub fn format(&self) -> Format {
+    pub fn format(&self) -> WeightFormat {
         self.weights.format
     }
 
@@ -92,8 +92,8 @@ impl<'a> Params<'a> {
     pub fn centred(&self, name: &str, shape: &[usize]) -> Result<Value> {
         let stored = self.reshaped(name, shape)?;
         Ok(match self.format() {
-            Format::Gguf => stored,
-            Format::Safetensors => self.g.add(stored, self.g.scalar(1.0))?,
+            WeightFormat::Gguf => stored,
+            WeightFormat::Safetensors => self.g.add(stored, self.g.scalar(1.0))?,
         })
     }
 
@@ -214,7 +214,7 @@ impl<'a> Params<'a> {
 
     fn path(&self, name: &str) -> String {
         let name = match self.names.iter().find(|(in_gguf, _)| *in_gguf == name) {
-            Some((_, other)) if self.weights.format == Format::Safetensors => other,
+            Some((_, other)) if self.weights.format == WeightFormat::Safetensors => other,
             _ => name,
         };
         [&self.prefix, name].concat()

@@ -7,8 +7,8 @@ use super::hybrid::{Hybrid, Mixer, NAMES, Rows};
 use super::params::{Names, Params};
 use super::{DraftHead, Family, Forward, Hyperparameters};
 use crate::error::Result;
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::Weights;
 
 pub(super) struct Qwen35(Hybrid);
 

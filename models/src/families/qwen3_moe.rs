@@ -4,8 +4,8 @@ use super::experts::{EXPERT_KEYS, Experts};
 use super::llama::{Llama, Mlp, windows};
 use super::stacks::{DOWN, Layer, ROUTER};
 use crate::error::Result;
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::Weights;
 
 pub(super) fn from_config(config: &Metadata) -> Result<Llama> {
     config.expect("decoder_sparse_step", 1)?;

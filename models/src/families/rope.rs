@@ -3,8 +3,8 @@
 use std::f64::consts::TAU;
 
 use crate::error::Result;
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::Weights;
 
 const DEFAULT_BASE: f64 = 10_000.0;
 const TURNED: &str = "partial_rotary_factor";

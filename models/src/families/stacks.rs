@@ -8,8 +8,8 @@ use strata_core::{DType, Tensor};
 
 use super::experts::MAX_EXPERTS;
 use crate::error::Result;
-use crate::files::pieces;
-use crate::files::weights::{Packed, Weights};
+use crate::formats::lazy;
+use crate::formats::weights::{Packed, Weights};
 
 pub(super) const ROUTER: &str = "ffn_gate_inp.weight";
 pub(super) const GATE: &str = "ffn_gate_exps.weight";
@@ -96,7 +96,7 @@ impl Layer<'_> {
         let part = |expert| {
             let fill = fill.clone();
             let fill_row = move |row, out: &mut [u8]| fill(expert, row, out);
-            pieces::converted(dtype, &shape[1..], fill_row, release.clone())
+            lazy::converted(dtype, &shape[1..], fill_row, release.clone())
         };
         self.stack(name, (0..shape[0]).map(part).collect::<Result<_>>()?)
     }
@@ -145,7 +145,7 @@ impl Layer<'_> {
 
     /// Adds the stack of one matrix for each expert. They are all of one type and shape.
     fn stack(&mut self, name: &str, parts: Vec<Tensor>) -> Result<()> {
-        self.weights.insert(&self.name_in_file(name), pieces::stacked(parts)?)
+        self.weights.insert(&self.name_in_file(name), lazy::stacked(parts)?)
     }
 
     fn name_in_file(&self, name: &str) -> String {

@@ -12,7 +12,7 @@ use super::hybrid::{Hybrid, Mixer, NAMES, Rows};
 use super::params::{Names, Params};
 use super::{DraftHead, Family, Forward, Hyperparameters};
 use crate::error::Result;
-use crate::files::weights::Weights;
+use crate::formats::weights::Weights;
 use crate::table::HostTable;
 use ngrams::Ngrams;
 use streams::Streams;

@@ -8,7 +8,7 @@ use super::streams::Streams;
 use crate::error::Result;
 use crate::families::hybrid::short_convolution;
 use crate::families::params::Params;
-use crate::files::weights::Weights;
+use crate::formats::weights::Weights;
 use crate::table::{HostTable, NgramHash};
 
 const GGUF_TABLE: &str = "per_layer_token_embd";

@@ -8,8 +8,8 @@ use super::streams::Streams;
 use crate::error::Result;
 use crate::families::hybrid::{Hybrid, Indexer};
 use crate::families::llama::{MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS, MAX_WIDTH};
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::Weights;
 
 const MAX_STREAMS: usize = 64;
 const MAX_BLOCK_LEN: usize = 64;

@@ -7,7 +7,7 @@ use strata_core::{Builder, DeltaRule, Pairing, Unary, Value, dims};
 use super::{in_heads, runs, short_convolution};
 use crate::error::Result;
 use crate::families::params::Params;
-use crate::files::weights::Format;
+use crate::formats::weights::WeightFormat;
 
 /// Of the norm of queries and keys. It is not a setting.
 const UNIT_EPS: f32 = 1e-6;
@@ -46,7 +46,8 @@ impl DeltaNet {
         let qkv = short_convolution(g, w, "ssm_conv1d", qkv, step, [channels, self.taps, 1])?;
 
         // The converter reorders the value heads.
-        let pairing = if w.format() == Format::Gguf { Pairing::Tiled } else { Pairing::Grouped };
+        let pairing =
+            if w.format() == WeightFormat::Gguf { Pairing::Tiled } else { Pairing::Grouped };
         let memory = step.recurrent_state(g, "memory", &[heads, key_len, value_len])?;
         let rule = DeltaRule { pairing, eps: UNIT_EPS };
         let read = g.delta_rule(memory, [qkv, log_decay, beta], runs(g, step)?, rule)?;
@@ -58,7 +59,7 @@ impl DeltaNet {
     /// `-exp(A_log) * softplus(alpha + dt_bias)`. A GGUF holds the first factor as it is.
     fn log_decay(&self, g: &Builder, w: &Params, alpha: Value) -> Result<Value> {
         let mut rate = w.bare("ssm_a", &[self.value_heads])?;
-        if w.format() == Format::Safetensors {
+        if w.format() == WeightFormat::Safetensors {
             rate = g.unary(Unary::Neg, g.unary(Unary::Exp, rate)?)?;
         }
         let bias = w.bare("ssm_dt.bias", &[self.value_heads])?;

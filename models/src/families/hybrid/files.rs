@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::families::experts::MAX_EXPERTS;
 use crate::families::params::Names;
 use crate::families::stacks::ROUTER;
-use crate::files::weights::{Format, Weights};
+use crate::formats::weights::{WeightFormat, Weights};
 
 pub const NAMES: &Names = &[
     ("token_embd", "model.embed_tokens"),
@@ -89,7 +89,7 @@ impl Hybrid {
 
     /// Of several heads the first is kept, since it can go on from its own results.
     pub fn take_head(&self, weights: &mut Weights) -> Result<Option<Weights>> {
-        if weights.format == Format::Gguf {
+        if weights.format == WeightFormat::Gguf {
             return Ok(take_gguf_head(weights));
         }
         weights.rename_all("model.mtp.", "mtp.")?;

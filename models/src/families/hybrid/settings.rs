@@ -11,8 +11,8 @@ use crate::families::llama::{
 };
 use crate::families::rope::Rope;
 use crate::families::{Hyperparameters, qwen3_moe};
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::Weights;
 
 const MAX_TAPS: usize = 16;
 const INTERVAL: &str = "full_attention_interval";

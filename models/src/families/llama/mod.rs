@@ -12,7 +12,7 @@ use super::params::{Names, Params};
 use super::rope::Rope;
 use super::{Family, Forward, Hyperparameters};
 use crate::error::Result;
-use crate::files::weights::Weights;
+use crate::formats::weights::Weights;
 
 pub(super) use settings::{
     MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, check_heads, windows,

@@ -7,8 +7,8 @@ use super::{Llama, Mlp, Multipliers};
 use crate::error::Result;
 use crate::families::Hyperparameters;
 use crate::families::rope::Rope;
-use crate::files::metadata::Metadata;
-use crate::files::weights::Weights;
+use crate::formats::metadata::Metadata;
+use crate::formats::weights::Weights;
 
 pub const MAX_LAYERS: usize = 1 << 12;
 pub const MAX_HEADS: usize = 1 << 12;

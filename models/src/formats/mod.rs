@@ -1,0 +1,22 @@
+//! Readers for the files that make up a model.
+//!
+//! A [`folder::Folder`] finds a model's files by name, on disk or on the Hugging Face Hub (`hub`).
+//! [`gguf`] and [`safetensors`] map the weight files into memory ([`mapped`]). Either format gives
+//! the same two things: [`weights::Weights`], the tensors by name, and [`metadata::Metadata`], the
+//! keys of a GGUF header or of a config.json. [`model_toml`] reads this project's own file, which
+//! names the weights, holds the settings and may describe a graph.
+
+#[cfg(unix)]
+mod bus_error;
+pub(crate) mod folder;
+pub(crate) mod gguf;
+#[cfg(feature = "download")]
+mod hub;
+pub(crate) mod lazy;
+pub(crate) mod mapped;
+pub(crate) mod metadata;
+pub(crate) mod model_toml;
+pub(crate) mod preview;
+pub(crate) mod safetensors;
+pub(crate) mod text_file;
+pub(crate) mod weights;

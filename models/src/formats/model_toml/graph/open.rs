@@ -1,0 +1,208 @@
+//! A graph's files, and the graphs that are not language models.
+
+use std::collections::HashSet;
+
+use strata_core::{Builder, DType, Graph, Op, Tensor};
+
+use super::eval::{Evaluator, message};
+use super::{GraphFile, Header, unknown};
+use crate::error::{Error, Result};
+use crate::families;
+use crate::formats::folder::{Download, Folder};
+use crate::formats::mapped::WeightFiles;
+use crate::formats::metadata::Metadata;
+use crate::formats::model_toml::settings::ModelSettings;
+use crate::formats::weights::{WeightFormat, Weights};
+use crate::formats::{gguf, safetensors};
+use crate::text::generation_config::GenerationConfig;
+use crate::text::tokenizer::Tokenizer;
+
+/// A graph from a model.toml that is not a language model. Its weights are mapped, not read.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct GraphModel {
+    pub graph: Graph,
+    /// Present if the file names a `prompt_input`.
+    pub prompt: Option<PromptInput>,
+    /// The files that hold the weights.
+    pub files: WeightFiles,
+}
+
+/// How text becomes one of a graph's inputs.
+#[derive(Clone, Debug)]
+pub struct PromptInput {
+    place: String,
+    input: String,
+    tokenizer: Tokenizer,
+    max_tokens: Option<usize>,
+    truncate: bool,
+}
+
+impl GraphModel {
+    /// Builds the graph in `settings`. `progress` hears of any download that this takes.
+    pub fn open(settings: &ModelSettings, mut progress: impl FnMut(Download)) -> Result<Self> {
+        let Some(file) = settings.graph.as_deref().filter(|file| !file.is_language_model()) else {
+            let problem = "this is a language model: it takes a prompt, not inputs and outputs";
+            return Err(Error::invalid("[model]", problem));
+        };
+        let Header { prompt_input, max_tokens, truncate, .. } = &file.header;
+        if file.outputs.is_empty() {
+            return Err(file.invalid("the graph needs a line under [outputs]"));
+        }
+        if (max_tokens.is_some() && prompt_input.is_none()) || (*truncate && max_tokens.is_none()) {
+            let needs = "`truncate` needs `max_tokens`, which needs `prompt_input`";
+            return Err(file.invalid(format!("{needs} or kind = \"language-model\"")));
+        }
+        let (weights, generation) = open_files(settings, prompt_input.is_some(), &mut progress)?;
+        let g = Builder::new();
+        Evaluator::new(file, &g, &weights).build(|name, x| g.output(name, x).map_err(message))?;
+        let graph = g.finish();
+        file.warn_of_unused(&weights, &graph);
+        let prompt = |input: &String| PromptInput::new(file, &graph, input, generation.tokenizer);
+        let prompt = prompt_input.as_ref().map(prompt).transpose()?;
+        Ok(Self { graph, prompt, files: weights.files })
+    }
+}
+
+impl PromptInput {
+    fn new(
+        file: &GraphFile,
+        graph: &Graph,
+        input: &str,
+        tokenizer: Option<Tokenizer>,
+    ) -> Result<Self> {
+        let fault = |problem: &str| file.invalid(format!("`prompt_input`: {problem}"));
+        let names = graph.inputs().map(|(name, _)| name);
+        let ty = &graph[graph.input(input).map_err(|_| fault(&unknown("input", input, names)))?].ty;
+        if ty.dtype != DType::U32 || ty.shape.len() != 1 {
+            return Err(fault(&format!("\"{input}\" is {ty}, but token ids are u32 [tokens]")));
+        }
+        Ok(Self {
+            place: file.place.clone(),
+            input: input.into(),
+            tokenizer: tokenizer.ok_or_else(|| fault("the weights come with no tokenizer"))?,
+            max_tokens: file.header.max_tokens.map(usize::from),
+            truncate: file.header.truncate,
+        })
+    }
+
+    /// The name of the input.
+    pub fn name(&self) -> &str {
+        &self.input
+    }
+
+    /// The most tokens that the graph takes, if its file says.
+    pub fn max_tokens(&self) -> Option<usize> {
+        self.max_tokens
+    }
+
+    /// The ids of `text`, with the special tokens that the model expects around it. A text that is
+    /// too long is refused, unless the file sets `truncate`.
+    pub fn encode(&self, text: &str) -> Result<Tensor> {
+        let most = self.max_tokens.unwrap_or(usize::MAX);
+        let mut ids = self.encode_start(text, most)?;
+        if ids.len() > most {
+            let excess =
+                format!("the text has at least {} tokens, and `max_tokens` is {most}", ids.len());
+            if !self.truncate {
+                let advice = "shorten it, or set `graph.truncate` to true to have its end left out";
+                return Err(Error::invalid(&self.place, format!("{excess}; {advice}")));
+            }
+            tracing::warn!("{excess}: its end is left out");
+            self.truncate(&mut ids, most)?;
+        }
+        Ok(Tensor::from_u32(&[ids.len()], ids)?)
+    }
+
+    /// The ids of `text`. Of a very long text, only a start with more than `tokens` ids is encoded.
+    pub fn encode_start(&self, text: &str, tokens: usize) -> Result<Vec<u32>> {
+        let start = self.tokenizer.start_far_over(text, tokens)?.map(|(start, _)| start);
+        let ids = match start.map(|start| self.tokenizer.encode(start)).transpose()? {
+            Some(ids) if ids.len() > tokens => ids,
+            _ => self.tokenizer.encode(text)?,
+        };
+        if ids.is_empty() {
+            return Err(Error::invalid(&self.place, "the text has no tokens"));
+        }
+        Ok(ids)
+    }
+
+    /// Cuts `ids` to at most `len`, and keeps the special tokens that close them.
+    pub fn truncate(&self, ids: &mut Vec<u32>, len: usize) -> Result<()> {
+        if ids.len() > len {
+            let last = ids.iter().rev().take(self.tokenizer.closing_len()?.min(len));
+            let closing = last.take_while(|&&id| self.tokenizer.is_special(id)).count();
+            ids.drain(len - closing..ids.len() - closing);
+        }
+        Ok(())
+    }
+}
+
+/// The weights that `settings` names, if any, and with `for_text` the tokenizer and its kin.
+pub(super) fn open_files(
+    settings: &ModelSettings,
+    for_text: bool,
+    progress: &mut dyn FnMut(Download),
+) -> Result<(Weights, GenerationConfig)> {
+    let Some(location) = &settings.weights else {
+        return Ok((
+            Weights::new("[model]", WeightFormat::Safetensors),
+            GenerationConfig::default(),
+        ));
+    };
+    let (mut folder, file) = Folder::locate(location, progress)?;
+    let stacks_experts = settings.graph.as_ref().is_some_and(|file| file.header.stack_experts);
+    let mut weights = match file {
+        Some(file) if file.ends_with(".safetensors") => safetensors::read_one(&mut folder, &file)?,
+        Some(file) => {
+            let (mut metadata, mut weights) = gguf::read(&mut folder, &file)?;
+            if stacks_experts {
+                families::ollama::translate(&mut metadata, &mut weights)?;
+                families::arrange(&*families::from_gguf(&metadata, &weights)?, &mut weights)?;
+            }
+            let generation =
+                for_text.then(|| GenerationConfig::from_gguf(&metadata)).transpose()?;
+            return Ok((weights, generation.unwrap_or_default()));
+        }
+        None => safetensors::read(&mut folder)?,
+    };
+    if stacks_experts {
+        let config =
+            families::text_settings(Metadata::read_json(&folder.require("config.json")?)?)?;
+        families::arrange(&*families::from_config(&config)?, &mut weights)?;
+    }
+    let generation = for_text.then(|| {
+        let config = folder.optional_json("config.json")?;
+        GenerationConfig::from_folder(&mut folder, &families::text_settings(config)?)
+    });
+    Ok((weights, generation.transpose()?.unwrap_or_default()))
+}
+
+impl GraphFile {
+    /// A weight that is passed over is often a layer or a bias that the file forgot.
+    pub(super) fn warn_of_unused(&self, weights: &Weights, graph: &Graph) {
+        let patterns = &self.header.unused_weights;
+        let is_listed = |name: &str| patterns.iter().any(|pattern| matches(pattern, name));
+        let unused: Vec<_> = unused(weights, graph).filter(|name| !is_listed(name)).collect();
+        if let [first, ..] = unused[..] {
+            tracing::warn!(
+                "{}: the graph leaves out {} of the weights, such as `{first}`; if that is meant, \
+                 list them in `unused_weights` under [graph]",
+                self.place,
+                unused.len()
+            );
+        }
+    }
+}
+
+pub(super) fn unused<'a>(weights: &'a Weights, graph: &'a Graph) -> impl Iterator<Item = &'a str> {
+    let constants = graph.nodes().iter().filter(|node| matches!(node.op, Op::Constant(_)));
+    let used: HashSet<_> = constants.map(|node| node.name.as_str()).collect();
+    weights.tensors.keys().map(String::as_str).filter(move |name| !used.contains(name))
+}
+
+/// A `*` stands for one of the parts between dots.
+fn matches(pattern: &str, name: &str) -> bool {
+    pattern.split('.').count() == name.split('.').count()
+        && pattern.split('.').zip(name.split('.')).all(|(want, part)| want == "*" || want == part)
+}

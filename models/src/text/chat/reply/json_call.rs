@@ -1,0 +1,206 @@
+//! One call in JSON. Its arguments are given out as they come, if the name came first.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::repair::{Repair, repaired};
+use super::{Ending, Piece, Progress};
+use crate::text::chat::tools::{Tool, called_name};
+
+const NAME_KEYS: [&str; 3] = ["name", "function", "tool"];
+const ARGUMENT_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
+/// OpenAI's form of a call has these too, and models copy them.
+const LABEL_KEYS: [&str; 2] = ["type", "id"];
+
+/// An object's values as they were written, so that no number is rounded.
+type Members<'a> = BTreeMap<String, &'a RawValue>;
+
+/// What shows that an object is a call.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Evidence {
+    /// It follows `<tool_call>`.
+    Tag,
+    /// It has to name a tool.
+    Name,
+    /// It has to name a tool and to have arguments.
+    NameAndArguments,
+    /// It follows the name of this function, and is only the arguments.
+    Header(String),
+}
+
+/// The text keeps the whole call until that ends, and places are offsets in the repaired JSON.
+#[derive(Debug)]
+pub(super) struct JsonCall {
+    repair: Repair,
+    evidence: Evidence,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Phase {
+    FirstKey,
+    Head,
+    Arguments { start: usize, given: usize },
+    Tail { start: usize, end: usize },
+}
+
+impl JsonCall {
+    /// Starts at the brace that `text` has at the offset `at`.
+    pub fn new(text: &str, at: usize, evidence: Evidence, out: &mut Vec<Piece>) -> Self {
+        let phase = match &evidence {
+            Evidence::Header(name) => {
+                out.push(Piece::Call(name.clone()));
+                Phase::Arguments { start: 0, given: 0 }
+            }
+            Evidence::Tag => Phase::Head,
+            Evidence::Name | Evidence::NameAndArguments => Phase::FirstKey,
+        };
+        Self { repair: Repair::new(text, at), evidence, phase }
+    }
+
+    pub fn read(
+        &mut self,
+        text: &mut String,
+        tools: &[Tool],
+        ending: Ending,
+        out: &mut Vec<Piece>,
+    ) -> Progress {
+        let is_wrapped = !matches!(self.evidence, Evidence::Header(_));
+        while self.repair.step(text, ending).is_some() {
+            let (json, depth) = (&self.repair.json, self.repair.depth());
+            match self.phase {
+                // An answer in JSON is not held back for longer than its first key.
+                Phase::FirstKey if json.ends_with(':') => {
+                    if !is_own_key(json.trim_matches(|x: char| !x.is_alphanumeric())) {
+                        return Progress::NotACall;
+                    }
+                    self.phase = Phase::Head;
+                }
+                Phase::Head if depth == 2 => self.open_arguments(tools, out),
+                // The closing brace waits, since more arguments may stand after it.
+                Phase::Arguments { start, given } if is_wrapped && depth == 1 => {
+                    Piece::Arguments(json[given..json.len() - 1].into()).append_to(out);
+                    self.phase = Phase::Tail { start, end: json.len() };
+                }
+                _ => {}
+            }
+        }
+        let json = &self.repair.json;
+        if let Phase::Arguments { given, .. } = &mut self.phase {
+            Piece::Arguments(json[*given..].into()).append_to(out);
+            *given = json.len();
+        }
+        let is_whole = self.repair.depth() == 0;
+        match self.phase {
+            Phase::FirstKey | Phase::Head if is_whole || ending.is_final() => {
+                let Some((name, arguments)) = self.whole_call(json, tools) else {
+                    return Progress::NotACall;
+                };
+                out.extend([Piece::Call(name), Piece::Arguments(arguments)]);
+            }
+            _ if !is_whole => return Progress::NeedsMore,
+            Phase::Tail { start, end } => {
+                let call = members(json).unwrap_or_default();
+                let strays = stray_arguments(&call, &json[start..end], tools);
+                Piece::Arguments(strays + "}").append_to(out);
+            }
+            _ => {}
+        }
+        text.drain(..self.repair.at);
+        Progress::Done
+    }
+
+    /// Starts the call, if its name is known and its arguments have just opened.
+    fn open_arguments(&mut self, tools: &[Tool], out: &mut Vec<Piece>) {
+        let Some(head) = self.repair.json.strip_suffix('{') else { return };
+        let key = head.rsplit('"').nth(1).unwrap_or_default();
+        if ARGUMENT_KEYS.contains(&key)
+            && let Some(call) = members(&format!("{head}null}}"))
+            && let Some(name) = self.name(&call, tools)
+        {
+            out.push(Piece::Call(name));
+            self.phase = Phase::Arguments { start: head.len(), given: head.len() };
+        }
+    }
+
+    fn name(&self, call: &Members, tools: &[Tool]) -> Option<String> {
+        called_name(&written_name(call)?.1, tools, self.evidence == Evidence::Tag)
+    }
+
+    /// Returns the name and the arguments of a call that could not be streamed.
+    fn whole_call(&self, json: &str, tools: &[Tool]) -> Option<(String, String)> {
+        let mut call = members(json)?;
+        if let Some(function) = call.get("function").and_then(|&inner| members(inner.get())) {
+            call.remove("function");
+            call.extend(function);
+        }
+        let name = self.name(&call, tools)?;
+        let mut arguments = match written_arguments(&call) {
+            Some((_, written)) => as_arguments(written, &name, tools)?,
+            None if self.evidence == Evidence::NameAndArguments => return None,
+            None => "{}".into(),
+        };
+        let strays = stray_arguments(&call, &arguments, tools);
+        arguments.insert_str(arguments.len() - 1, &strays);
+        Some((name, arguments))
+    }
+}
+
+fn members(json: &str) -> Option<Members<'_>> {
+    serde_json::from_str(json).ok()
+}
+
+fn is_own_key(key: &str) -> bool {
+    NAME_KEYS.iter().chain(&ARGUMENT_KEYS).chain(&LABEL_KEYS).any(|own| *own == key)
+}
+
+/// Returns the key that holds the name, and the name.
+fn written_name(call: &Members) -> Option<(&'static str, String)> {
+    let name = |key| Some((key, serde_json::from_str(call.get(key)?.get()).ok()?));
+    NAME_KEYS.into_iter().find_map(name)
+}
+
+/// Returns the key that holds the arguments, and their JSON.
+fn written_arguments<'a>(call: &Members<'a>) -> Option<(&'static str, &'a str)> {
+    ARGUMENT_KEYS.into_iter().find_map(|key| Some((key, call.get(key).copied()?.get())))
+}
+
+/// Returns the members that stand beside the name, as JSON that goes before the closing brace of
+/// `arguments`.
+fn stray_arguments(call: &Members, arguments: &str, tools: &[Tool]) -> String {
+    let (name_key, name) = written_name(call).unwrap_or_default();
+    let tool = tools.iter().find(|tool| tool.name == name);
+    let given = members(arguments).unwrap_or_default();
+    let used = [Some(name_key), written_arguments(call).map(|(key, _)| key)];
+    let mut json = String::new();
+    for (key, value) in call {
+        let is_label = LABEL_KEYS.contains(&key.as_str())
+            && (value.get() == "\"function\"" || tool.is_none_or(|x| x.parameter(key).is_null()));
+        if !is_label && !used.contains(&Some(key.as_str())) && !given.contains_key(key) {
+            let comma = if given.is_empty() && json.is_empty() { "" } else { ", " };
+            json += &format!("{comma}{}: {}", Value::from(key.as_str()), value.get());
+        }
+    }
+    json
+}
+
+/// Returns the object that a JSON value stands for, as the arguments of the function `name`.
+pub(super) fn as_arguments(json: &str, name: &str, tools: &[Tool]) -> Option<String> {
+    let text = serde_json::from_str::<String>(json).ok();
+    let inner = text.as_deref().unwrap_or(json).trim();
+    if matches!(inner, "" | "null" | "[]") {
+        return Some("{}".into());
+    } else if let Some(object) = repaired(inner).filter(|json| json.starts_with('{')) {
+        return Some(object);
+    } else if let Ok([only]) = serde_json::from_str::<[&RawValue; 1]>(inner)
+        && only.get().starts_with('{')
+    {
+        return Some(only.get().into());
+    }
+    let tool = tools.iter().find(|tool| tool.name == name)?;
+    let [(only, _)] = tool.parameter_names()[..] else { return None };
+    let fits = tool.allows_type_of(only, &serde_json::from_str(json).ok()?);
+    fits.then(|| format!("{{{}: {json}}}", Value::from(only)))
+}

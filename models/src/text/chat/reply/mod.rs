@@ -1,0 +1,244 @@
+//! Takes a reply apart while its tokens are still coming: reasoning, text and tool calls.
+
+mod answer;
+mod early_calls;
+mod harmony;
+mod json_call;
+mod repair;
+mod tagged;
+mod xml_call;
+
+use super::dialect::{Form, Turn, reads_as_text};
+use crate::text::tokenizer::{TextStream, Tokenizer};
+use harmony::Harmony;
+pub(super) use harmony::MARKS as HARMONY_MARKS;
+use tagged::Tagged;
+pub(super) use xml_call::END_VALUE;
+
+pub(super) const THINK: &str = "<think>";
+pub(super) const END_THINK: &str = "</think>";
+pub(super) const CALL: &str = "<tool_call>";
+pub(super) const END_CALL: &str = "</tool_call>";
+pub(super) const TAGS: [&str; 4] = [THINK, END_THINK, CALL, END_CALL];
+pub(super) const FUNCTION: &str = "<function=";
+const END_FUNCTION: &str = "</function>";
+const FENCE: &str = "```";
+
+/// A stretch of a reply.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Piece {
+    /// More of the model's reasoning.
+    Reasoning(String),
+    /// More of the answer.
+    Text(String),
+    /// The start of a call, with the function's name.
+    Call(String),
+    /// More of the latest call's arguments, which add up to a JSON object unless the reply is cut.
+    Arguments(String),
+}
+
+impl Piece {
+    /// Adds it to the last of `pieces` if it continues that, and otherwise after it.
+    pub fn append_to(self, pieces: &mut Vec<Self>) {
+        use Piece::{Arguments, Reasoning, Text};
+        match (pieces.last_mut(), self) {
+            (_, Reasoning(more) | Text(more) | Arguments(more)) if more.is_empty() => {}
+            (Some(Reasoning(text)), Reasoning(more))
+            | (Some(Text(text)), Text(more))
+            | (Some(Arguments(text)), Arguments(more)) => text.push_str(&more),
+            (_, piece) => pieces.push(piece),
+        }
+    }
+}
+
+/// Turns tokens into [`Piece`]s. It holds back whatever the next tokens could still make into
+/// markup or a stop string, so nothing that it gives has to be taken back.
+#[derive(Debug)]
+pub struct ReplyParser {
+    tokenizer: Tokenizer,
+    stream: TextStream,
+    syntax: Syntax,
+    stop_strings: Vec<String>,
+    /// The end of the answer, while it could be the start of a stop string.
+    held: String,
+    stopped_by: Option<String>,
+}
+
+#[derive(Debug)]
+enum Syntax {
+    Raw,
+    Tagged(Box<Tagged>),
+    Harmony(Box<Harmony>),
+}
+
+impl Turn {
+    /// Returns a parser for one reply to this prompt, which repairs the slips in its calls.
+    pub fn parser(&self) -> ReplyParser {
+        self.parser_of(false)
+    }
+
+    /// Returns a parser for a reply that is held to [`Self::grammar`]. It takes nothing for a call
+    /// that the grammar has not checked.
+    pub fn constrained_parser(&self) -> ReplyParser {
+        self.parser_of(true)
+    }
+
+    fn parser_of(&self, is_constrained: bool) -> ReplyParser {
+        let syntax = match self.form {
+            Form::Harmony => Syntax::Harmony(Harmony::new(self).into()),
+            _ => Syntax::Tagged(Tagged::new(self, is_constrained).into()),
+        };
+        ReplyParser { syntax, ..ReplyParser::raw(&self.tokenizer) }
+    }
+}
+
+impl ReplyParser {
+    /// A parser to which all is text.
+    pub fn raw(tokenizer: &Tokenizer) -> Self {
+        Self {
+            tokenizer: tokenizer.clone(),
+            stream: tokenizer.stream(),
+            syntax: Syntax::Raw,
+            stop_strings: Vec::new(),
+            held: String::new(),
+            stopped_by: None,
+        }
+    }
+
+    /// Ends the reply before the first of these in the answer. Reasoning and calls may hold them.
+    pub fn with_stop_strings(self, strings: &[String]) -> Self {
+        Self { stop_strings: strings.iter().filter(|x| !x.is_empty()).cloned().collect(), ..self }
+    }
+
+    /// The stop string that has ended the reply.
+    pub fn stopped_by(&self) -> Option<&str> {
+        self.stopped_by.as_deref()
+    }
+
+    /// What this token settles, which may be nothing.
+    pub fn push(&mut self, id: u32) -> Vec<Piece> {
+        let (mut pieces, tokenizer) = (Vec::new(), &self.tokenizer);
+        let name = || String::from_utf8_lossy(tokenizer.token_bytes(id));
+        match &mut self.syntax {
+            Syntax::Raw => Piece::Text(self.stream.push(id)).append_to(&mut pieces),
+            Syntax::Harmony(harmony) if reads_as_text(Form::Harmony, tokenizer, id) => {
+                harmony.push_text(self.stream.push(id), &mut pieces);
+            }
+            Syntax::Harmony(harmony) => {
+                harmony.push_text(self.stream.finish(), &mut pieces);
+                harmony.push_mark(&name(), &mut pieces);
+            }
+            Syntax::Tagged(tagged) => {
+                let is_tag = tokenizer.is_special(id) && reads_as_text(Form::Json, tokenizer, id);
+                let text =
+                    if is_tag { self.stream.finish() + &*name() } else { self.stream.push(id) };
+                tagged.push(&text, Ending::Open, &mut pieces);
+            }
+        }
+        self.until_stop_string(pieces)
+    }
+
+    /// Returns what was held back, now that the model has ended the reply. A call that the model
+    /// has left open is closed.
+    pub fn finish(&mut self) -> Vec<Piece> {
+        self.finish_with(Ending::Stop)
+    }
+
+    /// Returns what was held back, now that a limit has cut the reply short. A call that is under
+    /// way stays open, so that it cannot pass for a whole one.
+    pub fn finish_cut(&mut self) -> Vec<Piece> {
+        self.finish_with(Ending::Cut)
+    }
+
+    fn finish_with(&mut self, ending: Ending) -> Vec<Piece> {
+        let (mut pieces, rest) = (Vec::new(), self.stream.finish());
+        match &mut self.syntax {
+            Syntax::Raw => Piece::Text(rest).append_to(&mut pieces),
+            Syntax::Tagged(tagged) => tagged.push(&rest, ending, &mut pieces),
+            Syntax::Harmony(harmony) => {
+                harmony.push_text(rest, &mut pieces);
+                harmony.close(ending, &mut pieces);
+            }
+        }
+        let mut pieces = self.until_stop_string(pieces);
+        Piece::Text(std::mem::take(&mut self.held)).append_to(&mut pieces);
+        pieces
+    }
+
+    fn until_stop_string(&mut self, pieces: Vec<Piece>) -> Vec<Piece> {
+        let mut kept = Vec::new();
+        for piece in pieces {
+            if self.stopped_by.is_some() {
+                break;
+            }
+            let Piece::Text(text) = piece else {
+                Piece::Text(std::mem::take(&mut self.held)).append_to(&mut kept);
+                piece.append_to(&mut kept);
+                continue;
+            };
+            self.held += &text;
+            let (clear, found) = scan(&self.held, &self.stop_strings);
+            Piece::Text(take(&mut self.held, clear)).append_to(&mut kept);
+            if let Some(found) = found {
+                self.stopped_by = Some(found.to_owned());
+                self.held.clear();
+            }
+        }
+        kept
+    }
+}
+
+/// What follows the text that a reader has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Ending {
+    /// More may come.
+    Open,
+    /// The model has ended its message.
+    Stop,
+    /// A limit has cut the reply short.
+    Cut,
+}
+
+impl Ending {
+    fn is_final(self) -> bool {
+        self != Self::Open
+    }
+
+    /// Whether `text` starts with one of `markers`. `None` means that more text has to show it.
+    fn starts(self, text: &str, markers: &[&str]) -> Option<bool> {
+        let does = markers.iter().any(|marker| text.starts_with(marker));
+        let may = !self.is_final() && markers.iter().any(|marker| marker.starts_with(text));
+        (does || !may).then_some(does)
+    }
+}
+
+/// What a reader of one call makes of the text so far.
+enum Progress {
+    NeedsMore,
+    /// The call has been taken from the text.
+    Done,
+    /// Nothing has been taken from the text, or given out.
+    NotACall,
+}
+
+/// The place of the first of `markers` in `text`, and which it is. Without one, the place from
+/// which `text` could still grow into one.
+fn scan<'a>(text: &str, markers: &'a [impl AsRef<str>]) -> (usize, Option<&'a str>) {
+    let markers = || markers.iter().map(|marker| marker.as_ref());
+    let whole = markers().filter_map(|marker| Some((text.find(marker)?, Some(marker)))).min();
+    whole.unwrap_or_else(|| {
+        let mut places = text.char_indices().map(|(at, _)| at);
+        let start = places.find(|&at| markers().any(|marker| marker.starts_with(&text[at..])));
+        (start.unwrap_or(text.len()), None)
+    })
+}
+
+/// Removes the first `len` bytes.
+fn take(text: &mut String, len: usize) -> String {
+    text.drain(..len).collect()
+}
+
+/// Removes all but the last `len` bytes.
+fn keep_last(text: &mut String, len: usize) {
+    text.drain(..text.len() - len);
+}
