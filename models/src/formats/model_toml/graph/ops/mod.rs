@@ -300,7 +300,7 @@ mod tests {
     /// `Op` is open to more variants, so the compiler cannot see to this.
     #[test]
     fn every_op_of_the_graph_has_an_entry() {
-        let source = read("graph/src/op.rs");
+        let source = read("graph/src/ir/op.rs");
         let names: Vec<_> =
             source.lines().filter_map(|x| x.split_once("=> \"")?.1.strip_suffix("\",")).collect();
         assert!(names.contains(&"matmul"), "`Op::name` has moved");

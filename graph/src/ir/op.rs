@@ -72,7 +72,7 @@ pub enum Op {
     /// `positions [T]` gives `[T, 2, F]`: cosines, then sines, of position times each frequency
     /// (in radians), all multiplied by `scale`.
     Rotations {
-        #[serde(with = "crate::wire")]
+        #[serde(with = "crate::ir::serde_arc")]
         frequencies: Arc<[f64]>,
         scale: f32,
     },

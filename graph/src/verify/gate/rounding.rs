@@ -1,8 +1,8 @@
 //! What is right for a kernel that rounds to 8 bits, by its own declaration.
 
 use super::excerpt::{Excerpt, Pick};
-use crate::group::Member;
 use crate::reference::{evaluate, rounded_entries, rounded_product};
+use crate::runtime::group::Member;
 use crate::task::{Definition, Source};
 use crate::{Op, Result, Rounding, Tensor};
 

@@ -1,6 +1,6 @@
 //! Attention to the blocks of positions that an indexer chooses, in a language model's cache.
 
-use crate::decoder::Step;
+use super::step::Step;
 use crate::{Builder, DType, Dim, Error, Node, Op, PagedBlocks, Result, Value};
 
 /// What all indexed layers of a step share.

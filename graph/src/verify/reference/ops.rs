@@ -175,7 +175,7 @@ fn scatter(state: &Tensor, entries: &Tensor, slots: &Tensor) -> Result<Tensor> {
     for (entry, slot) in entries.to_f32().chunks(len).zip(slots.to_u32()?) {
         let bytes: Vec<u8> = match state.dtype() {
             DType::F16 => entry.iter().flat_map(|&x| f16::from_f32(x).to_le_bytes()).collect(),
-            DType::Int8 => crate::blocks::to_int8(entry),
+            DType::Int8 => crate::ir::quant::to_int8(entry),
             _ => entry.iter().flat_map(|x| x.to_le_bytes()).collect(),
         };
         if let Some(place) = stored.chunks_mut(bytes.len()).nth(slot as usize) {

@@ -2,9 +2,10 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ops::Range;
 
+use super::infer;
 use crate::{
     Attention, Binary, DType, DeltaRule, Dim, Error, Graph, Keys, Node, Norm, Op, Reduce, Result,
-    RopeStyle, Tensor, Type, Unary, Value, infer,
+    RopeStyle, Tensor, Type, Unary, Value,
 };
 
 /// Builds a [`Graph`], checking each node as it is added. [`Op`] defines what each one means.

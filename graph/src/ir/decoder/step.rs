@@ -1,9 +1,5 @@
-//! What a language model's graph and the engine that drives it agree on.
-//!
-//! There is one flat token axis. Each row carries its sequence and its position, so prefill,
-//! decode and batches are the same graph at different sizes.
+//! The inputs and outputs of one forward pass, and the state that its layers reach through them.
 
-pub use crate::indexer::Blocks;
 use crate::{Attention, Builder, DType, Dim, Error, Paging, Result, Value, dims};
 
 /// The size for the rows of a step, and the input `[tokens]` with their token ids.

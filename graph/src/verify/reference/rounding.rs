@@ -7,7 +7,7 @@
 use rayon::prelude::*;
 
 use super::evaluate;
-use crate::blocks::{INT8_RUN, int8_scale};
+use crate::ir::quant::{INT8_RUN, int8_scale};
 use crate::{Op, Result, Rounding, Spec, Tensor};
 
 /// A value is a tie if it is within this share of itself from half way. That is about 30 units in

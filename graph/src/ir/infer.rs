@@ -1,7 +1,7 @@
 //! The type of each op's result, or what is wrong with its inputs.
 
+use crate::ir::shape::bracketed;
 use crate::sampling::SETTINGS_WORDS;
-use crate::shape::bracketed;
 use crate::{Attention, DType, Dim, Keys, Node, Op, PagedBlocks, Type};
 
 type Checked<T> = Result<T, String>;

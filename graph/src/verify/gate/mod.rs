@@ -23,8 +23,8 @@ use std::time::{Duration, Instant};
 pub use audit::Audit;
 use verdicts::Verdicts;
 
-use crate::group::Member;
 use crate::passes::REDUCE;
+use crate::runtime::group::Member;
 use crate::task::Task;
 use crate::{DeviceInfo, Error, Kernel, Plan, Program, Recording, Result, Stage, fingerprint};
 

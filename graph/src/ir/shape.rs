@@ -10,7 +10,7 @@ use crate::{DType, Error, Result};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Dim {
     Fixed(usize),
-    Named(#[serde(with = "crate::wire")] Arc<str>),
+    Named(#[serde(with = "crate::ir::serde_arc")] Arc<str>),
 }
 
 impl Dim {

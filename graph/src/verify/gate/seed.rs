@@ -8,9 +8,9 @@ use fastrand::Rng;
 use super::Audit;
 use super::excerpt::Excerpt;
 use super::transfer::{Region, start_of};
-use crate::conformance::random::{floats, narrowed};
 use crate::sampling::{SETTINGS_WORDS, Sampling};
 use crate::task::{Access, Attend, Carried, Choose, OperandId, PageTable, Task, Work};
+use crate::verify::random::{floats, narrowed};
 use crate::{Binary, DType, Error, Keys, Op, PADDING, Place, Program, Result, Spec, Unary};
 
 #[derive(Clone, Copy, PartialEq)]

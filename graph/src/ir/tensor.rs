@@ -3,7 +3,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{DType, Error, Result, Spec, blocks};
+use crate::ir::quant;
+use crate::{DType, Error, Result, Spec};
 
 /// Where the bytes of a [`Storage`] are kept, from the least RAM to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -219,7 +220,7 @@ fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
     }
     let mut values = Vec::with_capacity(bytes.len() / dtype.block_bytes() * dtype.block_len());
     for block in bytes.chunks_exact(dtype.block_bytes()) {
-        values.extend((0..dtype.block_len()).map(|i| blocks::weight(dtype, block, i)));
+        values.extend((0..dtype.block_len()).map(|i| quant::weight(dtype, block, i)));
     }
     values
 }

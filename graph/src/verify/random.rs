@@ -3,7 +3,8 @@
 pub use fastrand::Rng;
 use half::{bf16, f16};
 
-use crate::{DType, Error, Result, Spec, Tensor, blocks};
+use crate::ir::quant;
+use crate::{DType, Error, Result, Spec, Tensor};
 
 /// Values spread evenly around 0, with a root mean square of `scale`.
 pub fn floats(rng: &mut Rng, len: usize, scale: f32) -> Vec<f32> {
@@ -43,7 +44,7 @@ pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Resul
 /// `values` rounded to a float type, or to that of an 8-bit cache.
 pub fn narrowed(dtype: DType, shape: &[usize], values: Vec<f32>) -> Result<Tensor> {
     if dtype == DType::Int8 {
-        return Tensor::new(dtype, shape, blocks::to_int8(&values));
+        return Tensor::new(dtype, shape, quant::to_int8(&values));
     }
     let values = values.into_iter();
     match dtype {

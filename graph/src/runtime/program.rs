@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::gate::Keeper;
 use crate::task::Access;
+use crate::verify::gate::Keeper;
 use crate::{
     Buffer, DType, Device, Error, Launch, PADDING, Place, Plan, Readback, Recording, Result, Spec,
     Tensor, Value,

@@ -19,7 +19,6 @@ mod graphs;
 mod guarded;
 mod plain;
 mod project;
-pub mod random;
 mod recurrent;
 mod tiny;
 mod trial;
@@ -27,6 +26,7 @@ mod trial;
 use std::fmt;
 use std::sync::Arc;
 
+pub use super::random;
 use crate::{Device, Result};
 use guarded::Guarded;
 pub use tiny::TinyDecoder;

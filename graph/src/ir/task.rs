@@ -202,7 +202,7 @@ pub enum Work {
         output: OperandId,
     },
     Rotations {
-        #[serde(with = "crate::wire")]
+        #[serde(with = "crate::ir::serde_arc")]
         frequencies: Arc<[f64]>,
         scale: f32,
         positions: OperandId,

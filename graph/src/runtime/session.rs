@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 
-use crate::gate::{self, Keeper};
-use crate::group::Member;
+use crate::runtime::group::Member;
 use crate::task::Task;
+use crate::verify::gate::{self, Keeper};
 use crate::{
     Buffer, DType, Device, Error, Gate, Graph, Kernel, Op, Place, Placement, Plan, Program, Result,
     Sizes, Stage, Tensor, Value, members, passes,
