@@ -202,7 +202,7 @@ pub fn complete(graph: &Graph, mut inputs: Inputs, sizes: &Sizes) -> Result<Inpu
         }
         let places = 0..spec.elements();
         let tensor = if spec.dtype == DType::U32 {
-            let rooms = lookups.iter().filter(|x| x.ids == input).flat_map(|x| x.room(sizes));
+            let rooms = lookups.iter().filter(|x| x.ids == input).flat_map(|x| x.capacity(sizes));
             let room = rooms.min().unwrap_or(usize::MAX).max(1);
             let is_distinct = lookups.iter().any(|x| x.ids == input && x.distinct);
             let id = |place: usize| match is_distinct && place >= room {

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use serde_json::json;
 use strata_backends::Selection;
-use strata_core::conformance::{self, Case, Evidence, Report};
+use strata_core::conformance::{self, Case, CaseResult, SuiteReport};
 use strata_core::{Device, Error};
 use strata_graph::ErrorKind;
 
@@ -71,7 +71,7 @@ pub fn main(args: Args) -> Result {
 }
 
 /// It stops at a device that hangs or is lost, where each further case would wait in vain.
-fn run(cases: &[Case], device: &Arc<dyn Device>, choice: usize) -> Result<Report> {
+fn run(cases: &[Case], device: &Arc<dyn Device>, choice: usize) -> Result<SuiteReport> {
     let workers = std::thread::available_parallelism().map_or(1, |n| n.get().min(MAX_WORKERS));
     let (next, is_dead) = (&AtomicUsize::new(0), &AtomicBool::new(false));
     let (sender, finished) = mpsc::channel();
@@ -100,14 +100,14 @@ fn run(cases: &[Case], device: &Arc<dyn Device>, choice: usize) -> Result<Report
         }
         (name, result) => Ok((name.clone(), result)),
     });
-    Ok(Report { results: named.collect::<Result<_>>()? })
+    Ok(SuiteReport { results: named.collect::<Result<_>>()? })
 }
 
 fn is_fatal(error: &Error) -> bool {
     error.likely_cause().is_some()
 }
 
-fn case_json((name, result): &(String, strata_core::Result<Evidence>)) -> serde_json::Value {
+fn case_json((name, result): &(String, strata_core::Result<CaseResult>)) -> serde_json::Value {
     match result {
         Ok(evidence) => json!({
             "name": name,

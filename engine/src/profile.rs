@@ -143,7 +143,7 @@ fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
     let own_rows = match &task.work {
         Work::Project(project) => task.spec(project.input).rows(),
         Work::Attention(attend) => task.spec(attend.q).shape[0],
-        Work::Heads(heads) => task.spec(heads.lanes[0].input).shape[0],
+        Work::Heads(heads) => task.spec(heads.transforms[0].input).shape[0],
         Work::TopBlocks(work) => task.spec(work.q).shape[0],
         _ => 0,
     };
@@ -151,7 +151,7 @@ fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
     let bytes = |operand| task.spec(operand).bytes();
     let all = task.operands.iter().map(|operand| match operand.access {
         // One slot is read and written.
-        Access::Update if task.work.carried().is_some() => {
+        Access::Update if task.work.recurrence().is_some() => {
             2 * operand.spec.bytes() / operand.spec.shape[0]
         }
         Access::Update => operand.spec.bytes() / operand.spec.shape[0] * rows,
@@ -171,7 +171,7 @@ fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
             (all - unread, 2 * choices * elements / experts)
         }
         Work::Attention(attend) => {
-            let chosen = attend.chosen.map(|x| x.len * task.spec(x.ids).row_len());
+            let chosen = attend.selected.map(|x| x.len * task.spec(x.ids).row_len());
             let window = attend.settings.window.or(chosen).unwrap_or(usize::MAX);
             let pairs: usize = (depth + 1..=depth + rows).map(|keys| keys.min(window)).sum();
             let pairs =
@@ -182,7 +182,7 @@ fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
             (all - cache + seen, 4 * task.spec(attend.q).strides()[0] * pairs)
         }
         Work::DeltaRule(work) => {
-            (all, 7 * task.spec(work.output).elements() * task.spec(work.carried.state).shape[2])
+            (all, 7 * task.spec(work.output).elements() * task.spec(work.recurrence.state).shape[2])
         }
         Work::TopBlocks(work) => {
             let (keys, blocks) = (task.spec(work.keys), (depth + rows) / work.blocks.len);

@@ -29,8 +29,8 @@ pub use passes::{Home, Placement};
 pub use ram::{Ram, Watchdog};
 pub use runtime::capabilities::{Kernels, Knob, MemoryInfo};
 pub use runtime::device::{
-    Arrival, Buffer, Device, DeviceInfo, DeviceKind, Handle, Kernel, Launch, Readback, Recording,
-    Rounding, fingerprint,
+    Buffer, DeferredBytes, Device, DeviceInfo, DeviceKind, Handle, Kernel, Launch, Readback,
+    Recording, Rounding, fingerprint,
 };
 pub use runtime::group::{Group, members};
 pub use runtime::plan::{Place, Plan, Stage, Traffic};

@@ -1,5 +1,5 @@
 use minijinja::{Value, context};
-use strata_core::task::{Attend, OperandId, Task};
+use strata_core::task::{AttentionWork, OperandId, Task};
 use strata_core::{DType, Error, Keys, Result};
 
 use crate::blocks;
@@ -16,7 +16,7 @@ struct Shape {
     sequences: usize,
 }
 
-pub(crate) fn cook(cook: &mut Cook, work: &Attend) -> Result<()> {
+pub(crate) fn cook(cook: &mut Cook, work: &AttentionWork) -> Result<()> {
     let task = cook.task;
     let [rows, heads, len] = task.spec(work.q).around(1);
     let sequences = work.table.map_or(1, |table| task.spec(table.pages).shape[0]);
@@ -25,7 +25,7 @@ pub(crate) fn cook(cook: &mut Cook, work: &Attend) -> Result<()> {
     let is_f16_cache = is_cache(DType::F16);
     let fits_f16 = is_f16_cache || is_cache(DType::Int8);
     let is_prefill = rows > FEW_ROWS.max(4 * sequences);
-    if work.chosen.is_some() {
+    if work.selected.is_some() {
         return match blocks::Flash::fitting(cook.target, len) {
             Some(flash) if is_prefill && fits_f16 => {
                 flash.cook(cook, work, |cook, draft| describe_keys(cook, work, &shape, draft, true))
@@ -69,7 +69,7 @@ impl Flash {
         options.into_iter().find(fits)
     }
 
-    fn cook(self, cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
+    fn cook(self, cook: &mut Cook, work: &AttentionWork, shape: &Shape) -> Result<()> {
         let mut draft = Draft::new("flash", self.teams * cook.target.subgroup[1], shape.rows);
         let operands = flash_operands(cook, work, &mut draft);
         let values = context! {
@@ -86,7 +86,7 @@ impl Flash {
 }
 
 /// Those of a kernel that includes `lib/staging.wgsl`.
-pub(crate) fn flash_operands(cook: &Cook, work: &Attend, draft: &mut Draft) -> Value {
+pub(crate) fn flash_operands(cook: &Cook, work: &AttentionWork, draft: &mut Draft) -> Value {
     let int8 = cook.task.spec(work.k).dtype == DType::Int8;
     let element = if int8 { "u32" } else { "vec4<u32>" };
     context! {
@@ -103,7 +103,7 @@ fn suits_warpgroups(shape: &Shape) -> bool {
     [64, 128].contains(&shape.len) && (shape.heads / shape.kv_heads).is_multiple_of(2)
 }
 
-fn on_warpgroups(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
+fn on_warpgroups(cook: &mut Cook, work: &AttentionWork, shape: &Shape) -> Result<()> {
     let teams = 2;
     let mut draft = Draft::new("flash_hopper", 128 * teams, shape.rows);
     let values = context! {
@@ -119,7 +119,7 @@ fn on_warpgroups(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
     cook.dispatch(draft, folded(shape.rows.div_ceil(64) * shape.heads / teams), [values, keys])
 }
 
-fn row_by_row(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
+fn row_by_row(cook: &mut Cook, work: &AttentionWork, shape: &Shape) -> Result<()> {
     let (task, target, tuning) = (cook.task, cook.target, &cook.target.tuning);
     let &Shape { rows, heads, len, .. } = shape;
     let team = target.team(len.div_ceil(8));
@@ -141,7 +141,7 @@ fn row_by_row(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
     let block = 4 * threads / team;
     let splits = most_keys(task, work).map_or(splits, |keys| splits.min(keys.div_ceil(block) + 1));
     // Chosen blocks and the two results of a split together take a ninth binding.
-    let splits = if work.chosen.is_some() && target.max_bindings < 9 { 1 } else { splits };
+    let splits = if work.selected.is_some() && target.max_bindings < 9 { 1 } else { splits };
 
     let mut draft = Draft::new("attention", threads, rows);
     let mut source = |label, operand: OperandId| {
@@ -182,13 +182,13 @@ fn row_by_row(cook: &mut Cook, work: &Attend, shape: &Shape) -> Result<()> {
 }
 
 /// How many neighbouring keys of a paged cache a row can see.
-fn most_keys(task: &Task, work: &Attend) -> Option<usize> {
-    let (Keys::Paged { page_size }, None) = (work.keys, &work.chosen) else { return None };
+fn most_keys(task: &Task, work: &AttentionWork) -> Option<usize> {
+    let (Keys::Paged { page_size }, None) = (work.keys, &work.selected) else { return None };
     let context = page_size * task.spec(work.table?.pages).row_len();
     Some(work.settings.window.map_or(context, |window| window.min(context)))
 }
 
-fn last_slot(task: &Task, work: &Attend) -> usize {
+fn last_slot(task: &Task, work: &AttentionWork) -> usize {
     task.spec(work.k).shape[0].min(task.spec(work.v).shape[0]) - 1
 }
 
@@ -200,7 +200,7 @@ fn context_len(pages: usize, page_size: usize) -> usize {
 /// The values of `lib/keys.wgsl`. Sinks enter only in the dispatch that `normalizes`.
 fn describe_keys(
     cook: &Cook,
-    work: &Attend,
+    work: &AttentionWork,
     shape: &Shape,
     draft: &mut Draft,
     normalizes: bool,
@@ -220,7 +220,7 @@ fn describe_keys(
     };
     context! {
         table,
-        chosen => work.chosen.map(|chosen| context! {
+        chosen => work.selected.map(|chosen| context! {
             ids => draft.read("chosen", chosen.ids, "u32"),
             count => cook.task.spec(chosen.ids).row_len(),
             len => chosen.len,

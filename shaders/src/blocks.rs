@@ -1,7 +1,7 @@
 //! Choosing blocks of a paged cache, and attending to them on the matrix units.
 
 use minijinja::{Value, context};
-use strata_core::task::{Attend, Choose};
+use strata_core::task::{AttentionWork, TopBlocksWork};
 use strata_core::{DType, Result};
 
 use crate::Target;
@@ -12,7 +12,7 @@ use crate::draft::{Cook, Draft, folded};
 const SPREAD_ROWS: usize = 64;
 const SCORING_THREADS: usize = 128;
 
-pub(crate) fn choose(cook: &mut Cook, work: &Choose) -> Result<()> {
+pub(crate) fn choose(cook: &mut Cook, work: &TopBlocksWork) -> Result<()> {
     let (task, target) = (cook.task, cook.target);
     let [rows, heads, len] = task.spec(work.q).around(1);
     let (pages_per_sequence, per_page) =
@@ -95,7 +95,7 @@ impl Flash {
     pub fn cook(
         self,
         cook: &mut Cook,
-        work: &Attend,
+        work: &AttentionWork,
         keys: impl FnOnce(&Cook, &mut Draft) -> Value,
     ) -> Result<()> {
         let [rows, heads, _] = cook.task.spec(work.q).around(1);

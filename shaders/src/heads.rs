@@ -1,5 +1,5 @@
 use minijinja::{Value, context};
-use strata_core::task::{Heads, Lane, Task};
+use strata_core::task::{HeadTransform, Heads, Task};
 use strata_core::{DType, Result, RopeStyle};
 
 use crate::draft::{Cook, Draft, Pack, float, folded};
@@ -9,15 +9,15 @@ const MANY_ROWS: usize = 32;
 
 pub(crate) fn cook(cook: &mut Cook, work: &Heads) -> Result<()> {
     let task = cook.task;
-    let input = task.spec(work.lanes[0].input);
+    let input = task.spec(work.transforms[0].input);
     let (rows, len) = (input.shape[0], input.row_len());
-    let has_int8 = work.lanes.iter().any(|lane| task.spec(lane.output).dtype == DType::Int8);
+    let has_int8 = work.transforms.iter().any(|lane| task.spec(lane.output).dtype == DType::Int8);
     // With many rows, starting the workgroups takes longer than their work.
     let per_thread = if rows > MANY_ROWS { 8 } else { 2 };
     let team = cook.target.team(len.div_ceil(per_thread)).max(if has_int8 { 8 } else { 1 });
     cook.recipe.name = "heads".into();
 
-    let packs = cook.pack(&Draft::new("heads", THREADS, rows), &work.lanes, |draft, lane| {
+    let packs = cook.pack(&Draft::new("heads", THREADS, rows), &work.transforms, |draft, lane| {
         let heads = task.spec(lane.input).rows() / rows;
         (heads.div_ceil(THREADS / team), context! { heads, ..describe(task, lane, draft) })
     });
@@ -27,7 +27,7 @@ pub(crate) fn cook(cook: &mut Cook, work: &Heads) -> Result<()> {
     Ok(())
 }
 
-fn describe(task: &Task, lane: &Lane, draft: &mut Draft) -> Value {
+fn describe(task: &Task, lane: &HeadTransform, draft: &mut Draft) -> Value {
     let output = task.spec(lane.output);
     let [half, int8] = [DType::F16, DType::Int8].map(|dtype| output.dtype == dtype);
     context! {

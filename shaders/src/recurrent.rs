@@ -1,7 +1,7 @@
 //! The ops that carry state from row to row.
 
 use minijinja::{Value, context};
-use strata_core::task::{Carried, Convolve, Delta, DeltaShape};
+use strata_core::task::{Convolve, DeltaRuleWork, DeltaShape, Recurrence};
 use strata_core::{Error, Pairing, Result};
 
 use crate::draft::{Cook, Draft, FEW_ROWS, float, folded};
@@ -14,13 +14,14 @@ const CONVOLVED_ROWS: usize = 16;
 const DELTA_ROWS: usize = 32;
 
 pub(crate) fn convolve(cook: &mut Cook, work: &Convolve) -> Result<()> {
-    let (state, rows) = (cook.task.spec(work.carried.state), cook.task.spec(work.input).shape[0]);
+    let (state, rows) =
+        (cook.task.spec(work.recurrence.state), cook.task.spec(work.input).shape[0]);
     let ([_, history, channels], chunks) = (state.around(1), rows.div_ceil(CONVOLVED_ROWS));
     let mut draft = Draft::new("convolve", THREADS, rows);
     let before = match chunks {
-        1 => draft.write("state", work.carried.state, "f32"),
+        1 => draft.write("state", work.recurrence.state, "f32"),
         // One chunk may store into the slot that another has yet to start from.
-        _ => draft.read("before", copy(cook, work.carried.state)?, "f32"),
+        _ => draft.read("before", copy(cook, work.recurrence.state)?, "f32"),
     };
     let values = context! {
         input => draft.read("input", work.input, "f32"),
@@ -34,9 +35,9 @@ pub(crate) fn convolve(cook: &mut Cook, work: &Convolve) -> Result<()> {
         history,
         channels,
     };
-    let carried = describe(cook, work.carried, &mut draft, "f32");
+    let recurrence = describe(cook, work.recurrence, &mut draft, "f32");
     cook.recipe.name = "convolve".into();
-    cook.dispatch(draft, folded(chunks * channels.div_ceil(THREADS)), [values, carried])
+    cook.dispatch(draft, folded(chunks * channels.div_ceil(THREADS)), [values, recurrence])
 }
 
 /// Scratch that holds what an operand does now.
@@ -52,10 +53,10 @@ fn copy(cook: &mut Cook, operand: usize) -> Result<usize> {
     cook.dispatch(draft, grid, [values]).map(|()| scratch)
 }
 
-pub(crate) fn delta_rule(cook: &mut Cook, work: &Delta) -> Result<()> {
+pub(crate) fn delta_rule(cook: &mut Cook, work: &DeltaRuleWork) -> Result<()> {
     let (task, target) = (cook.task, cook.target);
     let DeltaShape { heads, key_heads, key_len, value_len } =
-        DeltaShape::new(task.spec(work.carried.state), task.spec(work.qkv));
+        DeltaShape::new(task.spec(work.recurrence.state), task.spec(work.qkv));
     // Exchanges between threads are what takes time, so each keeps many lines.
     let (rows, team) = (task.spec(work.qkv).shape[0], target.team(key_len.div_ceil(16)).max(4));
     let (threads, own_quads) = ((8 * team).max(64), key_len.div_ceil(4 * team));
@@ -77,17 +78,22 @@ pub(crate) fn delta_rule(cook: &mut Cook, work: &Delta) -> Result<()> {
         scale => float((key_len as f32).sqrt().recip()),
     };
     let sizes = context! { heads, key_heads, key_len, value_len, team, own_quads, chunk };
-    let carried = describe(cook, work.carried, &mut draft, "vec4<f32>");
+    let recurrence = describe(cook, work.recurrence, &mut draft, "vec4<f32>");
     cook.recipe.name = "delta rule".into();
     let grid = folded(heads * (value_len / 4).div_ceil(threads / team));
-    cook.dispatch(draft, grid, [values, sizes, carried])
+    cook.dispatch(draft, grid, [values, sizes, recurrence])
 }
 
-fn describe(cook: &Cook, carried: Carried, draft: &mut Draft, element: &'static str) -> Value {
+fn describe(
+    cook: &Cook,
+    recurrence: Recurrence,
+    draft: &mut Draft,
+    element: &'static str,
+) -> Value {
     context! {
-        state => draft.write("state", carried.state, element),
-        starts => draft.read("starts", carried.from, "u32"),
-        ends => draft.read("ends", carried.to, "u32"),
-        slots => cook.task.spec(carried.state).shape[0],
+        state => draft.write("state", recurrence.state, element),
+        starts => draft.read("starts", recurrence.from, "u32"),
+        ends => draft.read("ends", recurrence.to, "u32"),
+        slots => cook.task.spec(recurrence.state).shape[0],
     }
 }

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use strata_core::conformance::random::narrowed;
-use strata_core::task::{Attend, Task, Work};
+use strata_core::conformance::random::encode;
+use strata_core::task::{AttentionWork, Task, Work};
 use strata_core::*;
 
 use crate::support::cpu;
@@ -134,8 +134,7 @@ impl Faulty {
             }
             (Fault::OverflowsF16, Work::Project(project)) => {
                 self.with(launch, project.input, |_, x| {
-                    let half =
-                        narrowed(DType::F16, &[1], vec![f32::from_bits(x)]).unwrap().to_f32();
+                    let half = encode(DType::F16, &[1], vec![f32::from_bits(x)]).unwrap().to_f32();
                     if half[0].is_infinite() { half[0].to_bits() } else { x }
                 })?
             }
@@ -149,7 +148,7 @@ impl Faulty {
                 }
             }
             (Fault::PaddingWritesTheCache, Work::Heads(heads)) => {
-                match heads.lanes.iter().find_map(|lane| lane.slots) {
+                match heads.transforms.iter().find_map(|lane| lane.slots) {
                     Some(slots) => {
                         self.with(launch, slots, |_, x| if x == PADDING { 0 } else { x })?
                     }
@@ -164,10 +163,10 @@ impl Faulty {
                 None => launch.clone(),
             },
             (Fault::StoresOnlyTheLastState | Fault::PaddingWritesTheState, work) => {
-                let Some(carried) = work.carried() else { return self.run_rightly(launch) };
-                let slots = self.words(launch, carried.to)?;
+                let Some(recurrence) = work.recurrence() else { return self.run_rightly(launch) };
+                let slots = self.words(launch, recurrence.to)?;
                 let last = slots.iter().rposition(|&slot| slot != PADDING).unwrap_or(0);
-                self.with(launch, carried.to, |row, slot| match self.fault {
+                self.with(launch, recurrence.to, |row, slot| match self.fault {
                     Fault::StoresOnlyTheLastState if row < last => PADDING,
                     Fault::PaddingWritesTheState if row > last => slots[last],
                     _ => slot,
@@ -188,7 +187,7 @@ impl Faulty {
     fn spoil_rows(
         &self,
         launch: &Launch,
-        attend: &Attend,
+        attend: &AttentionWork,
         is_spoilt: impl Fn(u32) -> Result<bool>,
     ) -> Result<()> {
         self.run_rightly(launch)?;
@@ -204,7 +203,12 @@ impl Faulty {
         Ok(())
     }
 
-    fn page_ends_in_nan(&self, launch: &Launch, attend: &Attend, position: u32) -> Result<bool> {
+    fn page_ends_in_nan(
+        &self,
+        launch: &Launch,
+        attend: &AttentionWork,
+        position: u32,
+    ) -> Result<bool> {
         let (Keys::Paged { page_size }, false) = (attend.keys, position == PADDING) else {
             return Ok(false);
         };

@@ -2,7 +2,7 @@
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use strata_core::task::{Heads, Lane};
+use strata_core::task::{HeadTransform, Heads};
 use strata_core::{DType, RopeStyle};
 
 use super::attention::stored::Int8;
@@ -12,14 +12,14 @@ use super::pool::Pool;
 use super::simd::Simd;
 
 pub(super) fn heads<S: Simd>(x: &Operands, pool: &mut Pool, heads: &Heads) {
-    let shapes = || heads.lanes.iter().map(|lane| x.spec(lane.input).around(0));
+    let shapes = || heads.transforms.iter().map(|lane| x.spec(lane.input).around(0));
     let (rows, cost) = shapes().fold((0, 0), |(_, cost), [_, rows, len]| (rows, cost + len));
     pool.for_rows(rows, cost, &|row, workspace| {
-        heads.lanes.iter().for_each(|lane| run_lane::<S>(x, lane, row, workspace));
+        heads.transforms.iter().for_each(|lane| run_lane::<S>(x, lane, row, workspace));
     });
 }
 
-fn run_lane<S: Simd>(x: &Operands, lane: &Lane, row: usize, workspace: &mut Workspace) {
+fn run_lane<S: Simd>(x: &Operands, lane: &HeadTransform, row: usize, workspace: &mut Workspace) {
     let (input, output) = (x.spec(lane.input), x.spec(lane.output));
     let slot = lane.slots.map_or(row, |slots| x.ids(slots)[row] as usize);
     if slot >= output.shape[0] {

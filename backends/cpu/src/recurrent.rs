@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use strata_core::PADDING;
-use strata_core::task::{Carried, Convolve, Delta, DeltaShape};
+use strata_core::task::{Convolve, DeltaRuleWork, DeltaShape, Recurrence};
 
 use super::expression::{RUN, Run};
 use super::math;
@@ -30,8 +30,13 @@ struct Panel<'a> {
 }
 
 impl<'a> Panel<'a> {
-    fn new(x: &Operands<'a>, carried: Carried, first_line: usize, columns: Range<usize>) -> Self {
-        let (spec, state) = (x.spec(carried.state), x.output(carried.state));
+    fn new(
+        x: &Operands<'a>,
+        recurrence: Recurrence,
+        first_line: usize,
+        columns: Range<usize>,
+    ) -> Self {
+        let (spec, state) = (x.spec(recurrence.state), x.output(recurrence.state));
         let ([_, slots, slot_len], line_len) = (spec.around(0), spec.row_len());
         Self { state, slots, slot_len, line_len, first_line, columns }
     }
@@ -68,11 +73,11 @@ impl<'a> Panel<'a> {
 pub(super) fn convolve<S: Simd>(x: &Operands, pool: &mut Pool, work: &Convolve) {
     let (shape, taps) = (&x.spec(work.output).shape, x.spec(work.weight).row_len());
     let (channels, history) = (shape[1], (taps - 1) * work.dilation * RUN);
-    let (from, to) = (x.ids(work.carried.from), x.ids(work.carried.to));
+    let (from, to) = (x.ids(work.recurrence.from), x.ids(work.recurrence.to));
     let (input, output) = (x.floats(work.input), x.output::<f32>(work.output));
     pool.for_rows(channels.div_ceil(RUN), RUN * taps * shape[0], &|item, workspace| {
         let (column, len) = (item * RUN, RUN.min(channels - item * RUN));
-        let mut panel = Panel::new(x, work.carried, 0, column..column + len);
+        let mut panel = Panel::new(x, work.recurrence, 0, column..column + len);
         let [weights, window, sums] = workspace.floats([taps * RUN, history + RUN, len]);
         let given = x.floats(work.weight)[column * taps..].chunks(taps).take(len);
         for (channel, given) in given.enumerate() {
@@ -96,17 +101,17 @@ pub(super) fn convolve<S: Simd>(x: &Operands, pool: &mut Pool, work: &Convolve) 
     });
 }
 
-pub(super) fn delta_rule<S: Simd>(x: &Operands, pool: &mut Pool, work: &Delta) {
-    let shape = DeltaShape::new(x.spec(work.carried.state), x.spec(work.qkv));
+pub(super) fn delta_rule<S: Simd>(x: &Operands, pool: &mut Pool, work: &DeltaRuleWork) {
+    let shape = DeltaShape::new(x.spec(work.recurrence.state), x.spec(work.qkv));
     let DeltaShape { heads, key_len, value_len, .. } = shape;
-    let (from, to) = (x.ids(work.carried.from), x.ids(work.carried.to));
+    let (from, to) = (x.ids(work.recurrence.from), x.ids(work.recurrence.to));
     let (log_decay, beta) = (x.floats(work.log_decay), x.floats(work.beta));
     let (width, output) = (VECTORS * S::LANES, x.output::<f32>(work.output));
     let panels = value_len.div_ceil(width);
     pool.for_rows(heads * panels, from.len() * key_len * width, &|item, workspace| {
         let (head, column) = (item / panels, item % panels * width);
         let len = width.min(value_len - column);
-        let mut panel = Panel::new(x, work.carried, head * key_len, column..column + len);
+        let mut panel = Panel::new(x, work.recurrence, head * key_len, column..column + len);
         let [matrix, values] = workspace.floats([key_len * width, width]);
         let parts = shape.parts(head, work.settings.pairing);
         for (row, qkv) in x.floats(work.qkv).chunks(x.spec(work.qkv).row_len()).enumerate() {

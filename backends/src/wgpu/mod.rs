@@ -17,7 +17,7 @@ use std::time::Duration;
 use strata_core::offload::Bus;
 use strata_core::task::Task;
 use strata_core::{
-    Arrival, Buffer, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, MemoryInfo,
+    Buffer, DeferredBytes, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, MemoryInfo,
     Readback, Recording, Result, Spec, Tensor,
 };
 use strata_shaders::{Dispatch, Layout, Shaders};
@@ -140,7 +140,7 @@ impl Device for WgpuDevice {
         self.queue.write(raw(to, offset, bytes.len())?, offset, bytes)
     }
 
-    fn write_on_arrival(&self, to: &Buffer, bytes: Arrival) -> Result<()> {
+    fn write_on_arrival(&self, to: &Buffer, bytes: DeferredBytes) -> Result<()> {
         let to = raw(to, 0, 0)?;
         let target = to.clone();
         let checked = move || bytes().and_then(|x| check_span(&target, 0, x.len()).map(|()| x));

@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use strata_core::{Arrival, DeviceInfo, DeviceKind, Error, Readback, Result};
+use strata_core::{DeferredBytes, DeviceInfo, DeviceKind, Error, Readback, Result};
 use wgpu::{BufferAsyncError, BufferUsages, ErrorFilter, MapMode, SubmissionIndex};
 
 use super::pipelines::Ready;
@@ -33,7 +33,7 @@ pub(super) struct Queue {
 #[derive(Default)]
 struct Pending {
     /// These come before all that is in the encoder.
-    arrivals: Vec<(wgpu::Buffer, Arrival)>,
+    arrivals: Vec<(wgpu::Buffer, DeferredBytes)>,
     encoder: Option<wgpu::CommandEncoder>,
     /// These come after all that is in the encoder, and will share one pass.
     dispatches: Vec<Ready>,
@@ -98,7 +98,7 @@ impl Queue {
     }
 
     /// Encoding a step takes half as long as running it, so the wait is left to the submission.
-    pub fn write_on_arrival(&self, to: &wgpu::Buffer, bytes: Arrival) -> Result<()> {
+    pub fn write_on_arrival(&self, to: &wgpu::Buffer, bytes: DeferredBytes) -> Result<()> {
         if lock(&self.pending).has_commands() {
             self.submit()?;
         }

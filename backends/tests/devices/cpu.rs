@@ -79,7 +79,7 @@ fn prefill_and_decode(device: Arc<dyn Device>, weights: DType) -> Result<Vec<u8>
     let model = TinyDecoder {
         weights,
         vocabulary: 2000,
-        hidden: 704,
+        intermediate_size: 704,
         heads: 6,
         kv_heads: 2,
         ..TinyDecoder::default()

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use strata_core::compare::relative_error;
-use strata_core::conformance::random::{Rng, floats, narrowed};
+use strata_core::conformance::random::{Rng, encode, floats};
 use strata_core::decoder::FROM_ZEROS;
 use strata_core::reference::{Interpreter, evaluate};
 use strata_core::{
@@ -77,7 +77,7 @@ fn run(device: &Arc<dyn Device>, steps: &[usize], kept: DType) -> Result<Vec<f32
             let (buffer, len) = (program.buffer(place).unwrap(), program.plan().bytes(place)?);
             let bytes = device.read(buffer, 0, len)?.wait(Duration::from_secs(60))?;
             let state = Tensor::new(DType::F32, &[len / 4], bytes)?.to_f32();
-            let rounded = narrowed(kept, &[len / 4], state)?.to_f32();
+            let rounded = encode(kept, &[len / 4], state)?.to_f32();
             device.write(buffer, 0, Tensor::from_f32(&[len / 4], rounded)?.bytes())?;
         }
     }

@@ -35,7 +35,7 @@ pub fn conform(device: &Arc<dyn Device>, choice: usize, wanted: impl Fn(&str) ->
     cases.extend(conformance::ops());
     cases.retain(|case| wanted(&case.name));
     let results = cases.iter().map(|case| (case.name.clone(), case.run(device, choice)));
-    let report = conformance::Report { results: results.collect() };
+    let report = conformance::SuiteReport { results: results.collect() };
     println!("{}, choice {choice}:\n{report}", device.info());
     assert!(report.passed(), "{}: {:?}", device.info(), Vec::from_iter(report.failures()));
 }
@@ -92,8 +92,8 @@ pub fn model_tasks() -> &'static [Task] {
         let layer = TinyDecoder {
             weights: DType::Q4_K,
             layers: 1,
-            width: 4096,
-            hidden: 14336,
+            hidden_size: 4096,
+            intermediate_size: 14336,
             heads: 32,
             kv_heads: 8,
             head_dim: 128,

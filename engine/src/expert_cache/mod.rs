@@ -295,7 +295,7 @@ impl Device for ExpertCache {
         if self.state.try_lock().is_err() {
             self.gpu.wait(deadline)?;
         }
-        self.catch_up()?;
+        self.flush_deferred()?;
         self.gpu.wait(deadline)
     }
 }
@@ -322,18 +322,18 @@ impl ExpertCacheControl for ExpertCache {
         helper.restore(&*self.helper.device)
     }
 
-    fn catch_up(&self) -> Result<()> {
+    fn flush_deferred(&self) -> Result<()> {
         self.caught_up().map(drop)
     }
 
-    fn helped_experts(&self) -> HashMap<usize, Rounding> {
+    fn offloaded_experts(&self) -> HashMap<usize, Rounding> {
         let (experts, rounding) = lock(&self.state).helped.clone();
         // A helper that is a cache itself has passed some of them on.
         let behind = self
             .helper
             .device
             .expert_cache()
-            .map(ExpertCacheControl::helped_experts)
+            .map(ExpertCacheControl::offloaded_experts)
             .unwrap_or_default();
         experts.into_iter().map(|x| (x, behind.get(&x).copied().unwrap_or(rounding))).collect()
     }

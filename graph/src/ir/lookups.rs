@@ -23,7 +23,7 @@ pub struct Lookup {
 
 impl Lookup {
     /// How many ids the table has room for.
-    pub fn room(&self, sizes: &Sizes) -> Result<usize> {
+    pub fn capacity(&self, sizes: &Sizes) -> Result<usize> {
         let (len, times, over) = &self.bound;
         Ok(sizes.of(len)?.saturating_mul(*times) / over)
     }
@@ -79,7 +79,8 @@ impl Graph {
         for lookup in self.lookups() {
             let node = &self[lookup.ids];
             // A part of the graph that a plan leaves out may have sizes that it was not given.
-            if let (Op::Input, true, Ok(room)) = (&node.op, lookup.is_paged, lookup.room(sizes)) {
+            if let (Op::Input, true, Ok(room)) = (&node.op, lookup.is_paged, lookup.capacity(sizes))
+            {
                 let limit = limits.entry(node.name.clone()).or_insert(room);
                 *limit = room.min(*limit);
             }
@@ -103,7 +104,7 @@ impl Graph {
         })?;
         let mut checked = HashSet::new();
         for lookup in self.lookups() {
-            let room = lookup.room(&sizes)?;
+            let room = lookup.capacity(&sizes)?;
             if checked.insert((lookup.ids, room, lookup.pads, lookup.distinct)) {
                 self.check_ids(&lookup, room, given[lookup.ids.0], &sizes)?;
             }
@@ -115,7 +116,7 @@ impl Graph {
     pub fn check_fixed_ids(&self) -> Result<()> {
         let sizes = Sizes::new();
         self.lookups().iter().try_for_each(|lookup| {
-            match (self[lookup.ids].ty.resolve(&sizes), lookup.room(&sizes)) {
+            match (self[lookup.ids].ty.resolve(&sizes), lookup.capacity(&sizes)) {
                 (Ok(_), Ok(room)) => self.check_ids(lookup, room, None, &sizes),
                 _ => Ok(()),
             }

@@ -28,11 +28,10 @@ pub struct Task {
 }
 
 impl Work {
-    pub fn carried(&self) -> Option<Carried> {
+    pub fn recurrence(&self) -> Option<Recurrence> {
         match self {
-            Self::Convolve(Convolve { carried, .. }) | Self::DeltaRule(Delta { carried, .. }) => {
-                Some(*carried)
-            }
+            Self::Convolve(Convolve { recurrence, .. })
+            | Self::DeltaRule(DeltaRuleWork { recurrence, .. }) => Some(*recurrence),
             _ => None,
         }
     }
@@ -110,14 +109,14 @@ pub enum Access {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Definition {
     pub op: Op,
-    pub inputs: Vec<Source>,
+    pub inputs: Vec<NodeInput>,
     pub spec: Spec,
     /// Where the result goes, if it leaves the task.
     pub stored: Option<OperandId>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Source {
+pub enum NodeInput {
     Operand(OperandId),
     /// The result of an earlier [`Definition`].
     Result(usize),
@@ -153,10 +152,10 @@ pub enum Work {
     },
     Heads(Heads),
     /// Also stands for [`Op::BlockAttention`].
-    Attention(Attend),
+    Attention(AttentionWork),
     Convolve(Convolve),
-    DeltaRule(Delta),
-    TopBlocks(Choose),
+    DeltaRule(DeltaRuleWork),
+    TopBlocks(TopBlocksWork),
     BlockIds {
         len: usize,
         ids: OperandId,
@@ -255,7 +254,7 @@ pub struct View {
 pub struct Project {
     pub input: OperandId,
     /// Applied to the input first.
-    pub norm: Option<RmsNorm>,
+    pub norm: Option<FusedRmsNorm>,
     /// The ids of an [`Op::ExpertMatMul`]. Then weights are `[E, N, K]`, each output has a row for
     /// each id, and no value has views.
     pub experts: Option<OperandId>,
@@ -276,7 +275,7 @@ pub struct Projection {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RmsNorm {
+pub struct FusedRmsNorm {
     pub weight: OperandId,
     pub eps: f32,
 }
@@ -285,29 +284,29 @@ pub struct RmsNorm {
 /// independent, and have the same number of rows and the same last axis.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Heads {
-    pub lanes: Vec<Lane>,
+    pub transforms: Vec<HeadTransform>,
 }
 
 /// Normalizes each head, rotates it, and stores it, in that order. A head is a run along the
 /// last axis, and a row is an entry along the first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Lane {
+pub struct HeadTransform {
     pub input: OperandId,
-    pub norm: Option<RmsNorm>,
-    pub rope: Option<Rope>,
+    pub norm: Option<FusedRmsNorm>,
+    pub rope: Option<FusedRope>,
     /// With slots, `output` is state and each row is scattered into it.
     pub slots: Option<OperandId>,
     pub output: OperandId,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rope {
+pub struct FusedRope {
     pub rotations: OperandId,
     pub style: RopeStyle,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Attend {
+pub struct AttentionWork {
     pub settings: Attention,
     pub keys: Keys,
     pub q: OperandId,
@@ -317,13 +316,13 @@ pub struct Attend {
     pub table: Option<PageTable>,
     pub sinks: Option<OperandId>,
     /// If present, there is a table, and there is no window.
-    pub chosen: Option<Chosen>,
+    pub selected: Option<SelectedBlocks>,
     pub output: OperandId,
 }
 
 /// The blocks of `len` keys that each row of an [`Op::BlockAttention`] sees.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Chosen {
+pub struct SelectedBlocks {
     pub ids: OperandId,
     pub len: usize,
 }
@@ -336,7 +335,7 @@ pub struct PageTable {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Choose {
+pub struct TopBlocksWork {
     pub blocks: PagedBlocks,
     pub q: OperandId,
     pub keys: OperandId,
@@ -346,7 +345,7 @@ pub struct Choose {
 
 /// Recurrent state, and the [`crate::Runs`] that carry it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Carried {
+pub struct Recurrence {
     pub state: OperandId,
     pub from: OperandId,
     pub to: OperandId,
@@ -355,7 +354,7 @@ pub struct Carried {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Convolve {
     pub dilation: usize,
-    pub carried: Carried,
+    pub recurrence: Recurrence,
     pub input: OperandId,
     pub weight: OperandId,
     /// The weighted sum is product 0. It has at most one view.
@@ -364,9 +363,9 @@ pub struct Convolve {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Delta {
+pub struct DeltaRuleWork {
     pub settings: DeltaRule,
-    pub carried: Carried,
+    pub recurrence: Recurrence,
     pub qkv: OperandId,
     pub log_decay: OperandId,
     pub beta: OperandId,

@@ -2,8 +2,9 @@
 
 use super::fuse::{Group, has_tail, is_elementwise, is_product, literal};
 use crate::task::{
-    Access, Attend, Carried, Choose, Chosen, Convolve, Definition, Delta, Expr, Heads, Lane,
-    Operand, OperandId, PageTable, Project, Projection, RmsNorm, Rope, Source, Task, View, Work,
+    Access, AttentionWork, Convolve, Definition, DeltaRuleWork, Expr, FusedRmsNorm, FusedRope,
+    HeadTransform, Heads, NodeInput, Operand, OperandId, PageTable, Project, Projection,
+    Recurrence, SelectedBlocks, Task, TopBlocksWork, View, Work,
 };
 use crate::{Attention, Binary, DType, Error, Graph, Keys, Op, Result, Sizes, Spec, Value};
 
@@ -34,15 +35,15 @@ impl Lowering<'_> {
         Ok(Definition { op: node.op.clone(), inputs, spec, stored: stored.transpose()? })
     }
 
-    fn source(&mut self, member: Value, place: usize) -> Result<Source> {
+    fn source(&mut self, member: Value, place: usize) -> Result<NodeInput> {
         let node = &self.graph[member];
         let input = node.inputs[place];
         if let Ok(index) = self.group.members.binary_search(&input) {
-            return Ok(Source::Result(index));
+            return Ok(NodeInput::Result(index));
         }
         match literal(self.graph, input) {
-            Some(value) if is_elementwise(&node.op) => Ok(Source::Literal(value)),
-            _ => self.input(member, place).map(Source::Operand),
+            Some(value) if is_elementwise(&node.op) => Ok(NodeInput::Literal(value)),
+            _ => self.input(member, place).map(NodeInput::Operand),
         }
     }
 
@@ -102,25 +103,45 @@ impl Lowering<'_> {
             | Op::Transfer => Work::Map { value: self.expression(x, &mut Vec::new())?, output },
             Op::Rope(_) | Op::Scatter => {
                 let lanes = group.results.iter().map(|&result| self.lane(result));
-                Work::Heads(Heads { lanes: lanes.collect::<Result<_>>()? })
+                Work::Heads(Heads { transforms: lanes.collect::<Result<_>>()? })
             }
             Op::Attention { settings, keys, sinks } => {
                 let [q, k, v] = self.inputs(x, 0)?;
                 let table = matches!(keys, Keys::Paged { .. }).then(|| self.table(x, 3));
-                let (table, chosen) = (table.transpose()?, None);
+                let (table, selected) = (table.transpose()?, None);
                 let sinks = sinks.then(|| self.input(x, graph[x].inputs.len() - 1)).transpose()?;
-                Work::Attention(Attend { settings, keys, q, k, v, table, sinks, chosen, output })
+                Work::Attention(AttentionWork {
+                    settings,
+                    keys,
+                    q,
+                    k,
+                    v,
+                    table,
+                    sinks,
+                    selected,
+                    output,
+                })
             }
             Op::BlockAttention { blocks, scale } => {
                 let ([q, k, v], table) = (self.inputs(x, 0)?, Some(self.table(x, 3)?));
-                let chosen = Some(Chosen { ids: self.input(x, 6)?, len: blocks.len });
+                let selected = Some(SelectedBlocks { ids: self.input(x, 6)?, len: blocks.len });
                 let settings = Attention { scale, window: None };
                 let (keys, sinks) = (Keys::Paged { page_size: blocks.page_size }, None);
-                Work::Attention(Attend { settings, keys, q, k, v, table, sinks, chosen, output })
+                Work::Attention(AttentionWork {
+                    settings,
+                    keys,
+                    q,
+                    k,
+                    v,
+                    table,
+                    sinks,
+                    selected,
+                    output,
+                })
             }
             Op::TopBlocks { blocks, .. } => {
                 let [q, keys] = self.inputs(x, 0)?;
-                Work::TopBlocks(Choose { blocks, q, keys, table: self.table(x, 2)?, output })
+                Work::TopBlocks(TopBlocksWork { blocks, q, keys, table: self.table(x, 2)?, output })
             }
             Op::BlockIds { len } => Work::BlockIds { len, ids: self.input(x, 0)?, output },
             Op::BlockMean { len } => {
@@ -129,8 +150,15 @@ impl Lowering<'_> {
             }
             Op::DeltaRule(settings) => {
                 let [state, qkv, log_decay, beta, from, to] = self.inputs(x, 0)?;
-                let carried = Carried { state, from, to };
-                Work::DeltaRule(Delta { settings, carried, qkv, log_decay, beta, output })
+                let recurrence = Recurrence { state, from, to };
+                Work::DeltaRule(DeltaRuleWork {
+                    settings,
+                    recurrence,
+                    qkv,
+                    log_decay,
+                    beta,
+                    output,
+                })
             }
             Op::TopK { .. } => {
                 let weights = group.results.get(1).map(|&softmax| self.output(softmax));
@@ -179,8 +207,8 @@ impl Lowering<'_> {
             }
             Op::Convolve { dilation } => {
                 let [state, input, weight, from, to] = self.inputs(head, 0)?;
-                let carried = Carried { state, from, to };
-                Work::Convolve(Convolve { dilation, carried, input, weight, value, output })
+                let recurrence = Recurrence { state, from, to };
+                Work::Convolve(Convolve { dilation, recurrence, input, weight, value, output })
             }
             _ => {
                 let [input, weights] = self.inputs(head, 0)?;
@@ -215,18 +243,18 @@ impl Lowering<'_> {
         Ok(Project { input, norm, experts, slots: None, projections })
     }
 
-    fn lane(&mut self, result: Value) -> Result<Lane> {
+    fn lane(&mut self, result: Value) -> Result<HeadTransform> {
         let node = &self.graph[result];
         let slots = node.is_state().then(|| self.input(result, 2)).transpose()?;
         let rotated = if node.is_state() { node.inputs[1] } else { result };
         let (rope, (norm, input)) = match self.graph[rotated].op {
             Op::Rope(style) if self.group.members.contains(&rotated) => {
-                let rope = Rope { rotations: self.input(rotated, 1)?, style };
+                let rope = FusedRope { rotations: self.input(rotated, 1)?, style };
                 (Some(rope), self.normed_input(rotated, 0)?)
             }
             _ => (None, self.normed_input(result, 1)?),
         };
-        Ok(Lane { input, norm, rope, slots, output: self.output(result)? })
+        Ok(HeadTransform { input, norm, rope, slots, output: self.output(result)? })
     }
 
     /// An input of `member`, looking through a norm that is part of the group.
@@ -234,11 +262,11 @@ impl Lowering<'_> {
         &mut self,
         member: Value,
         place: usize,
-    ) -> Result<(Option<RmsNorm>, OperandId)> {
+    ) -> Result<(Option<FusedRmsNorm>, OperandId)> {
         let x = self.graph[member].inputs[place];
         match self.graph[x].op {
             Op::Norm { eps, .. } if self.group.members.contains(&x) => {
-                Ok((Some(RmsNorm { weight: self.input(x, 1)?, eps }), self.input(x, 0)?))
+                Ok((Some(FusedRmsNorm { weight: self.input(x, 1)?, eps }), self.input(x, 0)?))
             }
             _ => Ok((None, self.input(member, place)?)),
         }
@@ -275,9 +303,9 @@ impl Lowering<'_> {
         weights: &mut Vec<OperandId>,
     ) -> Result<Box<Expr>> {
         Ok(Box::new(match self.source(member, place)? {
-            Source::Result(index) => self.expression(self.group.members[index], weights)?,
-            Source::Literal(value) => Expr::Literal(value),
-            Source::Operand(operand) => {
+            NodeInput::Result(index) => self.expression(self.group.members[index], weights)?,
+            NodeInput::Literal(value) => Expr::Literal(value),
+            NodeInput::Operand(operand) => {
                 let spec = &self.operands[operand].spec;
                 let mut strides = vec![0; self.graph[member].ty.shape.len() - spec.shape.len()];
                 let axes = spec.shape.iter().zip(spec.strides());

@@ -51,7 +51,7 @@ pub trait Device: Send + Sync {
 
     /// Writes at the start of a buffer. A device that is slow to accept work may put off the wait
     /// for the bytes, and take later calls meanwhile. One of those then reports a failure.
-    fn write_on_arrival(&self, to: &Buffer, bytes: Arrival) -> Result<()> {
+    fn write_on_arrival(&self, to: &Buffer, bytes: DeferredBytes) -> Result<()> {
         self.write(to, 0, &bytes()?)
     }
 
@@ -94,7 +94,7 @@ pub trait Device: Send + Sync {
 }
 
 /// Waits for bytes that are on their way from another device.
-pub type Arrival = Box<dyn FnOnce() -> Result<Vec<u8>> + Send>;
+pub type DeferredBytes = Box<dyn FnOnce() -> Result<Vec<u8>> + Send>;
 
 /// A read that has been queued.
 pub trait Readback: Send {

@@ -19,7 +19,7 @@ pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Resul
         return Tensor::new(dtype, shape, eight_bit_floats(rng, spec.elements(), scale));
     }
     if !dtype.is_quantized() || dtype == DType::Int8 {
-        return narrowed(dtype, shape, floats(rng, spec.elements(), scale));
+        return encode(dtype, shape, floats(rng, spec.elements(), scale));
     }
     let (mut bytes, fields) = (vec![0_u8; spec.bytes()], scale_fields(dtype));
     rng.fill(&mut bytes);
@@ -42,7 +42,7 @@ pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Resul
 }
 
 /// `values` rounded to a float type, or to that of an 8-bit cache.
-pub fn narrowed(dtype: DType, shape: &[usize], values: Vec<f32>) -> Result<Tensor> {
+pub fn encode(dtype: DType, shape: &[usize], values: Vec<f32>) -> Result<Tensor> {
     if dtype == DType::Int8 {
         return Tensor::new(dtype, shape, quant::to_int8(&values));
     }

@@ -5,7 +5,7 @@ use strata_core::conformance::TinyDecoder;
 use strata_core::conformance::random::{self, Rng};
 use strata_core::decoder::{KvCacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
 use strata_core::reference::ReferenceDevice;
-use strata_core::task::{Access, Source, Work};
+use strata_core::task::{Access, NodeInput, Work};
 use strata_core::{
     Binary, Builder, DType, DeltaRule, Pairing, Place, Plan, Result, Runs, Session, Sizes, Unary,
     dims,
@@ -13,7 +13,9 @@ use strata_core::{
 
 fn plan(layers: usize, fuse: bool) -> Plan {
     let cache = KvCacheShape { dtype: DType::F16, page_size: 4, pages: 4, pages_per_sequence: 4 };
-    let graph = TinyDecoder { layers, hidden: 160, ..TinyDecoder::default() }.graph(cache).unwrap();
+    let graph = TinyDecoder { layers, intermediate_size: 160, ..TinyDecoder::default() }
+        .graph(cache)
+        .unwrap();
     let mut session = Session::new(graph, Arc::new(ReferenceDevice::default())).unwrap();
     session.options.fuse = fuse;
     let sizes = Sizes::new().with(TOKENS, 5).with(SEQUENCES, 1).with(WANTED, 1);
@@ -130,7 +132,7 @@ fn no_slot_is_overwritten_while_its_value_is_needed() {
             let nodes = || stage.nodes.iter().zip(&stage.task.definition);
             for (&node, definition) in nodes() {
                 for (&input, source) in graph[node].inputs.iter().zip(&definition.inputs) {
-                    if let Source::Operand(operand) = *source
+                    if let NodeInput::Operand(operand) = *source
                         && let Place::Slot(slot) = stage.places[operand]
                     {
                         assert_eq!(holds[&slot], graph.owner(input), "{}", graph[node].name);

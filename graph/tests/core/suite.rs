@@ -130,8 +130,8 @@ impl strata_core::wrapper::Wrapper for Faulty {
             let narrow = |x| half::f16::from_f32(f32::from_bits(x)).to_f32().to_bits();
             self.change(&launch.buffers[0], narrow)?;
         }
-        if let (Fault::PaddingStores, Some(carried)) = (self.1, task.work.carried()) {
-            let (to, last) = (&launch.buffers[carried.to], task.spec(carried.to).bytes() - 4);
+        if let (Fault::PaddingStores, Some(recurrence)) = (self.1, task.work.recurrence()) {
+            let (to, last) = (&launch.buffers[recurrence.to], task.spec(recurrence.to).bytes() - 4);
             let given = self.0.read(to, last, 4)?.wait(Duration::ZERO)?;
             self.0.write(to, last, if given == [0xff; 4] { &[0; 4] } else { &given })?;
             self.0.launch(launch)?;

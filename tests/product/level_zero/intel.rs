@@ -140,9 +140,9 @@ fn representatives(shaders: &Shaders) -> BTreeMap<String, (Arc<Shader>, bool)> {
 }
 
 fn model_tasks() -> Vec<Task> {
-    let (width, hidden, heads, kv_heads, head_dim) = (2048, 4096, 16, 4, 128);
+    let (hidden_size, intermediate_size, heads, kv_heads, head_dim) = (2048, 4096, 16, 4, 128);
     let small = TinyDecoder { weights: DType::Q4_K, layers: 1, ..TinyDecoder::default() };
-    let model = TinyDecoder { width, hidden, heads, kv_heads, head_dim, ..small };
+    let model = TinyDecoder { hidden_size, intermediate_size, heads, kv_heads, head_dim, ..small };
     let session = Session::new(model.graph(CACHE).unwrap(), Arc::new(ReferenceDevice::default()));
     let plan = |rows| session.as_ref().unwrap().plan(&sizes(rows), &[LOGITS]).unwrap();
     [1, 512].into_iter().flat_map(|rows| plan(rows).stages).map(|stage| stage.task).collect()

@@ -137,7 +137,7 @@ fn large_weights_arrive_whole() {
     in_child(|| {
         let (rows, len) = (40 << 10, 256);
         let values = random::floats(&mut random::Rng::with_seed(1), rows * len, 1.0);
-        let table = random::narrowed(DType::F32, &[rows, len], values.clone()).unwrap();
+        let table = random::encode(DType::F32, &[rows, len], values.clone()).unwrap();
         let ids = Vec::from_iter((0..rows as u32).step_by(997));
         let wanted = ids.iter().flat_map(|&id| &values[id as usize * len..][..len]);
         let wanted = Vec::from_iter(wanted.copied());

@@ -1,6 +1,6 @@
 //! Pooling the keys of blocks of positions, and choosing the best blocks for each row.
 
-use strata_core::task::{Choose, OperandId, Task};
+use strata_core::task::{OperandId, Task, TopBlocksWork};
 use strata_core::{DType, Error, PADDING, Result};
 
 use super::entries::{self, Product};
@@ -41,15 +41,15 @@ pub(crate) fn mean<S: Simd>(
     Ok(())
 }
 
-fn most_blocks(task: &Task, work: &Choose) -> usize {
+fn most_blocks(task: &Task, work: &TopBlocksWork) -> usize {
     task.spec(work.table.pages).row_len() * (work.blocks.page_size / work.blocks.len)
 }
 
-pub(crate) fn scratch(task: &Task, work: &Choose) -> Vec<usize> {
+pub(crate) fn scratch(task: &Task, work: &TopBlocksWork) -> Vec<usize> {
     vec![task.spec(work.q).shape[0].min(ROWS) * most_blocks(task, work) * size_of::<f32>()]
 }
 
-pub(crate) fn choose<S: Simd>(x: &Operands, pool: &mut Pool, work: &Choose) -> Result<()> {
+pub(crate) fn choose<S: Simd>(x: &Operands, pool: &mut Pool, work: &TopBlocksWork) -> Result<()> {
     let ([_, heads, len], keys) = (x.spec(work.q).around(1), x.spec(work.keys));
     let score: Product = match keys.dtype {
         DType::F16 => entries::score::<S, float::F16>,
@@ -127,7 +127,7 @@ struct Row<'a> {
 }
 
 /// `None` if a row reaches outside the table or the cache.
-fn rows<'a>(x: &Operands<'a>, work: &Choose) -> Option<Vec<Row<'a>>> {
+fn rows<'a>(x: &Operands<'a>, work: &TopBlocksWork) -> Option<Vec<Row<'a>>> {
     let (table, per_page) = (work.table, work.blocks.page_size / work.blocks.len);
     let sequences = x.ids(table.pages).chunks(x.spec(table.pages).row_len());
     let stored = x.spec(work.keys).shape[0] / per_page;

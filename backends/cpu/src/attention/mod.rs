@@ -11,7 +11,7 @@ mod tiled;
 
 use std::ops::Range;
 
-use strata_core::task::{Attend, Chosen, OperandId, Task};
+use strata_core::task::{AttentionWork, OperandId, SelectedBlocks, Task};
 use strata_core::{DType, Error, Keys, PADDING, Result};
 
 use super::FEW_ROWS;
@@ -23,20 +23,20 @@ use single::{PIECE, partial_len};
 use stored::{Int8, Stored};
 
 /// MemoryInfo for a partial result of every piece that a row can have.
-pub(super) fn scratch(task: &Task, attend: &Attend) -> Vec<usize> {
+pub(super) fn scratch(task: &Task, attend: &AttentionWork) -> Vec<usize> {
     let [rows, heads, len] = task.spec(attend.q).around(1);
     let keys = match (attend.keys, attend.table) {
         (Keys::Paged { page_size }, Some(table)) => task.spec(table.pages).row_len() * page_size,
         _ => rows,
     };
-    let listed = |x: Chosen| (task.spec(x.ids).row_len() + 1) * x.len;
-    let keys = keys.min(attend.chosen.map_or(keys, listed));
+    let listed = |x: SelectedBlocks| (task.spec(x.ids).row_len() + 1) * x.len;
+    let keys = keys.min(attend.selected.map_or(keys, listed));
     let pieces = keys.min(attend.settings.window.unwrap_or(keys)).div_ceil(PIECE) + 1;
     let bytes = rows * pieces * partial_len(heads, len) * size_of::<f32>();
     Vec::from_iter((rows <= FEW_ROWS).then_some(bytes))
 }
 
-pub(super) fn attend<S: Simd>(x: &Operands, pool: &mut Pool, attend: &Attend) -> Result<()> {
+pub(super) fn attend<S: Simd>(x: &Operands, pool: &mut Pool, attend: &AttentionWork) -> Result<()> {
     let problem = Problem::new::<S>(x, attend)?;
     match problem.rows.len() {
         ..=FEW_ROWS => single::few_rows::<S>(&problem, pool, x.scratch(0)),
@@ -139,13 +139,13 @@ impl<'a> Cache<'a> {
 }
 
 impl<'a> Problem<'a> {
-    fn new<S: Simd>(x: &Operands<'a>, attend: &Attend) -> Result<Self> {
+    fn new<S: Simd>(x: &Operands<'a>, attend: &AttentionWork) -> Result<Self> {
         let ([_, heads, len], [slots, kv_heads, _]) =
             (x.spec(attend.q).around(1), x.spec(attend.k).around(1));
         let page_size = if let Keys::Paged { page_size } = attend.keys { page_size } else { slots };
         let outside = || Error::Input("attention reaches outside its page table or cache".into());
         let mut rows = rows(x, attend, page_size, slots / page_size).ok_or_else(outside)?;
-        if let Some(Chosen { ids, len }) = attend.chosen {
+        if let Some(SelectedBlocks { ids, len }) = attend.selected {
             let lists = x.ids(ids).chunks(x.spec(ids).row_len());
             rows.iter_mut().zip(lists).for_each(|(row, ids)| row.choose(ids, len));
         }
@@ -228,7 +228,7 @@ impl Positions {
 /// `None` if a row reaches outside the table or the cache.
 fn rows<'a>(
     x: &Operands<'a>,
-    attend: &Attend,
+    attend: &AttentionWork,
     page_size: usize,
     pages: usize,
 ) -> Option<Vec<Row<'a>>> {

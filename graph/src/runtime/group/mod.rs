@@ -76,8 +76,9 @@ impl Group {
         if may_be_direct && queues.shared.members[target].reaches(&from) {
             // The copy enters both drivers' queues, so both threads have to be at this very point.
             [source, target].iter().for_each(|&x| queues.shared.is_coupled[x].store(true, Relaxed));
-            let ready = queues
-                .ask(source, |x| x.expert_cache().map_or(Ok(()), ExpertCacheControl::catch_up))?;
+            let ready = queues.ask(source, |x| {
+                x.expert_cache().map_or(Ok(()), ExpertCacheControl::flush_deferred)
+            })?;
             let copied = queues.ask(target, move |device| {
                 ready.awaited_by(target)?;
                 device.copy(&from, &to, len)

@@ -103,13 +103,13 @@ pub trait ExpertCacheControl {
     fn restore(&self, snapshot: &Handle) -> Result<()>;
 
     /// Queues any launch that it holds back, before a peer's copy enters its device's queue.
-    fn catch_up(&self) -> Result<()> {
+    fn flush_deferred(&self) -> Result<()> {
         Ok(())
     }
 
     /// The experts that another device computed in the latest launch of experts, each with the
     /// rounding of that device's kernel. For a [`crate::Group`], ask its members.
-    fn helped_experts(&self) -> HashMap<usize, Rounding> {
+    fn offloaded_experts(&self) -> HashMap<usize, Rounding> {
         HashMap::new()
     }
 

@@ -1,7 +1,7 @@
 //! Attention, and the lanes that lead to it.
 
 use super::Case;
-use super::random::{floats, narrowed};
+use super::random::{encode, floats};
 use super::trial::{Trial, case};
 use crate::{Attention, DType, PADDING, Paging, Result, RopeStyle, Tensor, Value};
 
@@ -63,7 +63,7 @@ fn layer(t: &Trial, len: usize, dtype: DType, normed: bool) -> Result<Vec<Value>
     let slot = |&j: &u32| if j == PADDING { j } else { pages[j as usize / 16] * 16 + j % 16 };
     let slots = t.ids(&positions.iter().map(slot).collect::<Vec<_>>())?;
     let store = |entries| {
-        let unused = narrowed(dtype, &[64, 2, len], vec![f32::NAN; 64 * 2 * len])?;
+        let unused = encode(dtype, &[64, 2, len], vec![f32::NAN; 64 * 2 * len])?;
         t.scatter(t.cache(unused)?, entries, slots)
     };
     let qkv = [rotated(4)?, store(rotated(2)?)?, store(t.floats(&[2, len], 1.0)?)?];
@@ -177,7 +177,7 @@ impl Paged {
                 false => vec![f32::NAN; kv_heads * len],
             };
             let values = seen.iter().flat_map(entry).collect();
-            t.cache(narrowed(self.dtype, &[seen.len(), kv_heads, len], values)?)
+            t.cache(encode(self.dtype, &[seen.len(), kv_heads, len], values)?)
         };
         let (sequences, positions): (Vec<_>, Vec<_>) = self.rows.iter().copied().unzip();
         let paging = Paging {

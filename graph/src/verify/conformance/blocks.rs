@@ -1,7 +1,7 @@
 //! The ops on blocks of a paged cache. All that no row may see is NaN.
 
 use super::Case;
-use super::random::{floats, narrowed};
+use super::random::{encode, floats};
 use super::trial::{Trial, gated_case};
 use crate::{DType, Op, PADDING, PagedBlocks, Result, Tensor, Value};
 
@@ -18,7 +18,7 @@ pub(super) fn cases() -> Vec<Case> {
         gated_case("blocks/pooling", &[9], |t| {
             let mut values = floats(&mut t.rng(), 12 * 10, 1.0);
             values[6 * 10..8 * 10].fill(f32::NAN);
-            let state = t.cache(narrowed(DType::F16, &[12, 1, 10], values)?)?;
+            let state = t.cache(encode(DType::F16, &[12, 1, 10], values)?)?;
             let slots = t.ids(&[11, 0, PADDING, 3, 4, 5, 12, 10, 1])?;
             let mean = t.apply(Op::BlockMean { len: 4 }, &[state, slots])?;
             Ok(vec![mean, t.apply(Op::BlockIds { len: 4 }, &[slots])?])
@@ -40,7 +40,7 @@ fn top_blocks(t: &Trial) -> Result<Vec<Value>> {
             keys[entry * 16..][..16].copy_from_slice(&small(16));
         }
     }
-    let keys = t.cache(narrowed(DType::F16, &[keys.len() / 16, 1, 16], keys)?)?;
+    let keys = t.cache(encode(DType::F16, &[keys.len() / 16, 1, 16], keys)?)?;
     let mut queries = small(t.rows * 3 * 16);
     // All the scores of this row are 0.
     queries[7 * 3 * 16..8 * 3 * 16].fill(0.0);
@@ -69,7 +69,7 @@ fn attention(t: &Trial, dtype: DType) -> Result<Vec<Value>> {
             true => floats(&mut t.rng(), ENTRY, 1.0),
             false => vec![f32::NAN; ENTRY],
         };
-        t.cache(narrowed(dtype, &[seen.len(), 2, 64], seen.iter().flat_map(entry).collect())?)
+        t.cache(encode(dtype, &[seen.len(), 2, 64], seen.iter().flat_map(entry).collect())?)
     };
     // Queries overflow f16, and scores are sharp enough for the softmax to be rescaled.
     let qkv = [t.floats(&[6, 64], 2e5)?, cache()?, cache()?];

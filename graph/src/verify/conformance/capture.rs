@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::random::Rng;
-use super::{Case, Evidence, TinyDecoder, guarded};
+use super::{Case, CaseResult, TinyDecoder, guarded};
 use crate::compare::{MODEL_KL_QUANTIZED, kl_divergence};
 use crate::decoder::{KvCacheShape, LOGITS, PAGES, POSITIONS, SEQUENCES, SLOTS, TOKENS, WANTED};
 use crate::reference::Interpreter;
@@ -122,8 +122,8 @@ impl Script {
         self.steps.push(Step { bucket, rows: sequences.len(), inputs });
     }
 
-    fn check(&self, device: &Arc<dyn Device>) -> Result<Evidence> {
-        let (graph, mut evidence) = (self.model.graph(CACHE)?, Evidence::default());
+    fn check(&self, device: &Arc<dyn Device>) -> Result<CaseResult> {
+        let (graph, mut evidence) = (self.model.graph(CACHE)?, CaseResult::default());
         let eager = self.run(&graph, device, Mode::Eager, &mut evidence)?;
         let replayed = self.run(&graph, device, Mode::Graph, &mut evidence)?;
         let mut reference = Interpreter::new(&graph);
@@ -156,7 +156,7 @@ impl Script {
         graph: &Graph,
         device: &Arc<dyn Device>,
         mode: Mode,
-        evidence: &mut Evidence,
+        evidence: &mut CaseResult,
     ) -> Result<Vec<Tensor>> {
         let mut session = Session::new(graph.clone(), device.clone())?;
         session.options.gate = Gate::Open;

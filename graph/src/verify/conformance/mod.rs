@@ -31,7 +31,7 @@ use crate::{Device, Result};
 use guarded::Guarded;
 pub use tiny::TinyDecoder;
 
-type Check = dyn Fn(&Arc<dyn Device>) -> Result<Evidence> + Send + Sync;
+type Check = dyn Fn(&Arc<dyn Device>) -> Result<CaseResult> + Send + Sync;
 
 /// One named check.
 pub struct Case {
@@ -43,7 +43,7 @@ pub struct Case {
 /// What a case that passed has shown.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct Evidence {
+pub struct CaseResult {
     /// The worst distance from the reference, as a share of its bound.
     pub share_of_bound: f64,
     /// The names of the kernels that ran, once each.
@@ -53,14 +53,14 @@ pub struct Evidence {
 impl Case {
     fn new(
         name: impl Into<String>,
-        check: impl Fn(&Arc<dyn Device>) -> Result<Evidence> + Send + Sync + 'static,
+        check: impl Fn(&Arc<dyn Device>) -> Result<CaseResult> + Send + Sync + 'static,
     ) -> Self {
         Self { name: name.into(), check: Box::new(check) }
     }
 
     /// Runs with that choice of [`Device::compile`], or the last one where a task has fewer.
     /// Wrong results give [`crate::Error::Wrong`].
-    pub fn run(&self, device: &Arc<dyn Device>, choice: usize) -> Result<Evidence> {
+    pub fn run(&self, device: &Arc<dyn Device>, choice: usize) -> Result<CaseResult> {
         let guarded = Arc::new(Guarded::new(device.clone(), choice));
         let evidence = (self.check)(&(guarded.clone() as Arc<dyn Device>))?;
         guarded.check_guards()?;
@@ -90,18 +90,20 @@ pub fn random_graph(seed: u64) -> Case {
 }
 
 /// Runs the cases of both suites whose names contain `filter`. See [`Case::run`] for `choice`.
-pub fn run(device: &Arc<dyn Device>, filter: &str, choice: usize) -> Report {
+pub fn run(device: &Arc<dyn Device>, filter: &str, choice: usize) -> SuiteReport {
     let cases = ops().into_iter().chain(capture()).filter(|case| case.name.contains(filter));
-    Report { results: cases.map(|case| (case.name.clone(), case.run(device, choice))).collect() }
+    SuiteReport {
+        results: cases.map(|case| (case.name.clone(), case.run(device, choice))).collect(),
+    }
 }
 
 /// It displays as a line for each case, and a count.
 #[derive(Clone, Debug)]
-pub struct Report {
-    pub results: Vec<(String, Result<Evidence>)>,
+pub struct SuiteReport {
+    pub results: Vec<(String, Result<CaseResult>)>,
 }
 
-impl Report {
+impl SuiteReport {
     /// False too if no case ran.
     pub fn passed(&self) -> bool {
         !self.results.is_empty() && self.failures().count() == 0
@@ -113,7 +115,7 @@ impl Report {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for SuiteReport {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for (name, result) in &self.results {
             match result {
@@ -128,7 +130,7 @@ impl fmt::Display for Report {
     }
 }
 
-impl Evidence {
+impl CaseResult {
     fn note_kernels(&mut self, plan: &crate::Plan) {
         self.kernels.extend(plan.stages.iter().map(|stage| stage.kernel.name.clone()));
         self.kernels.sort();

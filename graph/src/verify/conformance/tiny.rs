@@ -8,13 +8,13 @@ use crate::{Attention, Builder, DType, Graph, Result, RopeStyle, Unary, Value, d
 #[derive(Clone, Copy, Debug)]
 pub struct TinyDecoder {
     pub seed: u64,
-    /// The type of every matrix. `width`, `hidden` and `heads * head_dim` must be whole blocks.
+    /// The type of every matrix. `hidden_size`, `intermediate_size` and `heads * head_dim` must be whole blocks.
     pub weights: DType,
     pub layers: usize,
     pub vocabulary: usize,
-    pub width: usize,
-    /// The width inside the MLP.
-    pub hidden: usize,
+    pub hidden_size: usize,
+    /// The hidden_size inside the MLP.
+    pub intermediate_size: usize,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
@@ -29,8 +29,8 @@ impl Default for TinyDecoder {
             weights: DType::F16,
             layers: 2,
             vocabulary: 101,
-            width: 64,
-            hidden: 64,
+            hidden_size: 64,
+            intermediate_size: 64,
             heads: 2,
             kv_heads: 1,
             head_dim: 32,
@@ -53,7 +53,7 @@ impl TinyDecoder {
         let frequency = |i| 1e4_f64.powf(-2.0 * i as f64 / self.head_dim as f64);
         let frequencies: Vec<_> = (0..self.head_dim / 2).map(frequency).collect();
         let turns = g.rotations(step.paging.positions, &frequencies, 1.0)?;
-        let embedding = parts.weight(self.weights, &[self.vocabulary, self.width], 1.0)?;
+        let embedding = parts.weight(self.weights, &[self.vocabulary, self.hidden_size], 1.0)?;
         let mut x = g.gather(embedding, step.tokens)?;
         for layer in 0..self.layers {
             let _scope = g.layer(format!("block.{layer}"));
@@ -61,7 +61,7 @@ impl TinyDecoder {
             x = g.add(x, parts.attention(parts.norm(x)?, step, turns, window)?)?;
             x = g.add(x, parts.mlp(parts.norm(x)?)?)?;
         }
-        parts.linear(parts.norm(g.gather(x, step.wanted)?)?, [self.vocabulary, self.width])
+        parts.linear(parts.norm(g.gather(x, step.wanted)?)?, [self.vocabulary, self.hidden_size])
     }
 }
 
@@ -79,25 +79,34 @@ impl Parts<'_> {
         turns: Value,
         window: Option<usize>,
     ) -> Result<Value> {
-        let (g, &TinyDecoder { width, heads, kv_heads, head_dim, .. }) = (self.g, self.shape);
+        let (g, &TinyDecoder { hidden_size, heads, kv_heads, head_dim, .. }) = (self.g, self.shape);
         let split = |heads| {
-            g.reshape(self.linear(x, [heads * head_dim, width])?, dims![TOKENS, heads, head_dim])
+            g.reshape(
+                self.linear(x, [heads * head_dim, hidden_size])?,
+                dims![TOKENS, heads, head_dim],
+            )
         };
         let [q, k, v] = [split(heads)?, split(kv_heads)?, split(kv_heads)?];
         let rope = |x| g.rope(x, turns, RopeStyle::Halves);
         let settings = Attention { scale: (head_dim as f32).sqrt().recip(), window };
         let mixed = step.attend(g, [rope(q)?, rope(k)?, v], None, settings)?;
-        self.linear(g.reshape(mixed, dims![TOKENS, heads * head_dim])?, [width, heads * head_dim])
+        self.linear(
+            g.reshape(mixed, dims![TOKENS, heads * head_dim])?,
+            [hidden_size, heads * head_dim],
+        )
     }
 
     fn mlp(&self, x: Value) -> Result<Value> {
-        let &TinyDecoder { width, hidden, .. } = self.shape;
-        let gate = self.g.unary(Unary::Silu, self.linear(x, [hidden, width])?)?;
-        self.linear(self.g.mul(gate, self.linear(x, [hidden, width])?)?, [width, hidden])
+        let &TinyDecoder { hidden_size, intermediate_size, .. } = self.shape;
+        let gate = self.g.unary(Unary::Silu, self.linear(x, [intermediate_size, hidden_size])?)?;
+        self.linear(
+            self.g.mul(gate, self.linear(x, [intermediate_size, hidden_size])?)?,
+            [hidden_size, intermediate_size],
+        )
     }
 
     fn norm(&self, x: Value) -> Result<Value> {
-        self.g.rms_norm(x, self.weight(DType::F32, &[self.shape.width], 1.0)?, 1e-5)
+        self.g.rms_norm(x, self.weight(DType::F32, &[self.shape.hidden_size], 1.0)?, 1e-5)
     }
 
     fn linear(&self, x: Value, shape: [usize; 2]) -> Result<Value> {

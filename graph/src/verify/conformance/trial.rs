@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::random::{self, Rng};
-use super::{Case, Evidence, guarded};
+use super::{Case, CaseResult, guarded};
 use crate::compare::{TASK_ERROR, TASK_ERROR_8_BIT, relative_error};
 use crate::reference::Interpreter;
 use crate::task::Access;
@@ -71,7 +71,7 @@ fn with_fusion(
         }
         let graph = trial.builder.finish();
         let (setup, mut evidence) =
-            (Setup { graph, given: trial.given.into_inner(), gate }, Evidence::default());
+            (Setup { graph, given: trial.given.into_inner(), gate }, CaseResult::default());
         fusion
             .iter()
             .try_for_each(|&fuse| setup.check(device, &row_counts, fuse, &mut evidence))?;
@@ -169,7 +169,7 @@ impl Setup {
         device: &Arc<dyn Device>,
         row_counts: &[usize],
         fuse: bool,
-        evidence: &mut Evidence,
+        evidence: &mut CaseResult,
     ) -> Result<()> {
         let mut session = Session::new(self.graph.clone(), device.clone())?;
         (session.options.gate, session.options.cache) = (self.gate, None);

@@ -95,11 +95,11 @@ impl Excerpt<'_> {
     pub fn audit(&self, rng: &mut Rng) -> Result<Audit> {
         let nodes = self.stage.nodes.iter().zip(&self.stage.task.definition);
         let stored = nodes.filter_map(|(&value, node)| Some((value, node, node.stored?)));
-        if let Some((carried, (value, node, operand))) =
-            self.stage.task.work.carried().zip(stored.clone().next())
+        if let Some((recurrence, (value, node, operand))) =
+            self.stage.task.work.recurrence().zip(stored.clone().next())
         {
             let watch = Watch { value, node, operand, rows: None, before: None };
-            let pairs = self.launch_recurrent(carried, (node, operand), rng)?;
+            let pairs = self.launch_recurrent(recurrence, (node, operand), rng)?;
             let [result, state] = pairs.map(|[a, b]| self.compare(&watch, &a, &b, &[1.0]));
             return Ok(result?.or_worse(state?));
         }

@@ -3,7 +3,7 @@
 use super::blocks::pages_seen;
 use super::transfer::{entries, start_of};
 use crate::reference::evaluate;
-use crate::task::{Definition, OperandId, Source};
+use crate::task::{Definition, NodeInput, OperandId};
 use crate::{
     DeviceKind, Error, Keys, Launch, Op, PADDING, Place, Program, Result, Spec, Stage, Tensor,
 };
@@ -100,21 +100,21 @@ impl Excerpt<'_> {
         taken
     }
 
-    pub fn value(&self, source: Source, pick: Pick) -> Result<Tensor> {
+    pub fn value(&self, source: NodeInput, pick: Pick) -> Result<Tensor> {
         match source {
-            Source::Literal(value) => Ok(Tensor::scalar(value)),
-            Source::Operand(operand) => {
+            NodeInput::Literal(value) => Ok(Tensor::scalar(value)),
+            NodeInput::Operand(operand) => {
                 Pick { rows: None, ..pick }.take(self.operand(operand, pick.rows)?)
             }
-            Source::Result(index) => self.node(&self.stage.task.definition[index], pick),
+            NodeInput::Result(index) => self.node(&self.stage.task.definition[index], pick),
         }
     }
 
-    pub fn shape(&self, source: Source) -> &[usize] {
+    pub fn shape(&self, source: NodeInput) -> &[usize] {
         match source {
-            Source::Literal(_) => &[],
-            Source::Operand(operand) => &self.stage.task.spec(operand).shape,
-            Source::Result(index) => &self.stage.task.definition[index].spec.shape,
+            NodeInput::Literal(_) => &[],
+            NodeInput::Operand(operand) => &self.stage.task.spec(operand).shape,
+            NodeInput::Result(index) => &self.stage.task.definition[index].spec.shape,
         }
     }
 
@@ -132,7 +132,7 @@ impl Excerpt<'_> {
             Op::Gather => return self.gather(node, pick),
             Op::Attention { .. } => return self.attention(node, pick.rows),
             Op::Unary(_) | Op::Binary(_) => {
-                let of_input = |&input: &Source| pick.of_broadcast(self.shape(input), shape);
+                let of_input = |&input: &NodeInput| pick.of_broadcast(self.shape(input), shape);
                 (pick, node.inputs.iter().map(of_input).collect())
             }
             Op::Norm { .. } | Op::Softmax if shape.len() > 1 => (rows, vec![rows, Pick::ALL]),
@@ -161,7 +161,8 @@ impl Excerpt<'_> {
 
     /// The stack has only the chosen experts, each cut down to the rows behind the columns.
     fn expert_inputs(&self, node: &Definition, pick: Pick) -> Result<Vec<Tensor>> {
-        let stored = if let Source::Operand(id) = node.inputs[1] { self.weight(id) } else { None };
+        let stored =
+            if let NodeInput::Operand(id) = node.inputs[1] { self.weight(id) } else { None };
         let stack = stored.ok_or_else(|| Error::Input("experts are not a weight".into()))?;
         let ([count, len, depth], tokens) = (stack.spec().around(1), Pick::rows(pick.rows));
         let ids = self.value(node.inputs[2], tokens)?;

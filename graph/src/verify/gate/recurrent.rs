@@ -7,7 +7,7 @@ use super::audit::sample;
 use super::excerpt::{Excerpt, Pick, renumber, rising};
 use super::transfer::start_of;
 use crate::reference::advance;
-use crate::task::{Carried, Definition, Delta, DeltaShape, OperandId, Work};
+use crate::task::{Definition, DeltaRuleWork, DeltaShape, OperandId, Recurrence, Work};
 use crate::{DType, DeltaRule, Error, Op, PADDING, Pairing, Result, Spec, Tensor};
 
 /// The sample is as wide as the reference can do in about this many multiplications.
@@ -32,25 +32,25 @@ impl Excerpt<'_> {
     /// `result` is the node that the task stores, and `output` is where.
     pub fn launch_recurrent(
         &self,
-        carried: Carried,
+        recurrence: Recurrence,
         (result, output): (&Definition, OperandId),
         rng: &mut Rng,
     ) -> Result<Pairs> {
-        let sample = self.sample_runs(carried)?;
+        let sample = self.sample_runs(recurrence)?;
         self.program.poison(&start_of(&self.launch.buffers[output], result.spec.bytes()))?;
         self.program.device().launch(self.launch)?;
         let found = self.operand(output, Some(&sample.rows))?;
-        let after = self.operand(carried.state, Some(&sample.slots))?;
+        let after = self.operand(recurrence.state, Some(&sample.slots))?;
         match &self.stage.task.work {
             Work::DeltaRule(work) => self.some_heads(work, &sample, [found, after], rng),
             _ => self.some_channels(result, &sample, [found, after], rng),
         }
     }
 
-    fn sample_runs(&self, carried: Carried) -> Result<Sample> {
+    fn sample_runs(&self, recurrence: Recurrence) -> Result<Sample> {
         let ids = |operand| self.operand(operand, None)?.to_u32();
-        let (from, to) = (ids(carried.from)?, ids(carried.to)?);
-        let count = self.stage.task.spec(carried.state).shape[0];
+        let (from, to) = (ids(recurrence.from)?, ids(recurrence.to)?);
+        let count = self.stage.task.spec(recurrence.state).shape[0];
         let named = |rows: usize| {
             let slots = from[..rows].iter().chain(&to[..rows]).map(|&slot| slot as usize);
             rising(slots.filter(|&slot| slot < count))
@@ -68,7 +68,7 @@ impl Excerpt<'_> {
         };
         Ok(Sample {
             rows: (0..rows).collect(),
-            before: self.operand(carried.state, Some(&slots))?,
+            before: self.operand(recurrence.state, Some(&slots))?,
             from: Tensor::from_u32(&[rows], from[..rows].iter().map(place).collect())?,
             to: renumber(&Tensor::from_u32(&[rows], to[..rows].to_vec())?, &slots)?,
             slots,
@@ -100,7 +100,7 @@ impl Excerpt<'_> {
     /// Each head of the sample gets a key head of its own.
     fn some_heads(
         &self,
-        work: &Delta,
+        work: &DeltaRuleWork,
         runs: &Sample,
         [found, after]: [Tensor; 2],
         rng: &mut Rng,

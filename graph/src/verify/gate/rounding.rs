@@ -3,7 +3,7 @@
 use super::excerpt::{Excerpt, Pick};
 use crate::reference::{evaluate, rounded_entries, rounded_product};
 use crate::runtime::group::Member;
-use crate::task::{Definition, Source};
+use crate::task::{Definition, NodeInput};
 use crate::{Op, Result, Rounding, Tensor};
 
 impl Excerpt<'_> {
@@ -28,8 +28,8 @@ impl Excerpt<'_> {
         if matches!(node.op, Op::MatMul | Op::ExpertMatMul { .. }) {
             return vec![node];
         }
-        let behind = |input: &Source| match *input {
-            Source::Result(index) => self.products_behind(&self.stage.task.definition[index]),
+        let behind = |input: &NodeInput| match *input {
+            NodeInput::Result(index) => self.products_behind(&self.stage.task.definition[index]),
             _ => Vec::new(),
         };
         node.inputs.iter().flat_map(behind).collect()
@@ -43,7 +43,7 @@ impl Excerpt<'_> {
             return Ok(vec![own; pick.spec(&product.spec).rows()]);
         };
         let cache = Member(self.program.device(), self.stage.device).device().expert_cache();
-        let helped = cache.map(|cache| cache.helped_experts()).unwrap_or_default();
+        let helped = cache.map(|cache| cache.offloaded_experts()).unwrap_or_default();
         let last = self.shape(stack)[0] - 1;
         let of_expert = |id: u32| helped.get(&last.min(id as usize)).copied().unwrap_or(own);
         Ok(self.value(ids, Pick::rows(pick.rows))?.to_u32()?.into_iter().map(of_expert).collect())

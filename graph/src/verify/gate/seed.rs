@@ -9,8 +9,10 @@ use super::Audit;
 use super::excerpt::Excerpt;
 use super::transfer::{Region, start_of};
 use crate::sampling::{SETTINGS_WORDS, Sampling};
-use crate::task::{Access, Attend, Carried, Choose, OperandId, PageTable, Task, Work};
-use crate::verify::random::{floats, narrowed};
+use crate::task::{
+    Access, AttentionWork, OperandId, PageTable, Recurrence, Task, TopBlocksWork, Work,
+};
+use crate::verify::random::{encode, floats};
 use crate::{Binary, DType, Error, Keys, Op, PADDING, Place, Program, Result, Spec, Unary};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -84,9 +86,11 @@ impl Excerpt<'_> {
 pub(super) fn reach(task: &Task, operand: OperandId) -> usize {
     let spec = task.spec(operand);
     let entries = match &task.work {
-        work if work.carried().is_some_and(|carried| carried.state == operand) => CARRIED_SLOTS,
+        work if work.recurrence().is_some_and(|recurrence| recurrence.state == operand) => {
+            CARRIED_SLOTS
+        }
         Work::Heads(heads) => {
-            let lane = heads.lanes.iter().find(|lane| lane.output == operand);
+            let lane = heads.transforms.iter().find(|lane| lane.output == operand);
             lane.and_then(|lane| lane.slots).map_or(usize::MAX, |x| task.spec(x).elements() + 2)
         }
         Work::BlockMean { len, state, slots, .. } if *state == operand => {
@@ -114,7 +118,7 @@ pub(super) fn contents(
     let len = reach(task, operand).next_multiple_of(4) / dtype.block_bytes() * dtype.block_len();
     let mut values = values(task, operand, len, round, rng);
     values.truncate(values.len() / dtype.block_len() * dtype.block_len());
-    Ok(narrowed(dtype, &[values.len()], values)?.bytes().to_vec())
+    Ok(encode(dtype, &[values.len()], values)?.bytes().to_vec())
 }
 
 fn values(task: &Task, operand: OperandId, len: usize, round: Round, rng: &mut Rng) -> Vec<f32> {
@@ -154,9 +158,9 @@ fn ids(task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32>
     if let Some(paged) = Paged::of(task) {
         return paged.ids(task, operand, round, rng);
     }
-    if let Some(carried) = task.work.carried() {
-        let [from, to] = runs(task, carried, round);
-        return if operand == carried.to { to } else { from };
+    if let Some(recurrence) = task.work.recurrence() {
+        let [from, to] = runs(task, recurrence, round);
+        return if operand == recurrence.to { to } else { from };
     }
     match &task.work {
         Work::Heads(_) | Work::BlockMean { .. } | Work::BlockIds { .. } => {
@@ -212,18 +216,19 @@ struct Paged {
 impl Paged {
     fn of(task: &Task) -> Option<Self> {
         let (table, caches, page_size, span, all_chosen) = match task.work {
-            Work::Attention(Attend {
+            Work::Attention(AttentionWork {
                 k,
                 v,
                 keys: Keys::Paged { page_size },
                 table,
-                chosen,
+                selected,
                 ..
             }) => {
-                let all = chosen.map_or(0, |chosen| chosen.len * task.spec(chosen.ids).row_len());
+                let all =
+                    selected.map_or(0, |selected| selected.len * task.spec(selected.ids).row_len());
                 (table?, [k, v], page_size, 1, all)
             }
-            Work::TopBlocks(Choose { blocks, keys, table, output, .. }) => {
+            Work::TopBlocks(TopBlocksWork { blocks, keys, table, output, .. }) => {
                 let all = blocks.len * task.spec(output).row_len();
                 (table, [keys; 2], blocks.page_size, blocks.len, all)
             }
@@ -280,8 +285,9 @@ impl Paged {
 
 /// The first round is one run that stores half way too. In the second, a run from zeros comes
 /// before it, and padding after.
-fn runs(task: &Task, carried: Carried, round: Round) -> [Vec<u32>; 2] {
-    let (rows, slots) = (task.spec(carried.from).elements(), task.spec(carried.state).shape[0]);
+fn runs(task: &Task, recurrence: Recurrence, round: Round) -> [Vec<u32>; 2] {
+    let (rows, slots) =
+        (task.spec(recurrence.from).elements(), task.spec(recurrence.state).shape[0]);
     let (mut from, mut to) = (vec![PADDING; rows], vec![PADDING; rows]);
     let own = slots.min(CARRIED_SLOTS) as u32 - 1;
     let end = if round == Round::Near && rows > 2 { rows - 1 } else { rows };

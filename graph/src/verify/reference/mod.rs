@@ -18,7 +18,7 @@ pub use ops::evaluate;
 pub use recurrent::advance;
 pub(crate) use rounding::{rounded_entries, rounded_product};
 
-use crate::task::{Source, Task};
+use crate::task::{NodeInput, Task};
 use crate::{Error, Graph, Op, Result, Sizes, Spec, Tensor, Value};
 
 /// Runs a graph node by node, with no pass and no plan in between.
@@ -48,8 +48,8 @@ impl<'a> Interpreter<'a> {
                 Op::State => self.state.get(&value).cloned().map_or_else(|| zeros(&spec), Ok)?,
                 op => {
                     let inputs: Vec<_> = node.inputs.iter().map(|x| &results[x.0]).collect();
-                    let (result, carried) = step(op, &inputs, &spec)?;
-                    self.state.extend(carried.map(|state| (graph.owner(node.inputs[0]), state)));
+                    let (result, recurrence) = step(op, &inputs, &spec)?;
+                    self.state.extend(recurrence.map(|state| (graph.owner(node.inputs[0]), state)));
                     result
                 }
             };
@@ -66,15 +66,15 @@ impl<'a> Interpreter<'a> {
 pub fn run_task(task: &Task, operands: &mut [Tensor]) -> Result<()> {
     let mut results: Vec<Tensor> = Vec::new();
     for node in &task.definition {
-        let fetch = |source: &Source| match *source {
-            Source::Operand(operand) => operands[operand].clone(),
-            Source::Result(index) => results[index].clone(),
-            Source::Literal(value) => Tensor::scalar(value),
+        let fetch = |source: &NodeInput| match *source {
+            NodeInput::Operand(operand) => operands[operand].clone(),
+            NodeInput::Result(index) => results[index].clone(),
+            NodeInput::Literal(value) => Tensor::scalar(value),
         };
         let inputs: Vec<_> = node.inputs.iter().map(fetch).collect();
-        let (result, carried) = step(&node.op, &Vec::from_iter(&inputs), &node.spec)?;
-        if let (Some(state), Some(carried)) = (carried, task.work.carried()) {
-            operands[carried.state] = state;
+        let (result, recurrence) = step(&node.op, &Vec::from_iter(&inputs), &node.spec)?;
+        if let (Some(state), Some(recurrence)) = (recurrence, task.work.recurrence()) {
+            operands[recurrence.state] = state;
         }
         if let Some(operand) = node.stored {
             operands[operand] = result.clone();

@@ -33,19 +33,19 @@ fn scan(
     step: impl Fn(usize, &mut [f64]) -> Vec<f64>,
 ) -> Result<(Vec<f32>, Vec<f32>)> {
     let (mut slots, [_, _, len]) = (state.to_f32(), state.spec().around(0));
-    let (mut carried, mut results) = (vec![0.0; len], Vec::new());
+    let (mut recurrence, mut results) = (vec![0.0; len], Vec::new());
     for (row, (from, to)) in from.to_u32()?.into_iter().zip(to.to_u32()?).enumerate() {
         if from != PADDING {
-            carried = match slots.chunks(len).nth(from as usize) {
+            recurrence = match slots.chunks(len).nth(from as usize) {
                 Some(slot) => slot.iter().map(|&x| f64::from(x)).collect(),
                 None => vec![0.0; len],
             };
         }
-        results.extend(step(row, &mut carried).into_iter().map(|x| x as f32));
+        results.extend(step(row, &mut recurrence).into_iter().map(|x| x as f32));
         // Rounded as a slot would, so that it does not matter where a step ends.
-        carried.iter_mut().for_each(|x| *x = f64::from(*x as f32));
+        recurrence.iter_mut().for_each(|x| *x = f64::from(*x as f32));
         if let Some(slot) = slots.chunks_mut(len).nth(to as usize) {
-            slot.iter_mut().zip(&carried).for_each(|(slot, &x)| *slot = x as f32);
+            slot.iter_mut().zip(&recurrence).for_each(|(slot, &x)| *slot = x as f32);
         }
     }
     Ok((results, slots))

@@ -64,7 +64,7 @@ impl LanguageGraph {
         // A lookup past the end of its table would give zeros in silence.
         graph.check_fixed_ids().map_err(|error| file.invalid(error))?;
         for lookup in graph.lookups().into_iter().filter(|x| x.table != step.paging.pages) {
-            let Ok(len) = lookup.room(&Sizes::new()) else { continue };
+            let Ok(len) = lookup.capacity(&Sizes::new()) else { continue };
             if let Some((_, needed, what)) = needs.iter().find(|x| x.0 == lookup.ids && x.1 > len) {
                 let table = &graph[lookup.table].name;
                 return Err(file
