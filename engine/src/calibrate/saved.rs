@@ -10,7 +10,7 @@ use strata_core::{Device, DeviceInfo, DeviceKind, Knob};
 use strata_models::Checkpoint;
 use tempfile::NamedTempFile;
 
-use crate::engine::usual_chunk;
+use crate::executor::usual_chunk;
 use crate::{Config, Error, Result};
 
 const VERSION: u32 = 1;

@@ -75,8 +75,11 @@ fn expected_buckets(
 ) -> Result<BTreeSet<Bucket>> {
     if config.scores {
         let row = graph[graph.output(strata_core::decoder::LOGITS)?].ty.shape.last().cloned();
-        let rows =
-            crate::score::rows(chunk, row.and_then(|len| len.fixed()).unwrap_or(1), usize::MAX);
+        let rows = crate::measure::score::rows(
+            chunk,
+            row.and_then(|len| len.fixed()).unwrap_or(1),
+            usize::MAX,
+        );
         let scoring = Bucket::holding(rows, rows, Output::Logits);
         return Ok(layout.with_drafts([scoring, Bucket::ending_prompt(chunk)], 1));
     }

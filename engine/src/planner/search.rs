@@ -10,7 +10,7 @@ use super::fit::{Fit, Member};
 use super::machine::{Card, Machine};
 use super::refusal::refusal;
 use crate::calibrate::Calibration;
-use crate::engine::{fitting_chunk, usual_chunk};
+use crate::executor::{fitting_chunk, usual_chunk};
 use crate::{Config, Error, Layout, Result};
 
 /// Smaller chunks save little more, and slow prefill much.

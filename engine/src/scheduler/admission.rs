@@ -5,7 +5,7 @@ use super::batch::Batch;
 use super::job::Job;
 use super::plan::backlog;
 use crate::Engine;
-use crate::cache::PAGE_SIZE;
+use crate::kv_cache::PAGE_SIZE;
 
 /// The start of a waiting request's prompt, which a running request has yet to compute.
 #[derive(Clone, Copy)]

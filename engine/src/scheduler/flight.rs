@@ -7,8 +7,8 @@ use strata_core::decoder::LOGITS;
 use super::batch::Batch;
 use super::job::Job;
 use super::{Event, Finish, RequestId};
-use crate::draft::HeadPart;
-use crate::head::{HIDDEN, SAMPLED};
+use crate::executor::head::{HIDDEN, SAMPLED};
+use crate::speculative::HeadPart;
 use crate::{Bucket, Engine, Later, Part, Queued, Result};
 
 pub(super) struct Flight {

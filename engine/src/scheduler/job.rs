@@ -6,10 +6,10 @@ use strata_core::sampling::NON_FINITE;
 
 use super::admission::AwaitedPrefix;
 use super::{Finish, RequestId, Sampled, Summary, Timings};
-use crate::draft::Drafter;
-use crate::draw::draw;
-use crate::loops::LoopDetector;
-use crate::penalties::Penalized;
+use crate::sampling::loops::LoopDetector;
+use crate::sampling::penalties::Penalized;
+use crate::sampling::sampler::draw;
+use crate::speculative::Drafter;
 use crate::{Constraint, Engine, Error, Logprobs, Loop, Penalties, Request, Result};
 
 pub(crate) struct Job {

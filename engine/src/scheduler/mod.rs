@@ -4,8 +4,10 @@ mod admission;
 mod batch;
 mod event;
 mod flight;
+pub(crate) mod generation;
 mod job;
 mod plan;
+pub(crate) mod request;
 
 use std::sync::Arc;
 

@@ -5,7 +5,7 @@
 use super::batch::Batch;
 use super::flight::Share;
 use super::job::Job;
-use crate::draft::{MAX_ROWS, Proposal};
+use crate::speculative::{MAX_ROWS, Proposal};
 use crate::{Bucket, Engine, Output, Result};
 
 /// While others decode, a chunk of a prompt is this much shorter, down to the next figure.

@@ -6,8 +6,8 @@
 
 use strata_core::sampling::NON_FINITE;
 
-use crate::head::{DRAFT_HIDDEN, DRAFT_INPUT, DRAFTED};
-use crate::step::Rows;
+use crate::executor::head::{DRAFT_HIDDEN, DRAFT_INPUT, DRAFTED};
+use crate::executor::step::Rows;
 use crate::{Engine, Result, Sampler};
 
 #[derive(Clone)]

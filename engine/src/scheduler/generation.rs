@@ -6,7 +6,7 @@ use std::sync::Arc;
 use strata_core::Mode;
 use strata_core::offload::Activity;
 
-use crate::prefill::{buckets, chunks};
+use crate::executor::prefill::{buckets, chunks};
 use crate::scheduler::Batch;
 use crate::{
     Bucket, Cancel, Engine, Error, Event, Finish, Loop, Output, Part, Request, Result, Sampled,

@@ -11,8 +11,8 @@ use strata_core::sampling::{NON_FINITE, SETTINGS_WORDS, Sampling};
 use strata_core::{Mode, PADDING, Pending, Tensor};
 use strata_models::{HostTable, WeightFiles};
 
-use crate::cache::Places;
-use crate::head::{DONE, SAMPLED, SETTINGS};
+use crate::executor::head::{DONE, SAMPLED, SETTINGS};
+use crate::kv_cache::Places;
 use crate::{Bucket, Engine, Error, Output, Result};
 
 /// How a sequence's tokens are drawn.

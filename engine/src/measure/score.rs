@@ -4,8 +4,8 @@ use std::ops::ControlFlow;
 
 use strata_core::compare::log_softmax;
 
-use crate::bucket::most_rows;
-use crate::prefill::{buckets, chunks};
+use crate::executor::bucket::most_rows;
+use crate::executor::prefill::{buckets, chunks};
 use crate::{Engine, Error, Output, Part, Result, Sampler};
 
 /// The most logits that one step gives, which the host then holds too.

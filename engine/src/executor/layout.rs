@@ -6,9 +6,10 @@ use strata_core::decoder::{KvCacheShape, LOGITS, STATE_FROM, Step, WINDOW_PAGES,
 use strata_core::{Builder, Graph, Op};
 use strata_models::Checkpoint;
 
-use crate::cache::PAGE_SIZE;
-use crate::draft::{Drafts, MAX_ROWS};
-use crate::{Bucket, Config, DEFAULT_CONTEXT, Error, Output, Result, head};
+use super::head;
+use crate::kv_cache::PAGE_SIZE;
+use crate::speculative::{Drafts, MAX_ROWS};
+use crate::{Bucket, Config, DEFAULT_CONTEXT, Error, Output, Result};
 
 const MAX_SEQUENCES: usize = 1024;
 const MAX_CHECKPOINTS: usize = 4096;

@@ -7,9 +7,9 @@ use strata_core::{
 };
 use strata_models::{Checkpoint, HostTable, WeightFiles};
 
-use crate::bucket::most_rows;
-use crate::cache::Cache;
-use crate::loaded::Loaded;
+use crate::executor::bucket::most_rows;
+use crate::executor::program::Loaded;
+use crate::kv_cache::Cache;
 use crate::{Bucket, Bytes, Config, Error, Layout, Memory, Output, Result};
 
 /// A language model on a device, with its KV cache.

@@ -7,8 +7,8 @@ use strata_core::compare::argmax;
 use strata_core::offload::Snapshot;
 
 use super::{Exam, Outcome, bits};
+use crate::executor::prefill::{buckets, chunks};
 use crate::parity::StepCoverage;
-use crate::prefill::{buckets, chunks};
 use crate::{Bucket, Output, Part, Queued, Sampler};
 
 /// For checking the launches of the last chunk, and as long again for those of a decode step.

@@ -11,7 +11,7 @@ use strata_core::sampling::Sampling;
 use strata_core::{Audit, Gate, Mode, Plan, Stage, Value};
 
 use super::{Findings, KernelCoverage, Mismatch, Site, StepCoverage};
-use crate::prefill::{buckets, chunks};
+use crate::executor::prefill::{buckets, chunks};
 use crate::{Bucket, Engine, Error, Output, Part, Queued, Result, Sampler};
 
 /// The second after loading at which a second try without fusion gives up.

@@ -3,14 +3,14 @@
 //! A guess is accepted if it is the token that the sampler draws there anyway, so drafts never
 //! change the output. How many to make follows from the tokens so far, and never from a clock.
 
-mod head;
+mod mtp;
 mod suffix;
 
 use strata_core::{DeviceKind, Op};
 use strata_models::{Checkpoint, Draft};
 
 use crate::{Config, Engine, Error, Result};
-pub(crate) use head::{Guess, HeadPart};
+pub(crate) use mtp::{Guess, HeadPart};
 use suffix::Suffixes;
 
 /// Up to this many rows, a kernel gives each row the bits that it would have alone.

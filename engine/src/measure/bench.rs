@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use strata_core::DeviceKind;
 use strata_core::offload::Activity;
 
-use crate::prefill::{buckets, chunks};
+use crate::executor::prefill::{buckets, chunks};
 use crate::{Bucket, Engine, Error, Output, Part, Request, Result};
 
 /// A card that has been idle may take this long to reach its full clocks.

@@ -3,7 +3,7 @@
 use strata_core::Sizes;
 use strata_core::decoder::{LOGITS, SEQUENCES, TOKENS, WANTED};
 
-use crate::head::{DONE, DRAFT_HIDDEN, DRAFT_ROWS, DRAFTED, SAMPLED};
+use crate::executor::head::{DONE, DRAFT_HIDDEN, DRAFT_ROWS, DRAFTED, SAMPLED};
 
 /// Up to here buckets double, and from here on they are its multiples.
 const STRIDE: usize = 128;

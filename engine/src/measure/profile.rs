@@ -7,7 +7,7 @@ use strata_core::task::{Access, Task, Work};
 use strata_core::{Device, Keys, Launch, Program, Stage};
 
 use crate::bench::median;
-use crate::prefill::{buckets, chunks};
+use crate::executor::prefill::{buckets, chunks};
 use crate::{Bucket, Engine, Error, Output, Part, Result, Sampler};
 
 /// A recording repeats its launches until they take about this long, which hides the cost of
