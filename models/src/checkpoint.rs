@@ -15,7 +15,7 @@ use crate::formats::model_toml::graph::LanguageGraph;
 use crate::formats::model_toml::settings::ModelSettings;
 use crate::formats::weights::Weights;
 use crate::formats::{gguf, preview, safetensors};
-use crate::table::HostTable;
+use crate::host_input::HostInput;
 use crate::text::chat::{Chat, ChatTemplate};
 use crate::text::generation_config::{GenerationConfig, SamplingDefaults};
 use crate::text::tokenizer::Tokenizer;
@@ -171,8 +171,8 @@ impl Checkpoint {
         families::build_draft(self.family()?, [&self.weights, head], g, step, hidden)
     }
 
-    /// The table from which the host fills an input of each step, if the model has one.
-    pub fn host_table(&self) -> Option<&Arc<HostTable>> {
+    /// Returns the input that the host computes for each step, if the model has one.
+    pub fn host_input(&self) -> Option<&Arc<dyn HostInput>> {
         self.weights.table.as_ref()
     }
 

@@ -22,7 +22,7 @@ mod checkpoint;
 mod error;
 mod families;
 mod formats;
-mod table;
+mod host_input;
 mod text;
 
 pub use checkpoint::Checkpoint;
@@ -36,7 +36,7 @@ pub use formats::model_toml::settings::{
 };
 pub use formats::model_toml::values::{Amount, Draft, Residence, Size, Split};
 pub use formats::text_file::{read_text, read_text_from, read_token_ids};
-pub use table::HostTable;
+pub use host_input::{HOST_INPUT, HostInput};
 pub use text::chat::{
     Chat, ChatTemplate, Demands, Dialect, Piece, Reasoning, ReplyParser, ToolChoice, Turn,
 };

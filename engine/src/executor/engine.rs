@@ -5,8 +5,9 @@ use strata_core::offload::Activity;
 use strata_core::{
     Device, DeviceInfo, DeviceKind, Graph, Mode, Options, Plan, Program, Session, Sizes,
 };
-use strata_models::{Checkpoint, HostTable, WeightFiles};
+use strata_models::{Checkpoint, WeightFiles};
 
+use super::host_input::HostRows;
 use crate::executor::bucket::most_rows;
 use crate::executor::program::Loaded;
 use crate::kv_cache::Cache;
@@ -18,7 +19,7 @@ pub struct Engine {
     programs: BTreeMap<Bucket, Loaded>,
     layout: Layout,
     pub(crate) cache: Cache,
-    pub(crate) table: Option<Arc<HostTable>>,
+    pub(crate) host_rows: HostRows,
     files: WeightFiles,
     mode: Mode,
     recorded_rows: Option<usize>,
@@ -46,7 +47,7 @@ impl Engine {
             programs: BTreeMap::new(),
             layout,
             cache: Cache::new(&layout),
-            table: model.host_table().cloned(),
+            host_rows: HostRows::of(model),
             files: model.files(),
             mode: config.mode.unwrap_or(Mode::Graph),
             recorded_rows: config.recorded_rows,
@@ -248,7 +249,8 @@ impl Engine {
         let reads_host = |device: &Arc<dyn Device>| {
             device.info().kind == DeviceKind::Cpu || device.expert_cache().is_some()
         };
-        if self.table.is_some() || strata_core::members(self.device()).iter().any(reads_host) {
+        if self.host_rows.is_needed() || strata_core::members(self.device()).iter().any(reads_host)
+        {
             self.files.clone()
         } else {
             WeightFiles::default()

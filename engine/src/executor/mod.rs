@@ -3,6 +3,7 @@
 pub(crate) mod bucket;
 pub(crate) mod engine;
 pub(crate) mod head;
+mod host_input;
 pub(crate) mod layout;
 pub(crate) mod prefill;
 mod program;

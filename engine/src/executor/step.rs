@@ -9,7 +9,7 @@ use strata_core::decoder::{
 };
 use strata_core::sampling::{NON_FINITE, SETTINGS_WORDS, Sampling};
 use strata_core::{Mode, PADDING, Pending, Tensor};
-use strata_models::{HostTable, WeightFiles};
+use strata_models::WeightFiles;
 
 use crate::executor::head::{DONE, SAMPLED, SETTINGS};
 use crate::kv_cache::Places;
@@ -86,9 +86,9 @@ impl Engine {
         if sequences.len() != previous.wanted.len() {
             return Err(Error::Input("each sampled token needs a sequence to go to".into()));
         }
-        let (tokens, fed_by) = match self.table {
-            Some(_) => (self.tokens_later(previous)?.wait()?, None),
-            None => (vec![0; sequences.len()], Some(previous.bucket)),
+        let (tokens, fed_by) = match self.host_rows.is_needed() {
+            true => (self.tokens_later(previous)?.wait()?, None),
+            false => (vec![0; sequences.len()], Some(previous.bucket)),
         };
         let parts = sequences.iter().zip(tokens.chunks(1));
         let parts = parts.map(|(&(sequence, sampler), tokens)| Part {
@@ -202,13 +202,8 @@ impl Engine {
                 rows.want(row, part.sampler, rows.places.positions[row]);
             }
         }
-        if let Some(table) = &self.table {
-            let places = rows.places.sequences.iter().zip(&rows.places.positions);
-            let texts =
-                places.map(|(&own, &last)| &self.cache.tokens(own as usize)[..=last as usize]);
-            rows.floats = table.rows(&Vec::from_iter(texts));
-        }
-        let floats = self.table.is_some().then_some(HostTable::INPUT);
+        let (floats, values) = self.host_rows.compute(&self.cache, &rows.places).unzip();
+        rows.floats = values.unwrap_or_default();
         self.load_rows(bucket, rows, floats, fed_by)
     }
 

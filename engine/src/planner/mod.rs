@@ -114,7 +114,7 @@ impl Budget {
         let device = Group::of(members.collect::<Result<_, _>>()?, deadline)?;
         let engine = Engine::new(model, device, &self.config)?;
         if self.config.ngram_table == Some(Residence::Ram) {
-            model.host_table().iter().try_for_each(|table| table.load())?;
+            model.host_input().iter().try_for_each(|table| table.load())?;
         }
         Ok(engine)
     }

@@ -257,7 +257,7 @@ impl<'a> Search<'a> {
             member
         });
         let members = members.collect();
-        let table = self.model.host_table().map_or(0, |table| table.bytes() as u64);
+        let table = self.model.host_input().map_or(0, |table| table.bytes() as u64);
         Ok(Fit { machine: self.machine, config, layers, members, table })
     }
 

@@ -157,7 +157,7 @@ impl Batch {
             job.pending > 1 || job.draws_on_host() || drafts
         };
         let fits = Bucket::holding(count, count, Output::Token).rows == source.wanted;
-        if engine.table.is_some()
+        if engine.host_rows.is_needed()
             || !fits
             || !givers.eq(jobs().map(|job| job.id))
             || jobs().any(must_wait)

@@ -23,7 +23,7 @@ use strata_core::{Builder, Value};
 use crate::error::{Error, Result};
 use crate::formats::metadata::Metadata;
 use crate::formats::weights::{WeightFormat, Weights};
-use crate::table::HostTable;
+use crate::host_input::HostInput;
 use flash_next::FlashNext;
 use llama::Llama;
 use params::{Names, Params};
@@ -65,7 +65,7 @@ pub(crate) trait Family: Send + Sync {
     fn forward(&self, g: &Builder, w: &Params, step: &Step) -> Result<Forward>;
 
     /// Takes out of the weights what is looked up on the host.
-    fn take_table(&self, _weights: &mut Weights) -> Result<Option<HostTable>> {
+    fn take_table(&self, _weights: &mut Weights) -> Result<Option<Box<dyn HostInput>>> {
         Ok(None)
     }
 
@@ -186,7 +186,7 @@ pub(crate) fn arrange(family: &dyn Family, weights: &mut Weights) -> Result<Opti
         }
         WeightFormat::Safetensors => family.arrange(weights)?,
     }
-    weights.table = family.take_table(weights)?.map(Arc::new);
+    weights.table = family.take_table(weights)?.map(Arc::from);
     let head = family.draft_head().map_or(Ok(None), |head| head.take(weights));
     Ok(head.inspect_err(warn_of_head).unwrap_or_default())
 }

@@ -9,7 +9,7 @@ use strata_core::{Storage, Tensor};
 
 use crate::error::{Error, Result, excerpt};
 use crate::formats::mapped::WeightFiles;
-use crate::table::HostTable;
+use crate::host_input::HostInput;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WeightFormat {
@@ -32,7 +32,7 @@ pub(crate) struct Weights {
     /// The unreadable tensors that are 64-bit integers, which a family may take as settings.
     pub integers: BTreeMap<String, Packed>,
     /// What a family took out of the tensors, to be looked up on the host.
-    pub table: Option<Arc<HostTable>>,
+    pub table: Option<Arc<dyn HostInput>>,
 }
 
 /// An array of bytes in a file.

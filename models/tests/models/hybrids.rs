@@ -268,7 +268,7 @@ fn files_that_do_not_fit_their_settings_are_refused_by_name() {
 fn the_table_is_no_weight_of_the_graph_and_reads_the_same_from_ram() {
     let (copy, tokens) = (Copy::of("flash-next"), tokens("flash-next"));
     let model = copy.open().unwrap();
-    let table = model.host_table().unwrap();
+    let table = model.host_input().unwrap();
     assert_eq!([table.bytes(), table.width(), table.history()], [512 * 8 * 2, 32, 3]);
     assert!(model.tensors().all(|(name, _)| !name.contains("ngram")));
 

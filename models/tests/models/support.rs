@@ -5,7 +5,7 @@ use serde_json::Value;
 use strata_core::decoder::{self, KvCacheShape, Step};
 use strata_core::reference::Interpreter;
 use strata_core::{Builder, DType, PADDING, Sizes, Tensor};
-use strata_models::{Chat, Checkpoint, HostTable, Result, Settings};
+use strata_models::{Chat, Checkpoint, HOST_INPUT, Result, Settings};
 use tempfile::TempDir;
 
 pub const FOLDERS: [&str; 12] = [
@@ -167,10 +167,10 @@ pub fn step_inputs(
         (decoder::STATE_FROM, ids(from)),
         (decoder::STATE_TO, ids(to)),
     ];
-    if let Some(table) = model.host_table() {
+    if let Some(table) = model.host_input() {
         let so_far = Vec::from_iter((first..tokens.len()).map(|last| &tokens[..=last]));
         let rows = Tensor::from_f32(&[count, table.width()], table.rows(&so_far));
-        inputs.push((HostTable::INPUT, rows.unwrap()));
+        inputs.push((HOST_INPUT, rows.unwrap()));
     }
     let sizes = Sizes::new().with(decoder::TOKENS, count).with(decoder::SEQUENCES, 1);
     (sizes.with(decoder::WANTED, wanted.len()), inputs)

@@ -4,6 +4,7 @@
 mod ngrams;
 mod settings;
 mod streams;
+mod table;
 
 use strata_core::decoder::{Step, TOKENS};
 use strata_core::{Builder, Value, dims};
@@ -13,7 +14,7 @@ use super::params::{Names, Params};
 use super::{DraftHead, Family, Forward, Hyperparameters};
 use crate::error::Result;
 use crate::formats::weights::Weights;
-use crate::table::HostTable;
+use crate::host_input::HostInput;
 use ngrams::Ngrams;
 use streams::Streams;
 
@@ -84,8 +85,9 @@ impl Family for FlashNext {
         self.finish(g, [w, w], "output_hc", x, step)
     }
 
-    fn take_table(&self, weights: &mut Weights) -> Result<Option<HostTable>> {
-        self.ngrams.as_ref().map(|ngrams| ngrams.take_table(weights)).transpose()
+    fn take_table(&self, weights: &mut Weights) -> Result<Option<Box<dyn HostInput>>> {
+        let Some(ngrams) = &self.ngrams else { return Ok(None) };
+        Ok(Some(Box::new(ngrams.take_table(weights)?)))
     }
 
     fn draft_head(&self) -> Option<&dyn DraftHead> {

@@ -5,11 +5,12 @@ use strata_core::decoder::{Step, TOKENS};
 use strata_core::{Binary, Builder, DType, Reduce, Tensor, Unary, Value, dims};
 
 use super::streams::Streams;
+use super::table::{NgramHash, NgramTable};
 use crate::error::Result;
 use crate::families::hybrid::short_convolution;
 use crate::families::params::Params;
 use crate::formats::weights::Weights;
-use crate::table::{HostTable, NgramHash};
+use crate::host_input::HOST_INPUT;
 
 const GGUF_TABLE: &str = "per_layer_token_embd";
 
@@ -42,7 +43,7 @@ impl Ngrams {
         step: &Step,
     ) -> Result<Value> {
         let (found_len, wide) = (self.heads * self.row_len, streams.count * streams.width);
-        let found = g.input(HostTable::INPUT, DType::F32, dims![TOKENS, found_len])?;
+        let found = g.input(HOST_INPUT, DType::F32, dims![TOKENS, found_len])?;
         let keys = streams.apart(g, w.linear("ple_key", found, [wide, found_len], false)?)?;
         let value = w.linear("ple_value", found, [streams.width, found_len], false)?;
 
@@ -59,7 +60,7 @@ impl Ngrams {
         Ok(g.add(x, g.add(taken, streams.apart(g, recent)?)?)?)
     }
 
-    pub fn take_table(&self, weights: &mut Weights) -> Result<HostTable> {
+    pub fn take_table(&self, weights: &mut Weights) -> Result<NgramTable> {
         let scope = format!("model.layers.{}.ple.ple_embedding", self.layer);
         let (names, [multipliers, offsets, sizes]) = match &self.stored {
             Stored::Whole(numbers) => (vec![format!("{GGUF_TABLE}.weight")], numbers.clone()),
@@ -78,7 +79,7 @@ impl Ngrams {
         let shards = names.iter().map(|name| self.take_shard(weights, name));
         let shards = shards.collect::<Result<_>>()?;
         let scale = take_scale(weights)?;
-        HostTable::new(&weights.place, hash, shards, scale)
+        NgramTable::new(&weights.place, hash, shards, scale)
     }
 
     fn take_shard(&self, weights: &mut Weights, name: &str) -> Result<Tensor> {

@@ -11,7 +11,7 @@ use super::syntax::{Checked, Expr};
 use super::{Block, GraphFile, Line, RETURN, language, unknown};
 use crate::error::{Error, Result};
 use crate::formats::weights::Weights;
-use crate::table::HostTable;
+use crate::host_input::HOST_INPUT;
 
 const MAX_NODES: usize = 100_000;
 /// Expressions evaluated in all. It bounds repeats within repeats that add no node.
@@ -70,8 +70,8 @@ impl<'a> Evaluator<'a> {
         self.frames[0].names.extend(inputs.map(|(name, value)| (name, Item::Tensor(value))));
         self.sizes = [TOKENS, WANTED, SEQUENCES].map(Dim::from).into();
         if let Some(table) = &self.weights.table {
-            let rows = self.g.input(HostTable::INPUT, DType::F32, dims![TOKENS, table.width()])?;
-            self.frames[0].names.insert(HostTable::INPUT, Item::Tensor(rows));
+            let rows = self.g.input(HOST_INPUT, DType::F32, dims![TOKENS, table.width()])?;
+            self.frames[0].names.insert(HOST_INPUT, Item::Tensor(rows));
         }
         Ok(Self { step: Some(step), ..self })
     }

@@ -1,5 +1,5 @@
-//! Embeddings of hashed n-grams. The table is larger than most cards and a
-//! token reads a few short rows of it, so the host looks them up and the graph takes the result.
+//! Embeddings of hashed n-grams. The table is too large for most GPUs, and a token reads only a few
+//! short rows of it, so the host looks them up and the graph takes the result.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -8,15 +8,16 @@ use rayon::prelude::*;
 use strata_core::Tensor;
 
 use crate::error::{Error, Result};
+use crate::host_input::HostInput;
 
 /// A copy to RAM gives up the file's pages after this many rows.
 const ROWS_AT_ONCE: usize = 1 << 18;
 /// Fewer lookups are not worth another thread.
 const LOOKUPS_PER_THREAD: usize = 16;
 
-/// A table that stays on the host. It gives each token a row of the input [`Self::INPUT`].
+/// The table of n-gram embeddings, which stays on the host.
 #[derive(Debug)]
-pub struct HostTable {
+pub(super) struct NgramTable {
     place: String,
     hash: NgramHash,
     /// Matrices with rows of one length, which follow each other.
@@ -30,7 +31,7 @@ pub struct HostTable {
 /// Each head hashes the last few tokens to one of its own rows. The first heads take two tokens,
 /// as many more take three, and so on.
 #[derive(Clone, Debug)]
-pub(crate) struct NgramHash {
+pub(super) struct NgramHash {
     /// One for each token of the longest n-gram, the latest first.
     pub multipliers: Vec<u64>,
     /// The rows of each head.
@@ -57,11 +58,8 @@ impl NgramHash {
     }
 }
 
-impl HostTable {
-    /// The name of the graph's input: `f32 [tokens, width]`.
-    pub const INPUT: &'static str = "table_rows";
-
-    pub(crate) fn new(
+impl NgramTable {
+    pub(super) fn new(
         place: &str,
         hash: NgramHash,
         shards: Vec<Tensor>,
@@ -79,45 +77,13 @@ impl HostTable {
         Ok(Self { place: place.to_owned(), hash, shards, starts, scale, in_ram: OnceLock::new() })
     }
 
-    /// The length of a token's row.
-    pub fn width(&self) -> usize {
-        self.hash.heads.len() * self.shards[0].spec().row_len()
-    }
-
-    /// How many tokens a row depends on, its own included.
-    pub fn history(&self) -> usize {
-        self.hash.multipliers.len()
-    }
-
-    /// Its size in the file, and in RAM after [`Self::load`].
-    pub fn bytes(&self) -> usize {
-        self.shards.iter().map(|shard| shard.spec().bytes()).sum()
-    }
-
-    /// Copies it to RAM. Until then it is mapped, and rows come from the disk as they are needed.
-    pub fn load(&self) -> Result<()> {
-        if self.in_ram.get().is_none() {
-            let copies = self.shards.iter().map(|shard| self.copy(shard)).collect::<Result<_>>()?;
-            self.in_ram.get_or_init(|| copies);
-        }
-        Ok(())
-    }
-
     /// Writes the row of the last of `tokens`, which are a sequence so far.
-    pub fn fill(&self, tokens: &[u32], row: &mut [f32]) {
+    fn fill(&self, tokens: &[u32], row: &mut [f32]) {
         let entries = Vec::from_iter(self.hash.rows(tokens).into_iter().map(|x| self.entry(x)));
         // Asking for them all first lets the disk seek them together.
         entries.iter().for_each(Tensor::prefetch);
         let values = entries.iter().flat_map(Tensor::to_f32);
         row.iter_mut().zip(values).for_each(|(to, value)| *to = value * self.scale);
-    }
-
-    /// [`Self::fill`] for each of `sequences`, in parallel.
-    pub fn rows(&self, sequences: &[&[u32]]) -> Vec<f32> {
-        let mut rows = vec![0.0; sequences.len() * self.width()];
-        let jobs = rows.par_chunks_mut(self.width()).zip(sequences);
-        jobs.with_min_len(LOOKUPS_PER_THREAD).for_each(|(row, tokens)| self.fill(tokens, row));
-        rows
     }
 
     fn entry(&self, row: usize) -> Tensor {
@@ -138,5 +104,34 @@ impl HostTable {
             piece.release();
         }
         Ok(Tensor::new(shard.dtype(), shard.shape(), bytes)?)
+    }
+}
+
+impl HostInput for NgramTable {
+    fn width(&self) -> usize {
+        self.hash.heads.len() * self.shards[0].spec().row_len()
+    }
+
+    fn history(&self) -> usize {
+        self.hash.multipliers.len()
+    }
+
+    fn bytes(&self) -> usize {
+        self.shards.iter().map(|shard| shard.spec().bytes()).sum()
+    }
+
+    fn load(&self) -> Result<()> {
+        if self.in_ram.get().is_none() {
+            let copies = self.shards.iter().map(|shard| self.copy(shard)).collect::<Result<_>>()?;
+            self.in_ram.get_or_init(|| copies);
+        }
+        Ok(())
+    }
+
+    fn rows(&self, sequences: &[&[u32]]) -> Vec<f32> {
+        let mut rows = vec![0.0; sequences.len() * self.width()];
+        let jobs = rows.par_chunks_mut(self.width()).zip(sequences);
+        jobs.with_min_len(LOOKUPS_PER_THREAD).for_each(|(row, tokens)| self.fill(tokens, row));
+        rows
     }
 }

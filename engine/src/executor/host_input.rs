@@ -1,0 +1,31 @@
+//! Fills the input that some models need the host to compute from the tokens.
+
+use std::sync::Arc;
+
+use strata_models::{Checkpoint, HOST_INPUT, HostInput};
+
+use crate::kv_cache::{Cache, Places};
+
+/// A model's [`HostInput`], if it has one.
+pub(crate) struct HostRows(Option<Arc<dyn HostInput>>);
+
+impl HostRows {
+    pub fn of(model: &Checkpoint) -> Self {
+        Self(model.host_input().cloned())
+    }
+
+    /// Returns whether the model has such an input. If so, the host must see each token before it
+    /// can queue the token's step, and every step reads the weights files.
+    pub fn is_needed(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// Returns the input's name and its values for the rows of a step, whose tokens `kv_cache` has.
+    pub fn compute(&self, kv_cache: &Cache, rows: &Places) -> Option<(&'static str, Vec<f32>)> {
+        let input = self.0.as_ref()?;
+        let so_far = rows.sequences.iter().zip(&rows.positions).map(|(&sequence, &position)| {
+            &kv_cache.tokens(sequence as usize)[..=position as usize]
+        });
+        Some((HOST_INPUT, input.rows(&Vec::from_iter(so_far))))
+    }
+}
