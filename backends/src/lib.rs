@@ -1,10 +1,10 @@
 //! The devices that strata-graph runs on, and the choice among them.
 
 mod auto;
-#[cfg(feature = "native")]
-mod binaries;
 #[cfg(feature = "cpu")]
 pub use strata_cpu as cpu;
+#[cfg(any(feature = "wgpu", feature = "native"))]
+mod common;
 #[cfg(any(feature = "hip", feature = "cuda"))]
 pub mod cuda_hip;
 mod deadline;
@@ -12,8 +12,6 @@ mod deadline;
 pub mod level_zero;
 #[cfg(feature = "native")]
 mod native;
-#[cfg(any(feature = "wgpu", feature = "native"))]
-mod recipes;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
 

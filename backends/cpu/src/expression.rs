@@ -4,7 +4,7 @@ use strata_core::task::{Expr, OperandId, View};
 use strata_core::{Binary, Unary};
 
 use super::memory::Operands;
-use super::pool::Pool;
+use super::thread_pool::Pool;
 
 /// The most elements in a run.
 pub(super) const RUN: usize = 128;

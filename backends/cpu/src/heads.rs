@@ -5,11 +5,11 @@ use half::slice::HalfFloatSliceExt;
 use strata_core::task::{HeadTransform, Heads};
 use strata_core::{DType, RopeStyle};
 
-use super::attention::stored::Int8;
+use super::attention::kv_format::Int8;
 use super::math;
 use super::memory::{Operands, Workspace};
-use super::pool::Pool;
 use super::simd::Simd;
+use super::thread_pool::Pool;
 
 pub(super) fn heads<S: Simd>(x: &Operands, pool: &mut Pool, heads: &Heads) {
     let shapes = || heads.transforms.iter().map(|lane| x.spec(lane.input).around(0));

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod basic_ops;
 mod bus;
 mod expression;
 mod heads;
@@ -13,12 +14,11 @@ mod isa;
 mod math;
 mod matmul;
 mod memory;
-mod plain;
-mod pool;
 mod recurrent;
 mod routing;
 mod sample;
 mod simd;
+mod thread_pool;
 
 use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -34,8 +34,8 @@ use strata_core::{
 
 pub use isa::Isa;
 use memory::{Memory, Operands};
-use pool::Pool;
 use simd::Simd;
+use thread_pool::Pool;
 
 /// Up to this many rows, a kernel gives each row the same bits whatever the row count.
 const FEW_ROWS: usize = 8;
@@ -273,18 +273,20 @@ fn run<S: Simd>(operands: &Operands, pool: &mut Pool) -> Result<()> {
         Work::Mix { input, weights, ref value, output } => {
             routing::mix(x, pool, math::unary::<S>, value, [input, weights, output]);
         }
-        Work::Iota { output } => plain::iota(x, pool, output),
+        Work::Iota { output } => basic_ops::iota(x, pool, output),
         Work::Reduce { kind, axis, input, output } => {
-            plain::reduce(x, pool, kind, axis, [input, output]);
+            basic_ops::reduce(x, pool, kind, axis, [input, output]);
         }
-        Work::Softmax { input, output } => plain::softmax::<S>(x, pool, [input, output]),
+        Work::Softmax { input, output } => basic_ops::softmax::<S>(x, pool, [input, output]),
         Work::Norm { kind, eps, input, weight, ref value, output } => {
-            plain::norm::<S>(x, pool, kind, eps, value, [input, weight, output]);
+            basic_ops::norm::<S>(x, pool, kind, eps, value, [input, weight, output]);
         }
-        Work::Concat { axis, inputs, output } => plain::concat(x, pool, axis, inputs, output),
-        Work::Gather { table, ids, output } => plain::gather::<S>(x, pool, [table, ids, output])?,
+        Work::Concat { axis, inputs, output } => basic_ops::concat(x, pool, axis, inputs, output),
+        Work::Gather { table, ids, output } => {
+            basic_ops::gather::<S>(x, pool, [table, ids, output])?
+        }
         Work::Rotations { ref frequencies, scale, positions, output } => {
-            plain::rotations(x, pool, frequencies, scale, [positions, output]);
+            basic_ops::rotations(x, pool, frequencies, scale, [positions, output]);
         }
         Work::Sample { vocabulary, logits, settings, output } => {
             sample::sample::<S>(x, pool, vocabulary, [logits, settings, output]);

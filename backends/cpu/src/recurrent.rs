@@ -12,8 +12,8 @@ use strata_core::task::{Convolve, DeltaRuleWork, DeltaShape, Recurrence};
 use super::expression::{RUN, Run};
 use super::math;
 use super::memory::{Operands, Shared};
-use super::pool::Pool;
 use super::simd::{Simd, vectorized};
+use super::thread_pool::Pool;
 
 /// The vectors across a panel of the delta rule's matrix.
 const VECTORS: usize = 4;

@@ -4,7 +4,7 @@ use strata_core::task::{Expr, OperandId};
 
 use super::expression::{ApplyUnary, RUN, Run};
 use super::memory::Operands;
-use super::pool::Pool;
+use super::thread_pool::Pool;
 
 pub(super) fn route(
     x: &Operands,

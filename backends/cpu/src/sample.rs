@@ -7,8 +7,8 @@ use strata_core::task::OperandId;
 
 use super::math;
 use super::memory::{Operands, Workspace};
-use super::pool::Pool;
 use super::simd::Simd;
+use super::thread_pool::Pool;
 
 pub(super) fn sample<S: Simd>(
     x: &Operands,

@@ -10,7 +10,7 @@ use strata_shaders::Source;
 use super::driver::{Object, text};
 use super::library::{Library, NEWEST, function_table};
 use super::{Architecture, CudaHipOptions, Vendor};
-use crate::binaries;
+use crate::native::kernel_cache;
 
 type Strings = *const *const c_char;
 
@@ -85,7 +85,7 @@ impl Compiler {
             }
         } + " -std=c++17 -w";
         let cache: Option<&Path> = self.cache.as_deref();
-        binaries::cached(cache, (&self.identity, &flags, &source.text), || {
+        kernel_cache::cached(cache, (&self.identity, &flags, &source.text), || {
             self.run(source, &flags).map_err(|log| {
                 let log: Vec<_> = log.lines().take(12).collect();
                 Error::Unsupported(format!(

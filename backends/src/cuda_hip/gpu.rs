@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use strata_core::{Error, Result};
 
 use super::driver::{Driver, Functions, NOT_READY, OUT_OF_MEMORY, Object, Own, Status};
+use crate::common::lock;
 use crate::native::{PATIENCE, Queue};
-use crate::recipes::lock;
 
 /// A wait spins this long before it sleeps, which covers a step of decoding.
 const SPIN: Duration = Duration::from_millis(20);

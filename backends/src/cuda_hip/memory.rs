@@ -9,8 +9,8 @@ use strata_core::{Result, Storage};
 
 use super::driver::Object;
 use super::gpu::{Gpu, NO_TIMING};
+use crate::common::lock;
 use crate::native::{Address, Card, Mark, Queue, Side};
-use crate::recipes::lock;
 
 const HUGE_PAGE: usize = 2 << 20;
 

@@ -6,7 +6,6 @@
 #![allow(unsafe_code)]
 
 mod architecture;
-mod branches;
 mod compiler;
 mod driver;
 mod gpu;
@@ -14,6 +13,7 @@ mod launch;
 mod library;
 mod memory;
 mod peer;
+mod second_queue;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -29,14 +29,15 @@ use strata_shaders::{Binding, Dialect, Dispatch, KernelPlan, Shader, Shaders};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::architecture::Architecture;
-use self::branches::{Piece, Tuned};
 pub use self::compiler::Compiler;
 use self::driver::{Address, Card, Driver, Object};
 use self::gpu::Gpu;
 use self::launch::{Graph, Module};
+use self::second_queue::{Piece, Tuned};
+use crate::Backend;
+use crate::common::{self, Codebooks, MadeOnce};
+use crate::native::kernel_cache;
 use crate::native::{self, Repack, Stages, Weights};
-use crate::recipes::{self, Codebooks, MadeOnce};
-use crate::{Backend, binaries};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vendor {
@@ -78,7 +79,7 @@ pub struct CudaHipOptions {
 
 impl Default for CudaHipOptions {
     fn default() -> Self {
-        Self { root: None, cache: binaries::default_folder(), tuning: None }
+        Self { root: None, cache: kernel_cache::default_folder(), tuning: None }
     }
 }
 
@@ -191,7 +192,7 @@ impl CudaHipDevice {
         is_weight: impl Fn(usize) -> bool,
     ) -> Result<Kernel> {
         self.codebooks.load_for(self, &recipe)?;
-        recipes::kernel(recipe, &self.modules.compiler.identity, |dispatch| {
+        common::kernel(recipe, &self.modules.compiler.identity, |dispatch| {
             let bindings = (0..).zip(&dispatch.bindings);
             let weights =
                 bindings.filter(|(_, x)| x.buffer == Binding::CODEBOOKS || is_weight(x.buffer));
@@ -211,7 +212,7 @@ impl CudaHipDevice {
         let mut overlaps = may_overlap && follows_kernel;
         for launch in launches {
             let dispatches =
-                recipes::checked_dispatches::<Arc<Module>, _>(launch, native::slabs::<Gpu>)?;
+                common::checked_dispatches::<Arc<Module>, _>(launch, native::slabs::<Gpu>)?;
             for (dispatch, module) in dispatches {
                 let buffers = native::bound(&self.gpu, &self.codebooks, launch, dispatch)?;
                 module.launch(dispatch, &buffers, stream, overlaps)?;

@@ -6,8 +6,8 @@ use strata_core::{Buffer, Result};
 
 use super::driver::Own;
 use super::gpu::Gpu;
+use crate::common::lock;
 use crate::native::{self, Card, Queue};
-use crate::recipes::lock;
 
 const ALREADY_ENABLED: i32 = 704;
 

@@ -10,8 +10,8 @@ use strata_shaders::Source;
 
 use super::api::{self, Fields, ModuleDescriptor, Object, Status, open_library};
 use super::gpu::Gpu;
-use crate::binaries;
-use crate::recipes::lock;
+use crate::common::lock;
+use crate::native::kernel_cache;
 
 const SPIRV: u32 = 0;
 const NATIVE: u32 = 1;
@@ -33,7 +33,7 @@ pub(super) fn build(
 ) -> Result<Object> {
     let card = &gpu.card;
     let key = (&card.info.name, &card.info.driver, card.version, flags, &source.text);
-    let binary = binaries::cached(cache, key, || compile(gpu, source, flags))?;
+    let binary = kernel_cache::cached(cache, key, || compile(gpu, source, flags))?;
     create(gpu, NATIVE, &binary, "").map_err(|rejection| failure(gpu, source, rejection))
 }
 

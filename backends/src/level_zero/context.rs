@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use super::api::{Api, ContextDescriptor, Fields, Object, Status};
-use super::card::Card;
-use crate::recipes::lock;
+use super::discovery::Card;
+use crate::common::lock;
 
 pub(super) struct Context {
     api: &'static Api,

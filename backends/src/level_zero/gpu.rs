@@ -13,10 +13,10 @@ use strata_core::{Error, Result};
 use super::api::{
     self, Address, Api, EventDescriptor, Fields, Object, PoolDescriptor, QueueDescriptor, Status,
 };
-use super::card::Card;
 use super::context::Context;
+use super::discovery::Card;
+use crate::common::lock;
 use crate::native::{Mark, PATIENCE, Queue};
-use crate::recipes::lock;
 
 const IN_ORDER: u32 = 2;
 const ASYNCHRONOUS: u32 = 2;

@@ -11,8 +11,8 @@ use strata_shaders::{Dispatch, Shader};
 use super::api::{Address, Fields, KernelDescriptor, ListDescriptor, Object};
 use super::compiler;
 use super::gpu::{Gpu, Point};
+use crate::common::lock;
 use crate::native::{Mark, PATIENCE, Queue};
-use crate::recipes::lock;
 
 const IN_ORDER: u32 = 8;
 

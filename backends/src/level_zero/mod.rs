@@ -6,9 +6,9 @@
 #![allow(unsafe_code)]
 
 mod api;
-mod card;
 mod compiler;
 mod context;
+mod discovery;
 mod generation;
 mod gpu;
 mod launch;
@@ -31,21 +31,22 @@ use self::api::{Address, Object};
 pub use self::generation::Generation;
 use self::gpu::Gpu;
 use self::launch::{Module, Replay};
+use crate::Backend;
+use crate::common::{self, Codebooks, MadeOnce};
+use crate::native::kernel_cache;
 use crate::native::{self, Queue, Repack, Stages, Weights};
-use crate::recipes::{self, Codebooks, MadeOnce};
-use crate::{Backend, binaries};
 
 /// Intel's GPUs, the discrete ones first, or why there are none. The last of a device's features
 /// says how much memory is free now.
 pub fn devices() -> Result<Vec<DeviceInfo>> {
-    let listed = |mut card: card::Card| {
+    let listed = |mut card: discovery::Card| {
         card.info.features.push(match card.free_memory() {
             Some(bytes) => format!("{} MiB free", bytes >> 20),
             None => "free memory unknown".into(),
         });
         card.info
     };
-    Ok(card::cards()?.into_iter().map(listed).collect())
+    Ok(discovery::cards()?.into_iter().map(listed).collect())
 }
 
 pub struct LevelZeroDevice {
@@ -82,8 +83,8 @@ impl LevelZeroDevice {
     /// The GPU at that place in [`devices`].
     pub fn open(index: usize) -> Result<Self> {
         let missing = || Backend::LevelZero.absent(&format!("it has no device {index}"));
-        let gpu = Gpu::open(card::cards()?.into_iter().nth(index).ok_or_else(missing)?)?;
-        let (cache, target) = (binaries::default_folder(), &gpu.card.target);
+        let gpu = Gpu::open(discovery::cards()?.into_iter().nth(index).ok_or_else(missing)?)?;
+        let (cache, target) = (kernel_cache::default_folder(), &gpu.card.target);
         let modules = Arc::new(Modules { gpu: gpu.clone(), cache, built: MadeOnce::new() });
         let (shared, stages) = (modules.clone(), Stages::new(&gpu, gpu.card.info.max_buffer));
         let weights = Weights::new(&gpu, &stages, target, move |x| shared.repack(x));
@@ -99,7 +100,7 @@ impl LevelZeroDevice {
 
     fn append(&self, list: Object, launch: &Launch) -> Result<()> {
         let dispatches =
-            recipes::checked_dispatches::<Arc<Module>, _>(launch, native::slabs::<Gpu>)?;
+            common::checked_dispatches::<Arc<Module>, _>(launch, native::slabs::<Gpu>)?;
         for (dispatch, module) in dispatches {
             module.append(
                 list,
@@ -170,7 +171,7 @@ impl Device for LevelZeroDevice {
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let Some(recipe) = self.shaders.recipe(task, choice)? else { return Ok(None) };
         self.codebooks.load_for(self, &recipe)?;
-        recipes::kernel(recipe, "", |dispatch| self.modules.get(dispatch)).map(Some)
+        common::kernel(recipe, "", |dispatch| self.modules.get(dispatch)).map(Some)
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

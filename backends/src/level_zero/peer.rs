@@ -5,8 +5,8 @@ use std::sync::Arc;
 use strata_core::{Buffer, Result};
 
 use super::gpu::Gpu;
+use crate::common::lock;
 use crate::native::{self, Queue};
-use crate::recipes::lock;
 
 impl Gpu {
     /// Whether the driver lets this card read the memory of `peer`, which may be the same card.

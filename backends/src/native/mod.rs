@@ -2,7 +2,8 @@
 
 #![allow(unsafe_code)]
 
-mod stages;
+pub(crate) mod kernel_cache;
+mod staging;
 mod weights;
 
 use std::sync::Arc;
@@ -11,9 +12,9 @@ use std::time::Duration;
 use strata_core::{Buffer, Error, Handle, Launch, Result, Storage};
 use strata_shaders::Dispatch;
 
-pub(crate) use self::stages::Stages;
+pub(crate) use self::staging::Stages;
 pub(crate) use self::weights::{Repack, Weights};
-use crate::recipes::{Codebooks, Slab};
+use crate::common::{Codebooks, Slab};
 
 pub(crate) type Address = usize;
 
@@ -165,7 +166,7 @@ pub(crate) fn holder<C: Card>(buffer: &Buffer) -> Option<&Arc<C>> {
     Some(&buffer.handle.get::<Slabs<C>>().ok()?.0[0].card)
 }
 
-/// The address for each binding of one of [`crate::recipes::checked_dispatches`].
+/// The address for each binding of one of [`crate::common::checked_dispatches`].
 pub(crate) fn bound<C: Card>(
     card: &Arc<C>,
     codebooks: &Codebooks,

@@ -10,7 +10,7 @@ use strata_core::{Buffer, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, Layout, Shaders, Target};
 
 use super::{Address, Card, Mark, Memory, Queue, Side, Slabs, Stages};
-use crate::recipes::{self, MadeOnce, lock};
+use crate::common::{self, MadeOnce, lock};
 
 /// Queues a loaded kernel, from the first address to the second.
 pub(crate) type Repack = Arc<dyn Fn(&Dispatch, [Address; 2]) -> Result<()> + Send + Sync>;
@@ -107,7 +107,7 @@ impl<C: Card> Weights<C> {
     fn load_slab(&self, layout: &Layout, slab: &Tensor) -> Result<Memory<C>> {
         let rows = slab.spec().rows();
         let memory = Memory::new(&self.card, Side::Device, layout.bytes(rows))?;
-        for rows in recipes::pieces(layout, rows, self.stages.piece_bytes()) {
+        for rows in common::pieces(layout, rows, self.stages.piece_bytes()) {
             let (piece, dispatch) =
                 (slab.narrow(rows.clone())?, self.shaders.repack(layout, rows.len())?);
             let (repack, to) = ((self.load)(&dispatch)?, memory.address + layout.bytes(rows.start));
@@ -160,7 +160,7 @@ impl<C: Card> Bus for Weights<C> {
 
     fn pin(&self, stack: &Tensor) -> Result<HostStack> {
         let spec = stack.spec();
-        let experts = recipes::experts(&stack.clone().into(), 0..spec.shape[0])?;
+        let experts = common::experts(&stack.clone().into(), 0..spec.shape[0])?;
         let storage = self.card.pin(spec.bytes(), &|bytes| {
             let parts = bytes.par_chunks_mut(spec.bytes() / experts.len()).zip(&experts);
             parts.for_each(|(to, expert)| to.copy_from_slice(&expert.read()));
@@ -197,7 +197,7 @@ impl<C: Card> Bus for Weights<C> {
                 self.upload(stack, experts, to)
             }
             _ => {
-                let experts = recipes::experts(from, experts.iter().copied())?;
+                let experts = common::experts(from, experts.iter().copied())?;
                 let sources = Vec::from_iter(experts.iter().map(Tensor::bytes));
                 self.stages.write_spaced(Queue::Copies, to, &sources, stride)
             }
@@ -214,7 +214,7 @@ impl<C: Card> Bus for Weights<C> {
             (self.load)(&dispatch).map(|launch| (dispatch, launch))
         })?;
         let output = super::span(&self.card, to, 0, to.bytes)?;
-        recipes::each_scatter(dispatch, rows, to, self.stages.piece_bytes(), |dispatch, parts| {
+        common::each_scatter(dispatch, rows, to, self.stages.piece_bytes(), |dispatch, parts| {
             self.stages.lend(Queue::Work, parts, |source, _| launch(dispatch, [source, output]))
         })
     }
@@ -232,10 +232,10 @@ impl<C: Card> Bus for Weights<C> {
             (self.load)(&dispatch).map(|repack| (layout, dispatch, repack))
         })?;
         let (Slabs::<C>(slabs), stride) = (to.handle.get()?, StagingBuffer::stride(spec));
-        let len = recipes::dock_bytes(moves, stride);
-        recipes::check_stack(slabs, &layout, spec)?;
+        let len = common::dock_bytes(moves, stride);
+        common::check_stack(slabs, &layout, spec)?;
         let queue_moves = |start: Address| {
-            recipes::each_placement((&layout, dispatch), moves, spec, |dispatch, offset, slab| {
+            common::each_placement((&layout, dispatch), moves, spec, |dispatch, offset, slab| {
                 repack(dispatch, [start + offset, slabs[slab].span(&self.card, 0, 0)?])
             })
         };

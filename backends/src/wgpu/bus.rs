@@ -6,7 +6,7 @@ use strata_core::{Buffer, Device, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::Layout;
 
 use super::{Slabs, WgpuDevice, check_span};
-use crate::recipes::{self, lock};
+use crate::common::{self, lock};
 
 /// Up to this many rows, writing each costs less than staging them for a kernel.
 const PLAIN_WRITES: usize = 16;
@@ -33,7 +33,7 @@ impl Bus for WgpuDevice {
         experts: &[usize],
         to: &StagingBuffer,
     ) -> Result<Box<dyn Readback>> {
-        let experts = recipes::experts(from, experts.iter().copied())?;
+        let experts = common::experts(from, experts.iter().copied())?;
         let sources = Vec::from_iter(experts.iter().map(Tensor::bytes));
         let stride = StagingBuffer::stride(from.tensor.spec());
         check_span(to.0.get()?, 0, experts.len() * stride)?;
@@ -61,9 +61,9 @@ impl Bus for WgpuDevice {
             self.pipelines.get(&self.queue, &dispatch).map(|pipeline| (layout, dispatch, pipeline))
         })?;
         let (buffer, Slabs(slabs)) = (from.0.get()?, to.handle.get()?);
-        recipes::check_stack(slabs, &layout, spec)?;
-        check_span(buffer, 0, recipes::dock_bytes(moves, StagingBuffer::stride(spec)))?;
-        recipes::each_placement((&layout, dispatch), moves, spec, |dispatch, offset, slab| {
+        common::check_stack(slabs, &layout, spec)?;
+        check_span(buffer, 0, common::dock_bytes(moves, StagingBuffer::stride(spec)))?;
+        common::each_placement((&layout, dispatch), moves, spec, |dispatch, offset, slab| {
             let source = wgpu::BufferBinding { buffer, offset: offset as u64, size: None };
             let buffers =
                 vec![wgpu::BindingResource::Buffer(source), slabs[slab].as_entire_binding()];

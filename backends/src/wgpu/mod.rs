@@ -27,7 +27,7 @@ pub use self::adapter::{WgpuOptions, adapters};
 use self::pipelines::{Pipeline, Pipelines, Ready};
 use self::queue::Queue;
 use self::upload::Uploader;
-use crate::recipes::{self, Codebooks, MadeOnce, Slab, lock};
+use crate::common::{self, Codebooks, MadeOnce, Slab, lock};
 
 pub struct WgpuDevice {
     info: DeviceInfo,
@@ -98,7 +98,7 @@ impl WgpuDevice {
             });
             self.pipelines.bind(&self.queue, pipeline, dispatch, buffers.collect::<Result<_>>()?)
         };
-        recipes::checked_dispatches(launch, slabs)?.iter().map(ready).collect()
+        common::checked_dispatches(launch, slabs)?.iter().map(ready).collect()
     }
 }
 
@@ -174,7 +174,7 @@ impl Device for WgpuDevice {
         let pipeline = |dispatch: &Dispatch| self.pipelines.get(&self.queue, dispatch);
         let Some(recipe) = self.shaders.recipe(task, choice)? else { return Ok(None) };
         self.codebooks.load_for(self, &recipe)?;
-        recipes::kernel(recipe, "", pipeline).map(Some)
+        common::kernel(recipe, "", pipeline).map(Some)
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

@@ -5,7 +5,7 @@ use strata_core::Result;
 use strata_shaders::{Dispatch, Shader};
 
 use super::queue::Queue;
-use crate::recipes::{MadeOnce, lock};
+use crate::common::{MadeOnce, lock};
 
 #[derive(Clone)]
 pub(super) struct Pipeline {

@@ -8,7 +8,7 @@ use strata_core::{DeferredBytes, DeviceInfo, DeviceKind, Error, Readback, Result
 use wgpu::{BufferAsyncError, BufferUsages, ErrorFilter, MapMode, SubmissionIndex};
 
 use super::pipelines::Ready;
-use crate::recipes::lock;
+use crate::common::lock;
 
 /// Eager launches are submitted in batches of this many: enough to hide a submission's cost, and
 /// few enough that a long prefill does not trip the driver's watchdog.

@@ -10,7 +10,7 @@ use wgpu::{BufferUsages, MapMode};
 
 use super::WgpuDevice;
 use super::queue::{Mapping, Queue};
-use crate::recipes::{self, BYTES_PER_THREAD, LONE_COPY_BYTES};
+use crate::common::{self, BYTES_PER_THREAD, LONE_COPY_BYTES};
 
 const PIECE_BYTES: usize = 32 << 20;
 const DEADLINE: Duration = Duration::from_secs(120);
@@ -33,7 +33,7 @@ impl Uploader {
     ) -> Result<wgpu::Buffer> {
         let (queue, rows) = (&*gpu.queue, slab.spec().rows());
         let buffer = queue.storage(layout.bytes(rows))?;
-        for rows in recipes::pieces(layout, rows, PIECE_BYTES) {
+        for rows in common::pieces(layout, rows, PIECE_BYTES) {
             let (first, piece) = (rows.start, slab.narrow(rows)?);
             let bytes = piece.read();
             let landing = self.landing(queue, bytes.len().next_multiple_of(4))?;
@@ -65,7 +65,7 @@ impl Uploader {
         let dispatch = gpu.shaders.scatter(rows[0].1.len() / 4)?;
         let pipeline = gpu.pipelines.get(queue, &dispatch)?;
         let most_bytes = PIECE_BYTES.min(gpu.info.max_buffer / 2);
-        recipes::each_scatter(dispatch, rows, to, most_bytes, |dispatch, parts| {
+        common::each_scatter(dispatch, rows, to, most_bytes, |dispatch, parts| {
             let source = parts.concat();
             let landing = self.landing(queue, source.len())?;
             self.send(queue, &[&source], source.len(), &landing)?;

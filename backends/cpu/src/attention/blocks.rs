@@ -3,12 +3,12 @@
 use strata_core::task::{OperandId, Task, TopBlocksWork};
 use strata_core::{DType, Error, PADDING, Result};
 
-use super::entries::{self, Product};
-use super::single::PIECE;
+use super::products::{self, Product};
+use super::split::PIECE;
 use crate::matmul::{self, float};
 use crate::memory::Operands;
-use crate::pool::Pool;
 use crate::simd::Simd;
+use crate::thread_pool::Pool;
 
 /// Scores are kept for this many rows at a time.
 const ROWS: usize = 32;
@@ -52,8 +52,8 @@ pub(crate) fn scratch(task: &Task, work: &TopBlocksWork) -> Vec<usize> {
 pub(crate) fn choose<S: Simd>(x: &Operands, pool: &mut Pool, work: &TopBlocksWork) -> Result<()> {
     let ([_, heads, len], keys) = (x.spec(work.q).around(1), x.spec(work.keys));
     let score: Product = match keys.dtype {
-        DType::F16 => entries::score::<S, float::F16>,
-        DType::F32 => entries::score::<S, float::F32>,
+        DType::F16 => products::score::<S, float::F16>,
+        DType::F32 => products::score::<S, float::F32>,
         dtype => return Err(Error::Unsupported(format!("blocks cannot have {dtype} keys"))),
     };
     let outside = || Error::Input("top_blocks reaches outside its page table or cache".into());

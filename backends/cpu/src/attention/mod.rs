@@ -1,13 +1,13 @@
 //! Attention. The query heads that share a KV head always share its loads.
 //!
-//! Consecutive rows of a sequence go through [`tiled`]. A row by itself goes through [`single`],
+//! Consecutive rows of a sequence go through [`flash`]. A row by itself goes through [`split`],
 //! in pieces that end at fixed positions, which threads share out when there are few rows.
 
 pub(super) mod blocks;
-mod entries;
-mod single;
-pub(super) mod stored;
-mod tiled;
+mod flash;
+pub(super) mod kv_format;
+mod products;
+mod split;
 
 use std::ops::Range;
 
@@ -17,10 +17,10 @@ use strata_core::{DType, Error, Keys, PADDING, Result};
 use super::FEW_ROWS;
 use super::matmul::float::{self, F16, F32};
 use super::memory::{Operands, Shared};
-use super::pool::Pool;
 use super::simd::Simd;
-use single::{PIECE, partial_len};
-use stored::{Int8, Stored};
+use super::thread_pool::Pool;
+use kv_format::{Int8, Stored};
+use split::{PIECE, partial_len};
 
 /// MemoryInfo for a partial result of every piece that a row can have.
 pub(super) fn scratch(task: &Task, attend: &AttentionWork) -> Vec<usize> {
@@ -39,21 +39,21 @@ pub(super) fn scratch(task: &Task, attend: &AttentionWork) -> Vec<usize> {
 pub(super) fn attend<S: Simd>(x: &Operands, pool: &mut Pool, attend: &AttentionWork) -> Result<()> {
     let problem = Problem::new::<S>(x, attend)?;
     match problem.rows.len() {
-        ..=FEW_ROWS => single::few_rows::<S>(&problem, pool, x.scratch(0)),
+        ..=FEW_ROWS => split::few_rows::<S>(&problem, pool, x.scratch(0)),
         _ => many_rows::<S>(&problem, pool),
     }
     Ok(())
 }
 
 fn many_rows<S: Simd>(problem: &Problem, pool: &mut Pool) {
-    let runs = problem.runs(tiled::QUERIES.div_ceil(problem.group));
+    let runs = problem.runs(flash::QUERIES.div_ceil(problem.group));
     pool.run(runs.len() * problem.kv_heads, &|item, workspace| {
         // Later rows see more keys, so they start first.
         let rows = runs[runs.len() - 1 - item / problem.kv_heads].clone();
         let kv_head = item % problem.kv_heads;
         match rows.len() {
-            1 => single::whole_row::<S>(problem, rows.start, kv_head, workspace),
-            _ => tiled::attend::<S>(problem, rows, kv_head, workspace),
+            1 => split::whole_row::<S>(problem, rows.start, kv_head, workspace),
+            _ => flash::attend::<S>(problem, rows, kv_head, workspace),
         }
     });
 }
@@ -116,8 +116,8 @@ struct Cache<'a> {
     bytes: &'a [u8],
     head_bytes: usize,
     decode: Decode,
-    score: entries::Product,
-    mix: entries::Product,
+    score: products::Product,
+    mix: products::Product,
 }
 
 impl<'a> Cache<'a> {
@@ -133,7 +133,7 @@ impl<'a> Cache<'a> {
     }
 
     fn of<S: Simd, E: Stored>(bytes: &'a [u8], head_bytes: usize, decode: Decode) -> Self {
-        let (score, mix) = (entries::score::<S, E>, entries::mix::<S, E>);
+        let (score, mix) = (products::score::<S, E>, products::mix::<S, E>);
         Self { bytes, head_bytes, decode, score, mix }
     }
 }

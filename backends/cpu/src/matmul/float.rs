@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::rounded::TILE_ROWS;
+use super::q8::TILE_ROWS;
 use super::{Activations, PREFETCH_BYTES, Routines, Weights, panel_width};
 use crate::expression::RUN;
 use crate::memory::CACHE_LINE;

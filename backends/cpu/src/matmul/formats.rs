@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, pod_read_unaligned};
 use strata_core::DType;
 
-use super::rounded::{GROUP, SPAN};
+use super::q8::{GROUP, SPAN};
 use crate::simd::Narrow;
 
 /// A block is one, two or eight groups of 32 weights, and a weight is `scale * quant + offset`.

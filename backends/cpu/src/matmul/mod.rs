@@ -1,13 +1,13 @@
 //! Matrix products. A few rows take dot products straight from the stored weights. More rows
 //! share a panel: some rows of the weights, unpacked once so that each has a lane to itself.
 
-mod bands;
 mod codebook_lanes;
 mod codebooks;
 pub(super) mod float;
 mod formats;
+mod q8;
 mod quantized;
-mod rounded;
+mod row_batches;
 mod transposed;
 
 use std::ops::Range;
@@ -19,11 +19,11 @@ use strata_core::{DType, Error, Result};
 use super::expression::{ApplyUnary, RUN, Run};
 use super::math;
 use super::memory::{CACHE_LINE, Operands, Workspace};
-use super::pool::Pool;
 use super::simd::{Simd, prefetch};
+use super::thread_pool::Pool;
 
-use bands::{Band, Bands};
-use rounded::{GROUP, SPAN, Span, Stack, TILE_ROWS};
+use q8::{GROUP, SPAN, Span, Stack, TILE_ROWS};
+use row_batches::{Band, Bands};
 
 /// Whole tiles of either kind. Part of the next panel is fetched before each such strip of rows.
 const STRIP_ROWS: usize = 24;
@@ -160,9 +160,9 @@ pub(super) fn describe(task: &Task, project: &Project) -> (String, Vec<usize>, b
     let mut types: Vec<_> = weight_types(task, project).map(DType::name).collect();
     types.dedup();
     let routed = if project.experts.is_some() { "expert " } else { "" };
-    let kind = if bands::has_few_tokens(task, project) { "matvec" } else { "gemm" };
+    let kind = if row_batches::has_few_tokens(task, project) { "matvec" } else { "gemm" };
     let row_bytes = [copied.then_some(4 * depth), rounded.then(|| rounded_bytes(depth))];
-    let places = bands::most_places(task, project);
+    let places = row_batches::most_places(task, project);
     let scratch = row_bytes.into_iter().flatten().map(|bytes| places * bytes).collect();
     (format!("{routed}{kind} {}", types.join("+")), scratch, rounded)
 }
@@ -209,9 +209,9 @@ fn prepare<'a, S: Simd>(
             }
             match (&mut rounded, unit.len()) {
                 (None, _) => {}
-                (Some(to), 1) => rounded::into_spans::<S::Narrow>(values, cast_slice_mut(to)),
+                (Some(to), 1) => q8::into_spans::<S::Narrow>(values, cast_slice_mut(to)),
                 (Some(to), _) => {
-                    rounded::into_stacks::<S::Narrow>(values, cast_slice_mut(to), place - first)
+                    q8::into_stacks::<S::Narrow>(values, cast_slice_mut(to), place - first)
                 }
             }
         }

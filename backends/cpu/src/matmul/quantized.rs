@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::formats::{Format, Scales};
-use super::rounded::{GROUP, Span, Stack, TILE_ROWS};
+use super::q8::{GROUP, Span, Stack, TILE_ROWS};
 use super::{Activations, Dots, PANEL_FLOATS, PREFETCH_BYTES, Routines, Weights, panel_width};
 use crate::expression::RUN;
 use crate::memory::CACHE_LINE;

@@ -8,8 +8,8 @@
 #![allow(clippy::needless_range_loop)]
 
 use super::formats::{Format, Scales};
+use super::q8::{Span, TILE_ROWS};
 use super::quantized::{self, prefetch_span};
-use super::rounded::{Span, TILE_ROWS};
 use super::{Activations, PANEL_FLOATS, Routines, Weights};
 use crate::expression::RUN;
 use crate::simd::{Narrow, Simd, vectorized};

@@ -1,9 +1,9 @@
 //! The ladder of HIP and CUDA, as docs/backends.md describes it.
 
-mod card;
 mod compilers;
 mod failures;
-mod meaning;
+mod hardware;
+mod semantics;
 mod simulated;
 mod stand_in;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use strata_core::PADDING;
 use strata_core::task::{Project, Task};
 
-use super::rounded::TILE_ROWS;
+use super::q8::TILE_ROWS;
 use crate::FEW_ROWS;
 use crate::memory::Operands;
 

@@ -5,8 +5,8 @@
 // Indices keep the parallel arrays of a register tile side by side.
 #![allow(clippy::needless_range_loop)]
 
-use super::single::PIECE;
-use super::stored::Stored;
+use super::kv_format::Stored;
+use super::split::PIECE;
 use crate::matmul::panel_width;
 use crate::memory::CACHE_LINE;
 use crate::simd::{Simd, prefetch, vectorized};

@@ -6,8 +6,8 @@ use super::{Positions, Problem};
 use crate::math;
 use crate::matmul::panel_width;
 use crate::memory::{Shared, Workspace};
-use crate::pool::Pool;
 use crate::simd::Simd;
+use crate::thread_pool::Pool;
 
 /// Pieces end at multiples of this position.
 pub(super) const PIECE: usize = 256;

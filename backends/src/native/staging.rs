@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use strata_core::{Readback, Result};
 
 use super::{Address, Card, Mark, Memory, PATIENCE, Queue, Side};
-use crate::recipes::{BYTES_PER_THREAD, LONE_COPY_BYTES, lock};
+use crate::common::{BYTES_PER_THREAD, LONE_COPY_BYTES, lock};
 
 const PIECE_BYTES: usize = 16 << 20;
 const SMALL_BYTES: usize = 64 << 10;

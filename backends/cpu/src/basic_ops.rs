@@ -5,8 +5,8 @@ use strata_core::{Norm, Reduce, Result};
 
 use super::expression::{RUN, Run};
 use super::memory::Operands;
-use super::pool::Pool;
 use super::simd::Simd;
+use super::thread_pool::Pool;
 use super::{math, matmul};
 
 pub(super) fn iota(x: &Operands, pool: &mut Pool, output: OperandId) {

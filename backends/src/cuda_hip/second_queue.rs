@@ -9,7 +9,7 @@ use strata_core::{Kernels, Knob, Launch, Result, Spec};
 use strata_shaders::{Binding, Shaders};
 
 use super::launch::Module;
-use crate::recipes;
+use crate::common;
 
 const KNOB: &str = "second_queue";
 /// How many launches one on the second queue may run beside. Routing and the routed experts are three.
@@ -67,7 +67,7 @@ struct Use {
 }
 
 fn uses(launch: &Launch) -> Result<Vec<Use>> {
-    let dispatches = recipes::dispatches::<Arc<Module>>(launch)?;
+    let dispatches = common::dispatches::<Arc<Module>>(launch)?;
     let bindings = dispatches.iter().flat_map(|(dispatch, _)| &dispatch.bindings);
     let used = |&Binding { buffer, writable, .. }| {
         Some(Use { buffer: launch.buffers.get(buffer)?.handle.identity(), writes: writable })
