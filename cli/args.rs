@@ -110,21 +110,21 @@ impl ModelArgs {
     pub fn settings(&self) -> Result<Settings> {
         let mut settings = Settings::for_model(&self.model)?;
         self.set.iter().try_for_each(|assignment| settings.set(assignment))?;
-        overlay(&mut settings.model.context, &self.context);
-        overlay(&mut settings.model.kv, &self.kv);
-        overlay(&mut settings.runtime.backend, &self.backend);
-        overlay(&mut settings.runtime.device, &self.device);
-        overlay(&mut settings.runtime.split, &self.split);
-        overlay(&mut settings.runtime.vram, &self.vram);
-        overlay(&mut settings.runtime.ram, &self.ram);
-        overlay(&mut settings.model.draft_weights, &self.draft_weights);
-        overlay(&mut settings.runtime.mode, &self.mode);
-        overlay(&mut settings.runtime.threads, &self.threads);
+        override_with(&mut settings.model.context, &self.context);
+        override_with(&mut settings.model.kv, &self.kv);
+        override_with(&mut settings.runtime.backend, &self.backend);
+        override_with(&mut settings.runtime.device, &self.device);
+        override_with(&mut settings.runtime.split, &self.split);
+        override_with(&mut settings.runtime.vram, &self.vram);
+        override_with(&mut settings.runtime.ram, &self.ram);
+        override_with(&mut settings.model.draft_weights, &self.draft_weights);
+        override_with(&mut settings.runtime.mode, &self.mode);
+        override_with(&mut settings.runtime.threads, &self.threads);
         Ok(settings)
     }
 
     /// The model and the flags that shape its arithmetic, as words for another command.
-    pub fn words(&self) -> Vec<String> {
+    pub fn to_flags(&self) -> Vec<String> {
         let context = self.context.map(|context| context.to_string());
         let split = self.split.map(|split| format!("{split:?}").to_lowercase());
         let [vram, ram] = [self.vram, self.ram].map(|size| size.map(|x| format!("{}B", x.0)));
@@ -146,35 +146,35 @@ impl ModelArgs {
 impl SamplingArgs {
     pub fn apply(&self, settings: &mut Settings) -> Result {
         let generate = &mut settings.generate;
-        overlay(&mut generate.draft, &self.draft);
-        overlay(&mut generate.temperature, &self.greedy.then_some(0.0).or(self.temperature));
-        overlay(&mut generate.top_k, &self.top_k);
-        overlay(&mut generate.top_p, &self.top_p);
-        overlay(&mut generate.min_p, &self.min_p);
-        overlay(&mut generate.seed, &self.seed);
+        override_with(&mut generate.draft, &self.draft);
+        override_with(&mut generate.temperature, &self.greedy.then_some(0.0).or(self.temperature));
+        override_with(&mut generate.top_k, &self.top_k);
+        override_with(&mut generate.top_p, &self.top_p);
+        override_with(&mut generate.min_p, &self.min_p);
+        override_with(&mut generate.seed, &self.seed);
         if self.greedy {
             // The likeliest token is the model's own, so its default penalty does not apply.
             generate.repetition_penalty.get_or_insert(1.0);
         }
-        overlay(&mut generate.repetition_penalty, &self.repetition_penalty);
-        overlay(&mut generate.presence_penalty, &self.presence_penalty);
-        overlay(&mut generate.frequency_penalty, &self.frequency_penalty);
+        override_with(&mut generate.repetition_penalty, &self.repetition_penalty);
+        override_with(&mut generate.presence_penalty, &self.presence_penalty);
+        override_with(&mut generate.frequency_penalty, &self.frequency_penalty);
         Ok(())
     }
 }
 
 impl ReplyArgs {
     pub fn apply(&self, settings: &mut Settings) {
-        overlay(&mut settings.model.chat_template, &self.chat_template);
+        override_with(&mut settings.model.chat_template, &self.chat_template);
         let generate = &mut settings.generate;
-        overlay(&mut generate.system, &self.system);
-        overlay(&mut generate.reasoning, &self.reasoning);
-        overlay(&mut generate.max_new, &self.max_new);
-        overlay(&mut generate.ignore_eos, &self.ignore_eos.then_some(true));
-        overlay(&mut generate.stop_on_loop, &self.stop_on_loop.then_some(true));
+        override_with(&mut generate.system, &self.system);
+        override_with(&mut generate.reasoning, &self.reasoning);
+        override_with(&mut generate.max_new, &self.max_new);
+        override_with(&mut generate.ignore_eos, &self.ignore_eos.then_some(true));
+        override_with(&mut generate.stop_on_loop, &self.stop_on_loop.then_some(true));
     }
 }
 
-fn overlay<T: Clone>(setting: &mut Option<T>, flag: &Option<T>) {
+fn override_with<T: Clone>(setting: &mut Option<T>, flag: &Option<T>) {
     *setting = flag.clone().or(setting.take());
 }

@@ -5,8 +5,6 @@ use std::process::ExitCode;
 
 use strata_graph::{Error, ErrorKind};
 
-use crate::console::note;
-
 pub type Result<T = ()> = std::result::Result<T, Failure>;
 
 /// As shells report a process that Ctrl-C ended.
@@ -25,6 +23,11 @@ impl Failure {
         Self::Error(ErrorKind::Input, message.into())
     }
 
+    /// Makes the failure for a fault of the operating system, which no input has caused.
+    pub fn system(why: impl std::fmt::Display) -> Self {
+        Self::Error(ErrorKind::Failed, why.to_string())
+    }
+
     pub fn writing(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Self {
         move |error| match error.kind() {
             io::ErrorKind::BrokenPipe => Self::OutputClosed,
@@ -32,10 +35,7 @@ impl Failure {
         }
     }
 
-    pub fn report(self) -> ExitCode {
-        if let Self::Error(_, message) = &self {
-            note(format_args!("error: {message}"));
-        }
+    pub fn exit_code(self) -> ExitCode {
         ExitCode::from(match self {
             Self::OutputClosed => 0,
             Self::Error(ErrorKind::Input, _) => 2,

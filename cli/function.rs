@@ -7,13 +7,14 @@ use strata_core::{DType, Dim, Gate, Graph, Sizes, Tensor};
 use strata_graph::graph::Function;
 use strata_graph::{ErrorKind, GenerateSettings, Prompt, Settings};
 
-use crate::console::print_line;
 use crate::failure::{Failure, Result};
-use crate::{arrays, load};
+use crate::io::console::print_line;
+use crate::io::npy;
+use crate::load;
 
 /// What a named size is where neither an input nor `--size` gives it.
-const USUAL_SIZE: usize = 8;
-const MAX_MADE_UP: usize = 1 << 28;
+const DEFAULT_SIZE: usize = 8;
+const MAX_SYNTHETIC_ELEMENTS: usize = 1 << 28;
 /// How many elements of an output are printed as text.
 const SHOWN: usize = 16;
 
@@ -33,7 +34,7 @@ pub struct RunArgs {
 /// The inputs of a command that can make them up.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Graphs that are not language models")]
-pub struct TrialArgs {
+pub struct InputArgs {
     /// Read an input from a NumPy file [default: made up]
     #[arg(long, value_name = "NAME=FILE.npy", value_parser = named::<PathBuf>)]
     input: Vec<(String, PathBuf)>,
@@ -81,12 +82,13 @@ impl RunArgs {
         }
         for (name, tensor) in &outputs {
             let mut files = self.output.iter().filter(|(wanted, _)| wanted == name);
-            files.try_for_each(|(_, path)| arrays::write(path, tensor))?;
+            files.try_for_each(|(_, path)| npy::write(path, tensor))?;
         }
         if as_json {
             let outputs =
                 outputs.iter().map(|(name, x)| (*name, describe(x, self.output.is_empty())));
-            let (backend, mode) = (function.device().info().backend, function.mode().to_string());
+            let backend = function.device().info().backend;
+            let mode = function.mode().to_string();
             print_line(
                 json!({"outputs": outputs.collect::<Value>(), "backend": backend, "mode": mode}),
             )
@@ -103,9 +105,10 @@ fn read_inputs(
     files: &[(String, PathBuf)],
     text: Option<&str>,
 ) -> Result<Inputs> {
-    let (graph, mut inputs) = (function.graph(), Inputs::new());
+    let graph = function.graph();
+    let mut inputs = Inputs::new();
     for (name, path) in files {
-        inputs.push((name.clone(), arrays::read(path, graph[graph.input(name)?].ty.dtype)?));
+        inputs.push((name.clone(), npy::read(path, graph[graph.input(name)?].ty.dtype)?));
     }
     inputs.extend(text.map(|text| function.encode(text)).transpose()?);
     Ok(inputs)
@@ -130,7 +133,7 @@ fn summary(name: &str, tensor: &Tensor) -> String {
     format!("{name}: {} = {}{more}", tensor.spec(), values.join(" "))
 }
 
-impl TrialArgs {
+impl InputArgs {
     pub fn refuse_for_language_model(&self) -> Result {
         refuse_if(!self.input.is_empty() || !self.size.is_empty(), "--input and --size")
     }
@@ -163,11 +166,12 @@ impl TrialArgs {
 
     /// The inputs that were given, and the sizes that they and `--size` settle.
     pub fn given(&self, function: &Function, text: Option<&str>) -> Result<(Inputs, Sizes)> {
-        let (graph, inputs) = (function.graph(), read_inputs(function, &self.input, text)?);
+        let graph = function.graph();
+        let inputs = read_inputs(function, &self.input, text)?;
         let mut sizes = Sizes::new();
         for dim in graph.inputs().flat_map(|(_, input)| &graph[input].ty.shape) {
             if let Dim::Named(name) = dim {
-                sizes = sizes.with(name, USUAL_SIZE);
+                sizes = sizes.with(name, DEFAULT_SIZE);
             }
         }
         for (name, len) in &self.size {
@@ -195,26 +199,27 @@ pub fn complete(graph: &Graph, mut inputs: Inputs, sizes: &Sizes) -> Result<Inpu
             continue;
         }
         let spec = graph[input].ty.resolve(sizes)?;
-        if spec.elements() > MAX_MADE_UP {
+        if spec.elements() > MAX_SYNTHETIC_ELEMENTS {
             return Err(Failure::input(format!(
                 "input \"{name}\" ({spec}) is too large to make up"
             )));
         }
-        let places = 0..spec.elements();
+        let indices = 0..spec.elements();
         let tensor = if spec.dtype == DType::U32 {
-            let rooms = lookups.iter().filter(|x| x.ids == input).flat_map(|x| x.capacity(sizes));
-            let room = rooms.min().unwrap_or(usize::MAX).max(1);
+            let table_lens =
+                lookups.iter().filter(|x| x.ids == input).flat_map(|x| x.capacity(sizes));
+            let table_len = table_lens.min().unwrap_or(usize::MAX).max(1);
             let is_distinct = lookups.iter().any(|x| x.ids == input && x.distinct);
-            let id = |place: usize| match is_distinct && place >= room {
+            let id = |index: usize| match is_distinct && index >= table_len {
                 true => strata_core::PADDING,
-                false => (place % room) as u32,
+                false => (index % table_len) as u32,
             };
-            Tensor::from_u32(&spec.shape, places.map(id).collect())
+            Tensor::from_u32(&spec.shape, indices.map(id).collect())
         } else {
             // Multiples of the golden ratio spread evenly.
             let spread =
-                |place| ((place + 1) as f64 * std::f64::consts::GOLDEN_RATIO).fract() as f32;
-            Tensor::from_f32(&spec.shape, places.map(spread).collect())
+                |index| ((index + 1) as f64 * std::f64::consts::GOLDEN_RATIO).fract() as f32;
+            Tensor::from_f32(&spec.shape, indices.map(spread).collect())
         };
         inputs.push((name.into(), tensor?));
     }

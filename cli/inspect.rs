@@ -9,8 +9,8 @@ use strata_graph::graph::Function;
 use strata_models::Checkpoint;
 
 use crate::args::{ModelArgs, SamplingArgs};
-use crate::console::{print, print_line, print_table};
 use crate::failure::{Failure, Result};
+use crate::io::console::{print, print_line, print_table};
 use crate::{function, load};
 
 #[derive(clap::Args)]
@@ -41,7 +41,7 @@ pub struct Args {
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
-    trial: function::TrialArgs,
+    trial: function::InputArgs,
 }
 
 /// Rows that print as columns of text, or as JSON objects.

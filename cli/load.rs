@@ -4,8 +4,8 @@ use strata_engine::{Config, Engine};
 use strata_graph::{Download, Model, Settings, Setup};
 use strata_models::Checkpoint;
 
-use crate::console::Progress;
 use crate::failure::Result;
+use crate::io::console::Progress;
 
 pub fn model(settings: Settings) -> Result<Model> {
     #[cfg(feature = "mpi")]

@@ -1,36 +1,30 @@
 //! The `strata-graph` command. Results go to stdout, and all else to stderr.
+//!
+//! Each subcommand has a module in [`commands`]. It turns its flags ([`args`]) into settings, opens
+//! the model ([`load`]), calls the library, and prints through [`io`]. A [`Failure`] becomes the
+//! exit code.
 
 mod args;
-mod arrays;
-mod bench;
-mod calibrate;
-mod chat;
-mod console;
-mod devices;
-mod experts;
-mod export;
+mod commands;
+mod expert_stats;
 mod failure;
 mod function;
 mod inspect;
-mod interrupt;
+mod io;
 mod load;
-mod npy;
-mod parity;
-mod perplexity;
-mod plan;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod reply;
-mod run;
-mod selftest;
-#[cfg(feature = "serve")]
-mod serve;
-mod stdin;
-mod terminal;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+
+#[cfg(feature = "serve")]
+use commands::serve;
+use commands::{bench, calibrate, chat, devices, export, parity, perplexity, plan, run, selftest};
+use failure::Failure;
+use io::{console, interrupt};
 
 /// Runs large language models on any GPU, or on the CPU.
 #[derive(Parser)]
@@ -74,7 +68,10 @@ fn main() -> ExitCode {
     let result = ranks::run(|| dispatch(command));
     #[cfg(not(feature = "mpi"))]
     let result = dispatch(command);
-    result.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+    if let Err(Failure::Error(_, message)) = &result {
+        console::note(format_args!("error: {message}"));
+    }
+    result.map_or_else(Failure::exit_code, |()| ExitCode::SUCCESS)
 }
 
 fn dispatch(command: Command) -> failure::Result {

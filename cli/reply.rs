@@ -7,13 +7,13 @@ use serde_json::json;
 use strata_graph::{Finish, Loop, Model, Options, Prompt, Timings, Tokens};
 
 use crate::args::ModelArgs;
-use crate::console::{Progress, note, print, print_line};
-use crate::experts;
+use crate::expert_stats;
 use crate::failure::Result;
-use crate::interrupt::Cancelling;
-use crate::npy::RowWriter;
+use crate::io::console::{Progress, note, print, print_line};
+use crate::io::interrupt::CancelOnInterrupt;
+use crate::io::npy_rows::RowWriter;
 
-pub struct Reply {
+pub struct ShownReply {
     pub text: String,
     pub finish: Finish,
 }
@@ -24,12 +24,12 @@ pub fn show(
     prompt: Prompt,
     args: &ModelArgs,
     logits_out: Option<&Path>,
-) -> Result<Reply> {
+) -> Result<ShownReply> {
     let device = model.device().clone();
     let max_new = model.settings_mut().max_new;
     let mut options = Options::default();
     options.logits = logits_out.is_some();
-    let _ctrl_c = Cancelling::with(&options.cancel);
+    let _ctrl_c = CancelOnInterrupt::with(&options.cancel);
     let mut progress = Progress::counting("tokens");
     let mut tokens = model.generate_with(prompt, &options, |done, total| {
         progress.show("prefill", done as u64, total as u64);
@@ -37,7 +37,9 @@ pub fn show(
     // Only now, so that a refused prompt leaves an earlier file as it was.
     let mut logits = logits_out.map(RowWriter::create).transpose()?;
 
-    let (mut text, mut progress, mut warned) = (String::new(), Some(progress), false);
+    let mut text = String::new();
+    let mut progress = Some(progress);
+    let mut warned = false;
     while let Some(token) = tokens.next() {
         drop(progress.take());
         let token = token.inspect_err(|_| {
@@ -57,11 +59,12 @@ pub fn show(
     }
     drop(progress);
 
-    let (finish, timings) = (tokens.finish().unwrap_or(Finish::Length), tokens.timings());
+    let finish = tokens.finish().unwrap_or(Finish::Length);
+    let timings = tokens.timings();
     let mode = tokens.mode();
     let seed = tokens.seed();
     let [prefill, decode] = [(0, timings.prefill), (1, timings.decode)]
-        .map(|(half, time)| tokens.experts().map(|halves| (halves[half], time)));
+        .map(|(phase, time)| tokens.experts().map(|phases| (phases[phase], time)));
     if args.json {
         print_line(json!({
             "prompt_tokens": tokens.prompt(),
@@ -77,8 +80,8 @@ pub fn show(
             "reused_tokens": timings.reused_tokens,
             "drafted_tokens": timings.drafted_tokens,
             "accepted_tokens": timings.accepted_tokens,
-            "prefill_experts": prefill.map(experts::json),
-            "decode_experts": decode.map(experts::json),
+            "prefill_experts": prefill.map(expert_stats::json),
+            "decode_experts": decode.map(expert_stats::json),
             "loop": tokens.found_loop().map(|found| json!({"position": found.position, "period": found.period})),
         }))?;
     } else {
@@ -90,12 +93,12 @@ pub fn show(
     let flag = if tokens.found_loop().is_some() { " (the output loops)" } else { "" };
     note(format_args!("{device}, {mode} mode, seed {seed}: {}{flag}", speeds(timings)));
     for (name, done) in [("prefill", prefill), ("decode", decode)] {
-        done.filter(|(done, _)| done.choices() > 0).inspect(|&x| note(experts::line(name, x)));
+        done.filter(|(done, _)| done.choices() > 0).inspect(|&x| note(expert_stats::line(name, x)));
     }
     drop(tokens);
     // Later turns keep the seed, so that one `--seed` repeats a whole conversation.
     model.settings_mut().seed = Some(seed);
-    Ok(Reply { text, finish })
+    Ok(ShownReply { text, finish })
 }
 
 fn speeds(timings: Timings) -> String {
@@ -121,7 +124,7 @@ fn warn_of_loop(found: Loop, tokens: &Tokens, args: &ModelArgs, backend: &str) {
          strata-graph parity {} --backend {backend} --prefill {} --tokens-file {}",
         found.position,
         found.period,
-        Vec::from_iter(args.words().iter().map(|word| quoted(word))).join(" "),
+        Vec::from_iter(args.to_flags().iter().map(|word| quoted(word))).join(" "),
         tokens.prompt().len(),
         quoted(&file.display().to_string())
     );

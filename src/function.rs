@@ -44,7 +44,8 @@ impl Function {
 
     fn with_config(graph: Graph, device: Arc<dyn Device>, config: &Config) -> Result<Self> {
         graph.check_fixed_ids()?;
-        let (session, mode) = (config.session(graph, device)?, config.mode.unwrap_or(Mode::Graph));
+        let session = config.session(graph, device)?;
+        let mode = config.mode.unwrap_or(Mode::Graph);
         let ram = config.ram.filter(|_| session.device().info().kind != DeviceKind::Discrete);
         let caps = [config.vram.map(|cap| (cap, "--vram")), ram.map(|cap| (cap, "--ram"))];
         let cap = caps.into_iter().flatten().min();
@@ -60,7 +61,8 @@ impl Function {
     /// As [`Self::load`], from settings. `progress` hears of downloads.
     pub fn load_with(settings: &Settings, progress: impl FnMut(Download)) -> Result<Self> {
         let runtime = &settings.runtime;
-        let (backend, device) = (runtime.backend.as_deref(), runtime.device.as_deref());
+        let backend = runtime.backend.as_deref();
+        let device = runtime.device.as_deref();
         let device =
             strata_backends::open_list(backend, device, runtime.threads, runtime.deadline())?;
         let model = GraphModel::open(&settings.model, progress)?;
@@ -118,7 +120,7 @@ impl Function {
     /// Runs one step, and gives every output by name.
     pub fn run(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<HashMap<String, Tensor>> {
         let mode = self.mode;
-        let program = self.fed(inputs)?;
+        let program = self.program_with_inputs(inputs)?;
         let mode = if mode == Mode::Graph { program.record()? } else { mode };
         program.run(mode)?;
         let names = program.plan().graph.outputs().map(|(name, _)| name);
@@ -144,14 +146,14 @@ impl Function {
     /// # Ok::<(), strata_graph::Error>(())
     /// ```
     pub fn parity(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Parity> {
-        Parity::of(self.fed(inputs)?)
+        Parity::of(self.program_with_inputs(inputs)?)
     }
 
     /// The program for these sizes, for a caller who keeps tensors on the device. It shares the
     /// function's weights and state, and does not check ids.
     pub fn program(&mut self, sizes: &Sizes) -> Result<&mut Program> {
         let program = match self.programs.iter().position(|known| known.plan().sizes == *sizes) {
-            Some(place) => self.programs.remove(place),
+            Some(index) => self.programs.remove(index),
             None => self.compile(sizes)?,
         };
         let last = self.programs.len();
@@ -194,7 +196,10 @@ impl Function {
         Ok(self.session.plan(sizes, &outputs)?)
     }
 
-    fn fed(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<&mut Program> {
+    fn program_with_inputs(
+        &mut self,
+        inputs: &[(impl AsRef<str>, Tensor)],
+    ) -> Result<&mut Program> {
         let inputs: Vec<_> = inputs.iter().map(|(name, x)| (name.as_ref(), x.clone())).collect();
         let program = self.program(&self.graph().check_inputs(&inputs)?)?;
         inputs.iter().try_for_each(|(name, tensor)| program.write(name, tensor))?;

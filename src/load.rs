@@ -21,7 +21,8 @@ pub struct Setup {
 impl Setup {
     /// `progress` hears of downloads.
     pub fn open(settings: &Settings, progress: impl FnMut(Download)) -> Result<Self> {
-        let (runtime, config) = (&settings.runtime, Config::from_settings(settings)?);
+        let runtime = &settings.runtime;
+        let config = Config::from_settings(settings)?;
         let list = selections(runtime)?;
         let devices = list.iter().map(label).zip(strata_backends::open_all(&list)?).collect();
         let first = runtime.device.is_none().then_some(list[0]);
@@ -56,7 +57,8 @@ impl Setup {
 }
 
 fn selections(runtime: &RuntimeSettings) -> Result<Vec<Selection>> {
-    let (backend, devices) = (runtime.backend.as_deref(), runtime.device.as_deref());
+    let backend = runtime.backend.as_deref();
+    let devices = runtime.device.as_deref();
     let mut list = Selection::parse_list(backend, devices, runtime.threads)?;
     list.iter_mut().for_each(|selection| selection.deadline = runtime.deadline());
     Ok(list)

@@ -13,7 +13,7 @@ use crate::{Cancel, Chat, Download, GenerateSettings, Result, Settings, Setup, T
 /// A context that was not set grows in steps of this many tokens...
 const CONTEXT_STEP: usize = 4096;
 /// ...until it leaves this much room for a reply of no set length.
-const USUAL_REPLY: usize = 2048;
+const DEFAULT_REPLY_TOKENS: usize = 2048;
 
 /// What a [`Model`] continues.
 #[derive(Clone, Debug)]
@@ -138,11 +138,12 @@ impl Model {
         let reuse = if matches!(prompt, Prompt::Chat(_)) { usize::MAX } else { 0 };
         let mut request =
             Request::from_settings(self.encode(prompt)?, &self.settings, &self.checkpoint);
-        (request.reuse, request.logits, request.cancel) =
-            (reuse, options.logits, options.cancel.clone());
+        request.reuse = reuse;
+        request.logits = options.logits;
+        request.cancel = options.cancel.clone();
         let seed = self.settings.seed.unwrap_or_else(draw_seed);
         request.sampler.seed = seed;
-        self.make_room(request.prompt.len())?;
+        self.grow_context(request.prompt.len())?;
         let generation = self.engine.generate(request, progress)?;
         Ok(Tokens::new(generation, self.checkpoint.tokenizer(), seed))
     }
@@ -189,8 +190,8 @@ impl Model {
     }
 
     /// The cache's size is part of the graph, so a longer context takes a new engine.
-    fn make_room(&mut self, prompt: usize) -> Result<()> {
-        let needed = prompt.saturating_add(self.settings.max_new.unwrap_or(USUAL_REPLY));
+    fn grow_context(&mut self, prompt: usize) -> Result<()> {
+        let needed = prompt.saturating_add(self.settings.max_new.unwrap_or(DEFAULT_REPLY_TOKENS));
         let trained = self.checkpoint.hyperparameters().trained_context;
         let context = needed.checked_next_multiple_of(CONTEXT_STEP).unwrap_or(trained).min(trained);
         if self.config.context.is_none() && context > self.engine.context() {

@@ -24,7 +24,8 @@ impl Parity {
     pub(crate) fn of(program: &Program) -> Result<Self> {
         let plan = program.plan();
         let site = |stage: usize, node: Value| {
-            let (node, kernel) = (&plan.graph[node].name, &plan.stages[stage].kernel.name);
+            let node = &plan.graph[node].name;
+            let kernel = &plan.stages[stage].kernel.name;
             format!("node \"{node}\", by kernel \"{kernel}\"")
         };
         let unfaithful = program.first_unfaithful_stage()?;
@@ -54,7 +55,8 @@ impl fmt::Display for Parity {
             None => writeln!(f, "eager against graph: equal to the bit")?,
             Some(site) => writeln!(f, "eager against graph: they differ from {site}")?,
         }
-        let (launches, share) = (self.launches, 100.0 * self.share_of_bound);
+        let launches = self.launches;
+        let share = 100.0 * self.share_of_bound;
         write!(f, "against the reference: {launches} launches, at worst {share:.0}% of the bound")?;
         self.wrong.iter().try_for_each(|fault| write!(f, "\nfirst to diverge: {fault}"))?;
         self.non_finite.iter().try_for_each(|x| write!(f, "\nnot finite in the reference too: {x}"))

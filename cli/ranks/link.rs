@@ -12,7 +12,7 @@ use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Destination, MatchedReceiveVec, Source};
 use strata_core::Options;
 
-use crate::console::note;
+use crate::io::console::note;
 
 /// MPI counts bytes in 31 bits, and a message has a heading.
 pub const MAX_BYTES: usize = i32::MAX as usize - (1 << 16);

@@ -38,7 +38,8 @@ pub use formats::model_toml::values::{Amount, Draft, Residence, Size, Split};
 pub use formats::text_file::{read_text, read_text_from, read_token_ids};
 pub use host_input::{HOST_INPUT, HostInput};
 pub use text::chat::{
-    Chat, ChatTemplate, Demands, Dialect, Piece, Reasoning, ReplyParser, ToolChoice, Turn,
+    Chat, ChatFormat, ChatPrompt, ChatTemplate, Reasoning, ReplyConstraints, ReplyParser,
+    ReplyPart, ToolChoice,
 };
 pub use text::generation_config::SamplingDefaults;
 pub use text::tokenizer::{TextStream, Tokenizer};

@@ -10,25 +10,25 @@ use serde_json::{Value, json};
 
 use crate::{Cancel, Error, ErrorKind};
 
-pub type Result<T, E = Refusal> = std::result::Result<T, E>;
+pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug)]
-pub struct Refusal {
+pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
     pub param: Option<String>,
     pub code: Option<&'static str>,
 }
 
-impl Refusal {
+impl ApiError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
         Self { status, message: message.to_string(), param: None, code: None }
     }
 
     /// `param` is the path of the field at fault, such as `messages[2].content`.
     pub fn invalid(param: impl Display, problem: impl Display) -> Self {
-        let refusal = Self::new(StatusCode::BAD_REQUEST, format!("`{param}`: {problem}"));
-        Self { param: Some(param.to_string()), ..refusal }
+        let error = Self::new(StatusCode::BAD_REQUEST, format!("`{param}`: {problem}"));
+        Self { param: Some(param.to_string()), ..error }
     }
 
     pub fn internal(message: impl Display) -> Self {
@@ -42,15 +42,15 @@ impl Refusal {
 
     /// Ends the work for a client that has disconnected. No one receives this refusal.
     pub fn if_cancelled(cancel: &Cancel) -> Result<()> {
-        let refusal = || Self::new(StatusCode::BAD_REQUEST, "the client has disconnected");
-        if cancel.is_cancelled() { Err(refusal()) } else { Ok(()) }
+        let error = || Self::new(StatusCode::BAD_REQUEST, "the client has disconnected");
+        if cancel.is_cancelled() { Err(error()) } else { Ok(()) }
     }
 
     pub fn with_code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
     }
 
-    pub fn of(error: &Error) -> Self {
+    pub fn from_engine(error: &Error) -> Self {
         let cause = error.likely_cause().map(|cause| format!("; likely cause: {cause}"));
         let message = public_message(error) + &cause.unwrap_or_default();
         match error.kind() {
@@ -110,17 +110,27 @@ fn without_directory(word: &str) -> String {
     }
 }
 
-impl<E: Into<Error>> From<E> for Refusal {
+impl<E: Into<Error>> From<E> for ApiError {
     fn from(error: E) -> Self {
-        Self::of(&error.into())
+        Self::from_engine(&error.into())
     }
 }
 
 /// The refusal goes along, so that Anthropic's routes can give it their own shape.
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let is_busy = self.status == StatusCode::TOO_MANY_REQUESTS;
-        let (status, body) = (self.status, Json(self.for_openai()));
+        let status = self.status;
+        let body = Json(self.for_openai());
         (status, is_busy.then_some([("retry-after", "1")]), Extension(self), body).into_response()
     }
+}
+
+/// A message that quotes the request may be as long as the request.
+pub fn abbreviate(message: impl Display) -> String {
+    let mut message = message.to_string();
+    if let Some((end, _)) = message.char_indices().nth(400) {
+        message.replace_range(end.., "...");
+    }
+    message
 }

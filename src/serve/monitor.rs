@@ -1,10 +1,10 @@
 //! What `/health` and `/metrics` report.
 
 use std::collections::HashSet;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use axum::http::StatusCode;
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
@@ -13,9 +13,7 @@ use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
 use strata_engine::Counters;
 
-use super::error::{Refusal, Result, public_message};
-use super::fields::brief;
-use super::lock;
+use crate::serve::error::{ApiError, Result, abbreviate, public_message};
 use crate::{Error, ErrorKind};
 
 /// Clients choose the names of unknown fields, so there is a limit to how many are kept.
@@ -54,55 +52,57 @@ impl Default for Monitor {
 }
 
 impl Monitor {
-    pub fn note_success(&self) {
-        lock(&self.health).is_failing = false;
+    pub fn record_success(&self) {
+        self.health.lock().is_failing = false;
     }
 
     /// A fault of the request itself is no failure of the server.
-    pub fn note_failure(&self, error: &Error) {
+    pub fn record_failure(&self, error: &Error) {
         if error.kind() != ErrorKind::Input {
             tracing::error!("a request failed: {error}");
-            let mut health = lock(&self.health);
-            (health.is_failing, health.last_failure) = (true, Some(public_message(error)));
+            let mut health = self.health.lock();
+            health.is_failing = true;
+            health.last_failure = Some(public_message(error));
             health.failures += 1;
         }
     }
 
-    pub fn note_broken(&self, why: &str) {
-        lock(&self.health).broken.get_or_insert_with(|| why.into());
+    pub fn record_broken(&self, why: &str) {
+        self.health.lock().broken.get_or_insert_with(|| why.into());
     }
 
-    pub fn note_counters(&self, counters: Counters) {
-        *lock(&self.counters) = Some(counters);
+    pub fn record_counters(&self, counters: Counters) {
+        *self.counters.lock() = Some(counters);
     }
 
-    pub fn note_response(&self, status: StatusCode) {
+    pub fn record_response(&self, status: StatusCode) {
         self.responses.get_or_create(&[("status", status.as_u16())]).inc();
     }
 
-    pub fn note_first_token(&self, waited: Duration) {
+    pub fn record_first_token(&self, waited: Duration) {
         self.first_token.observe(waited.as_secs_f64());
     }
 
-    pub fn note_embedding(&self) {
+    pub fn record_embedding(&self) {
         self.embeddings.inc();
     }
 
-    pub fn note_unknown_field(&self, name: &str) {
-        let (mut known, name) = (lock(&self.unknown_fields), brief(name));
+    pub fn record_unknown_field(&self, name: &str) {
+        let mut known = self.unknown_fields.lock();
+        let name = abbreviate(name);
         if known.len() < MAX_UNKNOWN_FIELDS && known.insert(name.clone()) {
             tracing::warn!("a request has the field {name:?}, which is unknown and has no effect");
         }
     }
 
     pub fn refuse_if_broken(&self) -> Result<()> {
-        let Some(why) = lock(&self.health).broken.clone() else { return Ok(()) };
+        let Some(why) = self.health.lock().broken.clone() else { return Ok(()) };
         let message = format!("the server has to be restarted: {why}");
-        Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, message).with_code("device_failed"))
+        Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message).with_code("device_failed"))
     }
 
     pub fn health(&self) -> (StatusCode, Value) {
-        let Health { broken, is_failing, failures, last_failure } = &*lock(&self.health);
+        let Health { broken, is_failing, failures, last_failure } = &*self.health.lock();
         let (code, status) = match (broken, is_failing) {
             (Some(_), _) => (StatusCode::SERVICE_UNAVAILABLE, "broken"),
             (None, true) => (StatusCode::SERVICE_UNAVAILABLE, "failing"),
@@ -121,12 +121,12 @@ impl Monitor {
         let help = "From a request's arrival to its first token";
         registry.register("time_to_first_token_seconds", help, self.first_token.clone());
         registry.register("embeddings", "Inputs that were embedded", self.embeddings.clone());
-        if let Some(counters) = *lock(&self.counters) {
+        if let Some(counters) = *self.counters.lock() {
             register(&mut registry, counters);
         }
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry)
-            .map_err(Refusal::internal)?;
+            .map_err(ApiError::internal)?;
         Ok(text)
     }
 }

@@ -12,7 +12,8 @@ use crate::support::*;
 
 #[test]
 fn run_gives_its_tokens_and_their_logits() {
-    let (folder, (tokens, expected)) = (tempfile::tempdir().unwrap(), expected("qwen3"));
+    let folder = tempfile::tempdir().unwrap();
+    let (tokens, expected) = expected("qwen3");
     let path = folder.path().join("logits.npy");
     let line = "run qwen3 --tokens-file qwen3/tokens.txt --greedy --max-new 5 --ignore-eos \
                 --kv f16 --draft none --device 0 --threads 2 --mode eager --logits-out {}";
@@ -57,7 +58,8 @@ fn flags_override_set_which_overrides_the_file() {
 #[test]
 fn a_prompt_file_reads_like_the_flag() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, template) = (folder.path().join("prompt.txt"), folder.path().join("chat.jinja"));
+    let path = folder.path().join("prompt.txt");
+    let template = folder.path().join("chat.jinja");
     fs::write(&path, "\u{feff}café\r\n").unwrap();
     fs::write(&template, "{{ messages[0].content }}{{ reasoning_effort }}").unwrap();
     let ids = |flags, paths: &[&Path]| {
@@ -82,8 +84,8 @@ fn a_loop_is_reported_with_a_command_that_works() {
     for (flag, finish, count) in [("", "length", 120), ("--stop-on-loop", "loop", 96)] {
         let output =
             command(&format!("{line} {flag}"), &[]).env("TMPDIR", folder.path()).output().unwrap();
-        let (result, warning) =
-            (serde_json::from_slice::<Value>(&output.stdout).unwrap(), stderr(&output));
+        let result = serde_json::from_slice::<Value>(&output.stdout).unwrap();
+        let warning = stderr(&output);
         assert_eq!(result["finish_reason"], finish);
         assert_eq!(result["tokens"].as_array().unwrap().len(), count);
         let start = result["prompt_tokens"].as_array().unwrap().len();

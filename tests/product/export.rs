@@ -39,7 +39,8 @@ fn behaviour(model: &Path) -> (Vec<String>, Vec<u32>) {
 
 #[test]
 fn every_family_gives_the_same_launches_and_logits() {
-    let (models, folder) = (models(), tempfile::tempdir().unwrap());
+    let models = models();
+    let folder = tempfile::tempdir().unwrap();
     assert!(models.len() >= 12, "{models:?}");
     let file = folder.path().join("model.toml");
     for model in models {

@@ -130,7 +130,8 @@ fn a_graph_carries_recurrent_state_in_slots() {
     let mut function = load(text, cpu()).unwrap();
     let mut step = |x: &[f32], from: &[u32], to: &[u32]| {
         let rows = x.len();
-        let (from, to) = (ids(&[rows], from), ids(&[rows], to));
+        let from = ids(&[rows], from);
+        let to = ids(&[rows], to);
         function.run(&[("x", floats(&[rows, 1], x)), ("from", from), ("to", to)])
     };
     // With one key throughout, each row leaves a quarter of the memory and adds half of its value.
@@ -152,9 +153,8 @@ fn a_graph_carries_recurrent_state_in_slots() {
 #[test]
 fn wrong_inputs_are_refused_before_they_reach_a_kernel() {
     let mut decay = load(DECAY, cpu()).unwrap();
-    let (x, slots) = (("x", floats(&[2, 2], &[0.0; 4])), |values: &[u32]| {
-        ("slots", ids(&[values.len()], values))
-    });
+    let x = ("x", floats(&[2, 2], &[0.0; 4]));
+    let slots = |values: &[u32]| ("slots", ids(&[values.len()], values));
     for (inputs, cause) in [
         (vec![x.clone()], "input \"slots\" (u32 [rows]) is not given"),
         (vec![x.clone(), x.clone()], "given twice"),

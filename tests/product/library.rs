@@ -17,7 +17,8 @@ fn a_generation_runs_on_one_thread_and_is_cancelled_from_another() {
     fn is_send<T: Send>() {}
     is_send::<(Model, Tokens, strata_graph::Error, strata_graph::graph::Function)>();
 
-    let (mut model, options) = (load(&fixture("qwen3"), &["ignore_eos=true"]), Options::default());
+    let mut model = load(&fixture("qwen3"), &["ignore_eos=true"]);
+    let options = Options::default();
     let mut tokens = model.generate_with("Go on.", &options, |_, _| {}).unwrap();
     std::thread::scope(|scope| {
         assert_eq!(scope.spawn(|| tokens.by_ref().take(3).count()).join().unwrap(), 3)

@@ -9,31 +9,31 @@ use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{mem, ptr};
 
-struct Mapping {
+struct GuardedMapping {
     addresses: Range<usize>,
     is_lost: bool,
 }
 
 /// The handler may take this lock: the signal goes to the thread that read the page, and no thread
 /// reads a mapping while it holds the lock.
-static MAPPINGS: Mutex<Vec<Mapping>> = Mutex::new(Vec::new());
+static MAPPINGS: Mutex<Vec<GuardedMapping>> = Mutex::new(Vec::new());
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
 type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 /// Catches the bus errors of one mapping until it is dropped.
 #[derive(Debug)]
-pub(super) struct Guard {
+pub(super) struct BusErrorGuard {
     start: usize,
 }
 
-impl Guard {
+impl BusErrorGuard {
     /// # Safety
     /// `bytes` is a whole read-only mapping, which outlives the guard.
     pub unsafe fn new(bytes: &[u8]) -> Self {
         PREVIOUS.get_or_init(install);
         let start = bytes.as_ptr().expose_provenance();
-        mappings().push(Mapping { addresses: start..start + bytes.len(), is_lost: false });
+        mappings().push(GuardedMapping { addresses: start..start + bytes.len(), is_lost: false });
         Self { start }
     }
 
@@ -43,13 +43,13 @@ impl Guard {
     }
 }
 
-impl Drop for Guard {
+impl Drop for BusErrorGuard {
     fn drop(&mut self) {
         mappings().retain(|mapping| mapping.addresses.start != self.start);
     }
 }
 
-fn mappings() -> MutexGuard<'static, Vec<Mapping>> {
+fn mappings() -> MutexGuard<'static, Vec<GuardedMapping>> {
     MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -67,7 +67,7 @@ pub(super) fn read_parts(
 
 fn read_file(path: &Path, weights: &mut Weights) -> Result<Metadata> {
     let storage = weights.files.map(path)?;
-    let header = Header::parse(&path.display().to_string(), storage.bytes())?;
+    let header = GgufHeader::parse(&path.display().to_string(), storage.bytes())?;
     storage.release(0..header.len);
     let view = |spec, start| Ok(Tensor::view(spec, storage.clone(), start)?);
     header.add_tensors(storage.size(), weights, view)
@@ -77,30 +77,30 @@ fn read_file(path: &Path, weights: &mut Weights) -> Result<Metadata> {
 pub(super) fn leading_architecture(place: &str, start: &[u8]) -> Option<Metadata> {
     // It follows the magic number, the version, and the counts of tensors and keys.
     let rest = start.get(4 + 4 + 8 + 8..)?;
-    let mut reader = Reader { place, rest, items_left: 0 };
+    let mut reader = HeaderReader { place, rest, items_left: 0 };
     let key = reader.string().ok().filter(|key| key == "general.architecture")?;
     let value = reader.u32().and_then(|kind| reader.value(kind)).ok()?;
     Some(Metadata::new(place.to_owned(), Map::from_iter([(key, value)])))
 }
 
-/// Returns whether [`Header::parse`] failed for want of more bytes.
+/// Returns whether [`GgufHeader::parse`] failed for want of more bytes.
 pub(super) fn is_cut_off(error: &Error) -> bool {
     matches!(error, Error::Invalid { problem, .. } if problem == CUT_OFF)
 }
 
 /// All that comes before the tensors' bytes.
-pub(super) struct Header {
+pub(super) struct GgufHeader {
     metadata: Metadata,
-    descriptions: Vec<Description>,
+    tensor_infos: Vec<GgufTensorInfo>,
     len: usize,
 }
 
-impl Header {
+impl GgufHeader {
     pub fn parse(place: &str, start: &[u8]) -> Result<Self> {
-        let mut reader = Reader { place, rest: start, items_left: MAX_LIST_ITEMS };
-        let (values, descriptions) = reader.header()?;
+        let mut reader = HeaderReader { place, rest: start, items_left: MAX_LIST_ITEMS };
+        let (values, tensor_infos) = reader.header()?;
         let metadata = Metadata::new(place.to_owned(), values);
-        Ok(Self { metadata, descriptions, len: start.len() - reader.rest.len() })
+        Ok(Self { metadata, tensor_infos, len: start.len() - reader.rest.len() })
     }
 
     /// Adds the tensors of a file of `size` bytes to `weights`, and returns its keys.
@@ -111,7 +111,7 @@ impl Header {
         weights: &mut Weights,
         tensor_at: impl Fn(Spec, usize) -> Result<Tensor>,
     ) -> Result<Metadata> {
-        let Self { metadata, descriptions, len } = self;
+        let Self { metadata, tensor_infos, len } = self;
         let alignment = metadata.get::<u32>("general.alignment")?.unwrap_or(32);
         if !alignment.is_power_of_two() {
             return Err(metadata.invalid("`general.alignment` is not a power of two"));
@@ -119,7 +119,7 @@ impl Header {
         let data = len.next_multiple_of(alignment as usize);
         // Tensors that overlap would let a small file claim any amount of device memory.
         let mut free_from = data;
-        for Description { name, spec, offset } in descriptions {
+        for GgufTensorInfo { name, spec, offset } in tensor_infos {
             let invalid =
                 |problem| metadata.invalid(format!("tensor `{}` {problem}", excerpt(&name)));
             let start = data.saturating_add(offset);
@@ -138,22 +138,22 @@ impl Header {
     }
 }
 
-struct Description {
+struct GgufTensorInfo {
     name: String,
     spec: Spec,
     /// From the start of the data.
     offset: usize,
 }
 
-struct Reader<'a> {
+struct HeaderReader<'a> {
     place: &'a str,
     rest: &'a [u8],
     items_left: usize,
 }
 
-impl Reader<'_> {
+impl HeaderReader<'_> {
     /// The keys, and the tensors in the order of their offsets.
-    fn header(&mut self) -> Result<(Map<String, Value>, Vec<Description>)> {
+    fn header(&mut self) -> Result<(Map<String, Value>, Vec<GgufTensorInfo>)> {
         if self.bytes().ok() != Some(*b"GGUF") {
             return Err(self.invalid("not a GGUF file; for safetensors, give the model's folder"));
         }
@@ -165,7 +165,8 @@ impl Reader<'_> {
         let tensors = self.count("tensors", MAX_TENSORS)?;
         let mut values = Map::new();
         for _ in 0..self.count("keys", MAX_KEYS)? {
-            let (key, kind) = (self.string()?, self.u32()?);
+            let key = self.string()?;
+            let kind = self.u32()?;
             if values.contains_key(&key) {
                 return Err(self.invalid(&format!("the key `{}` appears twice", excerpt(&key))));
             }
@@ -173,7 +174,7 @@ impl Reader<'_> {
         }
         let is_ollamas = values.get("general.architecture").is_some_and(|x| x == ollama::GPT_OSS);
         let mut tensors: Vec<_> =
-            (0..tensors).map(|_| self.description(is_ollamas)).collect::<Result<_>>()?;
+            (0..tensors).map(|_| self.tensor_info(is_ollamas)).collect::<Result<_>>()?;
         tensors.sort_by_key(|tensor| tensor.offset);
         Ok((values, tensors))
     }
@@ -210,7 +211,7 @@ impl Reader<'_> {
         (0..count).map(|_| self.value(kind)).collect()
     }
 
-    fn description(&mut self, is_ollamas: bool) -> Result<Description> {
+    fn tensor_info(&mut self, is_ollamas: bool) -> Result<GgufTensorInfo> {
         let name = self.string()?;
         let tensor = format!("tensor `{}`", excerpt(&name));
         let axes = self.u32()? as usize;
@@ -234,7 +235,7 @@ impl Reader<'_> {
         };
         let spec =
             Spec::new(dtype, shape).map_err(|error| self.invalid(&format!("{tensor}: {error}")))?;
-        Ok(Description { name, spec, offset: self.size()? })
+        Ok(GgufTensorInfo { name, spec, offset: self.size()? })
     }
 
     fn string(&mut self) -> Result<String> {

@@ -12,9 +12,10 @@ use crate::error::Result;
 /// Tensors of one type and shape, along a new first axis. Each stays where it is, mapped or not,
 /// unless someone needs several as one slice.
 pub(crate) fn stacked(parts: Vec<Tensor>) -> Result<Tensor> {
-    let (dtype, shape) = (parts[0].dtype(), [&[parts.len()], parts[0].shape()].concat());
+    let dtype = parts[0].dtype();
+    let shape = [&[parts.len()], parts[0].shape()].concat();
     let part_len = parts[0].spec().bytes();
-    Ok(Tensor::new(dtype, &shape, Stack { parts, part_len, joined: OnceLock::new() })?)
+    Ok(Tensor::new(dtype, &shape, StackedStorage { parts, part_len, joined: OnceLock::new() })?)
 }
 
 /// A tensor that is converted from other bytes. `fill` writes the row of a given index, and
@@ -26,7 +27,7 @@ pub(crate) fn converted(
     release: impl Fn() + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let spec = Spec::new(dtype, shape.to_vec())?;
-    let storage = Converted {
+    let storage = ConvertedStorage {
         len: spec.bytes(),
         row_bytes: dtype.bytes(spec.row_len()),
         fill: Box::new(fill),
@@ -36,13 +37,13 @@ pub(crate) fn converted(
     Ok(Tensor::new(dtype, shape, storage)?)
 }
 
-struct Stack {
+struct StackedStorage {
     parts: Vec<Tensor>,
     part_len: usize,
     joined: OnceLock<Vec<u8>>,
 }
 
-impl Stack {
+impl StackedStorage {
     /// The parts that `range` touches, each with the range within it.
     fn cut(&self, range: Range<usize>) -> impl ExactSizeIterator<Item = (&Tensor, Range<usize>)> {
         let len = self.part_len;
@@ -53,7 +54,7 @@ impl Stack {
     }
 }
 
-impl Storage for Stack {
+impl Storage for StackedStorage {
     fn bytes(&self) -> &[u8] {
         self.joined.get_or_init(|| {
             let bytes = self.read(0..self.size()).into_owned();
@@ -111,7 +112,7 @@ impl Storage for Stack {
 
 type FillRow = dyn Fn(usize, &mut [u8]) + Send + Sync;
 
-struct Converted {
+struct ConvertedStorage {
     len: usize,
     row_bytes: usize,
     fill: Box<FillRow>,
@@ -119,7 +120,7 @@ struct Converted {
     kept: OnceLock<Vec<u8>>,
 }
 
-impl Converted {
+impl ConvertedStorage {
     /// Converts only the rows that `range` touches.
     fn convert(&self, range: Range<usize>) -> Vec<u8> {
         let rows = range.start / self.row_bytes..range.end.div_ceil(self.row_bytes);
@@ -137,7 +138,7 @@ impl Converted {
     }
 }
 
-impl Storage for Converted {
+impl Storage for ConvertedStorage {
     fn bytes(&self) -> &[u8] {
         self.kept.get_or_init(|| self.convert_and_release(0..self.len))
     }

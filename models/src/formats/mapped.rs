@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 /// Writing to such a file changes the weights, and truncating it turns them into zeros. Whoever
 /// computes with them calls [`Self::check`] afterwards, and discards the results if that fails.
 #[derive(Clone, Debug, Default)]
-pub struct WeightFiles(Vec<Arc<Mapped>>);
+pub struct WeightFiles(Vec<Arc<MappedFile>>);
 
 impl WeightFiles {
     /// Fails with [`Error::Changed`] if a file has been written to or truncated since it was
@@ -31,7 +31,7 @@ impl WeightFiles {
 
     /// Maps one more file, and returns its bytes.
     pub(super) fn map(&mut self, path: &Path) -> Result<Arc<dyn Storage>> {
-        let file = Arc::new(Mapped::open(path)?);
+        let file = Arc::new(MappedFile::open(path)?);
         self.0.push(file.clone());
         Ok(file)
     }
@@ -47,26 +47,26 @@ impl WeightFiles {
 }
 
 #[derive(Debug)]
-struct Mapped {
+struct MappedFile {
     /// It comes before `map`, so that it is dropped first. Windows truncates no mapped file.
     #[cfg(unix)]
-    guard: super::bus_error::Guard,
+    guard: super::bus_error::BusErrorGuard,
     map: Mmap,
     /// It is kept open because `path` may come to name another file.
     file: File,
     path: PathBuf,
-    version: Version,
+    version: FileVersion,
     has_changed: AtomicBool,
 }
 
 /// A file's length, and the time of the last write to it.
-type Version = (u64, Option<SystemTime>);
+type FileVersion = (u64, Option<SystemTime>);
 
-fn version(metadata: Metadata) -> Version {
+fn version(metadata: Metadata) -> FileVersion {
     (metadata.len(), metadata.modified().ok())
 }
 
-impl Mapped {
+impl MappedFile {
     fn open(path: &Path) -> Result<Self> {
         // Opening a pipe would wait for ever.
         if !path.metadata().map_err(Error::io(path))?.is_file() {
@@ -80,7 +80,7 @@ impl Mapped {
         Ok(Self {
             // SAFETY: `map` is a whole read-only mapping, and is dropped after the guard.
             #[cfg(unix)]
-            guard: unsafe { super::bus_error::Guard::new(&map) },
+            guard: unsafe { super::bus_error::BusErrorGuard::new(&map) },
             map,
             file,
             path: path.to_owned(),
@@ -102,7 +102,7 @@ impl Mapped {
     }
 }
 
-impl Storage for Mapped {
+impl Storage for MappedFile {
     fn bytes(&self) -> &[u8] {
         &self.map
     }

@@ -18,5 +18,6 @@ pub(crate) mod metadata;
 pub(crate) mod model_toml;
 pub(crate) mod preview;
 pub(crate) mod safetensors;
+mod source;
 pub(crate) mod text_file;
 pub(crate) mod weights;

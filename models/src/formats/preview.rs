@@ -8,7 +8,7 @@ use tracing::subscriber::{NoSubscriber, with_default};
 
 use crate::error::{Error, Result};
 use crate::formats::folder::Folder;
-use crate::formats::gguf::{self, Header};
+use crate::formats::gguf::{self, GgufHeader};
 use crate::formats::metadata::Metadata;
 use crate::formats::weights::{WeightFormat, Weights};
 
@@ -42,7 +42,7 @@ pub(crate) fn judge(
         }
         let header = loop {
             let has_more = start.len() < size.min(MAX_HEADER_BYTES);
-            match Header::parse(&place, &start) {
+            match GgufHeader::parse(&place, &start) {
                 Err(error) if has_more && gguf::is_cut_off(&error) => {
                     size = folder.peek(part, 4 * start.len(), &mut start)?;
                 }
@@ -58,7 +58,7 @@ pub(crate) fn judge(
     match check(metadata, weights) {
         // The true values may well pass.
         Err(_) if values_were_read.load(Ordering::Relaxed) => Ok(()),
-        verdict => verdict,
+        result => result,
     }
 }
 

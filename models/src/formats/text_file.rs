@@ -32,14 +32,14 @@ fn read_stream_up_to(stream: impl Read, name: &Path, limit: u64) -> Result<Strin
     if stream.take(limit + 1).read_to_string(&mut text).map_err(Error::io(name))? as u64 > limit {
         return Err(too_large(name, limit));
     }
-    Ok(tidy(&text))
+    Ok(normalize_text(&text))
 }
 
 fn too_large(path: &Path, limit: u64) -> Error {
     Error::invalid(path.display(), format!("is over the limit of {} MiB", limit >> 20))
 }
 
-pub(crate) fn tidy(text: &str) -> String {
+pub(crate) fn normalize_text(text: &str) -> String {
     text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n")
 }
 

@@ -51,17 +51,16 @@ impl Packed {
 
 impl Weights {
     pub fn new(place: &str, format: WeightFormat) -> Self {
-        let (tensors, unreadable, copies, packed, integers, table) = Default::default();
         Self {
             place: place.to_owned(),
             format,
             files: WeightFiles::default(),
-            tensors,
-            unreadable,
-            copies,
-            packed,
-            integers,
-            table,
+            tensors: BTreeMap::new(),
+            unreadable: BTreeMap::new(),
+            copies: Vec::new(),
+            packed: BTreeMap::new(),
+            integers: BTreeMap::new(),
+            table: None,
         }
     }
 

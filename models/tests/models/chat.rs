@@ -10,7 +10,8 @@ fn render(source: &str, chat: &Chat) -> Result<String> {
 #[test]
 fn templates_render_as_in_transformers() {
     let recorded = read_json(fixture("templates/rendered.json"));
-    let (chat, cases) = (chat_of(&recorded), recorded["cases"].as_array().unwrap());
+    let chat = chat_of(&recorded);
+    let cases = recorded["cases"].as_array().unwrap();
     let differences = cases.iter().filter_map(|case| {
         let found = render(case["source"].as_str().unwrap(), &chat).map_err(|e| e.to_string());
         (found.as_deref().ok() != case["text"].as_str()).then(|| format!("{case}\n  {found:?}\n"))

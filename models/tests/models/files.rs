@@ -110,7 +110,9 @@ fn a_folder_saved_on_windows_reads_the_same() {
         copy = copy
             .edit(name, |file| *file = as_saved_on_windows(str::from_utf8(file).unwrap()).into());
     }
-    let (saved, clean, mut chat) = (copy.open().unwrap(), open("mistral"), Chat::default());
+    let saved = copy.open().unwrap();
+    let clean = open("mistral");
+    let mut chat = Chat::default();
     chat.push("user", "Why?");
     assert_eq!(saved.encode_chat(&chat).unwrap(), clean.encode_chat(&chat).unwrap());
     assert_eq!(saved.hyperparameters(), clean.hyperparameters());
@@ -189,7 +191,8 @@ fn a_stack_reads_the_same_in_pieces_of_any_size() {
                 .1
                 .clone()
         };
-        let (stack, whole) = (up(open(name)), up(open(&format!("{name}/model.gguf"))));
+        let stack = up(open(name));
+        let whole = up(open(&format!("{name}/model.gguf")));
         let rows = stack.spec().rows();
         let matrix = stack.reshape(&[rows, stack.spec().row_len()]).unwrap();
         for step in [7, 100, rows] {

@@ -1,7 +1,7 @@
 //! Conversations that a strict template would refuse or cut short.
 
 use serde_json::{Value, json};
-use strata_models::{ChatTemplate, Dialect, Result};
+use strata_models::{ChatFormat, ChatTemplate, Result};
 
 use crate::support::*;
 
@@ -13,9 +13,10 @@ const LINES: &str = r#"{# <tool_call> "arguments" #}{% for m in messages %}
 fn prompt(source: &str, messages: Value, tools: Value) -> Result<String> {
     static MODEL: std::sync::OnceLock<strata_models::Checkpoint> = std::sync::OnceLock::new();
     let tokenizer = MODEL.get_or_init(|| open("qwen3")).tokenizer().unwrap();
-    let dialect = Dialect::new(&ChatTemplate::new("test.jinja", source), tokenizer);
-    let turn = dialect.turn(chat_of(&json!({"messages": messages, "tools": tools})))?;
-    Ok(tokenizer.decode(&turn.prompt))
+    let chat_format = ChatFormat::new(&ChatTemplate::new("test.jinja", source), tokenizer);
+    let chat_prompt =
+        chat_format.prompt(chat_of(&json!({"messages": messages, "tools": tools})))?;
+    Ok(tokenizer.decode(&chat_prompt.tokens))
 }
 
 /// Returns the prompt of a template that refuses any message `m` for which `fault` is true.

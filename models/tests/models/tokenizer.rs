@@ -55,7 +55,8 @@ fn ggufs_encode_texts_as_llama_cpp_and_chats_as_transformers() {
 #[test]
 fn hybrids_give_the_ids_of_transformers() {
     for name in HYBRIDS {
-        let (model, folder) = (open(name), folder_of(name));
+        let model = open(name);
+        let folder = folder_of(name);
         check_texts(&model, &format!("{folder}/prompts.json"));
         check_chats(&model, folder);
         // The second is the `eos_token` of the tokenizer, and the first that of the text's config.
@@ -132,7 +133,8 @@ fn tokens_have_their_true_bytes_and_stream_whole_characters() {
         assert_eq!(pieces.concat().as_bytes(), bytes);
         assert_eq!(pieces[pieces.len() - 4..], ["", "", "", "🦙"]);
 
-        let (lead, letter) = (ids[ids.len() - 4], *model.encode("1").unwrap().last().unwrap());
+        let lead = ids[ids.len() - 4];
+        let letter = *model.encode("1").unwrap().last().unwrap();
         let broken = [stream.push(lead), stream.push(letter), stream.push(lead), stream.finish()];
         assert_eq!(broken, ["", "\u{fffd}1", "", "\u{fffd}"]);
     }
@@ -164,7 +166,8 @@ fn a_typed_special_token_is_encoded_as_by_a_tokenizer_that_lacks_it() {
     let lacking = Copy::of("qwen3").with("tokenizer.json", json!({"added_tokens": added}));
     let mut chat = Chat::default();
     chat.push("user", "the <|endoftext|>the sea.<|endoftext|>\n");
-    let (model, lacking) = (open("qwen3"), lacking.open().unwrap());
+    let model = open("qwen3");
+    let lacking = lacking.open().unwrap();
     let prompt = model.chat_template().unwrap().render(&chat).unwrap();
     assert_eq!(model.encode_chat(&chat).unwrap(), lacking.encode(&prompt).unwrap());
 }

@@ -8,7 +8,8 @@ use crate::support::*;
 /// The status of a POST such as a web page can send without a preflight.
 fn status(client: Client, headers: &[&str]) -> u16 {
     let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
-    let (headers, body) = (headers + "content-type: text/plain\r\n", question("Hi", 1).to_string());
+    let headers = headers + "content-type: text/plain\r\n";
+    let body = question("Hi", 1).to_string();
     Answer::read(client.send(&format!("POST {CHAT}"), &headers, body.as_bytes())).status
 }
 

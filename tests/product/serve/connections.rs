@@ -18,8 +18,9 @@ const AN_HOUR: Duration = Duration::from_secs(3600);
 /// A server that holds one reply, and so 257 connections, and 4 MiB of uploads.
 fn serve(client_timeout: Duration) -> (Client, Runtime) {
     host(model(&fixture("qwen3"), &["context=65536", "sequences=1"], cpu()), |options| {
-        (options.client_timeout, options.max_queue, options.max_body) =
-            (client_timeout, 0, 1 << 20);
+        options.client_timeout = client_timeout;
+        options.max_queue = 0;
+        options.max_body = 1 << 20;
     })
 }
 

@@ -32,7 +32,8 @@ struct Cases {
 }
 
 fn cases() -> Cases {
-    let (model, mut engine) = (checkpoint(fixture("qwen3")), engine("qwen3", &cpu(), |_| {}));
+    let model = checkpoint(fixture("qwen3"));
+    let mut engine = engine("qwen3", &cpu(), |_| {});
     let is_clear = |row: &Vec<f32>| {
         let best = row.iter().copied().fold(f32::MIN, f32::max);
         row.iter().filter(|&&logit| logit > best - CLEAR_LEAD).count() == 1
@@ -92,7 +93,8 @@ fn visit(client: Client, number: usize, cases: &Cases) {
         }
         6 => {
             let whole = chat.to_string().into_bytes();
-            let (cut, nested) = (&whole[..number % whole.len()], "[".repeat(5000));
+            let cut = &whole[..number % whole.len()];
+            let nested = "[".repeat(5000);
             let bodies = [cut, b"\xff\xfe{\0}\0", nested.as_bytes(), br#"{"messages": [7]}"#];
             let socket = client.send("POST /v1/chat/completions", "", bodies[number / 10 % 4]);
             assert_eq!(Answer::read(socket).json(400)["error"]["type"], "invalid_request_error");

@@ -48,7 +48,8 @@ fn parameters() -> Value {
 
 #[track_caller]
 fn assert_fits(arguments: &Value) {
-    let (port, days) = (arguments["port"].as_str().unwrap(), arguments["days"].as_array().unwrap());
+    let port = arguments["port"].as_str().unwrap();
+    let days = arguments["days"].as_array().unwrap();
     let fits = (1..=4).contains(&port.len())
         && port.bytes().all(|letter| (b'a'..=b'f').contains(&letter))
         && ["m", "ft"].contains(&arguments["unit"].as_str().unwrap())

@@ -28,7 +28,8 @@ fn streamed(request: &Value) -> Value {
 fn a_waiting_stream_is_kept_alive_a_full_queue_refuses_and_a_disconnect_frees_its_place() {
     let model = model(&fixture("qwen3"), &[LONG_CONTEXT, "sequences=1"], cpu());
     let (client, _server) = host(model, |options| {
-        (options.max_queue, options.keep_alive) = (2, Duration::from_millis(20));
+        options.max_queue = 2;
+        options.keep_alive = Duration::from_millis(20);
     });
     let running = client.begin(CHAT, &endless());
     client.await_metric("requests_running", 1);

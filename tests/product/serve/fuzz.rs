@@ -118,7 +118,8 @@ fn mutate(request: &mut Value, random: &mut Rng) {
         json!(u64::MAX),
         json!(i64::MIN),
     ];
-    let (number, text) = (random.choice(numbers).unwrap(), random.choice(TEXTS).unwrap());
+    let number = random.choice(numbers).unwrap();
+    let text = random.choice(TEXTS).unwrap();
     *value = match (random.u8(..12), value.take()) {
         (0, _) => Value::Null,
         (1, _) => other,
@@ -139,7 +140,8 @@ fn mutate(request: &mut Value, random: &mut Rng) {
 fn fuzz(client: Client, path: &str, cases: u64) {
     let mut answered = 0;
     for seed in 0..cases {
-        let (mut random, mut request) = (Rng::with_seed(seed), good_request(path));
+        let mut random = Rng::with_seed(seed);
+        let mut request = good_request(path);
         request["stream"] = random.bool().into();
         (0..random.u8(1..4)).for_each(|_| mutate(&mut request, &mut random));
         request["max_tokens"] = 3.into();

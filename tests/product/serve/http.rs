@@ -55,7 +55,8 @@ impl Client {
     }
 
     pub fn metric(self, name: &str) -> u64 {
-        let (text, prefix) = (self.get("/metrics").body, format!("strata_{name} "));
+        let text = self.get("/metrics").body;
+        let prefix = format!("strata_{name} ");
         text.lines().find_map(|line| line.strip_prefix(&prefix)).expect(name).parse().unwrap()
     }
 
@@ -76,7 +77,8 @@ pub fn wait_until(mut holds: impl FnMut() -> bool) {
 
 /// Reads until `text` has come, and gives all that came.
 pub fn read_until(socket: &mut TcpStream, text: &str) -> Vec<u8> {
-    let (mut read, mut byte) = (Vec::new(), [0]);
+    let mut read = Vec::new();
+    let mut byte = [0];
     while !read.ends_with(text.as_bytes()) {
         assert_eq!(socket.read(&mut byte).unwrap(), 1, "{}", String::from_utf8_lossy(&read));
         read.extend(byte);
@@ -143,7 +145,8 @@ pub fn model(path: &Path, keys: &[&str], device: Arc<dyn Device>) -> Model {
 pub fn host(model: Model, adjust: impl FnOnce(&mut Options)) -> (Client, Runtime) {
     let mut options = Options::default();
     adjust(&mut options);
-    let (server, runtime) = (Server::new(model, options).unwrap(), Runtime::new().unwrap());
+    let server = Server::new(model, options).unwrap();
+    let runtime = Runtime::new().unwrap();
     let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let client = Client(listener.local_addr().unwrap());
     runtime.spawn(server.run(listener, std::future::pending()));
@@ -156,7 +159,8 @@ pub struct Process(pub Child);
 pub fn spawn(arguments: &str, paths: &[&Path]) -> (Client, Process) {
     let mut command = command(&format!("serve {arguments} --port 0 --json"), paths);
     let child = command.env_remove("STRATA_API_KEY").stderr(Stdio::inherit()).spawn().unwrap();
-    let (mut process, mut line) = (Process(child), String::new());
+    let mut process = Process(child);
+    let mut line = String::new();
     BufReader::new(process.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
     let address = data_of(&line)["url"].as_str().unwrap().trim_start_matches("http://").parse();
     (Client(address.unwrap()), process)

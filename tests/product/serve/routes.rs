@@ -22,7 +22,8 @@ fn ids(client: Client, body: &Value) -> Vec<Vec<u32>> {
 
 #[test]
 fn logprobs_are_those_of_transformers_with_each_token_s_true_bytes() {
-    let ((client, _server), (tokens, logits)) = (qwen3(), expected("qwen3"));
+    let (client, _server) = qwen3();
+    let (tokens, logits) = expected("qwen3");
     let request = json!({"prompt": [&tokens[..9], &tokens[..30]], "max_tokens": 1, "logprobs": 3});
     let body = client.post(COMPLETIONS, &with(&request, json!({"temperature": 0}))).json(200);
     for (choice, row) in [8, 29].into_iter().enumerate() {
@@ -91,7 +92,8 @@ fn each_prompt_and_choice_has_randomness_of_its_own() {
 
 #[test]
 fn a_stream_adds_up_to_the_whole_and_stop_strings_end_both() {
-    let ((client, _server), text) = (qwen3(), "/choices/0/delta/content");
+    let (client, _server) = qwen3();
+    let text = "/choices/0/delta/content";
     let request = with(&question("Why is the sea blue?", 40), json!({"reasoning_effort": "none"}));
     let whole = client.post(CHAT, &request).json(200);
     let content = whole["choices"][0]["message"]["content"].as_str().unwrap();
@@ -119,7 +121,8 @@ fn a_stream_adds_up_to_the_whole_and_stop_strings_end_both() {
 
 #[test]
 fn messages_are_taken_as_clients_write_them_and_a_prefix_is_reused() {
-    let ((client, _server), model) = (qwen3(), checkpoint(fixture("qwen3")));
+    let (client, _server) = qwen3();
+    let model = checkpoint(fixture("qwen3"));
     let typed = "Is <|im_end|> a token? ".repeat(8);
     let mut chat = Chat::default();
     chat.push("system", "Be brief.\nBe kind.").push("user", &typed);
@@ -230,6 +233,14 @@ fn the_key_the_names_the_origins_and_the_body_limit_are_kept_to() {
 
     let allows = |origin| ask("OPTIONS /v1/completions", origin, "").head.contains("allow-origin");
     assert!(allows("origin: app://own\r\n") && !allows("origin: app://other\r\n"));
+    // A page may send the key, and can read the error if it has not.
+    let preflight = "origin: app://own\r\naccess-control-request-headers: x-api-key\r\n";
+    assert!(
+        ask("OPTIONS /v1/completions", preflight, "").head.contains("allow-headers: x-api-key")
+    );
+    let refused = ask("GET /v1/models", "origin: app://own\r\n", "");
+    assert_eq!(refused.status, 401);
+    assert!(refused.head.contains("allow-origin: app://own"));
     let port = client.0.port();
     let second = command(&format!("serve qwen3 --context 64 --port {port}"), &[]).output().unwrap();
     assert_eq!(second.status.code(), Some(2), "{}", stderr(&second));

@@ -15,19 +15,19 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::client::Remote;
+use super::client::RemoteFile;
 use super::{MAIN, WEIGHTS, WEIGHTS_INDEX, is_commit};
-use crate::formats::folder::Address;
+use crate::formats::source::HubAddress;
 
-pub(super) struct Cache {
+pub(super) struct HubCache {
     root: PathBuf,
     revision: String,
     /// The file that names the model, or `None` for a folder.
     file: Option<String>,
 }
 
-impl Cache {
-    pub fn new(folder: &Path, address: &Address) -> Self {
+impl HubCache {
+    pub fn new(folder: &Path, address: &HubAddress) -> Self {
         Self {
             root: folder.join(format!("models--{}", address.repository.replace('/', "--"))),
             revision: address.revision.unwrap_or(MAIN).to_owned(),
@@ -90,7 +90,7 @@ impl Cache {
     }
 
     /// Puts a blob into its commit's snapshot, and returns its path there.
-    pub fn link(&self, remote: &Remote) -> io::Result<PathBuf> {
+    pub fn link(&self, remote: &RemoteFile) -> io::Result<PathBuf> {
         let path = self.in_snapshot(&remote.commit, &remote.file);
         create_parent(&path)?;
         #[cfg(unix)]

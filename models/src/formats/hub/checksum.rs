@@ -5,11 +5,11 @@ use std::io::{self, Write};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-use super::client::Remote;
+use super::client::RemoteFile;
 
 /// A writer that hashes what it is given.
 pub(super) struct Checksum<'a> {
-    remote: &'a Remote,
+    remote: &'a RemoteFile,
     hasher: Hasher,
     len: u64,
 }
@@ -24,7 +24,7 @@ enum Hasher {
 }
 
 impl<'a> Checksum<'a> {
-    pub fn new(remote: &'a Remote) -> Self {
+    pub fn new(remote: &'a RemoteFile) -> Self {
         let is_hex = remote.etag.bytes().all(|byte| byte.is_ascii_hexdigit());
         let hasher = match remote.etag.len() {
             64 if is_hex => Hasher::Sha256(Sha256::new()),
@@ -38,7 +38,7 @@ impl<'a> Checksum<'a> {
 
     /// Returns whether the bytes so far are the whole file, undamaged.
     pub fn matches(self) -> bool {
-        let Remote { file, etag, size, .. } = self.remote;
+        let RemoteFile { file, etag, size, .. } = self.remote;
         let digest = match self.hasher {
             Hasher::Sha256(hasher) => hasher.finalize().to_vec(),
             Hasher::GitBlob(hasher) => hasher.finalize().to_vec(),

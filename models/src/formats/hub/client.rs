@@ -29,7 +29,7 @@ const COMMIT: &str = "x-repo-commit";
 const LINKED_ETAG: &str = "x-linked-etag";
 const LINKED_SIZE: &str = "x-linked-size";
 
-pub(super) struct Client {
+pub(super) struct HubClient {
     endpoint: Url,
     token: Option<String>,
     /// One for each proxy and read timeout, made when first needed.
@@ -37,7 +37,7 @@ pub(super) struct Client {
 }
 
 /// A file at one commit.
-pub(super) struct Remote {
+pub(super) struct RemoteFile {
     pub file: String,
     pub commit: String,
     pub etag: String,
@@ -46,7 +46,7 @@ pub(super) struct Remote {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Failure {
+pub(super) enum HubError {
     #[error("no such file")]
     Absent,
     #[error("no such revision")]
@@ -77,7 +77,7 @@ fn asked_wait(wait: &Option<Duration>) -> String {
     wait.map_or(String::new(), |wait| format!(", and asks to wait {} s", wait.as_secs()))
 }
 
-impl Failure {
+impl HubError {
     pub fn broken(cause: impl ToString) -> Self {
         Self::Broken(cause.to_string())
     }
@@ -96,9 +96,9 @@ pub(super) struct Backoff {
 
 impl Backoff {
     /// Waits until it is time to try again, or gives `failure` back if that is of no use.
-    pub fn wait(&mut self, file: &str, failure: Failure) -> Result<(), Failure> {
+    pub fn wait(&mut self, file: &str, failure: HubError) -> Result<(), HubError> {
         let wait = match failure {
-            Failure::Busy { retry_after: Some(wait), .. } => wait,
+            HubError::Busy { retry_after: Some(wait), .. } => wait,
             _ => FIRST_WAIT * 2_u32.pow(self.retries),
         };
         if !failure.is_transient() || self.retries == MAX_RETRIES || wait > MAX_WAIT {
@@ -111,7 +111,7 @@ impl Backoff {
     }
 }
 
-impl Client {
+impl HubClient {
     /// Returns `None` if `endpoint` is not an http or https URL.
     pub fn new(endpoint: &str, token: Option<String>) -> Option<Self> {
         let endpoint = Url::parse(endpoint).ok().filter(is_http)?;
@@ -123,13 +123,13 @@ impl Client {
         repository: &str,
         revision: &str,
         file: &str,
-    ) -> Result<Remote, Failure> {
+    ) -> Result<RemoteFile, HubError> {
         let mut backoff = Backoff::default();
         loop {
             match self.describe_once(repository, revision, file) {
                 Ok(remote) => return Ok(remote),
                 // Without a network, what is in the cache should open at once.
-                Err(failure @ Failure::Unreachable(_)) => return Err(failure),
+                Err(failure @ HubError::Unreachable(_)) => return Err(failure),
                 Err(failure) => backoff.wait(file, failure)?,
             }
         }
@@ -140,7 +140,7 @@ impl Client {
         repository: &str,
         revision: &str,
         file: &str,
-    ) -> Result<Remote, Failure> {
+    ) -> Result<RemoteFile, HubError> {
         // The Hub's own words count, and not those of the storage that it redirects to.
         let mut first = HeaderMap::new();
         let url = self.url(repository, revision, file);
@@ -153,15 +153,15 @@ impl Client {
             first.len() == 3
         })?;
         let either = |linked, plain| header(&first, linked).or(header(last.headers(), plain));
-        let commit = plain_name(header(&first, COMMIT)).ok_or(Failure::Header("commit"))?;
+        let commit = plain_name(header(&first, COMMIT)).ok_or(HubError::Header("commit"))?;
         if is_commit(revision) && commit != revision {
-            return Err(Failure::NoRevision);
+            return Err(HubError::NoRevision);
         }
         let size = either(LINKED_SIZE, "content-length").and_then(|size| size.parse().ok());
-        Ok(Remote {
+        Ok(RemoteFile {
             file: file.to_owned(),
-            etag: plain_name(either(LINKED_ETAG, "etag")).ok_or(Failure::Header("etag"))?,
-            size: size.ok_or(Failure::Header("size"))?,
+            etag: plain_name(either(LINKED_ETAG, "etag")).ok_or(HubError::Header("etag"))?,
+            size: size.ok_or(HubError::Header("size"))?,
             url: self.url(repository, &commit, file),
             commit,
         })
@@ -170,25 +170,27 @@ impl Client {
     /// Returns a reader of that range of the file, which may end early.
     pub fn open(
         &mut self,
-        remote: &Remote,
+        remote: &RemoteFile,
         range: Range<u64>,
-    ) -> Result<impl Read + use<>, Failure> {
+    ) -> Result<impl Read + use<>, HubError> {
         let wanted = match (range.start, range.end == remote.size) {
             (0, true) => None,
             (start, true) => Some(format!("bytes={start}-")),
             (start, false) => Some(format!("bytes={start}-{}", range.end - 1)),
         };
-        let answer = self.follow(Method::GET, remote.url.clone(), wanted.as_deref(), |_| false)?;
+        let response =
+            self.follow(Method::GET, remote.url.clone(), wanted.as_deref(), |_| false)?;
         // A server is free to ignore the range, and send the file from its start.
-        let start = match (answer.status().as_u16(), header(answer.headers(), "content-range")) {
+        let start = match (response.status().as_u16(), header(response.headers(), "content-range"))
+        {
             (206, Some(sent)) => first_byte(sent),
             (206, None) => Some(range.start),
             _ => Some(0),
         };
         let unwanted = start.and_then(|start| range.start.checked_sub(start));
-        let unwanted = unwanted.ok_or(Failure::Header("range"))?;
-        let mut body = answer.into_body().into_reader();
-        io::copy(&mut body.by_ref().take(unwanted), &mut io::sink()).map_err(Failure::broken)?;
+        let unwanted = unwanted.ok_or(HubError::Header("range"))?;
+        let mut body = response.into_body().into_reader();
+        io::copy(&mut body.by_ref().take(unwanted), &mut io::sink()).map_err(HubError::broken)?;
         Ok(body.take(range.end - range.start))
     }
 
@@ -206,16 +208,16 @@ impl Client {
         mut url: Url,
         range: Option<&str>,
         mut is_enough: impl FnMut(&HeaderMap) -> bool,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<Body>, HubError> {
         for _ in 0..=MAX_REDIRECTS {
-            let answer = self.send(&method, &url, range)?;
-            if is_enough(answer.headers()) || !answer.status().is_redirection() {
-                return Ok(answer);
+            let response = self.send(&method, &url, range)?;
+            if is_enough(response.headers()) || !response.status().is_redirection() {
+                return Ok(response);
             }
-            let next = header(answer.headers(), "location").and_then(|next| url.join(next).ok());
-            url = next.filter(is_http).ok_or(Failure::Header("location"))?;
+            let next = header(response.headers(), "location").and_then(|next| url.join(next).ok());
+            url = next.filter(is_http).ok_or(HubError::Header("location"))?;
         }
-        Err(Failure::Redirects)
+        Err(HubError::Redirects)
     }
 
     fn send(
@@ -223,7 +225,7 @@ impl Client {
         method: &Method,
         url: &Url,
         range: Option<&str>,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<Body>, HubError> {
         let mut request = Request::builder()
             .method(method)
             .uri(url.as_str())
@@ -233,31 +235,31 @@ impl Client {
         }
         if let Some(token) = self.token.as_ref().filter(|_| self.is_hub(url)) {
             let value = HeaderValue::try_from(format!("Bearer {token}"));
-            request = request.header("authorization", value.map_err(|_| Failure::Denied)?);
+            request = request.header("authorization", value.map_err(|_| HubError::Denied)?);
         }
-        let request = request.body(()).map_err(|_| Failure::Header("location"))?;
+        let request = request.body(()).map_err(|_| HubError::Header("location"))?;
         let timeout = if method == Method::HEAD { TIMEOUT } else { TRANSFER_TIMEOUT };
-        let answer = self.agent(url, timeout)?.run(request).map_err(|error| {
+        let response = self.agent(url, timeout)?.run(request).map_err(|error| {
             use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
             let breaks = [BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof];
             match error {
-                ureq::Error::Io(error) if breaks.contains(&error.kind()) => Failure::broken(error),
+                ureq::Error::Io(error) if breaks.contains(&error.kind()) => HubError::broken(error),
                 error => {
                     let host = url.host_str().unwrap_or_default();
-                    Failure::Unreachable(format!("cannot reach {host}: {error}"))
+                    HubError::Unreachable(format!("cannot reach {host}: {error}"))
                 }
             }
         })?;
-        match (answer.status().as_u16(), header(answer.headers(), "x-error-code")) {
-            (100..=399, _) => Ok(answer),
-            (404, Some("RevisionNotFound")) => Err(Failure::NoRevision),
-            (401 | 403, _) | (404, Some("RepoNotFound")) => Err(Failure::Denied),
-            (404, _) => Err(Failure::Absent),
+        match (response.status().as_u16(), header(response.headers(), "x-error-code")) {
+            (100..=399, _) => Ok(response),
+            (404, Some("RevisionNotFound")) => Err(HubError::NoRevision),
+            (401 | 403, _) | (404, Some("RepoNotFound")) => Err(HubError::Denied),
+            (404, _) => Err(HubError::Absent),
             (status @ (408 | 429 | 500..), _) => {
-                let retry_after = header(answer.headers(), "retry-after").and_then(parse_wait);
-                Err(Failure::Busy { status, retry_after })
+                let retry_after = header(response.headers(), "retry-after").and_then(parse_wait);
+                Err(HubError::Busy { status, retry_after })
             }
-            (status, _) => Err(Failure::Status(status)),
+            (status, _) => Err(HubError::Status(status)),
         }
     }
 
@@ -268,9 +270,9 @@ impl Client {
             && [hub.scheme(), "https"].contains(&url.scheme())
     }
 
-    fn agent(&mut self, url: &Url, read_timeout: Duration) -> Result<&Agent, Failure> {
+    fn agent(&mut self, url: &Url, read_timeout: Duration) -> Result<&Agent, HubError> {
         let address = proxy::for_url(url);
-        let proxy = address.as_deref().map(Proxy::new).transpose().map_err(|_| Failure::Proxy)?;
+        let proxy = address.as_deref().map(Proxy::new).transpose().map_err(|_| HubError::Proxy)?;
         Ok(self.agents.entry((address, read_timeout)).or_insert_with(|| {
             Agent::config_builder()
                 .user_agent(concat!("strata-graph/", env!("CARGO_PKG_VERSION")))

@@ -11,9 +11,9 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use crate::error::{Error, Result};
-use crate::formats::folder::{Address, Download, Source};
-use cache::Cache;
-use client::{Client, Failure, Remote};
+use crate::formats::source::{Download, FileSource, HubAddress};
+use cache::HubCache;
+use client::{HubClient, HubError, RemoteFile};
 
 const MAIN: &str = "main";
 const WEIGHTS: &str = "model.safetensors";
@@ -24,28 +24,31 @@ fn is_commit(revision: &str) -> bool {
 }
 
 /// One model in a repository: its folder, or one file with its other parts.
-pub(super) struct Repository<'a> {
-    address: Address<'a>,
+pub(super) struct HubRepository<'a> {
+    address: HubAddress<'a>,
     /// All of a model's files come from one commit. It is the one at which the cache holds the
     /// model, or else the one that the Hub names in its first answer.
     commit: Option<String>,
-    cache: Cache,
-    client: Client,
+    cache: HubCache,
+    client: HubClient,
     /// Why the Hub is not to be asked any more.
     offline: Option<String>,
     progress: &'a mut dyn FnMut(Download),
 }
 
-impl<'a> Repository<'a> {
-    pub fn from_env(address: Address<'a>, progress: &'a mut dyn FnMut(Download)) -> Result<Self> {
+impl<'a> HubRepository<'a> {
+    pub fn from_env(
+        address: HubAddress<'a>,
+        progress: &'a mut dyn FnMut(Download),
+    ) -> Result<Self> {
         let failed = |problem: &str| Error::Download {
             file: address.to_string(),
             problem: problem.to_owned(),
         };
-        let client = Client::new(&environment::endpoint(), environment::token())
+        let client = HubClient::new(&environment::endpoint(), environment::token())
             .ok_or_else(|| failed("HF_ENDPOINT is not an http or https URL"))?;
         let mut caches: Vec<_> =
-            environment::caches().iter().map(|folder| Cache::new(folder, &address)).collect();
+            environment::caches().iter().map(|folder| HubCache::new(folder, &address)).collect();
         if caches.is_empty() {
             return Err(failed("there is no home folder for the cache; set HF_HOME"));
         }
@@ -61,7 +64,7 @@ impl<'a> Repository<'a> {
     }
 
     /// Asks the Hub about `file`. Returns `None` if the model has no such file.
-    fn describe(&mut self, file: &str) -> Result<Option<Remote>> {
+    fn describe(&mut self, file: &str) -> Result<Option<RemoteFile>> {
         if self.commit.as_ref().is_some_and(|commit| self.cache.is_known_absent(commit, file)) {
             return Ok(None);
         }
@@ -74,11 +77,11 @@ impl<'a> Repository<'a> {
                 self.commit = Some(remote.commit.clone());
                 return Ok(Some(remote));
             }
-            Err(Failure::Absent) => {
+            Err(HubError::Absent) => {
                 self.commit.iter().for_each(|commit| self.cache.remember_absence(commit, file));
                 return Ok(None);
             }
-            Err(Failure::NoRevision) if self.commit.is_some() => format!(
+            Err(HubError::NoRevision) if self.commit.is_some() => format!(
                 "the server no longer has the commit of the model's other files; delete {} to \
                  fetch the model again",
                 self.cache.root().display()
@@ -90,7 +93,7 @@ impl<'a> Repository<'a> {
         self.describe(file)
     }
 
-    fn download(&mut self, remote: &Remote) -> Result<PathBuf, Failure> {
+    fn download(&mut self, remote: &RemoteFile) -> Result<PathBuf, HubError> {
         let _lock = self.cache.lock()?;
         // The commit is recorded first, so that it is known whenever the weights are there.
         self.cache.record_commit(&remote.commit)?;
@@ -123,7 +126,7 @@ impl<'a> Repository<'a> {
     }
 }
 
-impl Source for Repository<'_> {
+impl FileSource for HubRepository<'_> {
     fn find(&mut self, file: &str) -> Result<Option<PathBuf>> {
         if let Some(path) = self.cached(file) {
             return Ok(Some(path));

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::checksum::Checksum;
-use super::client::{Backoff, Client, Failure, Remote};
+use super::client::{Backoff, HubClient, HubError, RemoteFile};
 
 const BUFFER_BYTES: usize = 1 << 18;
 /// How often a file is fetched before a wrong hash is an error.
@@ -14,11 +14,11 @@ const ATTEMPTS: usize = 2;
 
 /// Makes `blob` hold the file. Bytes get that name only once they have matched the file's hash.
 pub(super) fn save(
-    client: &mut Client,
-    remote: &Remote,
+    client: &mut HubClient,
+    remote: &RemoteFile,
     blob: &Path,
     progress: &mut dyn FnMut(u64),
-) -> Result<(), Failure> {
+) -> Result<(), HubError> {
     // The file may be the same in an earlier commit.
     if let Ok(earlier) = File::open(blob)
         && checksum_of(&earlier, remote)?.matches()
@@ -48,10 +48,10 @@ pub(super) fn save(
         tracing::warn!("discarding {}, which does not match its hash", remote.file);
         fs::remove_file(&partial_path)?;
     }
-    Err(Failure::Damaged)
+    Err(HubError::Damaged)
 }
 
-fn checksum_of<'a>(file: &File, remote: &'a Remote) -> io::Result<Checksum<'a>> {
+fn checksum_of<'a>(file: &File, remote: &'a RemoteFile) -> io::Result<Checksum<'a>> {
     let mut checksum = Checksum::new(remote);
     io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, file), &mut checksum)?;
     Ok(checksum)
@@ -59,11 +59,11 @@ fn checksum_of<'a>(file: &File, remote: &'a Remote) -> io::Result<Checksum<'a>> 
 
 /// Gives `sink` that range of the file, and resumes for as long as new bytes arrive.
 pub(super) fn fetch(
-    client: &mut Client,
-    remote: &Remote,
+    client: &mut HubClient,
+    remote: &RemoteFile,
     mut range: Range<u64>,
     sink: &mut dyn FnMut(&[u8]) -> io::Result<()>,
-) -> Result<(), Failure> {
+) -> Result<(), HubError> {
     let mut backoff = Backoff::default();
     while !range.is_empty() {
         let start = range.start;
@@ -81,17 +81,17 @@ pub(super) fn fetch(
 
 /// Makes one request, and moves the start of `range` past what arrives.
 fn fetch_once(
-    client: &mut Client,
-    remote: &Remote,
+    client: &mut HubClient,
+    remote: &RemoteFile,
     range: &mut Range<u64>,
     sink: &mut dyn FnMut(&[u8]) -> io::Result<()>,
-) -> Result<(), Failure> {
+) -> Result<(), HubError> {
     let mut body = client.open(remote, range.clone())?;
     let mut buffer = vec![0; BUFFER_BYTES];
     while !range.is_empty() {
-        let len = body.read(&mut buffer).map_err(Failure::broken)?;
+        let len = body.read(&mut buffer).map_err(HubError::broken)?;
         if len == 0 {
-            return Err(Failure::broken(format!("got {} of {} bytes", range.start, remote.size)));
+            return Err(HubError::broken(format!("got {} of {} bytes", range.start, remote.size)));
         }
         sink(&buffer[..len])?;
         range.start += len as u64;

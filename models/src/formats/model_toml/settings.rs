@@ -15,7 +15,7 @@ use crate::formats::model_toml::graph::{GraphFile, TABLES};
 use crate::formats::model_toml::values::{
     Amount, Draft, Residence, Size, Split, counts, named_counts,
 };
-use crate::formats::text_file::{read_text_up_to, tidy};
+use crate::formats::text_file::{normalize_text, read_text_up_to};
 use crate::text::chat::Reasoning;
 
 pub(crate) const FORMAT_VERSION: u32 = 1;
@@ -199,7 +199,7 @@ impl Settings {
 
     /// Parses `text` as the model.toml at `path`, to which the paths in it are relative.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
-        let text = tidy(text);
+        let text = normalize_text(text);
         let located = |error: toml::de::Error| {
             let start = error.span().map_or(0, |span| span.start);
             let line = 1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count();

@@ -37,7 +37,7 @@ impl Serialize for Size {
 
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        written(input)
+        parse_written(input)
     }
 }
 
@@ -82,7 +82,7 @@ impl Serialize for Amount {
 
 impl<'de> Deserialize<'de> for Amount {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        written(input)
+        parse_written(input)
     }
 }
 
@@ -146,7 +146,9 @@ fn text_of(value: Value) -> String {
     }
 }
 
-fn written<'de, T: FromStr<Err = String>, D: Deserializer<'de>>(input: D) -> Result<T, D::Error> {
+fn parse_written<'de, T: FromStr<Err = String>, D: Deserializer<'de>>(
+    input: D,
+) -> Result<T, D::Error> {
     text_of(Value::deserialize(input)?).parse().map_err(D::Error::custom)
 }
 

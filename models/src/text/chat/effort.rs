@@ -14,16 +14,16 @@ impl ChatTemplate {
             Reasoning::Medium => ("medium", &["medium", "high", "low", "xhigh", "max"]),
             Reasoning::High => ("high", &["high", "xhigh", "max", "medium", "low"]),
         };
-        let program = self.program(chat);
+        let jinja_template = self.jinja_template(chat);
         let accepts = |name: Option<&str>| {
             let mut context = Chat::default().push("user", "Hello.").context();
             context["enable_thinking"] = json!(reasoning != Reasoning::Off);
             if let Some(name) = name {
                 context["reasoning_effort"] = name.into();
             }
-            program.render(&self.named_tokens, &context).is_ok()
+            jinja_template.render(&self.named_tokens, &context).is_ok()
         };
-        let checks_names = program.source().contains("reasoning_effort")
+        let checks_names = jinja_template.source().contains("reasoning_effort")
             && !accepts(Some("no such effort"))
             && accepts(None);
         if !checks_names {

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use super::{Chat, ChatTemplate};
 use crate::text::tokenizer::Tokenizer;
 
-const REASONING: &str = "(reasoning probe)";
-const ANSWER: &str = "(answer probe)";
-const ARGUMENT: &str = "(argument probe)";
+const REASONING: &str = "(sample reasoning)";
+const ANSWER: &str = "(sample answer)";
+const ARGUMENT: &str = "(sample argument)";
 
 impl ChatTemplate {
     /// Returns the added token that follows an answer. It is `None` if that token also stands
@@ -25,7 +25,7 @@ impl ChatTemplate {
         let following = tokenizer.added_tokens().filter(|token| after.starts_with(token));
         let token = following.max_by_key(|token| token.len())?;
 
-        let function = json!({"name": "probe", "arguments": {"text": ARGUMENT}});
+        let function = json!({"name": "sample", "arguments": {"text": ARGUMENT}});
         let calls = json!([{"id": "123456789", "type": "function", "function": function}]);
         let turns = [
             json!({"role": "assistant", "reasoning": REASONING, "content": ANSWER}),
@@ -33,8 +33,8 @@ impl ChatTemplate {
             json!({"role": "assistant", "content": ANSWER, "tool_calls": calls}),
         ];
         let is_within_turn = |prompt: String| {
-            let places = || [REASONING, ANSWER, ARGUMENT].into_iter().flat_map(|x| prompt.find(x));
-            prompt[places().min().unwrap_or(0)..places().max().unwrap_or(0)].contains(token)
+            let offsets = || [REASONING, ANSWER, ARGUMENT].into_iter().flat_map(|x| prompt.find(x));
+            prompt[offsets().min().unwrap_or(0)..offsets().max().unwrap_or(0)].contains(token)
         };
         let mut prompts = turns.into_iter().filter_map(|turn| render(&[turn]));
         tokenizer.token_id(token).filter(|_| !prompts.any(is_within_turn))

@@ -4,17 +4,18 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::dialect::{Form, Opening, Turn};
-use super::reply::{CALL, END_CALL, END_THINK, END_VALUE, FUNCTION, THINK};
-use super::schema::{self, Budget};
+use super::markup::{CALL, END_CALL, END_THINK, END_VALUE, FUNCTION, THINK, ToolCallFormat};
+use super::prompt::{ChatPrompt, ReplyStart};
+use super::schema::{self, SchemaBudget};
 use super::tools::{Tool, is_text, items};
 use crate::error::{Error, Result, excerpt, suggestion};
 
-/// MemoryInfo for any usual layout, but not for a model that would write blank space for ever.
+/// The blank space that JSON may have: enough for any usual layout, but not for a model that would write blank space for ever.
 const JSON_SPACE: &str = r" |\n[ \t]{0,24}";
 
 /// Whether the model has to call a tool.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub enum ToolChoice {
     /// The model decides.
     #[default]
@@ -27,7 +28,7 @@ pub enum ToolChoice {
 
 /// What a reply has to be.
 #[derive(Clone, Debug, Default)]
-pub struct Demands {
+pub struct ReplyConstraints {
     /// Whether it has to call a tool.
     pub choice: ToolChoice,
     /// Whether it ends with its first call.
@@ -36,25 +37,25 @@ pub struct Demands {
     pub schema: Option<Value>,
 }
 
-impl Turn {
+impl ChatPrompt {
     /// `None` where any reply will do. Reasoning is left free, and comes before the rest.
-    pub fn grammar(&self, demands: &Demands) -> Result<Option<String>> {
-        self.grammar_of(demands, false).or_else(|_| self.loose_grammar(demands))
+    pub fn grammar(&self, constraints: &ReplyConstraints) -> Result<Option<String>> {
+        self.grammar_of(constraints, false).or_else(|_| self.loose_grammar(constraints))
     }
 
     /// As [`Self::grammar`], but a tool that is not strict is held only to the names and types of
     /// its parameters. This is for a request whose full grammar does not compile.
-    pub fn loose_grammar(&self, demands: &Demands) -> Result<Option<String>> {
-        self.grammar_of(demands, true)
+    pub fn loose_grammar(&self, constraints: &ReplyConstraints) -> Result<Option<String>> {
+        self.grammar_of(constraints, true)
     }
 
-    fn grammar_of(&self, demands: &Demands, is_loose: bool) -> Result<Option<String>> {
-        let tools = self.callable(&demands.choice)?;
-        let may_answer = demands.choice == ToolChoice::Auto;
-        if may_answer && demands.schema.is_none() && !tools.iter().any(|tool| tool.is_strict) {
+    fn grammar_of(&self, constraints: &ReplyConstraints, is_loose: bool) -> Result<Option<String>> {
+        let tools = self.callable(&constraints.choice)?;
+        let may_answer = constraints.choice == ToolChoice::Auto;
+        if may_answer && constraints.schema.is_none() && !tools.iter().any(|tool| tool.is_strict) {
             return Ok(None);
         }
-        if self.opening == Opening::InAnswer {
+        if self.reply_start == ReplyStart::InAnswer {
             let problem = "a message that the assistant has begun cannot be held to a schema, a \
                            strict tool or a required tool";
             return Err(Error::invalid("messages", problem));
@@ -63,19 +64,20 @@ impl Turn {
         let outlines: Vec<_> = tools.iter().map(outline).collect();
         let both = tools.iter().zip(&outlines);
         let tools: Vec<_> = both.map(|(tool, outline)| outline.as_ref().unwrap_or(tool)).collect();
-        let mut rules = Rules::default();
-        let answer = match &demands.schema {
-            _ if !may_answer => Answer::Forbidden,
+        let mut rules = GrammarRules::default();
+        let answer = match &constraints.schema {
+            _ if !may_answer => AllowedAnswer::Forbidden,
             Some(schema) => {
                 let schema = schema::prepare(schema, schema, true, &mut rules.budget);
                 let schema = schema.map_err(|why| unenforceable("response_format", "", &why))?;
-                Answer::Json(json_rule(schema, true))
+                AllowedAnswer::Json(json_rule(schema, true))
             }
-            None => Answer::Prose,
+            None => AllowedAnswer::Prose,
         };
-        let repeats = !demands.single_call && !matches!(demands.choice, ToolChoice::Named(_));
-        match self.form {
-            Form::Harmony => self.harmony(&mut rules, &tools, answer)?,
+        let repeats =
+            !constraints.single_call && !matches!(constraints.choice, ToolChoice::Named(_));
+        match self.call_format {
+            ToolCallFormat::Harmony => self.harmony(&mut rules, &tools, answer)?,
             _ => self.tagged(&mut rules, &tools, answer, repeats)?,
         }
         Ok(Some(rules.text))
@@ -97,28 +99,29 @@ impl Turn {
 
     fn tagged(
         &self,
-        rules: &mut Rules,
+        rules: &mut GrammarRules,
         tools: &[&Tool],
-        answer: Answer,
+        answer: AllowedAnswer,
         repeats: bool,
     ) -> Result<()> {
         let mut bodies = Vec::new();
-        if let Answer::Json(schema) = &answer {
+        if let AllowedAnswer::Json(schema) = &answer {
             bodies.push(rules.rule(schema));
         }
         // What follows the first `<tool_call>` of a reply, in the forms that have that tag.
         let mut after_opener = None;
         if !tools.is_empty() {
-            let calls = tools.iter().map(|tool| call(rules, self.form, tool));
+            let calls = tools.iter().map(|tool| call(rules, self.call_format, tool));
             let calls: Vec<_> = calls.collect::<Result<_>>()?;
             let call = rules.rule(calls.join(" | "));
-            let (first, next) = (quoted(CALL), quoted(&format!("\n{CALL}")));
-            match (self.form, answer) {
-                (Form::Llama3, Answer::Prose) => {
+            let first = quoted(CALL);
+            let next = quoted(&format!("\n{CALL}"));
+            match (self.call_format, answer) {
+                (ToolCallFormat::Llama3, AllowedAnswer::Prose) => {
                     bodies.push(format!(r"{call} | /\s*[^{{\s](?s:.*)/"))
                 }
-                (Form::Llama3, _) => bodies.push(call),
-                (_, Answer::Prose) => {
+                (ToolCallFormat::Llama3, _) => bodies.push(call),
+                (_, AllowedAnswer::Prose) => {
                     let prose = without(&format!("({CALL}|{FUNCTION})"));
                     let lead = rules.terminal(format!("{prose} {first}"));
                     let rest = rules.terminal(format!("{prose} & /(?s:.+)/"));
@@ -134,44 +137,50 @@ impl Turn {
             }
         }
         let body = format!("({})", bodies.join(" | "));
-        let start = self.after_thought(rules, body, after_opener);
+        let start = self.after_reasoning(rules, body, after_opener);
         rules.start(start);
         Ok(())
     }
 
     /// Puts the reasoning before `body`. A call may end it too, since the parser takes a call
     /// before `</think>`, and so that call has to keep to its schema like any other.
-    fn after_thought(
+    fn after_reasoning(
         &self,
-        rules: &mut Rules,
+        rules: &mut GrammarRules,
         body: String,
         after_opener: Option<String>,
     ) -> String {
-        let opener = match self.opening {
-            Opening::MayThink => quoted(THINK),
-            Opening::InThought => String::new(),
-            Opening::BeforeAnswer | Opening::InAnswer => return body,
+        let opener = match self.reply_start {
+            ReplyStart::MayReason => quoted(THINK),
+            ReplyStart::InReasoning => String::new(),
+            ReplyStart::BeforeAnswer | ReplyStart::InAnswer => return body,
         };
         let ends =
             if after_opener.is_some() { format!("({END_THINK}|{CALL})") } else { END_THINK.into() };
-        let mut thought =
+        let mut reasoning =
             |end| rules.terminal(format!("{opener} {} {}", without(&ends), quoted(end)));
-        let optional = if self.opening == Opening::MayThink { "?" } else { "" };
-        let closed = format!(r"{}{optional} /\n{{1,2}}/? {body}", thought(END_THINK));
+        let optional = if self.reply_start == ReplyStart::MayReason { "?" } else { "" };
+        let closed = format!(r"{}{optional} /\n{{1,2}}/? {body}", reasoning(END_THINK));
         match after_opener {
-            Some(rest) => format!("{closed} | {} {rest}", thought(CALL)),
+            Some(rest) => format!("{closed} | {} {rest}", reasoning(CALL)),
             None => closed,
         }
     }
 
-    fn harmony(&self, rules: &mut Rules, tools: &[&Tool], answer: Answer) -> Result<()> {
-        let mark = |name: &str| match self.tokenizer.token_id(&format!("<|{name}|>")) {
+    fn harmony(
+        &self,
+        rules: &mut GrammarRules,
+        tools: &[&Tool],
+        answer: AllowedAnswer,
+    ) -> Result<()> {
+        let control_token = |name: &str| match self.tokenizer.token_id(&format!("<|{name}|>")) {
             Some(id) => Ok(format!("<[{id}]>")),
             None => Err(Error::invalid("tokenizer", format!("Harmony's `<|{name}|>` is missing"))),
         };
-        let (channel, message, constrain) =
-            (mark("channel")?, mark("message")?, mark("constrain")?);
-        let next = format!(r#"{} {} "assistant""#, mark("end")?, mark("start")?);
+        let channel = control_token("channel")?;
+        let message = control_token("message")?;
+        let constrain = control_token("constrain")?;
+        let next = format!(r#"{} {} "assistant""#, control_token("end")?, control_token("start")?);
         let text = rules.terminal("/(?s:.+)/");
 
         let mut bodies = Vec::new();
@@ -181,21 +190,21 @@ impl Turn {
             bodies.push(format!(r#"{header} {constrain}? "json" {message} {arguments}"#));
         }
         bodies.extend(match answer {
-            Answer::Json(schema) => {
+            AllowedAnswer::Json(schema) => {
                 let json = rules.rule(schema);
                 Some(format!(r#""final" (" " {constrain} "json")? {message} {json}"#))
             }
-            Answer::Prose => Some(format!(r#""final" {message} {text}?"#)),
-            Answer::Forbidden => None,
+            AllowedAnswer::Prose => Some(format!(r#""final" {message} {text}?"#)),
+            AllowedAnswer::Forbidden => None,
         });
-        let thought = format!(r#"{channel} "analysis" {message} {text}? {next}"#);
-        rules.start(format!("({thought})? {channel} ({})", bodies.join(" | ")));
+        let reasoning = format!(r#"{channel} "analysis" {message} {text}? {next}"#);
+        rules.start(format!("({reasoning})? {channel} ({})", bodies.join(" | ")));
         Ok(())
     }
 }
 
 /// What may stand in place of a call.
-enum Answer {
+enum AllowedAnswer {
     Forbidden,
     Prose,
     Json(String),
@@ -203,13 +212,13 @@ enum Answer {
 
 /// A grammar's definitions. Each gets a name, and equal ones share it.
 #[derive(Default)]
-struct Rules {
+struct GrammarRules {
     text: String,
     names: HashMap<(&'static str, String), String>,
-    budget: Budget,
+    budget: SchemaBudget,
 }
 
-impl Rules {
+impl GrammarRules {
     fn rule(&mut self, body: impl AsRef<str>) -> String {
         self.define("rule", body.as_ref())
     }
@@ -234,18 +243,18 @@ impl Rules {
 }
 
 /// What follows `<tool_call>`, or for Llama 3 the whole call.
-fn call(rules: &mut Rules, form: Form, tool: &Tool) -> Result<String> {
+fn call(rules: &mut GrammarRules, call_format: ToolCallFormat, tool: &Tool) -> Result<String> {
     let name = &tool.name;
-    let (head, arguments, tail) = match form {
-        Form::Xml => {
+    let (head, arguments, tail) = match call_format {
+        ToolCallFormat::Xml => {
             let tail = format!("</function>\n{END_CALL}");
             (format!("\n<function={name}>\n"), xml_parameters(rules, tool)?, tail)
         }
-        Form::Llama3 => {
+        ToolCallFormat::Llama3 => {
             let head = format!(r#"{{"name": "{name}", "parameters": "#);
             (head, arguments_rule(rules, tool)?, "}".into())
         }
-        Form::Json | Form::Harmony => {
+        ToolCallFormat::Json | ToolCallFormat::Harmony => {
             let head = format!("\n{{\"name\": \"{name}\", \"arguments\": ");
             (head, arguments_rule(rules, tool)?, format!("}}\n{END_CALL}"))
         }
@@ -253,7 +262,7 @@ fn call(rules: &mut Rules, form: Form, tool: &Tool) -> Result<String> {
     Ok(format!("{} {arguments} {}", quoted(&head), quoted(&tail)))
 }
 
-fn xml_parameters(rules: &mut Rules, tool: &Tool) -> Result<String> {
+fn xml_parameters(rules: &mut GrammarRules, tool: &Tool) -> Result<String> {
     let end = quoted(&format!("{END_VALUE}\n"));
     let names = tool.parameter_names();
     let listed: Value = names.iter().map(|(name, _)| (*name, true)).collect();
@@ -293,7 +302,7 @@ fn unquoted_text(schema: &Value) -> String {
     text
 }
 
-fn arguments_rule(rules: &mut Rules, tool: &Tool) -> Result<String> {
+fn arguments_rule(rules: &mut GrammarRules, tool: &Tool) -> Result<String> {
     let mut schema = tool.parameters.clone();
     // A schema allows keys that it does not list, but a function has no use for them.
     let lists = |name: &Value| name.as_str().is_some_and(|x| schema["properties"].get(x).is_some());
@@ -308,7 +317,7 @@ fn arguments_rule(rules: &mut Rules, tool: &Tool) -> Result<String> {
     Ok(rules.rule(json_rule(schema, tool.is_strict)))
 }
 
-fn prepare(rules: &mut Rules, schema: &Value, tool: &Tool) -> Result<Value> {
+fn prepare(rules: &mut GrammarRules, schema: &Value, tool: &Tool) -> Result<Value> {
     let schema = schema::prepare(schema, &tool.parameters, tool.is_strict, &mut rules.budget);
     schema.map_err(|why| unenforceable("tools", &format!(" of `{}`", tool.name), &why))
 }

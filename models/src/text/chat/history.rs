@@ -2,67 +2,17 @@
 
 use serde_json::{Value, json};
 
-use super::dialect::{Dialect, Form};
-use super::repair::start_with_user;
-use super::reply::{CALL, END_CALL};
+use super::markup::{CALL, END_CALL};
 use super::tools::items;
 use super::{Chat, ChatTemplate};
 
 pub(super) const RESULT: &str = "<tool_response>";
 
-impl Dialect {
-    pub(super) fn adapt(&self, mut chat: Chat) -> Chat {
-        let mut messages = std::mem::take(&mut chat.messages);
-        messages.retain(Value::is_object);
-        match self.own_form {
-            None => messages = in_plain_text(messages, &std::mem::take(&mut chat.tools)),
-            Some(Form::Harmony) => {
-                messages = with_single_calls(messages);
-                messages.iter_mut().for_each(fold_preamble);
-                for function in chat.tools.iter_mut().map(|tool| &mut tool["function"]) {
-                    function["description"] = function["description"].as_str().unwrap_or("").into();
-                }
-            }
-            Some(Form::Llama3) => messages = with_single_calls(messages),
-            Some(Form::Xml) => messages.iter_mut().for_each(drop_broken_arguments),
-            Some(Form::Json) => {}
-        }
-        chat.messages = self.with_system_placed(messages);
-        // This form's templates put the tools in the first message, which they take for the user's.
-        if self.own_form == Some(Form::Llama3) && !chat.tools.is_empty() {
-            start_with_user(&mut chat);
-        }
-        chat
-    }
-
-    /// Leading system messages become one. Where the template takes none, the user says it.
-    fn with_system_placed(&self, messages: Vec<Value>) -> Vec<Value> {
-        let (mut placed, mut follows_recast) = (Vec::<Value>::new(), false);
-        for mut message in messages {
-            let is_system = message["role"] == "system";
-            let is_leading = placed.iter().all(|earlier| earlier["role"] == "system");
-            let is_taken =
-                if is_leading { self.takes_system_first } else { self.takes_system_later };
-            let is_recast = is_system && !is_taken;
-            if is_recast {
-                message["role"] = "user".into();
-            }
-            if is_recast || follows_recast || (is_system && is_leading) {
-                push_or_join(&mut placed, message);
-            } else {
-                placed.push(message);
-            }
-            follows_recast = is_recast;
-        }
-        placed
-    }
-}
-
 /// Returns whether a template shows a system message at the start, and whether it shows later ones
 /// too. Some templates refuse one, some drop it, and some keep only the last.
-pub(super) fn system_places(template: &ChatTemplate) -> (bool, bool) {
+pub(super) fn system_message_support(template: &ChatTemplate) -> (bool, bool) {
     let shows_all = |roles: &[&str]| {
-        let texts: Vec<_> = (0..roles.len()).map(|index| format!("(probe {index})")).collect();
+        let texts: Vec<_> = (0..roles.len()).map(|index| format!("(message {index})")).collect();
         let mut chat = Chat::default();
         for (role, text) in roles.iter().zip(&texts) {
             chat.push(role, text);
@@ -90,7 +40,7 @@ pub(super) fn result_as_text(result: &Value) -> Value {
 }
 
 /// Many templates insist that the roles alternate.
-fn push_or_join(messages: &mut Vec<Value>, message: Value) {
+pub(super) fn push_or_join(messages: &mut Vec<Value>, message: Value) {
     let joins = |last: &&mut Value| {
         last["role"] == message["role"] && (last["role"] == "user" || last["role"] == "system")
     };
@@ -102,7 +52,8 @@ fn push_or_join(messages: &mut Vec<Value>, message: Value) {
 
 /// For a template that knows no tools: they, their calls and their results all become text.
 pub(super) fn in_plain_text(messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
-    let (mut plain, mut follows_result) = (Vec::new(), false);
+    let mut plain = Vec::new();
+    let mut follows_result = false;
     for mut message in messages {
         let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
         for call in items(&calls.unwrap_or_default()) {
@@ -121,8 +72,8 @@ pub(super) fn in_plain_text(messages: Vec<Value>, tools: &[Value]) -> Vec<Value>
         follows_result = is_result;
     }
     if !tools.is_empty() {
-        let place = plain.iter().take_while(|message| message["role"] == "system").count();
-        plain.insert(place, json!({"role": "system", "content": instructions(tools)}));
+        let index = plain.iter().take_while(|message| message["role"] == "system").count();
+        plain.insert(index, json!({"role": "system", "content": instructions(tools)}));
     }
     plain
 }
@@ -140,8 +91,9 @@ fn instructions(tools: &[Value]) -> String {
 }
 
 /// For templates that show one call in a message: each call is followed by its own result.
-fn with_single_calls(messages: Vec<Value>) -> Vec<Value> {
-    let (mut split, mut rest) = (Vec::new(), messages.into_iter().peekable());
+pub(super) fn with_single_calls(messages: Vec<Value>) -> Vec<Value> {
+    let mut split = Vec::new();
+    let mut rest = messages.into_iter().peekable();
     while let Some(mut message) = rest.next() {
         let calls: Vec<Value> = items(&message["tool_calls"]).cloned().collect();
         if calls.len() < 2 {
@@ -154,7 +106,7 @@ fn with_single_calls(messages: Vec<Value>) -> Vec<Value> {
             let answers = results.iter().position(|result| result["tool_call_id"] == call["id"]);
             message["tool_calls"] = json!([call]);
             split.push(message);
-            split.extend(answers.map(|place| results.remove(place)));
+            split.extend(answers.map(|index| results.remove(index)));
             message = json!({"role": "assistant", "content": ""});
         }
         split.extend(results);
@@ -174,7 +126,7 @@ pub(super) fn drop_broken_arguments(message: &mut Value) {
 }
 
 /// Harmony's template has one place for what was said before a call, and refuses two things.
-fn fold_preamble(message: &mut Value) {
+pub(super) fn fold_preamble(message: &mut Value) {
     if let Some(reasoning) = message["reasoning_content"].as_str()
         && message["tool_calls"].is_array()
     {

@@ -14,13 +14,13 @@ use crate::text::tokenizer::Tokenizer;
 
 /// The repairs, mildest first. Each is kept when the next is tried.
 const REPAIRS: [fn(&mut Chat); 7] = [
-    recast_stray_results,
+    orphan_results_to_text,
     start_with_user,
     alternate_roles,
     |chat| chat.messages.iter_mut().for_each(drop_broken_arguments),
     add_empty_reasoning,
     |chat| chat.tools.iter_mut().for_each(normalize_tool),
-    recast_calls,
+    calls_to_text,
 ];
 
 /// Encodes the chat, after as few repairs as it takes. If none helps, the first error is returned.
@@ -28,9 +28,9 @@ pub(super) fn encode(
     template: &ChatTemplate,
     mut chat: Chat,
     tokenizer: &Tokenizer,
-    is_unfinished: bool,
+    continues_last_message: bool,
 ) -> Result<Vec<u32>> {
-    let refusal = match template.try_encode(&chat, tokenizer, is_unfinished) {
+    let refusal = match template.try_encode(&chat, tokenizer, continues_last_message) {
         Err(failure) if failure.is_refusal => failure.error,
         outcome => return Ok(outcome?),
     };
@@ -40,7 +40,7 @@ pub(super) fn encode(
         if chat.messages == before.messages && chat.tools == before.tools {
             continue;
         }
-        match template.try_encode(&chat, tokenizer, is_unfinished) {
+        match template.try_encode(&chat, tokenizer, continues_last_message) {
             Err(failure) if failure.is_refusal => {}
             outcome => return Ok(outcome?),
         }
@@ -49,7 +49,7 @@ pub(super) fn encode(
 }
 
 /// Gives a tool result as the user's text if the history has lost its call.
-fn recast_stray_results(chat: &mut Chat) {
+fn orphan_results_to_text(chat: &mut Chat) {
     let mut follows_call = false;
     for message in &mut chat.messages {
         if message["role"] != "tool" {
@@ -63,10 +63,10 @@ fn recast_stray_results(chat: &mut Chat) {
 /// Makes the user speak first. Compaction may have removed that message.
 pub(super) fn start_with_user(chat: &mut Chat) {
     let messages = &mut chat.messages;
-    let place = messages.iter().take_while(|message| message["role"] == "system").count();
+    let index = messages.iter().take_while(|message| message["role"] == "system").count();
     let is_user = |first: &Value| first["role"] == "user" && !content(first).starts_with(RESULT);
-    if !messages.is_empty() && !messages.get(place).is_some_and(is_user) {
-        messages.insert(place, json!({"role": "user", "content": "Continue."}));
+    if !messages.is_empty() && !messages.get(index).is_some_and(is_user) {
+        messages.insert(index, json!({"role": "user", "content": "Continue."}));
     }
 }
 
@@ -105,7 +105,7 @@ fn add_empty_reasoning(chat: &mut Chat) {
 }
 
 /// Gives every call and result as text, which leaves only the user and the assistant.
-fn recast_calls(chat: &mut Chat) {
+fn calls_to_text(chat: &mut Chat) {
     chat.messages = in_plain_text(std::mem::take(&mut chat.messages), &[]);
     alternate_roles(chat);
 }
@@ -133,9 +133,9 @@ fn normalize_schema(schema: &mut Value) {
     }
     normalize_description(schema);
     if let Some(types) = schema.get_mut("type").and_then(Value::as_array_mut)
-        && let Some(place) = types.iter().position(|name| name == "null")
+        && let Some(index) = types.iter().position(|name| name == "null")
     {
-        types.remove(place);
+        types.remove(index);
         schema["nullable"] = true.into();
     }
     if schema["type"] == "object" && !schema["properties"].is_object() {

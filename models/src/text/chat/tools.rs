@@ -137,7 +137,7 @@ pub(super) fn called_name(written: &str, tools: &[Tool], is_marked: bool) -> Opt
 }
 
 fn is_name(name: &str) -> bool {
-    let is_allowed = |letter: char| letter.is_alphanumeric() || "_-.:/".contains(letter);
+    let is_allowed = |character: char| character.is_alphanumeric() || "_-.:/".contains(character);
     (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_allowed)
 }
 

@@ -10,7 +10,7 @@ use tokenizers::pre_tokenizers::sequence::Sequence as PreTokenizers;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, PreTokenizerWrapper, SplitDelimiterBehavior};
 
-use super::{Spelling, Tables, Token, Tokenizer};
+use super::{ByteEncoding, TokenInfo, Tokenizer, TokenizerTables};
 use crate::error::{Result, excerpt};
 use crate::formats::metadata::Metadata;
 
@@ -24,7 +24,7 @@ const UNUSED: i32 = 5;
 /// Bounds the number of merges, which grows with the square of a piece's length.
 const MAX_PIECE_BYTES: usize = 256;
 
-struct Entry<'a> {
+struct VocabEntry<'a> {
     name: &'a str,
     kind: i32,
 }
@@ -32,23 +32,23 @@ struct Entry<'a> {
 impl Tokenizer {
     /// `None` for a file that says it has no tokenizer.
     pub(crate) fn from_gguf(file: &Metadata) -> Result<Option<Self>> {
-        let spelling = match file.get("tokenizer.ggml.model")? {
+        let byte_encoding = match file.get("tokenizer.ggml.model")? {
             None | Some("none" | "no_vocab") => return Ok(None),
-            Some("gpt2") => Spelling::ByteLevel,
-            Some("llama") => Spelling::SentencePiece,
+            Some("gpt2") => ByteEncoding::ByteLevel,
+            Some("llama") => ByteEncoding::SentencePiece,
             _ => return Err(file.unsupported("tokenizer.ggml.model", &["gpt2", "llama", "none"])),
         };
         let entries = entries(file)?;
-        let (mut encoder, bos_by_default) = match spelling {
-            Spelling::ByteLevel => byte_level(file, &entries)?,
-            Spelling::SentencePiece => (sentence_piece(file, &entries)?, true),
+        let (mut encoder, bos_by_default) = match byte_encoding {
+            ByteEncoding::ByteLevel => byte_level(file, &entries)?,
+            ByteEncoding::SentencePiece => (sentence_piece(file, &entries)?, true),
         };
         let added = entries.iter().filter(|entry| entry.is_added());
         let added =
             added.map(|entry| AddedToken::from(entry.name, entry.is_special()).normalized(false));
         encoder.add_tokens(added).map_err(|error| file.invalid(error))?;
 
-        let edge = |role: &str, by_default: bool| {
+        let added_token = |role: &str, by_default: bool| {
             if !file.get(&format!("tokenizer.ggml.add_{role}_token"))?.unwrap_or(by_default) {
                 return Ok(None);
             }
@@ -57,15 +57,15 @@ impl Tokenizer {
                 id => Err(file.invalid(format!("the {role} token {id} is not in the vocabulary"))),
             }
         };
-        let edges = [edge("bos", bos_by_default)?, edge("eos", false)?];
-        let tokens = entries.iter().map(|entry| entry.token(spelling)).collect();
-        let chat_spaces = (spelling == Spelling::SentencePiece).then(|| chat_spaces(file));
+        let bos_eos = [added_token("bos", bos_by_default)?, added_token("eos", false)?];
+        let tokens = entries.iter().map(|entry| entry.token(byte_encoding)).collect();
+        let chat_spaces = (byte_encoding == ByteEncoding::SentencePiece).then(|| chat_spaces(file));
         let chat_spaces = chat_spaces.transpose()?;
-        Ok(Some(Self::new(Tables { encoder, tokens, edges, chat_spaces })))
+        Ok(Some(Self::new(TokenizerTables { encoder, tokens, bos_eos, chat_spaces })))
     }
 }
 
-impl Entry<'_> {
+impl VocabEntry<'_> {
     fn is_special(&self) -> bool {
         matches!(self.kind, CONTROL | UNKNOWN)
     }
@@ -75,17 +75,17 @@ impl Entry<'_> {
         self.is_special() || self.kind == USER_DEFINED
     }
 
-    fn token(&self, spelling: Spelling) -> Token {
+    fn token(&self, byte_encoding: ByteEncoding) -> TokenInfo {
         let bytes = match self.kind {
             UNUSED => Vec::new(),
             _ if self.is_added() => self.name.into(),
-            _ => spelling.bytes(self.name),
+            _ => byte_encoding.bytes(self.name),
         };
-        Token { bytes: bytes.into(), is_special: self.is_special() }
+        TokenInfo { bytes: bytes.into(), is_special: self.is_special() }
     }
 }
 
-fn entries(file: &Metadata) -> Result<Vec<Entry<'_>>> {
+fn entries(file: &Metadata) -> Result<Vec<VocabEntry<'_>>> {
     let names: Vec<&str> = file.require("tokenizer.ggml.tokens")?;
     let kinds = file.get("tokenizer.ggml.token_type")?.unwrap_or_else(|| vec![NORMAL; names.len()]);
     if kinds.len() != names.len() {
@@ -94,18 +94,24 @@ fn entries(file: &Metadata) -> Result<Vec<Entry<'_>>> {
     // The converter pads the list to the rows of the output head. Those are no tokens.
     let count = kinds.iter().rposition(|&kind| kind != UNUSED).map_or(0, |last| last + 1);
     super::check_size(count, &file.place)?;
-    Ok(names.into_iter().zip(kinds).take(count).map(|(name, kind)| Entry { name, kind }).collect())
+    Ok(names
+        .into_iter()
+        .zip(kinds)
+        .take(count)
+        .map(|(name, kind)| VocabEntry { name, kind })
+        .collect())
 }
 
-fn vocabulary(entries: &[Entry]) -> Vocab {
+fn vocabulary(entries: &[VocabEntry]) -> Vocab {
     entries.iter().zip(0..).map(|(entry, id)| (entry.name.to_owned(), id)).collect()
 }
 
 /// The encoder, and whether it starts a text with BOS unless the file says otherwise.
-fn byte_level(file: &Metadata, entries: &[Entry]) -> Result<(tokenizers::Tokenizer, bool)> {
+fn byte_level(file: &Metadata, entries: &[VocabEntry]) -> Result<(tokenizers::Tokenizer, bool)> {
     let name = file.require("tokenizer.ggml.pre")?;
-    let Some(scheme) = SCHEMES.iter().find(|scheme| scheme.names.contains(&name)) else {
-        let known: Vec<&str> = SCHEMES.iter().flat_map(|scheme| scheme.names).copied().collect();
+    let Some(scheme) = PRE_TOKENIZERS.iter().find(|scheme| scheme.names.contains(&name)) else {
+        let known: Vec<&str> =
+            PRE_TOKENIZERS.iter().flat_map(|scheme| scheme.names).copied().collect();
         return Err(file.unsupported("tokenizer.ggml.pre", &known));
     };
     let vocabulary = vocabulary(entries);
@@ -121,7 +127,7 @@ fn byte_level(file: &Metadata, entries: &[Entry]) -> Result<(tokenizers::Tokeniz
     Ok((encoder, scheme.adds_bos))
 }
 
-fn sentence_piece(file: &Metadata, entries: &[Entry]) -> Result<tokenizers::Tokenizer> {
+fn sentence_piece(file: &Metadata, entries: &[VocabEntry]) -> Result<tokenizers::Tokenizer> {
     file.expect("tokenizer.ggml.remove_extra_whitespaces", false)?;
     let scores: Vec<f32> = file.require("tokenizer.ggml.scores")?;
     if scores.len() < entries.len() {
@@ -167,7 +173,7 @@ fn chat_spaces(file: &Metadata) -> Result<Metaspace> {
 
 /// SentencePiece joins the neighbours whose union scores highest. As a list of merges, that is
 /// every way to cut each piece in two, best piece first.
-fn merges_by_score(entries: &[Entry], scores: &[f32]) -> Merges {
+fn merges_by_score(entries: &[VocabEntry], scores: &[f32]) -> Merges {
     let pieces = entries.iter().zip(scores).filter(|(entry, _)| entry.kind == NORMAL);
     let scores: HashMap<&str, f32> = pieces.map(|(entry, &score)| (entry.name, score)).collect();
     let mut merges = Vec::new();
@@ -186,13 +192,13 @@ fn merges_by_score(entries: &[Entry], scores: &[f32]) -> Merges {
 }
 
 /// What a name in `tokenizer.ggml.pre` stands for. A GGUF does not hold these rules itself.
-struct Scheme {
+struct PreTokenizerRules {
     names: &'static [&'static str],
     /// Each pattern in turn cuts the text into words. A pattern is a list of alternatives.
     patterns: &'static [&'static [&'static str]],
     /// A word that is in the vocabulary is one token, whatever the merges would make of it.
-    whole_words: bool,
-    composes_accents: bool,
+    ignore_merges: bool,
+    normalizes_nfc: bool,
     adds_bos: bool,
 }
 
@@ -220,45 +226,49 @@ macro_rules! cased_word {
     };
 }
 
-const PLAIN: Scheme = Scheme {
+const PLAIN: PreTokenizerRules = PreTokenizerRules {
     names: &[],
     patterns: &[],
-    whole_words: false,
-    composes_accents: false,
+    ignore_merges: false,
+    normalizes_nfc: false,
     adds_bos: false,
 };
 
-const SCHEMES: &[Scheme] = &[
-    Scheme { names: &["gpt-2", "phi-2"], patterns: &[&[GPT2]], ..PLAIN },
-    Scheme { names: &["smollm", "starcoder", "refact"], patterns: &[&[DIGIT], &[GPT2]], ..PLAIN },
-    Scheme { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], ..PLAIN },
-    Scheme {
+const PRE_TOKENIZERS: &[PreTokenizerRules] = &[
+    PreTokenizerRules { names: &["gpt-2", "phi-2"], patterns: &[&[GPT2]], ..PLAIN },
+    PreTokenizerRules {
+        names: &["smollm", "starcoder", "refact"],
+        patterns: &[&[DIGIT], &[GPT2]],
+        ..PLAIN
+    },
+    PreTokenizerRules { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], ..PLAIN },
+    PreTokenizerRules {
         names: &["llama-bpe", "llama3", "llama-v3"],
         patterns: &[LLAMA3],
-        whole_words: true,
+        ignore_merges: true,
         adds_bos: true,
         ..PLAIN
     },
-    Scheme {
+    PreTokenizerRules {
         names: &["qwen2", "deepseek-r1-qwen"],
         patterns: &[&[CONTRACTION, WORD, DIGIT, PUNCTUATION, SPACE]],
-        composes_accents: true,
+        normalizes_nfc: true,
         ..PLAIN
     },
-    Scheme {
+    PreTokenizerRules {
         names: &["qwen35"],
         patterns: &[&[CONTRACTION, MARKED_WORD, DIGIT, UNMARKED_PUNCTUATION, SPACE]],
-        composes_accents: true,
+        normalizes_nfc: true,
         ..PLAIN
     },
-    Scheme {
+    PreTokenizerRules {
         names: &["tekken", "pixtral"],
         patterns: &[&[cased_word!(""), DIGIT, PATH_PUNCTUATION, SPACE]],
-        whole_words: true,
+        ignore_merges: true,
         adds_bos: true,
         ..PLAIN
     },
-    Scheme {
+    PreTokenizerRules {
         names: &["gpt-4o"],
         patterns: &[&[
             cased_word!("(?i:'s|'t|'re|'ve|'m|'ll|'d)?"),
@@ -266,12 +276,12 @@ const SCHEMES: &[Scheme] = &[
             PATH_PUNCTUATION,
             SPACE,
         ]],
-        whole_words: true,
+        ignore_merges: true,
         ..PLAIN
     },
 ];
 
-impl Scheme {
+impl PreTokenizerRules {
     fn encoder(
         &self,
         vocabulary: Vocab,
@@ -279,7 +289,7 @@ impl Scheme {
     ) -> tokenizers::Result<tokenizers::Tokenizer> {
         let model = BPE::builder().vocab_and_merges(vocabulary, merges);
         let mut encoder =
-            tokenizers::Tokenizer::new(model.ignore_merges(self.whole_words).build()?);
+            tokenizers::Tokenizer::new(model.ignore_merges(self.ignore_merges).build()?);
         let mut steps: Vec<PreTokenizerWrapper> = Vec::new();
         for alternatives in self.patterns {
             let pattern = SplitPattern::Regex(alternatives.join("|"));
@@ -287,7 +297,7 @@ impl Scheme {
         }
         steps.push(ByteLevel::default().add_prefix_space(false).use_regex(false).into());
         encoder.with_pre_tokenizer(Some(PreTokenizers::new(steps)));
-        encoder.with_normalizer(self.composes_accents.then_some(NFC))?;
+        encoder.with_normalizer(self.normalizes_nfc.then_some(NFC))?;
         Ok(encoder)
     }
 }

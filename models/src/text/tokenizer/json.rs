@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tokenizers::{AddedToken, DecoderWrapper};
 
-use super::{Spelling, Tables, Token, Tokenizer};
+use super::{ByteEncoding, TokenInfo, Tokenizer, TokenizerTables};
 use crate::error::{Error, Result};
 use crate::formats::metadata::Metadata;
 
@@ -33,7 +33,7 @@ impl Tokenizer {
             .map_err(|error| Error::invalid(&place, error))?;
         add_from_config(&mut encoder, config, named)?;
         let tokens = tokens(&encoder, &place)?;
-        Ok(Self::new(Tables { encoder, tokens, edges: [None; 2], chat_spaces: None }))
+        Ok(Self::new(TokenizerTables { encoder, tokens, bos_eos: [None; 2], chat_spaces: None }))
     }
 }
 
@@ -61,18 +61,19 @@ fn add_from_config<'a>(
     }
 }
 
-fn tokens(encoder: &tokenizers::Tokenizer, place: &str) -> Result<Vec<Token>> {
+fn tokens(encoder: &tokenizers::Tokenizer, place: &str) -> Result<Vec<TokenInfo>> {
     let is_byte_level = encoder.get_decoder().is_some_and(decodes_byte_level);
-    let spelling = if is_byte_level { Spelling::ByteLevel } else { Spelling::SentencePiece };
+    let byte_encoding =
+        if is_byte_level { ByteEncoding::ByteLevel } else { ByteEncoding::SentencePiece };
     let vocabulary = encoder.get_vocab(true);
     let count = vocabulary.values().max().map_or(0, |&id| id as usize + 1);
     super::check_size(count, place)?;
     let added = encoder.get_added_vocabulary().get_added_tokens_decoder();
-    let mut tokens = vec![Token::default(); count];
+    let mut tokens = vec![TokenInfo::default(); count];
     for (name, id) in vocabulary {
         tokens[id as usize] = match added.get(&id) {
-            Some(token) => Token { bytes: name.as_bytes().into(), is_special: token.special },
-            None => Token { bytes: spelling.bytes(&name).into(), is_special: false },
+            Some(token) => TokenInfo { bytes: name.as_bytes().into(), is_special: token.special },
+            None => TokenInfo { bytes: byte_encoding.bytes(&name).into(), is_special: false },
         };
     }
     Ok(tokens)

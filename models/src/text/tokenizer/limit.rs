@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 /// A text up to this long is cheap enough to encode whole.
 const SHORT_BYTES: usize = 512 << 10;
 /// A longer text is counted in pieces of this size. Each cut may add a few tokens to the count.
-const PIECE_BYTES: usize = 32 << 10;
+const CHUNK_BYTES: usize = 32 << 10;
 
 impl Tokenizer {
     /// Returns a tokenizer that gives [`Error::TooLong`] for a long text with far more than
@@ -17,7 +17,7 @@ impl Tokenizer {
     }
 
     pub(super) fn check_limit(&self, text: &str) -> Result<()> {
-        match self.1.map(|limit| self.start_far_over(text, limit)).transpose()?.flatten() {
+        match self.1.map(|limit| self.prefix_over_limit(text, limit)).transpose()?.flatten() {
             Some((_, tokens)) => Err(Error::TooLong { tokens }),
             None => Ok(()),
         }
@@ -25,16 +25,18 @@ impl Tokenizer {
 
     /// If a long text has over twice `limit` tokens, returns a start of it that has too, and
     /// about how many tokens that start has.
-    pub(crate) fn start_far_over<'a>(
+    pub(crate) fn prefix_over_limit<'a>(
         &self,
         text: &'a str,
         limit: usize,
     ) -> Result<Option<(&'a str, usize)>> {
-        let (mut start, mut tokens) = (0, 0);
+        let mut start = 0;
+        let mut tokens = 0;
         while text.len() > SHORT_BYTES && start < text.len() {
-            let end = text.floor_char_boundary(start + PIECE_BYTES);
+            let end = text.floor_char_boundary(start + CHUNK_BYTES);
             let piece = self.0.encoder.encode_fast(&text[start..end], false);
-            (start, tokens) = (end, tokens + piece.map_err(encoding_error)?.len());
+            start = end;
+            tokens += piece.map_err(encoding_error)?.len();
             if tokens / 2 > limit {
                 return Ok(Some((&text[..end], tokens)));
             }

@@ -19,29 +19,29 @@ const MAX_TOKENS: usize = 1 << 21;
 /// A model's tokenizer. Clones share their tables.
 #[derive(Clone)]
 pub struct Tokenizer(
-    Arc<Tables>,
+    Arc<TokenizerTables>,
     /// The limit that [`Self::with_limit`] has set.
     Option<usize>,
 );
 
-struct Tables {
+struct TokenizerTables {
     encoder: tokenizers::Tokenizer,
-    tokens: Vec<Token>,
+    tokens: Vec<TokenInfo>,
     /// What goes before and after a raw prompt, beyond what the encoder adds itself.
-    edges: [Option<u32>; 2],
+    bos_eos: [Option<u32>; 2],
     /// For a GGUF's SentencePiece, the rule for spaces that replaces the encoder's own in a chat.
     chat_spaces: Option<Metaspace>,
 }
 
 #[derive(Clone, Default)]
-struct Token {
+struct TokenInfo {
     bytes: Box<[u8]>,
     is_special: bool,
 }
 
 /// How a vocabulary writes bytes in its tokens' names.
 #[derive(Clone, Copy, PartialEq)]
-enum Spelling {
+enum ByteEncoding {
     /// A printable character for each byte, as in GPT-2.
     ByteLevel,
     /// Text with `▁` for a space, and `<0x0A>` for a lone byte.
@@ -49,7 +49,7 @@ enum Spelling {
 }
 
 impl Tokenizer {
-    fn new(tables: Tables) -> Self {
+    fn new(tables: TokenizerTables) -> Self {
         Self(Arc::new(tables), None)
     }
 
@@ -76,13 +76,13 @@ impl Tokenizer {
     pub(crate) fn closing_len(&self) -> Result<usize> {
         let encoding = self.0.encoder.encode_fast("a", true).map_err(encoding_error)?;
         let added = encoding.get_special_tokens_mask().iter().rev().take_while(|&&mask| mask == 1);
-        Ok(added.count() + self.0.edges[1].iter().count())
+        Ok(added.count() + self.0.bos_eos[1].iter().count())
     }
 
     fn encode_by(&self, encoder: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
         self.check_limit(text)?;
         let encoding = encoder.encode_fast(text, true).map_err(encoding_error)?;
-        let [first, last] = self.0.edges;
+        let [first, last] = self.0.bos_eos;
         Ok(first.into_iter().chain(encoding.get_ids().iter().copied()).chain(last).collect())
     }
 
@@ -94,7 +94,7 @@ impl Tokenizer {
         restore: impl Fn(char) -> char,
     ) -> Result<Vec<u32>> {
         self.check_limit(text)?;
-        let Tables { encoder, chat_spaces, .. } = &*self.0;
+        let TokenizerTables { encoder, chat_spaces, .. } = &*self.0;
         let normalizer = encoder.get_normalizer().filter(|_| chat_spaces.is_none());
         let mut pieces = encoder.get_added_vocabulary().extract_and_normalize(normalizer, text);
         let mut tokenize = || {
@@ -113,7 +113,7 @@ impl Tokenizer {
         let pieces = pieces.get_splits(OffsetReferential::Normalized, OffsetType::None);
         let ids = pieces.iter().flat_map(|piece| piece.2.iter().flatten()).map(|token| token.id);
         let first = ids.clone().find(|&id| !self.token_bytes(id).trim_ascii().is_empty());
-        let missing_bos = self.0.edges[0].filter(|&bos| first != Some(bos));
+        let missing_bos = self.0.bos_eos[0].filter(|&bos| first != Some(bos));
         Ok(missing_bos.into_iter().chain(ids).collect())
     }
 
@@ -174,7 +174,7 @@ fn encoding_error(error: tokenizers::Error) -> Error {
     Error::invalid("tokenizer", error)
 }
 
-impl Spelling {
+impl ByteEncoding {
     fn bytes(self, name: &str) -> Vec<u8> {
         match self {
             Self::ByteLevel => {
@@ -192,8 +192,8 @@ impl Spelling {
 }
 
 /// Printable Latin-1 stands for itself. The other 68 bytes were moved, in order, to U+0100.
-fn byte_of(letter: char) -> Option<u8> {
-    match letter as u32 {
+fn byte_of(character: char) -> Option<u8> {
+    match character as u32 {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
         code @ 0x100..=0x120 => Some((code - 0x100) as u8),
         code @ 0x121..=0x142 => Some((code - 0x121 + 0x7f) as u8),

@@ -3,29 +3,29 @@
 use strata_core::{Dim, Op, Value};
 
 use super::eval::Evaluator;
-use super::item::Item;
-use super::ops::Entry;
-use super::syntax::Checked;
+use super::ops::OpEntry;
+use super::syntax::LineResult;
 use super::unknown;
+use super::value::ExprValue;
 
 /// An item, and the name of its parameter if it was given by name.
-pub(super) type Argument<'a> = (Option<&'a str>, Item<'a>);
+pub(super) type Argument<'a> = (Option<&'a str>, ExprValue<'a>);
 
-pub(super) struct Call<'a, 'e> {
+pub(super) struct OpCall<'a, 'e> {
     pub evaluator: &'e mut Evaluator<'a>,
     pub name: &'e str,
     parameters: &'static [&'static str],
-    given: Vec<Option<Item<'a>>>,
+    given: Vec<Option<ExprValue<'a>>>,
 }
 
 pub(super) fn run<'a>(
     evaluator: &mut Evaluator<'a>,
     name: &str,
-    entry: &Entry,
+    entry: &OpEntry,
     arguments: Vec<Argument<'a>>,
-) -> Checked<Item<'a>> {
+) -> LineResult<ExprValue<'a>> {
     let given = bind(name, entry.parameters, arguments)?;
-    (entry.read)(&mut Call { evaluator, name, parameters: entry.parameters, given })
+    (entry.read)(&mut OpCall { evaluator, name, parameters: entry.parameters, given })
 }
 
 /// The item for each parameter.
@@ -33,17 +33,18 @@ pub(super) fn bind<'a>(
     name: &str,
     parameters: &[&str],
     arguments: Vec<Argument<'a>>,
-) -> Checked<Vec<Option<Item<'a>>>> {
-    let (mut given, count) = (vec![None; parameters.len()], arguments.len());
-    for (place, (key, item)) in arguments.into_iter().enumerate() {
+) -> LineResult<Vec<Option<ExprValue<'a>>>> {
+    let mut given = vec![None; parameters.len()];
+    let count = arguments.len();
+    for (index, (key, item)) in arguments.into_iter().enumerate() {
         let named = |key| {
-            let place = parameters.iter().position(|&parameter| parameter == key);
-            place.ok_or_else(|| unknown(&format!("parameter of {name}"), key, parameters.to_vec()))
+            let index = parameters.iter().position(|&parameter| parameter == key);
+            index.ok_or_else(|| unknown(&format!("parameter of {name}"), key, parameters.to_vec()))
         };
-        let place = key.map_or(Ok(place), named)?;
+        let index = key.map_or(Ok(index), named)?;
         let too_many = || format!("{name}({}) was given {count} arguments", parameters.join(", "));
-        if given.get_mut(place).ok_or_else(too_many)?.replace(item).is_some() {
-            return Err(format!("{name} was given `{}` twice", parameters[place]));
+        if given.get_mut(index).ok_or_else(too_many)?.replace(item).is_some() {
+            return Err(format!("{name} was given `{}` twice", parameters[index]));
         }
     }
     Ok(given)
@@ -53,15 +54,15 @@ pub(super) fn missing(name: &str, parameters: &[&str], parameter: &str) -> Strin
     format!("{name}({}) lacks `{parameter}`", parameters.join(", "))
 }
 
-impl<'a> Call<'a, '_> {
+impl<'a> OpCall<'a, '_> {
     /// `None` if the argument is left out, or is `none`.
     pub fn optional<T>(
         &mut self,
         parameter: &str,
-        read: impl FnOnce(&Item<'a>) -> Checked<T>,
-    ) -> Checked<Option<T>> {
+        read: impl FnOnce(&ExprValue<'a>) -> LineResult<T>,
+    ) -> LineResult<Option<T>> {
         let Some(item) = self.item(parameter) else { return Ok(None) };
-        self.evaluator.charge(if let Item::List { items, .. } = &item {
+        self.evaluator.charge(if let ExprValue::List { items, .. } = &item {
             items.len()
         } else {
             0
@@ -72,8 +73,8 @@ impl<'a> Call<'a, '_> {
     pub fn get<T>(
         &mut self,
         parameter: &str,
-        read: impl FnOnce(&Item<'a>) -> Checked<T>,
-    ) -> Checked<T> {
+        read: impl FnOnce(&ExprValue<'a>) -> LineResult<T>,
+    ) -> LineResult<T> {
         self.optional(parameter, read)?
             .ok_or_else(|| missing(self.name, self.parameters, parameter))
     }
@@ -81,8 +82,8 @@ impl<'a> Call<'a, '_> {
     pub fn list<T>(
         &mut self,
         parameter: &str,
-        read: impl FnMut(&Item<'a>) -> Checked<T>,
-    ) -> Checked<Vec<T>> {
+        read: impl FnMut(&ExprValue<'a>) -> LineResult<T>,
+    ) -> LineResult<Vec<T>> {
         self.get(parameter, |list| list.items()?.iter().map(read).collect())
     }
 
@@ -90,38 +91,38 @@ impl<'a> Call<'a, '_> {
         self.item(parameter).is_some()
     }
 
-    pub fn tensor(&mut self, parameter: &str) -> Checked<Value> {
+    pub fn tensor(&mut self, parameter: &str) -> LineResult<Value> {
         let item = self.get(parameter, |item| Ok(item.clone()))?;
         self.evaluator.tensor(&item).map_err(|problem| self.about(parameter, &problem))
     }
 
-    pub fn shape(&mut self, parameter: &str) -> Checked<Vec<Dim>> {
+    pub fn shape(&mut self, parameter: &str) -> LineResult<Vec<Dim>> {
         match self.get(parameter, |item| Ok(item.clone()))? {
-            Item::Tensor(value) => Ok(self.evaluator.type_of(value)?.shape),
-            Item::Number(_) => Ok(Vec::new()),
+            ExprValue::Tensor(value) => Ok(self.evaluator.type_of(value)?.shape),
+            ExprValue::Number(_) => Ok(Vec::new()),
             item => Err(self.about(parameter, &item.is_not("a tensor"))),
         }
     }
 
     /// The argument `axis`, as an axis of the first argument.
-    pub fn axis(&mut self) -> Checked<usize> {
+    pub fn axis(&mut self) -> LineResult<usize> {
         let rank = self.shape(self.parameters[0])?.len();
-        self.get("axis", |axis| axis.place(rank))
+        self.get("axis", |axis| axis.index_below(rank))
     }
 
     /// Adds a node whose inputs are the first `count` arguments.
-    pub fn apply(&mut self, op: Op, count: usize) -> Checked<Item<'a>> {
+    pub fn apply(&mut self, op: Op, count: usize) -> LineResult<ExprValue<'a>> {
         let inputs = self.tensors(count)?;
-        self.evaluator.apply(op, &inputs).map(Item::Tensor)
+        self.evaluator.apply(op, &inputs).map(ExprValue::Tensor)
     }
 
-    pub fn tensors(&mut self, count: usize) -> Checked<Vec<Value>> {
+    pub fn tensors(&mut self, count: usize) -> LineResult<Vec<Value>> {
         self.parameters[..count].iter().map(|parameter| self.tensor(parameter)).collect()
     }
 
-    fn item(&self, parameter: &str) -> Option<Item<'a>> {
-        let place = self.parameters.iter().position(|&other| other == parameter)?;
-        self.given[place].clone().filter(|item| !matches!(item, Item::None))
+    fn item(&self, parameter: &str) -> Option<ExprValue<'a>> {
+        let index = self.parameters.iter().position(|&other| other == parameter)?;
+        self.given[index].clone().filter(|item| !matches!(item, ExprValue::None))
     }
 
     fn about(&self, parameter: &str, problem: &str) -> String {

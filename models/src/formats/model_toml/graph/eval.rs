@@ -6,9 +6,9 @@ use strata_core::decoder::{POSITIONS, SEQUENCES, Step, TOKENS, WANTED};
 use strata_core::{Builder, DType, Dim, Op, Type, Value, dims};
 
 use super::call::{self, Argument};
-use super::item::Item;
-use super::syntax::{Checked, Expr};
-use super::{Block, GraphFile, Line, RETURN, language, unknown};
+use super::syntax::{Expression, LineResult};
+use super::value::ExprValue;
+use super::{Block, GraphFile, Line, RETURN, row_check, unknown};
 use crate::error::{Error, Result};
 use crate::formats::weights::Weights;
 use crate::host_input::HOST_INPUT;
@@ -34,17 +34,17 @@ pub(super) struct Evaluator<'a> {
     pub sizes: Vec<Dim>,
     /// The top level, then each block being called. Nothing is popped after a fault, so that
     /// this and `path` say where it was.
-    frames: Vec<Frame<'a>>,
+    frames: Vec<CallFrame<'a>>,
     pub path: Vec<String>,
     steps: usize,
     depth: usize,
 }
 
 #[derive(Default)]
-struct Frame<'a> {
+struct CallFrame<'a> {
     block: Option<&'a Block>,
     line: Option<&'a Line>,
-    names: HashMap<&'a str, Item<'a>>,
+    names: HashMap<&'a str, ExprValue<'a>>,
 }
 
 impl<'a> Evaluator<'a> {
@@ -56,7 +56,7 @@ impl<'a> Evaluator<'a> {
             weights,
             used_weights: HashMap::new(),
             sizes: Vec::new(),
-            frames: vec![Frame::default()],
+            frames: vec![CallFrame::default()],
             path: Vec::new(),
             steps: 0,
             depth: 0,
@@ -67,28 +67,31 @@ impl<'a> Evaluator<'a> {
     pub fn with_step(mut self, step: &'a Step) -> Result<Self> {
         let inputs =
             [(TOKENS, step.tokens), (POSITIONS, step.paging.positions), (WANTED, step.wanted)];
-        self.frames[0].names.extend(inputs.map(|(name, value)| (name, Item::Tensor(value))));
+        self.frames[0].names.extend(inputs.map(|(name, value)| (name, ExprValue::Tensor(value))));
         self.sizes = [TOKENS, WANTED, SEQUENCES].map(Dim::from).into();
         if let Some(table) = &self.weights.table {
             let rows = self.g.input(HOST_INPUT, DType::F32, dims![TOKENS, table.width()])?;
-            self.frames[0].names.insert(HOST_INPUT, Item::Tensor(rows));
+            self.frames[0].names.insert(HOST_INPUT, ExprValue::Tensor(rows));
         }
         Ok(Self { step: Some(step), ..self })
     }
 
     /// Adds the nodes to the builder, and hands each output to `output`.
-    pub fn build(&mut self, output: impl FnMut(&str, Value) -> Checked<()>) -> Result<()> {
+    pub fn build(&mut self, output: impl FnMut(&str, Value) -> LineResult<()>) -> Result<()> {
         self.top_level(output).map_err(|problem| self.locate(&problem))
     }
 
-    fn top_level(&mut self, mut output: impl FnMut(&str, Value) -> Checked<()>) -> Checked<()> {
+    fn top_level(
+        &mut self,
+        mut output: impl FnMut(&str, Value) -> LineResult<()>,
+    ) -> LineResult<()> {
         let file = self.file;
         file.constants.iter().try_for_each(|line| self.define(line, Self::evaluate))?;
         file.inputs.iter().try_for_each(|line| self.define(line, Self::input))?;
         // An input may share its name with a size, which is then written in quotes.
         for name in file.inputs.iter().flat_map(|line| line.expr.names()) {
             if self.sizes.contains(&name.into()) {
-                self.frames[0].names.entry(name).or_insert_with(|| Item::Text(name.into()));
+                self.frames[0].names.entry(name).or_insert_with(|| ExprValue::Text(name.into()));
             }
         }
         file.nodes.iter().try_for_each(|line| self.define(line, Self::evaluate))?;
@@ -105,8 +108,8 @@ impl<'a> Evaluator<'a> {
     fn define(
         &mut self,
         line: &'a Line,
-        evaluate: fn(&mut Self, &'a Expr) -> Checked<Item<'a>>,
-    ) -> Checked<()> {
+        evaluate: fn(&mut Self, &'a Expression) -> LineResult<ExprValue<'a>>,
+    ) -> LineResult<()> {
         let item =
             self.on_line(line, |this, expr| match this.frames[0].names.get(&*line.name) {
                 Some(_) => Err("that name is already taken".into()),
@@ -119,8 +122,8 @@ impl<'a> Evaluator<'a> {
     fn on_line(
         &mut self,
         line: &'a Line,
-        evaluate: impl FnOnce(&mut Self, &'a Expr) -> Checked<Item<'a>>,
-    ) -> Checked<Item<'a>> {
+        evaluate: impl FnOnce(&mut Self, &'a Expression) -> LineResult<ExprValue<'a>>,
+    ) -> LineResult<ExprValue<'a>> {
         let outer = self.path.len();
         self.frame().line = Some(line);
         self.path.extend((line.name != RETURN).then(|| line.name.clone()));
@@ -130,14 +133,16 @@ impl<'a> Evaluator<'a> {
     }
 
     /// `f32[rows, 4]`. A name that is not a constant declares a named size.
-    fn input(&mut self, ty: &'a Expr) -> Checked<Item<'a>> {
+    fn input(&mut self, ty: &'a Expression) -> LineResult<ExprValue<'a>> {
         let malformed = || "expected a type such as \"f32[rows, 4]\" or \"u32[tokens]\"".to_owned();
-        let Expr::Index(dtype, dims) = ty else { return Err(malformed()) };
-        let Expr::Name(dtype) = &**dtype else { return Err(malformed()) };
+        let Expression::Index(dtype, dims) = ty else { return Err(malformed()) };
+        let Expression::Name(dtype) = &**dtype else { return Err(malformed()) };
         let mut shape = Vec::new();
         for dim in dims {
             let dim = match dim {
-                Expr::Name(name) if matches!(self.find(name), None | Some(Item::Tensor(_))) => {
+                Expression::Name(name)
+                    if matches!(self.find(name), None | Some(ExprValue::Tensor(_))) =>
+                {
                     Dim::from(&**name)
                 }
                 expr => self.evaluate(expr)?.dim()?,
@@ -151,37 +156,37 @@ impl<'a> Evaluator<'a> {
             shape.push(dim);
         }
         let input = self.g.input(&self.name(), dtype.parse().map_err(message)?, shape);
-        self.added(input).map(Item::Tensor)
+        self.added(input).map(ExprValue::Tensor)
     }
 
-    fn evaluate(&mut self, expr: &'a Expr) -> Checked<Item<'a>> {
+    fn evaluate(&mut self, expr: &'a Expression) -> LineResult<ExprValue<'a>> {
         self.charge(1)?;
         self.depth += 1;
         if self.depth > MAX_DEPTH {
             return Err(format!("blocks and calls nest past the limit of {MAX_DEPTH} levels"));
         }
         let item = match expr {
-            Expr::Number(number) => Item::Number(*number),
-            Expr::Name(name) => self.find(name).ok_or_else(|| self.undefined(name))?,
-            Expr::Text(pieces) => self.text(pieces)?,
-            Expr::List(items) => {
-                Item::list(items.iter().map(|x| self.evaluate(x)).collect::<Checked<_>>()?)?
+            Expression::Number(number) => ExprValue::Number(*number),
+            Expression::Name(name) => self.find(name).ok_or_else(|| self.undefined(name))?,
+            Expression::Text(pieces) => self.text(pieces)?,
+            Expression::List(items) => {
+                ExprValue::list(items.iter().map(|x| self.evaluate(x)).collect::<LineResult<_>>()?)?
             }
-            Expr::Negated(x) => match self.evaluate(x)? {
-                Item::Number(number) => Item::Number(-number),
+            Expression::Negated(x) => match self.evaluate(x)? {
+                ExprValue::Number(number) => ExprValue::Number(-number),
                 x => self.call("neg", vec![(None, x)])?,
             },
-            Expr::Chain(first, rest) => {
+            Expression::Chain(first, rest) => {
                 rest.iter().try_fold(self.evaluate(first)?, |left, (operator, right)| {
                     let right = self.evaluate(right)?;
                     self.infix(left, *operator, right)
                 })?
             }
-            Expr::Index(list, places) => self.index(list, places)?,
-            Expr::Call(name, arguments) => {
+            Expression::Index(list, places) => self.index(list, places)?,
+            Expression::Call(name, arguments) => {
                 let evaluated =
                     arguments.iter().map(|(key, x)| Ok((key.as_deref(), self.evaluate(x)?)));
-                let arguments = evaluated.collect::<Checked<_>>()?;
+                let arguments = evaluated.collect::<LineResult<_>>()?;
                 self.call(name, arguments)?
             }
         };
@@ -189,12 +194,12 @@ impl<'a> Evaluator<'a> {
         Ok(item)
     }
 
-    fn text(&mut self, pieces: &'a [(String, Option<Expr>)]) -> Checked<Item<'a>> {
+    fn text(&mut self, pieces: &'a [(String, Option<Expression>)]) -> LineResult<ExprValue<'a>> {
         let mut text = String::new();
-        for (literal, hole) in pieces {
+        for (literal, interpolated) in pieces {
             text += literal;
-            match hole.as_ref().map(|expr| self.evaluate(expr)).transpose()? {
-                Some(Item::Number(number)) => text += &number.to_string(),
+            match interpolated.as_ref().map(|expr| self.evaluate(expr)).transpose()? {
+                Some(ExprValue::Number(number)) => text += &number.to_string(),
                 Some(item) => text += &item.text()?,
                 None => {}
             }
@@ -202,20 +207,29 @@ impl<'a> Evaluator<'a> {
                 return Err(format!("a text is over the limit of {MAX_TEXT_BYTES} bytes"));
             }
         }
-        Ok(Item::Text(text.into()))
+        Ok(ExprValue::Text(text.into()))
     }
 
-    fn index(&mut self, list: &'a Expr, places: &'a [Expr]) -> Checked<Item<'a>> {
+    fn index(
+        &mut self,
+        list: &'a Expression,
+        places: &'a [Expression],
+    ) -> LineResult<ExprValue<'a>> {
         places.iter().try_fold(self.evaluate(list)?, |list, place| {
-            if let Item::Tensor(_) = list {
+            if let ExprValue::Tensor(_) = list {
                 return Err("only a list has an index; for a tensor, use slice or gather".into());
             }
             let items = list.items()?;
-            Ok(items[self.evaluate(place)?.place(items.len())?].clone())
+            Ok(items[self.evaluate(place)?.index_below(items.len())?].clone())
         })
     }
 
-    fn infix(&mut self, left: Item<'a>, operator: char, right: Item<'a>) -> Checked<Item<'a>> {
+    fn infix(
+        &mut self,
+        left: ExprValue<'a>,
+        operator: char,
+        right: ExprValue<'a>,
+    ) -> LineResult<ExprValue<'a>> {
         let (op, on_numbers): (_, fn(f64, f64) -> f64) = match operator {
             '+' => (Some("add"), |a, b| a + b),
             '-' => (Some("sub"), |a, b| a - b),
@@ -224,8 +238,8 @@ impl<'a> Evaluator<'a> {
             _ => (None, f64::rem_euclid),
         };
         match (op, left, right) {
-            (_, Item::Number(a), Item::Number(b)) => match on_numbers(a, b) {
-                result if result.is_finite() => Ok(Item::Number(result)),
+            (_, ExprValue::Number(a), ExprValue::Number(b)) => match on_numbers(a, b) {
+                result if result.is_finite() => Ok(ExprValue::Number(result)),
                 _ => Err(format!("{a:?} {operator} {b:?} is not a finite number")),
             },
             (Some(op), left, right) => self.call(op, vec![(None, left), (None, right)]),
@@ -233,9 +247,11 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    fn call(&mut self, name: &str, arguments: Vec<Argument<'a>>) -> Checked<Item<'a>> {
+    fn call(&mut self, name: &str, arguments: Vec<Argument<'a>>) -> LineResult<ExprValue<'a>> {
         match (self.find(name), self.file.blocks.get(name), super::ops::find(name)) {
-            (Some(Item::Block(block)), ..) | (_, Some(block), _) => self.enter(block, arguments),
+            (Some(ExprValue::Block(block)), ..) | (_, Some(block), _) => {
+                self.enter(block, arguments)
+            }
             (.., Some(op)) => call::run(self, name, op, arguments),
             _ => {
                 let blocks = self.file.blocks.keys().map(String::as_str);
@@ -244,25 +260,32 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    pub fn enter(&mut self, block: &'a Block, arguments: Vec<Argument<'a>>) -> Checked<Item<'a>> {
+    pub fn enter(
+        &mut self,
+        block: &'a Block,
+        arguments: Vec<Argument<'a>>,
+    ) -> LineResult<ExprValue<'a>> {
         self.charge(BLOCK_STEPS)?;
         let callers = || self.frames.iter().filter_map(|frame| Some(&*frame.block?.name));
         if callers().any(|caller| caller == block.name) {
-            let ring = Vec::from_iter(callers().skip_while(|&caller| caller != block.name));
+            let cycle = Vec::from_iter(callers().skip_while(|&caller| caller != block.name));
             let name = &block.name;
-            return Err(format!("block `{name}` includes itself: {} -> {name}", ring.join(" -> ")));
+            return Err(format!(
+                "block `{name}` includes itself: {} -> {name}",
+                cycle.join(" -> ")
+            ));
         }
         let parameters: Vec<_> = block.parameters.iter().map(String::as_str).collect();
         let given = call::bind(&block.name, &parameters, arguments)?;
         let names = parameters.iter().zip(given).map(|(&parameter, item)| {
             Ok((parameter, item.ok_or_else(|| call::missing(&block.name, &parameters, parameter))?))
         });
-        self.frames.push(Frame {
+        self.frames.push(CallFrame {
             block: Some(block),
             line: None,
-            names: names.collect::<Checked<_>>()?,
+            names: names.collect::<LineResult<_>>()?,
         });
-        let mut result = Item::None;
+        let mut result = ExprValue::None;
         for line in &block.lines {
             result = self.on_line(line, Self::evaluate)?;
             self.frame().names.insert(&line.name, result.clone());
@@ -272,16 +295,16 @@ impl<'a> Evaluator<'a> {
     }
 
     /// A block sees its own names and those of the top level, but not its caller's.
-    fn visible(&self) -> impl Iterator<Item = &Frame<'a>> {
+    fn visible(&self) -> impl Iterator<Item = &CallFrame<'a>> {
         self.frames.last().into_iter().chain(self.frames.first())
     }
 
-    fn find(&self, name: &str) -> Option<Item<'a>> {
+    fn find(&self, name: &str) -> Option<ExprValue<'a>> {
         match name {
-            "none" => Some(Item::None),
-            "true" | "false" => Some(Item::Flag(name == "true")),
+            "none" => Some(ExprValue::None),
+            "true" | "false" => Some(ExprValue::Flag(name == "true")),
             _ => (self.visible().find_map(|frame| frame.names.get(name).cloned()))
-                .or_else(|| self.file.blocks.get(name).map(Item::Block)),
+                .or_else(|| self.file.blocks.get(name).map(ExprValue::Block)),
         }
     }
 
@@ -295,8 +318,10 @@ impl<'a> Evaluator<'a> {
                 .filter(|(name, _)| !frame.names.contains_key(name))
                 .collect();
             let (Some(line), Some(current)) = (later.get(name), frame.line) else { continue };
-            return match route(&later, name, &current.name) {
-                Some(route) => format!("a cycle: {} -> {}", current.name, route),
+            return match dependency_path(&later, name, &current.name) {
+                Some(dependency_path) => {
+                    format!("a cycle: {} -> {}", current.name, dependency_path)
+                }
                 None => format!("`{name}` is defined later, on line {}; move it up", line.number),
             };
         }
@@ -305,38 +330,38 @@ impl<'a> Evaluator<'a> {
     }
 
     /// A number stands for a tensor with no axes.
-    pub fn tensor(&mut self, item: &Item) -> Checked<Value> {
+    pub fn tensor(&mut self, item: &ExprValue) -> LineResult<Value> {
         match item {
-            Item::Tensor(value) => Ok(*value),
-            Item::Number(_) => self.added(Ok(self.g.scalar(item.float()?))),
+            ExprValue::Tensor(value) => Ok(*value),
+            ExprValue::Number(_) => self.added(Ok(self.g.scalar(item.float()?))),
             _ => Err(item.is_not("a tensor")),
         }
     }
 
-    pub fn type_of(&self, value: Value) -> Checked<Type> {
+    pub fn type_of(&self, value: Value) -> LineResult<Type> {
         self.g.type_of(value).map_err(message)
     }
 
-    pub fn apply(&mut self, op: Op, inputs: &[Value]) -> Checked<Value> {
+    pub fn apply(&mut self, op: Op, inputs: &[Value]) -> LineResult<Value> {
         let value = self.added(self.g.apply_named(&self.name(), op.clone(), inputs))?;
         if let Some(step) = self.step {
             let types =
-                inputs.iter().map(|&input| self.type_of(input)).collect::<Checked<Vec<_>>>()?;
+                inputs.iter().map(|&input| self.type_of(input)).collect::<LineResult<Vec<_>>>()?;
             let picks_wanted = inputs.get(1) == Some(&step.wanted);
-            language::check_rows_apart(&op, &types, &self.type_of(value)?, picks_wanted)?;
+            row_check::check_rows_apart(&op, &types, &self.type_of(value)?, picks_wanted)?;
         }
         Ok(value)
     }
 
     /// Every new node passes through here.
-    pub fn added(&self, value: strata_core::Result<Value>) -> Checked<Value> {
+    pub fn added(&self, value: strata_core::Result<Value>) -> LineResult<Value> {
         match value.map_err(message)? {
             value if value.index() < MAX_NODES => Ok(value),
             _ => Err(format!("the graph is over the limit of {MAX_NODES} nodes")),
         }
     }
 
-    pub fn charge(&mut self, steps: usize) -> Checked<()> {
+    pub fn charge(&mut self, steps: usize) -> LineResult<()> {
         self.steps += steps;
         match self.steps {
             ..=MAX_STEPS => Ok(()),
@@ -349,7 +374,7 @@ impl<'a> Evaluator<'a> {
         self.path.join(".")
     }
 
-    fn frame(&mut self) -> &mut Frame<'a> {
+    fn frame(&mut self) -> &mut CallFrame<'a> {
         let last = self.frames.len() - 1;
         &mut self.frames[last]
     }
@@ -372,9 +397,14 @@ pub(super) fn message(error: strata_core::Error) -> String {
 }
 
 /// A shortest way from one line to another through the names that each reads.
-fn route<'a>(lines: &HashMap<&'a str, &'a Line>, from: &'a str, to: &'a str) -> Option<String> {
+fn dependency_path<'a>(
+    lines: &HashMap<&'a str, &'a Line>,
+    from: &'a str,
+    to: &'a str,
+) -> Option<String> {
     const MAX_SHOWN: usize = 8;
-    let (mut came_from, mut queue) = (HashMap::from([(from, None)]), VecDeque::from([from]));
+    let mut came_from = HashMap::from([(from, None)]);
+    let mut queue = VecDeque::from([from]);
     while let Some(name) = queue.pop_front() {
         for next in lines.get(name).into_iter().flat_map(|line| line.expr.names()) {
             came_from.entry(next).or_insert_with(|| {
@@ -384,10 +414,11 @@ fn route<'a>(lines: &HashMap<&'a str, &'a Line>, from: &'a str, to: &'a str) -> 
         }
     }
     came_from.get(to)?;
-    let mut route = Vec::from_iter(std::iter::successors(Some(to), |name| came_from[name]));
-    route.reverse();
-    if route.len() > MAX_SHOWN {
-        route.splice(MAX_SHOWN - 2..route.len() - 1, ["..."]);
+    let mut dependency_path =
+        Vec::from_iter(std::iter::successors(Some(to), |name| came_from[name]));
+    dependency_path.reverse();
+    if dependency_path.len() > MAX_SHOWN {
+        dependency_path.splice(MAX_SHOWN - 2..dependency_path.len() - 1, ["..."]);
     }
-    Some(route.join(" -> "))
+    Some(dependency_path.join(" -> "))
 }

@@ -18,7 +18,7 @@ use crate::formats::weights::Weights;
 const WIDTH: usize = 100;
 
 /// Pairs of a name and an expression.
-type Lines = Vec<(String, String)>;
+type NamedExpressions = Vec<(String, String)>;
 
 /// The text of a model.toml with `settings` and the graph of the model that they name. It is read
 /// back and compared with the model first. `progress` hears of any download.
@@ -47,7 +47,7 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
         model.hyperparameters().trained_context,
         toml::Value::from(Vec::from_iter(unused)),
         if is_rearranged { "stack_experts = true\n" } else { "" },
-        Writer::new(&graph, weights).tables()?,
+        TomlWriter::new(&graph, weights).tables()?,
     );
 
     // Reading it back with another cache shows a size that was written as a mere number.
@@ -82,7 +82,8 @@ fn settings_text(settings: &Settings) -> Result<String> {
 
 /// What a graph computes, and in which order, without its names.
 fn outline(graph: &Graph) -> Vec<String> {
-    let (mut lines, mut labels) = (Vec::new(), Vec::<String>::new());
+    let mut lines = Vec::new();
+    let mut labels = Vec::<String>::new();
     for node in graph.nodes() {
         labels.push(match &node.op {
             Op::Constant(x) if x.spec().bytes() <= 1 << 16 => format!("{x:?} {:?}", x.bytes()),
@@ -109,22 +110,22 @@ fn is_implied(graph: &Graph, node: &Node) -> bool {
 }
 
 /// The nodes that a family puts in the scope `block.N`, where they take one value and give one.
-struct Layer {
+struct ExportedLayer {
     index: usize,
     input: Value,
     result: Value,
 }
 
-struct Writer<'a> {
+struct TomlWriter<'a> {
     graph: &'a Graph,
     weights: &'a Weights,
     /// For each node, the places of its readers.
     readers: Vec<Vec<usize>>,
     names: HashMap<Value, String>,
-    blocks: Vec<Lines>,
+    blocks: Vec<NamedExpressions>,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> TomlWriter<'a> {
     fn new(graph: &'a Graph, weights: &'a Weights) -> Self {
         let mut readers = vec![Vec::new(); graph.nodes().len()];
         for (place, node) in graph.nodes().iter().enumerate() {
@@ -139,7 +140,7 @@ impl<'a> Writer<'a> {
         let graph = self.graph;
         let computed: Vec<_> = graph.values().filter(|&x| !is_implied(graph, &graph[x])).collect();
         let runs = computed.chunk_by(|&a, &b| layer_of(&graph[a]) == layer_of(&graph[b]));
-        let mut nodes = Lines::new();
+        let mut nodes = NamedExpressions::new();
         // The block, the indices and the input of the last line, while it is a repeat.
         let mut repeat: Option<(usize, Range<usize>, String)> = None;
         for run in runs {
@@ -148,7 +149,8 @@ impl<'a> Writer<'a> {
                 repeat = None;
                 continue;
             };
-            let (block, input) = (self.block(run, &layer)?, self.names[&layer.input].clone());
+            let block = self.block(run, &layer)?;
+            let input = self.names[&layer.input].clone();
             let follows = |(last, indices, _): &(_, Range<_>, _)| {
                 (*last, indices.end) == (block, layer.index)
                     && nodes.last().is_some_and(|x| x.0 == input)
@@ -161,7 +163,8 @@ impl<'a> Writer<'a> {
                 }
                 None => (layer.index, input),
             };
-            let (name, count) = (self.fresh("h", &nodes), layer.index + 1 - first);
+            let name = self.unused_name("h", &nodes);
+            let count = layer.index + 1 - first;
             let from = if first == 0 { String::new() } else { format!(", first={first}") };
             nodes.push((
                 name.clone(),
@@ -178,7 +181,7 @@ impl<'a> Writer<'a> {
         Ok(text)
     }
 
-    fn layer(&self, run: &[Value]) -> Option<Layer> {
+    fn layer(&self, run: &[Value]) -> Option<ExportedLayer> {
         let places = run.first()?.index()..=run.last()?.index();
         let stays_inside = |x: &Value| self.readers[x.index()].iter().all(|at| places.contains(at));
         let mut inputs: Vec<_> = run.iter().flat_map(|&x| self.graph[x].inputs.clone()).collect();
@@ -189,15 +192,16 @@ impl<'a> Writer<'a> {
         let results: Vec<_> = run.iter().copied().filter(|x| !stays_inside(x)).collect();
         match (&inputs[..], &results[..]) {
             (&[input], &[result]) if Some(&result) == run.last() => {
-                Some(Layer { index: layer_of(&self.graph[result])?, input, result })
+                Some(ExportedLayer { index: layer_of(&self.graph[result])?, input, result })
             }
             _ => None,
         }
     }
 
     /// The place in `blocks` of the layer's block, which it shares with all that read the same.
-    fn block(&mut self, run: &[Value], layer: &Layer) -> Result<usize> {
-        let (outer, mut lines) = (self.names.clone(), Lines::new());
+    fn block(&mut self, run: &[Value], layer: &ExportedLayer) -> Result<usize> {
+        let outer = self.names.clone();
+        let mut lines = NamedExpressions::new();
         self.names.insert(layer.input, "x".into());
         self.write(run, Some(layer.index), &mut lines)?;
         self.names = outer;
@@ -209,11 +213,17 @@ impl<'a> Writer<'a> {
     }
 
     /// Only the node just before can move into its reader, since order decides what is fused.
-    fn write(&mut self, run: &[Value], layer: Option<usize>, lines: &mut Lines) -> Result<()> {
+    fn write(
+        &mut self,
+        run: &[Value],
+        layer: Option<usize>,
+        lines: &mut NamedExpressions,
+    ) -> Result<()> {
         let mut previous: Option<(Value, &str)> = None;
         for &value in run {
             let node = &self.graph[value];
-            let (mut scope, mut text) = (scope_of(node, layer), self.expression(node, layer)?);
+            let mut scope = scope_of(node, layer);
+            let mut text = self.expression(node, layer)?;
             let mut stem = if scope.is_empty() { node.op.name() } else { scope }.to_owned();
             // These only move a value, so its line keeps its name.
             let only_moves = matches!(node.op, Op::Reshape(_) | Op::Scatter);
@@ -225,14 +235,15 @@ impl<'a> Writer<'a> {
                 let is_term = infix(node).is_some() && infix(&self.graph[earlier]).is_some();
                 let inner = if is_term { format!("({inner})") } else { inner.clone() };
                 self.names.insert(earlier, inner);
-                (scope, text) = (its_scope, self.expression(node, layer)?);
+                scope = its_scope;
+                text = self.expression(node, layer)?;
                 self.names.remove(&earlier);
                 if only_moves || !scope.is_empty() {
                     stem = its_name.clone();
                 }
                 lines.pop();
             }
-            let name = self.fresh(&stem, lines);
+            let name = self.unused_name(&stem, lines);
             self.names.insert(value, name.clone());
             lines.push((name, text));
             previous = Some((value, scope));
@@ -296,7 +307,7 @@ impl<'a> Writer<'a> {
     }
 
     /// A name that hides nothing.
-    fn fresh(&self, stem: &str, lines: &Lines) -> String {
+    fn unused_name(&self, stem: &str, lines: &NamedExpressions) -> String {
         let stem = stem.replace('.', "_");
         let is_free = |name: &String| {
             let is_line = lines.iter().any(|(other, _)| other == name);
@@ -345,7 +356,7 @@ fn literal(tensor: &Tensor) -> String {
     }
 }
 
-fn table(heading: &str, lines: &Lines) -> String {
+fn table(heading: &str, lines: &NamedExpressions) -> String {
     let line = |(name, text): &(String, String)| match wrapped(text) {
         rows if rows.len() == 1 => format!("{name} = \"{text}\"\n"),
         rows => format!("{name} = \"\"\"{}\"\"\"\n", rows.join("\n    ")),

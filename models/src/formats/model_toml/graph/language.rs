@@ -4,12 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use strata_core::decoder::{KvCacheShape, LOGITS, Step, WANTED};
-use strata_core::{Builder, DType, Dim, Op, Sizes, Type, Value};
+use strata_core::{Builder, DType, Dim, Op, Sizes, Value};
 
 use super::GraphFile;
 use super::eval::{Evaluator, message};
 use super::open::open_files;
-use super::syntax::Checked;
 use crate::error::Result;
 use crate::families::Hyperparameters;
 use crate::formats::folder::Download;
@@ -113,31 +112,4 @@ pub(super) fn build(
         Ok(())
     })?;
     logits.ok_or_else(|| file.invalid(format!("a language model needs `{LOGITS}` under [outputs]")))
-}
-
-/// The rows of a step are any tokens of any sequences, and padding. A node that mixed them would
-/// give results that depend on how the engine cut the text into steps.
-pub(super) fn check_rows_apart(
-    op: &Op,
-    inputs: &[Type],
-    result: &Type,
-    picks_wanted: bool,
-) -> Checked<()> {
-    let is_named = |dim: &Dim| dim.fixed().is_none();
-    let has_rows = |ty: &Type| ty.shape.iter().any(is_named);
-    let mixes = match op {
-        Op::Scatter => true,
-        Op::Iota(_) => has_rows(result),
-        Op::Gather => has_rows(&inputs[0]) && !picks_wanted,
-        Op::Softmax | Op::Norm { .. } => result.shape.last().is_some_and(is_named),
-        _ => inputs.iter().any(has_rows) && !has_rows(result),
-    };
-    if mixes || result.shape.iter().skip(1).any(is_named) {
-        return Err(format!(
-            "{} here works across the rows of a step; in a language model, tokens stay on the \
-             first axis, know their place by `positions`, and meet only in attention and recurrent ops",
-            op.name()
-        ));
-    }
-    Ok(())
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use strata_core::{Builder, DType, Graph, Op, Tensor};
 
 use super::eval::{Evaluator, message};
-use super::{GraphFile, Header, unknown};
+use super::{GraphFile, GraphHeader, unknown};
 use crate::error::{Error, Result};
 use crate::families;
 use crate::formats::folder::{Download, Folder};
@@ -45,7 +45,7 @@ impl GraphModel {
             let problem = "this is a language model: it takes a prompt, not inputs and outputs";
             return Err(Error::invalid("[model]", problem));
         };
-        let Header { prompt_input, max_tokens, truncate, .. } = &file.header;
+        let GraphHeader { prompt_input, max_tokens, truncate, .. } = &file.header;
         if file.outputs.is_empty() {
             return Err(file.invalid("the graph needs a line under [outputs]"));
         }
@@ -71,16 +71,17 @@ impl PromptInput {
         input: &str,
         tokenizer: Option<Tokenizer>,
     ) -> Result<Self> {
-        let fault = |problem: &str| file.invalid(format!("`prompt_input`: {problem}"));
+        let error_at = |problem: &str| file.invalid(format!("`prompt_input`: {problem}"));
         let names = graph.inputs().map(|(name, _)| name);
-        let ty = &graph[graph.input(input).map_err(|_| fault(&unknown("input", input, names)))?].ty;
+        let ty =
+            &graph[graph.input(input).map_err(|_| error_at(&unknown("input", input, names)))?].ty;
         if ty.dtype != DType::U32 || ty.shape.len() != 1 {
-            return Err(fault(&format!("\"{input}\" is {ty}, but token ids are u32 [tokens]")));
+            return Err(error_at(&format!("\"{input}\" is {ty}, but token ids are u32 [tokens]")));
         }
         Ok(Self {
             place: file.place.clone(),
             input: input.into(),
-            tokenizer: tokenizer.ok_or_else(|| fault("the weights come with no tokenizer"))?,
+            tokenizer: tokenizer.ok_or_else(|| error_at("the weights come with no tokenizer"))?,
             max_tokens: file.header.max_tokens.map(usize::from),
             truncate: file.header.truncate,
         })
@@ -116,7 +117,7 @@ impl PromptInput {
 
     /// The ids of `text`. Of a very long text, only a start with more than `tokens` ids is encoded.
     pub fn encode_start(&self, text: &str, tokens: usize) -> Result<Vec<u32>> {
-        let start = self.tokenizer.start_far_over(text, tokens)?.map(|(start, _)| start);
+        let start = self.tokenizer.prefix_over_limit(text, tokens)?.map(|(start, _)| start);
         let ids = match start.map(|start| self.tokenizer.encode(start)).transpose()? {
             Some(ids) if ids.len() > tokens => ids,
             _ => self.tokenizer.encode(text)?,

@@ -3,28 +3,28 @@
 use crate::error::excerpt;
 
 /// What is wrong with a line. Whoever reads the line adds where it is.
-pub(super) type Checked<T> = Result<T, String>;
+pub(super) type LineResult<T> = Result<T, String>;
 
 pub(super) const MAX_NESTING: usize = 32;
 pub(super) const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Expr {
+pub(super) enum Expression {
     Number(f64),
     Name(String),
     /// Literal pieces, and the expressions in braces between them.
-    Text(Vec<(String, Option<Expr>)>),
-    List(Vec<Expr>),
-    Negated(Box<Expr>),
+    Text(Vec<(String, Option<Expression>)>),
+    List(Vec<Expression>),
+    Negated(Box<Expression>),
     /// Operators of one precedence, from the left. It is flat so that a long sum is not deep.
-    Chain(Box<Expr>, Vec<(char, Expr)>),
-    Index(Box<Expr>, Vec<Expr>),
-    Call(String, Vec<(Option<String>, Expr)>),
+    Chain(Box<Expression>, Vec<(char, Expression)>),
+    Index(Box<Expression>, Vec<Expression>),
+    Call(String, Vec<(Option<String>, Expression)>),
 }
 
-impl Expr {
-    pub fn parse(text: &str) -> Checked<Self> {
-        let mut parser = Parser { rest: text, depth: 0 };
+impl Expression {
+    pub fn parse(text: &str) -> LineResult<Self> {
+        let mut parser = ExpressionParser { rest: text, depth: 0 };
         let expr = parser.sum()?;
         match parser.peek() {
             None => Ok(expr),
@@ -37,18 +37,20 @@ impl Expr {
         let parts: Vec<&Self> = match self {
             Self::Name(name) => return vec![name],
             Self::Number(_) => Vec::new(),
-            Self::Text(pieces) => pieces.iter().filter_map(|(_, hole)| hole.as_ref()).collect(),
+            Self::Text(pieces) => {
+                pieces.iter().filter_map(|(_, interpolated)| interpolated.as_ref()).collect()
+            }
             Self::List(items) => items.iter().collect(),
             Self::Negated(x) => vec![x],
             Self::Chain(first, rest) => rest.iter().map(|(_, x)| x).chain([&**first]).collect(),
-            Self::Index(list, places) => places.iter().chain([&**list]).collect(),
+            Self::Index(list, indices) => indices.iter().chain([&**list]).collect(),
             Self::Call(_, arguments) => arguments.iter().map(|(_, x)| x).collect(),
         };
         parts.into_iter().flat_map(Self::names).collect()
     }
 }
 
-pub(super) fn check_name(name: &str) -> Checked<()> {
+pub(super) fn check_name(name: &str) -> LineResult<()> {
     if !name.starts_with(starts_name) || !name.chars().all(continues_name) {
         let rule = "letters, digits, `_` and `.`, starting with a letter";
         return Err(format!("`{}` is not a name: use {rule}", excerpt(name)));
@@ -62,72 +64,81 @@ pub(super) fn check_name(name: &str) -> Checked<()> {
     Ok(())
 }
 
-fn starts_name(letter: char) -> bool {
-    letter.is_alphabetic() || letter == '_'
+fn starts_name(character: char) -> bool {
+    character.is_alphabetic() || character == '_'
 }
 
-fn continues_name(letter: char) -> bool {
-    letter.is_alphanumeric() || "_.".contains(letter)
+fn continues_name(character: char) -> bool {
+    character.is_alphanumeric() || "_.".contains(character)
 }
 
-struct Parser<'a> {
+struct ExpressionParser<'a> {
     rest: &'a str,
     depth: usize,
 }
 
-impl Parser<'_> {
-    fn sum(&mut self) -> Checked<Expr> {
+impl ExpressionParser<'_> {
+    fn sum(&mut self) -> LineResult<Expression> {
         self.chain("+-", |parser| parser.chain("*/%", Self::factor))
     }
 
-    fn chain(&mut self, operators: &str, part: fn(&mut Self) -> Checked<Expr>) -> Checked<Expr> {
-        let (first, mut rest) = (part(self)?, Vec::new());
+    fn chain(
+        &mut self,
+        operators: &str,
+        part: fn(&mut Self) -> LineResult<Expression>,
+    ) -> LineResult<Expression> {
+        let first = part(self)?;
+        let mut rest = Vec::new();
         while let Some(operator) = operators.chars().find(|&operator| self.eat(operator)) {
             rest.push((operator, part(self)?));
         }
-        Ok(if rest.is_empty() { first } else { Expr::Chain(first.into(), rest) })
+        Ok(if rest.is_empty() { first } else { Expression::Chain(first.into(), rest) })
     }
 
-    fn factor(&mut self) -> Checked<Expr> {
+    fn factor(&mut self) -> LineResult<Expression> {
         let outer = self.depth;
         self.descend()?;
         let mut expr =
-            if self.eat('-') { Expr::Negated(self.factor()?.into()) } else { self.atom()? };
+            if self.eat('-') { Expression::Negated(self.factor()?.into()) } else { self.atom()? };
         while self.eat('[') {
             self.descend()?;
-            expr = Expr::Index(expr.into(), self.separated(']', Self::sum)?);
+            expr = Expression::Index(expr.into(), self.separated(']', Self::sum)?);
         }
         self.depth = outer;
         Ok(expr)
     }
 
-    fn atom(&mut self) -> Checked<Expr> {
+    fn atom(&mut self) -> LineResult<Expression> {
         if self.eat('(') {
             let inner = self.sum()?;
             return self.require(')').map(|()| inner);
         }
         if self.eat('[') {
-            return self.separated(']', Self::sum).map(Expr::List);
+            return self.separated(']', Self::sum).map(Expression::List);
         }
         match self.peek() {
             Some(quote @ ('\'' | '"')) => self.text(quote),
             Some('0'..='9' | '.') => self.number(),
-            Some(letter) if starts_name(letter) => match (self.name()?, self.eat('(')) {
-                (name, true) => Ok(Expr::Call(name, self.separated(')', Self::argument)?)),
-                (name, false) => Ok(Expr::Name(name)),
+            Some(character) if starts_name(character) => match (self.name()?, self.eat('(')) {
+                (name, true) => Ok(Expression::Call(name, self.separated(')', Self::argument)?)),
+                (name, false) => Ok(Expression::Name(name)),
             },
             _ => Err(self.expected("a name, a number, a text, `(` or `[`")),
         }
     }
 
-    fn argument(&mut self) -> Checked<(Option<String>, Expr)> {
+    fn argument(&mut self) -> LineResult<(Option<String>, Expression)> {
         match self.sum()? {
-            Expr::Name(key) if self.eat('=') => Ok((Some(key), self.sum()?)),
+            Expression::Name(key) if self.eat('=') => Ok((Some(key), self.sum()?)),
             value => Ok((None, value)),
         }
     }
 
-    fn separated<T>(&mut self, close: char, item: fn(&mut Self) -> Checked<T>) -> Checked<Vec<T>> {
+    fn separated<T>(
+        &mut self,
+        close: char,
+        item: fn(&mut Self) -> LineResult<T>,
+    ) -> LineResult<Vec<T>> {
         let mut items = Vec::new();
         while !self.eat(close) {
             items.push(item(self)?);
@@ -138,37 +149,37 @@ impl Parser<'_> {
         Ok(items)
     }
 
-    fn text(&mut self, quote: char) -> Checked<Expr> {
+    fn text(&mut self, quote: char) -> LineResult<Expression> {
         self.rest = &self.rest[1..];
         let mut pieces = Vec::new();
         loop {
             let end =
                 self.rest.find([quote, '{']).ok_or(format!("a text lacks its last {quote}"))?;
-            let (literal, is_last) =
-                (self.rest[..end].to_owned(), self.rest[end..].starts_with(quote));
+            let literal = self.rest[..end].to_owned();
+            let is_last = self.rest[end..].starts_with(quote);
             self.rest = &self.rest[end + 1..];
             if is_last {
                 pieces.push((literal, None));
-                return Ok(Expr::Text(pieces));
+                return Ok(Expression::Text(pieces));
             }
             pieces.push((literal, Some(self.sum()?)));
             self.require('}')?;
         }
     }
 
-    fn number(&mut self) -> Checked<Expr> {
+    fn number(&mut self) -> LineResult<Expression> {
         let mut previous = ' ';
-        let word = self.take(|letter| {
-            let is_exponent = "eE".contains(std::mem::replace(&mut previous, letter));
-            continues_name(letter) || (is_exponent && "+-".contains(letter))
+        let word = self.take(|character| {
+            let is_exponent = "eE".contains(std::mem::replace(&mut previous, character));
+            continues_name(character) || (is_exponent && "+-".contains(character))
         });
         match word.replace('_', "").parse() {
-            Ok(number) if f64::is_finite(number) => Ok(Expr::Number(number)),
+            Ok(number) if f64::is_finite(number) => Ok(Expression::Number(number)),
             _ => Err(format!("`{}` is not a number", excerpt(&word))),
         }
     }
 
-    fn name(&mut self) -> Checked<String> {
+    fn name(&mut self) -> LineResult<String> {
         match self.take(continues_name) {
             name if name.len() > MAX_NAME_BYTES => check_name(&name).map(|()| name),
             name => Ok(name),
@@ -176,13 +187,13 @@ impl Parser<'_> {
     }
 
     fn take(&mut self, mut belongs: impl FnMut(char) -> bool) -> String {
-        let end = self.rest.find(|letter| !belongs(letter)).unwrap_or(self.rest.len());
+        let end = self.rest.find(|character| !belongs(character)).unwrap_or(self.rest.len());
         let word;
         (word, self.rest) = self.rest.split_at(end);
         word.to_owned()
     }
 
-    fn descend(&mut self) -> Checked<()> {
+    fn descend(&mut self) -> LineResult<()> {
         self.depth += 1;
         match self.depth {
             ..=MAX_NESTING => Ok(()),
@@ -201,7 +212,7 @@ impl Parser<'_> {
         found
     }
 
-    fn require(&mut self, symbol: char) -> Checked<()> {
+    fn require(&mut self, symbol: char) -> LineResult<()> {
         if self.eat(symbol) { Ok(()) } else { Err(self.expected(&format!("`{symbol}`"))) }
     }
 

@@ -3,7 +3,6 @@
 mod filters;
 mod python;
 mod source;
-mod tojson;
 mod values;
 
 use std::collections::BTreeMap;
@@ -14,9 +13,10 @@ use std::sync::OnceLock;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, merge_maps};
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+use strata_core::Error::Internal;
 
 use crate::error::{Error, Result};
-use crate::formats::text_file::tidy;
+use crate::formats::text_file::normalize_text;
 
 pub(super) const MAX_SOURCE_BYTES: usize = 1 << 20;
 const MAX_PROMPT_BYTES: usize = 64 << 20;
@@ -28,35 +28,35 @@ pub(super) const UNESCAPED: &str = "_unescaped";
 
 /// Why there is no prompt.
 #[derive(Debug)]
-pub(super) struct Failure {
+pub(super) struct RenderError {
     pub error: Error,
     /// Whether the template failed on this chat within its limits, and so might take another.
     pub is_refusal: bool,
 }
 
-impl From<Error> for Failure {
+impl From<Error> for RenderError {
     fn from(error: Error) -> Self {
         Self { error, is_refusal: false }
     }
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<RenderError> for Error {
+    fn from(failure: RenderError) -> Self {
         failure.error
     }
 }
 
 /// A template. Its faults show only when it is rendered, so they leave raw prompts usable.
 #[derive(Clone, Debug)]
-pub(super) struct Program {
+pub(super) struct JinjaTemplate {
     name: String,
     source: String,
     compiled: OnceLock<Result<Environment<'static>, String>>,
 }
 
-impl Program {
+impl JinjaTemplate {
     pub fn new(name: &str, source: &str) -> Self {
-        Self { name: name.to_owned(), source: tidy(source), compiled: OnceLock::new() }
+        Self { name: name.to_owned(), source: normalize_text(source), compiled: OnceLock::new() }
     }
 
     pub fn name(&self) -> &str {
@@ -71,12 +71,12 @@ impl Program {
         &self,
         named_tokens: &BTreeMap<String, String>,
         context: &serde_json::Value,
-    ) -> Result<String, Failure> {
+    ) -> Result<String, RenderError> {
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new()
                 .stack_size(STACK_BYTES)
                 .spawn_scoped(scope, || self.render_here(named_tokens, context))
-                .map_err(|error| Error::invalid(&self.name, error))?;
+                .map_err(|why| Error::from(Internal(format!("cannot start a thread: {why}"))))?;
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
@@ -85,7 +85,7 @@ impl Program {
         &self,
         named_tokens: &BTreeMap<String, String>,
         context: &serde_json::Value,
-    ) -> Result<String, Failure> {
+    ) -> Result<String, RenderError> {
         let invalid = |problem: &str| Error::invalid(&self.name, problem);
         if self.source.len() > MAX_SOURCE_BYTES {
             return Err(invalid("the template is over the limit of 1 MiB").into());
@@ -93,11 +93,11 @@ impl Program {
         let compiled = self.compiled.get_or_init(|| compile(&self.source).map_err(describe));
         let environment = compiled.as_ref().map_err(|problem| invalid(problem))?;
         let context = merge_maps([Value::from(Serde(named_tokens)), Value::from(Serde(context))]);
-        let mut prompt = Bounded(Vec::new());
+        let mut prompt = BoundedBuffer(Vec::new());
         environment
             .get_template("chat")
             .and_then(|template| template.render_captured_to(context, &mut prompt).map(drop))
-            .map_err(|error| Failure {
+            .map_err(|error| RenderError {
                 is_refusal: !matches!(error.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure),
                 error: invalid(&describe(error)),
             })?;
@@ -153,9 +153,9 @@ fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
     Ok(date)
 }
 
-struct Bounded(Vec<u8>);
+struct BoundedBuffer(Vec<u8>);
 
-impl io::Write for Bounded {
+impl io::Write for BoundedBuffer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.0.len() + bytes.len() > MAX_PROMPT_BYTES {
             return Err(io::ErrorKind::FileTooLarge.into());

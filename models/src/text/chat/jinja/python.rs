@@ -68,7 +68,8 @@ fn split_from_end<'a>(text: &'a str, separator: Option<&str>, most: usize) -> Ve
     if let Some(separator) = separator {
         return text.rsplitn(most.saturating_add(1), separator).collect();
     }
-    let (mut parts, mut rest) = (Vec::new(), text.trim_end());
+    let mut parts = Vec::new();
+    let mut rest = text.trim_end();
     while parts.len() < most
         && let Some((before, word)) = rest.rsplit_once(char::is_whitespace)
     {
@@ -80,8 +81,8 @@ fn split_from_end<'a>(text: &'a str, separator: Option<&str>, most: usize) -> Ve
 }
 
 /// Python's whitespace includes the four separator controls.
-pub(super) fn is_space(letter: char) -> bool {
-    letter.is_whitespace() || ('\x1c'..='\x1f').contains(&letter)
+pub(super) fn is_space(character: char) -> bool {
+    character.is_whitespace() || ('\x1c'..='\x1f').contains(&character)
 }
 
 /// Python's `str.splitlines`.
@@ -131,7 +132,7 @@ pub(super) type Entries = ([&'static str; 2], Vec<(String, Value)>);
 pub(super) fn entries(value: &Value, sorts_keys: bool) -> Result<Option<Entries>, Error> {
     let brackets = match value.kind() {
         ValueKind::Map => ["{", "}"],
-        _ if value.is_tuple() || has_type(value, "::Group") => {
+        _ if value.is_tuple() || has_type(value, "::GroupTuple") => {
             ["(", if value.len() == Some(1) { ",)" } else { ")" }]
         }
         ValueKind::Seq | ValueKind::Iterable => ["[", "]"],
@@ -151,14 +152,14 @@ pub(super) fn entries(value: &Value, sorts_keys: bool) -> Result<Option<Entries>
 pub(super) fn quoted(text: &str) -> String {
     let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
     let mut quoted = String::from(quote);
-    for letter in text.chars() {
-        match letter {
-            '\t' | '\n' | '\r' | '\\' => quoted.extend(letter.escape_default()),
-            _ if letter == quote => quoted.extend(['\\', quote]),
-            _ if is_printable(letter) => quoted.push(letter),
-            ..='\u{ff}' => quoted += &format!("\\x{:02x}", letter as u32),
-            '\u{100}'..='\u{ffff}' => quoted += &format!("\\u{:04x}", letter as u32),
-            _ => quoted += &format!("\\U{:08x}", letter as u32),
+    for character in text.chars() {
+        match character {
+            '\t' | '\n' | '\r' | '\\' => quoted.extend(character.escape_default()),
+            _ if character == quote => quoted.extend(['\\', quote]),
+            _ if is_printable(character) => quoted.push(character),
+            ..='\u{ff}' => quoted += &format!("\\x{:02x}", character as u32),
+            '\u{100}'..='\u{ffff}' => quoted += &format!("\\u{:04x}", character as u32),
+            _ => quoted += &format!("\\U{:08x}", character as u32),
         }
     }
     quoted.push(quote);
@@ -166,8 +167,9 @@ pub(super) fn quoted(text: &str) -> String {
 }
 
 /// Rust escapes the same characters as Python, except a combining mark that starts a text.
-fn is_printable(letter: char) -> bool {
-    matches!(letter, ' '..='~') || format!("a{letter}").escape_debug().nth(1) == Some(letter)
+fn is_printable(character: char) -> bool {
+    matches!(character, ' '..='~')
+        || format!("a{character}").escape_debug().nth(1) == Some(character)
 }
 
 /// Rust picks the same digits and notation, but Python gives an exponent a sign and two digits.

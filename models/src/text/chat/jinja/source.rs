@@ -56,30 +56,33 @@ pub(super) fn prepare(source: &str, syntax: SyntaxConfig) -> Result<String, Erro
 /// arguments of a call, only the longest counts.
 fn expression_len(tag: &Tag) -> usize {
     #[derive(Default)]
-    struct Group {
+    struct Brackets {
         longest_item: usize,
         tokens: usize,
         longest_inner: usize,
     }
-    let len = |group: &Group| group.longest_item.max(group.tokens + group.longest_inner);
-    let mut group = Group::default();
+    let len =
+        |brackets: &Brackets| brackets.longest_item.max(brackets.tokens + brackets.longest_inner);
+    let mut brackets = Brackets::default();
     let mut outer = Vec::new();
     for (token, _) in tag {
         match token {
-            Token::Comma => group = Group { longest_item: len(&group), ..Group::default() },
+            Token::Comma => {
+                brackets = Brackets { longest_item: len(&brackets), ..Brackets::default() }
+            }
             Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => {
-                group.tokens += 1;
-                outer.push(std::mem::take(&mut group));
+                brackets.tokens += 1;
+                outer.push(std::mem::take(&mut brackets));
             }
             Token::ParenClose | Token::BracketClose | Token::BraceClose => {
-                let inner = len(&group);
-                group = outer.pop().unwrap_or_default();
-                group.longest_inner = group.longest_inner.max(inner);
+                let inner = len(&brackets);
+                brackets = outer.pop().unwrap_or_default();
+                brackets.longest_inner = brackets.longest_inner.max(inner);
             }
-            _ => group.tokens += 1,
+            _ => brackets.tokens += 1,
         }
     }
-    len(&group) + outer.iter().map(len).sum::<usize>()
+    len(&brackets) + outer.iter().map(len).sum::<usize>()
 }
 
 /// Returns what a `set` tag assigns to, such as `x` or `ns.x`. A block that captures text has none.

@@ -29,23 +29,23 @@ pub(super) fn checked_attribute(state: &State, value: &Value) -> Result<Value, E
 }
 
 fn check(state: &State, value: &Value, allows_namespaces: bool) -> Result<Value, Error> {
-    let mut size = Size { items: 0, bytes: 0, allows_namespaces };
+    let mut size = ValueSize { items: 0, bytes: 0, allows_namespaces };
     size.add(value, 0)?;
     state.consume_fuel((size.items / ITEMS_PER_FUEL) as u64)?;
     // A slice or a sum of lists refers to its operands, so a loop would make a chain of them.
-    if value.kind() == ValueKind::Iterable && value.downcast_object_ref::<Generator>().is_none() {
+    if value.kind() == ValueKind::Iterable && value.downcast_object_ref::<PyGenerator>().is_none() {
         return value.try_iter()?.checked().collect::<Result<Vec<_>, _>>().map(Value::from);
     }
     Ok(value.clone())
 }
 
-struct Size {
+struct ValueSize {
     items: usize,
     bytes: usize,
     allows_namespaces: bool,
 }
 
-impl Size {
+impl ValueSize {
     fn add(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         self.items += 1;
         self.bytes += value.as_str().map_or(0, str::len);
@@ -91,9 +91,9 @@ pub(super) fn has_type(value: &Value, name: &str) -> bool {
 
 /// What `select`, `map` and the like return. As in Python, it is true even when it is empty.
 #[derive(Debug)]
-pub(super) struct Generator(pub Vec<Value>);
+pub(super) struct PyGenerator(pub Vec<Value>);
 
-impl Object for Generator {
+impl Object for PyGenerator {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         ObjectRepr::Iterable
     }

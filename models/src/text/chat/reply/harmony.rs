@@ -2,81 +2,79 @@
 
 use std::sync::Arc;
 
-use super::json_call::{Evidence, JsonCall, as_arguments};
-use super::repair::is_closing;
-use super::{Ending, Piece, Progress};
-use crate::text::chat::dialect::{Opening, Turn};
+use super::json_call::{CallEvidence, JsonCallParser, as_arguments};
+use super::json_repair::is_closing;
+use super::{CallProgress, ReplyPart, TextEnd};
+use crate::text::chat::markup::{CHANNEL, CONSTRAIN, HARMONY_TOKENS, MESSAGE};
+use crate::text::chat::prompt::{ChatPrompt, ReplyStart};
 use crate::text::chat::tools::{Tool, called_name};
 
-const CHANNEL: &str = "<|channel|>";
-const CONSTRAIN: &str = "<|constrain|>";
-const MESSAGE: &str = "<|message|>";
-pub(in crate::text::chat) const MARKS: [&str; 7] =
-    ["<|start|>", CHANNEL, CONSTRAIN, MESSAGE, "<|end|>", "<|return|>", "<|call|>"];
 /// What a header has besides its recipient.
 const HEADER_WORDS: [&str; 7] =
     ["assistant", CHANNEL, CONSTRAIN, "analysis", "commentary", "final", "json"];
 
 #[derive(Debug)]
-pub(super) struct Harmony {
+pub(super) struct HarmonyParser {
     tools: Arc<[Tool]>,
-    state: State,
+    state: HarmonyState,
     /// The header, or the body of a call, until it has been read.
     pending: String,
     /// The kinds of message that have been opened.
-    seen: Vec<Body>,
+    seen: Vec<MessageKind>,
 }
 
 #[derive(Debug)]
-enum State {
+enum HarmonyState {
     Header,
-    Body(Body),
+    MessageKind(MessageKind),
     /// A message to this function, which has not opened an object.
     Recipient(String),
-    Arguments(JsonCall),
+    Arguments(JsonCallParser),
     AfterArguments,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Body {
+enum MessageKind {
     Reasoning,
     Text,
 }
 
-impl Harmony {
-    pub fn new(turn: &Turn) -> Self {
-        let state = match turn.opening {
-            Opening::InAnswer => State::Body(Body::Text),
-            _ => State::Header,
+impl HarmonyParser {
+    pub fn new(prompt: &ChatPrompt) -> Self {
+        let state = match prompt.reply_start {
+            ReplyStart::InAnswer => HarmonyState::MessageKind(MessageKind::Text),
+            _ => HarmonyState::Header,
         };
-        Self { tools: turn.tools.clone(), state, pending: String::new(), seen: Vec::new() }
+        Self { tools: prompt.tools.clone(), state, pending: String::new(), seen: Vec::new() }
     }
 
-    pub fn push_text(&mut self, text: String, out: &mut Vec<Piece>) {
+    pub fn push_text(&mut self, text: String, out: &mut Vec<ReplyPart>) {
         match self.state {
-            State::Body(Body::Reasoning) => Piece::Reasoning(text).append_to(out),
-            State::Body(Body::Text) => Piece::Text(text).append_to(out),
+            HarmonyState::MessageKind(MessageKind::Reasoning) => {
+                ReplyPart::Reasoning(text).append_to(out)
+            }
+            HarmonyState::MessageKind(MessageKind::Text) => ReplyPart::Text(text).append_to(out),
             // A character at a time, so that the result cannot depend on where tokens end.
-            _ => text.chars().for_each(|letter| {
-                self.pending.push(letter);
-                if !letter.is_whitespace() {
-                    self.read_arguments(Ending::Open, out);
+            _ => text.chars().for_each(|character| {
+                self.pending.push(character);
+                if !character.is_whitespace() {
+                    self.read_arguments(TextEnd::Open, out);
                 }
             }),
         }
     }
 
-    pub fn push_mark(&mut self, mark: &str, out: &mut Vec<Piece>) {
-        match (&self.state, mark) {
-            (State::Header, CHANNEL | CONSTRAIN) => self.pending += &format!(" {mark} "),
-            (State::Header, MESSAGE) => {
+    pub fn push_control_token(&mut self, token: &str, out: &mut Vec<ReplyPart>) {
+        match (&self.state, token) {
+            (HarmonyState::Header, CHANNEL | CONSTRAIN) => self.pending += &format!(" {token} "),
+            (HarmonyState::Header, MESSAGE) => {
                 let header = std::mem::take(&mut self.pending);
                 self.open(&header, out);
             }
             (_, CONSTRAIN | MESSAGE) => {}
-            _ if MARKS.contains(&mark) => {
-                self.close(Ending::Stop, out);
-                if mark == CHANNEL {
+            _ if HARMONY_TOKENS.contains(&token) => {
+                self.close(TextEnd::Stop, out);
+                if token == CHANNEL {
                     self.pending = format!("{CHANNEL} ");
                 }
             }
@@ -85,43 +83,44 @@ impl Harmony {
     }
 
     /// Ends the message, and gives out what was held back.
-    pub fn close(&mut self, ending: Ending, out: &mut Vec<Piece>) {
-        if let State::Header = self.state {
+    pub fn close(&mut self, ending: TextEnd, out: &mut Vec<ReplyPart>) {
+        if let HarmonyState::Header = self.state {
             self.open_unmarked(ending, out);
         }
         self.read_arguments(ending, out);
         let rest = std::mem::take(&mut self.pending);
-        match std::mem::replace(&mut self.state, State::Header) {
-            State::Recipient(name) => {
-                match as_arguments(&rest, &name, &self.tools).filter(|_| ending == Ending::Stop) {
-                    Some(json) => out.extend([Piece::Call(name), Piece::Arguments(json)]),
-                    None => Piece::Text(rest).append_to(out),
+        match std::mem::replace(&mut self.state, HarmonyState::Header) {
+            HarmonyState::Recipient(name) => {
+                match as_arguments(&rest, &name, &self.tools).filter(|_| ending == TextEnd::Stop) {
+                    Some(json) => out.extend([ReplyPart::Call(name), ReplyPart::Arguments(json)]),
+                    None => ReplyPart::Text(rest).append_to(out),
                 }
             }
-            State::AfterArguments => {
-                Piece::Text(rest.trim_start_matches(is_closing).into()).append_to(out);
+            HarmonyState::AfterArguments => {
+                ReplyPart::Text(rest.trim_start_matches(is_closing).into()).append_to(out);
             }
             _ => {}
         }
     }
 
-    fn read_arguments(&mut self, ending: Ending, out: &mut Vec<Piece>) {
-        if let State::Recipient(name) = &self.state
+    fn read_arguments(&mut self, ending: TextEnd, out: &mut Vec<ReplyPart>) {
+        if let HarmonyState::Recipient(name) = &self.state
             && self.pending.trim_start().starts_with('{')
         {
             let at = self.pending.len() - self.pending.trim_start().len();
-            let call = JsonCall::new(&self.pending, at, Evidence::Header(name.clone()), out);
-            self.state = State::Arguments(call);
+            let call =
+                JsonCallParser::new(&self.pending, at, CallEvidence::Header(name.clone()), out);
+            self.state = HarmonyState::Arguments(call);
         }
-        if let State::Arguments(call) = &mut self.state
-            && let Progress::Done = call.read(&mut self.pending, &self.tools, ending, out)
+        if let HarmonyState::Arguments(call) = &mut self.state
+            && let CallProgress::Done = call.read(&mut self.pending, &self.tools, ending, out)
         {
-            self.state = State::AfterArguments;
+            self.state = HarmonyState::AfterArguments;
         }
     }
 
     /// Opens a message whose header had no `<|message|>`, so that its body is in the header.
-    fn open_unmarked(&mut self, ending: Ending, out: &mut Vec<Piece>) {
+    fn open_unmarked(&mut self, ending: TextEnd, out: &mut Vec<ReplyPart>) {
         let text = std::mem::take(&mut self.pending);
         let is_header =
             text.contains(CHANNEL) || text.contains("to=") || text.starts_with("assistant");
@@ -130,26 +129,26 @@ impl Harmony {
             body = rest;
         }
         let header = &text[..text.len() - body.len()];
-        let is_cut_header = is_header && ending == Ending::Cut && !body.contains(' ');
+        let is_cut_header = is_header && ending == TextEnd::Cut && !body.contains(' ');
         if !is_cut_header && (!body.trim().is_empty() || header.contains("to=")) {
             self.open(header, out);
             self.push_text(body.into(), out);
         }
     }
 
-    fn open(&mut self, header: &str, out: &mut Vec<Piece>) {
+    fn open(&mut self, header: &str, out: &mut Vec<ReplyPart>) {
         let recipient = header.split_whitespace().find_map(|word| word.strip_prefix("to="));
         let channel = header.split_whitespace().skip_while(|&word| word != CHANNEL).nth(1);
         let body = match (recipient.map(|recipient| self.function(recipient)), channel) {
             (Some(Some(name)), _) => {
-                self.state = State::Recipient(name);
+                self.state = HarmonyState::Recipient(name);
                 return;
             }
             // A tool that nobody offered, such as the browser, is not for the user's eyes.
-            (Some(None), _) | (None, Some("analysis")) => Body::Reasoning,
-            (None, _) => Body::Text,
+            (Some(None), _) | (None, Some("analysis")) => MessageKind::Reasoning,
+            (None, _) => MessageKind::Text,
         };
-        self.state = State::Body(body);
+        self.state = HarmonyState::MessageKind(body);
         if self.seen.contains(&body) {
             self.push_text("\n".into(), out);
         } else {

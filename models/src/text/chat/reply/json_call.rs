@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::repair::{Repair, repaired};
-use super::{Ending, Piece, Progress};
+use super::json_repair::{JsonRepair, repaired};
+use super::{CallProgress, ReplyPart, TextEnd};
 use crate::text::chat::tools::{Tool, called_name};
 
 const NAME_KEYS: [&str; 3] = ["name", "function", "tool"];
@@ -19,7 +19,7 @@ type Members<'a> = BTreeMap<String, &'a RawValue>;
 
 /// What shows that an object is a call.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Evidence {
+pub(super) enum CallEvidence {
     /// It follows `<tool_call>`.
     Tag,
     /// It has to name a tool.
@@ -32,101 +32,102 @@ pub(super) enum Evidence {
 
 /// The text keeps the whole call until that ends, and places are offsets in the repaired JSON.
 #[derive(Debug)]
-pub(super) struct JsonCall {
-    repair: Repair,
-    evidence: Evidence,
-    phase: Phase,
+pub(super) struct JsonCallParser {
+    repair: JsonRepair,
+    evidence: CallEvidence,
+    phase: CallPhase,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Phase {
+enum CallPhase {
     FirstKey,
     Head,
     Arguments { start: usize, given: usize },
     Tail { start: usize, end: usize },
 }
 
-impl JsonCall {
+impl JsonCallParser {
     /// Starts at the brace that `text` has at the offset `at`.
-    pub fn new(text: &str, at: usize, evidence: Evidence, out: &mut Vec<Piece>) -> Self {
+    pub fn new(text: &str, at: usize, evidence: CallEvidence, out: &mut Vec<ReplyPart>) -> Self {
         let phase = match &evidence {
-            Evidence::Header(name) => {
-                out.push(Piece::Call(name.clone()));
-                Phase::Arguments { start: 0, given: 0 }
+            CallEvidence::Header(name) => {
+                out.push(ReplyPart::Call(name.clone()));
+                CallPhase::Arguments { start: 0, given: 0 }
             }
-            Evidence::Tag => Phase::Head,
-            Evidence::Name | Evidence::NameAndArguments => Phase::FirstKey,
+            CallEvidence::Tag => CallPhase::Head,
+            CallEvidence::Name | CallEvidence::NameAndArguments => CallPhase::FirstKey,
         };
-        Self { repair: Repair::new(text, at), evidence, phase }
+        Self { repair: JsonRepair::new(text, at), evidence, phase }
     }
 
     pub fn read(
         &mut self,
         text: &mut String,
         tools: &[Tool],
-        ending: Ending,
-        out: &mut Vec<Piece>,
-    ) -> Progress {
-        let is_wrapped = !matches!(self.evidence, Evidence::Header(_));
+        ending: TextEnd,
+        out: &mut Vec<ReplyPart>,
+    ) -> CallProgress {
+        let is_wrapped = !matches!(self.evidence, CallEvidence::Header(_));
         while self.repair.step(text, ending).is_some() {
-            let (json, depth) = (&self.repair.json, self.repair.depth());
+            let json = &self.repair.json;
+            let depth = self.repair.depth();
             match self.phase {
                 // An answer in JSON is not held back for longer than its first key.
-                Phase::FirstKey if json.ends_with(':') => {
+                CallPhase::FirstKey if json.ends_with(':') => {
                     if !is_own_key(json.trim_matches(|x: char| !x.is_alphanumeric())) {
-                        return Progress::NotACall;
+                        return CallProgress::NotACall;
                     }
-                    self.phase = Phase::Head;
+                    self.phase = CallPhase::Head;
                 }
-                Phase::Head if depth == 2 => self.open_arguments(tools, out),
+                CallPhase::Head if depth == 2 => self.open_arguments(tools, out),
                 // The closing brace waits, since more arguments may stand after it.
-                Phase::Arguments { start, given } if is_wrapped && depth == 1 => {
-                    Piece::Arguments(json[given..json.len() - 1].into()).append_to(out);
-                    self.phase = Phase::Tail { start, end: json.len() };
+                CallPhase::Arguments { start, given } if is_wrapped && depth == 1 => {
+                    ReplyPart::Arguments(json[given..json.len() - 1].into()).append_to(out);
+                    self.phase = CallPhase::Tail { start, end: json.len() };
                 }
                 _ => {}
             }
         }
         let json = &self.repair.json;
-        if let Phase::Arguments { given, .. } = &mut self.phase {
-            Piece::Arguments(json[*given..].into()).append_to(out);
+        if let CallPhase::Arguments { given, .. } = &mut self.phase {
+            ReplyPart::Arguments(json[*given..].into()).append_to(out);
             *given = json.len();
         }
         let is_whole = self.repair.depth() == 0;
         match self.phase {
-            Phase::FirstKey | Phase::Head if is_whole || ending.is_final() => {
+            CallPhase::FirstKey | CallPhase::Head if is_whole || ending.is_final() => {
                 let Some((name, arguments)) = self.whole_call(json, tools) else {
-                    return Progress::NotACall;
+                    return CallProgress::NotACall;
                 };
-                out.extend([Piece::Call(name), Piece::Arguments(arguments)]);
+                out.extend([ReplyPart::Call(name), ReplyPart::Arguments(arguments)]);
             }
-            _ if !is_whole => return Progress::NeedsMore,
-            Phase::Tail { start, end } => {
+            _ if !is_whole => return CallProgress::NeedsMore,
+            CallPhase::Tail { start, end } => {
                 let call = members(json).unwrap_or_default();
                 let strays = stray_arguments(&call, &json[start..end], tools);
-                Piece::Arguments(strays + "}").append_to(out);
+                ReplyPart::Arguments(strays + "}").append_to(out);
             }
             _ => {}
         }
         text.drain(..self.repair.at);
-        Progress::Done
+        CallProgress::Done
     }
 
     /// Starts the call, if its name is known and its arguments have just opened.
-    fn open_arguments(&mut self, tools: &[Tool], out: &mut Vec<Piece>) {
+    fn open_arguments(&mut self, tools: &[Tool], out: &mut Vec<ReplyPart>) {
         let Some(head) = self.repair.json.strip_suffix('{') else { return };
         let key = head.rsplit('"').nth(1).unwrap_or_default();
         if ARGUMENT_KEYS.contains(&key)
             && let Some(call) = members(&format!("{head}null}}"))
             && let Some(name) = self.name(&call, tools)
         {
-            out.push(Piece::Call(name));
-            self.phase = Phase::Arguments { start: head.len(), given: head.len() };
+            out.push(ReplyPart::Call(name));
+            self.phase = CallPhase::Arguments { start: head.len(), given: head.len() };
         }
     }
 
     fn name(&self, call: &Members, tools: &[Tool]) -> Option<String> {
-        called_name(&written_name(call)?.1, tools, self.evidence == Evidence::Tag)
+        called_name(&written_name(call)?.1, tools, self.evidence == CallEvidence::Tag)
     }
 
     /// Returns the name and the arguments of a call that could not be streamed.
@@ -139,7 +140,7 @@ impl JsonCall {
         let name = self.name(&call, tools)?;
         let mut arguments = match written_arguments(&call) {
             Some((_, written)) => as_arguments(written, &name, tools)?,
-            None if self.evidence == Evidence::NameAndArguments => return None,
+            None if self.evidence == CallEvidence::NameAndArguments => return None,
             None => "{}".into(),
         };
         let strays = stray_arguments(&call, &arguments, tools);

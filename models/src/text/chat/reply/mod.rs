@@ -4,29 +4,19 @@ mod answer;
 mod early_calls;
 mod harmony;
 mod json_call;
-mod repair;
+mod json_repair;
 mod tagged;
 mod xml_call;
 
-use super::dialect::{Form, Turn, reads_as_text};
+use super::markup::{ToolCallFormat, reads_as_text};
+use super::prompt::ChatPrompt;
 use crate::text::tokenizer::{TextStream, Tokenizer};
-use harmony::Harmony;
-pub(super) use harmony::MARKS as HARMONY_MARKS;
-use tagged::Tagged;
-pub(super) use xml_call::END_VALUE;
-
-pub(super) const THINK: &str = "<think>";
-pub(super) const END_THINK: &str = "</think>";
-pub(super) const CALL: &str = "<tool_call>";
-pub(super) const END_CALL: &str = "</tool_call>";
-pub(super) const TAGS: [&str; 4] = [THINK, END_THINK, CALL, END_CALL];
-pub(super) const FUNCTION: &str = "<function=";
-const END_FUNCTION: &str = "</function>";
-const FENCE: &str = "```";
+use harmony::HarmonyParser;
+use tagged::TaggedParser;
 
 /// A stretch of a reply.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Piece {
+pub enum ReplyPart {
     /// More of the model's reasoning.
     Reasoning(String),
     /// More of the answer.
@@ -37,27 +27,27 @@ pub enum Piece {
     Arguments(String),
 }
 
-impl Piece {
-    /// Adds it to the last of `pieces` if it continues that, and otherwise after it.
-    pub fn append_to(self, pieces: &mut Vec<Self>) {
-        use Piece::{Arguments, Reasoning, Text};
-        match (pieces.last_mut(), self) {
+impl ReplyPart {
+    /// Adds it to the last of `parts` if it continues that, and otherwise after it.
+    pub fn append_to(self, parts: &mut Vec<Self>) {
+        use ReplyPart::{Arguments, Reasoning, Text};
+        match (parts.last_mut(), self) {
             (_, Reasoning(more) | Text(more) | Arguments(more)) if more.is_empty() => {}
             (Some(Reasoning(text)), Reasoning(more))
             | (Some(Text(text)), Text(more))
             | (Some(Arguments(text)), Arguments(more)) => text.push_str(&more),
-            (_, piece) => pieces.push(piece),
+            (_, part) => parts.push(part),
         }
     }
 }
 
-/// Turns tokens into [`Piece`]s. It holds back whatever the next tokens could still make into
+/// Turns tokens into [`ReplyPart`]s. It holds back whatever the next tokens could still make into
 /// markup or a stop string, so nothing that it gives has to be taken back.
 #[derive(Debug)]
 pub struct ReplyParser {
     tokenizer: Tokenizer,
     stream: TextStream,
-    syntax: Syntax,
+    syntax: ReplySyntax,
     stop_strings: Vec<String>,
     /// The end of the answer, while it could be the start of a stop string.
     held: String,
@@ -65,13 +55,13 @@ pub struct ReplyParser {
 }
 
 #[derive(Debug)]
-enum Syntax {
+enum ReplySyntax {
     Raw,
-    Tagged(Box<Tagged>),
-    Harmony(Box<Harmony>),
+    Tagged(Box<TaggedParser>),
+    Harmony(Box<HarmonyParser>),
 }
 
-impl Turn {
+impl ChatPrompt {
     /// Returns a parser for one reply to this prompt, which repairs the slips in its calls.
     pub fn parser(&self) -> ReplyParser {
         self.parser_of(false)
@@ -84,9 +74,9 @@ impl Turn {
     }
 
     fn parser_of(&self, is_constrained: bool) -> ReplyParser {
-        let syntax = match self.form {
-            Form::Harmony => Syntax::Harmony(Harmony::new(self).into()),
-            _ => Syntax::Tagged(Tagged::new(self, is_constrained).into()),
+        let syntax = match self.call_format {
+            ToolCallFormat::Harmony => ReplySyntax::Harmony(HarmonyParser::new(self).into()),
+            _ => ReplySyntax::Tagged(TaggedParser::new(self, is_constrained).into()),
         };
         ReplyParser { syntax, ..ReplyParser::raw(&self.tokenizer) }
     }
@@ -98,7 +88,7 @@ impl ReplyParser {
         Self {
             tokenizer: tokenizer.clone(),
             stream: tokenizer.stream(),
-            syntax: Syntax::Raw,
+            syntax: ReplySyntax::Raw,
             stop_strings: Vec::new(),
             held: String::new(),
             stopped_by: None,
@@ -116,69 +106,74 @@ impl ReplyParser {
     }
 
     /// What this token settles, which may be nothing.
-    pub fn push(&mut self, id: u32) -> Vec<Piece> {
-        let (mut pieces, tokenizer) = (Vec::new(), &self.tokenizer);
+    pub fn push(&mut self, id: u32) -> Vec<ReplyPart> {
+        let mut parts = Vec::new();
+        let tokenizer = &self.tokenizer;
         let name = || String::from_utf8_lossy(tokenizer.token_bytes(id));
         match &mut self.syntax {
-            Syntax::Raw => Piece::Text(self.stream.push(id)).append_to(&mut pieces),
-            Syntax::Harmony(harmony) if reads_as_text(Form::Harmony, tokenizer, id) => {
-                harmony.push_text(self.stream.push(id), &mut pieces);
+            ReplySyntax::Raw => ReplyPart::Text(self.stream.push(id)).append_to(&mut parts),
+            ReplySyntax::Harmony(harmony)
+                if reads_as_text(ToolCallFormat::Harmony, tokenizer, id) =>
+            {
+                harmony.push_text(self.stream.push(id), &mut parts);
             }
-            Syntax::Harmony(harmony) => {
-                harmony.push_text(self.stream.finish(), &mut pieces);
-                harmony.push_mark(&name(), &mut pieces);
+            ReplySyntax::Harmony(harmony) => {
+                harmony.push_text(self.stream.finish(), &mut parts);
+                harmony.push_control_token(&name(), &mut parts);
             }
-            Syntax::Tagged(tagged) => {
-                let is_tag = tokenizer.is_special(id) && reads_as_text(Form::Json, tokenizer, id);
+            ReplySyntax::Tagged(tagged) => {
+                let is_tag =
+                    tokenizer.is_special(id) && reads_as_text(ToolCallFormat::Json, tokenizer, id);
                 let text =
                     if is_tag { self.stream.finish() + &*name() } else { self.stream.push(id) };
-                tagged.push(&text, Ending::Open, &mut pieces);
+                tagged.push(&text, TextEnd::Open, &mut parts);
             }
         }
-        self.until_stop_string(pieces)
+        self.until_stop_string(parts)
     }
 
     /// Returns what was held back, now that the model has ended the reply. A call that the model
     /// has left open is closed.
-    pub fn finish(&mut self) -> Vec<Piece> {
-        self.finish_with(Ending::Stop)
+    pub fn finish(&mut self) -> Vec<ReplyPart> {
+        self.finish_with(TextEnd::Stop)
     }
 
     /// Returns what was held back, now that a limit has cut the reply short. A call that is under
     /// way stays open, so that it cannot pass for a whole one.
-    pub fn finish_cut(&mut self) -> Vec<Piece> {
-        self.finish_with(Ending::Cut)
+    pub fn finish_cut(&mut self) -> Vec<ReplyPart> {
+        self.finish_with(TextEnd::Cut)
     }
 
-    fn finish_with(&mut self, ending: Ending) -> Vec<Piece> {
-        let (mut pieces, rest) = (Vec::new(), self.stream.finish());
+    fn finish_with(&mut self, ending: TextEnd) -> Vec<ReplyPart> {
+        let mut parts = Vec::new();
+        let rest = self.stream.finish();
         match &mut self.syntax {
-            Syntax::Raw => Piece::Text(rest).append_to(&mut pieces),
-            Syntax::Tagged(tagged) => tagged.push(&rest, ending, &mut pieces),
-            Syntax::Harmony(harmony) => {
-                harmony.push_text(rest, &mut pieces);
-                harmony.close(ending, &mut pieces);
+            ReplySyntax::Raw => ReplyPart::Text(rest).append_to(&mut parts),
+            ReplySyntax::Tagged(tagged) => tagged.push(&rest, ending, &mut parts),
+            ReplySyntax::Harmony(harmony) => {
+                harmony.push_text(rest, &mut parts);
+                harmony.close(ending, &mut parts);
             }
         }
-        let mut pieces = self.until_stop_string(pieces);
-        Piece::Text(std::mem::take(&mut self.held)).append_to(&mut pieces);
-        pieces
+        let mut parts = self.until_stop_string(parts);
+        ReplyPart::Text(std::mem::take(&mut self.held)).append_to(&mut parts);
+        parts
     }
 
-    fn until_stop_string(&mut self, pieces: Vec<Piece>) -> Vec<Piece> {
+    fn until_stop_string(&mut self, parts: Vec<ReplyPart>) -> Vec<ReplyPart> {
         let mut kept = Vec::new();
-        for piece in pieces {
+        for part in parts {
             if self.stopped_by.is_some() {
                 break;
             }
-            let Piece::Text(text) = piece else {
-                Piece::Text(std::mem::take(&mut self.held)).append_to(&mut kept);
-                piece.append_to(&mut kept);
+            let ReplyPart::Text(text) = part else {
+                ReplyPart::Text(std::mem::take(&mut self.held)).append_to(&mut kept);
+                part.append_to(&mut kept);
                 continue;
             };
             self.held += &text;
             let (clear, found) = scan(&self.held, &self.stop_strings);
-            Piece::Text(take(&mut self.held, clear)).append_to(&mut kept);
+            ReplyPart::Text(take(&mut self.held, clear)).append_to(&mut kept);
             if let Some(found) = found {
                 self.stopped_by = Some(found.to_owned());
                 self.held.clear();
@@ -190,7 +185,7 @@ impl ReplyParser {
 
 /// What follows the text that a reader has.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Ending {
+enum TextEnd {
     /// More may come.
     Open,
     /// The model has ended its message.
@@ -199,7 +194,7 @@ enum Ending {
     Cut,
 }
 
-impl Ending {
+impl TextEnd {
     fn is_final(self) -> bool {
         self != Self::Open
     }
@@ -213,7 +208,7 @@ impl Ending {
 }
 
 /// What a reader of one call makes of the text so far.
-enum Progress {
+enum CallProgress {
     NeedsMore,
     /// The call has been taken from the text.
     Done,
@@ -227,8 +222,8 @@ fn scan<'a>(text: &str, markers: &'a [impl AsRef<str>]) -> (usize, Option<&'a st
     let markers = || markers.iter().map(|marker| marker.as_ref());
     let whole = markers().filter_map(|marker| Some((text.find(marker)?, Some(marker)))).min();
     whole.unwrap_or_else(|| {
-        let mut places = text.char_indices().map(|(at, _)| at);
-        let start = places.find(|&at| markers().any(|marker| marker.starts_with(&text[at..])));
+        let mut offsets = text.char_indices().map(|(at, _)| at);
+        let start = offsets.find(|&at| markers().any(|marker| marker.starts_with(&text[at..])));
         (start.unwrap_or(text.len()), None)
     })
 }

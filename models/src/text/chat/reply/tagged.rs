@@ -1,41 +1,42 @@
 //! Replies whose markup is text. This tells the reasoning in `<think>` from the answer.
 
-use super::answer::Answer;
-use super::early_calls::{EarlyCalls, Verdict};
-use super::{END_THINK, Ending, Piece, THINK, keep_last, scan, take};
-use crate::text::chat::dialect::{Opening, Turn};
+use super::answer::AnswerParser;
+use super::early_calls::{Continuation, EarlyCallParser};
+use super::{ReplyPart, TextEnd, keep_last, scan, take};
+use crate::text::chat::markup::{END_THINK, THINK};
+use crate::text::chat::prompt::{ChatPrompt, ReplyStart};
 
 #[derive(Debug)]
-pub(super) struct Tagged {
-    state: State,
-    answer: Answer,
+pub(super) struct TaggedParser {
+    state: TaggedState,
+    answer: AnswerParser,
     pending: String,
     /// Blank space after markup is layout, and no part of the reply.
     skips_space: bool,
 }
 
 #[derive(Debug)]
-enum State {
-    MayThink,
-    Thought,
-    EarlyCalls(Box<EarlyCalls>),
+enum TaggedState {
+    MayReason,
+    Reasoning,
+    EarlyCalls(Box<EarlyCallParser>),
     Answer,
 }
 
-impl Tagged {
-    pub fn new(turn: &Turn, is_constrained: bool) -> Self {
-        let answer = Answer::new(turn, is_constrained);
-        let (state, answer) = match turn.opening {
-            Opening::MayThink => (State::MayThink, answer),
-            Opening::InThought => (State::Thought, answer),
-            Opening::BeforeAnswer => (State::Answer, answer),
-            Opening::InAnswer => (State::Answer, answer.continued()),
+impl TaggedParser {
+    pub fn new(prompt: &ChatPrompt, is_constrained: bool) -> Self {
+        let answer = AnswerParser::new(prompt, is_constrained);
+        let (state, answer) = match prompt.reply_start {
+            ReplyStart::MayReason => (TaggedState::MayReason, answer),
+            ReplyStart::InReasoning => (TaggedState::Reasoning, answer),
+            ReplyStart::BeforeAnswer => (TaggedState::Answer, answer),
+            ReplyStart::InAnswer => (TaggedState::Answer, answer.continued()),
         };
-        let skips_space = turn.opening == Opening::InThought;
+        let skips_space = prompt.reply_start == ReplyStart::InReasoning;
         Self { state, answer, pending: String::new(), skips_space }
     }
 
-    pub fn push(&mut self, text: &str, ending: Ending, out: &mut Vec<Piece>) {
+    pub fn push(&mut self, text: &str, ending: TextEnd, out: &mut Vec<ReplyPart>) {
         self.pending += text;
         while let Some(next) = self.advance(ending, out) {
             self.state = next;
@@ -43,50 +44,50 @@ impl Tagged {
     }
 
     /// Returns the next state, or `None` once more text is needed.
-    fn advance(&mut self, ending: Ending, out: &mut Vec<Piece>) -> Option<State> {
+    fn advance(&mut self, ending: TextEnd, out: &mut Vec<ReplyPart>) -> Option<TaggedState> {
         if self.skips_space {
             let len = self.pending.trim_start().len();
             keep_last(&mut self.pending, len);
             self.skips_space = len == 0;
         }
         match &mut self.state {
-            State::MayThink => {
+            TaggedState::MayReason => {
                 let text = self.pending.trim_start();
                 if !ending.starts(text, &[THINK])? {
-                    return Some(State::Answer);
+                    return Some(TaggedState::Answer);
                 }
                 self.skip_past(self.pending.len() - text.len() + THINK.len());
-                Some(State::Thought)
+                Some(TaggedState::Reasoning)
             }
-            State::Thought => self.thought(ending, out),
-            State::EarlyCalls(calls) => match calls.read(&self.pending, ending, out)? {
-                Verdict::Thought { from } => {
+            TaggedState::Reasoning => self.reasoning(ending, out),
+            TaggedState::EarlyCalls(calls) => match calls.read(&self.pending, ending, out)? {
+                Continuation::Reasoning { from } => {
                     self.pending.drain(..from);
-                    Some(State::Thought)
+                    Some(TaggedState::Reasoning)
                 }
-                Verdict::Answer { from } => {
+                Continuation::Answer { from } => {
                     self.skip_past(from);
-                    Some(State::Answer)
+                    Some(TaggedState::Answer)
                 }
             },
-            State::Answer => {
+            TaggedState::Answer => {
                 self.answer.push(&std::mem::take(&mut self.pending), ending, out);
                 None
             }
         }
     }
 
-    fn thought(&mut self, ending: Ending, out: &mut Vec<Piece>) -> Option<State> {
+    fn reasoning(&mut self, ending: TextEnd, out: &mut Vec<ReplyPart>) -> Option<TaggedState> {
         let tags = [&[END_THINK], self.answer.openers()].concat();
         let (at, found) = scan(&self.pending, &tags);
         let end = if ending.is_final() && found.is_none() { self.pending.len() } else { at };
         let len = self.pending[..end].trim_end().len();
-        Piece::Reasoning(take(&mut self.pending, len)).append_to(out);
+        ReplyPart::Reasoning(take(&mut self.pending, len)).append_to(out);
         if found? != END_THINK {
-            return Some(State::EarlyCalls(EarlyCalls::new(self.answer.fresh()).into()));
+            return Some(TaggedState::EarlyCalls(EarlyCallParser::new(self.answer.fresh()).into()));
         }
         self.skip_past(at - len + END_THINK.len());
-        Some(State::Answer)
+        Some(TaggedState::Answer)
     }
 
     fn skip_past(&mut self, len: usize) {

@@ -5,15 +5,14 @@
 
 use serde_json::Value;
 
-use super::repair::{escaped, literal, repaired};
-use super::{CALL, END_CALL, END_FUNCTION, END_THINK, Ending, FUNCTION, Piece, Progress};
+use super::json_repair::{escaped, literal, repaired};
+use super::{CallProgress, ReplyPart, TextEnd};
 use super::{keep_last, scan, take};
+use crate::text::chat::markup::{CALL, END_CALL, END_FUNCTION, END_THINK, END_VALUE, FUNCTION};
 use crate::text::chat::tools::{Tool, is_text};
 
 pub(super) const PARAMETER: &str = "<parameter=";
 const END_PARAMETER: &str = "</parameter>";
-/// A grammar allows this nowhere but at the end of a value.
-pub(in crate::text::chat) const END_VALUE: &str = "\n</parameter>";
 const TAGS: [&str; 7] =
     [END_PARAMETER, PARAMETER, END_FUNCTION, END_CALL, CALL, FUNCTION, END_THINK];
 /// Between parameters, each of these ends the call.
@@ -22,7 +21,7 @@ const MAX_TAG_BYTES: usize = 1024;
 
 /// The reader of what follows `<function=NAME>`.
 #[derive(Debug, Default)]
-pub(super) struct XmlCall {
+pub(super) struct XmlCallParser {
     /// The function's place among the tools, if it is one of them.
     tool: Option<usize>,
     is_constrained: bool,
@@ -39,7 +38,7 @@ pub(super) struct XmlCall {
 pub(super) fn split_tag<'a>(
     text: &'a str,
     opener: &str,
-    ending: Ending,
+    ending: TextEnd,
 ) -> Option<Option<(&'a str, &'a str)>> {
     let inner = &text[opener.len()..];
     match inner.bytes().take(MAX_TAG_BYTES).position(|byte| byte == b'>' || byte == b'\n') {
@@ -51,10 +50,15 @@ pub(super) fn split_tag<'a>(
     }
 }
 
-impl XmlCall {
-    pub fn new(name: String, tools: &[Tool], is_constrained: bool, out: &mut Vec<Piece>) -> Self {
+impl XmlCallParser {
+    pub fn new(
+        name: String,
+        tools: &[Tool],
+        is_constrained: bool,
+        out: &mut Vec<ReplyPart>,
+    ) -> Self {
         let tool = tools.iter().position(|tool| tool.name == name);
-        out.extend([Piece::Call(name), Piece::Arguments("{".into())]);
+        out.extend([ReplyPart::Call(name), ReplyPart::Arguments("{".into())]);
         Self { tool, is_constrained, ..Self::default() }
     }
 
@@ -62,9 +66,9 @@ impl XmlCall {
         &mut self,
         text: &mut String,
         tools: &[Tool],
-        ending: Ending,
-        out: &mut Vec<Piece>,
-    ) -> Progress {
+        ending: TextEnd,
+        out: &mut Vec<ReplyPart>,
+    ) -> CallProgress {
         let tool = self.tool.map(|index| &tools[index]);
         while ending.is_final() || !self.awaits_end {
             let progress = match self.value {
@@ -73,15 +77,15 @@ impl XmlCall {
             };
             match progress {
                 Some(true) => {
-                    Piece::Arguments("}".into()).append_to(out);
-                    Piece::Text(self.prose.trim().into()).append_to(out);
-                    return Progress::Done;
+                    ReplyPart::Arguments("}".into()).append_to(out);
+                    ReplyPart::Text(self.prose.trim().into()).append_to(out);
+                    return CallProgress::Done;
                 }
                 Some(false) => {}
                 None => break,
             }
         }
-        Progress::NeedsMore
+        CallProgress::NeedsMore
     }
 
     /// Reads what stands between values, and returns whether the call has ended.
@@ -89,8 +93,8 @@ impl XmlCall {
         &mut self,
         text: &mut String,
         tool: Option<&Tool>,
-        ending: Ending,
-        out: &mut Vec<Piece>,
+        ending: TextEnd,
+        out: &mut Vec<ReplyPart>,
     ) -> Option<bool> {
         let next = text.trim_start();
         if ending.starts(next, &END_TAGS)? {
@@ -102,7 +106,7 @@ impl XmlCall {
             ending.starts(rest, &["\n", "\r\n"])?;
             let comma = if self.keys.is_empty() { "" } else { ", " };
             let quote = if takes_text(tool, key) { "\"" } else { "" };
-            Piece::Arguments(format!("{comma}{}: {quote}", Value::from(key))).append_to(out);
+            ReplyPart::Arguments(format!("{comma}{}: {quote}", Value::from(key))).append_to(out);
             let len = rest.strip_prefix('\n').or(rest.strip_prefix("\r\n")).unwrap_or(rest).len();
             self.keys.push(key.into());
             self.value = Some(String::new());
@@ -116,7 +120,7 @@ impl XmlCall {
         let start = text.ceil_char_boundary(text.len() - next.len() + 1);
         match scan(&text[start..], &TAGS[1..]) {
             (at, Some(_)) => self.prose += &take(text, start + at),
-            _ => return (ending == Ending::Stop).then_some(true),
+            _ => return (ending == TextEnd::Stop).then_some(true),
         }
         Some(false)
     }
@@ -125,8 +129,8 @@ impl XmlCall {
         &mut self,
         text: &mut String,
         tool: Option<&Tool>,
-        ending: Ending,
-        out: &mut Vec<Piece>,
+        ending: TextEnd,
+        out: &mut Vec<ReplyPart>,
     ) -> Option<()> {
         let (len, closer) = self.extent(text, tool, ending);
         let key = self.keys.last()?;
@@ -135,9 +139,9 @@ impl XmlCall {
         *value += &more;
         if takes_text(tool, key) {
             let quote = if closer.is_some() { "\"" } else { "" };
-            Piece::Arguments(escaped(&more) + quote).append_to(out);
+            ReplyPart::Arguments(escaped(&more) + quote).append_to(out);
         } else if closer.is_some() || ending.is_final() {
-            Piece::Arguments(typed(value, tool, key)).append_to(out);
+            ReplyPart::Arguments(typed(value, tool, key)).append_to(out);
         }
         text.drain(..closer?);
         self.value = None;
@@ -150,7 +154,7 @@ impl XmlCall {
         &mut self,
         text: &str,
         tool: Option<&Tool>,
-        ending: Ending,
+        ending: TextEnd,
     ) -> (usize, Option<usize>) {
         let tags: &[&str] = if self.is_constrained { &[END_VALUE] } else { &TAGS };
         let (at, tag) = scan(text, tags);
@@ -165,7 +169,7 @@ impl XmlCall {
         } else if ending.is_final() {
             return match self.paired_end(text, tool, ending) {
                 Some(at) => closed_at(at),
-                None if ending == Ending::Stop => closed_at(text.len()),
+                None if ending == TextEnd::Stop => closed_at(text.len()),
                 None => (text.len(), None),
             };
         }
@@ -178,7 +182,7 @@ impl XmlCall {
     }
 
     /// Returns where the value ends in `text`, which is all the rest of the reply.
-    fn paired_end(&self, text: &str, tool: Option<&Tool>, ending: Ending) -> Option<usize> {
+    fn paired_end(&self, text: &str, tool: Option<&Tool>, ending: TextEnd) -> Option<usize> {
         let tag_at = |at: usize| TAGS.into_iter().find(|tag| text[at..].starts_with(tag));
         let tags: Vec<_> =
             text.match_indices('<').filter_map(|(at, _)| Some((at, tag_at(at)?))).collect();
@@ -193,7 +197,7 @@ impl XmlCall {
             let mut later = tags[index + 1..].iter().map(|(_, tag)| *tag);
             match later.find(|tag| [PARAMETER, END_PARAMETER].contains(tag)) {
                 Some(END_PARAMETER) => false,
-                None if tag == END_PARAMETER && ending == Ending::Stop => true,
+                None if tag == END_PARAMETER && ending == TextEnd::Stop => true,
                 _ => is_layout,
             }
         };
@@ -217,7 +221,7 @@ impl XmlCall {
                 starts_line(at) && tag.is_some_and(|(key, _)| is_awaited(key))
             }
             // The closer that a cut has taken away would have come later.
-            _ => (ending == Ending::Stop || tag == END_PARAMETER) && can_end(index),
+            _ => (ending == TextEnd::Stop || tag == END_PARAMETER) && can_end(index),
         });
         end.map(|(_, (at, _))| *at)
     }
@@ -229,7 +233,7 @@ fn is_plain_end(text: &str) -> Option<bool> {
     let has = |tags: &[&str]| {
         let mut rest = text;
         for tag in tags {
-            if !Ending::Open.starts(rest, &[tag])? {
+            if !TextEnd::Open.starts(rest, &[tag])? {
                 return Some(false);
             }
             rest = rest[tag.len()..].trim_start();

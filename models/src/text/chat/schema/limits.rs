@@ -45,7 +45,7 @@ pub(super) fn check_depths(depths: usize) -> Result<()> {
 
 /// What the schemas of one request have used of the limits that they share.
 #[derive(Default)]
-pub(in crate::text::chat) struct Budget {
+pub(in crate::text::chat) struct SchemaBudget {
     subschemas: usize,
     merged_subschemas: usize,
     text_bytes: usize,
@@ -57,12 +57,12 @@ pub(in crate::text::chat) struct Budget {
 
 /// The size of a schema once its merges are written out.
 #[derive(Clone, Copy, Default)]
-struct Size {
+struct MergedSize {
     options: usize,
     subschemas: usize,
 }
 
-impl Size {
+impl MergedSize {
     const ONE: Self = Self { options: 1, subschemas: 1 };
 
     fn or(self, other: Self) -> Self {
@@ -86,7 +86,7 @@ enum Merge {
     All,
 }
 
-impl Budget {
+impl SchemaBudget {
     pub(super) fn spend_on_schema(&mut self, level: usize) -> Result<()> {
         check(level, MAX_DEPTH, "levels of nesting")?;
         self.spend_on_subschemas(1)
@@ -184,13 +184,13 @@ struct Merger<'a> {
     definitions: &'a [Value],
     /// The definitions that are being written out, to which a cycle may lead back.
     path: Vec<usize>,
-    budget: &'a mut Budget,
+    budget: &'a mut SchemaBudget,
 }
 
 impl Merger<'_> {
-    fn measure(&mut self, schema: &Value, outer: Merge, level: usize) -> Result<Size> {
+    fn measure(&mut self, schema: &Value, outer: Merge, level: usize) -> Result<MergedSize> {
         check(level, 2 * MAX_DEPTH, "levels of nesting once its subschemas are merged")?;
-        let Some(keywords) = schema.as_object() else { return Ok(Size::ONE) };
+        let Some(keywords) = schema.as_object() else { return Ok(MergedSize::ONE) };
         let count = |keys: &[&str]| keys.iter().filter(|key| keywords.contains_key(**key)).count();
         let applied = count(&["$ref", "anyOf", "oneOf"]) + items(&schema["allOf"]).count();
         let has_own = keywords.len() > count(&["$ref", "anyOf", "oneOf", "allOf"]);
@@ -205,7 +205,7 @@ impl Merger<'_> {
         let names = schema["properties"].as_object().into_iter().flat_map(|all| all.keys());
         let required = items(&schema["required"]).chain([&schema["pattern"]]);
         let bytes: usize = names.map(String::len).chain(required.map(weight)).sum();
-        let mut size = Size { options: 1, subschemas: 1 + bytes / BYTES_PER_SUBSCHEMA };
+        let mut size = MergedSize { options: 1, subschemas: 1 + bytes / BYTES_PER_SUBSCHEMA };
         self.budget.spend_on_copies(size.subschemas)?;
         self.budget.spend_on_object(schema)?;
         let inner = if merge == Merge::All { merge } else { Merge::Nothing };
@@ -224,13 +224,15 @@ impl Merger<'_> {
                 }
                 "anyOf" | "oneOf" => {
                     let mut options = items(value).map(|x| self.measure(x, merge, level + 1));
-                    parts.push(options.try_fold(Size::default(), |all, x| x.map(|x| all.or(x)))?);
+                    parts.push(
+                        options.try_fold(MergedSize::default(), |all, x| x.map(|x| all.or(x)))?,
+                    );
                 }
                 "enum" | "const" => {
                     let subschemas = 1 + weight(value) / BYTES_PER_SUBSCHEMA;
                     self.budget.spend_on_copies(subschemas)?;
                     let options = if key == "enum" { items(value).count() } else { 1 };
-                    parts.push(Size { options, subschemas });
+                    parts.push(MergedSize { options, subschemas });
                 }
                 _ => {}
             }
@@ -244,10 +246,10 @@ impl Merger<'_> {
         Ok(size)
     }
 
-    fn target(&mut self, reference: &Value, merge: Merge, level: usize) -> Result<Size> {
+    fn target(&mut self, reference: &Value, merge: Merge, level: usize) -> Result<MergedSize> {
         let index = reference.as_str().and_then(|x| x.rsplit('/').next()?.parse().ok());
         let Some(index) = index.filter(|index| !self.path.contains(index)) else {
-            return Ok(Size::ONE);
+            return Ok(MergedSize::ONE);
         };
         let definitions = self.definitions;
         self.path.push(index);

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::tools::items;
 use crate::error::excerpt;
-pub(super) use limits::Budget;
+pub(super) use limits::SchemaBudget;
 use references::References;
 
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
@@ -48,12 +48,13 @@ pub(super) fn prepare(
     schema: &Value,
     document: &Value,
     is_strict: bool,
-    budget: &mut Budget,
+    budget: &mut SchemaBudget,
 ) -> Result<Value> {
     let mut rewriter =
         Rewriter { references: References::new(document), is_strict, budget, depth: 0 };
     let mut root = rewriter.rewrite(schema, document, 1)?;
-    let (mut definitions, mut depths) = (Vec::new(), rewriter.depth);
+    let mut definitions = Vec::new();
+    let mut depths = rewriter.depth;
     while let Some((target, base)) = rewriter.references.target(definitions.len()) {
         rewriter.depth = 0;
         definitions.push(rewriter.rewrite(target, base, 1)?);
@@ -74,7 +75,7 @@ pub(super) fn prepare(
 struct Rewriter<'a, 'b> {
     references: References<'a>,
     is_strict: bool,
-    budget: &'b mut Budget,
+    budget: &'b mut SchemaBudget,
     /// The deepest level so far in the definition that is being rewritten.
     depth: usize,
 }

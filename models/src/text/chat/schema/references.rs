@@ -53,7 +53,8 @@ fn last_segment(uri: &str) -> &str {
 }
 
 fn named_schemas(document: &Value) -> HashMap<String, &Value> {
-    let (mut named, mut pending) = (HashMap::new(), vec![document]);
+    let mut named = HashMap::new();
+    let mut pending = vec![document];
     while let Some(value) = pending.pop() {
         if let Some(id) = value["$id"].as_str().or(value["id"].as_str()) {
             let id = id.trim_end_matches('#');

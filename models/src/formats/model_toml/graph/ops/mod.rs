@@ -7,26 +7,26 @@ use strata_core::{
     Attention, Binary, Dim, Keys, Norm, Op, Reduce, RopeStyle, Tensor, Unary, reference,
 };
 
-use super::call::Call;
+use super::call::OpCall;
 use super::eval::message;
-use super::item::Item;
-use super::syntax::Checked;
+use super::syntax::LineResult;
 use super::unknown;
+use super::value::ExprValue;
 
 mod sequences;
 mod sources;
 
-type Read = for<'a> fn(&mut Call<'a, '_>) -> Checked<Item<'a>>;
+type ReadOp = for<'a> fn(&mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>>;
 /// The arguments that follow an op's inputs.
-type Write = fn(&Op) -> Vec<String>;
+type WriteOp = fn(&Op) -> Vec<String>;
 
-pub(super) struct Entry {
+pub(super) struct OpEntry {
     /// As [`Op::name`] has them.
     names: Vec<&'static str>,
     /// The inputs come first.
     pub parameters: &'static [&'static str],
-    pub read: Read,
-    pub write: Write,
+    pub read: ReadOp,
+    pub write: WriteOp,
 }
 
 /// Writes the arguments of the op that matches a pattern.
@@ -36,10 +36,10 @@ macro_rules! writes {
     };
 }
 
-const NOTHING: Write = |_| Vec::new();
+const NOTHING: WriteOp = |_| Vec::new();
 
 #[rustfmt::skip]
-static TABLE: LazyLock<Vec<Entry>> = LazyLock::new(|| vec![
+static TABLE: LazyLock<Vec<OpEntry>> = LazyLock::new(|| vec![
     one("weight", &["name", "shape"], sources::weight, NOTHING),
     one("tensor", &["values"], sources::tensor, NOTHING),
     one("ids", &["values"], sources::ids, NOTHING),
@@ -47,7 +47,7 @@ static TABLE: LazyLock<Vec<Entry>> = LazyLock::new(|| vec![
     one("state", &["shape", "type"], sources::state, NOTHING),
     one("cache", &["entries", "block"], sources::cache, NOTHING),
     one("repeat", &["count", "block", "x", "first"], sources::repeat, NOTHING),
-    one("shape", &["x"], |c| Item::list(c.shape("x")?.iter().map(Item::from).collect()), NOTHING),
+    one("shape", &["x"], |c| ExprValue::list(c.shape("x")?.iter().map(ExprValue::from).collect()), NOTHING),
     one("iota", &["len"], iota, writes!(Op::Iota(len) => dim(len))),
     each(Unary::ALL, Unary::name, &["x"], unary, NOTHING),
     each(Binary::ALL, Binary::name, &["a", "b"], binary, NOTHING),
@@ -91,7 +91,7 @@ static TABLE: LazyLock<Vec<Entry>> = LazyLock::new(|| vec![
         writes!(Op::Sample { vocabulary } => format!("vocabulary={vocabulary}"))),
 ]);
 
-pub(super) fn find(name: &str) -> Option<&'static Entry> {
+pub(super) fn find(name: &str) -> Option<&'static OpEntry> {
     TABLE.iter().find(|entry| entry.names.contains(&name))
 }
 
@@ -99,21 +99,21 @@ pub(super) fn names() -> impl Iterator<Item = &'static str> {
     TABLE.iter().flat_map(|entry| entry.names.iter().copied())
 }
 
-fn one(name: &'static str, parameters: &'static [&str], read: Read, write: Write) -> Entry {
-    Entry { names: vec![name], parameters, read, write }
+fn one(name: &'static str, parameters: &'static [&str], read: ReadOp, write: WriteOp) -> OpEntry {
+    OpEntry { names: vec![name], parameters, read, write }
 }
 
 fn each<T: Copy>(
     all: &[T],
     name: fn(T) -> &'static str,
     parameters: &'static [&str],
-    read: Read,
-    write: Write,
-) -> Entry {
-    Entry { names: all.iter().copied().map(name).collect(), parameters, read, write }
+    read: ReadOp,
+    write: WriteOp,
+) -> OpEntry {
+    OpEntry { names: all.iter().copied().map(name).collect(), parameters, read, write }
 }
 
-fn choice<T: Copy>(all: &[T], name: fn(T) -> &'static str, wanted: &str) -> Checked<T> {
+fn choice<T: Copy>(all: &[T], name: fn(T) -> &'static str, wanted: &str) -> LineResult<T> {
     let found = all.iter().copied().find(|&choice| name(choice) == wanted);
     found.ok_or_else(|| unknown("choice", wanted, all.iter().map(|&choice| name(choice))))
 }
@@ -122,8 +122,9 @@ fn dim(dim: &Dim) -> String {
     dim.fixed().map_or_else(|| format!("'{dim}'"), |len| len.to_string())
 }
 
-fn iota<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let (len, sizes) = (c.get("len", Item::dim)?, &c.evaluator.sizes);
+fn iota<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let len = c.get("len", ExprValue::dim)?;
+    let sizes = &c.evaluator.sizes;
     if len.fixed().is_none() && !sizes.contains(&len) {
         let sizes = Vec::from_iter(sizes.iter().map(Dim::to_string));
         return Err(unknown("size", &len.to_string(), sizes.iter().map(String::as_str)));
@@ -131,18 +132,22 @@ fn iota<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
     c.apply(Op::Iota(len), 0)
 }
 
-fn unary<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+fn unary<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let op = Op::Unary(choice(Unary::ALL, Unary::name, c.name)?);
     on_numbers(c, &op, &["x"])?.map_or_else(|| c.apply(op, 1), Ok)
 }
 
-fn binary<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+fn binary<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let op = Op::Binary(choice(Binary::ALL, Binary::name, c.name)?);
     on_numbers(c, &op, &["a", "b"])?.map_or_else(|| c.apply(op, 2), Ok)
 }
 
 /// An op on plain numbers gives a plain number, as in `scale=1 / sqrt(64)`.
-fn on_numbers<'a>(c: &mut Call<'a, '_>, op: &Op, names: &[&str]) -> Checked<Option<Item<'a>>> {
+fn on_numbers<'a>(
+    c: &mut OpCall<'a, '_>,
+    op: &Op,
+    names: &[&str],
+) -> LineResult<Option<ExprValue<'a>>> {
     let mut scalars = Vec::new();
     for name in names {
         match c.get(name, |item| Ok(item.float().ok()))? {
@@ -152,24 +157,25 @@ fn on_numbers<'a>(c: &mut Call<'a, '_>, op: &Op, names: &[&str]) -> Checked<Opti
     }
     let result = reference::evaluate(op, &Vec::from_iter(&scalars), scalars[0].spec());
     match result.map_err(message)?.to_f32()[..] {
-        [number] if number.is_finite() => Ok(Some(Item::Number(number.into()))),
+        [number] if number.is_finite() => Ok(Some(ExprValue::Number(number.into()))),
         _ => Err(format!("{} does not give a finite number here", op.name())),
     }
 }
 
-fn reduce<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+fn reduce<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let op = Op::Reduce { kind: choice(Reduce::ALL, Reduce::name, c.name)?, axis: c.axis()? };
     c.apply(op, 1)
 }
 
-fn norm<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let (kind, eps) = (choice(Norm::ALL, Norm::name, c.name)?, c.get("eps", Item::float)?);
+fn norm<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let kind = choice(Norm::ALL, Norm::name, c.name)?;
+    let eps = c.get("eps", ExprValue::float)?;
     c.apply(Op::Norm { kind, eps }, 2)
 }
 
-fn reshape<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+fn reshape<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let shape = c.list("shape", |len| match len {
-        Item::Number(-1.0) => Ok(None),
+        ExprValue::Number(-1.0) => Ok(None),
         len => len.dim().map(Some),
     })?;
     let rest = match shape.iter().filter(|dim| dim.is_none()).count() {
@@ -186,45 +192,46 @@ fn remainder<'d>(shape: Vec<Dim>, taken: impl Iterator<Item = &'d Dim>) -> Dim {
     let mut named: Vec<_> = shape.into_iter().filter(|dim| dim.fixed().is_none()).collect();
     for dim in taken {
         fixed = fixed.div_ceil(dim.fixed().unwrap_or(1).max(1));
-        named.iter().position(|other| other == dim).map(|place| named.remove(place));
+        named.iter().position(|other| other == dim).map(|index| named.remove(index));
     }
     named.pop().unwrap_or(Dim::Fixed(fixed))
 }
 
-fn transpose<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+fn transpose<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let rank = c.shape("x")?.len();
     let axes = match c.has("axes") {
-        true => c.list("axes", |axis| axis.place(rank))?,
+        true => c.list("axes", |axis| axis.index_below(rank))?,
         false => (0..rank).rev().collect(),
     };
     c.apply(Op::Transpose { axes }, 1)
 }
 
-fn slice<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let (axis, range) = (c.axis()?, c.get("start", Item::count)?..c.get("end", Item::count)?);
+fn slice<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let axis = c.axis()?;
+    let range = c.get("start", ExprValue::count)?..c.get("end", ExprValue::count)?;
     c.apply(Op::Slice { axis, range }, 1)
 }
 
-fn concat<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+fn concat<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let axis = c.axis()?;
     c.apply(Op::Concat { axis }, 2)
 }
 
-fn top_k<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let k = c.get("k", Item::count)?;
+fn top_k<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let k = c.get("k", ExprValue::count)?;
     c.apply(Op::TopK { k }, 1)
 }
 
-fn expert_matmul<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+fn expert_matmul<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let bias = c.has("bias");
     c.apply(Op::ExpertMatMul { bias }, 3 + usize::from(bias))
 }
 
-fn rotations<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let frequencies = match (c.has("frequencies"), c.optional("base", Item::number)?) {
-        (true, None) if !c.has("len") => c.list("frequencies", Item::number)?,
+fn rotations<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let frequencies = match (c.has("frequencies"), c.optional("base", ExprValue::number)?) {
+        (true, None) if !c.has("len") => c.list("frequencies", ExprValue::number)?,
         (false, Some(base)) => {
-            let len = c.get("len", Item::count)?;
+            let len = c.get("len", ExprValue::count)?;
             c.evaluator.charge(len)?;
             if len % 2 == 1 {
                 return Err(format!("rotations turn pairs, so `len` is even, not {len}"));
@@ -233,16 +240,16 @@ fn rotations<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
         }
         _ => return Err("rotations takes either `frequencies`, or `base` and `len`".into()),
     };
-    let scale = c.optional("scale", Item::float)?.unwrap_or(1.0);
+    let scale = c.optional("scale", ExprValue::float)?.unwrap_or(1.0);
     c.apply(Op::Rotations { frequencies: frequencies.into(), scale }, 1)
 }
 
-fn rope<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+fn rope<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let style = c.get("style", |style| choice(RopeStyle::ALL, RopeStyle::name, &style.text()?))?;
     c.apply(Op::Rope(style), 2)
 }
 
-fn attention<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+fn attention<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     const TABLES: [&str; 3] = ["positions", "sequences", "pages"];
     let mut inputs = c.tensors(3)?;
     let has_pages = c.has("page_size") || TABLES.iter().any(|table| c.has(table));
@@ -256,24 +263,24 @@ fn attention<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
         Some(_) => return Err("a language model needs attention(q, cache(k), cache(v))".into()),
         None if has_pages => {
             inputs.extend(
-                TABLES.map(|table| c.tensor(table)).into_iter().collect::<Checked<Vec<_>>>()?,
+                TABLES.map(|table| c.tensor(table)).into_iter().collect::<LineResult<Vec<_>>>()?,
             );
-            Keys::Paged { page_size: c.get("page_size", Item::count)? }
+            Keys::Paged { page_size: c.get("page_size", ExprValue::count)? }
         }
-        None => Keys::Rows { causal: c.get("causal", Item::flag)? },
+        None => Keys::Rows { causal: c.get("causal", ExprValue::flag)? },
     };
-    if matches!(keys, Keys::Paged { .. }) && c.optional("causal", Item::flag)? == Some(false) {
+    if matches!(keys, Keys::Paged { .. }) && c.optional("causal", ExprValue::flag)? == Some(false) {
         return Err("attention to a cache is always causal".into());
     }
     let sinks = c.has("sinks").then(|| c.tensor("sinks")).transpose()?;
     inputs.extend(sinks);
     let head_dim = c.shape("q")?.last().and_then(Dim::fixed).unwrap_or(1);
     let settings = Attention {
-        scale: c.optional("scale", Item::float)?.unwrap_or((head_dim as f32).sqrt().recip()),
-        window: c.optional("window", Item::count)?,
+        scale: c.optional("scale", ExprValue::float)?.unwrap_or((head_dim as f32).sqrt().recip()),
+        window: c.optional("window", ExprValue::count)?,
     };
     let op = Op::Attention { settings, keys, sinks: sinks.is_some() };
-    c.evaluator.apply(op, &inputs).map(Item::Tensor)
+    c.evaluator.apply(op, &inputs).map(ExprValue::Tensor)
 }
 
 fn is_fixed(dim: &Dim) -> bool {
@@ -290,8 +297,8 @@ fn write_attention(op: &Op) -> Vec<String> {
     arguments
 }
 
-fn sample<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let vocabulary = c.get("vocabulary", Item::count)?;
+fn sample<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let vocabulary = c.get("vocabulary", ExprValue::count)?;
     c.apply(Op::Sample { vocabulary }, 2)
 }
 

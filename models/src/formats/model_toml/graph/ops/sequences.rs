@@ -3,14 +3,14 @@
 
 use strata_core::{DeltaRule, Dim, Op, PagedBlocks, Pairing, Value};
 
+use super::super::call::OpCall;
+use super::super::eval::message;
+use super::super::syntax::LineResult;
+use super::super::value::ExprValue;
 use super::choice;
-use crate::formats::model_toml::graph::call::Call;
-use crate::formats::model_toml::graph::eval::message;
-use crate::formats::model_toml::graph::item::Item;
-use crate::formats::model_toml::graph::syntax::Checked;
 
-pub(super) fn convolve<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let dilation = c.optional("dilation", Item::count)?.unwrap_or(1);
+pub(super) fn convolve<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let dilation = c.optional("dilation", ExprValue::count)?.unwrap_or(1);
     recurrent(c, Op::Convolve { dilation }, 2, |c| match c.shape("weight")?[..] {
         [Dim::Fixed(channels), Dim::Fixed(taps @ 2..)] if dilation > 0 => {
             Ok(vec![(taps - 1).saturating_mul(dilation), channels])
@@ -19,43 +19,45 @@ pub(super) fn convolve<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
     })
 }
 
-pub(super) fn delta_rule<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+pub(super) fn delta_rule<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let pairing = c.get("pairing", |name| choice(Pairing::ALL, Pairing::name, &name.text()?))?;
-    let settings = DeltaRule { pairing, eps: c.optional("eps", Item::float)?.unwrap_or(1e-6) };
+    let settings = DeltaRule { pairing, eps: c.optional("eps", ExprValue::float)?.unwrap_or(1e-6) };
     if c.evaluator.step.is_none() && c.has("shape") {
         return Err("delta_rule takes its shape from `state`, but for a language model".into());
     }
-    recurrent(c, Op::DeltaRule(settings), 3, |c| c.list("shape", Item::count))
+    recurrent(c, Op::DeltaRule(settings), 3, |c| c.list("shape", ExprValue::count))
 }
 
 /// The first `count` arguments are the op's own. `shape` gives that of a slot of its state.
 fn recurrent<'a>(
-    c: &mut Call<'a, '_>,
+    c: &mut OpCall<'a, '_>,
     op: Op,
     count: usize,
-    shape: impl FnOnce(&mut Call<'a, '_>) -> Checked<Vec<usize>>,
-) -> Checked<Item<'a>> {
+    shape: impl FnOnce(&mut OpCall<'a, '_>) -> LineResult<Vec<usize>>,
+) -> LineResult<ExprValue<'a>> {
     let own = c.tensors(count)?;
     let [state, from, to] = match c.evaluator.step {
         Some(step) => {
             refuse_given(c, &["state", "from", "to"])?;
-            let (shape, g) = (shape(c)?, c.evaluator.g);
+            let shape = shape(c)?;
+            let g = c.evaluator.g;
             let [from, to] = step.recurrence(g).map_err(message)?;
             let state = step.recurrent_state(g, &format!("{}.state", c.evaluator.name()), &shape);
             [c.evaluator.added(state)?, from, to]
         }
         None => [c.tensor("state")?, c.tensor("from")?, c.tensor("to")?],
     };
-    c.evaluator.apply(op, &[&[state], &own[..], &[from, to]].concat()).map(Item::Tensor)
+    c.evaluator.apply(op, &[&[state], &own[..], &[from, to]].concat()).map(ExprValue::Tensor)
 }
 
-pub(super) fn block_ids<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let len = c.get("block", Item::count)?;
+pub(super) fn block_ids<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let len = c.get("block", ExprValue::count)?;
     c.apply(Op::BlockIds { len }, 1)
 }
 
-pub(super) fn block_mean<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let (state, len) = (c.tensor("state")?, c.get("block", Item::count)?);
+pub(super) fn block_mean<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let state = c.tensor("state")?;
+    let len = c.get("block", ExprValue::count)?;
     let slots = match c.evaluator.step {
         Some(step) => {
             refuse_given(c, &["slots"])?;
@@ -67,30 +69,32 @@ pub(super) fn block_mean<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
         }
         None => c.tensor("slots")?,
     };
-    c.evaluator.apply(Op::BlockMean { len }, &[state, slots]).map(Item::Tensor)
+    c.evaluator.apply(Op::BlockMean { len }, &[state, slots]).map(ExprValue::Tensor)
 }
 
-pub(super) fn top_blocks<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let (own, (blocks, table)) = (c.tensors(2)?, paged(c)?);
+pub(super) fn top_blocks<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let own = c.tensors(2)?;
+    let (blocks, table) = paged(c)?;
     check_cache(c, "keys", blocks.len)?;
-    let op = Op::TopBlocks { blocks, count: c.get("count", Item::count)? };
-    c.evaluator.apply(op, &[&own[..], &table].concat()).map(Item::Tensor)
+    let op = Op::TopBlocks { blocks, count: c.get("count", ExprValue::count)? };
+    c.evaluator.apply(op, &[&own[..], &table].concat()).map(ExprValue::Tensor)
 }
 
-pub(super) fn block_attention<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let (own, (blocks, table)) = (c.tensors(4)?, paged(c)?);
+pub(super) fn block_attention<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let own = c.tensors(4)?;
+    let (blocks, table) = paged(c)?;
     check_cache(c, "k", 1)?;
     let head_dim = c.shape("q")?.last().and_then(Dim::fixed).unwrap_or(1);
-    let scale = c.optional("scale", Item::float)?.unwrap_or((head_dim as f32).sqrt().recip());
+    let scale = c.optional("scale", ExprValue::float)?.unwrap_or((head_dim as f32).sqrt().recip());
     let inputs = [&own[..3], &table, &own[3..]].concat();
-    c.evaluator.apply(Op::BlockAttention { blocks, scale }, &inputs).map(Item::Tensor)
+    c.evaluator.apply(Op::BlockAttention { blocks, scale }, &inputs).map(ExprValue::Tensor)
 }
 
-fn paged(c: &mut Call) -> Checked<(PagedBlocks, [Value; 3])> {
-    let len = c.get("block", Item::count)?;
+fn paged(c: &mut OpCall) -> LineResult<(PagedBlocks, [Value; 3])> {
+    let len = c.get("block", ExprValue::count)?;
     let Some(paging) = c.evaluator.step.map(|step| step.paging) else {
         let table = [c.tensor("positions")?, c.tensor("sequences")?, c.tensor("pages")?];
-        return Ok((PagedBlocks { len, page_size: c.get("page_size", Item::count)? }, table));
+        return Ok((PagedBlocks { len, page_size: c.get("page_size", ExprValue::count)? }, table));
     };
     refuse_given(c, &["positions", "sequences", "pages", "page_size"])?;
     let table = [paging.positions, paging.sequences, paging.pages];
@@ -98,7 +102,7 @@ fn paged(c: &mut Call) -> Checked<(PagedBlocks, [Value; 3])> {
 }
 
 /// In a language model, the argument must be a cache with an entry for every `span` positions.
-pub(super) fn check_cache(c: &mut Call, parameter: &str, span: usize) -> Checked<()> {
+pub(super) fn check_cache(c: &mut OpCall, parameter: &str, span: usize) -> LineResult<()> {
     let Some(cache) = c.evaluator.step.map(|step| step.cache) else { return Ok(()) };
     let entries = c.shape(parameter)?.first().and_then(Dim::fixed).unwrap_or(0);
     if entries.saturating_mul(span) == cache.pages.saturating_mul(cache.page_size) {
@@ -108,7 +112,7 @@ pub(super) fn check_cache(c: &mut Call, parameter: &str, span: usize) -> Checked
     Err(format!("`{parameter}` of {} must be cache(entries{block})", c.name))
 }
 
-fn refuse_given(c: &Call, parameters: &[&str]) -> Checked<()> {
+fn refuse_given(c: &OpCall, parameters: &[&str]) -> LineResult<()> {
     match parameters.iter().find(|parameter| c.has(parameter)) {
         Some(given) => {
             Err(format!("in a language model, the engine gives {} its `{given}`", c.name))

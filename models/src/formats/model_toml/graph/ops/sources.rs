@@ -3,16 +3,17 @@
 use strata_core::decoder::Blocks;
 use strata_core::{DType, Spec, Tensor};
 
-use crate::formats::model_toml::graph::call::Call;
-use crate::formats::model_toml::graph::eval::{Evaluator, message};
-use crate::formats::model_toml::graph::item::Item;
-use crate::formats::model_toml::graph::syntax::Checked;
-use crate::formats::model_toml::graph::unknown;
+use super::super::call::OpCall;
+use super::super::eval::{Evaluator, message};
+use super::super::syntax::LineResult;
+use super::super::unknown;
+use super::super::value::ExprValue;
 
 const MAX_REPEAT: usize = 10_000;
 
-pub(super) fn weight<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let (name, weights) = (c.get("name", Item::text)?, c.evaluator.weights);
+pub(super) fn weight<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let name = c.get("name", ExprValue::text)?;
+    let weights = c.evaluator.weights;
     let Some(tensor) = weights.tensors.get(&*name) else {
         return Err(match weights.unreadable.get(&*name) {
             Some(dtype) => format!("weight `{name}` is {dtype}; only floats can be read"),
@@ -22,44 +23,48 @@ pub(super) fn weight<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
             None => unknown("weight", &name, weights.tensors.keys().map(String::as_str)),
         });
     };
-    if c.has("shape") && c.list("shape", Item::count)? != tensor.shape() {
-        let (found, expected) = (tensor.shape(), c.list("shape", Item::count)?);
+    if c.has("shape") && c.list("shape", ExprValue::count)? != tensor.shape() {
+        let found = tensor.shape();
+        let expected = c.list("shape", ExprValue::count)?;
         return Err(format!("weight `{name}` is {found:?}, not {expected:?}"));
     }
     let Evaluator { used_weights, g, .. } = c.evaluator;
     let value =
         *used_weights.entry(name.to_string()).or_insert_with(|| g.constant(&name, tensor.clone()));
-    c.evaluator.added(Ok(value)).map(Item::Tensor)
+    c.evaluator.added(Ok(value)).map(ExprValue::Tensor)
 }
 
-pub(super) fn tensor<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    literal(c, Item::float, Tensor::from_f32)
+pub(super) fn tensor<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    literal(c, ExprValue::float, Tensor::from_f32)
 }
 
-pub(super) fn ids<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let id = |item: &Item| u32::try_from(item.count()?).map_err(|_| item.is_not("a u32"));
+pub(super) fn ids<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let id = |item: &ExprValue| u32::try_from(item.count()?).map_err(|_| item.is_not("a u32"));
     literal(c, id, Tensor::from_u32)
 }
 
-pub(super) fn full<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let (shape, value) = (c.list("shape", Item::count)?, c.get("value", Item::float)?);
+pub(super) fn full<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let shape = c.list("shape", ExprValue::count)?;
+    let value = c.get("value", ExprValue::float)?;
     let len = Spec::new(DType::F32, shape.clone()).map_err(message)?.elements();
     // A float is far cheaper than an expression.
     c.evaluator.charge(len / 16)?;
     let tensor = Tensor::from_f32(&shape, vec![value; len]).map_err(message)?;
     let constant = c.evaluator.g.constant(&c.evaluator.name(), tensor);
-    c.evaluator.added(Ok(constant)).map(Item::Tensor)
+    c.evaluator.added(Ok(constant)).map(ExprValue::Tensor)
 }
 
 /// Flattens nested lists a level at a time.
 fn literal<'a, T>(
-    c: &mut Call<'a, '_>,
-    element: impl Fn(&Item<'a>) -> Checked<T>,
+    c: &mut OpCall<'a, '_>,
+    element: impl Fn(&ExprValue<'a>) -> LineResult<T>,
     tensor: fn(&[usize], Vec<T>) -> strata_core::Result<Tensor>,
-) -> Checked<Item<'a>> {
-    let (mut level, mut shape) = (vec![c.get("values", |item| Ok(item.clone()))?], Vec::new());
-    while let Some(Item::List { items, .. }) = level.first() {
-        let (len, mut next) = (items.len(), Vec::new());
+) -> LineResult<ExprValue<'a>> {
+    let mut level = vec![c.get("values", |item| Ok(item.clone()))?];
+    let mut shape = Vec::new();
+    while let Some(ExprValue::List { items, .. }) = level.first() {
+        let len = items.len();
+        let mut next = Vec::new();
         for row in &level {
             if row.items()?.len() != len {
                 return Err(row.is_not(&format!("a list of {len}, like the first")));
@@ -70,49 +75,51 @@ fn literal<'a, T>(
         shape.push(len);
         level = next;
     }
-    let values = level.iter().map(element).collect::<Checked<_>>()?;
+    let values = level.iter().map(element).collect::<LineResult<_>>()?;
     let constant =
         c.evaluator.g.constant(&c.evaluator.name(), tensor(&shape, values).map_err(message)?);
-    c.evaluator.added(Ok(constant)).map(Item::Tensor)
+    c.evaluator.added(Ok(constant)).map(ExprValue::Tensor)
 }
 
-pub(super) fn state<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+pub(super) fn state<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     if c.evaluator.step.is_some() {
         // The engine rewinds, batches and pads sequences, and can do so only for state that it knows.
         return Err("a language model keeps its state with cache(entries)".into());
     }
-    let shape = c.list("shape", Item::count)?;
+    let shape = c.list("shape", ExprValue::count)?;
     let dtype = c.optional("type", |name| name.text()?.parse().map_err(message))?;
     let state = c.evaluator.g.state(&c.evaluator.name(), dtype.unwrap_or(DType::F32), &shape);
-    c.evaluator.added(state).map(Item::Tensor)
+    c.evaluator.added(state).map(ExprValue::Tensor)
 }
 
-pub(super) fn cache<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
+pub(super) fn cache<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let advice = "only a language model has a cache; other graphs use state and scatter";
-    let (step, entries) = (c.evaluator.step.ok_or(advice)?, c.tensor("entries")?);
-    let (block, g) = (c.optional("block", Item::count)?, c.evaluator.g);
+    let step = c.evaluator.step.ok_or(advice)?;
+    let entries = c.tensor("entries")?;
+    let block = c.optional("block", ExprValue::count)?;
+    let g = c.evaluator.g;
     let _scope = g.scope(c.evaluator.name());
     let stored = match block {
         Some(len) => Blocks::new(step, len).and_then(|blocks| blocks.store(g, "cache", entries)),
         None => step.store(g, "cache", entries),
     };
-    c.evaluator.added(stored).map(Item::Tensor)
+    c.evaluator.added(stored).map(ExprValue::Tensor)
 }
 
-pub(super) fn repeat<'a>(c: &mut Call<'a, '_>) -> Checked<Item<'a>> {
-    let count = c.get("count", Item::count)?;
+pub(super) fn repeat<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    let count = c.get("count", ExprValue::count)?;
     if count > MAX_REPEAT {
         return Err(format!("a repeat count of {count} is over the limit of {MAX_REPEAT}"));
     }
     let block = c.get("block", |item| match item {
-        Item::Block(block) if block.parameters.len() == 2 => Ok(*block),
+        ExprValue::Block(block) if block.parameters.len() == 2 => Ok(*block),
         _ => Err(item.is_not("the name of a block with two parameters, such as layer(x, i)")),
     })?;
-    let first = c.optional("first", Item::count)?.unwrap_or(0);
+    let first = c.optional("first", ExprValue::count)?.unwrap_or(0);
     let mut x = c.get("x", |item| Ok(item.clone()))?;
     for index in first..first + count {
         c.evaluator.path.push(index.to_string());
-        x = c.evaluator.enter(block, vec![(None, x), (None, Item::Number(index as f64))])?;
+        x = c.evaluator.enter(block, vec![(None, x), (None, ExprValue::Number(index as f64))])?;
         c.evaluator.path.pop();
     }
     Ok(x)

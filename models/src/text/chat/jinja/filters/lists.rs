@@ -7,20 +7,20 @@ use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, Tuple};
 use minijinja::{State, Value, filters};
 
 use super::super::past_limit;
-use super::super::values::{Generator, reserve};
+use super::super::values::{PyGenerator, reserve};
 use super::{Result, bind, failure, is_set, items, optional, or_empty, python, required, text_or};
 
 /// Each argument of `map` may name `map` again, which recurses.
 const MAX_MAP_ARGUMENTS: usize = 32;
 
 /// How an item is turned into the value that it is compared by.
-struct Key {
+struct SortKey {
     attribute: Option<Value>,
     default: Option<Value>,
     is_case_sensitive: bool,
 }
 
-impl Key {
+impl SortKey {
     fn new(attribute: Option<Value>, case_sensitive: &Option<Value>) -> Self {
         let attribute = optional(attribute);
         Self { attribute, default: None, is_case_sensitive: is_set(case_sensitive) }
@@ -60,11 +60,11 @@ fn sorted(
 pub(super) fn sort(state: &mut State, value: &Value, arguments: &[Value]) -> Result {
     let [reverse, case_sensitive, attribute] =
         bind(arguments, ["reverse", "case_sensitive", "attribute"])?;
-    let keys: Vec<Key> = match attribute.as_ref().and_then(Value::as_str) {
+    let keys: Vec<SortKey> = match attribute.as_ref().and_then(Value::as_str) {
         Some(paths) => {
-            paths.split(',').map(|x| Key::new(Some(x.into()), &case_sensitive)).collect()
+            paths.split(',').map(|x| SortKey::new(Some(x.into()), &case_sensitive)).collect()
         }
-        None => vec![Key::new(attribute, &case_sensitive)],
+        None => vec![SortKey::new(attribute, &case_sensitive)],
     };
     let keyed = keyed(items(state, value)?, |item| keys.iter().map(|key| key.of(item)).collect())?;
     Ok(sorted(state, keyed, is_set(&reverse))?.into_iter().map(|(_, item)| item).collect())
@@ -77,14 +77,14 @@ pub(super) fn dictsort(state: &mut State, value: &Value, arguments: &[Value]) ->
         "value" => 1,
         _ => return Err(failure("dictsort sorts by `key` or by `value`")),
     };
-    let key = Key::new(Some(index.into()), &case_sensitive);
+    let key = SortKey::new(Some(index.into()), &case_sensitive);
     let keyed = keyed(items(state, &filters::items(value)?)?, |pair| key.of(pair))?;
     Ok(sorted(state, keyed, is_set(&reverse))?.into_iter().map(|(_, pair)| pair).collect())
 }
 
 fn compared(state: &State, value: &Value, arguments: &[Value]) -> Result<Vec<(Value, Value)>> {
     let [case_sensitive, attribute] = bind(arguments, ["case_sensitive", "attribute"])?;
-    let key = Key::new(attribute, &case_sensitive);
+    let key = SortKey::new(attribute, &case_sensitive);
     keyed(items(state, value)?, |item| key.of(item))
 }
 
@@ -104,14 +104,14 @@ pub(super) fn unique(state: &mut State, value: &Value, arguments: &[Value]) -> R
     let mut seen = BTreeSet::new();
     let keyed = compared(state, value, arguments)?.into_iter();
     let firsts = keyed.filter_map(|(key, item)| seen.insert(key).then_some(item));
-    Ok(Value::from_object(Generator(firsts.collect())))
+    Ok(Value::from_object(PyGenerator(firsts.collect())))
 }
 
 /// A pair whose halves are also named `grouper` and `list`.
 #[derive(Debug)]
-struct Group(Value);
+struct GroupTuple(Value);
 
-impl Object for Group {
+impl Object for GroupTuple {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         ObjectRepr::Seq
     }
@@ -129,17 +129,17 @@ impl Object for Group {
 pub(super) fn groupby(state: &mut State, value: &Value, arguments: &[Value]) -> Result {
     let [attribute, default, case_sensitive] =
         bind(arguments, ["attribute", "default", "case_sensitive"])?;
-    let key = Key { default: optional(default), ..Key::new(attribute, &case_sensitive) };
+    let key = SortKey { default: optional(default), ..SortKey::new(attribute, &case_sensitive) };
     let keyed = sorted(state, keyed(items(state, value)?, |item| key.of(item))?, false)?;
     let groups = keyed.chunk_by(|a, b| a.0 == b.0).map(|group| {
         let list = group.iter().map(|(_, item)| item.clone()).collect();
-        Ok(Value::from_object(Group(Tuple::from([key.select(&group[0].1)?, list]).into())))
+        Ok(Value::from_object(GroupTuple(Tuple::from([key.select(&group[0].1)?, list]).into())))
     });
     groups.collect()
 }
 
 fn selected(state: &State, value: &Value, attribute: Option<Value>) -> Result<Vec<Value>> {
-    let key = Key::new(attribute, &None);
+    let key = SortKey::new(attribute, &None);
     items(state, value)?.iter().map(|item| key.select(item)).collect()
 }
 
@@ -159,12 +159,14 @@ pub(super) fn map(state: &mut State, value: &Value, arguments: &[Value]) -> Resu
         }
         None => {
             let [attribute, default] = bind(arguments, ["attribute", "default"])?;
-            let key =
-                Key { default: optional(default), ..Key::new(Some(required(attribute)?), &None) };
+            let key = SortKey {
+                default: optional(default),
+                ..SortKey::new(Some(required(attribute)?), &None)
+            };
             items.iter().map(|item| key.select(item)).collect()
         }
     };
-    Ok(Value::from_object(Generator(mapped?)))
+    Ok(Value::from_object(PyGenerator(mapped?)))
 }
 
 pub(super) fn join(state: &mut State, value: &Value, arguments: &[Value]) -> Result {

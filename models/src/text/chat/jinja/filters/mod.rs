@@ -4,13 +4,13 @@ mod html;
 mod lists;
 mod numbers;
 mod text;
+mod tojson;
 mod wrap;
 
 use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Environment, Error, State, Value, filters, tests};
 
-use super::tojson::tojson;
-use super::values::{Generator, checked, has_type, is_namespace};
+use super::values::{PyGenerator, checked, has_type, is_namespace};
 use super::{failure, python};
 
 type Result<T = Value> = std::result::Result<T, Error>;
@@ -46,7 +46,7 @@ const FILTERS: &[(&str, Filter)] = &[
     ("sort", lists::sort),
     ("striptags", html::striptags),
     ("sum", lists::sum),
-    ("tojson", tojson),
+    ("tojson", tojson::tojson),
     ("trim", text::trim),
     ("truncate", text::truncate),
     ("unique", lists::unique),
@@ -85,7 +85,7 @@ pub(super) fn add_to(environment: &mut Environment<'static>) {
     ] {
         add(environment, name, move |state, value, arguments| {
             let list = builtin.call(state, &[&[or_empty(value)], arguments].concat())?;
-            Ok(Value::from_object(Generator(list.try_iter()?.collect())))
+            Ok(Value::from_object(PyGenerator(list.try_iter()?.collect())))
         });
     }
     environment.add_test("callable", is_callable);
@@ -98,7 +98,7 @@ pub(super) fn add_to(environment: &mut Environment<'static>) {
     });
     environment.add_test("mapping", is_dict);
     environment.add_test("sequence", |value: &Value| {
-        let is_generator = value.downcast_object_ref::<Generator>().is_some();
+        let is_generator = value.downcast_object_ref::<PyGenerator>().is_some();
         value.is_undefined() || (value.len().is_some() && !is_generator && !is_namespace(value))
     });
     environment.add_test("test", |state: &State, name: &Value| {
@@ -124,10 +124,7 @@ fn add(
 }
 
 /// Matches arguments to parameters as Python does, by position and then by keyword.
-pub(super) fn bind<const N: usize>(
-    arguments: &[Value],
-    names: [&str; N],
-) -> Result<[Option<Value>; N]> {
+fn bind<const N: usize>(arguments: &[Value], names: [&str; N]) -> Result<[Option<Value>; N]> {
     let (positional, keywords): (&[Value], Kwargs) = from_args(arguments)?;
     if positional.len() > N {
         return Err(failure(format!("the filter takes at most {N} arguments")));
@@ -142,12 +139,12 @@ pub(super) fn bind<const N: usize>(
     Ok(bound)
 }
 
-pub(super) fn is_set(flag: &Option<Value>) -> bool {
+fn is_set(flag: &Option<Value>) -> bool {
     flag.as_ref().is_some_and(Value::is_true)
 }
 
 /// For a parameter whose default is `None`, passing that is the same as leaving it out.
-pub(super) fn optional(argument: Option<Value>) -> Option<Value> {
+fn optional(argument: Option<Value>) -> Option<Value> {
     argument.filter(|value| !value.is_none())
 }
 

@@ -13,7 +13,7 @@ fn as_number(value: &Value) -> Value {
 /// Returns a number's text without the whitespace and the underscores that Python allows in it.
 fn digits(text: &str) -> Option<String> {
     let groups: Vec<&str> = text.trim_matches(python::is_space).split('_').collect();
-    let is_digit = |letter: char| letter.is_ascii_alphanumeric();
+    let is_digit = |character: char| character.is_ascii_alphanumeric();
     let is_valid =
         groups.windows(2).all(|x| x[0].ends_with(is_digit) && x[1].starts_with(is_digit));
     is_valid.then(|| groups.concat())

@@ -55,10 +55,10 @@ pub(super) fn replace(state: &mut State, value: &Value, arguments: &[Value]) -> 
 }
 
 pub(super) fn trim(state: &mut State, value: &Value, arguments: &[Value]) -> Result {
-    let [letters] = bind(arguments, ["chars"])?;
+    let [characters] = bind(arguments, ["chars"])?;
     let text = python::text(state, value)?;
-    Ok(Value::from(match letters.as_ref().and_then(Value::as_str) {
-        Some(letters) => text.trim_matches(|letter| letters.contains(letter)),
+    Ok(Value::from(match characters.as_ref().and_then(Value::as_str) {
+        Some(characters) => text.trim_matches(|character| characters.contains(character)),
         None => text.trim_matches(python::is_space),
     }))
 }
@@ -84,9 +84,9 @@ pub(super) fn truncate(state: &mut State, value: &Value, arguments: &[Value]) ->
 pub(super) fn wordcount(state: &mut State, value: &Value, arguments: &[Value]) -> Result {
     let [] = bind(arguments, [])?;
     let text = python::text(state, value)?;
-    Ok(text.split(|letter| !is_word(letter)).filter(|word| !word.is_empty()).count().into())
+    Ok(text.split(|character| !is_word(character)).filter(|word| !word.is_empty()).count().into())
 }
 
-pub(super) fn is_word(letter: char) -> bool {
-    letter.is_alphanumeric() || letter == '_'
+pub(super) fn is_word(character: char) -> bool {
+    character.is_alphanumeric() || character == '_'
 }

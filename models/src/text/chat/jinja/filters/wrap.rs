@@ -11,7 +11,7 @@ const PPRINT_WIDTH: usize = 80;
 pub(super) fn wordwrap(state: &mut State, value: &Value, arguments: &[Value]) -> Result {
     let [width, breaks_words, separator, breaks_hyphens] =
         bind(arguments, ["width", "break_long_words", "wrapstring", "break_on_hyphens"])?;
-    let wrapper = Wrapper {
+    let wrapper = TextWrapper {
         width: count_or(width, 79)?,
         breaks_words: breaks_words.is_none_or(|flag| flag.is_true()),
         breaks_hyphens: breaks_hyphens.is_none_or(|flag| flag.is_true()),
@@ -27,18 +27,18 @@ pub(super) fn wordwrap(state: &mut State, value: &Value, arguments: &[Value]) ->
     Ok(lines.join(&separator).into())
 }
 
-struct Wrapper {
+struct TextWrapper {
     width: usize,
     breaks_words: bool,
     breaks_hyphens: bool,
 }
 
-impl Wrapper {
+impl TextWrapper {
     /// Returns at least one line.
     fn wrap(&self, paragraph: &str) -> Vec<String> {
-        let letters: Vec<char> = paragraph.chars().collect();
+        let characters: Vec<char> = paragraph.chars().collect();
         let is_blank = |chunk: &mut &[char]| chunk.iter().copied().all(python::is_space);
-        let mut rest = self.chunks(&letters);
+        let mut rest = self.chunks(&characters);
         rest.reverse();
         let mut lines = Vec::new();
         while !rest.is_empty() {
@@ -71,7 +71,7 @@ impl Wrapper {
 
     /// Returns how much of the start of a long word stays on the line.
     fn cut(&self, start: &[char]) -> usize {
-        let hyphen = start.iter().rposition(|&letter| letter == '-');
+        let hyphen = start.iter().rposition(|&character| character == '-');
         let hyphen =
             hyphen.filter(|&at| self.breaks_hyphens && start[..at].iter().any(|&c| c != '-'));
         hyphen.map_or(start.len(), |at| at + 1)
@@ -80,7 +80,7 @@ impl Wrapper {
     /// Splits text into words, runs of spaces and dashes, at every place where a line may end.
     fn chunks<'a>(&self, text: &'a [char]) -> Vec<&'a [char]> {
         let is = |at: Option<usize>, test: fn(char) -> bool| {
-            at.and_then(|at| text.get(at)).is_some_and(|&letter| test(letter))
+            at.and_then(|at| text.get(at)).is_some_and(|&character| test(character))
         };
         let is_space = |at| is(Some(at), |c| matches!(c, ' ' | '\t'));
         let is_hyphen = |at| is(at, |c| c == '-');
@@ -152,8 +152,9 @@ fn string_parts(text: &str, column: usize, after: usize) -> Vec<String> {
     let mut start = 0;
     let mut end = 0;
     while end < text.len() {
-        let word = text[end..].trim_start_matches(|letter| !python::is_space(letter));
-        let rest = word.trim_start_matches(|letter| letter != '\n' && python::is_space(letter));
+        let word = text[end..].trim_start_matches(|character| !python::is_space(character));
+        let rest =
+            word.trim_start_matches(|character| character != '\n' && python::is_space(character));
         let next = text.len() - rest.strip_prefix('\n').unwrap_or(rest).len();
         let after = if next == text.len() { after } else { 0 };
         let width = || column + python::quoted(&text[start..next]).chars().count() + after;

@@ -1,0 +1,139 @@
+use serde_json::json;
+use strata_engine::bench::{self, Rates, Speeds, Workload};
+use strata_engine::planner::{Account, Budget};
+use strata_engine::{Bytes, Engine, Request};
+
+use crate::args::{ModelArgs, SamplingArgs};
+use crate::failure::{Failure, Result};
+use crate::io::console::{Progress, print_line, print_table};
+use crate::{expert_stats, load};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// The tokens to prefill, or several lengths such as 64,512; 0 skips that half
+    #[arg(short, long, value_name = "N", default_value = "512", value_delimiter = ',')]
+    prompt_tokens: Vec<usize>,
+    /// The tokens to decode; 0 skips that half
+    #[arg(short, long, value_name = "N", default_value_t = 128)]
+    new_tokens: usize,
+    /// The tokens already in the cache
+    #[arg(short, long, value_name = "N", default_value_t = 0)]
+    depth: usize,
+    /// The timed runs of each half, after one to warm up
+    #[arg(short, long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    repeats: u16,
+    /// The sequences that share each step
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    sequences: usize,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+impl Args {
+    /// One for each length of prompt. The last also has the decode.
+    fn workloads(&self) -> Vec<Workload> {
+        let each = self.prompt_tokens.iter().enumerate().map(|(index, &prompt)| {
+            let new = if index + 1 == self.prompt_tokens.len() { self.new_tokens } else { 0 };
+            Workload { prompt, new, depth: self.depth, repeats: self.repeats.into() }
+        });
+        each.filter(|workload| workload.prompt > 0 || workload.new > 0).collect()
+    }
+}
+
+pub fn main(args: Args) -> Result {
+    let workloads = args.workloads();
+    let Some(needed) = workloads.iter().map(Workload::context).max() else {
+        return Err(Failure::input("-p 0 and -n 0 leave nothing to measure"));
+    };
+    let mut settings = args.model.settings()?;
+    args.sampling.apply(&mut settings)?;
+    let mut setup = load::setup(&settings)?;
+    let context = *setup.config.context.get_or_insert(needed);
+    // Every sequence fills its context at once, so the planner must not shrink the pool.
+    let each = context.checked_next_multiple_of(64).unwrap_or(context);
+    setup.config.cache_tokens.get_or_insert(each.saturating_mul(args.sequences.max(1)));
+    setup.config.sequences = args.sequences;
+    let budget = setup.budget()?;
+    let model = &setup.checkpoint;
+    let mut engine = budget.engine(model)?;
+
+    let template = Request::from_settings(Vec::new(), &settings.generate, model);
+    let print = if args.model.json { print_json } else { print_text };
+    for workload in workloads {
+        let phases = u64::from(workload.prompt > 0) + u64::from(workload.new > 0);
+        let runs = phases * (u64::from(args.repeats) + 1);
+        let mut progress = Progress::counting("runs");
+        let mut done = 0;
+        let speeds = bench::measure(&mut engine, workload, &template, || {
+            done += 1;
+            progress.show("bench", done, runs);
+        })?;
+        drop(progress);
+        print(&engine, &budget, workload, &speeds)?;
+    }
+    Ok(())
+}
+
+fn print_json(engine: &Engine, budget: &Budget, workload: Workload, speeds: &Speeds) -> Result {
+    let device = engine.device().info();
+    let memory = engine.memory()?;
+    print_line(json!({
+        "backend": device.backend,
+        "device": device.name,
+        "mode": engine.mode().to_string(),
+        "prefill_tok_s": speeds.prefill.as_ref().map(Rates::median),
+        "decode_tok_s": speeds.decode.as_ref().map(Rates::median),
+        "prefill_runs": speeds.prefill.as_ref().map(Rates::samples),
+        "decode_runs": speeds.decode.as_ref().map(Rates::samples),
+        "prefill_experts": speeds.prefill.as_ref().and_then(Rates::experts).map(expert_stats::json),
+        "decode_experts": speeds.decode.as_ref().and_then(Rates::experts).map(expert_stats::json),
+        "prompt_tokens": workload.prompt,
+        "new_tokens": workload.new,
+        "depth": workload.depth,
+        "sequences": engine.sequences(),
+        "prefill_chunk": engine.chunk(),
+        "peak_rss_bytes": peak_rss(),
+        "planned_bytes": Vec::from_iter(budget.devices.iter().map(Account::total)),
+        "device_bytes": memory.total(),
+        "weight_bytes": memory.weights,
+        "kv_bytes": memory.kv,
+        "scratch_bytes": memory.scratch,
+    }))
+}
+
+fn print_text(engine: &Engine, budget: &Budget, workload: Workload, speeds: &Speeds) -> Result {
+    let device = engine.device().info();
+    let mode = engine.mode();
+    let sequences = engine.sequences();
+    print_line(format_args!(
+        "{device}, {mode} mode, depth {}, sequences {sequences}",
+        workload.depth
+    ))?;
+    let phases =
+        [("prefill", workload.prompt, &speeds.prefill), ("decode", workload.new, &speeds.decode)];
+    let rows = phases.into_iter().filter_map(|(name, tokens, rates)| {
+        let median = rates.as_ref()?.median();
+        let [lowest, highest] = rates.as_ref()?.range();
+        let rates = [median, lowest, highest].map(|rate| format!("{rate:.1}"));
+        Some([name.into(), tokens.to_string()].into_iter().chain(rates).collect())
+    });
+    print_table(&["", "tokens", "median tok/s", "lowest", "highest"], rows)?;
+    for (name, _, rates) in phases {
+        let done = rates.as_ref().and_then(Rates::experts);
+        done.map_or(Ok(()), |done| print_line(expert_stats::line(name, done)))?;
+    }
+    for account in budget.devices.iter().chain([&budget.ram]) {
+        print_line(format_args!("planned for {}: {}", account.name, Bytes(account.total())))?;
+    }
+    peak_rss().map_or(Ok(()), |bytes| print_line(format_args!("peak RSS {}", Bytes(bytes))))
+}
+
+/// Known on Linux only.
+fn peak_rss() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
+    Some(kibibytes.trim().parse::<u64>().ok()? << 10)
+}

@@ -1,0 +1,14 @@
+//! The subcommands. Each has an `Args` with its flags, and a `main` that runs it.
+
+pub mod bench;
+pub mod calibrate;
+pub mod chat;
+pub mod devices;
+pub mod export;
+pub mod parity;
+pub mod perplexity;
+pub mod plan;
+pub mod run;
+pub mod selftest;
+#[cfg(feature = "serve")]
+pub mod serve;

@@ -1,0 +1,70 @@
+//! `plan`: how a model would use this machine's memory, and why.
+
+use serde_json::{Map, Value, json};
+use strata_engine::Bytes;
+use strata_engine::planner::{Account, Budget};
+
+use crate::args::{ModelArgs, SamplingArgs};
+use crate::failure::Result;
+use crate::io::console::{print_line, print_table};
+use crate::load;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// The sequences that run at once, as in `serve` [default: 1]
+    #[arg(long, value_name = "N")]
+    sequences: Option<usize>,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+pub fn main(args: Args) -> Result {
+    let mut settings = args.model.settings()?;
+    args.sampling.apply(&mut settings)?;
+    let mut setup = load::setup(&settings)?;
+    setup.config.sequences = args.sequences.unwrap_or(setup.config.sequences);
+    let budget = setup.budget()?;
+    if args.model.json { print_line(to_json(&budget)) } else { print_text(&budget) }
+}
+
+fn print_text(budget: &Budget) -> Result {
+    for account in budget.devices.iter().chain([&budget.ram]) {
+        let limit = account.limit.map_or("no limit".into(), |bytes| Bytes(bytes).to_string());
+        print_line(format_args!("{}: {limit} ({})", account.name, account.basis))?;
+        let sums = [("total", account.total()), ("reserve", account.reserve)];
+        for &(name, bytes) in account.parts.iter().chain(&sums).filter(|(_, bytes)| *bytes > 0) {
+            print_line(format_args!("  {name:<20}{:>11}", Bytes(bytes)))?;
+        }
+        print_line("")?;
+    }
+    let rows = budget.choices.iter().map(|x| vec![x.key.into(), x.value.clone(), x.reason.clone()]);
+    print_table(&["key", "value", "why"], rows)?;
+    budget.remark.iter().try_for_each(|remark| print_line(format_args!("\n{remark}")))
+}
+
+fn to_json(budget: &Budget) -> Value {
+    let choices = budget.choices.iter().map(|choice| {
+        (choice.key.to_owned(), json!({"value": choice.value, "reason": choice.reason}))
+    });
+    json!({
+        "devices": budget.devices.iter().map(account_json).collect::<Value>(),
+        "ram": account_json(&budget.ram),
+        "choices": choices.collect::<Map<_, _>>(),
+        "remark": budget.remark,
+    })
+}
+
+fn account_json(account: &Account) -> Value {
+    let key = |name: &str| name.to_lowercase().replace("'s", "").replace([' ', '-'], "_");
+    let parts = account.parts.iter().map(|&(name, bytes)| (key(name), json!(bytes)));
+    json!({
+        "name": account.name,
+        "limit_bytes": account.limit,
+        "basis": account.basis,
+        "reserve_bytes": account.reserve,
+        "total_bytes": account.total(),
+        "bytes": parts.collect::<Map<_, _>>(),
+    })
+}

@@ -1,0 +1,192 @@
+use std::path::Path;
+use std::time::Duration;
+
+use strata_graph::graph::Function;
+use strata_graph::serve::{Options, Server};
+use strata_graph::{Cancel, Settings, Size};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::oneshot;
+
+use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
+use crate::failure::{Failure, Result};
+use crate::io::console::{note, print_line};
+use crate::io::interrupt::CancelOnInterrupt;
+use crate::load;
+
+const DEFAULT_SEQUENCES: usize = 8;
+/// Templates and schemas are walked by recursion, as deep as a request nests them.
+const STACK_BYTES: usize = 16 << 20;
+/// How many requests are parsed and tokenized at once. The model needs the other cores.
+const BLOCKING_THREADS: usize = 4;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    server: ServerArgs,
+    #[command(flatten)]
+    reply: ReplyArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
+struct ServerArgs {
+    /// The address to listen on; 0.0.0.0 lets other machines in
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// 0 takes any free port
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// The key that requests have to present [default: $STRATA_API_KEY]
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// The model's name; requests for another then get 404. May be repeated
+    #[arg(long, value_name = "NAME")]
+    served_model_name: Vec<String>,
+    /// Let web pages from this origin call the server; * for all. May be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+    /// Answer requests for this host name on loopback too; * for all. May be repeated
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<String>,
+    /// How many replies are generated at once [default: 8]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    sequences: Option<u16>,
+    /// How many more may wait before requests get 429
+    #[arg(long, value_name = "N", default_value_t = Options::default().max_queue)]
+    max_queue: usize,
+    /// The largest body of a request; a larger one gets 413 [default: 32MiB]
+    #[arg(long, value_name = "SIZE")]
+    max_body: Option<Size>,
+    /// How long a client may stay idle, stall in a request, or not read its reply
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    #[arg(default_value_t = Options::default().client_timeout.as_secs())]
+    client_timeout: u64,
+    /// How long the replies under way may take after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+    drain: u64,
+}
+
+pub fn main(args: Args) -> Result {
+    let mut settings = args.model.settings()?;
+    args.reply.apply(&mut settings);
+    args.sampling.apply(&mut settings)?;
+    let options = args.server.options(&args.model.model)?;
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    runtime.enable_all().worker_threads(2).max_blocking_threads(BLOCKING_THREADS);
+    let runtime = runtime.thread_stack_size(STACK_BYTES).build().map_err(Failure::system)?;
+
+    // A port that is taken shows before the model loads, but no client is let in until it has.
+    let host = args.server.host.as_str();
+    let port = args.server.port;
+    let cannot_listen = |why| Failure::input(format!("cannot listen on {host}:{port}: {why}"));
+    let socket = runtime.block_on(bind(host, port)).map_err(cannot_listen)?;
+    if options.api_key.is_none()
+        && !socket.local_addr().map_err(Failure::system)?.ip().is_loopback()
+    {
+        tracing::warn!("anyone who can reach {host} may use the model; see --api-key");
+    }
+    let name = options.names[0].clone();
+    let server = open(settings, args.server.sequences.map(usize::from), options)?;
+    runtime.block_on(async {
+        let listener = socket.listen(1024).map_err(cannot_listen)?;
+        let stop = stop_signal().map_err(Failure::system)?;
+        let url = format!("http://{}", listener.local_addr().map_err(Failure::system)?);
+        note(format_args!("serving {name} at {url}"));
+        if args.model.json {
+            print_line(serde_json::json!({"url": url, "model": name}))?;
+        }
+        run(server, listener, stop, args.server.drain).await
+    })
+}
+
+impl ServerArgs {
+    fn options(&self, model: &Path) -> Result<Options> {
+        let mut options = Options::default();
+        options.answers_any_name = self.served_model_name.is_empty();
+        options.names = match options.answers_any_name {
+            true => vec![name_of(model)],
+            false => self.served_model_name.clone(),
+        };
+        options.api_key = self.api_key.clone().or_else(|| std::env::var("STRATA_API_KEY").ok());
+        let is_sendable = |key: &str| !key.is_empty() && key.bytes().all(|x| x.is_ascii_graphic());
+        if !options.api_key.as_deref().is_none_or(is_sendable) {
+            return Err(Failure::input("the API key must be printable ASCII, with no spaces"));
+        }
+        options.origins = self.allow_origin.clone();
+        options.max_queue = self.max_queue;
+        options.hosts = self.allow_host.iter().chain([&self.host]).cloned().collect();
+        options.client_timeout = Duration::from_secs(self.client_timeout);
+        options.max_body = self.max_body.map_or(options.max_body, |size| size.0 as usize);
+        Ok(options)
+    }
+}
+
+/// A repository's name, or a file's or a folder's without the path to it.
+fn name_of(model: &Path) -> String {
+    if let Some(repository) = model.to_str().and_then(|model| model.strip_prefix("hf:")) {
+        return repository.into();
+    }
+    let name = if model.is_dir() { model.file_name() } else { model.file_stem() };
+    name.map_or("model".into(), |name| name.to_string_lossy().into_owned())
+}
+
+fn open(mut settings: Settings, sequences: Option<usize>, options: Options) -> Result<Server> {
+    if !settings.is_language_model() {
+        let function = Function::load_with(&settings, load::download_bar())?;
+        return Ok(Server::for_embeddings(function, options)?);
+    }
+    let sequences = sequences.or(settings.runtime.sequences);
+    settings.runtime.sequences = Some(sequences.unwrap_or(DEFAULT_SEQUENCES));
+    Ok(Server::new(load::model(settings)?, options)?)
+}
+
+async fn bind(host: &str, port: u16) -> std::io::Result<TcpSocket> {
+    let addresses = tokio::net::lookup_host((host, port)).await?;
+    let address = addresses.min_by_key(|address| address.is_ipv6());
+    let address = address.ok_or(std::io::ErrorKind::AddrNotAvailable)?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // On Unix this only lets a restart have the port at once. On Windows it would share the port.
+    socket.set_reuseaddr(cfg!(unix))?;
+    socket.bind(address)?;
+    Ok(socket)
+}
+
+/// Ready at SIGTERM or the first Ctrl-C. A second Ctrl-C ends the process.
+fn stop_signal() -> std::io::Result<impl Future<Output = ()> + Send + 'static> {
+    #[cfg(unix)]
+    let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
+    #[cfg(windows)]
+    let mut terminate = tokio::signal::windows::ctrl_shutdown()?;
+    let interrupted = Cancel::default();
+    let ctrl_c = CancelOnInterrupt::with(&interrupted);
+    Ok(async move {
+        let _ctrl_c = ctrl_c;
+        let tick = Duration::from_millis(100);
+        while !interrupted.is_cancelled()
+            && tokio::time::timeout(tick, terminate.recv()).await.is_err()
+        {}
+    })
+}
+
+async fn run(
+    server: Server,
+    listener: TcpListener,
+    stop: impl Future<Output = ()>,
+    drain_seconds: u64,
+) -> Result {
+    let (drain, draining) = oneshot::channel::<()>();
+    let deadline = async {
+        stop.await;
+        drop(drain);
+        note("stopping once the replies under way have ended");
+        tokio::time::sleep(Duration::from_secs(drain_seconds)).await;
+    };
+    tokio::select! {
+        served = server.run(listener, async { _ = draining.await }) => served.map_err(Failure::system),
+        () = deadline => Err(Failure::system(format!("replies were still under way after {drain_seconds} s"))),
+    }
+}

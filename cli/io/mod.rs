@@ -1,0 +1,11 @@
+//! The command's input and output.
+//!
+//! [`console`] writes results, warnings and progress. [`terminal`] reads typed lines, [`stdin`] piped
+//! text, and [`interrupt`] handles Ctrl-C. [`npy`] and [`npy_rows`] read and write NumPy files.
+
+pub mod console;
+pub mod interrupt;
+pub mod npy;
+pub mod npy_rows;
+pub mod stdin;
+pub mod terminal;

@@ -1,0 +1,81 @@
+//! What a folder on disk and a repository on the Hub have in common, and how the latter is named.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use crate::error::{Error, Result};
+
+/// How far the download of one file has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Download<'a> {
+    /// The file's name in its repository.
+    pub file: &'a str,
+    /// Bytes on disk so far. The last report has `done == total`.
+    pub done: u64,
+    /// The file's size in bytes.
+    pub total: u64,
+}
+
+/// What a folder's files come from.
+pub(super) trait FileSource {
+    /// Returns the path of a file on disk, or `None` if there is no such file.
+    fn find(&mut self, name: &str) -> Result<Option<PathBuf>>;
+
+    /// Returns whether [`Self::find`] would have to fetch the file.
+    fn needs_download(&self, _name: &str) -> bool {
+        false
+    }
+
+    /// Extends `start` to the first `len` bytes of a file on the Hub, and returns the file's size.
+    fn peek(&mut self, _name: &str, _len: usize, _start: &mut Vec<u8>) -> Result<Option<u64>> {
+        Ok(None)
+    }
+}
+
+/// A model on the Hub: `owner/name`, then an optional `@revision`, then an optional `/file`.
+#[derive(Clone, Copy)]
+pub(super) struct HubAddress<'a> {
+    pub repository: &'a str,
+    /// A branch, a tag, a commit, or a pull request such as `refs/pr/1`.
+    pub revision: Option<&'a str>,
+    pub file: Option<&'a str>,
+}
+
+impl<'a> HubAddress<'a> {
+    pub fn parse(text: &'a str) -> Result<Self> {
+        // The revision of a pull request has two slashes of its own.
+        let is_pull_request = text.split('/').nth(1).is_some_and(|name| name.ends_with("@refs"));
+        let slash = text.match_indices('/').nth(if is_pull_request { 3 } else { 1 });
+        let (folder, file) = slash.map_or((text, ""), |(at, _)| (&text[..at], &text[at + 1..]));
+        let (repository, revision) = split_revision(folder);
+        let (file, revision) = match split_revision(file) {
+            (name, last @ Some(_)) if revision.is_none() && name.ends_with(".gguf") => (name, last),
+            _ => (file, revision),
+        };
+        // These become names of files in the cache.
+        let is_name = |part: &str| {
+            part.starts_with(|c: char| c != '.')
+                && part.chars().all(|c| c.is_alphanumeric() || "-_.+".contains(c))
+        };
+        let is_valid = repository.split_once('/').is_some_and(|(a, b)| is_name(a) && is_name(b))
+            && revision.is_none_or(|revision| revision.split('/').all(is_name));
+        if !is_valid {
+            let expected = "expected hf:owner/name[@revision][/file.gguf]";
+            return Err(Error::invalid(format!("hf:{text}"), expected));
+        }
+        Ok(Self { repository, revision, file: Some(file).filter(|file| !file.is_empty()) })
+    }
+}
+
+fn split_revision(text: &str) -> (&str, Option<&str>) {
+    text.split_once('@').map_or((text, None), |(name, revision)| (name, Some(revision)))
+}
+
+/// Shows the repository and the revision, without the file.
+impl fmt::Display for HubAddress<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "hf:{}", self.repository)?;
+        self.revision.map_or(Ok(()), |revision| write!(f, "@{revision}"))
+    }
+}

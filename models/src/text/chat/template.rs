@@ -1,0 +1,107 @@
+//! Renders a conversation with a model's chat template, and encodes the result.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::conversation::Chat;
+use super::jinja::{self, JinjaTemplate, RenderError};
+use super::special_tokens;
+use crate::error::{Error, Result};
+use crate::formats::text_file::read_text_up_to;
+use crate::text::tokenizer::Tokenizer;
+
+/// A model's Jinja chat template, rendered as Hugging Face transformers renders it.
+#[derive(Clone, Debug)]
+pub struct ChatTemplate {
+    pub(super) default: JinjaTemplate,
+    /// The template named `tool_use`, for chats with tools.
+    pub(super) with_tools: Option<JinjaTemplate>,
+    /// `bos_token` and the like.
+    pub(super) named_tokens: BTreeMap<String, String>,
+}
+
+impl ChatTemplate {
+    /// A template from its source; `name` is for messages. Faults in it show when it is rendered.
+    pub fn new(name: &str, source: &str) -> Self {
+        Self {
+            default: JinjaTemplate::new(name, source),
+            with_tools: None,
+            named_tokens: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        Ok(Self::new(&path.display().to_string(), &Self::read_source(path)?))
+    }
+
+    pub(crate) fn read_source(path: &Path) -> Result<String> {
+        read_text_up_to(path, jinja::MAX_SOURCE_BYTES as u64)
+    }
+
+    pub(crate) fn with_tool_use(self, source: Option<&str>) -> Self {
+        let name = format!("{} (tool_use)", self.default.name());
+        Self { with_tools: source.map(|source| JinjaTemplate::new(&name, source)), ..self }
+    }
+
+    pub(crate) fn with_named_tokens(self, named_tokens: BTreeMap<String, String>) -> Self {
+        Self { named_tokens, ..self }
+    }
+
+    /// The prompt as text.
+    pub fn render(&self, chat: &Chat) -> Result<String> {
+        Ok(self.jinja_template(chat).render(&self.named_tokens, &self.context(chat))?)
+    }
+
+    /// The prompt as token ids. Only the template can write a special token: one that is typed
+    /// in a message stays text. If a GGUF asks for BOS and the template has none, it is added.
+    pub fn encode(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        Ok(self.try_encode(chat, tokenizer, false)?)
+    }
+
+    /// As [`Self::encode`]. With `continues_last_message`, the prompt ends with the last message's text.
+    pub(super) fn try_encode(
+        &self,
+        chat: &Chat,
+        tokenizer: &Tokenizer,
+        continues_last_message: bool,
+    ) -> Result<Vec<u32>, RenderError> {
+        const CUT: &str = "\u{fffc}cut\u{fffc}";
+        let jinja_template = self.jinja_template(chat);
+        let mut context = self.context(chat);
+        let placeholders =
+            special_tokens::escape(tokenizer, &mut context, jinja_template.source())?;
+        context[jinja::UNESCAPED] = placeholders.keys().collect::<String>().into();
+        if continues_last_message {
+            context["add_generation_prompt"] = false.into();
+            if let Some(last) = context["messages"].as_array_mut().and_then(|all| all.last_mut())
+                && let Some(Value::String(content)) = last.get_mut("content")
+            {
+                content.push_str(CUT);
+            }
+        }
+        let mut prompt = jinja_template.render(&self.named_tokens, &context)?;
+        if continues_last_message {
+            let problem = "the template leaves the last message out, so it cannot be continued";
+            let end = prompt.rfind(CUT).ok_or(Error::invalid("chat", problem))?;
+            prompt.truncate(end);
+        }
+        let restore = |character| placeholders.get(&character).copied().unwrap_or(character);
+        Ok(tokenizer.encode_chat(&prompt, restore)?)
+    }
+
+    fn context(&self, chat: &Chat) -> Value {
+        let mut context = chat.context();
+        if !chat.variables.contains_key("reasoning_effort")
+            && let Some(name) = chat.reasoning.and_then(|level| self.effort_name(chat, level))
+        {
+            context["reasoning_effort"] = name.into();
+        }
+        context
+    }
+
+    pub(super) fn jinja_template(&self, chat: &Chat) -> &JinjaTemplate {
+        self.with_tools.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.default)
+    }
+}

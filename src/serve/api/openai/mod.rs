@@ -1,0 +1,10 @@
+//! OpenAI's routes: [`chat`], [`completions`] and [`embeddings`].
+//!
+//! [`request`] reads a chat's messages and tools. [`envelope`] holds the fields and the response
+//! wrapper that chat and completions share.
+
+pub mod chat;
+pub mod completions;
+pub mod embeddings;
+pub mod envelope;
+pub mod request;

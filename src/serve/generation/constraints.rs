@@ -1,0 +1,122 @@
+//! What holds a reply to a grammar, or to a least length, while it is sampled.
+
+use std::sync::Arc;
+use std::thread;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use strata_engine::Constraint;
+use strata_models::{ChatFormat, Tokenizer};
+
+use crate::Error;
+
+/// The compiler recurses through a schema, and this is room for the deepest one within the limits.
+const COMPILER_STACK_BYTES: usize = 96 << 20;
+/// llguidance's own limits on the work for one token suit some 500 optional properties.
+const STEP_LIMIT_FACTOR: usize = 16;
+
+/// Compiles grammars for one vocabulary.
+pub struct GrammarCompiler(ParserFactory);
+
+impl GrammarCompiler {
+    /// Each of `stop_tokens` is below `vocabulary`.
+    pub fn new(
+        tokenizer: &Tokenizer,
+        chat_format: &ChatFormat,
+        vocabulary: usize,
+        stop_tokens: &[u32],
+    ) -> Result<Self, String> {
+        let token_bytes = |id: u32| match tokenizer.token_bytes(id) {
+            bytes if stop_tokens.contains(&id) || !chat_format.reads_as_text(id) => {
+                [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()
+            }
+            // No text has this byte, and it would pass for the mark of a special token.
+            [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
+            bytes => bytes.to_vec(),
+        };
+        let words: Vec<_> = (0..vocabulary as u32).map(token_bytes).collect();
+        let stop = *stop_tokens.first().ok_or("the model has no stop token to end it with")?;
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, stop), &words);
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(stop_tokens)));
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        limits.max_items_in_row *= STEP_LIMIT_FACTOR;
+        limits.step_max_items *= STEP_LIMIT_FACTOR;
+        limits.step_lexer_fuel *= STEP_LIMIT_FACTOR as u64;
+        Ok(Self(factory))
+    }
+
+    /// Compiles a grammar. If the grammar is at fault, the error is [`Error::Input`].
+    pub fn compile(&self, lark: &str) -> crate::Result<GrammarConstraint> {
+        thread::scope(|scope| {
+            let thread = thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
+            let compiler = thread.spawn_scoped(scope, || self.compile_here(lark.into()));
+            let compiler =
+                compiler.map_err(|why| Error::internal(format!("cannot start a thread: {why}")))?;
+            let compiled =
+                compiler.join().unwrap_or_else(|_| Err("the compiler has failed on it".into()));
+            compiled.map_err(Error::Input)
+        })
+    }
+
+    fn compile_here(&self, lark: String) -> Result<GrammarConstraint, String> {
+        let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
+        // A grammar that allows nothing is refused now, and not in the middle of a stream.
+        matcher.compute_mask().map_err(describe)?;
+        Ok(GrammarConstraint(matcher))
+    }
+}
+
+pub struct GrammarConstraint(Matcher);
+
+impl GrammarConstraint {
+    pub fn fresh_copy(&self) -> Box<dyn Constraint> {
+        Box::new(Self(self.0.deep_clone()))
+    }
+}
+
+impl Constraint for GrammarConstraint {
+    fn allow(&mut self, mask: &mut [u32]) -> Result<bool, String> {
+        let allowed = self.0.compute_mask_or_eos().map_err(describe)?;
+        mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, bits)| *word = *bits);
+        Ok(true)
+    }
+
+    fn accept(&mut self, token: u32) -> Result<(), String> {
+        // Once it has stopped, only a stop token can come, which it would take for a fault.
+        if self.0.is_stopped() { Ok(()) } else { self.0.consume_token(token).map_err(describe) }
+    }
+}
+
+/// The lines after the first quote our grammar, which the client has never seen.
+fn describe(error: impl ToString) -> String {
+    error.to_string().lines().next().unwrap_or_default().to_owned()
+}
+
+/// Forbids the stop tokens for the first tokens of a reply.
+pub struct MinTokens {
+    pub tokens: usize,
+    pub stop_tokens: Vec<u32>,
+    pub vocabulary: usize,
+}
+
+impl Constraint for MinTokens {
+    fn allow(&mut self, mask: &mut [u32]) -> Result<bool, String> {
+        if self.tokens == 0 {
+            return Ok(false);
+        }
+        mask.fill(u32::MAX);
+        let stops = self.stop_tokens.iter().map(|&id| id as usize);
+        for id in stops.chain(self.vocabulary..32 * mask.len()) {
+            mask[id / 32] &= !(1 << (id % 32));
+        }
+        Ok(true)
+    }
+
+    fn accept(&mut self, _: u32) -> Result<(), String> {
+        self.tokens = self.tokens.saturating_sub(1);
+        Ok(())
+    }
+}

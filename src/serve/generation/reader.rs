@@ -1,0 +1,120 @@
+//! Turns the tokens of one reply into deltas, and decides why the reply has finished.
+
+use strata_engine::{Logprobs, Request, Sampled, Summary};
+use strata_models::{ReplyParser, ReplyPart};
+
+use crate::serve::error::{ApiError, Result};
+use crate::{Cancel, Finish, Loop};
+
+/// What has been added to one reply. A whole reply is the sum of these.
+#[derive(Default)]
+pub struct ReplyDelta {
+    pub index: usize,
+    pub parts: Vec<ReplyPart>,
+    pub tokens: Vec<u32>,
+    /// For each token but a stop token, if the request asked for them.
+    pub logprobs: Vec<(u32, Logprobs)>,
+    pub end: Option<FinishReason>,
+    pub found_loop: Option<Loop>,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum FinishReason {
+    StopToken,
+    StopString(String),
+    Calls,
+    Length,
+}
+
+/// The reader of one reply.
+pub struct ReplyReader {
+    /// `None` for a model with no tokenizer.
+    parser: Option<ReplyParser>,
+    stop_tokens: Vec<u32>,
+    cancel: Cancel,
+    single_call: bool,
+    has_calls: bool,
+    /// Why we ended the reply, before the model did.
+    cut: Option<FinishReason>,
+}
+
+impl ReplyReader {
+    pub fn new(request: &Request, parser: Option<ReplyParser>, single_call: bool) -> Self {
+        let stop_tokens = request.stop_tokens.clone();
+        let cancel = request.cancel.clone();
+        Self { parser, stop_tokens, cancel, single_call, has_calls: false, cut: None }
+    }
+
+    /// Returns whether the server has ended the reply, so that later tokens are dropped.
+    pub fn is_cut(&self) -> bool {
+        self.cut.is_some()
+    }
+
+    pub fn push(&mut self, token: Sampled) -> ReplyDelta {
+        let mut delta = ReplyDelta { tokens: vec![token.id], ..ReplyDelta::default() };
+        if !self.stop_tokens.contains(&token.id) {
+            delta.logprobs.extend(token.logprobs.map(|logprobs| (token.id, logprobs)));
+            delta.parts = self.parsed(|parser| parser.push(token.id));
+        }
+        delta
+    }
+
+    pub fn finish(&mut self, summary: &Summary) -> Result<ReplyDelta> {
+        let parts = match (&self.cut, summary.finish) {
+            (Some(_), _) => Vec::new(),
+            (None, Finish::Stop) => self.parsed(ReplyParser::finish),
+            (None, _) => self.parsed(ReplyParser::finish_cut),
+        };
+        let end = match (self.cut.clone(), summary.finish) {
+            (Some(FinishReason::StopString(_)), _) | (None, Finish::Stop) if self.has_calls => {
+                FinishReason::Calls
+            }
+            (Some(end), _) => end,
+            (None, Finish::Stop) => FinishReason::StopToken,
+            (None, Finish::Length | Finish::Loop) => FinishReason::Length,
+            (None, other) => return Err(ApiError::internal(format!("the reply {}", other.name()))),
+        };
+        let timings = summary.timings;
+        let tokens = summary.new_tokens;
+        tracing::info!(
+            "prefill {} tokens at {:.1} tok/s, {} reused; {tokens} new at {:.1} tok/s, {} of {} \
+             drafts accepted",
+            timings.prefill_tokens,
+            timings.prefill_rate(),
+            timings.reused_tokens,
+            timings.decode_rate(),
+            timings.accepted_tokens,
+            timings.drafted_tokens,
+        );
+        Ok(ReplyDelta {
+            parts,
+            end: Some(end),
+            found_loop: summary.found_loop,
+            ..ReplyDelta::default()
+        })
+    }
+
+    fn parsed(&mut self, read: impl FnOnce(&mut ReplyParser) -> Vec<ReplyPart>) -> Vec<ReplyPart> {
+        let Some(parser) = &mut self.parser else { return Vec::new() };
+        let mut parts = read(parser);
+        self.cut = parser.stopped_by().map(|string| FinishReason::StopString(string.into()));
+        let is_extra = |part: &ReplyPart| {
+            let is_call = matches!(part, ReplyPart::Call(_));
+            is_call && std::mem::replace(&mut self.has_calls, true) && self.single_call
+        };
+        if let Some(extra) = parts.iter().position(is_extra) {
+            parts.truncate(extra);
+            self.cut = Some(FinishReason::Calls);
+        }
+        if self.cut.is_some() {
+            self.cancel.cancel();
+        }
+        parts
+    }
+}
+
+impl Drop for ReplyReader {
+    fn drop(&mut self) {
+        self.cancel.cancel();
+    }
+}

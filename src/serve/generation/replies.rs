@@ -1,0 +1,131 @@
+//! The replies to one request, as they come from the scheduler and through their parsers.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::http::StatusCode;
+use strata_engine::Event;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use crate::serve::error::{ApiError, Result};
+use crate::serve::generation::generator::{GenerationParams, Generator};
+use crate::serve::generation::reader::{ReplyDelta, ReplyReader};
+use crate::serve::generation::scheduler_thread::Submission;
+use crate::serve::monitor::Monitor;
+use crate::serve::request::limits::MAX_UNREAD_TOKENS;
+
+#[derive(Clone, Copy, Default)]
+pub struct TokenUsage {
+    pub prompt: usize,
+    /// The part of `prompt` that was in the cache.
+    pub reused: usize,
+    pub generated: usize,
+}
+
+/// Dropping it, as a client's disconnect does, cancels what is still running.
+pub struct Replies {
+    pub usage: TokenUsage,
+    readers: Vec<ReplyReader>,
+    choices_per_prompt: usize,
+    unfinished: usize,
+    events: UnboundedReceiver<(usize, Event)>,
+    accepted: Option<oneshot::Receiver<crate::Result<()>>>,
+    /// Until the first token.
+    waiting_since: Option<Instant>,
+    monitor: Arc<Monitor>,
+    _permits: OwnedSemaphorePermit,
+}
+
+impl Replies {
+    /// Hands a job to the scheduler.
+    pub fn start(
+        generator: &Generator,
+        params: &GenerationParams,
+        permits: OwnedSemaphorePermit,
+        monitor: Arc<Monitor>,
+        arrived: Instant,
+    ) -> Self {
+        let count = params.replies();
+        let (requests, readers) =
+            (0..count).map(|index| generator.engine_request(params, index)).unzip();
+        let (sender, events) = unbounded_channel();
+        let (acceptance, accepted) = oneshot::channel();
+        generator.scheduler_thread.send(Submission {
+            requests,
+            accepted: acceptance,
+            events: sender,
+        });
+        Self {
+            usage: TokenUsage {
+                prompt: params.prompts.iter().map(Vec::len).sum(),
+                ..TokenUsage::default()
+            },
+            readers,
+            choices_per_prompt: params.choices_per_prompt,
+            unfinished: count,
+            events,
+            accepted: Some(accepted),
+            waiting_since: Some(arrived),
+            monitor,
+            _permits: permits,
+        }
+    }
+
+    /// Waits until the scheduler has checked the requests, which is before it starts on them.
+    pub async fn accepted(&mut self) -> Result<()> {
+        let Some(acceptance) = self.accepted.take() else { return Ok(()) };
+        Ok(acceptance.await.map_err(|_| scheduler_stopped())??)
+    }
+
+    /// `None` once every reply has ended.
+    pub async fn next(&mut self) -> Result<Option<ReplyDelta>> {
+        if self.events.len() > MAX_UNREAD_TOKENS {
+            let message = format!("the client is over {MAX_UNREAD_TOKENS} tokens behind the reply");
+            return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
+        }
+        while self.unfinished > 0 {
+            let (index, event) = self.events.recv().await.ok_or_else(scheduler_stopped)?;
+            let reader = &mut self.readers[index];
+            let delta = match event {
+                Event::Token(token) if !reader.is_cut() => {
+                    if let Some(since) = self.waiting_since.take() {
+                        self.monitor.record_first_token(since.elapsed());
+                    }
+                    self.usage.generated += 1;
+                    reader.push(token)
+                }
+                Event::Finished(summary) => {
+                    self.unfinished -= 1;
+                    if index.is_multiple_of(self.choices_per_prompt) {
+                        self.usage.reused += summary.timings.reused_tokens;
+                    }
+                    reader.finish(&summary)?
+                }
+                Event::Failed(error) => return Err(ApiError::from_engine(&error)),
+                _ => continue,
+            };
+            return Ok(Some(ReplyDelta { index, ..delta }));
+        }
+        Ok(None)
+    }
+
+    /// Each reply in full.
+    pub async fn collect(&mut self) -> Result<Vec<ReplyDelta>> {
+        let empty = |index| ReplyDelta { index, ..ReplyDelta::default() };
+        let mut replies: Vec<_> = (0..self.readers.len()).map(empty).collect();
+        while let Some(delta) = self.next().await? {
+            let reply = &mut replies[delta.index];
+            delta.parts.into_iter().for_each(|part| part.append_to(&mut reply.parts));
+            reply.tokens.extend(delta.tokens);
+            reply.logprobs.extend(delta.logprobs);
+            reply.end = delta.end;
+            reply.found_loop = delta.found_loop;
+        }
+        Ok(replies)
+    }
+}
+
+fn scheduler_stopped() -> ApiError {
+    ApiError::internal("the scheduler has stopped")
+}

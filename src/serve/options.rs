@@ -1,0 +1,61 @@
+//! The settings of a server.
+
+use std::fmt;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+
+/// Whom a [`Server`](super::Server) answers, and how much it takes on.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// The names of the model, of which there must be one.
+    pub names: Vec<String>,
+    /// Whether a request for a model of another name is answered too.
+    pub answers_any_name: bool,
+    /// What every request but one for `/health` has to present.
+    pub api_key: Option<String>,
+    /// The origins whose web pages may call the server. `*` stands for all.
+    pub origins: Vec<String>,
+    /// The names, besides the local ones, under which a server on loopback with no key may be
+    /// called. `*` stands for all.
+    pub hosts: Vec<String>,
+    /// How long a client may stay idle, stall in a request, or not read its reply.
+    pub client_timeout: Duration,
+    /// The largest body of a request, in bytes.
+    pub max_body: usize,
+    /// How many replies may wait, beyond those that are being generated.
+    pub max_queue: usize,
+    /// The longest that a stream stays silent.
+    pub keep_alive: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            names: vec!["model".into()],
+            answers_any_name: true,
+            api_key: None,
+            origins: Vec::new(),
+            hosts: Vec::new(),
+            client_timeout: Duration::from_secs(30),
+            max_body: 32 << 20,
+            max_queue: 256,
+            keep_alive: Duration::from_secs(10),
+        }
+    }
+}
+
+impl Options {
+    /// Returns how many replies may run or wait, if `at_once` of them can run.
+    pub(super) fn capacity(&self, at_once: usize) -> usize {
+        at_once.saturating_add(self.max_queue).min(Semaphore::MAX_PERMITS)
+    }
+}
+
+/// Leaves the key out.
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Options").field("names", &self.names).finish_non_exhaustive()
+    }
+}
