@@ -49,7 +49,8 @@ impl Failure {
 impl<E: Into<Error>> From<E> for Failure {
     fn from(error: E) -> Self {
         let error = error.into();
-        let cause = error.likely_cause().map(|cause| format!("\n  likely cause: {cause}"));
+        let cause =
+            strata_graph::diagnose(&error).map(|cause| format!("\n  likely cause: {cause}"));
         Self::Error(error.kind(), format!("{error}{}", cause.unwrap_or_default()))
     }
 }

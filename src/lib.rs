@@ -17,6 +17,7 @@
 //! The [`graph`] module builds and runs graphs of your own. Neither prints anything: warnings
 //! go to `tracing`, and progress to callbacks.
 
+mod diagnosis;
 mod function;
 mod load;
 mod model;
@@ -25,6 +26,7 @@ mod parity;
 pub mod serve;
 mod tokens;
 
+pub use diagnosis::diagnose;
 #[doc(hidden)]
 pub use load::Setup;
 pub use model::{Model, Options, Prompt};
@@ -53,6 +55,8 @@ pub use tokens::{Token, Tokens};
 /// # Ok::<(), strata_graph::Error>(())
 /// ```
 pub mod graph {
+    #[cfg(feature = "mpi")]
+    pub use strata_backends::mpi::MpiWorld;
     #[cfg(feature = "wgpu")]
     pub use strata_backends::wgpu::{WgpuDevice, WgpuOptions};
     pub use strata_backends::{Backend, Selection, open};

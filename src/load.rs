@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use strata_backends::system::SystemMemory;
 use strata_backends::{Backend, Selection};
 use strata_core::{Device, DeviceKind, members};
-use strata_engine::planner::{Budget, Machine, Spares};
+use strata_engine::planner::{Budget, ExtraDevices, Machine};
 use strata_engine::{Config, Engine};
 use strata_models::Checkpoint;
 
@@ -44,7 +45,8 @@ impl Setup {
         devices: Vec<(String, Arc<dyn Device>)>,
         first: Option<Selection>,
     ) -> Result<Self> {
-        Ok(Self { checkpoint, config, machine: Machine::survey("/", devices, Unnamed(first)) })
+        let machine = Machine::survey(SystemMemory::read("/"), devices, Unnamed(first));
+        Ok(Self { checkpoint, config, machine })
     }
 
     pub fn budget(&self) -> Result<Budget> {
@@ -71,7 +73,7 @@ fn label(selection: &Selection) -> String {
 /// It holds the device that was taken by default, where the user named none.
 struct Unnamed(Option<Selection>);
 
-impl Spares for Unnamed {
+impl ExtraDevices for Unnamed {
     fn cpu(&self, threads: Option<usize>) -> Result<Arc<dyn Device>> {
         let mut selection = Selection::from(Backend::Cpu);
         selection.threads = threads;
@@ -79,7 +81,7 @@ impl Spares for Unnamed {
     }
 
     /// An integrated GPU would only slow a card down.
-    fn cards(&self) -> Vec<(String, Arc<dyn Device>)> {
+    fn gpus(&self) -> Vec<(String, Arc<dyn Device>)> {
         let Some(first) = self.0 else { return Vec::new() };
         let listed = first.backend.resolve().devices().unwrap_or_default();
         // wgpu lists a card once for each interface that reaches it, and names that first.

@@ -10,8 +10,11 @@ pub mod cuda_hip;
 mod deadline;
 #[cfg(feature = "level-zero")]
 pub mod level_zero;
+#[cfg(feature = "mpi")]
+pub mod mpi;
 #[cfg(feature = "native")]
 mod native;
+pub use strata_system as system;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
 

@@ -1,4 +1,5 @@
 use serde_json::json;
+use strata_backends::system::peak_rss;
 use strata_engine::bench::{self, Rates, Speeds, Workload};
 use strata_engine::planner::{Account, Budget};
 use strata_engine::{Bytes, Engine, Request};
@@ -128,12 +129,4 @@ fn print_text(engine: &Engine, budget: &Budget, workload: Workload, speeds: &Spe
         print_line(format_args!("planned for {}: {}", account.name, Bytes(account.total())))?;
     }
     peak_rss().map_or(Ok(()), |bytes| print_line(format_args!("peak RSS {}", Bytes(bytes))))
-}
-
-/// Known on Linux only.
-fn peak_rss() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
-    Some(kibibytes.trim().parse::<u64>().ok()? << 10)
 }

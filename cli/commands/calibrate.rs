@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use strata_engine::calibrate::{Report, Trial, Verdict, calibrate};
+use strata_engine::calibrate::{CalibrationReport, CalibrationTrial, TrialVerdict, calibrate};
 
 use crate::args::ModelArgs;
 use crate::failure::Result;
@@ -35,22 +35,22 @@ pub fn main(args: Args) -> Result {
     }
 }
 
-fn timed(trial: &Trial) -> &'static str {
+fn timed(trial: &CalibrationTrial) -> &'static str {
     if trial.is_for_prefill { "prefill" } else { "decode" }
 }
 
 /// A word for the verdict, and its gain and noise if it was measured.
-fn outcome(verdict: &Verdict) -> (String, Option<[f64; 2]>) {
+fn outcome(verdict: &TrialVerdict) -> (String, Option<[f64; 2]>) {
     match *verdict {
-        Verdict::Kept { gain, noise } => ("kept".into(), Some([gain, noise])),
-        Verdict::Dropped { gain, noise } => ("dropped".into(), Some([gain, noise])),
-        Verdict::Rejected(ref why) => (format!("rejected: {why}"), None),
-        Verdict::Busy => ("skipped: other programs are using the CPU".into(), None),
+        TrialVerdict::Kept { gain, noise } => ("kept".into(), Some([gain, noise])),
+        TrialVerdict::Dropped { gain, noise } => ("dropped".into(), Some([gain, noise])),
+        TrialVerdict::Rejected(ref why) => (format!("rejected: {why}"), None),
+        TrialVerdict::Busy => ("skipped: other programs are using the CPU".into(), None),
         _ => ("out of time".into(), None),
     }
 }
 
-fn print_text(report: &Report, seconds: f64) -> Result {
+fn print_text(report: &CalibrationReport, seconds: f64) -> Result {
     let rows = report.trials.iter().map(|trial| {
         let (word, figures) = outcome(&trial.verdict);
         let [gain, noise] = figures.map_or_else(Default::default, |[gain, noise]| {
@@ -68,7 +68,7 @@ fn print_text(report: &Report, seconds: f64) -> Result {
     print_line(format_args!("saved after {seconds:.0} s in {}: {saved}", report.file.display()))
 }
 
-fn to_json(report: &Report, seconds: f64) -> Value {
+fn to_json(report: &CalibrationReport, seconds: f64) -> Value {
     let trials = report.trials.iter().map(|trial| {
         let (verdict, figures) = outcome(&trial.verdict);
         json!({

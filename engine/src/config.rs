@@ -85,7 +85,7 @@ pub struct Config {
     pub calibration: bool,
     /// How often to double the chunk that the planner starts from.
     pub(crate) chunk_doublings: u32,
-    pub(crate) watchdog: Option<Arc<Watchdog>>,
+    pub(crate) watchdog: Option<Arc<dyn Watchdog>>,
     /// Whether the planner has found room for all this.
     pub(crate) is_planned: bool,
 }

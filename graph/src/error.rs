@@ -51,31 +51,26 @@ impl Error {
         }
     }
 
-    /// For a device that hung or was lost: what usually does that, and what to try.
+    /// Returns what usually makes a device hang, get lost or run short of RAM, and what to try.
+    /// The advice holds for every vendor. Other errors have none.
     pub fn likely_cause(&self) -> Option<String> {
-        let (device, cause) = match self {
+        let cause = match self {
             Self::During { cause, .. } => return cause.likely_cause(),
             Self::ShortOfRam { .. } => {
-                let cause = "another program, or the GPU's driver, has taken RAM since the plan \
-                             was made (close it, or give a smaller --ram)";
-                return Some(cause.into());
+                "another program, or the GPU's driver, has taken RAM since the plan was made \
+                 (close it, or give a smaller --ram)"
             }
-            Self::Timeout { device, .. } => (
-                device,
+            Self::Timeout { .. } => {
                 "the driver has hung (see the system's log), or the step is slower than the \
-                 deadline (raise runtime.deadline, or lower runtime.prefill_chunk)",
-            ),
-            Self::Device { device, message } if message.contains("lost") => (
-                device,
+                 deadline (raise runtime.deadline, or lower runtime.prefill_chunk)"
+            }
+            Self::Device { message, .. } if message.contains("lost") => {
                 "the driver reset the device after a fault or a long step (see the system's log, \
-                 and try a lower runtime.prefill_chunk)",
-            ),
+                 and try a lower runtime.prefill_chunk)"
+            }
             _ => return None,
         };
-        let is_amd = ["AMD", "Radeon", "RADV"].iter().any(|word| device.contains(word));
-        let power = "; AMD cards also stall in power gating (GFXOFF), which the kernel option \
-                     amdgpu.ppfeaturemask turns off when its bit 0x8000 is clear";
-        Some(format!("{cause}{}", if is_amd { power } else { "" }))
+        Some(cause.into())
     }
 
     /// Whether a program whose recording failed in this way can still run eagerly.

@@ -8,7 +8,6 @@
 mod error;
 mod ir;
 mod passes;
-mod ram;
 mod runtime;
 mod verify;
 
@@ -26,13 +25,13 @@ pub use ir::shape::{Dim, Sizes, Spec, Type};
 pub use ir::tensor::{Backing, Storage, Tensor};
 pub use ir::{codebook, decoder, sampling, task};
 pub use passes::{Home, Placement};
-pub use ram::{Ram, Watchdog};
 pub use runtime::capabilities::{Kernels, Knob, MemoryInfo};
 pub use runtime::device::{
     Buffer, DeferredBytes, Device, DeviceInfo, DeviceKind, Handle, Kernel, Launch, Readback,
     Recording, Rounding, fingerprint,
 };
 pub use runtime::group::{Group, members};
+pub use runtime::host_memory::{CarveOut, DriverPool, HostMemory, MirrorLabels, Ram, Watchdog};
 pub use runtime::plan::{Place, Plan, Stage, Traffic};
 pub use runtime::program::{Mode, Pending, Program};
 pub use runtime::session::{Options, Session};

@@ -51,7 +51,7 @@ impl ApiError {
     }
 
     pub fn from_engine(error: &Error) -> Self {
-        let cause = error.likely_cause().map(|cause| format!("; likely cause: {cause}"));
+        let cause = crate::diagnose(error).map(|cause| format!("; likely cause: {cause}"));
         let message = public_message(error) + &cause.unwrap_or_default();
         match error.kind() {
             ErrorKind::Input => Self::new(StatusCode::BAD_REQUEST, message),

@@ -12,7 +12,7 @@ use strata_core::{
     Tensor,
 };
 use strata_engine::Request;
-use strata_engine::calibrate::{Verdict, calibrate};
+use strata_engine::calibrate::{TrialVerdict, calibrate};
 use strata_graph::{Settings, Setup};
 
 use crate::support::*;
@@ -199,7 +199,7 @@ fn a_busy_machine_calibrates_nothing() {
         report.unwrap()
     });
     assert!(!report.trials.is_empty());
-    assert!(report.trials.iter().all(|trial| trial.verdict == Verdict::Busy), "{report:?}");
+    assert!(report.trials.iter().all(|trial| trial.verdict == TrialVerdict::Busy), "{report:?}");
     assert_eq!(report.saved, None);
 }
 
@@ -241,7 +241,7 @@ fn calibration_keeps_what_is_faster_and_right_for_that_driver_alone() {
         let Setup { checkpoint, config, machine } = start("1.0", "").1;
         calibrate(&checkpoint, &machine, &config, Duration::from_secs(seconds), |_, _| {}).unwrap()
     };
-    assert!(run(0).trials.iter().all(|trial| trial.verdict == Verdict::OutOfTime));
+    assert!(run(0).trials.iter().all(|trial| trial.verdict == TrialVerdict::OutOfTime));
     let mut several = setup("qwen3", &cpu(), "context=16 sequences=4");
     several.config.cache = Some(folder.path().join("several"));
     let Setup { checkpoint, config, machine } = several;
@@ -249,7 +249,7 @@ fn calibration_keeps_what_is_faster_and_right_for_that_driver_alone() {
     let report = run(600);
     let verdicts = Vec::from_iter(report.trials.iter().map(|trial| &trial.verdict));
     assert!(
-        matches!(verdicts[..], [Verdict::Rejected(why), Verdict::Kept { .. }] if why.contains("is wrong")),
+        matches!(verdicts[..], [TrialVerdict::Rejected(why), TrialVerdict::Kept { .. }] if why.contains("is wrong")),
         "{verdicts:?}"
     );
 

@@ -228,7 +228,7 @@ fn a_hung_or_lost_device_is_named_with_the_step_and_a_likely_cause() {
             error.to_string().starts_with(&format!("Radeon of the tests (cpu) {words}")),
             "{error}"
         );
-        assert!(error.likely_cause().unwrap().contains("GFXOFF"));
+        assert!(strata_graph::diagnose(&error).unwrap().contains("GFXOFF"));
     }
 }
 

@@ -6,9 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
+use strata_backends::system::{SystemMemory, read_ram};
 use strata_core::task::Task;
 use strata_core::{Buffer, DType, Device, DeviceInfo, DeviceKind, Kernel, MemoryInfo, Ram, Tensor};
-use strata_engine::planner::{Budget, Machine, Spares, Weight};
+use strata_engine::planner::{Budget, ExtraDevices, Machine, Severity};
 use strata_engine::{Config, ErrorKind, Request, Result};
 use strata_models::Settings;
 use tempfile::TempDir;
@@ -166,12 +167,12 @@ fn idle(name: &str, gib: u64) -> Cards {
 
 struct More(Cards);
 
-impl Spares for More {
+impl ExtraDevices for More {
     fn cpu(&self, _: Option<usize>) -> Result<Arc<dyn Device>> {
         Ok(cpu())
     }
 
-    fn cards(&self) -> Cards {
+    fn gpus(&self) -> Cards {
         self.0.clone()
     }
 }
@@ -215,7 +216,7 @@ impl Host {
         keys.split_whitespace().try_for_each(|key| settings.set(key))?;
         let mut config = Config::from_settings(&settings)?;
         (config.sequences, config.calibration) = (sequences, false);
-        let machine = Machine::survey(self.0.path(), cards, More(more));
+        let machine = Machine::survey(SystemMemory::read(self.0.path()), cards, More(more));
         let budget = Budget::new(&checkpoint(model), &machine, &config)?;
         for account in budget.devices.iter().chain([&budget.ram]) {
             assert!(
@@ -248,14 +249,14 @@ fn a_dense_model_gives_way_step_by_step() {
     let weights = LAYERS * LAYER_BYTES + 2 * VOCABULARY * WIDTH * 2 + (2 * LAYERS + 1) * WIDTH * 4;
     assert_eq!(whole.devices[0].part("weights"), weights);
     assert_eq!(whole.devices[0].part("KV"), 8192 * KV_BYTES);
-    assert!(whole.choices.iter().all(|choice| choice.weight == Weight::Usual));
+    assert!(whole.choices.iter().all(|choice| choice.severity == Severity::Usual));
 
     // 13.1 GiB of weights, with 3 GiB of KV and then 8.
     assert_eq!(plan(16, "context=98304").config().kv, DType::Int8);
     let long = plan(16, "context=262144");
     assert_eq!((value(&long, "kv"), value(&long, "kv_in_ram")), ("int8", "4"));
     assert_eq!(long.ram.part("KV"), 262_144 * KV_BYTES * 36 / 64 / 2);
-    assert_eq!(long.choice("kv_in_ram").unwrap().weight, Weight::Costly);
+    assert_eq!(long.choice("kv_in_ram").unwrap().severity, Severity::Costly);
     assert_eq!(plan(16, "context=262144 kv=f16").config().kv, DType::F16);
 
     let small = plan(8, "");
@@ -445,7 +446,7 @@ fn control_groups_limit_ram_and_their_cached_files_count_as_free() {
     let read = |files: &[(&str, String)]| {
         let host = Host::new(64 * GIB, 60 * GIB);
         files.iter().for_each(|(path, text)| host.write(path, text));
-        let Ram { total, available, is_confined, .. } = Ram::read(host.0.path()).unwrap();
+        let Ram { total, available, is_confined, .. } = read_ram(host.0.path()).unwrap();
         (total / GIB, available / GIB, is_confined)
     };
     let gib = |count: u64| (count * GIB).to_string();

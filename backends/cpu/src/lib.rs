@@ -29,7 +29,7 @@ use strata_core::offload::Bus;
 use strata_core::task::{Task, Work};
 use strata_core::{
     Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Knob, Launch,
-    MemoryInfo, Ram, Readback, Recording, Result, Rounding, Spec, Tensor, fingerprint,
+    MemoryInfo, Readback, Recording, Result, Rounding, Spec, Tensor, fingerprint,
 };
 
 pub use isa::Isa;
@@ -77,7 +77,7 @@ impl CpuDevice {
             driver: String::new(),
             kind: DeviceKind::Cpu,
             features: vec![isa.to_string(), format!("threads: {threads}")],
-            memory: Ram::read("/".as_ref()).map(|ram| ram.total),
+            memory: strata_system::read_ram("/".as_ref()).map(|ram| ram.total),
             max_buffer: isize::MAX as usize,
         };
         let pool = start(threads, &info)?;
@@ -117,7 +117,7 @@ impl Device for CpuDevice {
 
     fn memory_info(&self) -> MemoryInfo {
         MemoryInfo {
-            free: Ram::read("/".as_ref()).map(|ram| ram.available),
+            free: strata_system::read_ram("/".as_ref()).map(|ram| ram.available),
             ..MemoryInfo::default()
         }
     }

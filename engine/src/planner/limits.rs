@@ -1,139 +1,170 @@
 //! How much of each memory a plan may use, and why.
 
-use strata_core::{DeviceKind, Ram};
+use strata_core::{DeviceKind, DriverPool, Ram};
 
-use super::machine::{Card, Machine};
+use super::machine::{Machine, TargetDevice};
 use crate::{Bytes, Config};
 
 const MIB: u64 = 1 << 20;
-/// What a GPU's driver, its compiler and its staging buffers are yet to take of RAM.
+/// The RAM that a GPU's driver, its compiler and its staging buffers are yet to take.
 const RAM_PER_GPU: u64 = 256 * MIB;
 
+/// The most bytes that a plan may use of one device's memory, or of RAM.
 #[derive(Clone, Debug)]
-pub(super) struct Limit {
-    /// `None` where nothing limits it, or nothing tells.
+pub(super) struct MemoryLimit {
+    /// The limit, or `None` where there is none or it is unknown.
     pub bytes: Option<u64>,
     /// The part of `bytes` that stays unused.
     pub reserve: u64,
+    /// Where the limit comes from, in words for the user.
     pub basis: String,
 }
 
-impl Limit {
+impl MemoryLimit {
     fn new(bytes: u64, reserve: u64, basis: impl Into<String>) -> Self {
         Self { bytes: Some(bytes), reserve, basis: basis.into() }
     }
 
+    /// Returns the limit that leaves the least. With none, the basis is `otherwise`.
     fn tightest(limits: impl IntoIterator<Item = Option<Self>>, otherwise: &str) -> Self {
         let none = || Self { bytes: None, reserve: 0, basis: otherwise.into() };
         limits.into_iter().flatten().min_by_key(Self::usable).unwrap_or_else(none)
     }
 
+    /// Returns the limit less the reserve, or `u64::MAX` where there is no limit.
     pub fn usable(&self) -> u64 {
         self.bytes.map_or(u64::MAX, |bytes| bytes.saturating_sub(self.reserve))
     }
 }
 
 impl Machine {
-    /// The watchdog stops a run when less RAM than this is available.
-    pub(super) fn floor(&self, config: &Config) -> u64 {
-        config.ram_floor.unwrap_or(self.ram.map_or(0, |ram| (ram.total / 64).min(256 * MIB)))
+    /// Returns the available RAM below which the watchdog stops a run.
+    pub(super) fn ram_floor(&self, config: &Config) -> u64 {
+        let default = self.host.ram().map_or(0, |ram| (ram.total / 64).min(256 * MIB));
+        config.ram_floor.unwrap_or(default)
     }
 
-    /// The RAM that the program takes, whatever the model.
-    pub(super) fn program(&self, cards: &[Card]) -> u64 {
-        let gpus = cards.iter().filter(|card| !card.is_cpu() && !card.room.is_remote);
-        self.held + RAM_PER_GPU * gpus.count() as u64
+    /// Returns the RAM that the process takes on these devices, whatever the model.
+    pub(super) fn process_overhead(&self, targets: &[TargetDevice]) -> u64 {
+        let gpus = targets.iter().filter(|target| !target.is_cpu() && !target.memory.is_remote);
+        self.host.process_ram() + RAM_PER_GPU * gpus.count() as u64
     }
 
-    pub(super) fn ram_limit(&self, config: &Config) -> Limit {
-        let available = self.ram.map(|ram| {
-            let reserve = (ram.available / 10).min(4096 * MIB).max(self.floor(config));
-            Limit::new(ram.available + self.held, reserve, describe(&ram))
+    /// Returns the tighter of `--ram` and what is available.
+    pub(super) fn ram_limit(&self, config: &Config) -> MemoryLimit {
+        let available = self.host.ram().map(|ram| {
+            let reserve = (ram.available / 10).min(4096 * MIB).max(self.ram_floor(config));
+            MemoryLimit::new(ram.available + self.host.process_ram(), reserve, ram_basis(&ram))
         });
-        let cap = config.ram.map(|cap| Limit::new(cap, 0, "set by --ram"));
-        Limit::tightest([cap, available], "this system does not tell; --ram sets one")
+        let cap = config.ram.map(|cap| MemoryLimit::new(cap, 0, "set by --ram"));
+        MemoryLimit::tightest([cap, available], "this system does not tell; --ram sets one")
     }
 
-    /// Whether memory on the card takes as much RAM. The CPU's own is counted by what it holds.
-    pub(super) fn takes_ram(&self, card: &Card) -> bool {
-        let is_shared = matches!(card.info().kind, DeviceKind::Integrated | DeviceKind::Software);
-        (is_shared || self.drivers.mirrors(card.info())) && !card.room.is_remote
+    /// Returns whether an allocation on the device takes as much RAM. It is false for the CPU,
+    /// whose RAM is counted by what it holds.
+    pub(super) fn takes_ram(&self, target: &TargetDevice) -> bool {
+        let is_shared = matches!(target.info().kind, DeviceKind::Integrated | DeviceKind::Software);
+        (is_shared || self.host.is_mirrored(target.info())) && !target.memory.is_remote
     }
 
-    /// The limit of one of `cards`.
-    pub(super) fn limit(&self, card: &Card, cards: &[Card], config: &Config) -> Limit {
+    /// Returns among how many of the devices RAM is divided. It is at least 1.
+    pub(super) fn ram_sharers(&self, targets: &[TargetDevice]) -> u64 {
+        targets.iter().filter(|target| self.takes_ram(target)).count().max(1) as u64
+    }
+
+    /// Returns the bytes that the firmware has set aside for the device, which take no RAM.
+    pub(super) fn dedicated_bytes(&self, target: &TargetDevice) -> u64 {
+        self.host.carve_out(target.info()).map_or(0, |carve_out| carve_out.dedicated)
+    }
+
+    /// Returns the limit of one of `targets`: the tightest of `--vram`, its own memory, and its
+    /// part of RAM.
+    pub(super) fn device_limit(
+        &self,
+        target: &TargetDevice,
+        targets: &[TargetDevice],
+        config: &Config,
+    ) -> MemoryLimit {
         let reserve = |bytes: u64| config.reserve.unwrap_or((bytes / 32).min(1024 * MIB));
-        let cap = config.vram.map(|cap| Limit::new(cap, reserve(cap), "set by --vram"));
-        if card.is_cpu() {
+        let cap = config.vram.map(|cap| MemoryLimit::new(cap, reserve(cap), "set by --vram"));
+        if target.is_cpu() {
             // With no GPU in the list, the CPU stands in for one.
             let is_capped =
-                !card.is_spare && cards.iter().all(|card| card.info().kind == DeviceKind::Cpu);
-            return Limit::tightest([cap.filter(|_| is_capped)], "see RAM");
+                !target.is_added_cpu && targets.iter().all(|x| x.info().kind == DeviceKind::Cpu);
+            return MemoryLimit::tightest([cap.filter(|_| is_capped)], "see RAM");
         }
-        let shared = match card.sharers {
+        let shared = match target.sharers {
             1 => String::new(),
             sharers => format!(", shared by {sharers} entries of --device"),
         };
-        let own = match (card.room.free, card.info().memory) {
+        let own = match (target.memory.free, target.info().memory) {
             (Some(free), _) => {
-                let bytes = (free + card.room.context) / card.sharers;
-                Some(Limit::new(
-                    bytes,
-                    reserve(bytes),
-                    format!("free, as the driver tells{shared}"),
-                ))
+                let bytes = (free + target.memory.context) / target.sharers;
+                let basis = format!("free, as the driver tells{shared}");
+                Some(MemoryLimit::new(bytes, reserve(bytes), basis))
             }
             (None, Some(total)) => {
-                // A desktop may hold some of it.
-                let bytes = total / card.sharers;
+                let bytes = total / target.sharers;
+                // A desktop may hold some of the total, so the reserve is larger.
                 let reserve = config.reserve.unwrap_or((bytes / 8).min(2048 * MIB));
                 let basis =
                     format!("the total, since the driver does not tell what is free{shared}");
-                Some(Limit::new(bytes, reserve, basis))
+                Some(MemoryLimit::new(bytes, reserve, basis))
             }
             (None, None) => None,
         };
-        let ram = self.part_of_ram(card, cards, config);
-        let ram = ram.map(|(bytes, basis)| Limit::new(bytes, reserve(bytes), basis));
-        Limit::tightest([cap, own, ram], "the driver does not tell its size; --vram sets one")
+        let ram = self.part_of_ram(target, targets, config);
+        let ram = ram.map(|(bytes, basis)| MemoryLimit::new(bytes, reserve(bytes), basis));
+        MemoryLimit::tightest([cap, own, ram], "the driver does not tell its size; --vram sets one")
     }
 
-    fn part_of_ram(&self, card: &Card, cards: &[Card], config: &Config) -> Option<(u64, String)> {
-        let ram =
-            Some(self.ram_limit(config)).filter(|x| x.bytes.is_some() && self.takes_ram(card))?;
-        let takers = cards.iter().filter(|card| self.takes_ram(card)).count().max(1) as u64;
-        let part = ram.usable().saturating_sub(self.program(cards)) / takers;
-        Some(match self.drivers.apu(card.info()) {
-            Some(apu) => (
-                (part.min(apu.mappable / takers)) + apu.carved_out / takers,
-                format!("the RAM that it can map, and {} set aside for it", Bytes(apu.carved_out)),
-            ),
-            None if self.drivers.mirrors(card.info()) => {
-                (part, "its part of RAM, where the xe driver mirrors each card's memory".into())
+    /// Returns the limit that RAM puts on a device that takes RAM, and its basis.
+    fn part_of_ram(
+        &self,
+        target: &TargetDevice,
+        targets: &[TargetDevice],
+        config: &Config,
+    ) -> Option<(u64, String)> {
+        let ram = self.ram_limit(config);
+        if ram.bytes.is_none() || !self.takes_ram(target) {
+            return None;
+        }
+        let sharers = self.ram_sharers(targets);
+        let part = ram.usable().saturating_sub(self.process_overhead(targets)) / sharers;
+        Some(match self.host.carve_out(target.info()) {
+            Some(carve_out) => {
+                let bytes = part.min(carve_out.mappable / sharers) + carve_out.dedicated / sharers;
+                let dedicated = Bytes(carve_out.dedicated);
+                (bytes, format!("the RAM that it can map, and {dedicated} set aside for it"))
+            }
+            None if self.host.is_mirrored(target.info()) => {
+                (part, self.host.mirror_labels().limit.into())
             }
             None => (part, "the RAM that it shares with the host".into()),
         })
     }
 
-    /// For an integrated GPU whose page pool cannot be read: what may be hidden there.
-    pub(super) fn hidden_pool(&self) -> Option<String> {
-        let ram = self.ram.filter(|ram| ram.pooled.is_none() && !ram.is_confined)?;
-        let hidden = ram.pool_limit?.min(ram.total.saturating_sub(ram.available));
-        let is_integrated = |card: &Card| card.info().kind == DeviceKind::Integrated;
+    /// Returns a remark on the RAM that may lie in the drivers' pool, where an integrated GPU is
+    /// used and the size of the pool cannot be read.
+    pub(super) fn driver_pool_remark(&self) -> Option<String> {
+        let ram = self.host.ram().filter(|x| x.driver_pool.bytes.is_none() && !x.is_confined)?;
+        let DriverPool { name, limit, advice, .. } = ram.driver_pool;
+        let hidden = limit?.min(ram.total.saturating_sub(ram.available));
+        let is_integrated = |target: &TargetDevice| target.info().kind == DeviceKind::Integrated;
         (hidden > 0 && self.named.iter().any(is_integrated)).then(|| {
-            format!(
-                "up to {} more RAM may lie unused in the kernel's TTM page pool, which only root \
-                 can read; as root, `echo 2 > /proc/sys/vm/drop_caches` empties it",
-                Bytes(hidden)
-            )
+            let hidden = Bytes(hidden);
+            format!("up to {hidden} more RAM may lie unused in the kernel's {name}, {advice}")
         })
     }
 }
 
-fn describe(ram: &Ram) -> String {
-    match ram.pooled.filter(|&pooled| pooled > 0) {
+/// Says where the figure for available RAM comes from.
+fn ram_basis(ram: &Ram) -> String {
+    match ram.driver_pool.bytes.filter(|&pooled| pooled > 0) {
         _ if ram.is_confined => format!("left of the control group's {}", Bytes(ram.total)),
-        Some(pooled) => format!("available, with {} in the TTM page pool", Bytes(pooled)),
+        Some(pooled) => {
+            format!("available, with {} in the {}", Bytes(pooled), ram.driver_pool.name)
+        }
         None => format!("available, of {}", Bytes(ram.total)),
     }
 }

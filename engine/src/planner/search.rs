@@ -1,376 +1,361 @@
 //! Tries ways to run a model from the fastest to the slowest, and takes the first that fits.
 
-use std::cmp::Reverse;
-
-use strata_core::{DType, Graph, Home, Layer, Placement};
+use strata_core::{DType, Graph};
 use strata_models::{Checkpoint, Split};
 
-use super::count::{Need, count};
-use super::fit::{Fit, Member};
-use super::machine::{Card, Machine};
+use super::assignment::Assignment;
+use super::calibration::Calibration;
+use super::candidate::CandidatePlan;
+use super::distribute::{
+    Offload, distribute_layers, homes_with_cpu, layers_by_state, tensor_shares,
+};
+use super::machine::{Machine, TargetDevice};
+use super::needs::{MemoryNeeds, count_needs};
 use super::refusal::refusal;
-use crate::calibrate::Calibration;
 use crate::executor::{fitting_chunk, usual_chunk};
-use crate::{Config, Error, Layout, Result};
+use crate::{Config, Layout, Result};
 
-/// Smaller chunks save little more, and slow prefill much.
-const LEAST_CHUNK: usize = 256;
-/// A server cannot plan again for a long prompt, so it starts with this much where there is room.
+/// The smallest prefill chunk that the planner picks. Less saves little, and slows prefill much.
+const MIN_CHUNK: usize = 256;
+/// The context that a server starts with where there is room, since it cannot plan again later.
 const SERVING_CONTEXT: usize = 32_768;
-/// What a device needs to compute experts for another.
-const ANNEX_SCRATCH: u64 = 64 << 20;
+/// The scratch that a device needs to compute experts for another.
+const EXPERT_ONLY_SCRATCH: u64 = 64 << 20;
 
-pub(super) struct Search<'a> {
+/// The search for the fastest plan of one model that fits one machine.
+pub(super) struct PlanSearch<'a> {
     pub model: &'a Checkpoint,
     pub machine: &'a Machine,
-    /// What the user asked for.
-    pub wish: &'a Config,
+    /// The settings as the user gave them.
+    pub requested: &'a Config,
     pub calibration: &'a Calibration,
 }
 
-/// What may leave the devices.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Offload {
-    Nothing,
-    Experts,
-    /// Experts too, if there are any.
-    Layers,
-}
-
-impl<'a> Search<'a> {
-    pub fn run(&self) -> Result<Fit<'a>> {
-        let (wish, mut cards) = (self.wish, self.machine.named.clone());
-        let is_cached = wish.expert_cache.is_some() || wish.split == Some(Split::Experts);
-        if wish.split.is_some() || wish.layers.as_ref().is_some_and(|layers| layers.len() > 1) {
-            cards.extend_from_slice(self.machine.more());
+impl<'a> PlanSearch<'a> {
+    /// Returns the first plan that fits. While none does, it adds GPUs, quantizes the KV cache,
+    /// offloads experts, moves KV to RAM and offloads layers, as far as the settings allow.
+    pub fn run(&self) -> Result<CandidatePlan<'a>> {
+        let requested = self.requested;
+        let mut targets = self.machine.named.clone();
+        let wants_expert_cache =
+            requested.expert_cache.is_some() || requested.split == Some(Split::Experts);
+        if requested.split.is_some()
+            || requested.layers.as_ref().is_some_and(|layers| layers.len() > 1)
+        {
+            targets.extend_from_slice(self.machine.extra_gpus());
         }
-        let least = if is_cached { Offload::Experts } else { Offload::Nothing };
-        let first = self.attempt(wish.clone(), &cards, least)?;
-        let mut best = self.economize(first.clone(), &cards, least)?;
+        let least = if wants_expert_cache { Offload::Experts } else { Offload::Nothing };
+        let first = self.attempt(requested.clone(), &targets, least)?;
+        let mut best = self.shrink(first.clone(), &targets, least)?;
 
-        let is_placed = wish.layers.is_some() || wish.shares.is_some();
+        let is_placed = requested.layers.is_some() || requested.shares.is_some();
         if best.excess() > 0
             && !is_placed
-            && wish.split.is_none()
-            && !self.machine.more().is_empty()
+            && requested.split.is_none()
+            && !self.machine.extra_gpus().is_empty()
         {
-            cards.extend_from_slice(self.machine.more());
-            best = self.thrifty(wish.clone(), &cards, least)?;
+            targets.extend_from_slice(self.machine.extra_gpus());
+            best = self.shrink_to_fit(requested.clone(), &targets, least)?;
         }
-        let rounded = Config { kv: DType::Int8, ..wish.clone() };
+        let quantized = Config { kv: DType::Int8, ..requested.clone() };
         // Heads of some lengths have no 8-bit form.
-        let can_round = || wish.may_round_kv && Layout::new(self.model, &rounded, 1).is_ok();
-        let may_round =
-            |fit: &Fit| (1..=fit.sum(|x| x.need.kv) / 2).contains(&fit.excess()) && can_round();
-        if may_round(&best) {
-            best = self.thrifty(rounded.clone(), &cards, least)?;
+        let can_quantize =
+            || requested.may_round_kv && Layout::new(self.model, &quantized, 1).is_ok();
+        let should_quantize = |plan: &CandidatePlan| {
+            (1..=plan.sum(|x| x.needs.kv) / 2).contains(&plan.excess()) && can_quantize()
+        };
+        if should_quantize(&best) {
+            best = self.shrink_to_fit(quantized.clone(), &targets, least)?;
         }
-        if best.excess() > 0 && !is_cached && best.sum(|member| member.need.experts) > 0 {
-            best = self.thrifty(wish.clone(), &cards, Offload::Experts)?;
-            if may_round(&best) {
-                best = self.thrifty(rounded.clone(), &cards, Offload::Experts)?;
+        if best.excess() > 0 && !wants_expert_cache && best.has_experts() {
+            best = self.shrink_to_fit(requested.clone(), &targets, Offload::Experts)?;
+            if should_quantize(&best) {
+                best = self.shrink_to_fit(quantized.clone(), &targets, Offload::Experts)?;
             }
         }
-        // Nothing goes to the CPU to make room for a cache whose size was set.
-        let has_set_cache = wish.expert_cache.is_some() && best.sum(|x| x.need.experts) > 0;
-        let may_use_cpu = wish.split != Some(Split::Tensor) && !has_set_cache;
-        let is_short = |fit: &Fit| may_use_cpu && fit.sum(Member::excess) > 0;
-        let may_move_kv = wish.kv_in_ram.is_none() && wish.shares.is_none();
-        if is_short(&best) && may_move_kv && best.sum(Member::excess) <= best.kv() {
-            let kv = if can_round() { rounded.kv } else { wish.kv };
-            best = self.move_kv(Config { kv, ..best.config }, &cards)?;
+        // Nothing goes to the CPU to make room for an expert cache whose size was set.
+        let has_set_expert_cache = requested.expert_cache.is_some() && best.has_experts();
+        let may_use_cpu = requested.split != Some(Split::Tensor) && !has_set_expert_cache;
+        let is_short = |plan: &CandidatePlan| may_use_cpu && plan.sum(Assignment::excess) > 0;
+        let may_move_kv = requested.kv_in_ram.is_none() && requested.shares.is_none();
+        if is_short(&best) && may_move_kv && best.sum(Assignment::excess) <= best.device_kv() {
+            let kv = if can_quantize() { quantized.kv } else { requested.kv };
+            best = self.offload_kv(Config { kv, ..best.config }, &targets)?;
         }
         if is_short(&best) && !is_placed {
-            best = self.spill(wish.clone(), &cards)?;
-            if may_round(&best) {
-                best = self.spill(rounded.clone(), &cards)?;
+            best = self.offload_layers(requested.clone(), &targets)?;
+            if should_quantize(&best) {
+                best = self.offload_layers(quantized.clone(), &targets)?;
             }
         }
         if best.excess() > 0 {
-            return Err(refusal(&first, &best, wish));
+            return Err(refusal(&first, &best, requested));
         }
-        let mut best = self.lengthened(&best, &cards)?.unwrap_or(best);
-        best.fill();
+        let mut best = self.with_longer_context(&best, &targets)?.unwrap_or(best);
+        best.fill_expert_caches();
         Ok(best)
     }
 
-    /// A longer context for several sequences, if that takes nothing else off the devices.
-    fn lengthened(&self, fit: &Fit, cards: &[Card]) -> Result<Option<Fit<'a>>> {
-        let (wish, trained) = (self.wish, self.model.hyperparameters().trained_context);
+    /// Returns a plan with a longer context for several sequences, if that takes nothing else off
+    /// the devices.
+    fn with_longer_context(
+        &self,
+        plan: &CandidatePlan,
+        targets: &[TargetDevice],
+    ) -> Result<Option<CandidatePlan<'a>>> {
+        let requested = self.requested;
+        let trained = self.model.hyperparameters().trained_context;
         let context =
-            Some(trained.min(SERVING_CONTEXT).min(wish.cache_tokens.unwrap_or(usize::MAX)));
-        let is_free = wish.sequences > 1 && wish.context.is_none() && context > fit.config.context;
-        if !is_free || fit.config.kv != wish.kv || fit.members.iter().any(|x| x.card.is_spare) {
+            Some(trained.min(SERVING_CONTEXT).min(requested.cache_tokens.unwrap_or(usize::MAX)));
+        let may_lengthen =
+            requested.sequences > 1 && requested.context.is_none() && context > plan.config.context;
+        if !may_lengthen
+            || plan.config.kv != requested.kv
+            || plan.assignments.iter().any(|x| x.target.is_added_cpu)
+        {
             return Ok(None);
         }
-        let offload = if fit.is_caching() { Offload::Experts } else { Offload::Nothing };
-        let longer = self.thrifty(Config { context, ..wish.clone() }, cards, offload)?;
-        let is_roomy = longer.excess() == 0 && self.pool_cut(&longer) == 0;
-        Ok((is_roomy && longer.config.prefill_chunk >= fit.config.prefill_chunk).then_some(longer))
+        let offload = if plan.has_expert_cache() { Offload::Experts } else { Offload::Nothing };
+        let longer =
+            self.shrink_to_fit(Config { context, ..requested.clone() }, targets, offload)?;
+        let has_room = longer.excess() == 0 && self.kv_excess(&longer) == 0;
+        Ok((has_room && longer.config.prefill_chunk >= plan.config.prefill_chunk).then_some(longer))
     }
 
-    fn thrifty(&self, config: Config, cards: &[Card], offload: Offload) -> Result<Fit<'a>> {
-        self.economize(self.attempt(config, cards, offload)?, cards, offload)
+    /// Plans `config`, and then shrinks the plan as [`Self::shrink`] does.
+    fn shrink_to_fit(
+        &self,
+        config: Config,
+        targets: &[TargetDevice],
+        offload: Offload,
+    ) -> Result<CandidatePlan<'a>> {
+        self.shrink(self.attempt(config, targets, offload)?, targets, offload)
     }
 
-    /// Shrinks the pool of KV pages and the chunk, as far as they are the planner's to choose.
-    fn economize(&self, mut fit: Fit<'a>, cards: &[Card], offload: Offload) -> Result<Fit<'a>> {
-        while let Some(cheaper) = self.smaller_pool(&fit).or_else(|| self.smaller_chunk(&fit)) {
-            fit = self.attempt(cheaper, cards, offload)?;
+    /// Shrinks the KV cache and the prefill chunk until the plan fits, as far as they are the
+    /// planner's to choose.
+    fn shrink(
+        &self,
+        mut plan: CandidatePlan<'a>,
+        targets: &[TargetDevice],
+        offload: Offload,
+    ) -> Result<CandidatePlan<'a>> {
+        while let Some(cheaper) = self.smaller_kv_cache(&plan).or_else(|| self.smaller_chunk(&plan))
+        {
+            plan = self.attempt(cheaper, targets, offload)?;
         }
-        Ok(fit)
+        Ok(plan)
     }
 
-    /// The bytes that the pool of pages should lose. Beside a cache it gets at most a quarter of the
-    /// room, and each layer's part has to be one buffer.
-    fn pool_cut(&self, fit: &Fit) -> u64 {
-        let past_buffer = fit.sum(|Member { card, need, .. }| {
-            let past = need.largest_state.saturating_sub(card.info().max_buffer);
-            (need.kv as f64 * past as f64 / need.largest_state.max(1) as f64).ceil() as u64
+    /// Returns the bytes that the KV cache should lose. Beside an expert cache or the page cache it
+    /// gets at most a quarter of the memory, and each layer's part has to fit in one buffer.
+    fn kv_excess(&self, plan: &CandidatePlan) -> u64 {
+        let past_buffer = plan.sum(|Assignment { target, needs, .. }| {
+            let past = needs.largest_state.saturating_sub(target.info().max_buffer);
+            (needs.kv as f64 * past as f64 / needs.largest_state.max(1) as f64).ceil() as u64
         });
-        fit.excess().max(fit.crowding(|need| need.kv, 4)).max(past_buffer).min(fit.kv())
+        plan.excess()
+            .max(plan.excess_over_fraction(|needs| needs.kv, 4))
+            .max(past_buffer)
+            .min(plan.device_kv())
     }
 
-    fn smaller_pool(&self, fit: &Fit) -> Option<Config> {
-        let (config, kv, cut) = (&fit.config, fit.kv(), self.pool_cut(fit));
+    /// Returns the settings with a smaller KV cache, if one is needed and allowed.
+    fn smaller_kv_cache(&self, plan: &CandidatePlan) -> Option<Config> {
+        let config = &plan.config;
+        let kv = plan.device_kv();
+        let cut = self.kv_excess(plan);
         let context = config.context?;
         let tokens = config.cache_tokens.unwrap_or(context * config.sequences);
         let kept = (tokens as f64 * (1.0 - cut as f64 / kv as f64).min(0.95)) as usize;
-        (cut > 0 && self.wish.cache_tokens.is_none() && tokens > context)
+        (cut > 0 && self.requested.cache_tokens.is_none() && tokens > context)
             .then(|| Config { cache_tokens: Some(kept.max(context)), ..config.clone() })
     }
 
-    /// Beside a cache, scratch gets at most an eighth of the room.
-    fn smaller_chunk(&self, fit: &Fit) -> Option<Config> {
-        let (chunk, scratch) = (fit.config.prefill_chunk?, fit.sum(|member| member.need.scratch));
-        let cut = fit.excess().max(fit.crowding(|need| need.scratch, 8));
+    /// Returns the settings with a smaller prefill chunk, if one is needed and allowed. Beside an
+    /// expert cache or the page cache, scratch gets at most an eighth of the memory.
+    fn smaller_chunk(&self, plan: &CandidatePlan) -> Option<Config> {
+        let chunk = plan.config.prefill_chunk?;
+        let scratch = plan.sum(|x| x.needs.scratch);
+        let cut = plan.excess().max(plan.excess_over_fraction(|needs| needs.scratch, 8));
         let smaller = if cut > scratch { 0 } else { chunk.next_power_of_two() / 2 };
-        (cut > 0 && self.wish.prefill_chunk.is_none() && chunk > LEAST_CHUNK)
-            .then(|| Config { prefill_chunk: Some(smaller.max(LEAST_CHUNK)), ..fit.config.clone() })
+        (cut > 0 && self.requested.prefill_chunk.is_none() && chunk > MIN_CHUNK)
+            .then(|| Config { prefill_chunk: Some(smaller.max(MIN_CHUNK)), ..plan.config.clone() })
     }
 
-    /// Moves the KV of as few layers as will do.
-    fn move_kv(&self, mut config: Config, cards: &[Card]) -> Result<Fit<'a>> {
-        // With the first, the embedding goes too.
+    /// Returns a plan that keeps the KV of as few layers in RAM as will do.
+    fn offload_kv(
+        &self,
+        mut config: Config,
+        targets: &[TargetDevice],
+    ) -> Result<CandidatePlan<'a>> {
+        // The embedding moves with the first layer, which may free enough.
         let mut moved = 1;
         loop {
             config.kv_in_ram = Some(moved);
-            let fit = self.attempt(config.clone(), cards, Offload::Experts)?;
-            let (mut excess, order) = (fit.sum(Member::excess), by_state(&fit.layers));
+            let plan = self.attempt(config.clone(), targets, Offload::Experts)?;
+            let mut excess = plan.sum(Assignment::excess);
+            let order = layers_by_state(&plan.layers);
             if excess == 0 || moved == order.len() {
-                return Ok(fit);
+                return Ok(plan);
             }
             while excess > 0 && moved < order.len() {
-                excess = excess.saturating_sub(fit.layers[order[moved]].state as u64);
+                excess = excess.saturating_sub(plan.layers[order[moved]].state as u64);
                 moved += 1;
             }
         }
     }
 
-    /// The CPU's layers set the pace of prefill, so a larger chunk would only push more there.
-    fn spill(&self, mut config: Config, cards: &[Card]) -> Result<Fit<'a>> {
-        let chunk = self.first_chunk(&config, cards, Offload::Nothing)?.min(2 * LEAST_CHUNK);
+    /// Returns a plan that runs on the CPU the layers that do not fit. Those set the pace of
+    /// prefill, so the chunk stays small: a larger one would only push more layers there.
+    fn offload_layers(
+        &self,
+        mut config: Config,
+        targets: &[TargetDevice],
+    ) -> Result<CandidatePlan<'a>> {
+        let chunk = self.first_chunk(&config, targets, Offload::Nothing)?.min(2 * MIN_CHUNK);
         config.prefill_chunk.get_or_insert(chunk);
         if config.sequences > 1 && config.cache_tokens.is_none() {
             config.cache_tokens = Some(Layout::new(self.model, &config, chunk)?.context);
         }
-        self.attempt(config, cards, Offload::Layers)
+        self.attempt(config, targets, Offload::Layers)
     }
 
-    fn first_chunk(&self, config: &Config, cards: &[Card], offload: Offload) -> Result<usize> {
-        let is_streamed = offload == Offload::Experts && !cards[0].is_cpu();
-        let usual = self.calibration.usual_chunk(cards[0].info(), config, is_streamed)?;
+    /// Returns the prefill chunk to start from, which only the largest buffer limits.
+    fn first_chunk(
+        &self,
+        config: &Config,
+        targets: &[TargetDevice],
+        offload: Offload,
+    ) -> Result<usize> {
+        let is_streamed = offload == Offload::Experts && !targets[0].is_cpu();
+        let usual = self.calibration.usual_chunk(targets[0].info(), config, is_streamed)?;
         let usual = usual << config.chunk_doublings;
         let layout = Layout::new(self.model, config, usual)?;
-        let largest = cards.iter().map(|card| card.info().max_buffer).min().unwrap_or(usize::MAX);
+        let largest =
+            targets.iter().map(|target| target.info().max_buffer).min().unwrap_or(usize::MAX);
         Ok(fitting_chunk(&layout.graph(self.model)?, largest, config, usual))
     }
 
-    /// `config` on `cards`, with the layers or the shares dealt out among them.
-    fn attempt(&self, mut config: Config, cards: &[Card], offload: Offload) -> Result<Fit<'a>> {
+    /// Plans `config` on `targets`, and divides the layers or the tensor shares among them.
+    fn attempt(
+        &self,
+        mut config: Config,
+        targets: &[TargetDevice],
+        offload: Offload,
+    ) -> Result<CandidatePlan<'a>> {
         let chunk = match config.prefill_chunk {
-            Some(_) => usual_chunk(cards[0].info(), &config)?,
-            None => self.first_chunk(&config, cards, offload)?,
+            Some(_) => usual_chunk(targets[0].info(), &config)?,
+            None => self.first_chunk(&config, targets, offload)?,
         };
         let layout = Layout::new(self.model, &config, chunk)?;
         config.context = Some(layout.context);
         config.prefill_chunk = Some(chunk.min(layout.context * layout.sequences));
-        (config.layers, config.homes) = (self.wish.layers.clone(), self.wish.homes.clone());
+        config.layers = self.requested.layers.clone();
+        config.homes = self.requested.homes.clone();
 
         let graph = layout.graph(self.model)?;
-        let usable = |card: &Card| self.machine.limit(card, cards, &config).usable();
-        let group = &cards[..group_len(&config, cards)];
-        let rooms = Vec::from_iter(group.iter().map(|x| usable(x).saturating_sub(x.overhead())));
-        let is_dealt = config.layers.is_some() || config.shares.is_some() || config.homes.is_some();
-        let measure = |config| self.measure(config, &layout, &graph, cards, offload);
-        if is_dealt || (group.len() == 1 && offload != Offload::Layers) {
-            measure(config)
+        let usable =
+            |target: &TargetDevice| self.machine.device_limit(target, targets, &config).usable();
+        let group = &targets[..group_len(&config, targets)];
+        let capacities =
+            Vec::from_iter(group.iter().map(|x| usable(x).saturating_sub(x.overhead())));
+        let is_distributed =
+            config.layers.is_some() || config.shares.is_some() || config.homes.is_some();
+        let evaluate = |config| self.evaluate(config, &layout, &graph, targets, offload);
+        if is_distributed || (group.len() == 1 && offload != Offload::Layers) {
+            evaluate(config)
         } else if config.split == Some(Split::Tensor) {
-            measure(Config { shares: Some(tensor_shares(&rooms)), ..config })
+            evaluate(Config { shares: Some(tensor_shares(&capacities)), ..config })
         } else {
-            deal_layers(config, &graph.layers(), rooms, offload, measure)
+            distribute_layers(config, &graph.layers(), capacities, offload, evaluate)
         }
     }
 
-    fn measure(
+    /// Counts the memory of a plan whose layers are divided, and adds the CPU if it has a part.
+    fn evaluate(
         &self,
         mut config: Config,
         layout: &Layout,
         graph: &Graph,
-        cards: &[Card],
+        targets: &[TargetDevice],
         offload: Offload,
-    ) -> Result<Fit<'a>> {
-        let (group, annexes) = cards.split_at(group_len(&config, cards));
-        let (layers, mut cards) = (graph.layers(), group.to_vec());
+    ) -> Result<CandidatePlan<'a>> {
+        let (group, expert_only) = targets.split_at(group_len(&config, targets));
+        let layers = graph.layers();
+        let mut targets = group.to_vec();
         let blocks = layers.iter().filter(|layer| layer.is_block()).count();
-        let dealt = config.layers.as_ref().map_or(blocks, |counts| counts.iter().sum());
-        let lacks_a_home = config.layers.as_ref().is_some_and(|counts| counts.len() == cards.len());
-        let is_spilled = offload == Offload::Layers || (dealt < blocks && lacks_a_home);
-        if is_spilled || config.kv_in_ram.unwrap_or(0) > 0 {
-            config.layers = config.layers.or((cards.len() == 1).then(|| vec![blocks]));
-            let is_caching = offload != Offload::Nothing && has_experts(&layers);
-            let feeders =
-                if is_caching { feeders(&config, group.len() + annexes.len()) } else { 0 };
-            cards.push(self.machine.cpu(self.threads(feeders))?);
-            config.homes = Some(homes_with_cpu(&config, graph, cards.len() - 1)?);
+        let assigned = config.layers.as_ref().map_or(blocks, |counts| counts.iter().sum());
+        let lists_every_device =
+            config.layers.as_ref().is_some_and(|counts| counts.len() == targets.len());
+        let has_cpu_layers =
+            offload == Offload::Layers || (assigned < blocks && lists_every_device);
+        if has_cpu_layers || config.kv_in_ram.unwrap_or(0) > 0 {
+            config.layers = config.layers.or((targets.len() == 1).then(|| vec![blocks]));
+            let has_expert_cache =
+                offload != Offload::Nothing && layers.iter().any(|x| x.experts > 0);
+            let busy_gpus = if has_expert_cache {
+                concurrent_gpus(&config, group.len() + expert_only.len())
+            } else {
+                0
+            };
+            targets.push(self.machine.add_cpu(self.cpu_threads(busy_gpus))?);
+            config.homes = Some(homes_with_cpu(&config, graph, targets.len() - 1)?);
         }
-        let mut needs = count(graph.clone(), layout, &config, &cards)?;
-        let (experts, stacks) = (needs[0].experts, needs[0].stacks.clone());
-        let annex =
-            Need { experts, stacks, scratch: ANNEX_SCRATCH.min(experts), ..Need::default() };
-        let first_annex = cards.len();
-        needs.extend(annexes.iter().map(|_| annex.clone()));
-        cards.extend_from_slice(annexes);
+        let mut all_needs = count_needs(graph.clone(), layout, &config, &targets)?;
+        let expert_only_needs = MemoryNeeds {
+            experts: all_needs[0].experts,
+            expert_weights: all_needs[0].expert_weights.clone(),
+            scratch: EXPERT_ONLY_SCRATCH.min(all_needs[0].experts),
+            ..MemoryNeeds::default()
+        };
+        let first_expert_only = targets.len();
+        all_needs.extend(expert_only.iter().map(|_| expert_only_needs.clone()));
+        targets.extend_from_slice(expert_only);
 
-        let members = cards.iter().zip(needs).enumerate().map(|(at, (card, need))| {
-            let mut limit = self.machine.limit(card, &cards, &config);
+        let assignments = targets.iter().zip(all_needs).enumerate().map(|(at, (target, needs))| {
+            let mut limit = self.machine.device_limit(target, &targets, &config);
             if config.reserve.is_none() && limit.bytes.is_some() {
-                limit.reserve = limit.reserve.max(need.growth);
+                limit.reserve = limit.reserve.max(needs.growth);
             }
-            let is_annex = at >= first_annex;
-            let is_bound = limit.bytes.is_some() || config.expert_cache.is_some() || is_annex;
-            let may_cache = is_bound && !card.is_spare && card.device.bus().is_some();
-            let mut member = Member { card: card.clone(), limit, need, cache: None, is_annex };
+            let is_expert_only = at >= first_expert_only;
+            let is_bound = limit.bytes.is_some() || config.expert_cache.is_some() || is_expert_only;
+            let may_cache = is_bound && !target.is_added_cpu && target.device.bus().is_some();
+            let mut assignment = Assignment {
+                target: target.clone(),
+                limit,
+                needs,
+                expert_cache: None,
+                is_expert_only,
+            };
             if may_cache && offload != Offload::Nothing {
-                member.start_cache(config.expert_cache);
+                assignment.start_expert_cache(config.expert_cache);
             }
-            member
+            assignment
         });
-        let members = members.collect();
-        let table = self.model.host_input().map_or(0, |table| table.bytes() as u64);
-        Ok(Fit { machine: self.machine, config, layers, members, table })
+        let assignments = assignments.collect();
+        let lookup_table_bytes = self.model.host_input().map_or(0, |table| table.bytes() as u64);
+        Ok(CandidatePlan { machine: self.machine, config, layers, assignments, lookup_table_bytes })
     }
 
-    /// Each GPU that works on experts at the same time as the CPU keeps a core busy with feeding it.
-    pub fn threads(&self, feeders: usize) -> Option<usize> {
+    /// Returns the threads for a CPU that the planner adds, or `None` for the default. Each GPU that
+    /// works on experts at the same time as the CPU keeps one core busy with its launches.
+    pub fn cpu_threads(&self, busy_gpus: usize) -> Option<usize> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let calibrated = self.calibration.threads().map(|threads| threads.clamp(1, cores));
-        self.wish
+        self.requested
             .threads
             .or(calibrated)
-            .or((feeders > 0).then(|| cores.saturating_sub(feeders).max(1)))
+            .or((busy_gpus > 0).then(|| cores.saturating_sub(busy_gpus).max(1)))
     }
 }
 
-/// How many of the cards work on a layer's experts at once.
-pub(super) fn feeders(config: &Config, cards: usize) -> usize {
-    if matches!(config.split, Some(Split::Experts | Split::Tensor)) { cards } else { 1 }
+/// Returns how many of that many devices work on a layer's experts at once.
+pub(super) fn concurrent_gpus(config: &Config, devices: usize) -> usize {
+    if matches!(config.split, Some(Split::Experts | Split::Tensor)) { devices } else { 1 }
 }
 
-/// How many of the cards run layers.
-fn group_len(config: &Config, cards: &[Card]) -> usize {
-    if config.split == Some(Split::Experts) { 1 } else { cards.len() }
-}
-
-fn has_experts(layers: &[Layer]) -> bool {
-    layers.iter().any(|layer| layer.experts > 0)
-}
-
-/// The layers with state, the largest first, and of equal ones the last.
-fn by_state(layers: &[Layer]) -> Vec<usize> {
-    let mut order = Vec::from_iter((0..layers.len()).rev().filter(|&at| layers[at].state > 0));
-    order.sort_by_key(|&at| Reverse(layers[at].state));
-    order
-}
-
-/// As `layers` has them, but for what the CPU can take at little cost once it has a part: the
-/// embedding, of which a token reads one row, and the attention that `kv_in_ram` asks for.
-fn homes_with_cpu(config: &Config, graph: &Graph, cpu: usize) -> Result<Vec<Home>> {
-    let (layers, moved) = (graph.layers(), config.kv_in_ram.unwrap_or(0));
-    let Placement::Homes(mut homes) = config.placement(graph, cpu + 1)? else {
-        let advice =
-            "kv_in_ram goes with a split by `layers`, and not with `shares` or a tensor split";
-        return Err(Error::Input(advice.into()));
-    };
-    let order = by_state(&layers);
-    let too_many =
-        || Error::Input(format!("kv_in_ram is {moved}, but {} layers have KV", order.len()));
-    order.get(..moved).ok_or_else(too_many)?.iter().for_each(|&at| homes[at].attention = cpu);
-    if !layers[0].is_block() {
-        homes[0] = Home::on(cpu);
-    }
-    Ok(homes)
-}
-
-/// Deals by the layers' own sizes, then takes from each device what the exact count finds too much.
-fn deal_layers<'a>(
-    config: Config,
-    layers: &[Layer],
-    mut rooms: Vec<u64>,
-    offload: Offload,
-    measure: impl Fn(Config) -> Result<Fit<'a>>,
-) -> Result<Fit<'a>> {
-    let moved = Vec::from_iter(by_state(layers).into_iter().take(config.kv_in_ram.unwrap_or(0)));
-    let blocks = layers.iter().enumerate().filter(|(_, layer)| layer.is_block());
-    let sizes = Vec::from_iter(blocks.map(|(at, layer)| {
-        let state = if moved.contains(&at) { 0 } else { layer.state };
-        let cached = if offload == Offload::Nothing { 0 } else { layer.experts };
-        (layer.weights - cached + state) as u64
-    }));
-    loop {
-        let mut counts = deal(&sizes, &rooms);
-        let rest = sizes.len() - counts.iter().sum::<usize>();
-        let is_hopeless = rest > 0 && offload != Offload::Layers;
-        if let Some(last) = counts.last_mut().filter(|_| is_hopeless) {
-            *last += rest;
-        }
-        let fit = measure(Config { layers: Some(counts.clone()), ..config.clone() })?;
-        let (mut sizes, mut is_settled) = (sizes.iter(), true);
-        for ((room, member), count) in rooms.iter_mut().zip(&fit.members).zip(counts) {
-            let dealt: u64 = sizes.by_ref().take(count).sum();
-            if member.excess() > 0 && dealt > 0 {
-                (*room, is_settled) = (dealt.saturating_sub(member.excess()), false);
-            }
-        }
-        if is_settled || is_hopeless {
-            return Ok(fit);
-        }
-    }
-}
-
-/// How many of `sizes` each room takes in turn: its part of what is left, if that fits. Beside a
-/// room with no limit, all parts are equal.
-fn deal(mut sizes: &[u64], rooms: &[u64]) -> Vec<usize> {
-    let has_limits = rooms.iter().all(|&room| room < u64::MAX / 2);
-    let weight = |room: u64| if has_limits { room as f64 } else { 1.0 };
-    let counts = rooms.iter().enumerate().map(|(at, &room)| {
-        let all: f64 = rooms[at..].iter().map(|&room| weight(room)).sum();
-        let part = sizes.iter().sum::<u64>() as f64 * weight(room) / all.max(1.0);
-        let mut taken = 0;
-        let fitting = sizes.iter().take_while(|&&size| {
-            taken += size;
-            taken <= room && (taken - size / 2) as f64 <= part
-        });
-        let count = fitting.count();
-        sizes = &sizes[count..];
-        count
-    });
-    counts.collect()
-}
-
-/// In quarters of the largest, so that like cards get equal shares whatever a desktop holds.
-fn tensor_shares(rooms: &[u64]) -> Vec<usize> {
-    let most = rooms.iter().copied().filter(|&room| room < u64::MAX / 2).max().unwrap_or(1);
-    let quarters = |&room: &u64| (4.0 * room.min(most) as f64 / most.max(1) as f64).round();
-    rooms.iter().map(|room| (quarters(room) as usize).max(1)).collect()
+/// Returns how many of the devices run layers. The rest only cache experts.
+fn group_len(config: &Config, targets: &[TargetDevice]) -> usize {
+    if config.split == Some(Split::Experts) { 1 } else { targets.len() }
 }

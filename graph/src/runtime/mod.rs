@@ -13,6 +13,7 @@
 pub(crate) mod capabilities;
 pub(crate) mod device;
 pub(crate) mod group;
+pub(crate) mod host_memory;
 pub mod offload;
 pub(crate) mod plan;
 pub(crate) mod program;

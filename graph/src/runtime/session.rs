@@ -25,7 +25,7 @@ pub struct Options {
     /// `STRATA_CACHE_DIR`, or else `strata-graph` in the user's cache folder.
     pub cache: Option<PathBuf>,
     /// It is asked before each allocation.
-    pub watchdog: Option<Arc<crate::Watchdog>>,
+    pub watchdog: Option<Arc<dyn crate::Watchdog>>,
 }
 
 impl Default for Options {

@@ -1,4 +1,4 @@
-//! The calls of a [`strata_core::Device`], as messages. Each may be followed by raw bytes.
+//! The calls of a [`strata_core::Device`], as messages. Raw bytes may follow each message.
 
 use std::time::Duration;
 
@@ -7,25 +7,25 @@ use serde::{Deserialize, Serialize};
 use strata_core::task::Task;
 use strata_core::{DeviceKind, Error, MemoryInfo, Result, Rounding, Spec};
 
-/// A buffer, kernel or recording, by the number that rank 0 gave it.
-pub type Id = u64;
+/// The number that rank 0 has given to a buffer, a kernel or a recording on another rank.
+pub type ObjectId = u64;
 
-/// A request, and if it wants an answer, the number that that will carry.
-pub type Call = (Option<u64>, Request);
+/// A message from rank 0: a call, with a number if it expects a response.
+pub type RpcRequest = (Option<u64>, DeviceCall);
 
-/// The number of a call and its result. A value follows as the raw bytes.
-pub type Answer = (u64, Result<(), Fault>);
+/// A message to rank 0: the number of a call, and its result. A value follows as the raw bytes.
+pub type RpcResponse = (u64, Result<(), RemoteError>);
 
-/// An error, in the kinds that callers tell apart.
+/// An error of another rank, reduced to the kinds that callers send apart.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Fault {
+pub enum RemoteError {
     Refused(String),
     OutOfMemory(String),
     Timeout(Duration),
     Failed(String),
 }
 
-impl From<Error> for Fault {
+impl From<Error> for RemoteError {
     fn from(error: Error) -> Self {
         match error {
             Error::Input(message) | Error::Unsupported(message) => Self::Refused(message),
@@ -37,8 +37,9 @@ impl From<Error> for Fault {
     }
 }
 
-impl Fault {
-    pub fn of(self, device: String) -> Error {
+impl RemoteError {
+    /// Converts it into an error of the named device.
+    pub fn into_error(self, device: String) -> Error {
         match self {
             Self::Refused(message) => Error::Unsupported(format!("{device}: {message}")),
             Self::OutOfMemory(doing) => Error::OutOfMemory { device, doing },
@@ -48,49 +49,53 @@ impl Fault {
     }
 }
 
+/// One thing that rank 0 has another rank do. Most are methods of [`strata_core::Device`].
 #[derive(Serialize, Deserialize)]
-pub enum Request {
-    /// Gives a [`Description`].
-    Open(Choice),
-    Allocate(Id, usize),
-    /// Adds its bytes to those of the next weight.
-    Piece,
-    /// Gives the buffer's size.
-    LoadWeight(Id, Spec),
+pub enum DeviceCall {
+    /// Opens the device, and returns its [`RemoteInfo`].
+    Open(OpenRequest),
+    Allocate(ObjectId, usize),
+    /// Appends the raw bytes to those of the next weight.
+    WeightChunk,
+    /// Loads the chunks so far as one weight, and returns the size of its buffer.
+    LoadWeight(ObjectId, Spec),
     Write {
-        to: Id,
+        to: ObjectId,
         offset: usize,
     },
     Copy {
-        from: Id,
-        to: Id,
+        from: ObjectId,
+        to: ObjectId,
         len: usize,
     },
     Read {
-        from: Id,
+        from: ObjectId,
         offset: usize,
         len: usize,
     },
-    /// Gives an `Option` of [`Compiled`].
-    Compile(Id, Box<Task>, usize),
-    Launch(Launched),
-    Record(Id, Vec<Launched>),
-    Replay(Id),
+    /// Compiles the kernel of that index for a task, and returns an optional [`RemoteKernel`].
+    Compile(ObjectId, Box<Task>, usize),
+    Launch(RemoteLaunch),
+    Record(ObjectId, Vec<RemoteLaunch>),
+    Replay(ObjectId),
     Wait(Duration),
-    Free(Id),
-    Leave,
+    Free(ObjectId),
+    /// Ends the loop of the worker.
+    Stop,
 }
 
+/// The device that a rank should open, in the words of the command line.
 #[derive(Serialize, Deserialize)]
-pub struct Choice {
+pub struct OpenRequest {
     pub backend: Option<String>,
     pub device: String,
     pub threads: Option<usize>,
     pub deadline: Duration,
 }
 
+/// The [`strata_core::DeviceInfo`] and the memory of the device that a rank has opened.
 #[derive(Serialize, Deserialize)]
-pub struct Description {
+pub struct RemoteInfo {
     pub backend: String,
     pub name: String,
     pub driver: String,
@@ -98,21 +103,23 @@ pub struct Description {
     pub features: Vec<String>,
     pub memory: Option<u64>,
     pub max_buffer: usize,
-    pub room: MemoryInfo,
+    pub memory_info: MemoryInfo,
 }
 
-/// A kernel's name, scratch, rounding and fingerprint.
-pub type Compiled = (String, Vec<usize>, Rounding, u64);
+/// The name, scratch sizes, rounding and fingerprint of a kernel on another rank.
+pub type RemoteKernel = (String, Vec<usize>, Rounding, u64);
 
-/// A kernel and its buffers.
-pub type Launched = (Id, Vec<Id>);
+/// The kernel and the buffers of one launch on another rank.
+pub type RemoteLaunch = (ObjectId, Vec<ObjectId>);
 
+/// Encodes `value`, and appends the raw `bytes`.
 pub fn encode(value: &impl Serialize, bytes: &[u8]) -> Result<Vec<u8>> {
     let mut message = postcard::to_stdvec(value).map_err(garbled)?;
     message.extend_from_slice(bytes);
     Ok(message)
 }
 
+/// Decodes a value, and returns it with the raw bytes that follow it.
 pub fn decode<T: DeserializeOwned>(message: &[u8]) -> Result<(T, &[u8])> {
     postcard::take_from_bytes(message).map_err(garbled)
 }

@@ -1,4 +1,4 @@
-//! What a configuration needs of each device, from the plans that an engine would make for it.
+//! Counts what a configuration needs of each device, from the plans that an engine would make.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -6,26 +6,28 @@ use std::sync::Arc;
 use strata_core::task::Task;
 use strata_core::{Backing, Graph, Op, Place, Plan, Sizes, Spec};
 
-use super::machine::Card;
+use super::machine::TargetDevice;
 use crate::memory::share_slots;
 use crate::{Bucket, Config, Layout, Output, Result};
 
 /// The bytes that one device is asked for, with what its driver rounds them up to.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Need {
-    /// All but experts.
+pub(super) struct MemoryNeeds {
+    /// All weights but the experts.
     pub weights: u64,
-    /// If they were all on the device.
+    /// The experts, if they were all on the device.
     pub experts: u64,
-    pub stacks: Vec<Spec>,
+    /// The type and shape of each weight that holds experts.
+    pub expert_weights: Vec<Spec>,
     /// The part of `weights` that the CPU would hold as copies, which cannot be left in a file.
     pub converted_weights: u64,
     /// The same part of the experts, as the host would hold them.
     pub converted_experts: u64,
     /// The weights that were computed from others, which stay in RAM whatever device has them.
     pub folded: u64,
-    /// With recurrent state.
+    /// The KV cache and the recurrent state.
     pub kv: u64,
+    /// The largest single buffer of `kv`.
     pub largest_state: usize,
     pub scratch: u64,
     pub recordings: u64,
@@ -33,40 +35,44 @@ pub(super) struct Need {
     pub growth: u64,
 }
 
-/// It compiles nothing, allocates nothing on a device, and reads no weight.
-pub(super) fn count(
+/// Returns the needs of each device. It compiles nothing, allocates nothing on a device, and reads
+/// no weight.
+pub(super) fn count_needs(
     graph: Graph,
     layout: &Layout,
     config: &Config,
-    cards: &[Card],
-) -> Result<Vec<Need>> {
-    let graph = Arc::new(config.placement(&graph, cards.len())?.apply(graph, cards.len())?);
+    targets: &[TargetDevice],
+) -> Result<Vec<MemoryNeeds>> {
+    let graph = Arc::new(config.placement(&graph, targets.len())?.apply(graph, targets.len())?);
     let chunk = config.prefill_chunk.unwrap_or(1);
     let buckets = expected_buckets(layout, config, chunk, &graph)?;
     let scratch = |device: usize, task: &Task| {
-        cards[device].device.kernels().map_or(Ok(Vec::new()), |kernels| kernels.scratch(task))
+        targets[device].device.kernels().map_or(Ok(Vec::new()), |kernels| kernels.scratch(task))
     };
     let outline = |bucket: Bucket| {
-        let (sizes, fuse) = (bucket.sizes(layout.sequences), config.fuses_on(cards[0].info()));
+        let sizes = bucket.sizes(layout.sequences);
+        let fuse = config.fuses_on(targets[0].info());
         Plan::outline(&graph, &sizes, &layout.outputs(bucket), fuse, scratch)
     };
-    let plans = extremes(&buckets).into_iter().rev().map(outline).collect::<Result<Vec<_>, _>>()?;
+    let plans =
+        largest_buckets(&buckets).into_iter().rev().map(outline).collect::<Result<Vec<_>, _>>()?;
 
     let recorded = buckets.iter().filter(|&&bucket| config.records(bucket)).count() as u64;
-    let each = cards.iter().enumerate().map(|(device, card)| {
-        let ports = |bucket: Bucket| ports(&graph, layout, bucket, device, card);
-        let mut need = shared(&plans, device, card)?;
-        need.scratch += buckets.iter().map(|&bucket| ports(bucket)).sum::<Result<u64>>()?;
+    let each = targets.iter().enumerate().map(|(device, target)| {
+        let io_bytes = |bucket: Bucket| io_bytes(&graph, layout, bucket, device, target);
+        let mut needs = shared_needs(&plans, device, target)?;
+        needs.scratch += buckets.iter().map(|&bucket| io_bytes(bucket)).sum::<Result<u64>>()?;
         let launches = |plan: &Plan| plan.stages.iter().filter(|x| x.device == device).count();
         let launches = plans.iter().map(launches).max().unwrap_or(0) as u64;
-        need.recordings = recorded * launches * card.room.per_launch;
+        needs.recordings = recorded * launches * target.memory.per_launch;
         let sizes = BTreeSet::from_iter((1..=chunk.min(1 << 16)).map(Bucket::ending_prompt));
-        need.growth = sizes.into_iter().map(ports).sum::<Result<u64>>()?;
-        Ok(need)
+        needs.growth = sizes.into_iter().map(io_bytes).sum::<Result<u64>>()?;
+        Ok(needs)
     });
     each.collect()
 }
 
+/// Returns the buckets that an engine with these settings prepares at the start.
 fn expected_buckets(
     layout: &Layout,
     config: &Config,
@@ -89,8 +95,8 @@ fn expected_buckets(
     })
 }
 
-/// Those that decide the size of scratch. Planning every one would slow the start.
-fn extremes(buckets: &BTreeSet<Bucket>) -> BTreeSet<Bucket> {
+/// Returns the buckets that decide the size of scratch. Planning every one would slow the start.
+fn largest_buckets(buckets: &BTreeSet<Bucket>) -> BTreeSet<Bucket> {
     let of_kind = |output| {
         let kind = || buckets.iter().copied().filter(move |bucket| bucket.output == output);
         [kind().max(), kind().max_by_key(|bucket| (bucket.wanted, usize::MAX - bucket.rows))]
@@ -98,13 +104,16 @@ fn extremes(buckets: &BTreeSet<Bucket>) -> BTreeSet<Bucket> {
     buckets.iter().flat_map(|bucket| of_kind(bucket.output)).flatten().collect()
 }
 
-/// What plans share on a device, when they are loaded in this order.
-fn shared(plans: &[Plan], device: usize, card: &Card) -> Result<Need> {
-    let (mut need, mut counted, mut slots) = (Need::default(), HashSet::new(), Vec::new());
+/// Counts the weights, state and scratch that plans share on a device, when they are loaded in
+/// this order.
+fn shared_needs(plans: &[Plan], device: usize, target: &TargetDevice) -> Result<MemoryNeeds> {
+    let mut needs = MemoryNeeds::default();
+    let mut counted = HashSet::new();
+    let mut slots = Vec::new();
     for plan in plans {
         let own = plan.places().into_iter().filter(|&place| plan.device_of(place) == device);
         for place in own.filter(|&place| counted.insert(place)) {
-            let cost = card.room.cost(plan.bytes(place)?);
+            let cost = target.memory.cost(plan.bytes(place)?);
             match place {
                 Place::Weight(value) => {
                     let node = &plan.graph[value];
@@ -112,52 +121,52 @@ fn shared(plans: &[Plan], device: usize, card: &Card) -> Result<Need> {
                         Op::Constant(tensor) => tensor.backing(),
                         _ => Backing::File,
                     };
-                    need.add_weight(node.ty.resolve(&Sizes::new())?, backing, card);
+                    needs.add_weight(node.ty.resolve(&Sizes::new())?, backing, target);
                 }
                 Place::Constant(_) => {
-                    need.weights += cost;
-                    need.converted_weights += cost;
+                    needs.weights += cost;
+                    needs.converted_weights += cost;
                 }
                 Place::State(_) => {
-                    need.kv += cost;
-                    need.largest_state = need.largest_state.max(plan.bytes(place)?);
+                    needs.kv += cost;
+                    needs.largest_state = needs.largest_state.max(plan.bytes(place)?);
                 }
                 Place::Port(_) | Place::Slot(_) => {}
             }
         }
         share_slots(&mut slots, &plan.slots_on(device));
     }
-    need.scratch = slots.into_iter().map(|bytes| card.room.cost(bytes)).sum();
-    Ok(need)
+    needs.scratch = slots.into_iter().map(|bytes| target.memory.cost(bytes)).sum();
+    Ok(needs)
 }
 
-impl Need {
-    fn add_weight(&mut self, spec: Spec, backing: Backing, card: &Card) {
+impl MemoryNeeds {
+    fn add_weight(&mut self, spec: Spec, backing: Backing, target: &TargetDevice) {
         let converted = if backing == Backing::File { 0 } else { spec.bytes() as u64 };
         self.folded += if backing == Backing::Ram { converted } else { 0 };
         if spec.shape.len() == 3 {
             self.converted_experts += converted;
-            self.experts += card.weight_cost(&spec);
-            self.stacks.push(spec);
+            self.experts += target.weight_cost(&spec);
+            self.expert_weights.push(spec);
         } else {
             self.converted_weights += converted;
-            self.weights += card.weight_cost(&spec);
+            self.weights += target.weight_cost(&spec);
         }
     }
 }
 
-/// Each program has its own inputs and outputs.
-fn ports(
+/// Returns the bytes of a bucket's inputs and outputs on a device. No two programs share them.
+fn io_bytes(
     graph: &Graph,
     layout: &Layout,
     bucket: Bucket,
     device: usize,
-    card: &Card,
+    target: &TargetDevice,
 ) -> Result<u64> {
     let outputs = layout.outputs(bucket).into_iter().map(|name| graph.output(name));
     let values = graph.inputs().map(|(_, input)| Ok(input)).chain(outputs);
     let owners = values.map(|value| Ok(graph.owner(value?))).collect::<Result<BTreeSet<_>>>()?;
     let sizes = bucket.sizes(layout.sequences);
     let own = owners.into_iter().map(|value| &graph[value]).filter(|node| node.device == device);
-    own.map(|node| Ok(card.room.cost(4 * node.ty.resolve(&sizes)?.elements()))).sum()
+    own.map(|node| Ok(target.memory.cost(4 * node.ty.resolve(&sizes)?.elements()))).sum()
 }

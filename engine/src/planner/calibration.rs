@@ -1,4 +1,5 @@
-//! What calibration has found for one device with one driver, and the file that keeps it.
+//! The stored calibration of one device with one driver. [`crate::calibrate`] writes the file, and
+//! the planner reads it.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -15,23 +16,24 @@ use crate::{Config, Error, Result};
 
 const VERSION: u32 = 1;
 const MAX_CHUNK: usize = 1 << 15;
-/// Every chunk brings the missing experts over the bus once, so large ones pay.
+/// The default chunk beside an expert cache. It is large because each chunk streams the missing
+/// experts over the bus once.
 const STREAMED_CHUNK: usize = 4096;
 
-/// Each field is a change from the default.
+/// The settings that were found to be faster than the defaults. The fields are those of the file.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Calibration {
     version: u32,
     pub tuning: BTreeMap<String, usize>,
-    /// For every model that has no entry in `threads_by_model`. Only read, never measured.
+    /// The threads for a model with no entry in `threads_by_model`. It is read, but never measured.
     threads: Option<usize>,
     /// The best number of threads depends on the model, so each has its own.
     threads_by_model: BTreeMap<String, usize>,
     prefill_chunk: Option<usize>,
-    /// Beside an expert cache.
+    /// The prefill chunk beside an expert cache.
     streamed_chunk: Option<usize>,
-    /// These two take the place of measured costs. Only read, never measured.
+    /// The two bus shares take the place of measured costs. They are read, but never measured.
     pinned_bus_share: Option<f64>,
     mapped_bus_share: Option<f64>,
     #[serde(skip)]
@@ -42,7 +44,8 @@ pub(crate) struct Calibration {
 }
 
 impl Calibration {
-    /// Tunes each device as its file and then `config` say. It gives what is in force for the first.
+    /// Sets the knobs of each device, from its file and then from `config`. Returns the calibration
+    /// that is in force for the first.
     pub fn apply<'a>(
         devices: impl Iterator<Item = &'a Arc<dyn Device>>,
         model: &Checkpoint,
@@ -52,10 +55,13 @@ impl Calibration {
         let is_cpu = |device: &Arc<dyn Device>| device.info().kind == DeviceKind::Cpu;
         let mut all = Vec::new();
         for &device in &devices {
-            let saved = Self::load(&**device, model, config).less(config);
-            saved.tuning.iter().try_for_each(|(knob, &value)| turn(&**device, knob, value))?;
+            let saved = Self::load(&**device, model, config).without_overridden(config);
+            saved.tuning.iter().try_for_each(|(knob, &value)| set_knob(&**device, knob, value))?;
             if !is_cpu(device) || devices.iter().all(|&device| is_cpu(device)) {
-                config.tuning.iter().try_for_each(|(knob, &value)| turn(&**device, knob, value))?;
+                config
+                    .tuning
+                    .iter()
+                    .try_for_each(|(knob, &value)| set_knob(&**device, knob, value))?;
             }
             all.push(saved);
         }
@@ -64,12 +70,12 @@ impl Calibration {
         if let ([cpu], Some(threads)) = (&cpus[..], first.threads())
             && offers_threads(cpu.as_ref(), threads)
         {
-            turn(cpu.as_ref(), "threads", threads)?;
+            set_knob(cpu.as_ref(), "threads", threads)?;
         }
         Ok(first)
     }
 
-    /// A file that cannot be used counts as none, with a warning.
+    /// Reads a device's calibration. A file that cannot be used counts as none, with a warning.
     pub fn load(device: &dyn Device, model: &Checkpoint, config: &Config) -> Self {
         let file = file_for(device.info(), config);
         let found = file.as_ref().filter(|file| config.calibration && file.exists()).map(|file| {
@@ -99,44 +105,48 @@ impl Calibration {
         if is_sound { Ok(saved) } else { Err("a value is out of range".into()) }
     }
 
-    /// Without what `config` sets itself.
-    fn less(mut self, config: &Config) -> Self {
+    /// Drops the values that `config` sets itself.
+    fn without_overridden(mut self, config: &Config) -> Self {
         self.tuning.retain(|knob, _| !config.tuning.contains_key(knob));
         if config.threads.is_some() {
             self.threads = None;
             self.threads_by_model.clear();
         }
         if config.prefill_chunk.is_some() {
-            (self.prefill_chunk, self.streamed_chunk) = (None, None);
+            self.prefill_chunk = None;
+            self.streamed_chunk = None;
         }
         if config.bus_share.is_some() {
-            (self.pinned_bus_share, self.mapped_bus_share) = (None, None);
+            self.pinned_bus_share = None;
+            self.mapped_bus_share = None;
         }
         self
     }
 
-    /// A reader sees the old file or the new one, never a part.
+    /// Writes the file atomically, and returns its path.
     pub fn save(&self) -> Result<PathBuf> {
-        self.with_draft(|mut draft, file| {
-            writeln!(draft, "{}", serde_json::to_string_pretty(self)?)?;
-            draft.persist(file)?;
+        self.with_temp_file(|mut temp, file| {
+            writeln!(temp, "{}", serde_json::to_string_pretty(self)?)?;
+            temp.persist(file)?;
             Ok(())
         })
     }
 
+    /// Fails if [`Self::save`] could not create its file.
     pub fn check_writable(&self) -> Result<()> {
-        self.with_draft(|_, _| Ok(())).map(drop)
+        self.with_temp_file(|_, _| Ok(())).map(drop)
     }
 
-    fn with_draft(
+    /// Calls `write` with a temporary file beside the real one, and with the path of the real one.
+    fn with_temp_file(
         &self,
         write: impl FnOnce(NamedTempFile, &Path) -> io::Result<()>,
     ) -> Result<PathBuf> {
         let advice = |problem: String| Error::Input(format!("{problem}; set STRATA_CACHE_DIR"));
         let file = self.file.clone().ok_or_else(|| advice("there is no cache folder".into()))?;
         let folder = file.parent().unwrap_or(&file);
-        let draft = std::fs::create_dir_all(folder).and_then(|()| NamedTempFile::new_in(folder));
-        let written = draft.and_then(|draft| write(draft, &file));
+        let temp = std::fs::create_dir_all(folder).and_then(|()| NamedTempFile::new_in(folder));
+        let written = temp.and_then(|temp| write(temp, &file));
         written.map_err(|why| advice(format!("cannot write {}: {why}", file.display())))?;
         Ok(file)
     }
@@ -153,7 +163,7 @@ impl Calibration {
         if is_streamed { self.streamed_chunk } else { self.prefill_chunk }
     }
 
-    /// The chunk of a model that neither its context nor the memory holds back.
+    /// Returns the prefill chunk for a model where neither its context nor the memory limits it.
     pub fn usual_chunk(
         &self,
         device: &DeviceInfo,
@@ -173,7 +183,7 @@ impl Calibration {
         if is_pinned { self.pinned_bus_share } else { self.mapped_bus_share }
     }
 
-    /// `None` if it changes nothing.
+    /// Lists the values as `key=value`, or returns `None` if there are none.
     pub fn summary(&self) -> Option<String> {
         let counts = [
             ("threads", self.threads()),
@@ -191,22 +201,26 @@ impl Calibration {
     }
 }
 
-pub(super) fn turn(device: &dyn Device, knob: &str, value: usize) -> Result<()> {
+/// Sets one knob of a device, which may have none.
+pub(crate) fn set_knob(device: &dyn Device, knob: &str, value: usize) -> Result<()> {
     let untuned = || Error::Input(format!("{} has no tuning `{knob}`", device.info()));
     Ok(device.kernels().ok_or_else(untuned)?.set_knob(knob, value)?)
 }
 
-/// The process may have other cores than it had when it was calibrated.
+/// Returns whether the CPU can run that many threads. The process may have other cores than it had
+/// when it was calibrated.
 fn offers_threads(cpu: &dyn Device, threads: usize) -> bool {
     cpu.kernels().is_some_and(|kernels| Knob::check(&kernels.knobs(), "threads", threads).is_ok())
 }
 
-/// Models with the same tensors cost the same to run, whatever their values and their paths.
+/// Returns the name of a model in the file. Models with the same tensors cost the same to run,
+/// whatever their values and their paths.
 fn model_key(model: &Checkpoint) -> String {
     let bytes: usize = model.tensors().map(|(_, tensor)| tensor.spec().bytes()).sum();
     format!("{} tensors, {bytes} bytes", model.tensors().count())
 }
 
+/// Returns the path of the file, which is named after the backend, the device and the driver.
 fn file_for(device: &DeviceInfo, config: &Config) -> Option<PathBuf> {
     let whole = format!("{} {} {}", device.backend, device.name, device.driver);
     let words = whole.split(|c: char| !c.is_ascii_alphanumeric() && c != '.');

@@ -1,0 +1,158 @@
+//! One way to run a model, held against the limits.
+
+use strata_core::{DeviceKind, Layer};
+use strata_models::Residence;
+
+use super::account::Account;
+use super::assignment::Assignment;
+use super::machine::{Machine, TargetDevice};
+use super::needs::MemoryNeeds;
+use crate::Config;
+
+/// The name by which users know the host's lookup table, as a part of RAM's account.
+pub(super) const LOOKUP_TABLE_PART: &str = "n-gram table";
+
+/// One way to run a model on a machine, which may or may not fit.
+#[derive(Clone)]
+pub(super) struct CandidatePlan<'a> {
+    pub machine: &'a Machine,
+    /// The settings, with every choice so far filled in.
+    pub config: Config,
+    pub layers: Vec<Layer>,
+    pub assignments: Vec<Assignment>,
+    /// The size of the table whose rows the host looks up for each token, or 0 if there is none.
+    pub lookup_table_bytes: u64,
+}
+
+impl CandidatePlan<'_> {
+    /// Returns the assignments of all devices but a CPU that the planner has added.
+    pub fn devices(&self) -> impl Iterator<Item = &Assignment> {
+        self.assignments.iter().filter(|x| !x.target.is_added_cpu)
+    }
+
+    fn targets(&self) -> Vec<TargetDevice> {
+        self.assignments.iter().map(|x| x.target.clone()).collect()
+    }
+
+    /// Adds up a size over all assignments.
+    pub fn sum(&self, bytes: impl Fn(&Assignment) -> u64) -> u64 {
+        self.assignments.iter().map(bytes).fold(0, u64::saturating_add)
+    }
+
+    /// Returns the bytes of KV on the devices, without what has been moved to RAM.
+    pub fn device_kv(&self) -> u64 {
+        self.sum(|x| if x.target.is_added_cpu { 0 } else { x.needs.kv })
+    }
+
+    /// Returns by how much `bytes` exceed `1 / divisor` of a memory, summed over the memories that
+    /// have a better use: an expert cache, or in RAM the page cache.
+    pub fn excess_over_fraction(&self, bytes: fn(&MemoryNeeds) -> u64, divisor: u64) -> u64 {
+        let ram = self.machine.ram_limit(&self.config).usable();
+        self.sum(|x| {
+            let own = x.expert_cache.as_ref().map(|_| x.limit.usable());
+            let shared = (x.target.is_cpu() || self.machine.takes_ram(&x.target)).then_some(ram);
+            let capacity = own.into_iter().chain(shared).min().unwrap_or(u64::MAX);
+            bytes(&x.needs).saturating_sub(capacity / divisor)
+        })
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.assignments.iter().any(|x| x.needs.experts > 0)
+    }
+
+    pub fn has_expert_cache(&self) -> bool {
+        self.assignments.iter().any(|x| x.expert_cache.is_some())
+    }
+
+    /// Returns the bytes by which the plan is past all its limits together. It is 0 if it fits.
+    pub fn excess(&self) -> u64 {
+        self.sum(Assignment::excess).saturating_add(self.ram().excess())
+    }
+
+    /// Returns how RAM is divided. Experts that could stay in their file count only once they are
+    /// chosen to be in RAM.
+    pub fn ram(&self) -> Account {
+        let Self { config, machine, .. } = self;
+        let on_cpu = |bytes: fn(&MemoryNeeds) -> u64| {
+            self.sum(|x| if x.target.is_cpu() { bytes(&x.needs) } else { 0 })
+        };
+        // An integrated GPU shares RAM, and a discrete one takes RAM only if it is mirrored there.
+        let taken_by_gpus = |is_discrete: bool| {
+            self.sum(|x| {
+                let is_of_kind = is_discrete == (x.target.info().kind == DeviceKind::Discrete);
+                if is_of_kind && machine.takes_ram(&x.target) {
+                    x.account().total().saturating_sub(machine.dedicated_bytes(&x.target))
+                } else {
+                    0
+                }
+            })
+        };
+        let weights = self.sum(|Assignment { target, needs, .. }| match config.cpu_weights {
+            _ if !target.is_cpu() => needs.folded,
+            Some(Residence::Disk) => needs.converted_weights,
+            _ => needs.weights,
+        });
+        let experts = match config.experts {
+            Some(Residence::Ram) => self.sum(Assignment::experts_on_host),
+            _ => self.sum(Assignment::converted_on_host),
+        };
+        let is_table_in_ram = config.ngram_table == Some(Residence::Ram);
+        let parts = vec![
+            ("weights", weights),
+            ("experts", experts),
+            (LOOKUP_TABLE_PART, if is_table_in_ram { self.lookup_table_bytes } else { 0 }),
+            ("KV", on_cpu(|needs| needs.kv)),
+            ("scratch", on_cpu(|needs| needs.scratch)),
+            ("shared with the GPU", taken_by_gpus(false)),
+            (machine.host.mirror_labels().part, taken_by_gpus(true)),
+            ("program", machine.process_overhead(&self.targets())),
+        ];
+        Account::new("RAM".into(), &machine.ram_limit(config), parts)
+    }
+
+    /// Gives the expert caches all memory that is left, and chooses where the host keeps experts.
+    pub fn fill_expert_caches(&mut self) {
+        let machine = self.machine;
+        // Where a device's memory is RAM, experts on disk still need some for the page cache.
+        let ram = self.ram();
+        let spare_ram =
+            ram.left().saturating_sub(ram.usable() / 4) / machine.ram_sharers(&self.targets());
+        for assignment in self.assignments.iter_mut().filter(|_| self.config.expert_cache.is_none())
+        {
+            let account = assignment.account();
+            let dedicated = machine.dedicated_bytes(&assignment.target);
+            let most = spare_ram.saturating_add(dedicated.saturating_sub(account.total()));
+            let most = if machine.takes_ram(&assignment.target) { most } else { u64::MAX };
+            assignment.grow_expert_cache(account.left().min(most));
+        }
+        self.chain_expert_only_devices();
+        let mapped =
+            self.sum(Assignment::experts_on_host) - self.sum(Assignment::converted_on_host);
+        let default = if mapped <= self.ram().left() { Residence::Ram } else { Residence::Disk };
+        let was_requested = self.config.experts.is_some();
+        let experts = *self.config.experts.get_or_insert(default);
+        // Pinned pages cannot be reclaimed, so RAM of unknown size is pinned only on request.
+        let may_pin = experts == Residence::Ram && (ram.limit.is_some() || was_requested);
+        for Assignment { target, expert_cache, is_expert_only, .. } in &mut self.assignments {
+            let can_pin = !*is_expert_only && target.device.bus().is_some_and(|x| x.can_pin());
+            expert_cache.iter_mut().for_each(|options| options.pin = can_pin && may_pin);
+        }
+    }
+
+    /// Has each expert-only device cache the experts that rank after those of the devices before
+    /// it, and drops the devices for which none are left.
+    fn chain_expert_only_devices(&mut self) {
+        let mut held = self.assignments[0].cached_share();
+        self.assignments.retain_mut(|assignment| {
+            if !assignment.is_expert_only {
+                return true;
+            }
+            let Some(options) = &mut assignment.expert_cache else { return false };
+            let is_needed = held < 1.0;
+            options.share = options.share.min(1.0 - held);
+            options.held_elsewhere = held;
+            held = (held + options.share).min(1.0);
+            is_needed
+        });
+    }
+}
