@@ -35,7 +35,8 @@ fn every_way_to_fit_gives_the_logits_of_transformers() {
     ] {
         let keys = format!("context=1024 prefill_chunk=16 {keys}");
         let setup = setup(model, &Watched::new(cpu()).share().1, &keys);
-        let (budget, (tokens, logits)) = (setup.budget().unwrap(), expected(model));
+        let budget = setup.budget().unwrap();
+        let (tokens, logits) = expected(model);
         assert!(budget.choice(choice).is_some(), "{keys}: {:?}", budget.choices);
         let mut engine = budget.engine(&setup.checkpoint).unwrap();
         assert_close(&score(&mut engine, &tokens[..40], 0), &logits[..40], &keys);
@@ -57,7 +58,8 @@ fn the_budget_is_what_a_long_prompt_allocates() {
 
 fn a_device_tells_its_memory_and_what_a_weight_will_take(device: Arc<dyn Device>) {
     if cfg!(target_os = "linux") {
-        let (total, free) = (device.info().memory.unwrap(), device.memory_info().free.unwrap());
+        let total = device.info().memory.unwrap();
+        let free = device.memory_info().free.unwrap();
         assert!((1..=total).contains(&free), "{free} of {total}");
     }
     let weight = Tensor::from_f32(&[3, 40], vec![0.0; 120]).unwrap();
@@ -66,7 +68,7 @@ fn a_device_tells_its_memory_and_what_a_weight_will_take(device: Arc<dyn Device>
 }
 on_backends!(a_device_tells_its_memory_and_what_a_weight_will_take: cpu, wgpu);
 
-/// Calibration turns a knob back after each value that loses.
+/// Calibration sets a knob back after each value that loses.
 fn a_knob_offers_the_same_choices_wherever_it_stands(device: Arc<dyn Device>) {
     let kernels = device.kernels().unwrap();
     let choices = || Vec::from_iter(kernels.knobs().into_iter().map(|knob| knob.choices));

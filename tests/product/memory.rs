@@ -1,5 +1,5 @@
 //! The planner on machines that are only described: `/proc` and `/sys` are folders, the models are
-//! files with a hole where their weights would be, and the cards fail a test if they are used.
+//! files with a hole where their weights would be, and the GPUs fail a test if they are used.
 
 use std::fs;
 use std::path::Path;
@@ -20,33 +20,39 @@ const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
 const LAYERS: u64 = 8;
-const WIDTH: u64 = 4096;
-const KV_WIDTH: u64 = 1024;
+const HIDDEN_SIZE: u64 = 4096;
+const KV_SIZE: u64 = 1024;
 const VOCABULARY: u64 = 32_768;
 /// In f16, for each token.
-const KV_BYTES: u64 = LAYERS * 2 * KV_WIDTH * 2;
-const INNER: u64 = 65_536;
+const KV_BYTES: u64 = LAYERS * 2 * KV_SIZE * 2;
+const INTERMEDIATE_SIZE: u64 = 65_536;
 /// In BF16: the same for the dense MLP and for 32 experts.
-const MLP_BYTES: u64 = 3 * INNER * WIDTH * 2;
-const LAYER_BYTES: u64 = MLP_BYTES + 2 * (WIDTH + KV_WIDTH) * WIDTH * 2;
+const MLP_BYTES: u64 = 3 * INTERMEDIATE_SIZE * HIDDEN_SIZE * 2;
+const LAYER_BYTES: u64 = MLP_BYTES + 2 * (HIDDEN_SIZE + KV_SIZE) * HIDDEN_SIZE * 2;
 
 /// A model of 13.1 GiB, of which 12 GiB are MLPs or experts.
-fn hollow_model(has_experts: bool) -> TempDir {
+fn sparse_file_model(has_experts: bool) -> TempDir {
     let experts = if has_experts { 32 } else { 1 };
-    let inner = INNER / experts;
-    let mut shapes = vec![("model.norm".to_owned(), vec![WIDTH])];
-    shapes.extend(["model.embed_tokens", "lm_head"].map(|x| (x.into(), vec![VOCABULARY, WIDTH])));
+    let intermediate_size = INTERMEDIATE_SIZE / experts;
+    let mut shapes = vec![("model.norm".to_owned(), vec![HIDDEN_SIZE])];
+    shapes.extend(
+        ["model.embed_tokens", "lm_head"].map(|x| (x.into(), vec![VOCABULARY, HIDDEN_SIZE])),
+    );
     for layer in 0..LAYERS {
         let mut add = |name: &str, shape: &[u64]| {
             shapes.push((format!("model.layers.{layer}.{name}"), shape.to_vec()));
         };
-        add("input_layernorm", &[WIDTH]);
-        add("post_attention_layernorm", &[WIDTH]);
-        for (name, rows) in [("q", WIDTH), ("k", KV_WIDTH), ("v", KV_WIDTH), ("o", WIDTH)] {
-            add(&format!("self_attn.{name}_proj"), &[rows, WIDTH]);
+        add("input_layernorm", &[HIDDEN_SIZE]);
+        add("post_attention_layernorm", &[HIDDEN_SIZE]);
+        for (name, rows) in [("q", HIDDEN_SIZE), ("k", KV_SIZE), ("v", KV_SIZE), ("o", HIDDEN_SIZE)]
+        {
+            add(&format!("self_attn.{name}_proj"), &[rows, HIDDEN_SIZE]);
         }
-        let matrices =
-            [("gate", 1, [inner, WIDTH]), ("up", 3, [inner, WIDTH]), ("down", 2, [WIDTH, inner])];
+        let matrices = [
+            ("gate", 1, [intermediate_size, HIDDEN_SIZE]),
+            ("up", 3, [intermediate_size, HIDDEN_SIZE]),
+            ("down", 2, [HIDDEN_SIZE, intermediate_size]),
+        ];
         for (name, number, shape) in matrices {
             (0..experts).for_each(|expert| match has_experts {
                 true => add(&format!("block_sparse_moe.experts.{expert}.w{number}"), &shape),
@@ -54,63 +60,66 @@ fn hollow_model(has_experts: bool) -> TempDir {
             });
         }
         if has_experts {
-            add("block_sparse_moe.gate", &[experts, WIDTH]);
+            add("block_sparse_moe.gate", &[experts, HIDDEN_SIZE]);
         }
     }
-    let mut config = json!({"model_type": "llama", "intermediate_size": inner});
+    let mut config = json!({"model_type": "llama", "intermediate_size": intermediate_size});
     if has_experts {
         config["model_type"] = "mixtral".into();
         (config["num_local_experts"], config["num_experts_per_tok"]) = (experts.into(), 2.into());
     }
-    hollow_folder(shapes.into_iter().map(|(name, shape)| (name + ".weight", shape)), config)
+    sparse_file_folder(shapes.into_iter().map(|(name, shape)| (name + ".weight", shape)), config)
 }
 
 /// A gpt-oss of the same sizes. Its experts are converted as they are read.
-fn hollow_gpt_oss() -> TempDir {
+fn sparse_file_gpt_oss() -> TempDir {
     let experts = 32;
-    let inner = INNER / experts;
-    let mut shapes = vec![("model.norm.weight".to_owned(), vec![WIDTH])];
+    let intermediate_size = INTERMEDIATE_SIZE / experts;
+    let mut shapes = vec![("model.norm.weight".to_owned(), vec![HIDDEN_SIZE])];
     let tables = ["model.embed_tokens.weight", "lm_head.weight"];
-    shapes.extend(tables.map(|name| (name.into(), vec![VOCABULARY, WIDTH])));
+    shapes.extend(tables.map(|name| (name.into(), vec![VOCABULARY, HIDDEN_SIZE])));
     for layer in 0..LAYERS {
         let mut add = |name: &str, shape: &[u64]| {
             shapes.push((format!("model.layers.{layer}.{name}"), shape.to_vec()));
         };
-        add("input_layernorm.weight", &[WIDTH]);
-        add("post_attention_layernorm.weight", &[WIDTH]);
-        for (name, rows) in [("q", WIDTH), ("k", KV_WIDTH), ("v", KV_WIDTH), ("o", WIDTH)] {
-            add(&format!("self_attn.{name}_proj.weight"), &[rows, WIDTH]);
+        add("input_layernorm.weight", &[HIDDEN_SIZE]);
+        add("post_attention_layernorm.weight", &[HIDDEN_SIZE]);
+        for (name, rows) in [("q", HIDDEN_SIZE), ("k", KV_SIZE), ("v", KV_SIZE), ("o", HIDDEN_SIZE)]
+        {
+            add(&format!("self_attn.{name}_proj.weight"), &[rows, HIDDEN_SIZE]);
         }
         add("self_attn.sinks", &[32]);
-        add("mlp.router.weight", &[experts, WIDTH]);
+        add("mlp.router.weight", &[experts, HIDDEN_SIZE]);
         add("mlp.router.bias", &[experts]);
-        add("mlp.experts.gate_up_proj", &[experts, WIDTH, 2 * inner]);
-        add("mlp.experts.gate_up_proj_bias", &[experts, 2 * inner]);
-        add("mlp.experts.down_proj", &[experts, inner, WIDTH]);
-        add("mlp.experts.down_proj_bias", &[experts, WIDTH]);
+        add("mlp.experts.gate_up_proj", &[experts, HIDDEN_SIZE, 2 * intermediate_size]);
+        add("mlp.experts.gate_up_proj_bias", &[experts, 2 * intermediate_size]);
+        add("mlp.experts.down_proj", &[experts, intermediate_size, HIDDEN_SIZE]);
+        add("mlp.experts.down_proj_bias", &[experts, HIDDEN_SIZE]);
     }
     let config = json!({
-        "model_type": "gpt_oss", "intermediate_size": inner, "head_dim": 128,
+        "model_type": "gpt_oss", "intermediate_size": intermediate_size, "head_dim": 128,
         "attention_bias": false, "num_local_experts": experts, "num_experts_per_tok": 2,
     });
-    hollow_folder(shapes.into_iter(), config)
+    sparse_file_folder(shapes.into_iter(), config)
 }
 
 /// `own` has the keys of config.json that differ between the models.
-fn hollow_folder(shapes: impl Iterator<Item = (String, Vec<u64>)>, own: Value) -> TempDir {
-    let (mut header, mut end) = (Map::new(), 0);
+fn sparse_file_folder(shapes: impl Iterator<Item = (String, Vec<u64>)>, own: Value) -> TempDir {
+    let mut header = Map::new();
+    let mut end = 0;
     for (name, shape) in shapes {
         let offsets = [end, end + 2 * shape.iter().product::<u64>()];
         end = offsets[1];
         header.insert(name, json!({"dtype": "BF16", "shape": shape, "data_offsets": offsets}));
     }
-    let (folder, header) = (TempDir::new().unwrap(), serde_json::to_vec(&header).unwrap());
+    let folder = TempDir::new().unwrap();
+    let header = serde_json::to_vec(&header).unwrap();
     let path = folder.path().join("model.safetensors");
     fs::write(&path, [&(header.len() as u64).to_le_bytes()[..], &header].concat()).unwrap();
     let file = fs::File::options().write(true).open(path).unwrap();
     file.set_len(8 + header.len() as u64 + end).unwrap();
     let mut config = json!({
-        "hidden_size": WIDTH, "rms_norm_eps": 1e-5,
+        "hidden_size": HIDDEN_SIZE, "rms_norm_eps": 1e-5,
         "num_hidden_layers": LAYERS, "num_attention_heads": 32, "num_key_value_heads": 8,
         "vocab_size": VOCABULARY, "max_position_embeddings": 1 << 20, "rope_theta": 1e4,
     });
@@ -119,13 +128,14 @@ fn hollow_folder(shapes: impl Iterator<Item = (String, Vec<u64>)>, own: Value) -
     folder
 }
 
-struct Described {
+/// A device that only reports its memory, and panics if it is used.
+struct DescribedGpu {
     cpu: Arc<dyn Device>,
     info: DeviceInfo,
-    room: MemoryInfo,
+    memory_info: MemoryInfo,
 }
 
-impl strata_core::wrapper::Wrapper for Described {
+impl strata_core::wrapper::Wrapper for DescribedGpu {
     fn inner(&self) -> &dyn Device {
         &*self.cpu
     }
@@ -135,7 +145,7 @@ impl strata_core::wrapper::Wrapper for Described {
     }
 
     fn memory_info(&self) -> MemoryInfo {
-        self.room
+        self.memory_info
     }
 
     fn allocate(&self, _: usize) -> strata_core::Result<Buffer> {
@@ -151,36 +161,36 @@ impl strata_core::wrapper::Wrapper for Described {
     }
 }
 
-type Cards = Vec<(String, Arc<dyn Device>)>;
+type Devices = Vec<(String, Arc<dyn Device>)>;
 
-fn card(name: &str, kind: DeviceKind, memory: Option<u64>, free: Option<u64>) -> Cards {
+fn gpu(name: &str, kind: DeviceKind, memory: Option<u64>, free: Option<u64>) -> Devices {
     let cpu = cpu();
     let info = DeviceInfo { name: name.into(), kind, memory, ..cpu.info().clone() };
-    let room = MemoryInfo { free, ..MemoryInfo::default() };
-    let device: Arc<dyn Device> = Arc::new(Described { cpu, info, room });
+    let memory_info = MemoryInfo { free, ..MemoryInfo::default() };
+    let device: Arc<dyn Device> = Arc::new(DescribedGpu { cpu, info, memory_info });
     vec![(name.into(), device)]
 }
 
-fn idle(name: &str, gib: u64) -> Cards {
-    card(name, DeviceKind::Discrete, Some(gib * GIB), Some(gib * GIB))
+fn idle_gpu(name: &str, gib: u64) -> Devices {
+    gpu(name, DeviceKind::Discrete, Some(gib * GIB), Some(gib * GIB))
 }
 
-struct More(Cards);
+struct ExtraGpus(Devices);
 
-impl ExtraDevices for More {
+impl ExtraDevices for ExtraGpus {
     fn cpu(&self, _: Option<usize>) -> Result<Arc<dyn Device>> {
         Ok(cpu())
     }
 
-    fn gpus(&self) -> Cards {
+    fn gpus(&self) -> Devices {
         self.0.clone()
     }
 }
 
 /// A folder that stands for `/`.
-struct Host(TempDir);
+struct FakeRoot(TempDir);
 
-impl Host {
+impl FakeRoot {
     fn new(total: u64, available: u64) -> Self {
         let host = Self(TempDir::new().unwrap());
         host.set_ram(total, available);
@@ -188,7 +198,7 @@ impl Host {
     }
 
     fn set_ram(&self, total: u64, available: u64) {
-        let (total, available) = (total >> 10, available >> 10);
+        let [total, available] = [total, available].map(|bytes| bytes >> 10);
         let text =
             format!("MemTotal:  {total} kB\nMemFree:  4 kB\nMemAvailable:  {available} kB\n");
         self.write("proc/meminfo", text);
@@ -200,15 +210,15 @@ impl Host {
         fs::write(path, text.to_string() + "\n").unwrap();
     }
 
-    fn plan(&self, model: &Path, cards: Cards, keys: &str) -> Result<Budget> {
-        self.plan_with(model, cards, Vec::new(), keys, 1)
+    fn plan(&self, model: &Path, devices: Devices, keys: &str) -> Result<Budget> {
+        self.plan_with(model, devices, Vec::new(), keys, 1)
     }
 
     fn plan_with(
         &self,
         model: &Path,
-        cards: Cards,
-        more: Cards,
+        devices: Devices,
+        extra: Devices,
         keys: &str,
         sequences: usize,
     ) -> Result<Budget> {
@@ -216,7 +226,7 @@ impl Host {
         keys.split_whitespace().try_for_each(|key| settings.set(key))?;
         let mut config = Config::from_settings(&settings)?;
         (config.sequences, config.calibration) = (sequences, false);
-        let machine = Machine::survey(SystemMemory::read(self.0.path()), cards, More(more));
+        let machine = Machine::survey(SystemMemory::read(self.0.path()), devices, ExtraGpus(extra));
         let budget = Budget::new(&checkpoint(model), &machine, &config)?;
         for account in budget.devices.iter().chain([&budget.ram]) {
             assert!(
@@ -241,12 +251,15 @@ fn assert_refused(plan: Result<Budget>, words: &[&str]) -> String {
 }
 
 #[test]
-fn a_dense_model_gives_way_step_by_step() {
-    let (model, host) = (hollow_model(false), Host::new(64 * GIB, 60 * GIB));
-    let plan = |gib, keys| host.plan(model.path(), idle("card", gib), keys).unwrap();
+fn a_dense_model_is_offloaded_step_by_step() {
+    let model = sparse_file_model(false);
+    let host = FakeRoot::new(64 * GIB, 60 * GIB);
+    let plan = |gib, keys| host.plan(model.path(), idle_gpu("card", gib), keys).unwrap();
 
     let whole = plan(24, "");
-    let weights = LAYERS * LAYER_BYTES + 2 * VOCABULARY * WIDTH * 2 + (2 * LAYERS + 1) * WIDTH * 4;
+    let weights = LAYERS * LAYER_BYTES
+        + 2 * VOCABULARY * HIDDEN_SIZE * 2
+        + (2 * LAYERS + 1) * HIDDEN_SIZE * 4;
     assert_eq!(whole.devices[0].part("weights"), weights);
     assert_eq!(whole.devices[0].part("KV"), 8192 * KV_BYTES);
     assert!(whole.choices.iter().all(|choice| choice.severity == Severity::Usual));
@@ -270,33 +283,39 @@ fn a_dense_model_gives_way_step_by_step() {
 
 #[test]
 fn weights_that_are_converted_in_ram_are_counted_there() {
-    let model = hollow_gpt_oss();
-    let plan = |ram, cards, keys| Host::new(64 * GIB, ram * GIB).plan(model.path(), cards, keys);
+    let model = sparse_file_gpt_oss();
+    let plan =
+        |ram, devices, keys| FakeRoot::new(64 * GIB, ram * GIB).plan(model.path(), devices, keys);
     let cpus = |count| Vec::from_iter((0..count).map(|index| (format!("cpu:{index}"), cpu())));
-    for cards in [cpus(1), idle("card", 8)] {
+    for devices in [cpus(1), idle_gpu("card", 8)] {
         for keys in ["", "experts=disk"] {
-            assert_eq!(plan(60, cards.clone(), keys).unwrap().ram.part("experts"), 12 * GIB);
-            assert_refused(plan(10, cards.clone(), keys), &["of RAM", "experts 12.0 GiB", "GGUF"]);
+            assert_eq!(plan(60, devices.clone(), keys).unwrap().ram.part("experts"), 12 * GIB);
+            assert_refused(
+                plan(10, devices.clone(), keys),
+                &["of RAM", "experts 12.0 GiB", "GGUF"],
+            );
         }
     }
-    // A card that has room for the experts leaves no copy on the host.
-    assert_eq!(plan(10, idle("card", 24), "").unwrap().ram.part("experts"), 0);
+    // A GPU that has room for the experts leaves no copy on the host.
+    assert_eq!(plan(10, idle_gpu("card", 24), "").unwrap().ram.part("experts"), 0);
 
     // A tensor split gathers each device's columns of the down projections.
-    let dense = hollow_model(false);
+    let dense = sparse_file_model(false);
     let keys = "split=tensor cpu_weights=disk";
-    let split = Host::new(64 * GIB, 60 * GIB).plan(dense.path(), cpus(2), keys).unwrap();
+    let split = FakeRoot::new(64 * GIB, 60 * GIB).plan(dense.path(), cpus(2), keys).unwrap();
     assert_eq!(split.ram.part("weights") / GIB, LAYERS * MLP_BYTES / 3 / GIB);
 }
 
 #[test]
 fn experts_get_all_that_is_left_and_stay_on_disk_when_ram_is_short() {
-    let model = hollow_model(true);
-    let plan = |ram, keys| Host::new(64 * GIB, ram * GIB).plan(model.path(), idle("card", 8), keys);
+    let model = sparse_file_model(true);
+    let plan = |ram, keys| {
+        FakeRoot::new(64 * GIB, ram * GIB).plan(model.path(), idle_gpu("card", 8), keys)
+    };
     let roomy = plan(60, "").unwrap();
-    let card = &roomy.devices[0];
+    let gpu = &roomy.devices[0];
     let one_more = LAYERS * MLP_BYTES / 32;
-    assert!(card.total() + card.reserve + one_more > 8 * GIB, "{card}");
+    assert!(gpu.total() + gpu.reserve + one_more > 8 * GIB, "{gpu}");
     assert_eq!((value(&roomy, "experts"), roomy.ram.part("experts")), ("ram", 12 * GIB));
     for short in [plan(10, "").unwrap(), plan(60, "ram=10GiB").unwrap()] {
         assert_eq!((value(&short, "experts"), short.ram.part("experts")), ("disk", 0));
@@ -317,16 +336,18 @@ fn experts_get_all_that_is_left_and_stay_on_disk_when_ram_is_short() {
 }
 
 #[test]
-fn what_is_set_is_refused_rather_than_shrunk_and_the_way_out_works() {
-    let (model, host) = (hollow_model(false), Host::new(64 * GIB, 60 * GIB));
-    let plan = |keys: &str| host.plan(model.path(), idle("card", 24), keys);
+fn what_is_set_is_refused_rather_than_shrunk_and_the_suggestion_works() {
+    let model = sparse_file_model(false);
+    let host = FakeRoot::new(64 * GIB, 60 * GIB);
+    let plan = |keys: &str| host.plan(model.path(), idle_gpu("card", 24), keys);
     let after =
         |text: &str, flag| text.split_once(flag).unwrap().1.split(',').next().unwrap().to_owned();
 
     let pinned = "layers=8 kv=f16 kv_in_ram=0";
     let refusal =
         assert_refused(plan(&format!("{pinned} context=262144 vram=16GiB")), &["KV 8.0 GiB"]);
-    let (context, vram) = (after(&refusal, "--context "), after(&refusal, "or --vram "));
+    let context = after(&refusal, "--context ");
+    let vram = after(&refusal, "or --vram ");
     plan(&format!("{pinned} context={context} vram=16GiB")).unwrap();
     plan(&format!("{pinned} context=262144 vram={vram}")).unwrap();
 
@@ -338,46 +359,58 @@ fn what_is_set_is_refused_rather_than_shrunk_and_the_way_out_works() {
 }
 
 #[test]
-fn more_cards_are_used_only_when_one_is_too_small() {
-    let (model, host) = (hollow_model(false), Host::new(64 * GIB, 60 * GIB));
-    let plan = |gib| host.plan_with(model.path(), idle("a", gib), idle("b", 8), "", 1).unwrap();
+fn more_gpus_are_used_only_when_one_is_too_small() {
+    let model = sparse_file_model(false);
+    let host = FakeRoot::new(64 * GIB, 60 * GIB);
+    let plan =
+        |gib| host.plan_with(model.path(), idle_gpu("a", gib), idle_gpu("b", 8), "", 1).unwrap();
     assert_eq!(plan(24).devices.len(), 1);
     assert_eq!((value(&plan(12), "split"), value(&plan(12), "layers")), ("layer", "5,3"));
 
-    let twice = [idle("a", 24), idle("a", 24)].concat();
+    let twice = [idle_gpu("a", 24), idle_gpu("a", 24)].concat();
     let shards = host.plan(model.path(), twice, "split=tensor").unwrap();
     assert_eq!(Vec::from_iter(shards.devices.iter().map(|x| x.limit)), [Some(12 * GIB); 2]);
-    let uneven = host.plan(model.path(), [idle("a", 24), idle("b", 12)].concat(), "split=tensor");
+    let uneven =
+        host.plan(model.path(), [idle_gpu("a", 24), idle_gpu("b", 12)].concat(), "split=tensor");
     assert_eq!(value(&uneven.unwrap(), "shares"), "4,2");
-    let both = [idle("a", 24), idle("b", 24)].concat();
+    let both = [idle_gpu("a", 24), idle_gpu("b", 24)].concat();
     let overruled = host.plan(model.path(), both, "shares=3,1 layers=2,6").unwrap();
     assert_eq!(value(&overruled, "shares"), "unused");
-    let (small, keys) = ([idle("a", 8), idle("b", 8)].concat(), "shares=1,1 context=262144 kv=f16");
+    let small = [idle_gpu("a", 8), idle_gpu("b", 8)].concat();
+    let keys = "shares=1,1 context=262144 kv=f16";
     assert_refused(host.plan(model.path(), small, keys), &["the model needs", "leave `shares`"]);
 
-    let model = hollow_model(true);
-    let annex =
-        host.plan(model.path(), [idle("a", 6), idle("b", 6)].concat(), "split=experts").unwrap();
-    assert_eq!((annex.devices[1].part("weights"), annex.ram.part("experts")), (0, 12 * GIB));
-    assert!(annex.devices[1].part("expert cache") > annex.devices[0].part("expert cache"));
+    let model = sparse_file_model(true);
+    let expert_split = host
+        .plan(model.path(), [idle_gpu("a", 6), idle_gpu("b", 6)].concat(), "split=experts")
+        .unwrap();
+    assert_eq!(
+        (expert_split.devices[1].part("weights"), expert_split.ram.part("experts")),
+        (0, 12 * GIB)
+    );
+    assert!(
+        expert_split.devices[1].part("expert cache") > expert_split.devices[0].part("expert cache")
+    );
 }
 
 #[test]
-fn several_sequences_get_as_large_a_pool_as_fits() {
-    let (model, host) = (hollow_model(false), Host::new(64 * GIB, 60 * GIB));
-    let budget = host.plan_with(model.path(), idle("card", 20), Vec::new(), "", 16).unwrap();
+fn several_sequences_get_as_large_a_kv_cache_as_fits() {
+    let model = sparse_file_model(false);
+    let host = FakeRoot::new(64 * GIB, 60 * GIB);
+    let budget = host.plan_with(model.path(), idle_gpu("card", 20), Vec::new(), "", 16).unwrap();
     assert_eq!((budget.config().context, value(&budget, "kv")), (Some(32_768), "f16"));
-    let card = &budget.devices[0];
-    assert!((19 * GIB..=20 * GIB).contains(&(card.total() + card.reserve)), "{card}");
+    let gpu = &budget.devices[0];
+    assert!((19 * GIB..=20 * GIB).contains(&(gpu.total() + gpu.reserve)), "{gpu}");
 }
 
 #[test]
-fn a_card_that_does_not_tell_its_free_memory_still_gets_a_cache() {
-    let (model, host) = (hollow_model(true), Host::new(64 * GIB, 60 * GIB));
-    let plan = |free| {
-        host.plan(model.path(), card("A770", DeviceKind::Discrete, Some(12 * GIB), free), "")
-    };
-    let (untold, told) = (plan(None).unwrap(), plan(Some(5 * GIB)).unwrap());
+fn a_gpu_that_does_not_tell_its_free_memory_still_gets_an_expert_cache() {
+    let model = sparse_file_model(true);
+    let host = FakeRoot::new(64 * GIB, 60 * GIB);
+    let plan =
+        |free| host.plan(model.path(), gpu("A770", DeviceKind::Discrete, Some(12 * GIB), free), "");
+    let untold = plan(None).unwrap();
+    let told = plan(Some(5 * GIB)).unwrap();
     assert!(untold.devices[0].basis.contains("does not tell what is free"));
     assert!(untold.devices[0].part("expert cache") > 6 * GIB && untold.devices[0].reserve > GIB);
     assert!(told.devices[0].basis.starts_with("free") && told.devices[0].total() < 5 * GIB);
@@ -385,9 +418,10 @@ fn a_card_that_does_not_tell_its_free_memory_still_gets_a_cache() {
 
 #[test]
 fn the_ttm_page_pool_counts_where_it_can_be_read_and_is_named_where_not() {
-    let (model, host) = (hollow_model(true), Host::new(32 * GIB, 10 * GIB));
+    let model = sparse_file_model(true);
+    let host = FakeRoot::new(32 * GIB, 10 * GIB);
     let plan =
-        || host.plan(model.path(), card("iGPU", DeviceKind::Integrated, None, None), "").unwrap();
+        || host.plan(model.path(), gpu("iGPU", DeviceKind::Integrated, None, None), "").unwrap();
     host.write("sys/module/ttm/parameters/page_pool_size", 16 * GIB / 4096);
     let hidden = plan();
     assert!(hidden.remark.as_ref().unwrap().contains("up to 16.0 GiB"));
@@ -405,9 +439,9 @@ fn the_ttm_page_pool_counts_where_it_can_be_read_and_is_named_where_not() {
 
 #[test]
 fn an_apu_has_the_memory_that_its_firmware_set_aside() {
-    let (model, host) = (hollow_model(false), Host::new(8 * GIB, 6 * GIB));
-    let plan =
-        || host.plan(model.path(), card("AMD 8060S", DeviceKind::Integrated, None, None), "");
+    let model = sparse_file_model(false);
+    let host = FakeRoot::new(8 * GIB, 6 * GIB);
+    let plan = || host.plan(model.path(), gpu("AMD 8060S", DeviceKind::Integrated, None, None), "");
     assert_refused(plan(), &["of RAM"]);
     for (file, gib) in [("vram_total", 24), ("vram_used", 1), ("gtt_total", 4), ("gtt_used", 0)] {
         host.write(&format!("sys/class/drm/card1/device/mem_info_{file}"), gib * GIB);
@@ -420,13 +454,15 @@ fn an_apu_has_the_memory_that_its_firmware_set_aside() {
 }
 
 #[test]
-fn several_xe_cards_are_mirrored_in_ram() {
-    let (model, host) = (hollow_model(false), Host::new(32 * GIB, 30 * GIB));
-    let plan =
-        |keys| host.plan(model.path(), [idle("Intel 0", 12), idle("Intel 1", 12)].concat(), keys);
-    let add = |card, slot| {
+fn several_xe_gpus_are_mirrored_in_ram() {
+    let model = sparse_file_model(false);
+    let host = FakeRoot::new(32 * GIB, 30 * GIB);
+    let plan = |keys| {
+        host.plan(model.path(), [idle_gpu("Intel 0", 12), idle_gpu("Intel 1", 12)].concat(), keys)
+    };
+    let add = |gpu, slot| {
         let event = format!("DRIVER=xe\nPCI_SLOT_NAME=0000:{slot}.0");
-        host.write(&format!("sys/class/drm/{card}/device/uevent"), event);
+        host.write(&format!("sys/class/drm/{gpu}/device/uevent"), event);
     };
     [("card0", "00:02"), ("card1", "03:00"), ("card1-DP-1", "03:00")]
         .iter()
@@ -444,7 +480,7 @@ fn several_xe_cards_are_mirrored_in_ram() {
 #[test]
 fn control_groups_limit_ram_and_their_cached_files_count_as_free() {
     let read = |files: &[(&str, String)]| {
-        let host = Host::new(64 * GIB, 60 * GIB);
+        let host = FakeRoot::new(64 * GIB, 60 * GIB);
         files.iter().for_each(|(path, text)| host.write(path, text));
         let Ram { total, available, is_confined, .. } = read_ram(host.0.path()).unwrap();
         (total / GIB, available / GIB, is_confined)
@@ -482,12 +518,14 @@ fn control_groups_limit_ram_and_their_cached_files_count_as_free() {
 
 #[test]
 fn the_watchdog_stops_loading_and_decoding_before_ram_runs_out() {
-    let (model, host) = (fixture("qwen3"), Host::new(32 * GIB, 30 * GIB));
+    let model = fixture("qwen3");
+    let host = FakeRoot::new(32 * GIB, 30 * GIB);
     let start = || {
         let budget = host.plan(&model, vec![("cpu".into(), cpu())], "").unwrap();
         budget.engine(&checkpoint(&model)).unwrap()
     };
-    let (mut unloaded, mut running) = (start(), start());
+    let mut unloaded = start();
+    let mut running = start();
     let mut tokens = running.generate(Request::new(vec![1, 2], 100), |_, _| {}).unwrap();
     tokens.next().unwrap().unwrap();
     host.set_ram(32 * GIB, 200 * MIB);
@@ -505,9 +543,10 @@ fn the_watchdog_stops_loading_and_decoding_before_ram_runs_out() {
 
 #[test]
 fn plan_prints_reasons_and_a_model_that_cannot_fit_exits_with_2() {
-    let model = hollow_model(false);
+    let model = sparse_file_model(false);
     let line = "plan {} --vram 8GiB --set cpu_weights=disk";
-    let (plan, text) = (json_of(line, &[model.path()]), stdout_of(line, &[model.path()]));
+    let plan = json_of(line, &[model.path()]);
+    let text = stdout_of(line, &[model.path()]);
     assert_eq!(plan["choices"]["layers"]["value"], "4");
     assert_eq!(plan["devices"][0]["bytes"]["kv"], 8192 * KV_BYTES / 2);
     assert!(text.contains("4 of 8 run on the CPU"), "{text}");

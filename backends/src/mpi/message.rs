@@ -16,7 +16,7 @@ pub type RpcRequest = (Option<u64>, DeviceCall);
 /// A message to rank 0: the number of a call, and its result. A value follows as the raw bytes.
 pub type RpcResponse = (u64, Result<(), RemoteError>);
 
-/// An error of another rank, reduced to the kinds that callers send apart.
+/// An error of another rank, reduced to the kinds that callers tell apart.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum RemoteError {
     Refused(String),

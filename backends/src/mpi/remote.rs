@@ -24,6 +24,7 @@ use crate::Backend;
 
 const WEIGHT_CHUNK_BYTES: usize = 16 << 20;
 
+/// The raw bytes that a call returns, or its error.
 type CallResult = Result<Vec<u8>, RemoteError>;
 
 /// Rank 0's end of the link, which matches each response with the call that waits for it.
@@ -45,11 +46,11 @@ impl RpcClient {
                 let waiter = listener.waiting.lock().remove(&number);
                 waiter.inspect(|waiter| drop(waiter.send(result.map(|()| bytes.to_vec()))));
             }
-            Err(error) => listener
-                .waiting
-                .lock()
-                .drain()
-                .for_each(|x| drop(x.1.send(Err(error.clone().into())))),
+            Err(error) => {
+                for (_, waiter) in listener.waiting.lock().drain() {
+                    _ = waiter.send(Err(error.clone().into()));
+                }
+            }
         })?;
         Ok(client)
     }
@@ -139,6 +140,7 @@ pub struct RemoteDevice {
 }
 
 impl RemoteDevice {
+    /// Has `rank` open a device, and waits for its description.
     pub fn open(client: &Arc<RpcClient>, rank: usize, request: OpenRequest) -> Result<Self> {
         let place = client.link.name(rank);
         let rank = RankClient { client: client.clone(), rank };

@@ -94,7 +94,7 @@ impl TunableKnob {
         }
     }
 
-    /// Returns the knobs of the first device's kernels. Devices of the same name get the same values.
+    /// Returns the knobs of the first device's kernels. Devices of the same name follow it.
     fn tunings(budget: &Budget, config: &Config) -> Vec<Result<Self, UntriedKnob>> {
         let first = &budget.first_device().device;
         let Some(kernels) = first.kernels().filter(|_| first.info().kind != DeviceKind::Cpu) else {

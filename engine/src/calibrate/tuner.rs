@@ -69,8 +69,8 @@ impl Tuner {
         Ok(bench)
     }
 
-    /// Tries the value `to`, and leaves the knob at the faster value. `baseline` has the rates of the
-    /// value in force, and is empty if they are yet to be measured.
+    /// Tries the value `to`, and leaves the knob at the faster value. `baseline` has the rates of
+    /// the value in force, and is empty if they are yet to be measured.
     pub fn trial(
         &mut self,
         knob: &TunableKnob,

@@ -45,8 +45,8 @@ pub(super) fn homes_with_cpu(config: &Config, graph: &Graph, cpu: usize) -> Resu
     Ok(homes)
 }
 
-/// Divides the layers among devices with those `capacities` in bytes. It starts from the layers' own
-/// sizes, then takes layers off each device that the exact count of `evaluate` finds too full.
+/// Divides the layers among devices with those `capacities` in bytes. It starts from the layers'
+/// own sizes, then takes layers off each device that the exact count of `evaluate` finds too full.
 pub(super) fn distribute_layers<'a>(
     config: Config,
     layers: &[Layer],

@@ -58,7 +58,7 @@ impl<'a> PlanSearch<'a> {
             best = self.shrink_to_fit(requested.clone(), &targets, least)?;
         }
         let quantized = Config { kv: DType::Int8, ..requested.clone() };
-        // Heads of some lengths have no 8-bit form.
+        // Some values of head_dim have no 8-bit form.
         let can_quantize =
             || requested.may_round_kv && Layout::new(self.model, &quantized, 1).is_ok();
         let should_quantize = |plan: &CandidatePlan| {
@@ -338,8 +338,8 @@ impl<'a> PlanSearch<'a> {
         Ok(CandidatePlan { machine: self.machine, config, layers, assignments, lookup_table_bytes })
     }
 
-    /// Returns the threads for a CPU that the planner adds, or `None` for the default. Each GPU that
-    /// works on experts at the same time as the CPU keeps one core busy with its launches.
+    /// Returns the threads for a CPU that the planner adds, or `None` for the default. Each GPU
+    /// that works on experts at the same time as the CPU keeps one core busy with its launches.
     pub fn cpu_threads(&self, busy_gpus: usize) -> Option<usize> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let calibrated = self.calibration.threads().map(|threads| threads.clamp(1, cores));
