@@ -6,6 +6,7 @@ use strata_graph::{Draft, Reasoning, Settings, Size, Split};
 
 use crate::failure::Result;
 
+/// The flags that name a model, and say where and how it runs.
 #[derive(clap::Args)]
 pub struct ModelArgs {
     /// A model.toml, a .gguf file, a Hugging Face folder, or hf:owner/name[@revision][/file.gguf]
@@ -48,6 +49,7 @@ pub struct ModelArgs {
     pub json: bool,
 }
 
+/// The flags that control how tokens are sampled and drafted.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
 pub struct SamplingArgs {
@@ -83,6 +85,7 @@ pub struct SamplingArgs {
     draft: Option<Draft>,
 }
 
+/// The flags that shape the prompt of a reply, and say when the reply ends.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Conversation")]
 pub struct ReplyArgs {
@@ -107,6 +110,7 @@ pub struct ReplyArgs {
 }
 
 impl ModelArgs {
+    /// Returns the model's settings, overridden by `--set` and then by the other flags.
     pub fn settings(&self) -> Result<Settings> {
         let mut settings = Settings::for_model(&self.model)?;
         self.set.iter().try_for_each(|assignment| settings.set(assignment))?;
@@ -123,7 +127,7 @@ impl ModelArgs {
         Ok(settings)
     }
 
-    /// The model and the flags that shape its arithmetic, as words for another command.
+    /// Returns the model and the flags that affect its results, as arguments for another command.
     pub fn to_flags(&self) -> Vec<String> {
         let context = self.context.map(|context| context.to_string());
         let split = self.split.map(|split| format!("{split:?}").to_lowercase());
@@ -175,6 +179,7 @@ impl ReplyArgs {
     }
 }
 
+/// Replaces a setting with the flag's value, if the flag was given.
 fn override_with<T: Clone>(setting: &mut Option<T>, flag: &Option<T>) {
     *setting = flag.clone().or(setting.take());
 }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use strata_core::offload::Activity;
 use strata_engine::Bytes;
 
+/// Returns the expert cache's activity over a stretch of time, for `--json`.
 pub fn json((done, elapsed): (Activity, Duration)) -> Value {
     json!({
         "hit_rate": done.hit_rate(),
@@ -20,6 +21,7 @@ pub fn json((done, elapsed): (Activity, Duration)) -> Value {
     })
 }
 
+/// Returns the same as one line of text. `name` is the phase, such as prefill.
 pub fn line(name: &str, (done, elapsed): (Activity, Duration)) -> String {
     let [hits, sent, helped] = percents([done.hits, done.sent, done.helped].map(|x| x as f64));
     let times = [done.gpu, done.cpu, done.transfer, done.idle(elapsed)];

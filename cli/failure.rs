@@ -5,20 +5,23 @@ use std::process::ExitCode;
 
 use strata_graph::{Error, ErrorKind};
 
+/// A result whose error ends the command.
 pub type Result<T = ()> = std::result::Result<T, Failure>;
 
-/// As shells report a process that Ctrl-C ended.
+/// The exit code by which shells report a process that Ctrl-C has ended.
 pub const INTERRUPTED: u8 = 130;
 
+/// The reason that a command ends early, which decides its exit code.
 #[derive(Debug)]
 pub enum Failure {
     Error(ErrorKind, String),
     Interrupted,
-    /// Whoever read stdout has had enough, as `head` does.
+    /// The reader of stdout has closed it, as `head` does.
     OutputClosed,
 }
 
 impl Failure {
+    /// Makes the failure for a mistake in the user's flags or files.
     pub fn input(message: impl Into<String>) -> Self {
         Self::Error(ErrorKind::Input, message.into())
     }
@@ -28,6 +31,7 @@ impl Failure {
         Self::Error(ErrorKind::Failed, why.to_string())
     }
 
+    /// Returns a converter for the errors of writing `what`. A closed pipe is not reported.
     pub fn writing(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Self {
         move |error| match error.kind() {
             io::ErrorKind::BrokenPipe => Self::OutputClosed,

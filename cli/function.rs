@@ -12,14 +12,16 @@ use crate::io::console::print_line;
 use crate::io::npy;
 use crate::load;
 
-/// What a named size is where neither an input nor `--size` gives it.
+/// The value of a named size that neither an input nor `--size` gives.
 const DEFAULT_SIZE: usize = 8;
 const MAX_SYNTHETIC_ELEMENTS: usize = 1 << 28;
 /// How many elements of an output are printed as text.
 const SHOWN: usize = 16;
 
+/// The input tensors of a graph, by name.
 pub type Inputs = Vec<(String, Tensor)>;
 
+/// The flags with which `run` reads a graph's inputs and writes its outputs.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Graphs that are not language models")]
 pub struct RunArgs {
@@ -31,7 +33,7 @@ pub struct RunArgs {
     output: Vec<(String, PathBuf)>,
 }
 
-/// The inputs of a command that can make them up.
+/// The input flags of `parity` and `inspect`, which make up any input that is not given.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Graphs that are not language models")]
 pub struct InputArgs {
@@ -43,6 +45,7 @@ pub struct InputArgs {
     size: Vec<(String, usize)>,
 }
 
+/// Parses a flag's `NAME=VALUE`.
 fn named<T: std::str::FromStr>(text: &str) -> std::result::Result<(String, T), &'static str> {
     let pair = text.split_once('=').filter(|(name, value)| !name.is_empty() && !value.is_empty());
     let pair = pair.and_then(|(name, value)| Some((name.to_owned(), value.parse().ok()?)));
@@ -164,7 +167,7 @@ impl InputArgs {
         parity.passed().then_some(()).ok_or_else(wrong)
     }
 
-    /// The inputs that were given, and the sizes that they and `--size` settle.
+    /// Returns the inputs that were given, and the sizes that they and `--size` settle.
     pub fn given(&self, function: &Function, text: Option<&str>) -> Result<(Inputs, Sizes)> {
         let graph = function.graph();
         let inputs = read_inputs(function, &self.input, text)?;
@@ -191,7 +194,8 @@ impl InputArgs {
     }
 }
 
-/// `inputs`, and made-up values for the others: floats from 0 to 1, and ids that fit their tables.
+/// Returns `inputs` with made-up values for those that are missing: floats from 0 to 1, and ids
+/// that fit their tables.
 pub fn complete(graph: &Graph, mut inputs: Inputs, sizes: &Sizes) -> Result<Inputs> {
     let lookups = graph.lookups();
     for (name, input) in graph.inputs() {

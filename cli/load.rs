@@ -15,7 +15,8 @@ pub fn model(settings: Settings) -> Result<Model> {
     Ok(Model::load_with(settings, download_bar())?)
 }
 
-/// For commands that drive the engine themselves. `adjust` has the last word on its settings.
+/// Starts an engine for a command that drives it directly. `adjust` may change its configuration
+/// first.
 pub fn engine(
     settings: &Settings,
     adjust: impl FnOnce(&mut Config, &Checkpoint),
@@ -26,6 +27,7 @@ pub fn engine(
     Ok((setup.checkpoint, engine))
 }
 
+/// Opens the model and the devices, without allocating anything on them.
 pub fn setup(settings: &Settings) -> Result<Setup> {
     #[cfg(feature = "mpi")]
     if let Some(device) = crate::ranks::device(&settings.runtime)? {
@@ -34,6 +36,7 @@ pub fn setup(settings: &Settings) -> Result<Setup> {
     Ok(Setup::open(settings, download_bar())?)
 }
 
+/// Returns a callback that shows the progress of downloads.
 pub fn download_bar() -> impl FnMut(Download) {
     let mut progress = Progress::bytes();
     move |file| progress.show(&format!("downloading {}", file.file), file.done, file.total)

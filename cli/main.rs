@@ -9,7 +9,6 @@ mod commands;
 mod expert_stats;
 mod failure;
 mod function;
-mod inspect;
 mod io;
 mod load;
 #[cfg(feature = "mpi")]
@@ -22,7 +21,9 @@ use clap::Parser;
 
 #[cfg(feature = "serve")]
 use commands::serve;
-use commands::{bench, calibrate, chat, devices, export, parity, perplexity, plan, run, selftest};
+use commands::{
+    bench, calibrate, chat, devices, export, inspect, parity, perplexity, plan, run, selftest,
+};
 use failure::Failure;
 use io::{console, interrupt};
 

@@ -13,6 +13,7 @@ use crate::io::console::{Progress, note, print, print_line};
 use crate::io::interrupt::CancelOnInterrupt;
 use crate::io::npy_rows::RowWriter;
 
+/// A reply that has been printed, and the reason that it ended.
 pub struct ShownReply {
     pub text: String,
     pub finish: Finish,
@@ -130,6 +131,7 @@ fn warn_of_loop(found: Loop, tokens: &Tokens, args: &ModelArgs, backend: &str) {
     );
 }
 
+/// Writes the ids of the prompt and the reply to a temporary file, for `parity` to replay.
 fn save_ids(tokens: &Tokens) -> io::Result<PathBuf> {
     let ids: Vec<_> = tokens.prompt().iter().chain(tokens.ids()).map(u32::to_string).collect();
     let mut file =
@@ -138,7 +140,7 @@ fn save_ids(tokens: &Tokens) -> io::Result<PathBuf> {
     Ok(file.keep()?.1)
 }
 
-/// One word of a shell command.
+/// Quotes `word` for a shell, if it needs that.
 fn quoted(word: &str) -> String {
     let is_plain = word.chars().all(|c| c.is_alphanumeric() || "/._-:=".contains(c));
     if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }

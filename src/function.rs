@@ -1,3 +1,5 @@
+//! Runs a graph that is not a language model, as a function of named tensors.
+
 use std::collections::HashMap;
 use std::fmt;
 use std::path::Path;
@@ -27,7 +29,7 @@ const MAX_PROGRAMS: usize = 16;
 /// ```
 pub struct Function {
     session: Session,
-    /// The one used last comes last.
+    /// The programs that have been compiled, with the most recently used one last.
     programs: Vec<Program>,
     prompt: Option<PromptInput>,
     files: WeightFiles,
@@ -37,7 +39,7 @@ pub struct Function {
 }
 
 impl Function {
-    /// Nothing reaches the device until the first call.
+    /// Prepares `graph` to run on `device`. Nothing reaches the device until the first call.
     pub fn new(graph: Graph, device: Arc<dyn Device>) -> Result<Self> {
         Self::with_config(graph, device, &Config::default())
     }
@@ -58,7 +60,7 @@ impl Function {
         Self::load_with(&Settings::for_model(model)?, |_| {})
     }
 
-    /// As [`Self::load`], from settings. `progress` hears of downloads.
+    /// Opens the graph in `settings`. `progress` is called as files download.
     pub fn load_with(settings: &Settings, progress: impl FnMut(Download)) -> Result<Self> {
         let runtime = &settings.runtime;
         let backend = runtime.backend.as_deref();
@@ -69,7 +71,7 @@ impl Function {
         Self::of_model(model, settings, device)
     }
 
-    /// As [`Self::load_with`], on a device that is already open, such as a host program's.
+    /// Opens the graph in `settings` on a device that is already open, such as a host program's.
     pub fn load_on(settings: &Settings, device: Arc<dyn Device>) -> Result<Self> {
         Self::of_model(GraphModel::open(&settings.model, |_| {})?, settings, device)
     }
@@ -79,34 +81,36 @@ impl Function {
         Ok(Self { prompt: model.prompt, files: model.files, ..function })
     }
 
-    /// The graph, with its constants folded.
+    /// Returns the graph, with its constants folded.
     pub fn graph(&self) -> &Graph {
         self.session.graph()
     }
 
-    /// The device that it runs on.
+    /// Returns the device that it runs on.
     pub fn device(&self) -> &Arc<dyn Device> {
         self.session.device()
     }
 
-    /// Whether calls run eagerly or from recordings. It turns eager if a recording fails its check.
+    /// Returns whether calls run eagerly or from recordings. It turns eager if a recording fails
+    /// its check.
     pub fn mode(&self) -> Mode {
         self.mode
     }
 
-    /// Both modes give the same bits.
+    /// Chooses between eager and graph mode. Both modes give the same bits.
     pub fn set_mode(&mut self, mode: Mode) {
         self.mode = mode;
     }
 
-    /// What to do about a kernel or a recording that fails its check before first use.
+    /// Sets what happens to a kernel or a recording that fails its check before first use.
     pub fn set_gate(&mut self, gate: Gate) {
         self.session.options.gate = gate;
         self.programs.clear();
     }
 
-    /// The name of the file's `prompt_input`, and the token ids of `text` for it. A text with more
-    /// than the file's `max_tokens` is refused, unless the setting `graph.truncate` is true.
+    /// Returns the name of the file's `prompt_input`, and the token ids of `text` for it. A text
+    /// with more than the file's `max_tokens` is refused, unless the setting `graph.truncate` is
+    /// true.
     pub fn encode(&self, text: &str) -> Result<(String, Tensor)> {
         let prompt = self.prompt_input()?;
         Ok((prompt.name().into(), prompt.encode(text)?))
@@ -149,8 +153,8 @@ impl Function {
         Parity::of(self.program_with_inputs(inputs)?)
     }
 
-    /// The program for these sizes, for a caller who keeps tensors on the device. It shares the
-    /// function's weights and state, and does not check ids.
+    /// Returns the program for these sizes, for a caller who keeps tensors on the device. It shares
+    /// the function's weights and state, and does not check ids.
     pub fn program(&mut self, sizes: &Sizes) -> Result<&mut Program> {
         let program = match self.programs.iter().position(|known| known.plan().sizes == *sizes) {
             Some(index) => self.programs.remove(index),
@@ -190,12 +194,13 @@ impl Function {
         Ok(program?)
     }
 
-    /// The launches and the memory that these sizes take. It allocates nothing.
+    /// Returns the launches and the memory that these sizes take. It allocates nothing.
     pub fn plan(&self, sizes: &Sizes) -> Result<Plan> {
         let outputs: Vec<_> = self.graph().outputs().map(|(name, _)| name).collect();
         Ok(self.session.plan(sizes, &outputs)?)
     }
 
+    /// Returns the program for the sizes of `inputs`, with the inputs written to it.
     fn program_with_inputs(
         &mut self,
         inputs: &[(impl AsRef<str>, Tensor)],

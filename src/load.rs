@@ -20,7 +20,8 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// `progress` hears of downloads.
+    /// Opens the devices and the model that `settings` name. `progress` is called as files
+    /// download.
     pub fn open(settings: &Settings, progress: impl FnMut(Download)) -> Result<Self> {
         let runtime = &settings.runtime;
         let config = Config::from_settings(settings)?;
@@ -30,7 +31,7 @@ impl Setup {
         Self::of(Checkpoint::open(&settings.model, progress)?, config, devices, first)
     }
 
-    /// On a device that is already open, or a group of them.
+    /// Opens the model for a device that is already open, or for a group of them.
     pub fn on(settings: &Settings, device: &Arc<dyn Device>) -> Result<Self> {
         let labelled =
             |(at, x): (usize, &Arc<dyn Device>)| (format!("{}:{at}", x.info().backend), x.clone());
@@ -45,14 +46,16 @@ impl Setup {
         devices: Vec<(String, Arc<dyn Device>)>,
         first: Option<Selection>,
     ) -> Result<Self> {
-        let machine = Machine::survey(SystemMemory::read("/"), devices, Unnamed(first));
+        let machine = Machine::survey(SystemMemory::read("/"), devices, DeviceOpener(first));
         Ok(Self { checkpoint, config, machine })
     }
 
+    /// Plans how the model will use the machine's memory.
     pub fn budget(&self) -> Result<Budget> {
         Budget::new(&self.checkpoint, &self.machine, &self.config)
     }
 
+    /// Plans the memory, and starts an engine on that plan.
     pub fn engine(&self) -> Result<Engine> {
         self.budget()?.engine(&self.checkpoint)
     }
@@ -70,21 +73,21 @@ fn label(selection: &Selection) -> String {
     format!("{}:{}", selection.backend.resolve(), selection.device)
 }
 
-/// It holds the device that was taken by default, where the user named none.
-struct Unnamed(Option<Selection>);
+/// Opens the devices that the planner may add. It holds the default device, if the user named none.
+struct DeviceOpener(Option<Selection>);
 
-impl ExtraDevices for Unnamed {
+impl ExtraDevices for DeviceOpener {
     fn cpu(&self, threads: Option<usize>) -> Result<Arc<dyn Device>> {
         let mut selection = Selection::from(Backend::Cpu);
         selection.threads = threads;
         Ok(strata_backends::open(selection)?)
     }
 
-    /// An integrated GPU would only slow a card down.
+    /// Returns the other discrete GPUs. An integrated one would only slow the first down.
     fn gpus(&self) -> Vec<(String, Arc<dyn Device>)> {
         let Some(first) = self.0 else { return Vec::new() };
         let listed = first.backend.resolve().devices().unwrap_or_default();
-        // wgpu lists a card once for each interface that reaches it, and names that first.
+        // wgpu lists a GPU once for each interface that reaches it, and names that first.
         let interface = |at: usize| listed[at].driver.split_once(',').map(|(name, _)| name);
         let is_like =
             |&at: &usize| listed[at].kind == DeviceKind::Discrete && interface(at) == interface(0);

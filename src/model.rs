@@ -1,3 +1,5 @@
+//! The library's interface to a language model: load it, and generate from prompts.
+
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
@@ -10,9 +12,9 @@ use strata_models::Checkpoint;
 
 use crate::{Cancel, Chat, Download, GenerateSettings, Result, Settings, Setup, Tokens};
 
-/// A context that was not set grows in steps of this many tokens...
+/// A context that was not set grows in steps of this many tokens.
 const CONTEXT_STEP: usize = 4096;
-/// ...until it leaves this much room for a reply of no set length.
+/// The room that a growing context leaves for a reply of no set length.
 const DEFAULT_REPLY_TOKENS: usize = 2048;
 
 /// What a [`Model`] continues.
@@ -71,12 +73,12 @@ impl Model {
         Self::load_with(Settings::for_model(model)?, |_| {})
     }
 
-    /// As [`Self::load`], from settings. `progress` hears of downloads.
+    /// Opens the model that `settings` name. `progress` is called as files download.
     pub fn load_with(settings: Settings, progress: impl FnMut(Download)) -> Result<Self> {
         Self::start(Setup::open(&settings, progress)?, settings.generate)
     }
 
-    /// As [`Self::load_with`], on a device that is already open, such as a host program's.
+    /// Opens the model on a device that is already open, such as a host program's.
     pub fn load_on(settings: Settings, device: Arc<dyn Device>) -> Result<Self> {
         Self::start(Setup::on(&settings, &device)?, settings.generate)
     }
@@ -87,12 +89,12 @@ impl Model {
         Ok(Self { checkpoint, config, machine, engine, settings })
     }
 
-    /// The device that it runs on.
+    /// Returns the device that it runs on.
     pub fn device(&self) -> &DeviceInfo {
         self.engine.device().info()
     }
 
-    /// Whether decode steps run eagerly or from recordings.
+    /// Returns whether decode steps run eagerly or from recordings.
     pub fn mode(&self) -> Mode {
         self.engine.mode()
     }
@@ -105,7 +107,7 @@ impl Model {
         Ok(saved.transpose()?.is_some())
     }
 
-    /// The `[generate]` settings of the requests to come: length, sampling, system message.
+    /// Returns the `[generate]` settings of the requests to come: length, sampling, system message.
     pub fn settings_mut(&mut self) -> &mut GenerateSettings {
         &mut self.settings
     }
@@ -115,7 +117,8 @@ impl Model {
         self.generate_with(prompt, &Options::default(), |_, _| {})
     }
 
-    /// As [`Self::generate`]. `progress` hears how many of how many prompt tokens are done.
+    /// Generates as [`Self::generate`] does, with options. During prefill, `progress` is called
+    /// with the number of prompt tokens that are done, and their total.
     ///
     /// ```
     /// use strata_graph::{Finish, Model, Options};
@@ -148,7 +151,7 @@ impl Model {
         Ok(Tokens::new(generation, self.checkpoint.tokenizer(), seed))
     }
 
-    /// The token ids that a prompt stands for.
+    /// Returns the token ids that a prompt stands for.
     pub fn encode(&self, prompt: impl Into<Prompt>) -> Result<Vec<u32>> {
         let mut chat = match prompt.into() {
             Prompt::Tokens(tokens) => return Ok(tokens),
@@ -169,7 +172,7 @@ impl Model {
         Ok(self.checkpoint.encode_chat(&chat)?)
     }
 
-    /// For a server, which runs the engine through a scheduler.
+    /// Takes the model apart for a server, which runs the engine through a scheduler.
     #[cfg(feature = "serve")]
     pub(crate) fn into_parts(self) -> (Checkpoint, Engine, GenerateSettings) {
         (self.checkpoint, self.engine, self.settings)
@@ -189,7 +192,8 @@ impl Model {
         })
     }
 
-    /// The cache's size is part of the graph, so a longer context takes a new engine.
+    /// Grows a context that was not set until the prompt and a reply fit. The KV cache's size is
+    /// part of the graph, so that takes a new engine.
     fn grow_context(&mut self, prompt: usize) -> Result<()> {
         let needed = prompt.saturating_add(self.settings.max_new.unwrap_or(DEFAULT_REPLY_TOKENS));
         let trained = self.checkpoint.hyperparameters().trained_context;

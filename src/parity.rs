@@ -1,3 +1,5 @@
+//! Checks a graph on a device against the reference interpreter.
+
 use std::fmt;
 
 use strata_core::{Program, Value};
@@ -43,7 +45,7 @@ impl Parity {
         Ok(parity)
     }
 
-    /// Whether the device computes what the graph means, in both modes.
+    /// Returns whether the device computes what the graph means, in both modes.
     pub fn passed(&self) -> bool {
         self.wrong.is_none() && self.unfaithful.is_none()
     }

@@ -1,3 +1,5 @@
+//! The iterator over the tokens of a reply.
+
 use strata_core::Mode;
 use strata_engine::{Generation, Sampled};
 use strata_models::{TextStream, Tokenizer};
@@ -36,37 +38,38 @@ impl<'a> Tokens<'a> {
         self.seed
     }
 
-    /// The ids of the prompt.
+    /// Returns the ids of the prompt.
     pub fn prompt(&self) -> &[u32] {
         self.generation.prompt()
     }
 
-    /// The ids of the tokens so far.
+    /// Returns the ids of the tokens so far.
     pub fn ids(&self) -> &[u32] {
         self.generation.tokens()
     }
 
-    /// Why it ended, once it has.
+    /// Returns why it ended, once it has.
     pub fn finish(&self) -> Option<Finish> {
         self.generation.finish()
     }
 
-    /// The first place where the output has begun to repeat itself.
+    /// Returns the first place where the output has begun to repeat itself.
     pub fn found_loop(&self) -> Option<Loop> {
         self.generation.found_loop()
     }
 
-    /// The mode that they are decoded in: eager, if the gate has turned graph mode down.
+    /// Returns the mode that the tokens are decoded in. It is eager if a recording has failed its
+    /// check.
     pub fn mode(&self) -> Mode {
         self.generation.mode()
     }
 
-    /// The time taken so far, and how many drafts have been right.
+    /// Returns the time taken so far, and how many drafts have been right.
     pub fn timings(&self) -> Timings {
         self.generation.timings()
     }
 
-    /// What the expert cache has done for the prompt, and since, if the model has one.
+    /// Returns what the expert cache has done for the prompt, and since, if the model has one.
     pub fn experts(&self) -> Option<[crate::Activity; 2]> {
         self.generation.experts()
     }

@@ -1,3 +1,5 @@
+//! `bench`: measures the speed of prefill and decode.
+
 use serde_json::json;
 use strata_backends::system::peak_rss;
 use strata_engine::bench::{self, Rates, Speeds, Workload};
@@ -33,7 +35,7 @@ pub struct Args {
 }
 
 impl Args {
-    /// One for each length of prompt. The last also has the decode.
+    /// Returns a workload for each prompt length. Only the last one decodes.
     fn workloads(&self) -> Vec<Workload> {
         let each = self.prompt_tokens.iter().enumerate().map(|(index, &prompt)| {
             let new = if index + 1 == self.prompt_tokens.len() { self.new_tokens } else { 0 };

@@ -39,7 +39,7 @@ fn timed(trial: &CalibrationTrial) -> &'static str {
     if trial.is_for_prefill { "prefill" } else { "decode" }
 }
 
-/// A word for the verdict, and its gain and noise if it was measured.
+/// Returns a word for the verdict, and its gain and noise if it was measured.
 fn outcome(verdict: &TrialVerdict) -> (String, Option<[f64; 2]>) {
     match *verdict {
         TrialVerdict::Kept { gain, noise } => ("kept".into(), Some([gain, noise])),

@@ -1,3 +1,5 @@
+//! `chat`: holds a conversation, a line at a time.
+
 use std::io;
 
 use strata_graph::{Chat, ErrorKind};

@@ -1,3 +1,5 @@
+//! `devices`: lists the devices of each backend, and says why a backend is unavailable.
+
 use serde_json::{Value, json};
 use strata_backends::Backend;
 use strata_core::{DeviceInfo, DeviceKind};
@@ -38,6 +40,7 @@ pub fn main(args: Args) -> Result {
     absent.iter().try_for_each(|(_, reason)| print_line(reason))
 }
 
+/// A device, with the number by which `--device` selects it.
 struct ListedDevice {
     info: DeviceInfo,
     index: usize,

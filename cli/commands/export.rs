@@ -1,3 +1,5 @@
+//! `export`: writes a built-in model's graph as a model.toml.
+
 use crate::args::ModelArgs;
 use crate::failure::{Failure, Result};
 use crate::io::console::print;

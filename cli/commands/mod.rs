@@ -5,6 +5,7 @@ pub mod calibrate;
 pub mod chat;
 pub mod devices;
 pub mod export;
+pub mod inspect;
 pub mod parity;
 pub mod perplexity;
 pub mod plan;

@@ -1,3 +1,5 @@
+//! `perplexity`: measures how well a model predicts a text.
+
 use std::path::PathBuf;
 
 use serde_json::json;
@@ -8,7 +10,7 @@ use crate::failure::Result;
 use crate::io::console::{Progress, print_line};
 use crate::load;
 
-/// llama.cpp's default too.
+/// The tokens in a window if `--context` is not given, as in llama.cpp.
 const DEFAULT_WINDOW: usize = 512;
 
 #[derive(clap::Args)]

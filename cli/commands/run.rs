@@ -1,3 +1,5 @@
+//! `run`: answers one prompt, or runs a graph on NumPy files.
+
 use std::path::PathBuf;
 
 use strata_graph::{Finish, Prompt, Settings};
@@ -28,6 +30,7 @@ pub struct Args {
     function: function::RunArgs,
 }
 
+/// The flags that say where the prompt comes from.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Prompt")]
 struct PromptArgs {
@@ -77,6 +80,7 @@ pub fn main(args: Args) -> Result {
 }
 
 impl PromptArgs {
+    /// Returns the prompt from the flags, the settings and stdin, or `None` if none has one.
     fn read(self, settings: &Settings) -> Result<Option<Prompt>> {
         if let Some(path) = self.tokens_file {
             return Ok(Some(Prompt::Tokens(read_token_ids(path)?)));

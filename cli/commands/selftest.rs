@@ -72,7 +72,8 @@ pub fn main(args: Args) -> Result {
     report.passed().then_some(()).ok_or(Failure::Error(ErrorKind::Wrong, message))
 }
 
-/// It stops at a device that hangs or is lost, where each further case would wait in vain.
+/// Runs the cases on several threads. It stops if the device hangs or is lost, since each further
+/// case would wait in vain.
 fn run(cases: &[Case], device: &Arc<dyn Device>, choice: usize) -> Result<SuiteReport> {
     let workers = std::thread::available_parallelism().map_or(1, |n| n.get().min(MAX_WORKERS));
     let next = &AtomicUsize::new(0);

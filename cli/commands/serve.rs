@@ -1,3 +1,5 @@
+//! `serve`: runs the HTTP server until a signal stops it.
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -31,6 +33,7 @@ pub struct Args {
     sampling: SamplingArgs,
 }
 
+/// The flags that say where the server listens, whom it answers and how much it accepts.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]
 struct ServerArgs {
@@ -125,7 +128,7 @@ impl ServerArgs {
     }
 }
 
-/// A repository's name, or a file's or a folder's without the path to it.
+/// Returns the model's default name: its repository, or its file or folder without the path.
 fn name_of(model: &Path) -> String {
     if let Some(repository) = model.to_str().and_then(|model| model.strip_prefix("hf:")) {
         return repository.into();
@@ -155,7 +158,7 @@ async fn bind(host: &str, port: u16) -> std::io::Result<TcpSocket> {
     Ok(socket)
 }
 
-/// Ready at SIGTERM or the first Ctrl-C. A second Ctrl-C ends the process.
+/// Returns a future that is ready at SIGTERM or the first Ctrl-C. A second Ctrl-C ends the process.
 fn stop_signal() -> std::io::Result<impl Future<Output = ()> + Send + 'static> {
     #[cfg(unix)]
     let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
@@ -172,6 +175,7 @@ fn stop_signal() -> std::io::Result<impl Future<Output = ()> + Send + 'static> {
     })
 }
 
+/// Serves until `stop` is ready, and then gives the replies under way `drain_seconds` to end.
 async fn run(
     server: Server,
     listener: TcpListener,

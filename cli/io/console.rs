@@ -97,6 +97,7 @@ pub fn show_warnings() {
     tracing_subscriber::registry().with(lines.with_writer(io::stderr)).with(ours).init();
 }
 
+/// Formats a log event as one line, such as `warning: ...`, with no time or module.
 struct PlainFormat;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static>

@@ -9,6 +9,7 @@ use crate::io::terminal;
 
 static CURRENT: Mutex<Option<Cancel>> = Mutex::new(None);
 
+/// Installs the handler of Ctrl-C.
 pub fn listen() {
     // Taking the flag lets a second Ctrl-C end a step that is slow to finish.
     let handler = || match CURRENT.lock().take() {
@@ -24,7 +25,7 @@ pub fn listen() {
     }
 }
 
-/// While this lives, Ctrl-C sets a flag.
+/// A guard during whose life Ctrl-C cancels a generation, and does not end the process.
 pub struct CancelOnInterrupt;
 
 impl CancelOnInterrupt {

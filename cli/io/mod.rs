@@ -1,7 +1,8 @@
 //! The command's input and output.
 //!
-//! [`console`] writes results, warnings and progress. [`terminal`] reads typed lines, [`stdin`] piped
-//! text, and [`interrupt`] handles Ctrl-C. [`npy`] and [`npy_rows`] read and write NumPy files.
+//! [`console`] writes results, warnings and progress. [`terminal`] reads typed lines, [`stdin`]
+//! piped text, and [`interrupt`] handles Ctrl-C. [`npy`] and [`npy_rows`] read and write NumPy
+//! files.
 
 pub mod console;
 pub mod interrupt;

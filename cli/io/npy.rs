@@ -11,6 +11,7 @@ use strata_core::{DType, Spec, Tensor};
 
 use crate::failure::{Failure, Result};
 
+/// A result whose error says what is wrong with a file, without naming the file.
 type Decoded<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// Far more than a plain array needs. Parsing a header takes time and stack.
@@ -63,6 +64,7 @@ fn decode(path: &Path, dtype: DType) -> Decoded<Tensor> {
     }?)
 }
 
+/// Refuses a header that is too long or too deeply nested to describe a plain array.
 fn check_header(start: &[u8]) -> Decoded<()> {
     let len = match start.strip_prefix(b"\x93NUMPY") {
         Some(&[1, _, a, b, ..]) => u16::from_le_bytes([a, b]).into(),
@@ -76,7 +78,8 @@ fn check_header(start: &[u8]) -> Decoded<()> {
     }
 }
 
-/// In C order. Memory grows with what the file holds, not with what its header claims.
+/// Reads and converts the elements, and returns them in C order. Memory grows with what the file
+/// holds, not with what its header claims.
 fn elements<T: Deserialize, U: Copy>(
     file: NpyFile<impl Read>,
     spec: &Spec,
@@ -102,7 +105,8 @@ fn elements<T: Deserialize, U: Copy>(
     Ok((0..values.len()).map(|flat| values[stored_at(flat)]).collect())
 }
 
-/// An infinity is kept, since masks are made of them.
+/// Converts a float to `f32`, and refuses NaN and overflow. An infinity is kept, since masks are
+/// made of them.
 fn float<T: Into<f64>>(value: T) -> std::result::Result<f32, String> {
     match value.into() {
         wide if wide.is_infinite() || (wide as f32).is_finite() => Ok(wide as f32),

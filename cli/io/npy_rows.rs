@@ -10,7 +10,7 @@ const MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
 /// With the magic and its own length the header takes 128 bytes, which any shape fits.
 const HEADER_LEN: u16 = 118;
 
-/// The file is whole after every row, however the run ends.
+/// A .npy file that grows a row at a time. It is valid after every row, however the run ends.
 pub struct RowWriter {
     path: PathBuf,
     file: File,

@@ -10,8 +10,10 @@ use serde_json::{Value, json};
 
 use crate::{Cancel, Error, ErrorKind};
 
+/// A result whose error is sent to the client.
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
+/// An error response: its status, its message, and OpenAI's `param` and `code`.
 #[derive(Clone, Debug)]
 pub struct ApiError {
     pub status: StatusCode,
@@ -25,7 +27,7 @@ impl ApiError {
         Self { status, message: message.to_string(), param: None, code: None }
     }
 
-    /// `param` is the path of the field at fault, such as `messages[2].content`.
+    /// Makes a 400. `param` is the path of the field at fault, such as `messages[2].content`.
     pub fn invalid(param: impl Display, problem: impl Display) -> Self {
         let error = Self::new(StatusCode::BAD_REQUEST, format!("`{param}`: {problem}"));
         Self { param: Some(param.to_string()), ..error }
@@ -35,12 +37,12 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
-    /// The server has no room now, and the client should try again.
+    /// Makes a 429, which tells the client that the server has no room now.
     pub fn busy(message: impl Display) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("queue_full")
     }
 
-    /// Ends the work for a client that has disconnected. No one receives this refusal.
+    /// Ends the work for a client that has disconnected. No one receives this error.
     pub fn if_cancelled(cancel: &Cancel) -> Result<()> {
         let error = || Self::new(StatusCode::BAD_REQUEST, "the client has disconnected");
         if cancel.is_cancelled() { Err(error()) } else { Ok(()) }
@@ -50,6 +52,7 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
+    /// Makes a 400 for a mistake in the request, and a 500 for any other error.
     pub fn from_engine(error: &Error) -> Self {
         let cause = crate::diagnose(error).map(|cause| format!("; likely cause: {cause}"));
         let message = public_message(error) + &cause.unwrap_or_default();
@@ -116,7 +119,7 @@ impl<E: Into<Error>> From<E> for ApiError {
     }
 }
 
-/// The refusal goes along, so that Anthropic's routes can give it their own shape.
+/// The response carries the error, so that Anthropic's routes can give it their own shape.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let is_busy = self.status == StatusCode::TOO_MANY_REQUESTS;
@@ -126,7 +129,7 @@ impl IntoResponse for ApiError {
     }
 }
 
-/// A message that quotes the request may be as long as the request.
+/// Cuts a message to 400 characters. One that quotes the request could be as long as the request.
 pub fn abbreviate(message: impl Display) -> String {
     let mut message = message.to_string();
     if let Some((end, _)) = message.char_indices().nth(400) {

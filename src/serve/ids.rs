@@ -6,7 +6,7 @@ pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }
 
-/// Good for seeds and ids, but not for secrets.
+/// Returns a random number that is good for seeds and ids, but not for secrets.
 pub fn random() -> u64 {
     std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
 }

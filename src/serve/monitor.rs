@@ -19,6 +19,7 @@ use crate::{Error, ErrorKind};
 /// Clients choose the names of unknown fields, so there is a limit to how many are kept.
 pub const MAX_UNKNOWN_FIELDS: usize = 100;
 
+/// The server's health and metrics, which handlers and the scheduler's thread update.
 pub struct Monitor {
     health: Mutex<Health>,
     counters: Mutex<Option<Counters>>,
@@ -28,6 +29,7 @@ pub struct Monitor {
     unknown_fields: Mutex<HashSet<String>>,
 }
 
+/// The failures that decide what `/health` answers.
 #[derive(Default)]
 struct Health {
     /// Why no request can succeed any more.
@@ -56,7 +58,7 @@ impl Monitor {
         self.health.lock().is_failing = false;
     }
 
-    /// A fault of the request itself is no failure of the server.
+    /// Records a failed request, unless the request itself was at fault.
     pub fn record_failure(&self, error: &Error) {
         if error.kind() != ErrorKind::Input {
             tracing::error!("a request failed: {error}");
@@ -87,6 +89,7 @@ impl Monitor {
         self.embeddings.inc();
     }
 
+    /// Warns of a field that has no effect, once for each name.
     pub fn record_unknown_field(&self, name: &str) {
         let mut known = self.unknown_fields.lock();
         let name = abbreviate(name);
@@ -112,7 +115,7 @@ impl Monitor {
         (code, json!({"status": status, "failures": failures, "last_failure": last_failure}))
     }
 
-    /// In the OpenMetrics text format.
+    /// Returns the metrics in the OpenMetrics text format.
     pub fn metrics(&self) -> Result<String> {
         let mut registry = Registry::with_prefix("strata");
         let is_healthy = ConstGauge::new(i64::from(self.health().0.is_success()));

@@ -42,6 +42,7 @@ const WITHOUT_EFFECT: [&str; 12] = [
     "inference_geo",
 ];
 
+/// Returns the routes, inside the access checks, CORS and the shaping of errors.
 pub fn router(app: Arc<AppState>) -> Router {
     let mut router = Router::new()
         .route("/v1/chat/completions", post(generate::<ChatCompletions>))
@@ -80,6 +81,7 @@ async fn finish_response(
     response
 }
 
+/// Handles a request to any of the routes that generate text.
 async fn generate<E: Endpoint>(
     State(app): State<Arc<AppState>>,
     body: RequestBody,
@@ -136,7 +138,8 @@ struct Admitted {
     cancel: Cancel,
 }
 
-/// A handler is dropped when its client disconnects, but the thread that works for it is not.
+/// A guard that cancels a request's work when it is dropped. A handler is dropped when its client
+/// disconnects, but the thread that works for it is not.
 struct CancelOnDrop(Cancel);
 
 impl Drop for CancelOnDrop {

@@ -17,7 +17,7 @@ use crate::serve::options::Options;
 pub struct AppState {
     pub options: Options,
     pub served: ServedModel,
-    /// It has a permit for each reply that may run or wait, which is `capacity` in all.
+    /// A semaphore with a permit for each reply that may run or wait, which is `capacity` in all.
     pub queue: Arc<Semaphore>,
     pub capacity: usize,
     pub body_budget: Arc<Semaphore>,
@@ -28,6 +28,7 @@ pub struct AppState {
     pub started: u64,
 }
 
+/// The one model that a server runs.
 pub enum ServedModel {
     Language(Box<Generator>),
     Embedding(Box<Embedder>),
@@ -43,12 +44,14 @@ impl AppState {
         }
     }
 
+    /// Takes a place in the queue for each of `replies`, or refuses with a 429.
     pub fn admit(&self, replies: usize) -> Result<OwnedSemaphorePermit> {
         self.queue.clone().try_acquire_many_owned(replies as u32).map_err(|_| {
             ApiError::busy(format!("the queue is full at {} replies; try again", self.capacity))
         })
     }
 
+    /// Returns the name to answer under, or a 404 if the name that was asked for is not served.
     pub fn model_named(&self, asked: Option<String>) -> Result<String> {
         let names = &self.options.names;
         match asked {
@@ -63,7 +66,8 @@ impl AppState {
         }
     }
 
-    /// With the fields of OpenAI, of Anthropic, and vLLM's for the context.
+    /// Returns an entry of `/v1/models`, with the fields of OpenAI and Anthropic, and vLLM's for
+    /// the context.
     pub fn describe(&self, name: &str) -> Value {
         json!({
             "id": name,

@@ -1,4 +1,8 @@
-//! `parity`: is it the model, or the engine?
+//! `parity`: tells whether wrong output is the fault of the model or of the engine.
+//!
+//! The engine checks its launches against the reference, and a [`Baseline`] backend computes the
+//! logits of the same tokens. [`report`] derives the verdict from both, and [`plot`] draws the
+//! logits' agreement by position.
 
 mod plot;
 mod report;
@@ -21,7 +25,7 @@ use crate::{function, load};
 use report::{LogitComparison, ParityReport, ParityVerdict};
 
 const DEFAULT_PROMPT: &str = "The keeper of the lighthouse counted the ships, and wrote";
-/// Weights times tokens that the reference gets through in a few seconds on two cores.
+/// The product of weights and tokens that the reference computes in a few seconds on two cores.
 const REFERENCE_WORK: usize = 5_000_000_000;
 /// Decoding a weight costs the reference as much as this many tokens do.
 const DECODING_TOKENS: usize = 8;
@@ -136,6 +140,7 @@ pub fn main(args: Args) -> Result {
     }
 }
 
+/// What it takes to run the model on a second backend, whose logits count as the right ones.
 struct Baseline<'a> {
     model: &'a Checkpoint,
     settings: &'a Settings,
@@ -143,13 +148,14 @@ struct Baseline<'a> {
 }
 
 impl Baseline<'_> {
-    /// The one that was asked for, or else the reference if it is quick enough.
+    /// Returns the backend that `--against` names, or else the reference if it is quick enough.
     fn backend(&self, tokens: usize) -> Option<Backend> {
         let weights: usize = self.model.tensors().map(|(_, x)| x.spec().elements()).sum();
         let is_quick = weights.saturating_mul(tokens + DECODING_TOKENS) <= REFERENCE_WORK;
         self.against.or(is_quick.then_some(Backend::Reference))
     }
 
+    /// Runs `tokens` on the engine and on the backend `against`, and compares their logits.
     fn compare(
         &self,
         engine: &mut Engine,

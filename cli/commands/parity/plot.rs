@@ -17,6 +17,7 @@ struct PlotPanel {
     height: f64,
 }
 
+/// Returns the SVG document, with one panel for KL divergence and one for top-1 agreement.
 pub fn svg(comparison: &LogitComparison) -> String {
     let kl = PlotPanel { top: 40.0, height: 240.0 };
     let top = PlotPanel { top: 330.0, height: 100.0 };
@@ -52,12 +53,14 @@ impl PlotPanel {
         self.top + self.height * (1.0 - height.clamp(0.0, 1.0))
     }
 
+    /// Draws a horizontal grid line with its label.
     fn rule(&self, height: f64, label: &str, colour: &str) -> String {
         let y = self.y(height);
         let label = text(LEFT - 8.0, y + 4.0, "end", label);
         format!("<path d='M{LEFT} {y:.1}h{WIDTH}' stroke='{colour}'/>{label}")
     }
 
+    /// Draws a curve, whose `height` is computed for each run of positions.
     fn line(&self, positions: &[Agreement], height: impl Fn(&[Agreement]) -> f64) -> String {
         let len = positions.len().div_ceil(POINTS).max(1);
         let points = positions.chunks(len).enumerate().map(|(index, run)| {

@@ -15,25 +15,27 @@ const WINDOW: usize = 500;
 /// The most lines in the table by position.
 const LINES: usize = 16;
 
+/// Whether anything is wrong, and if so whether the engine or the model is at fault.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ParityVerdict {
     Passed,
     Engine,
-    /// Its logits are not finite, and the judge agrees.
+    /// The model's logits are not finite, on the baseline too.
     Model,
 }
 
-/// The logits of a sequence against those of another backend.
+/// The logits of a sequence, compared at each position with those of a baseline backend.
 pub struct LogitComparison {
     pub against: &'static str,
     pub bound: f64,
     pub positions: Vec<Agreement>,
-    /// Where the judge's own logits are not finite.
+    /// The first position at which the baseline's own logits are not finite.
     pub non_finite: Option<usize>,
 }
 
 impl LogitComparison {
-    /// The first position past the bound, in the first window whose mean is.
+    /// Returns the first position whose KL is past the bound, starting from the first window whose
+    /// mean is past it.
     pub fn first_bad_position(&self) -> Option<usize> {
         let mut windows = self.positions.windows(self.positions.len().clamp(1, WINDOW));
         let start = windows.position(|window| mean_kl(window) >= self.bound);
@@ -51,13 +53,14 @@ pub fn top_1_agreement(positions: &[Agreement]) -> f64 {
     positions.iter().filter(|position| position.same_top).count() as f64 / positions.len() as f64
 }
 
+/// Everything that one run of `parity` has measured.
 pub struct ParityReport<'a> {
     pub settings: &'a Settings,
     pub model: &'a Checkpoint,
     pub engine: &'a Engine,
     pub findings: Findings,
     pub comparison: Option<LogitComparison>,
-    /// If there was a drill, the gate's refusal.
+    /// With `--drill`, the gate's error message, or `None` inside if the gate missed the fault.
     pub drill: Option<Option<String>>,
 }
 

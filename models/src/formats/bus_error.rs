@@ -9,16 +9,19 @@ use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{mem, ptr};
 
+/// The addresses of one mapped file, and whether a read of them has failed.
 struct GuardedMapping {
     addresses: Range<usize>,
     is_lost: bool,
 }
 
-/// The handler may take this lock: the signal goes to the thread that read the page, and no thread
-/// reads a mapping while it holds the lock.
+/// The mappings that are guarded. The handler may take this lock: the signal goes to the thread
+/// that read the page, and no thread reads a mapping while it holds the lock. It is std's mutex
+/// because parking_lot's may allocate, which a signal handler must not do.
 static MAPPINGS: Mutex<Vec<GuardedMapping>> = Mutex::new(Vec::new());
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
+/// The type of a signal handler that is installed with `SA_SIGINFO`.
 type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 /// Catches the bus errors of one mapping until it is dropped.

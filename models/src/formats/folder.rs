@@ -7,14 +7,15 @@ use crate::formats::metadata::Metadata;
 pub use crate::formats::source::Download;
 use crate::formats::source::{FileSource, HubAddress};
 
-/// Files are fetched as they are asked for, so a model that we would refuse for its
-/// config.json is refused before its weights are downloaded.
+/// The files of one model, on disk or on the Hub. Files are fetched as they are asked for, so a
+/// model that we would refuse for its config.json is refused before its weights are downloaded.
 pub(crate) struct Folder<'a> {
     /// The folder or repository, for messages.
     pub place: String,
     source: Box<dyn FileSource + 'a>,
 }
 
+/// A folder on disk.
 struct Directory(PathBuf);
 
 impl FileSource for Directory {
@@ -26,7 +27,8 @@ impl FileSource for Directory {
 }
 
 impl<'a> Folder<'a> {
-    /// The folder that `location` is or lies in, and the file's name in the second case.
+    /// Returns the folder that `location` names. If it names a file, returns the file's folder and
+    /// its name.
     pub fn locate(
         location: &'a Path,
         progress: &'a mut dyn FnMut(Download),
@@ -50,6 +52,8 @@ impl<'a> Folder<'a> {
         Self { place: shown.display().to_string(), source: Box::new(Directory(path.to_owned())) }
     }
 
+    /// Returns the path of a file on disk, downloading it if need be, or `None` if the model has no
+    /// such file.
     pub fn find(&mut self, name: &str) -> Result<Option<PathBuf>> {
         self.check_name(name)?;
         self.source.find(name)
@@ -59,19 +63,20 @@ impl<'a> Folder<'a> {
         self.find(name)?.ok_or_else(|| self.missing(name))
     }
 
-    /// See [`FileSource::needs_download`].
+    /// Returns whether [`Self::find`] would have to fetch the file.
     pub fn needs_download(&self, name: &str) -> bool {
         self.source.needs_download(name)
     }
 
-    /// As [`FileSource::peek`], for a file that must exist.
+    /// Fetches the start of a file that must exist, as [`FileSource::peek`] does.
     pub fn peek(&mut self, name: &str, len: usize, start: &mut Vec<u8>) -> Result<usize> {
         self.check_name(name)?;
         let size = self.source.peek(name, len, start)?.ok_or_else(|| self.missing(name))?;
         Ok(usize::try_from(size).unwrap_or(usize::MAX))
     }
 
-    /// Names also come from index files, which must not reach the rest of the disk.
+    /// Refuses a name that leads outside the folder. Names also come from index files, which must
+    /// not reach the rest of the disk.
     fn check_name(&self, name: &str) -> Result<()> {
         if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
             return Err(Error::invalid(&self.place, format!("`{name}` lies outside the model")));
@@ -83,13 +88,13 @@ impl<'a> Folder<'a> {
         Error::invalid(&self.place, format!("{name} is missing"))
     }
 
-    /// The keys of a JSON file, or none at all if there is no such file.
+    /// Returns the keys of a JSON file, or none at all if there is no such file.
     pub fn optional_json(&mut self, name: &str) -> Result<Metadata> {
         self.find(name)?.map_or(Ok(Metadata::default()), |path| Metadata::read_json(&path))
     }
 }
 
-/// What follows `hf:`, if `location` starts with that.
+/// Returns what follows `hf:`, if `location` starts with that.
 pub(crate) fn hub_address(location: &Path) -> Option<&str> {
     location.to_str()?.strip_prefix("hf:")
 }

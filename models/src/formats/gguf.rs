@@ -15,7 +15,7 @@ const MAX_KEYS: usize = 1 << 16;
 const MAX_TENSORS: usize = 1 << 18;
 const MAX_AXES: usize = 4;
 const MAX_STRING_BYTES: usize = 64 << 20;
-/// For all the lists of one header together.
+/// The most items in all the lists of one header together.
 const MAX_LIST_ITEMS: usize = 1 << 22;
 const CUT_OFF: &str = "the file is cut off inside its header";
 
@@ -138,13 +138,15 @@ impl GgufHeader {
     }
 }
 
+/// A tensor's entry in the header.
 struct GgufTensorInfo {
     name: String,
     spec: Spec,
-    /// From the start of the data.
+    /// The offset of the tensor's bytes from the start of the data section.
     offset: usize,
 }
 
+/// A cursor in a header's bytes, which checks each count against its limit before allocating.
 struct HeaderReader<'a> {
     place: &'a str,
     rest: &'a [u8],
@@ -152,7 +154,7 @@ struct HeaderReader<'a> {
 }
 
 impl HeaderReader<'_> {
-    /// The keys, and the tensors in the order of their offsets.
+    /// Reads the keys, and the tensors' entries in the order of their offsets.
     fn header(&mut self) -> Result<(Map<String, Value>, Vec<GgufTensorInfo>)> {
         if self.bytes().ok() != Some(*b"GGUF") {
             return Err(self.invalid("not a GGUF file; for safetensors, give the model's folder"));
@@ -245,7 +247,7 @@ impl HeaderReader<'_> {
         Ok(String::from_utf8_lossy(text).into_owned())
     }
 
-    /// A number of things that follow, each of which takes at least a byte.
+    /// Reads the number of `things` that follow, each of which takes at least a byte.
     fn count(&mut self, things: &str, limit: usize) -> Result<usize> {
         match self.size()? {
             count if count > limit => {

@@ -9,8 +9,8 @@ use strata_core::{Backing, DType, Spec, Storage, Tensor};
 
 use crate::error::Result;
 
-/// Tensors of one type and shape, along a new first axis. Each stays where it is, mapped or not,
-/// unless someone needs several as one slice.
+/// Stacks tensors of one type and shape along a new first axis. Each stays where it is, mapped or
+/// not, unless a caller needs several as one slice.
 pub(crate) fn stacked(parts: Vec<Tensor>) -> Result<Tensor> {
     let dtype = parts[0].dtype();
     let shape = [&[parts.len()], parts[0].shape()].concat();
@@ -18,7 +18,7 @@ pub(crate) fn stacked(parts: Vec<Tensor>) -> Result<Tensor> {
     Ok(Tensor::new(dtype, &shape, StackedStorage { parts, part_len, joined: OnceLock::new() })?)
 }
 
-/// A tensor that is converted from other bytes. `fill` writes the row of a given index, and
+/// Returns a tensor that is converted from other bytes. `fill` writes the row of a given index, and
 /// `release` lets the source leave RAM.
 pub(crate) fn converted(
     dtype: DType,
@@ -37,6 +37,7 @@ pub(crate) fn converted(
     Ok(Tensor::new(dtype, shape, storage)?)
 }
 
+/// The bytes of several tensors of equal size, one after the other.
 struct StackedStorage {
     parts: Vec<Tensor>,
     part_len: usize,
@@ -44,7 +45,7 @@ struct StackedStorage {
 }
 
 impl StackedStorage {
-    /// The parts that `range` touches, each with the range within it.
+    /// Returns the parts that `range` touches, each with the range within it.
     fn cut(&self, range: Range<usize>) -> impl ExactSizeIterator<Item = (&Tensor, Range<usize>)> {
         let len = self.part_len;
         (range.start / len..range.end.div_ceil(len)).map(move |index| {
@@ -110,8 +111,11 @@ impl Storage for StackedStorage {
     }
 }
 
+/// A function that writes the converted row of a given index.
 type FillRow = dyn Fn(usize, &mut [u8]) + Send + Sync;
 
+/// Bytes that are converted a row at a time as they are read, and kept only if a caller borrows
+/// them all.
 struct ConvertedStorage {
     len: usize,
     row_bytes: usize,

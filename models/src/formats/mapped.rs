@@ -46,6 +46,7 @@ impl WeightFiles {
     }
 }
 
+/// One file that is mapped read-only, with what it takes to notice a change to it.
 #[derive(Debug)]
 struct MappedFile {
     /// It comes before `map`, so that it is dropped first. Windows truncates no mapped file.
@@ -89,7 +90,8 @@ impl MappedFile {
         })
     }
 
-    /// A change is final even if the file is restored, since the KV cache may hold its effects.
+    /// Returns whether the file has changed since it was opened. A change is final even if the file
+    /// is restored, since the KV cache may hold its effects.
     fn has_changed(&self) -> bool {
         #[cfg(unix)]
         if self.guard.is_lost() {

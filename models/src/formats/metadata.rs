@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use crate::error::{Error, Result, excerpt};
 use crate::formats::text_file::read_text;
 
+/// The keys and values of one file, or of one object in it.
 #[derive(Debug, Default)]
 pub(crate) struct Metadata {
     /// The file, for messages.
@@ -31,7 +32,8 @@ impl Metadata {
         }
     }
 
-    /// `None` if the key is absent or null. A value of the wrong type is an error, never a default.
+    /// Returns a key's value, or `None` if it is absent or null. A value of the wrong type is an
+    /// error, never a default.
     pub fn get<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Result<Option<T>> {
         let Some(value) = self.values.get(key) else { return Ok(None) };
         Option::deserialize(value)
@@ -42,7 +44,7 @@ impl Metadata {
         self.get(key)?.ok_or_else(|| self.missing(key))
     }
 
-    /// A count from 1 to `limit`.
+    /// Returns a key's value, which must be a count from 1 to `limit`.
     pub fn size(&self, key: &str, limit: usize) -> Result<Option<usize>> {
         match self.get(key)? {
             Some(size) if !(1..=limit).contains(&size) => {
@@ -56,7 +58,7 @@ impl Metadata {
         self.size(key, limit)?.ok_or_else(|| self.missing(key))
     }
 
-    /// A number above zero that stays so, and finite, as an `f32`.
+    /// Returns a key's value, which must be finite and above zero even as an `f32`.
     pub fn positive(&self, key: &str) -> Result<Option<f64>> {
         match self.get::<f64>(key)? {
             Some(value) if value < 0.0 || !(value as f32).is_normal() => {
@@ -67,7 +69,7 @@ impl Metadata {
         }
     }
 
-    /// A key that holds one token id or a list of them.
+    /// Returns the ids under a key that holds one token id or a list of them.
     pub fn token_ids(&self, key: &str) -> Result<Vec<u32>> {
         match self.values.get(key) {
             Some(Value::Array(_)) => self.require(key),
@@ -75,12 +77,12 @@ impl Metadata {
         }
     }
 
-    /// The object under `key`, if there is one.
+    /// Returns the object under `key`, if there is one.
     pub fn nested(&self, key: &str) -> Result<Option<Self>> {
         Ok(self.get(key)?.map(|values| self.part(&format!("{key}."), values)))
     }
 
-    /// The keys that start with `prefix`, without it.
+    /// Returns the keys that start with `prefix`, without it.
     pub fn under(&self, prefix: &str) -> Self {
         let values = self
             .values
@@ -89,14 +91,14 @@ impl Metadata {
         self.part(prefix, values.collect())
     }
 
-    /// With the keys of the object `defaults` wherever the file leaves them out.
+    /// Returns a copy that has the keys of the object `defaults` wherever the file leaves them out.
     pub fn with_defaults(&self, defaults: Value) -> Self {
         let mut values = defaults.as_object().cloned().unwrap_or_default();
         values.extend(self.values.clone());
         self.part("", values)
     }
 
-    /// What remains once `keys` have been dealt with.
+    /// Returns a copy that lacks `keys`.
     pub fn without(&self, keys: &[&str]) -> Self {
         let mut values = self.values.clone();
         values.retain(|key, _| !keys.contains(&key.as_str()));

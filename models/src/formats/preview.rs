@@ -1,4 +1,4 @@
-//! Judges a GGUF on the Hub by its header, before its weights are downloaded.
+//! Checks a GGUF on the Hub by its header, before its weights are downloaded.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};

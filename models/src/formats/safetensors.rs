@@ -19,7 +19,7 @@ pub(crate) fn read(folder: &mut Folder) -> Result<Weights> {
     read_shards_with(folder, |_| true)
 }
 
-/// As [`read`], but a shard that holds no wanted tensor is not opened, or downloaded.
+/// Reads the shards that hold a wanted tensor. The others are neither opened nor downloaded.
 pub(crate) fn read_shards_with(
     folder: &mut Folder,
     is_wanted: impl Fn(&str) -> bool,

@@ -17,7 +17,7 @@ pub struct Download<'a> {
     pub total: u64,
 }
 
-/// What a folder's files come from.
+/// A place that a model's files come from: a folder on disk, or a repository on the Hub.
 pub(super) trait FileSource {
     /// Returns the path of a file on disk, or `None` if there is no such file.
     fn find(&mut self, name: &str) -> Result<Option<PathBuf>>;

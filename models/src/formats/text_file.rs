@@ -39,6 +39,7 @@ fn too_large(path: &Path, limit: u64) -> Error {
     Error::invalid(path.display(), format!("is over the limit of {} MiB", limit >> 20))
 }
 
+/// Removes a byte-order mark, and turns `\r\n` into `\n`.
 pub(crate) fn normalize_text(text: &str) -> String {
     text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n")
 }

@@ -11,12 +11,14 @@ use crate::error::{Error, Result, excerpt};
 use crate::formats::mapped::WeightFiles;
 use crate::host_input::HostInput;
 
+/// The kind of file that weights came from, which decides how tensors are named and laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WeightFormat {
     Safetensors,
     Gguf,
 }
 
+/// The tensors of a model by name, and the files that they are mapped from.
 pub(crate) struct Weights {
     /// The file or folder, for messages.
     pub place: String,
@@ -104,7 +106,8 @@ impl Weights {
         }
     }
 
-    /// Some files store a tied output head all the same, and the device should hold it once.
+    /// Removes the tensor `name` if it equals `original`. Some files store a tied output head all
+    /// the same, and the device should hold it once.
     pub fn remove_if_copy(&mut self, name: &str, original: &str) {
         let (Some(a), Some(b)) = (self.tensors.get(name), self.tensors.get(original)) else {
             return;
@@ -133,7 +136,7 @@ impl Weights {
         self.tensors.contains_key(name)
     }
 
-    /// The tensor of that name, which must have this shape.
+    /// Returns the tensor of that name, which must have this shape.
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {
         let tensor = self.tensors.get(name).ok_or_else(|| self.invalid(name, "is missing"))?;
         self.check_shape(name, tensor.shape(), shape)?;

@@ -27,6 +27,7 @@ pub struct SamplingDefaults {
     pub repetition_penalty: Option<f32>,
 }
 
+/// What it takes to generate text with a model, apart from its weights.
 #[derive(Default)]
 pub(crate) struct GenerationConfig {
     pub tokenizer: Option<Tokenizer>,
@@ -56,6 +57,7 @@ const ENDINGS: &[&str] = &[
     "<|call|>",
 ];
 
+/// A token such as `bos_token`, in either of the forms that tokenizer_config.json uses.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a token's text")]
 enum NamedToken {
@@ -63,6 +65,7 @@ enum NamedToken {
     Described { content: String },
 }
 
+/// One entry of a `chat_template` that is a list.
 #[derive(Deserialize)]
 struct NamedTemplate<'a> {
     name: &'a str,

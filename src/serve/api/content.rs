@@ -100,7 +100,7 @@ fn is_attachment(kind: &str, part: &Value) -> bool {
         && payloads.iter().any(|key| part.get(key).is_some())
 }
 
-/// Some clients send another model's reasoning back as a part of its message.
+/// Returns whether a part is reasoning, which some clients send back from another model.
 fn is_reasoning(part: &JsonFields) -> bool {
     matches!(part.peek("type").as_str(), Some("thinking" | "redacted_thinking" | "reasoning"))
 }

@@ -1,4 +1,4 @@
-//! What sets one route that generates apart from the others, and how replies are sent.
+//! The trait of the routes that generate text, and the streaming that they share.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -17,9 +17,9 @@ use crate::serve::request::fields::JsonFields;
 /// How many events may wait for a slow reader before its tokens are left unparsed.
 const BACKLOG: usize = 64;
 
-/// The form of one route's requests and replies.
+/// A route that generates text: how it reads a request, and how it writes the replies.
 pub trait Endpoint: Sized + Send + 'static {
-    /// Takes the fields that it knows. `model` is the name to answer under.
+    /// Reads a request, and takes the fields that it knows. `model` is the name to answer under.
     fn read(
         fields: &mut JsonFields,
         generator: &Generator,
@@ -38,15 +38,18 @@ pub trait Endpoint: Sized + Send + 'static {
     /// Returns the last events of a stream.
     fn last_events(&mut self, usage: TokenUsage) -> Vec<Event>;
 
+    /// Returns the event that ends a stream after an error.
     fn error_event(error: &ApiError) -> Event {
         Event::default().data(error.for_openai().to_string())
     }
 
+    /// Returns the event that a silent stream sends to keep its connection open.
     fn keep_alive() -> Event {
         Event::default().comment("keep-alive")
     }
 }
 
+/// Returns a response that sends the replies as server-sent events.
 pub fn stream<E: Endpoint>(endpoint: E, replies: Replies, keep_alive: Duration) -> Response {
     let (sender, events) = mpsc::channel(BACKLOG);
     tokio::spawn(async move {
@@ -61,6 +64,7 @@ pub fn stream<E: Endpoint>(endpoint: E, replies: Replies, keep_alive: Duration) 
     ([("x-accel-buffering", "no")], events).into_response()
 }
 
+/// The sending end of a response's stream of events.
 type EventSender = mpsc::Sender<Result<Event, Infallible>>;
 
 async fn relay<E: Endpoint>(mut endpoint: E, mut replies: Replies, sender: &EventSender) {

@@ -1,4 +1,4 @@
-//! What holds a reply to a grammar, or to a least length, while it is sampled.
+//! The constraints that hold a reply to a grammar, or to a minimum length, while it is sampled.
 
 use std::sync::Arc;
 use std::thread;
@@ -20,7 +20,7 @@ const STEP_LIMIT_FACTOR: usize = 16;
 pub struct GrammarCompiler(ParserFactory);
 
 impl GrammarCompiler {
-    /// Each of `stop_tokens` is below `vocabulary`.
+    /// Prepares the vocabulary for matching. Each of `stop_tokens` is below `vocabulary`.
     pub fn new(
         tokenizer: &Tokenizer,
         chat_format: &ChatFormat,
@@ -31,7 +31,7 @@ impl GrammarCompiler {
             bytes if stop_tokens.contains(&id) || !chat_format.reads_as_text(id) => {
                 [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()
             }
-            // No text has this byte, and it would pass for the mark of a special token.
+            // No text has this byte, and it would pass for the marker of a special token.
             [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
             bytes => bytes.to_vec(),
         };
@@ -69,9 +69,12 @@ impl GrammarCompiler {
     }
 }
 
+/// A compiled grammar, and how far a reply has come in it. It masks the tokens that cannot come
+/// next.
 pub struct GrammarConstraint(Matcher);
 
 impl GrammarConstraint {
+    /// Returns a copy for one reply, which advances independently of this one.
     pub fn fresh_copy(&self) -> Box<dyn Constraint> {
         Box::new(Self(self.0.deep_clone()))
     }
@@ -90,7 +93,8 @@ impl Constraint for GrammarConstraint {
     }
 }
 
-/// The lines after the first quote our grammar, which the client has never seen.
+/// Returns the first line of an error. The others quote our grammar, which the client has never
+/// seen.
 fn describe(error: impl ToString) -> String {
     error.to_string().lines().next().unwrap_or_default().to_owned()
 }

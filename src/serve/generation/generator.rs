@@ -1,4 +1,4 @@
-//! What all the routes that generate have in common: from a prompt and settings to requests.
+//! Reads the fields that all generating routes share, and turns them into requests for the engine.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -32,13 +32,14 @@ pub struct Generator {
     pub scheduler_thread: SchedulerThread,
     chat_format: Option<ChatFormat>,
     stop_tokens: Vec<u32>,
-    /// It gives up early on a text that is far longer than the context.
+    /// A tokenizer that gives up early on a text that is far longer than the context.
     tokenizer: Option<Tokenizer>,
-    /// It takes a while to make, and many servers never need it.
+    /// The compiler is made on first use, since that takes a while and many servers never need it.
     grammar_compiler: OnceLock<Result<GrammarCompiler, String>>,
 }
 
-/// The replies that one request asks for: `choices_per_prompt` of each prompt.
+/// The prompts and the sampling settings of one HTTP request, which gets `choices_per_prompt`
+/// replies to each prompt.
 pub struct GenerationParams {
     pub prompts: Vec<Vec<u32>>,
     pub choices_per_prompt: usize,
@@ -89,7 +90,7 @@ impl Generator {
         })
     }
 
-    /// A job with no prompt yet, from the fields that every route shares.
+    /// Reads the fields that every route shares. The result has no prompt yet.
     pub fn read_params(&self, fields: &mut JsonFields, stop_key: &str) -> Result<GenerationParams> {
         let settings = self.settings(fields)?;
         let mut stop_tokens = match settings.ignore_eos {
@@ -223,6 +224,7 @@ impl Generator {
         Ok(())
     }
 
+    /// Adds a prompt that is continued without a chat template.
     pub fn add_raw_prompt(
         &self,
         params: &mut GenerationParams,
@@ -245,6 +247,7 @@ impl Generator {
         Ok(())
     }
 
+    /// Adds a conversation as the prompt, and compiles the grammar for its reply if it needs one.
     pub fn add_conversation(
         &self,
         params: &mut GenerationParams,
@@ -282,6 +285,7 @@ impl Generator {
         Ok(())
     }
 
+    /// Encodes a chat, with the server's default system message and reasoning effort.
     pub fn chat_prompt(&self, mut chat: Chat, continues_last_message: bool) -> Result<ChatPrompt> {
         let advice = "the model has no chat template; use /v1/completions, or give it one";
         let chat_format =
@@ -326,7 +330,8 @@ impl Generator {
         if tokens > self.context { Err(self.too_long(param, tokens)) } else { Ok(()) }
     }
 
-    /// Clients look for these words, OpenAI's and Anthropic's, to know that they should compact.
+    /// Makes the error for a prompt that exceeds the context. Clients look for these words,
+    /// OpenAI's and Anthropic's, to know that they should compact their history.
     fn too_long(&self, param: &str, tokens: usize) -> ApiError {
         let context = self.context;
         let problem = format!(
@@ -336,7 +341,7 @@ impl Generator {
         ApiError::invalid(param, problem).with_code("context_length_exceeded")
     }
 
-    /// The scheduler's request for one reply, and the reader of that reply.
+    /// Returns the scheduler's request for one reply, and the reader of that reply.
     pub fn engine_request(
         &self,
         params: &GenerationParams,
@@ -372,7 +377,7 @@ impl Generator {
     }
 }
 
-/// The place of a fault in a grammar is the field of the request that has it.
+/// Converts an error in a grammar, whose place is the field of the request that has it.
 fn grammar_error(error: strata_models::Error) -> ApiError {
     match error {
         strata_models::Error::Invalid { place, problem } => ApiError::invalid(place, problem),
@@ -380,7 +385,7 @@ fn grammar_error(error: strata_models::Error) -> ApiError {
     }
 }
 
-/// These would replace the conversation that has been checked.
+/// Refuses template variables that would replace the conversation that has been checked.
 fn refuse_own_variables(variables: &Map<String, Value>) -> Result<()> {
     match ["messages", "tools"].into_iter().find(|name| variables.contains_key(*name)) {
         Some(name) => Err(ApiError::invalid("chat_template_kwargs", format!("`{name}` is taken"))),

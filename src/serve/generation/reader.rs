@@ -18,6 +18,7 @@ pub struct ReplyDelta {
     pub found_loop: Option<Loop>,
 }
 
+/// The reason that a reply has ended, which each API has its own word for.
 #[derive(Clone, PartialEq)]
 pub enum FinishReason {
     StopToken,
@@ -26,7 +27,7 @@ pub enum FinishReason {
     Length,
 }
 
-/// The reader of one reply.
+/// The parser and the stop conditions of one reply. Dropping it cancels the reply.
 pub struct ReplyReader {
     /// `None` for a model with no tokenizer.
     parser: Option<ReplyParser>,
@@ -94,6 +95,7 @@ impl ReplyReader {
         })
     }
 
+    /// Runs `read` on the parser, and ends the reply at a stop string or at a call too many.
     fn parsed(&mut self, read: impl FnOnce(&mut ReplyParser) -> Vec<ReplyPart>) -> Vec<ReplyPart> {
         let Some(parser) = &mut self.parser else { return Vec::new() };
         let mut parts = read(parser);

@@ -15,15 +15,17 @@ use crate::serve::generation::scheduler_thread::Submission;
 use crate::serve::monitor::Monitor;
 use crate::serve::request::limits::MAX_UNREAD_TOKENS;
 
+/// The token counts of one request, over all of its replies.
 #[derive(Clone, Copy, Default)]
 pub struct TokenUsage {
     pub prompt: usize,
-    /// The part of `prompt` that was in the cache.
+    /// The part of `prompt` that was in the KV cache.
     pub reused: usize,
     pub generated: usize,
 }
 
-/// Dropping it, as a client's disconnect does, cancels what is still running.
+/// The replies to one request, while they are generated. Dropping it, as a client's disconnect
+/// does, cancels those that are still running.
 pub struct Replies {
     pub usage: TokenUsage,
     readers: Vec<ReplyReader>,
@@ -31,14 +33,14 @@ pub struct Replies {
     unfinished: usize,
     events: UnboundedReceiver<(usize, Event)>,
     accepted: Option<oneshot::Receiver<crate::Result<()>>>,
-    /// Until the first token.
+    /// The time at which the request arrived, until its first token has come.
     waiting_since: Option<Instant>,
     monitor: Arc<Monitor>,
     _permits: OwnedSemaphorePermit,
 }
 
 impl Replies {
-    /// Hands a job to the scheduler.
+    /// Submits the replies that `params` asks for to the scheduler.
     pub fn start(
         generator: &Generator,
         params: &GenerationParams,
@@ -78,7 +80,7 @@ impl Replies {
         Ok(acceptance.await.map_err(|_| scheduler_stopped())??)
     }
 
-    /// `None` once every reply has ended.
+    /// Waits for the next delta of any reply. Returns `None` once every reply has ended.
     pub async fn next(&mut self) -> Result<Option<ReplyDelta>> {
         if self.events.len() > MAX_UNREAD_TOKENS {
             let message = format!("the client is over {MAX_UNREAD_TOKENS} tokens behind the reply");
@@ -110,7 +112,7 @@ impl Replies {
         Ok(None)
     }
 
-    /// Each reply in full.
+    /// Waits for all the replies, and returns each as one delta.
     pub async fn collect(&mut self) -> Result<Vec<ReplyDelta>> {
         let empty = |index| ReplyDelta { index, ..ReplyDelta::default() };
         let mut replies: Vec<_> = (0..self.readers.len()).map(empty).collect();

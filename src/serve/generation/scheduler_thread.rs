@@ -12,10 +12,10 @@ use crate::serve::error::public_message;
 use crate::serve::monitor::Monitor;
 use crate::{Error, Result};
 
-/// As much as a main thread has.
+/// The thread's stack, which is as large as that of a main thread.
 const STACK_BYTES: usize = 8 << 20;
 
-/// Events come with their request's index in its [`Submission`].
+/// A channel for the engine's events, each with its request's index in the [`Submission`].
 type SchedulerEvents = UnboundedSender<(usize, Event)>;
 
 /// The replies that one request asks for, and where to report on them.
@@ -25,7 +25,8 @@ pub struct Submission {
     pub events: SchedulerEvents,
 }
 
-/// Dropping it waits for the requests that are left, and then frees the device.
+/// The handle of the scheduler's thread. Dropping it waits for the requests that are left, and then
+/// frees the device.
 pub struct SchedulerThread(Option<(mpsc::Sender<Submission>, JoinHandle<()>)>);
 
 impl SchedulerThread {
@@ -40,7 +41,7 @@ impl SchedulerThread {
         Ok(Self(Some((sender, thread))))
     }
 
-    /// If the thread has died, the submission's channels close.
+    /// Queues a submission. If the thread has died, the submission's channels close.
     pub fn send(&self, submission: Submission) {
         if let Some((submissions, _)) = &self.0 {
             _ = submissions.send(submission);
@@ -57,6 +58,7 @@ impl Drop for SchedulerThread {
     }
 }
 
+/// The state of the scheduler's thread, which steps the engine and forwards its events.
 struct SchedulerLoop {
     scheduler: Scheduler,
     listeners: HashMap<RequestId, (usize, SchedulerEvents)>,

@@ -44,6 +44,8 @@ pub fn cors(app: Arc<AppState>) -> CorsLayer {
         .allow_headers(AllowHeaders::mirror_request())
 }
 
+/// Refuses a request that has the key in neither of the two headers. The comparison takes constant
+/// time.
 fn check_key(headers: &HeaderMap, key: &str) -> Result<()> {
     let text = |name: &str| headers.get(name)?.to_str().ok();
     let scheme_and_token = text("authorization").and_then(|value| value.split_once(' '));

@@ -10,7 +10,7 @@ use crate::serve::error::{ApiError, Result, abbreviate};
 use crate::serve::request::json;
 use crate::serve::request::limits::{self, MAX_INPUTS, MAX_MESSAGES};
 
-/// The fields that have not been taken yet. One that is null counts as absent.
+/// The fields of a JSON object that have not been taken yet. One that is null counts as absent.
 pub struct JsonFields {
     prefix: String,
     pub values: Map<String, Value>,
@@ -72,7 +72,8 @@ impl JsonFields {
         }
     }
 
-    /// Takes `8.0` too, as languages with one type of number write it.
+    /// Takes a whole number within `range`. It may be written `8.0`, as languages with one type of
+    /// number do.
     pub fn integer(&mut self, key: &str, range: RangeInclusive<i32>) -> Result<Option<i32>> {
         match self.number(key, (*range.start()).into()..=(*range.end()).into())? {
             Some(number) if number.fract() != 0.0 => {
@@ -82,12 +83,12 @@ impl JsonFields {
         }
     }
 
-    /// An object, which is empty if it is absent.
+    /// Takes an object, which is empty if it is absent.
     pub fn object(&mut self, key: &str) -> Result<Self> {
         Self::at(self.path(key), self.value(key).unwrap_or(Map::new().into()))
     }
 
-    /// A list of objects, which is empty if it is absent.
+    /// Takes a list of objects, which is empty if it is absent.
     pub fn objects(&mut self, key: &str) -> Result<Vec<Self>> {
         self.check_len(key, MAX_MESSAGES)?;
         let items = match self.value(key) {
@@ -99,7 +100,7 @@ impl JsonFields {
         items.into_iter().enumerate().map(|(i, x)| Self::at(format!("{path}[{i}]"), x)).collect()
     }
 
-    /// One item or a list of them, where an item is a text or a list of token ids.
+    /// Takes one item or a list of them, where an item is a text or a list of token ids.
     pub fn inputs(&mut self, key: &str) -> Result<Vec<TextOrTokens>> {
         let items =
             match self.value(key).ok_or_else(|| self.invalid(key, "this field is required"))? {
@@ -142,6 +143,7 @@ impl JsonFields {
     }
 }
 
+/// A prompt or an embedding input, as the client has given it.
 pub enum TextOrTokens {
     Text(String),
     Tokens(Vec<u32>),

@@ -19,6 +19,7 @@ use super::client::RemoteFile;
 use super::{MAIN, WEIGHTS, WEIGHTS_INDEX, is_commit};
 use crate::formats::source::HubAddress;
 
+/// The folder of one repository in the cache, as one model at one revision sees it.
 pub(super) struct HubCache {
     root: PathBuf,
     revision: String,
@@ -70,7 +71,8 @@ impl HubCache {
         write(&own)
     }
 
-    /// The shared reference comes first, so that `hf download` updates a model.
+    /// Returns the files that may name the model's commit. The shared one comes first, so that `hf
+    /// download` updates a model.
     fn references(&self) -> [PathBuf; 2] {
         let refs = self.root.join("refs");
         let own = refs.join("strata-graph").join(&self.revision);

@@ -14,6 +14,7 @@ pub(super) struct Checksum<'a> {
     len: u64,
 }
 
+/// The hash function that a file's etag was made with.
 enum Hasher {
     /// For a file in Git LFS.
     Sha256(Sha256),

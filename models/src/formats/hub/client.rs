@@ -29,6 +29,7 @@ const COMMIT: &str = "x-repo-commit";
 const LINKED_ETAG: &str = "x-linked-etag";
 const LINKED_SIZE: &str = "x-linked-size";
 
+/// An HTTP client for one endpoint of the Hub. It sends the token to that host alone.
 pub(super) struct HubClient {
     endpoint: Url,
     token: Option<String>,
@@ -45,6 +46,7 @@ pub(super) struct RemoteFile {
     url: Url,
 }
 
+/// The reason that a request or a download has failed.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum HubError {
     #[error("no such file")]
@@ -118,6 +120,7 @@ impl HubClient {
         Some(Self { endpoint, token, agents: HashMap::new() })
     }
 
+    /// Asks for a file's commit, etag and size, and retries if the server is busy.
     pub fn describe(
         &mut self,
         repository: &str,

@@ -1,4 +1,7 @@
 //! Downloads into the cache that Hugging Face's own tools use.
+//!
+//! A [`HubRepository`] looks for a file in the [`cache`] first. Otherwise the [`client`] asks the
+//! Hub for it, and [`transfer`] fetches it, resuming after a break and verifying its [`checksum`].
 
 mod cache;
 mod checksum;
@@ -52,8 +55,8 @@ impl<'a> HubRepository<'a> {
         if caches.is_empty() {
             return Err(failed("there is no home folder for the cache; set HF_HOME"));
         }
-        let holder = caches.iter().position(|cache| cache.commit_of_model().is_some());
-        let cache = caches.swap_remove(holder.unwrap_or(0));
+        let with_model = caches.iter().position(|cache| cache.commit_of_model().is_some());
+        let cache = caches.swap_remove(with_model.unwrap_or(0));
         let commit = cache.commit_of_model();
         let offline = environment::is_offline().then(|| "HF_HUB_OFFLINE is set".to_owned());
         Ok(Self { address, commit, cache, client, offline, progress })
@@ -107,7 +110,8 @@ impl<'a> HubRepository<'a> {
         Ok(self.cache.link(remote)?)
     }
 
-    /// A cache that another tool filled may not record which optional files do not exist.
+    /// Decides whether a model can open without `file` while the Hub is out of reach. A cache that
+    /// another tool filled may not record which optional files do not exist.
     fn allow_missing(&self, file: &str, reason: &str) -> Result<()> {
         let is_sharded = self.cached(WEIGHTS_INDEX).is_some();
         let is_optional = match file {
@@ -139,7 +143,8 @@ impl FileSource for HubRepository<'_> {
         self.cached(file).is_none()
     }
 
-    /// These bytes cannot be checked against the file's hash, so they are not cached.
+    /// Fetches the start of a file. These bytes cannot be checked against the file's hash, so they
+    /// are not cached.
     fn peek(&mut self, file: &str, len: usize, start: &mut Vec<u8>) -> Result<Option<u64>> {
         let Some(remote) = self.describe(file)? else { return Ok(None) };
         let range = start.len() as u64..remote.size.min(len as u64);

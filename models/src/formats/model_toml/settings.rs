@@ -153,7 +153,7 @@ pub struct RuntimeSettings {
     /// The share of missed experts that cross the bus. The CPU computes the others.
     #[serde(deserialize_with = "probability")]
     pub bus_share: Option<f32>,
-    /// A file that tells which experts were used most, for the cache to start from.
+    /// A file that tells which experts were used most, for the expert cache to start from.
     pub expert_profile: Option<PathBuf>,
     /// Where a model's table of n-grams is kept.
     pub ngram_table: Option<Residence>,
@@ -178,15 +178,15 @@ pub struct RuntimeSettings {
 }
 
 impl RuntimeSettings {
-    /// The `deadline` key as a duration. One of more than a year counts as a year.
+    /// Returns the `deadline` key as a duration. One of more than a year counts as a year.
     pub fn deadline(&self) -> Option<std::time::Duration> {
         self.deadline.map(|seconds| std::time::Duration::from_secs(seconds.min(31_536_000) as u64))
     }
 }
 
 impl Settings {
-    /// The settings that a `MODEL` argument stands for: those in the file if it ends in `.toml`,
-    /// and otherwise just these weights.
+    /// Returns the settings that a `MODEL` argument stands for: those in the file if it ends in
+    /// `.toml`, and otherwise just these weights.
     pub fn for_model(model: impl AsRef<Path>) -> Result<Self> {
         let path = model.as_ref();
         if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
@@ -221,7 +221,7 @@ impl Settings {
         Ok(settings)
     }
 
-    /// Whether the model generates text. Only a graph that the file spells out may not.
+    /// Returns whether the model generates text. Only a graph that the file spells out may not.
     pub fn is_language_model(&self) -> bool {
         self.model.graph.as_ref().is_none_or(|graph| graph.is_language_model())
     }
@@ -255,7 +255,7 @@ impl Settings {
     }
 }
 
-/// Every key with its table.
+/// Returns every key with its table.
 fn keys() -> Vec<(String, String)> {
     let tree = serde_json::to_value(Settings::default()).unwrap_or_default();
     let mut keys = Vec::new();
@@ -299,6 +299,7 @@ pub(crate) fn explain(message: &str) -> String {
     }
 }
 
+/// A view of a file that checks its `version`, and ignores all other keys.
 #[derive(Deserialize)]
 struct Versioned {
     #[serde(default, rename = "version", deserialize_with = "known_version")]

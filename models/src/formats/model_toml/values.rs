@@ -50,7 +50,7 @@ pub enum Amount {
 }
 
 impl Amount {
-    /// In bytes, where the whole has `whole`.
+    /// Returns the amount in bytes. A percentage is taken of `whole` bytes.
     pub fn of(self, whole: u64) -> u64 {
         match self {
             Self::Size(size) => size.0,
@@ -146,13 +146,14 @@ fn text_of(value: Value) -> String {
     }
 }
 
+/// Reads a value through its `FromStr`.
 fn parse_written<'de, T: FromStr<Err = String>, D: Deserializer<'de>>(
     input: D,
 ) -> Result<T, D::Error> {
     text_of(Value::deserialize(input)?).parse().map_err(D::Error::custom)
 }
 
-/// One whole number, a list of them, or a text in which commas separate them.
+/// Reads one whole number, a list of them, or a text in which commas separate them.
 pub(crate) fn counts<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<usize>>, D::Error> {
     let items: Vec<String> = match Value::deserialize(input)? {
         Value::Null => return Ok(None),
@@ -164,7 +165,7 @@ pub(crate) fn counts<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<u
     counts.map(Some).ok_or_else(|| D::Error::custom("expected whole numbers, such as 20,12"))
 }
 
-/// A table of whole numbers, or a text such as `a=1,b=2`.
+/// Reads a table of whole numbers, or a text such as `a=1,b=2`.
 pub(crate) fn named_counts<'de, D: Deserializer<'de>>(
     input: D,
 ) -> Result<Option<BTreeMap<String, usize>>, D::Error> {

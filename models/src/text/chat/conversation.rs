@@ -53,6 +53,7 @@ impl Chat {
         self
     }
 
+    /// Returns the variables that a template is rendered with.
     pub(super) fn context(&self) -> Value {
         let mut context = json!({
             "messages": self.messages.iter().map(as_templates_expect).collect::<Value>(),
@@ -70,8 +71,9 @@ impl Chat {
     }
 }
 
-/// Clients send a tool call back with null content and its arguments as JSON text, but templates
-/// add the content to a string and walk the arguments.
+/// Returns a message in the form that templates read. Clients send a tool call back with null
+/// content and its arguments as JSON text, but templates add the content to a string and walk the
+/// arguments.
 fn as_templates_expect(message: &Value) -> Value {
     let Some(mut message) = message.as_object().cloned() else { return message.clone() };
     if message.get("content").is_none_or(Value::is_null) {

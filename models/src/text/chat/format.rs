@@ -14,13 +14,13 @@ use super::tools::Tool;
 use crate::error::Result;
 use crate::text::tokenizer::Tokenizer;
 
-/// A model's way of holding a conversation with reasoning and tools. A model whose template knows
-/// none of the forms is told of its tools in the system message.
+/// The way in which a model writes reasoning and tool calls, as detected from its chat template. If
+/// the template has no known format for calls, the tools are described in the system message.
 #[derive(Clone, Debug)]
 pub struct ChatFormat {
     template: ChatTemplate,
     tokenizer: Tokenizer,
-    /// `None` if the template has no form that we can read.
+    /// The template's own format for calls, or `None` if it has none that we can parse.
     native_call_format: Option<ToolCallFormat>,
     thinks: bool,
     takes_system_first: bool,
@@ -28,7 +28,7 @@ pub struct ChatFormat {
 }
 
 impl ChatFormat {
-    /// Recognizes the dialect of a template.
+    /// Detects the format of a template.
     pub fn new(template: &ChatTemplate, tokenizer: &Tokenizer) -> Self {
         let source = template.with_tools.as_ref().unwrap_or(&template.default).source();
         let has = |text: &str| source.contains(text);
@@ -54,21 +54,23 @@ impl ChatFormat {
         }
     }
 
-    /// The prompt for the assistant's next message. Each message's content must be a string.
+    /// Returns the prompt for the assistant's next message. Each message's content must be a
+    /// string.
     pub fn prompt(&self, chat: Chat) -> Result<ChatPrompt> {
         let tools = Tool::read_all(&chat.tools)?;
         let prompt = repair::encode(&self.template, self.adapt(chat), &self.tokenizer, false)?;
         Ok(self.chat_prompt(self.reply_start(&prompt), prompt, tools))
     }
 
-    /// The prompt for the rest of the last message, which the assistant has begun.
+    /// Returns a prompt that continues the last message, which the assistant has begun.
     pub fn continuation_prompt(&self, chat: Chat) -> Result<ChatPrompt> {
         let tools = Tool::read_all(&chat.tools)?;
         let prompt = repair::encode(&self.template, self.adapt(chat), &self.tokenizer, true)?;
         Ok(self.chat_prompt(ReplyStart::InAnswer, prompt, tools))
     }
 
-    /// A token that ends a turn, and that the model's files may not list among its stop tokens.
+    /// Returns a token that ends a turn, and that the model's files may not list among its stop
+    /// tokens.
     pub fn end_of_call(&self) -> Option<u32> {
         match self.native_call_format? {
             ToolCallFormat::Harmony => self.tokenizer.token_id("<|call|>"),
@@ -77,7 +79,8 @@ impl ChatFormat {
         }
     }
 
-    /// Whether [`ChatPrompt::grammar`] and [`ChatPrompt::parser`] see a token as its bytes, or only as an id.
+    /// Returns whether [`ChatPrompt::grammar`] and [`ChatPrompt::parser`] see a token as its bytes,
+    /// or only as an id.
     pub fn reads_as_text(&self, id: u32) -> bool {
         reads_as_text(self.call_format(), &self.tokenizer, id)
     }
@@ -97,6 +100,7 @@ impl ChatFormat {
         ChatPrompt { tokens, call_format, reply_start, tools: tools.into(), tokenizer }
     }
 
+    /// Returns where the reply starts, judged by the tags at the end of the prompt.
     fn reply_start(&self, prompt: &[u32]) -> ReplyStart {
         let last = &prompt[prompt.len().saturating_sub(2 * END_THINK.len())..];
         let tail: Vec<u8> =
@@ -111,6 +115,7 @@ impl ChatFormat {
         }
     }
 
+    /// Reshapes a conversation so that this template shows all of it.
     fn adapt(&self, mut chat: Chat) -> Chat {
         let mut messages = std::mem::take(&mut chat.messages);
         messages.retain(Value::is_object);
@@ -135,7 +140,8 @@ impl ChatFormat {
         chat
     }
 
-    /// Leading system messages become one. Where the template takes none, the user says it.
+    /// Joins the leading system messages into one. A system message that the template would not
+    /// show becomes a user's message.
     fn with_system_placed(&self, messages: Vec<Value>) -> Vec<Value> {
         let mut placed = Vec::<Value>::new();
         let mut follows_converted = false;

@@ -10,7 +10,8 @@ use super::schema::{self, SchemaBudget};
 use super::tools::{Tool, is_text, items};
 use crate::error::{Error, Result, excerpt, suggestion};
 
-/// The blank space that JSON may have: enough for any usual layout, but not for a model that would write blank space for ever.
+/// The blank space that JSON may have: enough for any usual layout, but not for a model that would
+/// write blank space for ever.
 const JSON_SPACE: &str = r" |\n[ \t]{0,24}";
 
 /// Whether the model has to call a tool.
@@ -26,7 +27,7 @@ pub enum ToolChoice {
     Named(String),
 }
 
-/// What a reply has to be.
+/// What a request requires of its reply: a tool call, or an answer that fits a schema.
 #[derive(Clone, Debug, Default)]
 pub struct ReplyConstraints {
     /// Whether it has to call a tool.
@@ -38,13 +39,14 @@ pub struct ReplyConstraints {
 }
 
 impl ChatPrompt {
-    /// `None` where any reply will do. Reasoning is left free, and comes before the rest.
+    /// Returns the grammar of the allowed replies, or `None` if any reply will do. Reasoning is
+    /// left free, and comes before the rest.
     pub fn grammar(&self, constraints: &ReplyConstraints) -> Result<Option<String>> {
         self.grammar_of(constraints, false).or_else(|_| self.loose_grammar(constraints))
     }
 
-    /// As [`Self::grammar`], but a tool that is not strict is held only to the names and types of
-    /// its parameters. This is for a request whose full grammar does not compile.
+    /// Returns a grammar that holds a tool that is not strict only to the names and types of its
+    /// parameters. This is for a request whose full [`Self::grammar`] does not compile.
     pub fn loose_grammar(&self, constraints: &ReplyConstraints) -> Result<Option<String>> {
         self.grammar_of(constraints, true)
     }
@@ -83,6 +85,7 @@ impl ChatPrompt {
         Ok(Some(rules.text))
     }
 
+    /// Returns the tools that `choice` allows.
     fn callable(&self, choice: &ToolChoice) -> Result<Vec<&Tool>> {
         let invalid = |problem: String| Error::invalid("tool_choice", problem);
         if *choice != ToolChoice::Auto && self.tools.is_empty() {
@@ -97,6 +100,7 @@ impl ChatPrompt {
         Ok(vec![tool])
     }
 
+    /// Writes the grammar for the formats whose markup is text, which is all but Harmony.
     fn tagged(
         &self,
         rules: &mut GrammarRules,
@@ -223,7 +227,8 @@ impl GrammarRules {
         self.define("rule", body.as_ref())
     }
 
-    /// One lexeme, which is far quicker to match than a rule.
+    /// Defines a terminal, and returns its name. As one lexeme, it is far quicker to match than a
+    /// rule.
     fn terminal(&mut self, body: impl AsRef<str>) -> String {
         self.define("TERMINAL", body.as_ref())
     }
@@ -242,7 +247,7 @@ impl GrammarRules {
     }
 }
 
-/// What follows `<tool_call>`, or for Llama 3 the whole call.
+/// Returns the rule for what follows `<tool_call>`, or for Llama 3 the whole call.
 fn call(rules: &mut GrammarRules, call_format: ToolCallFormat, tool: &Tool) -> Result<String> {
     let name = &tool.name;
     let (head, arguments, tail) = match call_format {
@@ -283,6 +288,7 @@ fn xml_parameters(rules: &mut GrammarRules, tool: &Tool) -> Result<String> {
     Ok(parameters.join(" "))
 }
 
+/// Returns the terminal for a string parameter in the XML format, which has no quotes.
 fn unquoted_text(schema: &Value) -> String {
     let options = items(&schema["enum"]).chain(schema.get("const")).filter_map(Value::as_str);
     let options: Vec<_> = options.map(quoted).collect();
@@ -326,7 +332,8 @@ fn unenforceable(field: &str, owner: &str, why: &str) -> Error {
     Error::invalid(field, format!("the schema{owner} cannot be enforced: {why}"))
 }
 
-/// Unless it is strict, a keyword that cannot be enforced is passed over rather than refused.
+/// Returns the rule for JSON that fits `schema`. Unless it is strict, a keyword that cannot be
+/// enforced is passed over rather than refused.
 fn json_rule(mut schema: Value, is_strict: bool) -> String {
     if let Some(keywords) = schema.as_object_mut() {
         let options = json!({"whitespace_pattern": JSON_SPACE, "lenient": !is_strict});
@@ -335,7 +342,7 @@ fn json_rule(mut schema: Value, is_strict: bool) -> String {
     format!("%json {schema}")
 }
 
-/// Any text in which the regular expression `pattern` does not occur.
+/// Returns a terminal for any text in which the regular expression `pattern` does not occur.
 fn without(pattern: &str) -> String {
     format!("(/(?s:.*)/ & ~/(?s:.*){}(?s:.*)/)", pattern.replace('/', r"\/").replace('\n', r"\n"))
 }

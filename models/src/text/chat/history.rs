@@ -39,7 +39,8 @@ pub(super) fn result_as_text(result: &Value) -> Value {
     json!({"role": "user", "content": format!("{RESULT}\n{}\n</tool_response>", content(result))})
 }
 
-/// Many templates insist that the roles alternate.
+/// Appends a message, or joins it to the last if both are the user's or the system's. Many
+/// templates insist that the roles alternate.
 pub(super) fn push_or_join(messages: &mut Vec<Value>, message: Value) {
     let joins = |last: &&mut Value| {
         last["role"] == message["role"] && (last["role"] == "user" || last["role"] == "system")
@@ -50,7 +51,7 @@ pub(super) fn push_or_join(messages: &mut Vec<Value>, message: Value) {
     }
 }
 
-/// For a template that knows no tools: they, their calls and their results all become text.
+/// Turns tools, calls and results into text, for a template that knows no tools.
 pub(super) fn in_plain_text(messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
     let mut plain = Vec::new();
     let mut follows_result = false;
@@ -90,7 +91,8 @@ fn instructions(tools: &[Value]) -> String {
     format!("You can call these functions:\n{functions}\nTo call one, write:\n{example}")
 }
 
-/// For templates that show one call in a message: each call is followed by its own result.
+/// Splits a message with several calls, so that each call is followed by its own result. This is
+/// for templates that show one call in a message.
 pub(super) fn with_single_calls(messages: Vec<Value>) -> Vec<Value> {
     let mut split = Vec::new();
     let mut rest = messages.into_iter().peekable();
@@ -114,7 +116,8 @@ pub(super) fn with_single_calls(messages: Vec<Value>) -> Vec<Value> {
     split
 }
 
-/// The XML form walks the arguments, and those of a call that was cut short are no object.
+/// Empties the arguments that are not an object, such as those of a call that was cut short.
+/// Templates of the XML format iterate over them.
 pub(super) fn drop_broken_arguments(message: &mut Value) {
     let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
     for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
@@ -125,7 +128,8 @@ pub(super) fn drop_broken_arguments(message: &mut Value) {
     }
 }
 
-/// Harmony's template has one place for what was said before a call, and refuses two things.
+/// Moves the text before a call into its reasoning. Harmony's template refuses a call that has
+/// both.
 pub(super) fn fold_preamble(message: &mut Value) {
     if let Some(reasoning) = message["reasoning_content"].as_str()
         && message["tool_calls"].is_array()

@@ -10,7 +10,7 @@ pub(super) const TAGS: [&str; 4] = [THINK, END_THINK, CALL, END_CALL];
 pub(super) const FUNCTION: &str = "<function=";
 pub(super) const END_FUNCTION: &str = "</function>";
 pub(super) const FENCE: &str = "```";
-/// A grammar allows this nowhere but at the end of a value.
+/// The end of a parameter's value in the XML format. A grammar allows it nowhere else.
 pub(super) const END_VALUE: &str = "\n</parameter>";
 
 pub(super) const CHANNEL: &str = "<|channel|>";
@@ -19,7 +19,7 @@ pub(super) const MESSAGE: &str = "<|message|>";
 pub(super) const HARMONY_TOKENS: [&str; 7] =
     ["<|start|>", CHANNEL, CONSTRAIN, MESSAGE, "<|end|>", "<|return|>", "<|call|>"];
 
-/// The form of a tool call.
+/// The way in which a model writes a tool call.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum ToolCallFormat {
     /// gpt-oss: a message to `functions.NAME`.
@@ -32,7 +32,8 @@ pub(super) enum ToolCallFormat {
     Llama3,
 }
 
-/// Files disagree on which of these tokens are special, so their names decide.
+/// Returns whether a token counts as text, and not as a control token. Files disagree on which of
+/// the markup tokens are special, so their names decide.
 pub(super) fn reads_as_text(call_format: ToolCallFormat, tokenizer: &Tokenizer, id: u32) -> bool {
     let is_among = |names: &[&str]| names.iter().any(|x| x.as_bytes() == tokenizer.token_bytes(id));
     match call_format {

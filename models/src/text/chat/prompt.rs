@@ -6,7 +6,7 @@ use super::markup::ToolCallFormat;
 use super::tools::Tool;
 use crate::text::tokenizer::Tokenizer;
 
-/// Where the prompt leaves off.
+/// The point in the assistant's message at which the prompt ends and the reply starts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum ReplyStart {
     MayReason,

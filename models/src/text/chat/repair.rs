@@ -70,7 +70,7 @@ pub(super) fn start_with_user(chat: &mut Chat) {
     }
 }
 
-/// Joins neighbours with the same role, and drops the empty replies that a cancelled request leaves.
+/// Joins neighbours with the same role, and drops the empty replies of cancelled requests.
 fn alternate_roles(chat: &mut Chat) {
     let count = chat.messages.len();
     for (index, mut message) in std::mem::take(&mut chat.messages).into_iter().enumerate() {
@@ -95,7 +95,8 @@ fn alternate_roles(chat: &mut Chat) {
     }
 }
 
-/// Most clients do not send reasoning back, and some templates require it.
+/// Gives empty reasoning to each of the assistant's messages that has none. Most clients do not
+/// send reasoning back, and some templates require it.
 fn add_empty_reasoning(chat: &mut Chat) {
     for message in chat.messages.iter_mut().filter(|message| message["role"] == "assistant") {
         if ["reasoning_content", "thinking", "reasoning"].iter().all(|key| message[key].is_null()) {

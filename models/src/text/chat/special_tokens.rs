@@ -1,8 +1,8 @@
 //! Keeps special tokens that were typed in a message from acting as such.
 //!
-//! The first character of each is swapped for a stand-in before rendering, and swapped back after
-//! the tokenizer has looked for special tokens. Unlike encoding the message apart, this leaves the
-//! merges across its edges as they would be in transformers.
+//! The first character of each is swapped for a placeholder before rendering, and swapped back
+//! after the tokenizer has looked for special tokens. Unlike encoding the message apart, this
+//! leaves the merges across its edges as they would be in transformers.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::RangeInclusive;
@@ -15,8 +15,8 @@ use crate::text::tokenizer::Tokenizer;
 /// Rare ideographs: printable, without case, and left alone by Unicode normalization.
 const PLACEHOLDERS: RangeInclusive<char> = '\u{20000}'..='\u{2a6d6}';
 
-/// Puts stand-ins into `context`, and returns the character that each one stands for. `source` is
-/// the template, whose own characters cannot be stand-ins.
+/// Puts placeholders into `context`, and returns the character that each one stands for. `source`
+/// is the template, whose own characters cannot be placeholders.
 pub(super) fn escape(
     tokenizer: &Tokenizer,
     context: &mut Value,
@@ -33,6 +33,7 @@ pub(super) fn escape(
         .collect())
 }
 
+/// Replaces the first character of each special token in a text with its placeholder.
 struct Escaper<'a> {
     tokens: HashSet<&'a str>,
     /// Every start of a special token, from its first character to the whole of it.
@@ -76,7 +77,8 @@ impl<'a> Escaper<'a> {
         text.char_indices().map(escaped).collect()
     }
 
-    /// A token that the end of the text cuts short counts too: the next part could complete it.
+    /// Returns whether `rest` starts with a special token. One that the end of the text cuts short
+    /// counts too, since the next text could complete it.
     fn opens_token(&self, rest: &str) -> bool {
         let mut starts = starts_of(rest).take_while(|start| self.starts.contains(start));
         starts.any(|start| start.len() == rest.len() || self.tokens.contains(start))

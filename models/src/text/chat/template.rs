@@ -23,7 +23,8 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// A template from its source; `name` is for messages. Faults in it show when it is rendered.
+    /// Makes a template from its source; `name` is for messages. Faults in it show when it is
+    /// rendered.
     pub fn new(name: &str, source: &str) -> Self {
         Self {
             default: JinjaTemplate::new(name, source),
@@ -49,18 +50,20 @@ impl ChatTemplate {
         Self { named_tokens, ..self }
     }
 
-    /// The prompt as text.
+    /// Returns the prompt as text.
     pub fn render(&self, chat: &Chat) -> Result<String> {
         Ok(self.jinja_template(chat).render(&self.named_tokens, &self.context(chat))?)
     }
 
-    /// The prompt as token ids. Only the template can write a special token: one that is typed
-    /// in a message stays text. If a GGUF asks for BOS and the template has none, it is added.
+    /// Returns the prompt as token ids. Only the template can write a special token: one that is
+    /// typed in a message stays text. If a GGUF asks for BOS and the template has none, it is
+    /// added.
     pub fn encode(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
         Ok(self.try_encode(chat, tokenizer, false)?)
     }
 
-    /// As [`Self::encode`]. With `continues_last_message`, the prompt ends with the last message's text.
+    /// Encodes a chat as [`Self::encode`] does. With `continues_last_message`, the prompt ends with
+    /// the last message's text.
     pub(super) fn try_encode(
         &self,
         chat: &Chat,

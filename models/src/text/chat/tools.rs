@@ -11,6 +11,7 @@ const MAX_TOOLS: usize = 2048;
 /// References may form a cycle.
 const MAX_NESTING: usize = 16;
 
+/// A function that the model may call.
 #[derive(Clone, Debug)]
 pub(super) struct Tool {
     pub name: String,
@@ -21,7 +22,7 @@ pub(super) struct Tool {
 }
 
 impl Tool {
-    /// From OpenAI's form.
+    /// Reads and checks a list of tools in OpenAI's form.
     pub fn read_all(tools: &[Value]) -> Result<Vec<Self>> {
         if tools.len() > MAX_TOOLS {
             let problem = format!("there are {}, and the limit is {MAX_TOOLS}", tools.len());
@@ -59,12 +60,12 @@ impl Tool {
         Ok(Self { name: name.into(), parameters, is_strict: function["strict"] == true })
     }
 
-    /// The schema of a parameter, which is null for one that the tool does not list.
+    /// Returns the schema of a parameter, which is null for one that the tool does not list.
     pub fn parameter(&self, name: &str) -> &Value {
         self.resolve(&self.resolve(&self.parameters)["properties"][name])
     }
 
-    /// Each parameter's name, and whether it is required.
+    /// Returns each parameter's name, and whether it is required.
     pub fn parameter_names(&self) -> Vec<(&str, bool)> {
         let schema = self.resolve(&self.parameters);
         let required = || items(&schema["required"]).filter_map(Value::as_str);
@@ -75,7 +76,7 @@ impl Tool {
         names.map(|name| (name, required.contains(name))).collect()
     }
 
-    /// Whether a parameter's schema allows values of the type that `value` has.
+    /// Returns whether a parameter's schema allows values of the type that `value` has.
     pub fn allows_type_of(&self, parameter: &str, value: &Value) -> bool {
         let is_named = |name: &Value| match value {
             Value::Null => name == "null",
@@ -120,6 +121,7 @@ impl Tool {
         Self { name: self.name.clone(), parameters, is_strict: false }
     }
 
+    /// Follows a schema's `$ref`s within the tool's parameters.
     fn resolve<'a>(&'a self, schema: &'a Value) -> &'a Value {
         let target = |schema: &&'a Value| {
             self.parameters.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
@@ -141,7 +143,7 @@ fn is_name(name: &str) -> bool {
     (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_allowed)
 }
 
-/// Whether a schema takes strings alone. The XML form writes those without quotes.
+/// Returns whether a schema takes strings alone. The XML form writes those without quotes.
 pub(super) fn is_text(schema: &Value) -> bool {
     let are_strings = |options: &Vec<Value>| options.iter().all(Value::is_string);
     schema["type"] == "string"
@@ -149,6 +151,7 @@ pub(super) fn is_text(schema: &Value) -> bool {
         || schema["enum"].as_array().is_some_and(are_strings)
 }
 
+/// Returns the items of a list, or none for any other value.
 pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }

@@ -24,13 +24,14 @@ const UNUSED: i32 = 5;
 /// Bounds the number of merges, which grows with the square of a piece's length.
 const MAX_PIECE_BYTES: usize = 256;
 
+/// A token's name and its `tokenizer.ggml.token_type`.
 struct VocabEntry<'a> {
     name: &'a str,
     kind: i32,
 }
 
 impl Tokenizer {
-    /// `None` for a file that says it has no tokenizer.
+    /// Builds the tokenizer of a GGUF, or returns `None` if the file says that it has none.
     pub(crate) fn from_gguf(file: &Metadata) -> Result<Option<Self>> {
         let byte_encoding = match file.get("tokenizer.ggml.model")? {
             None | Some("none" | "no_vocab") => return Ok(None),
@@ -70,7 +71,7 @@ impl VocabEntry<'_> {
         matches!(self.kind, CONTROL | UNKNOWN)
     }
 
-    /// Whether the token is found in the text before anything is merged.
+    /// Returns whether the token is found in the text before anything is merged.
     fn is_added(&self) -> bool {
         self.is_special() || self.kind == USER_DEFINED
     }
@@ -106,7 +107,7 @@ fn vocabulary(entries: &[VocabEntry]) -> Vocab {
     entries.iter().zip(0..).map(|(entry, id)| (entry.name.to_owned(), id)).collect()
 }
 
-/// The encoder, and whether it starts a text with BOS unless the file says otherwise.
+/// Returns the encoder, and whether it starts a text with BOS unless the file says otherwise.
 fn byte_level(file: &Metadata, entries: &[VocabEntry]) -> Result<(tokenizers::Tokenizer, bool)> {
     let name = file.require("tokenizer.ggml.pre")?;
     let Some(scheme) = PRE_TOKENIZERS.iter().find(|scheme| scheme.names.contains(&name)) else {
@@ -157,9 +158,10 @@ fn sentence_piece(file: &Metadata, entries: &[VocabEntry]) -> Result<tokenizers:
     build().map_err(|error: tokenizers::Error| file.invalid(error))
 }
 
-/// SentencePiece puts a space after every special token, but templates are written for
-/// transformers. A GGUF does not record its folder's rule, so this is the default there: Llama's
-/// tokenizer adds a space only at the start of a text, and Mixtral's wherever there is none.
+/// Returns the rule for leading spaces in a chat prompt. SentencePiece puts a space after every
+/// special token, but templates are written for transformers. A GGUF does not record its folder's
+/// rule, so this is the default there: Llama's tokenizer adds a space only at the start of a text,
+/// and Mixtral's wherever there is none.
 fn chat_spaces(file: &Metadata) -> Result<Metaspace> {
     let adds_space = file.get("tokenizer.ggml.add_space_prefix")? != Some(false);
     let is_mixtral = file.get::<u32>("llama.expert_count")?.is_some_and(|count| count > 0);
@@ -171,8 +173,9 @@ fn chat_spaces(file: &Metadata) -> Result<Metaspace> {
     Ok(Metaspace::new('▁', scheme, false))
 }
 
-/// SentencePiece joins the neighbours whose union scores highest. As a list of merges, that is
-/// every way to cut each piece in two, best piece first.
+/// Returns the BPE merges that stand for SentencePiece's scores. SentencePiece joins the neighbours
+/// whose union scores highest. As a list of merges, that is every way to cut each piece in two,
+/// best piece first.
 fn merges_by_score(entries: &[VocabEntry], scores: &[f32]) -> Merges {
     let pieces = entries.iter().zip(scores).filter(|(entry, _)| entry.kind == NORMAL);
     let scores: HashMap<&str, f32> = pieces.map(|(entry, &score)| (entry.name, score)).collect();
@@ -191,7 +194,7 @@ fn merges_by_score(entries: &[VocabEntry], scores: &[f32]) -> Merges {
     merges.into_iter().map(|(_, left, right)| (left.to_owned(), right.to_owned())).collect()
 }
 
-/// What a name in `tokenizer.ggml.pre` stands for. A GGUF does not hold these rules itself.
+/// The rules that a name in `tokenizer.ggml.pre` stands for. A GGUF does not hold them itself.
 struct PreTokenizerRules {
     names: &'static [&'static str],
     /// Each pattern in turn cuts the text into words. A pattern is a list of alternatives.

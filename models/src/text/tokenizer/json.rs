@@ -37,7 +37,8 @@ impl Tokenizer {
     }
 }
 
-/// tokenizer_config.json may add tokens that tokenizer.json lacks, or has only as ordinary ones.
+/// Adds the tokens of tokenizer_config.json that tokenizer.json lacks, or has only as ordinary
+/// ones.
 fn add_from_config<'a>(
     encoder: &mut tokenizers::Tokenizer,
     config: &Metadata,
@@ -86,7 +87,7 @@ fn decodes_byte_level(decoder: &DecoderWrapper) -> bool {
     }
 }
 
-/// `tokenizers` panics on a merge whose result is longer than every token.
+/// Refuses a merge whose result is longer than every token, on which `tokenizers` would panic.
 fn check_merges(file: &Metadata) -> Result<()> {
     let model = file.values.get("model").unwrap_or(&Value::Null);
     let names = model["vocab"].as_object().into_iter().flat_map(|vocabulary| vocabulary.keys());
@@ -103,8 +104,9 @@ fn check_merges(file: &Metadata) -> Result<()> {
     }
 }
 
-/// For Llama 2's tokenizer class, transformers takes the rule for leading spaces from
-/// tokenizer_config.json, whatever tokenizer.json says.
+/// Replaces the rule for leading spaces where transformers would. For Llama 2's tokenizer class,
+/// transformers takes the rule for leading spaces from tokenizer_config.json, whatever
+/// tokenizer.json says.
 fn follow_llama_class(file: &mut Metadata, config: &Metadata) -> Result<()> {
     let is_llama =
         matches!(config.get("tokenizer_class")?, Some("LlamaTokenizer" | "LlamaTokenizerFast"));

@@ -23,8 +23,8 @@ impl Tokenizer {
         }
     }
 
-    /// If a long text has over twice `limit` tokens, returns a start of it that has too, and
-    /// about how many tokens that start has.
+    /// Returns a prefix of a long text that has over twice `limit` tokens, if there is one, and
+    /// about how many tokens it has.
     pub(crate) fn prefix_over_limit<'a>(
         &self,
         text: &'a str,

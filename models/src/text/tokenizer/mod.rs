@@ -1,4 +1,8 @@
 //! Text to token ids, and back.
+//!
+//! A [`Tokenizer`] encodes with the `tokenizers` crate, and is built from a tokenizer.json
+//! ([`json`]) or from a GGUF's keys ([`gguf`]). It decodes from its own table of each token's
+//! bytes, so that a [`TextStream`] can do so a token at a time.
 
 mod gguf;
 mod json;
@@ -24,6 +28,7 @@ pub struct Tokenizer(
     Option<usize>,
 );
 
+/// The encoder and the vocabulary, which the clones of a [`Tokenizer`] share.
 struct TokenizerTables {
     encoder: tokenizers::Tokenizer,
     tokens: Vec<TokenInfo>,
@@ -33,6 +38,7 @@ struct TokenizerTables {
     chat_spaces: Option<Metaspace>,
 }
 
+/// The bytes that a token decodes to, and whether it is a control token.
 #[derive(Clone, Default)]
 struct TokenInfo {
     bytes: Box<[u8]>,
@@ -53,7 +59,8 @@ impl Tokenizer {
         Self(Arc::new(tables), None)
     }
 
-    /// One more than the highest id. A model's output head may have more rows; never sample those.
+    /// Returns one more than the highest id. A model's output head may have more rows; never sample
+    /// those.
     pub fn vocab_size(&self) -> usize {
         self.0.tokens.len()
     }
@@ -64,15 +71,15 @@ impl Tokenizer {
         self.encode_by(&self.0.encoder, text)
     }
 
-    /// As [`Self::encode`], but the names of special tokens stay text. It copies the tokenizer's
-    /// tables, so it suits a whole document rather than many lines.
+    /// Encodes a text as [`Self::encode`] does, but the names of special tokens stay text. It
+    /// copies the tokenizer's tables, so it suits a whole document rather than many lines.
     pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
         let mut encoder = self.0.encoder.clone();
         encoder.set_encode_special_tokens(true);
         self.encode_by(&encoder, text)
     }
 
-    /// How many tokens [`Self::encode`] puts after a text.
+    /// Returns how many tokens [`Self::encode`] puts after a text.
     pub(crate) fn closing_len(&self) -> Result<usize> {
         let encoding = self.0.encoder.encode_fast("a", true).map_err(encoding_error)?;
         let added = encoding.get_special_tokens_mask().iter().rev().take_while(|&&mask| mask == 1);
@@ -117,35 +124,35 @@ impl Tokenizer {
         Ok(missing_bos.into_iter().chain(ids).collect())
     }
 
-    /// The text of `ids`, without special tokens.
+    /// Returns the text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> String {
         let mut stream = self.stream();
         let text: String = ids.iter().map(|&id| stream.push(id)).collect();
         text + &stream.finish()
     }
 
-    /// A decoder that takes one token at a time.
+    /// Returns a decoder that takes one token at a time.
     pub fn stream(&self) -> TextStream {
         TextStream::new(self.clone())
     }
 
-    /// The bytes that a token stands for, which may be part of a character. A special token gives
-    /// its name, and an id past the vocabulary nothing.
+    /// Returns the bytes that a token stands for, which may be part of a character. A special token
+    /// gives its name, and an id past the vocabulary nothing.
     pub fn token_bytes(&self, id: u32) -> &[u8] {
         self.0.tokens.get(id as usize).map_or(&[], |token| &token.bytes)
     }
 
-    /// Whether a token is a control token, which is left out of decoded text.
+    /// Returns whether a token is a control token, which is left out of decoded text.
     pub fn is_special(&self, id: u32) -> bool {
         self.0.tokens.get(id as usize).is_some_and(|token| token.is_special)
     }
 
-    /// The id of the token with this name in the vocabulary, such as `<|im_end|>`.
+    /// Returns the id of the token with this name in the vocabulary, such as `<|im_end|>`.
     pub fn token_id(&self, name: &str) -> Option<u32> {
         self.0.encoder.token_to_id(name)
     }
 
-    /// The names of the tokens that are found in a text before anything is merged.
+    /// Returns the names of the tokens that are found in a text before anything is merged.
     pub(crate) fn added_tokens(&self) -> impl Iterator<Item = &str> {
         self.0.encoder.get_added_vocabulary().get_vocab().keys().map(String::as_str)
     }
@@ -191,7 +198,8 @@ impl ByteEncoding {
     }
 }
 
-/// Printable Latin-1 stands for itself. The other 68 bytes were moved, in order, to U+0100.
+/// Returns the byte that a character stands for in a byte-level vocabulary. Printable Latin-1
+/// stands for itself. The other 68 bytes were moved, in order, to U+0100.
 fn byte_of(character: char) -> Option<u8> {
     match character as u32 {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),

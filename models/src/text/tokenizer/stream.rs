@@ -15,7 +15,7 @@ impl TextStream {
         Self { tokenizer, pending: Vec::new() }
     }
 
-    /// The characters that this token completes, which may be none.
+    /// Returns the characters that this token completes, which may be none.
     pub fn push(&mut self, id: u32) -> String {
         if !self.tokenizer.is_special(id) {
             self.pending.extend_from_slice(self.tokenizer.token_bytes(id));
@@ -25,7 +25,7 @@ impl TextStream {
         self.take(self.pending.len() - if is_unfinished { tail.len() } else { 0 })
     }
 
-    /// U+FFFD if the tokens ended inside a character, and otherwise nothing.
+    /// Returns U+FFFD if the tokens ended inside a character, and otherwise nothing.
     pub fn finish(&mut self) -> String {
         self.take(self.pending.len())
     }

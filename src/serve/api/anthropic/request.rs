@@ -12,9 +12,11 @@ use crate::serve::request::fields::JsonFields;
 use crate::serve::request::limits::{self, MAX_TOOLS};
 use crate::{Chat, Reasoning};
 
-/// Claude Code opens its system prompt with this and a hash, which would defeat prefix reuse.
+/// The text with which Claude Code opens its system prompt. A hash follows it, which would defeat
+/// prefix reuse.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
+/// Reads the system prompt, the messages, the tools and the output format.
 pub fn conversation(fields: &mut JsonFields, generator: &Generator) -> Result<Conversation> {
     ["mcp_servers", "container"].iter().try_for_each(|x| fields.refuse_unless(x, &Value::Null))?;
     content::refuse_new_attachment(fields)?;
@@ -53,7 +55,8 @@ pub fn conversation(fields: &mut JsonFields, generator: &Generator) -> Result<Co
     Ok(Conversation { chat, continues_last_message, constraints })
 }
 
-/// The results of tools, which are blocks of a user's message here, become messages of their own.
+/// Appends one message in OpenAI's form. Tool results, which are blocks of a user's message here,
+/// become messages of their own.
 fn add_message(messages: &mut Vec<Value>, mut fields: JsonFields) -> Result<()> {
     let role: String = fields.require("role")?;
     if !["user", "assistant", "system"].contains(&role.as_str()) {
@@ -99,8 +102,9 @@ fn add_message(messages: &mut Vec<Value>, mut fields: JsonFields) -> Result<()> 
     Ok(())
 }
 
-/// A tool that Anthropic defines, such as its web search, has a type of its own and no schema.
-/// Agents list such tools with every request, so they are not refused, but left out.
+/// Returns whether the client runs this tool. A tool that Anthropic defines, such as its web
+/// search, has a type of its own and no schema. Agents list such tools with every request, so they
+/// are not refused, but left out.
 fn is_client_tool(tool: &JsonFields) -> bool {
     tool.peek("type").as_str().is_none_or(|kind| kind == "custom")
         || !tool.peek("input_schema").is_null()
@@ -136,6 +140,7 @@ fn tool_choice(mut fields: JsonFields, tools: &mut Vec<Value>) -> Result<ReplyCo
     })
 }
 
+/// Reads `thinking` as a reasoning effort, which follows from its budget unless `effort` is given.
 fn thinking(mut fields: JsonFields, effort: Option<Reasoning>) -> Result<Option<Reasoning>> {
     let by_budget = match fields.integer("budget_tokens", 0..=i32::MAX)? {
         Some(..4096) => Reasoning::Low,

@@ -15,6 +15,7 @@ use crate::serve::generation::replies::TokenUsage;
 use crate::serve::ids::new_id;
 use crate::serve::request::fields::JsonFields;
 
+/// The endpoint `/v1/messages`, with the state of one response.
 pub struct AnthropicMessages {
     model: String,
     /// A client that did not ask for thinking expects its first block to be the answer.
@@ -121,6 +122,7 @@ impl Endpoint for AnthropicMessages {
 }
 
 impl AnthropicMessages {
+    /// Drops the reasoning, unless the client has asked for it.
     fn shown(&self, mut parts: Vec<ReplyPart>) -> Vec<ReplyPart> {
         parts.retain(|part| self.shows_thinking || !matches!(part, ReplyPart::Reasoning(_)));
         parts
@@ -140,6 +142,7 @@ impl AnthropicMessages {
         })
     }
 
+    /// Returns the response's `stop_reason` and `stop_sequence`.
     fn stop(&self) -> (Option<&str>, Option<&str>) {
         match &self.end {
             None => (None, None),

@@ -20,6 +20,7 @@ use crate::serve::request::limits::MAX_TOP_LOGPROBS;
 
 const CHUNK: &str = "chat.completion.chunk";
 
+/// The endpoint `/v1/chat/completions`, with the state of one response.
 pub struct ChatCompletions {
     envelope: Envelope,
     /// For each reply, how many calls it has begun.
@@ -87,7 +88,7 @@ impl Endpoint for ChatCompletions {
 }
 
 impl ChatCompletions {
-    /// `message` with the pieces added to it.
+    /// Returns `message` with the delta's parts added to it.
     fn message(&mut self, delta: &ReplyDelta, mut message: Value) -> Value {
         let mut calls = Vec::new();
         let begun = &mut self.calls[delta.index];

@@ -17,9 +17,10 @@ use crate::serve::request::fields::{JsonFields, TextOrTokens};
 use crate::serve::request::limits::MAX_TOP_LOGPROBS;
 
 const OBJECT: &str = "text_completion";
-/// OpenAI's default on this route alone.
+/// The default of `max_tokens`, which OpenAI has on this route alone.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
+/// The endpoint `/v1/completions`, with the state of one response.
 pub struct Completions {
     envelope: Envelope,
     /// For each reply, what still has to go before its text.

@@ -16,6 +16,7 @@ use crate::{Cancel, Error};
 
 const OUTPUT: &str = "embedding";
 
+/// An embedding model, which runs one input at a time.
 pub struct Embedder {
     function: Mutex<Function>,
     input: PromptInput,
@@ -23,7 +24,7 @@ pub struct Embedder {
     dimensions: usize,
 }
 
-/// The response. It is no `Value`, in which each number would take 72 bytes.
+/// The body of a response. It is not a `Value`, in which each number would take 72 bytes.
 #[derive(Serialize)]
 pub struct EmbeddingsResponse {
     object: &'static str,
@@ -32,6 +33,7 @@ pub struct EmbeddingsResponse {
     usage: Value,
 }
 
+/// The vector of one input, as an entry of the response's `data`.
 #[derive(Serialize)]
 struct EmbeddingObject {
     object: &'static str,
@@ -39,6 +41,7 @@ struct EmbeddingObject {
     embedding: EncodedVector,
 }
 
+/// A vector in the `encoding_format` that the request has asked for.
 #[derive(Serialize)]
 #[serde(untagged)]
 enum EncodedVector {

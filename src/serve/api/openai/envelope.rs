@@ -1,4 +1,4 @@
-//! What OpenAI's two routes that generate share.
+//! The request fields and the response wrapper that chat and completions share.
 
 use axum::Json;
 use axum::response::sse::Event;
@@ -16,8 +16,8 @@ use crate::serve::ids::{new_id, unix_time};
 use crate::serve::request::fields::JsonFields;
 use crate::serve::request::limits::MAX_CHOICES_PER_PROMPT;
 
-/// Refuses what OpenAI, llama.cpp or vLLM would act on and we cannot. Beside each field is the
-/// value that asks for nothing, if it has one.
+/// Refuses a field that OpenAI, llama.cpp or vLLM would act on and we cannot, unless it has its
+/// neutral value, such as `mirostat: 0`.
 pub fn refuse_unsupported(fields: &mut JsonFields) -> Result<()> {
     // In llama.cpp, 0 turns it off too.
     if fields.peek("top_n_sigma").as_f64() == Some(0.0) {
@@ -79,6 +79,7 @@ pub struct Envelope {
 }
 
 impl Envelope {
+    /// Reads the fields that chat and completions share.
     pub fn read(
         fields: &mut JsonFields,
         generator: &Generator,
@@ -145,7 +146,7 @@ impl Envelope {
         data.map(|data| Event::default().data(data)).collect()
     }
 
-    /// A choice with `content` under `key`.
+    /// Returns a choice with `content` under `key`.
     pub fn choice(
         &self,
         delta: &ReplyDelta,
@@ -175,7 +176,7 @@ impl Envelope {
         self.tokenizer.as_ref().map_or(&[], |tokenizer| tokenizer.token_bytes(id))
     }
 
-    /// A token's text, or for a part of a character its bytes, as OpenAI writes them.
+    /// Returns a token's text, or for a part of a character its bytes, as OpenAI writes them.
     pub fn name(&self, id: u32) -> String {
         match str::from_utf8(self.bytes(id)) {
             Ok("") => format!("token_id:{id}"),

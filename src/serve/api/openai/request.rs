@@ -13,6 +13,7 @@ use crate::serve::request::json::replace_lone_surrogates;
 use crate::serve::request::limits::MAX_TOOLS;
 use crate::{Chat, Reasoning};
 
+/// Reads the messages, the tools and the response format.
 pub fn conversation(fields: &mut JsonFields) -> Result<Conversation> {
     content::refuse_new_attachment(fields)?;
     let messages = fields.objects("messages")?.into_iter().map(message);
@@ -32,8 +33,8 @@ pub fn conversation(fields: &mut JsonFields) -> Result<Conversation> {
     Ok(Conversation { chat, continues_last_message, constraints })
 }
 
-/// A tool that runs on OpenAI's servers, such as `web_search`, is not refused but left out, since
-/// agents list such tools with every request.
+/// Reads the function tools. A tool that runs on OpenAI's servers, such as `web_search`, is not
+/// refused but left out, since agents list such tools with every request.
 fn tools(fields: &mut JsonFields) -> Result<Vec<Value>> {
     fields.check_len("tools", MAX_TOOLS)?;
     let mut functions = Vec::new();
@@ -104,21 +105,23 @@ fn calls(message: &mut JsonFields) -> Result<Vec<Value>> {
     calls.into_iter().collect()
 }
 
-/// A call whose stream broke off may have been stored without its name or its arguments.
+/// Makes a tool call in OpenAI's form. A call whose stream broke off may have been stored without
+/// its name or its arguments.
 pub fn tool_call(id: Option<String>, name: Option<String>, arguments: Option<Value>) -> Value {
     let name = name.unwrap_or_default();
     let arguments = arguments.unwrap_or_else(|| json!({}));
     json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
 }
 
-/// Templates take the mere presence of the key for a call.
+/// Sets `tool_calls` only if there are any, since templates take the mere presence of the key for a
+/// call.
 pub fn set_calls(message: &mut Value, calls: Vec<Value>) {
     if !calls.is_empty() {
         message["tool_calls"] = calls.into();
     }
 }
 
-/// Leaves in `tools` those that the model may see.
+/// Reads `tool_choice`, and leaves in `tools` only those that the model may see.
 fn tool_choice(fields: &mut JsonFields, tools: &mut Vec<Value>) -> Result<ToolChoice> {
     let choice = fields.value("tool_choice").unwrap_or_else(|| "auto".into());
     if let Some(name) = choice["function"]["name"].as_str() {
@@ -161,7 +164,7 @@ pub fn schema(fields: &mut JsonFields) -> Result<Value> {
     fields.require("schema").map(Value::Object)
 }
 
-/// OpenAI's field, or OpenRouter's.
+/// Reads the reasoning effort from OpenAI's field or from OpenRouter's.
 fn reasoning(fields: &mut JsonFields) -> Result<Option<Reasoning>> {
     let mut nested = fields.object("reasoning")?;
     let enabled = nested.take("enabled")?;

@@ -11,6 +11,7 @@ use super::value::ExprValue;
 /// An item, and the name of its parameter if it was given by name.
 pub(super) type Argument<'a> = (Option<&'a str>, ExprValue<'a>);
 
+/// A call of an op, from which the op's reader takes its arguments by name.
 pub(super) struct OpCall<'a, 'e> {
     pub evaluator: &'e mut Evaluator<'a>,
     pub name: &'e str,
@@ -18,6 +19,7 @@ pub(super) struct OpCall<'a, 'e> {
     given: Vec<Option<ExprValue<'a>>>,
 }
 
+/// Binds the arguments to an op's parameters, and evaluates the op.
 pub(super) fn run<'a>(
     evaluator: &mut Evaluator<'a>,
     name: &str,
@@ -28,7 +30,7 @@ pub(super) fn run<'a>(
     (entry.read)(&mut OpCall { evaluator, name, parameters: entry.parameters, given })
 }
 
-/// The item for each parameter.
+/// Matches arguments to parameters by position or by name, and returns the value of each parameter.
 pub(super) fn bind<'a>(
     name: &str,
     parameters: &[&str],
@@ -55,7 +57,7 @@ pub(super) fn missing(name: &str, parameters: &[&str], parameter: &str) -> Strin
 }
 
 impl<'a> OpCall<'a, '_> {
-    /// `None` if the argument is left out, or is `none`.
+    /// Reads an argument with `read`. Returns `None` if it is left out, or is `none`.
     pub fn optional<T>(
         &mut self,
         parameter: &str,
@@ -104,7 +106,7 @@ impl<'a> OpCall<'a, '_> {
         }
     }
 
-    /// The argument `axis`, as an axis of the first argument.
+    /// Reads the argument `axis` as an axis of the first argument.
     pub fn axis(&mut self) -> LineResult<usize> {
         let rank = self.shape(self.parameters[0])?.len();
         self.get("axis", |axis| axis.index_below(rank))

@@ -23,6 +23,7 @@ const MAX_DEPTH: usize = 96;
 const MAX_TEXT_BYTES: usize = 1024;
 const MAX_SIZES: usize = 64;
 
+/// The interpreter of a graph file. It adds nodes to a builder, within limits on work and depth.
 pub(super) struct Evaluator<'a> {
     file: &'a GraphFile,
     pub g: &'a Builder,
@@ -40,6 +41,7 @@ pub(super) struct Evaluator<'a> {
     depth: usize,
 }
 
+/// The names and the current line of the top level, or of one call of a block.
 #[derive(Default)]
 struct CallFrame<'a> {
     block: Option<&'a Block>,
@@ -132,7 +134,8 @@ impl<'a> Evaluator<'a> {
         Ok(item)
     }
 
-    /// `f32[rows, 4]`. A name that is not a constant declares a named size.
+    /// Declares an input of a type such as `f32[rows, 4]`. A name in it that is not a constant
+    /// declares a named size.
     fn input(&mut self, ty: &'a Expression) -> LineResult<ExprValue<'a>> {
         let malformed = || "expected a type such as \"f32[rows, 4]\" or \"u32[tokens]\"".to_owned();
         let Expression::Index(dtype, dims) = ty else { return Err(malformed()) };
@@ -260,6 +263,7 @@ impl<'a> Evaluator<'a> {
         }
     }
 
+    /// Calls a block, and returns the value of its last line.
     pub fn enter(
         &mut self,
         block: &'a Block,
@@ -294,7 +298,8 @@ impl<'a> Evaluator<'a> {
         Ok(result)
     }
 
-    /// A block sees its own names and those of the top level, but not its caller's.
+    /// Returns the frames in which names are looked up. A block sees its own names and those of the
+    /// top level, but not its caller's.
     fn visible(&self) -> impl Iterator<Item = &CallFrame<'a>> {
         self.frames.last().into_iter().chain(self.frames.first())
     }
@@ -308,6 +313,7 @@ impl<'a> Evaluator<'a> {
         }
     }
 
+    /// Returns the message for a name that is unknown, is defined later, or is part of a cycle.
     fn undefined(&self, name: &str) -> String {
         let file = self.file;
         for frame in self.visible() {
@@ -329,7 +335,7 @@ impl<'a> Evaluator<'a> {
         unknown("name", name, names.chain(file.blocks.keys().map(String::as_str)))
     }
 
-    /// A number stands for a tensor with no axes.
+    /// Returns `item` as a node of the graph. A number becomes a tensor with no axes.
     pub fn tensor(&mut self, item: &ExprValue) -> LineResult<Value> {
         match item {
             ExprValue::Tensor(value) => Ok(*value),
@@ -353,7 +359,7 @@ impl<'a> Evaluator<'a> {
         Ok(value)
     }
 
-    /// Every new node passes through here.
+    /// Checks a new node against the limit on nodes. Every new node passes through here.
     pub fn added(&self, value: strata_core::Result<Value>) -> LineResult<Value> {
         match value.map_err(message)? {
             value if value.index() < MAX_NODES => Ok(value),
@@ -361,6 +367,7 @@ impl<'a> Evaluator<'a> {
         }
     }
 
+    /// Counts `steps` of work against the limit on evaluated expressions.
     pub fn charge(&mut self, steps: usize) -> LineResult<()> {
         self.steps += steps;
         match self.steps {
@@ -369,7 +376,7 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// The name of the nodes that the current line adds, such as `h.3.up`.
+    /// Returns the name of the nodes that the current line adds, such as `h.3.up`.
     pub fn name(&self) -> String {
         self.path.join(".")
     }
@@ -379,6 +386,7 @@ impl<'a> Evaluator<'a> {
         &mut self.frames[last]
     }
 
+    /// Makes an error that names the current line, its node, and the calls that led there.
     fn locate(&self, problem: &str) -> Error {
         let lines = self.frames.iter().rev().filter_map(|frame| frame.line);
         let mut places = lines.map(|line| format!("{}:{}", self.file.place, line.number));
@@ -388,7 +396,7 @@ impl<'a> Evaluator<'a> {
     }
 }
 
-/// The builder's complaint without the node's name, which [`Evaluator::locate`] adds.
+/// Returns the builder's complaint without the node's name, which [`Evaluator::locate`] adds.
 pub(super) fn message(error: strata_core::Error) -> String {
     match error {
         strata_core::Error::Node { message, .. } => message,
@@ -396,7 +404,7 @@ pub(super) fn message(error: strata_core::Error) -> String {
     }
 }
 
-/// A shortest way from one line to another through the names that each reads.
+/// Returns a shortest path from one line to another through the names that each reads.
 fn dependency_path<'a>(
     lines: &HashMap<&'a str, &'a Line>,
     from: &'a str,

@@ -20,8 +20,8 @@ const WIDTH: usize = 100;
 /// Pairs of a name and an expression.
 type NamedExpressions = Vec<(String, String)>;
 
-/// The text of a model.toml with `settings` and the graph of the model that they name. It is read
-/// back and compared with the model first. `progress` hears of any download.
+/// Returns the text of a model.toml with `settings` and the graph of the model that they name. It
+/// is read back and compared with the model first. `progress` is called as files download.
 pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<String> {
     if let Some(file) = &settings.model.graph {
         return Err(file.invalid("the file holds its graph already"));
@@ -61,7 +61,7 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
     Ok(text)
 }
 
-/// The settings, with paths that hold wherever the file is saved.
+/// Returns the settings, with paths that hold wherever the file is saved.
 fn settings_text(settings: &Settings) -> Result<String> {
     let mut settings = settings.clone();
     let model = &mut settings.model;
@@ -80,7 +80,7 @@ fn settings_text(settings: &Settings) -> Result<String> {
     Ok(tables.to_string())
 }
 
-/// What a graph computes, and in which order, without its names.
+/// Returns what a graph computes, and in which order, without its names.
 fn outline(graph: &Graph) -> Vec<String> {
     let mut lines = Vec::new();
     let mut labels = Vec::<String>::new();
@@ -103,7 +103,8 @@ fn outline(graph: &Graph) -> Vec<String> {
     lines
 }
 
-/// Whether a file leaves the node out: it is given, or it finds the entries of a cache of blocks.
+/// Returns whether a file leaves the node out: it is given, or it finds the entries of a cache of
+/// blocks.
 fn is_implied(graph: &Graph, node: &Node) -> bool {
     let of_slots = || graph.input(SLOTS).is_ok_and(|slots| node.inputs == [slots]);
     node.op.is_leaf() || matches!(node.op, Op::BlockIds { .. }) && of_slots()
@@ -116,6 +117,7 @@ struct ExportedLayer {
     result: Value,
 }
 
+/// Writes the nodes of a graph as the lines and blocks of a model.toml.
 struct TomlWriter<'a> {
     graph: &'a Graph,
     weights: &'a Weights,
@@ -198,7 +200,8 @@ impl<'a> TomlWriter<'a> {
         }
     }
 
-    /// The place in `blocks` of the layer's block, which it shares with all that read the same.
+    /// Writes a layer as a block, and returns its index in `blocks`. Layers whose lines are equal
+    /// share one.
     fn block(&mut self, run: &[Value], layer: &ExportedLayer) -> Result<usize> {
         let outer = self.names.clone();
         let mut lines = NamedExpressions::new();
@@ -212,7 +215,8 @@ impl<'a> TomlWriter<'a> {
         }))
     }
 
-    /// Only the node just before can move into its reader, since order decides what is fused.
+    /// Appends the lines for a run of nodes. Only the node just before can be inlined into its
+    /// reader, since order decides what is fused.
     fn write(
         &mut self,
         run: &[Value],
@@ -280,7 +284,7 @@ impl<'a> TomlWriter<'a> {
         Ok(format!("{name}({})", arguments.join(", ")))
     }
 
-    /// The argument that makes a scatter's cache one of blocks.
+    /// Returns the argument that makes a scatter's cache one of blocks.
     fn block_of(&self, scatter: &Node) -> String {
         let is_pooled = self.readers[scatter.inputs[0].index()].iter().any(|&stored| {
             let mut readers =
@@ -306,7 +310,7 @@ impl<'a> TomlWriter<'a> {
         }
     }
 
-    /// A name that hides nothing.
+    /// Returns `stem`, numbered if need be so that it hides no other name.
     fn unused_name(&self, stem: &str, lines: &NamedExpressions) -> String {
         let stem = stem.replace('.', "_");
         let is_free = |name: &String| {
@@ -323,7 +327,7 @@ fn layer_of(node: &Node) -> Option<usize> {
     node.name.strip_prefix("block.")?.split('.').next()?.parse().ok()
 }
 
-/// The node's path within its layer, without its own name.
+/// Returns the node's path within its layer, without its own name.
 fn scope_of(node: &Node, layer: Option<usize>) -> &str {
     let within = layer.and_then(|_| node.name.splitn(3, '.').nth(2)).unwrap_or(&node.name);
     within.rsplit_once('.').map_or("", |(scope, _)| scope)

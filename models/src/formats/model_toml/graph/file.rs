@@ -44,6 +44,7 @@ pub(super) struct GraphHeader {
     pub(super) stack_experts: bool,
 }
 
+/// Whether a graph generates text, or is a plain function of its inputs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum GraphKind {
@@ -52,7 +53,7 @@ pub(super) enum GraphKind {
     LanguageModel,
 }
 
-/// `name = "expression"`.
+/// One line of a table, `name = "expression"`, with its number in the file.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Line {
     pub(super) number: usize,
@@ -60,6 +61,7 @@ pub(super) struct Line {
     pub(super) expr: Expression,
 }
 
+/// A named list of lines with parameters, which other lines call like a function.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Block {
     pub(super) name: String,
@@ -140,6 +142,7 @@ pub(super) fn unknown<'a>(
     format!("unknown {what} `{name}`; {advice}")
 }
 
+/// Reads TOML tables into lines and blocks, with errors that give the line number.
 struct TableReader {
     place: String,
     /// The offset of each line break.
@@ -223,7 +226,7 @@ fn expression(value: &DeValue) -> LineResult<Expression> {
     number.map(Expression::Number).ok_or_else(|| "expected a finite number or an expression".into())
 }
 
-/// `linear(x, name)` is the block `linear` with two parameters.
+/// Parses a block's key, such as `linear(x, name)`, into its name and its parameters.
 fn signature(key: &str) -> LineResult<(String, Vec<String>)> {
     let malformed = || format!("`{}` should read like \"layer(x, i)\"", excerpt(key));
     let Ok(Expression::Call(name, arguments)) = Expression::parse(key) else {

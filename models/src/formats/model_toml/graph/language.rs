@@ -16,6 +16,7 @@ use crate::formats::model_toml::settings::ModelSettings;
 use crate::formats::weights::Weights;
 use crate::text::generation_config::GenerationConfig;
 
+/// A graph file that has been checked to be a valid language model.
 pub(crate) struct LanguageGraph {
     file: Arc<GraphFile>,
     pub hyperparameters: Hyperparameters,
@@ -90,6 +91,7 @@ impl LanguageGraph {
     }
 }
 
+/// Adds the file's nodes to `g`, and returns its logits.
 pub(super) fn build(
     file: &GraphFile,
     weights: &Weights,

@@ -39,7 +39,7 @@ pub struct PromptInput {
 }
 
 impl GraphModel {
-    /// Builds the graph in `settings`. `progress` hears of any download that this takes.
+    /// Builds the graph in `settings`. `progress` is called as files download.
     pub fn open(settings: &ModelSettings, mut progress: impl FnMut(Download)) -> Result<Self> {
         let Some(file) = settings.graph.as_deref().filter(|file| !file.is_language_model()) else {
             let problem = "this is a language model: it takes a prompt, not inputs and outputs";
@@ -87,18 +87,18 @@ impl PromptInput {
         })
     }
 
-    /// The name of the input.
+    /// Returns the name of the input.
     pub fn name(&self) -> &str {
         &self.input
     }
 
-    /// The most tokens that the graph takes, if its file says.
+    /// Returns the most tokens that the graph takes, if its file says.
     pub fn max_tokens(&self) -> Option<usize> {
         self.max_tokens
     }
 
-    /// The ids of `text`, with the special tokens that the model expects around it. A text that is
-    /// too long is refused, unless the file sets `truncate`.
+    /// Returns the ids of `text`, with the special tokens that the model expects around it. A text
+    /// that is too long is refused, unless the file sets `truncate`.
     pub fn encode(&self, text: &str) -> Result<Tensor> {
         let most = self.max_tokens.unwrap_or(usize::MAX);
         let mut ids = self.encode_start(text, most)?;
@@ -115,7 +115,8 @@ impl PromptInput {
         Ok(Tensor::from_u32(&[ids.len()], ids)?)
     }
 
-    /// The ids of `text`. Of a very long text, only a start with more than `tokens` ids is encoded.
+    /// Returns the ids of `text`. Of a very long text, only a start with more than `tokens` ids is
+    /// encoded.
     pub fn encode_start(&self, text: &str, tokens: usize) -> Result<Vec<u32>> {
         let start = self.tokenizer.prefix_over_limit(text, tokens)?.map(|(start, _)| start);
         let ids = match start.map(|start| self.tokenizer.encode(start)).transpose()? {
@@ -139,7 +140,8 @@ impl PromptInput {
     }
 }
 
-/// The weights that `settings` names, if any, and with `for_text` the tokenizer and its kin.
+/// Opens the weights that `settings` names, if any. With `for_text` it reads the tokenizer and the
+/// chat template too.
 pub(super) fn open_files(
     settings: &ModelSettings,
     for_text: bool,
@@ -180,7 +182,8 @@ pub(super) fn open_files(
 }
 
 impl GraphFile {
-    /// A weight that is passed over is often a layer or a bias that the file forgot.
+    /// Warns of weights that the graph does not use, which are often a layer or a bias that the
+    /// file forgot.
     pub(super) fn warn_of_unused(&self, weights: &Weights, graph: &Graph) {
         let patterns = &self.header.unused_weights;
         let is_listed = |name: &str| patterns.iter().any(|pattern| matches(pattern, name));
@@ -202,7 +205,8 @@ pub(super) fn unused<'a>(weights: &'a Weights, graph: &'a Graph) -> impl Iterato
     weights.tensors.keys().map(String::as_str).filter(move |name| !used.contains(name))
 }
 
-/// A `*` stands for one of the parts between dots.
+/// Returns whether `name` matches `pattern`, in which a `*` stands for one of the parts between
+/// dots.
 fn matches(pattern: &str, name: &str) -> bool {
     pattern.split('.').count() == name.split('.').count()
         && pattern.split('.').zip(name.split('.')).all(|(want, part)| want == "*" || want == part)

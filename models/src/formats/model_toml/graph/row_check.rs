@@ -4,8 +4,9 @@ use strata_core::{Dim, Op, Type};
 
 use super::syntax::LineResult;
 
-/// The rows of a step are any tokens of any sequences, and padding. A node that mixed them would
-/// give results that depend on how the engine cut the text into steps.
+/// Refuses a node whose result mixes rows. The rows of a step are any tokens of any sequences, and
+/// padding. A node that mixed them would give results that depend on how the engine cut the text
+/// into steps.
 pub(super) fn check_rows_apart(
     op: &Op,
     inputs: &[Type],

@@ -2,12 +2,13 @@
 
 use crate::error::excerpt;
 
-/// What is wrong with a line. Whoever reads the line adds where it is.
+/// A result whose error says what is wrong with a line. The caller adds where the line is.
 pub(super) type LineResult<T> = Result<T, String>;
 
 pub(super) const MAX_NESTING: usize = 32;
 pub(super) const MAX_NAME_BYTES: usize = 256;
 
+/// The syntax tree of an expression.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Expression {
     Number(f64),
@@ -32,7 +33,7 @@ impl Expression {
         }
     }
 
-    /// The names that it reads.
+    /// Returns the names that the expression reads.
     pub fn names(&self) -> Vec<&str> {
         let parts: Vec<&Self> = match self {
             Self::Name(name) => return vec![name],
@@ -72,6 +73,7 @@ fn continues_name(character: char) -> bool {
     character.is_alphanumeric() || "_.".contains(character)
 }
 
+/// A recursive-descent parser of one expression.
 struct ExpressionParser<'a> {
     rest: &'a str,
     depth: usize,

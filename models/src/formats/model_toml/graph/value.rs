@@ -13,7 +13,8 @@ const MAX_LIST_DEPTH: usize = 8;
 /// Every whole number up to this has an exact `f64`.
 const MAX_WHOLE: f64 = (1_u64 << 53) as f64;
 
-/// Only a tensor is part of the graph. The rest are known while it is built.
+/// The value of an expression. Only a tensor is part of the graph; the others are known while it is
+/// built.
 #[derive(Clone)]
 pub(super) enum ExprValue<'a> {
     None,
@@ -66,7 +67,7 @@ impl<'a> ExprValue<'a> {
         }
     }
 
-    /// A place among `len`, where -1 is the last.
+    /// Returns this number as an index below `len`, where -1 is the last.
     pub fn index_below(&self, len: usize) -> LineResult<usize> {
         let number = self.number()?;
         let index = Self::Number(if number < 0.0 { number + len as f64 } else { number }).count();
@@ -82,6 +83,7 @@ impl<'a> ExprValue<'a> {
         }
     }
 
+    /// Returns the message for a value that is not of the `expected` kind.
     pub fn is_not(&self, expected: &str) -> String {
         let found = match self {
             Self::None => "none".into(),

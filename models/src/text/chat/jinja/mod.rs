@@ -1,4 +1,8 @@
 //! The dialect of Jinja that transformers gives to chat templates, within limits.
+//!
+//! A [`JinjaTemplate`] runs on minijinja. [`source`] checks and rewrites the template before it is
+//! compiled, [`filters`] and [`python`] supply what Jinja2 and Python do differently, and
+//! [`values`] bounds the data that a template builds.
 
 mod filters;
 mod python;
@@ -26,7 +30,7 @@ const STACK_BYTES: usize = 32 << 20;
 /// The name of a variable with the characters that `tojson` must never escape.
 pub(super) const UNESCAPED: &str = "_unescaped";
 
-/// Why there is no prompt.
+/// The reason that a template gave no prompt.
 #[derive(Debug)]
 pub(super) struct RenderError {
     pub error: Error,
@@ -46,7 +50,8 @@ impl From<RenderError> for Error {
     }
 }
 
-/// A template. Its faults show only when it is rendered, so they leave raw prompts usable.
+/// A template, compiled when it is first rendered. Its faults show only then, so they leave raw
+/// prompts usable.
 #[derive(Clone, Debug)]
 pub(super) struct JinjaTemplate {
     name: String,
@@ -67,6 +72,7 @@ impl JinjaTemplate {
         &self.source
     }
 
+    /// Renders the template on a thread of its own, whose stack is large enough for the limits.
     pub fn render(
         &self,
         named_tokens: &BTreeMap<String, String>,
@@ -138,6 +144,7 @@ fn failure(message: impl Into<String>) -> minijinja::Error {
     minijinja::Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
+/// Makes the error for an exceeded limit, which no repair of the conversation is tried for.
 fn past_limit(message: impl Into<String>) -> minijinja::Error {
     minijinja::Error::new(ErrorKind::OutOfFuel, message.into())
 }
@@ -153,6 +160,7 @@ fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
     Ok(date)
 }
 
+/// A buffer for the prompt, which refuses to grow past [`MAX_PROMPT_BYTES`].
 struct BoundedBuffer(Vec<u8>);
 
 impl io::Write for BoundedBuffer {

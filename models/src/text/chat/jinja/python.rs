@@ -8,6 +8,7 @@ use minijinja::{Error, State, Value};
 use super::failure;
 use super::values::{checked, has_type, reserve};
 
+/// Calls a method of Python's strings, lists or dicts.
 pub(super) fn call_method(
     state: &mut State,
     value: &Value,
@@ -63,7 +64,8 @@ fn tuple(parts: [&str; 3]) -> Value {
     Tuple::from(parts.map(Value::from).to_vec()).into()
 }
 
-/// The parts between at most `most` separators, last first. With none given, any whitespace is one.
+/// Returns the parts between at most `most` separators, last first. With none given, any whitespace
+/// is one.
 fn split_from_end<'a>(text: &'a str, separator: Option<&str>, most: usize) -> Vec<&'a str> {
     if let Some(separator) = separator {
         return text.rsplitn(most.saturating_add(1), separator).collect();
@@ -80,12 +82,13 @@ fn split_from_end<'a>(text: &'a str, separator: Option<&str>, most: usize) -> Ve
     parts
 }
 
-/// Python's whitespace includes the four separator controls.
+/// Returns whether Python takes a character for whitespace, which includes the four separator
+/// controls.
 pub(super) fn is_space(character: char) -> bool {
     character.is_whitespace() || ('\x1c'..='\x1f').contains(&character)
 }
 
-/// Python's `str.splitlines`.
+/// Splits a text as Python's `str.splitlines` does.
 pub(super) fn lines(text: &str) -> impl Iterator<Item = &str> {
     let is_break =
         |c| matches!(c, '\n'..='\r' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}');
@@ -98,7 +101,7 @@ pub(super) fn lines(text: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// Python's `str`.
+/// Prints a value as Python's `str` does.
 pub(super) fn text<'a>(state: &State, value: &'a Value) -> Result<Cow<'a, str>, Error> {
     match value.as_str() {
         Some(text) => Ok(text.into()),
@@ -111,7 +114,7 @@ pub(super) fn text<'a>(state: &State, value: &'a Value) -> Result<Cow<'a, str>, 
     }
 }
 
-/// Python's `repr`, of a value that has been checked.
+/// Prints a value as Python's `repr` does. The value must have passed [`checked`].
 pub(super) fn repr(value: &Value, sorts_keys: bool) -> Result<String, Error> {
     let Some(([open, close], entries)) = entries(value, sorts_keys)? else {
         return Ok(match value.kind() {
@@ -166,13 +169,15 @@ pub(super) fn quoted(text: &str) -> String {
     quoted
 }
 
-/// Rust escapes the same characters as Python, except a combining mark that starts a text.
+/// Returns whether Python's `repr` leaves a character unescaped. Rust escapes the same characters
+/// as Python, except a combining mark that starts a text.
 fn is_printable(character: char) -> bool {
     matches!(character, ' '..='~')
         || format!("a{character}").escape_debug().nth(1) == Some(character)
 }
 
-/// Rust picks the same digits and notation, but Python gives an exponent a sign and two digits.
+/// Prints a float as Python does. Rust picks the same digits and notation, but Python gives an
+/// exponent a sign and two digits.
 pub(super) fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {

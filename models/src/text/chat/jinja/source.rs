@@ -10,6 +10,7 @@ use super::failure;
 const MAX_EXPRESSION_TOKENS: usize = 1000;
 const MAX_ELIFS: usize = 2000;
 
+/// The tokens of one `{% %}` or `{{ }}` tag.
 type Tag<'a> = [(Token<'a>, Span)];
 
 /// Returns the source to compile. Each of its lines keeps its number.
@@ -55,6 +56,7 @@ pub(super) fn prepare(source: &str, syntax: SyntaxConfig) -> Result<String, Erro
 /// Returns an upper bound on the depth of a tag's syntax tree. Of the items of a list or the
 /// arguments of a call, only the longest counts.
 fn expression_len(tag: &Tag) -> usize {
+    /// The token counts within one pair of brackets.
     #[derive(Default)]
     struct Brackets {
         longest_item: usize,

@@ -22,8 +22,8 @@ pub(super) fn checked(state: &State, value: &Value) -> Result<Value, Error> {
     check(state, value, true)
 }
 
-/// As [`checked`], for a value that goes into a namespace. That must hold no namespace, or it
-/// could grow after the check.
+/// Checks a value that goes into a namespace, as [`checked`] does. It must also hold no namespace,
+/// or it could grow after the check.
 pub(super) fn checked_attribute(state: &State, value: &Value) -> Result<Value, Error> {
     check(state, value, false)
 }
@@ -39,6 +39,7 @@ fn check(state: &State, value: &Value, allows_namespaces: bool) -> Result<Value,
     Ok(value.clone())
 }
 
+/// The items and bytes that have been counted in a value so far.
 struct ValueSize {
     items: usize,
     bytes: usize,
@@ -72,7 +73,7 @@ impl ValueSize {
     }
 }
 
-/// Pays for a text before it is made.
+/// Checks the size of a text and charges fuel for it, before it is made.
 pub(super) fn reserve(state: &State, bytes: usize) -> Result<(), Error> {
     if bytes > MAX_PROMPT_BYTES {
         return Err(past_limit("a text is over the limit of 64 MiB"));
@@ -84,12 +85,14 @@ pub(super) fn is_namespace(value: &Value) -> bool {
     has_type(value, "::Namespace")
 }
 
-/// minijinja keeps its own object types private, so they are told apart by name.
+/// Returns whether the name of a value's Rust type ends with `name`. minijinja keeps its own object
+/// types private, so they are told apart by name.
 pub(super) fn has_type(value: &Value, name: &str) -> bool {
     value.as_object().is_some_and(|object| object.type_name().ends_with(name))
 }
 
-/// What `select`, `map` and the like return. As in Python, it is true even when it is empty.
+/// The generator that `select`, `map` and the like return. As in Python, it is true even when it is
+/// empty.
 #[derive(Debug)]
 pub(super) struct PyGenerator(pub Vec<Value>);
 

@@ -10,16 +10,17 @@ use crate::text::chat::markup::{CALL, END_CALL, END_FUNCTION, FENCE, FUNCTION, T
 use crate::text::chat::prompt::ChatPrompt;
 use crate::text::chat::tools::{Tool, called_name};
 
-/// What may stand between `<tool_call>`, or the start of the answer, and the call itself.
+/// The text that may stand between `<tool_call>`, or the start of the answer, and the call itself.
 const CALL_PREFIXES: [&str; 5] = ["```json", "```xml", FENCE, "[", CALL];
-/// Beyond this many bytes, leads are text.
+/// Prefixes that are longer than this in all are plain text.
 const MAX_PREFIX_BYTES: usize = 256;
 
+/// The parser of an answer, which separates its text from its tool calls.
 #[derive(Debug)]
 pub(super) struct AnswerParser {
     call_format: ToolCallFormat,
     tools: Arc<[Tool]>,
-    /// Whether a grammar holds the reply to its form, so that there are no slips to allow for.
+    /// Whether a grammar holds the reply to its form, so that no call can be malformed.
     is_constrained: bool,
     state: AnswerState,
     pending: String,
@@ -29,6 +30,7 @@ pub(super) struct AnswerParser {
     is_in_fence: bool,
 }
 
+/// What an [`AnswerParser`] is in the middle of.
 #[derive(Debug)]
 enum AnswerState {
     /// The pending text may be the start of a call.
@@ -58,12 +60,12 @@ impl AnswerParser {
         }
     }
 
-    /// Returns a reader of the same kind that has read nothing.
+    /// Returns a parser of the same kind that has read nothing.
     pub fn fresh(&self) -> Self {
         Self::of(self.call_format, self.tools.clone(), self.is_constrained)
     }
 
-    /// Makes this the reader of an answer that has already begun.
+    /// Makes this the parser of an answer that has already begun.
     pub fn continued(self) -> Self {
         Self { state: AnswerState::Text, ..self }
     }
@@ -102,6 +104,7 @@ impl AnswerParser {
         matches!(self.state, AnswerState::Text) && self.openers().is_empty()
     }
 
+    /// Parses as much of the pending text as can be decided.
     fn settle(&mut self, ending: TextEnd, out: &mut Vec<ReplyPart>) {
         while let Some(next) = self.advance(ending, out) {
             self.state = next;

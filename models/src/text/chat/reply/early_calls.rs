@@ -5,11 +5,11 @@ use super::answer::AnswerParser;
 use super::{ReplyPart, TextEnd};
 use crate::text::chat::markup::{END_CALL, END_FUNCTION, END_THINK};
 
-/// The reader of a reply from the first opener of a call in its reasoning.
+/// The parser of a reply from the point at which its reasoning first seems to open a call.
 #[derive(Debug)]
 pub(super) struct EarlyCallParser {
-    /// It reads until its first piece shows whether the opener starts a call at all.
-    reader: AnswerParser,
+    /// This parser reads until its first part shows whether the opener starts a call at all.
+    parser: AnswerParser,
     has_call: bool,
     /// The offset up to which the text has been read.
     at: usize,
@@ -17,18 +17,20 @@ pub(super) struct EarlyCallParser {
     end: Option<usize>,
 }
 
-/// What the text is from an offset on. All that is before the offset has been given out.
+/// Whether the text from an offset on is reasoning or answer. All that is before the offset has
+/// been given out.
 pub(super) enum Continuation {
     Reasoning { from: usize },
     Answer { from: usize },
 }
 
 impl EarlyCallParser {
-    pub fn new(reader: AnswerParser) -> Self {
-        Self { reader, has_call: false, at: 0, end: None }
+    pub fn new(parser: AnswerParser) -> Self {
+        Self { parser, has_call: false, at: 0, end: None }
     }
 
-    /// `text` starts with the opener, and grows from one call of this method to the next.
+    /// Reads on, and returns how the reply continues once that is known. `text` starts with the
+    /// opener, and grows from one call of this method to the next.
     pub fn read(
         &mut self,
         text: &str,
@@ -48,7 +50,7 @@ impl EarlyCallParser {
                 self.end = Some(self.at - END_THINK.len());
             } else if !self.has_call {
                 let mut parts = Vec::new();
-                self.reader.push(&read[start..], TextEnd::Open, &mut parts);
+                self.parser.push(&read[start..], TextEnd::Open, &mut parts);
                 if let Some(ReplyPart::Text(_)) = parts.first() {
                     let from = text.len() - text.trim_start().len() + "<".len();
                     ReplyPart::Reasoning(text[..from].into()).append_to(out);
@@ -60,6 +62,7 @@ impl EarlyCallParser {
         ending.is_final().then(|| self.resolve(text, ending, out))
     }
 
+    /// Decides, at the end of the reply, whether the early calls were meant or were drafts.
     fn resolve(&self, text: &str, ending: TextEnd, out: &mut Vec<ReplyPart>) -> Continuation {
         // A draft that breaks off inside a value would take all the rest for that value.
         let closer = self.end.or_else(|| text.find(END_THINK).filter(|_| self.ends_in_call(text)));
@@ -86,14 +89,14 @@ impl EarlyCallParser {
 
     fn parts(&self, text: &str) -> Vec<ReplyPart> {
         let mut parts = Vec::new();
-        self.reader.fresh().push(text, TextEnd::Stop, &mut parts);
+        self.parser.fresh().push(text, TextEnd::Stop, &mut parts);
         parts
     }
 
     fn ends_in_call(&self, text: &str) -> bool {
-        let mut reader = self.reader.fresh();
-        reader.push(text, TextEnd::Cut, &mut Vec::new());
-        reader.is_in_call()
+        let mut parser = self.parser.fresh();
+        parser.push(text, TextEnd::Cut, &mut Vec::new());
+        parser.is_in_call()
     }
 }
 

@@ -13,6 +13,7 @@ use crate::text::chat::tools::{Tool, called_name};
 const HEADER_WORDS: [&str; 7] =
     ["assistant", CHANNEL, CONSTRAIN, "analysis", "commentary", "final", "json"];
 
+/// The parser of a reply in the Harmony format.
 #[derive(Debug)]
 pub(super) struct HarmonyParser {
     tools: Arc<[Tool]>,
@@ -23,6 +24,7 @@ pub(super) struct HarmonyParser {
     seen: Vec<MessageKind>,
 }
 
+/// The part of a message that a [`HarmonyParser`] is in.
 #[derive(Debug)]
 enum HarmonyState {
     Header,
@@ -33,6 +35,7 @@ enum HarmonyState {
     AfterArguments,
 }
 
+/// Whether the body of a message is reasoning, or text for the user.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum MessageKind {
     Reasoning,

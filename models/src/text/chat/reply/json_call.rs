@@ -30,7 +30,7 @@ pub(super) enum CallEvidence {
     Header(String),
 }
 
-/// The text keeps the whole call until that ends, and places are offsets in the repaired JSON.
+/// The parser of one call in JSON. The caller's text keeps the whole call until that ends.
 #[derive(Debug)]
 pub(super) struct JsonCallParser {
     repair: JsonRepair,
@@ -38,6 +38,7 @@ pub(super) struct JsonCallParser {
     phase: CallPhase,
 }
 
+/// The part of a call's object that is being read. Its offsets are in the repaired JSON.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum CallPhase {
     FirstKey,

@@ -30,6 +30,7 @@ pub(super) struct JsonRepair {
     gap: String,
 }
 
+/// What valid JSON would have next.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum JsonExpected {
     Member,
@@ -38,6 +39,7 @@ enum JsonExpected {
     RestOfString(OpenString),
 }
 
+/// A string whose closing quote has not been read yet.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct OpenString {
     quote: &'static str,
@@ -56,7 +58,7 @@ pub(super) fn repaired(text: &str) -> Option<String> {
     text[repair.at..].chars().all(is_closing).then_some(repair.json)
 }
 
-/// Whether `character` is a closing bracket or blank space.
+/// Returns whether `character` is a closing bracket or blank space.
 pub(super) fn is_closing(character: char) -> bool {
     character.is_whitespace() || matches!(character, '}' | ']')
 }
@@ -275,7 +277,7 @@ impl JsonRepair {
         self.expected = if string.is_key { JsonExpected::Colon } else { JsonExpected::Member };
     }
 
-    /// Whether `rest`, which is inside a string, is only what ends the call.
+    /// Returns whether `rest`, which is inside a string, is only what ends the call.
     fn lacks_closing_quote(&self, rest: &str, ending: TextEnd) -> Option<bool> {
         let window = &rest[..rest.floor_char_boundary(MAX_CLOSING_BYTES)];
         let len = window.len() - window.trim_start_matches(is_closing).len();
@@ -294,7 +296,8 @@ impl JsonRepair {
         Some(is_next_call || (ending == TextEnd::Stop && after.trim_start().is_empty()))
     }
 
-    /// Whether an unescaped quote closes its string, which it does if JSON goes on `after` it.
+    /// Returns whether an unescaped quote closes its string, which it does if JSON goes on `after`
+    /// it.
     fn is_closed_before(&self, after: &str, string: OpenString, ending: TextEnd) -> Option<bool> {
         let ending = if after.len() > MAX_LOOKAHEAD { TextEnd::Cut } else { ending };
         let is_punctuation = |x: char| x.is_whitespace() || x == ',' || self.is_closer(x);
@@ -335,7 +338,8 @@ impl JsonRepair {
     }
 }
 
-/// Whether the string that opens `text` is a key. One that the reply ends in counts as a key.
+/// Returns whether the string that opens `text` is a key. One that the reply ends in counts as a
+/// key.
 fn starts_with_key(text: &str, ending: TextEnd) -> Option<bool> {
     let bytes = text.as_bytes();
     let mut at = 1;

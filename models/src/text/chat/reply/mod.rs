@@ -1,4 +1,9 @@
 //! Takes a reply apart while its tokens are still coming: reasoning, text and tool calls.
+//!
+//! A [`ReplyParser`] takes tokens and gives [`ReplyPart`]s. For gpt-oss it uses [`harmony`]. For
+//! other models [`tagged`] separates the reasoning, with [`early_calls`] for calls inside it, and
+//! [`answer`] finds the calls in the rest. [`json_call`] and [`xml_call`] each parse one call, and
+//! [`json_repair`] mends malformed JSON on the way.
 
 mod answer;
 mod early_calls;
@@ -14,7 +19,7 @@ use crate::text::tokenizer::{TextStream, Tokenizer};
 use harmony::HarmonyParser;
 use tagged::TaggedParser;
 
-/// A stretch of a reply.
+/// A stretch of a reply that is all of one kind: reasoning, text, or part of a tool call.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ReplyPart {
     /// More of the model's reasoning.
@@ -54,6 +59,7 @@ pub struct ReplyParser {
     stopped_by: Option<String>,
 }
 
+/// The parser for the model's kind of markup, if there is any.
 #[derive(Debug)]
 enum ReplySyntax {
     Raw,
@@ -62,7 +68,7 @@ enum ReplySyntax {
 }
 
 impl ChatPrompt {
-    /// Returns a parser for one reply to this prompt, which repairs the slips in its calls.
+    /// Returns a parser for one reply to this prompt, which repairs malformed calls.
     pub fn parser(&self) -> ReplyParser {
         self.parser_of(false)
     }
@@ -83,7 +89,7 @@ impl ChatPrompt {
 }
 
 impl ReplyParser {
-    /// A parser to which all is text.
+    /// Returns a parser that takes the whole reply for text.
     pub fn raw(tokenizer: &Tokenizer) -> Self {
         Self {
             tokenizer: tokenizer.clone(),
@@ -100,12 +106,12 @@ impl ReplyParser {
         Self { stop_strings: strings.iter().filter(|x| !x.is_empty()).cloned().collect(), ..self }
     }
 
-    /// The stop string that has ended the reply.
+    /// Returns the stop string that has ended the reply.
     pub fn stopped_by(&self) -> Option<&str> {
         self.stopped_by.as_deref()
     }
 
-    /// What this token settles, which may be nothing.
+    /// Reads one token, and returns the parts that it completes, which may be none.
     pub fn push(&mut self, id: u32) -> Vec<ReplyPart> {
         let mut parts = Vec::new();
         let tokenizer = &self.tokenizer;
@@ -160,6 +166,7 @@ impl ReplyParser {
         parts
     }
 
+    /// Drops all that follows a stop string, and holds back text that could be the start of one.
     fn until_stop_string(&mut self, parts: Vec<ReplyPart>) -> Vec<ReplyPart> {
         let mut kept = Vec::new();
         for part in parts {
@@ -183,7 +190,7 @@ impl ReplyParser {
     }
 }
 
-/// What follows the text that a reader has.
+/// Whether more can follow the text that a parser has, and if not, why.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum TextEnd {
     /// More may come.
@@ -199,7 +206,8 @@ impl TextEnd {
         self != Self::Open
     }
 
-    /// Whether `text` starts with one of `markers`. `None` means that more text has to show it.
+    /// Returns whether `text` starts with one of `markers`. `None` means that more text has to show
+    /// it.
     fn starts(self, text: &str, markers: &[&str]) -> Option<bool> {
         let does = markers.iter().any(|marker| text.starts_with(marker));
         let may = !self.is_final() && markers.iter().any(|marker| marker.starts_with(text));
@@ -207,7 +215,7 @@ impl TextEnd {
     }
 }
 
-/// What a reader of one call makes of the text so far.
+/// What the parser of one call makes of the text so far.
 enum CallProgress {
     NeedsMore,
     /// The call has been taken from the text.
@@ -216,8 +224,8 @@ enum CallProgress {
     NotACall,
 }
 
-/// The place of the first of `markers` in `text`, and which it is. Without one, the place from
-/// which `text` could still grow into one.
+/// Returns the offset of the first of `markers` in `text`, and which it is. Without one, returns
+/// the offset from which `text` could still grow into one.
 fn scan<'a>(text: &str, markers: &'a [impl AsRef<str>]) -> (usize, Option<&'a str>) {
     let markers = || markers.iter().map(|marker| marker.as_ref());
     let whole = markers().filter_map(|marker| Some((text.find(marker)?, Some(marker)))).min();

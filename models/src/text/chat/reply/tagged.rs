@@ -6,6 +6,8 @@ use super::{ReplyPart, TextEnd, keep_last, scan, take};
 use crate::text::chat::markup::{END_THINK, THINK};
 use crate::text::chat::prompt::{ChatPrompt, ReplyStart};
 
+/// The parser of a reply with text tags. It reads the reasoning, and passes the rest to an
+/// [`AnswerParser`].
 #[derive(Debug)]
 pub(super) struct TaggedParser {
     state: TaggedState,
@@ -15,6 +17,7 @@ pub(super) struct TaggedParser {
     skips_space: bool,
 }
 
+/// The part of a reply that a [`TaggedParser`] is in.
 #[derive(Debug)]
 enum TaggedState {
     MayReason,

@@ -19,7 +19,7 @@ const TAGS: [&str; 7] =
 const END_TAGS: [&str; 5] = [END_FUNCTION, END_CALL, CALL, FUNCTION, END_THINK];
 const MAX_TAG_BYTES: usize = 1024;
 
-/// The reader of what follows `<function=NAME>`.
+/// The parser of what follows `<function=NAME>`.
 #[derive(Debug, Default)]
 pub(super) struct XmlCallParser {
     /// The function's place among the tools, if it is one of them.
@@ -227,8 +227,8 @@ impl XmlCallParser {
     }
 }
 
-/// Whether `text` is a `</parameter>` that the next parameter or the next call follows in the usual
-/// way. `None` means that it could still become one.
+/// Returns whether `text` is a `</parameter>` that the next parameter or the next call follows in
+/// the usual way. `None` means that it could still become one.
 fn is_plain_end(text: &str) -> Option<bool> {
     let has = |tags: &[&str]| {
         let mut rest = text;

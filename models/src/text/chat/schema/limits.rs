@@ -65,12 +65,14 @@ struct MergedSize {
 impl MergedSize {
     const ONE: Self = Self { options: 1, subschemas: 1 };
 
+    /// Returns the size of a choice between two schemas.
     fn or(self, other: Self) -> Self {
         let subschemas = self.subschemas + other.subschemas;
         Self { options: self.options + other.options, subschemas }
     }
 
-    /// Each option of the one gets a copy of each option of the other.
+    /// Returns the size of two schemas once merged. Each option of the one gets a copy of each
+    /// option of the other.
     fn and(self, other: Self) -> Self {
         let copies = |a: Self, b: Self| a.subschemas.saturating_mul(b.options);
         let subschemas = copies(self, other).saturating_add(copies(other, self));
@@ -153,8 +155,9 @@ impl SchemaBudget {
         check(self.text_bytes, MAX_TEXT_BYTES, "bytes of names and constants in a request")
     }
 
-    /// The compiler merges the keywords of a schema by copying, so that `allOf`, or a `$ref` with
-    /// other keywords beside it, can make a small schema grow exponentially.
+    /// Counts the subschemas that merging will make. The compiler merges the keywords of a schema
+    /// by copying, so that `allOf`, or a `$ref` with other keywords beside it, can make a small
+    /// schema grow exponentially.
     pub(super) fn spend_on_merges(&mut self, root: &Value, definitions: &[Value]) -> Result<()> {
         for schema in [root].into_iter().chain(definitions) {
             let mut merger = Merger { definitions, path: Vec::new(), budget: self };

@@ -1,5 +1,8 @@
 //! Rewrites a JSON schema into one that llguidance compiles: only keywords that it enforces, and
 //! only the definitions that are used.
+//!
+//! [`prepare`] walks the schema. [`references`] resolves each `$ref`, and a [`SchemaBudget`]
+//! refuses a request whose schemas would take too long to compile.
 
 mod limits;
 mod references;
@@ -72,6 +75,7 @@ pub(super) fn prepare(
     Ok(root)
 }
 
+/// The state of the rewriting of one schema and its definitions.
 struct Rewriter<'a, 'b> {
     references: References<'a>,
     is_strict: bool,
@@ -81,7 +85,8 @@ struct Rewriter<'a, 'b> {
 }
 
 impl<'a> Rewriter<'a, '_> {
-    /// `base` is the schema that references start from.
+    /// Returns `schema` with only the keywords that can be enforced. `base` is the schema that
+    /// references start from.
     fn rewrite(&mut self, schema: &'a Value, base: &'a Value, level: usize) -> Result<Value> {
         self.budget.spend_on_schema(level)?;
         self.depth = self.depth.max(level);
@@ -142,7 +147,7 @@ impl<'a> Rewriter<'a, '_> {
     }
 }
 
-/// Whether a keyword rules any value out. Annotations and unknown keywords do not.
+/// Returns whether a keyword rules any value out. Annotations and unknown keywords do not.
 fn restricts(key: &str, value: &Value) -> bool {
     const ENFORCEABLE: &str = "$ref allOf anyOf oneOf type enum format pattern minLength \
         multipleOf items prefixItems additionalItems minItems properties patternProperties \
@@ -159,7 +164,7 @@ fn restricts(key: &str, value: &Value) -> bool {
     }
 }
 
-/// Whether llguidance takes a keyword that holds no schema.
+/// Returns whether llguidance takes a keyword that holds no schema.
 fn is_enforceable(key: &str, value: &Value) -> bool {
     let is_exact = |constant: &Value| {
         let magnitude = constant.as_u64().or(constant.as_i64().map(i64::unsigned_abs));
@@ -183,7 +188,7 @@ fn is_enforceable(key: &str, value: &Value) -> bool {
     }
 }
 
-/// Whether a pattern has a lookaround, a word boundary or a backreference.
+/// Returns whether a pattern has a lookaround, a word boundary or a backreference.
 fn has_assertion(pattern: &str) -> bool {
     let pattern = pattern.replace(r"\\", "").replace(r"\(", "");
     ["(?=", "(?!", "(?<=", "(?<!", r"\b", r"\B", r"\1", r"\2", r"\k<"]

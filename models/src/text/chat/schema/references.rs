@@ -15,7 +15,7 @@ pub(super) struct References<'a> {
     named: Option<HashMap<String, &'a Value>>,
 }
 
-/// Whether the references in `schema` start from it, and not from the document.
+/// Returns whether the references in `schema` start from it, and not from the document.
 pub(super) fn is_resource(schema: &Value) -> bool {
     schema["$id"].as_str().is_some_and(|id| !id.starts_with('#'))
 }
@@ -47,7 +47,8 @@ impl<'a> References<'a> {
     }
 }
 
-/// A relative reference and the absolute `$id` that it stands for end alike.
+/// Returns the last segment of a URI, which a relative reference shares with the absolute `$id`
+/// that it stands for.
 fn last_segment(uri: &str) -> &str {
     uri.rsplit('/').next().unwrap_or(uri)
 }

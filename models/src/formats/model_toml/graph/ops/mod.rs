@@ -1,5 +1,8 @@
 //! All that a file can call. An op's entry says both how it is read and how it is written, so
 //! an op that is added here can be exported too.
+//!
+//! [`TABLE`] has an [`OpEntry`] for each op. [`sources`] reads weights, literals and state, and
+//! [`sequences`] the recurrent and block-sparse ops.
 
 use std::sync::LazyLock;
 
@@ -16,10 +19,12 @@ use super::value::ExprValue;
 mod sequences;
 mod sources;
 
+/// A function that evaluates a call of an op.
 type ReadOp = for<'a> fn(&mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>>;
-/// The arguments that follow an op's inputs.
+/// A function that returns, as text, the arguments that follow an op's inputs.
 type WriteOp = fn(&Op) -> Vec<String>;
 
+/// How one op, or one group of similar ops, is read from a file and written to one.
 pub(super) struct OpEntry {
     /// As [`Op::name`] has them.
     names: Vec<&'static str>,
@@ -99,10 +104,12 @@ pub(super) fn names() -> impl Iterator<Item = &'static str> {
     TABLE.iter().flat_map(|entry| entry.names.iter().copied())
 }
 
+/// Makes the entry of a single op.
 fn one(name: &'static str, parameters: &'static [&str], read: ReadOp, write: WriteOp) -> OpEntry {
     OpEntry { names: vec![name], parameters, read, write }
 }
 
+/// Makes the entry of a group of ops that differ only in name, such as the unary ones.
 fn each<T: Copy>(
     all: &[T],
     name: fn(T) -> &'static str,
@@ -142,7 +149,7 @@ fn binary<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     on_numbers(c, &op, &["a", "b"])?.map_or_else(|| c.apply(op, 2), Ok)
 }
 
-/// An op on plain numbers gives a plain number, as in `scale=1 / sqrt(64)`.
+/// Computes an op at once if all its arguments are plain numbers, as in `scale=1 / sqrt(64)`.
 fn on_numbers<'a>(
     c: &mut OpCall<'a, '_>,
     op: &Op,
@@ -186,7 +193,8 @@ fn reshape<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     c.apply(Op::Reshape(shape.into_iter().map(|dim| dim.unwrap_or(rest.clone())).collect()), 1)
 }
 
-/// The length that `taken` leaves of `shape`. If there is none, the builder refuses this guess.
+/// Returns the length that `taken` leaves of `shape`. If there is none, the builder refuses this
+/// guess.
 fn remainder<'d>(shape: Vec<Dim>, taken: impl Iterator<Item = &'d Dim>) -> Dim {
     let mut fixed: usize = shape.iter().filter_map(Dim::fixed).product();
     let mut named: Vec<_> = shape.into_iter().filter(|dim| dim.fixed().is_none()).collect();

@@ -28,7 +28,8 @@ pub(super) fn delta_rule<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>
     recurrent(c, Op::DeltaRule(settings), 3, |c| c.list("shape", ExprValue::count))
 }
 
-/// The first `count` arguments are the op's own. `shape` gives that of a slot of its state.
+/// Adds a recurrent op with its state. The first `count` arguments are the op's own inputs, and
+/// `shape` gives the shape of one slot of the state.
 fn recurrent<'a>(
     c: &mut OpCall<'a, '_>,
     op: Op,
@@ -101,7 +102,8 @@ fn paged(c: &mut OpCall) -> LineResult<(PagedBlocks, [Value; 3])> {
     Ok((PagedBlocks { len, page_size: paging.page_size }, table))
 }
 
-/// In a language model, the argument must be a cache with an entry for every `span` positions.
+/// Checks that, in a language model, an argument is a KV cache with an entry for every `span`
+/// positions.
 pub(super) fn check_cache(c: &mut OpCall, parameter: &str, span: usize) -> LineResult<()> {
     let Some(cache) = c.evaluator.step.map(|step| step.cache) else { return Ok(()) };
     let entries = c.shape(parameter)?.first().and_then(Dim::fixed).unwrap_or(0);

@@ -149,6 +149,7 @@ fn link_bounds(word: &str) -> (usize, usize) {
     (start, end)
 }
 
+/// The options with which `urlize` turns a word into a link.
 struct Linker {
     /// How many characters of a URL are shown.
     shown: usize,

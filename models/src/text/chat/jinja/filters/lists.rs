@@ -46,7 +46,7 @@ fn keyed(items: Vec<Value>, key: impl Fn(&Value) -> Result) -> Result<Vec<(Value
     items.into_iter().map(|item| Ok((key(&item)?, item))).collect()
 }
 
-/// Equal items keep their order, in reverse too.
+/// Sorts items by their keys. Equal items keep their order, in reverse too.
 fn sorted(
     state: &State,
     mut keyed: Vec<(Value, Value)>,

@@ -1,4 +1,7 @@
 //! Jinja2's filters and tests, where minijinja lacks them or gives another result.
+//!
+//! [`FILTERS`] lists our own filters, and [`add_to`] registers them. Each matches its arguments to
+//! Jinja2's parameter names with [`bind`].
 
 mod html;
 mod lists;
@@ -13,9 +16,10 @@ use minijinja::{Environment, Error, State, Value, filters, tests};
 use super::values::{PyGenerator, checked, has_type, is_namespace};
 use super::{failure, python};
 
+/// The result of a filter.
 type Result<T = Value> = std::result::Result<T, Error>;
 
-/// A filter takes its input, and then its arguments as the template wrote them.
+/// A filter, which takes its input and then its arguments as the template wrote them.
 type Filter = fn(&mut State, &Value, &[Value]) -> Result;
 
 const FILTERS: &[(&str, Filter)] = &[
@@ -143,7 +147,7 @@ fn is_set(flag: &Option<Value>) -> bool {
     flag.as_ref().is_some_and(Value::is_true)
 }
 
-/// For a parameter whose default is `None`, passing that is the same as leaving it out.
+/// Treats an argument of `None` as left out, as Python does where that is the default.
 fn optional(argument: Option<Value>) -> Option<Value> {
     argument.filter(|value| !value.is_none())
 }
@@ -172,7 +176,7 @@ fn items(state: &State, value: &Value) -> Result<Vec<Value>> {
     checked(state, value)?.try_iter()?.checked().collect()
 }
 
-/// The filters that return a generator take any false input for an empty list.
+/// Returns an empty list in place of any false value, as the filters that return a generator do.
 fn or_empty(value: &Value) -> Value {
     if value.is_true() { value.clone() } else { Vec::<Value>::new().into() }
 }
@@ -183,7 +187,7 @@ fn default(_: &mut State, value: &Value, arguments: &[Value]) -> Result {
     Ok(if is_missing { default.unwrap_or_else(|| "".into()) } else { value.clone() })
 }
 
-/// Unlike a dot, this filter does not look among the keys of a dict.
+/// Returns an attribute by name. Unlike a dot, this filter does not look among the keys of a dict.
 fn attr(_: &mut State, value: &Value, arguments: &[Value]) -> Result {
     let [name] = bind(arguments, ["name"])?;
     if is_dict(value) { Ok(Value::UNDEFINED) } else { value.get_item(&required(name)?) }

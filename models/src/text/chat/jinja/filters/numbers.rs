@@ -5,7 +5,7 @@ use minijinja::{State, Value, filters};
 
 use super::{Result, bind, count_or, failure, is_set, python, text_or};
 
-/// In Python, a boolean is an integer.
+/// Turns a boolean into an integer, which it is in Python.
 fn as_number(value: &Value) -> Value {
     if value.kind() == ValueKind::Bool { i64::from(value.is_true()).into() } else { value.clone() }
 }
@@ -26,7 +26,8 @@ fn to_float(value: &Value) -> Option<f64> {
     }
 }
 
-/// A base of 0 is taken from the prefix, such as `0x`.
+/// Parses an integer as Python's `int` does. With a base of 0, a prefix such as `0x` gives the
+/// base.
 fn parse_int(text: &str, base: usize) -> Option<i128> {
     let text = digits(text)?.to_ascii_lowercase();
     let (sign, unsigned) = text.split_at(usize::from(text.starts_with(['+', '-'])));

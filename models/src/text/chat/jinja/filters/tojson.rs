@@ -41,6 +41,7 @@ pub(super) fn tojson(
     Ok(writer.json.into())
 }
 
+/// The JSON that has been written so far, and the options of `json.dumps`.
 struct JsonWriter {
     json: String,
     indent: Option<String>,

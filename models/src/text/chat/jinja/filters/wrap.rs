@@ -27,6 +27,7 @@ pub(super) fn wordwrap(state: &mut State, value: &Value, arguments: &[Value]) ->
     Ok(lines.join(&separator).into())
 }
 
+/// The options of Python's `textwrap` that `wordwrap` offers.
 struct TextWrapper {
     width: usize,
     breaks_words: bool,
