@@ -1,4 +1,4 @@
-//! What `--backend auto` stands for.
+//! The choice of a backend for `--backend auto`.
 
 use std::sync::OnceLock;
 
@@ -7,9 +7,12 @@ use strata_core::{DeviceKind, Error, Result, conformance};
 use crate::Backend;
 
 const NATIVE: [Backend; 3] = [Backend::Cuda, Backend::Hip, Backend::LevelZero];
-/// A case that uploads, compiles, launches and reads, in few kernels.
+/// The conformance case that a native backend must pass. It uploads, compiles, launches and reads,
+/// in few kernels.
 const PROBE: &str = "project/three axes";
 
+/// Returns the first native backend that works, or else wgpu on a real GPU, or else the CPU. The
+/// choice is made once in a process.
 pub(crate) fn backend() -> Backend {
     static CHOSEN: OnceLock<Backend> = OnceLock::new();
     *CHOSEN.get_or_init(|| {
@@ -25,11 +28,13 @@ pub(crate) fn backend() -> Backend {
     })
 }
 
+/// Returns the kind of a backend's best device, if it has one.
 fn best(backend: Backend) -> Option<DeviceKind> {
     Some(backend.devices().ok()?.first()?.kind)
 }
 
-/// An integrated GPU gives way to a card that only wgpu reaches.
+/// Returns whether a native backend has a GPU worth using. Its integrated GPU gives way to a
+/// discrete one that only wgpu reaches.
 fn is_worthwhile(native: Backend) -> bool {
     best(native).is_some_and(|kind| {
         kind == DeviceKind::Discrete || best(Backend::Wgpu) != Some(DeviceKind::Discrete)
@@ -42,13 +47,14 @@ fn works(native: Backend) -> bool {
         .is_ok()
 }
 
-/// The gate checks each kernel later, and can fall back on the plain ones. Those must work.
+/// Runs [`PROBE`] with the fallback kernels. The gate checks each faster kernel later and can fall
+/// back on these, so they must work.
 fn probe(native: Backend) -> Result<()> {
     let report = conformance::run(&native.open(0, None)?, PROBE, 1);
     let (_, result) = report
         .results
         .into_iter()
         .next()
-        .ok_or(Error::Input(format!("no case is called {PROBE}")))?;
+        .ok_or(Error::Internal(format!("no case is called {PROBE}")))?;
     result.map(drop)
 }

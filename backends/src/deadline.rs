@@ -1,4 +1,4 @@
-//! A wedged GPU can hang its driver in calls that take no timeout.
+//! A deadline for driver calls that take no timeout, since a hung GPU can block them for ever.
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
@@ -23,7 +23,9 @@ pub(crate) fn within<T: Send + 'static>(
     let (sender, receiver) = channel();
     // Drivers expect a stack as deep as the main thread's.
     let thread = std::thread::Builder::new().stack_size(8 << 20);
-    thread.spawn(move || drop(sender.send(work()))).map_err(|error| failure(error.to_string()))?;
+    thread
+        .spawn(move || drop(sender.send(work())))
+        .map_err(|error| Error::Internal(format!("cannot start a thread for {device}: {error}")))?;
     receiver.recv_timeout(waited).map_err(|error| match error {
         RecvTimeoutError::Timeout => Error::Timeout { device: device.clone(), waited }.during(step),
         RecvTimeoutError::Disconnected => failure("it crashed".into()).during(step),

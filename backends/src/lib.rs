@@ -1,4 +1,12 @@
 //! The devices that strata-graph runs on, and the choice among them.
+//!
+//! A [`Backend`] is a way to reach devices, such as CUDA or wgpu. A [`Selection`] names one device
+//! of a backend, and [`open`] turns it into a [`Device`], the trait that the rest of the engine
+//! sees.
+//!
+//! Each backend has a folder and a cargo feature. `common` holds what all GPU backends share, and
+//! `native` what CUDA, HIP and Level Zero share. Drivers are loaded at run time, so a missing one
+//! is an error from [`Backend::devices`] and never a link error.
 
 mod auto;
 #[cfg(feature = "cpu")]
@@ -46,10 +54,11 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// All but [`Self::Auto`].
+    /// Every backend except [`Self::Auto`].
     pub const ALL: &[Self] =
         &[Self::Wgpu, Self::Hip, Self::Cuda, Self::LevelZero, Self::Cpu, Self::Reference];
 
+    /// Returns the name as `--backend` spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Auto => "auto",
@@ -62,12 +71,12 @@ impl Backend {
         }
     }
 
-    /// The backend that `Auto` stands for on this machine. Any other stands for itself.
+    /// Returns the backend that `Auto` stands for on this machine. Any other stands for itself.
     pub fn resolve(self) -> Self {
         if self == Self::Auto { auto::backend() } else { self }
     }
 
-    /// Its devices, best first, or why it has none.
+    /// Returns the backend's devices, best first, or an error that says why it has none.
     pub fn devices(self) -> Result<Vec<DeviceInfo>> {
         deadline::within(None, self, "listing its devices", move || self.list())
     }
@@ -85,7 +94,7 @@ impl Backend {
             single => vec![single.open(0, None)?.info().clone()],
         };
         if devices.is_empty() {
-            return Err(self.absent("no device with a working driver was found"));
+            return Err(self.unavailable("no device with a working driver was found"));
         }
         Ok(devices)
     }
@@ -115,11 +124,11 @@ impl Backend {
             #[cfg(feature = "level-zero")]
             Self::LevelZero => Ok(Arc::new(level_zero::LevelZeroDevice::open(index)?)),
             Self::Reference => Ok(Arc::new(ReferenceDevice::default())),
-            _ => Err(self.absent("it is not part of this build")),
+            _ => Err(self.unavailable("it is not part of this build")),
         }
     }
 
-    fn absent(self, reason: &str) -> Error {
+    fn unavailable(self, reason: &str) -> Error {
         Error::Unsupported(format!("the {self} backend is not available: {reason}"))
     }
 }
@@ -142,12 +151,12 @@ impl FromStr for Backend {
     }
 }
 
-/// Which device to [`open`].
+/// A choice of one device, for [`open`].
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Selection {
     pub backend: Backend,
-    /// A place in [`Backend::devices`].
+    /// An index into [`Backend::devices`].
     pub device: usize,
     /// The CPU backend's threads; by default one for each core.
     pub threads: Option<usize>,
@@ -156,7 +165,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// From the words of a model.toml or a command line.
+    /// Reads a selection from the `backend` and `device` values of a model.toml or a command line.
     pub fn parse(
         backend: Option<&str>,
         device: Option<&str>,
@@ -178,8 +187,8 @@ impl Selection {
         Ok(Self { backend, device, threads, deadline: None })
     }
 
-    /// As [`Self::parse`], for a list such as `0,1` or `cuda:0,wgpu:1,cpu`. A device may be in it
-    /// more than once.
+    /// Reads a list of devices such as `0,1` or `cuda:0,wgpu:1,cpu`, each as [`Self::parse`] does.
+    /// A device may be in it more than once.
     pub fn parse_list(
         backend: Option<&str>,
         devices: Option<&str>,
@@ -230,6 +239,7 @@ pub fn open_list(
     Group::of(open_all(&list)?, deadline.unwrap_or_else(|| Options::default().deadline))
 }
 
+/// Opens a device on the calling thread, with no deadline.
 fn open_now(Selection { backend, device, threads, .. }: Selection) -> Result<Arc<dyn Device>> {
     if let Some(count) = threads.filter(|count| !(1..=MAX_THREADS).contains(count)) {
         return Err(Error::Input(format!("threads must be from 1 to {MAX_THREADS}, not {count}")));

@@ -1,5 +1,5 @@
-//! These run in a process of their own. ROCm and software Vulkan each bring an LLVM, and the two
-//! share some symbols, so the second to compile crashes.
+//! Tests of the wgpu backend, which run in a process of their own. ROCm and software Vulkan each
+//! bring an LLVM, and the two share some symbols, so the second to compile crashes.
 
 #![cfg(feature = "wgpu")]
 
@@ -17,7 +17,7 @@ use strata_backends::wgpu::{Tuning, WgpuDevice, WgpuOptions};
 use strata_core::compare::TASK_ERROR;
 use strata_core::{DType, Device, Result, conformance};
 
-use crate::support::{Sample, Spy, conform, needed, samples};
+use crate::support::{ShaderSample, Spy, conform, needed, samples};
 
 fn device(plain: bool) -> Option<Arc<dyn Device>> {
     let mut options = WgpuOptions::default();
@@ -25,8 +25,9 @@ fn device(plain: bool) -> Option<Arc<dyn Device>> {
     Some(Arc::new(needed("wgpu", WgpuDevice::open_with(0, &options))?))
 }
 
-/// Software Vulkan takes seconds to compile a kernel, and all kernels decode a format with the same
-/// function. So each format runs in one pair of them, unless `STRATA_EVERY_KERNEL` is set.
+/// Returns whether to run a case. Software Vulkan takes seconds to compile a kernel, and all
+/// kernels decode a format with the same function. So each format runs in one pair of them, unless
+/// `STRATA_EVERY_KERNEL` is set.
 fn is_wanted(case: &str, every_format_in: &str) -> bool {
     let is_format = case.ends_with("/plain") && !case.ends_with("/q6_k/plain");
     !is_format
@@ -50,7 +51,8 @@ fn conforms_with_no_feature_and_default_limits() {
     });
 }
 
-/// Software Vulkan compiles one kernel at a time in a process, which would leave a core idle.
+/// Runs a test in a child process. Software Vulkan compiles one kernel at a time in a process,
+/// which would leave a core idle.
 fn in_its_own_process(test: impl FnOnce()) {
     const APART: &str = "STRATA_TEST_APART";
     if std::env::var_os(APART).is_some() {
@@ -70,11 +72,12 @@ fn matvec_conforms_when_it_is_spread_over_the_cores() {
     if let Some(device) = needed("wgpu", WgpuDevice::open_with(0, &options)) {
         let cases =
             ["q4_k/gated", "mixed types", "biases and clamps", "iq2_xxs/plain", "iq3_xxs/plain"];
-        let (target, spy) = (device.target().clone(), Arc::new(Spy::default()));
+        let target = device.target().clone();
+        let spy = Arc::new(Spy::default());
         for device in [Arc::new(device) as _, spy.clone() as _] {
             conform(&device, 0, |case| cases.iter().any(|x| case.ends_with(x)));
         }
-        let threads = |sample: &Sample| {
+        let threads = |sample: &ShaderSample| {
             let value = sample.shader.source.split_once("const THREADS = ")?.1;
             value.split_once('u')?.0.parse::<u32>().ok()
         };

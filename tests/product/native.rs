@@ -22,7 +22,7 @@ fn run_on(card: &str, backend: &str) -> Option<(Value, Rows, String)> {
     let logits = tempfile::NamedTempFile::new().unwrap();
     let output = command(&format!("{RUN} {backend}"), &[logits.path()])
         .env("ROCM_PATH", rocm)
-        .env("HIP_VISIBLE_DEVICES", stand_in::card(card).to_string())
+        .env("HIP_VISIBLE_DEVICES", stand_in::gpu_index(card).to_string())
         .env("CUDA_VISIBLE_DEVICES", "")
         .env("STRATA_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")))
         .output()
@@ -56,7 +56,9 @@ fn card(test: &str) -> Option<Arc<dyn Device>> {
     let rocm = needed("hip", test, stand_in::installed())?;
     let mut options = CudaHipOptions::default();
     (options.root, options.cache) = (Some(rocm.into()), Some(env!("CARGO_TARGET_TMPDIR").into()));
-    Some(Arc::new(CudaHipDevice::open(Vendor::Amd, stand_in::card("gfx1100"), &options).unwrap()))
+    Some(Arc::new(
+        CudaHipDevice::open(Vendor::Amd, stand_in::gpu_index("gfx1100"), &options).unwrap(),
+    ))
 }
 
 #[test]

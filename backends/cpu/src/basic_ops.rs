@@ -1,26 +1,27 @@
-//! The ops that take little of a model's time.
+//! The ops that take little of a model's time: reductions, norms, softmax, gather and the like.
 
 use strata_core::task::{Expr, OperandId};
 use strata_core::{Norm, Reduce, Result};
 
-use super::expression::{RUN, Run};
+use super::expression::{ElementRun, RUN};
 use super::memory::Operands;
 use super::simd::Simd;
-use super::thread_pool::Pool;
+use super::thread_pool::ThreadPool;
 use super::{math, matmul};
 
-pub(super) fn iota(x: &Operands, pool: &mut Pool, output: OperandId) {
+pub(super) fn iota(x: &Operands, pool: &mut ThreadPool, output: OperandId) {
     pool.fill(x.output(output), 1, 1, |i, out, _| out[0] = i as u32);
 }
 
 pub(super) fn reduce(
     x: &Operands,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     kind: Reduce,
     axis: usize,
     [input, output]: [OperandId; 2],
 ) {
-    let ([_, len, inner], values) = (x.spec(input).around(axis), x.floats(input));
+    let [_, len, inner] = x.spec(input).around(axis);
+    let values = x.floats(input);
     let start = if kind == Reduce::Max { f64::NEG_INFINITY } else { 0.0 };
     let count = if kind == Reduce::Mean { len as f64 } else { 1.0 };
     pool.fill(x.output(output), inner, len * inner, |row, out: &mut [f32], _| {
@@ -38,7 +39,7 @@ pub(super) fn reduce(
     });
 }
 
-pub(super) fn softmax<S: Simd>(x: &Operands, pool: &mut Pool, operands: [OperandId; 2]) {
+pub(super) fn softmax<S: Simd>(x: &Operands, pool: &mut ThreadPool, operands: [OperandId; 2]) {
     change_rows(x, pool, operands, &|_, row| {
         let (_, total) = math::exponentiate::<S>(row);
         row.iter_mut().for_each(|value| *value /= total);
@@ -47,13 +48,14 @@ pub(super) fn softmax<S: Simd>(x: &Operands, pool: &mut Pool, operands: [Operand
 
 pub(super) fn norm<S: Simd>(
     x: &Operands,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     kind: Norm,
     eps: f32,
     value: &Expr,
     [input, weight, output]: [OperandId; 3],
 ) {
-    let (unary, shape) = (math::unary::<S>, &x.spec(output).shape);
+    let unary = math::unary::<S>;
+    let shape = &x.spec(output).shape;
     change_rows(x, pool, [input, output], &|index, row| {
         if kind == Norm::Layer {
             let mean = math::sum::<S>(row) / row.len() as f32;
@@ -67,19 +69,21 @@ pub(super) fn norm<S: Simd>(
             let normed = &mut [0.0; RUN][..out.len()];
             normed.copy_from_slice(out);
             let products = [&*normed, &[]];
-            Run { operands: x, unary, shape, row: index, column, expert: 0, products }
+            ElementRun { operands: x, unary, shape, row: index, column, expert: 0, products }
                 .evaluate(value, out);
         }
     });
 }
 
+/// Copies each row of the input to the output, and has `change` rewrite it there.
 fn change_rows(
     x: &Operands,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     [input, output]: [OperandId; 2],
     change: &(dyn Fn(usize, &mut [f32]) + Sync),
 ) {
-    let (len, values) = (x.spec(input).row_len(), x.floats(input));
+    let len = x.spec(input).row_len();
+    let values = x.floats(input);
     pool.fill(x.output(output), len, len, |row, out, _| {
         out.copy_from_slice(&values[row * len..][..len]);
         change(row, out);
@@ -88,7 +92,7 @@ fn change_rows(
 
 pub(super) fn concat(
     x: &Operands,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     axis: usize,
     inputs: [OperandId; 2],
     output: OperandId,
@@ -103,11 +107,14 @@ pub(super) fn concat(
 
 pub(super) fn gather<S: Simd>(
     x: &Operands,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     [table, ids, output]: [OperandId; 3],
 ) -> Result<()> {
-    let ([_, _, len], dtype) = (x.spec(table).around(0), x.spec(table).dtype);
-    let (decode, table, ids) = (matmul::routines::<S>(dtype)?.decode, x.bytes(table), x.ids(ids));
+    let [_, _, len] = x.spec(table).around(0);
+    let dtype = x.spec(table).dtype;
+    let decode = matmul::routines::<S>(dtype)?.decode;
+    let table = x.bytes(table);
+    let ids = x.ids(ids);
     pool.fill(x.output(output), len, len, |row, out, _| {
         match table.chunks(dtype.bytes(len)).nth(ids[row] as usize) {
             Some(entry) => decode(entry, out),
@@ -117,15 +124,17 @@ pub(super) fn gather<S: Simd>(
     Ok(())
 }
 
-/// Angles are in f64, because floats near 262,144 radians are 0.03 apart.
+/// Writes RoPE's cosines and sines for each position. Angles are in f64, because floats near
+/// 262,144 radians are 0.03 apart.
 pub(super) fn rotations(
     x: &Operands,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     frequencies: &[f64],
     scale: f32,
     [positions, output]: [OperandId; 2],
 ) {
-    let (positions, pairs) = (x.ids(positions), frequencies.len());
+    let positions = x.ids(positions);
+    let pairs = frequencies.len();
     pool.fill(x.output(output), 2 * pairs, 32 * pairs, |row, out, _| {
         for (pair, frequency) in frequencies.iter().enumerate() {
             let (sin, cos) = (f64::from(positions[row]) * frequency).sin_cos();

@@ -1,13 +1,14 @@
-//! The CPU in the place of a GPU under an expert cache. Its bus is a copy within RAM.
+//! The [`Bus`] that lets the CPU take a GPU's place under an expert cache. An upload is a copy
+//! within RAM.
 
-use std::sync::{Mutex, PoisonError};
-
+use parking_lot::Mutex;
 use strata_core::offload::{Bus, HostStack, SlotCopy, StagingBuffer};
 use strata_core::{Buffer, Device, Error, Handle, Readback, Result, Spec, Tensor};
 
 use crate::CpuDevice;
 
-type Held = Mutex<Vec<Tensor>>;
+/// The contents of a staging buffer: views of the experts, which are copied only into their slots.
+type StagedExperts = Mutex<Vec<Tensor>>;
 
 impl Bus for CpuDevice {
     fn allocate_stack(&self, spec: &Spec) -> Result<Buffer> {
@@ -15,7 +16,7 @@ impl Bus for CpuDevice {
     }
 
     fn allocate_staging_buffer(&self, _: usize) -> Result<StagingBuffer> {
-        Ok(StagingBuffer(Handle::new(Held::default())))
+        Ok(StagingBuffer(Handle::new(StagedExperts::default())))
     }
 
     fn send(
@@ -25,7 +26,7 @@ impl Bus for CpuDevice {
         to: &StagingBuffer,
     ) -> Result<Box<dyn Readback>> {
         let experts = experts.iter().map(|&expert| from.expert(expert)).collect::<Result<_>>()?;
-        *to.0.get::<Held>()?.lock().unwrap_or_else(PoisonError::into_inner) = experts;
+        *to.0.get::<StagedExperts>()?.lock() = experts;
         Ok(Box::new(Vec::new()))
     }
 
@@ -34,10 +35,10 @@ impl Bus for CpuDevice {
     }
 
     fn place(&self, from: &StagingBuffer, moves: &[SlotCopy], to: &Buffer, _: &Spec) -> Result<()> {
-        let held = from.0.get::<Held>()?.lock().unwrap_or_else(PoisonError::into_inner);
+        let staged = from.0.get::<StagedExperts>()?.lock();
         moves.iter().try_for_each(|&SlotCopy { index, slot }| {
-            let absent = || Error::Input(format!("the dock has no expert {index}"));
-            let bytes = held.get(index).ok_or_else(absent)?.bytes();
+            let absent = || Error::Input(format!("the staging buffer has no expert {index}"));
+            let bytes = staged.get(index).ok_or_else(absent)?.bytes();
             self.write(to, slot * bytes.len(), bytes)
         })
     }

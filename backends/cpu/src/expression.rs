@@ -4,15 +4,16 @@ use strata_core::task::{Expr, OperandId, View};
 use strata_core::{Binary, Unary};
 
 use super::memory::Operands;
-use super::thread_pool::Pool;
+use super::thread_pool::ThreadPool;
 
 /// The most elements in a run.
 pub(super) const RUN: usize = 128;
 
+/// A function that applies a unary op to floats in place.
 pub(super) type ApplyUnary = fn(Unary, &mut [f32]);
 
-/// Neighbouring elements of one row of an output.
-pub(super) struct Run<'a> {
+/// A run of neighbouring elements in one row of an output.
+pub(super) struct ElementRun<'a> {
     pub operands: &'a Operands<'a>,
     pub unary: ApplyUnary,
     pub shape: &'a [usize],
@@ -23,7 +24,8 @@ pub(super) struct Run<'a> {
     pub products: [&'a [f32]; 2],
 }
 
-impl Run<'_> {
+impl ElementRun<'_> {
+    /// Writes the value of `expr` for each element of the run.
     pub fn evaluate(&self, expr: &Expr, out: &mut [f32]) {
         match expr {
             Expr::Literal(value) => out.fill(*value),
@@ -51,7 +53,8 @@ impl Run<'_> {
 
     fn load(&self, view: &View, out: &mut [f32]) {
         let step = view.strides.last().copied().unwrap_or(0);
-        let (mut start, mut row) = (view.offset + self.column * step, self.row);
+        let mut start = view.offset + self.column * step;
+        let mut row = self.row;
         for (len, stride) in self.shape.iter().zip(&view.strides).rev().skip(1) {
             start += row % len * stride;
             row /= len;
@@ -78,9 +81,10 @@ fn binary(op: Binary, a: &mut [f32], b: &[f32]) {
     }
 }
 
+/// Runs an elementwise task.
 pub(super) fn map(
     operands: &Operands,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     unary: ApplyUnary,
     value: &Expr,
     output: OperandId,
@@ -88,7 +92,7 @@ pub(super) fn map(
     let spec = operands.spec(output);
     pool.fill(operands.output(output), spec.row_len(), spec.row_len(), |row, out, _| {
         for (column, out) in (0..).step_by(RUN).zip(out.chunks_mut(RUN)) {
-            let run = Run {
+            let run = ElementRun {
                 operands,
                 unary,
                 shape: &spec.shape,

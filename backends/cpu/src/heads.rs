@@ -1,4 +1,4 @@
-//! Norm, rotation and storage of queries, keys and values.
+//! The norm, RoPE and KV cache write that queries, keys and values go through before attention.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -9,9 +9,9 @@ use super::attention::kv_format::Int8;
 use super::math;
 use super::memory::{Operands, Workspace};
 use super::simd::Simd;
-use super::thread_pool::Pool;
+use super::thread_pool::ThreadPool;
 
-pub(super) fn heads<S: Simd>(x: &Operands, pool: &mut Pool, heads: &Heads) {
+pub(super) fn heads<S: Simd>(x: &Operands, pool: &mut ThreadPool, heads: &Heads) {
     let shapes = || heads.transforms.iter().map(|lane| x.spec(lane.input).around(0));
     let (rows, cost) = shapes().fold((0, 0), |(_, cost), [_, rows, len]| (rows, cost + len));
     pool.for_rows(rows, cost, &|row, workspace| {
@@ -19,8 +19,10 @@ pub(super) fn heads<S: Simd>(x: &Operands, pool: &mut Pool, heads: &Heads) {
     });
 }
 
+/// Takes one row of the queries, keys or values through its norm and RoPE, and stores it.
 fn run_lane<S: Simd>(x: &Operands, lane: &HeadTransform, row: usize, workspace: &mut Workspace) {
-    let (input, output) = (x.spec(lane.input), x.spec(lane.output));
+    let input = x.spec(lane.input);
+    let output = x.spec(lane.output);
     let slot = lane.slots.map_or(row, |slots| x.ids(slots)[row] as usize);
     if slot >= output.shape[0] {
         return;
@@ -36,8 +38,8 @@ fn run_lane<S: Simd>(x: &Operands, lane: &HeadTransform, row: usize, workspace: 
     }
     if let Some(rope) = lane.rope {
         let pairs = x.spec(rope.rotations).row_len();
-        let turns = x.floats(rope.rotations)[row * 2 * pairs..][..2 * pairs].split_at(pairs);
-        values.chunks_mut(input.row_len()).for_each(|head| rotate(head, turns, rope.style));
+        let angles = x.floats(rope.rotations)[row * 2 * pairs..][..2 * pairs].split_at(pairs);
+        values.chunks_mut(input.row_len()).for_each(|head| apply_rope(head, angles, rope.style));
     }
     let place = slot * len..(slot + 1) * len;
     // SAFETY: rows have distinct slots, as scatter demands.
@@ -53,18 +55,23 @@ fn run_lane<S: Simd>(x: &Operands, lane: &HeadTransform, row: usize, workspace: 
     }
 }
 
-fn rotate(head: &mut [f32], (cosines, sines): (&[f32], &[f32]), style: RopeStyle) {
-    let turns = cosines.iter().zip(sines);
-    let turn = |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| {
+/// Applies RoPE to one head.
+fn apply_rope(head: &mut [f32], (cosines, sines): (&[f32], &[f32]), style: RopeStyle) {
+    let angles = cosines.iter().zip(sines);
+    let rotate_pair = |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| {
         (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
     };
     match style {
         RopeStyle::Halves => {
             let (first, second) = head.split_at_mut(cosines.len());
-            first.iter_mut().zip(second).zip(turns).for_each(|((a, b), by)| turn(a, b, by));
+            first.iter_mut().zip(second).zip(angles).for_each(|((a, b), by)| rotate_pair(a, b, by));
         }
         RopeStyle::Interleaved => {
-            head.as_chunks_mut().0.iter_mut().zip(turns).for_each(|([a, b], by)| turn(a, b, by));
+            head.as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(angles)
+                .for_each(|([a, b], by)| rotate_pair(a, b, by));
         }
     }
 }

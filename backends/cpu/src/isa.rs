@@ -1,9 +1,11 @@
+//! The instruction sets, and the choice among them at run time.
+
 use std::fmt;
 use std::str::FromStr;
 
 use strata_core::{Error, Result};
 
-use super::{Run, run, simd};
+use super::{TaskFn, run, simd};
 
 const VARIABLE: &str = "STRATA_CPU_ISA";
 
@@ -13,22 +15,23 @@ const VARIABLE: &str = "STRATA_CPU_ISA";
 pub enum Isa {
     /// Plain Rust, for any CPU.
     Scalar,
-    /// With the dot product extension.
+    /// NEON with the dot product extension.
     Neon,
-    /// With FMA and F16C.
+    /// AVX2 with FMA and F16C.
     Avx2,
-    /// With BW, DQ, VL and VNNI.
+    /// AVX-512 with BW, DQ, VL and VNNI.
     Avx512,
 }
 
 impl Isa {
     const ALL: [Self; 4] = [Self::Scalar, Self::Neon, Self::Avx2, Self::Avx512];
 
-    /// Those that this CPU has, the most capable last.
+    /// Returns the instruction sets that this CPU has, the most capable last.
     pub fn available() -> Vec<Self> {
         Self::ALL.into_iter().filter(|isa| isa.detected().is_some()).collect()
     }
 
+    /// Returns the name as `STRATA_CPU_ISA` spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Scalar => "scalar",
@@ -38,6 +41,8 @@ impl Isa {
         }
     }
 
+    /// Returns the most capable instruction set that is available and within `cap`. Without a cap,
+    /// `STRATA_CPU_ISA` may give one.
     pub(super) fn choose(cap: Option<Self>) -> Result<Self> {
         let named = std::env::var_os(VARIABLE).filter(|name| cap.is_none() && !name.is_empty());
         let named = named.map(|name| name.to_string_lossy().parse()).transpose();
@@ -46,12 +51,13 @@ impl Isa {
         Ok(allowed.max().unwrap_or(Self::Scalar))
     }
 
-    pub(super) fn entry(self) -> Run {
+    pub(super) fn entry(self) -> TaskFn {
         self.detected().unwrap_or(run::<simd::Scalar>)
     }
 
-    /// The only way to the code of an instruction set, which is what makes its intrinsics sound.
-    fn detected(self) -> Option<Run> {
+    /// Returns the code for this instruction set, if the CPU has it. This is the only way to that
+    /// code, which is what makes its intrinsics sound.
+    fn detected(self) -> Option<TaskFn> {
         match self {
             Self::Scalar => Some(run::<simd::Scalar>),
             #[cfg(target_arch = "aarch64")]

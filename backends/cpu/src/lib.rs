@@ -1,4 +1,8 @@
-//! The CPU backend. Work is done at once, on a pool of threads, with weights read where they lie.
+//! The CPU backend. A launch runs at once, on a pool of threads, and reads weights in place.
+//!
+//! [`CpuDevice`] is the device. Compiling a task only picks the [`Isa`] to run it with, and `run`
+//! then hands it to a kernel: `matmul`, `attention`, or one of the smaller modules. A kernel sees
+//! its buffers through `memory::Operands`, and shares out its work through `thread_pool`.
 //!
 //! Every kernel is generic over [`simd::Simd`]. How work is cut among threads never changes the
 //! order of a sum, so results do not depend on the thread count.
@@ -22,9 +26,9 @@ mod thread_pool;
 
 use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use strata_core::offload::Bus;
 use strata_core::task::{Task, Work};
 use strata_core::{
@@ -33,38 +37,44 @@ use strata_core::{
 };
 
 pub use isa::Isa;
-use memory::{Memory, Operands};
+use memory::{CpuBuffer, Operands};
 use simd::Simd;
-use thread_pool::Pool;
+use thread_pool::ThreadPool;
 
 /// Up to this many rows, a kernel gives each row the same bits whatever the row count.
 const FEW_ROWS: usize = 8;
 const MAX_THREADS: usize = 1024;
 
+/// The options for creating a [`CpuDevice`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CpuOptions {
-    /// By default, as many as the process may run at once.
+    /// The number of threads. By default it is as many as the process may run at once.
     pub threads: Option<usize>,
     /// The most capable instruction set to use. By default `STRATA_CPU_ISA` names it, if set.
     pub isa: Option<Isa>,
 }
 
+/// The CPU as a [`Device`].
 pub struct CpuDevice {
     info: DeviceInfo,
     isa: Isa,
-    first_threads: usize,
-    /// Also the lock on the contents of every buffer.
-    pool: Mutex<Pool>,
+    /// The thread count that it was created with, which stays a choice of the `threads` knob.
+    initial_threads: usize,
+    /// The threads. This is also the lock on the contents of every buffer.
+    pool: Mutex<ThreadPool>,
 }
 
-struct Compiled {
+/// The contents of a kernel's handle: a task, and the code for one instruction set.
+struct CpuKernel {
     task: Task,
-    run: Run,
+    run: TaskFn,
 }
 
-type Run = fn(&Operands, &mut Pool) -> Result<()>;
+/// The function that runs any task with one instruction set.
+type TaskFn = fn(&Operands, &mut ThreadPool) -> Result<()>;
 
 impl CpuDevice {
+    /// Creates the device and starts its threads.
     pub fn new(options: CpuOptions) -> Result<Self> {
         let isa = Isa::choose(options.isa)?;
         let threads = options.threads.unwrap_or_else(cores);
@@ -80,24 +90,24 @@ impl CpuDevice {
             memory: strata_system::read_ram("/".as_ref()).map(|ram| ram.total),
             max_buffer: isize::MAX as usize,
         };
-        let pool = start(threads, &info)?;
-        Ok(Self { info, isa, first_threads: threads, pool: Mutex::new(pool) })
+        let pool = start_threads(threads)?;
+        Ok(Self { info, isa, initial_threads: threads, pool: Mutex::new(pool) })
     }
 
-    /// The instruction set in use.
+    /// Returns the instruction set in use.
     pub fn isa(&self) -> Isa {
         self.isa
     }
 
-    fn lock(&self) -> MutexGuard<'_, Pool> {
-        self.pool.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, ThreadPool> {
+        self.pool.lock()
     }
 
-    /// The launches must have passed [`check`].
+    /// Runs launches in order. They must have passed [`check`].
     fn run(&self, launches: &[Launch]) -> Result<()> {
         let mut pool = self.lock();
         let run_one = |launch: &Launch| {
-            let Compiled { task, run } = launch.kernel.handle.get()?;
+            let CpuKernel { task, run } = launch.kernel.handle.get()?;
             // SAFETY: the buffers are checked, and the lock keeps all else away from them.
             run(&unsafe { Operands::new(task, &launch.buffers) }, &mut pool)
         };
@@ -131,7 +141,7 @@ impl Device for CpuDevice {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let memory = Memory::zeroed(bytes).ok_or_else(|| Error::OutOfMemory {
+        let memory = CpuBuffer::zeroed(bytes).ok_or_else(|| Error::OutOfMemory {
             device: self.info.to_string(),
             doing: format!("allocating {} MiB", bytes.div_ceil(1 << 20)),
         })?;
@@ -143,23 +153,26 @@ impl Device for CpuDevice {
     }
 
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        let (to, _lock) = (Memory::span(to, offset, bytes.len())?, self.lock());
-        // SAFETY: the span is within the buffer, and the lock is held.
+        let to = CpuBuffer::pointer_to(to, offset, bytes.len())?;
+        let _lock = self.lock();
+        // SAFETY: the range is within the buffer, and the lock is held.
         unsafe { to.copy_from(bytes.as_ptr(), bytes.len()) };
         Ok(())
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
-        let (from, to) = (Memory::span(from, 0, len)?, Memory::span(to, 0, len)?);
+        let from = CpuBuffer::pointer_to(from, 0, len)?;
+        let to = CpuBuffer::pointer_to(to, 0, len)?;
         let _lock = self.lock();
-        // SAFETY: both spans are within their buffers, and the lock is held.
+        // SAFETY: both ranges are within their buffers, and the lock is held.
         unsafe { to.copy_from(from, len) };
         Ok(())
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        let (from, _lock) = (Memory::span(from, offset, len)?, self.lock());
-        // SAFETY: the span is within the buffer, and the lock is held.
+        let from = CpuBuffer::pointer_to(from, offset, len)?;
+        let _lock = self.lock();
+        // SAFETY: the range is within the buffer, and the lock is held.
         Ok(Box::new(unsafe { std::slice::from_raw_parts(from, len) }.to_vec()))
     }
 
@@ -185,7 +198,7 @@ impl Device for CpuDevice {
             Work::Map { .. } => ("map".into(), Vec::new(), false),
             _ => (task.definition.iter().map(|node| node.op.name()).collect(), Vec::new(), false),
         };
-        let handle = Handle::new(Compiled { task: task.clone(), run: isa.entry() });
+        let handle = Handle::new(CpuKernel { task: task.clone(), run: isa.entry() });
         let rounding = if rounds { Rounding::Int8Per32 } else { Rounding::None };
         let fingerprint = fingerprint(env!("SOURCE_DIGEST"));
         Ok(Some(Kernel { handle, name: format!("{name} {isa}"), scratch, rounding, fingerprint }))
@@ -198,11 +211,11 @@ impl Device for CpuDevice {
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
         launches.iter().try_for_each(check)?;
-        Ok(Recording(Handle::new(Checked(launches.to_vec()))))
+        Ok(Recording(Handle::new(CheckedLaunches(launches.to_vec()))))
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
-        self.run(&recording.0.get::<Checked>()?.0)
+        self.run(&recording.0.get::<CheckedLaunches>()?.0)
     }
 
     fn wait(&self, _: Duration) -> Result<()> {
@@ -219,10 +232,12 @@ impl Kernels for CpuDevice {
         Ok(self.compile(task, 0)?.map(|kernel| kernel.scratch).unwrap_or_default())
     }
 
-    /// Fewer threads win where cores share their caches, or some cores are slow.
+    /// The one knob is the thread count. Fewer threads win where cores share their caches, or some
+    /// cores are slow.
     fn knobs(&self) -> Vec<Knob> {
-        let (all, value) = (cores(), self.lock().threads());
-        let mut choices = vec![all.div_ceil(2), (3 * all).div_ceil(4), all, self.first_threads];
+        let all = cores();
+        let value = self.lock().threads();
+        let mut choices = vec![all.div_ceil(2), (3 * all).div_ceil(4), all, self.initial_threads];
         choices.sort_unstable();
         choices.dedup();
         vec![Knob { name: "threads", value, choices, is_for_prefill: false }]
@@ -230,7 +245,7 @@ impl Kernels for CpuDevice {
 
     fn set_knob(&self, knob: &str, value: usize) -> Result<()> {
         Knob::check(&self.knobs(), knob, value)?;
-        *self.lock() = start(value, &self.info)?;
+        *self.lock() = start_threads(value)?;
         Ok(())
     }
 }
@@ -239,20 +254,21 @@ fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, NonZero::get)
 }
 
-fn start(threads: usize, device: &DeviceInfo) -> Result<Pool> {
-    Pool::new(threads).map_err(|error| Error::Device {
-        device: device.to_string(),
-        message: format!("cannot start {threads} threads: {error}"),
-    })
+fn start_threads(threads: usize) -> Result<ThreadPool> {
+    ThreadPool::new(threads)
+        .map_err(|error| Error::Internal(format!("cannot start {threads} threads: {error}")))
 }
 
-struct Checked(Vec<Launch>);
+/// A recording, which is a list of launches that have passed [`check`].
+struct CheckedLaunches(Vec<Launch>);
 
+/// Checks that a launch's buffers suit its task.
 fn check(launch: &Launch) -> Result<()> {
-    Operands::check(&launch.kernel.handle.get::<Compiled>()?.task, launch)
+    Operands::check(&launch.kernel.handle.get::<CpuKernel>()?.task, launch)
 }
 
-fn run<S: Simd>(operands: &Operands, pool: &mut Pool) -> Result<()> {
+/// Runs a task with the instruction set `S`.
+fn run<S: Simd>(operands: &Operands, pool: &mut ThreadPool) -> Result<()> {
     let x = operands;
     match x.task.work {
         Work::Project(ref project) => matmul::project::<S>(x, pool, project)?,

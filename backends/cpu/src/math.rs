@@ -42,7 +42,7 @@ macro_rules! fold_vectors {
     }};
 }
 
-/// `coefficients` start with the highest power.
+/// Evaluates a polynomial whose `coefficients` start with the highest power.
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(x: S, coefficients: [f32; N]) -> S {
     let mut value = S::splat(coefficients[0]);
@@ -52,12 +52,14 @@ fn polynomial<S: Simd, const N: usize>(x: S, coefficients: [f32; N]) -> S {
     value
 }
 
-/// Good to about 3e-7. It keeps NaN, and gives 0 where the result would be near subnormal.
+/// Returns e to the power `x`, good to about 3e-7. It keeps NaN, and gives 0 where the result would
+/// be near subnormal.
 #[inline(always)]
 pub(super) fn exp<S: Simd>(x: S) -> S {
     // ln 2 in two parts, the first so short that its multiples are exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    let (lowest, highest) = (S::splat(-86.0), S::splat(89.0));
+    let lowest = S::splat(-86.0);
+    let highest = S::splat(89.0);
     let clamped = x.if_below(lowest, lowest, highest.if_below(x, highest, x));
     // This makes 2^(n - 1) and the series makes up for it, since 2^128 is no float.
     let biased = clamped.mul_add(S::splat(LOG2_E), S::splat(ROUNDER + 126.0));
@@ -67,16 +69,18 @@ pub(super) fn exp<S: Simd>(x: S) -> S {
     x.if_below(lowest, S::zero(), polynomial(rest, series) * biased.into_exponent())
 }
 
-/// `x` times the sigmoid of `gate`.
+/// Returns `x` times the sigmoid of `gate`.
 #[inline(always)]
 fn gated<S: Simd>(x: S, gate: S) -> S {
     x / (S::splat(1.0) + exp(S::zero() - gate))
 }
 
-/// The error function is formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7.
+/// Returns the exact GELU. The error function is formula 7.1.26 of Abramowitz and Stegun, good to
+/// 1.5e-7.
 #[inline(always)]
 fn gelu<S: Simd>(x: S) -> S {
-    let (one, z) = (S::splat(1.0), x.abs() * S::splat(FRAC_1_SQRT_2));
+    let one = S::splat(1.0);
+    let z = x.abs() * S::splat(FRAC_1_SQRT_2);
     let t = one / z.mul_add(S::splat(0.327_591_1), one);
     let series = [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6, 0.0];
     let tail = S::splat(0.5) * polynomial(t, series) * exp(S::zero() - z * z);
@@ -118,7 +122,9 @@ pub(super) fn sum<S: Simd>(values: &[f32]) -> f32 {
 
 pub(super) fn dot<S: Simd>(a: &[f32], b: &[f32]) -> f32 {
     vectorized!(S, {
-        let (a, b, mut sum) = (a.chunks_exact(S::LANES), b.chunks_exact(S::LANES), S::zero());
+        let a = a.chunks_exact(S::LANES);
+        let b = b.chunks_exact(S::LANES);
+        let mut sum = S::zero();
         if !a.remainder().is_empty() {
             sum = S::load_part(a.remainder(), 0.0) * S::load_part(b.remainder(), 0.0);
         }
@@ -135,10 +141,11 @@ pub(super) fn all_finite<S: Simd>(values: &[f32]) -> bool {
     })
 }
 
-/// The sum of `exp((x - top) * scale)`.
+/// Returns the sum of `exp((x - top) * scale)`.
 pub(super) fn exp_sum<S: Simd>(values: &[f32], top: f32, scale: f32) -> f32 {
     vectorized!(S, {
-        let (top, scale) = (S::splat(top), S::splat(scale));
+        let top = S::splat(top);
+        let scale = S::splat(scale);
         fold_vectors!(S, values, f32::NEG_INFINITY, |sum = 0.0, x| sum + exp((x - top) * scale))
             .sum()
     })
@@ -146,7 +153,8 @@ pub(super) fn exp_sum<S: Simd>(values: &[f32], top: f32, scale: f32) -> f32 {
 
 /// Replaces each value with `exp(x - top)`, and gives the highest value `top` and the new sum.
 pub(super) fn exponentiate<S: Simd>(values: &mut [f32]) -> (f32, f32) {
-    let (top, shifted) = (highest::<S>(values), &mut *values);
+    let top = highest::<S>(values);
+    let shifted = &mut *values;
     vectorized!(S, { map_vectors!(S, shifted, |x| exp(x - S::splat(top))) });
     (top, sum::<S>(values))
 }

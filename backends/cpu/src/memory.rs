@@ -11,10 +11,11 @@ use strata_core::{Buffer, Error, Launch, Result, Spec, Tensor};
 
 pub(super) const CACHE_LINE: usize = 64;
 
-/// Whole pages from the system, so they are aligned and take no RAM until they are written.
-pub(super) struct Memory(MmapRaw);
+/// The contents of a buffer's handle. It is whole pages from the system, which are aligned and take
+/// no RAM until they are written.
+pub(super) struct CpuBuffer(MmapRaw);
 
-impl Memory {
+impl CpuBuffer {
     pub fn zeroed(bytes: usize) -> Option<Self> {
         let pages = MmapMut::map_anon(bytes).ok()?;
         // Attention takes a few lines from each small page, and would wait on address translation.
@@ -24,8 +25,8 @@ impl Memory {
         Some(Self(pages.into()))
     }
 
-    /// The start of `len` bytes at `offset`, if the buffer has them.
-    pub fn span(buffer: &Buffer, offset: usize, len: usize) -> Result<*mut u8> {
+    /// Returns a pointer to `len` bytes at `offset`, or an error if the buffer does not have them.
+    pub fn pointer_to(buffer: &Buffer, offset: usize, len: usize) -> Result<*mut u8> {
         let memory: &Self = buffer.handle.get()?;
         if offset.saturating_add(len) > memory.len() {
             let size = memory.len();
@@ -50,9 +51,11 @@ pub(super) struct Operands<'a> {
 }
 
 impl<'a> Operands<'a> {
-    /// Each buffer is of the right kind and size, and one that is written appears only once.
+    /// Checks that each buffer is of the right kind and size, and that one that is written appears
+    /// only once.
     pub fn check(task: &Task, launch: &Launch) -> Result<()> {
-        let (buffers, scratch) = (&launch.buffers, &launch.kernel.scratch);
+        let buffers = &launch.buffers;
+        let scratch = &launch.kernel.scratch;
         let misfit = || Error::Input(format!("the buffers do not suit {}", launch.kernel.name));
         if buffers.len() != task.operands.len() + scratch.len() {
             return Err(misfit());
@@ -66,16 +69,18 @@ impl<'a> Operands<'a> {
             let suits = match access {
                 Access::Weight => match buffer.handle.get::<Tensor>() {
                     Ok(weight) => weight.spec() == task.spec(i),
-                    Err(_) => Memory::span(buffer, 0, bytes).is_ok(),
+                    Err(_) => CpuBuffer::pointer_to(buffer, 0, bytes).is_ok(),
                 },
-                Access::Read => Memory::span(buffer, 0, bytes).is_ok(),
-                _ => Memory::span(buffer, 0, bytes).is_ok() && uses().count() == 1,
+                Access::Read => CpuBuffer::pointer_to(buffer, 0, bytes).is_ok(),
+                _ => CpuBuffer::pointer_to(buffer, 0, bytes).is_ok() && uses().count() == 1,
             };
             suits.then_some(()).ok_or_else(misfit)?;
         }
         Ok(())
     }
 
+    /// Joins a task with the buffers of a launch.
+    ///
     /// # Safety
     /// The launch has passed [`Self::check`], and nothing else uses its buffers meanwhile.
     pub unsafe fn new(task: &'a Task, buffers: &'a [Buffer]) -> Self {
@@ -86,7 +91,7 @@ impl<'a> Operands<'a> {
         self.task.spec(operand)
     }
 
-    /// An operand that the task only reads.
+    /// Returns the bytes of an operand that the task only reads.
     pub fn bytes(&self, operand: OperandId) -> &'a [u8] {
         let access = self.task.operands[operand].access;
         if access == Access::Weight
@@ -99,7 +104,8 @@ impl<'a> Operands<'a> {
         unsafe { slice::from_raw_parts(self.memory(operand).start(), self.spec(operand).bytes()) }
     }
 
-    /// A range of [`Self::bytes`]. A stack of experts may not lie in one piece, but each does.
+    /// Returns a range of [`Self::bytes`]. A stack of experts may not be contiguous, but each
+    /// expert is.
     pub fn part(&self, operand: OperandId, range: Range<usize>) -> &'a [u8] {
         match self.buffers[operand].handle.get::<Tensor>() {
             Ok(weight) => weight.part(range),
@@ -115,35 +121,35 @@ impl<'a> Operands<'a> {
         bytemuck::cast_slice(self.bytes(operand))
     }
 
-    /// An operand that the task writes or updates.
-    pub fn output<T: Pod>(&self, operand: OperandId) -> Shared<'a, T> {
+    /// Returns an operand that the task writes or updates.
+    pub fn output<T: Pod>(&self, operand: OperandId) -> SharedSlice<'a, T> {
         assert!(matches!(self.task.operands[operand].access, Access::Write | Access::Update));
-        Shared::new(self.memory(operand), self.spec(operand).bytes())
+        SharedSlice::new(self.memory(operand), self.spec(operand).bytes())
     }
 
-    pub fn scratch<T: Pod>(&self, index: usize) -> Shared<'a, T> {
+    pub fn scratch<T: Pod>(&self, index: usize) -> SharedSlice<'a, T> {
         let memory = self.memory(self.task.operands.len() + index);
-        Shared::new(memory, memory.len())
+        SharedSlice::new(memory, memory.len())
     }
 
-    fn memory(&self, index: usize) -> &'a Memory {
+    fn memory(&self, index: usize) -> &'a CpuBuffer {
         self.buffers[index].handle.get().expect("checked")
     }
 }
 
 /// A buffer of which several threads write different parts.
 #[derive(Clone, Copy)]
-pub(super) struct Shared<'a, T> {
+pub(super) struct SharedSlice<'a, T> {
     start: *mut T,
     len: usize,
-    memory: PhantomData<&'a Memory>,
+    memory: PhantomData<&'a CpuBuffer>,
 }
 
 // SAFETY: callers of `part` keep their parts apart.
-unsafe impl<T: Send> Sync for Shared<'_, T> {}
+unsafe impl<T: Send> Sync for SharedSlice<'_, T> {}
 
-impl<'a, T: Pod> Shared<'a, T> {
-    fn new(memory: &'a Memory, bytes: usize) -> Self {
+impl<'a, T: Pod> SharedSlice<'a, T> {
+    fn new(memory: &'a CpuBuffer, bytes: usize) -> Self {
         Self { start: memory.start().cast(), len: bytes / size_of::<T>(), memory: PhantomData }
     }
 
@@ -151,6 +157,8 @@ impl<'a, T: Pod> Shared<'a, T> {
         self.len
     }
 
+    /// Returns a range of the buffer, to write.
+    ///
     /// # Safety
     /// No other part that overlaps this one is in use while it is.
     pub unsafe fn part(self, range: Range<usize>) -> &'a mut [T] {
@@ -159,6 +167,8 @@ impl<'a, T: Pod> Shared<'a, T> {
         unsafe { slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
 
+    /// Returns the whole buffer, to read.
+    ///
     /// # Safety
     /// Nothing writes the buffer while the result is in use.
     pub unsafe fn written(self) -> &'a [T] {
@@ -172,7 +182,8 @@ impl<'a, T: Pod> Shared<'a, T> {
 pub(super) struct Workspace(Vec<f32>);
 
 impl Workspace {
-    /// Slices that each start on a cache line, and hold whatever was left there.
+    /// Returns slices of these lengths. Each starts on a cache line, and holds whatever was left
+    /// there.
     pub fn floats<const N: usize>(&mut self, lens: [usize; N]) -> [&mut [f32]; N] {
         const LINE: usize = CACHE_LINE / size_of::<f32>();
         let needed = LINE + lens.iter().map(|len| len.next_multiple_of(LINE)).sum::<usize>();

@@ -9,19 +9,19 @@ use std::ops::Range;
 use strata_core::PADDING;
 use strata_core::task::{Convolve, DeltaRuleWork, DeltaShape, Recurrence};
 
-use super::expression::{RUN, Run};
+use super::expression::{ElementRun, RUN};
 use super::math;
-use super::memory::{Operands, Shared};
+use super::memory::{Operands, SharedSlice};
 use super::simd::{Simd, vectorized};
-use super::thread_pool::Pool;
+use super::thread_pool::ThreadPool;
 
 /// The vectors across a panel of the delta rule's matrix.
 const VECTORS: usize = 4;
 
-/// The same columns of some lines of every slot, which no other thread touches. A line is a run
-/// along the state's last axis.
-struct Panel<'a> {
-    state: Shared<'a, f32>,
+/// One thread's part of the recurrent state: the same columns of some lines of every slot. A line
+/// is a run along the state's last axis.
+struct StatePanel<'a> {
+    state: SharedSlice<'a, f32>,
     slots: usize,
     slot_len: usize,
     line_len: usize,
@@ -29,25 +29,28 @@ struct Panel<'a> {
     columns: Range<usize>,
 }
 
-impl<'a> Panel<'a> {
+impl<'a> StatePanel<'a> {
     fn new(
         x: &Operands<'a>,
         recurrence: Recurrence,
         first_line: usize,
         columns: Range<usize>,
     ) -> Self {
-        let (spec, state) = (x.spec(recurrence.state), x.output(recurrence.state));
-        let ([_, slots, slot_len], line_len) = (spec.around(0), spec.row_len());
+        let spec = x.spec(recurrence.state);
+        let state = x.output(recurrence.state);
+        let [_, slots, slot_len] = spec.around(0);
+        let line_len = spec.row_len();
         Self { state, slots, slot_len, line_len, first_line, columns }
     }
 
     fn line(&mut self, slot: u32, line: usize) -> &mut [f32] {
         let start = slot as usize * self.slot_len + (self.first_line + line) * self.line_len;
-        // SAFETY: the panel is this thread's alone, and lends one line at a time.
+        // SAFETY: the panel is this thread's alone, and is borrowed one line at a time.
         unsafe { self.state.part(start + self.columns.start..start + self.columns.end) }
     }
 
-    /// Fills `lines`, each `width` long, if the row starts a run.
+    /// Loads `lines`, each `width` long, from slot `from` or with zeros, if the row starts a run of
+    /// a sequence.
     fn start(&mut self, row: usize, from: u32, lines: &mut [f32], width: usize) {
         if (from as usize) < self.slots {
             for (index, line) in lines.chunks_mut(width).enumerate() {
@@ -60,6 +63,7 @@ impl<'a> Panel<'a> {
         }
     }
 
+    /// Stores `lines` in slot `to`, if there is such a slot.
     fn store(&mut self, to: u32, lines: &[f32], width: usize) {
         let len = self.columns.len();
         if (to as usize) < self.slots {
@@ -70,14 +74,20 @@ impl<'a> Panel<'a> {
     }
 }
 
-pub(super) fn convolve<S: Simd>(x: &Operands, pool: &mut Pool, work: &Convolve) {
-    let (shape, taps) = (&x.spec(work.output).shape, x.spec(work.weight).row_len());
-    let (channels, history) = (shape[1], (taps - 1) * work.dilation * RUN);
-    let (from, to) = (x.ids(work.recurrence.from), x.ids(work.recurrence.to));
-    let (input, output) = (x.floats(work.input), x.output::<f32>(work.output));
+/// Runs a causal convolution along the rows, for each channel by itself.
+pub(super) fn convolve<S: Simd>(x: &Operands, pool: &mut ThreadPool, work: &Convolve) {
+    let shape = &x.spec(work.output).shape;
+    let taps = x.spec(work.weight).row_len();
+    let channels = shape[1];
+    let history = (taps - 1) * work.dilation * RUN;
+    let from = x.ids(work.recurrence.from);
+    let to = x.ids(work.recurrence.to);
+    let input = x.floats(work.input);
+    let output = x.output::<f32>(work.output);
     pool.for_rows(channels.div_ceil(RUN), RUN * taps * shape[0], &|item, workspace| {
-        let (column, len) = (item * RUN, RUN.min(channels - item * RUN));
-        let mut panel = Panel::new(x, work.recurrence, 0, column..column + len);
+        let column = item * RUN;
+        let len = RUN.min(channels - item * RUN);
+        let mut panel = StatePanel::new(x, work.recurrence, 0, column..column + len);
         let [weights, window, sums] = workspace.floats([taps * RUN, history + RUN, len]);
         let given = x.floats(work.weight)[column * taps..].chunks(taps).take(len);
         for (channel, given) in given.enumerate() {
@@ -93,29 +103,36 @@ pub(super) fn convolve<S: Simd>(x: &Operands, pool: &mut Pool, work: &Convolve) 
             }
             window.copy_within(RUN.., 0);
             panel.store(to[row], &window[..history], RUN);
-            let (unary, products) = (math::unary::<S>, [&*sums, &[]]);
-            let run = Run { operands: x, unary, shape, row, column, expert: 0, products };
+            let unary = math::unary::<S>;
+            let products = [&*sums, &[]];
+            let run = ElementRun { operands: x, unary, shape, row, column, expert: 0, products };
             // SAFETY: each item has columns of its own.
             run.evaluate(&work.value, unsafe { output.part(place) });
         }
     });
 }
 
-pub(super) fn delta_rule<S: Simd>(x: &Operands, pool: &mut Pool, work: &DeltaRuleWork) {
+/// Runs the gated delta rule of a DeltaNet layer.
+pub(super) fn delta_rule<S: Simd>(x: &Operands, pool: &mut ThreadPool, work: &DeltaRuleWork) {
     let shape = DeltaShape::new(x.spec(work.recurrence.state), x.spec(work.qkv));
     let DeltaShape { heads, key_len, value_len, .. } = shape;
-    let (from, to) = (x.ids(work.recurrence.from), x.ids(work.recurrence.to));
-    let (log_decay, beta) = (x.floats(work.log_decay), x.floats(work.beta));
-    let (width, output) = (VECTORS * S::LANES, x.output::<f32>(work.output));
+    let from = x.ids(work.recurrence.from);
+    let to = x.ids(work.recurrence.to);
+    let log_decay = x.floats(work.log_decay);
+    let beta = x.floats(work.beta);
+    let width = VECTORS * S::LANES;
+    let output = x.output::<f32>(work.output);
     let panels = value_len.div_ceil(width);
     pool.for_rows(heads * panels, from.len() * key_len * width, &|item, workspace| {
-        let (head, column) = (item / panels, item % panels * width);
+        let head = item / panels;
+        let column = item % panels * width;
         let len = width.min(value_len - column);
-        let mut panel = Panel::new(x, work.recurrence, head * key_len, column..column + len);
+        let mut panel = StatePanel::new(x, work.recurrence, head * key_len, column..column + len);
         let [matrix, values] = workspace.floats([key_len * width, width]);
         let parts = shape.parts(head, work.settings.pairing);
         for (row, qkv) in x.floats(work.qkv).chunks(x.spec(work.qkv).row_len()).enumerate() {
-            let ([q, k, v], own) = (parts.clone().map(|part| &qkv[part]), row * heads + head);
+            let [q, k, v] = parts.clone().map(|part| &qkv[part]);
+            let own = row * heads + head;
             panel.start(row, from[row], matrix, width);
             values[..len].copy_from_slice(&v[column..][..len]);
             values[len..].fill(0.0);
@@ -128,14 +145,17 @@ pub(super) fn delta_rule<S: Simd>(x: &Operands, pool: &mut Pool, work: &DeltaRul
     });
 }
 
-/// Takes a panel past one row, and replaces `values` with the row's result. The query reads the
-/// old matrix in the same pass as the key, and what the row adds is made up for afterwards.
+/// Updates a panel of the matrix with one row, and replaces `values` with the row's result. The
+/// query reads the old matrix in the same pass as the key, and what the row adds is made up for
+/// afterwards.
 fn step<S: Simd>(matrix: &mut [f32], [q, k]: [&[f32]; 2], values: &mut [f32], factors: [f32; 3]) {
     let [decay, beta, eps] = factors;
     let [q_scale, k_scale] = [q, k].map(|x| (math::dot::<S>(x, x) + eps).sqrt().recip());
-    let (q_scale, overlap) = (q_scale / (k.len() as f32).sqrt(), math::dot::<S>(q, k));
+    let q_scale = q_scale / (k.len() as f32).sqrt();
+    let overlap = math::dot::<S>(q, k);
     vectorized!(S, {
-        let (mut recalled, mut answer) = ([S::zero(); VECTORS], [S::zero(); VECTORS]);
+        let mut recalled = [S::zero(); VECTORS];
+        let mut answer = [S::zero(); VECTORS];
         for ((line, &q), &k) in matrix.chunks_exact(VECTORS * S::LANES).zip(q).zip(k) {
             for i in 0..VECTORS {
                 let old = S::load(&line[i * S::LANES..]);

@@ -8,21 +8,23 @@ use strata_core::task::OperandId;
 use super::math;
 use super::memory::{Operands, Workspace};
 use super::simd::Simd;
-use super::thread_pool::Pool;
+use super::thread_pool::ThreadPool;
 
 pub(super) fn sample<S: Simd>(
     x: &Operands,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     vocabulary: usize,
     [logits, settings, output]: [OperandId; 3],
 ) {
-    let (len, logits) = (x.spec(logits).row_len(), x.floats(logits));
+    let len = x.spec(logits).row_len();
+    let logits = x.floats(logits);
     let settings = x.ids(settings).as_chunks::<SETTINGS_WORDS>().0;
     pool.fill(x.output(output), 1, vocabulary, |row, out, workspace| {
         out[0] = sample_row::<S>(&logits[row * len..][..vocabulary], &settings[row], workspace);
     });
 }
 
+/// Returns the token that is drawn from one row of logits, by the Gumbel-max trick.
 fn sample_row<S: Simd>(
     logits: &[f32],
     settings: &[u32; SETTINGS_WORDS],
@@ -31,12 +33,14 @@ fn sample_row<S: Simd>(
     if !math::all_finite::<S>(logits) {
         return NON_FINITE;
     }
-    let ((sampling, key), top) = (Sampling::from_words(settings), math::highest::<S>(logits));
+    let (sampling, key) = Sampling::from_words(settings);
+    let top = math::highest::<S>(logits);
     if sampling.temperature <= 0.0 {
         return logits.iter().position(|&logit| logit == top).unwrap_or(0) as u32;
     }
     let lowest = lowest_kept::<S>(logits, top, sampling, workspace);
-    let (mut winner, mut best) = (0, f64::NEG_INFINITY);
+    let mut winner = 0;
+    let mut best = f64::NEG_INFINITY;
     for (id, &logit) in (0..).zip(logits).filter(|&(_, &logit)| logit >= lowest) {
         let bits = random_bits(key, id);
         let scaled = (f64::from(logit) - f64::from(top)) / f64::from(sampling.temperature);
@@ -52,6 +56,7 @@ fn sample_row<S: Simd>(
     winner
 }
 
+/// Returns the lowest logit that top-k, top-p and min-p all keep.
 fn lowest_kept<S: Simd>(
     logits: &[f32],
     top: f32,
@@ -80,10 +85,11 @@ fn lowest_kept<S: Simd>(
     lowest.max(by_min_p)
 }
 
-/// The logit at which the highest ones reach `share` of the mass, found by halving.
+/// Returns the logit at which the highest ones reach `share` of the probability mass, found by
+/// bisection.
 fn last_of_mass(mut logits: &mut [f32], share: f32, mass: impl Fn(&[f32]) -> f32) -> f32 {
-    // In pieces, so that many small terms are not lost beside a large sum.
-    let mass = |part: &[f32]| part.chunks(1024).map(|piece| f64::from(mass(piece))).sum::<f64>();
+    // The sum is taken in chunks, so that many small terms are not lost beside a large sum.
+    let mass = |part: &[f32]| part.chunks(1024).map(|chunk| f64::from(mass(chunk))).sum::<f64>();
     let mut needed = f64::from(share) * mass(logits);
     while logits.len() > 1 {
         let middle = logits.len() / 2;

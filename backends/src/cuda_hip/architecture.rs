@@ -1,9 +1,9 @@
-//! What each generation of card can do.
+//! The NVIDIA and AMD architectures, and what kernels may rely on in each.
 
 use strata_core::{Error, Result};
 use strata_shaders::{Target, Tuning};
 
-use super::Vendor;
+use super::vendor::Vendor;
 
 /// Families of AMD targets, with the first ROCm that compiles them. hiprtc crashes on a name that
 /// it does not know, so no other reaches it.
@@ -18,30 +18,32 @@ const AMD: [(&str, [u32; 2]); 6] = [
 
 /// A compiler's target, such as `gfx1100` or `sm_90`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Architecture {
+pub struct GpuArchitecture {
     pub(super) name: String,
-    generation: Generation,
+    family: GpuFamily,
 }
 
+/// A family of architectures that run the same kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Generation {
+enum GpuFamily {
     Rdna2,
     Rdna3,
     Rdna4,
     Cdna,
-    /// With its compute capability, times ten.
+    /// An NVIDIA GPU, with its compute capability times ten.
     Nvidia(u32),
 }
 
-impl Architecture {
+impl GpuArchitecture {
+    /// Reads a name such as `sm_90`, and refuses one that has no native kernels.
     pub fn parse(name: &str) -> Result<Self> {
-        let generation = match name.strip_prefix("sm_").and_then(|number| number.parse().ok()) {
-            Some(capability @ 75..) => Generation::Nvidia(capability),
+        let family = match name.strip_prefix("sm_").and_then(|number| number.parse().ok()) {
+            Some(capability @ 75..) => GpuFamily::Nvidia(capability),
             None if first_rocm(name).is_some() => match &name[3..5] {
-                "10" => Generation::Rdna2,
-                "11" => Generation::Rdna3,
-                "12" => Generation::Rdna4,
-                _ => Generation::Cdna,
+                "10" => GpuFamily::Rdna2,
+                "11" => GpuFamily::Rdna3,
+                "12" => GpuFamily::Rdna4,
+                _ => GpuFamily::Cdna,
             },
             _ => {
                 return Err(Error::Unsupported(format!(
@@ -50,45 +52,48 @@ impl Architecture {
                 )));
             }
         };
-        Ok(Self { name: name.into(), generation })
+        Ok(Self { name: name.into(), family })
     }
 
     pub fn vendor(&self) -> Vendor {
-        if let Generation::Nvidia(_) = self.generation { Vendor::Nvidia } else { Vendor::Amd }
+        if let GpuFamily::Nvidia(_) = self.family { Vendor::Nvidia } else { Vendor::Amd }
     }
 
-    /// What its kernels may rely on.
+    /// Returns what kernels may rely on in this architecture.
     pub fn target(&self) -> Target {
-        let lanes = if self.generation == Generation::Cdna { 64 } else { 32 };
+        let lanes = if self.family == GpuFamily::Cdna { 64 } else { 32 };
         Target {
             subgroup: [lanes; 2],
-            matrices: (self.generation != Generation::Rdna2).then_some(16),
-            warpgroups: self.generation == Generation::Nvidia(90),
+            matrices: (self.family != GpuFamily::Rdna2).then_some(16),
+            warpgroups: self.family == GpuFamily::Nvidia(90),
             max_threads: 1024,
-            workgroup_bytes: match self.generation {
-                Generation::Nvidia(80..) => 96 << 10,
+            workgroup_bytes: match self.family {
+                GpuFamily::Nvidia(80..) => 96 << 10,
                 _ => 64 << 10,
             },
             max_bindings: 24,
             max_binding_bytes: u32::MAX as usize / 16 * 16,
-            tuning: match self.generation {
+            tuning: match self.family {
                 // Its operands take twice the registers, and a larger tile would spill.
-                Generation::Rdna3 => Tuning { gemm_fragments: [2, 4], ..Tuning::default() },
+                GpuFamily::Rdna3 => Tuning { gemm_fragments: [2, 4], ..Tuning::default() },
                 _ => Tuning::default(),
             },
         }
     }
 
-    /// What NVRTC calls it. Warpgroup instructions need the form that no later card runs.
+    /// Returns the name to give NVRTC. Warpgroup instructions need the form that ends in `a`, which
+    /// no later GPU runs.
     pub(super) fn nvrtc_name(&self) -> String {
         self.name.clone() + if self.target().warpgroups { "a" } else { "" }
     }
 
-    /// Whether a kernel may start before the one ahead of it has ended.
+    /// Returns whether a kernel may start before the one ahead of it has ended, which CUDA calls
+    /// programmatic dependent launch.
     pub(super) fn overlaps_kernels(&self) -> bool {
-        matches!(self.generation, Generation::Nvidia(90..))
+        matches!(self.family, GpuFamily::Nvidia(90..))
     }
 
+    /// Checks that this version of ROCm can compile for the architecture. Any CUDA version passes.
     pub(super) fn check_runtime(&self, version: [u32; 2]) -> Result<()> {
         match first_rocm(&self.name) {
             Some([major, minor]) if version < [major, minor] => Err(Error::Unsupported(format!(

@@ -1,4 +1,4 @@
-//! hiprtc and NVRTC, which need no card.
+//! The run-time compilers, NVRTC and hiprtc. They need no GPU.
 
 use std::ffi::{CString, c_char};
 use std::path::{Path, PathBuf};
@@ -7,38 +7,42 @@ use std::ptr;
 use strata_core::{Error, Result};
 use strata_shaders::Source;
 
-use super::driver::{Object, text};
-use super::library::{Library, NEWEST, function_table};
-use super::{Architecture, CudaHipOptions, Vendor};
+use super::architecture::GpuArchitecture;
+use super::driver::{DriverHandle, text};
+use super::library::{NEWEST, VendorLibrary, function_table};
+use super::options::CudaHipOptions;
+use super::vendor::Vendor;
 use crate::native::kernel_cache;
 
 type Strings = *const *const c_char;
 
 function_table!(Functions {
     version(*mut i32, *mut i32) = "hiprtcVersion" | "nvrtcVersion";
-    create(*mut Object, *const c_char, *const c_char, i32, Strings, Strings) = "hiprtcCreateProgram" | "nvrtcCreateProgram";
-    compile(Object, i32, Strings) = "hiprtcCompileProgram" | "nvrtcCompileProgram";
-    log_size(Object, *mut usize) = "hiprtcGetProgramLogSize" | "nvrtcGetProgramLogSize";
-    log(Object, *mut u8) = "hiprtcGetProgramLog" | "nvrtcGetProgramLog";
-    binary_size(Object, *mut usize) = "hiprtcGetCodeSize" | "nvrtcGetCUBINSize";
-    binary(Object, *mut u8) = "hiprtcGetCode" | "nvrtcGetCUBIN";
-    destroy(*mut Object) = "hiprtcDestroyProgram" | "nvrtcDestroyProgram";
+    create(*mut DriverHandle, *const c_char, *const c_char, i32, Strings, Strings) = "hiprtcCreateProgram" | "nvrtcCreateProgram";
+    compile(DriverHandle, i32, Strings) = "hiprtcCompileProgram" | "nvrtcCompileProgram";
+    log_size(DriverHandle, *mut usize) = "hiprtcGetProgramLogSize" | "nvrtcGetProgramLogSize";
+    log(DriverHandle, *mut u8) = "hiprtcGetProgramLog" | "nvrtcGetProgramLog";
+    binary_size(DriverHandle, *mut usize) = "hiprtcGetCodeSize" | "nvrtcGetCUBINSize";
+    binary(DriverHandle, *mut u8) = "hiprtcGetCode" | "nvrtcGetCUBIN";
+    destroy(*mut DriverHandle) = "hiprtcDestroyProgram" | "nvrtcDestroyProgram";
 });
 
-/// Turns printed kernels into machine code, and keeps that on disk.
+/// NVRTC or hiprtc, which turns printed kernels into machine code and caches that on disk.
 pub struct Compiler {
     call: Functions,
-    /// The library, its version and the runtime's.
+    /// The library's path, its version and the runtime's, for cache keys and fingerprints.
     pub(super) identity: String,
     cache: Option<PathBuf>,
 }
 
 impl Compiler {
+    /// Loads the newest compiler of a vendor.
     pub fn load(vendor: Vendor, options: &CudaHipOptions) -> Result<Self> {
         Self::for_runtime(vendor, [NEWEST, 0], options)
     }
 
-    /// A driver cannot load the code of a compiler from a later major version.
+    /// Loads the newest compiler that suits a driver, which cannot load the code of a compiler from
+    /// a later major version.
     pub(super) fn for_runtime(
         vendor: Vendor,
         runtime: [u32; 2],
@@ -53,11 +57,13 @@ impl Compiler {
                  to the folder above its lib",
             ),
         };
-        let absent = |why| vendor.absent(format!("{why}; {remedy}"));
-        let library = Library::find(vendor, stem, oldest..=runtime[0], options.root.as_deref());
+        let absent = |why| vendor.unavailable(format!("{why}; {remedy}"));
+        let library =
+            VendorLibrary::find(vendor, stem, oldest..=runtime[0], options.root.as_deref());
         let library = library.map_err(absent)?;
         let call = Functions::load(&library, vendor).map_err(absent)?;
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: it writes two integers.
         unsafe { (call.version)(&mut major, &mut minor) };
         match vendor {
@@ -71,8 +77,8 @@ impl Compiler {
         Ok(Self { call, identity, cache: options.cache.clone() })
     }
 
-    /// A code object or a cubin. Several threads may call this at once.
-    pub fn compile(&self, source: &Source, architecture: &Architecture) -> Result<Vec<u8>> {
+    /// Returns the kernel as a cubin or an AMD code object. Several threads may call this at once.
+    pub fn compile(&self, source: &Source, architecture: &GpuArchitecture) -> Result<Vec<u8>> {
         let name = &architecture.name;
         // Left to fuse multiplies and adds, a compiler would give each variant its own bits.
         let flags = match architecture.vendor() {
@@ -97,13 +103,16 @@ impl Compiler {
         })
     }
 
-    /// The binary, or the compiler's log.
+    /// Runs the compiler, and returns the binary or else the compiler's log.
     fn run(&self, source: &Source, flags: &str) -> Result<Vec<u8>, String> {
         let c_string = |text: &str| CString::new(text).unwrap_or_default();
-        let (code, name) = (c_string(&source.text), c_string(&format!("{}.cu", source.entry)));
+        let code = c_string(&source.text);
+        let name = c_string(&format!("{}.cu", source.entry));
         let flags: Vec<_> = flags.split(' ').map(c_string).collect();
         let flags: Vec<_> = flags.iter().map(|flag| flag.as_ptr()).collect();
-        let (call, mut program, none) = (&self.call, Object::default(), ptr::null());
+        let call = &self.call;
+        let mut program = DriverHandle::default();
+        let none = ptr::null();
         // SAFETY: the strings outlive the program, and each result has the room that it asks for.
         unsafe {
             if (call.create)(&mut program, code.as_ptr(), name.as_ptr(), 0, none, none) != 0 {

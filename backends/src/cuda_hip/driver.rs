@@ -6,27 +6,28 @@ use std::ptr;
 
 use strata_core::{Error, Result};
 
-use super::Vendor;
-use super::library::{Library, NEWEST, function_table};
+use super::library::{NEWEST, VendorLibrary, function_table};
+use super::vendor::Vendor;
 pub(super) use crate::native::Address;
 
-pub(super) type Status = i32;
+/// A `CUresult` or a `hipError_t`. Zero is success.
+pub(super) type DriverStatus = i32;
 
-pub(super) const OUT_OF_MEMORY: Status = 2;
-const NO_DEVICE: Status = 100;
-pub(super) const NOT_READY: Status = 600;
+pub(super) const OUT_OF_MEMORY: DriverStatus = 2;
+const NO_DEVICE: DriverStatus = 100;
+pub(super) const NOT_READY: DriverStatus = 600;
 
 /// A stream, event, module, function, graph or context. The drivers let any thread use them.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
-pub(super) struct Object(usize);
+pub(super) struct DriverHandle(usize);
 
 type Parameters = *mut *mut c_void;
 
 function_table!(Functions {
     init(u32) = "hipInit" | "cuInit";
     version(*mut i32) = "hipRuntimeGetVersion" | "cuDriverGetVersion";
-    describe_status(Status, *mut *const c_char) = "hipDrvGetErrorString" | "cuGetErrorString";
+    describe_status(DriverStatus, *mut *const c_char) = "hipDrvGetErrorString" | "cuGetErrorString";
     device_count(*mut i32) = "hipGetDeviceCount" | "cuDeviceGetCount";
     device(*mut i32, i32) = "hipDeviceGet" | "cuDeviceGet";
     device_name(*mut u8, i32, i32) = "hipDeviceGetName" | "cuDeviceGetName";
@@ -40,49 +41,55 @@ function_table!(Functions {
     free_pinned(*mut u8) = "hipHostFree" | "cuMemFreeHost";
     register(*mut u8, usize, u32) = "hipHostRegister" | "cuMemHostRegister_v2";
     unregister(*mut u8) = "hipHostUnregister" | "cuMemHostUnregister";
-    fill(Address, u8, usize, Object) = "hipMemsetD8Async" | "cuMemsetD8Async";
-    upload(Address, *const u8, usize, Object) = "hipMemcpyHtoDAsync" | "cuMemcpyHtoDAsync_v2";
-    download(*mut u8, Address, usize, Object) = "hipMemcpyDtoHAsync" | "cuMemcpyDtoHAsync_v2";
-    copy(Address, Address, usize, Object) = "hipMemcpyDtoDAsync" | "cuMemcpyDtoDAsync_v2";
+    fill(Address, u8, usize, DriverHandle) = "hipMemsetD8Async" | "cuMemsetD8Async";
+    upload(Address, *const u8, usize, DriverHandle) = "hipMemcpyHtoDAsync" | "cuMemcpyHtoDAsync_v2";
+    download(*mut u8, Address, usize, DriverHandle) = "hipMemcpyDtoHAsync" | "cuMemcpyDtoHAsync_v2";
+    copy(Address, Address, usize, DriverHandle) = "hipMemcpyDtoDAsync" | "cuMemcpyDtoDAsync_v2";
 
-    create_stream(*mut Object, u32) = "hipStreamCreateWithFlags" | "cuStreamCreate";
-    destroy_stream(Object) = "hipStreamDestroy" | "cuStreamDestroy_v2";
-    create_event(*mut Object, u32) = "hipEventCreateWithFlags" | "cuEventCreate";
-    record_event(Object, Object) = "hipEventRecord" | "cuEventRecord";
-    await_event(Object, Object, u32) = "hipStreamWaitEvent" | "cuStreamWaitEvent";
-    query_event(Object) = "hipEventQuery" | "cuEventQuery";
-    destroy_event(Object) = "hipEventDestroy" | "cuEventDestroy_v2";
+    create_stream(*mut DriverHandle, u32) = "hipStreamCreateWithFlags" | "cuStreamCreate";
+    destroy_stream(DriverHandle) = "hipStreamDestroy" | "cuStreamDestroy_v2";
+    create_event(*mut DriverHandle, u32) = "hipEventCreateWithFlags" | "cuEventCreate";
+    record_event(DriverHandle, DriverHandle) = "hipEventRecord" | "cuEventRecord";
+    await_event(DriverHandle, DriverHandle, u32) = "hipStreamWaitEvent" | "cuStreamWaitEvent";
+    query_event(DriverHandle) = "hipEventQuery" | "cuEventQuery";
+    destroy_event(DriverHandle) = "hipEventDestroy" | "cuEventDestroy_v2";
 
-    load_module(*mut Object, *const u8) = "hipModuleLoadData" | "cuModuleLoadData";
-    function(*mut Object, Object, *const c_char) = "hipModuleGetFunction" | "cuModuleGetFunction";
-    unload_module(Object) = "hipModuleUnload" | "cuModuleUnload";
-    launch(Object, u32, u32, u32, u32, u32, u32, u32, Object, Parameters, Parameters) = "hipModuleLaunchKernel" | "cuLaunchKernel";
+    load_module(*mut DriverHandle, *const u8) = "hipModuleLoadData" | "cuModuleLoadData";
+    function(*mut DriverHandle, DriverHandle, *const c_char) = "hipModuleGetFunction" | "cuModuleGetFunction";
+    unload_module(DriverHandle) = "hipModuleUnload" | "cuModuleUnload";
+    launch(DriverHandle, u32, u32, u32, u32, u32, u32, u32, DriverHandle, Parameters, Parameters) = "hipModuleLaunchKernel" | "cuLaunchKernel";
 
-    begin_capture(Object, i32) = "hipStreamBeginCapture" | "cuStreamBeginCapture_v2";
-    end_capture(Object, *mut Object) = "hipStreamEndCapture" | "cuStreamEndCapture";
-    instantiate(*mut Object, Object, u64) = "hipGraphInstantiateWithFlags" | "cuGraphInstantiateWithFlags";
-    replay(Object, Object) = "hipGraphLaunch" | "cuGraphLaunch";
-    destroy_graph(Object) = "hipGraphDestroy" | "cuGraphDestroy";
-    destroy_instance(Object) = "hipGraphExecDestroy" | "cuGraphExecDestroy";
+    begin_capture(DriverHandle, i32) = "hipStreamBeginCapture" | "cuStreamBeginCapture_v2";
+    end_capture(DriverHandle, *mut DriverHandle) = "hipStreamEndCapture" | "cuStreamEndCapture";
+    instantiate(*mut DriverHandle, DriverHandle, u64) = "hipGraphInstantiateWithFlags" | "cuGraphInstantiateWithFlags";
+    replay(DriverHandle, DriverHandle) = "hipGraphLaunch" | "cuGraphLaunch";
+    destroy_graph(DriverHandle) = "hipGraphDestroy" | "cuGraphDestroy";
+    destroy_instance(DriverHandle) = "hipGraphExecDestroy" | "cuGraphExecDestroy";
 });
 
-pub(super) enum Own {
+/// The functions that only one of the two drivers has, or whose arguments differ.
+pub(super) enum VendorFunctions {
     Hip {
-        properties: unsafe extern "C" fn(*mut HipProperties, i32) -> Status,
-        set_device: unsafe extern "C" fn(i32) -> Status,
-        enable_peer: unsafe extern "C" fn(i32, u32) -> Status,
+        properties: unsafe extern "C" fn(*mut HipProperties, i32) -> DriverStatus,
+        set_device: unsafe extern "C" fn(i32) -> DriverStatus,
+        enable_peer: unsafe extern "C" fn(i32, u32) -> DriverStatus,
     },
     Cuda {
-        attribute: unsafe extern "C" fn(*mut i32, i32, i32) -> Status,
-        retain_context: unsafe extern "C" fn(*mut Object, i32) -> Status,
-        set_context: unsafe extern "C" fn(Object) -> Status,
-        enable_peer: unsafe extern "C" fn(Object, u32) -> Status,
-        set_function_attribute: unsafe extern "C" fn(Object, i32, i32) -> Status,
-        launch: unsafe extern "C" fn(*const CudaLaunch, Object, Parameters, Parameters) -> Status,
+        attribute: unsafe extern "C" fn(*mut i32, i32, i32) -> DriverStatus,
+        retain_context: unsafe extern "C" fn(*mut DriverHandle, i32) -> DriverStatus,
+        set_context: unsafe extern "C" fn(DriverHandle) -> DriverStatus,
+        enable_peer: unsafe extern "C" fn(DriverHandle, u32) -> DriverStatus,
+        set_function_attribute: unsafe extern "C" fn(DriverHandle, i32, i32) -> DriverStatus,
+        launch: unsafe extern "C" fn(
+            *const CudaLaunch,
+            DriverHandle,
+            Parameters,
+            Parameters,
+        ) -> DriverStatus,
     },
 }
 
-/// `hipDeviceProp_tR0600`.
+/// HIP's `hipDeviceProp_tR0600`, with the fields that are not read left as padding.
 #[repr(C, align(8))]
 pub(super) struct HipProperties {
     before: [u8; 396],
@@ -94,66 +101,72 @@ pub(super) struct HipProperties {
 
 const _: () = assert!(size_of::<HipProperties>() == 1472);
 
-/// `CUlaunchConfig`.
+/// CUDA's `CUlaunchConfig`.
 #[repr(C)]
 pub(super) struct CudaLaunch {
     pub grid: [u32; 3],
     pub workgroup: [u32; 3],
     pub workgroup_bytes: u32,
-    pub stream: Object,
+    pub stream: DriverHandle,
     pub attributes: *const [u64; 9],
     pub attribute_count: u32,
 }
 
-/// What a driver says of a device.
-pub(super) struct Card {
+/// The properties that a driver reports for one GPU.
+pub(super) struct GpuProperties {
     pub id: i32,
     pub name: String,
     pub memory: u64,
     pub is_integrated: bool,
-    /// Its multiprocessors. Only CUDA is asked.
+    /// The number of multiprocessors. Only CUDA is asked.
     pub cores: Option<usize>,
-    /// Such as `gfx1100` or `sm_90`.
+    /// The compiler's target, such as `gfx1100` or `sm_90`.
     pub architecture: String,
 }
 
+/// A loaded and initialized CUDA or HIP driver.
 pub(super) struct Driver {
     pub vendor: Vendor,
     pub call: Functions,
-    pub own: Own,
-    /// Major and minor.
+    pub vendor_functions: VendorFunctions,
+    /// The major and minor version of CUDA or ROCm.
     pub version: [u32; 2],
 }
 
 impl Driver {
+    /// Loads and initializes a vendor's driver. With a `root`, it is looked for there alone.
     pub fn load(vendor: Vendor, root: Option<&Path>) -> Result<Self> {
         let (library, needs) = match vendor {
-            Vendor::Amd => (Library::find(vendor, "amdhip64", 5..=NEWEST, root), "ROCm 6 or later"),
+            Vendor::Amd => {
+                (VendorLibrary::find(vendor, "amdhip64", 5..=NEWEST, root), "ROCm 6 or later")
+            }
             Vendor::Nvidia => {
-                (Library::find(vendor, "cuda", 1..=1, root), "NVIDIA's driver, 535 or later")
+                (VendorLibrary::find(vendor, "cuda", 1..=1, root), "NVIDIA's driver, 535 or later")
             }
         };
-        let absent = |why| vendor.absent(format!("{why}; install {needs}"));
+        let absent = |why| vendor.unavailable(format!("{why}; install {needs}"));
         let driver = library.and_then(|library| Self::bind(vendor, &library)).map_err(absent)?;
         // SAFETY: it takes only flags.
         match unsafe { (driver.call.init)(0) } {
             0 => Ok(driver),
-            NO_DEVICE => Err(vendor.no_card()),
-            status => Err(vendor.absent(format!("its driver fails: {}", driver.describe(status)))),
+            NO_DEVICE => Err(vendor.no_gpu()),
+            status => {
+                Err(vendor.unavailable(format!("its driver fails: {}", driver.describe(status))))
+            }
         }
     }
 
-    fn bind(vendor: Vendor, library: &Library) -> Result<Self, String> {
+    fn bind(vendor: Vendor, library: &VendorLibrary) -> Result<Self, String> {
         // SAFETY: the types are those of the vendors' headers.
-        let own = unsafe {
+        let vendor_functions = unsafe {
             match vendor {
-                Vendor::Amd => Own::Hip {
+                Vendor::Amd => VendorFunctions::Hip {
                     properties: (library.function("hipGetDevicePropertiesR0600"))
                         .map_err(|_| format!("{} is too old", library.path.display()))?,
                     set_device: library.function("hipSetDevice")?,
                     enable_peer: library.function("hipDeviceEnablePeerAccess")?,
                 },
-                Vendor::Nvidia => Own::Cuda {
+                Vendor::Nvidia => VendorFunctions::Cuda {
                     attribute: library.function("cuDeviceGetAttribute")?,
                     retain_context: library.function("cuDevicePrimaryCtxRetain")?,
                     set_context: library.function("cuCtxSetCurrent")?,
@@ -163,7 +176,8 @@ impl Driver {
                 },
             }
         };
-        let (call, mut number) = (Functions::load(library, vendor)?, 0);
+        let call = Functions::load(library, vendor)?;
+        let mut number = 0;
         // SAFETY: it writes one integer.
         unsafe { (call.version)(&mut number) };
         let version = match (vendor, number as u32) {
@@ -173,44 +187,49 @@ impl Driver {
         if vendor == Vendor::Nvidia && version < [12, 2] {
             return Err(format!("the driver is for CUDA {}.{}", version[0], version[1]));
         }
-        Ok(Self { vendor, call, own, version })
+        Ok(Self { vendor, call, vendor_functions, version })
     }
 
-    pub fn cards(&self) -> Result<Vec<Card>> {
+    /// Returns the driver's GPUs. It is an error if there are none.
+    pub fn gpus(&self) -> Result<Vec<GpuProperties>> {
         let mut count = 0;
         // SAFETY: it writes one integer.
         match unsafe { (self.call.device_count)(&mut count) } {
-            0 | NO_DEVICE if count == 0 => Err(self.vendor.no_card()),
-            status => self.ask(status).and_then(|()| (0..count).map(|i| self.card(i)).collect()),
+            0 | NO_DEVICE if count == 0 => Err(self.vendor.no_gpu()),
+            status => self
+                .check(status)
+                .and_then(|()| (0..count).map(|i| self.gpu_properties(i)).collect()),
         }
     }
 
-    fn card(&self, ordinal: i32) -> Result<Card> {
-        let (mut id, mut name, mut memory) = (0, [0; 256], 0);
+    fn gpu_properties(&self, ordinal: i32) -> Result<GpuProperties> {
+        let mut id = 0;
+        let mut name = [0; 256];
+        let mut memory = 0;
         // SAFETY: each call writes to a place of the size that it expects, and zeros are valid
         // properties.
         let (is_integrated, cores, architecture) = unsafe {
-            self.ask((self.call.device)(&mut id, ordinal))?;
-            self.ask((self.call.device_name)(name.as_mut_ptr(), 255, id))?;
-            self.ask((self.call.device_memory)(&mut memory, id))?;
-            match self.own {
-                Own::Hip { properties, .. } => {
+            self.check((self.call.device)(&mut id, ordinal))?;
+            self.check((self.call.device_name)(name.as_mut_ptr(), 255, id))?;
+            self.check((self.call.device_memory)(&mut memory, id))?;
+            match self.vendor_functions {
+                VendorFunctions::Hip { properties, .. } => {
                     let mut found = std::mem::zeroed();
-                    self.ask(properties(&mut found, id))?;
+                    self.check(properties(&mut found, id))?;
                     // Options such as `:xnack-` follow the name.
                     let name = text(&found.architecture).split(':').take(1).collect();
                     (found.integrated != 0, None, name)
                 }
-                Own::Cuda { attribute, .. } => {
+                VendorFunctions::Cuda { attribute, .. } => {
                     let [integrated, cores, major, minor] = [18, 16, 75, 76].map(|which| {
                         let mut value = 0;
-                        self.ask(attribute(&mut value, which, id)).map(|()| value)
+                        self.check(attribute(&mut value, which, id)).map(|()| value)
                     });
                     (integrated? != 0, Some(cores? as usize), format!("sm_{}{}", major?, minor?))
                 }
             }
         };
-        Ok(Card {
+        Ok(GpuProperties {
             id,
             name: text(&name),
             memory: memory as u64,
@@ -220,7 +239,7 @@ impl Driver {
         })
     }
 
-    fn ask(&self, status: Status) -> Result<()> {
+    fn check(&self, status: DriverStatus) -> Result<()> {
         let failure = || Error::Device {
             device: format!("the {} driver", self.vendor.backend()),
             message: self.describe(status),
@@ -228,7 +247,8 @@ impl Driver {
         if status == 0 { Ok(()) } else { Err(failure()) }
     }
 
-    pub fn describe(&self, status: Status) -> String {
+    /// Returns the driver's message for a status.
+    pub fn describe(&self, status: DriverStatus) -> String {
         let mut words = ptr::null();
         // SAFETY: it gives a static string, or leaves null.
         let words = unsafe {
@@ -239,6 +259,7 @@ impl Driver {
     }
 }
 
+/// Returns the string in a buffer that ends in a NUL.
 pub(super) fn text(bytes: &[u8]) -> String {
     CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into()
 }

@@ -1,53 +1,56 @@
-//! One card and its streams, and the objects that the driver keeps for it.
+//! One GPU's streams, and the calls, waits and releases that go through them.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use strata_core::{Error, Result};
 
-use super::driver::{Driver, Functions, NOT_READY, OUT_OF_MEMORY, Object, Own, Status};
-use crate::common::lock;
-use crate::native::{PATIENCE, Queue};
+use super::driver::{
+    Driver, DriverHandle, DriverStatus, Functions, NOT_READY, OUT_OF_MEMORY, VendorFunctions,
+};
+use crate::native::{DEFAULT_DEADLINE, QueueKind};
 
 /// A wait spins this long before it sleeps, which covers a step of decoding.
 const SPIN: Duration = Duration::from_millis(20);
-/// After one of these, a card does no more work for this process.
-const FAULTS: [Status; 6] = [700, 702, 714, 715, 716, 719];
+/// After one of these, a GPU does no more work for this process.
+const FAULTS: [DriverStatus; 6] = [700, 702, 714, 715, 716, 719];
 pub(super) const NON_BLOCKING: u32 = 1;
 pub(super) const NO_TIMING: u32 = 2;
 
-pub(super) struct Gpu {
+/// An open CUDA or HIP GPU. Everything that the driver creates on it holds a reference to this.
+pub(super) struct CudaHipGpu {
     pub driver: Driver,
-    pub stream: Object,
-    /// For uploads that run beside the work.
-    copies: Object,
-    pub spare_events: Mutex<Vec<Object>>,
+    /// The stream for kernels.
+    pub stream: DriverHandle,
+    /// The stream for uploads that run beside the kernels.
+    copies: DriverHandle,
+    pub spare_events: Mutex<Vec<DriverHandle>>,
     name: String,
     pub id: i32,
-    pub context: Object,
-    /// For each card that has been asked about, whether this one can read its memory.
+    pub context: DriverHandle,
+    /// For each GPU that has been asked about, whether this one can read its memory.
     pub peers: Mutex<HashMap<i32, bool>>,
     /// Whether the last wait timed out. Freeing anything would then block, so it leaks instead.
     is_stalled: AtomicBool,
 }
 
-impl Gpu {
+impl CudaHipGpu {
     pub fn open(driver: Driver, id: i32, name: String) -> Result<Arc<Self>> {
-        let (stream, copies, spare_events, context, peers) = Default::default();
         let mut gpu = Self {
             driver,
-            stream,
-            copies,
-            spare_events,
+            stream: DriverHandle::default(),
+            copies: DriverHandle::default(),
+            spare_events: Mutex::default(),
             name,
             id,
-            context,
-            peers,
+            context: DriverHandle::default(),
+            peers: Mutex::default(),
             is_stalled: true.into(),
         };
-        if let Own::Cuda { retain_context, .. } = gpu.driver.own {
+        if let VendorFunctions::Cuda { retain_context, .. } = gpu.driver.vendor_functions {
             // It is never released, since making it again takes a large part of a second.
             // SAFETY: it writes one handle.
             let status = unsafe { retain_context(&mut gpu.context, id) };
@@ -61,42 +64,44 @@ impl Gpu {
         Ok(Arc::new(gpu))
     }
 
-    pub fn stream_of(&self, queue: Queue) -> Object {
-        if queue == Queue::Work { self.stream } else { self.copies }
+    pub fn stream_of(&self, queue: QueueKind) -> DriverHandle {
+        if queue == QueueKind::Compute { self.stream } else { self.copies }
     }
 
     pub fn out_of_memory(&self, doing: &str) -> Error {
         Error::OutOfMemory { device: self.name.clone(), doing: doing.into() }
     }
 
-    /// Every call goes through here, since the drivers keep the current card per thread.
-    pub fn status(&self, call: impl FnOnce(&Functions) -> Status) -> Status {
+    /// Makes this GPU current, and returns the status of `call`. Every call goes through here,
+    /// since the drivers keep the current GPU for each thread.
+    pub fn status(&self, call: impl FnOnce(&Functions) -> DriverStatus) -> DriverStatus {
         // SAFETY: the device and its context stay valid.
         let entered = unsafe {
-            match self.driver.own {
-                Own::Hip { set_device, .. } => set_device(self.id),
-                Own::Cuda { set_context, .. } => set_context(self.context),
+            match self.driver.vendor_functions {
+                VendorFunctions::Hip { set_device, .. } => set_device(self.id),
+                VendorFunctions::Cuda { set_context, .. } => set_context(self.context),
             }
         };
         if entered == 0 { call(&self.driver.call) } else { entered }
     }
 
-    pub fn call(&self, doing: &str, call: impl FnOnce(&Functions) -> Status) -> Result<()> {
+    /// Makes a driver call, and turns a failure into an error that says what it was `doing`.
+    pub fn call(&self, doing: &str, call: impl FnOnce(&Functions) -> DriverStatus) -> Result<()> {
         self.check(doing, self.status(call))
     }
 
-    /// A call that gives its result through a pointer.
+    /// Makes a driver call that writes its result through a pointer, and returns that result.
     pub fn make<T: Default>(
         &self,
         doing: &str,
-        call: impl FnOnce(&Functions, *mut T) -> Status,
+        call: impl FnOnce(&Functions, *mut T) -> DriverStatus,
     ) -> Result<T> {
         let mut made = T::default();
         self.call(doing, |functions| call(functions, &mut made))?;
         Ok(made)
     }
 
-    fn check(&self, doing: &str, status: Status) -> Result<()> {
+    fn check(&self, doing: &str, status: DriverStatus) -> Result<()> {
         let device = || self.name.clone();
         match status {
             0 => Ok(()),
@@ -109,15 +114,20 @@ impl Gpu {
         }
     }
 
-    pub fn is_done(&self, query: impl Fn(&Functions) -> Status) -> Result<bool> {
+    pub fn is_done(&self, query: impl Fn(&Functions) -> DriverStatus) -> Result<bool> {
         match self.status(query) {
             NOT_READY => Ok(false),
             status => self.check("running", status).map(|()| true),
         }
     }
 
-    /// The drivers' own waits have no deadline, so this polls.
-    pub fn poll(&self, deadline: Duration, query: impl Fn(&Functions) -> Status) -> Result<()> {
+    /// Repeats `query` until it succeeds or the deadline passes. The drivers' own waits have no
+    /// deadline.
+    pub fn poll(
+        &self,
+        deadline: Duration,
+        query: impl Fn(&Functions) -> DriverStatus,
+    ) -> Result<()> {
         let start = Instant::now();
         while !self.is_done(&query)? {
             match start.elapsed() {
@@ -132,7 +142,8 @@ impl Gpu {
         Ok(())
     }
 
-    /// Waits for what is queued now. Other threads may keep the stream busy for ever.
+    /// Waits for the work that is queued now, and not for an idle stream, since other threads may
+    /// keep it busy for ever.
     pub fn wait(&self, deadline: Duration) -> Result<()> {
         // SAFETY: the event is ours alone, and may be destroyed while it is pending.
         unsafe {
@@ -148,8 +159,8 @@ impl Gpu {
         Ok(())
     }
 
-    /// Has `later` wait for all that `earlier` holds now.
-    pub fn order(&self, earlier: Object, later: Object) -> Result<()> {
+    /// Has the stream `later` wait for all that is now in the stream `earlier`.
+    pub fn stream_wait(&self, earlier: DriverHandle, later: DriverHandle) -> Result<()> {
         let doing = "recording";
         // SAFETY: the event is ours alone, and may be destroyed once the wait is queued.
         unsafe {
@@ -163,19 +174,19 @@ impl Gpu {
     }
 
     /// Hands something back to the driver, once no queued work can be using it.
-    pub fn release(&self, call: impl FnOnce(&Functions) -> Status) {
+    pub fn release(&self, call: impl FnOnce(&Functions) -> DriverStatus) {
         let is_stalled = self.is_stalled.load(Ordering::Relaxed);
-        if self.wait(if is_stalled { Duration::ZERO } else { PATIENCE }).is_ok() {
+        if self.wait(if is_stalled { Duration::ZERO } else { DEFAULT_DEADLINE }).is_ok() {
             self.status(call);
         }
     }
 }
 
-impl Drop for Gpu {
+impl Drop for CudaHipGpu {
     fn drop(&mut self) {
         // SAFETY: all that uses the streams or an event holds `self`.
         self.release(|f| unsafe {
-            lock(&self.spare_events).drain(..).for_each(|event| _ = (f.destroy_event)(event));
+            self.spare_events.lock().drain(..).for_each(|event| _ = (f.destroy_event)(event));
             (f.destroy_stream)(self.copies) | (f.destroy_stream)(self.stream)
         });
     }

@@ -1,4 +1,4 @@
-//! Loaded kernels, their launches, and graphs of those.
+//! Loaded kernels, their launches, and CUDA or HIP graphs of launches.
 
 use std::ffi::{CString, c_void};
 use std::ptr;
@@ -7,34 +7,39 @@ use std::sync::Arc;
 use strata_core::{Launch, Result};
 use strata_shaders::{Dispatch, Source};
 
-use super::driver::{Address, CudaLaunch, Object, Own};
-use super::gpu::{Gpu, NON_BLOCKING};
+use super::driver::{Address, CudaLaunch, DriverHandle, VendorFunctions};
+use super::gpu::{CudaHipGpu, NON_BLOCKING};
 
 /// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, set to 1.
 const OVERLAP: [u64; 9] = [6, 1, 0, 0, 0, 0, 0, 0, 0];
+/// `CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES`.
 const MOST_WORKGROUP_BYTES: i32 = 8;
-/// Other threads may go on using the driver during a capture.
+/// The capture mode in which other threads may go on using the driver.
 const RELAXED: i32 = 2;
 
-pub(super) struct Module {
-    gpu: Arc<Gpu>,
-    module: Object,
-    function: Object,
+/// A loaded module with one kernel.
+pub(super) struct CudaHipModule {
+    gpu: Arc<CudaHipGpu>,
+    module: DriverHandle,
+    function: DriverHandle,
     doing: String,
     workgroup: [u32; 3],
     workgroup_bytes: u32,
 }
 
-impl Module {
-    pub fn load(gpu: &Arc<Gpu>, source: &Source, binary: &[u8]) -> Result<Arc<Self>> {
-        let (doing, bytes) = (format!("loading {}", source.entry), source.launch_bytes);
+impl CudaHipModule {
+    pub fn load(gpu: &Arc<CudaHipGpu>, source: &Source, binary: &[u8]) -> Result<Arc<Self>> {
+        let doing = format!("loading {}", source.entry);
+        let bytes = source.launch_bytes;
         let entry = CString::new(source.entry.as_str()).unwrap_or_default();
         // SAFETY: the binary is whole, as the vendor's compiler made it.
         let module = gpu.make(&doing, |f, to| unsafe { (f.load_module)(to, binary.as_ptr()) })?;
         // SAFETY: the module is alive.
         let function =
             gpu.make(&doing, |f, to| unsafe { (f.function)(to, module, entry.as_ptr()) })?;
-        if let (Own::Cuda { set_function_attribute: set, .. }, 1..) = (&gpu.driver.own, bytes) {
+        if let (VendorFunctions::Cuda { set_function_attribute: set, .. }, 1..) =
+            (&gpu.driver.vendor_functions, bytes)
+        {
             // SAFETY: the function is alive.
             gpu.call(&doing, |_| unsafe { set(function, MOST_WORKGROUP_BYTES, bytes as i32) })?;
         }
@@ -48,13 +53,13 @@ impl Module {
         }))
     }
 
-    /// `buffers` are those of the dispatch's bindings. A kernel that `overlaps` may start while
-    /// the one before it runs, and waits for it in its own code.
+    /// Launches the kernel with `buffers`, the addresses of the dispatch's bindings. A kernel that
+    /// `overlaps` may start while the one before it runs, and waits for it in its own code.
     pub fn launch(
         &self,
         dispatch: &Dispatch,
         buffers: &[Address],
-        stream: Object,
+        stream: DriverHandle,
         overlaps: bool,
     ) -> Result<()> {
         if dispatch.grid.contains(&0) {
@@ -63,14 +68,18 @@ impl Module {
         let buffers = buffers.iter().map(|address| ptr::from_ref(address).cast::<c_void>());
         let rows = dispatch.rows.iter().map(|rows| ptr::from_ref(rows).cast());
         let mut parameters: Vec<_> = buffers.chain(rows).map(<*const _>::cast_mut).collect();
-        let (parameters, none) = (parameters.as_mut_ptr(), ptr::null_mut());
-        let (Self { function, workgroup, workgroup_bytes, .. }, grid) = (self, dispatch.grid);
+        let parameters = parameters.as_mut_ptr();
+        let none = ptr::null_mut();
+        let Self { function, workgroup, workgroup_bytes, .. } = self;
+        let grid = dispatch.grid;
         // SAFETY: the parameters are those that the printer declares, and the driver copies them.
         self.gpu.call(&self.doing, |f| unsafe {
-            match self.gpu.driver.own {
-                Own::Cuda { launch, .. } if overlaps => {
-                    let (workgroup, workgroup_bytes) = (*workgroup, *workgroup_bytes);
-                    let (attributes, attribute_count) = (ptr::from_ref(&OVERLAP), 1);
+            match self.gpu.driver.vendor_functions {
+                VendorFunctions::Cuda { launch, .. } if overlaps => {
+                    let workgroup = *workgroup;
+                    let workgroup_bytes = *workgroup_bytes;
+                    let attributes = ptr::from_ref(&OVERLAP);
+                    let attribute_count = 1;
                     let how = CudaLaunch {
                         grid,
                         workgroup,
@@ -82,7 +91,8 @@ impl Module {
                     launch(&how, *function, parameters, none)
                 }
                 _ => {
-                    let ([x, y, z], [i, j, k]) = (grid, *workgroup);
+                    let [x, y, z] = grid;
+                    let [i, j, k] = *workgroup;
                     (f.launch)(
                         *function,
                         x,
@@ -102,27 +112,28 @@ impl Module {
     }
 }
 
-impl Drop for Module {
+impl Drop for CudaHipModule {
     fn drop(&mut self) {
         // SAFETY: the module is ours, and idle.
         self.gpu.release(|f| unsafe { (f.unload_module)(self.module) });
     }
 }
 
-pub(super) struct Graph {
-    gpu: Arc<Gpu>,
-    instance: Object,
-    /// They keep its kernels and buffers alive.
+/// An instantiated CUDA or HIP graph, which is this backend's recording.
+pub(super) struct CapturedGraph {
+    gpu: Arc<CudaHipGpu>,
+    instance: DriverHandle,
+    /// The launches keep the graph's kernels and buffers alive.
     _launches: Vec<Launch>,
 }
 
-impl Graph {
-    /// Records what `issue` launches on the first stream that it is given, and on the second
-    /// between a wait for the first and a wait by it.
+impl CapturedGraph {
+    /// Captures what `issue` launches on the two streams that it is given. The second stream must
+    /// begin by waiting for the first, and the first must end by waiting for the second.
     pub fn capture(
-        gpu: &Arc<Gpu>,
+        gpu: &Arc<CudaHipGpu>,
         launches: &[Launch],
-        issue: impl FnOnce([Object; 2]) -> Result<()>,
+        issue: impl FnOnce([DriverHandle; 2]) -> Result<()>,
     ) -> Result<Self> {
         let doing = "recording";
         // SAFETY: the streams and the graph are ours alone, and are destroyed after their last use.
@@ -151,7 +162,7 @@ impl Graph {
     }
 }
 
-impl Drop for Graph {
+impl Drop for CapturedGraph {
     fn drop(&mut self) {
         // SAFETY: the instance is ours, and idle.
         self.gpu.release(|f| unsafe { (f.destroy_instance)(self.instance) });

@@ -1,23 +1,23 @@
-//! Finding a vendor's libraries.
+//! The search for a vendor's shared libraries.
 
 use std::ffi::OsStr;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
-use super::Vendor;
+use super::vendor::Vendor;
 
 /// The highest major version that is asked of the system's loader by name.
 pub(super) const NEWEST: u32 = 24;
 
 /// A library that stays loaded, since GPU runtimes do not survive being unloaded.
 #[derive(Clone)]
-pub(super) struct Library {
+pub(super) struct VendorLibrary {
     library: &'static libloading::Library,
     pub path: PathBuf,
 }
 
-impl Library {
-    /// The newest of `versions`, in the vendor's folders and then wherever the system looks.
+impl VendorLibrary {
+    /// Loads the newest of `versions`, from the vendor's folders or else wherever the system looks.
     /// With a `root`, it is looked for there alone.
     pub fn find(
         vendor: Vendor,
@@ -57,6 +57,8 @@ impl Library {
         }
     }
 
+    /// Returns the function of that name.
+    ///
     /// # Safety
     /// `F` must be the type of that function.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, String> {
@@ -80,7 +82,8 @@ fn folders(vendor: Vendor, root: Option<&Path>) -> Vec<PathBuf> {
     roots.iter().flat_map(|root| within.map(|folder| root.join(folder))).collect()
 }
 
-/// Newest first, and the name without a version last.
+/// Returns the file names that a library may have, newest first, and the one without a version
+/// last.
 fn file_names(stem: &str, versions: RangeInclusive<u32>) -> Vec<String> {
     let versions = versions.rev();
     if !cfg!(windows) {
@@ -96,7 +99,7 @@ fn file_names(stem: &str, versions: RangeInclusive<u32>) -> Vec<String> {
     versions.flat_map(versioned).chain([format!("{bare}.dll")]).collect()
 }
 
-/// A struct of functions that return a status, each with its name in HIP and in CUDA.
+/// Defines a struct of functions that return a status, given the name of each in HIP and in CUDA.
 macro_rules! function_table {
     ($table:ident { $($field:ident($($argument:ty),*) = $hip:literal | $cuda:literal;)* }) => {
         pub(super) struct $table {
@@ -104,7 +107,7 @@ macro_rules! function_table {
         }
 
         impl $table {
-            fn load(library: &Library, vendor: Vendor) -> std::result::Result<Self, String> {
+            fn load(library: &VendorLibrary, vendor: Vendor) -> std::result::Result<Self, String> {
                 let is_amd = vendor == Vendor::Amd;
                 // SAFETY: the types are those of the vendors' headers.
                 unsafe { Ok(Self { $($field: library.function(if is_amd { $hip } else { $cuda })?,)* }) }

@@ -1,4 +1,4 @@
-//! Memory, copies and events, as the shared transfers need them.
+//! The memory, copies and events of CUDA and HIP, for the shared transfers in [`crate::native`].
 
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::Arc;
@@ -7,34 +7,33 @@ use std::time::Duration;
 use memmap2::MmapMut;
 use strata_core::{Result, Storage};
 
-use super::driver::Object;
-use super::gpu::{Gpu, NO_TIMING};
-use crate::common::lock;
-use crate::native::{Address, Card, Mark, Queue, Side};
+use super::driver::DriverHandle;
+use super::gpu::{CudaHipGpu, NO_TIMING};
+use crate::native::{Address, GpuEvent, MemoryKind, NativeGpu, QueueKind};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-impl Card for Gpu {
-    type Mark = Event;
+impl NativeGpu for CudaHipGpu {
+    type Event = StreamEvent;
 
-    fn reserve(&self, side: Side, bytes: usize) -> Result<Address> {
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Address> {
         // SAFETY: each writes one address.
-        match side {
-            Side::Device => self.make(&format!("allocating {bytes} bytes"), |f, to| unsafe {
+        match kind {
+            MemoryKind::Device => self.make(&format!("allocating {bytes} bytes"), |f, to| unsafe {
                 (f.allocate)(to, bytes)
             }),
-            Side::Host => {
+            MemoryKind::Pinned => {
                 self.make(&pinning(bytes), |f, to| unsafe { (f.allocate_pinned)(to, bytes, 0) })
             }
         }
     }
 
-    unsafe fn free(&self, side: Side, address: Address, _: usize) {
+    unsafe fn free(&self, kind: MemoryKind, address: Address, _: usize) {
         // SAFETY: the memory is the caller's, and idle.
         self.release(|f| unsafe {
-            match side {
-                Side::Device => (f.free)(address),
-                Side::Host => (f.free_pinned)(with_exposed_provenance_mut(address)),
+            match kind {
+                MemoryKind::Device => (f.free)(address),
+                MemoryKind::Pinned => (f.free_pinned)(with_exposed_provenance_mut(address)),
             }
         });
     }
@@ -49,7 +48,7 @@ impl Card for Gpu {
         fill(&mut pages[..bytes]);
         // SAFETY: the pages stay mapped until they are unregistered.
         self.call(&pinning(bytes), |f| unsafe { (f.register)(pages.as_mut_ptr(), len, 0) })?;
-        Ok(Arc::new(Registered { gpu: self.clone(), pages: Some(pages) }))
+        Ok(Arc::new(RegisteredPages { gpu: self.clone(), pages: Some(pages) }))
     }
 
     unsafe fn clear(&self, address: Address, len: usize) -> Result<()> {
@@ -57,7 +56,13 @@ impl Card for Gpu {
         self.call("clearing", |f| unsafe { (f.fill)(address, 0, len, self.stream) })
     }
 
-    unsafe fn upload(&self, queue: Queue, to: Address, from: Address, len: usize) -> Result<()> {
+    unsafe fn upload(
+        &self,
+        queue: QueueKind,
+        to: Address,
+        from: Address,
+        len: usize,
+    ) -> Result<()> {
         let from = with_exposed_provenance(from);
         self.call("writing", |f| unsafe { (f.upload)(to, from, len, self.stream_of(queue)) })
     }
@@ -67,19 +72,19 @@ impl Card for Gpu {
         self.call("reading", |f| unsafe { (f.download)(to, from, len, self.stream) })
     }
 
-    fn mark(self: &Arc<Self>, queue: Queue) -> Result<Event> {
+    fn record_event(self: &Arc<Self>, queue: QueueKind) -> Result<StreamEvent> {
         // SAFETY: it writes one handle.
         let create = || self.make("copying", |f, to| unsafe { (f.create_event)(to, NO_TIMING) });
-        let spare = lock(&self.spare_events).pop();
-        let event = Event { gpu: self.clone(), handle: spare.map_or_else(create, Ok)? };
+        let spare = self.spare_events.lock().pop();
+        let event = StreamEvent { gpu: self.clone(), handle: spare.map_or_else(create, Ok)? };
         // SAFETY: both handles are alive.
         self.call("copying", |f| unsafe { (f.record_event)(event.handle, self.stream_of(queue)) })?;
         Ok(event)
     }
 
-    unsafe fn follow(&self, queue: Queue, mark: &Event) -> Result<()> {
+    unsafe fn wait_for_event(&self, queue: QueueKind, event: &StreamEvent) -> Result<()> {
         // SAFETY: both handles are alive.
-        self.call("copying", |f| unsafe { (f.await_event)(self.stream_of(queue), mark.handle, 0) })
+        self.call("copying", |f| unsafe { (f.await_event)(self.stream_of(queue), event.handle, 0) })
     }
 
     fn shares_memory(&self) -> bool {
@@ -91,14 +96,15 @@ fn pinning(bytes: usize) -> String {
     format!("pinning {bytes} bytes of the host's memory")
 }
 
-/// It may be recorded again while a stream still waits for it.
-pub(super) struct Event {
-    gpu: Arc<Gpu>,
-    handle: Object,
+/// A recorded event. Dropping it frees it for reuse, since these drivers let an event be recorded
+/// again while a stream still waits for it.
+pub(super) struct StreamEvent {
+    gpu: Arc<CudaHipGpu>,
+    handle: DriverHandle,
 }
 
-impl Mark for Event {
-    fn has_passed(&self) -> bool {
+impl GpuEvent for StreamEvent {
+    fn is_complete(&self) -> bool {
         // SAFETY: the event is alive.
         matches!(self.gpu.is_done(|f| unsafe { (f.query_event)(self.handle) }), Ok(true))
     }
@@ -109,26 +115,27 @@ impl Mark for Event {
     }
 }
 
-impl Drop for Event {
+impl Drop for StreamEvent {
     fn drop(&mut self) {
-        lock(&self.gpu.spare_events).push(self.handle);
+        self.gpu.spare_events.lock().push(self.handle);
     }
 }
 
-struct Registered {
-    gpu: Arc<Gpu>,
+/// Host pages of our own that the driver has pinned.
+struct RegisteredPages {
+    gpu: Arc<CudaHipGpu>,
     pages: Option<MmapMut>,
 }
 
-impl Storage for Registered {
+impl Storage for RegisteredPages {
     fn bytes(&self) -> &[u8] {
         self.pages.as_deref().unwrap_or_default()
     }
 }
 
-impl Drop for Registered {
+impl Drop for RegisteredPages {
     fn drop(&mut self) {
-        // A card that has stalled may still read them, so they are unmapped only if it has not.
+        // A GPU that has stalled may still read them, so they are unmapped only if it has not.
         let mut pages = std::mem::ManuallyDrop::new(self.pages.take());
         self.gpu.release(|f| {
             // SAFETY: they are registered, and idle.

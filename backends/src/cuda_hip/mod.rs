@@ -1,7 +1,12 @@
-//! AMD cards through HIP, and NVIDIA cards through CUDA.
+//! The backends for NVIDIA GPUs through CUDA, and for AMD GPUs through HIP.
 //!
-//! The two drivers nearly match, so this is one implementation over a table of functions. Kernels
-//! are the shared WGSL, printed as C++ and compiled on the user's machine.
+//! The two drivers nearly match, so this is one implementation over a table of functions that
+//! either fills (`driver`). A [`Vendor`] says which, and [`CudaHipDevice`] is the device.
+//!
+//! A kernel is the shared WGSL, printed as C++ for a [`GpuArchitecture`]. [`Compiler`] builds it
+//! with NVRTC or hiprtc on the user's machine, and `launch` loads and launches it. A recording is a
+//! CUDA or HIP graph. `gpu` owns the streams, and `memory` connects them to the shared transfers in
+//! `crate::native`.
 
 #![allow(unsafe_code)]
 
@@ -12,10 +17,11 @@ mod gpu;
 mod launch;
 mod library;
 mod memory;
+mod options;
 mod peer;
 mod second_queue;
+mod vendor;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,72 +31,29 @@ use strata_core::{
     Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Launch, MemoryInfo,
     Readback, Recording, Result, Tensor,
 };
-use strata_shaders::{Binding, Dialect, Dispatch, KernelPlan, Shader, Shaders};
+use strata_shaders::{Binding, Dispatch, KernelPlan, Shader, Shaders};
 pub use strata_shaders::{Target, Tuning};
 
-pub use self::architecture::Architecture;
+pub use self::architecture::GpuArchitecture;
 pub use self::compiler::Compiler;
-use self::driver::{Address, Card, Driver, Object};
-use self::gpu::Gpu;
-use self::launch::{Graph, Module};
-use self::second_queue::{Piece, Tuned};
-use crate::Backend;
-use crate::common::{self, Codebooks, MadeOnce};
-use crate::native::kernel_cache;
-use crate::native::{self, Repack, Stages, Weights};
+use self::driver::{Address, Driver, DriverHandle, GpuProperties};
+use self::gpu::CudaHipGpu;
+use self::launch::{CapturedGraph, CudaHipModule};
+pub use self::options::CudaHipOptions;
+use self::second_queue::{LaunchGroup, TunableKernels};
+pub use self::vendor::Vendor;
+use crate::common::{self, CodebookBuffer, OnceMap};
+use crate::native::{self, RepackFn, StagingPool, WeightUploader};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Vendor {
-    Amd,
-    Nvidia,
-}
-
-impl Vendor {
-    pub fn dialect(self) -> Dialect {
-        if self == Self::Amd { Dialect::Hip } else { Dialect::Cuda }
-    }
-
-    fn backend(self) -> Backend {
-        if self == Self::Amd { Backend::Hip } else { Backend::Cuda }
-    }
-
-    fn absent(self, reason: String) -> Error {
-        self.backend().absent(&reason)
-    }
-
-    fn no_card(self) -> Error {
-        self.backend().absent(match self {
-            Self::Amd => "ROCm finds no device; check that this user may open /dev/kfd",
-            Self::Nvidia => "the driver finds no device; check nvidia-smi and CUDA_VISIBLE_DEVICES",
-        })
-    }
-}
-
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct CudaHipOptions {
-    /// The one installation to take libraries from, in place of the usual search.
-    pub root: Option<PathBuf>,
-    /// Where compiled kernels are kept. By default, `kernels` in `STRATA_CACHE_DIR`.
-    pub cache: Option<PathBuf>,
-    /// By default it follows the card's architecture.
-    pub tuning: Option<Tuning>,
-}
-
-impl Default for CudaHipOptions {
-    fn default() -> Self {
-        Self { root: None, cache: kernel_cache::default_folder(), tuning: None }
-    }
-}
-
-/// A vendor's cards in the driver's order, or why it has none. Some may not [`CudaHipDevice::open`].
+/// Returns a vendor's GPUs in the driver's order, or an error that says why there are none. The
+/// list includes those that [`CudaHipDevice::open`] would refuse.
 pub fn devices(vendor: Vendor, options: &CudaHipOptions) -> Result<Vec<DeviceInfo>> {
     let driver = Driver::load(vendor, options.root.as_deref())?;
-    Ok(driver.cards()?.iter().map(|card| describe(&driver, card)).collect())
+    Ok(driver.gpus()?.iter().map(|properties| describe(&driver, properties)).collect())
 }
 
-fn describe(driver: &Driver, card: &Card) -> DeviceInfo {
-    let target = Architecture::parse(&card.architecture).map(|known| known.target());
+fn describe(driver: &Driver, properties: &GpuProperties) -> DeviceInfo {
+    let target = GpuArchitecture::parse(&properties.architecture).map(|known| known.target());
     let target = target.unwrap_or_default();
     let subgroups =
         (target.subgroup[0] > 1).then(|| format!("subgroups of {}", target.subgroup[0]));
@@ -98,101 +61,112 @@ fn describe(driver: &Driver, card: &Card) -> DeviceInfo {
     let runtime = if driver.vendor == Vendor::Amd { "ROCm" } else { "CUDA" };
     DeviceInfo {
         backend: driver.vendor.backend().name(),
-        name: card.name.clone(),
+        name: properties.name.clone(),
         driver: format!("{runtime} {}.{}", driver.version[0], driver.version[1]),
-        kind: if card.is_integrated { DeviceKind::Integrated } else { DeviceKind::Discrete },
-        features: [card.architecture.clone()]
+        kind: if properties.is_integrated { DeviceKind::Integrated } else { DeviceKind::Discrete },
+        features: [properties.architecture.clone()]
             .into_iter()
             .chain(subgroups)
             .chain(matrices)
             .collect(),
         // An APU reports its reserved part of the host's memory, or all of it.
-        memory: (!card.is_integrated).then_some(card.memory),
+        memory: (!properties.is_integrated).then_some(properties.memory),
         max_buffer: target.max_binding_bytes,
     }
 }
 
-/// A context grows with the card, and takes a little less than this on an H100.
+/// The most that is counted as the driver's context. A context grows with the GPU, and takes a
+/// little less than this on an H100.
 const MAX_CONTEXT: u64 = 560 << 20;
 
 /// A shader, and those of its bindings that are weights.
-type Variant = (Arc<Shader>, Vec<u32>);
+type ModuleKey = (Arc<Shader>, Vec<u32>);
 
+/// One GPU, reached through CUDA or HIP.
 pub struct CudaHipDevice {
     info: DeviceInfo,
-    gpu: Arc<Gpu>,
-    tuned: Tuned,
-    codebooks: Codebooks,
-    modules: Arc<Modules>,
-    stages: Arc<Stages<Gpu>>,
-    weights: Weights<Gpu>,
+    gpu: Arc<CudaHipGpu>,
+    kernels: TunableKernels,
+    codebooks: CodebookBuffer,
+    modules: Arc<CudaHipModules>,
+    staging_pool: Arc<StagingPool<CudaHipGpu>>,
+    weights: WeightUploader<CudaHipGpu>,
 }
 
-/// Compiles and loads each kernel once.
-struct Modules {
-    gpu: Arc<Gpu>,
-    architecture: Architecture,
+/// The kernels of one GPU, each compiled and loaded once.
+struct CudaHipModules {
+    gpu: Arc<CudaHipGpu>,
+    architecture: GpuArchitecture,
     compiler: Compiler,
-    loaded: MadeOnce<Variant, Arc<Module>>,
+    loaded: OnceMap<ModuleKey, Arc<CudaHipModule>>,
 }
 
-impl Modules {
-    fn get(&self, dispatch: &Dispatch, weights: Vec<u32>) -> Result<Arc<Module>> {
-        self.loaded.get((dispatch.shader.clone(), weights.clone()), || {
+impl CudaHipModules {
+    fn get(&self, dispatch: &Dispatch, weights: Vec<u32>) -> Result<Arc<CudaHipModule>> {
+        self.loaded.get_or_init((dispatch.shader.clone(), weights.clone()), || {
             let dialect = self.architecture.vendor().dialect();
             let source = strata_shaders::print(&dispatch.shader, &weights, dialect)?;
-            Module::load(&self.gpu, &source, &self.compiler.compile(&source, &self.architecture)?)
+            CudaHipModule::load(
+                &self.gpu,
+                &source,
+                &self.compiler.compile(&source, &self.architecture)?,
+            )
         })
     }
 
-    fn repack(&self, dispatch: &Dispatch) -> Result<Repack> {
-        let (module, stream) = (self.get(dispatch, Vec::new())?, self.gpu.stream);
+    fn repack(&self, dispatch: &Dispatch) -> Result<RepackFn> {
+        let module = self.get(dispatch, Vec::new())?;
+        let stream = self.gpu.stream;
         Ok(Arc::new(move |dispatch, buffers| module.launch(dispatch, &buffers, stream, false)))
     }
 }
 
 impl CudaHipDevice {
-    /// The card at that place in [`devices`].
+    /// Opens the GPU at that index in [`devices`].
     pub fn open(vendor: Vendor, index: usize, options: &CudaHipOptions) -> Result<Self> {
         let driver = Driver::load(vendor, options.root.as_deref())?;
-        let cards = driver.cards()?;
-        let missing = || vendor.absent(format!("it has no device {index}, only {}", cards.len()));
-        let card = cards.get(index).ok_or_else(missing)?;
-        let architecture = Architecture::parse(&card.architecture)?;
+        let gpus = driver.gpus()?;
+        let missing =
+            || vendor.unavailable(format!("it has no device {index}, only {}", gpus.len()));
+        let properties = gpus.get(index).ok_or_else(missing)?;
+        let architecture = GpuArchitecture::parse(&properties.architecture)?;
         architecture.check_runtime(driver.version)?;
         let compiler = Compiler::for_runtime(vendor, driver.version, options)?;
         let mut target = architecture.target();
         target.tuning =
-            options.tuning.clone().unwrap_or(Tuning { cores: card.cores, ..target.tuning });
-        let info = describe(&driver, card);
-        let gpu = Gpu::open(driver, card.id, info.to_string())?;
-        let modules = Modules { gpu: gpu.clone(), architecture, compiler, loaded: MadeOnce::new() };
-        let (modules, stages) = (Arc::new(modules), Stages::new(&gpu, info.max_buffer));
+            options.tuning.clone().unwrap_or(Tuning { cores: properties.cores, ..target.tuning });
+        let info = describe(&driver, properties);
+        let gpu = CudaHipGpu::open(driver, properties.id, info.to_string())?;
+        let modules =
+            CudaHipModules { gpu: gpu.clone(), architecture, compiler, loaded: OnceMap::new() };
+        let modules = Arc::new(modules);
+        let staging_pool = StagingPool::new(&gpu, info.max_buffer);
         let shared = modules.clone();
-        let weights = Weights::new(&gpu, &stages, &target, move |x| shared.repack(x));
+        let weights = WeightUploader::new(&gpu, &staging_pool, &target, move |x| shared.repack(x));
         Ok(Self {
             info,
             gpu,
-            tuned: Tuned::new(Shaders::new(target)),
+            kernels: TunableKernels::new(Shaders::new(target)),
             modules,
-            stages,
+            staging_pool,
             weights,
-            codebooks: Codebooks::default(),
+            codebooks: CodebookBuffer::default(),
         })
     }
 
-    /// A kernel from any WGSL that the printer covers. `is_weight` says which of a launch's
-    /// buffers no kernel writes.
+    /// Compiles a kernel from any WGSL that the printer covers. `is_weight` says which of a
+    /// launch's buffers no kernel writes.
     ///
     /// # Safety
-    /// Only [`KernelPlan::needs`] is checked: each shader must stay within the buffers of its launch.
-    pub unsafe fn compile_recipe(
+    /// Only [`KernelPlan::needs`] is checked: each shader must stay within the buffers of its
+    /// launch.
+    pub unsafe fn compile_plan(
         &self,
-        recipe: KernelPlan,
+        plan: KernelPlan,
         is_weight: impl Fn(usize) -> bool,
     ) -> Result<Kernel> {
-        self.codebooks.load_for(self, &recipe)?;
-        common::kernel(recipe, &self.modules.compiler.identity, |dispatch| {
+        self.codebooks.load_for(self, &plan)?;
+        common::build_kernel(plan, &self.modules.compiler.identity, |dispatch| {
             let bindings = (0..).zip(&dispatch.bindings);
             let weights =
                 bindings.filter(|(_, x)| x.buffer == Binding::CODEBOOKS || is_weight(x.buffer));
@@ -200,21 +174,25 @@ impl CudaHipDevice {
         })
     }
 
-    /// With `may_overlap`, a kernel may start before the one ahead has ended. The first does so
-    /// only if it `follows_kernel`, and waits for nothing else.
+    /// Checks launches and puts them on a stream. With `may_overlap`, a kernel may start before the
+    /// one ahead of it has ended. The first does so only if it `follows_kernel`, and so waits for
+    /// nothing else.
     fn issue(
         &self,
         launches: &[Launch],
-        stream: Object,
+        stream: DriverHandle,
         may_overlap: bool,
         follows_kernel: bool,
     ) -> Result<()> {
         let mut overlaps = may_overlap && follows_kernel;
         for launch in launches {
-            let dispatches =
-                common::checked_dispatches::<Arc<Module>, _>(launch, native::slabs::<Gpu>)?;
+            let dispatches = common::checked_dispatches::<Arc<CudaHipModule>, _>(
+                launch,
+                native::slabs::<CudaHipGpu>,
+            )?;
             for (dispatch, module) in dispatches {
-                let buffers = native::bound(&self.gpu, &self.codebooks, launch, dispatch)?;
+                let buffers =
+                    native::binding_addresses(&self.gpu, &self.codebooks, launch, dispatch)?;
                 module.launch(dispatch, &buffers, stream, overlaps)?;
                 overlaps = may_overlap;
             }
@@ -222,8 +200,8 @@ impl CudaHipDevice {
         Ok(())
     }
 
-    fn span(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Address> {
-        native::span(&self.gpu, buffer, offset, len)
+    fn address_of(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Address> {
+        native::address_of(&self.gpu, buffer, offset, len)
     }
 }
 
@@ -233,7 +211,8 @@ impl Device for CudaHipDevice {
     }
 
     fn memory_info(&self) -> MemoryInfo {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: it writes two sizes.
         let asked = self.gpu.call("asking", |f| unsafe { (f.free_memory)(&mut free, &mut total) });
         let is_true = asked.is_ok() && self.info.memory.is_some();
@@ -251,7 +230,7 @@ impl Device for CudaHipDevice {
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {
-        Some(&self.tuned)
+        Some(&self.kernels)
     }
 
     fn bus(&self) -> Option<&dyn Bus> {
@@ -272,36 +251,37 @@ impl Device for CudaHipDevice {
     }
 
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.stages.write(self.span(to, offset, bytes.len())?, bytes)
+        self.staging_pool.write(self.address_of(to, offset, bytes.len())?, bytes)
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
-        let peer = native::holder(from).filter(|peer| !Arc::ptr_eq(peer, &self.gpu));
+        let peer = native::owner(from).filter(|peer| !Arc::ptr_eq(peer, &self.gpu));
         if let Some(peer) = peer.filter(|peer| self.gpu.reaches(peer)) {
-            return self.gpu.pull(peer, [from, to], len);
+            return self.gpu.copy_from_peer(peer, [from, to], len);
         }
-        let (from, to) = (self.span(from, 0, len)?, self.span(to, 0, len)?);
+        let from = self.address_of(from, 0, len)?;
+        let to = self.address_of(to, 0, len)?;
         // SAFETY: both have that many bytes.
         self.gpu.call("copying", |f| unsafe { (f.copy)(to, from, len, self.gpu.stream) })
     }
 
     fn reaches(&self, foreign: &Buffer) -> bool {
-        native::holder::<Gpu>(foreign).is_some_and(|peer| self.gpu.reaches(peer))
+        native::owner::<CudaHipGpu>(foreign).is_some_and(|peer| self.gpu.reaches(peer))
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        self.stages.read(self.span(from, offset, len)?, len)
+        self.staging_pool.read(self.address_of(from, offset, len)?, len)
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let is_weight =
             |at: usize| task.operands.get(at).is_some_and(|x| x.access == Access::Weight);
-        // SAFETY: the kernels are our own, and stay within what their recipes need.
-        let compile = |mut recipe: KernelPlan| unsafe {
-            recipe.name += &self.tuned.suffix();
-            self.compile_recipe(recipe, is_weight)
+        // SAFETY: the kernels are our own, and stay within what their plans need.
+        let compile = |mut plan: KernelPlan| unsafe {
+            plan.name += &self.kernels.suffix();
+            self.compile_plan(plan, is_weight)
         };
-        self.tuned.shaders.recipe(task, choice)?.map(compile).transpose()
+        self.kernels.shaders.recipe(task, choice)?.map(compile).transpose()
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
@@ -310,26 +290,26 @@ impl Device for CudaHipDevice {
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
         let may_overlap = self.modules.architecture.overlaps_kernels();
-        let issue = |[first, second]: [Object; 2]| {
+        let issue = |[first, second]: [DriverHandle; 2]| {
             let mut follows_kernel = false;
-            for Piece { aside, main } in self.tuned.pieces(launches)? {
-                if !aside.is_empty() {
-                    self.gpu.order(first, second)?;
-                    self.issue(aside, second, may_overlap, false)?;
+            for LaunchGroup { side, main } in self.kernels.groups(launches)? {
+                if !side.is_empty() {
+                    self.gpu.stream_wait(first, second)?;
+                    self.issue(side, second, may_overlap, false)?;
                 }
                 self.issue(main, first, may_overlap, follows_kernel)?;
-                if !aside.is_empty() {
-                    self.gpu.order(second, first)?;
+                if !side.is_empty() {
+                    self.gpu.stream_wait(second, first)?;
                 }
-                follows_kernel = aside.is_empty();
+                follows_kernel = side.is_empty();
             }
             Ok(())
         };
-        Ok(Recording(Handle::new(Graph::capture(&self.gpu, launches, issue)?)))
+        Ok(Recording(Handle::new(CapturedGraph::capture(&self.gpu, launches, issue)?)))
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
-        recording.0.get::<Graph>()?.replay()
+        recording.0.get::<CapturedGraph>()?.replay()
     }
 
     fn wait(&self, deadline: Duration) -> Result<()> {

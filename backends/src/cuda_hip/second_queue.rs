@@ -1,4 +1,5 @@
-//! Runs a launch that its successors do not need, such as a shared expert, on a second queue.
+//! The `second_queue` knob, which runs a launch that its successors do not need, such as a shared
+//! expert, on a second stream.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -8,78 +9,87 @@ use strata_core::task::Task;
 use strata_core::{Kernels, Knob, Launch, Result, Spec};
 use strata_shaders::{Binding, Shaders};
 
-use super::launch::Module;
+use super::launch::CudaHipModule;
 use crate::common;
 
 const KNOB: &str = "second_queue";
-/// How many launches one on the second queue may run beside. Routing and the routed experts are three.
-/// With no limit, an early launch whose result is needed late would keep that queue from the others.
-const SPAN: usize = 4;
+/// The most launches that one on the second queue may run beside. Routing and the routed experts
+/// are three. With no limit, an early launch whose result is needed late would keep that queue from
+/// the others.
+const MAX_OVERLAP: usize = 4;
 
-/// The shared kernels, and the one knob that is not theirs.
-pub(super) struct Tuned {
+/// The shared kernels and their knobs, with the `second_queue` knob added.
+pub(super) struct TunableKernels {
     pub shaders: Shaders,
     has_second_queue: AtomicBool,
 }
 
-impl Tuned {
+impl TunableKernels {
     pub fn new(shaders: Shaders) -> Self {
         Self { shaders, has_second_queue: false.into() }
     }
 
-    /// It goes in each kernel's name, by which the gate remembers a recording.
+    /// Returns the text to add to each kernel's name. The gate remembers a recording by those
+    /// names, so they must show the knob.
     pub fn suffix(&self) -> String {
         if self.has_second_queue.load(Relaxed) { format!(" {KNOB}=1") } else { String::new() }
     }
 
-    /// `launches` in the order in which they can run.
-    pub fn pieces<'a>(&self, mut launches: &'a [Launch]) -> Result<Vec<Piece<'a>>> {
+    /// Cuts `launches` into groups that run one after another.
+    pub fn groups<'a>(&self, mut launches: &'a [Launch]) -> Result<Vec<LaunchGroup<'a>>> {
         if !self.has_second_queue.load(Relaxed) {
-            return Ok(vec![Piece { aside: &[], main: launches }]);
+            return Ok(vec![LaunchGroup { side: &[], main: launches }]);
         }
-        let (uses, mut pieces) =
-            (launches.iter().map(uses).collect::<Result<Vec<_>>>()?, Vec::new());
+        let uses = launches.iter().map(uses).collect::<Result<Vec<_>>>()?;
+        let mut groups = Vec::new();
         let free_after = |at: usize| {
-            uses[at + 1..].iter().take(SPAN).take_while(|later| !conflict(&uses[at], later)).count()
+            uses[at + 1..]
+                .iter()
+                .take(MAX_OVERLAP)
+                .take_while(|later| !conflict(&uses[at], later))
+                .count()
         };
         while !launches.is_empty() {
             let start = uses.len() - launches.len();
-            let (aside, main) = match free_after(start) {
+            let (side, main) = match free_after(start) {
                 0 => (0, (start..uses.len()).take_while(|&at| free_after(at) == 0).count()),
                 free => (1, free),
             };
-            pieces.push(Piece { aside: &launches[..aside], main: &launches[aside..][..main] });
-            launches = &launches[aside + main..];
+            groups.push(LaunchGroup { side: &launches[..side], main: &launches[side..][..main] });
+            launches = &launches[side + main..];
         }
-        Ok(pieces)
+        Ok(groups)
     }
 }
 
 /// Launches that may run side by side, once all earlier ones have ended.
-pub(super) struct Piece<'a> {
-    pub aside: &'a [Launch],
+pub(super) struct LaunchGroup<'a> {
+    /// At most one launch, for the second queue.
+    pub side: &'a [Launch],
     pub main: &'a [Launch],
 }
 
-struct Use {
+/// One buffer that a launch reads or writes.
+struct BufferUse {
     buffer: usize,
     writes: bool,
 }
 
-fn uses(launch: &Launch) -> Result<Vec<Use>> {
-    let dispatches = common::dispatches::<Arc<Module>>(launch)?;
+fn uses(launch: &Launch) -> Result<Vec<BufferUse>> {
+    let dispatches = common::dispatches::<Arc<CudaHipModule>>(launch)?;
     let bindings = dispatches.iter().flat_map(|(dispatch, _)| &dispatch.bindings);
     let used = |&Binding { buffer, writable, .. }| {
-        Some(Use { buffer: launch.buffers.get(buffer)?.handle.identity(), writes: writable })
+        Some(BufferUse { buffer: launch.buffers.get(buffer)?.handle.identity(), writes: writable })
     };
     Ok(bindings.filter_map(used).collect())
 }
 
-fn conflict(first: &[Use], second: &[Use]) -> bool {
+/// Returns whether one launch writes a buffer that the other uses.
+fn conflict(first: &[BufferUse], second: &[BufferUse]) -> bool {
     first.iter().any(|a| second.iter().any(|b| a.buffer == b.buffer && (a.writes || b.writes)))
 }
 
-impl Kernels for Tuned {
+impl Kernels for TunableKernels {
     fn weight_bytes(&self, weight: &Spec) -> Result<usize> {
         self.shaders.weight_bytes(weight)
     }

@@ -10,48 +10,50 @@ use strata_core::Result;
 
 use crate::Backend;
 
-pub(super) type Status = u32;
-/// Of the device's memory or the host's, which share one address space.
+/// A `ze_result_t`. Zero is success.
+pub(super) type ZeResult = u32;
+/// An address in the device's memory or the host's, which share one address space.
 pub(super) use crate::native::Address;
 
-pub(super) const NOT_READY: Status = 1;
-pub(super) const DEVICE_LOST: Status = 0x7000_0001;
-pub(super) const OUT_OF_HOST_MEMORY: Status = 0x7000_0002;
-pub(super) const OUT_OF_DEVICE_MEMORY: Status = 0x7000_0003;
-pub(super) const BUILD_FAILURE: Status = 0x7000_0004;
-pub(super) const REQUIRES_RESET: Status = 0x7000_0006;
-pub(super) const DEPENDENCY_UNAVAILABLE: Status = 0x7002_0000;
+pub(super) const NOT_READY: ZeResult = 1;
+pub(super) const DEVICE_LOST: ZeResult = 0x7000_0001;
+pub(super) const OUT_OF_HOST_MEMORY: ZeResult = 0x7000_0002;
+pub(super) const OUT_OF_DEVICE_MEMORY: ZeResult = 0x7000_0003;
+pub(super) const BUILD_FAILURE: ZeResult = 0x7000_0004;
+pub(super) const REQUIRES_RESET: ZeResult = 0x7000_0006;
+pub(super) const DEPENDENCY_UNAVAILABLE: ZeResult = 0x7002_0000;
 
 /// Any of the driver's handles. The default is null.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[repr(transparent)]
-pub(super) struct Object(usize);
+pub(super) struct ZeHandle(usize);
 
 /// A descriptor or a set of properties, behind the header that they all have.
 #[repr(C)]
-pub(super) struct Tagged<T> {
+pub(super) struct ZeStruct<T> {
     tag: u32,
     pub next: *mut c_void,
     pub fields: T,
 }
 
-pub(super) trait Fields: Sized {
+/// The fields of a Level Zero structure that come after its header.
+pub(super) trait ZeFields: Sized {
     const TAG: u32;
 
-    fn tagged(self) -> Tagged<Self> {
-        Tagged { tag: Self::TAG, next: ptr::null_mut(), fields: self }
+    fn tagged(self) -> ZeStruct<Self> {
+        ZeStruct { tag: Self::TAG, next: ptr::null_mut(), fields: self }
     }
 
     fn blank() -> Self;
 }
 
-/// Each with its `stype`, and its size in C with the header.
+/// Defines structures, given the `stype` of each and its size in C with the header.
 macro_rules! structures {
     ($($name:ident = $tag:literal, $bytes:literal { $($field:ident: $ty:ty),* })*) => {$(
         #[repr(C)]
         pub(super) struct $name { $(pub $field: $ty),* }
 
-        impl Fields for $name {
+        impl ZeFields for $name {
             const TAG: u32 = $tag;
 
             fn blank() -> Self {
@@ -61,7 +63,7 @@ macro_rules! structures {
         }
 
         #[cfg(target_pointer_width = "64")]
-        const _: () = assert!(size_of::<Tagged<$name>>() == $bytes);
+        const _: () = assert!(size_of::<ZeStruct<$name>>() == $bytes);
     )*};
 }
 
@@ -93,14 +95,15 @@ structures! {
     KernelDescriptor = 0x1d, 32 { flags: u32, name: *const c_char }
 }
 
+/// Defines [`Api`], the table of the loader's functions.
 macro_rules! functions {
     ($($field:ident = $name:literal ($($argument:ty),*);)*) => {
         pub(super) struct Api {
-            $(pub $field: unsafe extern "C" fn($($argument),*) -> Status,)*
+            $(pub $field: unsafe extern "C" fn($($argument),*) -> ZeResult,)*
         }
 
         impl Api {
-            /// The error is the name of a function that is missing.
+            /// Looks up every function. The error is the name of one that is missing.
             fn bind(library: &'static libloading::Library) -> Result<Self, &'static str> {
                 // SAFETY: the types are those of the header, and the library stays loaded.
                 unsafe { Ok(Self { $($field: *library.get($name).map_err(|_| $name)?,)* }) }
@@ -109,58 +112,59 @@ macro_rules! functions {
     };
 }
 
-type In<T> = *const Tagged<T>;
-type Out<T> = *mut Tagged<T>;
-type Made = *mut Object;
-type Several = *const Object;
+type In<T> = *const ZeStruct<T>;
+type Out<T> = *mut ZeStruct<T>;
+type HandleOut = *mut ZeHandle;
+type HandleList = *const ZeHandle;
 
 functions! {
     init = "zeInit"(u32);
-    drivers = "zeDriverGet"(*mut u32, Made);
-    driver_properties = "zeDriverGetProperties"(Object, Out<DriverProperties>);
-    devices = "zeDeviceGet"(Object, *mut u32, Made);
-    device_properties = "zeDeviceGetProperties"(Object, Out<DeviceProperties>);
-    compute_properties = "zeDeviceGetComputeProperties"(Object, Out<ComputeProperties>);
-    memories = "zeDeviceGetMemoryProperties"(Object, *mut u32, Out<MemoryProperties>);
-    queue_groups = "zeDeviceGetCommandQueueGroupProperties"(Object, *mut u32, Out<QueueGroupProperties>);
-    can_reach = "zeDeviceCanAccessPeer"(Object, Object, *mut u8);
-    create_context = "zeContextCreate"(Object, In<ContextDescriptor>, Made);
-    destroy_context = "zeContextDestroy"(Object);
+    drivers = "zeDriverGet"(*mut u32, HandleOut);
+    driver_properties = "zeDriverGetProperties"(ZeHandle, Out<DriverProperties>);
+    devices = "zeDeviceGet"(ZeHandle, *mut u32, HandleOut);
+    device_properties = "zeDeviceGetProperties"(ZeHandle, Out<DeviceProperties>);
+    compute_properties = "zeDeviceGetComputeProperties"(ZeHandle, Out<ComputeProperties>);
+    memories = "zeDeviceGetMemoryProperties"(ZeHandle, *mut u32, Out<MemoryProperties>);
+    queue_groups = "zeDeviceGetCommandQueueGroupProperties"(ZeHandle, *mut u32, Out<QueueGroupProperties>);
+    can_reach = "zeDeviceCanAccessPeer"(ZeHandle, ZeHandle, *mut u8);
+    create_context = "zeContextCreate"(ZeHandle, In<ContextDescriptor>, HandleOut);
+    destroy_context = "zeContextDestroy"(ZeHandle);
 
-    allocate = "zeMemAllocDevice"(Object, In<DeviceMemoryDescriptor>, usize, usize, Object, *mut Address);
-    allocate_host = "zeMemAllocHost"(Object, In<HostMemoryDescriptor>, usize, usize, *mut Address);
-    free = "zeMemFree"(Object, Address);
+    allocate = "zeMemAllocDevice"(ZeHandle, In<DeviceMemoryDescriptor>, usize, usize, ZeHandle, *mut Address);
+    allocate_host = "zeMemAllocHost"(ZeHandle, In<HostMemoryDescriptor>, usize, usize, *mut Address);
+    free = "zeMemFree"(ZeHandle, Address);
 
-    create_immediate_list = "zeCommandListCreateImmediate"(Object, Object, In<QueueDescriptor>, Made);
-    create_list = "zeCommandListCreate"(Object, Object, In<ListDescriptor>, Made);
-    close_list = "zeCommandListClose"(Object);
-    destroy_list = "zeCommandListDestroy"(Object);
+    create_immediate_list = "zeCommandListCreateImmediate"(ZeHandle, ZeHandle, In<QueueDescriptor>, HandleOut);
+    create_list = "zeCommandListCreate"(ZeHandle, ZeHandle, In<ListDescriptor>, HandleOut);
+    close_list = "zeCommandListClose"(ZeHandle);
+    destroy_list = "zeCommandListDestroy"(ZeHandle);
     // These end in an event to signal, and a count and a list of events to wait for.
-    barrier = "zeCommandListAppendBarrier"(Object, Object, u32, Several);
-    copy = "zeCommandListAppendMemoryCopy"(Object, Address, Address, usize, Object, u32, Several);
-    fill = "zeCommandListAppendMemoryFill"(Object, Address, *const u32, usize, usize, Object, u32, Several);
-    launch = "zeCommandListAppendLaunchKernel"(Object, Object, *const [u32; 3], Object, u32, Several);
-    execute = "zeCommandListImmediateAppendCommandListsExp"(Object, u32, Several, Object, u32, Several);
+    barrier = "zeCommandListAppendBarrier"(ZeHandle, ZeHandle, u32, HandleList);
+    copy = "zeCommandListAppendMemoryCopy"(ZeHandle, Address, Address, usize, ZeHandle, u32, HandleList);
+    fill = "zeCommandListAppendMemoryFill"(ZeHandle, Address, *const u32, usize, usize, ZeHandle, u32, HandleList);
+    launch = "zeCommandListAppendLaunchKernel"(ZeHandle, ZeHandle, *const [u32; 3], ZeHandle, u32, HandleList);
+    execute = "zeCommandListImmediateAppendCommandListsExp"(ZeHandle, u32, HandleList, ZeHandle, u32, HandleList);
 
-    create_pool = "zeEventPoolCreate"(Object, In<PoolDescriptor>, u32, Several, Made);
-    destroy_pool = "zeEventPoolDestroy"(Object);
-    create_event = "zeEventCreate"(Object, In<EventDescriptor>, Made);
-    await_event = "zeEventHostSynchronize"(Object, u64);
-    reset_event = "zeEventHostReset"(Object);
-    destroy_event = "zeEventDestroy"(Object);
+    create_pool = "zeEventPoolCreate"(ZeHandle, In<PoolDescriptor>, u32, HandleList, HandleOut);
+    destroy_pool = "zeEventPoolDestroy"(ZeHandle);
+    create_event = "zeEventCreate"(ZeHandle, In<EventDescriptor>, HandleOut);
+    await_event = "zeEventHostSynchronize"(ZeHandle, u64);
+    reset_event = "zeEventHostReset"(ZeHandle);
+    destroy_event = "zeEventDestroy"(ZeHandle);
 
-    create_module = "zeModuleCreate"(Object, Object, In<ModuleDescriptor>, Made, Made);
-    native_binary = "zeModuleGetNativeBinary"(Object, *mut usize, *mut u8);
-    destroy_module = "zeModuleDestroy"(Object);
-    log_text = "zeModuleBuildLogGetString"(Object, *mut usize, *mut u8);
-    destroy_log = "zeModuleBuildLogDestroy"(Object);
-    create_kernel = "zeKernelCreate"(Object, In<KernelDescriptor>, Made);
-    set_workgroup = "zeKernelSetGroupSize"(Object, u32, u32, u32);
-    set_argument = "zeKernelSetArgumentValue"(Object, u32, usize, *const c_void);
-    destroy_kernel = "zeKernelDestroy"(Object);
+    create_module = "zeModuleCreate"(ZeHandle, ZeHandle, In<ModuleDescriptor>, HandleOut, HandleOut);
+    native_binary = "zeModuleGetNativeBinary"(ZeHandle, *mut usize, *mut u8);
+    destroy_module = "zeModuleDestroy"(ZeHandle);
+    log_text = "zeModuleBuildLogGetString"(ZeHandle, *mut usize, *mut u8);
+    destroy_log = "zeModuleBuildLogDestroy"(ZeHandle);
+    create_kernel = "zeKernelCreate"(ZeHandle, In<KernelDescriptor>, HandleOut);
+    set_workgroup = "zeKernelSetGroupSize"(ZeHandle, u32, u32, u32);
+    set_argument = "zeKernelSetArgumentValue"(ZeHandle, u32, usize, *const c_void);
+    destroy_kernel = "zeKernelDestroy"(ZeHandle);
 }
 
 impl Api {
+    /// Returns the table, and loads the loader on first use.
     pub fn get() -> Result<&'static Self> {
         static API: LazyLock<Result<Api, String>> = LazyLock::new(|| {
             let name = if cfg!(windows) { "ze_loader.dll" } else { "libze_loader.so.1" };
@@ -168,11 +172,11 @@ impl Api {
             let library = open_library(name).map_err(|why| format!("{why}; {advice}"))?;
             Api::bind(library).map_err(|missing| format!("{name} lacks {missing}; {advice}"))
         });
-        API.as_ref().map_err(|why| Backend::LevelZero.absent(why))
+        API.as_ref().map_err(|why| Backend::LevelZero.unavailable(why))
     }
 }
 
-/// It stays loaded, since GPU runtimes do not survive being unloaded.
+/// Loads a library for good, since GPU runtimes do not survive being unloaded.
 pub(super) fn open_library(name: &str) -> Result<&'static libloading::Library, String> {
     // SAFETY: it is Intel's library, whose initializers any program may run.
     match unsafe { libloading::Library::new(name) } {
@@ -181,6 +185,7 @@ pub(super) fn open_library(name: &str) -> Result<&'static libloading::Library, S
     }
 }
 
+/// Returns the string in a buffer that ends in a NUL.
 pub(super) fn text(bytes: &[u8]) -> String {
     CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into()
 }

@@ -1,61 +1,63 @@
-//! From OpenCL C to a module: by the driver itself, or else through SPIR-V from Intel's ocloc.
+//! The compilation of OpenCL C to a module, by the driver itself or else through SPIR-V from
+//! Intel's ocloc.
 
 use std::ffi::{CStr, CString, c_char};
 use std::path::Path;
-use std::sync::{LazyLock, Mutex};
+use std::sync::LazyLock;
 use std::{ptr, slice};
 
+use parking_lot::Mutex;
 use strata_core::{Error, Result};
 use strata_shaders::Source;
 
-use super::api::{self, Fields, ModuleDescriptor, Object, Status, open_library};
-use super::gpu::Gpu;
-use crate::common::lock;
+use super::api::{self, ModuleDescriptor, ZeFields, ZeHandle, ZeResult, open_library};
+use super::gpu::LevelZeroGpu;
 use crate::native::kernel_cache;
 
 const SPIRV: u32 = 0;
 const NATIVE: u32 = 1;
-/// It is not in the specification. Intel's driver takes it from 25.44 on.
+/// The module format for source code. It is not in the specification, and Intel's driver takes it
+/// from 25.44 on.
 const OPENCL_C: u32 = 3;
 
-/// What the driver said of a module that it did not build.
-struct Rejection {
-    status: Status,
+/// The status and log of a module that the driver did not build.
+struct BuildFailure {
+    status: ZeResult,
     log: String,
 }
 
-/// A module for the caller to destroy.
+/// Builds a module, from the kernel cache if it is there. The caller must destroy it.
 pub(super) fn build(
-    gpu: &Gpu,
+    gpu: &LevelZeroGpu,
     source: &Source,
     flags: &str,
     cache: Option<&Path>,
-) -> Result<Object> {
-    let card = &gpu.card;
-    let key = (&card.info.name, &card.info.driver, card.version, flags, &source.text);
+) -> Result<ZeHandle> {
+    let physical = &gpu.physical;
+    let key = (&physical.info.name, &physical.info.driver, physical.version, flags, &source.text);
     let binary = kernel_cache::cached(cache, key, || compile(gpu, source, flags))?;
-    create(gpu, NATIVE, &binary, "").map_err(|rejection| failure(gpu, source, rejection))
+    create(gpu, NATIVE, &binary, "").map_err(|failed| failure(gpu, source, failed))
 }
 
-fn compile(gpu: &Gpu, source: &Source, flags: &str) -> Result<Vec<u8>> {
+/// Compiles a kernel, and returns its native binary.
+fn compile(gpu: &LevelZeroGpu, source: &Source, flags: &str) -> Result<Vec<u8>> {
     let text = [source.text.as_bytes(), b"\0"].concat();
     let module = match create(gpu, OPENCL_C, &text, flags) {
-        Err(rejection) if !is_verdict(&rejection) => {
-            create(gpu, SPIRV, &spirv(gpu, &text, flags)?, flags)
-        }
+        Err(failed) if !is_final(&failed) => create(gpu, SPIRV, &spirv(gpu, &text, flags)?, flags),
         built => built,
     };
-    let module = module.map_err(|rejection| failure(gpu, source, rejection))?;
+    let module = module.map_err(|failed| failure(gpu, source, failed))?;
     // SAFETY: the module is ours, and is not used after it is destroyed.
     unsafe {
-        let (status, binary) = sized(|len, to| (gpu.card.api.native_binary)(module, len, to));
-        (gpu.card.api.destroy_module)(module);
+        let (status, binary) = sized(|len, to| (gpu.physical.api.native_binary)(module, len, to));
+        (gpu.physical.api.destroy_module)(module);
         gpu.call("compiling", |_| status).map(|()| binary)
     }
 }
 
-/// False where the driver may merely be unable to read source.
-fn is_verdict(Rejection { status, log }: &Rejection) -> bool {
+/// Returns whether a failure is final. It is not where the driver may merely be unable to read
+/// source code.
+fn is_final(BuildFailure { status, log }: &BuildFailure) -> bool {
     match *status {
         api::BUILD_FAILURE => log.contains("error"),
         api::DEVICE_LOST | api::OUT_OF_HOST_MEMORY | api::OUT_OF_DEVICE_MEMORY => true,
@@ -63,33 +65,47 @@ fn is_verdict(Rejection { status, log }: &Rejection) -> bool {
     }
 }
 
-fn create(gpu: &Gpu, format: u32, input: &[u8], flags: &str) -> Result<Object, Rejection> {
-    let (f, options) = (gpu.card.api, CString::new(flags).unwrap_or_default());
-    let (len, input, flags) = (input.len(), input.as_ptr(), options.as_ptr());
+fn create(
+    gpu: &LevelZeroGpu,
+    format: u32,
+    input: &[u8],
+    flags: &str,
+) -> Result<ZeHandle, BuildFailure> {
+    let f = gpu.physical.api;
+    let options = CString::new(flags).unwrap_or_default();
+    let len = input.len();
+    let input = input.as_ptr();
+    let flags = options.as_ptr();
     let how = ModuleDescriptor { format, len, input, flags, constants: ptr::null() }.tagged();
     let (mut module, mut log) = Default::default();
     // SAFETY: the descriptor's memory outlives the call, and the log is ours to destroy.
     unsafe {
-        let status = (f.create_module)(gpu.context, gpu.card.device, &how, &mut module, &mut log);
+        let status =
+            (f.create_module)(gpu.context, gpu.physical.device, &how, &mut module, &mut log);
         let mut words = Vec::new();
-        if log != Object::default() {
+        if log != ZeHandle::default() {
             words = sized(|len, to| (f.log_text)(log, len, to)).1;
             (f.destroy_log)(log);
         }
-        if status == 0 { Ok(module) } else { Err(Rejection { status, log: api::text(&words) }) }
+        if status == 0 { Ok(module) } else { Err(BuildFailure { status, log: api::text(&words) }) }
     }
 }
 
-/// Asks for the length, and then for that many bytes.
-fn sized(call: impl Fn(*mut usize, *mut u8) -> Status) -> (Status, Vec<u8>) {
+/// Returns the bytes from a function that is called once for the length, and again for the bytes.
+fn sized(call: impl Fn(*mut usize, *mut u8) -> ZeResult) -> (ZeResult, Vec<u8>) {
     let mut len = 0;
     let status = call(&mut len, ptr::null_mut());
     let mut bytes = vec![0; len];
     (if status == 0 { call(&mut len, bytes.as_mut_ptr()) } else { status }, bytes)
 }
 
-fn failure(gpu: &Gpu, source: &Source, Rejection { status, log }: Rejection) -> Error {
-    let (doing, device) = (format!("building {}", source.entry), &gpu.card.info);
+fn failure(
+    gpu: &LevelZeroGpu,
+    source: &Source,
+    BuildFailure { status, log }: BuildFailure,
+) -> Error {
+    let doing = format!("building {}", source.entry);
+    let device = &gpu.physical.info;
     match gpu.call(&doing, |_| status) {
         _ if status == api::DEPENDENCY_UNAVAILABLE => no_compiler(gpu, log.trim()),
         Err(error) if status != api::BUILD_FAILURE => error,
@@ -97,16 +113,16 @@ fn failure(gpu: &Gpu, source: &Source, Rejection { status, log }: Rejection) -> 
     }
 }
 
-fn no_compiler(gpu: &Gpu, why: &str) -> Error {
+fn no_compiler(gpu: &LevelZeroGpu, why: &str) -> Error {
     Error::Unsupported(format!(
         "{} has no working kernel compiler ({why}); install libigc2 and libigdfcl2 \
          (intel-graphics-compiler), and with a driver older than 25.44 also intel-ocloc",
-        gpu.card.info
+        gpu.physical.info
     ))
 }
 
 /// The files that ocloc makes: a count, and that many contents, lengths and names.
-type Files = (*mut u32, *mut *mut *mut u8, *mut *mut u64, *mut *mut *mut c_char);
+type OclocOutputs = (*mut u32, *mut *mut *mut u8, *mut *mut u64, *mut *mut *mut c_char);
 
 #[rustfmt::skip]
 type Invoke = unsafe extern "C" fn(
@@ -118,8 +134,8 @@ type Invoke = unsafe extern "C" fn(
 type Free =
     unsafe extern "C" fn(*mut u32, *mut *mut *mut u8, *mut *mut u64, *mut *mut *mut c_char) -> i32;
 
-/// `text` ends in a NUL.
-fn spirv(gpu: &Gpu, text: &[u8], flags: &str) -> Result<Vec<u8>> {
+/// Compiles source code to SPIR-V with ocloc. `text` must end in a NUL.
+fn spirv(gpu: &LevelZeroGpu, text: &[u8], flags: &str) -> Result<Vec<u8>> {
     // ocloc swaps the process's signal handlers while it runs, so one thread calls it at a time.
     static OCLOC: LazyLock<Result<Mutex<(Invoke, Free)>, String>> = LazyLock::new(|| {
         let library = open_library(if cfg!(windows) { "ocloc64.dll" } else { "libocloc.so" })?;
@@ -128,8 +144,8 @@ fn spirv(gpu: &Gpu, text: &[u8], flags: &str) -> Result<Vec<u8>> {
         let (Ok(invoke), Ok(free)) = found else { return Err("ocloc is too old".into()) };
         Ok(Mutex::new((*invoke, *free)))
     });
-    let ocloc = lock(OCLOC.as_ref().map_err(|why| no_compiler(gpu, why))?);
-    let device = gpu.card.version.map(|part| part.to_string()).join(".");
+    let ocloc = OCLOC.as_ref().map_err(|why| no_compiler(gpu, why))?.lock();
+    let device = gpu.physical.version.map(|part| part.to_string()).join(".");
     let words = [
         "ocloc",
         "compile",
@@ -144,9 +160,11 @@ fn spirv(gpu: &Gpu, text: &[u8], flags: &str) -> Result<Vec<u8>> {
     ];
     let words = words.map(|word| CString::new(word).unwrap_or_default());
     let arguments = words.each_ref().map(|word| word.as_ptr());
-    let (mut count, mut data, mut lens, mut names) =
-        (0, ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
-    let made: Files = (&mut count, &mut data, &mut lens, &mut names);
+    let mut count = 0;
+    let mut data = ptr::null_mut();
+    let mut lens = ptr::null_mut();
+    let mut names = ptr::null_mut();
+    let made: OclocOutputs = (&mut count, &mut data, &mut lens, &mut names);
     // SAFETY: there is one source and no header, and the files are read before they are freed.
     #[rustfmt::skip]
     let (status, binary, log) = unsafe {
@@ -161,7 +179,8 @@ fn spirv(gpu: &Gpu, text: &[u8], flags: &str) -> Result<Vec<u8>> {
             let i = (0..count as usize).find(is_it)?;
             Some(slice::from_raw_parts(*data.add(i), *lens.add(i) as usize).to_vec())
         };
-        let (binary, log) = (file(b".spv"), file(b"stdout.log"));
+        let binary = file(b".spv");
+        let log = file(b"stdout.log");
         ocloc.1(made.0, made.1, made.2, made.3);
         (status, binary, log.unwrap_or_default())
     };

@@ -1,26 +1,31 @@
-//! The one context of a driver's cards. Memory and events are known only within a context.
+//! The context that all of a driver's GPUs share, since memory and events are known only within
+//! one.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
-use super::api::{Api, ContextDescriptor, Fields, Object, Status};
-use super::discovery::Card;
-use crate::common::lock;
+use parking_lot::Mutex;
 
-pub(super) struct Context {
+use super::api::{Api, ContextDescriptor, ZeFields, ZeHandle, ZeResult};
+use super::discovery::PhysicalDevice;
+
+/// A driver's context, which lives while any of its GPUs is open.
+pub(super) struct SharedContext {
     api: &'static Api,
-    driver: Object,
-    pub handle: Object,
+    driver: ZeHandle,
+    pub handle: ZeHandle,
 }
 
-impl Context {
-    pub fn of(&Card { api, driver, .. }: &Card) -> Result<Arc<Self>, Status> {
-        static ALL: Mutex<Vec<Weak<Context>>> = Mutex::new(Vec::new());
-        let mut all = lock(&ALL);
+impl SharedContext {
+    /// Returns the context of a GPU's driver, and creates it if there is none.
+    pub fn of(&PhysicalDevice { api, driver, .. }: &PhysicalDevice) -> Result<Arc<Self>, ZeResult> {
+        static ALL: Mutex<Vec<Weak<SharedContext>>> = Mutex::new(Vec::new());
+        let mut all = ALL.lock();
         all.retain(|context| context.strong_count() > 0);
         if let Some(known) = all.iter().filter_map(Weak::upgrade).find(|x| x.driver == driver) {
             return Ok(known);
         }
-        let (plain, mut handle) = (ContextDescriptor::blank().tagged(), Object::default());
+        let plain = ContextDescriptor::blank().tagged();
+        let mut handle = ZeHandle::default();
         // SAFETY: it writes one handle.
         match unsafe { (api.create_context)(driver, &plain, &mut handle) } {
             0 => {
@@ -33,7 +38,7 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for SharedContext {
     fn drop(&mut self) {
         // SAFETY: all that was made in it holds it, and so is gone.
         unsafe { (self.api.destroy_context)(self.handle) };

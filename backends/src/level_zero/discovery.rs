@@ -1,15 +1,15 @@
-//! The devices that the drivers list, and what they say of each.
+//! The GPUs that the drivers list, and their properties.
 
 use std::ptr;
 
 use strata_core::{DeviceInfo, DeviceKind, Result};
 use strata_shaders::{Target, Tuning};
 
-use super::Generation;
 use super::api::{
-    Api, ComputeProperties, DeviceProperties, DriverProperties, Fields, IpVersion,
-    MemoryProperties, Object, QueueGroupProperties, Status, UsableMemory, text,
+    Api, ComputeProperties, DeviceProperties, DriverProperties, IpVersion, MemoryProperties,
+    QueueGroupProperties, UsableMemory, ZeFields, ZeHandle, ZeResult, text,
 };
+use super::generation::IntelGeneration;
 use crate::Backend;
 
 const GPU_DRIVERS_ONLY: u32 = 1;
@@ -20,47 +20,53 @@ const INTEGRATED: u32 = 1;
 const COMPUTES: u32 = 1;
 const COPIES: u32 = 2;
 
-pub(super) struct Card {
+/// A GPU that a driver lists, with its handles and properties. It need not be open.
+pub(super) struct PhysicalDevice {
     pub api: &'static Api,
-    pub driver: Object,
-    pub device: Object,
+    pub driver: ZeHandle,
+    pub device: ZeHandle,
     pub info: DeviceInfo,
-    /// Architecture, release and revision, as ocloc takes them.
+    /// The architecture, release and revision, as ocloc takes them.
     pub version: [u32; 3],
-    pub generation: Generation,
+    pub generation: IntelGeneration,
     pub target: Target,
+    /// The queue group of the compute engines.
     pub compute_group: u32,
-    /// That of the copy engines, if it has any.
+    /// The queue group of the copy engines, if the GPU has any.
     pub copy_group: Option<u32>,
 }
 
-/// Discrete cards first, and at least one.
-pub(super) fn cards() -> Result<Vec<Card>> {
+/// Returns Intel's GPUs with the discrete ones first. It is an error if there are none.
+pub(super) fn physical_devices() -> Result<Vec<PhysicalDevice>> {
     let api = Api::get()?;
     // SAFETY: it takes only flags.
     let started = ask(unsafe { (api.init)(GPU_DRIVERS_ONLY) });
     // SAFETY, of both: `listed` gives room for `count` handles.
     let drivers = started
-        .and_then(|()| listed(Object::default, |count, to| unsafe { (api.drivers)(count, to) }));
-    let mut cards = Vec::new();
+        .and_then(|()| listed(ZeHandle::default, |count, to| unsafe { (api.drivers)(count, to) }));
+    let mut physical_devices = Vec::new();
     for driver in drivers.unwrap_or_default() {
-        let all = listed(Object::default, |count, to| unsafe { (api.devices)(driver, count, to) });
-        cards.extend(all.into_iter().flatten().filter_map(|x| Card::describe(api, driver, x)));
+        let all =
+            listed(ZeHandle::default, |count, to| unsafe { (api.devices)(driver, count, to) });
+        physical_devices.extend(
+            all.into_iter().flatten().filter_map(|x| PhysicalDevice::describe(api, driver, x)),
+        );
     }
-    cards.sort_by_key(|card| card.info.kind as u8);
-    if cards.is_empty() {
-        return Err(Backend::LevelZero.absent(
+    physical_devices.sort_by_key(|physical| physical.info.kind as u8);
+    if physical_devices.is_empty() {
+        return Err(Backend::LevelZero.unavailable(
             "the loader finds no Intel GPU; install the GPU driver (libze-intel-gpu1, or \
              intel-compute-runtime), and check that this user may open /dev/dri/renderD*",
         ));
     }
-    Ok(cards)
+    Ok(physical_devices)
 }
 
-impl Card {
-    /// `None` for a device that is not an Intel GPU, or does not answer.
-    fn describe(api: &'static Api, driver: Object, device: Object) -> Option<Self> {
-        let (mut own, mut ip) = (DeviceProperties::blank().tagged(), IpVersion::blank().tagged());
+impl PhysicalDevice {
+    /// Reads a device's properties. Returns `None` if it is not Intel's, or does not answer.
+    fn describe(api: &'static Api, driver: ZeHandle, device: ZeHandle) -> Option<Self> {
+        let mut own = DeviceProperties::blank().tagged();
+        let mut ip = IpVersion::blank().tagged();
         own.next = ptr::from_mut(&mut ip).cast();
         let mut compute = ComputeProperties::blank().tagged();
         let mut software = DriverProperties::blank().tagged();
@@ -76,7 +82,9 @@ impl Card {
                 listed(group, |count, to| (api.queue_groups)(device, count, to))?,
             )
         };
-        let (own, compute, ip) = (own.fields, compute.fields, ip.fields.version);
+        let own = own.fields;
+        let compute = compute.fields;
+        let ip = ip.fields.version;
         let kind = match (own.vendor, own.kind) {
             (INTEL, GPU) if own.flags & INTEGRATED != 0 => DeviceKind::Integrated,
             (INTEL, GPU) => DeviceKind::Discrete,
@@ -85,7 +93,7 @@ impl Card {
         };
         let version = [ip >> 22, ip >> 14 & 0xff, ip & 0x3f];
         let subgroups = compute.subgroups.get(..compute.subgroup_count as usize)?;
-        let generation = Generation::of([version[0], version[1]], subgroups)?;
+        let generation = IntelGeneration::of([version[0], version[1]], subgroups)?;
         let target = limited(generation.target(), kind, &own, &compute);
         let group = |mask, flags| groups.iter().position(|x| x.fields.flags & mask == flags);
         let total = memories.iter().map(|memory| memory.fields.bytes).max();
@@ -116,7 +124,7 @@ impl Card {
         })
     }
 
-    /// Drivers before 26.18 ignore the question.
+    /// Returns the free bytes, or `None` on a driver before 26.18, which ignores the query.
     pub fn free_memory(&self) -> Option<u64> {
         let mut usable = UsableMemory { bytes: u64::MAX }.tagged();
         let mut properties = DeviceProperties::blank().tagged();
@@ -127,6 +135,7 @@ impl Card {
     }
 }
 
+/// Returns `target` with its limits lowered to those of one device.
 fn limited(
     mut target: Target,
     kind: DeviceKind,
@@ -142,12 +151,12 @@ fn limited(
     target
 }
 
-fn ask(status: Status) -> Option<()> {
+fn ask(status: ZeResult) -> Option<()> {
     (status == 0).then_some(())
 }
 
-/// Asks for the count, and then for that many.
-fn listed<T>(blank: impl Fn() -> T, call: impl Fn(*mut u32, *mut T) -> Status) -> Option<Vec<T>> {
+/// Returns a list from a function that is called once for the count, and again for the items.
+fn listed<T>(blank: impl Fn() -> T, call: impl Fn(*mut u32, *mut T) -> ZeResult) -> Option<Vec<T>> {
     let mut count = 0;
     ask(call(&mut count, ptr::null_mut()))?;
     let mut items = Vec::from_iter((0..count).map(|_| blank()));

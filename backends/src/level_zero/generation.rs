@@ -1,11 +1,11 @@
-//! What each generation of Intel GPU can do.
+//! The generations of Intel GPU, and what kernels may rely on in each.
 
 use strata_shaders::{Dialect, Shader, Target, Tuning};
 
-/// The GPUs whose kernels differ.
+/// A group of Intel GPUs that run the same kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Generation {
+pub enum IntelGeneration {
     /// Arc A series (dg2), whose XMX units take subgroups of 8.
     Alchemist,
     /// Xe2 and Xe3: Arc B series, Lunar Lake and Panther Lake, whose XMX units take 16.
@@ -14,8 +14,8 @@ pub enum Generation {
     Other(usize),
 }
 
-impl Generation {
-    /// `version` is architecture and release, such as 12.55.
+impl IntelGeneration {
+    /// Returns the generation of a GPU. `version` is its architecture and release, such as 12.55.
     pub(super) fn of(version: [u32; 2], subgroups: &[u32]) -> Option<Self> {
         // The narrowest subgroup leaves each thread the most registers.
         let narrowest = subgroups.iter().filter(|size| [8, 16, 32].contains(size)).min()?;
@@ -34,11 +34,12 @@ impl Generation {
         }
     }
 
+    /// Returns the dialect that its kernels are printed in.
     pub fn dialect(self) -> Dialect {
         Dialect::OpenCl { subgroup: self.subgroup() }
     }
 
-    /// What its kernels may rely on, before the limits of one card.
+    /// Returns what kernels may rely on, before the limits of one GPU are applied.
     pub fn target(self) -> Target {
         Target {
             subgroup: [self.subgroup(); 2],
@@ -50,7 +51,7 @@ impl Generation {
             max_bindings: 24,
             // Reads past 4 GiB have been reported wrong, whatever the driver will allocate.
             max_binding_bytes: u32::MAX as usize / 4096 * 4096,
-            // Larger tiles spill registers. None of this has been timed on a card.
+            // Larger tiles spill registers. None of this has been timed on a GPU.
             tuning: Tuning {
                 busy_threads: 1 << 15,
                 matvec_threads: 256,
@@ -66,7 +67,7 @@ impl Generation {
         }
     }
 
-    /// The compiler's options for a kernel.
+    /// Returns the compiler's options for a kernel.
     pub fn flags(self, shader: &Shader) -> &'static str {
         match shader.source.contains("coop_mat") {
             true => "-cl-std=CL3.0 -cl-intel-256-GRF-per-thread",

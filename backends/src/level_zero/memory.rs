@@ -1,4 +1,4 @@
-//! Memory, copies and events, as the shared transfers need them.
+//! The memory, copies and events of Level Zero, for the shared transfers in [`crate::native`].
 
 use std::ptr;
 use std::sync::Arc;
@@ -6,19 +6,19 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use strata_core::{DeviceKind, Error, Result, Storage};
 
-use super::api::{DeviceMemoryDescriptor, Fields, HostMemoryDescriptor, Object};
-use super::gpu::{Gpu, Point};
-use crate::native::{Address, Card, Memory, Queue, Side};
+use super::api::{DeviceMemoryDescriptor, HostMemoryDescriptor, ZeFields, ZeHandle};
+use super::gpu::{LevelZeroGpu, ListEvent};
+use crate::native::{Address, MemoryKind, NativeAllocation, NativeGpu, QueueKind};
 
 const ALIGNMENT: usize = 64;
-/// What is left to the driver and the desktop, or a sixteenth of a small memory.
-const RESERVE: u64 = 256 << 20;
+/// The memory that is left to the driver and the desktop, unless a sixteenth of the total is less.
+const HEADROOM: u64 = 256 << 20;
 
-impl Card for Gpu {
-    type Mark = Point;
+impl NativeGpu for LevelZeroGpu {
+    type Event = ListEvent;
 
-    fn reserve(&self, side: Side, bytes: usize) -> Result<Address> {
-        if side == Side::Device {
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Address> {
+        if kind == MemoryKind::Device {
             return on_device(self, bytes);
         }
         let doing = format!("pinning {bytes} bytes of the host's memory");
@@ -29,54 +29,62 @@ impl Card for Gpu {
         })
     }
 
-    unsafe fn free(&self, side: Side, address: Address, bytes: usize) {
+    unsafe fn free(&self, kind: MemoryKind, address: Address, bytes: usize) {
         self.release(|f| {
-            self.allocated.fetch_sub(if side == Side::Device { bytes as u64 } else { 0 }, Relaxed);
+            self.allocated
+                .fetch_sub(if kind == MemoryKind::Device { bytes as u64 } else { 0 }, Relaxed);
             // SAFETY: the memory is the caller's, and idle.
             unsafe { (f.free)(self.context, address) }
         });
     }
 
     fn pin(self: &Arc<Self>, bytes: usize, fill: &dyn Fn(&mut [u8])) -> Result<Arc<dyn Storage>> {
-        let memory = Memory::new(self, Side::Host, bytes)?;
+        let memory = NativeAllocation::new(self, MemoryKind::Pinned, bytes)?;
         // SAFETY: the memory is ours alone, and at least that long.
         fill(unsafe { std::slice::from_raw_parts_mut(memory.start(), bytes) });
-        Ok(Arc::new(Filled(memory, bytes)))
+        Ok(Arc::new(PinnedStorage(memory, bytes)))
     }
 
     unsafe fn clear(&self, address: Address, len: usize) -> Result<()> {
         static ZERO: u32 = 0;
-        let no_event = Object::default();
+        let no_event = ZeHandle::default();
         // SAFETY, here and below: the caller vouches for the memory.
         self.call("clearing", |f| unsafe {
             self.append(|queue| (f.fill)(queue, address, &ZERO, 4, len, no_event, 0, ptr::null()))
         })
     }
 
-    unsafe fn upload(&self, queue: Queue, to: Address, from: Address, len: usize) -> Result<()> {
+    unsafe fn upload(
+        &self,
+        queue: QueueKind,
+        to: Address,
+        from: Address,
+        len: usize,
+    ) -> Result<()> {
         unsafe { self.copy(queue, to, from, len) }
     }
 
     unsafe fn download(&self, to: Address, from: Address, len: usize) -> Result<()> {
-        unsafe { self.copy(Queue::Work, to, from, len) }
+        unsafe { self.copy(QueueKind::Compute, to, from, len) }
     }
 
-    fn mark(self: &Arc<Self>, queue: Queue) -> Result<Point> {
+    fn record_event(self: &Arc<Self>, queue: QueueKind) -> Result<ListEvent> {
         self.end_of(queue)
     }
 
-    unsafe fn follow(&self, queue: Queue, mark: &Point) -> Result<()> {
+    unsafe fn wait_for_event(&self, queue: QueueKind, event: &ListEvent) -> Result<()> {
         // SAFETY: the caller vouches for the event's life.
-        unsafe { self.wait_in(queue, mark) }
+        unsafe { self.wait_in(queue, event) }
     }
 
     fn shares_memory(&self) -> bool {
-        self.card.info.kind == DeviceKind::Integrated
+        self.physical.info.kind == DeviceKind::Integrated
     }
 }
 
-fn on_device(gpu: &Gpu, bytes: usize) -> Result<Address> {
-    let info = &gpu.card.info;
+/// Allocates device memory, if there is room for it.
+fn on_device(gpu: &LevelZeroGpu, bytes: usize) -> Result<Address> {
+    let info = &gpu.physical.info;
     if bytes > info.max_buffer {
         let most = info.max_buffer;
         return Err(Error::Unsupported(format!("{info} binds at most {most} bytes, not {bytes}")));
@@ -89,27 +97,35 @@ fn on_device(gpu: &Gpu, bytes: usize) -> Result<Address> {
     let plain = DeviceMemoryDescriptor::blank().tagged();
     // SAFETY: it writes one address.
     let address = gpu.make(&doing, |f, to| unsafe {
-        (f.allocate)(gpu.context, &plain, bytes, ALIGNMENT, gpu.card.device, to)
+        (f.allocate)(gpu.context, &plain, bytes, ALIGNMENT, gpu.physical.device, to)
     })?;
     gpu.allocated.fetch_add(bytes as u64, Relaxed);
     Ok(address)
 }
 
-/// The driver may not count memory that has not been used yet, so our own count is a bound too.
-fn room(gpu: &Gpu) -> Option<u64> {
-    let total = gpu.card.info.memory;
+/// Returns how many bytes may still be allocated. The driver may not count memory that has not been
+/// used yet, so our own count is a bound too.
+fn room(gpu: &LevelZeroGpu) -> Option<u64> {
+    let total = gpu.physical.info.memory;
     let uncounted = total.map(|total| total.saturating_sub(gpu.allocated.load(Relaxed)));
-    Some(uncounted.into_iter().chain(gpu.card.free_memory()).min()?.saturating_sub(reserve(total)))
+    Some(
+        uncounted
+            .into_iter()
+            .chain(gpu.physical.free_memory())
+            .min()?
+            .saturating_sub(headroom(total)),
+    )
 }
 
-pub(super) fn reserve(total: Option<u64>) -> u64 {
-    total.map_or(RESERVE, |total| RESERVE.min(total / 16))
+/// Returns how much of a memory of `total` bytes is never allocated.
+pub(super) fn headroom(total: Option<u64>) -> u64 {
+    total.map_or(HEADROOM, |total| HEADROOM.min(total / 16))
 }
 
 /// Pinned memory, and how many of its bytes were written.
-struct Filled(Memory<Gpu>, usize);
+struct PinnedStorage(NativeAllocation<LevelZeroGpu>, usize);
 
-impl Storage for Filled {
+impl Storage for PinnedStorage {
     fn bytes(&self) -> &[u8] {
         // SAFETY: nothing writes them again.
         unsafe { std::slice::from_raw_parts(self.0.start(), self.1) }

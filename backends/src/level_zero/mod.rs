@@ -1,7 +1,12 @@
-//! Intel GPUs through Level Zero, which needs the GPU driver and no oneAPI.
+//! The backend for Intel GPUs through Level Zero, which needs the GPU driver and no oneAPI.
 //!
-//! Kernels are the shared WGSL, printed as OpenCL C and compiled on the user's machine. Eager mode
-//! appends to an immediate in-order list, and a recording is a closed list that joins that one.
+//! [`LevelZeroDevice`] is the device. `api` binds the loader's functions, `discovery` lists the
+//! GPUs, and `gpu` owns the command lists and events of an open one. `memory` connects those to the
+//! shared transfers in `crate::native`.
+//!
+//! A kernel is the shared WGSL, printed as OpenCL C for an [`IntelGeneration`], built by `compiler`
+//! on the user's machine, and launched by `launch`. Eager mode appends to an immediate in-order
+//! command list, and a recording is a closed list that is appended to that one.
 
 #![allow(unsafe_code)]
 
@@ -27,52 +32,54 @@ use strata_core::{
 };
 use strata_shaders::{Dispatch, Shader, Shaders};
 
-use self::api::{Address, Object};
-pub use self::generation::Generation;
-use self::gpu::Gpu;
-use self::launch::{Module, Replay};
+use self::api::{Address, ZeHandle};
+pub use self::generation::IntelGeneration;
+use self::gpu::LevelZeroGpu;
+use self::launch::{LevelZeroModule, RecordedLists};
 use crate::Backend;
-use crate::common::{self, Codebooks, MadeOnce};
+use crate::common::{self, CodebookBuffer, OnceMap};
 use crate::native::kernel_cache;
-use crate::native::{self, Queue, Repack, Stages, Weights};
+use crate::native::{self, QueueKind, RepackFn, StagingPool, WeightUploader};
 
-/// Intel's GPUs, the discrete ones first, or why there are none. The last of a device's features
-/// says how much memory is free now.
+/// Returns Intel's GPUs with the discrete ones first, or an error that says why there are none. The
+/// last of a device's features says how much memory is free now.
 pub fn devices() -> Result<Vec<DeviceInfo>> {
-    let listed = |mut card: discovery::Card| {
-        card.info.features.push(match card.free_memory() {
+    let listed = |mut physical: discovery::PhysicalDevice| {
+        physical.info.features.push(match physical.free_memory() {
             Some(bytes) => format!("{} MiB free", bytes >> 20),
             None => "free memory unknown".into(),
         });
-        card.info
+        physical.info
     };
-    Ok(discovery::cards()?.into_iter().map(listed).collect())
+    Ok(discovery::physical_devices()?.into_iter().map(listed).collect())
 }
 
+/// One Intel GPU, reached through Level Zero.
 pub struct LevelZeroDevice {
-    gpu: Arc<Gpu>,
+    gpu: Arc<LevelZeroGpu>,
     shaders: Shaders,
-    codebooks: Codebooks,
-    modules: Arc<Modules>,
-    stages: Arc<Stages<Gpu>>,
-    weights: Weights<Gpu>,
+    codebooks: CodebookBuffer,
+    modules: Arc<LevelZeroModules>,
+    staging_pool: Arc<StagingPool<LevelZeroGpu>>,
+    weights: WeightUploader<LevelZeroGpu>,
 }
 
-/// Builds each kernel once.
-struct Modules {
-    gpu: Arc<Gpu>,
+/// The kernels of one GPU, each built once.
+struct LevelZeroModules {
+    gpu: Arc<LevelZeroGpu>,
     cache: Option<PathBuf>,
-    built: MadeOnce<Arc<Shader>, Arc<Module>>,
+    built: OnceMap<Arc<Shader>, Arc<LevelZeroModule>>,
 }
 
-impl Modules {
-    fn get(&self, dispatch: &Dispatch) -> Result<Arc<Module>> {
-        let build = || Module::build(&self.gpu, &dispatch.shader, self.cache.as_deref());
-        self.built.get(dispatch.shader.clone(), build)
+impl LevelZeroModules {
+    fn get(&self, dispatch: &Dispatch) -> Result<Arc<LevelZeroModule>> {
+        let build = || LevelZeroModule::build(&self.gpu, &dispatch.shader, self.cache.as_deref());
+        self.built.get_or_init(dispatch.shader.clone(), build)
     }
 
-    fn repack(&self, dispatch: &Dispatch) -> Result<Repack> {
-        let (module, gpu) = (self.get(dispatch)?, self.gpu.clone());
+    fn repack(&self, dispatch: &Dispatch) -> Result<RepackFn> {
+        let module = self.get(dispatch)?;
+        let gpu = self.gpu.clone();
         Ok(Arc::new(move |dispatch, buffers| {
             gpu.append(|queue| module.append(queue, dispatch, &buffers))
         }))
@@ -80,51 +87,58 @@ impl Modules {
 }
 
 impl LevelZeroDevice {
-    /// The GPU at that place in [`devices`].
+    /// Opens the GPU at that index in [`devices`].
     pub fn open(index: usize) -> Result<Self> {
-        let missing = || Backend::LevelZero.absent(&format!("it has no device {index}"));
-        let gpu = Gpu::open(discovery::cards()?.into_iter().nth(index).ok_or_else(missing)?)?;
-        let (cache, target) = (kernel_cache::default_folder(), &gpu.card.target);
-        let modules = Arc::new(Modules { gpu: gpu.clone(), cache, built: MadeOnce::new() });
-        let (shared, stages) = (modules.clone(), Stages::new(&gpu, gpu.card.info.max_buffer));
-        let weights = Weights::new(&gpu, &stages, target, move |x| shared.repack(x));
+        let missing = || Backend::LevelZero.unavailable(&format!("it has no device {index}"));
+        let gpu = LevelZeroGpu::open(
+            discovery::physical_devices()?.into_iter().nth(index).ok_or_else(missing)?,
+        )?;
+        let cache = kernel_cache::default_folder();
+        let target = &gpu.physical.target;
+        let modules = Arc::new(LevelZeroModules { gpu: gpu.clone(), cache, built: OnceMap::new() });
+        let shared = modules.clone();
+        let staging_pool = StagingPool::new(&gpu, gpu.physical.info.max_buffer);
+        let weights = WeightUploader::new(&gpu, &staging_pool, target, move |x| shared.repack(x));
         Ok(Self {
             shaders: Shaders::new(target.clone()),
             modules,
-            stages,
+            staging_pool,
             weights,
-            codebooks: Codebooks::default(),
+            codebooks: CodebookBuffer::default(),
             gpu,
         })
     }
 
-    fn append(&self, list: Object, launch: &Launch) -> Result<()> {
-        let dispatches =
-            common::checked_dispatches::<Arc<Module>, _>(launch, native::slabs::<Gpu>)?;
+    /// Checks a launch, and appends its dispatches to a command list.
+    fn append(&self, list: ZeHandle, launch: &Launch) -> Result<()> {
+        let dispatches = common::checked_dispatches::<Arc<LevelZeroModule>, _>(
+            launch,
+            native::slabs::<LevelZeroGpu>,
+        )?;
         for (dispatch, module) in dispatches {
             module.append(
                 list,
                 dispatch,
-                &native::bound(&self.gpu, &self.codebooks, launch, dispatch)?,
+                &native::binding_addresses(&self.gpu, &self.codebooks, launch, dispatch)?,
             )?;
         }
         Ok(())
     }
 
-    fn span(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Address> {
-        native::span(&self.gpu, buffer, offset, len)
+    fn address_of(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Address> {
+        native::address_of(&self.gpu, buffer, offset, len)
     }
 }
 
 impl Device for LevelZeroDevice {
     fn info(&self) -> &DeviceInfo {
-        &self.gpu.card.info
+        &self.gpu.physical.info
     }
 
     fn memory_info(&self) -> MemoryInfo {
-        let working = memory::reserve(self.info().memory);
+        let working = memory::headroom(self.info().memory);
         MemoryInfo {
-            free: self.gpu.card.free_memory(),
+            free: self.gpu.physical.free_memory(),
             working,
             page: 64 << 10,
             ..MemoryInfo::default()
@@ -148,30 +162,37 @@ impl Device for LevelZeroDevice {
     }
 
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.stages.write(self.span(to, offset, bytes.len())?, bytes)
+        self.staging_pool.write(self.address_of(to, offset, bytes.len())?, bytes)
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
-        let peer = native::holder(from).filter(|peer| !Arc::ptr_eq(peer, &self.gpu));
+        let peer = native::owner(from).filter(|peer| !Arc::ptr_eq(peer, &self.gpu));
         if let Some(peer) = peer.filter(|peer| self.gpu.reaches(peer)) {
-            return self.gpu.pull(peer, [from, to], len);
+            return self.gpu.copy_from_peer(peer, [from, to], len);
         }
         // SAFETY: both have that many bytes, and are freed only once the queue is idle.
-        unsafe { self.gpu.copy(Queue::Work, self.span(to, 0, len)?, self.span(from, 0, len)?, len) }
+        unsafe {
+            self.gpu.copy(
+                QueueKind::Compute,
+                self.address_of(to, 0, len)?,
+                self.address_of(from, 0, len)?,
+                len,
+            )
+        }
     }
 
     fn reaches(&self, foreign: &Buffer) -> bool {
-        native::holder::<Gpu>(foreign).is_some_and(|peer| self.gpu.reaches(peer))
+        native::owner::<LevelZeroGpu>(foreign).is_some_and(|peer| self.gpu.reaches(peer))
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        self.stages.read(self.span(from, offset, len)?, len)
+        self.staging_pool.read(self.address_of(from, offset, len)?, len)
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
-        let Some(recipe) = self.shaders.recipe(task, choice)? else { return Ok(None) };
-        self.codebooks.load_for(self, &recipe)?;
-        common::kernel(recipe, "", |dispatch| self.modules.get(dispatch)).map(Some)
+        let Some(plan) = self.shaders.recipe(task, choice)? else { return Ok(None) };
+        self.codebooks.load_for(self, &plan)?;
+        common::build_kernel(plan, "", |dispatch| self.modules.get(dispatch)).map(Some)
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
@@ -180,11 +201,11 @@ impl Device for LevelZeroDevice {
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
         let append = |list| launches.iter().try_for_each(|launch| self.append(list, launch));
-        Ok(Recording(Handle::new(Replay::record(&self.gpu, launches, append)?)))
+        Ok(Recording(Handle::new(RecordedLists::record(&self.gpu, launches, append)?)))
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
-        recording.0.get::<Replay>()?.run()
+        recording.0.get::<RecordedLists>()?.run()
     }
 
     fn wait(&self, deadline: Duration) -> Result<()> {

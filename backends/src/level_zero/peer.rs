@@ -1,34 +1,37 @@
-//! Copies from one card to another that do not pass through the host.
+//! Copies from one GPU to another that do not pass through the host.
 
 use std::sync::Arc;
 
 use strata_core::{Buffer, Result};
 
-use super::gpu::Gpu;
-use crate::common::lock;
-use crate::native::{self, Queue};
+use super::gpu::LevelZeroGpu;
+use crate::native::{self, QueueKind};
 
-impl Gpu {
-    /// Whether the driver lets this card read the memory of `peer`, which may be the same card.
+impl LevelZeroGpu {
+    /// Returns whether the driver lets this GPU read the memory of `peer`, which may be the same
+    /// GPU.
     pub fn reaches(&self, peer: &Self) -> bool {
-        let (own, other) = (self.card.device, peer.card.device);
+        let own = self.physical.device;
+        let other = peer.physical.device;
         // SAFETY: it writes one byte.
         let ask = || self.make("finding peers", |f, to| unsafe { (f.can_reach)(own, other, to) });
-        let is_peer = || *lock(&self.peers).entry(other).or_insert_with(|| matches!(ask(), Ok(1)));
+        let is_peer = || *self.peers.lock().entry(other).or_insert_with(|| matches!(ask(), Ok(1)));
         self.context == peer.context && (own == other || is_peer())
     }
 
-    /// This card pulls the bytes once `peer` has made them, and `peer` goes on once they are gone.
-    pub fn pull(
+    /// Queues a copy from `peer`. It starts after the work that `peer` has queued, and that GPU's
+    /// later work waits for it.
+    pub fn copy_from_peer(
         self: &Arc<Self>,
         peer: &Arc<Self>,
         [from, to]: [&Buffer; 2],
         len: usize,
     ) -> Result<()> {
-        let (from, to) = (native::span(peer, from, 0, len)?, native::span(self, to, 0, len)?);
-        self.follow_peer(peer)?;
-        // SAFETY: both have that many bytes, and each is freed only once its card's queue is idle.
-        unsafe { self.copy(Queue::Work, to, from, len) }?;
-        peer.follow_peer(self)
+        let from = native::address_of(peer, from, 0, len)?;
+        let to = native::address_of(self, to, 0, len)?;
+        self.wait_for_peer(peer)?;
+        // SAFETY: both have that many bytes, and each is freed only once its GPU's queue is idle.
+        unsafe { self.copy(QueueKind::Compute, to, from, len) }?;
+        peer.wait_for_peer(self)
     }
 }

@@ -1,4 +1,4 @@
-//! Compiled kernels on disk.
+//! The cache of compiled kernels on disk.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 
 use strata_core::Result;
 
-/// Beside the gate's verdicts.
+/// Returns `kernels` in the cache folder, beside the gate's verdicts.
 pub(crate) fn default_folder() -> Option<PathBuf> {
     strata_core::Options::default().cache.map(|root| root.join("kernels"))
 }
 
-/// The binary for `key`, which must hold all that `compile` depends on.
+/// Returns the stored binary for `key`, or else compiles and stores it. The key must hold all that
+/// `compile` depends on.
 ///
 /// An entry ends in a digest of its name and contents, since drivers crash on a damaged binary.
 pub(crate) fn cached(
@@ -21,7 +22,8 @@ pub(crate) fn cached(
 ) -> Result<Vec<u8>> {
     let Some(folder) = folder else { return compile() };
     let name = format!("{:032x}", digest(key));
-    let (path, seal) = (folder.join(&name), |binary: &[u8]| digest((&name, binary)).to_le_bytes());
+    let path = folder.join(&name);
+    let seal = |binary: &[u8]| digest((&name, binary)).to_le_bytes();
     if let Ok(entry) = std::fs::read(&path) {
         match entry.split_last_chunk() {
             Some((binary, found)) if *found == seal(binary) => return Ok(binary.to_vec()),
@@ -39,6 +41,7 @@ pub(crate) fn cached(
     Ok(binary)
 }
 
+/// Writes an entry atomically.
 fn save(folder: &Path, path: &Path, entry: &[u8]) -> std::io::Result<()> {
     std::fs::create_dir_all(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;

@@ -1,85 +1,96 @@
-//! Copies between the host and the card, through pinned memory so that the host need not wait.
+//! Copies between the host and the GPU. They pass through pinned buffers, so the host need not
+//! wait.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rayon::prelude::*;
 use strata_core::{Readback, Result};
 
-use super::{Address, Card, Mark, Memory, PATIENCE, Queue, Side};
-use crate::common::{BYTES_PER_THREAD, LONE_COPY_BYTES, lock};
+use super::driver::{Address, DEFAULT_DEADLINE, GpuEvent, MemoryKind, NativeGpu, QueueKind};
+use super::memory::NativeAllocation;
+use crate::common::{BYTES_PER_THREAD, SERIAL_COPY_BYTES};
 
-const PIECE_BYTES: usize = 16 << 20;
+/// The size of a large pinned buffer. A longer write is cut into chunks of this size.
+const CHUNK_BYTES: usize = 16 << 20;
+/// The size of a small pinned buffer, for the inputs and results of a step.
 const SMALL_BYTES: usize = 64 << 10;
 
-/// Pinned memory, and what ends its last use.
-struct Stage<C: Card> {
-    pinned: Memory<C>,
-    used: Option<C::Mark>,
+/// A pinned buffer, and the event that ends its last use.
+struct PinnedBuffer<G: NativeGpu> {
+    memory: NativeAllocation<G>,
+    last_use: Option<G::Event>,
 }
 
-impl<C: Card> Stage<C> {
+impl<G: NativeGpu> PinnedBuffer<G> {
     fn wait(&self, deadline: Duration) -> Result<()> {
-        self.used.as_ref().map_or(Ok(()), |mark| mark.wait(deadline))
+        self.last_use.as_ref().map_or(Ok(()), |event| event.wait(deadline))
     }
 }
 
-/// Stages of one size, the oldest first.
-struct Pool<C: Card> {
+/// The reusable pinned buffers of one size, the oldest first.
+struct SizeClass<G: NativeGpu> {
     bytes: usize,
     most_in_flight: usize,
-    stages: Mutex<VecDeque<Stage<C>>>,
+    buffers: Mutex<VecDeque<PinnedBuffer<G>>>,
 }
 
-pub(crate) struct Stages<C: Card> {
-    card: Arc<C>,
-    pools: [Pool<C>; 2],
+/// A pool of pinned buffers, and the writes and reads that pass through them.
+pub(crate) struct StagingPool<G: NativeGpu> {
+    gpu: Arc<G>,
+    classes: [SizeClass<G>; 2],
 }
 
-impl<C: Card> Stages<C> {
-    pub fn new(card: &Arc<C>, max_buffer: usize) -> Arc<Self> {
-        let sizes = [(SMALL_BYTES, 64), (PIECE_BYTES.min(max_buffer), 2)];
-        let pool =
-            |(bytes, most_in_flight)| Pool { bytes, most_in_flight, stages: Mutex::default() };
-        Arc::new(Self { card: card.clone(), pools: sizes.map(pool) })
+impl<G: NativeGpu> StagingPool<G> {
+    pub fn new(gpu: &Arc<G>, max_buffer: usize) -> Arc<Self> {
+        let sizes = [(SMALL_BYTES, 64), (CHUNK_BYTES.min(max_buffer), 2)];
+        let class = |(bytes, most_in_flight)| SizeClass {
+            bytes,
+            most_in_flight,
+            buffers: Mutex::default(),
+        };
+        Arc::new(Self { gpu: gpu.clone(), classes: sizes.map(class) })
     }
 
-    pub(super) fn piece_bytes(&self) -> usize {
-        self.pools[1].bytes
+    pub(super) fn chunk_bytes(&self) -> usize {
+        self.classes[1].bytes
     }
 
-    /// `to` must have room for `bytes`.
+    /// Queues a write on the compute queue. `to` must have room for `bytes`.
     pub fn write(&self, to: Address, bytes: &[u8]) -> Result<()> {
-        self.write_spaced(Queue::Work, to, &[bytes], 0)
+        self.write_spaced(QueueKind::Compute, to, &[bytes], 0)
     }
 
-    /// Writes each of `sources` `stride` bytes after the one before. The gaps get anything.
+    /// Queues a write of each of `sources`, `stride` bytes after the start of the one before. The
+    /// gaps between them are left undefined.
     pub(super) fn write_spaced(
         &self,
-        queue: Queue,
+        queue: QueueKind,
         to: Address,
         sources: &[&[u8]],
         stride: usize,
     ) -> Result<()> {
-        let parts = parts(sources, stride, BYTES_PER_THREAD.min(self.piece_bytes()));
+        let parts = parts(sources, stride, BYTES_PER_THREAD.min(self.chunk_bytes()));
         let mut rest = &parts[..];
         while let Some(&(first, _)) = rest.first() {
-            let fits = |(at, bytes): &Part| at + bytes.len() - first <= self.piece_bytes();
-            let (piece, later) = rest.split_at(rest.partition_point(fits));
-            // SAFETY: the stage has that many bytes, and is not touched again before its mark.
-            self.lend_parts(queue, piece, |from, len| unsafe {
-                self.card.upload(queue, to + first, from, len)
+            let fits = |(at, bytes): &CopyPart| at + bytes.len() - first <= self.chunk_bytes();
+            let (chunk, later) = rest.split_at(rest.partition_point(fits));
+            // SAFETY: the buffer has that many bytes, and is not touched again before its event.
+            self.with_staged_parts(queue, chunk, |from, len| unsafe {
+                self.gpu.upload(queue, to + first, from, len)
             })?;
             rest = later;
         }
         Ok(())
     }
 
-    /// Puts `sources` end to end in pinned memory, for what `work` adds to a queue.
-    pub(super) fn lend(
+    /// Copies `sources` end to end into a pinned buffer, and calls `work` with its address and
+    /// length. The buffer is not reused until what `work` adds to `queue` has run.
+    pub(super) fn with_staged(
         &self,
-        queue: Queue,
+        queue: QueueKind,
         sources: &[&[u8]],
         work: impl FnOnce(Address, usize) -> Result<()>,
     ) -> Result<()> {
@@ -88,92 +99,100 @@ impl<C: Card> Stages<C> {
             end += bytes.len();
             (end - bytes.len(), bytes)
         });
-        self.lend_parts(queue, &Vec::from_iter(parts), work)
+        self.with_staged_parts(queue, &Vec::from_iter(parts), work)
     }
 
-    fn lend_parts(
+    fn with_staged_parts(
         &self,
-        queue: Queue,
-        parts: &[Part],
+        queue: QueueKind,
+        parts: &[CopyPart],
         work: impl FnOnce(Address, usize) -> Result<()>,
     ) -> Result<()> {
         let (Some(&(first, _)), Some((last, end))) = (parts.first(), parts.last()) else {
             return Ok(());
         };
         let len = last + end.len() - first;
-        let mut stage = self.take(len)?;
-        // SAFETY: the stage is ours alone, idle, and long enough, and the parts do not overlap.
-        let copy = |(at, bytes): &Part| unsafe {
-            let to = stage.pinned.start().add(at - first);
+        let mut buffer = self.take(len)?;
+        // SAFETY: the buffer is ours alone, idle, and long enough, and the parts do not overlap.
+        let copy = |(at, bytes): &CopyPart| unsafe {
+            let to = buffer.memory.start().add(at - first);
             to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
         };
-        if len > LONE_COPY_BYTES {
+        if len > SERIAL_COPY_BYTES {
             parts.par_iter().for_each(copy)
         } else {
             parts.iter().for_each(copy)
         }
-        work(stage.pinned.address, len)?;
-        stage.used = Some(self.card.mark(queue)?);
-        self.keep(stage);
+        work(buffer.memory.address, len)?;
+        buffer.last_use = Some(self.gpu.record_event(queue)?);
+        self.keep(buffer);
         Ok(())
     }
 
-    /// `from` must have `len` bytes.
+    /// Queues a read. `from` must have `len` bytes.
     pub fn read(self: &Arc<Self>, from: Address, len: usize) -> Result<Box<dyn Readback>> {
-        let mut stage = self.take(len)?;
-        // SAFETY: the stage is long enough, and is not touched before its mark.
-        unsafe { self.card.download(stage.pinned.address, from, len) }?;
-        stage.used = Some(self.card.mark(Queue::Work)?);
-        Ok(Box::new(Read { stages: self.clone(), stage: Some(stage), len }))
+        let mut buffer = self.take(len)?;
+        // SAFETY: the buffer is long enough, and is not touched before its event.
+        unsafe { self.gpu.download(buffer.memory.address, from, len) }?;
+        buffer.last_use = Some(self.gpu.record_event(QueueKind::Compute)?);
+        Ok(Box::new(PinnedReadback { pool: self.clone(), buffer: Some(buffer), len }))
     }
 
-    /// An idle stage of at least `len` bytes.
-    fn take(&self, len: usize) -> Result<Stage<C>> {
-        let pool = self.pools.iter().find(|pool| len <= pool.bytes);
-        let oldest = pool.and_then(|pool| {
-            let mut stages = lock(&pool.stages);
-            let is_full = stages.len() >= pool.most_in_flight;
-            stages.pop_front_if(|oldest| is_full || oldest.used.iter().all(Mark::has_passed))
+    /// Returns an idle pinned buffer of at least `len` bytes. It waits for the oldest if too many
+    /// are in flight.
+    fn take(&self, len: usize) -> Result<PinnedBuffer<G>> {
+        let class = self.classes.iter().find(|class| len <= class.bytes);
+        let oldest = class.and_then(|class| {
+            let mut buffers = class.buffers.lock();
+            let is_full = buffers.len() >= class.most_in_flight;
+            buffers
+                .pop_front_if(|oldest| is_full || oldest.last_use.iter().all(GpuEvent::is_complete))
         });
-        if let Some(stage) = oldest {
-            return stage.wait(PATIENCE).map(|()| stage);
+        if let Some(buffer) = oldest {
+            return buffer.wait(DEFAULT_DEADLINE).map(|()| buffer);
         }
-        let bytes = pool.map_or(len, |pool| pool.bytes);
-        Ok(Stage { pinned: Memory::new(&self.card, Side::Host, bytes)?, used: None })
+        let bytes = class.map_or(len, |class| class.bytes);
+        Ok(PinnedBuffer {
+            memory: NativeAllocation::new(&self.gpu, MemoryKind::Pinned, bytes)?,
+            last_use: None,
+        })
     }
 
-    fn keep(&self, stage: Stage<C>) {
-        if let Some(pool) = self.pools.iter().find(|pool| pool.bytes == stage.pinned.bytes) {
-            lock(&pool.stages).push_back(stage);
+    /// Puts a buffer back for reuse, unless it has a size that the pool does not keep.
+    fn keep(&self, buffer: PinnedBuffer<G>) {
+        if let Some(class) = self.classes.iter().find(|class| class.bytes == buffer.memory.bytes) {
+            class.buffers.lock().push_back(buffer);
         }
     }
 }
 
-/// Some bytes, and their offset where they are going.
-type Part<'a> = (usize, &'a [u8]);
+/// Some bytes, and their offset in the destination.
+type CopyPart<'a> = (usize, &'a [u8]);
 
-fn parts<'a>(sources: &[&'a [u8]], stride: usize, most: usize) -> Vec<Part<'a>> {
+/// Cuts `sources`, which go `stride` bytes apart, into parts of at most `most` bytes.
+fn parts<'a>(sources: &[&'a [u8]], stride: usize, most: usize) -> Vec<CopyPart<'a>> {
     let each = sources.iter().enumerate();
     each.flat_map(|(i, &bytes)| (i * stride..).step_by(most).zip(bytes.chunks(most))).collect()
 }
 
-struct Read<C: Card> {
-    stages: Arc<Stages<C>>,
-    stage: Option<Stage<C>>,
+/// A queued read, whose bytes arrive in a pinned buffer.
+struct PinnedReadback<G: NativeGpu> {
+    pool: Arc<StagingPool<G>>,
+    buffer: Option<PinnedBuffer<G>>,
     len: usize,
 }
 
-impl<C: Card> Readback for Read<C> {
+impl<G: NativeGpu> Readback for PinnedReadback<G> {
     fn wait(self: Box<Self>, deadline: Duration) -> Result<Vec<u8>> {
-        let Some(stage) = &self.stage else { return Ok(Vec::new()) };
-        stage.wait(deadline)?;
+        let Some(buffer) = &self.buffer else { return Ok(Vec::new()) };
+        buffer.wait(deadline)?;
         // SAFETY: the copy of that many bytes has ended.
-        Ok(unsafe { std::slice::from_raw_parts(stage.pinned.start(), self.len) }.to_vec())
+        Ok(unsafe { std::slice::from_raw_parts(buffer.memory.start(), self.len) }.to_vec())
     }
 }
 
-impl<C: Card> Drop for Read<C> {
+impl<G: NativeGpu> Drop for PinnedReadback<G> {
     fn drop(&mut self) {
-        self.stage.take().into_iter().for_each(|stage| self.stages.keep(stage));
+        self.buffer.take().into_iter().for_each(|buffer| self.pool.keep(buffer));
     }
 }

@@ -1,4 +1,4 @@
-//! Finding GPUs, and what each can do.
+//! The search for GPUs, and the features and limits of each.
 
 use strata_core::{DeviceInfo, DeviceKind, Error, Result};
 use strata_shaders::{Target, Tuning};
@@ -7,6 +7,7 @@ use wgpu::{Adapter, CooperativeScalarType, DeviceType, Features, Limits};
 const MATRIX_FEATURES: Features =
     Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
 
+/// The options for opening a [`super::WgpuDevice`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct WgpuOptions {
@@ -16,7 +17,7 @@ pub struct WgpuOptions {
     pub checked: bool,
     /// A lower limit on the size of a binding.
     pub max_binding_bytes: Option<usize>,
-    /// By default it follows the kind of device.
+    /// The kernels' tile sizes and the like. By default they follow the kind of device.
     pub tuning: Option<Tuning>,
 }
 
@@ -27,11 +28,11 @@ impl Default for WgpuOptions {
     }
 }
 
-/// Every adapter, best first.
+/// Returns a description of every adapter, best first.
 pub fn adapters() -> Vec<DeviceInfo> {
     let options = WgpuOptions::default();
     let info = |adapter: &Adapter| {
-        let (features, limits) = wanted(adapter, &options);
+        let (features, limits) = requested(adapter, &options);
         describe(adapter, &target(adapter, features, &limits, &options))
     };
     ranked().iter().map(info).collect()
@@ -48,7 +49,7 @@ pub(super) fn open(
             count => format!("wgpu has no device {index}; it has {count}, numbered from 0"),
         }));
     };
-    let (required_features, required_limits) = wanted(&adapter, options);
+    let (required_features, required_limits) = requested(&adapter, options);
     // SAFETY: the one experimental feature is cooperative matrices, which our own kernels use
     // within workgroup memory and at a size that the adapter lists.
     #[allow(unsafe_code)]
@@ -68,6 +69,7 @@ pub(super) fn open(
     Ok((adapter, device, queue))
 }
 
+/// Returns the adapters with discrete GPUs first, and Vulkan first within each kind.
 fn ranked() -> Vec<Adapter> {
     // Making an instance loads every driver, which takes a good part of a second.
     static INSTANCE: std::sync::LazyLock<wgpu::Instance> = std::sync::LazyLock::new(|| {
@@ -87,13 +89,15 @@ fn ranked() -> Vec<Adapter> {
     adapters
 }
 
-fn wanted(adapter: &Adapter, options: &WgpuOptions) -> (Features, Limits) {
+/// Returns the features and limits to request of an adapter.
+fn requested(adapter: &Adapter, options: &WgpuOptions) -> (Features, Limits) {
     match options.plain {
         true => (Features::empty(), Limits::default()),
         false => (adapter.features() & MATRIX_FEATURES, adapter.limits()),
     }
 }
 
+/// Returns what kernels may rely on, on a device with these features and limits.
 pub(super) fn target(
     adapter: &Adapter,
     features: Features,

@@ -1,4 +1,4 @@
-//! How many multiprocessors an adapter has. Only NVIDIA's Vulkan driver is asked.
+//! The number of multiprocessors in an adapter. Only NVIDIA's Vulkan driver is asked.
 
 #[cfg(any(windows, target_os = "linux"))]
 #[allow(unsafe_code)]
@@ -7,7 +7,8 @@ pub(super) fn count(adapter: &wgpu::Adapter) -> Option<usize> {
 
     // SAFETY: the handles are only asked about, and the adapter outlives their use.
     let adapter = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
-    let (instance, device) = (adapter.shared_instance(), adapter.raw_physical_device());
+    let instance = adapter.shared_instance();
+    let device = adapter.raw_physical_device();
     let tells = instance.instance_api_version() >= vk::API_VERSION_1_1
         && adapter
             .physical_device_capabilities()

@@ -1,4 +1,4 @@
-//! How much memory an adapter has. wgpu does not say, so this asks Vulkan.
+//! The size and use of an adapter's memory. wgpu does not report them, so this asks Vulkan.
 
 use strata_core::MemoryInfo;
 use wgpu::{Adapter, MemoryHints};
@@ -6,9 +6,10 @@ use wgpu::{Adapter, MemoryHints};
 /// Small buffers share blocks of this size. It is the least that wgpu allows: with larger blocks,
 /// the gaps between weights cannot be foreseen.
 const BLOCK: u64 = 4 << 20;
-/// Usage past this is buffers, of a host program or of another model.
+/// The most that is counted as the driver's context. Usage past this is taken for the buffers of a
+/// host program or of another model.
 const MAX_CONTEXT: u64 = 256 << 20;
-/// Pipelines, uploads and the driver's own pools, as measured on an H100.
+/// The memory that pipelines, uploads and the driver's own pools take, as measured on an H100.
 const WORKING: u64 = 232 << 20;
 
 pub(super) const HINTS: MemoryHints =
@@ -21,7 +22,8 @@ pub(super) struct Heap {
     budget: Option<(u64, u64)>,
 }
 
-pub(super) fn room(adapter: &Adapter) -> MemoryInfo {
+/// Returns the adapter's free memory and overheads, for the planner.
+pub(super) fn memory_info(adapter: &Adapter) -> MemoryInfo {
     let budget = heap(adapter).and_then(|heap| heap.budget);
     let free = budget.map(|(budget, used)| budget.saturating_sub(used));
     if adapter.get_info().device_type == wgpu::DeviceType::Cpu {
@@ -38,7 +40,8 @@ pub(super) fn heap(adapter: &Adapter) -> Option<Heap> {
 
     // SAFETY: the handles are only asked about, and the adapter outlives their use.
     let adapter = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
-    let (instance, device) = (adapter.shared_instance(), adapter.raw_physical_device());
+    let instance = adapter.shared_instance();
+    let device = adapter.raw_physical_device();
     let has_budget = instance.instance_api_version() >= vk::API_VERSION_1_1
         && adapter.physical_device_capabilities().supports_extension(ash::ext::memory_budget::NAME);
     let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();

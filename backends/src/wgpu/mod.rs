@@ -1,9 +1,15 @@
-//! Any GPU that Vulkan, Metal or DirectX 12 reaches.
+//! The backend for any GPU that Vulkan, Metal or DirectX 12 reaches.
 //!
-//! wgpu cannot submit a command buffer twice. So a recording here is every pipeline and bind
-//! group made ready, and a replay only encodes them, while the device is still on the step before.
+//! [`WgpuDevice`] runs the shared WGSL kernels as they are. `adapter` finds the GPUs and what they
+//! can do, `pipelines` compiles kernels and binds their buffers, `queue` batches and submits the
+//! work, and `upload` and `bus` send weights and single experts.
+//!
+//! wgpu cannot submit a command buffer twice. So a recording here is a list of dispatches whose
+//! pipelines and bind groups already exist, and a replay only encodes them, while the GPU is still
+//! on the step before.
 
 mod adapter;
+mod buffer;
 mod bus;
 mod cores;
 mod memory;
@@ -11,9 +17,10 @@ mod pipelines;
 mod queue;
 mod upload;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use strata_core::offload::Bus;
 use strata_core::task::Task;
 use strata_core::{
@@ -24,32 +31,32 @@ use strata_shaders::{Dispatch, Layout, Shaders};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::adapter::{WgpuOptions, adapters};
-use self::pipelines::{Pipeline, Pipelines, Ready};
-use self::queue::Queue;
+use self::buffer::{WgpuBuffer, check_range, raw, slabs};
+use self::pipelines::{Pipeline, Pipelines};
+use self::queue::{BatchingQueue, BoundDispatch};
 use self::upload::Uploader;
-use crate::common::{self, Codebooks, MadeOnce, Slab, lock};
+use crate::common::{self, CodebookBuffer, OnceMap};
 
+/// One GPU, reached through wgpu.
 pub struct WgpuDevice {
     info: DeviceInfo,
     adapter: wgpu::Adapter,
-    queue: Arc<Queue>,
+    queue: Arc<BatchingQueue>,
     shaders: Shaders,
-    codebooks: Codebooks,
+    codebooks: CodebookBuffer,
     pipelines: Pipelines,
     uploader: Mutex<Uploader>,
-    /// The kernel that fills a slot, for each kind of stack.
-    placers: MadeOnce<Spec, (Layout, Dispatch, Pipeline)>,
+    /// The kernel that copies experts into slots, for each kind of stack.
+    slot_copy_kernels: OnceMap<Spec, (Layout, Dispatch, Pipeline)>,
 }
 
-/// One buffer, or the slabs of a weight.
-struct Slabs(Vec<wgpu::Buffer>);
-
 impl WgpuDevice {
-    /// The adapter at that place in [`adapters`].
+    /// Opens the adapter at that index in [`adapters`].
     pub fn open(index: usize) -> Result<Self> {
         Self::open_with(index, &WgpuOptions::default())
     }
 
+    /// Opens the adapter at that index in [`adapters`], with the given options.
     pub fn open_with(index: usize, options: &WgpuOptions) -> Result<Self> {
         let (adapter, device, queue) = adapter::open(index, options)?;
         Ok(Self::on_device(&adapter, device, queue, options))
@@ -65,23 +72,23 @@ impl WgpuDevice {
         let target = adapter::target(adapter, device.features(), &device.limits(), options);
         let info = adapter::describe(adapter, &target);
         Self {
-            queue: Arc::new(Queue::new(device, queue, &info)),
+            queue: Arc::new(BatchingQueue::new(device, queue, &info)),
             adapter: adapter.clone(),
-            codebooks: Codebooks::default(),
+            codebooks: CodebookBuffer::default(),
             shaders: Shaders::new(target),
             pipelines: Pipelines::new(options.checked),
             uploader: Mutex::default(),
-            placers: MadeOnce::new(),
+            slot_copy_kernels: OnceMap::new(),
             info,
         }
     }
 
-    /// A host program's buffer, to copy to or from with [`Device::copy`].
+    /// Wraps a host program's buffer, so that [`Device::copy`] can copy to or from it.
     pub fn adopt(&self, buffer: wgpu::Buffer) -> Buffer {
-        Buffer { bytes: buffer.size() as usize, handle: Handle::new(Slabs(vec![buffer])) }
+        Buffer { bytes: buffer.size() as usize, handle: Handle::new(WgpuBuffer(vec![buffer])) }
     }
 
-    /// What its kernels are written for.
+    /// Returns the features and limits that this device's kernels are generated for.
     pub fn target(&self) -> &Target {
         self.shaders.target()
     }
@@ -91,14 +98,16 @@ impl WgpuDevice {
         self.queue.submit().map(drop)
     }
 
-    fn ready(&self, launch: &Launch) -> Result<Vec<Ready>> {
-        let ready = |(dispatch, pipeline): &(Dispatch, Pipeline)| {
+    /// Checks a launch's buffers, and binds them to each of its dispatches.
+    fn bind(&self, launch: &Launch) -> Result<Vec<BoundDispatch>> {
+        let bind = |(dispatch, pipeline): &(Dispatch, Pipeline)| {
             let buffers = dispatch.bindings.iter().map(|binding| {
-                Ok(slabs(self.codebooks.or_of(launch, binding)?)?[binding.slab].as_entire_binding())
+                Ok(slabs(self.codebooks.buffer_for(launch, binding)?)?[binding.slab]
+                    .as_entire_binding())
             });
             self.pipelines.bind(&self.queue, pipeline, dispatch, buffers.collect::<Result<_>>()?)
         };
-        common::checked_dispatches(launch, slabs)?.iter().map(ready).collect()
+        common::checked_dispatches(launch, slabs)?.iter().map(bind).collect()
     }
 }
 
@@ -108,7 +117,7 @@ impl Device for WgpuDevice {
     }
 
     fn memory_info(&self) -> MemoryInfo {
-        memory::room(&self.adapter)
+        memory::memory_info(&self.adapter)
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {
@@ -125,14 +134,17 @@ impl Device for WgpuDevice {
             let message = format!("{} binds at most {most} bytes, not {bytes}", self.info);
             return Err(Error::Unsupported(message));
         }
-        Ok(Buffer { handle: Handle::new(Slabs(vec![self.queue.storage(bytes)?])), bytes })
+        Ok(Buffer { handle: Handle::new(WgpuBuffer(vec![self.queue.storage(bytes)?])), bytes })
     }
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
         let layout = Layout::new(weight.spec(), self.shaders.target())?;
-        let mut uploader = lock(&self.uploader);
-        let slabs = layout.cut(weight)?.into_iter().map(|slab| uploader.load(self, &layout, &slab));
-        let slabs = Slabs(slabs.collect::<Result<_>>()?);
+        let mut uploader = self.uploader.lock();
+        let slabs = layout
+            .cut(weight)?
+            .into_iter()
+            .map(|slab| uploader.load(&self.queue, &self.shaders, &self.pipelines, &layout, &slab));
+        let slabs = WgpuBuffer(slabs.collect::<Result<_>>()?);
         Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(weight.spec().rows()) })
     }
 
@@ -143,12 +155,13 @@ impl Device for WgpuDevice {
     fn write_on_arrival(&self, to: &Buffer, bytes: DeferredBytes) -> Result<()> {
         let to = raw(to, 0, 0)?;
         let target = to.clone();
-        let checked = move || bytes().and_then(|x| check_span(&target, 0, x.len()).map(|()| x));
+        let checked = move || bytes().and_then(|x| check_range(&target, 0, x.len()).map(|()| x));
         self.queue.write_on_arrival(to, Box::new(checked))
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
-        let (from, to) = (raw(from, 0, len)?, raw(to, 0, len)?);
+        let from = raw(from, 0, len)?;
+        let to = raw(to, 0, len)?;
         // Only a host program's buffer can lack these, and wgpu would drop all queued work for it.
         if !from.usage().contains(wgpu::BufferUsages::COPY_SRC)
             || !to.usage().contains(wgpu::BufferUsages::COPY_DST)
@@ -164,7 +177,7 @@ impl Device for WgpuDevice {
         Ok(Box::new(self.queue.read(&[(raw(from, offset, len)?, offset, len)])?))
     }
 
-    /// Each read would be a submission of its own.
+    /// Reads all the buffers in one submission, where separate reads would take one each.
     fn read_starts(&self, starts: &[(&Buffer, usize)]) -> Result<Box<dyn Readback>> {
         let parts = starts.iter().map(|&(buffer, len)| Ok((raw(buffer, 0, len)?, 0, len)));
         Ok(Box::new(self.queue.read(&parts.collect::<Result<Vec<_>>>()?)?))
@@ -172,48 +185,25 @@ impl Device for WgpuDevice {
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let pipeline = |dispatch: &Dispatch| self.pipelines.get(&self.queue, dispatch);
-        let Some(recipe) = self.shaders.recipe(task, choice)? else { return Ok(None) };
-        self.codebooks.load_for(self, &recipe)?;
-        common::kernel(recipe, "", pipeline).map(Some)
+        let Some(plan) = self.shaders.recipe(task, choice)? else { return Ok(None) };
+        self.codebooks.load_for(self, &plan)?;
+        common::build_kernel(plan, "", pipeline).map(Some)
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
-        self.queue.dispatch_and_flow(self.ready(launch)?)
+        self.queue.dispatch_batched(self.bind(launch)?)
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
-        let ready: Vec<_> = launches.iter().map(|x| self.ready(x)).collect::<Result<_>>()?;
-        Ok(Recording(Handle::new(ready.concat())))
+        let bound: Vec<_> = launches.iter().map(|x| self.bind(x)).collect::<Result<_>>()?;
+        Ok(Recording(Handle::new(bound.concat())))
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
-        self.queue.dispatch(recording.0.get::<Vec<Ready>>()?)
+        self.queue.dispatch(recording.0.get::<Vec<BoundDispatch>>()?)
     }
 
     fn wait(&self, deadline: Duration) -> Result<()> {
         self.queue.wait(self.queue.submit()?, deadline)
     }
-}
-
-impl Slab for wgpu::Buffer {
-    fn bytes(&self) -> usize {
-        self.size() as usize
-    }
-}
-
-fn slabs(buffer: &Buffer) -> Result<&[wgpu::Buffer]> {
-    Ok(&buffer.handle.get::<Slabs>()?.0)
-}
-
-/// wgpu's own buffer, if it has `len` bytes at `offset`.
-fn raw(buffer: &Buffer, offset: usize, len: usize) -> Result<&wgpu::Buffer> {
-    let raw = &slabs(buffer)?[0];
-    check_span(raw, offset, len).map(|()| raw)
-}
-
-/// wgpu would notice a bad copy only at the next submission, and then drop all queued work.
-fn check_span(buffer: &wgpu::Buffer, offset: usize, len: usize) -> Result<()> {
-    let size = buffer.bytes();
-    let outside = || Error::Input(format!("{len} bytes at {offset} leave a buffer of {size}"));
-    (offset.saturating_add(len) <= size).then_some(()).ok_or_else(outside)
 }

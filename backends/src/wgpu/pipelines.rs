@@ -1,52 +1,52 @@
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+//! Compute pipelines, and the binding of buffers to them.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 use strata_core::Result;
 use strata_shaders::{Dispatch, Shader};
 
-use super::queue::Queue;
-use crate::common::{MadeOnce, lock};
+use super::queue::{BatchingQueue, BoundDispatch};
+use crate::common::OnceMap;
 
+/// A compiled shader, and the layout of its bindings.
 #[derive(Clone)]
 pub(super) struct Pipeline {
     pipeline: wgpu::ComputePipeline,
     layout: wgpu::BindGroupLayout,
 }
 
-/// A dispatch with nothing left to do but encode it. It keeps its buffers alive.
-#[derive(Clone)]
-pub(super) struct Ready {
-    pub pipeline: wgpu::ComputePipeline,
-    pub bindings: wgpu::BindGroup,
-    pub grid: [u32; 3],
-}
-
+/// The pipelines of one device, each compiled once.
 pub(super) struct Pipelines {
     checked: bool,
-    by_shader: MadeOnce<Arc<Shader>, Pipeline>,
+    by_shader: OnceMap<Arc<Shader>, Pipeline>,
+    /// A uniform buffer for each row count that a dispatch has been given.
     row_counts: Mutex<HashMap<u32, wgpu::Buffer>>,
 }
 
 impl Pipelines {
     pub fn new(checked: bool) -> Self {
-        Self { checked, by_shader: MadeOnce::new(), row_counts: Mutex::default() }
+        Self { checked, by_shader: OnceMap::new(), row_counts: Mutex::default() }
     }
 
-    pub fn get(&self, queue: &Queue, dispatch: &Dispatch) -> Result<Pipeline> {
+    /// Returns the pipeline for a dispatch's shader, and compiles it on first use.
+    pub fn get(&self, queue: &BatchingQueue, dispatch: &Dispatch) -> Result<Pipeline> {
         let doing = || format!("compiling kernel {}", dispatch.shader.name);
-        let compile = || queue.guarded(doing, |device| self.compile(device, dispatch));
-        self.by_shader.get(dispatch.shader.clone(), compile)
+        let compile = || queue.capture_errors(doing, |device| self.compile(device, dispatch));
+        self.by_shader.get_or_init(dispatch.shader.clone(), compile)
     }
 
+    /// Binds a dispatch's storage buffers, and its row count if it has one.
     pub fn bind(
         &self,
-        queue: &Queue,
+        queue: &BatchingQueue,
         pipeline: &Pipeline,
         dispatch: &Dispatch,
         storage: Vec<wgpu::BindingResource>,
-    ) -> Result<Ready> {
+    ) -> Result<BoundDispatch> {
         let doing = || format!("binding kernel {}", dispatch.shader.name);
-        let bindings = queue.guarded(doing, |device| {
+        let bindings = queue.capture_errors(doing, |device| {
             let rows = dispatch.rows.map(|rows| self.row_count(queue, rows));
             let resources = storage.into_iter().chain(rows.as_ref().map(|x| x.as_entire_binding()));
             let entries = (0..)
@@ -58,11 +58,11 @@ impl Pipelines {
                 entries: &entries.collect::<Vec<_>>(),
             })
         })?;
-        Ok(Ready { pipeline: pipeline.pipeline.clone(), bindings, grid: dispatch.grid })
+        Ok(BoundDispatch { pipeline: pipeline.pipeline.clone(), bindings, grid: dispatch.grid })
     }
 
-    fn row_count(&self, queue: &Queue, rows: u32) -> wgpu::Buffer {
-        lock(&self.row_counts).entry(rows).or_insert_with(|| queue.uniform(rows)).clone()
+    fn row_count(&self, queue: &BatchingQueue, rows: u32) -> wgpu::Buffer {
+        self.row_counts.lock().entry(rows).or_insert_with(|| queue.uniform(rows)).clone()
     }
 
     fn compile(&self, device: &wgpu::Device, dispatch: &Dispatch) -> Pipeline {

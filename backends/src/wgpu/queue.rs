@@ -1,53 +1,64 @@
-//! The order of work on the device, and what comes back from it.
+//! The submission of work to the device, and the reading of its results.
 
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use strata_core::{DeferredBytes, DeviceInfo, DeviceKind, Error, Readback, Result};
 use wgpu::{BufferAsyncError, BufferUsages, ErrorFilter, MapMode, SubmissionIndex};
-
-use super::pipelines::Ready;
-use crate::common::lock;
 
 /// Eager launches are submitted in batches of this many: enough to hide a submission's cost, and
 /// few enough that a long prefill does not trip the driver's watchdog.
 const BATCH: usize = 48;
 /// Reads up to this size reuse their buffers, so that decoding allocates nothing.
 const SMALL_READ: usize = 128 << 10;
-/// A driver puts a waiting thread to sleep, and waking it takes as long as a layer does.
+/// How long a wait polls before it blocks. A driver puts a waiting thread to sleep, and waking it
+/// takes as long as a layer does.
 const SPIN: Duration = Duration::from_micros(400);
-/// A card takes nothing from the host's cores, so the wait for its share of a token is spent awake.
-const CARD_SPIN: Duration = Duration::from_millis(4);
+/// How long a wait polls on a discrete GPU. That takes nothing from the host's cores, so the thread
+/// stays awake through the GPU's share of a token.
+const DISCRETE_SPIN: Duration = Duration::from_millis(4);
 
-/// Gathers commands until something needs them submitted.
-pub(super) struct Queue {
+/// A dispatch with its pipeline and bind group, which only needs encoding. It keeps its buffers
+/// alive.
+#[derive(Clone)]
+pub(super) struct BoundDispatch {
+    pub pipeline: wgpu::ComputePipeline,
+    pub bindings: wgpu::BindGroup,
+    pub grid: [u32; 3],
+}
+
+/// A wgpu queue that gathers commands until something needs them submitted.
+pub(super) struct BatchingQueue {
     device: wgpu::Device,
     queue: wgpu::Queue,
     name: String,
     spin: Duration,
-    pending: Mutex<Pending>,
+    pending: Mutex<PendingWork>,
     spare_reads: Mutex<Vec<wgpu::Buffer>>,
 }
 
+/// The work that has not been submitted yet.
 #[derive(Default)]
-struct Pending {
-    /// These come before all that is in the encoder.
+struct PendingWork {
+    /// Writes whose bytes come from another device. They go before all that is in the encoder.
     arrivals: Vec<(wgpu::Buffer, DeferredBytes)>,
     encoder: Option<wgpu::CommandEncoder>,
-    /// These come after all that is in the encoder, and will share one pass.
-    dispatches: Vec<Ready>,
+    /// Dispatches that go after all that is in the encoder, and will share one pass.
+    dispatches: Vec<BoundDispatch>,
 }
 
-impl Queue {
+impl BatchingQueue {
     pub fn new(device: wgpu::Device, queue: wgpu::Queue, info: &DeviceInfo) -> Self {
         let name = info.to_string();
-        let spin = if info.kind == DeviceKind::Discrete { CARD_SPIN } else { SPIN };
+        let spin = if info.kind == DeviceKind::Discrete { DISCRETE_SPIN } else { SPIN };
         Self { device, queue, name, spin, pending: Mutex::default(), spare_reads: Mutex::default() }
     }
 
-    /// Turns what wgpu reports during `work` into an error. Unguarded, wgpu would panic.
-    pub fn guarded<T>(
+    /// Runs `work`, and returns what wgpu reports meanwhile as an error. Outside an error scope,
+    /// wgpu would panic.
+    pub fn capture_errors<T>(
         &self,
         doing: impl FnOnce() -> String,
         work: impl FnOnce(&wgpu::Device) -> T,
@@ -71,7 +82,10 @@ impl Queue {
 
     pub fn buffer(&self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
         let descriptor = descriptor(bytes, usage);
-        self.guarded(|| format!("allocating {bytes} bytes"), |gpu| gpu.create_buffer(&descriptor))
+        self.capture_errors(
+            || format!("allocating {bytes} bytes"),
+            |gpu| gpu.create_buffer(&descriptor),
+        )
     }
 
     pub fn storage(&self, bytes: usize) -> Result<wgpu::Buffer> {
@@ -88,25 +102,29 @@ impl Queue {
     pub fn write(&self, to: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         // wgpu puts a write ahead of everything in the next submission.
         let is_idle = {
-            let pending = lock(&self.pending);
+            let pending = self.pending.lock();
             pending.arrivals.is_empty() && !pending.has_commands()
         };
         if !is_idle {
             self.submit()?;
         }
-        self.guarded(|| "writing".into(), |_| self.queue.write_buffer(to, offset as u64, bytes))
+        self.capture_errors(
+            || "writing".into(),
+            |_| self.queue.write_buffer(to, offset as u64, bytes),
+        )
     }
 
-    /// Encoding a step takes half as long as running it, so the wait is left to the submission.
+    /// Queues a write of bytes that another device is still computing. Encoding a step takes half
+    /// as long as running it, so the wait for them is left to the submission.
     pub fn write_on_arrival(&self, to: &wgpu::Buffer, bytes: DeferredBytes) -> Result<()> {
-        if lock(&self.pending).has_commands() {
+        if self.pending.lock().has_commands() {
             self.submit()?;
         }
-        lock(&self.pending).arrivals.push((to.clone(), bytes));
+        self.pending.lock().arrivals.push((to.clone(), bytes));
         Ok(())
     }
 
-    /// Each buffer comes with an offset.
+    /// Encodes a copy of `len` bytes. Each buffer comes with an offset.
     pub fn copy(
         &self,
         from: (&wgpu::Buffer, usize),
@@ -117,34 +135,42 @@ impl Queue {
         self.encode(|encoder| encoder.copy_buffer_to_buffer(from.0, source, to.0, target, len))
     }
 
-    pub fn dispatch(&self, ready: &[Ready]) -> Result<()> {
-        self.encode(|encoder| pass(encoder, ready))
+    /// Encodes dispatches in one pass, and does not submit them.
+    pub fn dispatch(&self, bound: &[BoundDispatch]) -> Result<()> {
+        self.encode(|encoder| pass(encoder, bound))
     }
 
-    /// Like [`Self::dispatch`], but keeps the device fed without being asked.
-    pub fn dispatch_and_flow(&self, ready: Vec<Ready>) -> Result<()> {
+    /// Queues dispatches, and submits them once a batch is full, so that the device stays busy.
+    pub fn dispatch_batched(&self, bound: Vec<BoundDispatch>) -> Result<()> {
         let is_full = {
-            let dispatches = &mut lock(&self.pending).dispatches;
-            dispatches.extend(ready);
+            let dispatches = &mut self.pending.lock().dispatches;
+            dispatches.extend(bound);
             dispatches.len() >= BATCH
         };
         if is_full { self.submit().map(drop) } else { Ok(()) }
     }
 
-    /// Each part is a buffer, an offset and a length.
-    pub fn read(self: &Arc<Self>, parts: &[(&wgpu::Buffer, usize, usize)]) -> Result<Read> {
+    /// Queues one read that joins `parts`. Each part is a buffer, an offset and a length.
+    pub fn read(
+        self: &Arc<Self>,
+        parts: &[(&wgpu::Buffer, usize, usize)],
+    ) -> Result<MappedReadback> {
         let len = parts.iter().map(|(_, _, len)| len).sum::<usize>();
-        let spare = if len <= SMALL_READ { lock(&self.spare_reads).pop() } else { None };
+        let spare = if len <= SMALL_READ { self.spare_reads.lock().pop() } else { None };
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
         let buffer = spare.map_or_else(|| self.buffer(len.max(SMALL_READ), usage), Ok)?;
         parts.iter().try_fold(0, |at, &(from, offset, len)| {
             self.copy((from, offset), (&buffer, at), len).map(|()| at + len)
         })?;
-        Ok(Read { mapping: self.submit_and_map(buffer, MapMode::Read)?, queue: self.clone(), len })
+        Ok(MappedReadback {
+            mapping: self.submit_and_map(buffer, MapMode::Read)?,
+            queue: self.clone(),
+            len,
+        })
     }
 
     pub fn submit(&self) -> Result<SubmissionIndex> {
-        let mut pending = lock(&self.pending);
+        let mut pending = self.pending.lock();
         let submit = |device: &_| {
             pending.close_pass(device);
             let commands = pending.encoder.take().map(wgpu::CommandEncoder::finish);
@@ -153,18 +179,21 @@ impl Queue {
             }
             self.queue.submit(commands).ok_or_else(|| self.lost())
         };
-        self.guarded(|| "submitting work".into(), submit)?
+        self.capture_errors(|| "submitting work".into(), submit)?
     }
 
-    pub fn submit_and_map(&self, buffer: wgpu::Buffer, mode: MapMode) -> Result<Mapping> {
-        let (submission, (sender, done)) = (self.submit()?, channel());
+    /// Submits all pending work, and asks for `buffer` to be mapped once that has run.
+    pub fn submit_and_map(&self, buffer: wgpu::Buffer, mode: MapMode) -> Result<PendingMap> {
+        let submission = self.submit()?;
+        let (sender, done) = channel();
         let map = |_: &_| buffer.map_async(mode, .., move |result| _ = sender.send(result));
-        self.guarded(|| "mapping a buffer".into(), map)?;
-        Ok(Mapping { buffer, submission, done })
+        self.capture_errors(|| "mapping a buffer".into(), map)?;
+        Ok(PendingMap { buffer, submission, done })
     }
 
     pub fn wait(&self, submission: SubmissionIndex, deadline: Duration) -> Result<()> {
-        let (submission_index, timeout) = (Some(submission), Some(deadline));
+        let submission_index = Some(submission);
+        let timeout = Some(deadline);
         self.poll(wgpu::PollType::Wait { submission_index, timeout }, deadline)
     }
 
@@ -173,7 +202,7 @@ impl Queue {
             // wgpu reports a device that is lost during a wait by panicking.
             std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| device.poll(wait)))
         };
-        match self.guarded(|| "waiting".into(), poll)? {
+        match self.capture_errors(|| "waiting".into(), poll)? {
             Ok(Ok(_)) => Ok(()),
             Ok(Err(wgpu::PollError::Timeout)) => Err(self.timeout(deadline)),
             Ok(Err(error)) => Err(self.failure(error)),
@@ -192,16 +221,16 @@ impl Queue {
     }
 
     fn encode(&self, command: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<()> {
-        let mut pending = lock(&self.pending);
+        let mut pending = self.pending.lock();
         let encode = |device: &_| {
             pending.close_pass(device);
             command(pending.encoder(device));
         };
-        self.guarded(|| "encoding work".into(), encode)
+        self.capture_errors(|| "encoding work".into(), encode)
     }
 }
 
-impl Pending {
+impl PendingWork {
     fn has_commands(&self) -> bool {
         self.encoder.is_some() || !self.dispatches.is_empty()
     }
@@ -219,14 +248,15 @@ impl Pending {
 }
 
 /// A buffer that the host may touch once a submission has finished.
-pub(super) struct Mapping {
+pub(super) struct PendingMap {
     buffer: wgpu::Buffer,
     submission: SubmissionIndex,
     done: Receiver<Result<(), BufferAsyncError>>,
 }
 
-impl Mapping {
-    pub fn wait(self, queue: &Queue, deadline: Duration) -> Result<wgpu::Buffer> {
+impl PendingMap {
+    /// Waits until the buffer is mapped, and returns it.
+    pub fn wait(self, queue: &BatchingQueue, deadline: Duration) -> Result<wgpu::Buffer> {
         let started = Instant::now();
         while started.elapsed() < queue.spin.min(deadline) {
             queue.poll(wgpu::PollType::Poll, deadline)?;
@@ -244,21 +274,22 @@ impl Mapping {
     }
 }
 
-pub(super) struct Read {
-    queue: Arc<Queue>,
-    mapping: Mapping,
+/// A queued read, whose bytes arrive in a mapped buffer.
+pub(super) struct MappedReadback {
+    queue: Arc<BatchingQueue>,
+    mapping: PendingMap,
     len: usize,
 }
 
-impl Readback for Read {
+impl Readback for MappedReadback {
     fn wait(self: Box<Self>, deadline: Duration) -> Result<Vec<u8>> {
         let Self { queue, mapping, len } = *self;
         let buffer = mapping.wait(&queue, deadline)?;
         let bytes =
             buffer.get_mapped_range(..).map_err(|error| queue.failure(error))?[..len].to_vec();
         if len <= SMALL_READ {
-            queue.guarded(|| "reading".into(), |_| buffer.unmap())?;
-            lock(&queue.spare_reads).push(buffer);
+            queue.capture_errors(|| "reading".into(), |_| buffer.unmap())?;
+            queue.spare_reads.lock().push(buffer);
         }
         Ok(bytes)
     }
@@ -269,9 +300,9 @@ fn descriptor(bytes: usize, usage: BufferUsages) -> wgpu::BufferDescriptor<'stat
     wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false }
 }
 
-fn pass(encoder: &mut wgpu::CommandEncoder, dispatches: &[Ready]) {
+fn pass(encoder: &mut wgpu::CommandEncoder, dispatches: &[BoundDispatch]) {
     let mut pass = encoder.begin_compute_pass(&Default::default());
-    for Ready { pipeline, bindings, grid: [x, y, z] } in dispatches {
+    for BoundDispatch { pipeline, bindings, grid: [x, y, z] } in dispatches {
         pass.set_pipeline(pipeline);
         pass.set_bind_group(0, bindings, &[]);
         pass.dispatch_workgroups(*x, *y, *z);

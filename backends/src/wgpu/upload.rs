@@ -1,54 +1,62 @@
-//! Weights, from the file's pages to the device's layout.
+//! Uploads of weights. Their bytes cross as the file has them, and a kernel then repacks them into
+//! the device's layout.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use rayon::prelude::*;
 use strata_core::{Buffer, Result, Tensor};
-use strata_shaders::Layout;
+use strata_shaders::{Layout, Shaders};
 use wgpu::{BufferUsages, MapMode};
 
-use super::WgpuDevice;
-use super::queue::{Mapping, Queue};
-use crate::common::{self, BYTES_PER_THREAD, LONE_COPY_BYTES};
+use super::buffer::raw;
+use super::pipelines::Pipelines;
+use super::queue::{BatchingQueue, PendingMap};
+use crate::common::{self, BYTES_PER_THREAD, SERIAL_COPY_BYTES};
 
-const PIECE_BYTES: usize = 32 << 20;
+const CHUNK_BYTES: usize = 32 << 20;
 const DEADLINE: Duration = Duration::from_secs(120);
 
-/// Sends a weight in pieces: threads fill one staging buffer while the device lays out the other.
-/// The host gives up each piece's pages as it goes, so it never holds a second copy.
+/// An uploader that sends a weight in chunks. Threads fill one mapped buffer while the device
+/// repacks the other. The host gives up each chunk's pages as it goes, so it never holds a second
+/// copy.
 #[derive(Default)]
 pub(super) struct Uploader {
-    staging: VecDeque<Mapping>,
-    /// Where a piece arrives, still as the file has it.
-    landing: Option<wgpu::Buffer>,
+    staging: VecDeque<PendingMap>,
+    /// The device buffer in which a chunk arrives, still as the file has it.
+    device_staging: Option<wgpu::Buffer>,
 }
 
 impl Uploader {
+    /// Uploads one slab of a weight, and returns its buffer.
     pub fn load(
         &mut self,
-        gpu: &WgpuDevice,
+        queue: &BatchingQueue,
+        shaders: &Shaders,
+        pipelines: &Pipelines,
         layout: &Layout,
         slab: &Tensor,
     ) -> Result<wgpu::Buffer> {
-        let (queue, rows) = (&*gpu.queue, slab.spec().rows());
+        let rows = slab.spec().rows();
         let buffer = queue.storage(layout.bytes(rows))?;
-        for rows in common::pieces(layout, rows, PIECE_BYTES) {
-            let (first, piece) = (rows.start, slab.narrow(rows)?);
-            let bytes = piece.read();
-            let landing = self.landing(queue, bytes.len().next_multiple_of(4))?;
-            self.send(queue, &[&bytes], bytes.len(), &landing)?;
-            piece.release();
+        for rows in common::row_chunks(layout, rows, CHUNK_BYTES) {
+            let first = rows.start;
+            let chunk = slab.narrow(rows)?;
+            let bytes = chunk.read();
+            let device_staging = self.device_staging(queue, bytes.len().next_multiple_of(4))?;
+            self.send(queue, &[&bytes], bytes.len(), &device_staging)?;
+            chunk.release();
 
-            let repack = gpu.shaders.repack(layout, piece.spec().rows())?;
+            let repack = shaders.repack(layout, chunk.spec().rows())?;
             let part = wgpu::BufferBinding {
                 buffer: &buffer,
                 offset: layout.bytes(first) as u64,
                 size: None,
             };
-            let buffers = vec![landing.as_entire_binding(), wgpu::BindingResource::Buffer(part)];
-            let pipeline = gpu.pipelines.get(queue, &repack)?;
-            queue.dispatch(&[gpu.pipelines.bind(queue, &pipeline, &repack, buffers)?])?;
+            let buffers =
+                vec![device_staging.as_entire_binding(), wgpu::BindingResource::Buffer(part)];
+            let pipeline = pipelines.get(queue, &repack)?;
+            queue.dispatch(&[pipelines.bind(queue, &pipeline, &repack, buffers)?])?;
         }
         Ok(buffer)
     }
@@ -56,34 +64,38 @@ impl Uploader {
     /// Writes at least one row to a buffer, each at its offset.
     pub fn scatter(
         &mut self,
-        gpu: &WgpuDevice,
+        queue: &BatchingQueue,
+        shaders: &Shaders,
+        pipelines: &Pipelines,
         rows: &[(usize, &[u8])],
         to: &Buffer,
     ) -> Result<()> {
-        let queue = &*gpu.queue;
-        let output = super::raw(to, 0, to.bytes)?;
-        let dispatch = gpu.shaders.scatter(rows[0].1.len() / 4)?;
-        let pipeline = gpu.pipelines.get(queue, &dispatch)?;
-        let most_bytes = PIECE_BYTES.min(gpu.info.max_buffer / 2);
-        common::each_scatter(dispatch, rows, to, most_bytes, |dispatch, parts| {
+        let output = raw(to, 0, to.bytes)?;
+        let dispatch = shaders.scatter(rows[0].1.len() / 4)?;
+        let pipeline = pipelines.get(queue, &dispatch)?;
+        let most_bytes = CHUNK_BYTES.min(shaders.target().max_binding_bytes / 2);
+        common::for_each_scatter(dispatch, rows, to, most_bytes, |dispatch, parts| {
             let source = parts.concat();
-            let landing = self.landing(queue, source.len())?;
-            self.send(queue, &[&source], source.len(), &landing)?;
-            let buffers = vec![landing.as_entire_binding(), output.as_entire_binding()];
-            queue.dispatch(&[gpu.pipelines.bind(queue, &pipeline, dispatch, buffers)?])
+            let device_staging = self.device_staging(queue, source.len())?;
+            self.send(queue, &[&source], source.len(), &device_staging)?;
+            let buffers = vec![device_staging.as_entire_binding(), output.as_entire_binding()];
+            queue.dispatch(&[pipelines.bind(queue, &pipeline, dispatch, buffers)?])
         })
     }
 
-    fn landing(&mut self, queue: &Queue, len: usize) -> Result<wgpu::Buffer> {
-        let landing = self.landing.take().filter(|landing| landing.size() >= len as u64);
-        let landing = landing.map_or_else(|| queue.storage(len.next_power_of_two()), Ok)?;
-        Ok(self.landing.insert(landing).clone())
+    /// Returns the staging buffer on the device, grown to at least `len` bytes.
+    fn device_staging(&mut self, queue: &BatchingQueue, len: usize) -> Result<wgpu::Buffer> {
+        let device_staging =
+            self.device_staging.take().filter(|device_staging| device_staging.size() >= len as u64);
+        let device_staging =
+            device_staging.map_or_else(|| queue.storage(len.next_power_of_two()), Ok)?;
+        Ok(self.device_staging.insert(device_staging).clone())
     }
 
     /// Submits the copy of `sources` to the start of a buffer, one in every `stride` bytes.
     pub fn send(
         &mut self,
-        queue: &Queue,
+        queue: &BatchingQueue,
         sources: &[&[u8]],
         stride: usize,
         to: &wgpu::Buffer,
@@ -93,25 +105,28 @@ impl Uploader {
         {
             let mut view =
                 staging.get_mapped_range_mut(..).map_err(|error| queue.failure(error))?;
-            let (mut rest, mut parts) = (view.slice(..len), Vec::new());
+            let mut rest = view.slice(..len);
+            let mut parts = Vec::new();
             for source in sources {
                 let own = source.chunks(BYTES_PER_THREAD);
                 parts.extend(own.filter_map(|part| Some((rest.split_off(..part.len())?, part))));
                 _ = rest.split_off(..stride - source.len());
             }
-            if len > LONE_COPY_BYTES {
+            if len > SERIAL_COPY_BYTES {
                 parts.into_par_iter().for_each(|(mut to, from)| to.copy_from_slice(from));
             } else {
                 parts.into_iter().for_each(|(mut to, from)| to.copy_from_slice(from));
             }
         }
-        queue.guarded(|| "sending weights".into(), |_| staging.unmap())?;
+        queue.capture_errors(|| "sending weights".into(), |_| staging.unmap())?;
         queue.copy((&staging, 0), (to, 0), len)?;
         self.staging.push_back(queue.submit_and_map(staging, MapMode::Write)?);
         Ok(())
     }
 
-    fn mapped_staging(&mut self, queue: &Queue, len: usize) -> Result<wgpu::Buffer> {
+    /// Returns a mapped buffer of at least `len` bytes. If two are in flight, it waits for the
+    /// older.
+    fn mapped_staging(&mut self, queue: &BatchingQueue, len: usize) -> Result<wgpu::Buffer> {
         let both_in_use = self.staging.len() == 2;
         if let Some(oldest) = self.staging.pop_front_if(|_| both_in_use) {
             let buffer = oldest.wait(queue, DEADLINE)?;

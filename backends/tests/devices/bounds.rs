@@ -11,7 +11,7 @@ use strata_core::{
     Program, Result, Session, Sizes, Spec, Tensor, dims,
 };
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const DEADLINE: Duration = Duration::from_secs(600);
 const LEN: usize = 64;
 
 pub fn check(device: &Arc<dyn Device>) -> Result<()> {
@@ -50,14 +50,14 @@ fn attention(device: &Arc<dyn Device>) -> Result<Program> {
 
 /// Ids that come from the device cannot be refused, so each stands for the last that there is.
 fn check_ids(device: &dyn Device, program: &mut Program) -> Result<()> {
-    let wild = device.allocate(8)?;
-    device.write(&wild, 0, bytemuck::cast_slice(&[(1_u32 << 20) + 1; 2]))?;
+    let out_of_range = device.allocate(8)?;
+    device.write(&out_of_range, 0, bytemuck::cast_slice(&[(1_u32 << 20) + 1; 2]))?;
     for (input, expected) in [("position", 1.0), ("sequence", 2.0), ("pages", 2.0)] {
         program.write_u32("position", 0, &[15])?;
         program.write_u32("sequence", 0, &[0])?;
         program.write_u32("pages", 0, &[0, 1])?;
         assert!(is_refused(program.write_u32(input, 0, &[16])), "{input}");
-        program.write_from(input, &wild)?;
+        program.write_from(input, &out_of_range)?;
         program.run(Mode::Eager)?;
         let y = program.read("y")?.to_f32();
         assert!(y.iter().all(|y| (y - expected).abs() < 1e-5), "{input}: {y:?}");
@@ -66,7 +66,8 @@ fn check_ids(device: &dyn Device, program: &mut Program) -> Result<()> {
 }
 
 fn check_launches(device: &dyn Device, program: &Program) -> Result<()> {
-    let (launch, task) = (&program.launches()[0], &program.plan().stages[0].task);
+    let launch = &program.launches()[0];
+    let task = &program.plan().stages[0].task;
     let is_never_run =
         |launch: Launch| is_refused(device.launch(&launch)) && is_refused(device.record(&[launch]));
     let with = |place: usize, buffer: Buffer| {
@@ -101,21 +102,26 @@ fn check_weights(device: &Arc<dyn Device>) -> Result<()> {
     launch.buffers[0] = device.load_weight(&weight(8)?)?;
     assert!(is_refused(device.launch(&launch)), "a weight with fewer rows");
 
-    let (bus, stack) = (device.bus().unwrap(), |len| Spec::new(DType::F32, vec![len, 8, LEN]));
-    let (dock, shelf) = (
-        bus.allocate_staging_buffer(StagingBuffer::stride(&stack(2)?))?,
-        bus.allocate_stack(&stack(2)?)?,
-    );
+    let bus = device.bus().unwrap();
+    let stack = |len| Spec::new(DType::F32, vec![len, 8, LEN]);
+    let staging = bus.allocate_staging_buffer(StagingBuffer::stride(&stack(2)?))?;
+    let slots = bus.allocate_stack(&stack(2)?)?;
     for (index, slot) in [(1, 0), (usize::MAX, 0), (0, 2)] {
-        assert!(is_refused(bus.place(&dock, &[SlotCopy { index, slot }], &shelf, &stack(2)?)));
+        assert!(is_refused(bus.place(&staging, &[SlotCopy { index, slot }], &slots, &stack(2)?)));
     }
-    let forged = Buffer { bytes: 2 * shelf.bytes, ..shelf };
-    assert!(is_refused(bus.place(&dock, &[SlotCopy { index: 0, slot: 3 }], &forged, &stack(4)?)));
+    let forged = Buffer { bytes: 2 * slots.bytes, ..slots };
+    assert!(is_refused(bus.place(
+        &staging,
+        &[SlotCopy { index: 0, slot: 3 }],
+        &forged,
+        &stack(4)?
+    )));
     Ok(())
 }
 
 fn check_transfers(device: &dyn Device) -> Result<()> {
-    let (small, large) = (Buffer { bytes: 64, ..device.allocate(32)? }, device.allocate(64)?);
+    let small = Buffer { bytes: 64, ..device.allocate(32)? };
+    let large = device.allocate(64)?;
     device.write(&large, 0, &[7; 64])?;
     device.copy(&large, &small, 32)?;
     assert!(is_refused(device.write(&small, 16, &[0; 32])));
@@ -124,20 +130,24 @@ fn check_transfers(device: &dyn Device) -> Result<()> {
     assert!(is_refused(device.copy(&small, &large, 64)));
     assert!(is_refused(device.read(&small, usize::MAX - 3, 8)));
     assert!(is_refused(device.read_starts(&[(&large, 64), (&small, 64)])));
-    assert_eq!(device.read(&small, 0, 32)?.wait(PATIENCE)?, [7; 32], "queued work was lost");
+    assert_eq!(device.read(&small, 0, 32)?.wait(DEADLINE)?, [7; 32], "queued work was lost");
     Ok(())
 }
 
 /// Launches each kind of kernel that takes ids on ids far outside its tables, in buffers of the
 /// exact size. It gives the names of the kernels.
 #[allow(dead_code, reason = "software Vulkan has no guard pages")]
-pub fn launch_with_wild_ids(device: &dyn Device, tasks: &[Task]) -> Result<BTreeSet<String>> {
-    const WILD: [u32; 5] = [0x7fff_7fff, 1 << 20, PADDING - 1, 70_001, 1 << 31];
+pub fn launch_with_ids_out_of_range(
+    device: &dyn Device,
+    tasks: &[Task],
+) -> Result<BTreeSet<String>> {
+    const OUT_OF_RANGE: [u32; 5] = [0x7fff_7fff, 1 << 20, PADDING - 1, 70_001, 1 << 31];
     let is_ids = |x: &Operand| x.spec.dtype == DType::U32 && x.access == Access::Read;
     // Every format finds its rows in the same way.
     let is_usual = |x: &Operand| x.access != Access::Weight || x.spec.dtype == DType::Q8_0;
     let tasks = tasks.iter().filter(|x| x.operands.iter().any(is_ids));
-    let (mut kinds, mut names) = (BTreeSet::new(), BTreeSet::new());
+    let mut kinds = BTreeSet::new();
+    let mut names = BTreeSet::new();
     for task in tasks.filter(|task| task.operands.iter().all(is_usual)) {
         let ops = Vec::from_iter(task.definition.iter().map(|node| node.op.name()));
         let rows = task.definition[0].spec.shape[0];
@@ -156,12 +166,13 @@ pub fn launch_with_wild_ids(device: &dyn Device, tasks: &[Task]) -> Result<BTree
         let buffers =
             task.operands.iter().map(buffer).chain(scratch).collect::<Result<Vec<_>>>()?;
         for (operand, buffer) in task.operands.iter().zip(&buffers).filter(|(x, _)| is_ids(x)) {
-            let ids = Vec::from_iter(WILD.into_iter().cycle().take(operand.spec.elements()));
+            let ids =
+                Vec::from_iter(OUT_OF_RANGE.into_iter().cycle().take(operand.spec.elements()));
             device.write(buffer, 0, bytemuck::cast_slice(&ids))?;
         }
         names.insert(kernel.name.clone());
         device.launch(&Launch { kernel, buffers })?;
-        device.wait(PATIENCE)?;
+        device.wait(DEADLINE)?;
     }
     Ok(names)
 }

@@ -1,3 +1,5 @@
+//! Tests of the CPU backend, under every instruction set that the machine has.
+
 use std::sync::Arc;
 
 use strata_backends::cpu::{CpuDevice, CpuOptions, Isa};
@@ -48,7 +50,8 @@ fn random_graphs_agree_fused_and_unfused_in_both_modes() {
 #[test]
 fn recurrent_state_holds_for_32000_steps_and_would_not_in_16_bits() -> Result<()> {
     let [full, half] = [DType::F32, DType::F16].map(|x| sequences::drift(&device(1, best()), 1, x));
-    let (full, half) = (full?, half?);
+    let full = full?;
+    let half = half?;
     println!("drift: {full:.1e} in f32, {half:.1e} in f16");
     assert!(full < TASK_ERROR && half > TASK_ERROR, "{full:e} in f32, {half:e} in f16");
     Ok(())
@@ -84,7 +87,8 @@ fn prefill_and_decode(device: Arc<dyn Device>, weights: DType) -> Result<Vec<u8>
         kv_heads: 2,
         ..TinyDecoder::default()
     };
-    let (mut session, mut logits) = (Session::new(model.graph(cache)?, device)?, Vec::new());
+    let mut session = Session::new(model.graph(cache)?, device)?;
+    let mut logits = Vec::new();
     for positions in [0..300, 300..301] {
         let sizes = Sizes::new().with(TOKENS, positions.len()).with(SEQUENCES, 1).with(WANTED, 1);
         let mut program = session.prepare(&sizes, &[LOGITS])?;
@@ -131,8 +135,8 @@ fn unaligned_weights_and_several_blocks_of_rows() -> Result<()> {
     for (&dtype, rows) in DType::WEIGHTS.iter().flat_map(|dtype| [(dtype, 5), (dtype, 517)]) {
         let stored = [&[0], random::tensor(&mut rng, dtype, &[40, 256], 0.1)?.bytes()].concat();
         let weight = Tensor::view(Spec::new(dtype, vec![40, 256])?, Arc::new(stored), 1)?;
-        let (graph, x) =
-            (product(weight, rows)?, random::tensor(&mut rng, DType::F32, &[rows, 256], 1.0)?);
+        let graph = product(weight, rows)?;
+        let x = random::tensor(&mut rng, DType::F32, &[rows, 256], 1.0)?;
         let expected =
             Interpreter::new(&graph).run(&Sizes::new(), &[("x", x.clone())])?["y"].to_f32();
         let bound = if dtype.is_quantized() { TASK_ERROR_8_BIT } else { TASK_ERROR };
@@ -188,7 +192,8 @@ fn a_non_finite_activation_spoils_its_row_and_no_other() -> Result<()> {
 fn one_key(pages: usize, [slot, page]: [u32; 2]) -> Result<Program> {
     let g = Builder::new();
     let ids = |name, shape| g.input(name, DType::U32, shape);
-    let (x, zero) = (g.input("x", DType::F32, dims![1, 1, 64])?, ids("zero", dims![1])?);
+    let x = g.input("x", DType::F32, dims![1, 1, 64])?;
+    let zero = ids("zero", dims![1])?;
     let cache = g.state("cache", DType::F32, &[pages * 16, 1, 64])?;
     let cache = g.scatter(cache, x, ids("slot", dims![1])?)?;
     let paging = Paging {
@@ -229,7 +234,8 @@ fn bad_input_is_an_error() -> Result<()> {
     program.write_u32("page", 0, &[strata_core::PADDING])?;
     assert!(is_refused(program.run(Mode::Eager)), "a row that reaches an unused entry");
 
-    let (device, mut launch) = (device(1, best()), program.launches()[0].clone());
+    let device = device(1, best());
+    let mut launch = program.launches()[0].clone();
     let small = device.allocate(8)?;
     assert!(is_refused(device.write(&small, 4, &[0; 8])));
     assert!(is_refused(device.read(&small, usize::MAX - 3, 8).map(drop)));

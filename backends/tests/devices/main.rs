@@ -1,3 +1,5 @@
+//! Tests of the CPU, CUDA and HIP backends. Those of wgpu need a process of their own.
+
 #[cfg(any(feature = "hip", feature = "cuda"))]
 mod bounds;
 #[cfg(feature = "cpu")]

@@ -27,10 +27,8 @@ fn layer() -> Result<Graph> {
     let history = g.state("history", DType::F32, &[2, 3, CHANNELS])?;
     let qkv = g.unary(Unary::Silu, g.convolve(history, x, g.constant("taps", taps), runs, 1)?)?;
     let gate = |name| g.input(name, DType::F32, dims!["rows", 2]);
-    let (inputs, rule) = (
-        [qkv, gate("log_decay")?, gate("beta")?],
-        DeltaRule { pairing: Pairing::Tiled, eps: 1e-6 },
-    );
+    let inputs = [qkv, gate("log_decay")?, gate("beta")?];
+    let rule = DeltaRule { pairing: Pairing::Tiled, eps: 1e-6 };
     let matrix = g.state("matrix", DType::F32, &[2, 2, 16, 16])?;
     g.output("y", g.delta_rule(matrix, inputs, runs, rule)?)?;
     Ok(g.finish())
@@ -38,13 +36,15 @@ fn layer() -> Result<Graph> {
 
 /// The inputs for some rows of one sequence, whose state is in slot 1.
 fn inputs(rows: std::ops::Range<usize>) -> Result<Vec<(&'static str, Tensor)>> {
-    let (len, seeded) = (rows.len(), || rows.clone().map(|row| Rng::with_seed(row as u64)));
+    let len = rows.len();
+    let seeded = || rows.clone().map(|row| Rng::with_seed(row as u64));
     let x = seeded().flat_map(|mut rng| floats(&mut rng, CHANNELS, 1.0)).collect();
     let gate = |size: f32| {
         let values = seeded().flat_map(|mut rng| [size * rng.f32(), size * rng.f32()]);
         Tensor::from_f32(&[len, 2], values.collect())
     };
-    let (mut from, mut to) = (vec![PADDING; len], vec![PADDING; len]);
+    let mut from = vec![PADDING; len];
+    let mut to = vec![PADDING; len];
     (from[0], to[len - 1]) = (if rows.start == 0 { FROM_ZEROS } else { 1 }, 1);
     Ok(vec![
         ("x", Tensor::from_f32(&[len, CHANNELS], x)?),
@@ -59,7 +59,8 @@ fn inputs(rows: std::ops::Range<usize>) -> Result<Vec<(&'static str, Tensor)>> {
 fn run(device: &Arc<dyn Device>, steps: &[usize], kept: DType) -> Result<Vec<f32>> {
     let mut session = Session::new(layer()?, device.clone())?;
     session.options.cache = None;
-    let (mut programs, mut results) = (std::collections::HashMap::new(), Vec::new());
+    let mut programs = std::collections::HashMap::new();
+    let mut results = Vec::new();
     for &rows in steps {
         let program = match programs.get_mut(&rows) {
             Some(program) => program,
@@ -74,7 +75,8 @@ fn run(device: &Arc<dyn Device>, steps: &[usize], kept: DType) -> Result<Vec<f32
         results.extend(program.read("y")?.to_f32());
         let is_rounded = |place: &Place| kept != DType::F32 && matches!(place, Place::State(_));
         for place in program.plan().places().into_iter().filter(is_rounded) {
-            let (buffer, len) = (program.buffer(place).unwrap(), program.plan().bytes(place)?);
+            let buffer = program.buffer(place).unwrap();
+            let len = program.plan().bytes(place)?;
             let bytes = device.read(buffer, 0, len)?.wait(Duration::from_secs(60))?;
             let state = Tensor::new(DType::F32, &[len / 4], bytes)?.to_f32();
             let rounded = encode(kept, &[len / 4], state)?.to_f32();
@@ -86,13 +88,14 @@ fn run(device: &Arc<dyn Device>, steps: &[usize], kept: DType) -> Result<Vec<f32
 
 /// The worst relative error in any 100 rows of 32,000, in steps of `rows`.
 pub fn drift(device: &Arc<dyn Device>, rows: usize, kept: DType) -> Result<f64> {
-    let (graph, sizes) = (layer()?, Sizes::new().with("rows", LONG));
+    let graph = layer()?;
+    let sizes = Sizes::new().with("rows", LONG);
     let expected = Interpreter::new(&graph).run(&sizes, &inputs(0..LONG)?)?["y"].to_f32();
     let found = run(device, &vec![rows; LONG / rows], kept)?;
     Ok(relative_error(&found, &expected, 100 * RESULTS))
 }
 
-/// Every way gives the same bits, and not only within the bound.
+/// Checks that every way of cutting the rows into steps gives the same bits.
 pub fn check_cuts(device: &Arc<dyn Device>, cuts: &[&[usize]]) -> Result<()> {
     let bits =
         |steps| Ok(Vec::from_iter(run(device, steps, DType::F32)?.iter().map(|x| x.to_bits())));
@@ -103,7 +106,7 @@ pub fn check_cuts(device: &Arc<dyn Device>, cuts: &[&[usize]]) -> Result<()> {
     Ok(())
 }
 
-/// The best 512 of up to 65,536 blocks, of which hundreds tie at the cut.
+/// Checks the choice of the best 512 of up to 65,536 blocks, of which hundreds tie at the cut.
 pub fn check_longest_choice(device: &Arc<dyn Device>) -> Result<()> {
     const BLOCKS: usize = 1 << 16;
     let op = Op::TopBlocks { blocks: PagedBlocks { len: 4, page_size: 64 }, count: 512 };
@@ -112,7 +115,8 @@ pub fn check_longest_choice(device: &Arc<dyn Device>) -> Result<()> {
         let values = (0..shape.iter().product()).map(|_: usize| f32::from(rng.i8(-2..=2)));
         Tensor::from_f32(shape, values.collect())
     };
-    let (q, keys) = (whole_numbers(&[3, 2, 8])?, whole_numbers(&[BLOCKS, 1, 8])?);
+    let q = whole_numbers(&[3, 2, 8])?;
+    let keys = whole_numbers(&[BLOCKS, 1, 8])?;
     let positions = Tensor::from_u32(&[3], vec![4 * BLOCKS as u32 - 1, 2051, 100_000])?;
     let sequences = Tensor::from_u32(&[3], vec![0; 3])?;
     let pages = Tensor::from_u32(&[1, BLOCKS / 16], (0..BLOCKS as u32 / 16).rev().collect())?;

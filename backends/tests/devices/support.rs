@@ -16,8 +16,8 @@ use strata_core::{DType, Session, Sizes};
 use strata_core::{Device, Kernel, Result};
 use strata_shaders::{Dispatch, Layout, Shader, Shaders, Target};
 
-/// What a test needs, or `None` after saying why it is skipped. With the backend listed in
-/// `STRATA_REQUIRE`, a skip is a failure.
+/// Returns what a test needs, or `None` after saying why the test is skipped. With the backend
+/// listed in `STRATA_REQUIRE`, a skip is a failure.
 pub fn needed<T>(backend: &str, found: std::result::Result<T, impl Display>) -> Option<T> {
     let required = std::env::var("STRATA_REQUIRE").unwrap_or_default();
     let skip = |why: &_| {
@@ -42,34 +42,38 @@ pub fn conform(device: &Arc<dyn Device>, choice: usize, wanted: impl Fn(&str) ->
 
 /// A shader as a backend would print it.
 #[derive(Clone)]
-pub struct Sample {
+pub struct ShaderSample {
     /// The name of a kernel that it is part of.
     pub kernel: String,
     pub shader: Arc<Shader>,
     pub weights: Vec<u32>,
 }
 
-/// Each shader that `tasks` need on a target, once.
-pub fn samples(target: &Target, tasks: &[Task]) -> Vec<Sample> {
+/// Returns each shader that `tasks` need on a target, once.
+pub fn samples(target: &Target, tasks: &[Task]) -> Vec<ShaderSample> {
     let shaders = Shaders::new(target.clone());
     let of_task = |task: &Task| {
-        let recipe = shaders.recipe(task, 0).unwrap().unwrap();
+        let plan = shaders.recipe(task, 0).unwrap().unwrap();
         let is_weight =
             |at: usize| task.operands.get(at).is_some_and(|x| x.access == Access::Weight);
         let sample = |dispatch: &Dispatch| {
             let bindings = (0..).zip(&dispatch.bindings);
             let weights = bindings.filter(|(_, x)| is_weight(x.buffer)).map(|(i, _)| i).collect();
-            Sample { kernel: recipe.name.clone(), shader: dispatch.shader.clone(), weights }
+            ShaderSample { kernel: plan.name.clone(), shader: dispatch.shader.clone(), weights }
         };
         let repacks = task.operands.iter().filter(|x| x.access == Access::Weight).map(|weight| {
             let repack = shaders.repack(&Layout::new(&weight.spec, target).unwrap(), 64).unwrap();
-            Sample { kernel: weight.spec.dtype.to_string(), shader: repack.shader, weights: vec![] }
+            ShaderSample {
+                kernel: weight.spec.dtype.to_string(),
+                shader: repack.shader,
+                weights: vec![],
+            }
         });
-        recipe.dispatches.iter().map(sample).chain(repacks).collect::<Vec<_>>()
+        plan.dispatches.iter().map(sample).chain(repacks).collect::<Vec<_>>()
     };
     let mut all: Vec<_> = tasks.par_iter().flat_map(of_task).collect();
     let shader = shaders.scatter(64).unwrap().shader;
-    all.push(Sample { kernel: "scatter".into(), shader, weights: vec![] });
+    all.push(ShaderSample { kernel: "scatter".into(), shader, weights: vec![] });
     let mut seen = HashSet::new();
     all.retain(|sample| seen.insert(sample.shader.clone()));
     all
@@ -112,12 +116,12 @@ pub fn model_tasks() -> &'static [Task] {
     &TASKS
 }
 
-/// The reference, noting what it compiles.
+/// The reference device, with a record of the tasks that it compiles.
 #[derive(Default)]
 pub struct Spy(ReferenceDevice, Mutex<Vec<Task>>);
 
 impl Spy {
-    /// In an order that does not depend on threads.
+    /// Returns the tasks, in an order that does not depend on threads.
     pub fn tasks(&self) -> Vec<Task> {
         let mut tasks = self.1.lock().unwrap().clone();
         tasks.sort_by_cached_key(|task| format!("{:?} {:?}", task.operands, task.work));

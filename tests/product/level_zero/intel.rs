@@ -5,7 +5,7 @@ use std::fs;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use strata_backends::level_zero::Generation;
+use strata_backends::level_zero::IntelGeneration;
 use strata_core::conformance::{self, TinyDecoder};
 use strata_core::decoder::{KvCacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
 use strata_core::reference::ReferenceDevice;
@@ -27,12 +27,12 @@ macro_rules! generations {
 
             #[test]
             fn ocloc_compiles_the_kernels() {
-                compiles($product, Generation::$generation);
+                compiles($product, IntelGeneration::$generation);
             }
 
             #[test]
             fn the_driver_builds_and_submits_and_the_gate_refuses() {
-                submits($product, Generation::$generation);
+                submits($product, IntelGeneration::$generation);
             }
         }
     )*};
@@ -48,7 +48,7 @@ fn sizes(rows: usize) -> Sizes {
     Sizes::new().with(SEQUENCES, 1).with(TOKENS, rows).with(WANTED, 1)
 }
 
-fn submits(product: &str, generation: Generation) {
+fn submits(product: &str, generation: IntelGeneration) {
     let Some(rig) = Rig::find() else { return };
     // These debug keys make the driver take a card for granted, and execute nothing.
     let rig = (rig.on_debian().with("NEOReadDebugKeys", "1"))
@@ -86,7 +86,7 @@ fn submits(product: &str, generation: Generation) {
     }
 }
 
-fn compiles(product: &str, generation: Generation) {
+fn compiles(product: &str, generation: IntelGeneration) {
     let Some(rig) = Rig::find() else { return };
     let (shaders, mut faults) = (Shaders::new(generation.target()), Vec::new());
     let chosen = representatives(&shaders);
@@ -160,7 +160,7 @@ fn suite_tasks() -> Vec<Task> {
 fn machine_code(
     rig: &Rig,
     product: &str,
-    generation: Generation,
+    generation: IntelGeneration,
     shader: &Shader,
 ) -> (String, Option<String>) {
     let folder = tempfile::tempdir().unwrap();

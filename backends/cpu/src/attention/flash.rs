@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use super::{Positions, Problem};
+use super::{AttentionProblem, Positions};
 use crate::math::exp;
-use crate::matmul::float::{Strided, multiply_add};
+use crate::matmul::float::{StridedMatrix, multiply_add};
 use crate::matmul::panel_width;
 use crate::memory::Workspace;
 use crate::simd::{Simd, vectorized};
@@ -17,7 +17,7 @@ pub(super) const QUERIES: usize = 128;
 const BLOCK: usize = 48;
 
 /// The queries of one panel and their running results, in lines with a float for each query.
-struct Panel<'a> {
+struct QueryPanel<'a> {
     queries: &'a mut [f32],
     sums: &'a mut [f32],
     /// The highest score so far, and the sum of the weights at that score.
@@ -25,9 +25,9 @@ struct Panel<'a> {
     totals: &'a mut [f32],
 }
 
-impl<'a> Panel<'a> {
-    fn lines(len: usize) -> usize {
-        2 * len + 2
+impl<'a> QueryPanel<'a> {
+    fn lines(head_dim: usize) -> usize {
+        2 * head_dim + 2
     }
 
     fn new(memory: &'a mut [f32], width: usize) -> Self {
@@ -38,16 +38,23 @@ impl<'a> Panel<'a> {
     }
 }
 
+/// Attends for consecutive rows of one sequence, and one KV head.
 pub(super) fn attend<S: Simd>(
-    problem: &Problem,
+    problem: &AttentionProblem,
     rows: Range<usize>,
     kv_head: usize,
     workspace: &mut Workspace,
 ) {
-    let (width, len, count) = (panel_width::<S>(), problem.len, rows.len() * problem.group);
-    let size = Panel::lines(len) * width;
-    let [panels, keys, values, scores] =
-        workspace.floats([count.div_ceil(width) * size, BLOCK * len, BLOCK * len, BLOCK * width]);
+    let width = panel_width::<S>();
+    let head_dim = problem.head_dim;
+    let count = rows.len() * problem.group;
+    let size = QueryPanel::lines(head_dim) * width;
+    let [panels, keys, values, scores] = workspace.floats([
+        count.div_ceil(width) * size,
+        BLOCK * head_dim,
+        BLOCK * head_dim,
+        BLOCK * width,
+    ]);
     // A query is a row and one of its heads.
     let queries = |panel: usize| {
         let lanes = panel * width..count.min((panel + 1) * width);
@@ -56,9 +63,10 @@ pub(super) fn attend<S: Simd>(
 
     panels.fill(0.0);
     for (index, memory) in panels.chunks_mut(size).enumerate() {
-        let panel = Panel::new(memory, width);
+        let panel = QueryPanel::new(memory, width);
         for (lane, (row, head)) in queries(index).enumerate() {
-            let query = &problem.queries[problem.place(row, kv_head)][head * len..][..len];
+            let query =
+                &problem.queries[problem.place(row, kv_head)][head * head_dim..][..head_dim];
             let column = panel.queries[lane..].iter_mut().step_by(width);
             column.zip(query).for_each(|(to, from)| *to = from * problem.scale);
             (panel.tops[lane], panel.totals[lane]) = problem.sink(kv_head, head);
@@ -77,40 +85,46 @@ pub(super) fn attend<S: Simd>(
         problem.decode(problem.values, &block, values);
         for (index, memory) in panels.chunks_mut(size).enumerate() {
             let row_of = |query: usize| rows.start + query.min(count - 1) / problem.group;
-            let (first, last) =
-                (seen(row_of(index * width)), seen(row_of((index + 1) * width - 1)));
+            let first = seen(row_of(index * width));
+            let last = seen(row_of((index + 1) * width - 1));
             let used = block.keys.start.max(first.start)..block.keys.end.min(last.end);
             if used.is_empty() {
                 continue;
             }
-            let (mut panel, skipped) =
-                (Panel::new(memory, width), (used.start - block.keys.start) * len);
+            let mut panel = QueryPanel::new(memory, width);
+            let skipped = (used.start - block.keys.start) * head_dim;
             let scores = &mut scores[..used.len() * width];
             scores.fill(0.0);
-            let keys = Strided { values: &keys[skipped..], row: len, step: 1 };
-            multiply_add::<S>([used.len(), len], keys, (panel.queries, width), (scores, width));
+            let keys = StridedMatrix { values: &keys[skipped..], row: head_dim, step: 1 };
+            multiply_add::<S>(
+                [used.len(), head_dim],
+                keys,
+                (panel.queries, width),
+                (scores, width),
+            );
             if used.start < last.start || used.end > first.end {
                 mask(scores, width, &used, queries(index).map(|(row, _)| seen(row)));
             }
             weigh::<S>(scores, &mut panel);
-            let values = Strided { values: &values[skipped..], row: 1, step: len };
-            multiply_add::<S>([len, used.len()], values, (scores, width), (panel.sums, width));
+            let values = StridedMatrix { values: &values[skipped..], row: 1, step: head_dim };
+            multiply_add::<S>([head_dim, used.len()], values, (scores, width), (panel.sums, width));
         }
     }
 
     for (index, memory) in panels.chunks_mut(size).enumerate() {
-        let panel = Panel::new(memory, width);
+        let panel = QueryPanel::new(memory, width);
         for (lane, (row, head)) in queries(index).enumerate() {
             // SAFETY: these rows of this KV head belong to this item alone.
             let out =
-                &mut unsafe { problem.output.part(problem.place(row, kv_head)) }[head * len..];
-            let (column, scale) =
-                (panel.sums[lane..].iter().step_by(width), panel.totals[lane].recip());
+                &mut unsafe { problem.output.part(problem.place(row, kv_head)) }[head * head_dim..];
+            let column = panel.sums[lane..].iter().step_by(width);
+            let scale = panel.totals[lane].recip();
             out.iter_mut().zip(column).for_each(|(out, sum)| *out = sum * scale);
         }
     }
 }
 
+/// Sets the scores of the keys that each query does not see to minus infinity.
 fn mask<'a>(
     scores: &mut [f32],
     width: usize,
@@ -126,7 +140,7 @@ fn mask<'a>(
 
 /// Turns scores into weights, and scales the running results to the new highest score. That
 /// starts out finite, so a block that is all masked changes nothing.
-fn weigh<S: Simd>(scores: &mut [f32], panel: &mut Panel) {
+fn weigh<S: Simd>(scores: &mut [f32], panel: &mut QueryPanel) {
     vectorized!(S, {
         for at in [0, S::LANES] {
             let old = S::load(&panel.tops[at..]);

@@ -1,4 +1,4 @@
-//! The forms in which a cache holds a head.
+//! The element types of the KV cache.
 
 use bytemuck::pod_read_unaligned;
 use strata_core::DType;
@@ -7,18 +7,20 @@ use crate::math::ROUNDER;
 use crate::matmul::float::Element;
 use crate::simd::{Simd, vectorized};
 
-pub(crate) trait Stored: 'static {
-    /// The elements in that many bytes.
+/// A way to store one head of a key or value.
+pub(crate) trait KvFormat: 'static {
+    /// Returns the number of elements in that many bytes.
     fn len(bytes: usize) -> usize;
-    /// About where an element is.
+    /// Returns roughly the byte at which an element is, for prefetching.
     fn offset(at: usize) -> usize;
-    /// A vector from element `at`, which is a multiple of its size. Past the end it has zeros.
+    /// Loads a vector from element `at`, which is a multiple of its size. Past the end it has
+    /// zeros.
     fn vector<S: Simd>(head: &[u8], at: usize) -> S;
-    /// Two such vectors, from a multiple of their size together.
+    /// Loads two such vectors, from a multiple of their size together.
     fn pair<S: Simd>(head: &[u8], at: usize) -> [S; 2];
 }
 
-impl<E: Element> Stored for E {
+impl<E: Element> KvFormat for E {
     #[inline(always)]
     fn len(bytes: usize) -> usize {
         bytes / E::BYTES
@@ -36,7 +38,8 @@ impl<E: Element> Stored for E {
 
     #[inline(always)]
     fn pair<S: Simd>(head: &[u8], at: usize) -> [S; 2] {
-        let (start, bytes) = (at * E::BYTES, S::LANES * E::BYTES);
+        let start = at * E::BYTES;
+        let bytes = S::LANES * E::BYTES;
         match head.get(start..start + 2 * bytes) {
             Some(both) => [E::load(both), E::load(&both[bytes..])],
             None => [E::load(&head[start..]), E::load(head.get(start + bytes..).unwrap_or(&[]))],
@@ -44,7 +47,7 @@ impl<E: Element> Stored for E {
     }
 }
 
-/// See [`DType::Int8`]. Heads are whole blocks, and a vector never spans two scales.
+/// The format [`DType::Int8`]. Heads are whole blocks, and a vector never spans two scales.
 pub(crate) struct Int8;
 
 const LEN: usize = DType::Int8.block_len();
@@ -52,7 +55,7 @@ const BYTES: usize = DType::Int8.block_bytes();
 /// The values that share a scale.
 const RUN: usize = LEN / 2;
 
-impl Stored for Int8 {
+impl KvFormat for Int8 {
     #[inline(always)]
     fn len(bytes: usize) -> usize {
         bytes / BYTES * LEN
@@ -65,14 +68,16 @@ impl Stored for Int8 {
 
     #[inline(always)]
     fn vector<S: Simd>(head: &[u8], at: usize) -> S {
-        let (block, at) = (&head[at / LEN * BYTES..][..BYTES], at % LEN / S::LANES * S::LANES);
+        let block = &head[at / LEN * BYTES..][..BYTES];
+        let at = at % LEN / S::LANES * S::LANES;
         let scale: u16 = pod_read_unaligned(&block[LEN + at / RUN * 2..][..2]);
         S::load_bytes(&block[at..]) * S::splat(f32::from_bits(u32::from(scale) << 16))
     }
 
     #[inline(always)]
     fn pair<S: Simd>(head: &[u8], at: usize) -> [S; 2] {
-        let (block, at) = (&head[at / LEN * BYTES..][..BYTES], at & (LEN - 2 * S::LANES));
+        let block = &head[at / LEN * BYTES..][..BYTES];
+        let at = at & (LEN - 2 * S::LANES);
         [Self::vector(block, at), Self::vector(block, at + S::LANES)]
     }
 }
@@ -103,7 +108,8 @@ impl Int8 {
     }
 }
 
-/// Sizes are compared as bits, since a maximum of floats would drop a NaN.
+/// Returns the scale for a run of values. Magnitudes are compared as bits, since a maximum of
+/// floats would drop a NaN.
 fn scale_for(values: &[f32]) -> f32 {
     let sizes = values.iter().map(|x| x.abs().to_bits());
     let largest = f32::from_bits(sizes.fold(1e-30_f32.to_bits(), u32::max));

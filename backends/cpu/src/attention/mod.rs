@@ -1,7 +1,11 @@
-//! Attention. The query heads that share a KV head always share its loads.
+//! Attention over a paged KV cache, or over the rows of one step.
 //!
-//! Consecutive rows of a sequence go through [`flash`]. A row by itself goes through [`split`],
-//! in pieces that end at fixed positions, which threads share out when there are few rows.
+//! An [`AttentionProblem`] holds the operands, and the keys that each row sees. Consecutive rows of
+//! a sequence go through [`flash`]. A row by itself goes through [`split`], which cuts its keys at
+//! fixed positions, so that threads can share them when there are few rows. The query heads that
+//! share a KV head always share its loads.
+//!
+//! [`kv_format`] reads the cache's element types, and [`blocks`] chooses keys for sparse attention.
 
 pub(super) mod blocks;
 mod flash;
@@ -16,28 +20,33 @@ use strata_core::{DType, Error, Keys, PADDING, Result};
 
 use super::FEW_ROWS;
 use super::matmul::float::{self, F16, F32};
-use super::memory::{Operands, Shared};
+use super::memory::{Operands, SharedSlice};
 use super::simd::Simd;
-use super::thread_pool::Pool;
-use kv_format::{Int8, Stored};
-use split::{PIECE, partial_len};
+use super::thread_pool::ThreadPool;
+use kv_format::{Int8, KvFormat};
+use split::{SPLIT_KEYS, partial_len};
 
-/// MemoryInfo for a partial result of every piece that a row can have.
+/// Returns the sizes of the scratch, which has room for a partial result of every KV split that a
+/// row can have.
 pub(super) fn scratch(task: &Task, attend: &AttentionWork) -> Vec<usize> {
     let [rows, heads, len] = task.spec(attend.q).around(1);
     let keys = match (attend.keys, attend.table) {
         (Keys::Paged { page_size }, Some(table)) => task.spec(table.pages).row_len() * page_size,
         _ => rows,
     };
-    let listed = |x: SelectedBlocks| (task.spec(x.ids).row_len() + 1) * x.len;
-    let keys = keys.min(attend.selected.map_or(keys, listed));
-    let pieces = keys.min(attend.settings.window.unwrap_or(keys)).div_ceil(PIECE) + 1;
-    let bytes = rows * pieces * partial_len(heads, len) * size_of::<f32>();
+    let chosen = |x: SelectedBlocks| (task.spec(x.ids).row_len() + 1) * x.len;
+    let keys = keys.min(attend.selected.map_or(keys, chosen));
+    let splits = keys.min(attend.settings.window.unwrap_or(keys)).div_ceil(SPLIT_KEYS) + 1;
+    let bytes = rows * splits * partial_len(heads, len) * size_of::<f32>();
     Vec::from_iter((rows <= FEW_ROWS).then_some(bytes))
 }
 
-pub(super) fn attend<S: Simd>(x: &Operands, pool: &mut Pool, attend: &AttentionWork) -> Result<()> {
-    let problem = Problem::new::<S>(x, attend)?;
+pub(super) fn attend<S: Simd>(
+    x: &Operands,
+    pool: &mut ThreadPool,
+    attend: &AttentionWork,
+) -> Result<()> {
+    let problem = AttentionProblem::new::<S>(x, attend)?;
     match problem.rows.len() {
         ..=FEW_ROWS => split::few_rows::<S>(&problem, pool, x.scratch(0)),
         _ => many_rows::<S>(&problem, pool),
@@ -45,7 +54,7 @@ pub(super) fn attend<S: Simd>(x: &Operands, pool: &mut Pool, attend: &AttentionW
     Ok(())
 }
 
-fn many_rows<S: Simd>(problem: &Problem, pool: &mut Pool) {
+fn many_rows<S: Simd>(problem: &AttentionProblem, pool: &mut ThreadPool) {
     let runs = problem.runs(flash::QUERIES.div_ceil(problem.group));
     pool.run(runs.len() * problem.kv_heads, &|item, workspace| {
         // Later rows see more keys, so they start first.
@@ -58,72 +67,78 @@ fn many_rows<S: Simd>(problem: &Problem, pool: &mut Pool) {
     });
 }
 
-/// What one row sees.
-struct Row<'a> {
+/// The keys that one row attends to.
+struct RowKeys<'a> {
     keys: Range<usize>,
-    /// Its sequence's pages. Without a table, all keys are on page 0.
+    /// The pages of its sequence. Without a table, all keys are on page 0.
     pages: &'a [u32],
-    /// If present, `keys` count along these blocks and not along the sequence.
-    listed: Option<Listed<'a>>,
+    /// The blocks that the row chose, if it sees only some. Then `keys` count along those blocks.
+    chosen: Option<ChosenBlocks<'a>>,
 }
 
-/// The chosen ones of `whole` blocks of `len` keys. The block that is not whole follows them.
+/// The blocks that a row chose, out of `whole` blocks of `len` keys. The last, partial block
+/// follows them.
 #[derive(Clone, Copy)]
-struct Listed<'a> {
+struct ChosenBlocks<'a> {
     ids: &'a [u32],
     whole: usize,
     len: usize,
 }
 
-impl<'a> Row<'a> {
-    /// A row that chose all of its blocks stays as it is, and can share its keys with others.
+impl<'a> RowKeys<'a> {
+    /// Limits the row to the blocks `ids`. A row that chose all of its blocks stays as it is, and
+    /// can share its keys with others.
     fn choose(&mut self, ids: &'a [u32], len: usize) {
         let whole = self.keys.end / len;
         let ids = &ids[..ids.len().min(whole)];
         if !ids.iter().copied().eq(0..whole as u32) {
             self.keys.end -= (whole - ids.len()) * len;
-            self.listed = Some(Listed { ids, whole, len });
+            self.chosen = Some(ChosenBlocks { ids, whole, len });
         }
     }
 }
 
-impl Listed<'_> {
+impl ChosenBlocks<'_> {
+    /// Returns the position in the sequence of a key that is counted along the chosen blocks.
     fn position(self, key: usize) -> usize {
         let id = self.ids.get(key / self.len);
         id.map_or(self.whole, |&id| (id as usize).min(self.whole - 1)) * self.len + key % self.len
     }
 }
 
-struct Problem<'a> {
-    rows: Vec<Row<'a>>,
+/// The operands and shape of one attention task.
+struct AttentionProblem<'a> {
+    rows: Vec<RowKeys<'a>>,
     kv_heads: usize,
-    /// The query heads for each KV head.
+    /// The number of query heads for each KV head.
     group: usize,
-    len: usize,
+    head_dim: usize,
     scale: f32,
     page_size: usize,
     queries: &'a [f32],
-    keys: Cache<'a>,
-    values: Cache<'a>,
+    keys: KvOperand<'a>,
+    values: KvOperand<'a>,
     sinks: Option<&'a [f32]>,
-    output: Shared<'a, f32>,
+    output: SharedSlice<'a, f32>,
 }
 
 type Decode = fn(&[u8], &mut [f32]);
 
+/// The keys or the values, with the functions that read their element type.
 #[derive(Clone, Copy)]
-struct Cache<'a> {
+struct KvOperand<'a> {
     bytes: &'a [u8],
     head_bytes: usize,
     decode: Decode,
-    score: products::Product,
-    mix: products::Product,
+    score: products::KvProduct,
+    mix: products::KvProduct,
 }
 
-impl<'a> Cache<'a> {
+impl<'a> KvOperand<'a> {
     fn new<S: Simd>(x: &Operands<'a>, operand: OperandId) -> Result<Self> {
         let spec = x.spec(operand);
-        let (bytes, head_bytes) = (x.bytes(operand), spec.dtype.bytes(spec.row_len()));
+        let bytes = x.bytes(operand);
+        let head_bytes = spec.dtype.bytes(spec.row_len());
         match spec.dtype {
             DType::F16 => Ok(Self::of::<S, F16>(bytes, head_bytes, float::decode::<S, F16>)),
             DType::F32 => Ok(Self::of::<S, F32>(bytes, head_bytes, float::decode::<S, F32>)),
@@ -132,16 +147,17 @@ impl<'a> Cache<'a> {
         }
     }
 
-    fn of<S: Simd, E: Stored>(bytes: &'a [u8], head_bytes: usize, decode: Decode) -> Self {
-        let (score, mix) = (products::score::<S, E>, products::mix::<S, E>);
+    fn of<S: Simd, E: KvFormat>(bytes: &'a [u8], head_bytes: usize, decode: Decode) -> Self {
+        let score = products::score::<S, E>;
+        let mix = products::mix::<S, E>;
         Self { bytes, head_bytes, decode, score, mix }
     }
 }
 
-impl<'a> Problem<'a> {
+impl<'a> AttentionProblem<'a> {
     fn new<S: Simd>(x: &Operands<'a>, attend: &AttentionWork) -> Result<Self> {
-        let ([_, heads, len], [slots, kv_heads, _]) =
-            (x.spec(attend.q).around(1), x.spec(attend.k).around(1));
+        let [_, heads, head_dim] = x.spec(attend.q).around(1);
+        let [slots, kv_heads, _] = x.spec(attend.k).around(1);
         let page_size = if let Keys::Paged { page_size } = attend.keys { page_size } else { slots };
         let outside = || Error::Input("attention reaches outside its page table or cache".into());
         let mut rows = rows(x, attend, page_size, slots / page_size).ok_or_else(outside)?;
@@ -153,12 +169,12 @@ impl<'a> Problem<'a> {
             rows,
             kv_heads,
             group: heads / kv_heads,
-            len,
+            head_dim,
             scale: attend.settings.scale,
             page_size,
             queries: x.floats(attend.q),
-            keys: Cache::new::<S>(x, attend.k)?,
-            values: Cache::new::<S>(x, attend.v)?,
+            keys: KvOperand::new::<S>(x, attend.k)?,
+            values: KvOperand::new::<S>(x, attend.v)?,
             sinks: attend.sinks.map(|sinks| x.floats(sinks)),
             output: x.output(attend.output),
         })
@@ -167,44 +183,45 @@ impl<'a> Problem<'a> {
     /// Cuts the rows where a row does not carry on from the one before, and after `most` rows.
     /// So every key between a run's first and last is seen by one of its rows, and is not stale.
     fn runs(&self, most: usize) -> Vec<Range<usize>> {
-        let carries_on = |a: &Row, b: &Row| {
+        let carries_on = |a: &RowKeys, b: &RowKeys| {
             let is_next = b.keys.end.checked_sub(a.keys.end).is_some_and(|step| step <= 1);
-            let see_all = a.listed.is_none() && b.listed.is_none();
+            let see_all = a.chosen.is_none() && b.chosen.is_none();
             !a.keys.is_empty() && is_next && see_all && std::ptr::eq(a.pages, b.pages)
         };
         let lens = self.rows.chunk_by(carries_on).flat_map(|run| run.chunks(most)).map(<[_]>::len);
         lens.scan(0, |end, len| Some(std::mem::replace(end, *end + len)..*end)).collect()
     }
 
-    /// Where the query heads of a KV head are, in the queries and in the output.
+    /// Returns where the query heads of a KV head are, in the queries and in the output.
     fn place(&self, row: usize, kv_head: usize) -> Range<usize> {
-        let start = (row * self.kv_heads + kv_head) * self.group * self.len;
-        start..start + self.group * self.len
+        let start = (row * self.kv_heads + kv_head) * self.group * self.head_dim;
+        start..start + self.group * self.head_dim
     }
 
-    /// The score that a query head's softmax starts from, and its weight at that score.
+    /// Returns the score that a query head's softmax starts from, and its weight at that score.
     fn sink(&self, kv_head: usize, head: usize) -> (f32, f32) {
         self.sinks.map_or((f32::MIN, 0.0), |sinks| (sinks[kv_head * self.group + head], 1.0))
     }
 
-    fn decode(&self, cache: Cache, at: &Positions, out: &mut [f32]) {
-        for (entry, out) in self.entries(cache, at).zip(out.chunks_mut(self.len)) {
-            (cache.decode)(entry, out);
+    /// Converts the keys or values at some positions to floats.
+    fn decode(&self, kv: KvOperand, at: &Positions, out: &mut [f32]) {
+        for (entry, out) in self.entries(kv, at).zip(out.chunks_mut(self.head_dim)) {
+            (kv.decode)(entry, out);
         }
     }
 
-    fn entries(&self, cache: Cache<'a>, at: &Positions) -> impl Iterator<Item = &'a [u8]> {
-        let (mut page, mut within) =
-            (at.keys.start / self.page_size, at.keys.start % self.page_size);
+    /// Returns the stored bytes of the key or value at each position.
+    fn entries(&self, kv: KvOperand<'a>, at: &Positions) -> impl Iterator<Item = &'a [u8]> {
+        let mut page = at.keys.start / self.page_size;
+        let mut within = at.keys.start % self.page_size;
         at.keys.clone().map(move |key| {
-            if let Some(position) = self.rows[at.row].listed.map(|listed| listed.position(key)) {
+            if let Some(position) = self.rows[at.row].chosen.map(|chosen| chosen.position(key)) {
                 (page, within) = (position / self.page_size, position % self.page_size);
             }
             let slot = self.rows[at.row].pages[page] as usize * self.page_size + within;
             (page, within) =
                 if within + 1 < self.page_size { (page, within + 1) } else { (page + 1, 0) };
-            &cache.bytes[(slot * self.kv_heads + at.kv_head) * cache.head_bytes..]
-                [..cache.head_bytes]
+            &kv.bytes[(slot * self.kv_heads + at.kv_head) * kv.head_bytes..][..kv.head_bytes]
         })
     }
 }
@@ -218,40 +235,46 @@ struct Positions {
 }
 
 impl Positions {
-    /// The `index`th block of `size` keys, which is empty past the end.
+    /// Returns the `index`th block of `size` keys, which is empty past the end.
     fn block(&self, index: usize, size: usize) -> Self {
         let start = self.keys.start + index * size;
         Self { keys: start..self.keys.end.min(start + size), ..*self }
     }
 }
 
-/// `None` if a row reaches outside the table or the cache.
+/// Returns the keys that each row sees, or `None` if a row reaches outside the page table or the KV
+/// cache.
 fn rows<'a>(
     x: &Operands<'a>,
     attend: &AttentionWork,
     page_size: usize,
     pages: usize,
-) -> Option<Vec<Row<'a>>> {
+) -> Option<Vec<RowKeys<'a>>> {
     static ONE_PAGE: [u32; 1] = [0];
     let up_to = |end: usize| end.saturating_sub(attend.settings.window.unwrap_or(end))..end;
     let Some(table) = attend.table else {
-        let (count, causal) =
-            (x.spec(attend.q).shape[0], attend.keys == Keys::Rows { causal: true });
-        let row = |row| Row {
+        let count = x.spec(attend.q).shape[0];
+        let causal = attend.keys == Keys::Rows { causal: true };
+        let row = |row| RowKeys {
             keys: up_to(if causal { row + 1 } else { count }),
             pages: &ONE_PAGE,
-            listed: None,
+            chosen: None,
         };
         return Some((0..count).map(row).collect());
     };
     let sequences = x.ids(table.pages).chunks(x.spec(table.pages).row_len());
     let row = |(&position, &sequence): (&u32, &u32)| {
         if position == PADDING {
-            return Some(Row { keys: 0..0, pages: &[], listed: None });
+            return Some(RowKeys { keys: 0..0, pages: &[], chosen: None });
         }
-        let (keys, own) = (up_to(position as usize + 1), sequences.clone().nth(sequence as usize)?);
+        let keys = up_to(position as usize + 1);
+        let own = sequences.clone().nth(sequence as usize)?;
         let used = own.get(keys.start / page_size..keys.end.div_ceil(page_size))?;
-        ((*used.iter().max()? as usize) < pages).then_some(Row { keys, pages: own, listed: None })
+        ((*used.iter().max()? as usize) < pages).then_some(RowKeys {
+            keys,
+            pages: own,
+            chosen: None,
+        })
     };
     x.ids(table.positions).iter().zip(x.ids(table.sequences)).map(row).collect()
 }

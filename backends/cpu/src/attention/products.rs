@@ -1,55 +1,71 @@
-//! The two products of one row's attention, straight from the entries of the cache.
+//! The two products of one row's attention, with keys and with values, straight from the KV cache.
 //!
-//! Each query head has [`PIECE`] scores, and a run of floats that is padded to whole panels.
+//! Each query head has [`SPLIT_KEYS`] scores, and a run of floats that is padded to whole panels.
 
 // Indices keep the parallel arrays of a register tile side by side.
 #![allow(clippy::needless_range_loop)]
 
-use super::kv_format::Stored;
-use super::split::PIECE;
+use super::kv_format::KvFormat;
+use super::split::SPLIT_KEYS;
 use crate::matmul::panel_width;
 use crate::memory::CACHE_LINE;
 use crate::simd::{Simd, prefetch, vectorized};
 
-/// Entries, then the heads' inputs, then their outputs.
-pub(super) type Product = fn(&[&[u8]], &[f32], &mut [f32]);
+/// A product, which is given the KV cache's entries, the heads' inputs and their outputs.
+pub(super) type KvProduct = fn(&[&[u8]], &[f32], &mut [f32]);
 
 /// Entries are used in blocks of this many while the next block is fetched. They lie too far apart
 /// for the hardware to see the pattern.
 const BLOCK: usize = 16;
 
-/// A block, the entries after it, the heads' inputs, the length of a padded head, and the outputs.
-type Tile = fn(&[&[u8]], &[&[u8]], &[f32], usize, &mut [f32]);
+/// A product for a fixed number of heads. It is given a block of entries, the entries after it, the
+/// heads' inputs, the length of a padded head, and the outputs.
+type ProductTile = fn(&[&[u8]], &[&[u8]], &[f32], usize, &mut [f32]);
 
-pub(super) fn score<S: Simd, E: Stored>(keys: &[&[u8]], queries: &[f32], scores: &mut [f32]) {
+/// Writes the dot product of each query head with each key.
+pub(super) fn score<S: Simd, E: KvFormat>(keys: &[&[u8]], queries: &[f32], scores: &mut [f32]) {
     let tiles = [score_tile::<S, E, 1>, score_tile::<S, E, 2>, score_tile::<S, E, 4>];
-    let heads = scores.len() / PIECE;
+    let heads = scores.len() / SPLIT_KEYS;
     let stride = queries.len() / heads;
     for_each_tile(keys, heads, tiles, |tile, head, first, [block, next]| {
-        tile(block, next, &queries[head * stride..], stride, &mut scores[head * PIECE + first..]);
+        tile(
+            block,
+            next,
+            &queries[head * stride..],
+            stride,
+            &mut scores[head * SPLIT_KEYS + first..],
+        );
     });
 }
 
 /// Adds the values, each times its weight, to `sums`.
-pub(super) fn mix<S: Simd, E: Stored>(values: &[&[u8]], weights: &[f32], sums: &mut [f32]) {
+pub(super) fn mix<S: Simd, E: KvFormat>(values: &[&[u8]], weights: &[f32], sums: &mut [f32]) {
     let tiles = [mix_tile::<S, E, 1>, mix_tile::<S, E, 2>, mix_tile::<S, E, 4>];
-    let heads = weights.len() / PIECE;
+    let heads = weights.len() / SPLIT_KEYS;
     let stride = sums.len() / heads;
     for_each_tile(values, heads, tiles, |tile, head, first, [block, next]| {
-        tile(block, next, &weights[head * PIECE + first..], stride, &mut sums[head * stride..]);
+        tile(
+            block,
+            next,
+            &weights[head * SPLIT_KEYS + first..],
+            stride,
+            &mut sums[head * stride..],
+        );
     });
 }
 
-/// `tiles` take 1, 2 and 4 heads. All heads are done with a block before the next one starts.
+/// Covers the entries and heads with `tiles`, which take 1, 2 and 4 heads. All heads are done with
+/// a block before the next one starts.
 fn for_each_tile(
     entries: &[&[u8]],
     heads: usize,
-    tiles: [Tile; 3],
-    mut call: impl FnMut(Tile, usize, usize, [&[&[u8]]; 2]),
+    tiles: [ProductTile; 3],
+    mut call: impl FnMut(ProductTile, usize, usize, [&[&[u8]]; 2]),
 ) {
     entries.iter().take(BLOCK).for_each(|entry| prefetch_entry(entry));
     for (first, block) in (0..).step_by(BLOCK).zip(entries.chunks(BLOCK)) {
-        let (mut head, mut next) = (0, &entries[first + block.len()..]);
+        let mut head = 0;
+        let mut next = &entries[first + block.len()..];
         while head < heads {
             let size = (heads - head).ilog2().min(2) as usize;
             call(tiles[size], head, first, [block, std::mem::take(&mut next)]);
@@ -63,17 +79,18 @@ fn prefetch_entry(entry: &[u8]) {
     entry.chunks(CACHE_LINE).for_each(|line| prefetch(line.as_ptr()));
 }
 
-fn score_tile<S: Simd, E: Stored, const H: usize>(
+fn score_tile<S: Simd, E: KvFormat, const H: usize>(
     keys: &[&[u8]],
     next: &[&[u8]],
     queries: &[f32],
     stride: usize,
     scores: &mut [f32],
 ) {
-    let (bytes, len) = (keys[0].len(), E::len(keys[0].len()));
+    let bytes = keys[0].len();
+    let len = E::len(keys[0].len());
     assert!(len.next_multiple_of(S::LANES) <= stride && H * stride <= queries.len());
     vectorized!(S, {
-        let scores = &mut scores[..(H - 1) * PIECE + BLOCK];
+        let scores = &mut scores[..(H - 1) * SPLIT_KEYS + BLOCK];
         for first in (0..keys.len().min(BLOCK)).step_by(2) {
             next.iter().skip(first).take(2).for_each(|key| prefetch_entry(key));
             let pair = [keys[first], keys[(first + 1).min(keys.len() - 1)]];
@@ -89,14 +106,14 @@ fn score_tile<S: Simd, E: Stored, const H: usize>(
                 }
             }
             for head in 0..H {
-                scores[head * PIECE + first] = sums[head][0].sum();
-                scores[head * PIECE + first + 1] = sums[head][1].sum();
+                scores[head * SPLIT_KEYS + first] = sums[head][0].sum();
+                scores[head * SPLIT_KEYS + first + 1] = sums[head][1].sum();
             }
         }
     })
 }
 
-fn mix_tile<S: Simd, E: Stored, const H: usize>(
+fn mix_tile<S: Simd, E: KvFormat, const H: usize>(
     values: &[&[u8]],
     next: &[&[u8]],
     weights: &[f32],
@@ -104,7 +121,7 @@ fn mix_tile<S: Simd, E: Stored, const H: usize>(
     out: &mut [f32],
 ) {
     vectorized!(S, {
-        let weights = &weights[..(H - 1) * PIECE + BLOCK];
+        let weights = &weights[..(H - 1) * SPLIT_KEYS + BLOCK];
         for column in (0..stride).step_by(panel_width::<S>()) {
             let mut sums = [[S::zero(); 2]; H];
             for (key, value) in (0..BLOCK).zip(values) {
@@ -113,7 +130,8 @@ fn mix_tile<S: Simd, E: Stored, const H: usize>(
                 }
                 let value: [S; 2] = E::pair(value, column);
                 for head in 0..H {
-                    let (weight, [a, b]) = (S::splat(weights[head * PIECE + key]), sums[head]);
+                    let weight = S::splat(weights[head * SPLIT_KEYS + key]);
+                    let [a, b] = sums[head];
                     sums[head] = [weight.mul_add(value[0], a), weight.mul_add(value[1], b)];
                 }
             }

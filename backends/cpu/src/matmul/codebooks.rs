@@ -9,22 +9,25 @@ use bytemuck::pod_read_unaligned;
 use strata_core::DType;
 use strata_core::codebook::{self, Codebook};
 
-use super::formats::{Format, Scales};
-use crate::simd::Narrow;
+use super::formats::{BlockFormat, Scales};
+use crate::simd::Simd8;
 
 const ONES: u64 = 0x0101_0101_0101_0101;
 
-/// Each is 4 * (weight + 1), so the nudge of an eighth is half a unit.
+/// The IQ1 codebook. Each byte is 4 * (weight + 1), so the format's delta of an eighth is half a
+/// unit.
 static IQ1: [u64; 2048] = longs(&codebook::IQ1, 4, 1);
 static IQ2_XXS: [u64; 256] = longs(&codebook::IQ2_XXS, 1, 0);
 static IQ2_XS: [u64; 512] = longs(&codebook::IQ2_XS, 1, 0);
 static IQ2_S: [u64; 1024] = longs(&codebook::IQ2_S, 1, 0);
-/// All its sizes are even, and halved they fit six bits with their signs.
+/// The IQ3_XXS codebook, halved. All its magnitudes are even, and halved they fit six bits with
+/// their signs.
 pub(super) static IQ3_XXS: [u32; 256] = words(&codebook::IQ3_XXS, 2);
 pub(super) static IQ3_S: [u32; 512] = words(&codebook::IQ3_S, 1);
 
 const fn longs<const LEN: usize>(book: &Codebook, gain: i8, lift: i8) -> [u64; LEN] {
-    let (mut table, mut i) = ([0; LEN], 0);
+    let mut table = [0; LEN];
+    let mut i = 0;
     while i < 8 * LEN {
         table[i / 8] |= ((gain * (book.weight(i / 8, i % 8) + lift)) as u64) << (i % 8 * 8);
         i += 1;
@@ -33,7 +36,8 @@ const fn longs<const LEN: usize>(book: &Codebook, gain: i8, lift: i8) -> [u64; L
 }
 
 const fn words<const LEN: usize>(book: &Codebook, divisor: i8) -> [u32; LEN] {
-    let (mut table, mut i) = ([0; LEN], 0);
+    let mut table = [0; LEN];
+    let mut i = 0;
     while i < 4 * LEN {
         table[i / 4] |= ((book.weight(i / 4, i % 4) / divisor) as u32) << (i % 4 * 8);
         i += 1;
@@ -41,9 +45,10 @@ const fn words<const LEN: usize>(book: &Codebook, divisor: i8) -> [u32; LEN] {
     table
 }
 
-/// Four entries, by a byte each and above it the low bits of a field of `tops`, `pitch` bits apart.
+/// Looks up four entries. Each index is a byte of `lows`, and above it the low bits of a field of
+/// `tops`. The fields are `pitch` bits apart.
 #[inline(always)]
-fn four<N: Narrow, const LEN: usize>(
+fn four<N: Simd8, const LEN: usize>(
     table: &[u64; LEN],
     lows: &[u8],
     tops: usize,
@@ -56,9 +61,9 @@ fn four<N: Narrow, const LEN: usize>(
     N::from_longs(entries)
 }
 
-/// Eight entries, by a byte each and above it a bit of `tops`.
+/// Looks up eight entries. Each index is a byte of `lows`, and above it a bit of `tops`.
 #[inline(always)]
-fn eight<N: Narrow, const LEN: usize>(table: &[u32; LEN], lows: &[u8], tops: usize) -> N::Ints {
+fn eight<N: Simd8, const LEN: usize>(table: &[u32; LEN], lows: &[u8], tops: usize) -> N::Ints {
     let mut entries = [0; 8];
     for i in 0..8 {
         entries[i] = table[(usize::from(lows[i]) | (tops >> i << 8)) % LEN];
@@ -76,15 +81,15 @@ fn word(block: &[u8], at: usize) -> u32 {
     pod_read_unaligned(&block[at..at + 4])
 }
 
-/// Twice each byte, plus one.
+/// Returns twice each byte, plus one.
 #[inline(always)]
-fn odd<N: Narrow>(steps: u64) -> N {
+fn odd<N: Simd8>(steps: u64) -> N {
     N::from_bytes(2 * steps + ONES)
 }
 
-/// For steps in the top nibbles of eight bytes that are `pitch` apart.
+/// Returns the groups' scales from the top nibbles of eight bytes that are `pitch` apart.
 #[inline(always)]
-fn top_steps<N: Narrow>(bytes: &[u8], pitch: usize) -> [N; 2] {
+fn top_steps<N: Simd8>(bytes: &[u8], pitch: usize) -> [N; 2] {
     let mut steps = 0;
     for group in 0..8 {
         steps |= u64::from(bytes[pitch * group]) << (8 * group);
@@ -92,21 +97,21 @@ fn top_steps<N: Narrow>(bytes: &[u8], pitch: usize) -> [N; 2] {
     [odd((steps >> 4) & (15 * ONES)); 2]
 }
 
-/// For a byte with the steps of both halves of each group.
+/// Returns the groups' scales from eight bytes, each with a nibble for either half of a group.
 #[inline(always)]
-fn paired_steps<N: Narrow>(bytes: &[u8]) -> [N; 2] {
+fn paired_steps<N: Simd8>(bytes: &[u8]) -> [N; 2] {
     let steps: u64 = pod_read_unaligned(&bytes[..8]);
     [odd(steps & (15 * ONES)), odd((steps >> 4) & (15 * ONES))]
 }
 
 pub(super) struct Iq1S;
 
-impl Format for Iq1S {
+impl BlockFormat for Iq1S {
     const DTYPE: DType = DType::IQ1_S;
     const BITS: u32 = 4;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         const SHORTS: u128 = u128::MAX / 0xffff;
         let fields: u128 = pod_read_unaligned(&block[34..50]);
         let pairs = ((fields >> 11) & (14 * SHORTS)) | SHORTS | ((fields >> 7) & (256 * SHORTS));
@@ -116,21 +121,21 @@ impl Format for Iq1S {
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
         four::<N, _>(&IQ1, &block[2 + 4 * group..], short(block, 34 + 2 * group), 3)
     }
 }
 
 pub(super) struct Iq1M;
 
-impl Format for Iq1M {
+impl BlockFormat for Iq1M {
     const DTYPE: DType = DType::IQ1_M;
     const BITS: u32 = 4;
     const HALVES: bool = true;
 
     /// Each of four shorts has four steps, and above them a piece of the scale.
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         const SHORTS: u64 = u64::MAX / 0xffff;
         let fields: u64 = pod_read_unaligned(&block[48..56]);
         // The product brings the four pieces together in the top short.
@@ -141,10 +146,12 @@ impl Format for Iq1M {
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
-        /// A one for each weight of the entries that are nudged up, by those that are nudged down.
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
+        /// A one for each weight of the entries whose delta is positive, indexed by the four
+        /// entries' sign bits.
         static UPS: [[u64; 4]; 16] = {
-            let (mut ups, mut i) = ([[0; 4]; 16], 0);
+            let mut ups = [[0; 4]; 16];
+            let mut i = 0;
             while i < 64 {
                 ups[i / 4][i % 4] = if (i / 4) & (1 << (i % 4)) == 0 { ONES } else { 0 };
                 i += 1;
@@ -161,19 +168,19 @@ impl Format for Iq1M {
 
 pub(super) struct Iq2Xxs;
 
-impl Format for Iq2Xxs {
+impl BlockFormat for Iq2Xxs {
     const DTYPE: DType = DType::IQ2_XXS;
     const BITS: u32 = 7;
-    /// They are equal, but this way it shares the other IQ2 formats' kernel.
+    /// The halves' scales are equal, but this way it shares the other IQ2 formats' kernel.
     const HALVES: bool = true;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         Scales::centered(N::splat_f16(block) * N::splat(0.125), top_steps(&block[9..], 8), 43.0)
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
         let sizes = four::<N, _>(&IQ2_XXS, &block[2 + 8 * group..], 0, 0);
         N::with_signs(sizes, N::even_signs(word(block, 6 + 8 * group)), 43)
     }
@@ -181,19 +188,20 @@ impl Format for Iq2Xxs {
 
 pub(super) struct Iq2Xs;
 
-impl Format for Iq2Xs {
+impl BlockFormat for Iq2Xs {
     const DTYPE: DType = DType::IQ2_XS;
     const BITS: u32 = 7;
     const HALVES: bool = true;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         Scales::centered(N::splat_f16(block) * N::splat(0.125), paired_steps(&block[66..]), 43.0)
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
-        let (mut sizes, mut signs) = ([0; 4], 0);
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
+        let mut sizes = [0; 4];
+        let mut signs = 0;
         for i in 0..4 {
             let fields = short(block, 2 + 8 * group + 2 * i);
             sizes[i] = IQ2_XS[fields % 512];
@@ -205,18 +213,18 @@ impl Format for Iq2Xs {
 
 pub(super) struct Iq2S;
 
-impl Format for Iq2S {
+impl BlockFormat for Iq2S {
     const DTYPE: DType = DType::IQ2_S;
     const BITS: u32 = 7;
     const HALVES: bool = true;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         Scales::centered(N::splat_f16(block) * N::splat(0.125), paired_steps(&block[74..]), 43.0)
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
         let sizes = four::<N, _>(&IQ2_S, &block[2 + 4 * group..], block[66 + group].into(), 2);
         N::with_signs(sizes, N::flags(&block[34 + 4 * group..]), 43)
     }
@@ -224,12 +232,12 @@ impl Format for Iq2S {
 
 pub(super) struct Iq3Xxs;
 
-impl Format for Iq3Xxs {
+impl BlockFormat for Iq3Xxs {
     const DTYPE: DType = DType::IQ3_XXS;
     const BITS: u32 = 6;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         // Of the high nibbles of a word's bytes, the product keeps the last.
         let nibbles = N::field(N::bytes(&block[66..]), 4, 4, 0);
         let steps = N::products(4, nibbles, N::splat_ints(1 << 24)) + N::splat(0.5);
@@ -237,7 +245,7 @@ impl Format for Iq3Xxs {
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
         let sizes = eight::<N, _>(&IQ3_XXS, &block[2 + 8 * group..], 0);
         N::with_signs(sizes, N::even_signs(word(block, 66 + 4 * group)), 31)
     }
@@ -245,13 +253,14 @@ impl Format for Iq3Xxs {
 
 pub(super) struct Iq3S;
 
-impl Format for Iq3S {
+impl BlockFormat for Iq3S {
     const DTYPE: DType = DType::IQ3_S;
     const BITS: u32 = 5;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
-        let (nibbles, mut steps) = (u64::from(word(block, 106)), 0);
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
+        let nibbles = u64::from(word(block, 106));
+        let mut steps = 0;
         for group in 0..8 {
             steps |= ((nibbles >> (4 * group)) & 15) << (8 * group);
         }
@@ -259,7 +268,7 @@ impl Format for Iq3S {
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
         let sizes = eight::<N, _>(&IQ3_S, &block[2 + 8 * group..], block[66 + group].into());
         N::with_signs(sizes, N::flags(&block[74 + 4 * group..]), 15)
     }

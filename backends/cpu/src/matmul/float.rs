@@ -6,20 +6,22 @@
 use std::ops::Range;
 
 use super::q8::TILE_ROWS;
-use super::{Activations, PREFETCH_BYTES, Routines, Weights, panel_width};
+use super::{Activations, PREFETCH_BYTES, Routines, WeightRows, panel_width};
 use crate::expression::RUN;
 use crate::memory::CACHE_LINE;
-use crate::simd::{MAX_LANES, Narrow, Simd, prefetch, vectorized};
+use crate::simd::{MAX_LANES, Simd, Simd8, prefetch, vectorized};
 
 /// A way to store floats.
 pub trait Element: 'static {
     const BYTES: usize;
 
+    /// Reads a vector as floats.
+    ///
     /// # Safety
     /// A whole vector is there.
     unsafe fn read<S: Simd>(from: *const u8) -> S;
 
-    /// The first elements, with zeros if there are less than a vector of them.
+    /// Loads the first elements, with zeros if there are less than a vector of them.
     #[inline(always)]
     fn load<S: Simd>(from: &[u8]) -> S {
         if from.len() >= S::LANES * Self::BYTES {
@@ -65,11 +67,11 @@ pub(super) fn routines<S: Simd, E: Element>() -> Routines {
         dots: dots::<S, E>,
         panel_depth: 4096 / panel_width::<S>(),
         pack: |weights, depth, panel| {
-            pack::<S::Narrow, E>(weights, depth, panel, panel_width::<S>())
+            pack::<S::Simd8, E>(weights, depth, panel, panel_width::<S>())
         },
         multiply: |panel, x, depth, out| {
             let values = &x.floats[x.first * x.depth + depth.start..];
-            let rows = Strided { values, row: x.depth, step: 1 };
+            let rows = StridedMatrix { values, row: x.depth, step: 1 };
             multiply_add::<S>([x.rows, depth.len()], rows, (panel, panel_width::<S>()), (out, RUN));
         },
     }
@@ -88,7 +90,7 @@ pub fn decode<S: Simd, E: Element>(bytes: &[u8], out: &mut [f32]) {
     })
 }
 
-fn dots<S: Simd, E: Element>(weights: Weights, x: Activations, _: &mut [f32], out: &mut [f32]) {
+fn dots<S: Simd, E: Element>(weights: WeightRows, x: Activations, _: &mut [f32], out: &mut [f32]) {
     let mut row = 0;
     while row < x.rows {
         let out = &mut out[row * RUN..];
@@ -99,9 +101,9 @@ fn dots<S: Simd, E: Element>(weights: Weights, x: Activations, _: &mut [f32], ou
     }
 }
 
-/// Gives the number of rows done.
+/// Takes the dot products of `R` rows from `first` on, and returns `R`.
 fn dot_rows<S: Simd, E: Element, const R: usize>(
-    weights: Weights,
+    weights: WeightRows,
     x: Activations,
     first: usize,
     out: &mut [f32],
@@ -141,9 +143,9 @@ fn dot_rows<S: Simd, E: Element, const R: usize>(
     R
 }
 
-/// The panel gets a line of `width` floats for each step of the depth.
-fn pack<N: Narrow, E: Element>(
-    weights: Weights,
+/// Unpacks weights into a panel, which gets a line of `width` floats for each step of the depth.
+fn pack<N: Simd8, E: Element>(
+    weights: WeightRows,
     depth: Range<usize>,
     panel: &mut [f32],
     width: usize,
@@ -167,7 +169,7 @@ fn pack<N: Narrow, E: Element>(
 
 /// A matrix whose element `[i][k]` is `values[i * row + k * step]`.
 #[derive(Clone, Copy)]
-pub struct Strided<'a> {
+pub struct StridedMatrix<'a> {
     pub values: &'a [f32],
     pub row: usize,
     pub step: usize,
@@ -177,14 +179,14 @@ pub struct Strided<'a> {
 /// two come with the distance between their rows.
 pub fn multiply_add<S: Simd>(
     [rows, depth]: [usize; 2],
-    a: Strided,
+    a: StridedMatrix,
     b: (&[f32], usize),
     (out, stride): (&mut [f32], usize),
 ) {
     vectorized!(S, {
         let mut row = 0;
         while row < rows {
-            let a = Strided { values: &a.values[row * a.row..], ..a };
+            let a = StridedMatrix { values: &a.values[row * a.row..], ..a };
             let out = (&mut out[row * stride..], stride);
             // Six rows fill the registers. Eight are better as two fours than as six and two.
             row += match rows - row {
@@ -198,11 +200,11 @@ pub fn multiply_add<S: Simd>(
     })
 }
 
-/// Gives the number of rows done.
+/// Multiplies one register tile of `R` rows, and returns `R`.
 #[inline(always)]
 fn tile<S: Simd, const R: usize>(
     depth: usize,
-    a: Strided,
+    a: StridedMatrix,
     (b, b_stride): (&[f32], usize),
     (out, stride): (&mut [f32], usize),
 ) -> usize {

@@ -1,15 +1,17 @@
-//! How each block format unpacks. Every kernel that reads quantized weights is built from these.
+//! The unpacking of each block format. Every kernel that reads quantized weights is built from
+//! these.
 
 use bytemuck::{cast_slice, pod_read_unaligned};
 use strata_core::DType;
 
-use super::q8::{GROUP, SPAN};
-use crate::simd::Narrow;
+use super::q8::{GROUP, SUPER_BLOCK};
+use crate::simd::Simd8;
 
-/// A block is one, two or eight groups of 32 weights, and a weight is `scale * quant + offset`.
-pub(super) trait Format: 'static {
+/// A quantized format. A block is one, two or eight groups of 32 weights, and a weight is `scale *
+/// quant + offset`.
+pub(super) trait BlockFormat: 'static {
     const DTYPE: DType;
-    /// Quants of 8 bits are signed, and narrower ones are not.
+    /// The bits in a quant. Quants of 8 bits are signed, and narrower ones are not.
     const BITS: u32;
     /// Whether the two halves of a group have scales of their own.
     const HALVES: bool = false;
@@ -17,153 +19,158 @@ pub(super) trait Format: 'static {
 
     const BYTES: usize = Self::DTYPE.block_bytes();
     const GROUPS: usize = Self::DTYPE.block_len() / GROUP;
-    const SPAN_BYTES: usize = Self::DTYPE.bytes(SPAN);
+    const SUPER_BLOCK_BYTES: usize = Self::DTYPE.bytes(SUPER_BLOCK);
 
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N>;
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints;
+    /// Returns the scales and offsets of a block's groups.
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N>;
+    /// Returns the 32 quants of one group, a byte each.
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints;
 }
 
-/// For the first half of each group and for the second. Each group has a lane, and a small
-/// block has its one scale in them all.
+/// The scales and offsets for the first half of each group and for the second. Each group has a
+/// lane, and a small block has its one scale in them all.
 pub(super) struct Scales<N> {
     pub scales: [N; 2],
     pub offsets: [N; 2],
 }
 
-impl<N: Narrow> Scales<N> {
+impl<N: Simd8> Scales<N> {
+    /// Returns the scales of groups whose halves do not differ.
     #[inline(always)]
     pub fn whole(scales: N, offsets: N) -> Self {
         Self { scales: [scales; 2], offsets: [offsets; 2] }
     }
 
-    /// For halves whose weights are `unit * step * (quant - zero)`.
+    /// Returns the scales of halves whose weights are `unit * step * (quant - zero)`.
     #[inline(always)]
     pub fn centered(unit: N, steps: [N; 2], zero: f32) -> Self {
-        let (scales, shift) = ([unit * steps[0], unit * steps[1]], N::splat(-zero));
+        let scales = [unit * steps[0], unit * steps[1]];
+        let shift = N::splat(-zero);
         Self { scales, offsets: [scales[0] * shift, scales[1] * shift] }
     }
 }
 
 pub(super) struct Q2_0;
 
-impl Format for Q2_0 {
+impl BlockFormat for Q2_0 {
     const DTYPE: DType = DType::Q2_0;
     const BITS: u32 = 2;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         let scale = N::splat_f16(block);
         Scales::whole(scale, N::zero() - scale)
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
-        N::crumbs(&block[2 + 8 * group..])
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
+        N::two_bit_fields(&block[2 + 8 * group..])
     }
 }
 
 pub(super) struct Q4_0;
 
-impl Format for Q4_0 {
+impl BlockFormat for Q4_0 {
     const DTYPE: DType = DType::Q4_0;
     const BITS: u32 = 4;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         let scale = N::splat_f16(block);
         Scales::whole(scale, scale * N::splat(-8.0))
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], _: usize) -> N::Ints {
         N::nibbles(&block[2..])
     }
 }
 
 pub(super) struct Q4_1;
 
-impl Format for Q4_1 {
+impl BlockFormat for Q4_1 {
     const DTYPE: DType = DType::Q4_1;
     const BITS: u32 = 4;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         Scales::whole(N::splat_f16(block), N::splat_f16(&block[2..]))
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], _: usize) -> N::Ints {
         N::nibbles(&block[4..])
     }
 }
 
 pub(super) struct Q5_0;
 
-impl Format for Q5_0 {
+impl BlockFormat for Q5_0 {
     const DTYPE: DType = DType::Q5_0;
     const BITS: u32 = 5;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         let scale = N::splat_f16(block);
         Scales::whole(scale, scale * N::splat(-16.0))
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], _: usize) -> N::Ints {
         N::xor(N::nibbles(&block[6..]), N::field(N::flags(&block[2..]), 4, 1, 4))
     }
 }
 
 pub(super) struct Q5_1;
 
-impl Format for Q5_1 {
+impl BlockFormat for Q5_1 {
     const DTYPE: DType = DType::Q5_1;
     const BITS: u32 = 5;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         Q4_1::scales(block)
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], _: usize) -> N::Ints {
         Q5_0::quants::<N>(&block[2..], 0)
     }
 }
 
 pub(super) struct Q8_0;
 
-impl Format for Q8_0 {
+impl BlockFormat for Q8_0 {
     const DTYPE: DType = DType::Q8_0;
     const BITS: u32 = 8;
     const HAS_OFFSETS: bool = false;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         Scales::whole(N::splat_f16(block), N::zero())
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], _: usize) -> N::Ints {
         N::bytes(&block[2..])
     }
 }
 
 pub(super) struct Q2K;
 
-impl Format for Q2K {
+impl BlockFormat for Q2K {
     const DTYPE: DType = DType::Q2_K;
     const BITS: u32 = 2;
     const HALVES: bool = true;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         let both: u128 = pod_read_unaligned(&block[..16]);
         let nibbles = u128::from_ne_bytes([15; 16]);
         let scales = N::from_pairs(&(both & nibbles).to_le_bytes());
         let minimums = N::from_pairs(&((both >> 4) & nibbles).to_le_bytes());
-        let (unit, drop) = (N::splat_f16(&block[80..]), N::zero() - N::splat_f16(&block[82..]));
+        let unit = N::splat_f16(&block[80..]);
+        let drop = N::zero() - N::splat_f16(&block[82..]);
         Scales {
             scales: [unit * scales[0], unit * scales[1]],
             offsets: [drop * minimums[0], drop * minimums[1]],
@@ -171,45 +178,46 @@ impl Format for Q2K {
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
         N::field(N::bytes(&block[16 + group / 4 * 32..]), group % 4 * 2, 2, 0)
     }
 }
 
 pub(super) struct Q3K;
 
-impl Format for Q3K {
+impl BlockFormat for Q3K {
     const DTYPE: DType = DType::Q3_K;
     const BITS: u32 = 3;
     const HALVES: bool = true;
 
     /// Twelve bytes hold sixteen scales of 6 bits.
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         let [first, second, tops]: [u32; 3] = pod_read_unaligned(&block[96..108]);
         let mut words = [first, second, first >> 4, second >> 4];
         for (i, word) in words.iter_mut().enumerate() {
             *word = (*word & 0x0f0f_0f0f) | (((tops >> (2 * i)) & 0x0303_0303) << 4);
         }
-        let ([first, second], middle) = (N::from_pairs(cast_slice(&words)), N::splat(32.0));
+        let [first, second] = N::from_pairs(cast_slice(&words));
+        let middle = N::splat(32.0);
         Scales::centered(N::splat_f16(&block[108..]), [first - middle, second - middle], 4.0)
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
         N::xor(Q2K::quants::<N>(&block[16..], group), N::field(N::bytes(block), group, 1, 2))
     }
 }
 
 pub(super) struct Q4K;
 
-impl Format for Q4K {
+impl BlockFormat for Q4K {
     const DTYPE: DType = DType::Q4_K;
     const BITS: u32 = 4;
 
     /// Twelve bytes hold eight scales and eight minimums of 6 bits.
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         let [scales, minimums, rest]: [u32; 3] = pod_read_unaligned(&block[4..16]);
         let join = |first: u32, rest: u32| {
             let last = (rest & 0x0f0f_0f0f) | ((first >> 2) & 0x3030_3030);
@@ -222,43 +230,44 @@ impl Format for Q4K {
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
         N::field(N::bytes(&block[16 + group / 2 * 32..]), group % 2 * 4, 4, 0)
     }
 }
 
 pub(super) struct Q5K;
 
-impl Format for Q5K {
+impl BlockFormat for Q5K {
     const DTYPE: DType = DType::Q5_K;
     const BITS: u32 = 5;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         Q4K::scales(block)
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
         N::xor(Q4K::quants::<N>(&block[32..], group), N::field(N::bytes(&block[16..]), group, 1, 4))
     }
 }
 
 pub(super) struct Q6K;
 
-impl Format for Q6K {
+impl BlockFormat for Q6K {
     const DTYPE: DType = DType::Q6_K;
     const BITS: u32 = 6;
     const HALVES: bool = true;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         Scales::centered(N::splat_f16(&block[208..]), N::from_pairs(&block[192..]), 32.0)
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
-        let (half, quarter) = (group / 4, group % 4);
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
+        let half = group / 4;
+        let quarter = group % 4;
         let low = N::bytes(&block[64 * half + quarter % 2 * 32..]);
         let high = N::bytes(&block[128 + 32 * half..]);
         N::xor(N::field(low, quarter / 2 * 4, 4, 0), N::field(high, 2 * quarter, 2, 4))
@@ -267,18 +276,18 @@ impl Format for Q6K {
 
 pub(super) struct Iq4Nl;
 
-impl Format for Iq4Nl {
+impl BlockFormat for Iq4Nl {
     const DTYPE: DType = DType::IQ4_NL;
     const BITS: u32 = 8;
     const HAS_OFFSETS: bool = false;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         Q8_0::scales(block)
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], _: usize) -> N::Ints {
         let levels = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
         N::look_up(levels, N::nibbles(&block[2..]))
     }
@@ -286,14 +295,15 @@ impl Format for Iq4Nl {
 
 pub(super) struct Iq4Xs;
 
-impl Format for Iq4Xs {
+impl BlockFormat for Iq4Xs {
     const DTYPE: DType = DType::IQ4_XS;
     const BITS: u32 = 8;
     const HAS_OFFSETS: bool = false;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
-        let (tops, mut steps) = (u64::from(u16::from_le_bytes([block[2], block[3]])), 0);
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
+        let tops = u64::from(u16::from_le_bytes([block[2], block[3]]));
+        let mut steps = 0;
         let lows = u64::from(pod_read_unaligned::<u32>(&block[4..8]));
         for group in 0..8 {
             steps |=
@@ -303,26 +313,26 @@ impl Format for Iq4Xs {
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], group: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
         Iq4Nl::quants::<N>(&block[6 + 16 * group..], 0)
     }
 }
 
-/// A quant is twice the 4-bit float, plus 12: unsigned weights multiply faster.
+/// MXFP4. A quant is twice the 4-bit float plus 12, because unsigned weights multiply faster.
 pub(super) struct Mxfp4;
 
-impl Format for Mxfp4 {
+impl BlockFormat for Mxfp4 {
     const DTYPE: DType = DType::MXFP4;
     const BITS: u32 = 5;
 
     #[inline(always)]
-    fn scales<N: Narrow>(block: &[u8]) -> Scales<N> {
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
         let power = N::from_bits(N::splat_ints(u32::from(block[0]))).into_exponent();
         Scales::whole(power * N::splat(0.5), power * N::splat(-6.0))
     }
 
     #[inline(always)]
-    fn quants<N: Narrow>(block: &[u8], _: usize) -> N::Ints {
+    fn quants<N: Simd8>(block: &[u8], _: usize) -> N::Ints {
         let levels = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
         N::look_up(levels, N::nibbles(&block[1..]))
     }

@@ -1,5 +1,15 @@
-//! Matrix products. A few rows take dot products straight from the stored weights. More rows
-//! share a panel: some rows of the weights, unpacked once so that each has a lane to itself.
+//! Matrix products, for dense weights and for experts.
+//!
+//! [`project`] is the way in. It sorts the rows into batches that use the same weights
+//! ([`row_batches`]), rounds the activations if the weights are quantized ([`q8`]), and shares
+//! blocks of the output among threads.
+//!
+//! A batch of a few rows takes dot products straight from the stored weights. A larger one shares a
+//! packed panel: some rows of the weights, unpacked once so that each has a lane to itself.
+//!
+//! [`Routines`] holds both kinds of code for one weight type. It comes from [`float`], from
+//! [`quantized`] for the block formats in [`formats`], or from [`transposed`] for those in
+//! [`codebooks`].
 
 mod codebook_lanes;
 mod codebooks;
@@ -16,40 +26,41 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use strata_core::task::{Project, Projection, Task};
 use strata_core::{DType, Error, Result};
 
-use super::expression::{ApplyUnary, RUN, Run};
+use super::expression::{ApplyUnary, ElementRun, RUN};
 use super::math;
 use super::memory::{CACHE_LINE, Operands, Workspace};
 use super::simd::{Simd, prefetch};
-use super::thread_pool::Pool;
+use super::thread_pool::ThreadPool;
 
-use q8::{GROUP, SPAN, Span, Stack, TILE_ROWS};
-use row_batches::{Band, Bands};
+use q8::{GROUP, Q8SuperBlock, Q8Tile, SUPER_BLOCK, TILE_ROWS};
+use row_batches::{RowBatch, RowBatches};
 
-/// Whole tiles of either kind. Part of the next panel is fetched before each such strip of rows.
+/// The rows that are multiplied between two prefetches of part of the next panel. It is a whole
+/// number of float tiles and of integer tiles.
 const STRIP_ROWS: usize = 24;
 /// The floats in a panel, which should stay in the first-level cache.
 const PANEL_FLOATS: usize = 6144;
 /// How far ahead of a dot product its weights are fetched. Hardware stops at each page's end.
 const PREFETCH_BYTES: usize = 3072;
 
-/// How many weight rows a panel holds.
+/// Returns how many weight rows a panel holds.
 pub(super) const fn panel_width<S: Simd>() -> usize {
     2 * S::LANES
 }
 
-/// Whole rows of a matrix.
+/// Some whole rows of a weight matrix, as they are stored.
 #[derive(Clone, Copy)]
-struct Weights<'a> {
+struct WeightRows<'a> {
     bytes: &'a [u8],
     row_bytes: usize,
 }
 
-impl<'a> Weights<'a> {
+impl<'a> WeightRows<'a> {
     fn narrow(self, rows: Range<usize>) -> Self {
         Self { bytes: &self.bytes[rows.start * self.row_bytes..rows.end * self.row_bytes], ..self }
     }
 
-    /// Eight rows, for the lanes of a panel. The last row stands in for any past the end.
+    /// Returns eight rows, for the lanes of a panel. The last row stands in for any past the end.
     fn eight(self, first: usize) -> [&'a [u8]; 8] {
         let start =
             |i: usize| ((first + i) * self.row_bytes).min(self.bytes.len() - self.row_bytes);
@@ -61,7 +72,7 @@ impl<'a> Weights<'a> {
 #[derive(Clone, Copy)]
 struct Activations<'a> {
     floats: &'a [f32],
-    /// Spans in a band of few rows, and stacks in any other.
+    /// The rows in 8 bits: [`Q8SuperBlock`]s in a batch of few rows, and [`Q8Tile`]s in any other.
     rounded: &'a [u8],
     first: usize,
     rows: usize,
@@ -74,37 +85,41 @@ impl<'a> Activations<'a> {
         &self.floats[(self.first + row.min(self.rows - 1)) * self.depth..][..self.depth]
     }
 
-    /// The last row stands in for any past the end, so that tiles need no edge.
+    /// Returns the super-blocks of a row. The last row stands in for any past the end, so that
+    /// tiles need no edge case.
     #[inline(always)]
-    fn spans(self, row: usize) -> &'a [Span] {
-        let len = self.depth.div_ceil(SPAN);
+    fn super_blocks(self, row: usize) -> &'a [Q8SuperBlock] {
+        let len = self.depth.div_ceil(SUPER_BLOCK);
         &cast_slice(self.rounded)[(self.first + row.min(self.rows - 1)) * len..][..len]
     }
 
-    /// Those of the tile that starts at `row`.
+    /// Returns the groups of the tile that starts at `row`.
     #[inline(always)]
-    fn stacks(self, row: usize) -> &'a [Stack] {
-        let start = (self.first + row) * rounded_bytes(self.depth) / size_of::<Stack>();
+    fn q8_tiles(self, row: usize) -> &'a [Q8Tile] {
+        let start = (self.first + row) * rounded_bytes(self.depth) / size_of::<Q8Tile>();
         &cast_slice(self.rounded)[start..][..self.depth / GROUP]
     }
 }
 
-/// Takes dot products for a few rows. It is given a panel as scratch, and then the results.
-type Dots = fn(Weights, Activations, &mut [f32], &mut [f32]);
+/// A function that takes dot products for a few rows. It is given a panel as scratch, and then the
+/// results.
+type Dots = fn(WeightRows, Activations, &mut [f32], &mut [f32]);
 
 /// The code for one weight type. Results go to rows that are [`RUN`] floats apart.
 #[derive(Clone, Copy)]
 pub(super) struct Routines {
-    /// Whole blocks as floats.
+    /// Converts whole blocks to floats.
     pub decode: fn(&[u8], &mut [f32]),
     dots: Dots,
     /// How much of the depth a panel holds.
     panel_depth: usize,
-    pack: fn(Weights, Range<usize>, &mut [f32]),
+    /// Unpacks a range of the depth of some weight rows into a panel.
+    pack: fn(WeightRows, Range<usize>, &mut [f32]),
     /// Adds a panel's share to the results.
     multiply: fn(&[f32], Activations, Range<usize>, &mut [f32]),
 }
 
+/// Returns the code for a weight type.
 pub(super) fn routines<S: Simd>(dtype: DType) -> Result<Routines> {
     Ok(match dtype {
         DType::F32 => float::routines::<S, float::F32>(),
@@ -140,23 +155,24 @@ fn weight_types(task: &Task, project: &Project) -> impl Iterator<Item = DType> {
     project.projections.iter().map(|projection| task.spec(projection.weights[0]).dtype)
 }
 
-/// Whether the task needs a normalized or reordered copy of its input as floats, and whether one
-/// rounded to 8 bits.
+/// Returns whether the task needs a normalized or reordered copy of its input as floats, and
+/// whether it needs one rounded to 8 bits.
 fn forms(task: &Task, project: &Project) -> [bool; 2] {
     let has = |quantized| weight_types(task, project).any(|x| x.is_quantized() == quantized);
     [(project.norm.is_some() || project.experts.is_some()) && has(false), has(true)]
 }
 
-/// The room for a rounded row. A tile's stacks fit in the room of its rows.
+/// Returns the room for one rounded row. A tile's [`Q8Tile`]s fit in the room of its rows.
 #[inline(always)]
 fn rounded_bytes(depth: usize) -> usize {
-    const { assert!(TILE_ROWS * size_of::<Span>() == SPAN / GROUP * size_of::<Stack>()) };
-    depth.div_ceil(SPAN) * size_of::<Span>()
+    const { assert!(TILE_ROWS * size_of::<Q8SuperBlock>() == SUPER_BLOCK / GROUP * size_of::<Q8Tile>()) };
+    depth.div_ceil(SUPER_BLOCK) * size_of::<Q8SuperBlock>()
 }
 
-/// The kernel's name, its scratch, and whether it rounds activations.
+/// Returns the kernel's name, its scratch, and whether it rounds activations.
 pub(super) fn describe(task: &Task, project: &Project) -> (String, Vec<usize>, bool) {
-    let (depth, [copied, rounded]) = (task.spec(project.input).row_len(), forms(task, project));
+    let depth = task.spec(project.input).row_len();
+    let [copied, rounded] = forms(task, project);
     let mut types: Vec<_> = weight_types(task, project).map(DType::name).collect();
     types.dedup();
     let routed = if project.experts.is_some() { "expert " } else { "" };
@@ -167,39 +183,54 @@ pub(super) fn describe(task: &Task, project: &Project) -> (String, Vec<usize>, b
     (format!("{routed}{kind} {}", types.join("+")), scratch, rounded)
 }
 
-pub(super) fn project<S: Simd>(x: &Operands, pool: &mut Pool, project: &Project) -> Result<()> {
+/// Runs all the projections of a task.
+pub(super) fn project<S: Simd>(
+    x: &Operands,
+    pool: &mut ThreadPool,
+    project: &Project,
+) -> Result<()> {
     let routines = weight_types(x.task, project).map(routines::<S>).collect::<Result<Vec<_>>>()?;
-    let bands = &Bands::new(x, project);
-    let input = prepare::<S>(x, pool, project, bands);
-    let job = Job { x, input, bands, unary: math::unary::<S>, panel_width: panel_width::<S>() };
-    job.run(pool, &project.projections, &routines);
+    let batches = &RowBatches::new(x, project);
+    let input = prepare::<S>(x, pool, project, batches);
+    let matmul = PreparedMatmul {
+        x,
+        input,
+        batches,
+        unary: math::unary::<S>,
+        panel_width: panel_width::<S>(),
+    };
+    matmul.run(pool, &project.projections, &routines);
     Ok(())
 }
 
 /// Puts the input's rows in their places, normalized and rounded, once for all projections.
 fn prepare<'a, S: Simd>(
     x: &Operands<'a>,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     project: &Project,
-    bands: &Bands,
+    batches: &RowBatches,
 ) -> Activations<'a> {
-    let (spec, input) = (x.spec(project.input), x.floats(project.input));
-    let (depth, [copied, rounded]) = (spec.row_len(), forms(x.task, project));
-    let (places, bytes) = (bands.output_rows.len(), rounded_bytes(depth));
+    let spec = x.spec(project.input);
+    let input = x.floats(project.input);
+    let depth = spec.row_len();
+    let [copied, rounded] = forms(x.task, project);
+    let places = batches.output_rows.len();
+    let bytes = rounded_bytes(depth);
     let outputs_per_input = x.spec(project.projections[0].output).rows() / spec.rows();
     let floats = copied.then(|| x.scratch::<f32>(0));
     let rounded = rounded.then(|| x.scratch::<u8>(usize::from(copied)));
     let count = if copied || rounded.is_some() { places } else { 0 };
     pool.for_rows(count, depth, &|first, workspace| {
-        let unit = bands.unit_from(first);
+        let unit = batches.unit_from(first);
         // SAFETY: here and below, each unit is given out once.
         let mut rounded =
             rounded.map(|all| unsafe { all.part(unit.start * bytes..unit.end * bytes) });
         for place in unit.clone() {
             let mut values =
-                &input[bands.output_rows[place] / outputs_per_input * depth..][..depth];
+                &input[batches.output_rows[place] / outputs_per_input * depth..][..depth];
             if copied || project.norm.is_some() {
-                let ([own], start) = (workspace.floats([depth]), place * depth);
+                let [own] = workspace.floats([depth]);
+                let start = place * depth;
                 let copy = floats.map_or(own, |all| unsafe { all.part(start..start + depth) });
                 copy.copy_from_slice(values);
                 if let Some(norm) = project.norm {
@@ -209,54 +240,57 @@ fn prepare<'a, S: Simd>(
             }
             match (&mut rounded, unit.len()) {
                 (None, _) => {}
-                (Some(to), 1) => q8::into_spans::<S::Narrow>(values, cast_slice_mut(to)),
+                (Some(to), 1) => q8::into_super_blocks::<S::Simd8>(values, cast_slice_mut(to)),
                 (Some(to), _) => {
-                    q8::into_stacks::<S::Narrow>(values, cast_slice_mut(to), place - first)
+                    q8::into_tiles::<S::Simd8>(values, cast_slice_mut(to), place - first)
                 }
             }
         }
     });
-    // SAFETY: the job above was the only one to write them.
+    // SAFETY: the loop above was the only one to write them.
     let floats = floats.map_or(input, |all| unsafe { all.written() });
     let rounded = rounded.map_or(&[][..], |all| unsafe { &all.written()[..places * bytes] });
     Activations { floats, rounded, first: 0, rows: places, depth }
 }
 
-struct Job<'a> {
+/// A task whose input is prepared, and whose output is computed block by block.
+struct PreparedMatmul<'a> {
     x: &'a Operands<'a>,
     input: Activations<'a>,
-    bands: &'a Bands,
+    batches: &'a RowBatches,
     unary: ApplyUnary,
     panel_width: usize,
 }
 
-impl Job<'_> {
-    fn run(&self, pool: &mut Pool, projections: &[Projection], routines: &[Routines]) {
+impl PreparedMatmul<'_> {
+    fn run(&self, pool: &mut ThreadPool, projections: &[Projection], routines: &[Routines]) {
         let len = |projection: &Projection| self.x.spec(projection.output).row_len();
-        let bands = &self.bands.list;
-        let width = self.width(projections.iter().map(len).sum::<usize>() * bands.len(), pool);
+        let batches = &self.batches.list;
+        let width = self.width(projections.iter().map(len).sum::<usize>() * batches.len(), pool);
         let column_blocks = || {
             let blocks = projections.iter().zip(routines);
             blocks.map(|(projection, routines)| {
                 (projection, routines, len(projection).div_ceil(width))
             })
         };
-        let per_band: usize = column_blocks().map(|(_, _, count)| count).sum();
-        pool.run(per_band * bands.len(), &|item, workspace| {
-            let (band, mut block) = (&bands[item / per_band], item % per_band);
+        let per_batch: usize = column_blocks().map(|(_, _, count)| count).sum();
+        pool.run(per_batch * batches.len(), &|item, workspace| {
+            let batch = &batches[item / per_batch];
+            let mut block = item % per_batch;
             for (projection, routines, count) in column_blocks() {
                 if block < count {
                     let columns = block * width..len(projection).min((block + 1) * width);
-                    return self.block(projection, routines, band, columns, workspace);
+                    return self.block(projection, routines, batch, columns, workspace);
                 }
                 block -= count;
             }
         });
     }
 
-    /// The columns in an item: as many as leave each thread enough items to even out the end.
-    fn width(&self, columns: usize, pool: &Pool) -> usize {
-        let (step, items) = if self.bands.list.iter().all(|band| band.is_few) {
+    /// Returns the columns in one item of work: as many as leave each thread enough items to even
+    /// out the end.
+    fn width(&self, columns: usize, pool: &ThreadPool) -> usize {
+        let (step, items) = if self.batches.list.iter().all(|batch| batch.is_few) {
             (16, 8)
         } else {
             (self.panel_width, 4)
@@ -264,24 +298,26 @@ impl Job<'_> {
         (columns / (items * pool.threads()) / step * step).clamp(step, RUN)
     }
 
+    /// Computes some columns of the output for one batch of rows.
     fn block(
         &self,
         projection: &Projection,
         routines: &Routines,
-        &Band { first, rows, expert, slot, is_few }: &Band,
+        &RowBatch { first, rows, expert, slot, is_few }: &RowBatch,
         columns: Range<usize>,
         workspace: &mut Workspace,
     ) {
-        let (input, output_rows) =
-            (Activations { first, rows, ..self.input }, &self.bands.output_rows[first..][..rows]);
-        let (spec, output) = (self.x.spec(projection.output), self.x.output(projection.output));
+        let input = Activations { first, rows, ..self.input };
+        let output_rows = &self.batches.output_rows[first..][..rows];
+        let spec = self.x.spec(projection.output);
+        let output = self.x.output(projection.output);
         let skipped = slot * spec.row_len();
         let len = input.rows.next_multiple_of(TILE_ROWS) * RUN;
         let [first, second, panel] = workspace.floats([len, len, PANEL_FLOATS]);
         for (&weight, results) in projection.weights.iter().zip([&mut *first, &mut *second]) {
             let row_bytes = self.x.spec(weight).dtype.bytes(input.depth);
             let [from, to] = [columns.start, columns.end].map(|row| (skipped + row) * row_bytes);
-            let weights = Weights { bytes: self.x.part(weight, from..to), row_bytes };
+            let weights = WeightRows { bytes: self.x.part(weight, from..to), row_bytes };
             match is_few {
                 true => (routines.dots)(weights, input, panel, results),
                 false => self.by_panels(routines, weights, input, panel, results),
@@ -289,20 +325,24 @@ impl Job<'_> {
         }
 
         for (&row, at) in output_rows.iter().zip((0..).step_by(RUN)) {
-            let (operands, unary, shape) = (self.x, self.unary, &spec.shape[..]);
+            let operands = self.x;
+            let unary = self.unary;
+            let shape = &spec.shape[..];
             let products = [&first[at..], &second[at..]];
             let start = row * spec.row_len();
             // SAFETY: these columns of these rows belong to this item alone.
             let out = unsafe { output.part(start + columns.start..start + columns.end) };
-            let run = Run { operands, unary, shape, row, column: columns.start, expert, products };
+            let run =
+                ElementRun { operands, unary, shape, row, column: columns.start, expert, products };
             run.evaluate(&projection.value, out);
         }
     }
 
+    /// Multiplies panel by panel, and prefetches the weights of the next panel meanwhile.
     fn by_panels(
         &self,
         routines: &Routines,
-        weights: Weights,
+        weights: WeightRows,
         input: Activations,
         panel: &mut [f32],
         results: &mut [f32],
@@ -311,15 +351,15 @@ impl Job<'_> {
         let across = columns.div_ceil(self.panel_width);
         let count = across * input.depth.div_ceil(routines.panel_depth);
         let part = |index: usize| {
-            let (column, start) =
-                (index % across * self.panel_width, index / across * routines.panel_depth);
+            let column = index % across * self.panel_width;
+            let start = index / across * routines.panel_depth;
             let rows = weights.narrow(column..columns.min(column + self.panel_width));
             (column, rows, start..input.depth.min(start + routines.panel_depth))
         };
         results.fill(0.0);
         for index in 0..count {
-            let ((column, rows, depth), (_, next, next_depth)) =
-                (part(index), part((index + 1) % count));
+            let (column, rows, depth) = part(index);
+            let (_, next, next_depth) = part((index + 1) % count);
             (routines.pack)(rows, depth.clone(), panel);
             let [from, to] =
                 [next_depth.start, next_depth.end].map(|k| k * next.row_bytes / input.depth);

@@ -6,18 +6,21 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::math::ROUNDER;
-use crate::simd::{Narrow, vectorized};
+use crate::simd::{Simd8, vectorized};
 
+/// The values that share a scale.
 pub(super) const GROUP: usize = 32;
-pub(super) const SPAN: usize = 8 * GROUP;
+/// The values in a super-block, as in the K-quants.
+pub(super) const SUPER_BLOCK: usize = 8 * GROUP;
 
+/// The rows of activations in a register tile.
 pub(super) const TILE_ROWS: usize = 4;
 
-/// For dot products: eight groups, so that their scales make one vector. A row's last span may
-/// have fewer.
+/// Eight groups of one row, for dot products. Their scales make one vector. A row's last
+/// super-block may have fewer groups.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-pub(super) struct Span {
+pub(super) struct Q8SuperBlock {
     /// Signed bytes, four to a word.
     pub quants: [[u32; 8]; 8],
     pub scales: [f32; 8],
@@ -27,11 +30,11 @@ pub(super) struct Span {
     pub half_sums: [[f32; 8]; 2],
 }
 
-/// For panels: the same group of each row of a tile, so that the tile reads one stream. The fields
-/// are those of [`Span`].
+/// The same group of each row of a tile, for panels, so that the tile reads one stream. The fields
+/// are those of [`Q8SuperBlock`].
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-pub(super) struct Stack {
+pub(super) struct Q8Tile {
     pub quants: [[u32; 8]; TILE_ROWS],
     pub scales: [f32; TILE_ROWS],
     pub sums: [f32; TILE_ROWS],
@@ -39,12 +42,12 @@ pub(super) struct Stack {
 }
 
 // SAFETY, for all four: they are whole cache lines of numbers, with no padding.
-unsafe impl Zeroable for Span {}
-unsafe impl Pod for Span {}
-unsafe impl Zeroable for Stack {}
-unsafe impl Pod for Stack {}
+unsafe impl Zeroable for Q8SuperBlock {}
+unsafe impl Pod for Q8SuperBlock {}
+unsafe impl Zeroable for Q8Tile {}
+unsafe impl Pod for Q8Tile {}
 
-/// Rounds a group into one place of a [`Span`] or a [`Stack`].
+/// Rounds a group into one place of a [`Q8SuperBlock`] or a [`Q8Tile`].
 macro_rules! round_into {
     ($to:expr, $place:expr, $values:expr) => {{
         let (scale, [first, second]) = round_group::<N>($values, &mut $to.quants[$place]);
@@ -55,26 +58,30 @@ macro_rules! round_into {
     }};
 }
 
-pub(super) fn into_spans<N: Narrow>(row: &[f32], spans: &mut [Span]) {
+/// Rounds a row into super-blocks.
+pub(super) fn into_super_blocks<N: Simd8>(row: &[f32], super_blocks: &mut [Q8SuperBlock]) {
     vectorized!(N, {
         for (group, values) in row.as_chunks().0.iter().enumerate() {
-            round_into!(spans[group / 8], group % 8, values);
+            round_into!(super_blocks[group / 8], group % 8, values);
         }
     })
 }
 
-pub(super) fn into_stacks<N: Narrow>(row: &[f32], stacks: &mut [Stack], place: usize) {
+/// Rounds a row into row `place` of a tile.
+pub(super) fn into_tiles<N: Simd8>(row: &[f32], q8_tiles: &mut [Q8Tile], place: usize) {
     vectorized!(N, {
-        for (values, stack) in row.as_chunks().0.iter().zip(stacks) {
-            round_into!(stack, place, values);
+        for (values, q8_tile) in row.as_chunks().0.iter().zip(q8_tiles) {
+            round_into!(q8_tile, place, values);
         }
     })
 }
 
-/// Gives the scale, and the sums of the two halves of the quants.
+/// Writes a group's quants, and returns its scale and the sums of the two halves of the quants.
 #[inline(always)]
-fn round_group<N: Narrow>(values: &[f32; GROUP], quants: &mut [u32; 8]) -> (f32, [f32; 2]) {
-    let (mut x, mut largest, mut zero_or_nan) = ([N::zero(); 4], N::zero(), N::zero());
+fn round_group<N: Simd8>(values: &[f32; GROUP], quants: &mut [u32; 8]) -> (f32, [f32; 2]) {
+    let mut x = [N::zero(); 4];
+    let mut largest = N::zero();
+    let mut zero_or_nan = N::zero();
     for (i, x) in x.iter_mut().enumerate() {
         *x = N::load(&values[8 * i..]);
         largest = largest.max(x.abs());

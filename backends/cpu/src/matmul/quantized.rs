@@ -1,23 +1,23 @@
-//! Integer products of any [`Format`] with rounded activations.
+//! Integer products of any [`BlockFormat`] with rounded activations.
 
 // Indices keep the parallel arrays of a register tile side by side.
 #![allow(clippy::needless_range_loop)]
 
 use std::ops::Range;
 
-use super::formats::{Format, Scales};
-use super::q8::{GROUP, Span, Stack, TILE_ROWS};
-use super::{Activations, Dots, PANEL_FLOATS, PREFETCH_BYTES, Routines, Weights, panel_width};
+use super::formats::{BlockFormat, Scales};
+use super::q8::{GROUP, Q8SuperBlock, Q8Tile, TILE_ROWS};
+use super::{Activations, Dots, PANEL_FLOATS, PREFETCH_BYTES, Routines, WeightRows, panel_width};
 use crate::expression::RUN;
 use crate::memory::CACHE_LINE;
-use crate::simd::{Narrow, Simd, prefetch, vectorized};
+use crate::simd::{Simd, Simd8, prefetch, vectorized};
 
 /// A group in a panel is twelve lines, each with a word for every weight row: eight lines of four
 /// quants, then a line of scales and a line of offsets for each half of the group.
 const GROUP_LINES: usize = 12;
 const SCALE_LINE: usize = 8;
 
-/// Repeats a block for each group of a span, so that its shifts and lanes are constants.
+/// Repeats a block for each group of a super-block, so that its shifts and lanes are constants.
 macro_rules! for_each_group {
     ($group:ident, $body:block) => {
         for_each_group!($group, $body, 0 1 2 3 4 5 6 7)
@@ -27,19 +27,19 @@ macro_rules! for_each_group {
     }};
 }
 
-pub(super) fn routines<S: Simd, F: Format>() -> Routines {
-    routines_with::<S, F>(dots::<S::Narrow, F>)
+pub(super) fn routines<S: Simd, F: BlockFormat>() -> Routines {
+    routines_with::<S, F>(dots::<S::Simd8, F>)
 }
 
-/// For a format that has dot products of its own.
-pub(super) fn routines_with<S: Simd, F: Format>(dots: Dots) -> Routines {
+/// Returns the code for a format that has dot products of its own.
+pub(super) fn routines_with<S: Simd, F: BlockFormat>(dots: Dots) -> Routines {
     const { assert!(F::BITS < 7 || F::HALVES == (F::BITS == 7)) };
     Routines {
-        decode: decode::<S::Narrow, F>,
+        decode: decode::<S::Simd8, F>,
         dots,
         panel_depth: PANEL_FLOATS / (GROUP_LINES * panel_width::<S>()) * GROUP,
         pack: |weights, depth, panel| {
-            pack::<S::Narrow, F>(weights, depth, panel, panel_width::<S>(), S::SIGNED_WEIGHTS);
+            pack::<S::Simd8, F>(weights, depth, panel, panel_width::<S>(), S::SIGNED_WEIGHTS);
         },
         // Once in a panel, formats differ in so little that they share a few kernels.
         multiply: match (F::BITS, F::HALVES) {
@@ -54,7 +54,7 @@ pub(super) fn routines_with<S: Simd, F: Format>(dots: Dots) -> Routines {
     }
 }
 
-fn decode<N: Narrow, F: Format>(bytes: &[u8], out: &mut [f32]) {
+fn decode<N: Simd8, F: BlockFormat>(bytes: &[u8], out: &mut [f32]) {
     vectorized!(N, {
         for (block, out) in bytes.chunks_exact(F::BYTES).zip(out.chunks_mut(F::GROUPS * GROUP)) {
             let Scales { scales, offsets } = F::scales::<N>(block);
@@ -62,8 +62,8 @@ fn decode<N: Narrow, F: Format>(bytes: &[u8], out: &mut [f32]) {
                 let words = N::from_bits(F::quants::<N>(block, group)).lanes();
                 let quants: &[[i8; GROUP / 2]] = bytemuck::cast_slice(&words);
                 for (half, out) in out.chunks_mut(GROUP / 2).enumerate() {
-                    let (scale, offset) =
-                        (scales[half].lanes()[group], offsets[half].lanes()[group]);
+                    let scale = scales[half].lanes()[group];
+                    let offset = offsets[half].lanes()[group];
                     for (out, &quant) in out.iter_mut().zip(&quants[half]) {
                         *out = scale * f32::from(quant) + offset;
                     }
@@ -73,7 +73,12 @@ fn decode<N: Narrow, F: Format>(bytes: &[u8], out: &mut [f32]) {
     })
 }
 
-fn dots<N: Narrow, F: Format>(weights: Weights, x: Activations, _: &mut [f32], out: &mut [f32]) {
+fn dots<N: Simd8, F: BlockFormat>(
+    weights: WeightRows,
+    x: Activations,
+    _: &mut [f32],
+    out: &mut [f32],
+) {
     let mut row = 0;
     while row < x.rows {
         let out = &mut out[row * RUN..];
@@ -86,14 +91,14 @@ fn dots<N: Narrow, F: Format>(weights: Weights, x: Activations, _: &mut [f32], o
     }
 }
 
-/// Gives the number of rows done.
-fn dot_rows<N: Narrow, F: Format, const R: usize>(
-    weights: Weights,
+/// Takes the dot products of `R` rows from `first` on, and returns `R`.
+fn dot_rows<N: Simd8, F: BlockFormat, const R: usize>(
+    weights: WeightRows,
     x: Activations,
     first: usize,
     out: &mut [f32],
 ) -> usize {
-    let rows: [_; R] = std::array::from_fn(|row| x.spans(first + row));
+    let rows: [_; R] = std::array::from_fn(|row| x.super_blocks(first + row));
     vectorized!(N, {
         for (column, stored) in weights.bytes.chunks_exact(weights.row_bytes).enumerate() {
             let mut sums = Sums { products: [[N::zero(); 2]; R], offsets: [N::zero(); R] };
@@ -114,23 +119,26 @@ fn dot_rows<N: Narrow, F: Format, const R: usize>(
     R
 }
 
+/// The accumulators of the dot products of `R` rows with one row of weights.
 struct Sums<N, const R: usize> {
-    /// Two for each row, which take turns so that one addition need not wait for the last.
+    /// Two for each row, which alternate so that one addition need not wait for the last.
     products: [[N; 2]; R],
     offsets: [N; R],
 }
 
-impl<N: Narrow, const R: usize> Sums<N, R> {
+impl<N: Simd8, const R: usize> Sums<N, R> {
     #[inline(always)]
-    fn add_large_blocks<F: Format>(&mut self, stored: &[u8], rows: [&[Span]; R]) {
+    fn add_large_blocks<F: BlockFormat>(&mut self, stored: &[u8], rows: [&[Q8SuperBlock]; R]) {
         for (index, block) in stored.chunks_exact(F::BYTES).enumerate() {
-            prefetch_span::<F>(block);
-            let (Scales { scales, offsets }, x) = (F::scales::<N>(block), spans_at(rows, index));
+            prefetch_super_block::<F>(block);
+            let Scales { scales, offsets } = F::scales::<N>(block);
+            let x = super_blocks_at(rows, index);
             let mut factors = [scales; R];
             for row in 0..R {
                 let own = N::load(&x[row].scales);
                 factors[row] = [scales[0] * own, scales[1] * own];
-                let (sum, halves) = (&mut self.offsets[row], &x[row].half_sums);
+                let sum = &mut self.offsets[row];
+                let halves = &x[row].half_sums;
                 if F::HAS_OFFSETS && F::HALVES {
                     *sum = offsets[0].mul_add(N::load(&halves[0]), *sum);
                     *sum = offsets[1].mul_add(N::load(&halves[1]), *sum);
@@ -148,29 +156,35 @@ impl<N: Narrow, const R: usize> Sums<N, R> {
     }
 
     #[inline(always)]
-    fn add_small_blocks<F: Format>(&mut self, stored: &[u8], rows: [&[Span]; R]) {
+    fn add_small_blocks<F: BlockFormat>(&mut self, stored: &[u8], rows: [&[Q8SuperBlock]; R]) {
         const { assert!(F::GROUPS == 8 || !F::HALVES) };
-        let spans = stored.chunks_exact(F::SPAN_BYTES);
-        let (last, rest) = (spans.len(), spans.remainder());
-        for (index, blocks) in spans.enumerate() {
-            prefetch_span::<F>(blocks);
-            let x = spans_at(rows, index);
+        let super_blocks = stored.chunks_exact(F::SUPER_BLOCK_BYTES);
+        let last = super_blocks.len();
+        let rest = super_blocks.remainder();
+        for (index, blocks) in super_blocks.enumerate() {
+            prefetch_super_block::<F>(blocks);
+            let x = super_blocks_at(rows, index);
             for_each_group!(group, {
                 self.add_small_block::<F>(&blocks[group / F::GROUPS * F::BYTES..], x, group);
             });
         }
-        prefetch_span::<F>(rest);
+        prefetch_super_block::<F>(rest);
         for (first, block) in (0..8).step_by(F::GROUPS).zip(rest.chunks_exact(F::BYTES)) {
             for group in first..first + F::GROUPS {
-                self.add_small_block::<F>(block, spans_at(rows, last), group);
+                self.add_small_block::<F>(block, super_blocks_at(rows, last), group);
             }
         }
     }
 
     #[inline(always)]
-    fn add_small_block<F: Format>(&mut self, block: &[u8], x: [&Span; R], group: usize) {
-        let (Scales { scales, offsets }, quants) =
-            (F::scales::<N>(block), F::quants::<N>(block, group % F::GROUPS));
+    fn add_small_block<F: BlockFormat>(
+        &mut self,
+        block: &[u8],
+        x: [&Q8SuperBlock; R],
+        group: usize,
+    ) {
+        let Scales { scales, offsets } = F::scales::<N>(block);
+        let quants = F::quants::<N>(block, group % F::GROUPS);
         for row in 0..R {
             self.add::<F>(row, group, quants, x[row], scales[0] * N::splat(x[row].scales[group]));
             if F::HAS_OFFSETS {
@@ -181,7 +195,14 @@ impl<N: Narrow, const R: usize> Sums<N, R> {
     }
 
     #[inline(always)]
-    fn add<F: Format>(&mut self, row: usize, group: usize, quants: N::Ints, x: &Span, factor: N) {
+    fn add<F: BlockFormat>(
+        &mut self,
+        row: usize,
+        group: usize,
+        quants: N::Ints,
+        x: &Q8SuperBlock,
+        factor: N,
+    ) {
         let x = N::bytes(bytemuck::cast_slice(&x.quants[group]));
         let [older, newer] = self.products[row];
         self.products[row] = [newer, N::products(F::BITS, quants, x).mul_add(factor, older)];
@@ -189,24 +210,28 @@ impl<N: Narrow, const R: usize> Sums<N, R> {
 }
 
 #[inline(always)]
-pub(super) fn spans_at<const R: usize>(rows: [&[Span]; R], index: usize) -> [&Span; R] {
-    let mut spans = [&rows[0][index]; R];
+pub(super) fn super_blocks_at<const R: usize>(
+    rows: [&[Q8SuperBlock]; R],
+    index: usize,
+) -> [&Q8SuperBlock; R] {
+    let mut super_blocks = [&rows[0][index]; R];
     for row in 1..R {
-        spans[row] = &rows[row][index];
+        super_blocks[row] = &rows[row][index];
     }
-    spans
+    super_blocks
 }
 
-/// Asks for a span's worth of the weights that come later.
+/// Asks for a super-block's worth of the weights that come later.
 #[inline(always)]
-pub(super) fn prefetch_span<F: Format>(now: &[u8]) {
-    for line in 0..F::SPAN_BYTES.div_ceil(CACHE_LINE) {
+pub(super) fn prefetch_super_block<F: BlockFormat>(now: &[u8]) {
+    for line in 0..F::SUPER_BLOCK_BYTES.div_ceil(CACHE_LINE) {
         prefetch(now.as_ptr().wrapping_add(PREFETCH_BYTES + line * CACHE_LINE));
     }
 }
 
-fn pack<N: Narrow, F: Format>(
-    weights: Weights,
+/// Unpacks weights into a panel, in the layout that [`GROUP_LINES`] describes.
+fn pack<N: Simd8, F: BlockFormat>(
+    weights: WeightRows,
     depth: Range<usize>,
     panel: &mut [f32],
     width: usize,
@@ -227,13 +252,14 @@ fn pack<N: Narrow, F: Format>(
                 }
                 pack_scales::<N, F>(stored, bias, &mut lines[first..], width);
                 for group in 0..F::GROUPS {
-                    let (mut quants, bias) = ([N::zero(); 8], u32::from_ne_bytes([bias; 4]));
+                    let mut quants = [N::zero(); 8];
+                    let bias = u32::from_ne_bytes([bias; 4]);
                     for lane in 0..8 {
                         let unpacked = F::quants::<N>(stored[lane], group);
                         quants[lane] = N::from_bits(N::xor(unpacked, N::splat_ints(bias)));
                     }
-                    let (quants, lines) =
-                        (N::transpose(quants), &mut lines[group * GROUP_LINES * width..]);
+                    let quants = N::transpose(quants);
+                    let lines = &mut lines[group * GROUP_LINES * width..];
                     for line in 0..8 {
                         quants[line].store(&mut lines[line * width + first..]);
                     }
@@ -244,7 +270,7 @@ fn pack<N: Narrow, F: Format>(
 }
 
 #[inline(always)]
-fn pack_scales<N: Narrow, F: Format>(
+fn pack_scales<N: Simd8, F: BlockFormat>(
     blocks: [&[u8]; 8],
     bias: u8,
     lines: &mut [f32],
@@ -267,7 +293,7 @@ fn pack_scales<N: Narrow, F: Format>(
     }
 }
 
-/// `PARTS` is the number of scales in a group.
+/// Adds the products with one panel to `out`. `PARTS` is the number of scales in a group.
 fn multiply<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
     panel: &[f32],
     x: Activations,
@@ -277,11 +303,13 @@ fn multiply<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
     vectorized!(S, {
         for first in (0..x.rows).step_by(TILE_ROWS) {
             let out = &mut out[first * RUN..][..(TILE_ROWS - 1) * RUN + panel_width::<S>()];
-            let stacks = &x.stacks(first)[depth.start / GROUP..depth.end / GROUP];
+            let q8_tiles = &x.q8_tiles(first)[depth.start / GROUP..depth.end / GROUP];
             let mut results = [[S::zero(); 2]; TILE_ROWS];
-            for (lines, stack) in panel.chunks_exact(GROUP_LINES * panel_width::<S>()).zip(stacks) {
+            for (lines, q8_tile) in
+                panel.chunks_exact(GROUP_LINES * panel_width::<S>()).zip(q8_tiles)
+            {
                 for part in 0..PARTS {
-                    tile::<S, BITS, PARTS, OFFSETS>(lines, stack, part, &mut results);
+                    tile::<S, BITS, PARTS, OFFSETS>(lines, q8_tile, part, &mut results);
                 }
             }
             for row in 0..TILE_ROWS {
@@ -298,7 +326,7 @@ fn multiply<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
 #[inline(always)]
 fn tile<S: Simd, const BITS: u32, const PARTS: usize, const OFFSETS: bool>(
     lines: &[f32],
-    x: &Stack,
+    x: &Q8Tile,
     part: usize,
     results: &mut [[S; 2]; TILE_ROWS],
 ) {

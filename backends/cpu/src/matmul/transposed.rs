@@ -7,49 +7,49 @@
 // Indices keep the parallel arrays of a register tile side by side.
 #![allow(clippy::needless_range_loop)]
 
-use super::formats::{Format, Scales};
-use super::q8::{Span, TILE_ROWS};
-use super::quantized::{self, prefetch_span};
-use super::{Activations, PANEL_FLOATS, Routines, Weights};
+use super::formats::{BlockFormat, Scales};
+use super::q8::{Q8SuperBlock, TILE_ROWS};
+use super::quantized::{self, prefetch_super_block};
+use super::{Activations, PANEL_FLOATS, Routines, WeightRows};
 use crate::expression::RUN;
-use crate::simd::{Narrow, Simd, vectorized};
+use crate::simd::{Simd, Simd8, vectorized};
 
-/// A span's quants, or the indices of a block's entries: eight lines, each with a word of each group.
-pub(super) type Lines = [[u32; 8]; 8];
+/// A super-block's quants, or the indices of a block's entries: eight lines, each with a word of each group.
+pub(super) type WordLines = [[u32; 8]; 8];
 
-/// The spans of each row whose quants are transposed at a time.
-const SPANS: usize = PANEL_FLOATS / TILE_ROWS / 64;
+/// The super-blocks of each row whose quants are transposed at a time.
+const SUPER_BLOCKS: usize = PANEL_FLOATS / TILE_ROWS / 64;
 
 /// A format whose blocks can be unpacked with a group in each lane.
-pub(super) trait Transposed: Format {
+pub(super) trait Transposed: BlockFormat {
     /// Writes the indices of the block's entries, if they have to be put together from parts.
     #[inline(always)]
-    fn indices<N: Narrow>(_block: &[u8], _indices: &mut Lines) {}
+    fn indices<N: Simd8>(_block: &[u8], _indices: &mut WordLines) {}
 
-    /// For each group, a bit for each weight that is negative.
+    /// Returns, for each group, a bit for each weight that is negative.
     #[inline(always)]
-    fn signs<N: Narrow>(_block: &[u8]) -> N::Ints {
+    fn signs<N: Simd8>(_block: &[u8]) -> N::Ints {
         N::splat_ints(0)
     }
 
-    /// The eight quants of each group that start at `8 * quarter`, in two vectors.
+    /// Returns the eight quants of each group that start at `8 * quarter`, in two vectors.
     ///
     /// # Safety
     /// `indices` are zeros, or were written by [`Self::indices`].
-    unsafe fn quarter<N: Narrow>(
+    unsafe fn quarter<N: Simd8>(
         block: &[u8],
-        indices: &Lines,
+        indices: &WordLines,
         signs: N::Ints,
         quarter: usize,
     ) -> [N::Ints; 2];
 }
 
 pub(super) fn routines<S: Simd, F: Transposed>() -> Routines {
-    quantized::routines_with::<S, F>(dots::<S::Narrow, F>)
+    quantized::routines_with::<S, F>(dots::<S::Simd8, F>)
 }
 
-fn dots<N: Narrow, F: Transposed>(
-    weights: Weights,
+fn dots<N: Simd8, F: Transposed>(
+    weights: WeightRows,
     x: Activations,
     panel: &mut [f32],
     out: &mut [f32],
@@ -65,44 +65,45 @@ fn dots<N: Narrow, F: Transposed>(
     }
 }
 
-/// Returns the number of rows done.
-fn dot_rows<N: Narrow, F: Transposed, const R: usize>(
-    weights: Weights,
+/// Takes the dot products of `R` rows from `first` on, and returns `R`.
+fn dot_rows<N: Simd8, F: Transposed, const R: usize>(
+    weights: WeightRows,
     x: Activations,
     first: usize,
     panel: &mut [f32],
     out: &mut [f32],
 ) -> usize {
-    let rows: [_; R] = std::array::from_fn(|row| x.spans(first + row));
-    let quants: &mut [Lines] = bytemuck::cast_slice_mut(panel);
+    let rows: [_; R] = std::array::from_fn(|row| x.super_blocks(first + row));
+    let quants: &mut [WordLines] = bytemuck::cast_slice_mut(panel);
     vectorized!(N, {
-        for start in (0..rows[0].len()).step_by(SPANS) {
-            let len = SPANS.min(rows[0].len() - start);
-            let (quants, mut spans) = (quants[..len * R].as_chunks_mut::<R>().0, rows);
+        for start in (0..rows[0].len()).step_by(SUPER_BLOCKS) {
+            let len = SUPER_BLOCKS.min(rows[0].len() - start);
+            let quants = quants[..len * R].as_chunks_mut::<R>().0;
+            let mut super_blocks = rows;
             for row in 0..R {
-                spans[row] = &rows[row][start..][..len];
-                for (span, quants) in spans[row].iter().zip(&mut *quants) {
-                    transpose::<N>(&span.quants, &mut quants[row]);
+                super_blocks[row] = &rows[row][start..][..len];
+                for (super_block, quants) in super_blocks[row].iter().zip(&mut *quants) {
+                    transpose::<N>(&super_block.quants, &mut quants[row]);
                 }
             }
             // The indices are written a block ahead, so that reading them need not wait.
-            let mut indices = [Lines::default(); 2];
-            let mut turn = 0;
+            let mut indices = [WordLines::default(); 2];
+            let mut current = 0;
             F::indices::<N>(&weights.bytes[start * F::BYTES..][..F::BYTES], &mut indices[0]);
             for column in 0..weights.bytes.len() / weights.row_bytes {
                 let at = column * weights.row_bytes + start * F::BYTES;
                 let blocks = weights.bytes[at..][..len * F::BYTES].chunks_exact(F::BYTES);
                 let mut sums = [N::zero(); R];
                 for (index, (block, quants)) in blocks.zip(&*quants).enumerate() {
-                    prefetch_span::<F>(block);
+                    prefetch_super_block::<F>(block);
                     let next =
                         if index + 1 < len { (index + 1) * F::BYTES } else { weights.row_bytes };
                     if let Some(next) = weights.bytes.get(at + next..at + next + F::BYTES) {
-                        F::indices::<N>(next, &mut indices[1 - turn]);
+                        F::indices::<N>(next, &mut indices[1 - current]);
                     }
-                    let x = quantized::spans_at(spans, index);
-                    add_block::<N, F, R>(block, &indices[turn], quants, x, &mut sums);
-                    turn = 1 - turn;
+                    let x = quantized::super_blocks_at(super_blocks, index);
+                    add_block::<N, F, R>(block, &indices[current], quants, x, &mut sums);
+                    current = 1 - current;
                 }
                 for row in 0..R {
                     let out = &mut out[row * RUN + column];
@@ -115,7 +116,7 @@ fn dot_rows<N: Narrow, F: Transposed, const R: usize>(
 }
 
 #[inline(always)]
-fn transpose<N: Narrow>(from: &Lines, to: &mut Lines) {
+fn transpose<N: Simd8>(from: &WordLines, to: &mut WordLines) {
     let mut lines = [N::zero(); 8];
     for line in 0..8 {
         lines[line] = N::from_bits(N::bytes(bytemuck::cast_slice(&from[line])));
@@ -126,12 +127,13 @@ fn transpose<N: Narrow>(from: &Lines, to: &mut Lines) {
     }
 }
 
+/// Adds the products of one block of weights with each row to `sums`.
 #[inline(always)]
-fn add_block<N: Narrow, F: Transposed, const R: usize>(
+fn add_block<N: Simd8, F: Transposed, const R: usize>(
     block: &[u8],
-    indices: &Lines,
-    quants: &[Lines; R],
-    x: [&Span; R],
+    indices: &WordLines,
+    quants: &[WordLines; R],
+    x: [&Q8SuperBlock; R],
     sums: &mut [N; R],
 ) {
     let Scales { scales, offsets } = F::scales::<N>(block);

@@ -1,10 +1,12 @@
-//! SAFETY, for every block here: the instruction set was detected (see the parent module), and
-//! each access to memory is within a slice or is vouched for by the caller.
+//! The vectors of AVX2.
+//!
+//! SAFETY, for every block here: the instruction set was detected (see the parent module), and each
+//! access to memory is within a slice or is vouched for by the caller.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Narrow, Simd};
+use super::{Simd, Simd8};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(__m256);
@@ -17,19 +19,20 @@ impl Avx2 {
     }
 }
 
-macro_rules! whole {
+/// Applies an intrinsic to two vectors.
+macro_rules! binary_op {
     ($function:expr, $a:expr, $b:expr) => {
         Self(unsafe { $function($a.0, $b.0) })
     };
 }
 
-operators!(Avx2, whole, _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
+operators!(Avx2, binary_op, _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
 
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const SIGNED_WEIGHTS: bool = true;
     type Ints = __m256i;
-    type Narrow = Self;
+    type Simd8 = Self;
 
     inlined! {
         fn enable<R>(body: impl FnOnce() -> R) -> R {
@@ -70,15 +73,15 @@ impl Simd for Avx2 {
         }
 
         fn max(self, other: Self) -> Self {
-            whole!(_mm256_max_ps, self, other)
+            binary_op!(_mm256_max_ps, self, other)
         }
 
         fn abs(self) -> Self {
-            whole!(_mm256_andnot_ps, Self::splat(-0.0), self)
+            binary_op!(_mm256_andnot_ps, Self::splat(-0.0), self)
         }
 
         fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self {
-            let below = whole!(_mm256_cmp_ps::<_CMP_LT_OQ>, self, limit);
+            let below = binary_op!(_mm256_cmp_ps::<_CMP_LT_OQ>, self, limit);
             Self(unsafe { _mm256_blendv_ps(otherwise.0, then.0, below.0) })
         }
 
@@ -115,7 +118,7 @@ impl Simd for Avx2 {
         fn dot(bits: u32, sums: __m256i, weights: [__m256i; 2], x: [__m256i; 2]) -> __m256i {
             let [first, second] = [pairs(bits, weights[0], x[0]), pairs(bits, weights[1], x[1])];
             unsafe {
-                pinned(match bits {
+                keep_in_register(match bits {
                     ..=4 => _mm256_add_epi16(sums, _mm256_add_epi16(first, second)),
                     5..=6 => _mm256_add_epi32(sums, widen(_mm256_add_epi16(first, second))),
                     _ => _mm256_add_epi32(sums, _mm256_add_epi32(widen(first), widen(second))),
@@ -129,7 +132,7 @@ impl Simd for Avx2 {
     }
 }
 
-impl Narrow for Avx2 {
+impl Simd8 for Avx2 {
     inlined! {
         fn from_bits(bits: __m256i) -> Self {
             Self(unsafe { _mm256_castsi256_ps(bits) })
@@ -197,22 +200,22 @@ impl Narrow for Avx2 {
         fn gather(words: [&u32; 8]) -> __m256i {
             let mut each = [Self::zero(); 8];
             for (each, &word) in each.iter_mut().zip(words) {
-                each.0 = unsafe { opaque(_mm256_set1_ps(f32::from_bits(word))) };
+                each.0 = unsafe { hide_from_optimizer(_mm256_set1_ps(f32::from_bits(word))) };
             }
-            let first = whole!(_mm256_blend_ps::<0x02>, each[0], each[1]);
-            let second = whole!(_mm256_blend_ps::<0x08>, each[2], each[3]);
-            let third = whole!(_mm256_blend_ps::<0x20>, each[4], each[5]);
-            let fourth = whole!(_mm256_blend_ps::<0x80>, each[6], each[7]);
-            let low = whole!(_mm256_blend_ps::<0x0c>, first, second);
-            let high = whole!(_mm256_blend_ps::<0xc0>, third, fourth);
-            whole!(_mm256_blend_ps::<0xf0>, low, high).to_bits()
+            let first = binary_op!(_mm256_blend_ps::<0x02>, each[0], each[1]);
+            let second = binary_op!(_mm256_blend_ps::<0x08>, each[2], each[3]);
+            let third = binary_op!(_mm256_blend_ps::<0x20>, each[4], each[5]);
+            let fourth = binary_op!(_mm256_blend_ps::<0x80>, each[6], each[7]);
+            let low = binary_op!(_mm256_blend_ps::<0x0c>, first, second);
+            let high = binary_op!(_mm256_blend_ps::<0xc0>, third, fourth);
+            binary_op!(_mm256_blend_ps::<0xf0>, low, high).to_bits()
         }
 
         fn word_pairs(from: &[u8]) -> [__m256i; 2] {
             let first = Self::from_bits(Self::bytes(from));
             let second = Self::from_bits(Self::bytes(&from[32..]));
-            let even = whole!(_mm256_shuffle_ps::<0x88>, first, second).to_bits();
-            let odd = whole!(_mm256_shuffle_ps::<0xdd>, first, second).to_bits();
+            let even = binary_op!(_mm256_shuffle_ps::<0x88>, first, second).to_bits();
+            let odd = binary_op!(_mm256_shuffle_ps::<0xdd>, first, second).to_bits();
             unsafe { [_mm256_permute4x64_epi64::<0xd8>(even), _mm256_permute4x64_epi64::<0xd8>(odd)] }
         }
 
@@ -245,7 +248,7 @@ impl Narrow for Avx2 {
             }
         }
 
-        fn crumbs(from: &[u8]) -> __m256i {
+        fn two_bit_fields(from: &[u8]) -> __m256i {
             unsafe {
                 let bytes = Self::widen_bytes(from);
                 let halves = _mm256_or_si256(bytes, _mm256_slli_epi32::<12>(bytes));
@@ -256,7 +259,8 @@ impl Narrow for Avx2 {
         /// Each byte picks its own bit, and a sum of bytes counts the negative ones.
         fn even_signs(fields: u32) -> __m256i {
             const PICKS: [[u8; 32]; 2] = {
-                let (mut picks, mut i) = ([[0x80; 32]; 2], 0);
+                let mut picks = [[0x80; 32]; 2];
+                let mut i = 0;
                 while i < 28 {
                     picks[0][i / 7 * 8 + i % 7] = i as u8 / 8;
                     picks[1][i / 7 * 8 + i % 7] = 1 << (i % 8);
@@ -264,7 +268,8 @@ impl Narrow for Avx2 {
                 }
                 picks
             };
-            let (places, bits) = (Self::bytes(&PICKS[0]), Self::bytes(&PICKS[1]));
+            let places = Self::bytes(&PICKS[0]);
+            let bits = Self::bytes(&PICKS[1]);
             unsafe {
                 let bytes = _mm256_shuffle_epi8(Self::splat_ints(fields), places);
                 let seven = _mm256_cmpeq_epi8(_mm256_and_si256(bytes, bits), bits);
@@ -305,35 +310,35 @@ impl Narrow for Avx2 {
 
         fn spread([first, second]: [Self; 2], lane: usize) -> Self {
             let both = match lane {
-                ..4 => whole!(_mm256_permute2f128_ps::<0x20>, first, second),
-                _ => whole!(_mm256_permute2f128_ps::<0x31>, first, second),
+                ..4 => binary_op!(_mm256_permute2f128_ps::<0x20>, first, second),
+                _ => binary_op!(_mm256_permute2f128_ps::<0x31>, first, second),
             };
-            Self(unsafe { _mm256_permutevar_ps(opaque(both.0), Self::splat_ints(lane as u32 % 4)) })
+            Self(unsafe { _mm256_permutevar_ps(hide_from_optimizer(both.0), Self::splat_ints(lane as u32 % 4)) })
         }
 
         fn transpose(rows: [Self; 8]) -> [Self; 8] {
             let [mut fours, mut columns] = [rows; 2];
             for i in [0, 4] {
-                let low = whole!(_mm256_unpacklo_ps, rows[i], rows[i + 1]);
-                let high = whole!(_mm256_unpackhi_ps, rows[i], rows[i + 1]);
-                let next_low = whole!(_mm256_unpacklo_ps, rows[i + 2], rows[i + 3]);
-                let next_high = whole!(_mm256_unpackhi_ps, rows[i + 2], rows[i + 3]);
-                fours[i] = whole!(_mm256_shuffle_ps::<0x44>, low, next_low);
-                fours[i + 1] = whole!(_mm256_shuffle_ps::<0xee>, low, next_low);
-                fours[i + 2] = whole!(_mm256_shuffle_ps::<0x44>, high, next_high);
-                fours[i + 3] = whole!(_mm256_shuffle_ps::<0xee>, high, next_high);
+                let low = binary_op!(_mm256_unpacklo_ps, rows[i], rows[i + 1]);
+                let high = binary_op!(_mm256_unpackhi_ps, rows[i], rows[i + 1]);
+                let next_low = binary_op!(_mm256_unpacklo_ps, rows[i + 2], rows[i + 3]);
+                let next_high = binary_op!(_mm256_unpackhi_ps, rows[i + 2], rows[i + 3]);
+                fours[i] = binary_op!(_mm256_shuffle_ps::<0x44>, low, next_low);
+                fours[i + 1] = binary_op!(_mm256_shuffle_ps::<0xee>, low, next_low);
+                fours[i + 2] = binary_op!(_mm256_shuffle_ps::<0x44>, high, next_high);
+                fours[i + 3] = binary_op!(_mm256_shuffle_ps::<0xee>, high, next_high);
             }
             for i in 0..4 {
-                columns[i] = whole!(_mm256_permute2f128_ps::<0x20>, fours[i], fours[i + 4]);
-                columns[i + 4] = whole!(_mm256_permute2f128_ps::<0x31>, fours[i], fours[i + 4]);
+                columns[i] = binary_op!(_mm256_permute2f128_ps::<0x20>, fours[i], fours[i + 4]);
+                columns[i + 4] = binary_op!(_mm256_permute2f128_ps::<0x31>, fours[i], fours[i + 4]);
             }
             columns
         }
     }
 }
 
-/// Sums of two products, in 16 bits. The instruction takes unsigned weights, so signed ones hand
-/// their signs to the activations.
+/// Returns sums of two products, in 16 bits. The instruction takes unsigned weights, so signed ones
+/// hand their signs to the activations.
 #[inline(always)]
 fn pairs(bits: u32, weights: __m256i, x: __m256i) -> __m256i {
     unsafe {
@@ -349,19 +354,20 @@ fn widen(pairs: __m256i) -> __m256i {
     unsafe { _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)) }
 }
 
-/// Has a sum ready in a register at this point. Left alone, the compiler reorders the additions
-/// of a tile until its operands no longer fit in the registers.
+/// A compiler barrier that forces a sum into a register at this point. Left alone, the compiler
+/// reorders the additions of a tile until its operands no longer fit in the registers.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn pinned(mut sums: __m256i) -> __m256i {
+fn keep_in_register(mut sums: __m256i) -> __m256i {
     unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nostack, preserves_flags)) };
     sums
 }
 
-/// Keeps the compiler from merging what made `x` into its uses, which gives slower shuffles.
+/// A compiler barrier that hides how `x` was made. Merging that into its uses would give slower
+/// shuffles.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn opaque(mut x: __m256) -> __m256 {
+fn hide_from_optimizer(mut x: __m256) -> __m256 {
     unsafe { asm!("/* {} */", inout(ymm_reg) x, options(pure, nomem, nostack, preserves_flags)) };
     x
 }

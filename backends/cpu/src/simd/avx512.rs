@@ -1,5 +1,7 @@
-//! SAFETY, for every block here: the instruction set was detected (see the parent module), and
-//! each access to memory is vouched for by the caller.
+//! The vectors of AVX-512. Quantized blocks are unpacked with those of AVX2.
+//!
+//! SAFETY, for every block here: the instruction set was detected (see the parent module), and each
+//! access to memory is vouched for by the caller.
 
 use std::arch::x86_64::*;
 
@@ -19,19 +21,20 @@ impl Avx512 {
     }
 }
 
-macro_rules! whole {
+/// Applies an intrinsic to two vectors.
+macro_rules! binary_op {
     ($function:expr, $a:expr, $b:expr) => {
         Self(unsafe { $function($a.0, $b.0) })
     };
 }
 
-operators!(Avx512, whole, _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
+operators!(Avx512, binary_op, _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
 
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const SIGNED_WEIGHTS: bool = false;
     type Ints = __m512i;
-    type Narrow = Avx2;
+    type Simd8 = Avx2;
 
     inlined! {
         fn enable<R>(body: impl FnOnce() -> R) -> R {
@@ -72,7 +75,7 @@ impl Simd for Avx512 {
         }
 
         fn max(self, other: Self) -> Self {
-            whole!(_mm512_max_ps, self, other)
+            binary_op!(_mm512_max_ps, self, other)
         }
 
         fn abs(self) -> Self {

@@ -1,7 +1,10 @@
 //! The few vector operations that all kernels are written in.
 //!
-//! The methods look safe, yet run instructions that a CPU may lack. That is sound because code
-//! for an instruction set is only reached through [`super::Isa`], which detects it first.
+//! [`Simd`] is a vector of floats, with one type for each instruction set. [`Simd8`] adds the
+//! operations on bytes that unpack quantized blocks.
+//!
+//! The methods look safe, yet run instructions that a CPU may lack. That is sound because code for
+//! an instruction set is only reached through [`super::Isa`], which detects it first.
 //!
 //! An intrinsic is a single instruction only inside [`vectorized!`], so all that lies between the
 //! two is `#[inline(always)]`, and uses loops rather than closures.
@@ -55,7 +58,8 @@ pub(super) use neon::Neon;
 #[cfg(target_arch = "x86_64")]
 pub(super) use {avx2::Avx2, avx512::Avx512};
 
-/// As wide as AVX-512, so that every machine tests the kernels at that width too.
+/// The vector in plain Rust. It is as wide as AVX-512, so that every machine tests the kernels at
+/// that width too.
 pub(super) type Scalar = portable::Portable<16>;
 
 pub(super) const MAX_LANES: usize = 16;
@@ -86,23 +90,26 @@ pub(super) trait Simd:
     /// Four bytes, or one sum, in each lane.
     type Ints: Copy;
     /// The vectors of 8 lanes that unpack blocks on the same CPU.
-    type Narrow: Narrow;
+    type Simd8: Simd8;
 
+    /// Runs `body` with this instruction set's target features. See [`vectorized!`].
     fn enable<R>(body: impl FnOnce() -> R) -> R;
 
     fn splat(value: f32) -> Self;
+    /// Reads a vector.
+    ///
     /// # Safety
     /// For this and the other reads and writes: a whole vector is there, aligned or not.
     unsafe fn read(from: *const f32) -> Self;
     unsafe fn read_f16(from: *const u8) -> Self;
     unsafe fn read_bf16(from: *const u8) -> Self;
     unsafe fn write(self, to: *mut f32);
-    /// `self * factor + term`.
+    /// Returns `self * factor + term`.
     fn mul_add(self, factor: Self, term: Self) -> Self;
-    /// Where either is NaN, the result is either.
+    /// Returns the larger value in each lane. Where either is NaN, the result may be either.
     fn max(self, other: Self) -> Self;
     fn abs(self) -> Self;
-    /// `then` where `self < limit`, and `otherwise` elsewhere, as where either is NaN.
+    /// Returns `then` where `self < limit`, and `otherwise` elsewhere, as where either is NaN.
     fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self;
     /// Moves the low bits of each lane to where the exponent is.
     fn into_exponent(self) -> Self;
@@ -115,6 +122,7 @@ pub(super) trait Simd:
     /// -127..=127. Sums start at zero, take at most 32 products, and are read by [`Self::total`].
     fn dot(bits: u32, sums: Self::Ints, weights: [Self::Ints; 2], x: [Self::Ints; 2])
     -> Self::Ints;
+    /// Converts the sums of [`Self::dot`] to floats.
     fn total(bits: u32, sums: Self::Ints) -> Self;
 
     #[inline(always)]
@@ -122,7 +130,7 @@ pub(super) trait Simd:
         Self::splat(0.0)
     }
 
-    /// In the place of an f16's fields, those of an E4M3 give a 256th of its value.
+    /// Reads E4M3 floats. Put in the place of an f16's fields, theirs give a 256th of the value.
     #[inline(always)]
     unsafe fn read_f8(from: *const u8) -> Self {
         let mut halves = [0_u16; MAX_LANES];
@@ -137,7 +145,7 @@ pub(super) trait Simd:
         unsafe { Self::read_f16(halves.as_ptr().cast()) * Self::splat(256.0) }
     }
 
-    /// A vector's worth of signed bytes.
+    /// Loads a signed byte into each lane.
     #[inline(always)]
     fn load_bytes(from: &[u8]) -> Self {
         let mut lanes = [0.0; MAX_LANES];
@@ -159,7 +167,7 @@ pub(super) trait Simd:
         unsafe { self.write(to[..Self::LANES].as_mut_ptr()) }
     }
 
-    /// Less than a whole vector, with `filler` in the other lanes.
+    /// Loads less than a whole vector, with `filler` in the other lanes.
     #[inline(always)]
     fn load_part(from: &[f32], filler: f32) -> Self {
         let mut lanes = [filler; MAX_LANES];
@@ -175,36 +183,38 @@ pub(super) trait Simd:
     }
 }
 
-/// Vectors of 8 lanes, whose [`Simd::Ints`] are the 32 bytes of a group of weights.
-pub(super) trait Narrow: Simd {
+/// A vector of 8 lanes, whose [`Simd::Ints`] are the 32 bytes of a group of weights.
+pub(super) trait Simd8: Simd {
     fn from_bits(bits: Self::Ints) -> Self;
-    /// The first 32 bytes.
+    /// Loads the first 32 bytes.
     fn bytes(from: &[u8]) -> Self::Ints;
-    /// The low halves of the first 16 bytes, then their high halves.
+    /// Loads the low halves of the first 16 bytes, then their high halves.
     fn nibbles(from: &[u8]) -> Self::Ints;
-    /// All ones in each byte whose bit is set in the first four bytes, and zeros in the others.
+    /// Expands the 32 bits of the first four bytes to a byte each, of all ones or all zeros.
     fn flags(from: &[u8]) -> Self::Ints;
-    /// The entry for each byte, which is below 16.
+    /// Returns the table's entry for each byte, which must be below 16.
     fn look_up(table: [i8; 16], bytes: Self::Ints) -> Self::Ints;
-    /// In each byte, `count` bits from bit `from`, moved to bit `to`.
+    /// Takes `count` bits from bit `from` of each byte, and moves them to bit `to`.
     fn field(bytes: Self::Ints, from: usize, count: usize, to: usize) -> Self::Ints;
-    /// Also the way to join fields, which have no bits in common.
+    /// Returns the exclusive or. It also joins fields, which have no bits in common.
     fn xor(a: Self::Ints, b: Self::Ints) -> Self::Ints;
 
-    /// `zero` less each size whose byte in `negative` has its top bit set, and plus each other.
+    /// Returns `zero` minus each size whose byte in `negative` has its top bit set, and `zero` plus
+    /// each other size.
     fn with_signs(sizes: Self::Ints, negative: Self::Ints, zero: u8) -> Self::Ints;
 
-    /// The f16 in the first two bytes, in every lane.
+    /// Loads the f16 in the first two bytes into every lane.
     fn splat_f16(from: &[u8]) -> Self;
     fn from_bytes(unsigned: u64) -> Self;
-    /// Of the first 16 signed bytes, those at even places and those at odd places.
+    /// Converts the first 16 signed bytes to two vectors: those at even places, and those at odd
+    /// places.
     fn from_pairs(from: &[u8]) -> [Self; 2];
-    /// Whole numbers in -127..=127 as signed bytes, in order.
+    /// Converts whole numbers in -127..=127 to signed bytes, in order.
     fn to_bytes(values: [Self; 4]) -> Self::Ints;
 
-    /// In each lane, the sum of its four products. Weights of 8 bits are signed.
+    /// Returns the sum of the four products in each lane. Weights of 8 bits are signed.
     fn products(bits: u32, weights: Self::Ints, x: Self::Ints) -> Self;
-    /// One lane of the first vector four times, then the same lane of the second.
+    /// Returns one lane of the first vector four times, then the same lane of the second.
     fn spread(halves: [Self; 2], lane: usize) -> Self;
     fn transpose(rows: [Self; 8]) -> [Self; 8];
 
@@ -218,38 +228,39 @@ pub(super) trait Narrow: Simd {
         Self::bytes(bytemuck::cast_slice(&longs))
     }
 
-    /// A word for each lane, from wherever it lies.
+    /// Loads a word into each lane, from wherever it lies.
     #[inline(always)]
     fn gather(words: [&u32; 8]) -> Self::Ints {
         Self::from_words(words.map(|word| *word))
     }
 
-    /// Of the first 16 words, those at even places and those at odd places.
+    /// Loads the first 16 words as two vectors: those at even places, and those at odd places.
     #[inline(always)]
     fn word_pairs(from: &[u8]) -> [Self::Ints; 2] {
         let pairs: [[u32; 2]; 8] = bytemuck::pod_read_unaligned(&from[..64]);
         [Self::from_words(pairs.map(|x| x[0])), Self::from_words(pairs.map(|x| x[1]))]
     }
 
-    /// The first eight bytes, each as a word.
+    /// Loads the first eight bytes, each as a word.
     #[inline(always)]
     fn widen_bytes(from: &[u8]) -> Self::Ints {
         Self::from_words(bytemuck::pod_read_unaligned::<[u8; 8]>(&from[..8]).map(u32::from))
     }
 
-    /// The first eight shorts, each as a word.
+    /// Loads the first eight shorts, each as a word.
     #[inline(always)]
     fn widen_shorts(from: &[u8]) -> Self::Ints {
         Self::from_words(bytemuck::pod_read_unaligned::<[u16; 8]>(&from[..16]).map(u32::from))
     }
 
-    /// In each word, `count` bits from bit `from`, moved to bit `to`.
+    /// Takes `count` bits from bit `from` of each word, and moves them to bit `to`.
     #[inline(always)]
     fn word_field(words: Self::Ints, from: usize, count: usize, to: usize) -> Self::Ints {
         Self::from_words(Self::to_words(words).map(|x| ((x >> from) & ((1 << count) - 1)) << to))
     }
 
-    /// As [`Self::flags`], for the four bits of each word that start at `first`, a multiple of 4.
+    /// Expands bits as [`Self::flags`] does, for the four bits of each word that start at `first`,
+    /// a multiple of 4.
     #[inline(always)]
     fn word_flags(words: Self::Ints, first: usize) -> Self::Ints {
         // The product moves four neighbouring bits to a byte each.
@@ -264,9 +275,9 @@ pub(super) trait Narrow: Simd {
         bytemuck::cast(lanes)
     }
 
-    /// The fields of two bits in the first eight bytes, in order.
+    /// Expands the 32 fields of two bits in the first eight bytes to a byte each, in order.
     #[inline(always)]
-    fn crumbs(from: &[u8]) -> Self::Ints {
+    fn two_bit_fields(from: &[u8]) -> Self::Ints {
         let mut words = [0; 8];
         for (word, &byte) in words.iter_mut().zip(&from[..8]) {
             let halves = u32::from(byte) | (u32::from(byte) << 12);
@@ -275,8 +286,8 @@ pub(super) trait Narrow: Simd {
         Self::from_words(words)
     }
 
-    /// For [`Self::with_signs`], from four fields of seven bits. The eighth byte of each is
-    /// whatever makes the number of negative ones even.
+    /// Expands four fields of seven bits to signs for [`Self::with_signs`]. The eighth sign of each
+    /// is whatever makes the number of negative ones even.
     #[inline(always)]
     fn even_signs(fields: u32) -> Self::Ints {
         let mut signs = [0; 4];

@@ -1,12 +1,13 @@
-//! Two registers make a vector, so that tiles fill the 32 of them as they fill the 16 of AVX2.
+//! The vectors of NEON. Two registers make a vector, so that tiles fill the 32 of them as they fill
+//! the 16 of AVX2.
 //!
-//! SAFETY, for every block here: the instruction set was detected (see the parent module), and
-//! each access to memory is within a slice or is vouched for by the caller.
+//! SAFETY, for every block here: the instruction set was detected (see the parent module), and each
+//! access to memory is within a slice or is vouched for by the caller.
 
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::{Narrow, Simd};
+use super::{Simd, Simd8};
 
 #[derive(Clone, Copy)]
 pub struct Neon([float32x4_t; 2]);
@@ -19,7 +20,7 @@ impl Neon {
     }
 }
 
-/// An expression for each half of a vector.
+/// Evaluates an expression for each half of a vector.
 macro_rules! halves {
     ($i:ident => $value:expr) => {
         unsafe {
@@ -49,7 +50,7 @@ impl Simd for Neon {
     const LANES: usize = 8;
     const SIGNED_WEIGHTS: bool = true;
     type Ints = Ints;
-    type Narrow = Self;
+    type Simd8 = Self;
 
     inlined! {
         fn enable<R>(body: impl FnOnce() -> R) -> R {
@@ -129,7 +130,7 @@ impl Simd for Neon {
     }
 }
 
-impl Narrow for Neon {
+impl Simd8 for Neon {
     inlined! {
         fn from_bits(bits: Ints) -> Self {
             Self(halves!(i => vreinterpretq_f32_u8(bits[i])))
@@ -154,7 +155,8 @@ impl Narrow for Neon {
         }
 
         fn field(bytes: Ints, from: usize, count: usize, to: usize) -> Ints {
-            let (by, mask) = (to as i8 - from as i8, (((1_u32 << count) - 1) << to) as u8);
+            let by = to as i8 - from as i8;
+            let mask = (((1_u32 << count) - 1) << to) as u8;
             halves!(i => vandq_u8(vshlq_u8(bytes[i], vdupq_n_s8(by)), vdupq_n_u8(mask)))
         }
 
@@ -208,7 +210,7 @@ impl Narrow for Neon {
     }
 }
 
-/// The intrinsic for this instruction is not stable.
+/// Runs the `sdot` instruction, whose intrinsic is not stable.
 #[inline]
 #[target_feature(enable = "neon,dotprod")]
 fn sdot(mut sums: uint8x16_t, a: uint8x16_t, b: uint8x16_t) -> uint8x16_t {
@@ -219,7 +221,7 @@ fn sdot(mut sums: uint8x16_t, a: uint8x16_t, b: uint8x16_t) -> uint8x16_t {
     sums
 }
 
-/// Four f16 values as floats.
+/// Converts four f16 values to floats.
 #[inline(always)]
 fn widen(halves: uint16x4_t) -> float32x4_t {
     let floats;

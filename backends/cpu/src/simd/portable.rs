@@ -4,12 +4,13 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use bytemuck::{cast, cast_slice, pod_read_unaligned};
 
-use super::{Narrow, Simd};
+use super::{Simd, Simd8};
 
 #[derive(Clone, Copy)]
 pub struct Portable<const N: usize>([f32; N]);
 
-/// The standard function of this name is not always inlined, and then nothing vectorizes.
+/// Builds an array lane by lane. The standard function of this name is not always inlined, and then
+/// nothing vectorizes.
 #[inline(always)]
 fn from_fn<T: Copy, const N: usize>(lane: impl Fn(usize) -> T) -> [T; N] {
     let mut lanes = [lane(0); N];
@@ -35,7 +36,7 @@ where
     const LANES: usize = N;
     const SIGNED_WEIGHTS: bool = false;
     type Ints = [u32; N];
-    type Narrow = Portable<8>;
+    type Simd8 = Portable<8>;
 
     #[inline(never)]
     fn enable<R>(body: impl FnOnce() -> R) -> R {
@@ -126,7 +127,7 @@ where
     }
 }
 
-impl Narrow for Portable<8> {
+impl Simd8 for Portable<8> {
     #[inline]
     fn from_bits(bits: [u32; 8]) -> Self {
         Self(cast(bits))
@@ -211,8 +212,8 @@ impl Narrow for Portable<8> {
     }
 }
 
-/// Even and odd bytes are widened in place, which any vector unit does with shifts. A product of a
-/// byte and an activation fits in 16 bits.
+/// Adds the four products of bytes in each lane to `sums`. Even and odd bytes are widened in place,
+/// which any vector unit does with shifts. A product of a byte and an activation fits in 16 bits.
 #[inline(always)]
 fn add_products<const N: usize>(
     mut sums: [u32; N],
@@ -237,10 +238,11 @@ fn add_products<const N: usize>(
     sums
 }
 
-/// An f16 as a float, with no branch so that it vectorizes.
+/// Converts an f16 to a float, with no branch so that it vectorizes.
 #[inline]
 fn widen(half: u16) -> f32 {
-    let (sign, rest) = (u32::from(half & 0x8000) << 16, u32::from(half & 0x7fff) << 13);
+    let sign = u32::from(half & 0x8000) << 16;
+    let rest = u32::from(half & 0x7fff) << 13;
     let magnitude = match half & 0x7c00 {
         0 => (f32::from(half & 0x3ff) / 16_777_216.0).to_bits(),
         0x7c00 => rest | 0x7f80_0000,

@@ -4,16 +4,16 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use strata_backends::cuda_hip::{Architecture, Compiler, Vendor};
+use strata_backends::cuda_hip::{Compiler, GpuArchitecture, Vendor};
 use strata_shaders::print;
 
-use crate::support::{Sample, model_tasks, needed, samples, suite_tasks};
+use crate::support::{ShaderSample, model_tasks, needed, samples, suite_tasks};
 
 /// The kernels in which a model spends its time.
 const HOT: [&str; 7] =
     ["matvec", "gemm", "gemm_plain", "gemm_hopper", "flash", "flash_hopper", "attention"];
 
-/// The instructions for integer dots and for matrices.
+/// Returns an architecture's instructions for integer dot products and for matrices.
 fn instructions(architecture: &str) -> (&'static str, Option<&'static str>) {
     match architecture {
         "gfx1030" => ("v_dot4c_i32_i8", None),
@@ -24,6 +24,7 @@ fn instructions(architecture: &str) -> (&'static str, Option<&'static str>) {
     }
 }
 
+/// A vendor's compiler, and the folder with its disassembler.
 struct Tools {
     vendor: Vendor,
     compiler: Compiler,
@@ -51,7 +52,7 @@ impl Tools {
         String::from_utf8(output.stdout).unwrap()
     }
 
-    /// Its disassembly, and the bytes of each thread that are not in registers.
+    /// Returns a binary's disassembly, and the bytes that each thread spills from its registers.
     fn inspect(&self, binary: &[u8]) -> (String, usize) {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, binary).unwrap();
@@ -69,9 +70,9 @@ impl Tools {
     }
 }
 
-/// A model's kernels at their real sizes, and then from the suite one of each template that is
-/// left. With `every_format`, one of each template for each weight format.
-fn chosen(architecture: &Architecture, every_format: bool) -> Vec<Sample> {
+/// Returns a model's kernels at their real sizes, and then from the suite one of each template that
+/// is left. With `every_format`, it returns one of each template for each weight format.
+fn chosen(architecture: &GpuArchitecture, every_format: bool) -> Vec<ShaderSample> {
     let mut target = architecture.target();
     // Those of an H100.
     target.tuning.cores = target.warpgroups.then_some(132);
@@ -79,11 +80,11 @@ fn chosen(architecture: &Architecture, every_format: bool) -> Vec<Sample> {
     let real = all.len();
     all.extend(samples(&target, suite_tasks()));
     let mut seen = HashSet::new();
-    let mut is_new = |sample: &Sample| {
+    let mut is_new = |sample: &ShaderSample| {
         let words = sample.kernel.split(' ').filter(|_| every_format).chain([""]);
         words.filter(|word| seen.insert((sample.shader.name, word.to_string()))).count() > 0
     };
-    let keep = |(i, sample): &(usize, Sample)| {
+    let keep = |(i, sample): &(usize, ShaderSample)| {
         // NVRTC has got its registers wrong for one length of head and not for another.
         let is_delicate = sample.shader.name == "flash_hopper";
         is_new(sample) || is_delicate || *i < real && HOT.contains(&sample.shader.name)
@@ -109,14 +110,15 @@ fn a_compiler_that_overwrites_the_queries_is_noticed() {
     assert!(shares_left_registers(&values("R104")) && !shares_left_registers(&values("R120")));
 }
 
-fn faults(tools: &Tools, name: &str, sample: &Sample) -> Vec<String> {
-    let architecture = Architecture::parse(name).unwrap();
+fn faults(tools: &Tools, name: &str, sample: &ShaderSample) -> Vec<String> {
+    let architecture = GpuArchitecture::parse(name).unwrap();
     let source = print(&sample.shader, &sample.weights, tools.vendor.dialect()).unwrap();
     let binary = tools.compiler.compile(&source, &architecture).unwrap_or_else(|x| panic!("{x}"));
     if !HOT.contains(&sample.shader.name) {
         return Vec::new();
     }
-    let ((code, spilled), (dot, matrix)) = (tools.inspect(&binary), instructions(name));
+    let (code, spilled) = tools.inspect(&binary);
+    let (dot, matrix) = instructions(name);
     let uses = |builtin| sample.shader.source.contains(builtin);
     let wide_load = if tools.vendor == Vendor::Amd {
         ["_load_dwordx4", "_load_b128"]
@@ -155,7 +157,7 @@ fn faults(tools: &Tools, name: &str, sample: &Sample) -> Vec<String> {
 }
 
 fn faults_on(name: &str, every_format: bool) -> Vec<String> {
-    let architecture = Architecture::parse(name).unwrap();
+    let architecture = GpuArchitecture::parse(name).unwrap();
     let Some(tools) = Tools::find(architecture.vendor()) else { return Vec::new() };
     let samples = match std::env::var_os("STRATA_EVERY_KERNEL") {
         Some(_) => samples(&architecture.target(), &[model_tasks(), suite_tasks()].concat()),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use strata_backends::cuda_hip::{self, CudaHipDevice, CudaHipOptions, Vendor};
 use strata_core::{Builder, DType, Device, Error, Mode, Result, Session, Sizes, Tensor, dims};
 
-use super::{options, stand_in, stand_in_card, stand_in_options};
+use super::{options, stand_in, stand_in_gpu, stand_in_options};
 use crate::support::needed;
 
 #[track_caller]
@@ -30,7 +30,7 @@ fn double(device: Arc<dyn Device>, deadline: Duration) -> Result<Vec<f32>> {
     Ok(program.read("y")?.to_f32())
 }
 
-const AMPLE: Duration = Duration::from_secs(600);
+const LONG_DEADLINE: Duration = Duration::from_secs(600);
 
 #[test]
 fn the_real_runtime_has_every_function() {
@@ -64,7 +64,8 @@ fn a_missing_library_is_named() {
 fn an_old_or_damaged_runtime_is_named() {
     let Some(_) = stand_in_options() else { return };
     let root = tempfile::tempdir().unwrap();
-    let (old, library) = (options(Some(root.path())), root.path().join("lib/libamdhip64.so.5"));
+    let old = options(Some(root.path()));
+    let library = root.path().join("lib/libamdhip64.so.5");
     fs::create_dir(root.path().join("lib")).unwrap();
     fs::write(&library, "not a library").unwrap();
     assert_says(cuda_hip::devices(Vendor::Amd, &old), &["so.5 does not load", "install ROCm 6"]);
@@ -77,24 +78,24 @@ fn an_old_or_damaged_runtime_is_named() {
 }
 
 #[test]
-fn a_card_without_kernels_is_listed_and_refused() {
+fn a_gpu_without_kernels_is_listed_and_refused() {
     let Some(options) = stand_in_options() else { return };
-    let (listed, unknown) =
-        (cuda_hip::devices(Vendor::Amd, &options).unwrap(), stand_in::card("gfx803"));
+    let listed = cuda_hip::devices(Vendor::Amd, &options).unwrap();
+    let unknown = stand_in::gpu_index("gfx803");
     assert_eq!(listed[unknown].features, ["gfx803"]);
     assert_eq!((listed[0].memory, listed[0].driver.as_str()), (Some(1 << 30), "ROCm 6.3"));
     let open = |index| CudaHipDevice::open(Vendor::Amd, index, &options);
     assert_says(open(unknown), &["no native kernels for gfx803", "--backend wgpu"]);
-    assert_says(open(stand_in::card("gfx950")), &["gfx950 needs ROCm 7.0 or later, not 6.3"]);
+    assert_says(open(stand_in::gpu_index("gfx950")), &["gfx950 needs ROCm 7.0 or later, not 6.3"]);
     assert_says(open(listed.len()), &["has no device"]);
-    assert_says(cuda_hip::Architecture::parse("sm_61"), &["sm_61", "sm_75 and later"]);
+    assert_says(cuda_hip::GpuArchitecture::parse("sm_61"), &["sm_61", "sm_75 and later"]);
 }
 
 #[test]
 fn a_failed_compile_gives_the_compilers_words() {
-    let Some(card) = stand_in_card("cannot_compile") else { return };
+    let Some(gpu) = stand_in_gpu("cannot_compile") else { return };
     let words = ["kernel_map does not compile for gfx1102", "--backend wgpu", "no_such_type"];
-    assert_says(double(card, AMPLE), &words);
+    assert_says(double(gpu, LONG_DEADLINE), &words);
 }
 
 #[test]
@@ -103,13 +104,13 @@ fn a_damaged_cache_entry_is_compiled_again() {
     let cache = tempfile::tempdir().unwrap();
     options.cache = Some(cache.path().into());
     let run = |options: &CudaHipOptions| {
-        let card = Arc::new(CudaHipDevice::open(Vendor::Amd, 0, options).unwrap());
-        assert_eq!(double(card, AMPLE).unwrap(), [2.0, 4.0, -8.0]);
+        let gpu = Arc::new(CudaHipDevice::open(Vendor::Amd, 0, options).unwrap());
+        assert_eq!(double(gpu, LONG_DEADLINE).unwrap(), [2.0, 4.0, -8.0]);
     };
     run(&options);
     let entry = fs::read_dir(cache.path()).unwrap().next().unwrap().unwrap().path();
-    let (whole, written) =
-        (fs::read(&entry).unwrap(), || entry.metadata().unwrap().modified().unwrap());
+    let whole = fs::read(&entry).unwrap();
+    let written = || entry.metadata().unwrap().modified().unwrap();
     let first = written();
     run(&options);
     assert_eq!(written(), first, "a sound entry is used as it is");
@@ -128,66 +129,70 @@ fn a_damaged_cache_entry_is_compiled_again() {
 
 #[test]
 fn a_hang_ends_at_the_deadline() {
-    let Some(card) = stand_in_card("hangs") else { return };
+    let Some(gpu) = stand_in_gpu("hangs") else { return };
     let started = Instant::now();
-    let result = double(card, Duration::from_millis(200));
+    let result = double(gpu, Duration::from_millis(200));
     assert_says(result, &["Stand-in gfx1100 (hip) gave no answer within 0.2 s"]);
-    assert!(started.elapsed() < Duration::from_secs(100), "freeing waited for the card");
+    assert!(started.elapsed() < Duration::from_secs(100), "freeing waited for the GPU");
 }
 
 #[test]
-fn a_lost_card_is_named() {
-    let Some(card) = stand_in_card("is_lost") else { return };
-    assert_says(double(card, AMPLE), &["Stand-in gfx1100 (hip) failed", "was lost", "(error 719)"]);
+fn a_lost_gpu_is_named() {
+    let Some(gpu) = stand_in_gpu("is_lost") else { return };
+    assert_says(
+        double(gpu, LONG_DEADLINE),
+        &["Stand-in gfx1100 (hip) failed", "was lost", "(error 719)"],
+    );
 }
 
 #[test]
 fn memory_is_checked() {
-    let (Some(card), Some(other)) = (stand_in_card("works"), stand_in_card("works")) else {
+    let (Some(gpu), Some(other)) = (stand_in_gpu("works"), stand_in_gpu("works")) else {
         return;
     };
-    assert!(matches!(card.allocate(2 << 30), Err(Error::OutOfMemory { .. })));
-    let buffer = card.allocate(64).unwrap();
-    assert_says(card.write(&buffer, 60, &[0; 8]), &["8 bytes at 60"]);
-    assert_says(card.read(&buffer, usize::MAX, 4), &["leave a buffer of 64"]);
+    assert!(matches!(gpu.allocate(2 << 30), Err(Error::OutOfMemory { .. })));
+    let buffer = gpu.allocate(64).unwrap();
+    assert_says(gpu.write(&buffer, 60, &[0; 8]), &["8 bytes at 60"]);
+    assert_says(gpu.read(&buffer, usize::MAX, 4), &["leave a buffer of 64"]);
     assert_says(other.write(&buffer, 0, &[0; 4]), &["did not make it"]);
 }
 
 #[test]
-fn transfers_keep_their_order_through_few_stages() {
-    let Some(card) = stand_in_card("works") else { return };
+fn transfers_keep_their_order_through_few_pinned_buffers() {
+    let Some(gpu) = stand_in_gpu("works") else { return };
     let words = Vec::from_iter(0..(13_u32 << 20));
     let large: &[u8] = bytemuck::cast_slice(&words);
-    let buffer = card.allocate(large.len()).unwrap();
-    let reads = (0..200_u8).map(|turn| {
-        card.write(&buffer, 4, &[turn; 4]).unwrap();
-        card.read(&buffer, 0, 8).unwrap()
+    let buffer = gpu.allocate(large.len()).unwrap();
+    let reads = (0..200_u8).map(|round| {
+        gpu.write(&buffer, 4, &[round; 4]).unwrap();
+        gpu.read(&buffer, 0, 8).unwrap()
     });
     let reads = Vec::from_iter(reads);
-    card.write(&buffer, 0, large).unwrap();
-    let whole = card.read(&buffer, 0, large.len()).unwrap();
+    gpu.write(&buffer, 0, large).unwrap();
+    let whole = gpu.read(&buffer, 0, large.len()).unwrap();
     drop(buffer);
-    assert!(whole.wait(AMPLE).unwrap() == large);
-    for (turn, read) in (0..).zip(reads) {
-        assert_eq!(read.wait(AMPLE).unwrap(), [[0; 4], [turn; 4]].concat());
+    assert!(whole.wait(LONG_DEADLINE).unwrap() == large);
+    for (round, read) in (0..).zip(reads) {
+        assert_eq!(read.wait(LONG_DEADLINE).unwrap(), [[0; 4], [round; 4]].concat());
     }
 }
 
 /// The stand-in runs a queue only when something waits for it, so a missing order shows.
 #[test]
 fn a_peer_copy_takes_its_turn_in_both_queues() -> Result<()> {
-    let cards = ["gfx1100", "gfx1201", "gfx942"].map(stand_in_card);
-    let [Some(card), Some(peer), Some(stranger)] = cards else { return Ok(()) };
-    let (from, to) = (card.allocate(4)?, peer.allocate(4)?);
+    let gpus = ["gfx1100", "gfx1201", "gfx942"].map(stand_in_gpu);
+    let [Some(gpu), Some(peer), Some(stranger)] = gpus else { return Ok(()) };
+    let from = gpu.allocate(4)?;
+    let to = peer.allocate(4)?;
     assert!(peer.reaches(&from) && !stranger.reaches(&from));
     assert_says(stranger.copy(&from, &stranger.allocate(4)?, 4), &["did not make it"]);
     for waits_for_the_source in [false, true] {
-        card.write(&from, 0, b"sent")?;
+        gpu.write(&from, 0, b"sent")?;
         peer.write(&to, 0, b"none")?;
         peer.copy(&from, &to, 4)?;
-        card.write(&from, 0, b"late")?;
+        gpu.write(&from, 0, b"late")?;
         if waits_for_the_source {
-            card.wait(Duration::from_secs(9))?;
+            gpu.wait(Duration::from_secs(9))?;
         }
         assert_eq!(peer.read(&to, 0, 4)?.wait(Duration::from_secs(9))?, b"sent");
     }

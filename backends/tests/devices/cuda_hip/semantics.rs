@@ -109,8 +109,9 @@ fn shader(source: String) -> Shader {
     Shader { name: "test", source }
 }
 
-fn check(card: &CudaHipDevice) {
-    let (mut source, mut calls) = (HEAD.to_owned(), String::new());
+fn check(gpu: &CudaHipDevice) {
+    let mut source = HEAD.to_owned();
+    let mut calls = String::new();
     for (i, (body, _)) in CASES.iter().enumerate() {
         source += &format!("fn case_{i}(thread: u32) -> u32 {{ {body} }}\n");
         calls += &format!("results[{i} * 64 + thread] = case_{i}(thread);\n");
@@ -122,24 +123,24 @@ fn check(card: &CudaHipDevice) {
         rows: None,
         grid: [1; 3],
     };
-    let recipe = KernelPlan { dispatches: vec![dispatch], ..KernelPlan::default() };
+    let plan = KernelPlan { dispatches: vec![dispatch], ..KernelPlan::default() };
     // SAFETY: the shader stays within these two buffers.
     #[allow(unsafe_code)]
-    let kernel = unsafe { card.compile_recipe(recipe, |_| false) }.unwrap();
-    let buffers = [4, 256 * CASES.len()].map(|bytes| card.allocate(bytes).unwrap());
-    card.launch(&Launch { kernel, buffers: buffers.to_vec() }).unwrap();
-    let read = card.read(&buffers[1], 0, buffers[1].bytes).unwrap();
+    let kernel = unsafe { gpu.compile_plan(plan, |_| false) }.unwrap();
+    let buffers = [4, 256 * CASES.len()].map(|bytes| gpu.allocate(bytes).unwrap());
+    gpu.launch(&Launch { kernel, buffers: buffers.to_vec() }).unwrap();
+    let read = gpu.read(&buffers[1], 0, buffers[1].bytes).unwrap();
     let words: Vec<u32> =
         bytemuck::pod_collect_to_vec(&read.wait(Duration::from_secs(600)).unwrap());
     for (found, &(body, expected)) in words.chunks(64).zip(CASES) {
-        assert_eq!(found[5], expected as u32, "{body} on {}", card.info());
+        assert_eq!(found[5], expected as u32, "{body} on {}", gpu.info());
     }
 }
 
 #[test]
 fn printed_kernels_keep_wgsls_meaning() {
-    let stand_ins = ["gfx1100", "gfx942"].into_iter().filter_map(super::stand_in_card);
-    stand_ins.chain(super::real_cards()).for_each(|card| check(&card));
+    let stand_ins = ["gfx1100", "gfx942"].into_iter().filter_map(super::stand_in_gpu);
+    stand_ins.chain(super::real_gpus()).for_each(|gpu| check(&gpu));
 }
 
 fn printed(declarations: &str, body: &str) -> strata_core::Result<String> {

@@ -1,14 +1,15 @@
-//! The suites through the real backend, on the stand-in runtime.
+//! The suites through the backend that CUDA and HIP share, on the stand-in for HIP's runtime.
 
 use strata_core::{
     Builder, DType, Device, Gate, Graph, Mode, Result, Session, Sizes, Tensor, dims,
 };
 
-use super::{stand_in, stand_in_card};
+use super::{stand_in, stand_in_gpu};
 use crate::bounds;
 use crate::support::{conform, suite_tasks};
 
-/// Where a generation's own instructions are: integer dots and matrices.
+/// Returns whether a case uses a generation's own instructions for integer dot products and
+/// matrices.
 fn is_particular(case: &str) -> bool {
     ["project/q4_k/gated", "project/qkv of mixed types"].contains(&case)
         || case == "attention/paged/prefill"
@@ -16,36 +17,36 @@ fn is_particular(case: &str) -> bool {
 
 #[test]
 fn waves_of_32_conform() {
-    let Some(card) = stand_in_card("gfx1100") else { return };
-    conform(&(card as _), 0, |_| true);
+    let Some(gpu) = stand_in_gpu("gfx1100") else { return };
+    conform(&(gpu as _), 0, |_| true);
 }
 
 #[test]
 fn waves_of_64_conform() {
-    let Some(card) = stand_in_card("gfx942") else { return };
+    let Some(gpu) = stand_in_gpu("gfx942") else { return };
     // `project/` has every format in the same kernels.
-    conform(&(card as _), 0, |case| !(case.starts_with("experts/") && case.ends_with("/plain")));
+    conform(&(gpu as _), 0, |case| !(case.starts_with("experts/") && case.ends_with("/plain")));
 }
 
 #[test]
 fn the_other_generations_conform() {
     for architecture in ["gfx1201", "gfx1030"] {
-        let Some(card) = stand_in_card(architecture) else { return };
-        conform(&(card as _), 0, is_particular);
+        let Some(gpu) = stand_in_gpu(architecture) else { return };
+        conform(&(gpu as _), 0, is_particular);
     }
 }
 
 #[test]
 fn the_plain_kernels_conform() {
-    let Some(card) = stand_in_card("gfx1100") else { return };
-    conform(&(card as _), 1, is_particular);
+    let Some(gpu) = stand_in_gpu("gfx1100") else { return };
+    conform(&(gpu as _), 1, is_particular);
 }
 
 /// The stand-in ends each buffer at a guard page, so a kernel that leaves one crashes the test.
 #[test]
 fn no_call_reaches_outside_a_buffer() -> Result<()> {
-    let Some(card) = stand_in_card("gfx1100") else { return Ok(()) };
-    let launched = bounds::launch_with_wild_ids(&*card, suite_tasks())?;
+    let Some(gpu) = stand_in_gpu("gfx1100") else { return Ok(()) };
+    let launched = bounds::launch_with_ids_out_of_range(&*gpu, suite_tasks())?;
     for kernel in [
         "split attention",
         "flash attention",
@@ -61,13 +62,13 @@ fn no_call_reaches_outside_a_buffer() -> Result<()> {
     ] {
         assert!(launched.contains(kernel), "{kernel} is not among {launched:?}");
     }
-    bounds::check(&(card as _))
+    bounds::check(&(gpu as _))
 }
 
 /// The stand-in runs a second queue's work as late as it may, so a missing wait changes the result.
 #[test]
 fn a_branch_runs_on_the_second_queue_until_it_is_needed() {
-    let Some(card) = stand_in_card("gfx1100") else { return };
+    let Some(gpu) = stand_in_gpu("gfx1100") else { return };
     let graph = || -> Result<Graph> {
         let g = Builder::new();
         let x = g.input("x", DType::F32, dims![3])?;
@@ -79,8 +80,8 @@ fn a_branch_runs_on_the_second_queue_until_it_is_needed() {
         Ok(g.finish())
     };
     for second_queue in [0, 1] {
-        card.kernels().unwrap().set_knob("second_queue", second_queue).unwrap();
-        let mut session = Session::new(graph().unwrap(), card.clone()).unwrap();
+        gpu.kernels().unwrap().set_knob("second_queue", second_queue).unwrap();
+        let mut session = Session::new(graph().unwrap(), gpu.clone()).unwrap();
         (session.options.fuse, session.options.gate) = (false, Gate::Open);
         let mut program = session.prepare(&Sizes::new(), &["y"]).unwrap();
         program.write("x", &Tensor::from_f32(&[3], vec![1.0, 2.0, -4.0]).unwrap()).unwrap();

@@ -6,8 +6,8 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{fs, io};
 
-/// Each card's architecture and fault.
-const CARDS: [&str; 10] = [
+/// Each GPU's architecture and fault.
+const GPUS: [&str; 10] = [
     "gfx1100 works",
     "gfx942 works",
     "gfx1201 works",
@@ -26,18 +26,19 @@ const SOURCES: [(&str, &str); 3] = [
     ("runtime.cpp", include_str!("runtime.cpp")),
 ];
 
-/// The number of the first card whose entry has that word.
-pub fn card(word: &str) -> usize {
-    CARDS.iter().position(|card| card.split(' ').any(|other| other == word)).unwrap()
+/// Returns the index of the first GPU whose entry has that word.
+pub fn gpu_index(word: &str) -> usize {
+    GPUS.iter().position(|gpu| gpu.split(' ').any(|other| other == word)).unwrap()
 }
 
-/// A folder to give as `ROCM_PATH`. It lasts from run to run, with the kernels compiled in it.
+/// Returns a folder to give as `ROCM_PATH`. It lasts from run to run, with the kernels compiled in
+/// it.
 pub fn installed() -> Result<&'static Path, String> {
     static FOLDER: LazyLock<io::Result<PathBuf>> = LazyLock::new(build);
     FOLDER.as_deref().map_err(|error| format!("the stand-in for ROCm cannot be built: {error}"))
 }
 
-/// How many times this thread's recordings have used a second queue.
+/// Returns how many times this thread's recordings have used a second queue.
 #[allow(unsafe_code)]
 pub fn branches() -> usize {
     let path = installed().unwrap().join("lib/libamdhip64.so");
@@ -55,7 +56,7 @@ fn build() -> io::Result<PathBuf> {
         return Err(io::Error::other("it needs Linux and g++ 12 or later"));
     }
     let mut hasher = DefaultHasher::new();
-    (CARDS, SOURCES, version).hash(&mut hasher);
+    (GPUS, SOURCES, version).hash(&mut hasher);
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("rocm-{:x}", hasher.finish()));
     fs::create_dir_all(folder.join("lib"))?;
     let lock = fs::File::create(folder.join("lock"))?;
@@ -63,7 +64,7 @@ fn build() -> io::Result<PathBuf> {
     let [runtime, compiler] =
         ["libamdhip64.so", "libhiprtc.so"].map(|x| folder.join("lib").join(x));
     if !compiler.exists() {
-        fs::write(folder.join("cards.txt"), CARDS.join("\n"))?;
+        fs::write(folder.join("gpus.txt"), GPUS.join("\n"))?;
         SOURCES.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))?;
         // Fortified, `longjmp` refuses to change stacks. The system's libstdc++ must stay out of
         // the process, where real drivers bring a newer one.

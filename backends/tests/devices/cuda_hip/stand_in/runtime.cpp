@@ -1,7 +1,7 @@
 // A libamdhip64 and a libhiprtc that run kernels on the CPU.
 //
 // Work is put off until the host has asked twice whether it is done, so a missing wait fails.
-// Device memory ends at a guard page and starts as NaN. The cards are those of cards.txt.
+// Device memory ends at a guard page and starts as NaN. The GPUs are those of gpus.txt.
 
 #define RUNTIME
 #include "device.h"
@@ -27,7 +27,7 @@ using Graph = std::vector<Work>;
 
 enum Status { ok = 0, invalid = 1, no_memory = 2, bad_image = 200, not_ready = 600, lost = 719 };
 
-struct Card { string architecture, fault; };
+struct Gpu { string architecture, fault; };
 
 struct Stream {
     std::deque<Work> queue;
@@ -35,7 +35,7 @@ struct Stream {
     Graph* capture = nullptr;
     // The stream that has joined this one's capture, until this one waits for it.
     Stream* branch = nullptr;
-    // What every query answers, once the card's fault has struck.
+    // What every query answers, once the GPU's fault has struck.
     Status failure = ok;
 };
 
@@ -50,10 +50,10 @@ static thread_local size_t branches;
 extern "C" size_t stand_in_branches() { return branches; }
 constexpr size_t total_memory = 1 << 30;
 
-static const std::vector<Card> cards = [] {
-    std::vector<Card> all;
-    std::ifstream file(FOLDER "/cards.txt");
-    for (Card card; file >> card.architecture >> card.fault;) all.push_back(card);
+static const std::vector<Gpu> gpus = [] {
+    std::vector<Gpu> all;
+    std::ifstream file(FOLDER "/gpus.txt");
+    for (Gpu gpu; file >> gpu.architecture >> gpu.fault;) all.push_back(gpu);
     if (const char* visible = getenv("HIP_VISIBLE_DEVICES")) all = {all.at(atoi(visible))};
     return all;
 }();
@@ -87,20 +87,20 @@ static size_t pages(size_t bytes) { return (bytes + getpagesize() - 1) / getpage
 
 API(hipInit, unsigned) { return ok; }
 API(hipRuntimeGetVersion, int* version) { *version = 60342134; return ok; }
-API(hipGetDeviceCount, int* count) { *count = cards.size(); return ok; }
+API(hipGetDeviceCount, int* count) { *count = gpus.size(); return ok; }
 API(hipDeviceGet, int* id, int ordinal) { *id = ordinal; return ok; }
 API(hipSetDevice, int id) { device = id; return ok; }
-// Only the cards with even numbers are peers.
+// Only the GPUs with even numbers are peers.
 API(hipDeviceCanAccessPeer, int* can, int id, int peer) { *can = id % 2 == 0 && peer % 2 == 0; return ok; }
 API(hipDeviceEnablePeerAccess, int peer, unsigned) { return device % 2 == 0 && peer % 2 == 0 ? ok : invalid; }
 API(hipDeviceTotalMem, size_t* bytes, int) { *bytes = total_memory; return ok; }
 API(hipMemGetInfo, size_t* free, size_t* total) { *free = *total = total_memory; return ok; }
-API(hipDeviceGetName, char* name, int len, int id) { snprintf(name, len, "Stand-in %s", cards[id].architecture.c_str()); return ok; }
+API(hipDeviceGetName, char* name, int len, int id) { snprintf(name, len, "Stand-in %s", gpus[id].architecture.c_str()); return ok; }
 API(hipDrvGetErrorString, int status, const char** text) { *text = status == lost ? "launch failure" : "invalid value"; return ok; }
 
 API(hipGetDevicePropertiesR0600, char* properties, int id) {
     memset(properties, 0, 1472);
-    sprintf(properties + 1160, "%s:xnack-", cards[id].architecture.c_str());
+    sprintf(properties + 1160, "%s:xnack-", gpus[id].architecture.c_str());
     return ok;
 }
 
@@ -206,11 +206,11 @@ API(hipModuleLaunchKernel, void* module, unsigned x, unsigned y, unsigned z, uns
     const auto poison = (void (*)())dlsym(module, "poison");
     std::array<Argument, 32> arguments;
     ((void (*)(void**, Argument*))dlsym(module, "copy_arguments"))(parameters, arguments.data());
-    const Card& card = cards[device];
-    const unsigned lanes = card.architecture[3] == '9' ? 64 : 32;
+    const Gpu& gpu = gpus[device];
+    const unsigned lanes = gpu.architecture[3] == '9' ? 64 : 32;
     LOCKED;
-    if (card.fault == "hangs") return enqueue(stream, [=] { stream->failure = not_ready; });
-    if (card.fault == "is_lost") return enqueue(stream, [=] { stream->failure = lost; });
+    if (gpu.fault == "hangs") return enqueue(stream, [=] { stream->failure = not_ready; });
+    if (gpu.fault == "is_lost") return enqueue(stream, [=] { stream->failure = lost; });
     return enqueue(stream, [=] {
         static unsigned launches;
         stand_in::body = [&] { run_thread(arguments.data()); };
@@ -245,10 +245,10 @@ API(hiprtcGetProgramLog, Program* program, char* to) { return hiprtcGetCode(prog
 API(hiprtcCompileProgram, Program* program, int, const char** options) {
     const string architecture = strchr(options[0], '=') + 1, &source = program->source;
     string flags = " -D__GFX" + architecture.substr(3, architecture.size() - 5) + "__";
-    for (const Card& card : cards) {
-        if (card.architecture != architecture) continue;
-        if (card.fault == "has_another_layout") flags += " -DOTHER_LAYOUT";
-        if (card.fault == "cannot_compile") flags += " -D_Float16=no_such_type";
+    for (const Gpu& gpu : gpus) {
+        if (gpu.architecture != architecture) continue;
+        if (gpu.fault == "has_another_layout") flags += " -DOTHER_LAYOUT";
+        if (gpu.fault == "cannot_compile") flags += " -D_Float16=no_such_type";
     }
     const size_t start = source.rfind("void kernel_") + 5;
     const string entry = source.substr(start, source.find('(', start) - start);

@@ -1,0 +1,92 @@
+//! The cutting of uploads into chunks and dispatches, and the checks on their bounds.
+
+use std::ops::Range;
+
+use strata_core::offload::{HostStack, SlotCopy, StagingBuffer};
+use strata_core::{Buffer, Error, Result, Spec, Tensor};
+use strata_shaders::{Dispatch, Layout};
+
+use super::kernel::{Allocation, holds};
+
+/// A copy to staging memory is shared among threads in parts of this size.
+pub(crate) const BYTES_PER_THREAD: usize = 256 << 10;
+/// A copy up to this size stays on the calling thread, because in decode the other cores are busy
+/// with experts.
+pub(crate) const SERIAL_COPY_BYTES: usize = 5 << 20;
+
+/// Returns the ranges of rows in which a slab is uploaded. Each takes about `bytes` in the file.
+pub(crate) fn row_chunks(
+    layout: &Layout,
+    rows: usize,
+    bytes: usize,
+) -> impl Iterator<Item = Range<usize>> + use<> {
+    let step = (bytes / layout.row_bytes / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
+    (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
+}
+
+/// Checks that `slabs` are large enough for a stack of experts with that layout.
+pub(crate) fn check_stack(slabs: &[impl Allocation], layout: &Layout, spec: &Spec) -> Result<()> {
+    let misfit = || Error::Input(format!("the buffer is not a stack of {spec}"));
+    holds(slabs, &layout.slab_bytes()).then_some(()).ok_or_else(misfit)
+}
+
+/// Returns how many bytes of a staging buffer `copies` read.
+pub(crate) fn staged_bytes(copies: &[SlotCopy], stride: usize) -> usize {
+    copies.iter().map(|x| x.index.saturating_add(1).saturating_mul(stride)).max().unwrap_or(0)
+}
+
+/// Calls `queue` for each dispatch that copies experts from a staging buffer to their slots, with
+/// its offset in the staging buffer and the index of its slab. Neighbouring experts share a
+/// dispatch. `place` is the dispatch of the kernel that does so.
+pub(crate) fn for_each_slot_copy(
+    (layout, mut place): (&Layout, Dispatch),
+    copies: &[SlotCopy],
+    stack: &Spec,
+    mut queue: impl FnMut(&Dispatch, usize, usize) -> Result<()>,
+) -> Result<()> {
+    if let Some(SlotCopy { slot, .. }) = copies.iter().find(|x| x.slot >= stack.shape[0]) {
+        return Err(Error::Input(format!("a stack of {stack} has no slot {slot}")));
+    }
+    let locate = |x: &SlotCopy| layout.locate(x.slot, stack.shape[1]);
+    let are_neighbours = |a: &SlotCopy, b: &SlotCopy| {
+        (a.index + 1, a.slot + 1, locate(a).0) == (b.index, b.slot, locate(b).0)
+    };
+    copies.chunk_by(are_neighbours).try_for_each(|run| {
+        let (slab, within) = locate(&run[0]);
+        (place.rows, place.grid[2]) = (Some(within as u32), run.len() as u32);
+        queue(&place, run[0].index * StagingBuffer::stride(stack), slab)
+    })
+}
+
+/// Calls `queue` for each dispatch that scatters `rows` to a buffer, with the parts of its source,
+/// which come to about `most_bytes`. `scatter` is from [`strata_shaders::Shaders::scatter`].
+pub(crate) fn for_each_scatter(
+    mut scatter: Dispatch,
+    rows: &[(usize, &[u8])],
+    to: &Buffer,
+    most_bytes: usize,
+    mut queue: impl FnMut(&Dispatch, &[&[u8]]) -> Result<()>,
+) -> Result<()> {
+    let len = 4 * scatter.rows.unwrap_or(0) as usize;
+    let word_offset = |&(offset, row): &(usize, &[u8])| {
+        let fits = row.len() == len && offset % 4 == 0 && offset.saturating_add(len) <= to.bytes;
+        let words = u32::try_from(offset / 4).ok().filter(|_| fits).map(u32::to_le_bytes);
+        words.ok_or_else(|| Error::Input(format!("a row at {offset} does not fit its buffer")))
+    };
+    let rows_at_once = (most_bytes / (4 + len)).clamp(1, u16::MAX.into());
+    rows.chunks(rows_at_once).try_for_each(|rows| {
+        let offsets = rows.iter().map(word_offset).collect::<Result<Vec<_>>>()?;
+        let parts = offsets.iter().zip(rows).flat_map(|(offset, &(_, row))| [&offset[..], row]);
+        scatter.grid[1] = rows.len() as u32;
+        queue(&scatter, &Vec::from_iter(parts))
+    })
+}
+
+/// Returns each of these experts as a tensor of its own, since a stack may be made of tensors that
+/// lie apart in their file.
+pub(crate) fn expert_tensors(
+    stack: &HostStack,
+    experts: impl Iterator<Item = usize>,
+) -> Result<Vec<Tensor>> {
+    experts.map(|expert| stack.expert(expert)).collect()
+}
