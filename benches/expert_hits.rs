@@ -13,7 +13,7 @@ use std::time::Duration;
 use strata_backends::Backend;
 use strata_core::task::{Task, Work};
 use strata_core::{Device, Gate, Kernel, Launch, Mode};
-use strata_engine::expert_cache::{Costs, Policy, Sharing, Usage};
+use strata_engine::expert_cache::{Costs, ExpertUsage, MissHandling, Policy};
 use strata_engine::{Config, Engine};
 use strata_models::{Checkpoint, Settings};
 
@@ -59,10 +59,11 @@ fn main() -> Result<()> {
 }
 
 fn ours(layer: &Layer, experts: usize, slots: usize, bus_share: f64) -> [usize; 2] {
-    let mut policy = Policy::new(Usage::none(experts), slots, 0);
+    let mut policy = Policy::new(ExpertUsage::none(experts), slots, 0);
     layer.iter().fold([0; 2], |[hits, loads], ids| {
-        let deal = policy.deal(ids, ids.len(), Sharing::ByCost(Costs::of_bus_share(bus_share)));
-        [hits + deal.choices[0] as usize, loads + deal.admitted.len()]
+        let assignment =
+            policy.assign(ids, ids.len(), MissHandling::ByCost(Costs::of_bus_share(bus_share)));
+        [hits + assignment.choices[0] as usize, loads + assignment.admitted.len()]
     })
 }
 

@@ -1,18 +1,22 @@
+//! The settings of an engine, and how they are read from a model's [`Settings`].
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use strata_core::{DType, Device, DeviceInfo, Gate, Graph, Home, Mode, Session, Watchdog, members};
+use strata_core::{DType, DeviceInfo, Gate, Home, Mode, Watchdog};
 use strata_models::{Amount, Draft, Residence, Settings, Split};
 
-use crate::{Bucket, Error, Result};
+use crate::{Error, Result};
 
 /// The context where none is given, unless the model's own is shorter.
 pub const DEFAULT_CONTEXT: usize = 8192;
 
-/// How an [`crate::Engine`] runs its model. `None` leaves a choice to the engine, or to the
-/// [planner](crate::planner), which alone reads the fields from `vram` on that concern memory.
+/// The settings with which an [`crate::Engine`] runs its model.
+///
+/// `None` leaves a choice to the engine or to the [planner](crate::planner). The limits on memory,
+/// such as `vram`, take effect only through the planner.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -20,19 +24,22 @@ pub struct Config {
     pub context: Option<usize>,
     /// How many sequences run at once.
     pub sequences: usize,
-    /// The tokens in the KV cache that they share: at least one context, and by default one each.
+    /// The size in tokens of the KV cache that all sequences share. It is at least one context, and
+    /// by default one context for each sequence.
     pub cache_tokens: Option<usize>,
-    /// For how many more positions recurrent state and windows are kept, to resume from. By
-    /// default there is one for each sequence, and at least two.
+    /// How many earlier recurrent states and sliding windows are kept to resume from. By default
+    /// there is one for each sequence, and at least two.
     pub checkpoints: Option<usize>,
-    /// `F16`, `Int8` or `F32`.
+    /// The type of the KV cache: `F16`, `Int8` or `F32`.
     pub kv: DType,
+    /// Whether steps run eagerly or from recordings. By default they are recorded.
     pub mode: Option<Mode>,
     /// The most tokens in one step.
     pub prefill_chunk: Option<usize>,
     /// Whether neighbouring nodes run as one task. By default they do, except on the reference.
     pub fuse: Option<bool>,
-    /// By default it refuses if `mode` is graph, and otherwise falls back.
+    /// What the correctness gate does about a wrong result. By default it refuses if `mode` is
+    /// graph, and otherwise falls back.
     pub gate: Option<Gate>,
     /// Where the gate keeps its verdicts, in place of the user's cache folder.
     pub cache: Option<PathBuf>,
@@ -40,7 +47,7 @@ pub struct Config {
     pub deadline: Option<Duration>,
     /// Steps of up to this many rows are recorded.
     pub recorded_rows: Option<usize>,
-    /// By default nothing is drafted.
+    /// Where speculative decoding gets its drafts. By default nothing is drafted.
     pub draft: Option<Draft>,
     /// The most tokens drafted for one step.
     pub draft_length: Option<usize>,
@@ -52,6 +59,7 @@ pub struct Config {
     pub ram: Option<u64>,
     /// The bytes to leave free on each device.
     pub reserve: Option<u64>,
+    /// How the model is divided among several devices.
     pub split: Option<Split>,
     /// The number of layers on each device. The rest run on the CPU.
     pub layers: Option<Vec<usize>>,
@@ -59,13 +67,15 @@ pub struct Config {
     pub shares: Option<Vec<usize>>,
     /// A device for each of the graph's layers, in place of `split`, `layers` and `shares`.
     pub homes: Option<Vec<Home>>,
-    /// The expert cache of each device.
+    /// The size of each device's expert cache.
     pub expert_cache: Option<Amount>,
     /// Where experts are kept when they are not on a device.
     pub experts: Option<Residence>,
-    /// The share of missed experts that cross the bus.
+    /// The share of missed experts that are streamed to the GPU. The CPU computes the others.
     pub bus_share: Option<f32>,
+    /// A file of expert usage, from which the expert cache chooses its first experts.
     pub expert_profile: Option<PathBuf>,
+    /// Where the weights of the model's [host input](strata_models::HostInput) are kept.
     pub ngram_table: Option<Residence>,
     /// How many layers keep their KV in RAM, and attend on the CPU.
     pub kv_in_ram: Option<usize>,
@@ -77,7 +87,7 @@ pub struct Config {
     pub ram_floor: Option<u64>,
     /// Whether to leave room for [`crate::Engine::score`], rather than for decoding.
     pub scores: bool,
-    /// Those of a CPU device that the planner adds.
+    /// The number of threads of a CPU device that the planner adds.
     pub threads: Option<usize>,
     /// Values for the devices' [knobs](strata_core::Knob).
     pub tuning: BTreeMap<String, usize>,
@@ -136,33 +146,17 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The folder for what lasts from one run to the next.
+    /// Returns the folder for results that last from one run to the next.
     pub(crate) fn cache_folder(&self) -> Option<PathBuf> {
         self.cache.clone().or(strata_core::Options::default().cache)
     }
 
-    /// A graph on a device, with the options that these settings choose.
-    pub fn session(&self, graph: Graph, device: Arc<dyn Device>) -> Result<Session> {
-        let placement = self.placement(&graph, members(&device).len())?;
-        let mut session = Session::split(graph, device, &placement)?;
-        session.options.fuse = self.fuses_on(session.device().info());
-        session.options.watchdog = self.watchdog.clone();
-        let strict = (self.mode == Some(Mode::Graph)).then_some(Gate::Refuse);
-        session.options.gate = self.gate.or(strict).unwrap_or_default();
-        session.options.cache = self.cache.clone().or(session.options.cache);
-        session.options.deadline = self.deadline.unwrap_or(session.options.deadline);
-        Ok(session)
-    }
-
+    /// Returns whether neighbouring nodes are fused on `device`.
     pub(crate) fn fuses_on(&self, device: &DeviceInfo) -> bool {
         self.fuse.unwrap_or(device.backend != "reference")
     }
 
-    /// Whether a bucket will run from a recording.
-    pub(crate) fn records(&self, bucket: Bucket) -> bool {
-        self.mode != Some(Mode::Eager) && bucket.is_recorded(self.recorded_rows)
-    }
-
+    /// Reads the engine's settings from a model.toml, and refuses an unknown `kv` or `mode`.
     pub fn from_settings(settings: &Settings) -> Result<Self> {
         let refuse = |message: String| Err(Error::Input(message));
         let kv = match settings.model.kv.as_deref() {

@@ -1,3 +1,5 @@
+//! The engine's errors, and what a caller can do about each.
+
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -46,7 +48,7 @@ impl Error {
         strata_core::Error::Internal(message.into()).into()
     }
 
-    /// For a device that hung or was lost: what usually does that, and what to try.
+    /// Returns the usual cause and what to try, if a device hung or was lost.
     pub fn likely_cause(&self) -> Option<String> {
         match self {
             Self::Graph(cause) | Self::Step { cause, .. } => cause.likely_cause(),
@@ -54,6 +56,7 @@ impl Error {
         }
     }
 
+    /// Returns whether the input, the machine or the results are at fault.
     pub fn kind(&self) -> ErrorKind {
         use strata_core::Error::{Device, During, Internal, ShortOfRam, Timeout, Wrong};
         match self {

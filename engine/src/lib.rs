@@ -1,8 +1,10 @@
-//! Text generation for strata-graph: KV pages, prefill, decode and sampling.
+//! Text generation for strata-graph: scheduling, the KV cache, sampling and memory planning.
 //!
-//! An [`Engine`] puts a model on a device, with one program for each [`Bucket`]. Its lowest
-//! layer is [`Engine::step`], which runs rows from any number of sequences. On that stand the
-//! [`Scheduler`], [`Engine::generate`], [`Engine::score`] and the measurements.
+//! An [`Engine`] puts a model on a device, with one program for each [`Bucket`] of step sizes. Its
+//! lowest layer is [`Engine::step`], which runs tokens from any number of sequences. The
+//! [`Scheduler`], [`Engine::generate`], [`Engine::score`] and the measurements are built on that.
+//!
+//! `docs/engine.md` is a tour of the parts, and each module opens with an overview of its own.
 
 pub mod calibrate;
 mod config;
@@ -16,19 +18,15 @@ pub mod planner;
 mod sampling;
 mod scheduler;
 mod speculative;
+mod statistics;
 
 pub use config::{Config, DEFAULT_CONTEXT};
 pub use error::{Error, ErrorKind, Result};
-pub use executor::bucket::{Bucket, Output};
-pub use executor::engine::{Engine, check_room};
-pub use executor::layout::Layout;
-pub use executor::step::{Later, Part, Queued, Sampler};
-pub use measure::score::Perplexity;
-pub use measure::{bench, parity, profile};
+pub use executor::{Bucket, Engine, Layout, Output, PendingRead, QueuedStep, StepPart, check_room};
+pub use measure::{Perplexity, bench, parity, profile};
 pub use memory::{Bytes, Memory};
-pub use sampling::loops::Loop;
-pub use sampling::penalties::Penalties;
-pub use sampling::sampler::Logprobs;
-pub use scheduler::generation::Generation;
-pub use scheduler::request::{Cancel, Constraint, Request};
-pub use scheduler::{Counters, Event, Finish, RequestId, Sampled, Scheduler, Summary, Timings};
+pub use sampling::{Logprobs, Loop, Penalties, Sampler};
+pub use scheduler::{
+    Cancel, Constraint, Counters, Event, Finish, Generation, Request, RequestId, Sampled,
+    Scheduler, Summary, Timings,
+};

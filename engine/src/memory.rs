@@ -1,11 +1,11 @@
-//! What plans need of a device's memory.
+//! Counts the device memory that plans need.
 
 use std::collections::HashSet;
 use std::fmt;
 
 use strata_core::{Place, Plan, Result};
 
-/// Bytes, by what they hold. Weights count as they are stored in the file.
+/// The bytes that plans need, by purpose. Weights count as they are stored in the file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Memory {
@@ -16,9 +16,11 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// The needs of plans that share one session, and are loaded largest first.
+    /// Counts the needs of plans that share one session and are loaded largest first.
     pub fn of<'a>(plans: impl IntoIterator<Item = &'a Plan>) -> Result<Self> {
-        let (mut memory, mut counted, mut shared) = (Self::default(), HashSet::new(), Vec::new());
+        let mut memory = Self::default();
+        let mut counted = HashSet::new();
+        let mut shared = Vec::new();
         for plan in plans {
             for place in plan.places() {
                 let share = match place {
@@ -41,9 +43,11 @@ impl Memory {
     }
 }
 
-/// As a session lends scratch: the largest slot takes the largest buffer, or else adds one.
+/// Adds to `buffers` the scratch that a plan with these `slots` needs beyond them. It follows the
+/// session's rule: the largest slot takes the largest free buffer, or else gets a new one.
 pub(crate) fn share_slots(buffers: &mut Vec<usize>, slots: &[usize]) {
-    let (mut unused, mut slots) = (buffers.clone(), slots.to_vec());
+    let mut unused = buffers.clone();
+    let mut slots = slots.to_vec();
     unused.sort_unstable();
     slots.sort_unstable();
     let lacking = |slot: &usize| unused.pop_if(|buffer| *buffer >= *slot).is_none();
@@ -58,7 +62,7 @@ impl fmt::Display for Memory {
     }
 }
 
-/// A size, shown in the unit that suits it.
+/// A size in bytes, which is displayed in KiB, MiB or GiB.
 #[derive(Clone, Copy, Debug)]
 pub struct Bytes(pub u64);
 

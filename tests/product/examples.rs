@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde_json::{Value, from_value};
 use strata_core::compare::{MODEL_KL, log_softmax, relative_error};
 use strata_core::{DType, Device, Mode};
-use strata_engine::{Bucket, Config, Engine, Output, Part, Sampler};
+use strata_engine::{Bucket, Config, Engine, Output, Sampler, StepPart};
 use strata_graph::graph::Function;
 use strata_models::{Checkpoint, Settings};
 
@@ -77,7 +77,7 @@ fn check_gpt2(settings: &Settings, folder: &str, device: &Arc<dyn Device>) {
             engine.truncate(0, prefilled).unwrap();
             engine.prepare([Bucket::holding(1, 1, Output::Logits)]).unwrap();
             Rows::from_iter(ids[prefilled..].chunks(1).map(|tokens| {
-                let part = Part { sequence: 0, tokens, wanted: 1, sampler: Sampler::GREEDY };
+                let part = StepPart { sequence: 0, tokens, wanted: 1, sampler: Sampler::GREEDY };
                 let step = engine.step(&[part], Output::Logits).unwrap();
                 engine.logits_later(&step).unwrap().wait().unwrap()
             }))

@@ -13,7 +13,7 @@ use strata_core::{
     Buffer, Builder, DType, Device, Error, Gate, Mode, Result, Session, Sizes, Tensor, dims,
 };
 use strata_engine::expert_cache::{Costs, ExpertCache, ExpertCacheOptions, Stacks};
-use strata_engine::{Bucket, Config, Engine, Output, Part, Sampler, parity};
+use strata_engine::{Bucket, Config, Engine, Output, Sampler, StepPart, parity};
 
 use crate::support::*;
 use crate::watched::Watched;
@@ -45,7 +45,7 @@ fn logits(engine: &mut Engine, model: &str, [split, end]: [usize; 2]) -> Rows {
     let mut rows = if split > 0 { score(engine, &tokens[..split], 0) } else { Vec::new() };
     engine.prepare([Bucket::holding(1, 1, Output::Token)]).unwrap();
     for tokens in tokens[split..end].chunks(1) {
-        let part = Part { sequence: 0, tokens, wanted: 1, sampler: Sampler::GREEDY };
+        let part = StepPart { sequence: 0, tokens, wanted: 1, sampler: Sampler::GREEDY };
         let step = engine.step(&[part], Output::Token).unwrap();
         rows.push(engine.logits_later(&step).unwrap().wait().unwrap());
     }

@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use strata_core::Device;
-use strata_engine::{Bucket, Engine, ErrorKind, Output, Part, Queued, Request, Sampler};
+use strata_engine::{Bucket, Engine, ErrorKind, Output, QueuedStep, Request, Sampler, StepPart};
 
 use crate::support::*;
 use crate::watched::Watched;
 
-fn part(sequence: usize, tokens: &[u32]) -> Part<'_> {
-    Part { sequence, tokens, wanted: 1, sampler: Sampler::GREEDY }
+fn part(sequence: usize, tokens: &[u32]) -> StepPart<'_> {
+    StepPart { sequence, tokens, wanted: 1, sampler: Sampler::GREEDY }
 }
 
-fn step(engine: &mut Engine, parts: &[Part]) -> Queued {
+fn step(engine: &mut Engine, parts: &[StepPart]) -> QueuedStep {
     engine.prepare([Bucket::of(parts, Output::Token)]).unwrap();
     engine.step(parts, Output::Token).unwrap()
 }

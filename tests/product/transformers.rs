@@ -7,7 +7,7 @@ use strata_core::compare::{
 };
 use strata_core::reference::ReferenceDevice;
 use strata_core::{DType, Device};
-use strata_engine::{Bucket, Config, Engine, Output, Part, Sampler};
+use strata_engine::{Bucket, Config, Engine, Output, Sampler, StepPart};
 use strata_models::read_token_ids;
 
 use crate::support::*;
@@ -69,7 +69,7 @@ fn check(device: &Arc<dyn Device>, found: &[Vec<f32>], expected: &[Vec<f32>], wh
 fn decode(engine: &mut Engine, tokens: &[u32]) -> Rows {
     engine.prepare([Bucket::holding(1, 1, Output::Token)]).unwrap();
     let step = |tokens| {
-        let part = Part { sequence: 0, tokens, wanted: 1, sampler: Sampler::GREEDY };
+        let part = StepPart { sequence: 0, tokens, wanted: 1, sampler: Sampler::GREEDY };
         let step = engine.step(&[part], Output::Token).unwrap();
         engine.logits_later(&step).unwrap().wait().unwrap()
     };

@@ -1,6 +1,6 @@
 //! Decides whether one value of a knob is faster than another.
 
-use crate::bench::median;
+use crate::statistics::median;
 
 /// A change has to gain more than this fraction.
 const MARGIN: f64 = 0.03;

@@ -8,7 +8,8 @@ use super::comparison::Comparison;
 use super::cpu_load::is_machine_busy;
 use super::knob::TunableKnob;
 use super::report::TrialVerdict;
-use crate::bench::{self, Workload, median};
+use crate::bench::{self, Workload};
+use crate::statistics::median;
 use crate::{Engine, Error, ErrorKind, Request, Result};
 
 const REPEATS: usize = 3;

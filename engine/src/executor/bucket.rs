@@ -5,23 +5,25 @@ use strata_core::decoder::{LOGITS, SEQUENCES, TOKENS, WANTED};
 
 use crate::executor::head::{DONE, DRAFT_HIDDEN, DRAFT_ROWS, DRAFTED, SAMPLED};
 
-/// Up to here buckets double, and from here on they are its multiples.
+/// Bucket sizes double up to this many rows, and are its multiples from there on.
 const STRIDE: usize = 128;
 const MAX_RECORDED_ROWS: usize = 8;
 
-/// What a step gives for each wanted row.
+/// What a step computes for each row whose output is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum Output {
-    /// The step only fills the cache.
+    /// The step only fills the KV cache.
     Nothing,
     Logits,
     /// Logits, and a token sampled from them.
     Token,
-    /// The step runs the draft head in place of the model.
+    /// The step runs the MTP head in place of the model.
     Draft,
 }
 
 impl Output {
+    /// Returns the names of the graph outputs that it needs.
     pub(crate) fn names(self) -> Vec<&'static str> {
         match self {
             Self::Nothing => vec![DONE],
@@ -32,40 +34,45 @@ impl Output {
     }
 }
 
-/// The identity of one program. Larger buckets order later.
+/// The padded size and the outputs of a step, which identify one program. Larger buckets sort
+/// later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct Bucket {
+    /// The most tokens in the step.
     pub rows: usize,
+    /// The most rows that give an output.
     pub wanted: usize,
     pub output: Output,
 }
 
 impl Bucket {
-    /// The bucket for `rows` tokens, of which `wanted` give an output.
+    /// Returns the bucket for `rows` tokens, of which `wanted` give an output.
     pub fn holding(rows: usize, wanted: usize, output: Output) -> Self {
         let output = if wanted == 0 { Output::Nothing } else { output };
         let wanted = if output == Output::Nothing { 1 } else { round_up(wanted) };
         Self { rows: round_up(rows), wanted, output }
     }
 
-    /// The bucket for the last `rows` tokens of one prompt.
+    /// Returns the bucket for the last `rows` tokens of one prompt.
     pub(crate) fn ending_prompt(rows: usize) -> Self {
         Self::holding(rows, 1, Output::Token)
     }
 
-    /// Whether graph mode records it, given [`crate::Config::recorded_rows`].
+    /// Returns whether graph mode records it, given [`crate::Config::recorded_rows`].
     pub(crate) fn is_recorded(self, most_rows: Option<usize>) -> bool {
         most_rows.map_or(self.is_worth_recording(), |rows| self.rows <= rows)
     }
 
+    /// Returns the values of the graph's named sizes in this bucket.
     pub fn sizes(self, sequences: usize) -> Sizes {
         let sizes = Sizes::new().with(TOKENS, self.rows).with(WANTED, self.wanted);
         let draft_rows = if self.output == Output::Draft { self.rows } else { 1 };
         sizes.with(SEQUENCES, sequences).with(DRAFT_ROWS, draft_rows)
     }
 
-    /// Decode steps are. A chunk of a prompt takes far longer to run than to launch.
+    /// Returns true for decode steps and other small ones. A chunk of a prompt takes far longer to
+    /// run than to launch, so it gains nothing from a recording.
     pub fn is_worth_recording(self) -> bool {
         self.rows <= MAX_RECORDED_ROWS || (self.wanted == self.rows && self.output == Output::Token)
     }
@@ -75,7 +82,7 @@ fn round_up(rows: usize) -> usize {
     if rows <= STRIDE { rows.next_power_of_two() } else { rows.next_multiple_of(STRIDE) }
 }
 
-/// The most rows, up to `limit`, whose bucket `fits`; at least 1.
+/// Returns the most rows, up to `limit`, whose bucket `fits`. The result is at least 1.
 pub(crate) fn most_rows(limit: usize, fits: impl Fn(usize) -> bool) -> usize {
     let mut rows = limit;
     while rows > 1 && !fits(round_up(rows)) {

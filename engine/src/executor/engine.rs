@@ -1,3 +1,5 @@
+//! The [`Engine`]: a model's session, its prepared programs and its KV cache.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -9,16 +11,16 @@ use strata_models::{Checkpoint, WeightFiles};
 
 use super::host_input::HostRows;
 use crate::executor::bucket::most_rows;
-use crate::executor::program::Loaded;
-use crate::kv_cache::Cache;
+use crate::executor::program::LoadedProgram;
+use crate::kv_cache::KvCache;
 use crate::{Bucket, Bytes, Config, Error, Layout, Memory, Output, Result};
 
 /// A language model on a device, with its KV cache.
 pub struct Engine {
     session: Session,
-    programs: BTreeMap<Bucket, Loaded>,
+    programs: BTreeMap<Bucket, LoadedProgram>,
     layout: Layout,
-    pub(crate) cache: Cache,
+    pub(crate) kv_cache: KvCache,
     pub(crate) host_rows: HostRows,
     files: WeightFiles,
     mode: Mode,
@@ -30,7 +32,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Nothing reaches the device until a bucket is prepared.
+    /// Builds the model's graph for `device`. Nothing reaches the device until a bucket is
+    /// prepared.
     pub fn new(model: &Checkpoint, device: Arc<dyn Device>, config: &Config) -> Result<Self> {
         let usual = usual_chunk(device.info(), config)?;
         let layout = Layout::new(model, config, usual)?;
@@ -46,7 +49,12 @@ impl Engine {
             session,
             programs: BTreeMap::new(),
             layout,
-            cache: Cache::new(&layout),
+            kv_cache: KvCache::new(
+                layout.kv_cache,
+                layout.sequences,
+                layout.window_pool,
+                layout.state_slots,
+            ),
             host_rows: HostRows::of(model),
             files: model.files(),
             mode: config.mode.unwrap_or(Mode::Graph),
@@ -65,41 +73,43 @@ impl Engine {
         self.session.device()
     }
 
-    /// The totals of the expert cache, if there is one.
+    /// Returns the totals of the expert cache, if there is one.
     pub fn activity(&self) -> Option<Activity> {
-        self.device().expert_cache().map(|cache| cache.activity())
+        self.device().expert_cache().map(|experts| experts.activity())
     }
 
     pub fn graph(&self) -> &Graph {
         self.session.graph()
     }
 
-    /// How decode steps run. It turns to eager if the gate falls back.
+    /// Returns how decode steps run. It turns to eager if the gate falls back.
     pub fn mode(&self) -> Mode {
         self.mode
     }
 
-    /// Recordings that the new mode needs are made when their buckets are next prepared.
+    /// Changes the mode. Any recordings that it needs are made when their buckets are next
+    /// prepared.
     pub fn set_mode(&mut self, mode: Mode) {
         self.mode = mode;
     }
 
-    /// The most tokens in one sequence.
+    /// Returns the most tokens in one sequence.
     pub fn context(&self) -> usize {
         self.layout.context
     }
 
-    /// How many sequences run at once.
+    /// Returns how many sequences run at once.
     pub fn sequences(&self) -> usize {
         self.layout.sequences
     }
 
-    /// The most tokens of a prompt in one step.
+    /// Returns the most tokens of a prompt in one step.
     pub fn chunk(&self) -> usize {
         self.chunk
     }
 
-    /// It must be no more than the engine was made with. Buckets have to be prepared again.
+    /// Changes the prefill chunk, which must not exceed the one that the engine was made with.
+    /// Buckets have to be prepared again.
     pub(crate) fn set_chunk(&mut self, chunk: usize) {
         self.chunk = chunk;
         // The scratch of two sizes would add up.
@@ -107,12 +117,12 @@ impl Engine {
         self.session.release_scratch();
     }
 
-    /// The length of a row of logits.
+    /// Returns the length of a row of logits.
     pub fn logits_len(&self) -> usize {
         self.logits_len
     }
 
-    /// One more than the highest id that can be sampled.
+    /// Returns one more than the highest id that can be sampled.
     pub fn vocabulary(&self) -> usize {
         self.vocabulary
     }
@@ -125,17 +135,17 @@ impl Engine {
         }
     }
 
-    /// Forgets all but the first `len` tokens of a sequence. With recurrent state or windows, it
-    /// can only go back to the start or to a [mark](Self::mark).
+    /// Forgets all but the first `len` tokens of a sequence. With recurrent state or sliding
+    /// windows, it can only go back to the start or to a [checkpoint](Self::checkpoint).
     pub fn truncate(&mut self, sequence: usize, len: usize) -> Result<()> {
         self.check_sequence(sequence)?;
-        self.cache.truncate(sequence, len)
+        self.kv_cache.truncate(sequence, len)
     }
 
-    /// Lets a sequence come back to its present length. Past [`Config::checkpoints`] marks in all,
-    /// earlier ones may be lost.
-    pub fn mark(&mut self, sequence: usize) -> Result<()> {
-        self.check_sequence(sequence).map(|()| self.cache.mark(sequence))
+    /// Saves a sequence's state, so that it can be truncated to its present length later. Beyond
+    /// [`Config::checkpoints`] in all, earlier checkpoints may be evicted.
+    pub fn checkpoint(&mut self, sequence: usize) -> Result<()> {
+        self.check_sequence(sequence).map(|()| self.kv_cache.checkpoint(sequence))
     }
 
     /// Plans and compiles a bucket, and allocates nothing.
@@ -157,6 +167,7 @@ impl Engine {
         loaded
     }
 
+    /// Loads the programs that `buckets` lack, largest first, and records those that need it.
     fn load(&mut self, mut buckets: BTreeSet<Bucket>) -> Result<()> {
         let most_rows = self.programs.keys().last().map(|largest| largest.rows);
         if most_rows.is_some_and(|rows| buckets.iter().any(|bucket| bucket.rows > rows)) {
@@ -183,7 +194,7 @@ impl Engine {
                     )),
                     error => error.into(),
                 })?;
-                self.programs.insert(bucket, Loaded::new(program));
+                self.programs.insert(bucket, LoadedProgram::new(program));
             }
         }
         for bucket in buckets {
@@ -194,25 +205,28 @@ impl Engine {
         self.drain("loading the model")
     }
 
-    /// What the buckets prepared so far take.
+    /// Returns the memory that the buckets prepared so far take.
     pub fn memory(&self) -> Result<Memory> {
         Ok(Memory::of(self.plans())?)
     }
 
-    /// The program of a bucket that has been prepared.
+    /// Returns the program of a bucket that has been prepared.
     pub fn program(&self, bucket: Bucket) -> Result<&Program> {
         self.programs.get(&bucket).map(|loaded| &loaded.program).ok_or_else(|| unprepared(bucket))
     }
 
-    pub(crate) fn loaded_mut(&mut self, bucket: Bucket) -> Result<&mut Loaded> {
+    pub(crate) fn loaded_mut(&mut self, bucket: Bucket) -> Result<&mut LoadedProgram> {
         self.programs.get_mut(&bucket).ok_or_else(|| unprepared(bucket))
     }
 
-    pub(crate) fn loaded_with_cache(&mut self, bucket: Bucket) -> Result<(&mut Loaded, &Cache)> {
-        Ok((self.programs.get_mut(&bucket).ok_or_else(|| unprepared(bucket))?, &self.cache))
+    pub(crate) fn loaded_with_kv_cache(
+        &mut self,
+        bucket: Bucket,
+    ) -> Result<(&mut LoadedProgram, &KvCache)> {
+        Ok((self.programs.get_mut(&bucket).ok_or_else(|| unprepared(bucket))?, &self.kv_cache))
     }
 
-    /// Whether a bucket runs from a recording in graph mode.
+    /// Returns whether a bucket runs from a recording in graph mode.
     pub(crate) fn records(&self, bucket: Bucket) -> bool {
         bucket.is_recorded(self.recorded_rows)
     }
@@ -221,7 +235,7 @@ impl Engine {
         &self.session.options
     }
 
-    /// Buckets have to be prepared again.
+    /// Changes the session's options. Buckets have to be prepared again.
     pub(crate) fn change_options(&mut self, change: impl FnOnce(&mut Options)) {
         change(&mut self.session.options);
         self.programs.clear();
@@ -233,9 +247,11 @@ impl Engine {
         waited.map_err(|cause| Error::Step { step: step.into(), cause })
     }
 
-    /// How many steps to queue beyond the one being waited for. The CPU and an expert cache work as
-    /// they are asked, so there a step queued early would only delay the token before it. Several
-    /// devices each work on a chunk of their own.
+    /// Returns how many steps to queue beyond the one being waited for.
+    ///
+    /// The CPU and an expert cache do their work while a step is being queued, so there an early
+    /// step would only delay the token before it. Several devices each work on a chunk of their
+    /// own.
     pub(crate) fn look_ahead(&self) -> usize {
         match strata_core::members(self.device()) {
             [device] if device.expert_cache().is_some() => 0,
@@ -283,6 +299,7 @@ fn unprepared(bucket: Bucket) -> Error {
     Error::Input(format!("{bucket:?} has not been prepared"))
 }
 
+/// Returns the prefill chunk that `config` sets, or else the default for this kind of device.
 pub(crate) fn usual_chunk(device: &DeviceInfo, config: &Config) -> Result<usize> {
     match (config.prefill_chunk, device.kind) {
         (Some(0), _) => Err(Error::Input("prefill_chunk must be 1 or more".into())),
@@ -292,7 +309,8 @@ pub(crate) fn usual_chunk(device: &DeviceInfo, config: &Config) -> Result<usize>
     }
 }
 
-/// A chunk that was asked for is kept, and planning says so if it is too large for the device.
+/// Returns the largest prefill chunk, up to `usual`, whose values each fit in one buffer. A chunk
+/// that `config` sets is kept, and planning reports it if it is too large for the device.
 pub(crate) fn fitting_chunk(
     graph: &Graph,
     max_buffer: usize,
@@ -306,6 +324,7 @@ pub(crate) fn fitting_chunk(
     config.prefill_chunk.unwrap_or_else(|| most_rows(usual, fits))
 }
 
+/// Returns the bytes of the largest value whose size depends on the bucket.
 fn largest_value(graph: &Graph, sizes: &Sizes) -> usize {
     let growing =
         graph.nodes().iter().filter(|node| node.ty.shape.iter().any(|dim| dim.fixed().is_none()));

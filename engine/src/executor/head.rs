@@ -1,4 +1,4 @@
-//! What the engine adds to a model's graph: sampling, and the draft head's ports.
+//! What the engine adds to a model's graph: the sampler, and the multi-token-prediction (MTP) head.
 
 use strata_core::decoder::{Step, TOKENS, WANTED};
 use strata_core::sampling::SETTINGS_WORDS;
@@ -7,24 +7,26 @@ use strata_models::Checkpoint;
 
 use crate::Result;
 
-/// Input `[wanted, 8]`: see [`strata_core::sampling`].
+/// The input `[wanted, 8]` with each row's settings, as [`strata_core::sampling`] defines them.
 pub(crate) const SETTINGS: &str = "sampling";
-/// Output `[wanted]`.
+/// The output `[wanted]` with the sampled tokens.
 pub(crate) const SAMPLED: &str = "sampled";
-/// Output: an input given back, so that a step with no result can be waited for.
+/// An output that only repeats an input, so that a step with no result can be waited for.
 pub(crate) const DONE: &str = "done";
-/// Output `[tokens, width]`: the model's rows that the draft head goes on from.
+/// The output `[tokens, hidden_size]` with the model's hidden states, for the MTP head.
 pub(crate) const HIDDEN: &str = "hidden";
-/// Input `[draft_rows, width]`.
+/// The input `[draft_rows, hidden_size]` from which the MTP head reads hidden states.
 pub(crate) const DRAFT_INPUT: &str = "draft_input";
-/// Every program has every input, so this size is 1 in those that do not run the draft head.
+/// The named size of [`DRAFT_INPUT`]. Every program has every input, so it is 1 in those that do
+/// not run the MTP head.
 pub(crate) const DRAFT_ROWS: &str = "draft_rows";
-/// Output `[wanted]`.
+/// The output `[wanted]` with the MTP head's draft tokens.
 pub(crate) const DRAFTED: &str = "drafted";
-/// Output `[wanted, width]`: what the draft head goes on from for one more token.
+/// The output `[wanted, hidden_size]` with the MTP head's own hidden states, from which it drafts
+/// one more token.
 pub(crate) const DRAFT_HIDDEN: &str = "draft_hidden";
 
-/// Only ids below `vocabulary` are ever sampled. It gives the input with the settings.
+/// Adds the sampler, which only picks ids below `vocabulary`. Returns the [`SETTINGS`] input.
 pub(crate) fn add_sampling(g: &Builder, logits: Value, vocabulary: usize) -> Result<Value> {
     let _scope = g.scope("sampling");
     let settings = g.input(SETTINGS, DType::U32, dims![WANTED, SETTINGS_WORDS])?;
@@ -33,15 +35,16 @@ pub(crate) fn add_sampling(g: &Builder, logits: Value, vocabulary: usize) -> Res
     Ok(settings)
 }
 
+/// Adds the MTP head as a separate part of the graph, with a sampler that shares `settings`.
 pub(crate) fn add_drafting(
     g: &Builder,
     model: &Checkpoint,
     step: &Step,
     settings: Value,
-    width: usize,
+    hidden_size: usize,
 ) -> Result<()> {
     g.new_part();
-    let input = g.input(DRAFT_INPUT, DType::F32, dims![DRAFT_ROWS, width])?;
+    let input = g.input(DRAFT_INPUT, DType::F32, dims![DRAFT_ROWS, hidden_size])?;
     let draft = model.draft(g, step, g.gather(input, g.iota(TOKENS)?)?)?;
     g.output(DRAFTED, g.sample(draft.logits, settings, model.vocabulary())?)?;
     if let Some(hidden) = draft.hidden {

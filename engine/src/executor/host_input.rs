@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use strata_models::{Checkpoint, HOST_INPUT, HostInput};
 
-use crate::kv_cache::{Cache, Places};
+use crate::kv_cache::{KvCache, SlotMapping};
 
 /// A model's [`HostInput`], if it has one.
 pub(crate) struct HostRows(Option<Arc<dyn HostInput>>);
@@ -21,7 +21,11 @@ impl HostRows {
     }
 
     /// Returns the input's name and its values for the rows of a step, whose tokens `kv_cache` has.
-    pub fn compute(&self, kv_cache: &Cache, rows: &Places) -> Option<(&'static str, Vec<f32>)> {
+    pub fn compute(
+        &self,
+        kv_cache: &KvCache,
+        rows: &SlotMapping,
+    ) -> Option<(&'static str, Vec<f32>)> {
         let input = self.0.as_ref()?;
         let so_far = rows.sequences.iter().zip(&rows.positions).map(|(&sequence, &position)| {
             &kv_cache.tokens(sequence as usize)[..=position as usize]

@@ -6,137 +6,148 @@ use strata_core::decoder::{KvCacheShape, LOGITS, STATE_FROM, Step, WINDOW_PAGES,
 use strata_core::{Builder, Graph, Op};
 use strata_models::Checkpoint;
 
+use super::draft_settings::{DraftSettings, MAX_VERIFY_ROWS};
 use super::head;
 use crate::kv_cache::PAGE_SIZE;
-use crate::speculative::{Drafts, MAX_ROWS};
 use crate::{Bucket, Config, DEFAULT_CONTEXT, Error, Output, Result};
 
 const MAX_SEQUENCES: usize = 1024;
 const MAX_CHECKPOINTS: usize = 4096;
-/// Over all sequences. It keeps slots within 32 bits, and the page table small.
+/// The most tokens in the KV cache, over all sequences. It keeps slot numbers within 32 bits, and
+/// the page table small.
 const MAX_CACHED_TOKENS: usize = 1 << 26;
 const SMALLEST_CHUNK: usize = 16;
 /// How many prompts can end in one step of a scheduler, and how many sequences can draft in one.
-const FEW_SEQUENCES: usize = MAX_ROWS / 2;
+const MAX_WANTED_ROWS: usize = MAX_VERIFY_ROWS / 2;
 
-/// What a [`Config`] means for one model. Making it touches no device.
+/// The sizes of the KV cache and the recurrent state that a [`Config`] asks of one model. Making it
+/// touches no device.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Layout {
+    /// The most tokens in one sequence.
     pub context: usize,
+    /// How many sequences run at once.
     pub sequences: usize,
-    pub cache: KvCacheShape,
-    /// `None` where it would save nothing.
+    pub kv_cache: KvCacheShape,
+    /// The separate pages of sliding-window layers, or `None` where those would save nothing.
     pub window_pool: Option<WindowPool>,
-    /// 0 for a model without recurrent state.
+    /// The number of slots of recurrent state, which is 0 for a model that has none.
     pub state_slots: usize,
-    pub(crate) drafts: Drafts,
+    pub(crate) drafts: DraftSettings,
 }
 
 impl Layout {
-    /// `chunk` is the most tokens in one step.
+    /// Checks the settings against the model, and sizes the pools for steps of up to `chunk`
+    /// tokens.
     pub fn new(model: &Checkpoint, config: &Config, chunk: usize) -> Result<Self> {
-        let (context, sequences) = (choose_context(model, config)?, config.sequences);
-        let cache = choose_cache(config, context)?;
+        let context = choose_context(model, config)?;
+        let sequences = config.sequences;
+        let kv_cache = choose_kv_cache(config, context)?;
         let checkpoints = config.checkpoints.unwrap_or(sequences.max(2));
         if checkpoints > MAX_CHECKPOINTS {
             let problem =
                 format!("{checkpoints} checkpoints are past the limit of {MAX_CHECKPOINTS}");
             return Err(Error::Input(problem));
         }
-        let outline = outline(model, cache)?;
+        let outline = outline(model, kv_cache)?;
         let is_recurrent = outline.input(STATE_FROM).is_ok();
-        let drafts = Drafts::new(model, config, is_recurrent)?;
+        let drafts = DraftSettings::new(model, config, is_recurrent)?;
 
         let pool = |window: usize| {
             // A window, with the drafts that may be taken back, starts and ends within a page.
-            let each = (window + MAX_ROWS).div_ceil(PAGE_SIZE) + 2;
+            let each = (window + MAX_VERIFY_ROWS).div_ceil(PAGE_SIZE) + 2;
             let step = chunk.min(context * sequences).div_ceil(PAGE_SIZE);
             WindowPool { window, pages: (sequences + checkpoints) * each + step }
         };
         let pools = windows(&outline).filter(|&window| window < context).map(pool);
-        // The draft head runs over a chunk after the model has, when its window has moved on.
-        let pools = pools.filter(|pool| pool.pages < cache.pages && drafts.head.is_none());
-        let unchecked = (sequences * drafts.length).min(MAX_ROWS - 1);
+        // The MTP head runs over a chunk after the model has, when its window has moved on.
+        let pools =
+            pools.filter(|pool| pool.pages < kv_cache.pages && drafts.mtp_hidden_size.is_none());
+        let unverified = (sequences * drafts.length).min(MAX_VERIFY_ROWS - 1);
         Ok(Self {
             context,
             sequences,
-            cache,
+            kv_cache,
             window_pool: pools.max_by_key(|pool| pool.window),
-            state_slots: if is_recurrent { sequences + checkpoints + unchecked } else { 0 },
+            state_slots: if is_recurrent { sequences + checkpoints + unverified } else { 0 },
             drafts,
         })
     }
 
-    /// The model with its sampler, and its draft head if that is used.
+    /// Builds the model's graph with its sampler, and with its MTP head if that is used.
     pub fn graph(&self, model: &Checkpoint) -> Result<Graph> {
         let g = Builder::new();
-        let mut step = Step::declare(&g, self.cache)?;
-        (step.window_pool, step.state_slots) = (self.window_pool, self.state_slots);
+        let mut step = Step::declare(&g, self.kv_cache)?;
+        step.window_pool = self.window_pool;
+        step.state_slots = self.state_slots;
         let forward = model.forward(&g, &step)?;
         g.output(LOGITS, forward.logits)?;
         let settings = head::add_sampling(&g, forward.logits, model.vocabulary())?;
-        if let Some((width, hidden)) = self.drafts.head.zip(forward.hidden) {
+        if let Some((hidden_size, hidden)) = self.drafts.mtp_hidden_size.zip(forward.hidden) {
             g.output(head::HIDDEN, hidden)?;
-            head::add_drafting(&g, model, &step, settings, width)?;
+            head::add_drafting(&g, model, &step, settings, hidden_size)?;
         }
         Ok(g.finish())
     }
 
-    /// The outputs of the graph that a bucket computes.
+    /// Returns the outputs of the graph that a bucket computes.
     pub fn outputs(&self, bucket: Bucket) -> Vec<&'static str> {
         let mut names = bucket.output.names();
-        let feeds_head = self.drafts.head.is_some() && bucket.output != Output::Draft;
-        names.extend(feeds_head.then_some(head::HIDDEN));
+        let feeds_mtp_head =
+            self.drafts.mtp_hidden_size.is_some() && bucket.output != Output::Draft;
+        names.extend(feeds_mtp_head.then_some(head::HIDDEN));
         names
     }
 
-    /// All that a [`crate::Scheduler`] prepares.
+    /// Returns the buckets that a [`crate::Scheduler`] prepares.
     pub fn serving_buckets(&self, chunk: usize) -> BTreeSet<Bucket> {
         let doubling = |from: usize, to: usize| {
             (0..).map(move |shift| from << shift).take_while(move |&rows| rows < to).chain([to])
         };
         let decode = doubling(1, self.sequences).map(|n| Bucket::holding(n, n, Output::Token));
         let prefill = doubling(SMALLEST_CHUNK, chunk)
-            .map(|rows| Bucket::holding(rows, self.few(rows), Output::Token));
+            .map(|rows| Bucket::holding(rows, self.max_wanted(rows), Output::Token));
         self.with_drafts(decode.chain(prefill), self.sequences)
     }
 
-    /// `buckets`, and those that drafting for up to `sequences` at once adds to them.
+    /// Returns `buckets`, plus those needed to draft for up to `sequences` at once.
     pub fn with_drafts(
         &self,
         buckets: impl IntoIterator<Item = Bucket>,
         sequences: usize,
     ) -> BTreeSet<Bucket> {
-        let rows = 1..=(sequences * (self.drafts.length + 1)).min(MAX_ROWS);
-        let checks = rows.filter(|_| self.drafts.length > 0);
+        let rows = 1..=(sequences * (self.drafts.length + 1)).min(MAX_VERIFY_ROWS);
+        let verify_rows = rows.filter(|_| self.drafts.length > 0);
         let mut all = BTreeSet::from_iter(buckets);
-        all.extend(checks.map(|rows| Bucket::holding(rows, rows, Output::Token)));
-        if self.drafts.head.is_some() {
-            all.extend(Vec::from_iter(all.iter().map(|bucket| self.head_bucket(bucket.rows))));
+        all.extend(verify_rows.map(|rows| Bucket::holding(rows, rows, Output::Token)));
+        if self.drafts.mtp_hidden_size.is_some() {
+            all.extend(Vec::from_iter(all.iter().map(|bucket| self.mtp_bucket(bucket.rows))));
         }
         all
     }
 
-    pub(crate) fn head_bucket(&self, rows: usize) -> Bucket {
-        Bucket::holding(rows, self.few(rows), Output::Draft)
+    /// Returns the bucket in which the MTP head runs over `rows` tokens.
+    pub(crate) fn mtp_bucket(&self, rows: usize) -> Bucket {
+        Bucket::holding(rows, self.max_wanted(rows), Output::Draft)
     }
 
-    /// How many of a step's rows can give an output, where not all do.
-    pub(crate) fn few(&self, rows: usize) -> usize {
-        rows.min(self.sequences).min(FEW_SEQUENCES)
+    /// Returns how many of `rows` can give an output in a step of prompts or of the MTP head.
+    pub(crate) fn max_wanted(&self, rows: usize) -> usize {
+        rows.min(self.sequences).min(MAX_WANTED_ROWS)
     }
 }
 
-/// The model alone, with a pool for any window, to learn what kinds of state it has.
-fn outline(model: &Checkpoint, cache: KvCacheShape) -> Result<Graph> {
+/// Builds the model alone, with a pool for any window, to learn what kinds of state it has.
+fn outline(model: &Checkpoint, kv_cache: KvCacheShape) -> Result<Graph> {
     let g = Builder::new();
-    let mut step = Step::declare(&g, cache)?;
+    let mut step = Step::declare(&g, kv_cache)?;
     step.window_pool = Some(WindowPool { window: usize::MAX, pages: 1 });
     model.logits(&g, &step)?;
     Ok(g.finish())
 }
 
+/// Returns the window size of each sliding-window layer of an [`outline`].
 fn windows(outline: &Graph) -> impl Iterator<Item = usize> {
     let table = outline.input(WINDOW_PAGES).ok();
     outline.nodes().iter().filter_map(move |node| match node.op {
@@ -146,7 +157,8 @@ fn windows(outline: &Graph) -> impl Iterator<Item = usize> {
 }
 
 fn choose_context(model: &Checkpoint, config: &Config) -> Result<usize> {
-    let (trained, sequences) = (model.hyperparameters().trained_context, config.sequences);
+    let trained = model.hyperparameters().trained_context;
+    let sequences = config.sequences;
     let context = config.context.unwrap_or(trained.min(DEFAULT_CONTEXT));
     let problem = if !(1..=trained).contains(&context) {
         format!("a context of {context} tokens is outside the model's range of 1 to {trained}")
@@ -160,7 +172,7 @@ fn choose_context(model: &Checkpoint, config: &Config) -> Result<usize> {
     Err(Error::Input(problem))
 }
 
-fn choose_cache(config: &Config, context: usize) -> Result<KvCacheShape> {
+fn choose_kv_cache(config: &Config, context: usize) -> Result<KvCacheShape> {
     let pages_per_sequence = context.div_ceil(PAGE_SIZE);
     let pages = match config.cache_tokens {
         None => config.sequences * pages_per_sequence,

@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 
-use crate::{Bucket, Engine, Output, Part, Queued, Result};
+use crate::{Bucket, Engine, Output, QueuedStep, Result, StepPart};
 
 /// Cuts parts into steps of up to `rows` tokens. A step may hold the end of one part and the
 /// start of the next.
-pub(crate) fn chunks<'a>(parts: &[Part<'a>], rows: usize) -> Vec<Vec<Part<'a>>> {
-    let (mut steps, mut room) = (Vec::new(), 0);
+pub(crate) fn chunks<'a>(parts: &[StepPart<'a>], rows: usize) -> Vec<Vec<StepPart<'a>>> {
+    let mut steps = Vec::new();
+    let mut room = 0;
     for part in parts {
         let mut rest = part.tokens;
         while !rest.is_empty() {
@@ -23,27 +24,29 @@ pub(crate) fn chunks<'a>(parts: &[Part<'a>], rows: usize) -> Vec<Vec<Part<'a>>> 
             steps
                 .last_mut()
                 .into_iter()
-                .for_each(|step| step.push(Part { tokens, wanted, ..*part }));
+                .for_each(|step| step.push(StepPart { tokens, wanted, ..*part }));
         }
     }
     steps
 }
 
-pub(crate) fn buckets(steps: &[Vec<Part>], output: Output) -> Vec<Bucket> {
+/// Returns the bucket of each of `steps`.
+pub(crate) fn buckets(steps: &[Vec<StepPart>], output: Output) -> Vec<Bucket> {
     steps.iter().map(|parts| Bucket::of(parts, output)).collect()
 }
 
 impl Engine {
-    /// Queues `steps` in turn, and tells `progress` how many tokens are done. It gives the last
+    /// Queues `steps` in order, and tells `progress` how many tokens are done. Returns the last
     /// step, which may still be running, or `None` if `progress` broke off.
     pub(crate) fn prefill(
         &mut self,
-        steps: &[Vec<Part>],
+        steps: &[Vec<StepPart>],
         output: Output,
         progress: &mut dyn FnMut(usize) -> ControlFlow<()>,
-    ) -> Result<Option<Queued>> {
+    ) -> Result<Option<QueuedStep>> {
         let Some((last, earlier)) = steps.split_last() else { return Ok(None) };
-        let (mut running, mut queued) = (VecDeque::new(), 0);
+        let mut running = VecDeque::new();
+        let mut queued = 0;
         if progress(0).is_break() {
             return Ok(None);
         }

@@ -4,16 +4,18 @@ use std::collections::HashMap;
 
 use strata_core::{Program, Result};
 
-pub(crate) struct Loaded {
+/// A bucket's program, with a copy of what was last written to each integer input.
+pub(crate) struct LoadedProgram {
     pub program: Program,
     written: HashMap<&'static str, Vec<u32>>,
 }
 
-impl Loaded {
+impl LoadedProgram {
     pub fn new(program: Program) -> Self {
         Self { program, written: HashMap::new() }
     }
 
+    /// Sets an input to `words`, and writes only the range that differs from its last value.
     pub fn set(&mut self, input: &'static str, words: &[u32]) -> Result<()> {
         let Some(known) = self.written.get_mut(input) else {
             self.program.write_u32(input, 0, words)?;
@@ -25,7 +27,8 @@ impl Loaded {
             return Ok(());
         }
         let differences = || known.iter().zip(words).map(|(old, new)| old != new);
-        let (first, last) = (differences().position(|x| x), differences().rposition(|x| x));
+        let first = differences().position(|x| x);
+        let last = differences().rposition(|x| x);
         if let Some((first, last)) = first.zip(last) {
             self.program.write_u32(input, first, &words[first..=last])?;
             known[first..=last].copy_from_slice(&words[first..=last]);
@@ -33,7 +36,7 @@ impl Loaded {
         Ok(())
     }
 
-    /// For an input that something else is about to write.
+    /// Drops the copy of an input, because the device is about to write that input itself.
     pub fn forget(&mut self, input: &str) {
         self.written.remove(input);
     }

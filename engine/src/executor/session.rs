@@ -1,13 +1,34 @@
-//! From the settings about several devices to what each of them gets.
+//! Turns a [`Config`] into a session: its options, and the device on which each layer runs.
 
-use strata_core::{Graph, Home, Placement};
+use std::sync::Arc;
+
+use strata_core::{Device, Gate, Graph, Home, Mode, Placement, Session, members};
 use strata_models::Split;
 
+use super::bucket::Bucket;
 use crate::{Config, Error, Result};
 
 impl Config {
-    /// What `homes`, `split`, `shares` and `layers` ask for. With none of them, the devices get
-    /// equal runs of layers.
+    /// Returns a session for `graph` on `device`, with the options that these settings choose.
+    pub fn session(&self, graph: Graph, device: Arc<dyn Device>) -> Result<Session> {
+        let placement = self.placement(&graph, members(&device).len())?;
+        let mut session = Session::split(graph, device, &placement)?;
+        session.options.fuse = self.fuses_on(session.device().info());
+        session.options.watchdog = self.watchdog.clone();
+        let strict = (self.mode == Some(Mode::Graph)).then_some(Gate::Refuse);
+        session.options.gate = self.gate.or(strict).unwrap_or_default();
+        session.options.cache = self.cache.clone().or(session.options.cache);
+        session.options.deadline = self.deadline.unwrap_or(session.options.deadline);
+        Ok(session)
+    }
+
+    /// Returns whether a bucket will run from a recording.
+    pub(crate) fn records(&self, bucket: Bucket) -> bool {
+        self.mode != Some(Mode::Eager) && bucket.is_recorded(self.recorded_rows)
+    }
+
+    /// Returns the placement that `homes`, `split`, `shares` and `layers` ask for. With none of
+    /// them, the devices get equal runs of layers.
     pub fn placement(&self, graph: &Graph, devices: usize) -> Result<Placement> {
         let shares = self.shares.iter().flatten().map(|&share| share as f64).collect();
         Ok(match (&self.homes, self.split, &self.layers) {
@@ -23,8 +44,9 @@ impl Config {
     }
 }
 
-/// Blocks that the counts leave over go to the last device. An embedding goes with the first
-/// block, and a head with the last one that was counted.
+/// Returns each layer's device, given the number of blocks on each device. Blocks that the counts
+/// leave over go to the last device. An embedding goes with the first block, and the output head
+/// with the last block that was counted.
 fn by_counts(graph: &Graph, counts: &[usize], devices: usize) -> Result<Vec<Home>> {
     let layers = graph.layers();
     let blocks = layers.iter().filter(|layer| layer.is_block()).count();
@@ -34,13 +56,15 @@ fn by_counts(graph: &Graph, counts: &[usize], devices: usize) -> Result<Vec<Home
             "layers {counts:?} do not suit a model of {blocks} layers on {devices} devices"
         )));
     }
-    let dealt = counts.iter().enumerate().flat_map(|(device, &count)| vec![device; count]);
-    let (dealt, rest) = (Vec::from_iter(dealt), devices - 1);
+    let device_of_block =
+        counts.iter().enumerate().flat_map(|(device, &count)| vec![device; count]);
+    let device_of_block = Vec::from_iter(device_of_block);
+    let rest = devices - 1;
     let mut done = 0_usize;
     let homes = layers.iter().map(|layer| {
         let block = if layer.is_block() { done } else { done.min(counted).saturating_sub(1) };
         done += usize::from(layer.is_block());
-        Home::on(dealt.get(block).copied().unwrap_or(rest))
+        Home::on(device_of_block.get(block).copied().unwrap_or(rest))
     });
     Ok(homes.collect())
 }

@@ -10,7 +10,7 @@ const USUAL_ROW_COST: f64 = 0.35;
 /// The time that one expert takes in each place. Only the ratios matter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Costs {
-    /// The time to bring it over the bus, however many tokens chose it.
+    /// The time to upload it, however many tokens chose it.
     pub bus: f64,
     /// The CPU's time to compute it for one token.
     pub cpu: f64,
@@ -19,23 +19,23 @@ pub struct Costs {
 }
 
 impl Costs {
-    /// The costs at which the bus carries `share` of the experts that have one token each.
+    /// Returns the costs at which the bus carries `share` of the experts that have one token each.
     pub fn of_bus_share(share: f64) -> Self {
         Self { bus: 1.0 - share, cpu: share, cpu_row: USUAL_ROW_COST * share }
     }
 
-    /// The part of the experts with one token each that the bus carries.
+    /// Returns the part of the experts with one token each that the bus carries.
     pub fn bus_share(&self) -> f64 {
         self.cpu / (self.cpu + self.bus)
     }
 
-    /// How many of the first experts should cross the bus, so that it and the CPU end as early as
-    /// they can. `rows` has the number of tokens that chose each.
-    pub(super) fn crossing(&self, rows: impl Iterator<Item = u64>) -> usize {
+    /// Returns how many of the first experts to stream, so that the bus and the CPU end as early as
+    /// they can. `rows` has the number of tokens that chose each expert.
+    pub(super) fn streamed_count(&self, rows: impl Iterator<Item = u64>) -> usize {
         let times = Vec::from_iter(rows.map(|rows| self.cpu + self.cpu_row * (rows - 1) as f64));
         let mut on_cpu: f64 = times.iter().sum();
-        let gains = |&(crossed, time): &(usize, &f64)| {
-            let is_sooner = (crossed + 1) as f64 * self.bus < on_cpu;
+        let gains = |&(uploaded, time): &(usize, &f64)| {
+            let is_sooner = (uploaded + 1) as f64 * self.bus < on_cpu;
             on_cpu -= time;
             is_sooner
         };
@@ -59,11 +59,11 @@ mod tests {
 
     #[test]
     fn misses_are_shared_so_that_both_end_together() {
-        let crossing =
-            |rows: &[u64], share| Costs::of_bus_share(share).crossing(rows.iter().copied());
-        assert_eq!([0.0, 0.1, 0.5, 0.75, 1.0].map(|x| crossing(&[1; 8], x)), [0, 0, 4, 6, 8]);
+        let streamed_count =
+            |rows: &[u64], share| Costs::of_bus_share(share).streamed_count(rows.iter().copied());
+        assert_eq!([0.0, 0.1, 0.5, 0.75, 1.0].map(|x| streamed_count(&[1; 8], x)), [0, 0, 4, 6, 8]);
         // One of 21 rows would take the CPU as long as 8 experts take the bus.
-        assert_eq!(crossing(&[21, 21, 21, 1], 0.5), 3);
+        assert_eq!(streamed_count(&[21, 21, 21, 1], 0.5), 3);
     }
 
     #[test]
@@ -73,12 +73,12 @@ mod tests {
             let costs = Costs { bus: random.f64(), cpu: random.f64(), cpu_row: random.f64() };
             let mut rows = Vec::from_iter((0..random.usize(..30)).map(|_| random.u64(1..9)));
             rows.sort_by(|a, b| b.cmp(a));
-            let end = |crossing: usize| {
-                let on_cpu = rows[crossing..].iter();
+            let end = |streamed_count: usize| {
+                let on_cpu = rows[streamed_count..].iter();
                 let cpu: f64 = on_cpu.map(|&x| costs.cpu + costs.cpu_row * (x - 1) as f64).sum();
-                cpu.max(crossing as f64 * costs.bus)
+                cpu.max(streamed_count as f64 * costs.bus)
             };
-            let found = end(costs.crossing(rows.iter().copied()));
+            let found = end(costs.streamed_count(rows.iter().copied()));
             assert!((0..=rows.len()).all(|other| found <= end(other) + 1e-9), "{costs:?} {rows:?}");
         }
     }

@@ -1,44 +1,44 @@
-//! The kernels that stand for a task: as it is, or for experts one for each place where they run.
+//! The expert cache's kernels and launches. A task of experts has one kernel for each place where
+//! an expert can run.
 
 use std::sync::{Arc, OnceLock};
 
-use strata_core::task::{Access, OperandId, Project, Task, Work};
-use strata_core::{Buffer, Device, Error, Handle, Kernel, Launch, Result, fingerprint};
+use strata_core::task::{OperandId, Task};
+use strata_core::{Buffer, Device, Error, Kernel, Launch, Result};
 
-use super::stack::Stack;
-use super::{ExpertCache, lock};
+use super::stack::ExpertStack;
 
-/// With this many choices for each expert, a step needs nearly all, and the CPU would add little.
-const STREAMED_CHOICES: usize = 32;
-
-pub(super) enum Compiled {
+/// What the handle of one of the expert cache's kernels holds.
+pub(super) enum WrappedKernel {
     /// The GPU's kernel, and the operands that it changes.
     Plain(Kernel, Vec<OperandId>),
-    Routed(Box<Routed>),
+    Experts(Box<ExpertKernels>),
 }
 
-/// Each kernel takes the task's operands, then a table of slots, then scratch.
-pub(super) struct Routed {
+/// The kernels of one task of experts. Each takes the task's operands, then a table of slots, then
+/// scratch.
+pub(super) struct ExpertKernels {
     pub task: Task,
     pub input: OperandId,
     pub ids: OperandId,
-    /// From a cache in front of this one: which experts it wants computed.
+    /// The table of experts that an outer expert cache wants computed, if this one is its fallback.
     pub wanted: Option<OperandId>,
     pub stacks: Vec<OperandId>,
     pub output: OperandId,
     pub experts: usize,
-    pub for_residents: Option<Kernel>,
-    pub for_guests: Kernel,
-    /// Absent where all experts are streamed.
-    pub for_helper: Option<Kernel>,
-    desk: SharedDesk,
+    pub for_cached: Option<Kernel>,
+    pub for_streamed: Kernel,
+    /// The fallback device's kernel. It is `None` where every missed expert is streamed.
+    pub for_fallback: Option<Kernel>,
+    pub cpu_scratch: SharedCpuScratch,
 }
 
-/// The layers of a model use one, since they run one after another.
-pub(super) type SharedDesk = Arc<OnceLock<Result<Desk>>>;
+/// Scratch that is allocated on first use. The layers of a model share it, since they run one after
+/// another.
+pub(super) type SharedCpuScratch = Arc<OnceLock<Result<CpuScratch>>>;
 
-/// The helper's buffers for a task.
-pub(super) struct Desk {
+/// The fallback device's buffers for a task.
+pub(super) struct CpuScratch {
     pub input: Buffer,
     pub ids: Buffer,
     pub table: Buffer,
@@ -46,138 +46,69 @@ pub(super) struct Desk {
     pub scratch: Vec<Buffer>,
 }
 
-impl ExpertCache {
-    pub(super) fn compile_task(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
-        if let Work::Project(project @ Project { experts: Some(ids), .. }) = &task.work {
-            return self.compile_routed(task, project, *ids, choice);
-        }
-        let is_changed =
-            |id: &usize| matches!(task.operands[*id].access, Access::Write | Access::Update);
-        Ok(self.gpu.compile(task, choice)?.map(|kernel| {
-            let changed = (0..task.operands.len()).filter(is_changed).collect();
-            Kernel { handle: Handle::new(Compiled::Plain(kernel.clone(), changed)), ..kernel }
-        }))
-    }
-
-    fn compile_routed(
-        &self,
-        task: &Task,
-        project: &Project,
-        ids: OperandId,
-        choice: usize,
-    ) -> Result<Option<Kernel>> {
-        let [projection] = &project.projections[..] else {
-            return Err(Error::Unsupported("a task of experts has several outputs".into()));
-        };
-        let stack = task.spec(projection.weights[0]);
-        let (experts, slots) = (stack.shape[0], self.options.slots(stack));
-        let on_gpu = |len| self.gpu.compile(&task.with_slots(len)?, choice);
-        let Some(for_guests) = on_gpu(self.options.wave(stack))? else { return Ok(None) };
-        let for_residents = if slots > 0 { on_gpu(slots)? } else { None };
-        let is_streamed = task.spec(ids).elements() >= STREAMED_CHOICES * experts;
-        let whole = task.with_slots(experts)?;
-        let for_helper = (!is_streamed).then(|| plainest(&*self.helper.device, &whole, choice));
-        let for_helper = for_helper.transpose()?;
-
-        let mut scratch = for_guests.scratch.clone();
-        for (index, &bytes) in for_residents.iter().flat_map(|x| x.scratch.iter().enumerate()) {
-            scratch.resize(scratch.len().max(index + 1), 0);
-            scratch[index] = scratch[index].max(bytes);
-        }
-        let helped = for_helper.as_ref().map_or("streamed", |kernel| &kernel.name);
-        let name = format!("{}, {slots} of {experts} cached + {helped}", for_guests.name);
-        let rounding = for_guests.rounding;
-        let kernels = [Some(&for_guests), for_residents.as_ref(), for_helper.as_ref()];
-        let helper = self.helper.device.info();
-        let fingerprint = fingerprint((
-            env!("SOURCE_DIGEST"),
-            kernels.map(|kernel| kernel.map(|x| (x.fingerprint, x.rounding))),
-            (&helper.name, &helper.driver),
-        ));
-        let key = (task.operands.iter().map(|x| x.spec.clone()).collect(), name.clone());
-        let routed = Routed {
-            task: task.clone(),
-            input: project.input,
-            ids,
-            wanted: project.slots,
-            stacks: projection.weights.clone(),
-            output: projection.output,
-            experts,
-            for_residents,
-            for_guests,
-            for_helper,
-            desk: lock(&self.desks).entry(key).or_default().clone(),
-        };
-        let handle = Handle::new(Compiled::Routed(Box::new(routed)));
-        Ok(Some(Kernel { handle, name, scratch, rounding, fingerprint }))
-    }
-}
-
-/// That choice, or the last that the device has.
-fn plainest(device: &dyn Device, task: &Task, choice: usize) -> Result<Kernel> {
-    let found = (0..=choice).rev().find_map(|choice| device.compile(task, choice).transpose());
-    let absent = || Error::Unsupported(format!("{} has no kernel for experts", device.info()));
-    found.ok_or_else(absent)?
-}
-
-/// A launch of a [`Routed`] kernel.
+/// A launch of [`ExpertKernels`].
 #[derive(Clone, Copy)]
-pub(super) struct Call<'a> {
-    pub routed: &'a Routed,
+pub(super) struct ExpertLaunch<'a> {
+    pub kernels: &'a ExpertKernels,
     pub buffers: &'a [Buffer],
 }
 
-impl<'a> Call<'a> {
+impl<'a> ExpertLaunch<'a> {
+    /// Returns `launch` as a launch of experts, if it is one.
     pub fn of(launch: &'a Launch) -> Option<Self> {
         match launch.kernel.handle.get() {
-            Ok(Compiled::Routed(routed)) => Some(Self { routed, buffers: &launch.buffers }),
+            Ok(WrappedKernel::Experts(kernels)) => Some(Self { kernels, buffers: &launch.buffers }),
             _ => None,
         }
     }
 
-    pub fn stacks(self) -> Result<Vec<&'a Arc<Stack>>> {
-        self.routed.stacks.iter().map(|&id| Stack::of(&self.buffers[id])).collect()
+    pub fn stacks(self) -> Result<Vec<&'a Arc<ExpertStack>>> {
+        self.kernels.stacks.iter().map(|&id| ExpertStack::of(&self.buffers[id])).collect()
     }
 
-    /// Whether `next` takes this one's result through the same experts, as a down projection does.
-    /// Then the two need only one stop on the host.
+    /// Returns whether `next` takes this launch's result through the same experts, as a down
+    /// projection does. The two then need only one step on the host.
     pub fn leads_to(self, next: Self) -> bool {
-        let (own, other) = (self.routed, next.routed);
+        let own = self.kernels;
+        let other = next.kernels;
         let is_result = |buffer: &Buffer| buffer.handle.is_same(&self.buffers[own.output].handle);
-        let wanted = |call: Self| call.routed.wanted.map(|id| call.buffers[id].handle.identity());
+        let wanted = |call: Self| call.kernels.wanted.map(|id| call.buffers[id].handle.identity());
         let mut read = next.buffers.iter().enumerate().take(other.task.operands.len());
         self.buffers[own.ids].handle.is_same(&next.buffers[other.ids].handle)
             && (own.experts, own.task.spec(own.ids)) == (other.experts, other.task.spec(other.ids))
             && own.task.spec(own.output) == other.task.spec(other.input)
             && read.all(|(id, buffer)| is_result(buffer) == (id == other.input))
             && wanted(self) == wanted(next)
-            && !Arc::ptr_eq(&own.desk, &other.desk)
+            && !Arc::ptr_eq(&own.cpu_scratch, &other.cpu_scratch)
     }
 
-    /// For the GPU, with these in place of the stacks.
+    /// Returns a launch of the GPU's `kernel`, with `slot_buffers` in place of the stacks.
     pub fn on_gpu<'b>(
         self,
         kernel: &Kernel,
-        shelves: impl Iterator<Item = &'b Buffer>,
+        slot_buffers: impl Iterator<Item = &'b Buffer>,
         table: &Buffer,
     ) -> Launch {
-        let (operands, scratch) = self.buffers.split_at(self.routed.task.operands.len());
+        let (operands, scratch) = self.buffers.split_at(self.kernels.task.operands.len());
         let scratch = scratch.iter().take(kernel.scratch.len());
         let mut buffers = Vec::from_iter(operands.iter().chain([table]).chain(scratch).cloned());
-        self.routed.stacks.iter().zip(shelves).for_each(|(&id, x)| buffers[id] = x.clone());
+        self.kernels.stacks.iter().zip(slot_buffers).for_each(|(&id, x)| buffers[id] = x.clone());
         Launch { kernel: kernel.clone(), buffers }
     }
 
-    pub fn desk(self, helper: &dyn Device, kernel: &Kernel) -> Result<&'a Desk> {
-        let routed = self.routed;
-        let allocate = |id| helper.allocate(routed.task.spec(id).bytes());
-        let scratch = || kernel.scratch.iter().map(|&len| helper.allocate(len)).collect();
-        let desk = routed.desk.get_or_init(|| {
-            let (input, ids) = (allocate(routed.input)?, allocate(routed.ids)?);
-            let (table, output) = (helper.allocate(4 * routed.experts)?, allocate(routed.output)?);
+    /// Returns the fallback device's buffers, and allocates them the first time.
+    pub fn cpu_scratch(self, fallback: &dyn Device, kernel: &Kernel) -> Result<&'a CpuScratch> {
+        let kernels = self.kernels;
+        let allocate = |id| fallback.allocate(kernels.task.spec(id).bytes());
+        let scratch = || kernel.scratch.iter().map(|&len| fallback.allocate(len)).collect();
+        let cpu_scratch = kernels.cpu_scratch.get_or_init(|| {
+            let input = allocate(kernels.input)?;
+            let ids = allocate(kernels.ids)?;
+            let table = fallback.allocate(4 * kernels.experts)?;
+            let output = allocate(kernels.output)?;
             let scratch: Result<_> = scratch();
-            Ok(Desk { input, ids, table, output, scratch: scratch? })
+            Ok(CpuScratch { input, ids, table, output, scratch: scratch? })
         });
-        desk.as_ref().map_err(Error::clone)
+        cpu_scratch.as_ref().map_err(Error::clone)
     }
 }

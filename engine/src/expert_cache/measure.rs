@@ -16,17 +16,19 @@ use strata_core::{
     Builder, DType, DeviceKind, Gate, Mode, Program, Result, Session, Sizes, Spec, Tensor, dims,
 };
 
-use super::conveyor::Parcel;
-use super::stack::Stack;
-use super::{Costs, ExpertCache, State};
-use crate::bench::median;
+use super::costs::Costs;
+use super::stack::ExpertStack;
+use super::state::{ExpertCache, ExpertCacheState};
+use super::upload::Upload;
+use crate::statistics::median;
 
-/// The times of a smaller expert are all overhead.
+/// The smallest expert that is measured. The times of a smaller one are all overhead.
 const LEAST_EXPERT_BYTES: usize = 64 << 10;
 /// The experts in one timed operation, which is about what a layer misses in decode.
 const EXPERTS: usize = 4;
 /// The tokens for each expert when the cost of further rows is timed.
 const ROWS: usize = 6;
+/// How long each operation is repeated in one round.
 const TIME: Duration = Duration::from_millis(30);
 /// The best of several rounds counts, since threads that have just started are slow for a while.
 const FIRST_ROUNDS: usize = 12;
@@ -35,8 +37,13 @@ const LATER_ROUNDS: usize = 2;
 const FAR_FASTER: f64 = 0.7;
 
 impl ExpertCache {
-    /// The costs of one expert of each of these stacks together.
-    pub(super) fn costs(&self, state: &mut State, stacks: &[&Arc<Stack>]) -> Result<Costs> {
+    /// Returns the summed costs of one expert from each of `stacks`, and measures them the first
+    /// time.
+    pub(super) fn costs(
+        &self,
+        state: &mut ExpertCacheState,
+        stacks: &[&Arc<ExpertStack>],
+    ) -> Result<Costs> {
         let mut parts = Vec::new();
         for stack in stacks {
             if !state.costs.contains_key(stack.spec()) {
@@ -50,9 +57,10 @@ impl ExpertCache {
     }
 
     /// Returns `None` where nothing is to be measured, or where the result cannot be kept.
-    fn stored_costs(&self, state: &mut State, spec: &Spec) -> Result<Option<Costs>> {
-        let (gpu, cpu) = (self.gpu.info(), self.helper.device.info());
-        // A bus that needs the CPU to stage each expert does not work beside it, as the model has it.
+    fn stored_costs(&self, state: &mut ExpertCacheState, spec: &Spec) -> Result<Option<Costs>> {
+        let gpu = self.gpu.info();
+        let cpu = self.fallback.device.info();
+        // The cost model has the bus work beside the CPU, which it cannot if the CPU stages each expert.
         let is_measurable = self.options.bus_share.is_none()
             && self.options.pin
             && cpu.kind == DeviceKind::Cpu
@@ -60,14 +68,14 @@ impl ExpertCache {
         let Some(folder) = self.options.costs_folder.as_ref().filter(|_| is_measurable) else {
             return Ok(None);
         };
-        let knobs = self.helper.device.kernels().map(|kernels| kernels.knobs());
+        let knobs = self.fallback.device.kernels().map(|kernels| kernels.knobs());
         let threads = Vec::from_iter(knobs.iter().flatten().map(|knob| knob.value));
         let mut key = DefaultHasher::new();
         (gpu.to_string(), &gpu.driver, &cpu.features, threads, spec).hash(&mut key);
         let file = folder.join(format!("{:016x}.json", key.finish()));
 
         let rounds = if file.exists() { LATER_ROUNDS } else { FIRST_ROUNDS };
-        let costs = keep(&file, self.measure(state, spec, rounds)?);
+        let costs = store(&file, self.measure(state, spec, rounds)?);
         match &costs {
             Ok(costs) => tracing::debug!("{spec}: bus_share = {:.2}, {costs:?}", costs.bus_share()),
             Err(error) => tracing::info!("cannot keep costs in {}: {error}", file.display()),
@@ -75,11 +83,12 @@ impl ExpertCache {
         Ok(costs.ok())
     }
 
-    /// It goes through all the stacks of the kind, so that no expert is in the CPU's caches.
-    fn measure(&self, state: &mut State, spec: &Spec, rounds: usize) -> Result<Costs> {
+    /// Times one kind of expert. It goes through all the stacks of that kind, so that no expert is
+    /// in the CPU's caches.
+    fn measure(&self, state: &mut ExpertCacheState, spec: &Spec, rounds: usize) -> Result<Costs> {
         let stacks = state.stacks.iter().filter_map(Weak::upgrade);
         let stacks = Vec::from_iter(stacks.filter(|stack| stack.spec() == spec));
-        let count = EXPERTS.min(stacks[0].wave());
+        let count = EXPERTS.min(stacks[0].batch_len());
         // No two are neighbours, since neighbours would share a copy.
         let pick = |turn: usize| {
             let step = spec.shape[0] / count;
@@ -99,15 +108,18 @@ impl ExpertCache {
                 programs[stack].wait()
             })
         };
-        let (bus, deadline) = (self.gpu_bus()?, self.options.deadline);
+        let bus = self.gpu_bus()?;
+        let deadline = self.options.deadline;
         let moves = Vec::from_iter((0..count).map(|index| SlotCopy { index, slot: index }));
         let mut on_bus = || {
             time(|| {
                 let picks = [(); EXPERTS].map(|()| next());
-                let parcels = picks.iter().flat_map(|(i, x)| Parcel::in_waves(&[&stacks[*i]], x));
-                state.conveyor.order(parcels.collect());
+                let uploads = picks.iter().flat_map(|(i, x)| Upload::in_batches(&[&stacks[*i]], x));
+                state.upload_queue.order(uploads.collect());
                 for (stack, _) in &picks {
-                    state.conveyor.unload(bus, &[(&stacks[*stack].guests[0], moves.clone())])?;
+                    state
+                        .upload_queue
+                        .place_next(bus, &[(&stacks[*stack].streamed[0], moves.clone())])?;
                 }
                 self.gpu.wait(deadline)
             })
@@ -126,16 +138,22 @@ impl ExpertCache {
         Ok(Costs { bus, cpu, cpu_row: (all_rows - cpu).max(0.0) / (ROWS - 1) as f64 })
     }
 
-    /// For each stack, a program that multiplies `rows` tokens by `count` experts on the CPU.
-    fn products(&self, stacks: &[Arc<Stack>], rows: usize, count: usize) -> Result<Vec<Program>> {
-        let program = |stack: &Arc<Stack>| {
+    /// Returns for each stack a program that multiplies `rows` tokens by `count` experts on the
+    /// CPU.
+    fn products(
+        &self,
+        stacks: &[Arc<ExpertStack>],
+        rows: usize,
+        count: usize,
+    ) -> Result<Vec<Program>> {
+        let program = |stack: &Arc<ExpertStack>| {
             let depth = stack.spec().row_len();
             let g = Builder::new();
             let x = g.input("x", DType::F32, dims![rows, depth])?;
             let ids = g.input("ids", DType::U32, dims![rows, count])?;
             let experts = g.constant("experts", stack.host.tensor.clone());
             g.output("y", g.expert_matmul(x, experts, ids, None)?)?;
-            let mut session = Session::new(g.finish(), self.helper.device.clone())?;
+            let mut session = Session::new(g.finish(), self.fallback.device.clone())?;
             session.options.gate = Gate::Open;
             session.options.cache = None;
             let program = session.prepare(&Sizes::default(), &["y"])?;
@@ -146,7 +164,7 @@ impl ExpertCache {
     }
 }
 
-/// The median time of `work` in seconds, over at least three runs.
+/// Returns the median time of `work` in seconds, over at least three runs.
 fn time(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
     let started = Instant::now();
     let mut times = Vec::new();
@@ -159,7 +177,7 @@ fn time(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
 }
 
 /// Returns the costs to use, which are also those that `file` then holds.
-fn keep(file: &Path, measured: Costs) -> io::Result<Costs> {
+fn store(file: &Path, measured: Costs) -> io::Result<Costs> {
     let stored = std::fs::read(file).ok().and_then(|x| serde_json::from_slice::<Costs>(&x).ok());
     let stored = stored.filter(|x| x.bus > 0.0 && x.cpu > 0.0 && x.cpu_row >= 0.0);
     let mut costs = stored.unwrap_or(measured);
@@ -175,9 +193,9 @@ fn keep(file: &Path, measured: Costs) -> io::Result<Costs> {
     let text = serde_json::to_string(&costs)?;
     let folder = file.parent().unwrap_or(file);
     std::fs::create_dir_all(folder)?;
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-    draft.write_all(text.as_bytes())?;
-    draft.persist(file)?;
+    let mut temporary = tempfile::NamedTempFile::new_in(folder)?;
+    temporary.write_all(text.as_bytes())?;
+    temporary.persist(file)?;
     // The parser may round the last bit, and later runs must have the same.
     Ok(serde_json::from_str(&text)?)
 }
@@ -191,7 +209,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("costs/one.json");
         let costs = |bus, cpu| Costs { bus, cpu, cpu_row: cpu / 4.0 };
-        let kept = |bus, cpu| keep(&file, costs(bus, cpu)).unwrap();
+        let kept = |bus, cpu| store(&file, costs(bus, cpu)).unwrap();
         assert_eq!(kept(8.0, 64.0), costs(8.0, 64.0));
         assert_eq!(kept(7.0, 60.0), costs(8.0, 64.0));
         // The first was taken while the CPU was busy, and the next while all was.

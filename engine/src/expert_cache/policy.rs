@@ -1,81 +1,87 @@
-//! Which experts of a layer stay on the device, and where each of the others runs.
+//! Decides which experts of a layer are cached, and where each of the others runs.
 //!
-//! It sees only ids, so the same tokens always give the same choices.
+//! It sees only expert ids, so the same tokens always give the same decisions.
 
 use strata_core::PADDING;
 
-use super::Costs;
+use super::costs::Costs;
 
 /// An expert's score is a blend of how often it was chosen lately and over a long stretch. Each
 /// pair is the weight of the newest token in a running mean, and that mean's part of the blend.
 const MEANS: [(f32, f32); 2] = [(1.0 / 16.0, 0.7), (1.0 / 256.0, 0.3)];
-/// How much better an expert must be to cross the bus only in order to stay.
+/// By how much a missed expert must outscore the weakest cached one to be *promoted*: uploaded in
+/// order to be cached, in a step that would otherwise stream nothing.
 const MARGIN: f32 = 0.15;
-/// Such a trip may hold its step up, and chance alone makes some experts look better. So one is
-/// allowed in this many steps, and only this many may be saved up for a change of subject.
-const STEPS_PER_TRIP: u32 = 16;
-const SAVED_TRIPS: u32 = 8;
-/// The bus would idle while the GPU runs the rest of a layer. With this many choices for each
-/// expert, that lasts about as long as all the absent ones take to cross.
+/// One promotion is allowed in this many steps. It may hold its step up, and chance alone makes
+/// some experts look better.
+const STEPS_PER_PROMOTION: u32 = 16;
+/// How many unused promotions may be saved up for a change of subject.
+const SAVED_PROMOTIONS: u32 = 8;
+/// A step with this many choices for each expert prefetches all the absent ones. The bus would idle
+/// while the GPU runs the rest of a layer, and at this size that lasts about as long as their
+/// upload.
 const CHOICES_TO_PREFETCH_ALL: usize = 32;
 
 /// How often each expert of a layer was chosen.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Usage {
+pub struct ExpertUsage {
     pub tokens: u64,
     pub counts: Vec<u64>,
 }
 
-impl Usage {
+impl ExpertUsage {
     pub fn none(experts: usize) -> Self {
         Self { tokens: 0, counts: vec![0; experts] }
     }
 }
 
-/// How the experts that a step misses are shared out.
+/// How the experts that a step misses are divided between the bus and the fallback device.
 #[derive(Clone, Copy, Debug)]
-pub enum Sharing {
-    /// The bus and the CPU share them, so that both end together.
+#[non_exhaustive]
+pub enum MissHandling {
+    /// They are divided by these costs, so that both end together.
     ByCost(Costs),
-    /// Every absent expert crosses, chosen or not, so that they can set out before the step.
-    AllCross,
+    /// Every absent expert is streamed, chosen or not, so that uploads can start before the step.
+    StreamAll,
 }
 
-/// Where the experts of one step run, apart from those that were on the device.
+/// Where the experts of one step run, apart from those that were cached.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Deal {
-    /// They cross the bus whether or not they were chosen, so they can set out early. Rising.
+#[non_exhaustive]
+pub struct ExpertAssignment {
+    /// The experts that are streamed whether or not they were chosen, so that their uploads can
+    /// start early. They are in rising order.
     pub prefetched: Vec<usize>,
-    /// They cross the bus after those. Rising.
-    pub guests: Vec<usize>,
-    /// The guests that stay afterwards, and their slots.
+    /// The experts that are streamed after those, in rising order.
+    pub streamed: Vec<usize>,
+    /// The prefetched or streamed experts that become cached, each with its slot.
     pub admitted: Vec<(usize, usize)>,
-    /// The CPU computes them.
-    pub helped: Vec<usize>,
-    /// How many choices fell on residents, on guests and on the CPU.
+    /// The experts that the fallback device computes.
+    pub on_fallback: Vec<usize>,
+    /// How many choices fell on cached experts, on streamed ones and on the fallback device.
     pub choices: [u64; 3],
 }
 
-impl Deal {
-    /// All that cross the bus, in order, in runs of at most `len`.
-    pub(super) fn waves(&self, len: usize) -> impl Iterator<Item = &[usize]> {
-        self.prefetched.chunks(len).chain(self.guests.chunks(len))
+impl ExpertAssignment {
+    /// Returns all the experts to upload, in order, in batches of at most `len`.
+    pub(super) fn batches(&self, len: usize) -> impl Iterator<Item = &[usize]> {
+        self.prefetched.chunks(len).chain(self.streamed.chunks(len))
     }
 }
 
-/// The state of one layer's cache.
+/// The replacement policy of one layer: its cached experts, and the score of every expert.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
     slots: Vec<u32>,
     means: Vec<[f32; MEANS.len()]>,
-    usage: Usage,
-    /// The steps that have not been spent on trips.
+    usage: ExpertUsage,
+    /// The steps that have not been spent on promotions.
     saved: u32,
 }
 
 impl Policy {
-    /// It starts with the `capacity` most used experts, once the first `skipped` are left out.
-    pub fn new(usage: Usage, capacity: usize, skipped: usize) -> Self {
+    /// Starts with the `capacity` most used experts, once the first `skipped` are left out.
+    pub fn new(usage: ExpertUsage, capacity: usize, skipped: usize) -> Self {
         let mut order = Vec::from_iter(0..usage.counts.len());
         order.sort_by_key(|&expert| std::cmp::Reverse(usage.counts[expert]));
         let mut slots = vec![PADDING; order.len()];
@@ -84,28 +90,28 @@ impl Policy {
         }
         let mean = |&count: &u64| [(count as f32 / usage.tokens.max(1) as f32).min(1.0); _];
         let means = usage.counts.iter().map(mean).collect();
-        Self { slots, means, usage, saved: SAVED_TRIPS * STEPS_PER_TRIP }
+        Self { slots, means, usage, saved: SAVED_PROMOTIONS * STEPS_PER_PROMOTION }
     }
 
-    /// Each expert's slot, or [`PADDING`].
+    /// Returns each expert's slot, or [`PADDING`] if it is not cached.
     pub fn slots(&self) -> &[u32] {
         &self.slots
     }
 
-    pub fn usage(&self) -> &Usage {
+    pub fn usage(&self) -> &ExpertUsage {
         &self.usage
     }
 
-    /// The absent experts that cross the bus in a step of that many choices, whatever it chooses.
-    pub(super) fn prefetched(&self, choices: usize, sharing: Sharing) -> Vec<usize> {
+    /// Returns the absent experts that a step with that many choices streams, whatever it chooses.
+    pub(super) fn prefetched(&self, choices: usize, miss_handling: MissHandling) -> Vec<usize> {
         let experts = self.slots.len();
         let mut absent = Vec::from_iter((0..experts).filter(|&x| self.slots[x] == PADDING));
-        let count = match sharing {
-            Sharing::AllCross => return absent,
+        let count = match miss_handling {
+            MissHandling::StreamAll => return absent,
             // Most guesses would be wrong.
-            Sharing::ByCost(_) if choices < experts => return Vec::new(),
-            Sharing::ByCost(costs) if costs.cpu == 0.0 => return Vec::new(),
-            Sharing::ByCost(_) => absent.len() * choices / (CHOICES_TO_PREFETCH_ALL * experts),
+            MissHandling::ByCost(_) if choices < experts => return Vec::new(),
+            MissHandling::ByCost(costs) if costs.cpu == 0.0 => return Vec::new(),
+            MissHandling::ByCost(_) => absent.len() * choices / (CHOICES_TO_PREFETCH_ALL * experts),
         };
         absent.sort_by(|&a, &b| score(&self.means[b]).total_cmp(&score(&self.means[a])));
         absent.truncate(count);
@@ -113,60 +119,68 @@ impl Policy {
         absent
     }
 
-    /// Takes in a step of tokens that chose `chosen` of `ids` each. Ids past the experts are
-    /// passed over.
-    pub fn deal(&mut self, ids: &[u32], chosen: usize, sharing: Sharing) -> Deal {
-        let prefetched = self.prefetched(ids.len(), sharing);
+    /// Updates the scores and the slots for a step, and returns where its missed experts run. Each
+    /// token has `chosen` of `ids`. Ids past the last expert are ignored.
+    pub fn assign(
+        &mut self,
+        ids: &[u32],
+        chosen: usize,
+        miss_handling: MissHandling,
+    ) -> ExpertAssignment {
+        let prefetched = self.prefetched(ids.len(), miss_handling);
         let rows = self.observe(ids, chosen);
         let scores = Vec::from_iter(self.means.iter().map(score));
-        let (mut guests, mut residents): (Vec<_>, Vec<_>) =
+        let (mut streamed, mut cached): (Vec<_>, Vec<_>) =
             (0..rows.len()).partition(|&expert| self.slots[expert] == PADDING);
         let count = |experts: &[usize]| experts.iter().map(|&expert| rows[expert]).sum::<u64>();
         let by_score = |a: &usize, b: &usize| scores[*b].total_cmp(&scores[*a]);
-        residents.sort_by(by_score);
-        guests.retain(|expert| rows[*expert] > 0 && prefetched.binary_search(expert).is_err());
+        cached.sort_by(by_score);
+        streamed.retain(|expert| rows[*expert] > 0 && prefetched.binary_search(expert).is_err());
 
-        let mut helped = Vec::new();
-        if let Sharing::ByCost(costs) = sharing {
-            guests.sort_by(|a, b| rows[*b].cmp(&rows[*a]).then(by_score(a, b)));
-            let is_worth_a_trip = (guests.first().zip(residents.last()))
+        let mut on_fallback = Vec::new();
+        if let MissHandling::ByCost(costs) = miss_handling {
+            streamed.sort_by(|a, b| rows[*b].cmp(&rows[*a]).then(by_score(a, b)));
+            let deserves_promotion = (streamed.first().zip(cached.last()))
                 .is_some_and(|(&best, &weakest)| scores[best] > scores[weakest] + MARGIN);
-            let crossing = costs.crossing(guests.iter().map(|&expert| rows[expert]));
-            let is_trip = crossing == 0 && is_worth_a_trip && self.saved >= STEPS_PER_TRIP;
-            self.saved -= if is_trip { STEPS_PER_TRIP } else { 0 };
-            self.saved = (self.saved + 1).min(SAVED_TRIPS * STEPS_PER_TRIP);
-            helped = guests.split_off(crossing + usize::from(is_trip));
+            let streamed_count = costs.streamed_count(streamed.iter().map(|&expert| rows[expert]));
+            let is_promoted =
+                streamed_count == 0 && deserves_promotion && self.saved >= STEPS_PER_PROMOTION;
+            self.saved -= if is_promoted { STEPS_PER_PROMOTION } else { 0 };
+            self.saved = (self.saved + 1).min(SAVED_PROMOTIONS * STEPS_PER_PROMOTION);
+            on_fallback = streamed.split_off(streamed_count + usize::from(is_promoted));
         }
-        let mut crossed = [&prefetched[..], &guests].concat();
-        crossed.sort_by(by_score);
-        let swaps = crossed.iter().zip(residents.iter().rev());
+        let mut uploaded = [&prefetched[..], &streamed].concat();
+        uploaded.sort_by(by_score);
+        let swaps = uploaded.iter().zip(cached.iter().rev());
         let admitted = swaps.take_while(|(new, old)| scores[**new] > scores[**old]);
         let admitted = admitted.map(|(&new, &old)| {
             self.slots.swap(new, old);
             (new, self.slots[new] as usize)
         });
         let admitted = admitted.collect();
-        guests.sort_unstable();
-        let choices = [count(&residents), count(&crossed), count(&helped)];
-        Deal { prefetched, guests, admitted, helped, choices }
+        streamed.sort_unstable();
+        let choices = [count(&cached), count(&uploaded), count(&on_fallback)];
+        ExpertAssignment { prefetched, streamed, admitted, on_fallback, choices }
     }
 
-    /// Gives the number of tokens that chose each expert.
+    /// Updates the running means and the usage, and returns the number of tokens that chose each
+    /// expert.
     fn observe(&mut self, ids: &[u32], chosen: usize) -> Vec<u64> {
         // The rows that pad a step are all alike, and must not pass for a trend.
         let mut tokens = Vec::from_iter(ids.chunks(chosen));
         tokens.dedup();
-        let (mut rows, mut left) = (vec![0; self.slots.len()], [1.0; MEANS.len()]);
+        let mut rows = vec![0; self.slots.len()];
+        let mut left = [1.0; MEANS.len()];
         let mut gains = vec![[0.0; MEANS.len()]; rows.len()];
         for token in tokens.iter().rev() {
             for expert in token.iter().map(|&id| id as usize).filter(|&id| id < self.slots.len()) {
                 rows[expert] += 1;
                 gains[expert] = std::array::from_fn(|i| gains[expert][i] + left[i] * MEANS[i].0);
             }
-            left = std::array::from_fn(|i| faded(left[i] * (1.0 - MEANS[i].0)));
+            left = std::array::from_fn(|i| flush_to_zero(left[i] * (1.0 - MEANS[i].0)));
         }
         for (expert, means) in self.means.iter_mut().enumerate() {
-            *means = std::array::from_fn(|i| faded(means[i] * left[i]) + gains[expert][i]);
+            *means = std::array::from_fn(|i| flush_to_zero(means[i] * left[i]) + gains[expert][i]);
             self.usage.counts[expert] = self.usage.counts[expert].saturating_add(rows[expert]);
         }
         self.usage.tokens = self.usage.tokens.saturating_add(tokens.len() as u64);
@@ -174,8 +188,8 @@ impl Policy {
     }
 }
 
-/// Denormal numbers are slow.
-fn faded(mean: f32) -> f32 {
+/// Rounds a tiny mean to zero, since denormal numbers are slow.
+fn flush_to_zero(mean: f32) -> f32 {
     if mean < 1e-12 { 0.0 } else { mean }
 }
 
@@ -189,23 +203,24 @@ mod tests {
 
     #[test]
     fn a_large_step_prefetches_the_likeliest_experts_and_runs_each_expert_once() {
-        let usage = Usage { tokens: 10, counts: vec![9, 8, 1, 7, 1, 6, 1, 1] };
+        let usage = ExpertUsage { tokens: 10, counts: vec![9, 8, 1, 7, 1, 6, 1, 1] };
         let mut policy = Policy::new(usage, 2, 0);
-        let sharing = Sharing::ByCost(Costs::of_bus_share(0.1));
-        assert!(policy.prefetched(7, sharing).is_empty());
+        let miss_handling = MissHandling::ByCost(Costs::of_bus_share(0.1));
+        assert!(policy.prefetched(7, miss_handling).is_empty());
         let ids = Vec::from_iter((0..96).map(|token| token % 8));
-        let deal = policy.deal(&ids, 1, sharing);
-        assert_eq!(deal.prefetched, [3, 5]);
-        let mut missed = [deal.prefetched, deal.guests, deal.helped].concat();
+        let assignment = policy.assign(&ids, 1, miss_handling);
+        assert_eq!(assignment.prefetched, [3, 5]);
+        let mut missed =
+            [assignment.prefetched, assignment.streamed, assignment.on_fallback].concat();
         missed.sort_unstable();
         assert_eq!(missed, [2, 3, 4, 5, 6, 7]);
     }
 
     #[test]
-    fn it_follows_a_change_of_habit_but_not_a_single_visit() {
-        let mut policy = Policy::new(Usage::none(8), 2, 0);
+    fn it_follows_a_lasting_change_of_routing_but_not_a_single_step() {
+        let mut policy = Policy::new(ExpertUsage::none(8), 2, 0);
         let mut step = |ids: [u32; 2]| {
-            policy.deal(&ids, 2, Sharing::ByCost(Costs::of_bus_share(0.0))).choices[0]
+            policy.assign(&ids, 2, MissHandling::ByCost(Costs::of_bus_share(0.0))).choices[0]
         };
         assert_eq!(Vec::from_iter((0..50).map(|_| step([4, 5])))[5..], [2; 45]);
         assert_eq!([step([6, 7]), step([4, 5])], [0, 2]);
@@ -214,8 +229,8 @@ mod tests {
 
     #[test]
     fn padding_counts_once_and_a_profile_chooses_the_start() {
-        let mut policy = Policy::new(Usage::none(4), 1, 0);
-        policy.deal(&[3, 1, 3, 2, 2, 2, 2, 2], 1, Sharing::AllCross);
+        let mut policy = Policy::new(ExpertUsage::none(4), 1, 0);
+        policy.assign(&[3, 1, 3, 2, 2, 2, 2, 2], 1, MissHandling::StreamAll);
         assert_eq!(policy.usage().counts, [0, 1, 1, 2]);
         let slots = |skipped| Policy::new(policy.usage().clone(), 1, skipped).slots;
         assert_eq!([slots(0)[3], slots(1)[1]], [0, 0]);

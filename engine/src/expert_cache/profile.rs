@@ -1,5 +1,7 @@
-//! A file of how much each expert was used. After its first line, each is for one stack: a
-//! fingerprint, the number of tokens, and a count for each expert.
+//! The file format of an expert profile, which counts how often each expert was chosen.
+//!
+//! After the title, each line is for one stack: a fingerprint, the number of tokens, and a count
+//! for each expert.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -7,32 +9,35 @@ use std::path::Path;
 
 use strata_core::{Error, Result, Tensor};
 
-use super::Usage;
+use super::policy::ExpertUsage;
 
 const TITLE: &str = "strata-graph expert profile";
 const VERSION: &str = "1";
 const MAX_BYTES: u64 = 64 << 20;
 const SAMPLED_BYTES: usize = 4096;
 
+/// The usage of each stack, by its [`fingerprint`].
 #[derive(Default)]
-pub(super) struct Profile(pub BTreeMap<u64, Usage>);
+pub(super) struct ExpertProfile(pub BTreeMap<u64, ExpertUsage>);
 
-/// Tells a stack from the others, and from those of other models. It is FNV-1a, which no release
-/// of Rust can change.
+/// Returns a hash that tells a stack from the others, and from those of other models. It is FNV-1a,
+/// which no release of Rust can change.
 pub(super) fn fingerprint(stack: &Tensor) -> Result<u64> {
-    let (first, spec) = (stack.narrow(0..1)?, stack.spec().to_string());
+    let first = stack.narrow(0..1)?;
+    let spec = stack.spec().to_string();
     let first = first.read();
     let bytes = spec.bytes().chain(first.iter().copied().take(SAMPLED_BYTES));
     let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     Ok(bytes.fold(0xcbf2_9ce4_8422_2325, mix))
 }
 
+/// Returns the error for a profile that cannot be used.
 pub(super) fn refusal(path: &Path, problem: impl std::fmt::Display) -> Error {
     let advice = "`run --save-expert-profile` makes one";
     Error::Input(format!("{}: {problem}; {advice}", path.display()))
 }
 
-impl Profile {
+impl ExpertProfile {
     pub fn read(path: &Path) -> Result<Self> {
         let text = contents(path).map_err(|error| refusal(path, error))?;
         let mut lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
@@ -50,9 +55,10 @@ impl Profile {
         entries.collect::<Result<_>>().map(Self)
     }
 
+    /// Replaces the file at `path` atomically.
     pub fn write(&self, path: &Path) -> Result<()> {
         let mut text = format!("{TITLE} {VERSION}\n");
-        for (fingerprint, Usage { tokens, counts }) in &self.0 {
+        for (fingerprint, ExpertUsage { tokens, counts }) in &self.0 {
             let counts = Vec::from_iter(counts.iter().map(u64::to_string)).join(" ");
             text += &format!("{fingerprint:016x} {tokens} {counts}\n");
         }
@@ -76,10 +82,10 @@ fn contents(path: &Path) -> io::Result<String> {
     std::fs::read_to_string(path)
 }
 
-fn entry(line: &str) -> Option<(u64, Usage)> {
+fn entry(line: &str) -> Option<(u64, ExpertUsage)> {
     let mut words = line.split_whitespace();
     let fingerprint = u64::from_str_radix(words.next()?, 16).ok()?;
     let tokens = words.next()?.parse().ok()?;
     let counts = words.map(|word| word.parse().ok()).collect::<Option<_>>()?;
-    Some((fingerprint, Usage { tokens, counts }))
+    Some((fingerprint, ExpertUsage { tokens, counts }))
 }

@@ -1,18 +1,14 @@
-//! How much of a device's memory a cache takes, known before it is made.
+//! Counts the device memory that an expert cache will take, before it is made.
 
 use std::collections::HashSet;
 
 use strata_core::offload::StagingBuffer;
 use strata_core::{Graph, Op, Spec};
 
-use super::ExpertCacheOptions;
+use super::options::ExpertCacheOptions;
+use super::stack::{STACKS_PER_TASK, resized};
 
-/// Enough to keep the bus busy while a layer's attention runs.
-const MAX_DOCKS: usize = 12;
-/// A task has one stack, or two of a kind.
-pub(super) const TWINS: usize = 2;
-
-/// The stacks of experts that one device serves.
+/// The shapes and types of the stacks of experts that one device serves.
 #[derive(Clone, Debug, Default)]
 pub struct Stacks(Vec<Spec>);
 
@@ -23,6 +19,7 @@ impl FromIterator<Spec> for Stacks {
 }
 
 impl Stacks {
+    /// Finds the stacks that a graph multiplies by.
     pub fn of(graph: &Graph) -> Self {
         let products = graph.nodes().iter().filter(|x| matches!(x.op, Op::ExpertMatMul { .. }));
         let mut seen = HashSet::new();
@@ -34,35 +31,43 @@ impl Stacks {
         stacks.filter_map(spec).collect()
     }
 
-    /// Of all the experts, as their file has them.
+    /// Returns the size of all the experts, as their file has them.
     pub fn bytes(&self) -> usize {
         self.0.iter().map(Spec::bytes).sum()
     }
 
-    /// The slots, the experts in transit, and the tables.
+    /// Returns the device memory for the cached experts, the streamed ones and the slot tables.
     pub fn device_bytes(&self, options: &ExpertCacheOptions) -> usize {
         self.buffers(options).iter().map(|(spec, count)| spec.bytes() * count).sum()
     }
 
-    /// What the cache allocates, and how many of each. Those of three axes are weights.
+    /// Returns the buffers that the expert cache allocates, and how many of each. Those with three
+    /// axes are weights.
     pub fn buffers(&self, options: &ExpertCacheOptions) -> Vec<(Spec, usize)> {
         if options.holds_all() {
             return self.0.iter().map(|stack| (stack.clone(), 1)).collect();
         }
         let words = |len| Spec { dtype: strata_core::DType::U32, shape: vec![len] };
-        let (mut buffers, mut kinds, mut dock) = (Vec::new(), HashSet::new(), 0);
+        let mut buffers = Vec::new();
+        let mut kinds = HashSet::new();
+        let mut staging_len = 0;
         for stack in &self.0 {
-            let (slots, wave) = (options.slots(stack), options.wave(stack));
+            let slots = options.slots(stack);
+            let batch_len = options.batch_len(stack);
             buffers.push((words(stack.shape[0]), 1));
             buffers.extend((slots > 0).then(|| (resized(stack, slots), 1)));
-            buffers.extend(kinds.insert(stack).then(|| (resized(stack, wave), TWINS)));
-            dock = dock.max(wave * StagingBuffer::stride(stack));
+            buffers
+                .extend(kinds.insert(stack).then(|| (resized(stack, batch_len), STACKS_PER_TASK)));
+            staging_len = staging_len.max(batch_len * StagingBuffer::stride(stack));
         }
-        buffers.extend((dock > 0).then(|| (words(dock / 4), options.docks(dock))));
+        buffers.extend(
+            (staging_len > 0)
+                .then(|| (words(staging_len / 4), options.staging_buffers(staging_len))),
+        );
         buffers
     }
 
-    /// The largest [`ExpertCacheOptions::share`] whose cache takes no more than `budget` bytes.
+    /// Returns the largest [`ExpertCacheOptions::share`] that takes no more than `budget` bytes.
     pub fn share_within(&self, budget: usize, options: &ExpertCacheOptions) -> Option<f64> {
         let most = self.0.iter().map(|stack| stack.shape[0]).max().unwrap_or(1);
         let fits = |&share: &f64| {
@@ -70,36 +75,4 @@ impl Stacks {
         };
         (0..=most).rev().map(|slots| slots as f64 / most as f64).find(fits)
     }
-}
-
-impl ExpertCacheOptions {
-    pub(super) fn holds_all(&self) -> bool {
-        self.share >= 1.0
-    }
-
-    pub(super) fn slots(&self, stack: &Spec) -> usize {
-        part(stack, self.share)
-    }
-
-    /// The most experts of a stack that cross the bus together.
-    pub(super) fn wave(&self, stack: &Spec) -> usize {
-        (self.transit / MAX_DOCKS / StagingBuffer::stride(stack)).clamp(1, stack.shape[0])
-    }
-
-    pub(super) fn docks(&self, bytes: usize) -> usize {
-        (self.transit / bytes).clamp(2, MAX_DOCKS)
-    }
-
-    pub(super) fn fit_transit(&mut self, max_buffer: usize) {
-        self.transit = self.transit.min(max_buffer.saturating_mul(MAX_DOCKS));
-    }
-}
-
-/// That share of a stack's experts. One that came from a division must not lose a slot.
-pub(super) fn part(stack: &Spec, share: f64) -> usize {
-    (stack.shape[0] as f64 * share + 1e-6) as usize
-}
-
-pub(super) fn resized(stack: &Spec, experts: usize) -> Spec {
-    Spec { dtype: stack.dtype, shape: [&[experts], &stack.shape[1..]].concat() }
 }

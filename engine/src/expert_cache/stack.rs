@@ -1,37 +1,45 @@
-//! One stack of experts, in all the places where the cache keeps it.
+//! A stack of experts in all the places where the expert cache keeps it.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use strata_core::offload::{HostStack, SlotCopy};
-use strata_core::{Buffer, Handle, PADDING, Result, Spec, Tensor};
+use parking_lot::Mutex;
+use strata_core::offload::{Bus, HostStack};
+use strata_core::{Buffer, Device, Error, PADDING, Result, Spec};
 
-use super::conveyor::Parcel;
-use super::sizes::{self, TWINS, resized};
-use super::{ExpertCache, Policy, State, Usage, lock, profile};
+use super::policy::Policy;
 
-pub(super) struct Stack {
-    /// Its place in the order of loading, which is that of use.
+/// The most stacks that one task reads. It has one, or two of the same kind, such as gate and up.
+pub(super) const STACKS_PER_TASK: usize = 2;
+
+/// One weight `[experts, N, K]` of a layer, such as the up projections of all its experts.
+pub(super) struct ExpertStack {
+    /// Its place in the order of loading, which is also the order of use.
     pub index: usize,
+    /// Its key in a usage profile.
     pub fingerprint: u64,
+    /// All its experts in the host's memory, from where they are uploaded.
     pub host: HostStack,
-    pub on_helper: Buffer,
-    pub residents: Option<Shelf>,
-    /// [`Policy::slots`], on the device.
+    /// All its experts, as a weight of the fallback device.
+    pub on_fallback: Buffer,
+    /// The cached experts on the GPU, or `None` if it has no slots for them.
+    pub cached: Option<SlotBuffer>,
+    /// A copy of [`Policy::slots`] on the GPU.
     pub table: Buffer,
-    /// Where guests lie for one launch. All the stacks of a kind share them.
-    pub guests: [Shelf; TWINS],
-    /// It always tells what `residents` holds, once the queued work has run.
-    policy: Mutex<Arc<Policy>>,
+    /// The buffers that hold streamed experts for one launch. All the stacks of a kind share them.
+    pub streamed: [SlotBuffer; STACKS_PER_TASK],
+    /// The policy, which always describes `cached` as it will be once the queued work has run.
+    pub policy: Mutex<Arc<Policy>>,
 }
 
-/// A stack on the device whose slots are filled one by one.
+/// A buffer on the GPU with room for some experts, whose slots are filled one by one.
 #[derive(Clone)]
-pub(super) struct Shelf {
+pub(super) struct SlotBuffer {
     pub buffer: Buffer,
     pub spec: Spec,
 }
 
-impl Stack {
+impl ExpertStack {
+    /// Returns the stack behind a buffer that the expert cache has loaded.
     pub fn of(buffer: &Buffer) -> Result<&Arc<Self>> {
         buffer.handle.get()
     }
@@ -40,88 +48,46 @@ impl Stack {
         self.host.tensor.spec()
     }
 
-    pub fn wave(&self) -> usize {
-        self.guests[0].spec.shape[0]
+    /// Returns the most experts in one upload.
+    pub fn batch_len(&self) -> usize {
+        self.streamed[0].spec.shape[0]
     }
 
     pub fn policy(&self) -> Arc<Policy> {
-        lock(&self.policy).clone()
+        self.policy.lock().clone()
     }
 }
 
-impl ExpertCache {
-    pub(super) fn load_stack(&self, state: &mut State, weight: &Tensor) -> Result<Buffer> {
-        let (bus, options, spec) = (self.gpu_bus()?, &self.options, weight.spec());
-        let (experts, slots, wave) = (spec.shape[0], options.slots(spec), options.wave(spec));
-        let fingerprint = profile::fingerprint(weight)?;
-        let usage = self.usage(fingerprint, experts, state.stacks.is_empty())?;
-        let shelf = |len| {
-            let spec = resized(spec, len);
-            bus.allocate_stack(&spec).map(|buffer| Shelf { buffer, spec })
-        };
-        if !state.guests.contains_key(spec) {
-            state.guests.insert(spec.clone(), [shelf(wave)?, shelf(wave)?]);
-        }
-        state.conveyor.make_room(bus, spec, options)?;
-        state.guest_table.make_room(&*self.gpu, experts)?;
+/// The table on the GPU that gives each streamed expert of one launch its slot.
+#[derive(Default)]
+pub(super) struct StreamedTable {
+    buffer: Option<Buffer>,
+    holds: Vec<u32>,
+}
 
-        let host = if options.pin { bus.pin(weight)? } else { weight.clone().into() };
-        let stack = Arc::new(Stack {
-            index: state.stacks.len(),
-            fingerprint,
-            on_helper: self.helper.device.load_weight(&host.tensor)?,
-            host,
-            residents: (slots > 0).then(|| shelf(slots)).transpose()?,
-            table: self.gpu.allocate(4 * experts)?,
-            guests: state.guests[spec].clone(),
-            policy: Mutex::new(Arc::new(Policy::new(Usage::none(experts), 0, 0))),
-        });
-        let policy = Policy::new(usage, slots, sizes::part(spec, options.held_elsewhere));
-        self.settle(state, &stack, &Arc::new(policy))?;
-        state.stacks.push(Arc::downgrade(&stack));
-        Ok(Buffer { handle: Handle::new(stack), bytes: spec.bytes() })
+impl StreamedTable {
+    pub fn make_room(&mut self, gpu: &dyn Device, experts: usize) -> Result<()> {
+        if self.buffer.as_ref().is_none_or(|buffer| buffer.bytes < 4 * experts) {
+            *self = Self { buffer: Some(gpu.allocate(4 * experts)?), holds: Vec::new() };
+        }
+        Ok(())
     }
 
-    /// A stack that no run has needed, such as a draft head's, is rightly missing from a profile.
-    fn usage(&self, fingerprint: u64, experts: usize, is_first: bool) -> Result<Usage> {
-        let Some((path, profile)) = self.options.profile.as_ref().zip(self.profile.as_ref()) else {
-            return Ok(Usage::none(experts));
-        };
-        match profile.0.get(&fingerprint) {
-            Some(usage) if usage.counts.len() == experts => Ok(usage.clone()),
-            Some(_) => Err(profile::refusal(path, format!("a line lacks its {experts} counts"))),
-            None if is_first => Err(profile::refusal(path, "is for other weights")),
-            None => Ok(Usage::none(experts)),
+    /// Gives the experts of `batch` the first slots, and returns the table's buffer.
+    pub fn set(&mut self, bus: &dyn Bus, experts: usize, batch: &[usize]) -> Result<Buffer> {
+        let unloaded = || Error::Internal("the expert cache has no weights".into());
+        let buffer = self.buffer.clone().ok_or_else(unloaded)?;
+        let mut slots = vec![PADDING; experts];
+        (0..).zip(batch).for_each(|(slot, &expert)| slots[expert] = slot);
+        if slots != self.holds {
+            bus.scatter(&[(0, bytemuck::cast_slice(&slots))], &buffer)?;
+            self.holds = slots;
         }
+        Ok(buffer)
     }
+}
 
-    /// Gives a stack another state, and sends it the experts that it then lacks.
-    pub(super) fn settle(
-        &self,
-        state: &mut State,
-        stack: &Arc<Stack>,
-        policy: &Arc<Policy>,
-    ) -> Result<()> {
-        let (bus, earlier, slots) = (self.gpu_bus()?, stack.policy(), policy.slots());
-        let is_new = |&id: &usize| slots[id] != PADDING && slots[id] != earlier.slots()[id];
-        if let Some(shelf) = stack.residents.as_ref().filter(|_| earlier.slots() != slots) {
-            let new = Vec::from_iter((0..slots.len()).filter(is_new));
-            state.conveyor.order(Parcel::in_waves(&[stack], &new));
-            for wave in new.chunks(stack.wave()) {
-                let moves = wave.iter().enumerate();
-                let moves = moves.map(|(index, &id)| SlotCopy { index, slot: slots[id] as usize });
-                state.conveyor.unload(bus, &[(shelf, moves.collect())])?;
-            }
-        }
-        self.adopt(stack, policy)
-    }
-
-    /// For a stack whose slots have been filled as `policy` has them.
-    pub(super) fn adopt(&self, stack: &Stack, policy: &Arc<Policy>) -> Result<()> {
-        let earlier = std::mem::replace(&mut *lock(&stack.policy), policy.clone());
-        if earlier.slots() == policy.slots() {
-            return Ok(());
-        }
-        self.gpu_bus()?.scatter(&[(0, bytemuck::cast_slice(policy.slots()))], &stack.table)
-    }
+/// Returns the type of a stack like `stack`, with another number of experts.
+pub(super) fn resized(stack: &Spec, experts: usize) -> Spec {
+    Spec { dtype: stack.dtype, shape: [&[experts], &stack.shape[1..]].concat() }
 }

@@ -1,252 +1,271 @@
-//! The host's step at a layer of experts: learn the ids, share the experts out, and keep the GPU,
-//! the bus and the helper busy at once.
+//! The host's step at a layer of experts: it reads the router's ids, assigns the missed experts,
+//! and keeps the GPU, the bus and the fallback device busy at once.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use strata_core::offload::{Activity, Bus, SlotCopy};
+use strata_core::offload::{Activity, SlotCopy};
 use strata_core::task::OperandId;
-use strata_core::{Buffer, Device, Error, Launch, PADDING, Result};
+use strata_core::{Buffer, Error, Launch, PADDING, Result};
 
-use super::conveyor::Parcel;
-use super::helper::Job;
-use super::kernel::Call;
-use super::stack::Stack;
-use super::{Deal, ExpertCache, Policy, Sharing, State, lock};
+use super::fallback::FallbackWork;
+use super::kernel::ExpertLaunch;
+use super::policy::{ExpertAssignment, MissHandling, Policy};
+use super::stack::ExpertStack;
+use super::state::{ExpertCache, ExpertCacheState};
+use super::upload::Upload;
 
-/// The slots of the guests of one launch.
-#[derive(Default)]
-pub(super) struct GuestTable {
-    buffer: Option<Buffer>,
-    holds: Vec<u32>,
-}
-
-impl GuestTable {
-    pub fn make_room(&mut self, gpu: &dyn Device, experts: usize) -> Result<()> {
-        if self.buffer.as_ref().is_none_or(|buffer| buffer.bytes < 4 * experts) {
-            *self = Self { buffer: Some(gpu.allocate(4 * experts)?), holds: Vec::new() };
-        }
-        Ok(())
-    }
-
-    fn set(&mut self, bus: &dyn Bus, experts: usize, wave: &[usize]) -> Result<Buffer> {
-        let unloaded = || Error::Input("the expert cache has no weights".into());
-        let (buffer, mut slots) =
-            (self.buffer.clone().ok_or_else(unloaded)?, vec![PADDING; experts]);
-        (0..).zip(wave).for_each(|(slot, &expert)| slots[expert] = slot);
-        if slots != self.holds {
-            bus.scatter(&[(0, bytemuck::cast_slice(&slots))], &buffer)?;
-            self.holds = slots;
-        }
-        Ok(buffer)
-    }
-}
-
-/// What the GPU had computed when it came to the experts.
+/// The router's choices and the experts' input, as read back from the GPU.
 struct Routing {
-    /// [`PADDING`] for a choice that is not ours to compute.
+    /// The chosen experts. An id is [`PADDING`] if an outer expert cache computes that choice
+    /// itself.
     ids: Vec<u32>,
     input: Vec<u8>,
 }
 
 impl ExpertCache {
-    /// `launches` are one task of experts, or two of which the first leads to the second.
-    pub(super) fn step(&self, state: &mut State, launches: &[Launch]) -> Result<()> {
-        let calls = Vec::from_iter(launches.iter().filter_map(Call::of));
+    /// Runs one launch of experts, or two of which the first leads to the second.
+    pub(super) fn step(&self, state: &mut ExpertCacheState, launches: &[Launch]) -> Result<()> {
+        let calls = Vec::from_iter(launches.iter().filter_map(ExpertLaunch::of));
         let stacks = calls.iter().map(|call| call.stacks()).collect::<Result<Vec<_>>>()?;
-        // The stacks of a layer part ways only if one was launched without the others.
+        // The stacks of a layer have different policies only if one was launched without the others.
         let shared = stacks[0][0].policy();
-        stacks.iter().flatten().try_for_each(|stack| self.settle(state, stack, &shared))?;
+        stacks.iter().flatten().try_for_each(|stack| self.sync_slots(state, stack, &shared))?;
 
-        let (first, mut done) = (calls[0].routed, Activity::default());
-        let sharing = match first.for_helper {
-            Some(_) => Sharing::ByCost(self.costs(state, &stacks.concat())?),
-            None => Sharing::AllCross,
+        let first = calls[0].kernels;
+        let mut done = Activity::default();
+        let miss_handling = match first.for_fallback {
+            Some(_) => MissHandling::ByCost(self.costs(state, &stacks.concat())?),
+            None => MissHandling::StreamAll,
         };
-        let routing = self.await_routing(state, calls[0], &mut done.transfer)?;
+        let routing = self.read_routing(state, calls[0], &mut done.transfer)?;
         let choices = routing.ids.len();
         let mut policy = Policy::clone(&shared);
-        let deal = policy.deal(&routing.ids, first.task.spec(first.ids).row_len(), sharing);
+        let assignment =
+            policy.assign(&routing.ids, first.task.spec(first.ids).row_len(), miss_handling);
 
-        let (started, before) = (Instant::now(), (state.conveyor.bytes, state.conveyor.sending));
-        let job = (!deal.helped.is_empty()).then(|| self.job(state, &calls, routing, &deal));
-        let replies = job.transpose()?.map(|job| self.helper.start(job));
-        let mut parcels = parcels(&stacks, &deal);
-        parcels.extend(foreseen(&state.stacks, &stacks, choices, sharing));
-        state.conveyor.order(parcels);
-        self.feed(state, &calls, &deal, &Arc::new(policy))?;
+        let started = Instant::now();
+        let bytes_before = state.upload_queue.bytes;
+        let sending_before = state.upload_queue.sending;
+        let work = (!assignment.on_fallback.is_empty())
+            .then(|| self.fallback_work(state, &calls, routing, &assignment));
+        let replies = work.transpose()?.map(|work| self.fallback.start(work));
+        let mut uploads = uploads_for(&stacks, &assignment);
+        uploads.extend(next_layer_uploads(&state.stacks, &stacks, choices, miss_handling));
+        state.upload_queue.order(uploads);
+        self.queue_gpu_work(state, &calls, &assignment, &Arc::new(policy))?;
         if replies.is_some() {
             self.gpu_bus()?.flush()?;
         }
         for (call, replies) in calls.iter().filter_map(|call| Some((call, replies.as_ref()?))) {
-            let rows = self.helper.next(replies, self.options.deadline)?;
-            let len = 4 * call.routed.task.spec(call.routed.output).row_len();
+            let rows = self.fallback.next(replies, self.options.deadline)?;
+            let len = 4 * call.kernels.task.spec(call.kernels.output).row_len();
             let each = rows.runs.iter().flat_map(|(at, x)| (*at..).step_by(len).zip(x.chunks(len)));
-            self.gpu_bus()?.scatter(&Vec::from_iter(each), &call.buffers[call.routed.output])?;
+            self.gpu_bus()?.scatter(&Vec::from_iter(each), &call.buffers[call.kernels.output])?;
             done.cpu = rows.time;
         }
 
         let unhidden = started.elapsed().saturating_sub(done.cpu);
-        done.transfer += unhidden.min(state.conveyor.sending - before.1);
-        done.bus_bytes = state.conveyor.bytes - before.0;
+        done.transfer += unhidden.min(state.upload_queue.sending - sending_before);
+        done.bus_bytes = state.upload_queue.bytes - bytes_before;
         // A choice is counted at the first task of its layer.
         if first.task.spec(first.input).shape.len() == 2 {
-            [done.hits, done.sent, done.helped] = deal.choices;
+            [done.hits, done.sent, done.helped] = assignment.choices;
         }
-        lock(&self.tally).add(done);
-        let for_helper = calls[calls.len() - 1].routed.for_helper.as_ref();
-        state.helped = (deal.helped, for_helper.map(|kernel| kernel.rounding).unwrap_or_default());
+        self.totals.lock().add(done);
+        let for_fallback = calls[calls.len() - 1].kernels.for_fallback.as_ref();
+        state.on_fallback = (
+            assignment.on_fallback,
+            for_fallback.map(|kernel| kernel.rounding).unwrap_or_default(),
+        );
         Ok(())
     }
 
-    /// The residents need nothing of the host, so they run while it waits.
-    fn await_routing(&self, state: &mut State, call: Call, late: &mut Duration) -> Result<Routing> {
-        let (routed, deadline) = (call.routed, self.options.deadline);
-        let input = routed.for_helper.as_ref().map(|_| routed.input);
-        let operands = input.into_iter().chain(routed.wanted).chain([routed.ids]);
-        let bytes = |id| routed.task.spec(id).bytes();
+    /// Reads the routing back. The cached experts need nothing from the host, so they run
+    /// meanwhile. `late` is set to the time spent waiting for earlier uploads.
+    fn read_routing(
+        &self,
+        state: &mut ExpertCacheState,
+        call: ExpertLaunch,
+        late: &mut Duration,
+    ) -> Result<Routing> {
+        let kernels = call.kernels;
+        let deadline = self.options.deadline;
+        let input = kernels.for_fallback.as_ref().map(|_| kernels.input);
+        let operands = input.into_iter().chain(kernels.wanted).chain([kernels.ids]);
+        let bytes = |id| kernels.task.spec(id).bytes();
         let read = self
             .gpu
             .read_starts(&Vec::from_iter(operands.map(|id| (&call.buffers[id], bytes(id)))))?;
-        self.launch_residents(call)?;
-        *late = state.conveyor.catch_up(deadline)?;
+        self.launch_cached(call)?;
+        *late = state.upload_queue.catch_up(deadline)?;
 
         let mut input = read.wait(deadline)?;
         let mut last = |id| -> Vec<u32> {
             bytemuck::pod_collect_to_vec(&input.split_off(input.len() - bytes(id)))
         };
-        let (mut ids, wanted) = (last(routed.ids), routed.wanted.map(last));
-        ids.iter_mut().for_each(|id| *id = (routed.experts as u32 - 1).min(*id));
+        let mut ids = last(kernels.ids);
+        let wanted = kernels.wanted.map(last);
+        ids.iter_mut().for_each(|id| *id = (kernels.experts as u32 - 1).min(*id));
         if let Some(wanted) = wanted {
             ids.iter_mut().for_each(|id| *id = wanted[*id as usize]);
         }
         Ok(Routing { ids, input })
     }
 
-    fn launch_residents(&self, call: Call) -> Result<()> {
-        let (Some(kernel), stacks) = (&call.routed.for_residents, call.stacks()?) else {
+    fn launch_cached(&self, call: ExpertLaunch) -> Result<()> {
+        let stacks = call.stacks()?;
+        let Some(kernel) = &call.kernels.for_cached else {
             return Ok(());
         };
-        let shelves = stacks.iter().flat_map(|stack| &stack.residents).map(|shelf| &shelf.buffer);
-        self.gpu.launch(&call.on_gpu(kernel, shelves, &stacks[0].table))
+        let slot_buffers =
+            stacks.iter().flat_map(|stack| &stack.cached).map(|slot_buffer| &slot_buffer.buffer);
+        self.gpu.launch(&call.on_gpu(kernel, slot_buffers, &stacks[0].table))
     }
 
     /// Queues all that the GPU and the bus have left to do.
-    fn feed(
+    fn queue_gpu_work(
         &self,
-        state: &mut State,
-        calls: &[Call],
-        deal: &Deal,
+        state: &mut ExpertCacheState,
+        calls: &[ExpertLaunch],
+        assignment: &ExpertAssignment,
         next: &Arc<Policy>,
     ) -> Result<()> {
-        state.conveyor.run(self.gpu_bus()?)?;
+        state.upload_queue.run(self.gpu_bus()?)?;
         for (index, &call) in calls.iter().enumerate() {
             if index > 0 {
-                self.launch_residents(call)?;
+                self.launch_cached(call)?;
             }
             let stacks = call.stacks()?;
-            for wave in deal.waves(stacks[0].wave()) {
-                self.launch_guests(state, call, wave, deal)?;
+            for batch in assignment.batches(stacks[0].batch_len()) {
+                self.launch_streamed(state, call, batch, assignment)?;
             }
-            stacks.iter().try_for_each(|stack| self.adopt(stack, next))?;
+            stacks.iter().try_for_each(|stack| self.set_policy(stack, next))?;
         }
         Ok(())
     }
 
-    fn launch_guests(
+    /// Places one batch of streamed experts, caches those that were admitted, and computes the
+    /// batch.
+    fn launch_streamed(
         &self,
-        state: &mut State,
-        call: Call,
-        wave: &[usize],
-        deal: &Deal,
+        state: &mut ExpertCacheState,
+        call: ExpertLaunch,
+        batch: &[usize],
+        assignment: &ExpertAssignment,
     ) -> Result<()> {
-        let (bus, stacks) = (self.gpu_bus()?, call.stacks()?);
-        let table = state.guest_table.set(bus, call.routed.experts, wave)?;
-        let visits = Vec::from_iter((0..wave.len()).map(|index| SlotCopy { index, slot: index }));
-        let stay =
-            |&(expert, slot): &_| Some(SlotCopy { index: wave.binary_search(&expert).ok()?, slot });
-        let stays = Vec::from_iter(deal.admitted.iter().filter_map(stay));
-        for (twin, stack) in stacks.iter().enumerate() {
-            let mut shelves = vec![(&stack.guests[twin], visits.clone())];
-            shelves.extend(stack.residents.iter().map(|shelf| (shelf, stays.clone())));
-            state.conveyor.unload(bus, &shelves)?;
+        let bus = self.gpu_bus()?;
+        let stacks = call.stacks()?;
+        let table = state.streamed_table.set(bus, call.kernels.experts, batch)?;
+        let to_streamed =
+            Vec::from_iter((0..batch.len()).map(|index| SlotCopy { index, slot: index }));
+        let admit = |&(expert, slot): &_| {
+            Some(SlotCopy { index: batch.binary_search(&expert).ok()?, slot })
+        };
+        let to_cached = Vec::from_iter(assignment.admitted.iter().filter_map(admit));
+        for (index, stack) in stacks.iter().enumerate() {
+            let mut slot_buffers = vec![(&stack.streamed[index], to_streamed.clone())];
+            slot_buffers
+                .extend(stack.cached.iter().map(|slot_buffer| (slot_buffer, to_cached.clone())));
+            state.upload_queue.place_next(bus, &slot_buffers)?;
         }
-        let shelves = stacks.iter().enumerate().map(|(twin, stack)| &stack.guests[twin].buffer);
-        self.gpu.launch(&call.on_gpu(&call.routed.for_guests, shelves, &table))?;
-        state.conveyor.run(bus)
+        let slot_buffers =
+            stacks.iter().enumerate().map(|(index, stack)| &stack.streamed[index].buffer);
+        self.gpu.launch(&call.on_gpu(&call.kernels.for_streamed, slot_buffers, &table))?;
+        state.upload_queue.run(bus)
     }
 
-    fn job(&self, state: &mut State, calls: &[Call], routing: Routing, deal: &Deal) -> Result<Job> {
-        let mut table = vec![PADDING; calls[0].routed.experts];
-        deal.helped.iter().for_each(|&expert| table[expert] = expert as u32);
-        let is_helped = |id: u32| table.get(id as usize).is_some_and(|&slot| slot != PADDING);
-        let rows = Vec::from_iter((0..routing.ids.len()).filter(|&x| is_helped(routing.ids[x])));
-        // The helper would take a choice that is not ours for the last expert, so it may compute
-        // rows that nobody reads.
-        let mut job = Job { writes: Vec::new(), launches: Vec::new() };
-        let (mut given, mut input) = (None, None);
+    /// Returns the writes and launches with which the fallback device computes its experts.
+    fn fallback_work(
+        &self,
+        state: &mut ExpertCacheState,
+        calls: &[ExpertLaunch],
+        routing: Routing,
+        assignment: &ExpertAssignment,
+    ) -> Result<FallbackWork> {
+        let mut table = vec![PADDING; calls[0].kernels.experts];
+        assignment.on_fallback.iter().for_each(|&expert| table[expert] = expert as u32);
+        let is_on_fallback = |id: u32| table.get(id as usize).is_some_and(|&slot| slot != PADDING);
+        let rows =
+            Vec::from_iter((0..routing.ids.len()).filter(|&x| is_on_fallback(routing.ids[x])));
+        // The fallback device takes a padding id for the last expert, so it may compute rows that
+        // nobody reads.
+        let mut work = FallbackWork { writes: Vec::new(), launches: Vec::new() };
+        let mut shared_scratch = None;
+        let mut input = None;
         for &call in calls {
-            let routed = call.routed;
-            let absent = || Error::Input("a streamed task was given to the CPU".into());
-            let kernel = routed.for_helper.as_ref().ok_or_else(absent)?;
-            let desk = call.desk(&*self.helper.device, kernel)?;
-            let given = *given.get_or_insert(desk);
-            let source = input.replace(&desk.output).unwrap_or(&desk.input);
-            let operands = (0..routed.task.operands.len()).map(|id| match id {
-                _ if id == routed.input => Ok(source.clone()),
-                _ if id == routed.ids => Ok(given.ids.clone()),
-                _ if id == routed.output => Ok(desk.output.clone()),
-                _ if Some(id) == routed.wanted => Ok(given.table.clone()),
-                _ => self.on_helper(state, call, id),
+            let kernels = call.kernels;
+            let absent = || Error::Internal("a streamed task was given to the CPU".into());
+            let kernel = kernels.for_fallback.as_ref().ok_or_else(absent)?;
+            let cpu_scratch = call.cpu_scratch(&*self.fallback.device, kernel)?;
+            let shared_scratch = *shared_scratch.get_or_insert(cpu_scratch);
+            let source = input.replace(&cpu_scratch.output).unwrap_or(&cpu_scratch.input);
+            let operands = (0..kernels.task.operands.len()).map(|id| match id {
+                _ if id == kernels.input => Ok(source.clone()),
+                _ if id == kernels.ids => Ok(shared_scratch.ids.clone()),
+                _ if id == kernels.output => Ok(cpu_scratch.output.clone()),
+                _ if Some(id) == kernels.wanted => Ok(shared_scratch.table.clone()),
+                _ => self.on_fallback(state, call, id),
             });
             let mut buffers = operands.collect::<Result<Vec<_>>>()?;
-            buffers.extend([&given.table].into_iter().chain(&desk.scratch).cloned());
-            let ranges = runs(&rows, 4 * routed.task.spec(routed.output).row_len());
-            job.launches.push((
+            buffers
+                .extend([&shared_scratch.table].into_iter().chain(&cpu_scratch.scratch).cloned());
+            let ranges = runs(&rows, 4 * kernels.task.spec(kernels.output).row_len());
+            work.launches.push((
                 Launch { kernel: kernel.clone(), buffers },
-                desk.output.clone(),
+                cpu_scratch.output.clone(),
                 ranges,
             ));
         }
         let bytes = |words: &[u32]| bytemuck::cast_slice(words).to_vec();
-        if let Some(desk) = given {
-            job.writes.push((desk.ids.clone(), bytes(&routing.ids)));
-            job.writes.push((desk.table.clone(), bytes(&table)));
-            job.writes.push((desk.input.clone(), routing.input));
+        if let Some(cpu_scratch) = shared_scratch {
+            work.writes.push((cpu_scratch.ids.clone(), bytes(&routing.ids)));
+            work.writes.push((cpu_scratch.table.clone(), bytes(&table)));
+            work.writes.push((cpu_scratch.input.clone(), routing.input));
         }
-        Ok(job)
+        Ok(work)
     }
 
-    /// A stack, a bias or a norm.
-    fn on_helper(&self, state: &mut State, call: Call, operand: OperandId) -> Result<Buffer> {
-        let (buffer, helper) = (&call.buffers[operand], &self.helper.device);
-        if call.routed.stacks.contains(&operand) {
-            return Ok(Stack::of(buffer)?.on_helper.clone());
+    /// Returns the fallback device's copy of an operand, which is a stack, a bias or a norm.
+    fn on_fallback(
+        &self,
+        state: &mut ExpertCacheState,
+        call: ExpertLaunch,
+        operand: OperandId,
+    ) -> Result<Buffer> {
+        let buffer = &call.buffers[operand];
+        let fallback = &self.fallback.device;
+        if call.kernels.stacks.contains(&operand) {
+            return Ok(ExpertStack::of(buffer)?.on_fallback.clone());
         }
-        state.mirrors.get(buffer, || {
-            let len = call.routed.task.spec(operand).bytes();
+        state.weight_copies.get(buffer, || {
+            let len = call.kernels.task.spec(operand).bytes();
             let bytes = self.gpu.read(buffer, 0, len)?.wait(self.options.deadline)?;
-            let copy = helper.allocate(len)?;
-            helper.write(&copy, 0, &bytes).map(|()| copy)
+            let copy = fallback.allocate(len)?;
+            fallback.write(&copy, 0, &bytes).map(|()| copy)
         })
     }
 }
 
-fn parcels(stacks: &[Vec<&Arc<Stack>>], deal: &Deal) -> Vec<Parcel> {
-    let of_task = |stacks| [&deal.prefetched, &deal.guests].map(|x| Parcel::in_waves(stacks, x));
+/// Returns a step's uploads, in the order in which its tasks use them.
+fn uploads_for(stacks: &[Vec<&Arc<ExpertStack>>], assignment: &ExpertAssignment) -> Vec<Upload> {
+    let of_task = |stacks| {
+        [&assignment.prefetched, &assignment.streamed].map(|x| Upload::in_batches(stacks, x))
+    };
     stacks.iter().flat_map(|stacks| of_task(stacks)).flatten().collect()
 }
 
-/// What the next layer will order first, if it is built like this one. A wrong guess costs only time.
-fn foreseen(
-    all: &[Weak<Stack>],
-    stacks: &[Vec<&Arc<Stack>>],
+/// Predicts the first uploads of the next layer, if that is built like this one. A wrong prediction
+/// costs only time.
+fn next_layer_uploads(
+    all: &[Weak<ExpertStack>],
+    stacks: &[Vec<&Arc<ExpertStack>>],
     choices: usize,
-    sharing: Sharing,
-) -> Vec<Parcel> {
+    miss_handling: MissHandling,
+) -> Vec<Upload> {
     let count = stacks.iter().flatten().count();
-    let successor = |stack: &&Arc<Stack>| {
+    let successor = |stack: &&Arc<ExpertStack>| {
         let next = all.get(stack.index + count)?.upgrade();
         next.filter(|next| next.spec().shape[0] == stack.spec().shape[0])
     };
@@ -254,13 +273,14 @@ fn foreseen(
     let Some(next) = stacks.iter().map(of_task).collect::<Option<Vec<_>>>() else {
         return Vec::new();
     };
-    let prefetched = next[0][0].policy().prefetched(choices, sharing);
-    // Where the routing decides on more guests, they come before the second task's.
-    let tasks = if matches!(sharing, Sharing::AllCross) { &next[..] } else { &next[..1] };
-    tasks.iter().flat_map(|x| Parcel::in_waves(&Vec::from_iter(x), &prefetched)).collect()
+    let prefetched = next[0][0].policy().prefetched(choices, miss_handling);
+    // If the routing can add streamed experts, their uploads come before the second task's.
+    let tasks =
+        if matches!(miss_handling, MissHandling::StreamAll) { &next[..] } else { &next[..1] };
+    tasks.iter().flat_map(|x| Upload::in_batches(&Vec::from_iter(x), &prefetched)).collect()
 }
 
-/// The bytes of some rising rows. Neighbours share a range.
+/// Returns the byte ranges of `rows`, which are in rising order. Neighbouring rows share a range.
 fn runs(rows: &[usize], row_bytes: usize) -> Vec<Range<usize>> {
     let runs = rows.chunk_by(|a, b| a + 1 == *b);
     runs.map(|run| run[0] * row_bytes..(run[0] + run.len()) * row_bytes).collect()

@@ -1,53 +1,62 @@
-/// Pages or slots, each with a count of those who hold it.
-pub(super) struct Pool {
-    holders: Vec<u32>,
+//! Reference-counted ids of pages and of state slots.
+
+/// The number of tokens in a page.
+pub(crate) const PAGE_SIZE: usize = 64;
+
+/// A fixed number of page or slot ids, each with a reference count.
+pub(super) struct IdPool {
+    ref_counts: Vec<u32>,
     free: Vec<u32>,
 }
 
-impl Pool {
+impl IdPool {
     pub fn new(len: usize) -> Self {
-        Self { holders: vec![0; len], free: (0..len as u32).rev().collect() }
+        Self { ref_counts: vec![0; len], free: (0..len as u32).rev().collect() }
     }
 
+    /// Returns a free id with one reference, if there is any.
     pub fn take(&mut self) -> Option<u32> {
         self.free.pop().map(|id| self.share(id))
     }
 
+    /// Adds a reference to `id`, and returns it.
     pub fn share(&mut self, id: u32) -> u32 {
-        self.holders[id as usize] += 1;
+        self.ref_counts[id as usize] += 1;
         id
     }
 
+    /// Drops one reference to each of `ids`, and frees those that have none left.
     pub fn release(&mut self, ids: impl IntoIterator<Item = u32>) {
         for id in ids {
-            self.holders[id as usize] -= 1;
-            if self.holders[id as usize] == 0 {
+            self.ref_counts[id as usize] -= 1;
+            if self.ref_counts[id as usize] == 0 {
                 self.free.push(id);
             }
         }
     }
 
     pub fn is_shared(&self, id: u32) -> bool {
-        self.holders[id as usize] > 1
+        self.ref_counts[id as usize] > 1
     }
 
-    /// Counts what sequences say that they hold, apart from the pool's own books, so that a leak
-    /// shows as a sum that is short.
+    /// Counts the ids that running and cached sequences hold. It does not use the reference counts,
+    /// so a leak shows as a sum that is short of the total.
     pub fn usage(
         &self,
         running: impl Iterator<Item = u32>,
-        kept: impl Iterator<Item = u32>,
-    ) -> Usage {
-        let mut seen = vec![false; self.holders.len()];
+        cached: impl Iterator<Item = u32>,
+    ) -> PoolUsage {
+        let mut seen = vec![false; self.ref_counts.len()];
         let mut is_new = |id: &u32| !std::mem::replace(&mut seen[*id as usize], true);
         let in_use = running.filter(&mut is_new).count();
-        let cached = kept.filter(&mut is_new).count();
-        Usage { total: self.holders.len(), in_use, cached, free: self.free.len() }
+        let cached = cached.filter(&mut is_new).count();
+        PoolUsage { total: self.ref_counts.len(), in_use, cached, free: self.free.len() }
     }
 }
 
+/// How many ids of a pool are held by running sequences, held only by cached ones, and free.
 #[derive(Clone, Copy)]
-pub(crate) struct Usage {
+pub(crate) struct PoolUsage {
     pub total: usize,
     pub in_use: usize,
     pub cached: usize,

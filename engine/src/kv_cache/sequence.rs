@@ -1,41 +1,45 @@
-//! What one sequence holds of the cache, and the lengths to which it can go back.
+//! What one sequence holds of the KV cache, and the lengths to which it can go back.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::PAGE_SIZE;
-use super::pool::Pool;
+use super::pool::{IdPool, PAGE_SIZE};
 
-pub(super) struct Pools {
-    pub pages: Pool,
-    pub windows: Pool,
-    pub states: Pool,
+/// The pools from which all sequences take their pages and state slots.
+pub(super) struct KvPools {
+    pub pages: IdPool,
+    pub windows: IdPool,
+    pub states: IdPool,
     /// How many keys the layers in `windows` see.
     pub window: Option<usize>,
     pub is_recurrent: bool,
 }
 
-impl Pools {
-    /// The pages with the earlier keys that a windowed layer sees from position `len`.
-    fn reach(&self, len: usize) -> Range<usize> {
+impl KvPools {
+    /// Returns the pages with the earlier keys that a sliding-window layer sees from position
+    /// `len`.
+    fn window_pages(&self, len: usize) -> Range<usize> {
         let first = |window| (len + 1).saturating_sub(window) / PAGE_SIZE;
         self.window.map_or(0..0, |window| first(window)..len.div_ceil(PAGE_SIZE))
     }
 }
 
-/// A length at which a sequence keeps its recurrent state and its window.
+/// A length at which a sequence keeps its recurrent state and its window, so that it can go back
+/// there.
 #[derive(Clone, Copy)]
-pub(super) struct Mark {
+pub(super) struct StateCheckpoint {
     pub len: usize,
     pub state: Option<u32>,
 }
 
+/// The tokens of one sequence, and the pages and slots that hold their keys, values and state.
 #[derive(Default)]
-pub(super) struct Sequence {
+pub(super) struct KvSequence {
     pub len: usize,
-    /// Fewer than `len` while some have been fed on the device, unseen.
+    /// The tokens that the host has seen. There are fewer than `len` while some have only been fed
+    /// on the device.
     pub tokens: Vec<u32>,
-    /// There may be more than `len` needs. Only pages that are full are shared.
+    /// Its pages in order, which may be more than `len` needs. Only full pages are shared.
     pub pages: Vec<u32>,
     /// Pages of the window pool, by their place in the page table.
     pub window: BTreeMap<usize, u32>,
@@ -43,39 +47,47 @@ pub(super) struct Sequence {
     pub state: Option<u32>,
     /// Where the next step puts the state, if not in the same slot.
     pub next_state: Option<u32>,
-    /// In rising order.
-    pub marks: Vec<Mark>,
-    /// The marks that coming steps are to make.
-    pub due: Vec<Mark>,
+    /// The saved checkpoints, by rising length.
+    pub checkpoints: Vec<StateCheckpoint>,
+    /// The checkpoints that coming steps are to save.
+    pub planned: Vec<StateCheckpoint>,
 }
 
-impl Sequence {
+impl KvSequence {
+    /// Returns every state slot that it holds.
     pub fn states(&self) -> impl Iterator<Item = u32> {
-        let marked = self.marks.iter().chain(&self.due).filter_map(|mark| mark.state);
-        marked.chain(self.state).chain(self.next_state)
+        let saved =
+            self.checkpoints.iter().chain(&self.planned).filter_map(|checkpoint| checkpoint.state);
+        saved.chain(self.state).chain(self.next_state)
     }
 
-    /// How many leading tokens it has in common with `tokens`.
-    pub fn shares(&self, tokens: &[u32]) -> usize {
+    /// Returns how many leading tokens it has in common with `tokens`.
+    pub fn common_prefix(&self, tokens: &[u32]) -> usize {
         self.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count()
     }
 
-    pub fn can_resume(&self, pools: &Pools, len: usize) -> bool {
+    /// Returns whether it still has the recurrent state and the window for length `len`.
+    pub fn can_resume(&self, pools: &KvPools, len: usize) -> bool {
         let has_state = !pools.is_recurrent || len == 0 || self.state_at(len).is_some();
-        has_state && pools.reach(len).all(|page| self.window.contains_key(&page))
+        has_state && pools.window_pages(len).all(|page| self.window.contains_key(&page))
     }
 
-    /// The greatest length, up to `most` and a multiple of `unit`, from which it can go on.
-    pub fn latest_stop(&self, pools: &Pools, most: usize, unit: usize) -> usize {
-        let lens = self.marks.iter().map(|mark| mark.len).chain([most.min(self.len) / unit * unit]);
+    /// Returns the greatest length, up to `most` and a multiple of `unit`, from which it can
+    /// resume.
+    pub fn resume_point(&self, pools: &KvPools, most: usize, unit: usize) -> usize {
+        let lens = self
+            .checkpoints
+            .iter()
+            .map(|checkpoint| checkpoint.len)
+            .chain([most.min(self.len) / unit * unit]);
         let suits = |&len: &usize| len <= most && len % unit == 0 && self.can_resume(pools, len);
         lens.filter(suits).max().unwrap_or(0)
     }
 
-    /// A sequence that shares the first `len` tokens, which are whole pages.
-    pub fn fork(&self, pools: &mut Pools, len: usize) -> Self {
+    /// Returns a sequence that shares the first `len` tokens, which must be whole pages.
+    pub fn fork(&self, pools: &mut KvPools, len: usize) -> Self {
         let pages = self.pages[..len / PAGE_SIZE].iter().map(|&id| pools.pages.share(id)).collect();
-        let window = self.window.range(pools.reach(len));
+        let window = self.window.range(pools.window_pages(len));
         let mut fork = Self {
             len,
             tokens: self.tokens[..len].to_vec(),
@@ -85,49 +97,56 @@ impl Sequence {
             ..Self::default()
         };
         // What two requests share, a third is likely to share too.
-        fork.mark(pools);
+        fork.checkpoint(pools);
         fork
     }
 
-    pub fn mark(&mut self, pools: &mut Pools) {
+    /// Saves a checkpoint at its present length, if the model needs checkpoints.
+    pub fn checkpoint(&mut self, pools: &mut KvPools) {
         let is_needed = pools.is_recurrent || pools.window.is_some();
-        if is_needed && self.len > self.marks.last().map_or(0, |mark| mark.len) {
+        if is_needed && self.len > self.checkpoints.last().map_or(0, |checkpoint| checkpoint.len) {
             let state = self.state.map(|id| pools.states.share(id));
-            self.marks.push(Mark { len: self.len, state });
+            self.checkpoints.push(StateCheckpoint { len: self.len, state });
         }
     }
 
-    pub fn unmark(&mut self, pools: &mut Pools, is_dropped: impl Fn(usize) -> bool) {
-        let dropped = self.marks.extract_if(.., |mark| is_dropped(mark.len));
-        pools.states.release(dropped.filter_map(|mark| mark.state));
+    /// Releases the checkpoints for whose length `is_dropped` is true.
+    pub fn drop_checkpoints(&mut self, pools: &mut KvPools, is_dropped: impl Fn(usize) -> bool) {
+        let dropped = self.checkpoints.extract_if(.., |checkpoint| is_dropped(checkpoint.len));
+        pools.states.release(dropped.filter_map(|checkpoint| checkpoint.state));
         self.trim_window(pools);
     }
 
-    /// Keeps the first `len` positions, from which it must be able to resume. What the others
-    /// wrote stays in the cache, where no row sees it before writing its own.
-    pub fn truncate(&mut self, pools: &mut Pools, len: usize) {
+    /// Keeps the first `len` positions, from which it must be able to resume. What the others wrote
+    /// stays on the device, where no row reads it before writing its own.
+    pub fn truncate(&mut self, pools: &mut KvPools, len: usize) {
         let state = self.state_at(len).map(|id| pools.states.share(id));
-        let unused = self.due.drain(..).filter_map(|mark| mark.state);
+        let unused = self.planned.drain(..).filter_map(|checkpoint| checkpoint.state);
         pools.states.release(unused.chain(self.state).chain(self.next_state.take()));
         pools.pages.release(self.pages.drain(len.div_ceil(PAGE_SIZE)..).rev());
         self.tokens.truncate(len);
-        (self.len, self.state) = (len, state);
-        self.unmark(pools, |marked| marked > len);
+        self.len = len;
+        self.state = state;
+        self.drop_checkpoints(pools, |saved| saved > len);
     }
 
-    /// Gives back the window's pages that neither a coming row nor a mark can see.
-    pub fn trim_window(&mut self, pools: &mut Pools) {
-        let coming = pools.reach(self.len).start..self.pages.len();
+    /// Releases the window pages that neither a coming row nor a checkpoint can see.
+    pub fn trim_window(&mut self, pools: &mut KvPools) {
+        let coming = pools.window_pages(self.len).start..self.pages.len();
         self.window.retain(|page, &mut id| {
-            let is_marked = || self.marks.iter().any(|mark| pools.reach(mark.len).contains(page));
-            let is_seen = coming.contains(page) || is_marked();
+            let is_saved = || {
+                self.checkpoints
+                    .iter()
+                    .any(|checkpoint| pools.window_pages(checkpoint.len).contains(page))
+            };
+            let is_seen = coming.contains(page) || is_saved();
             pools.windows.release((!is_seen).then_some(id));
             is_seen
         });
     }
 
     fn state_at(&self, len: usize) -> Option<u32> {
-        let marked = || self.marks.iter().find(|mark| mark.len == len)?.state;
-        if len == self.len { self.state } else { marked() }
+        let saved = || self.checkpoints.iter().find(|checkpoint| checkpoint.len == len)?.state;
+        if len == self.len { self.state } else { saved() }
     }
 }

@@ -8,58 +8,59 @@ use strata_core::DeviceKind;
 use strata_core::offload::Activity;
 
 use crate::executor::prefill::{buckets, chunks};
-use crate::{Bucket, Engine, Error, Output, Part, Request, Result};
+use crate::statistics::median;
+use crate::{Bucket, Engine, Error, Output, Request, Result, StepPart};
 
-/// A card that has been idle may take this long to reach its full clocks.
+/// A GPU that has been idle may take this long to reach its full clocks.
 const CLOCK_RAMP: Duration = Duration::from_millis(500);
 
-/// What to time, for each of the engine's sequences. A half with 0 tokens is skipped.
+/// What to time, for each of the engine's sequences. A phase with 0 tokens is skipped.
 #[derive(Clone, Copy, Debug)]
 pub struct Workload {
+    /// The tokens of the prefill phase.
     pub prompt: usize,
+    /// The tokens of the decode phase.
     pub new: usize,
-    /// The tokens that are in the cache before either half.
+    /// The tokens that are in the KV cache before either phase.
     pub depth: usize,
     pub repeats: usize,
 }
 
 impl Workload {
-    /// The context that it needs.
+    /// Returns the context that it needs.
     pub fn context(&self) -> usize {
         self.depth.saturating_add(self.prompt.max(self.new))
     }
 }
 
-/// Tokens per second over all sequences, for each repeat.
+/// The speed of one phase in each repeat, in tokens per second over all sequences.
 #[derive(Clone, Debug)]
-pub struct Rates(Vec<f64>, Option<(Activity, Duration)>);
+pub struct Rates {
+    samples: Vec<f64>,
+    experts: Option<(Activity, Duration)>,
+}
 
 impl Rates {
     pub fn samples(&self) -> &[f64] {
-        &self.0
+        &self.samples
     }
 
-    /// What an expert cache did in all the repeats, and how long they took.
+    /// Returns the expert cache's activity over all the repeats, and how long they took.
     pub fn experts(&self) -> Option<(Activity, Duration)> {
-        self.1
+        self.experts
     }
 
     pub fn median(&self) -> f64 {
-        median(&self.0)
+        median(&self.samples)
     }
 
-    /// The lowest and the highest.
+    /// Returns the lowest rate and the highest.
     pub fn range(&self) -> [f64; 2] {
-        [f64::min, f64::max].map(|pick| self.0.iter().copied().fold(f64::NAN, pick))
+        [f64::min, f64::max].map(|pick| self.samples.iter().copied().fold(f64::NAN, pick))
     }
 }
 
-pub(crate) fn median(values: &[f64]) -> f64 {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    f64::midpoint(sorted[(sorted.len() - 1) / 2], sorted[sorted.len() / 2])
-}
-
+/// The result of a benchmark. A phase that was skipped is `None`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Speeds {
@@ -67,12 +68,12 @@ pub struct Speeds {
     pub decode: Option<Rates>,
 }
 
-/// Runs `workload` on random tokens, sampling as `like` does. `progress` hears of each run,
-/// including the one that warms each half up.
+/// Runs `workload` on random tokens, sampling as `template` does. `progress` is called after each
+/// run, including the one that warms each phase up.
 pub fn measure(
     engine: &mut Engine,
     workload: Workload,
-    like: &Request,
+    template: &Request,
     mut progress: impl FnMut(),
 ) -> Result<Speeds> {
     let Workload { prompt, new, depth, repeats } = workload;
@@ -80,61 +81,65 @@ pub fn measure(
         return Err(Error::Input("a benchmark needs at least one repeat".into()));
     }
     engine.check_fits(workload.context())?;
-    let mut bench = Bench { engine, like, random: fastrand::Rng::with_seed(0), prefix: Vec::new() };
+    let mut bench =
+        BenchRunner { engine, template, random: fastrand::Rng::with_seed(0), prefix: Vec::new() };
     bench.fill(depth)?;
-    let mut half = |tokens: usize, prompt, steps| -> Result<Rates> {
+    let mut phase = |tokens: usize, prompt, steps| -> Result<Rates> {
         let total = (tokens * bench.engine.sequences()) as f64;
-        let is_card = bench.engine.device().info().kind == DeviceKind::Discrete;
-        let mut run = |bench: &mut Bench| bench.time(prompt, steps).inspect(|_| progress());
+        let is_discrete = bench.engine.device().info().kind == DeviceKind::Discrete;
+        let mut run = |bench: &mut BenchRunner| bench.time(prompt, steps).inspect(|_| progress());
         let mut warm = run(&mut bench)?;
-        while is_card && warm < CLOCK_RAMP {
+        while is_discrete && warm < CLOCK_RAMP {
             warm += bench.time(prompt, steps)?;
         }
         let before = bench.engine.activity();
         let times = (0..repeats).map(|_| run(&mut bench)).collect::<Result<Vec<_>>>()?;
-        let done =
+        let experts =
             bench.engine.activity().zip(before).map(|(now, then)| (now - then, times.iter().sum()));
-        Ok(Rates(times.iter().map(|time| total / time.as_secs_f64()).collect(), done))
+        let samples = times.iter().map(|time| total / time.as_secs_f64()).collect();
+        Ok(Rates { samples, experts })
     };
-    let prefill = (prompt > 0).then(|| half(prompt, prompt, 1)).transpose()?;
-    let decode = (new > 0).then(|| half(new, 1, new)).transpose()?;
+    let prefill = (prompt > 0).then(|| phase(prompt, prompt, 1)).transpose()?;
+    let decode = (new > 0).then(|| phase(new, 1, new)).transpose()?;
     Ok(Speeds { prefill, decode })
 }
 
-struct Bench<'a> {
+/// An engine whose sequences share a prefix, to which they return before each timed run.
+struct BenchRunner<'a> {
     engine: &'a mut Engine,
-    like: &'a Request,
+    template: &'a Request,
     random: fastrand::Rng,
     /// What every sequence holds before each run.
     prefix: Vec<u32>,
 }
 
-impl Bench<'_> {
+impl BenchRunner<'_> {
+    /// Fills every sequence with the same `depth` random tokens, and saves a checkpoint there.
     fn fill(&mut self, depth: usize) -> Result<()> {
         (0..self.engine.sequences()).try_for_each(|sequence| self.engine.truncate(sequence, 0))?;
         self.prefix = self.tokens(depth);
-        let part = |sequence| Part {
+        let part = |sequence| StepPart {
             sequence,
             tokens: &self.prefix,
             wanted: 0,
-            sampler: self.like.sampler,
+            sampler: self.template.sampler,
         };
         let parts: Vec<_> = (0..self.engine.sequences()).map(part).collect();
         let steps = chunks(&parts, self.engine.chunk());
         self.engine.prepare(buckets(&steps, Output::Nothing))?;
         self.engine.prefill(&steps, Output::Nothing, &mut |_| ControlFlow::Continue(()))?;
-        (0..self.engine.sequences()).try_for_each(|sequence| self.engine.mark(sequence))?;
+        (0..self.engine.sequences()).try_for_each(|sequence| self.engine.checkpoint(sequence))?;
         self.engine.drain("filling the cache")
     }
 
-    /// The time to take in `prompt` tokens and sample `new`, for each sequence.
+    /// Returns the time to take in `prompt` tokens and sample `new`, for each sequence.
     fn time(&mut self, prompt: usize, new: usize) -> Result<Duration> {
         let tokens = self.tokens(prompt * self.engine.sequences());
         if new > 1 && self.engine.activity().is_some() {
-            return self.time_varied(new);
+            return self.time_random_tokens(new);
         }
         if self.engine.sequences() > 1 {
-            return self.time_together(&tokens, prompt, new);
+            return self.time_concurrent(&tokens, prompt, new);
         }
         let request = Request {
             prompt: [&self.prefix[..], &tokens].concat(),
@@ -143,21 +148,24 @@ impl Bench<'_> {
             stop_on_loop: false,
             reuse: self.prefix.len(),
             drafts: false,
-            ..self.like.clone()
+            ..self.template.clone()
         };
         let mut generation = self.engine.generate(request, |_, _| {})?;
         generation.try_for_each(|token| token.map(drop))?;
         Ok(generation.timings().prefill + generation.timings().decode)
     }
 
-    fn time_together(&mut self, tokens: &[u32], prompt: usize, new: usize) -> Result<Duration> {
-        let (engine, count) = (&mut *self.engine, tokens.len() / prompt);
-        let (mut parts, mut sequences) = (Vec::new(), Vec::new());
+    /// Times all sequences in shared steps. `tokens` holds their prompts, one after another.
+    fn time_concurrent(&mut self, tokens: &[u32], prompt: usize, new: usize) -> Result<Duration> {
+        let engine = &mut *self.engine;
+        let count = tokens.len() / prompt;
+        let mut parts = Vec::new();
+        let mut sequences = Vec::new();
         for (sequence, tokens) in tokens.chunks(prompt).enumerate() {
             engine.truncate(sequence, self.prefix.len())?;
-            let mut sampler = self.like.sampler;
+            let mut sampler = self.template.sampler;
             sampler.seed = sampler.seed.wrapping_add(sequence as u64);
-            parts.push(Part { sequence, tokens, wanted: 1, sampler });
+            parts.push(StepPart { sequence, tokens, wanted: 1, sampler });
             sequences.push((sequence, sampler));
         }
         // Decode takes its tokens from one step, which must therefore hold every sequence.
@@ -168,7 +176,8 @@ impl Bench<'_> {
         let started = Instant::now();
         let mut latest =
             engine.prefill(&steps, Output::Token, &mut |_| ControlFlow::Continue(()))?;
-        let (mut running, mut left) = (VecDeque::new(), new);
+        let mut running = VecDeque::new();
+        let mut left = new;
         while let Some(step) = latest {
             running.push_back(engine.tokens_later(&step)?);
             left -= 1;
@@ -181,17 +190,18 @@ impl Bench<'_> {
         Ok(started.elapsed())
     }
 
-    /// Each step samples as ever, but takes in a random token: an output that repeats would choose
-    /// the same experts again and again.
-    fn time_varied(&mut self, new: usize) -> Result<Duration> {
+    /// Times decode steps that sample as usual, but take in random tokens. With an expert cache, an
+    /// output that repeats would choose the same experts again and again.
+    fn time_random_tokens(&mut self, new: usize) -> Result<Duration> {
         let count = self.engine.sequences();
-        let (tokens, engine, sampler) =
-            (self.tokens(new * count), &mut *self.engine, self.like.sampler);
+        let tokens = self.tokens(new * count);
+        let engine = &mut *self.engine;
+        let sampler = self.template.sampler;
         (0..count).try_for_each(|sequence| engine.truncate(sequence, self.prefix.len()))?;
         engine.prepare([Bucket::holding(count, count, Output::Token)])?;
         let started = Instant::now();
         for tokens in tokens.chunks(count) {
-            let part = |(sequence, tokens)| Part { sequence, tokens, wanted: 1, sampler };
+            let part = |(sequence, tokens)| StepPart { sequence, tokens, wanted: 1, sampler };
             let parts = Vec::from_iter(tokens.chunks(1).enumerate().map(part));
             let step = engine.step(&parts, Output::Token)?;
             engine.tokens_later(&step)?.wait()?;

@@ -1,4 +1,4 @@
-//! The time that each kernel of a step takes.
+//! Measures the time that each kernel of a step takes.
 
 use std::ops::ControlFlow;
 use std::time::Instant;
@@ -6,18 +6,18 @@ use std::time::Instant;
 use strata_core::task::{Access, Task, Work};
 use strata_core::{Device, Keys, Launch, Program, Stage};
 
-use crate::bench::median;
 use crate::executor::prefill::{buckets, chunks};
-use crate::{Bucket, Engine, Error, Output, Part, Result, Sampler};
+use crate::statistics::median;
+use crate::{Bucket, Engine, Error, Output, Result, Sampler, StepPart};
 
 /// A recording repeats its launches until they take about this long, which hides the cost of
-/// submitting it...
+/// submitting it.
 const TARGET_SECONDS: f64 = 0.02;
-/// ...or until there are this many.
+/// The most launches that such repeats may add up to.
 const MAX_LAUNCHES: usize = 1024;
 const REPLAYS: usize = 3;
 
-/// The launches of a step that share a kernel and the shapes of its operands.
+/// The timing of those launches of a step that share a kernel and the shapes of its operands.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KernelTime {
@@ -26,19 +26,21 @@ pub struct KernelTime {
     pub node: String,
     pub shapes: String,
     pub launches: usize,
-    /// This and the rest are for one launch.
+    /// The time of one launch.
     pub seconds: f64,
+    /// The fewest bytes that one launch must move.
     pub bytes: f64,
-    /// Those of matrix products and attention.
+    /// The floating-point operations of one launch. Only matrix products and attention count.
     pub flops: f64,
 }
 
+/// The times of one step and of its kernels.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Profile {
-    /// The slowest in total first.
+    /// The kernels, with the slowest in total first.
     pub kernels: Vec<KernelTime>,
-    /// All the launches in their own order.
+    /// The time of all the launches, run in their own order.
     pub step_seconds: f64,
 }
 
@@ -51,7 +53,7 @@ pub fn measure(
 ) -> Result<Profile> {
     let bucket = run_step(engine, rows, depth, sampler)?;
     let profile = of_program(&**engine.device(), engine.program(bucket)?, Some((rows, depth)))?;
-    // Launches out of their order have filled the cache with nonsense.
+    // Launches out of their order have filled the KV cache with nonsense.
     engine.truncate(0, 0)?;
     Ok(profile)
 }
@@ -95,13 +97,13 @@ pub fn of_program(
     Ok(Profile { kernels, step_seconds })
 }
 
-/// Leaves real inputs in the step's program, and real keys in the cache.
+/// Runs the step once, to leave real inputs in its program and real keys in the KV cache.
 fn run_step(engine: &mut Engine, rows: usize, depth: usize, sampler: Sampler) -> Result<Bucket> {
     engine.check_fits(depth.saturating_add(rows))?;
     let mut random = fastrand::Rng::with_seed(0);
     let tokens: Vec<_> =
         (0..depth + rows).map(|_| random.u32(..engine.vocabulary() as u32)).collect();
-    let part = |tokens, wanted| Part { sequence: 0, tokens, wanted, sampler };
+    let part = |tokens, wanted| StepPart { sequence: 0, tokens, wanted, sampler };
     let mut steps = chunks(&[part(&tokens[..depth], 0)], engine.chunk());
     steps.push(vec![part(&tokens[depth..], 1)]);
     engine.prepare(buckets(&steps, Output::Token))?;
@@ -111,7 +113,7 @@ fn run_step(engine: &mut Engine, rows: usize, depth: usize, sampler: Sampler) ->
     Ok(Bucket::holding(rows, 1, Output::Token))
 }
 
-/// The seconds that one pass over `launches` takes.
+/// Returns the seconds that one pass over `launches` takes.
 fn time(device: &dyn Device, program: &Program, launches: &[Launch], name: &str) -> Result<f64> {
     let replay = |passes: usize, replays: usize| -> Result<f64> {
         let repeated: Vec<_> = std::iter::repeat_n(launches, passes).flatten().cloned().collect();
@@ -128,17 +130,17 @@ fn time(device: &dyn Device, program: &Program, launches: &[Launch], name: &str)
     replay(passes.min(MAX_LAUNCHES / launches.len().max(1)).max(1), REPLAYS)
 }
 
-/// The weights of a product, and otherwise what the task writes.
+/// Describes the weights of a matrix product, and for any other task what it writes.
 fn shapes(task: &Task) -> String {
-    let telling = |access| match task.work {
+    let is_shown = |access| match task.work {
         Work::Project(_) => access == Access::Weight,
         _ => matches!(access, Access::Write | Access::Update),
     };
-    let operands = task.operands.iter().filter(|operand| telling(operand.access));
+    let operands = task.operands.iter().filter(|operand| is_shown(operand.access));
     operands.map(|operand| operand.spec.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-/// The bytes that a task must move at the least, and its floating-point operations.
+/// Returns the fewest bytes that a task must move, and its floating-point operations.
 fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
     let own_rows = match &task.work {
         Work::Project(project) => task.spec(project.input).rows(),
@@ -177,15 +179,16 @@ fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
             let pairs =
                 if attend.keys == (Keys::Rows { causal: false }) { rows * rows } else { pairs };
             let keys = (depth + 1).min(window) + rows - 1;
-            let cache = bytes(attend.k) + bytes(attend.v);
-            let seen = cache / task.spec(attend.k).shape[0] * keys;
-            (all - cache + seen, 4 * task.spec(attend.q).strides()[0] * pairs)
+            let kv_cache = bytes(attend.k) + bytes(attend.v);
+            let seen = kv_cache / task.spec(attend.k).shape[0] * keys;
+            (all - kv_cache + seen, 4 * task.spec(attend.q).strides()[0] * pairs)
         }
         Work::DeltaRule(work) => {
             (all, 7 * task.spec(work.output).elements() * task.spec(work.recurrence.state).shape[2])
         }
         Work::TopBlocks(work) => {
-            let (keys, blocks) = (task.spec(work.keys), (depth + rows) / work.blocks.len);
+            let keys = task.spec(work.keys);
+            let blocks = (depth + rows) / work.blocks.len;
             let seen = keys.bytes() / keys.shape[0] * blocks;
             (all - keys.bytes() + seen, 2 * rows * blocks * task.spec(work.q).strides()[0])
         }

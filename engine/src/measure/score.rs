@@ -1,4 +1,4 @@
-//! The logits that a model gives to tokens that are already known.
+//! Computes the logits of tokens that are already known, and their perplexity.
 
 use std::ops::ControlFlow;
 
@@ -6,12 +6,12 @@ use strata_core::compare::log_softmax;
 
 use crate::executor::bucket::most_rows;
 use crate::executor::prefill::{buckets, chunks};
-use crate::{Engine, Error, Output, Part, Result, Sampler};
+use crate::{Engine, Error, Output, Result, Sampler, StepPart};
 
-/// The most logits that one step gives, which the host then holds too.
+/// The most bytes of logits that one step computes. The host then holds them too.
 const MAX_LOGITS_BYTES: usize = 64 << 20;
 
-/// How well a model predicts a text.
+/// The perplexity of a model on the tokens scored so far. Lower is better.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Perplexity {
     count: usize,
@@ -20,7 +20,7 @@ pub struct Perplexity {
 }
 
 impl Perplexity {
-    /// The number of tokens scored.
+    /// Returns the number of tokens scored.
     pub fn tokens(&self) -> usize {
         self.count
     }
@@ -43,7 +43,7 @@ impl Perplexity {
     }
 }
 
-/// The most rows that one step scores.
+/// Returns the most rows that one step scores.
 pub(crate) fn rows(chunk: usize, logits_len: usize, max_buffer: usize) -> usize {
     most_rows(chunk, |rows| 4 * rows * logits_len <= MAX_LOGITS_BYTES.min(max_buffer))
 }
@@ -63,7 +63,7 @@ impl Engine {
         })
     }
 
-    /// As [`Self::score`], until `each` gives false.
+    /// Scores as [`Self::score`] does, until `each` returns false.
     pub(crate) fn score_while(
         &mut self,
         tokens: &[u32],
@@ -75,7 +75,7 @@ impl Engine {
         let rows = rows(self.chunk(), self.logits_len(), self.device().info().max_buffer);
         let (before, scored) = tokens.split_at(first.min(tokens.len()));
         let part =
-            |tokens, wanted| [Part { sequence: 0, tokens, wanted, sampler: Sampler::GREEDY }];
+            |tokens, wanted| [StepPart { sequence: 0, tokens, wanted, sampler: Sampler::GREEDY }];
         let lead_in = chunks(&part(before, 0), self.chunk());
         let steps = chunks(&part(scored, scored.len()), rows);
         self.prepare(
@@ -99,16 +99,17 @@ impl Engine {
         Ok(())
     }
 
-    /// As llama.cpp does: cuts `tokens` into whole windows of the context, starts each with `bos`
-    /// in place of its first token, and scores what follows the middle one. `progress` hears the
-    /// result so far after each window.
+    /// Measures perplexity as llama.cpp does: cuts `tokens` into whole windows of the context,
+    /// starts each with `bos` in place of its first token, and scores what follows the middle one.
+    /// `progress` is given the result so far after each window.
     pub fn perplexity(
         &mut self,
         tokens: &[u32],
         bos: Option<u32>,
         mut progress: impl FnMut(&Perplexity),
     ) -> Result<Perplexity> {
-        let (len, context) = (tokens.len(), self.context());
+        let len = tokens.len();
+        let context = self.context();
         if context < 3 || len < context {
             return Err(Error::Input(format!(
                 "the text has {len} tokens and a window has {context}; perplexity needs one whole \

@@ -1,21 +1,22 @@
-//! Notices when the output goes round in circles.
+//! Detects output that keeps repeating itself.
 
 const MAX_PERIOD: usize = 512;
-/// Lists and tables repeat a little on purpose, so a loop is both this many turns long...
-const MIN_TURNS: usize = 4;
-/// ...and this many tokens.
+/// The fewest repeats that count as a loop. Lists and tables repeat a little on purpose.
+const MIN_REPEATS: usize = 4;
+/// The fewest tokens, over all repeats, that count as a loop.
 const MIN_TOKENS: usize = 96;
 
 /// A run of tokens that the output repeats exactly, again and again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Loop {
-    /// The position where the first turn starts, counting the prompt.
+    /// The position where the first repeat starts, counting the prompt.
     pub position: usize,
-    /// The tokens in one turn.
+    /// The number of tokens in one repeat.
     pub period: usize,
 }
 
+/// Watches one request's output for a [`Loop`].
 pub(crate) struct LoopDetector {
     start: usize,
     tokens: Vec<u32>,
@@ -24,11 +25,12 @@ pub(crate) struct LoopDetector {
 }
 
 impl LoopDetector {
-    /// `start` is the position of the first token that it will be given.
+    /// Makes a detector whose first token will be at position `start`.
     pub fn new(start: usize) -> Self {
         Self { start, tokens: Vec::new(), matches: [0; MAX_PERIOD] }
     }
 
+    /// Adds a token, and returns the loop that the output now ends in, if any.
     pub fn push(&mut self, token: u32) -> Option<Loop> {
         for (matches, &earlier) in self.matches.iter_mut().zip(self.tokens.iter().rev()) {
             *matches = if earlier == token { *matches + 1 } else { 0 };
@@ -37,7 +39,7 @@ impl LoopDetector {
         let end = self.start + self.tokens.len();
         (1..).zip(&self.matches).find_map(|(period, matches)| {
             let len = matches + period;
-            (len >= MIN_TOKENS.max(MIN_TURNS * period))
+            (len >= MIN_TOKENS.max(MIN_REPEATS * period))
                 .then(|| Loop { position: end - len, period })
         })
     }

@@ -1,5 +1,22 @@
 //! The host's part in choosing a token.
+//!
+//! The device samples each step's tokens with a [`Sampler`]'s settings. Its random noise is keyed by
+//! seed and position, so a token does not depend on how steps are batched. A request with
+//! [`Penalties`], a logit bias or a constraint reads the logits back instead, changes them, and
+//! calls [`sample`], which follows the same definition as the device.
+//!
+//! [`Logprobs`] are computed from the unchanged logits. A [`LoopDetector`] watches the output for a
+//! [`Loop`].
 
-pub(crate) mod loops;
-pub(crate) mod penalties;
-pub(crate) mod sampler;
+mod logits;
+mod loops;
+mod penalties;
+mod sampler;
+
+pub use logits::Logprobs;
+pub use loops::Loop;
+pub(crate) use loops::LoopDetector;
+pub use penalties::Penalties;
+pub(crate) use penalties::PenaltyState;
+pub use sampler::Sampler;
+pub(crate) use sampler::sample;

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-/// The repetition penalty is transformers'; the other two are those of OpenAI's API.
+/// Penalties that make repeated tokens less likely. The repetition penalty is defined as in
+/// transformers, and the other two as in OpenAI's API.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Penalties {
     /// Divides the positive logit, or multiplies the negative one, of each token in the prompt
@@ -18,18 +19,19 @@ impl Penalties {
     pub const NONE: Self = Self { repetition: 1.0, presence: 0.0, frequency: 0.0 };
 }
 
-/// The penalties of one sequence so far.
-pub(crate) struct Penalized {
+/// A request's penalties, with the counts of its tokens so far.
+pub(crate) struct PenaltyState {
     penalties: Penalties,
     /// For each token of the sequence, how often it is in the output.
     counts: HashMap<u32, u32>,
 }
 
-impl Penalized {
+impl PenaltyState {
     pub fn new(penalties: Penalties, prompt: &[u32]) -> Self {
         Self { penalties, counts: prompt.iter().map(|&token| (token, 0)).collect() }
     }
 
+    /// Counts a token of the output.
     pub fn push(&mut self, token: u32) {
         *self.counts.entry(token).or_default() += 1;
     }

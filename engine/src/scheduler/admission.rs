@@ -1,18 +1,9 @@
 //! Decides when a waiting request starts.
 
-use super::RequestId;
 use super::batch::Batch;
-use super::job::Job;
-use super::plan::backlog;
+use super::request_state::{AwaitedPrefix, RequestState, backlog};
 use crate::Engine;
 use crate::kv_cache::PAGE_SIZE;
-
-/// The start of a waiting request's prompt, which a running request has yet to compute.
-#[derive(Clone, Copy)]
-pub(super) struct AwaitedPrefix {
-    source: RequestId,
-    len: usize,
-}
 
 impl Batch {
     /// Starts waiting requests in order while there is room. One that awaits a prefix keeps its
@@ -28,35 +19,38 @@ impl Batch {
         }
     }
 
-    /// A request can reuse only what has been computed when it starts, so an early start would
-    /// compute a shared prefix twice.
+    /// Returns whether the request at `index` should wait for a running one to compute their shared
+    /// prefix. A request can reuse only what has been computed when it starts, so an early start
+    /// would compute that prefix twice.
     fn awaits_prefix(&mut self, engine: &Engine, index: usize) -> bool {
-        let unread = self.running.iter().map(|job| backlog(engine, job).saturating_sub(1));
+        let unread = self.running.iter().map(|state| backlog(engine, state).saturating_sub(1));
         if unread.sum::<usize>() < self.chunk(engine) {
             // The next step has rows to spare.
             return false;
         }
-        let job = &self.waiting[index];
+        let state = &self.waiting[index];
         // The search compares whole prompts, so its result is kept for as long as it holds.
-        let known = job.awaited.filter(|&prefix| self.is_pending(engine, prefix));
-        let awaited = known.or_else(|| self.find_prefix(engine, job));
+        let known = state.awaited.filter(|&prefix| self.is_pending(engine, prefix));
+        let awaited = known.or_else(|| self.find_prefix(engine, state));
         self.waiting[index].awaited = awaited;
         awaited.is_some()
     }
 
+    /// Returns whether the source of `prefix` is still running and has not yet reached its end.
     fn is_pending(&self, engine: &Engine, prefix: AwaitedPrefix) -> bool {
-        let source = self.running.iter().find(|job| job.id == prefix.source);
-        source.is_some_and(|source| engine.cache.len(source.sequence) < prefix.len)
+        let source = self.running.iter().find(|state| state.id == prefix.source);
+        source.is_some_and(|source| engine.kv_cache.len(source.sequence) < prefix.len)
     }
 
-    /// Returns the longest prefix that `job` gains by waiting for. A prompt that fits in one chunk
+    /// Returns the longest prefix that `state` gains by waiting for. A prompt that fits in one chunk
     /// never waits for a longer one.
-    fn find_prefix(&self, engine: &Engine, job: &Job) -> Option<AwaitedPrefix> {
-        let reusable = &job.tokens[..job.reuse_limit()];
-        let cached = engine.cache.cached_prefix(reusable);
-        let left = job.tokens.len() - cached;
-        let is_long = left > self.chunk(engine);
-        let sources = self.running.iter().filter(|other| is_long || backlog(engine, other) <= left);
+    fn find_prefix(&self, engine: &Engine, state: &RequestState) -> Option<AwaitedPrefix> {
+        let reusable = &state.tokens[..state.reuse_limit()];
+        let cached = engine.kv_cache.cached_prefix(reusable);
+        let tokens_left = state.tokens.len() - cached;
+        let is_long = tokens_left > self.chunk(engine);
+        let sources =
+            self.running.iter().filter(|other| is_long || backlog(engine, other) <= tokens_left);
         let prefixes = sources.map(|other| {
             let shared = other.tokens.iter().zip(reusable).take_while(|(a, b)| a == b).count();
             AwaitedPrefix { source: other.id, len: shared / PAGE_SIZE * PAGE_SIZE }

@@ -1,24 +1,27 @@
-//! The one decode loop: the requests that share an engine, and the steps in flight for them.
+//! The decode loop: the requests that share an engine, and the steps in flight for them.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::flight::Flight;
-use super::job::Job;
-use super::{Counters, Event, Finish, RequestId};
-use crate::{Bucket, Constraint, Engine, Error, Request, Result};
+use super::event::{Counters, Event, Finish, RequestId};
+use super::in_flight::StepInFlight;
+use super::request::{Constraint, Request};
+use super::request_state::RequestState;
+use crate::{Bucket, Engine, Error, Result};
 
+/// The waiting and running requests of one engine. Both a `Scheduler` and a `Generation` drive one.
 #[derive(Default)]
 pub(crate) struct Batch {
-    /// Those that are prepared for it.
+    /// The buckets that have been prepared for it.
     pub buckets: BTreeSet<Bucket>,
-    /// Whether it has one request, which takes over sequence 0 and leaves its tokens there.
-    pub is_lone: bool,
-    pub(super) waiting: VecDeque<Job>,
-    /// The oldest first.
-    pub running: Vec<Job>,
-    pub(super) flights: VecDeque<Flight>,
+    /// Whether it has only one request, which takes over sequence 0 and leaves its tokens there.
+    pub is_single_request: bool,
+    pub(super) waiting: VecDeque<RequestState>,
+    /// The running requests, oldest first.
+    pub running: Vec<RequestState>,
+    pub(super) in_flight: VecDeque<StepInFlight>,
+    /// The events that its owner has not yet taken.
     pub events: Vec<(RequestId, Event)>,
     pub(super) totals: Counters,
     /// Whether no request can start until one ends.
@@ -31,6 +34,7 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
+    /// Checks a request, and adds it to the queue.
     pub fn submit(
         &mut self,
         engine: &Engine,
@@ -39,10 +43,10 @@ impl Batch {
     ) -> Result<RequestId> {
         request.check(engine)?;
         self.next_id += 1;
-        let job = Job::new(RequestId(self.next_id), request, constraint, engine);
-        match job.left() {
-            0 => self.report(&job, Ok(Finish::Length)),
-            _ => self.waiting.push_back(job),
+        let state = RequestState::new(RequestId(self.next_id), request, constraint, engine);
+        match state.tokens_left() {
+            0 => self.report(&state, Ok(Finish::Length)),
+            _ => self.waiting.push_back(state),
         }
         Ok(RequestId(self.next_id))
     }
@@ -50,116 +54,126 @@ impl Batch {
     /// Fills the device's queue, and waits for the oldest step in it. After an error, the
     /// requests that run cannot go on.
     pub fn step(&mut self, engine: &mut Engine) -> Result<()> {
-        self.cancel(engine, |job| job.request.cancel.is_cancelled());
-        while self.flights.len() <= engine.look_ahead()
-            && !self.flights.iter().any(|flight| flight.is_decisive)
+        self.cancel(engine, |state| state.request.cancel.is_cancelled());
+        while self.in_flight.len() <= engine.look_ahead()
+            && !self.in_flight.iter().any(|queued| queued.blocks_look_ahead)
             && self.queue_next(engine)?
         {}
-        match self.flights.pop_front() {
-            Some(flight) => self.land(engine, flight),
+        match self.in_flight.pop_front() {
+            Some(queued) => self.finish_step(engine, queued),
             None => self.preempt(engine),
         }
     }
 
+    /// Returns whether it is worth trying to admit a request.
     pub(super) fn has_room(&self, engine: &Engine) -> bool {
         !self.is_full && self.running.len() < engine.sequences()
     }
 
-    /// Gives a free sequence to the request at `index` of the queue, if its prompt fits the cache.
+    /// Gives a free sequence to the request at `index` of the queue. Returns false if its prompt
+    /// does not fit in the KV cache.
     pub fn admit(&mut self, engine: &mut Engine, index: usize) -> bool {
-        let Some(mut job) = self.waiting.remove(index) else { return false };
+        let Some(mut state) = self.waiting.remove(index) else { return false };
         let is_free = |row: &usize| self.running.iter().all(|other| other.sequence != *row);
-        job.sequence = (0..).find(is_free).unwrap_or_default();
-        let (cache, sequence, len) = (&mut engine.cache, job.sequence, job.tokens.len());
-        let most = job.reuse_limit();
-        if self.is_lone {
-            cache.rewind(sequence, &job.tokens, most);
+        state.sequence = (0..).find(is_free).unwrap_or_default();
+        let kv_cache = &mut engine.kv_cache;
+        let sequence = state.sequence;
+        let len = state.tokens.len();
+        let most = state.reuse_limit();
+        if self.is_single_request {
+            kv_cache.rewind(sequence, &state.tokens, most);
         } else {
-            cache.resume(sequence, &job.tokens, most);
-            // A page for each of the others, or the next step might preempt it.
-            let fits = cache.has_pages_for(sequence, len, self.running.len());
-            if !(fits && cache.take_pages(sequence, len)) {
-                cache.keep(sequence);
-                self.waiting.insert(index, job);
+            kv_cache.resume(sequence, &state.tokens, most);
+            // Leave a page for each running request, or the next step might preempt this one.
+            let fits = kv_cache.has_pages_for(sequence, len, self.running.len());
+            if !(fits && kv_cache.take_pages(sequence, len)) {
+                kv_cache.move_to_cached(sequence);
+                self.waiting.insert(index, state);
                 // Those before it may still fit.
                 self.is_full = index == 0;
                 return false;
             }
         }
-        if job.started.is_none() {
-            let reused = cache.len(sequence);
-            (job.started, job.timings.reused_tokens) = (Some(Instant::now()), reused);
+        if state.started.is_none() {
+            let reused = kv_cache.len(sequence);
+            state.started = Some(Instant::now());
+            state.timings.reused_tokens = reused;
             self.totals.reused_tokens += reused as u64;
-            self.events.push((job.id, Event::Prefill { done: 0, total: len - reused }));
+            self.events.push((state.id, Event::Prefill { done: 0, total: len - reused }));
         }
-        self.running.push(job);
+        self.running.push(state);
         true
     }
 
-    pub fn cancel(&mut self, engine: &mut Engine, is_cancelled: impl Fn(&Job) -> bool) {
+    /// Ends every waiting or running request for which `is_cancelled` is true.
+    pub fn cancel(&mut self, engine: &mut Engine, is_cancelled: impl Fn(&RequestState) -> bool) {
         while let Some(index) = self.running.iter().position(&is_cancelled) {
             self.end(engine, index, Ok(Finish::Cancelled));
         }
         while let Some(index) = self.waiting.iter().position(&is_cancelled) {
             self.is_full &= index > 0;
-            if let Some(job) = self.waiting.remove(index) {
-                self.report(&job, Ok(Finish::Cancelled));
+            if let Some(state) = self.waiting.remove(index) {
+                self.report(&state, Ok(Finish::Cancelled));
             }
         }
     }
 
+    /// Ends every request with `error`, and drops the steps in flight.
     pub fn fail_all(&mut self, engine: &mut Engine, error: Arc<Error>) {
-        self.flights.clear();
+        self.in_flight.clear();
         while !self.running.is_empty() {
             self.end(engine, 0, Err(error.clone()));
         }
-        while let Some(job) = self.waiting.pop_front() {
-            self.report(&job, Err(error.clone()));
+        while let Some(state) = self.waiting.pop_front() {
+            self.report(&state, Err(error.clone()));
         }
     }
 
-    /// A step ahead may still hold its last token. That only makes what is cached one longer.
+    /// Ends the running request at `index`, and caches its sequence for reuse. A step in flight may
+    /// still hold its last token, which only makes the cached sequence one token longer.
     pub(super) fn end(
         &mut self,
         engine: &mut Engine,
         index: usize,
-        how: Result<Finish, Arc<Error>>,
+        outcome: Result<Finish, Arc<Error>>,
     ) {
-        let job = self.running.remove(index);
-        match &how {
+        let state = self.running.remove(index);
+        match &outcome {
             Err(error) if !matches!(**error, Error::Input(_)) => {
                 // The fault may lie in a page that it has shared.
-                engine.cache.clear(job.sequence);
-                engine.cache.forget_kept();
+                engine.kv_cache.clear(state.sequence);
+                engine.kv_cache.drop_cached();
             }
-            _ if self.is_lone => {}
-            _ => engine.cache.keep(job.sequence),
+            _ if self.is_single_request => {}
+            _ => engine.kv_cache.move_to_cached(state.sequence),
         }
         self.is_full = false;
-        self.report(&job, how);
+        self.report(&state, outcome);
     }
 
-    fn report(&mut self, job: &Job, how: Result<Finish, Arc<Error>>) {
+    /// Counts a request that has ended, and emits its last event.
+    fn report(&mut self, state: &RequestState, outcome: Result<Finish, Arc<Error>>) {
         let totals = &mut self.totals;
-        totals.drafted_tokens += job.timings.drafted_tokens as u64;
-        totals.accepted_tokens += job.timings.accepted_tokens as u64;
-        totals.loops += u64::from(job.found_loop.is_some());
-        *if how.is_ok() { &mut totals.finished } else { &mut totals.failed } += 1;
-        let event = how.map_or_else(Event::Failed, |finish| Event::Finished(job.summary(finish)));
-        self.events.push((job.id, event));
+        totals.drafted_tokens += state.timings.drafted_tokens as u64;
+        totals.accepted_tokens += state.timings.accepted_tokens as u64;
+        totals.loops += u64::from(state.found_loop.is_some());
+        *if outcome.is_ok() { &mut totals.finished } else { &mut totals.failed } += 1;
+        let event =
+            outcome.map_or_else(Event::Failed, |finish| Event::Finished(state.summary(finish)));
+        self.events.push((state.id, event));
     }
 
-    /// For when no request has room for a step. The youngest waits again, and what it has
-    /// computed stays cached until the others need it.
+    /// Sends the youngest request back to the queue, when no request has room for a step. What it
+    /// has computed stays cached until the others need the room.
     fn preempt(&mut self, engine: &mut Engine) -> Result<()> {
-        let Some(mut job) = self.running.pop() else { return Ok(()) };
+        let Some(mut state) = self.running.pop() else { return Ok(()) };
         if self.running.is_empty() {
-            self.running.push(job);
-            return Err(Error::Input("the cache has no room for one sequence".into()));
+            self.running.push(state);
+            return Err(Error::internal("the cache has no room for one sequence"));
         }
-        engine.cache.keep(job.sequence);
-        job.drafter.iter_mut().for_each(|drafter| drafter.guess = None);
-        self.waiting.push_front(job);
+        engine.kv_cache.move_to_cached(state.sequence);
+        state.drafter.iter_mut().for_each(|drafter| drafter.mtp_draft = None);
+        self.waiting.push_front(state);
         self.totals.preemptions += 1;
         self.is_full = true;
         Ok(())

@@ -1,18 +1,19 @@
-//! What a request hears from the scheduler.
+//! What the scheduler reports: the events of each request, and its own counters.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{Error, Logprobs, Loop};
 
-/// Later requests have higher ids.
+/// Identifies a submitted request. Later requests have higher ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub(super) u64);
 
-/// Each request ends with one `Finished` or one `Failed`.
+/// Something that has happened to a request. Each request ends with one `Finished` or one `Failed`.
 #[derive(Debug)]
 pub enum Event {
-    /// Of the prompt's tokens that were not in the cache. The first token ends the prefill.
+    /// The progress through the prompt's tokens that were not in the KV cache. The first `Token`
+    /// ends the prefill.
     Prefill {
         done: usize,
         total: usize,
@@ -38,6 +39,7 @@ pub enum Finish {
 }
 
 impl Finish {
+    /// Returns the name that JSON output uses.
     pub fn name(self) -> &'static str {
         match self {
             Self::Stop => "stop",
@@ -49,15 +51,17 @@ impl Finish {
     }
 }
 
+/// A generated token.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Sampled {
     pub id: u32,
-    /// Before penalties; empty unless the request asked for them.
+    /// The logits before penalties. They are empty unless the request asked for them.
     pub logits: Vec<f32>,
     pub logprobs: Option<Logprobs>,
 }
 
+/// The totals of a request that has finished.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Summary {
@@ -68,38 +72,40 @@ pub struct Summary {
     pub found_loop: Option<Loop>,
 }
 
-/// Where the time went. Compiling and loading are not part of it.
+/// The token counts and times of one request. Compiling and loading are not included.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Timings {
-    /// The tokens of the prompt that were in the cache already.
+    /// The tokens of the prompt that were in the KV cache already.
     pub reused_tokens: usize,
-    /// The others.
+    /// The tokens of the prompt that had to be computed.
     pub prefill_tokens: usize,
-    /// Until the first token reached the host.
+    /// The time until the first token reached the host.
     pub prefill: Duration,
-    /// The tokens after the first.
+    /// The generated tokens after the first.
     pub decode_tokens: usize,
+    /// The time from the first generated token to the last.
     pub decode: Duration,
-    /// The drafts that were checked, but for those within a loop.
+    /// The drafts that were verified, apart from those within a loop.
     pub drafted_tokens: usize,
-    /// Those of them that were right.
+    /// How many of those drafts were accepted.
     pub accepted_tokens: usize,
 }
 
 impl Timings {
-    /// Tokens per second, or 0 if there were none.
+    /// Returns the prompt tokens computed per second, or 0 if there were none.
     pub fn prefill_rate(&self) -> f64 {
         self.prefill_tokens as f64 / self.prefill.as_secs_f64().max(1e-9)
     }
 
-    /// Tokens per second, or 0 if there were none.
+    /// Returns the tokens decoded per second, or 0 if there were none.
     pub fn decode_rate(&self) -> f64 {
         self.decode_tokens as f64 / self.decode.as_secs_f64().max(1e-9)
     }
 }
 
-/// Those in use, those cached and those free add up to all, unless some have leaked.
+/// A scheduler's present load, and its totals. The pages or states in use, cached and free add up
+/// to their total, unless some have leaked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
@@ -115,13 +121,13 @@ pub struct Counters {
     pub states_in_use: usize,
     pub states_cached: usize,
     pub states_free: usize,
-    /// This and the rest are totals since the start.
+    /// The steps queued. This field and those below are totals since the start.
     pub steps: u64,
-    /// With those that a preempted request had to run again.
+    /// The prompt tokens computed, including those that a preempted request had to run again.
     pub prefill_tokens: u64,
     pub reused_tokens: u64,
     pub generated_tokens: u64,
-    /// Drafts are counted when their request ends.
+    /// The drafts verified. They are counted when their request ends.
     pub drafted_tokens: u64,
     pub accepted_tokens: u64,
     pub finished: u64,

@@ -6,18 +6,17 @@ use std::sync::Arc;
 use strata_core::Mode;
 use strata_core::offload::Activity;
 
+use super::batch::Batch;
+use super::event::{Event, Finish, Sampled, Timings};
+use super::request::{Cancel, Request};
 use crate::executor::prefill::{buckets, chunks};
-use crate::scheduler::Batch;
-use crate::{
-    Bucket, Cancel, Engine, Error, Event, Finish, Loop, Output, Part, Request, Result, Sampled,
-    Timings,
-};
+use crate::{Bucket, Engine, Error, Loop, Output, Result, StepPart};
 
-/// The tokens of a request, as the device samples them. It ends after an error.
+/// An iterator over the tokens of one request, as they are sampled. It ends after an error.
 pub struct Generation<'a> {
     engine: &'a mut Engine,
     batch: Batch,
-    /// What has happened and has not been given out.
+    /// The events that the iterator has not yet returned.
     events: VecDeque<Event>,
     cancel: Cancel,
     prompt: Vec<u32>,
@@ -30,16 +29,17 @@ pub struct Generation<'a> {
 }
 
 impl Engine {
-    /// Prepares all that `request` needs, and runs its prompt as sequence 0. `progress` hears how
-    /// many tokens of how many are done.
+    /// Prepares the buckets that `request` needs, and runs its prompt as sequence 0. `progress` is
+    /// called with the number of prompt tokens done and their total.
     pub fn generate(
         &mut self,
         request: Request,
         mut progress: impl FnMut(usize, usize),
     ) -> Result<Generation<'_>> {
-        let (prompt, cancel) = (request.prompt.clone(), request.cancel.clone());
+        let prompt = request.prompt.clone();
+        let cancel = request.cancel.clone();
         let mut batch = Batch::default();
-        batch.is_lone = true;
+        batch.is_single_request = true;
         batch.submit(self, request, None)?;
         if batch.admit(self, 0) {
             self.prepare_for(&mut batch)?;
@@ -62,20 +62,20 @@ impl Engine {
         Ok(generation)
     }
 
-    /// Only the buckets that the batch's one request needs.
+    /// Prepares only the buckets that the batch's one request needs.
     fn prepare_for(&mut self, batch: &mut Batch) -> Result<()> {
-        let job = &mut batch.running[0];
-        let tokens = &job.tokens[self.cache.len(0)..];
-        let part = Part { sequence: 0, tokens, wanted: 1, sampler: job.request.sampler };
-        let decode = (job.left() > 1).then(|| Bucket::holding(1, 1, Output::Token));
+        let state = &mut batch.running[0];
+        let tokens = &state.tokens[self.kv_cache.len(0)..];
+        let part = StepPart { sequence: 0, tokens, wanted: 1, sampler: state.request.sampler };
+        let decode = (state.tokens_left() > 1).then(|| Bucket::holding(1, 1, Output::Token));
         let needed =
             buckets(&chunks(&[part], self.chunk()), Output::Token).into_iter().chain(decode);
-        batch.buckets = match job.drafter {
+        batch.buckets = match state.drafter {
             Some(_) => self.layout().with_drafts(needed, 1),
             None => needed.collect(),
         };
         self.prepare(batch.buckets.iter().copied())?;
-        job.started = Some(std::time::Instant::now());
+        state.started = Some(std::time::Instant::now());
         Ok(())
     }
 }
@@ -85,17 +85,17 @@ impl Generation<'_> {
         &self.prompt
     }
 
-    /// The tokens given out so far.
+    /// Returns the tokens that the iterator has returned so far.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
     }
 
-    /// `None` while more tokens may come.
+    /// Returns why the generation ended, or `None` while more tokens may come.
     pub fn finish(&self) -> Option<Finish> {
         self.finish
     }
 
-    /// The first loop in the output so far.
+    /// Returns the first loop in the output so far.
     pub fn found_loop(&self) -> Option<Loop> {
         self.found_loop
     }
@@ -108,17 +108,18 @@ impl Generation<'_> {
         self.timings
     }
 
-    /// What the expert cache has done for the prompt, and since, if there is one.
+    /// Returns the expert cache's activity during prefill and during decoding, if there is such a
+    /// cache.
     pub fn experts(&self) -> Option<[Activity; 2]> {
         let [start, prefilled] = self.activity;
         Some([prefilled? - start?, self.engine.activity()? - prefilled?])
     }
 
-    /// Steps until there is something to give out, or nothing ever will be.
+    /// Runs steps until there is an event to return, or the request has ended.
     fn advance(&mut self, progress: &mut dyn FnMut(usize, usize)) -> Result<()> {
         while self.events.is_empty() && self.finish.is_none() {
             if let Err(error) = self.batch.step(self.engine) {
-                self.engine.cache.clear(0);
+                self.engine.kv_cache.clear(0);
                 self.finish = Some(Finish::Failed);
                 return Err(error);
             }
@@ -128,8 +129,9 @@ impl Generation<'_> {
     }
 
     fn collect_events(&mut self, progress: &mut dyn FnMut(usize, usize)) {
-        if let Some(job) = self.batch.running.first() {
-            (self.timings, self.found_loop) = (job.timings, job.found_loop);
+        if let Some(state) = self.batch.running.first() {
+            self.timings = state.timings;
+            self.found_loop = state.found_loop;
         }
         for (_, event) in self.batch.events.drain(..) {
             match event {
@@ -140,9 +142,11 @@ impl Generation<'_> {
         self.notice_end();
     }
 
+    /// Takes the summary as soon as no token is left before it.
     fn notice_end(&mut self) {
         if let Some(Event::Finished(summary)) = self.events.front() {
-            (self.timings, self.found_loop) = (summary.timings, summary.found_loop);
+            self.timings = summary.timings;
+            self.found_loop = summary.found_loop;
             self.finish = Some(summary.finish);
         }
     }
@@ -166,7 +170,7 @@ impl Iterator for Generation<'_> {
             }
             Event::Failed(error) => {
                 self.finish = Some(Finish::Failed);
-                Some(Err(Arc::try_unwrap(error).unwrap_or_else(|x| Error::Input(x.to_string()))))
+                Some(Err(Arc::try_unwrap(error).unwrap_or_else(|x| Error::internal(x.to_string()))))
             }
             Event::Prefill { .. } | Event::Finished(_) => None,
         }

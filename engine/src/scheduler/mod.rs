@@ -1,22 +1,35 @@
-//! Runs many requests at once on one engine.
+//! Continuous batching: runs many requests at once on one engine.
+//!
+//! A [`Request`] is submitted to a `Batch`, where it waits as a `RequestState` until `admission`
+//! gives it a sequence of the KV cache. `next_step` chooses what runs next, a chunk of prompts or a
+//! decode step, and queues it as a `StepInFlight`. `results` waits for the oldest such step, and
+//! turns its tokens into [`Event`]s.
+//!
+//! The batch has two front ends. A [`Scheduler`] serves many requests, and a [`Generation`] is an
+//! iterator over the tokens of one.
 
 mod admission;
 mod batch;
 mod event;
-mod flight;
-pub(crate) mod generation;
-mod job;
-mod plan;
-pub(crate) mod request;
+mod generation;
+mod in_flight;
+mod next_step;
+mod request;
+mod request_state;
+mod results;
 
 use std::sync::Arc;
 
-use crate::{Constraint, Engine, Error, Request, Result};
-pub(crate) use batch::Batch;
+use crate::{Engine, Error, Result};
+use batch::Batch;
 pub use event::{Counters, Event, Finish, RequestId, Sampled, Summary, Timings};
+pub use generation::Generation;
+pub use request::{Cancel, Constraint, Request};
 
-/// Continuous batching. It has no thread of its own: its owner calls [`Self::step`] until it is
-/// idle. Requests start in the order in which they came, and a short prompt passes a long one.
+/// Serves many requests on one engine, by continuous batching.
+///
+/// It has no thread of its own: its owner calls [`Self::step`] until it is idle. Requests start in
+/// the order in which they came, and a short prompt passes a long one.
 pub struct Scheduler {
     engine: Engine,
     batch: Batch,
@@ -30,7 +43,7 @@ impl Scheduler {
         let mut batch = Batch::default();
         batch.buckets = engine.layout().serving_buckets(engine.chunk());
         engine.prepare(batch.buckets.iter().copied())?;
-        (0..engine.sequences()).for_each(|sequence| engine.cache.clear(sequence));
+        (0..engine.sequences()).for_each(|sequence| engine.kv_cache.clear(sequence));
         Ok(Self { engine, batch, broken: None })
     }
 
@@ -49,10 +62,10 @@ impl Scheduler {
 
     /// Frees at once what a request holds. The next step reports its end, unless it had ended.
     pub fn cancel(&mut self, id: RequestId) {
-        self.batch.cancel(&mut self.engine, |job| job.id == id);
+        self.batch.cancel(&mut self.engine, |state| state.id == id);
     }
 
-    /// Takes about as long as one step of the model, and gives what has happened since the last.
+    /// Advances by about one step of the model, and returns the events since the last call.
     pub fn step(&mut self) -> Vec<(RequestId, Event)> {
         if self.broken.is_none()
             && let Err(error) = self.batch.step(&mut self.engine)
@@ -66,9 +79,10 @@ impl Scheduler {
         std::mem::take(&mut self.batch.events)
     }
 
+    /// Returns whether no request is left, and every event has been returned.
     pub fn is_idle(&self) -> bool {
-        let Batch { waiting, running, flights, events, .. } = &self.batch;
-        waiting.is_empty() && running.is_empty() && flights.is_empty() && events.is_empty()
+        let Batch { waiting, running, in_flight, events, .. } = &self.batch;
+        waiting.is_empty() && running.is_empty() && in_flight.is_empty() && events.is_empty()
     }
 
     /// Returns the error's message if the device has failed or a weights file has changed. No result
@@ -77,9 +91,9 @@ impl Scheduler {
         self.broken.as_ref().map(|(_, message)| message.as_str())
     }
 
-    /// This walks every page that is held.
+    /// Returns the present counts and the totals so far. It walks every page that is held.
     pub fn counters(&self) -> Counters {
-        let [pages, windows, states] = self.engine.cache.usage();
+        let [pages, windows, states] = self.engine.kv_cache.usage();
         Counters {
             waiting: self.batch.waiting.len(),
             running: self.batch.running.len(),

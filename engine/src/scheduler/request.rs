@@ -1,3 +1,5 @@
+//! What a caller asks the engine to generate, and the checks on it.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -6,7 +8,7 @@ use strata_models::{Checkpoint, GenerateSettings};
 
 use crate::{Engine, Error, Penalties, Result, Sampler};
 
-/// For when neither the model nor its user says anything about sampling.
+/// The settings for when neither the model nor its user says anything about sampling.
 const USUAL_SAMPLING: Sampling = Sampling { temperature: 0.7, top_k: 40, top_p: 0.95, min_p: 0.05 };
 
 /// Stops a generation from any thread. Clones share one flag.
@@ -14,7 +16,7 @@ const USUAL_SAMPLING: Sampling = Sampling { temperature: 0.7, top_k: 40, top_p: 
 pub struct Cancel(Arc<AtomicBool>);
 
 impl Cancel {
-    /// The generation ends once the step that is running has.
+    /// Ends the generation after the step that is running.
     pub fn cancel(&self) {
         self.0.store(true, Ordering::Relaxed);
     }
@@ -26,15 +28,15 @@ impl Cancel {
 
 /// Limits the tokens that a request may give, as a grammar does. An error fails that request.
 pub trait Constraint: Send {
-    /// Called once before each token. `mask` comes as zeros, and bit `id % 32` of word `id / 32`
-    /// allows a token. False leaves this token free.
+    /// Fills the mask of allowed tokens, once before each token. `mask` comes as zeros, and bit `id
+    /// % 32` of word `id / 32` allows a token. Returning false allows every token.
     fn allow(&mut self, mask: &mut [u32]) -> Result<bool, String>;
 
-    /// Hears each token that is given out.
+    /// Advances past a token that has been generated.
     fn accept(&mut self, token: u32) -> Result<(), String>;
 }
 
-/// What to generate.
+/// A prompt, and the settings with which to continue it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Request {
@@ -47,12 +49,13 @@ pub struct Request {
     pub logit_bias: Vec<(u32, f32)>,
     pub stop_tokens: Vec<u32>,
     pub stop_on_loop: bool,
-    /// The most leading tokens that may be taken from earlier requests' cache. Any at all
-    /// makes the last bits of the logits depend on those requests.
+    /// The most leading tokens that may be reused from the KV cache. Any reuse makes the last bits
+    /// of the logits depend on earlier requests.
     pub reuse: usize,
     /// Whether each token comes with its logits.
     pub logits: bool,
-    /// With how many of the likeliest alternatives each token's log-probability comes.
+    /// If set, each token comes with its log-probability and with this many of the likeliest
+    /// alternatives.
     pub logprobs: Option<usize>,
     /// Whether it uses the engine's drafts, if the engine has any.
     pub drafts: bool,
@@ -60,7 +63,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// Greedy, with nothing but `max_new` to stop it.
+    /// Makes a greedy request that only `max_new` stops.
     pub fn new(prompt: Vec<u32>, max_new: usize) -> Self {
         Self {
             prompt,
@@ -78,7 +81,7 @@ impl Request {
         }
     }
 
-    /// As `settings` say, and where they do not, as the model does.
+    /// Makes a request from `settings`, with the model's own defaults for what they leave out.
     pub fn from_settings(
         prompt: Vec<u32>,
         settings: &GenerateSettings,
@@ -102,10 +105,13 @@ impl Request {
         }
     }
 
+    /// Refuses a request that `engine` could never run.
     pub(crate) fn check(&self, engine: &Engine) -> Result<()> {
         let Sampling { temperature, top_p, min_p, .. } = self.sampler.sampling;
         let Penalties { repetition, presence, frequency } = self.penalties;
-        let (len, context, ids) = (self.prompt.len(), engine.context(), engine.logits_len());
+        let len = self.prompt.len();
+        let context = engine.context();
+        let ids = engine.logits_len();
         let is_bad =
             |&&(id, bias): &&(u32, f32)| id as usize >= ids || !(-1e6..=1e6).contains(&bias);
         let problem = if len == 0 {
@@ -133,11 +139,13 @@ impl Request {
     }
 }
 
+/// Merges the user's sampling settings with the model's defaults.
 fn sampling(settings: &GenerateSettings, model: &Checkpoint) -> Sampling {
     let defaults = model.sampling();
     let temperature = settings.temperature.or(defaults.temperature);
     let top_k = settings.top_k.or(defaults.top_k);
-    let (top_p, min_p) = (settings.top_p.or(defaults.top_p), settings.min_p.or(defaults.min_p));
+    let top_p = settings.top_p.or(defaults.top_p);
+    let min_p = settings.min_p.or(defaults.min_p);
     if (temperature, top_k, top_p, min_p) == (None, None, None, None) {
         return USUAL_SAMPLING;
     }

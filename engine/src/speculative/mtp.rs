@@ -1,44 +1,47 @@
-//! Runs the multi-token-prediction head.
+//! Runs the multi-token-prediction (MTP) head.
 //!
-//! Its row at a position takes the model's hidden row there and the token after it, and guesses
-//! the token after that. It has a layer of the cache, so it must see every position. A fault in
-//! that layer, as where a reused prefix ends, can only cost accepted drafts.
+//! At each position, the head takes the model's hidden state there and the next token, and drafts
+//! the token after that. It has a layer of its own in the KV cache, so it must see every position.
+//! A wrong entry in that layer, as where a reused prefix ends, can only lower the acceptance rate.
 
 use strata_core::sampling::NON_FINITE;
 
+use crate::executor::StepInputs;
 use crate::executor::head::{DRAFT_HIDDEN, DRAFT_INPUT, DRAFTED};
-use crate::executor::step::Rows;
 use crate::{Engine, Result, Sampler};
 
+/// A token that the MTP head has drafted, and the hidden state from which it can draft the next.
 #[derive(Clone)]
-pub(crate) struct Guess {
+pub(crate) struct MtpDraft {
     pub token: u32,
     hidden: Vec<f32>,
 }
 
-/// Rows of one sequence, at positions that have their pages.
-pub(crate) struct HeadPart<'a> {
+/// The rows of one sequence in a step of the MTP head. Their positions must have their KV pages.
+pub(crate) struct MtpPart<'a> {
     pub sequence: usize,
     pub start: usize,
     /// The token that follows each position.
     pub tokens: &'a [u32],
     pub hidden: &'a [f32],
-    /// For a guess from the last row. With the noise that the model's own draw will have, it is
-    /// right more often than the likeliest token would be.
+    /// The sampler with which to draft from the last row, if a draft is wanted. With the same noise
+    /// as the model's own sample, the draft is right more often than the likeliest token would be.
     pub sampler: Option<Sampler>,
 }
 
 impl Engine {
-    /// Gives a guess for each part that has a sampler, unless its logits are not finite.
-    pub(crate) fn run_head(
+    /// Runs the head, and returns a draft for each part that has a sampler. A draft is `None` if
+    /// its logits are not finite.
+    pub(crate) fn run_mtp_head(
         &mut self,
         rows: usize,
-        parts: &[HeadPart],
-    ) -> Result<Vec<Option<Guess>>> {
-        let (bucket, mut inputs) = (self.layout().head_bucket(rows), Rows::default());
+        parts: &[MtpPart],
+    ) -> Result<Vec<Option<MtpDraft>>> {
+        let bucket = self.layout().mtp_bucket(rows);
+        let mut inputs = StepInputs::default();
         for part in parts {
             let end = part.start + part.tokens.len();
-            self.cache.locate(part.sequence, part.start..end, &mut inputs.places);
+            self.kv_cache.locate(part.sequence, part.start..end, &mut inputs.mapping);
             inputs.tokens.extend(part.tokens);
             inputs.floats.extend(part.hidden);
             if let Some(sampler) = part.sampler {
@@ -46,36 +49,39 @@ impl Engine {
             }
         }
         let count = inputs.wanted.len();
-        let step = self.load_rows(bucket, inputs, Some(DRAFT_INPUT), None)?;
+        let step = self.load_inputs(bucket, inputs, Some(DRAFT_INPUT), None)?;
         self.launch(&step)?;
         if count == 0 {
             return Ok(Vec::new());
         }
-        let (ids, hidden) =
-            (self.ids_later(&step, DRAFTED)?, self.rows_later(&step, DRAFT_HIDDEN, 0..count)?);
-        let (ids, hidden) = (ids.wait()?, hidden.wait()?);
-        let guesses = ids.into_iter().zip(hidden.chunks(hidden.len() / count));
-        let guess = |(token, row): (u32, &[f32])| {
-            (token != NON_FINITE).then(|| Guess { token, hidden: row.to_vec() })
+        let ids = self.ids_later(&step, DRAFTED)?;
+        let hidden = self.rows_later(&step, DRAFT_HIDDEN, 0..count)?;
+        let ids = ids.wait()?;
+        let hidden = hidden.wait()?;
+        let drafts = ids.into_iter().zip(hidden.chunks(hidden.len() / count));
+        let mtp_draft = |(token, row): (u32, &[f32])| {
+            (token != NON_FINITE).then(|| MtpDraft { token, hidden: row.to_vec() })
         };
-        Ok(guesses.map(guess).collect())
+        Ok(drafts.map(mtp_draft).collect())
     }
 
-    /// `first`, and what the head makes of its own guesses, up to `count` tokens.
-    pub(crate) fn chain_guesses(
+    /// Returns up to `count` drafts that start with `first`, by feeding the head its own output.
+    pub(crate) fn extend_mtp_drafts(
         &mut self,
         sequence: usize,
         sampler: Sampler,
-        first: Guess,
+        first: MtpDraft,
         count: usize,
     ) -> Result<Vec<u32>> {
-        let (mut tokens, mut latest) = (vec![first.token], first);
-        for start in (self.cache.len(sequence)..).take(count - 1) {
-            let (last, hidden) = (&[latest.token][..], &latest.hidden[..]);
-            let part = HeadPart { sequence, start, tokens: last, hidden, sampler: Some(sampler) };
-            let Some(guess) = self.run_head(1, &[part])?.pop().flatten() else { break };
-            tokens.push(guess.token);
-            latest = guess;
+        let mut tokens = vec![first.token];
+        let mut latest = first;
+        for start in (self.kv_cache.len(sequence)..).take(count - 1) {
+            let last = &[latest.token][..];
+            let hidden = &latest.hidden[..];
+            let part = MtpPart { sequence, start, tokens: last, hidden, sampler: Some(sampler) };
+            let Some(mtp_draft) = self.run_mtp_head(1, &[part])?.pop().flatten() else { break };
+            tokens.push(mtp_draft.token);
+            latest = mtp_draft;
         }
         Ok(tokens)
     }

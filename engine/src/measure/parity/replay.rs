@@ -1,28 +1,30 @@
-//! The same tokens through two engines, position by position.
+//! Runs the same tokens through two engines, and compares their logits position by position.
 
 use std::sync::mpsc::sync_channel;
 
 use strata_core::compare::{argmax, kl_divergence};
 
-use crate::{Bucket, Engine, Error, Output, Part, Result, Sampler};
+use crate::{Bucket, Engine, Error, Output, Result, Sampler, StepPart};
 
 /// How two engines' logits at one position compare.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Agreement {
-    /// Infinite where only the engine under test has logits that are not finite.
+    /// The KL divergence. It is infinite where only the engine under test has logits that are not
+    /// finite.
     pub kl: f64,
+    /// Whether both have the same likeliest token.
     pub same_top: bool,
 }
 
 /// Runs `tokens` as a generation does: the first `prefill` as a prompt, and the others in one
-/// decode step each. `progress` hears how many are done.
+/// decode step each. `progress` is told how many are done.
 ///
 /// The result ends early where logits are not finite: with an infinite KL if they are the
-/// engine's alone, and with [`Error::NonFinite`] if they are the judge's.
+/// engine's alone, and with [`Error::NonFinite`] if they are the reference's.
 pub fn replay(
     engine: &mut Engine,
-    judge: &mut Engine,
+    reference: &mut Engine,
     tokens: &[u32],
     prefill: usize,
     mut progress: impl FnMut(usize),
@@ -31,8 +33,8 @@ pub fn replay(
     std::thread::scope(|scope| {
         // Logits of a long generation take gigabytes, so the two go in step.
         let (sender, expected) = sync_channel(1);
-        let judging = scope.spawn(move || {
-            judge.score_while(tokens, 0, |_, logits| sender.send(logits.to_vec()).is_ok())
+        let reference_thread = scope.spawn(move || {
+            reference.score_while(tokens, 0, |_, logits| sender.send(logits.to_vec()).is_ok())
         });
         let mut agreements = Vec::new();
         let scored = generate_known(engine, tokens, prefill, &mut |found| {
@@ -42,10 +44,10 @@ pub fn replay(
             progress(agreements.len());
             true
         });
-        // If the judge fails at the same position, the fault is not the engine's.
+        // If the reference fails at the same position, the fault is not the engine's.
         let _ = expected.recv();
         drop(expected);
-        judging.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        reference_thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         match scored {
             Err(Error::NonFinite { .. }) => {
                 agreements.push(Agreement { kl: f64::INFINITY, same_top: false });
@@ -56,6 +58,8 @@ pub fn replay(
     })
 }
 
+/// Runs known tokens through prefill and decode steps, and gives `each` the logits of every
+/// position until it returns false.
 fn generate_known(
     engine: &mut Engine,
     tokens: &[u32],
@@ -73,7 +77,7 @@ fn generate_known(
         if !goes_on {
             break;
         }
-        let part = Part { sequence: 0, tokens: token, wanted: 1, sampler: Sampler::GREEDY };
+        let part = StepPart { sequence: 0, tokens: token, wanted: 1, sampler: Sampler::GREEDY };
         let step = engine.step(&[part], Output::Token)?;
         let logits = engine.logits_later(&step)?.wait()?;
         if !logits.iter().all(|logit| logit.is_finite()) {

@@ -1,4 +1,4 @@
-//! The trial of several sequences that share their steps.
+//! The parity check of several sequences that share their steps.
 
 use std::time::{Duration, Instant};
 
@@ -6,46 +6,50 @@ use strata_core::Mode;
 use strata_core::compare::argmax;
 use strata_core::offload::Snapshot;
 
-use super::{Exam, Outcome, bits};
+use super::checker::{CheckResult, ParityChecker, bits};
+use super::findings::StepCoverage;
 use crate::executor::prefill::{buckets, chunks};
-use crate::parity::StepCoverage;
-use crate::{Bucket, Output, Part, Queued, Sampler};
+use crate::{Bucket, Output, QueuedStep, Sampler, StepPart};
 
-/// For checking the launches of the last chunk, and as long again for those of a decode step.
-const WALK: Duration = Duration::from_secs(6);
+/// The time for checking the launches of the last chunk. Those of a decode step get as long again.
+const AUDIT_TIME: Duration = Duration::from_secs(6);
 
+/// Returns the buckets that the check of `prompts` runs.
 pub(super) fn buckets_of(prompts: &[Vec<u32>], chunk: usize) -> Vec<Bucket> {
     let mut all = buckets(&prefill(prompts, chunk), Output::Token);
     all.push(Bucket::holding(prompts.len(), prompts.len(), Output::Token));
     all
 }
 
-/// All but the last token of each. The longest goes last, so that the last chunk is the deepest.
-fn prefill(prompts: &[Vec<u32>], chunk: usize) -> Vec<Vec<Part<'_>>> {
+/// Returns the chunks that take in all but the last token of each prompt. The longest prompt goes
+/// last, so that the last chunk is the deepest.
+fn prefill(prompts: &[Vec<u32>], chunk: usize) -> Vec<Vec<StepPart<'_>>> {
     let mut parts = parts(prompts.iter().map(|tokens| &tokens[..tokens.len() - 1]), 0);
     parts.sort_by_key(|part| part.tokens.len());
     chunks(&parts, chunk)
 }
 
-fn parts<'a>(tokens: impl Iterator<Item = &'a [u32]>, wanted: usize) -> Vec<Part<'a>> {
-    let part = |(sequence, tokens)| Part { sequence, tokens, wanted, sampler: Sampler::GREEDY };
+fn parts<'a>(tokens: impl Iterator<Item = &'a [u32]>, wanted: usize) -> Vec<StepPart<'a>> {
+    let part = |(sequence, tokens)| StepPart { sequence, tokens, wanted, sampler: Sampler::GREEDY };
     tokens.enumerate().map(part).collect()
 }
 
-impl Exam<'_> {
-    /// It was asked for, so it runs to its end however long that takes.
-    pub(super) fn together(&mut self, prompts: &[Vec<u32>], steps: usize) -> Outcome {
+impl ParityChecker<'_> {
+    /// Prefills `prompts`, and decodes `steps` tokens for all of them in both modes. The user has
+    /// asked for this check, so it runs to its end however long that takes.
+    pub(super) fn concurrent(&mut self, prompts: &[Vec<u32>], steps: usize) -> CheckResult {
         (0..prompts.len()).try_for_each(|sequence| self.engine.truncate(sequence, 0))?;
-        let (chunks, count) = (prefill(prompts, self.engine.chunk()), prompts.len());
+        let chunks = prefill(prompts, self.engine.chunk());
+        let count = prompts.len();
         if let Some((last, earlier)) = chunks.split_last() {
             for parts in earlier {
                 let step = self.engine.step(parts, Output::Token)?;
                 self.engine.end_later(&step)?.wait()?;
             }
             let step = self.engine.load_step(last, Output::Token, None)?;
-            self.sample_launches(&step, count)?;
+            self.audit_some_launches(&step, count)?;
         }
-        (0..count).try_for_each(|sequence| self.engine.mark(sequence))?;
+        (0..count).try_for_each(|sequence| self.engine.checkpoint(sequence))?;
         let snapshot = Snapshot::of(&**self.engine.device())?;
         let mut tokens = Vec::from_iter(prompts.iter().map(|tokens| tokens[tokens.len() - 1]));
         let mut replayed = Vec::new();
@@ -79,14 +83,23 @@ impl Exam<'_> {
         }
     }
 
-    /// A token for each sequence. With no mode, launches are checked on the way.
-    fn decode(&mut self, tokens: &[u32], mode: Option<Mode>) -> Outcome<(Queued, Vec<f32>)> {
+    /// Decodes one token for each sequence, and returns the logits. With no mode, it checks
+    /// launches on the way.
+    fn decode(
+        &mut self,
+        tokens: &[u32],
+        mode: Option<Mode>,
+    ) -> CheckResult<(QueuedStep, Vec<f32>)> {
         let step = self.engine.load_step(&parts(tokens.chunks(1), 1), Output::Token, None)?;
         match mode {
             Some(mode) => {
-                self.engine.loaded_mut(step.bucket())?.program.run(mode).map_err(step.blame())?;
+                self.engine
+                    .loaded_mut(step.bucket())?
+                    .program
+                    .run(mode)
+                    .map_err(step.error_context())?;
             }
-            None => self.sample_launches(&step, tokens.len())?,
+            None => self.audit_some_launches(&step, tokens.len())?,
         }
         let logits = self.engine.logits_later(&step)?.wait()?;
         Ok((step, logits))
@@ -94,25 +107,30 @@ impl Exam<'_> {
 
     /// Runs a step whose inputs are loaded. The launches that there is time to check are spread
     /// over all of it.
-    fn sample_launches(&mut self, step: &Queued, sequences: usize) -> Outcome {
-        let (bucket, place, started) = (step.bucket(), self.findings.steps.len(), Instant::now());
-        let (launches, name) =
-            (self.engine.program(bucket)?.launches().len(), described(step, sequences));
+    fn audit_some_launches(&mut self, step: &QueuedStep, sequences: usize) -> CheckResult {
+        let bucket = step.bucket();
+        let place = self.findings.steps.len();
+        let started = Instant::now();
+        let launches = self.engine.program(bucket)?.launches().len();
+        let name = described(step, sequences);
         self.findings.steps.push(StepCoverage { step: name.clone(), checked: 0, launches });
         for stage in 0..launches {
             let program = self.engine.program(bucket)?;
-            if started.elapsed() > WALK.mul_f64((stage + 1) as f64 / launches as f64) {
-                self.engine.device().launch(&program.launches()[stage]).map_err(step.blame())?;
+            if started.elapsed() > AUDIT_TIME.mul_f64((stage + 1) as f64 / launches as f64) {
+                self.engine
+                    .device()
+                    .launch(&program.launches()[stage])
+                    .map_err(step.error_context())?;
                 continue;
             }
-            let audit = program.audit(stage).map_err(step.blame())?;
+            let audit = program.audit(stage).map_err(step.error_context())?;
             self.findings.steps[place].checked += 1;
-            self.note(bucket, stage, &audit, &name)?;
+            self.record_audit(bucket, stage, &audit, &name)?;
         }
         Ok(())
     }
 }
 
-fn described(step: &Queued, sequences: usize) -> String {
+fn described(step: &QueuedStep, sequences: usize) -> String {
     format!("{step}, among {sequences} sequences")
 }

@@ -1,0 +1,103 @@
+//! Loads a stack of experts, and fills its slots on the GPU as a policy asks.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use strata_core::offload::SlotCopy;
+use strata_core::{Buffer, Handle, PADDING, Result, Tensor};
+
+use super::policy::{ExpertUsage, Policy};
+use super::stack::{ExpertStack, SlotBuffer, resized};
+use super::state::{ExpertCache, ExpertCacheState};
+use super::upload::Upload;
+use super::{options, profile};
+
+impl ExpertCache {
+    /// Allocates a stack's buffers, and uploads the experts that are cached at the start.
+    pub(super) fn load_stack(
+        &self,
+        state: &mut ExpertCacheState,
+        weight: &Tensor,
+    ) -> Result<Buffer> {
+        let bus = self.gpu_bus()?;
+        let options = &self.options;
+        let spec = weight.spec();
+        let experts = spec.shape[0];
+        let slots = options.slots(spec);
+        let batch_len = options.batch_len(spec);
+        let fingerprint = profile::fingerprint(weight)?;
+        let usage = self.usage(fingerprint, experts, state.stacks.is_empty())?;
+        let slot_buffer = |len| {
+            let spec = resized(spec, len);
+            bus.allocate_stack(&spec).map(|buffer| SlotBuffer { buffer, spec })
+        };
+        if !state.streamed.contains_key(spec) {
+            state.streamed.insert(spec.clone(), [slot_buffer(batch_len)?, slot_buffer(batch_len)?]);
+        }
+        state.upload_queue.make_room(bus, spec, options)?;
+        state.streamed_table.make_room(&*self.gpu, experts)?;
+
+        let host = if options.pin { bus.pin(weight)? } else { weight.clone().into() };
+        let stack = Arc::new(ExpertStack {
+            index: state.stacks.len(),
+            fingerprint,
+            on_fallback: self.fallback.device.load_weight(&host.tensor)?,
+            host,
+            cached: (slots > 0).then(|| slot_buffer(slots)).transpose()?,
+            table: self.gpu.allocate(4 * experts)?,
+            streamed: state.streamed[spec].clone(),
+            policy: Mutex::new(Arc::new(Policy::new(ExpertUsage::none(experts), 0, 0))),
+        });
+        let policy = Policy::new(usage, slots, options::part(spec, options.held_elsewhere));
+        self.sync_slots(state, &stack, &Arc::new(policy))?;
+        state.stacks.push(Arc::downgrade(&stack));
+        Ok(Buffer { handle: Handle::new(stack), bytes: spec.bytes() })
+    }
+
+    /// Returns a stack's usage from the profile, if there is one. A stack that no run has needed,
+    /// such as an MTP head's, may be missing from it.
+    fn usage(&self, fingerprint: u64, experts: usize, is_first: bool) -> Result<ExpertUsage> {
+        let Some((path, profile)) = self.options.profile.as_ref().zip(self.profile.as_ref()) else {
+            return Ok(ExpertUsage::none(experts));
+        };
+        match profile.0.get(&fingerprint) {
+            Some(usage) if usage.counts.len() == experts => Ok(usage.clone()),
+            Some(_) => Err(profile::refusal(path, format!("a line lacks its {experts} counts"))),
+            None if is_first => Err(profile::refusal(path, "is for other weights")),
+            None => Ok(ExpertUsage::none(experts)),
+        }
+    }
+
+    /// Gives a stack another policy, and uploads the experts that its slots then lack.
+    pub(super) fn sync_slots(
+        &self,
+        state: &mut ExpertCacheState,
+        stack: &Arc<ExpertStack>,
+        policy: &Arc<Policy>,
+    ) -> Result<()> {
+        let bus = self.gpu_bus()?;
+        let earlier = stack.policy();
+        let slots = policy.slots();
+        let is_new = |&id: &usize| slots[id] != PADDING && slots[id] != earlier.slots()[id];
+        if let Some(slot_buffer) = stack.cached.as_ref().filter(|_| earlier.slots() != slots) {
+            let new = Vec::from_iter((0..slots.len()).filter(is_new));
+            state.upload_queue.order(Upload::in_batches(&[stack], &new));
+            for batch in new.chunks(stack.batch_len()) {
+                let moves = batch.iter().enumerate();
+                let moves = moves.map(|(index, &id)| SlotCopy { index, slot: slots[id] as usize });
+                state.upload_queue.place_next(bus, &[(slot_buffer, moves.collect())])?;
+            }
+        }
+        self.set_policy(stack, policy)
+    }
+
+    /// Gives a stack a policy whose slots have already been filled, and updates its table on the
+    /// GPU.
+    pub(super) fn set_policy(&self, stack: &ExpertStack, policy: &Arc<Policy>) -> Result<()> {
+        let earlier = std::mem::replace(&mut *stack.policy.lock(), policy.clone());
+        if earlier.slots() == policy.slots() {
+            return Ok(());
+        }
+        self.gpu_bus()?.scatter(&[(0, bytemuck::cast_slice(policy.slots()))], &stack.table)
+    }
+}

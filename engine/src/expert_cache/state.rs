@@ -1,0 +1,105 @@
+//! The [`ExpertCache`] type, and all that it keeps between steps.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use strata_core::offload::{Activity, Bus};
+use strata_core::{Device, Error, Launch, Result, Rounding, Spec};
+
+use super::costs::Costs;
+use super::fallback::FallbackWorker;
+use super::kernel::SharedCpuScratch;
+use super::options::ExpertCacheOptions;
+use super::profile::ExpertProfile;
+use super::stack::{ExpertStack, STACKS_PER_TASK, SlotBuffer, StreamedTable};
+use super::upload::UploadQueue;
+use super::weight_copies::WeightCopies;
+
+/// A GPU that holds only some of a model's experts. The [module](super) describes how it works.
+pub struct ExpertCache {
+    pub(super) gpu: Arc<dyn Device>,
+    pub(super) fallback: FallbackWorker,
+    pub(super) options: ExpertCacheOptions,
+    pub(super) profile: Option<ExpertProfile>,
+    /// The fallback device's buffers, by the operands and the name of the kernels that share them.
+    pub(super) cpu_scratch: Mutex<HashMap<(Vec<Spec>, String), SharedCpuScratch>>,
+    pub(super) state: Mutex<ExpertCacheState>,
+    pub(super) totals: Arc<Mutex<Totals>>,
+}
+
+/// The part of an [`ExpertCache`] that steps change.
+#[derive(Default)]
+pub(super) struct ExpertCacheState {
+    /// The stacks in the order of loading. Each is owned by its buffer.
+    pub(super) stacks: Vec<Weak<ExpertStack>>,
+    /// For each kind of stack, the buffers that hold its streamed experts during a launch.
+    pub(super) streamed: HashMap<Spec, [SlotBuffer; STACKS_PER_TASK]>,
+    pub(super) streamed_table: StreamedTable,
+    pub(super) upload_queue: UploadQueue,
+    /// For each kind of stack, its measured costs, if it has any.
+    pub(super) costs: HashMap<Spec, Option<Costs>>,
+    pub(super) weight_copies: WeightCopies,
+    /// An eager launch of experts that waits for the next call, in case the two form a pair.
+    pub(super) deferred: Option<Launch>,
+    /// The experts that the fallback device computed in the latest launch, and how it rounds.
+    pub(super) on_fallback: (Vec<usize>, Rounding),
+}
+
+/// The running totals behind [`Activity`].
+#[derive(Clone, Copy, Default)]
+pub(super) struct Totals {
+    /// The activity without its time on the GPU, which is the rest of `busy`.
+    pub(super) activity: Activity,
+    /// The time that callers have spent in the device.
+    pub(super) busy: Duration,
+}
+
+impl Totals {
+    pub(super) fn add(&mut self, more: Activity) {
+        self.activity = self.activity + more;
+    }
+}
+
+impl ExpertCache {
+    /// Returns `gpu` with an expert cache, or unchanged if it is to hold all the experts. Nothing
+    /// is allocated until weights are loaded.
+    ///
+    /// `fallback` is a CPU device, or another expert cache that has one as its own fallback.
+    pub fn wrap(
+        gpu: Arc<dyn Device>,
+        fallback: Arc<dyn Device>,
+        mut options: ExpertCacheOptions,
+    ) -> Result<Arc<dyn Device>> {
+        let mut shares =
+            [options.share, options.held_elsewhere].into_iter().chain(options.bus_share);
+        if let Some(share) = shares.find(|share| !(0.0..=1.0).contains(share)) {
+            return Err(Error::Input(format!("a share must be from 0 to 1, not {share}")));
+        }
+        let profile = options.profile.as_deref().map(ExpertProfile::read).transpose()?;
+        if options.holds_all() {
+            return Ok(gpu);
+        }
+        options.pin &= bus_of(&*gpu)?.can_pin();
+        options.fit_transit(gpu.info().max_buffer);
+        Ok(Arc::new(Self {
+            gpu,
+            fallback: FallbackWorker::new(fallback, options.deadline)?,
+            options,
+            profile,
+            cpu_scratch: Mutex::default(),
+            state: Mutex::default(),
+            totals: Arc::default(),
+        }))
+    }
+
+    pub(super) fn gpu_bus(&self) -> Result<&dyn Bus> {
+        bus_of(&*self.gpu)
+    }
+}
+
+fn bus_of(gpu: &dyn Device) -> Result<&dyn Bus> {
+    let unable = || Error::Unsupported(format!("{} cannot have an expert cache", gpu.info()));
+    gpu.bus().ok_or_else(unable)
+}

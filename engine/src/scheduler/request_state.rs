@@ -1,0 +1,249 @@
+//! One request while it waits or runs: its tokens so far, and how it chooses the next.
+
+use std::time::Instant;
+
+use strata_core::sampling::NON_FINITE;
+
+use super::event::{Finish, RequestId, Sampled, Summary, Timings};
+use super::request::{Constraint, Request};
+use crate::sampling::{LoopDetector, PenaltyState, sample};
+use crate::speculative::Drafter;
+use crate::{Engine, Error, Logprobs, Loop, Penalties, Result};
+
+/// A request that has been submitted and has not ended, with all that it has generated so far.
+pub(crate) struct RequestState {
+    pub id: RequestId,
+    pub request: Request,
+    /// The prompt, and then the output.
+    pub tokens: Vec<u32>,
+    /// Its row of the page table, while it runs.
+    pub sequence: usize,
+    /// What it is waiting for another request to compute, before it starts.
+    pub(super) awaited: Option<AwaitedPrefix>,
+    /// How many of the steps in flight sample a token for it.
+    pub pending: usize,
+    /// Its drafter, or `None` if it does not draft, or has stopped because of a loop.
+    pub drafter: Option<Drafter>,
+    /// The length of `tokens` at which it ends, if nothing stops it earlier.
+    end: usize,
+    vocabulary: usize,
+    penalties: Option<PenaltyState>,
+    constrained: Option<ConstraintState>,
+    detector: LoopDetector,
+    pub found_loop: Option<Loop>,
+    /// For each verification of drafts: the position of the first, their number, and how many were
+    /// accepted.
+    verifications: Vec<[usize; 3]>,
+    pub started: Option<Instant>,
+    pub timings: Timings,
+}
+
+/// The start of a waiting request's prompt, which a running request has yet to compute.
+#[derive(Clone, Copy)]
+pub(super) struct AwaitedPrefix {
+    pub source: RequestId,
+    pub len: usize,
+}
+
+/// A request's constraint, with its mask for the next token.
+struct ConstraintState {
+    constraint: Box<dyn Constraint>,
+    mask: Vec<u32>,
+    /// What [`Constraint::allow`] returned for the next token, if it was called in advance.
+    is_masked: Option<Result<bool, String>>,
+}
+
+impl ConstraintState {
+    /// Fills the mask for the next token, unless that was done in advance. Returns whether it
+    /// applies.
+    fn compute_mask(&mut self) -> Result<bool, String> {
+        self.is_masked.take().unwrap_or_else(|| {
+            self.mask.fill(0);
+            self.constraint.allow(&mut self.mask)
+        })
+    }
+}
+
+impl RequestState {
+    pub fn new(
+        id: RequestId,
+        request: Request,
+        constraint: Option<Box<dyn Constraint>>,
+        engine: &Engine,
+    ) -> Self {
+        let prompt = &request.prompt;
+        let vocabulary = engine.vocabulary();
+        let mask = || vec![0; vocabulary.div_ceil(32)];
+        let drafts = request.drafts && engine.layout().drafts.length > 0;
+        Self {
+            id,
+            tokens: prompt.clone(),
+            sequence: 0,
+            awaited: None,
+            pending: 0,
+            drafter: drafts.then(|| Drafter::new(engine, prompt)),
+            // The last token is sampled but never run, so it needs no place in the KV cache.
+            end: prompt.len().saturating_add(request.max_new).min(engine.context() + 1),
+            vocabulary,
+            penalties: (request.penalties != Penalties::NONE)
+                .then(|| PenaltyState::new(request.penalties, prompt)),
+            constrained: constraint.map(|constraint| ConstraintState {
+                constraint,
+                mask: mask(),
+                is_masked: None,
+            }),
+            detector: LoopDetector::new(prompt.len()),
+            found_loop: None,
+            verifications: Vec::new(),
+            started: None,
+            timings: Timings::default(),
+            request,
+        }
+    }
+
+    /// Returns how many more tokens it may generate, beyond those in flight.
+    pub fn tokens_left(&self) -> usize {
+        self.end - self.tokens.len() - self.pending
+    }
+
+    /// Returns how many of its tokens may come from the cache. The last one has to run.
+    pub fn reuse_limit(&self) -> usize {
+        let all = self.tokens.len() - 1;
+        if self.started.is_some() { all } else { self.request.reuse.min(all) }
+    }
+
+    /// Returns how many tokens it has generated.
+    pub fn new_tokens(&self) -> usize {
+        self.tokens.len() - self.request.prompt.len()
+    }
+
+    /// Returns whether the host may change the logits, and so sample another token than the device.
+    pub fn samples_on_host(&self) -> bool {
+        self.penalties.is_some()
+            || self.constrained.is_some()
+            || !self.request.logit_bias.is_empty()
+    }
+
+    pub fn needs_logits(&self) -> bool {
+        self.samples_on_host() || self.request.logits || self.request.logprobs.is_some()
+    }
+
+    /// Computes the next token's mask in advance, while the device is busy.
+    pub fn prepare_mask(&mut self) {
+        self.constrained
+            .iter_mut()
+            .for_each(|constrained| constrained.is_masked = Some(constrained.compute_mask()));
+    }
+
+    /// Appends the next token: the one that the device `sampled`, or one from the adjusted logits.
+    pub fn take(&mut self, sampled: u32, logits: &[f32]) -> Result<Sampled> {
+        let position = self.tokens.len() - 1;
+        if sampled == NON_FINITE {
+            return Err(Error::NonFinite { position });
+        }
+        let id = match self.adjusted_logits(logits).map_err(Error::Input)? {
+            None => sampled,
+            Some(logits) => {
+                sample(&logits, self.request.sampler, position as u32).ok_or_else(|| {
+                    Error::Input(format!("no token is allowed at position {}", position + 1))
+                })?
+            }
+        };
+        if let Some(constrained) = &mut self.constrained {
+            constrained.constraint.accept(id).map_err(Error::Input)?;
+        }
+        self.push(id);
+        let logprobs = self.request.logprobs;
+        Ok(Sampled {
+            id,
+            logits: if self.request.logits { logits.to_vec() } else { Vec::new() },
+            logprobs: logprobs.map(|count| Logprobs::new(&logits[..self.vocabulary], id, count)),
+        })
+    }
+
+    /// Returns why its latest token is its last, if it is.
+    pub fn finish(&self) -> Option<Finish> {
+        if self.tokens.last().is_some_and(|id| self.request.stop_tokens.contains(id)) {
+            Some(Finish::Stop)
+        } else if self.request.stop_on_loop && self.found_loop.is_some() {
+            Some(Finish::Loop)
+        } else {
+            (self.tokens.len() == self.end).then_some(Finish::Length)
+        }
+    }
+
+    /// Counts the drafts that a step has verified, the first of which was at `position`.
+    pub fn record_verification(&mut self, position: usize, drafted: usize, accepted: usize) {
+        self.verifications.push([position, drafted, accepted]);
+        self.timings.drafted_tokens += drafted;
+        self.timings.accepted_tokens += accepted;
+        self.discount_loop();
+    }
+
+    pub fn summary(&self, finish: Finish) -> Summary {
+        Summary {
+            finish,
+            prompt_tokens: self.request.prompt.len(),
+            new_tokens: self.new_tokens(),
+            timings: self.timings,
+            found_loop: self.found_loop,
+        }
+    }
+
+    /// Returns the logits after penalties, bias and mask, or `None` if none of those applies.
+    fn adjusted_logits(&mut self, logits: &[f32]) -> Result<Option<Vec<f32>>, String> {
+        let is_masked =
+            self.constrained.as_mut().map_or(Ok(false), ConstraintState::compute_mask)?;
+        if !is_masked && self.penalties.is_none() && self.request.logit_bias.is_empty() {
+            return Ok(None);
+        }
+        let mut logits = logits.to_vec();
+        self.penalties.iter().for_each(|penalties| penalties.apply(&mut logits));
+        self.request.logit_bias.iter().for_each(|&(id, bias)| logits[id as usize] += bias);
+        logits.truncate(self.vocabulary);
+        if let Some(constrained) = self.constrained.as_ref().filter(|_| is_masked) {
+            for (logits, word) in logits.chunks_mut(32).zip(&constrained.mask) {
+                for (bit, logit) in logits.iter_mut().enumerate() {
+                    *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+                }
+            }
+        }
+        Ok(Some(logits))
+    }
+
+    fn push(&mut self, id: u32) {
+        let elapsed = self.started.map(|started| started.elapsed()).unwrap_or_default();
+        let earlier = self.new_tokens();
+        let timings = &mut self.timings;
+        if earlier == 0 {
+            timings.prefill_tokens = self.tokens.len() - timings.reused_tokens;
+            timings.prefill = elapsed;
+        } else {
+            timings.decode_tokens = earlier;
+            timings.decode = elapsed - timings.prefill;
+        }
+        self.tokens.push(id);
+        self.penalties.iter_mut().for_each(|penalties| penalties.push(id));
+        self.drafter.iter_mut().for_each(|drafter| drafter.push(&self.tokens));
+        self.found_loop = self.found_loop.or_else(|| self.detector.push(id));
+        self.discount_loop();
+    }
+
+    /// Stops drafting once a loop is found, and takes the drafts within it out of the counts. Those
+    /// are nearly always accepted, which says nothing of their worth.
+    fn discount_loop(&mut self) {
+        let Some(Loop { position, period }) = self.found_loop else { return };
+        self.drafter = None;
+        while let Some([_, drafted, accepted]) =
+            self.verifications.pop_if(|x| x[0] >= position + period)
+        {
+            self.timings.drafted_tokens -= drafted;
+            self.timings.accepted_tokens -= accepted;
+        }
+    }
+}
+
+/// Returns how many of a request's tokens, known or in flight, no step has taken in yet.
+pub(super) fn backlog(engine: &Engine, state: &RequestState) -> usize {
+    (state.tokens.len() + state.pending).saturating_sub(engine.kv_cache.len(state.sequence))
+}

@@ -1,0 +1,153 @@
+//! Decides how many tokens a request drafts, and from which source.
+
+use strata_core::{DeviceKind, Op};
+
+use super::mtp::MtpDraft;
+use super::suffix::SuffixIndex;
+use crate::Engine;
+
+/// The extra cost of a step with drafts, in plain decode steps. Such a step cannot be queued ahead,
+/// and the acceptance rates are only estimates.
+const VERIFY_COST: f32 = 0.2;
+/// The cost of one run of the MTP head, in plain decode steps.
+const MTP_COST: f32 = 0.08;
+
+/// The classes of suffix matches: the shortest length of each, and its initial acceptance rate.
+const CLASSES: [(usize, f32); 6] = [(2, 0.2), (3, 0.3), (4, 0.45), (6, 0.6), (8, 0.75), (16, 0.9)];
+/// The initial acceptance rate of the MTP head.
+const MTP_CHANCE: f32 = 0.7;
+/// Each further MTP draft rests on the one before, so its chance is multiplied by this.
+const MTP_DECAY: f32 = 0.9;
+
+/// A moving average of how often one kind of draft has been right.
+#[derive(Clone, Copy)]
+struct AcceptanceRate {
+    hits: f32,
+    tries: f32,
+}
+
+impl AcceptanceRate {
+    fn new(chance: f32) -> Self {
+        Self { hits: 4.0 * chance, tries: 4.0 }
+    }
+
+    fn record(&mut self, is_hit: bool) {
+        self.hits = 0.97 * self.hits + f32::from(u8::from(is_hit));
+        self.tries = 0.97 * self.tries + 1.0;
+    }
+
+    fn chance(self) -> f32 {
+        self.hits / self.tries
+    }
+}
+
+/// The drafts that a [`Drafter`] proposes for the next step.
+pub(crate) enum Proposal {
+    /// These tokens, from a suffix match. There may be none.
+    Tokens(Vec<u32>),
+    /// This many tokens from the MTP head, which has already made the first.
+    Mtp(MtpDraft, usize),
+}
+
+/// The drafting state of one request.
+///
+/// Each source's next draft is scored against the real token, whether or not it was verified in a
+/// step. So the drafter learns at no cost when drafts have begun to pay.
+pub(crate) struct Drafter {
+    suffixes: Option<SuffixIndex>,
+    suffix_rates: [AcceptanceRate; CLASSES.len()],
+    /// The MTP head's draft of the next token.
+    pub mtp_draft: Option<MtpDraft>,
+    mtp_rate: AcceptanceRate,
+    /// What one more row adds to the time of a step.
+    row_cost: f32,
+}
+
+impl Drafter {
+    pub fn new(engine: &Engine, prompt: &[u32]) -> Self {
+        let mut suffixes = engine.layout().drafts.by_suffix.then(SuffixIndex::default);
+        suffixes.iter_mut().for_each(|suffixes| suffixes.update(prompt));
+        Self {
+            suffixes,
+            suffix_rates: CLASSES.map(|(_, chance)| AcceptanceRate::new(chance)),
+            mtp_draft: None,
+            mtp_rate: AcceptanceRate::new(MTP_CHANCE),
+            row_cost: engine.layout().drafts.row_cost.unwrap_or_else(|| row_cost(engine)),
+        }
+    }
+
+    /// Scores the drafts against the newest of `tokens`. It is called after each new token.
+    pub fn push(&mut self, tokens: &[u32]) {
+        let token = tokens[tokens.len() - 1];
+        if let Some(mtp_draft) = self.mtp_draft.take() {
+            self.mtp_rate.record(mtp_draft.token == token);
+        }
+        if let Some(suffixes) = &mut self.suffixes {
+            if let Some(found) = suffixes.found {
+                self.suffix_rates[class(found.len)].record(tokens[found.next] == token);
+            }
+            suffixes.update(tokens);
+        }
+    }
+
+    /// Returns whether drafts are likely to follow the token in flight, so that it is worth waiting
+    /// for that token.
+    pub fn is_promising(&self, most: usize) -> bool {
+        self.suffix_length(most).0 > 0
+    }
+
+    /// Proposes as many drafts as are likely to pay, up to `most`.
+    pub fn propose(&self, tokens: &[u32], most: usize) -> Proposal {
+        let chances = (0..).map(|depth| self.mtp_rate.chance() * MTP_DECAY.powi(depth));
+        let by_mtp = self.best_length(chances.take(most), MTP_COST);
+        let by_suffix = self.suffix_length(most);
+        match (&self.mtp_draft, &self.suffixes) {
+            (Some(mtp_draft), _) if by_mtp.1 > by_suffix.1 => {
+                Proposal::Mtp(mtp_draft.clone(), by_mtp.0)
+            }
+            (_, Some(suffixes)) => Proposal::Tokens(suffixes.draft(tokens, by_suffix.0)),
+            _ => Proposal::Tokens(Vec::new()),
+        }
+    }
+
+    /// Returns [`Self::best_length`] for drafts from the present suffix match.
+    fn suffix_length(&self, most: usize) -> (usize, f32) {
+        let found = self.suffixes.as_ref().and_then(|suffixes| suffixes.found);
+        let lens = found.map_or(0..0, |found| found.len..found.len + most);
+        self.best_length(lens.map(|len| self.suffix_rates[class(len)].chance()), 0.0)
+    }
+
+    /// Returns how many drafts with these chances give the most tokens for their cost, and that
+    /// ratio.
+    fn best_length(&self, chances: impl Iterator<Item = f32>, draft_cost: f32) -> (usize, f32) {
+        let mut best = (0, 1.0);
+        let mut reached = 1.0;
+        let mut expected = 1.0;
+        for (count, chance) in (1_usize..).zip(chances) {
+            reached *= chance;
+            expected += reached;
+            // Rows that only fill the bucket cost as much as the others.
+            let rows = ((count + 1).next_power_of_two() - 1) as f32;
+            let cost = 1.0 + VERIFY_COST + self.row_cost * rows + draft_cost * (count - 1) as f32;
+            best = if expected / cost > best.1 { (count, expected / cost) } else { best };
+        }
+        best
+    }
+}
+
+/// Returns the index in [`CLASSES`] of a match of `len` tokens.
+fn class(len: usize) -> usize {
+    CLASSES.iter().rposition(|&(shortest, _)| len >= shortest).unwrap_or(0)
+}
+
+/// Estimates what one more row adds to the time of a step. Rows share the reading of weights, but
+/// not the arithmetic, and seldom their experts.
+fn row_cost(engine: &Engine) -> f32 {
+    let has_experts =
+        engine.graph().nodes().iter().any(|x| matches!(x.op, Op::ExpertMatMul { .. }));
+    let arithmetic = match engine.device().info().kind {
+        DeviceKind::Discrete | DeviceKind::Integrated => 0.15,
+        DeviceKind::Software | DeviceKind::Cpu => 0.4,
+    };
+    arithmetic + if has_experts { 0.15 } else { 0.0 }
+}
