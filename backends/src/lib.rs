@@ -44,10 +44,13 @@ pub enum Backend {
     #[default]
     Auto,
     Cpu,
-    /// Vulkan, Metal or DirectX 12.
+    /// Any GPU that wgpu reaches, through Vulkan, Metal or DirectX 12.
     Wgpu,
+    /// AMD GPUs, through ROCm.
     Hip,
+    /// NVIDIA GPUs.
     Cuda,
+    /// Intel GPUs.
     LevelZero,
     /// The scalar interpreter that the others are checked against.
     Reference,

@@ -16,13 +16,13 @@ use crate::support::*;
 const RUN: &str = "run llama3/model-q8_0.gguf --tokens-file llama3/tokens.txt --context 256 \
     --greedy --max-new 4 --logits-out {} --json --backend";
 
-/// The result, the logits and the warnings of a run with only that card.
-fn run_on(card: &str, backend: &str) -> Option<(Value, Rows, String)> {
-    let rocm = needed("hip", card, stand_in::installed())?;
+/// The result, the logits and the warnings of a run with only that GPU.
+fn run_on(gpu: &str, backend: &str) -> Option<(Value, Rows, String)> {
+    let rocm = needed("hip", gpu, stand_in::installed())?;
     let logits = tempfile::NamedTempFile::new().unwrap();
     let output = command(&format!("{RUN} {backend}"), &[logits.path()])
         .env("ROCM_PATH", rocm)
-        .env("HIP_VISIBLE_DEVICES", stand_in::gpu_index(card).to_string())
+        .env("HIP_VISIBLE_DEVICES", stand_in::gpu_index(gpu).to_string())
         .env("CUDA_VISIBLE_DEVICES", "")
         .env("STRATA_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")))
         .output()
@@ -44,15 +44,15 @@ fn assert_right(result: &Value, logits: &Rows) {
 
 #[test]
 fn a_model_runs_in_waves_of_32_and_64_and_auto_chooses_hip() {
-    for (card, backend) in [("gfx1100", "auto"), ("gfx942", "hip")] {
-        let Some((result, logits, warnings)) = run_on(card, backend) else { return };
+    for (gpu, backend) in [("gfx1100", "auto"), ("gfx942", "hip")] {
+        let Some((result, logits, warnings)) = run_on(gpu, backend) else { return };
         assert_eq!((&result["backend"], &result["mode"]), (&"hip".into(), &"graph".into()));
         assert!(!warnings.contains("plainer"), "{warnings}");
         assert_right(&result, &logits);
     }
 }
 
-fn card(test: &str) -> Option<Arc<dyn Device>> {
+fn gpu(test: &str) -> Option<Arc<dyn Device>> {
     let rocm = needed("hip", test, stand_in::installed())?;
     let mut options = CudaHipOptions::default();
     (options.root, options.cache) = (Some(rocm.into()), Some(env!("CARGO_TARGET_TMPDIR").into()));
@@ -63,24 +63,24 @@ fn card(test: &str) -> Option<Arc<dyn Device>> {
 
 #[test]
 fn the_expert_cache_is_right() {
-    let Some(card) = card("the expert cache") else { return };
-    crate::experts::scattered_rows_land_in_their_places(card.clone());
-    crate::experts::costs_are_measured_and_stored_and_divide_the_misses(&card);
-    crate::experts::any_size_is_right_in_both_modes(card);
+    let Some(gpu) = gpu("the expert cache") else { return };
+    crate::experts::scattered_rows_land_in_their_places(gpu.clone());
+    crate::experts::costs_are_measured_and_stored_and_divide_the_misses(&gpu);
+    crate::experts::any_size_is_right_in_both_modes(gpu);
 }
 
 #[test]
 fn drafts_change_no_token_of_a_hybrid() {
-    let Some(card) = card("drafts") else { return };
-    crate::drafts::assert_drafts_change_nothing(&card, &["flash-next"], 1);
+    let Some(gpu) = gpu("drafts") else { return };
+    crate::drafts::assert_drafts_change_nothing(&gpu, &["flash-next"], 1);
 }
 
 #[test]
 fn a_second_queue_changes_no_bit_of_a_model_with_a_shared_expert() {
-    let Some(card) = card("the second queue") else { return };
-    card.kernels().unwrap().set_knob("second_queue", 1).unwrap();
+    let Some(gpu) = gpu("the second queue") else { return };
+    gpu.kernels().unwrap().set_knob("second_queue", 1).unwrap();
     let logits = |mode| {
-        let mut engine = engine("qwen35-moe", &card, |config| {
+        let mut engine = engine("qwen35-moe", &gpu, |config| {
             (config.mode, config.gate) = (Some(mode), Some(Gate::Open));
             config.prefill_chunk = Some(1);
         });
@@ -105,8 +105,8 @@ fn auto_passes_over_a_native_backend_that_fails_and_says_why() {
         ("cannot_compile", "does not compile"),
         ("is_lost", "719"),
     ];
-    for (card, reason) in faults {
-        let Some((result, _, warnings)) = run_on(card, "auto") else { return };
+    for (gpu, reason) in faults {
+        let Some((result, _, warnings)) = run_on(gpu, "auto") else { return };
         assert_ne!(result["backend"], "hip");
         assert!(warnings.contains("passing over the hip backend"), "{warnings}");
         assert!(warnings.contains(reason), "{warnings}");

@@ -168,7 +168,8 @@ impl<G: NativeGpu> WeightUploader<G> {
             let part = stack.narrow(run[0]..run[0] + run.len())?;
             let from = part.bytes().as_ptr().expose_provenance();
             let len = part.bytes().len();
-            // SAFETY: the staging buffer is checked, and neither place is freed before the queues are idle.
+            // SAFETY: the staging buffer is checked, and neither place is freed before the queues
+            // are idle.
             unsafe { self.gpu.upload(QueueKind::Copy, to, from, len) }?;
             to += run.len() * stride;
         }

@@ -1,7 +1,7 @@
 // A Level Zero driver for tests, which runs kernels on Intel's OpenCL runtime for CPUs.
 //
 // It is as lazy as the API allows: a command runs only when the host waits for an event that
-// depends on it, so a missing wait gives wrong numbers. A misuse that a card might survive aborts.
+// depends on it, so a missing wait gives wrong numbers. A misuse that a GPU might survive aborts.
 // STAND_IN_FAULT injects a fault: lost, hang, memory, compiler or dpas.
 
 #define CL_TARGET_OPENCL_VERSION 300

@@ -1,4 +1,4 @@
-//! Intel's own compiler and driver, which both run without a card.
+//! Intel's own compiler and driver, which both run without a GPU.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
@@ -50,7 +50,7 @@ fn sizes(rows: usize) -> Sizes {
 
 fn submits(product: &str, generation: IntelGeneration) {
     let Some(rig) = Rig::find() else { return };
-    // These debug keys make the driver take a card for granted, and execute nothing.
+    // These debug keys make the driver take a GPU for granted, and execute nothing.
     let rig = (rig.on_debian().with("NEOReadDebugKeys", "1"))
         .with("ZE_ENABLE_ALT_DRIVERS", "libze_intel_gpu.so.1")
         .with("SetCommandStreamReceiver", "5")
@@ -88,7 +88,8 @@ fn submits(product: &str, generation: IntelGeneration) {
 
 fn compiles(product: &str, generation: IntelGeneration) {
     let Some(rig) = Rig::find() else { return };
-    let (shaders, mut faults) = (Shaders::new(generation.target()), Vec::new());
+    let shaders = Shaders::new(generation.target());
+    let mut faults = Vec::new();
     let chosen = representatives(&shaders);
     for (kind, (shader, is_hot)) in &chosen {
         let (code, spills) = machine_code(&rig, product, generation, shader);
@@ -108,12 +109,13 @@ fn compiles(product: &str, generation: IntelGeneration) {
 fn representatives(shaders: &Shaders) -> BTreeMap<String, (Arc<Shader>, bool)> {
     static TASKS: LazyLock<[Vec<Task>; 2]> = LazyLock::new(|| [model_tasks(), suite_tasks()]);
     let wants_all = std::env::var_os("STRATA_EVERY_KERNEL").is_some();
-    let (mut chosen, mut seen) = (BTreeMap::new(), HashSet::new());
+    let mut chosen = BTreeMap::new();
+    let mut seen = HashSet::new();
     for (tasks, is_hot, choice) in
         [(&TASKS[0], true, 0), (&TASKS[1], false, 0), (&TASKS[1], false, 1)]
     {
-        let recipes = tasks.iter().filter_map(|task| shaders.recipe(task, choice).unwrap());
-        for shader in recipes.flat_map(|recipe| recipe.dispatches).map(|x| x.shader) {
+        let plans = tasks.iter().filter_map(|task| shaders.recipe(task, choice).unwrap());
+        for shader in plans.flat_map(|plan| plan.dispatches).map(|x| x.shader) {
             let reads = |dtype: &&DType| shader.source.contains(&format!("Packed_{dtype} "));
             let formats = Vec::from_iter(DType::WEIGHTS.iter().filter(reads).map(DType::to_string));
             let mut marks = vec![shader.name.to_owned()];
@@ -140,7 +142,11 @@ fn representatives(shaders: &Shaders) -> BTreeMap<String, (Arc<Shader>, bool)> {
 }
 
 fn model_tasks() -> Vec<Task> {
-    let (hidden_size, intermediate_size, heads, kv_heads, head_dim) = (2048, 4096, 16, 4, 128);
+    let hidden_size = 2048;
+    let intermediate_size = 4096;
+    let heads = 16;
+    let kv_heads = 4;
+    let head_dim = 128;
     let small = TinyDecoder { weights: DType::Q4_K, layers: 1, ..TinyDecoder::default() };
     let model = TinyDecoder { hidden_size, intermediate_size, heads, kv_heads, head_dim, ..small };
     let session = Session::new(model.graph(CACHE).unwrap(), Arc::new(ReferenceDevice::default()));

@@ -1,4 +1,4 @@
-//! The Level Zero backend without a card: on a test driver, in Intel's compiler, and on Intel's
+//! The Level Zero backend without a GPU: on a stand-in driver, in Intel's compiler, and on Intel's
 //! own driver. `docs/backends.md` says what they need.
 
 mod intel;

@@ -62,7 +62,8 @@ impl Rig {
     }
 
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
-        let (own, debian) = (self.conda.join("lib"), self.debian.join("usr/lib/x86_64-linux-gnu"));
+        let own = self.conda.join("lib");
+        let debian = self.debian.join("usr/lib/x86_64-linux-gnu");
         let mut command = Command::new(program.as_ref());
         command.env("LD_LIBRARY_PATH", &own);
         if self.is_on_debian {
@@ -111,8 +112,8 @@ impl Rig {
         if env::var_os(CHILD).is_some() {
             return library;
         }
-        let (folder, headers) =
-            (tempfile::tempdir().unwrap(), self.debian.join("usr/include/level_zero"));
+        let folder = tempfile::tempdir().unwrap();
+        let headers = self.debian.join("usr/include/level_zero");
         std::os::unix::fs::symlink(&headers, folder.path().join("level_zero")).unwrap();
         // The loader asks for dozens of tables, and this makes all that we do not define empty.
         let declared = ["ze", "zet", "zes", "zer"].map(|api| headers.join(format!("{api}_ddi.h")));

@@ -11,7 +11,7 @@ use crate::support::stderr;
 use crate::transformers;
 use crate::watched::Watched;
 
-/// The test driver's devices.
+/// The stand-in driver's devices.
 const INTEGRATED: usize = 0;
 const SUBGROUP_16: usize = 1;
 const SUBGROUP_32: usize = 2;
@@ -65,7 +65,7 @@ fn each_family_at_subgroup_32() {
     in_child(|| transformers::each_family(open(SUBGROUP_32)));
 }
 
-/// As a software GPU it would be given only the first of them, so it poses as a card.
+/// As a software GPU it would be given only the first of them, so it poses as a GPU.
 fn each_family_of_experts(device: usize) {
     in_child(|| transformers::each_family_of_experts(Watched::new(open(device)).share().1));
 }
@@ -82,10 +82,10 @@ fn each_family_of_experts_at_subgroup_32() {
 
 #[test]
 fn the_expert_cache_is_right() {
-    let card = || Watched::new(open(SUBGROUP_16)).share().1;
+    let gpu = || Watched::new(open(SUBGROUP_16)).share().1;
     in_child(|| {
-        crate::experts::scattered_rows_land_in_their_places(card());
-        crate::experts::any_size_is_right_in_both_modes(card());
+        crate::experts::scattered_rows_land_in_their_places(gpu());
+        crate::experts::any_size_is_right_in_both_modes(gpu());
     });
 }
 
@@ -120,7 +120,8 @@ fn describes_its_devices() {
 fn keeps_within_memory_and_devices_apart() {
     in_child(|| {
         // The driver aborts if it is asked for more than is free.
-        let (small, large) = (open(INTEGRATED), open(SUBGROUP_16));
+        let small = open(INTEGRATED);
+        let large = open(SUBGROUP_16);
         assert!(matches!(large.allocate(3 << 30), Err(Error::OutOfMemory { .. })));
         assert!(matches!(small.allocate((1 << 20) + 4), Err(Error::Unsupported(_))));
         let held = Vec::from_iter((0..60).map(|_| small.allocate(1 << 20).unwrap()));
@@ -131,11 +132,12 @@ fn keeps_within_memory_and_devices_apart() {
     });
 }
 
-/// They are three slabs on the integrated device, and three uploads through two stages on a card.
+/// They are three slabs on the integrated device, and three uploads through two pinned buffers on a GPU.
 #[test]
 fn large_weights_arrive_whole() {
     in_child(|| {
-        let (rows, len) = (40 << 10, 256);
+        let rows = 40 << 10;
+        let len = 256;
         let values = random::floats(&mut random::Rng::with_seed(1), rows * len, 1.0);
         let table = random::encode(DType::F32, &[rows, len], values.clone()).unwrap();
         let ids = Vec::from_iter((0..rows as u32).step_by(997));
@@ -159,7 +161,8 @@ fn large_weights_arrive_whole() {
 
 #[test]
 fn the_validation_layer_finds_no_error_and_no_leak() {
-    let (Some(rig), cache) = (rig(), tempfile::tempdir().unwrap()) else { return };
+    let Some(rig) = rig() else { return };
+    let cache = tempfile::tempdir().unwrap();
     let plain = rig.with("STRATA_CACHE_DIR", cache.path());
     let checked = (plain.clone().on_debian().with("ZE_ENABLE_VALIDATION_LAYER", "1"))
         .with("ZE_ENABLE_PARAMETER_VALIDATION", "1")
@@ -182,7 +185,8 @@ fn the_validation_layer_finds_no_error_and_no_leak() {
 
 #[test]
 fn the_gate_drops_matrices_that_multiply_nothing() {
-    let (Some(rig), cache) = (rig(), tempfile::tempdir().unwrap()) else { return };
+    let Some(rig) = rig() else { return };
+    let cache = tempfile::tempdir().unwrap();
     let line = "run llama3 --tokens-file llama3/tokens.txt --greedy --max-new 1 --context 256";
     let faulty = rig.with("STAND_IN_FAULT", "dpas").with("STRATA_CACHE_DIR", cache.path());
     let output = faulty.cli(&format!("{line} --device {SUBGROUP_16}"));
@@ -193,7 +197,8 @@ fn the_gate_drops_matrices_that_multiply_nothing() {
 
 #[test]
 fn each_failure_says_what_to_do() {
-    let (Some(bare), empty) = (Rig::find(), tempfile::tempdir().unwrap()) else { return };
+    let Some(bare) = Rig::find() else { return };
+    let empty = tempfile::tempdir().unwrap();
     let faulty = |fault| bare.clone().with_test_driver().with("STAND_IN_FAULT", fault);
     let nowhere = empty.path().join("absent.so");
     let failures = [
@@ -214,7 +219,8 @@ fn each_failure_says_what_to_do() {
 
 #[test]
 fn a_missing_loader_is_named() {
-    let (Some(rig), folder) = (Rig::find(), tempfile::tempdir().unwrap()) else { return };
+    let Some(rig) = Rig::find() else { return };
+    let folder = tempfile::tempdir().unwrap();
     // This hides any loader that the machine has.
     std::fs::write(folder.path().join("libze_loader.so.1"), "").unwrap();
     let output = rig.with("LD_LIBRARY_PATH", folder.path()).cli(RUN);
@@ -226,7 +232,7 @@ fn a_read_keeps_its_place_among_writes() {
     in_child(|| {
         let device = open(SUBGROUP_16);
         let buffer = device.allocate(4).unwrap();
-        // More than there are stages, and all queued before the first wait.
+        // More than there are pinned buffers, and all queued before the first wait.
         let reads = Vec::from_iter((0..200_u32).map(|i| {
             device.write(&buffer, 0, &i.to_le_bytes()).unwrap();
             device.read(&buffer, 0, 4).unwrap()
@@ -241,7 +247,8 @@ fn a_read_keeps_its_place_among_writes() {
 fn a_peer_copy_takes_its_turn_in_both_queues() {
     in_child(|| {
         let [source, target, stranger] = [SUBGROUP_16, SUBGROUP_8, SUBGROUP_32].map(open);
-        let (from, to) = (source.allocate(4).unwrap(), target.allocate(4).unwrap());
+        let from = source.allocate(4).unwrap();
+        let to = target.allocate(4).unwrap();
         assert!(target.reaches(&from) && !stranger.reaches(&from));
         // The second round uses the events of the first again.
         for _ in 0..2 {

@@ -14,7 +14,8 @@ use super::{Activations, PANEL_FLOATS, Routines, WeightRows};
 use crate::expression::RUN;
 use crate::simd::{Simd, Simd8, vectorized};
 
-/// A super-block's quants, or the indices of a block's entries: eight lines, each with a word of each group.
+/// A super-block's quants, or the indices of a block's entries: eight lines, each with a word of
+/// each group.
 pub(super) type WordLines = [[u32; 8]; 8];
 
 /// The super-blocks of each row whose quants are transposed at a time.
