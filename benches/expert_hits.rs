@@ -94,7 +94,8 @@ fn keeping(
     slots: usize,
     distance: impl Fn(usize, u32) -> Option<usize>,
 ) -> [usize; 2] {
-    let (mut held, mut counts) = (Vec::from_iter(0..slots as u32), [0; 2]);
+    let mut held = Vec::from_iter(0..slots as u32);
+    let mut counts = [0; 2];
     for (token, ids) in layer.iter().enumerate() {
         let missed = Vec::from_iter(ids.iter().copied().filter(|id| !held.contains(id)));
         held.extend(&missed);
@@ -108,8 +109,10 @@ fn keeping(
 
 fn record(model: &str, text: &str) -> Result<Vec<Layer>> {
     let checkpoint = Checkpoint::open(&Settings::for_model(model)?.model, |_| {})?;
-    let (tokens, mut config) = (checkpoint.encode(text)?, Config::default());
-    (config.context, config.mode) = (Some(tokens.len()), Some(Mode::Eager));
+    let tokens = checkpoint.encode(text)?;
+    let mut config = Config::default();
+    config.context = Some(tokens.len());
+    config.mode = Some(Mode::Eager);
     config.gate = Some(Gate::Open);
     let (tasks, layers) = Default::default();
     let tap = Arc::new(Tap { cpu: strata_backends::open(Backend::Cpu)?, tasks, layers });

@@ -41,8 +41,8 @@ pub struct Config {
     /// What the correctness gate does about a wrong result. By default it refuses if `mode` is
     /// graph, and otherwise falls back.
     pub gate: Option<Gate>,
-    /// Where the gate keeps its verdicts, in place of the user's cache folder.
-    pub cache: Option<PathBuf>,
+    /// Where the gate's verdicts and measurements are stored, in place of the user's cache folder.
+    pub cache_folder: Option<PathBuf>,
     /// The longest that any wait for the device may take.
     pub deadline: Option<Duration>,
     /// Steps of up to this many rows are recorded.
@@ -112,7 +112,7 @@ impl Default for Config {
             prefill_chunk: None,
             fuse: None,
             gate: None,
-            cache: None,
+            cache_folder: None,
             deadline: None,
             recorded_rows: None,
             draft: None,
@@ -148,7 +148,7 @@ impl Default for Config {
 impl Config {
     /// Returns the folder for results that last from one run to the next.
     pub(crate) fn cache_folder(&self) -> Option<PathBuf> {
-        self.cache.clone().or(strata_core::Options::default().cache)
+        self.cache_folder.clone().or(strata_core::Options::default().cache)
     }
 
     /// Returns whether neighbouring nodes are fused on `device`.

@@ -22,7 +22,9 @@ mod statistics;
 
 pub use config::{Config, DEFAULT_CONTEXT};
 pub use error::{Error, ErrorKind, Result};
-pub use executor::{Bucket, Engine, Layout, Output, PendingRead, QueuedStep, StepPart, check_room};
+pub use executor::{
+    Bucket, Engine, ModelLayout, Output, PendingRead, QueuedStep, StepPart, check_room,
+};
 pub use measure::{Perplexity, bench, parity, profile};
 pub use memory::{Bytes, Memory};
 pub use sampling::{Logprobs, Loop, Penalties, Sampler};

@@ -175,7 +175,7 @@ fn a_chunk_is_calibrated_only_where_it_speaks_for_every_model() {
     for (context, expected) in [(256, &[][..]), (700, &[256.0]), (1024, &[1024.0, 256.0])] {
         let Setup { checkpoint, mut config, machine } =
             setup("qwen3", &cpu(), &format!("context={context}"));
-        config.cache = Some(folder.path().into());
+        config.cache_folder = Some(folder.path().into());
         let report = calibrate(&checkpoint, &machine, &config, Duration::ZERO, |_, _| {}).unwrap();
         let tried = report.trials.iter().filter(|trial| trial.key == "prefill_chunk");
         assert_eq!(Vec::from_iter(tried.map(|trial| trial.to)), expected, "{context}");
@@ -186,7 +186,7 @@ fn a_chunk_is_calibrated_only_where_it_speaks_for_every_model() {
 fn a_busy_machine_calibrates_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let Setup { checkpoint, mut config, machine } = setup("qwen3", &cpu(), "context=700");
-    config.cache = Some(folder.path().into());
+    config.cache_folder = Some(folder.path().into());
     let is_done = AtomicBool::new(false);
     let report = std::thread::scope(|scope| {
         for _ in 0..2 * std::thread::available_parallelism().unwrap().get() {
@@ -212,7 +212,7 @@ fn calibrated_threads_hold_for_their_own_model_alone() {
         let options = CpuOptions { threads: Some(2), ..CpuOptions::default() };
         let cpu = Arc::new(CpuDevice::new(options).unwrap());
         let mut setup = setup(model, &(cpu.clone() as _), "context=64");
-        setup.config.cache = Some(folder.path().into());
+        setup.config.cache_folder = Some(folder.path().into());
         (cpu, setup)
     };
     let Setup { checkpoint, config, machine } = start("qwen3").1;
@@ -236,7 +236,7 @@ fn calibration_keeps_what_is_faster_and_right_for_that_driver_alone() {
     let start = |driver, keys: &str| {
         let (paced, device) = Paced::open(driver);
         let mut setup = setup("qwen3", &device, &format!("context=64 prefill_chunk=16 {keys}"));
-        setup.config.cache = Some(folder.path().into());
+        setup.config.cache_folder = Some(folder.path().into());
         (paced, setup)
     };
     let run = |seconds| {
@@ -245,7 +245,7 @@ fn calibration_keeps_what_is_faster_and_right_for_that_driver_alone() {
     };
     assert!(run(0).trials.iter().all(|trial| trial.verdict == TrialVerdict::OutOfTime));
     let mut several = setup("qwen3", &cpu(), "context=16 sequences=4");
-    several.config.cache = Some(folder.path().join("several"));
+    several.config.cache_folder = Some(folder.path().join("several"));
     let Setup { checkpoint, config, machine } = several;
     calibrate(&checkpoint, &machine, &config, Duration::ZERO, |_, _| {}).unwrap();
     let report = run(600);
@@ -276,7 +276,7 @@ fn calibration_keeps_what_is_faster_and_right_for_that_driver_alone() {
     .unwrap();
     let both = Group::of(vec![Paced::open("1.0").1, named.clone()], Duration::from_secs(60));
     let mut split = setup("qwen3", &both.unwrap(), "context=64");
-    split.config.cache = Some(folder.path().into());
+    split.config.cache_folder = Some(folder.path().into());
     split.budget().unwrap();
     assert_eq!(named.knobs()[0].value, half);
 

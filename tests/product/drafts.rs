@@ -8,10 +8,10 @@ use strata_engine::{Finish, Request};
 use strata_models::Draft;
 
 use crate::faulty::{Fault, Faulty};
-use crate::scheduler::{Answer, KINDS, Script, answer, card, drain, request, scheduler};
+use crate::scheduler::{Answer, KINDS, Script, answer, drain, request, scheduler, simulated_gpu};
 use crate::support::*;
 
-/// Has a model "copy" its prompt, with some tokens changed. It gives the number of steps too.
+/// Has a model "copy" its prompt, with some tokens changed. Returns the number of steps too.
 fn copy_with_edits(
     model: &str,
     device: &Arc<dyn Device>,
@@ -19,7 +19,9 @@ fn copy_with_edits(
     sequences: usize,
 ) -> (Vec<Answer>, u64) {
     let mut scheduler = scheduler(model, device, |config| {
-        (config.draft, config.sequences, config.gate) = (Some(draft), sequences, Some(Gate::Open));
+        config.draft = Some(draft);
+        config.sequences = sequences;
+        config.gate = Some(Gate::Open);
     });
     let text = expected(model).0;
     for skipped in 0..sequences {
@@ -34,7 +36,7 @@ fn copy_with_edits(
 fn rejected_drafts_leave_no_trace_in_windows_or_recurrent_state() {
     for (model, sequences) in KINDS.into_iter().flat_map(|model| [(model, 1), (model, 2)]) {
         let [(plain, all), (drafted, fewer)] = [Draft::None, Draft::Suffix]
-            .map(|draft| copy_with_edits(model, &card(), draft, sequences));
+            .map(|draft| copy_with_edits(model, &simulated_gpu(), draft, sequences));
         assert!(2 * fewer < all, "{model}: {fewer} steps for {all}");
         for (plain, drafted) in plain.iter().zip(&drafted) {
             let timings = drafted.summary().timings;
@@ -47,7 +49,8 @@ fn rejected_drafts_leave_no_trace_in_windows_or_recurrent_state() {
 #[test]
 fn faults_in_recurrent_state_do_show_in_drafts_reuse_and_padding() {
     let faulty = |fault| -> Arc<dyn Device> { Arc::new(Faulty::new(fault)) };
-    let (model, forgetful) = ("flash-next", faulty(Fault::StoresOnlyTheLastState));
+    let model = "flash-next";
+    let forgetful = faulty(Fault::StoresOnlyTheLastState);
     let [plain, drafted] = [Draft::None, Draft::Suffix]
         .map(|draft| copy_with_edits(model, &forgetful, draft, 1).0.remove(0).logits);
     assert!(bits(&plain) != bits(&drafted));
@@ -55,7 +58,8 @@ fn faults_in_recurrent_state_do_show_in_drafts_reuse_and_padding() {
     let (tokens, expected) = expected(model);
     let is_right = |device: &Arc<dyn Device>, first: &[u32], second: &[u32]| {
         let mut scheduler = scheduler(model, device, |config| {
-            (config.gate, config.prefill_chunk) = (Some(Gate::Open), Some(256));
+            config.gate = Some(Gate::Open);
+            config.prefill_chunk = Some(256);
         });
         answer(&mut scheduler, request(first, 1));
         let found = answer(&mut scheduler, request(second, 1)).logits;
@@ -65,7 +69,8 @@ fn faults_in_recurrent_state_do_show_in_drafts_reuse_and_padding() {
     let cases = [(&tokens[..], forgetful), (&tokens[..129], faulty(Fault::PaddingWritesTheState))];
     for (first, device) in cases {
         assert!(
-            is_right(&card(), first, &tokens[..130]) && !is_right(&device, first, &tokens[..130])
+            is_right(&simulated_gpu(), first, &tokens[..130])
+                && !is_right(&device, first, &tokens[..130])
         );
     }
 }
@@ -79,14 +84,17 @@ pub fn drafts_change_neither_greedy_nor_sampled_tokens(device: Arc<dyn Device>) 
 pub fn assert_drafts_change_nothing(device: &Arc<dyn Device>, models: &[&str], length: usize) {
     for model in models {
         let mut engine = engine(model, device, |config| {
-            (config.draft, config.draft_length) = (Some(Draft::Suffix), Some(length));
+            config.draft = Some(Draft::Suffix);
+            config.draft_length = Some(length);
             config.draft_cost = Some(0.0);
         });
         for temperature in [0.0, 0.6] {
             let mut request = request(&[4, 5], 40);
-            (request.sampler.sampling.temperature, request.reuse) = (temperature, 0);
+            request.sampler.sampling.temperature = temperature;
+            request.reuse = 0;
             // Random weights copy nothing, but among two tokens they often repeat themselves.
-            (request.logit_bias, request.penalties.frequency) = (vec![(4, 60.0), (5, 60.0)], 0.3);
+            request.logit_bias = vec![(4, 60.0), (5, 60.0)];
+            request.penalties.frequency = 0.3;
             let mut generation = engine.generate(request.clone(), |_, _| {}).unwrap();
             let drafted: (Vec<_>, Rows) =
                 generation.by_ref().map(Result::unwrap).map(|x| (x.id, x.logits)).unzip();
@@ -103,9 +111,11 @@ pub fn assert_drafts_change_nothing(device: &Arc<dyn Device>, models: &[&str], l
 #[test]
 fn the_head_drafts_what_transformers_head_does() {
     for model in ["qwen35-moe", "flash-next"] {
-        let mut scheduler = scheduler(model, &card(), |config| config.draft = Some(Draft::Mtp));
-        let (tokens, rows) = (expected(model).0, read_rows(&fixture(model).join("draft-1.npy")));
-        // The file has every seventh row, and the row of a position guesses the token two on.
+        let mut scheduler =
+            scheduler(model, &simulated_gpu(), |config| config.draft = Some(Draft::Mtp));
+        let tokens = expected(model).0;
+        let rows = read_rows(&fixture(model).join("draft-1.npy"));
+        // The file has every seventh row, and the row of a position drafts the token two on.
         for (position, row) in (0..).step_by(7).zip(&rows).step_by(3) {
             for (second, accepted) in [(argmax(row) as u32, 1), (argmax(row) as u32 ^ 1, 0)] {
                 let mut request = request(&tokens[..=position], 3);
@@ -121,11 +131,13 @@ fn the_head_drafts_what_transformers_head_does() {
 }
 
 #[test]
-fn the_head_draws_with_the_models_noise() {
-    let mut engine = engine("flash-next", &card(), |config| config.draft = Some(Draft::Mtp));
+fn the_mtp_head_samples_with_the_models_noise() {
+    let mut engine =
+        engine("flash-next", &simulated_gpu(), |config| config.draft = Some(Draft::Mtp));
     // So hot that the noise nearly always decides, whatever the random head thinks.
     let mut request = request(&expected("flash-next").0[..50], 120);
-    (request.sampler.sampling.temperature, request.reuse) = (20.0, 0);
+    request.sampler.sampling.temperature = 20.0;
+    request.reuse = 0;
     let mut generation = engine.generate(request.clone(), |_, _| {}).unwrap();
     let drafted: (Vec<_>, Rows) =
         generation.by_ref().map(Result::unwrap).map(|x| (x.id, x.logits)).unzip();
@@ -136,8 +148,9 @@ fn the_head_draws_with_the_models_noise() {
 }
 
 #[test]
-fn drafting_backs_off_where_guesses_fail() {
-    let mut scheduler = scheduler("qwen3", &card(), |config| config.draft = Some(Draft::Suffix));
+fn drafting_backs_off_where_drafts_are_rejected() {
+    let mut scheduler =
+        scheduler("qwen3", &simulated_gpu(), |config| config.draft = Some(Draft::Suffix));
     // Among four tokens in random order there is always a match, and it is seldom right.
     let mut random = fastrand::Rng::with_seed(1);
     let mut noise = |len| Vec::from_iter((0..len).map(|_| random.u32(..4)));
@@ -148,7 +161,7 @@ fn drafting_backs_off_where_guesses_fail() {
 
 #[test]
 fn a_loop_is_flagged_and_its_drafts_are_not_counted() {
-    let mut engine = engine("qwen3", &card(), |config| config.draft = Some(Draft::Suffix));
+    let mut engine = engine("qwen3", &simulated_gpu(), |config| config.draft = Some(Draft::Suffix));
     let mut request = Request::new(vec![1, 2, 3], 200);
     request.logit_bias = vec![(9, 100.0)];
     let mut generation = engine.generate(request, |_, _| {}).unwrap();

@@ -18,9 +18,9 @@ use strata_engine::{Bucket, Config, Engine, Output, Sampler, StepPart, parity};
 use crate::support::*;
 use crate::watched::Watched;
 
-/// It has 11 experts of 12 rows, which no tile divides, and chooses 3.
+/// A model that has 11 experts of 12 rows, which no tile divides, and chooses 3.
 const QWEN: &str = "qwen3-moe/model.gguf";
-/// It has 5 quantized experts with biases, and chooses 4.
+/// A model that has 5 quantized experts with biases, and chooses 4.
 const GPT_OSS: &str = "gpt-oss/model.gguf";
 
 fn options(share: f64) -> ExpertCacheOptions {
@@ -52,7 +52,7 @@ fn logits(engine: &mut Engine, model: &str, [split, end]: [usize; 2]) -> Rows {
     rows
 }
 
-/// Runs both modes, each on a new cache, and gives what the second did.
+/// Runs both modes, each on a new expert cache, and returns the second one's activity.
 fn check(
     model: &str,
     span: [usize; 2],
@@ -62,12 +62,14 @@ fn check(
     let run = |mode| {
         let device = device();
         let mut engine = engine(model, &device, |config| {
-            (config.mode, config.gate) = (Some(mode), Some(Gate::Refuse));
+            config.mode = Some(mode);
+            config.gate = Some(Gate::Refuse);
             adjust(config);
         });
         (logits(&mut engine, model, span), device.expert_cache().map(|cache| cache.activity()))
     };
-    let ((eager, _), (graph, activity)) = (run(Mode::Eager), run(Mode::Graph));
+    let (eager, _) = run(Mode::Eager);
+    let (graph, activity) = run(Mode::Graph);
     assert!(bits(&eager) == bits(&graph), "{model}: the modes differ");
     // Rounding may change which expert comes last for a token, so only the mean is bounded.
     let kl = mean_kl(&graph, &tokens_of(model).1[..span[1]]);
@@ -95,7 +97,8 @@ pub fn any_size_is_right_in_both_modes(gpu: Arc<dyn Device>) {
 
 on_backends!(scattered_rows_land_in_their_places: cpu, wgpu);
 pub fn scattered_rows_land_in_their_places(gpu: Arc<dyn Device>) {
-    let (bus, buffer) = (gpu.bus().unwrap(), gpu.allocate(60 * 1204).unwrap());
+    let bus = gpu.bus().unwrap();
+    let buffer = gpu.allocate(60 * 1204).unwrap();
     let rows = Vec::from_iter((1..=20).map(|row| [row; 1204]));
     let placed = Vec::from_iter((0..20).map(|row| ((57 - 3 * row) * 1204, &rows[row][..])));
     bus.scatter(&placed, &buffer).unwrap();
@@ -140,22 +143,23 @@ pub fn costs_are_measured_and_stored_and_divide_the_misses(gpu: &Arc<dyn Device>
 }
 
 #[test]
-fn any_way_of_sharing_is_right() {
+fn any_division_of_the_misses_is_right() {
     let gpu = cpu();
     let run = |options: ExpertCacheOptions, fuse| {
         let device = || cached(&gpu, options.clone());
         check(GPT_OSS, [70, 80], device, |config| {
-            (config.fuse, config.prefill_chunk) = (Some(fuse), Some(64));
+            config.fuse = Some(fuse);
+            config.prefill_chunk = Some(64);
         })
     };
     assert_eq!(run(ExpertCacheOptions { bus_share: Some(1.0), ..options(0.4) }, true).helped, 0);
-    // Then experts cross one at a time, through two docks.
-    run(ExpertCacheOptions { transit: 0, ..options(0.4) }, true);
+    // Then experts are uploaded one at a time, through two staging buffers.
+    run(ExpertCacheOptions { staging_bytes: 0, ..options(0.4) }, true);
     run(options(0.4), false);
 }
 
 #[test]
-fn a_second_card_serves_what_the_first_misses() {
+fn a_second_gpu_serves_what_the_first_misses() {
     let first = || ExpertCacheOptions { bus_share: Some(0.0), ..options(0.3) };
     let alone = check(QWEN, [0, 60], || cached(&cpu(), first()), |_| {});
     for share in [0.5, 1.0] {
@@ -168,14 +172,14 @@ fn a_second_card_serves_what_the_first_misses() {
     }
 }
 
-/// A card that stays in a write until the sender of `release` goes.
-struct Stuck {
+/// A GPU that blocks in a write until the sender of `release` is dropped.
+struct StuckGpu {
     inner: Arc<dyn Device>,
     stuck: Barrier,
     release: Mutex<Receiver<()>>,
 }
 
-impl Wrapper for Stuck {
+impl Wrapper for StuckGpu {
     fn inner(&self) -> &dyn Device {
         &*self.inner
     }
@@ -194,13 +198,13 @@ impl Wrapper for Stuck {
 }
 
 #[test]
-fn a_wait_keeps_its_deadline_while_another_thread_is_stuck_in_the_card() {
+fn a_wait_keeps_its_deadline_while_another_thread_is_stuck_in_the_gpu() {
     let (release, receiver) = channel();
-    let card = Arc::new(Stuck { inner: cpu(), stuck: Barrier::new(2), release: receiver.into() });
-    let device = cached(&(card.clone() as _), options(0.5));
+    let gpu = Arc::new(StuckGpu { inner: cpu(), stuck: Barrier::new(2), release: receiver.into() });
+    let device = cached(&(gpu.clone() as _), options(0.5));
     std::thread::scope(|scope| {
         scope.spawn(|| device.write(&device.allocate(4)?, 0, &[0; 4]));
-        card.stuck.wait();
+        gpu.stuck.wait();
         assert!(matches!(device.wait(Duration::ZERO), Err(Error::Timeout { .. })));
         drop(release);
     });
@@ -209,11 +213,14 @@ fn a_wait_keeps_its_deadline_while_another_thread_is_stuck_in_the_card() {
 #[test]
 fn the_gate_leaves_the_cache_as_it_was() {
     let run = |gate| {
-        let (device, verdicts) = (cached(&cpu(), options(0.5)), tempfile::tempdir().unwrap());
+        let device = cached(&cpu(), options(0.5));
+        let verdicts = tempfile::tempdir().unwrap();
         let mut engine = engine(QWEN, &device, |config| {
-            (config.gate, config.cache) = (Some(gate), Some(verdicts.path().into()));
+            config.gate = Some(gate);
+            config.cache_folder = Some(verdicts.path().into());
         });
-        let (found, done) = (bits(&logits(&mut engine, QWEN, [20, 40])), activity(&device));
+        let found = bits(&logits(&mut engine, QWEN, [20, 40]));
+        let done = activity(&device);
         (found, [done.hits, done.sent, done.helped, done.bus_bytes])
     };
     assert!(run(Gate::Refuse) == run(Gate::Open));
@@ -222,14 +229,16 @@ fn the_gate_leaves_the_cache_as_it_was() {
 /// Were the cache left where graph mode took it, eager mode would run other experts on the CPU.
 #[test]
 fn parity_runs_both_modes_from_one_state() {
-    let helper = strata_backends::cpu::CpuOptions {
+    let fallback = strata_backends::cpu::CpuOptions {
         isa: Some(strata_backends::cpu::Isa::Scalar),
         threads: Some(1),
     };
-    let helper = Arc::new(strata_backends::cpu::CpuDevice::new(helper).unwrap());
-    let device = ExpertCache::wrap(cpu(), helper, options(0.3)).unwrap();
-    let (mut engine, tokens) = (engine(QWEN, &device, |_| {}), tokens_of(QWEN).0);
-    let findings = parity::examine(&mut engine, &tokens[..9], 12, Some(&tokens[..130])).unwrap();
+    let fallback = Arc::new(strata_backends::cpu::CpuDevice::new(fallback).unwrap());
+    let device = ExpertCache::wrap(cpu(), fallback, options(0.3)).unwrap();
+    let mut engine = engine(QWEN, &device, |_| {});
+    let tokens = tokens_of(QWEN).0;
+    let findings =
+        parity::check_nodes(&mut engine, &tokens[..9], 12, Some(&tokens[..130])).unwrap();
     assert!(findings.mismatch.is_none() && findings.eager_equals_graph == Some(true));
 }
 
@@ -238,7 +247,8 @@ fn a_streamed_chunk_sends_each_missing_expert_once() {
     let device = cached(&cpu(), options(0.5));
     let mut engine = engine(QWEN, &device, |_| {});
     score(&mut engine, &tokens_of(QWEN).0[..128], 0);
-    let (done, all) = (activity(&device), Stacks::of(engine.graph()).bytes() as u64);
+    let done = activity(&device);
+    let all = Stacks::of(engine.graph()).bytes() as u64;
     assert_eq!((done.bus_bytes, done.helped), (all / 11 * 6, 0));
 }
 
@@ -267,7 +277,8 @@ fn first_steps(model: &str, profile: Option<&Path>) -> Result<Arc<dyn Device>, S
 #[test]
 fn a_profile_gives_a_warm_start_or_is_refused() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, cold) = (folder.path().join("hot experts"), cached(&cpu(), options(0.3)));
+    let path = folder.path().join("hot experts");
+    let cold = cached(&cpu(), options(0.3));
     let mut engine = engine(QWEN, &cold, |_| {});
     score(&mut engine, &tokens_of(QWEN).0[..128], 0);
     cold.expert_cache().unwrap().save_profile(&path).unwrap();
@@ -295,7 +306,8 @@ fn a_profile_gives_a_warm_start_or_is_refused() {
 #[test]
 fn run_and_bench_say_what_the_cache_did() {
     let folder = tempfile::tempdir().unwrap();
-    let (profile, cache) = (folder.path().join("hot"), "--set runtime.expert_cache=50%");
+    let profile = folder.path().join("hot");
+    let cache = "--set runtime.expert_cache=50%";
     let line = format!("run {QWEN} --tokens-file qwen3-moe/tokens.txt --max-new 9 --ignore-eos");
     let run =
         format!("{line} --seed 0 --context 256 --draft none {cache} --save-expert-profile {{}}");

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use strata_core::{Device, Gate, Mode};
-use strata_engine::parity::{Mismatch, examine, replay};
+use strata_engine::parity::{Mismatch, check_nodes, replay};
 use strata_engine::{Config, Engine, Error, ErrorKind, Request};
 
 use crate::faulty::Fault::{self, *};
@@ -29,7 +29,7 @@ fn rig(model: &str, fault: Fault, adjust: impl FnOnce(&mut Config)) -> Rig {
     let (device, cache): (Arc<dyn Device>, _) =
         (Arc::new(Faulty::new(fault)), tempfile::tempdir().unwrap());
     let engine = engine(model, &device, |config| {
-        (config.cache, config.prefill_chunk) = (Some(cache.path().into()), Some(32));
+        (config.cache_folder, config.prefill_chunk) = (Some(cache.path().into()), Some(32));
         adjust(config);
     });
     Rig { engine, _cache: cache }
@@ -54,7 +54,7 @@ fn catch(model: &str, fault: Fault, node: &str) -> (Mode, Mismatch) {
     let mut auto = rig(model, fault, |_| {});
     assert!(bits(&generate(&mut auto.engine, request()).1) == bits(&sound), "{fault:?}");
 
-    let findings = examine(&mut rig(model, fault, |_| {}).engine, &PROMPT, 8, None).unwrap();
+    let findings = check_nodes(&mut rig(model, fault, |_| {}).engine, &PROMPT, 8, None).unwrap();
     let mismatch = findings.mismatch.unwrap_or_else(|| panic!("parity missed {fault:?}"));
     let site = mismatch.site.as_ref().unwrap();
     assert_eq!(site.node, node, "{fault:?}: {mismatch:?}");
@@ -128,7 +128,7 @@ fn a_glitch_past_the_gate_stops_at_the_guard_and_a_replay_finds_it() {
     let mut judge = rig(QUANTIZED, Sound, |_| {});
     let positions = replay(&mut glitchy.engine, &mut judge.engine, &tokens, 12, |_| {}).unwrap();
     assert_eq!(positions.iter().position(|x| x.kl > 1e-2), Some(position));
-    let findings = examine(&mut glitchy.engine, &PROMPT, 1, Some(&tokens)).unwrap();
+    let findings = check_nodes(&mut glitchy.engine, &PROMPT, 1, Some(&tokens)).unwrap();
     let mismatch = findings.mismatch.unwrap();
     assert_eq!(mismatch.step, format!("the step at position {position}"));
     assert_eq!(mismatch.site.unwrap().node, "block.0.attention");
@@ -154,7 +154,7 @@ fn verdicts_last_for_one_driver_and_a_bad_cache_is_only_slower() {
         device.info.driver = driver.into();
         let device = Arc::new(device);
         let mut engine = engine(QUANTIZED, &(device.clone() as _), |config| {
-            (config.cache, config.mode) = (Some(cache.into()), Some(Mode::Eager));
+            (config.cache_folder, config.mode) = (Some(cache.into()), Some(Mode::Eager));
         });
         generate(&mut engine, Request::new(vec![1], 1));
         device.launches.load(Relaxed)
@@ -179,7 +179,7 @@ fn a_changed_kernel_inherits_no_verdict() {
         let mut device = Faulty::new(fault);
         device.source = source;
         let mut engine = engine(QUANTIZED, &(Arc::new(device) as _), |config| {
-            (config.cache, config.gate) = (Some(folder.path().into()), Some(Gate::Refuse));
+            (config.cache_folder, config.gate) = (Some(folder.path().into()), Some(Gate::Refuse));
         });
         engine.generate(Request::new(vec![1], 1), |_, _| {}).err().map(|error| error.kind())
     };

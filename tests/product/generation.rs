@@ -22,7 +22,8 @@ fn eager_equals_graph_over_512_tokens(device: Arc<dyn Device>) {
     let (watched, device) = Watched::new(device).share();
     let [eager, graph] = [(Mode::Eager, 0), (Mode::Graph, 512)].map(|(mode, replays)| {
         let mut engine = engine("qwen3-yarn", &device, |config| {
-            (config.mode, config.context) = (Some(mode), Some(600));
+            config.mode = Some(mode);
+            config.context = Some(600);
             // Its probes would be counted as replays.
             config.gate = Some(Gate::Open);
         });
@@ -86,7 +87,8 @@ fn a_step_past_the_stop_token_leaves_no_trace() {
     // The next turn has another token where the step ahead wrote, on a page of its own.
     let next = [prompt, &free[..4], &[free[4] ^ 1, 3, 4]].concat();
     let mut request = Request::new(next.clone(), 1);
-    (request.reuse, request.logits) = (usize::MAX, true);
+    request.reuse = usize::MAX;
+    request.logits = true;
     let mut generation = engine.generate(request, |_, _| {}).unwrap();
     let logits = generation.next().unwrap().unwrap().logits;
     assert_eq!(generation.timings().prefill_tokens, 3);
@@ -105,7 +107,8 @@ fn generation_ends_with_the_context() {
 #[test]
 fn prefill_reports_progress_and_can_be_cancelled() {
     let mut engine = engine("qwen3", &cpu(), |config| config.prefill_chunk = Some(16));
-    let (request, mut reports) = (Request::new(vec![1; 100], 4), Vec::new());
+    let request = Request::new(vec![1; 100], 4);
+    let mut reports = Vec::new();
     let cancel = request.cancel.clone();
     let generation = engine.generate(request, |done, total| {
         reports.push((done, total));
@@ -119,7 +122,8 @@ fn prefill_reports_progress_and_can_be_cancelled() {
 
 on_backends!(non_finite_logits_give_an_error_and_no_token: reference, cpu, wgpu);
 fn non_finite_logits_give_an_error_and_no_token(device: Arc<dyn Device>) {
-    let (folder, mut config) = (model_with_nan(), Config::default());
+    let folder = model_with_nan();
+    let mut config = Config::default();
     config.context = Some(256);
     let mut engine = Engine::new(&checkpoint(folder.path()), device, &config).unwrap();
     let mut penalized = Request::new(vec![1, 2, 3], 4);

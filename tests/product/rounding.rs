@@ -7,7 +7,7 @@ use strata_core::conformance::random::{self, Rng};
 use strata_core::task::{Task, Work};
 use strata_core::*;
 use strata_engine::expert_cache::{ExpertCache, ExpertCacheOptions};
-use strata_engine::parity::examine;
+use strata_engine::parity::check_nodes;
 
 use crate::support::*;
 
@@ -131,7 +131,7 @@ pub fn each_row_under_an_expert_cache_is_judged_by_its_own_device(gpu: Arc<dyn D
 fn ordinary_files_sit_far_below_the_bound() {
     for model in ["llama3/model-q4_0.gguf", "llama3/model-q8_0.gguf", "gpt-oss/model.gguf"] {
         let mut engine = engine(model, &cpu(), |config| config.prefill_chunk = Some(32));
-        let findings = examine(&mut engine, &[3, 300, 5, 7], 4, None).unwrap();
+        let findings = check_nodes(&mut engine, &[3, 300, 5, 7], 4, None).unwrap();
         assert!(findings.mismatch.is_none(), "{model}: {:?}", findings.mismatch);
         let products = findings
             .kernels

@@ -1,4 +1,4 @@
-//! What is drawn from the logits.
+//! Sampling from the logits, and the penalties.
 
 use strata_core::DType;
 use strata_core::compare::argmax;
@@ -8,7 +8,7 @@ use strata_models::Settings;
 use crate::support::*;
 use crate::watched::Watched;
 
-const DRAWS: usize = 6000;
+const SAMPLES: usize = 6000;
 
 /// The distribution after transformers' logits warpers, in its order.
 fn intended(logits: &[f32], temperature: f64, top_k: usize, top_p: f64, min_p: f64) -> Vec<f64> {
@@ -28,7 +28,8 @@ fn intended(logits: &[f32], temperature: f64, top_k: usize, top_p: f64, min_p: f
 
 /// Pearson's test, with rare tokens pooled. A right sampler fails it about once in 10,000 seeds.
 fn fits(counts: &[usize], probabilities: &[f64]) -> bool {
-    let cells = counts.iter().zip(probabilities).map(|(&seen, p)| (seen as f64, p * DRAWS as f64));
+    let cells =
+        counts.iter().zip(probabilities).map(|(&seen, p)| (seen as f64, p * SAMPLES as f64));
     let (mut common, rare): (Vec<_>, Vec<_>) = cells.partition(|&(_, due)| due >= 10.0);
     let pooled = rare.iter().fold((0.0, 0.0), |sum, cell| (sum.0 + cell.0, sum.1 + cell.1));
     common.extend((pooled.1 > 0.0).then_some(pooled));
@@ -40,7 +41,8 @@ fn fits(counts: &[usize], probabilities: &[f64]) -> bool {
 
 #[test]
 fn frequencies_match_the_intended_distribution() {
-    let (model, (tokens, logits)) = (checkpoint(fixture("llama")), expected("llama"));
+    let model = checkpoint(fixture("llama"));
+    let (tokens, logits) = expected("llama");
     let mut engine = engine("llama", &cpu(), |config| config.kv = DType::F32);
     let all = logits[0].len();
     for (keys, temperature, top_k, top_p, min_p) in [
@@ -51,10 +53,11 @@ fn frequencies_match_the_intended_distribution() {
         ("min_p=0.2", 1.0, all, 1.0, 0.2),
         ("temperature=0.7 top_k=30 top_p=0.8 min_p=0.1", 0.7, 30, 0.8, 0.1),
     ] {
-        let (mut settings, mut counts) = (Settings::default(), vec![0; all]);
+        let mut settings = Settings::default();
+        let mut counts = vec![0; all];
         keys.split(' ').for_each(|key| settings.set(key).unwrap());
         settings.generate.max_new = Some(1);
-        for seed in 0..DRAWS {
+        for seed in 0..SAMPLES {
             settings.generate.seed = Some(seed as u64);
             let request = Request::from_settings(tokens[..1].to_vec(), &settings.generate, &model);
             counts[generate(&mut engine, request).0[0] as usize] += 1;

@@ -18,7 +18,7 @@ use crate::faulty::{Fault, Faulty, GLITCH};
 use crate::support::*;
 use crate::watched::Watched;
 
-/// Full attention, windows in every other layer, and recurrent state with a host table.
+/// Full attention, windows in every other layer, and recurrent state with a host input.
 pub const KINDS: [&str; 3] = ["qwen3", "gpt-oss", "flash-next"];
 
 #[derive(Default)]
@@ -52,8 +52,8 @@ impl Constraint for Script {
     }
 }
 
-/// The CPU as a card, so that steps are queued ahead.
-pub fn card() -> Arc<dyn Device> {
+/// Returns the CPU posing as a GPU, so that steps are queued ahead.
+pub fn simulated_gpu() -> Arc<dyn Device> {
     Watched::new(cpu()).share().1
 }
 
@@ -64,7 +64,9 @@ pub fn scheduler(
 ) -> Scheduler {
     let engine = engine(model, device, |config| {
         // Long enough for windows to get a pool of their own. With f16, rounding flips routing.
-        (config.context, config.prefill_chunk, config.kv) = (Some(1024), Some(64), DType::F32);
+        config.context = Some(1024);
+        config.prefill_chunk = Some(64);
+        config.kv = DType::F32;
         adjust(config);
     });
     Scheduler::new(engine).unwrap()
@@ -72,7 +74,8 @@ pub fn scheduler(
 
 pub fn request(prompt: &[u32], max_new: usize) -> Request {
     let mut request = Request::new(prompt.to_vec(), max_new);
-    (request.logits, request.reuse) = (true, usize::MAX);
+    request.logits = true;
+    request.reuse = usize::MAX;
     request
 }
 
@@ -114,8 +117,9 @@ pub fn answer(scheduler: &mut Scheduler, request: Request) -> Answer {
     drain(scheduler).remove(0)
 }
 
-/// Holds answers to the logits of a lone sequence that keeps all its keys and reuses nothing.
-fn judge(model: &str) -> impl FnMut(&[u32], &Answer) {
+/// Returns a function that compares an answer with the logits of a single sequence, which keeps
+/// all its keys and reuses nothing.
+fn answer_checker(model: &str) -> impl FnMut(&[u32], &Answer) {
     let mut engine =
         engine(model, &cpu(), |config| (config.context, config.kv) = (Some(320), DType::F32));
     assert!(engine.layout().window_pool.is_none());
@@ -130,8 +134,9 @@ fn judge(model: &str) -> impl FnMut(&[u32], &Answer) {
 #[test]
 fn logits_are_the_same_among_31_others_with_or_without_a_reused_prefix() {
     for model in KINDS {
-        let ((tokens, expected), mut check) = (expected(model), judge(model));
-        let mut scheduler = scheduler(model, &card(), |config| config.sequences = 32);
+        let (tokens, expected) = expected(model);
+        let mut check = answer_checker(model);
+        let mut scheduler = scheduler(model, &simulated_gpu(), |config| config.sequences = 32);
         assert_eq!(scheduler.engine().layout().window_pool.is_some(), model == "gpt-oss");
         for reuse in [0, usize::MAX] {
             let prompts = Vec::from_iter((0..32).map(|i| &tokens[..tokens.len() - 4 * i]));
@@ -141,7 +146,8 @@ fn logits_are_the_same_among_31_others_with_or_without_a_reused_prefix() {
                 request.reuse = reuse;
                 scheduler.submit(request, None).unwrap();
             }
-            let (mut answers, mut most) = (Answers::new(), 0);
+            let mut answers = Answers::new();
+            let mut most = 0;
             while !scheduler.is_idle() {
                 step(&mut scheduler, &mut answers);
                 most = most.max(scheduler.counters().running);
@@ -159,8 +165,9 @@ fn logits_are_the_same_among_31_others_with_or_without_a_reused_prefix() {
 #[test]
 fn a_chats_next_turn_runs_only_what_is_new() {
     for model in KINDS {
-        let (tokens, mut check) = (expected(model).0, judge(model));
-        let mut scheduler = scheduler(model, &card(), |config| config.sequences = 2);
+        let tokens = expected(model).0;
+        let mut check = answer_checker(model);
+        let mut scheduler = scheduler(model, &simulated_gpu(), |config| config.sequences = 2);
         let reply = answer(&mut scheduler, request(&tokens, 70)).tokens;
         // A turn that ends at a stop token leaves a step in flight.
         let mut stopping = request(&[&tokens[..], &reply, &[5, 6]].concat(), 9);
@@ -198,8 +205,10 @@ fn random_request(random: &mut Rng, mut earlier: Vec<u32>) -> Request {
 
 /// Submits and cancels requests at random, and checks each answer.
 fn stress(model: &str, scheduler: &mut Scheduler, seed: u64, count: usize) -> Counters {
-    let (mut random, mut check) = (Rng::with_seed(seed), judge(model));
-    let (mut prompts, mut answers) = (Vec::<(RequestId, Vec<u32>)>::new(), Answers::new());
+    let mut random = Rng::with_seed(seed);
+    let mut check = answer_checker(model);
+    let mut prompts = Vec::<(RequestId, Vec<u32>)>::new();
+    let mut answers = Answers::new();
     while prompts.len() < count || !scheduler.is_idle() {
         if prompts.len() < count && scheduler.counters().waiting < 3 && random.u8(..6) == 0 {
             let earlier = random.choice(prompts.iter().rev().take(8)).map(|(id, prompt)| {
@@ -224,10 +233,13 @@ fn stress(model: &str, scheduler: &mut Scheduler, seed: u64, count: usize) -> Co
 #[test]
 fn mixed_requests_under_pressure_get_right_answers_and_leak_nothing() {
     for model in KINDS {
-        let ((watched, device), is_windowed) = (Watched::new(cpu()).share(), model == "gpt-oss");
+        let (watched, device) = Watched::new(cpu()).share();
+        let is_windowed = model == "gpt-oss";
         let mut scheduler = scheduler(model, &device, |config| {
-            (config.context, config.draft) = (Some(320), Some(Draft::Auto));
-            (config.sequences, config.checkpoints) = (if is_windowed { 3 } else { 6 }, Some(1));
+            config.context = Some(320);
+            config.draft = Some(Draft::Auto);
+            config.sequences = if is_windowed { 3 } else { 6 };
+            config.checkpoints = Some(1);
             config.cache_tokens = Some(if is_windowed { 14 * 64 } else { 6 * 64 });
         });
         assert_eq!(scheduler.engine().layout().window_pool.is_some(), is_windowed);
@@ -244,9 +256,12 @@ fn mixed_requests_under_pressure_get_right_answers_and_leak_nothing() {
 fn several_devices_serve_a_hybrid_with_no_checkpoints() {
     let device = strata_core::Group::of(vec![cpu(), cpu()], Duration::from_secs(60)).unwrap();
     let mut scheduler = scheduler("flash-next", &device, |config| {
-        (config.context, config.draft, config.prefill_chunk) =
-            (Some(320), Some(Draft::Auto), Some(16));
-        (config.sequences, config.checkpoints, config.draft_cost) = (2, Some(0), Some(0.0));
+        config.context = Some(320);
+        config.draft = Some(Draft::Auto);
+        config.prefill_chunk = Some(16);
+        config.sequences = 2;
+        config.checkpoints = Some(0);
+        config.draft_cost = Some(0.0);
     });
     assert!(stress("flash-next", &mut scheduler, 1, 20).drafted_tokens > 0);
 }
@@ -256,7 +271,8 @@ fn a_window_keeps_little_of_a_long_sequence() {
     let tokens = Vec::from_iter(expected("mistral").0.into_iter().cycle().take(1500));
     let [(small, found), (whole, expected)] = [64, 2048].map(|chunk| {
         let mut engine = engine("mistral", &cpu(), |config| {
-            (config.context, config.prefill_chunk) = (Some(2048), Some(chunk));
+            config.context = Some(2048);
+            config.prefill_chunk = Some(chunk);
         });
         let logits = score(&mut engine, &tokens, 1400);
         assert_eq!(engine.truncate(0, 700).is_err(), chunk == 64);
@@ -270,8 +286,8 @@ fn a_window_keeps_little_of_a_long_sequence() {
 fn a_stream_keeps_flowing_through_a_long_prompt() {
     let (watched, device) = Watched::new(cpu()).share();
     let mut scheduler = scheduler("qwen3", &device, |config| config.sequences = 2);
-    let (stream, mut answers) =
-        (scheduler.submit(request(&[1, 2], 99), None).unwrap(), Answers::new());
+    let stream = scheduler.submit(request(&[1, 2], 99), None).unwrap();
+    let mut answers = Answers::new();
     (0..3).for_each(|_| step(&mut scheduler, &mut answers));
     assert_eq!(scheduler.counters().steps, 4, "one step is queued ahead");
     let long = scheduler.submit(request(&[3; 640], 1), None).unwrap();
@@ -296,8 +312,8 @@ fn steps_to_token(scheduler: &mut Scheduler, answers: &mut Answers, id: RequestI
 fn a_short_prompt_waits_for_one_chunk_at_most() {
     for model in KINDS {
         let (tokens, expected) = expected(model);
-        // On a card, one chunk is already queued when the request comes.
-        for (device, most_steps) in [(cpu(), 1), (card(), 2)] {
+        // On a GPU, one chunk is already queued when the request comes.
+        for (device, most_steps) in [(cpu(), 1), (simulated_gpu(), 2)] {
             let mut scheduler = scheduler(model, &device, |config| config.sequences = 4);
             let mut answers = Answers::new();
             // The copies wait for the first, and outnumber the sequences.
@@ -324,12 +340,12 @@ fn a_long_prompt_goes_on_among_any_number_of_short_ones() {
     // It has four chunks, and at most four other steps come before each.
     assert!(steps_to_token(&mut scheduler, &mut answers, long) <= 4 * 5);
     assert!(answers.values().filter(|answer| answer.end.is_some()).count() > 20);
-    judge("qwen3")(&prompt, &answers[&long]);
+    answer_checker("qwen3")(&prompt, &answers[&long]);
 }
 
 #[test]
 fn requests_that_come_together_compute_their_shared_prefix_once() {
-    let mut scheduler = scheduler("qwen3", &card(), |config| config.sequences = 8);
+    let mut scheduler = scheduler("qwen3", &simulated_gpu(), |config| config.sequences = 8);
     for last in 0..8 {
         scheduler.submit(request(&[&[3; 640][..], &[last; 5]].concat(), 2), None).unwrap();
     }
@@ -338,8 +354,8 @@ fn requests_that_come_together_compute_their_shared_prefix_once() {
 }
 
 #[test]
-fn the_host_draws_what_the_device_would() {
-    let mut scheduler = scheduler("qwen2", &card(), |config| config.sequences = 2);
+fn the_host_samples_what_the_device_would() {
+    let mut scheduler = scheduler("qwen2", &simulated_gpu(), |config| config.sequences = 2);
     for (temperature, top_k, top_p, min_p) in [
         (0.0, 0, 1.0, 0.0),
         (1.5, 0, 1.0, 0.0),
@@ -352,7 +368,8 @@ fn the_host_draws_what_the_device_would() {
         for bias in [vec![], vec![(0, 0.0)]] {
             let mut request = request(&[1, 2, 3], 60);
             request.sampler.sampling = Sampling { temperature, top_k, top_p, min_p };
-            (request.logit_bias, request.reuse) = (bias, 0);
+            request.logit_bias = bias;
+            request.reuse = 0;
             scheduler.submit(request, None).unwrap();
         }
         let answers = drain(&mut scheduler);
@@ -370,7 +387,8 @@ fn logprobs_are_the_models_own_whatever_the_bias() {
 
     let mut engine = engine("qwen3", &cpu(), |config| config.kv = DType::F32);
     let mut request = request(&tokens[..20], 1);
-    (request.logprobs, request.logit_bias) = (Some(5), vec![(7, 100.0)]);
+    request.logprobs = Some(5);
+    request.logit_bias = vec![(7, 100.0)];
     let token = engine.generate(request.clone(), |_, _| {}).unwrap().next().unwrap().unwrap();
     let logprobs = token.logprobs.unwrap();
     assert!(token.id == 7 && (logprobs.chosen - biased).abs() < 1e-3 && logprobs.top.len() == 5);
@@ -388,7 +406,8 @@ fn logprobs_are_the_models_own_whatever_the_bias() {
 fn a_fault_in_one_request_leaves_the_others_alone() {
     let device: Arc<dyn Device> = Arc::new(Faulty::new(Fault::GlitchesOnce));
     let mut scheduler = scheduler("qwen3", &device, |config| {
-        (config.sequences, config.gate) = (3, Some(strata_core::Gate::Open));
+        config.sequences = 3;
+        config.gate = Some(strata_core::Gate::Open);
     });
     let tokens = expected("qwen3").0;
     scheduler.submit(request(&tokens[..70], 20), None).unwrap();
@@ -402,7 +421,7 @@ fn a_fault_in_one_request_leaves_the_others_alone() {
         ("the script has run out".into(), &[300, 31, 32][..])
     );
     assert_eq!((answers[2].tokens.len(), scheduler.broken()), (20, None));
-    judge("qwen3")(&tokens[..5], &answers[2]);
+    answer_checker("qwen3")(&tokens[..5], &answers[2]);
 }
 
 #[test]

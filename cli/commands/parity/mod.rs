@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use strata_backends::{Backend, Selection};
 use strata_core::Gate;
 use strata_core::compare::{MODEL_KL, MODEL_KL_QUANTIZED};
-use strata_engine::parity::{drill, examine_with, replay};
+use strata_engine::parity::{check_nodes_with, probe_faulty_recording, replay};
 use strata_engine::{Config, DEFAULT_CONTEXT, Engine, Error, ErrorKind};
 use strata_graph::Settings;
 use strata_models::{Checkpoint, read_token_ids};
@@ -102,15 +102,15 @@ pub fn main(args: Args) -> Result {
     }
 
     let baseline = Baseline { model: &model, settings: &settings, against: args.against };
-    let drill = args.drill.then(|| drill(&mut engine)).transpose()?;
+    let drill = args.drill.then(|| probe_faulty_recording(&mut engine)).transpose()?;
     let (findings, comparison) = if let Some(tokens) = &known {
         let backend = baseline.backend(tokens.len()).unwrap_or(Backend::Cpu);
         let comparison = baseline.compare(&mut engine, backend, tokens, args.prefill)?;
         let suspect = comparison.first_bad_position().map(|position| &tokens[..=position]);
-        (examine_with(&mut engine, &prompt, steps, suspect, &lengths)?, Some(comparison))
+        (check_nodes_with(&mut engine, &prompt, steps, suspect, &lengths)?, Some(comparison))
     } else {
         let started = Instant::now();
-        let findings = examine_with(&mut engine, &prompt, steps, None, &lengths)?;
+        let findings = check_nodes_with(&mut engine, &prompt, steps, None, &lengths)?;
         let tokens = &findings.tokens[..findings.tokens.len().min(engine.context())];
         let is_wanted = args.against.is_some() || args.plot.is_some();
         let backend = baseline.backend(tokens.len()).or(is_wanted.then_some(Backend::Cpu));

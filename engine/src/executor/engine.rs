@@ -13,13 +13,13 @@ use super::host_input::HostRows;
 use crate::executor::bucket::most_rows;
 use crate::executor::program::LoadedProgram;
 use crate::kv_cache::KvCache;
-use crate::{Bucket, Bytes, Config, Error, Layout, Memory, Output, Result};
+use crate::{Bucket, Bytes, Config, Error, Memory, ModelLayout, Output, Result};
 
 /// A language model on a device, with its KV cache.
 pub struct Engine {
     session: Session,
     programs: BTreeMap<Bucket, LoadedProgram>,
-    layout: Layout,
+    layout: ModelLayout,
     pub(crate) kv_cache: KvCache,
     pub(crate) host_rows: HostRows,
     files: WeightFiles,
@@ -36,7 +36,7 @@ impl Engine {
     /// prepared.
     pub fn new(model: &Checkpoint, device: Arc<dyn Device>, config: &Config) -> Result<Self> {
         let usual = usual_chunk(device.info(), config)?;
-        let layout = Layout::new(model, config, usual)?;
+        let layout = ModelLayout::new(model, config, usual)?;
         let session = config.session(layout.graph(model)?, device)?;
         Ok(Self {
             chunk: fitting_chunk(
@@ -65,7 +65,7 @@ impl Engine {
         })
     }
 
-    pub fn layout(&self) -> &Layout {
+    pub fn layout(&self) -> &ModelLayout {
         &self.layout
     }
 

@@ -24,7 +24,7 @@ const MAX_WANTED_ROWS: usize = MAX_VERIFY_ROWS / 2;
 /// touches no device.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct Layout {
+pub struct ModelLayout {
     /// The most tokens in one sequence.
     pub context: usize,
     /// How many sequences run at once.
@@ -37,7 +37,7 @@ pub struct Layout {
     pub(crate) drafts: DraftSettings,
 }
 
-impl Layout {
+impl ModelLayout {
     /// Checks the settings against the model, and sizes the pools for steps of up to `chunk`
     /// tokens.
     pub fn new(model: &Checkpoint, config: &Config, chunk: usize) -> Result<Self> {

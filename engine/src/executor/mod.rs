@@ -3,7 +3,7 @@
 //! A *step* is one forward pass over tokens from any number of sequences. Shapes are static, so a
 //! step is padded to the size of a [`Bucket`], and each bucket has a program of its own.
 //!
-//! A [`Layout`] turns the settings into the sizes of the KV cache, and builds the graph: the model,
+//! A [`ModelLayout`] turns the settings into the sizes of the KV cache, and builds the graph: the model,
 //! plus the sampler and the MTP head from `head`. An [`Engine`] owns the session, the programs and
 //! the KV cache. [`Engine::prepare`] compiles and records buckets. [`Engine::step`] takes one
 //! [`StepPart`] for each sequence, writes the inputs, launches the program, and returns a
@@ -23,6 +23,6 @@ mod step;
 pub use bucket::{Bucket, Output};
 pub use engine::{Engine, check_room};
 pub(crate) use engine::{fitting_chunk, usual_chunk};
-pub use layout::Layout;
+pub use layout::ModelLayout;
 pub(crate) use step::StepInputs;
 pub use step::{PendingRead, QueuedStep, StepPart};

@@ -17,7 +17,7 @@ impl Config {
         session.options.watchdog = self.watchdog.clone();
         let strict = (self.mode == Some(Mode::Graph)).then_some(Gate::Refuse);
         session.options.gate = self.gate.or(strict).unwrap_or_default();
-        session.options.cache = self.cache.clone().or(session.options.cache);
+        session.options.cache = self.cache_folder.clone().or(session.options.cache);
         session.options.deadline = self.deadline.unwrap_or(session.options.deadline);
         Ok(session)
     }

@@ -29,7 +29,7 @@ pub struct ExpertCacheOptions {
     /// that runs agree.
     pub costs_folder: Option<PathBuf>,
     /// The bytes of device memory for staging buffers.
-    pub transit: usize,
+    pub staging_bytes: usize,
     /// A saved profile of expert usage, to start from.
     pub profile: Option<PathBuf>,
     /// For an expert cache that is the fallback of another: that one's share, which it need not
@@ -46,7 +46,7 @@ impl Default for ExpertCacheOptions {
             pin: true,
             bus_share: None,
             costs_folder: None,
-            transit: 192 << 20,
+            staging_bytes: 192 << 20,
             profile: None,
             held_elsewhere: 0.0,
             deadline: Options::default().deadline,
@@ -71,17 +71,18 @@ impl ExpertCacheOptions {
 
     /// Returns the most experts of a stack in one upload.
     pub(super) fn batch_len(&self, stack: &Spec) -> usize {
-        (self.transit / MAX_STAGING_BUFFERS / StagingBuffer::stride(stack)).clamp(1, stack.shape[0])
+        (self.staging_bytes / MAX_STAGING_BUFFERS / StagingBuffer::stride(stack))
+            .clamp(1, stack.shape[0])
     }
 
     /// Returns how many staging buffers of `bytes` each to allocate.
     pub(super) fn staging_buffers(&self, bytes: usize) -> usize {
-        (self.transit / bytes).clamp(2, MAX_STAGING_BUFFERS)
+        (self.staging_bytes / bytes).clamp(2, MAX_STAGING_BUFFERS)
     }
 
     /// Shrinks the staging buffers to fit the device's largest buffer.
-    pub(super) fn fit_transit(&mut self, max_buffer: usize) {
-        self.transit = self.transit.min(max_buffer.saturating_mul(MAX_STAGING_BUFFERS));
+    pub(super) fn fit_staging_buffers(&mut self, max_buffer: usize) {
+        self.staging_bytes = self.staging_bytes.min(max_buffer.saturating_mul(MAX_STAGING_BUFFERS));
     }
 }
 

@@ -82,7 +82,7 @@ impl ExpertCache {
             return Ok(gpu);
         }
         options.pin &= bus_of(&*gpu)?.can_pin();
-        options.fit_transit(gpu.info().max_buffer);
+        options.fit_staging_buffers(gpu.info().max_buffer);
         Ok(Arc::new(Self {
             gpu,
             fallback: FallbackWorker::new(fallback, options.deadline)?,

@@ -30,8 +30,8 @@ impl Assignment {
     /// request it gets none if even an empty one would take as much as all its experts.
     pub fn start_expert_cache(&mut self, requested: Option<Amount>) {
         let default = ExpertCacheOptions::default();
-        let transit = default.transit.min((self.limit.usable() / 16) as usize);
-        self.expert_cache = Some(ExpertCacheOptions { share: 0.0, transit, ..default });
+        let staging_bytes = default.staging_bytes.min((self.limit.usable() / 16) as usize);
+        self.expert_cache = Some(ExpertCacheOptions { share: 0.0, staging_bytes, ..default });
         let empty = self.expert_cache_bytes(0.0);
         let share = match requested {
             None => Some(0.0).filter(|_| self.is_expert_only || empty < self.needs.experts),

@@ -8,7 +8,7 @@ use strata_core::{Backing, Graph, Op, Place, Plan, Sizes, Spec};
 
 use super::machine::TargetDevice;
 use crate::memory::share_slots;
-use crate::{Bucket, Config, Layout, Output, Result};
+use crate::{Bucket, Config, ModelLayout, Output, Result};
 
 /// The bytes that one device is asked for, with what its driver rounds them up to.
 #[derive(Clone, Debug, Default)]
@@ -39,7 +39,7 @@ pub(super) struct MemoryNeeds {
 /// no weight.
 pub(super) fn count_needs(
     graph: Graph,
-    layout: &Layout,
+    layout: &ModelLayout,
     config: &Config,
     targets: &[TargetDevice],
 ) -> Result<Vec<MemoryNeeds>> {
@@ -74,7 +74,7 @@ pub(super) fn count_needs(
 
 /// Returns the buckets that an engine with these settings prepares at the start.
 fn expected_buckets(
-    layout: &Layout,
+    layout: &ModelLayout,
     config: &Config,
     chunk: usize,
     graph: &Graph,
@@ -158,7 +158,7 @@ impl MemoryNeeds {
 /// Returns the bytes of a bucket's inputs and outputs on a device. No two programs share them.
 fn io_bytes(
     graph: &Graph,
-    layout: &Layout,
+    layout: &ModelLayout,
     bucket: Bucket,
     device: usize,
     target: &TargetDevice,

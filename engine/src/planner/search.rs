@@ -13,7 +13,7 @@ use super::machine::{Machine, TargetDevice};
 use super::needs::{MemoryNeeds, count_needs};
 use super::refusal::refusal;
 use crate::executor::{fitting_chunk, usual_chunk};
-use crate::{Config, Layout, Result};
+use crate::{Config, ModelLayout, Result};
 
 /// The smallest prefill chunk that the planner picks. Less saves little, and slows prefill much.
 const MIN_CHUNK: usize = 256;
@@ -60,7 +60,7 @@ impl<'a> PlanSearch<'a> {
         let quantized = Config { kv: DType::Int8, ..requested.clone() };
         // Some values of head_dim have no 8-bit form.
         let can_quantize =
-            || requested.may_round_kv && Layout::new(self.model, &quantized, 1).is_ok();
+            || requested.may_round_kv && ModelLayout::new(self.model, &quantized, 1).is_ok();
         let should_quantize = |plan: &CandidatePlan| {
             (1..=plan.sum(|x| x.needs.kv) / 2).contains(&plan.excess()) && can_quantize()
         };
@@ -216,7 +216,7 @@ impl<'a> PlanSearch<'a> {
         let chunk = self.first_chunk(&config, targets, Offload::Nothing)?.min(2 * MIN_CHUNK);
         config.prefill_chunk.get_or_insert(chunk);
         if config.sequences > 1 && config.cache_tokens.is_none() {
-            config.cache_tokens = Some(Layout::new(self.model, &config, chunk)?.context);
+            config.cache_tokens = Some(ModelLayout::new(self.model, &config, chunk)?.context);
         }
         self.attempt(config, targets, Offload::Layers)
     }
@@ -231,7 +231,7 @@ impl<'a> PlanSearch<'a> {
         let is_streamed = offload == Offload::Experts && !targets[0].is_cpu();
         let usual = self.calibration.usual_chunk(targets[0].info(), config, is_streamed)?;
         let usual = usual << config.chunk_doublings;
-        let layout = Layout::new(self.model, config, usual)?;
+        let layout = ModelLayout::new(self.model, config, usual)?;
         let largest =
             targets.iter().map(|target| target.info().max_buffer).min().unwrap_or(usize::MAX);
         Ok(fitting_chunk(&layout.graph(self.model)?, largest, config, usual))
@@ -248,7 +248,7 @@ impl<'a> PlanSearch<'a> {
             Some(_) => usual_chunk(targets[0].info(), &config)?,
             None => self.first_chunk(&config, targets, offload)?,
         };
-        let layout = Layout::new(self.model, &config, chunk)?;
+        let layout = ModelLayout::new(self.model, &config, chunk)?;
         config.context = Some(layout.context);
         config.prefill_chunk = Some(chunk.min(layout.context * layout.sequences));
         config.layers = self.requested.layers.clone();
@@ -276,7 +276,7 @@ impl<'a> PlanSearch<'a> {
     fn evaluate(
         &self,
         mut config: Config,
-        layout: &Layout,
+        layout: &ModelLayout,
         graph: &Graph,
         targets: &[TargetDevice],
         offload: Offload,

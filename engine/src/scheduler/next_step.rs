@@ -87,12 +87,8 @@ impl Batch {
             let start = engine.kv_cache.len(state.sequence);
             if count > 0 && engine.kv_cache.make_room(state.sequence, count) {
                 let tokens = state.tokens[start..][..count].to_vec();
-                scheduled.push(ScheduledRequest::new(
-                    state,
-                    start,
-                    tokens,
-                    usize::from(count == backlog),
-                ));
+                let wanted = usize::from(count == backlog);
+                scheduled.push(ScheduledRequest::new(state, start, tokens, wanted));
                 room -= count;
             }
         }

@@ -19,7 +19,7 @@ fn refusal(device: &Arc<dyn Device>) -> Error {
     let cache = tempfile::tempdir().unwrap();
     let mut engine = engine("gpt-oss", device, |config| {
         (config.split, config.mode) = (Some(Split::Tensor), Some(Mode::Graph));
-        config.cache = Some(cache.path().into());
+        config.cache_folder = Some(cache.path().into());
     });
     let generation = engine.generate(Request::new(vec![1, 2, 3], 2), |_, _| {});
     generation.and_then(|tokens| tokens.collect::<Result<Vec<_>, _>>()).unwrap_err()
@@ -131,7 +131,7 @@ fn a_peer_copy_that_is_wrong_is_refused_or_gives_way_to_the_host() {
     let cache = tempfile::tempdir().unwrap();
     let logits = |device| {
         let mut engine =
-            engine("gpt-oss", device, |config| config.cache = Some(cache.path().into()));
+            engine("gpt-oss", device, |config| config.cache_folder = Some(cache.path().into()));
         bits(&generate(&mut engine, Request::new(vec![1, 2, 3], 3)).1)
     };
     assert!(logits(&device) == logits(&cpu()));

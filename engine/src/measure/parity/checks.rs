@@ -34,18 +34,18 @@ enum ParityCheck<'a> {
 ///
 /// It decodes `steps` tokens after `prompt`, and two after `long`, which by default fills two
 /// whole chunks. Where time runs out it checks fewer launches, and the [`Findings`] say so.
-pub fn examine(
+pub fn check_nodes(
     engine: &mut Engine,
     prompt: &[u32],
     steps: usize,
     long: Option<&[u32]>,
 ) -> Result<Findings> {
-    examine_with(engine, prompt, steps, long, &[])
+    check_nodes_with(engine, prompt, steps, long, &[])
 }
 
-/// Checks as [`examine`] does, and then decodes `steps` tokens after random prompts of those
+/// Checks as [`check_nodes`] does, and then decodes `steps` tokens after random prompts of those
 /// `lengths`, as concurrent sequences.
-pub fn examine_with(
+pub fn check_nodes_with(
     engine: &mut Engine,
     prompt: &[u32],
     steps: usize,
@@ -181,7 +181,7 @@ impl ParityChecker<'_> {
 
 /// Tests the gate itself, on a tensor split: shows its probe a decode step whose recording lacks a
 /// reduction. Returns the gate's refusal, or `None` if the probe has missed the fault.
-pub fn drill(engine: &mut Engine) -> Result<Option<String>> {
+pub fn probe_faulty_recording(engine: &mut Engine) -> Result<Option<String>> {
     let bucket = Bucket::holding(engine.sequences(), engine.sequences(), Output::Token);
     engine.prepare([bucket])?;
     match engine.program(bucket)?.probe_without_a_reduction() {
