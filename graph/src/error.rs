@@ -2,6 +2,7 @@ use std::time::Duration;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// A failure to build, plan or run a graph.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -73,7 +74,7 @@ impl Error {
         Some(cause.into())
     }
 
-    /// Whether a program whose recording failed in this way can still run eagerly.
+    /// Returns whether a program whose recording failed in this way can still run eagerly.
     pub(crate) fn spares_eager_mode(&self) -> bool {
         matches!(self, Self::Wrong(_) | Self::OutOfMemory { .. } | Self::Unsupported(_))
     }

@@ -43,6 +43,16 @@ fn read_json(path: &str) -> Vec<Value> {
     serde_json::from_slice(&std::fs::read(fixture(path)).unwrap()).unwrap()
 }
 
+#[test]
+fn a_graph_file_has_a_layer_for_each_first_number_in_its_names() {
+    let mut settings = tiny("gpt2");
+    settings.set("graph.max_tokens=128").unwrap();
+    let model = Checkpoint::open(&settings.model, |_| {}).unwrap();
+    let engine = Engine::new(&model, cpu(), &Config::default()).unwrap();
+    let names = Vec::from_iter(engine.graph().layers().into_iter().map(|layer| layer.name));
+    assert_eq!(names, ["", "h.0", "h.1", ""]);
+}
+
 on_backends!(tiny_gpt2: reference, cpu, wgpu);
 fn tiny_gpt2(device: Arc<dyn Device>) {
     let mut settings = tiny("gpt2");

@@ -1,6 +1,9 @@
+//! Builds graphs one checked node at a time.
+
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::infer;
 use crate::{
@@ -12,20 +15,28 @@ use crate::{
 #[derive(Default)]
 pub struct Builder {
     graph: RefCell<Graph>,
-    path: RefCell<Vec<String>>,
-    /// Versions of state that have been changed in place.
+    /// The open scopes, outermost first.
+    scopes: RefCell<Vec<OpenScope>>,
+    /// Each version of state that has been changed in place, with the op that changed it.
     overwritten: RefCell<HashMap<Value, &'static str>>,
     constants: RefCell<HashMap<String, Value>>,
     part: Cell<usize>,
 }
 
-/// Puts a name on the path of every node that is added while it lives.
+/// A scope that has not been dropped yet.
+struct OpenScope {
+    /// The names of this scope and those around it, joined by dots.
+    path: String,
+    layer: Option<Arc<str>>,
+}
+
+/// A guard that keeps a [`Builder::scope`] or a [`Builder::layer`] open until it is dropped.
 #[must_use]
 pub struct Scope<'a>(&'a Builder);
 
 impl Drop for Scope<'_> {
     fn drop(&mut self) {
-        self.0.path.borrow_mut().pop();
+        self.0.scopes.borrow_mut().pop();
     }
 }
 
@@ -38,8 +49,10 @@ pub struct Paging {
     pub page_size: usize,
 }
 
-/// How the rows of a step form runs that carry recurrent state, which is `F32` `[slots, ..]`. Both
-/// are ids `[T]`. The rows of a run are adjacent and in order.
+/// The inputs that group a step's rows into runs, along which recurrent state is carried.
+///
+/// The state is `F32` `[slots, ..]`, and both inputs are ids `[T]`. The rows of a run are adjacent
+/// and in order.
 #[derive(Clone, Copy, Debug)]
 pub struct Runs {
     /// [`crate::PADDING`] to carry on from the row before, or else the slot that the row starts
@@ -59,14 +72,32 @@ impl Builder {
         self.graph.into_inner()
     }
 
+    /// Opens a scope, whose name is a prefix of the names of the nodes that are added in it.
+    ///
+    /// Outside any layer, a scope with a number in its name, such as `block.3` or `block.3.mlp`,
+    /// also opens the layer `block.3`.
     pub fn scope(&self, name: impl Into<String>) -> Scope<'_> {
-        self.path.borrow_mut().push(name.into());
+        let path = self.path_to(&name.into());
+        let layer = self.open_layer().or_else(|| up_to_first_number(&path).map(Arc::from));
+        self.scopes.borrow_mut().push(OpenScope { path, layer });
         Scope(self)
     }
 
-    /// Opens a [`Self::scope`] whose nodes are one layer, which a split keeps on one device.
+    /// Opens a [`Self::scope`] and declares that its nodes are one layer, whatever its name. A
+    /// layer split keeps them on one device. See [`Graph::layers`].
     pub fn layer(&self, name: impl Into<String>) -> Scope<'_> {
-        self.scope(name)
+        let path = self.path_to(&name.into());
+        let layer = Some(path.as_str().into());
+        self.scopes.borrow_mut().push(OpenScope { path, layer });
+        Scope(self)
+    }
+
+    /// Puts each node so far that has no layer into the one that its name gives, up to its first
+    /// number: `h.3.up` goes into `h.3`. It is for readers of file formats that define layers so.
+    pub fn declare_numbered_layers(&self) {
+        for node in self.graph.borrow_mut().nodes.iter_mut().filter(|node| node.layer.is_none()) {
+            node.layer = up_to_first_number(&node.name).map(Arc::from);
+        }
     }
 
     /// Starts another function within the graph, such as a draft head, which may share the weights
@@ -79,12 +110,13 @@ impl Builder {
         Ok(node(&self.graph.borrow(), value)?.ty.clone())
     }
 
+    /// Declares an input, which the caller writes before each run. Scopes do not prefix its name.
     pub fn input(&self, name: &str, dtype: DType, shape: Vec<Dim>) -> Result<Value> {
         if self.graph.borrow().input_named.contains_key(name) {
-            return Err(fault(name, "there is already an input of that name"));
+            return Err(node_error(name, "there is already an input of that name"));
         }
         if !matches!(dtype, DType::F32 | DType::U32) {
-            return Err(fault(name, format!("an input is f32 or u32, not {dtype}")));
+            return Err(node_error(name, format!("an input is f32 or u32, not {dtype}")));
         }
         self.declare(name, Op::Input, Type { dtype, shape })
     }
@@ -93,30 +125,32 @@ impl Builder {
         self.graph.borrow().input_named.get(name).copied()
     }
 
+    /// Returns the most recently added node that `is_wanted` accepts.
     pub(crate) fn find_latest(&self, is_wanted: impl Fn(&Node) -> bool) -> Option<Value> {
         self.graph.borrow().nodes.iter().rposition(is_wanted).map(Value)
     }
 
+    /// Declares state, such as a KV cache, which starts as zeros and persists between runs.
     pub fn state(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<Value> {
         let name = self.path_to(name);
         // Devices write whole 32-bit words, so two entries must never share one.
-        let suits = match (dtype, shape) {
+        let is_valid = match (dtype, shape) {
             (DType::F32, [_, _, ..]) => true,
             (DType::F16, [_, .., len]) => len.is_multiple_of(2),
             (DType::Int8, [_, .., len]) => len.is_multiple_of(dtype.block_len()),
             _ => false,
         };
-        if !suits {
+        if !is_valid {
             let needs = "state has two or more axes, and is f32, or f16 with an even last axis, or \
                          int8 with one that divides by 32";
-            return Err(fault(&name, format!("{needs}; found {dtype} {shape:?}")));
+            return Err(node_error(&name, format!("{needs}; found {dtype} {shape:?}")));
         }
         let shape = shape.iter().map(|&len| len.into()).collect();
         self.declare(&name, Op::State, Type { dtype, shape })
     }
 
-    /// A weight or any other fixed tensor. Its name is taken as it is, outside any scope. Given
-    /// again under that name it is the same value, and so one copy on the device.
+    /// Adds a weight or any other fixed tensor. Scopes do not prefix its name. Adding the same
+    /// tensor under the same name again returns the same value, so the device holds one copy.
     pub fn constant(&self, name: &str, tensor: Tensor) -> Value {
         if let Some(&known) = self.constants.borrow().get(name)
             && matches!(&self.graph.borrow()[known].op, Op::Constant(x) if x.is_same(&tensor))
@@ -133,13 +167,14 @@ impl Builder {
         self.constant(&value.to_string(), Tensor::scalar(value))
     }
 
+    /// Gives a value a name by which it can be read after a run.
     pub fn output(&self, name: &str, value: Value) -> Result<()> {
         let mut graph = self.graph.borrow_mut();
         if node(&graph, value)?.is_state() {
-            return Err(fault(name, "state cannot be an output; gather from it"));
+            return Err(node_error(name, "state cannot be an output; gather from it"));
         }
         if graph.output_named.contains_key(name) {
-            return Err(fault(name, "there is already an output of that name"));
+            return Err(node_error(name, "there is already an output of that name"));
         }
         graph.output_named.insert(name.into(), value);
         graph.outputs.push((name.into(), value));
@@ -151,6 +186,7 @@ impl Builder {
         self.apply_named(op.name(), op, inputs)
     }
 
+    /// Adds a node with a name of the caller's choice, after checking that its inputs suit its op.
     pub fn apply_named(&self, name: &str, op: Op, inputs: &[Value]) -> Result<Value> {
         let name = self.path_to(name);
         let ty = {
@@ -159,9 +195,12 @@ impl Builder {
             if let Some(&old) = inputs.iter().find(|x| self.overwritten.borrow().contains_key(x)) {
                 let state = &graph[graph.owner(old)].name;
                 let change = self.overwritten.borrow()[&old];
-                return Err(fault(&name, format!("reads \"{state}\" as it was before a {change}")));
+                return Err(node_error(
+                    &name,
+                    format!("reads \"{state}\" as it was before a {change}"),
+                ));
             }
-            infer::result_type(&op, &nodes).map_err(|message| fault(&name, message))?
+            infer::result_type(&op, &nodes).map_err(|message| node_error(&name, message))?
         };
         if op.changes_state() {
             self.overwritten.borrow_mut().insert(inputs[0], op.name());
@@ -170,17 +209,26 @@ impl Builder {
     }
 
     fn declare(&self, name: &str, op: Op, ty: Type) -> Result<Value> {
-        infer::check_shape(&ty.shape).map_err(|message| fault(name, message))?;
+        infer::check_shape(&ty.shape).map_err(|message| node_error(name, message))?;
         Ok(self.push(name.into(), op, &[], ty))
     }
 
     fn push(&self, name: String, op: Op, inputs: &[Value], ty: Type) -> Value {
-        let (inputs, part) = (inputs.to_vec(), self.part.get());
-        self.graph.borrow_mut().push(Node { name, op, inputs, ty, device: 0, part })
+        let inputs = inputs.to_vec();
+        let part = self.part.get();
+        let layer = self.open_layer();
+        self.graph.borrow_mut().push(Node { name, op, inputs, ty, device: 0, part, layer })
+    }
+
+    fn open_layer(&self) -> Option<Arc<str>> {
+        self.scopes.borrow().last()?.layer.clone()
     }
 
     fn path_to(&self, name: &str) -> String {
-        self.path.borrow().iter().map(String::as_str).chain([name]).collect::<Vec<_>>().join(".")
+        self.scopes
+            .borrow()
+            .last()
+            .map_or_else(|| name.into(), |scope| format!("{}.{name}", scope.path))
     }
 }
 
@@ -288,11 +336,12 @@ impl Builder {
         self.apply(Op::Rope(style), &[x, rotations])
     }
 
-    /// Attention among the rows of one sequence, with no cache.
+    /// Adds attention among the rows of one sequence, with no KV cache.
     pub fn attention(&self, qkv: [Value; 3], causal: bool, settings: Attention) -> Result<Value> {
         self.apply(Op::Attention { settings, keys: Keys::Rows { causal }, sinks: false }, &qkv)
     }
 
+    /// Adds attention to keys and values in a paged KV cache.
     pub fn paged_attention(
         &self,
         [q, k, v]: [Value; 3],
@@ -332,10 +381,23 @@ impl Builder {
     }
 }
 
+/// Returns a dotted path up to and including its first part that is a number.
+fn up_to_first_number(path: &str) -> Option<&str> {
+    let mut end = 0;
+    for part in path.split('.') {
+        end += part.len();
+        if part.parse::<usize>().is_ok() {
+            return Some(&path[..end]);
+        }
+        end += 1;
+    }
+    None
+}
+
 fn node(graph: &Graph, value: Value) -> Result<&Node> {
     graph.nodes.get(value.0).ok_or_else(|| Error::Input("a value is from another builder".into()))
 }
 
-fn fault(node: &str, message: impl Into<String>) -> Error {
+fn node_error(node: &str, message: impl Into<String>) -> Error {
     Error::Node { node: node.into(), message: message.into() }
 }

@@ -1,4 +1,5 @@
-//! The codebooks of the IQ formats, whose blocks name a few weights at a time by their place in one.
+//! The codebooks of the IQ formats, whose blocks store a few weights at a time as an index into
+//! one.
 //!
 //! They are constants of the formats, and come from ggml: copyright the ggml authors, MIT licence.
 
@@ -15,6 +16,7 @@ pub struct Codebook {
 }
 
 impl Codebook {
+    /// Returns the codebook of a format, if it has one.
     pub const fn of(dtype: DType) -> Option<&'static Self> {
         match dtype {
             DType::IQ1_S | DType::IQ1_M => Some(&IQ1),
@@ -31,6 +33,7 @@ impl Codebook {
         self.digits.len() / 4
     }
 
+    /// Returns weight `i` of an entry.
     pub const fn weight(&self, entry: usize, i: usize) -> i8 {
         let per_digit = self.width / 4;
         let digit = match self.digits[4 * entry + i / per_digit] {

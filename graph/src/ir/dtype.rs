@@ -1,3 +1,5 @@
+//! Element types, including the quantized block formats.
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -73,8 +75,8 @@ impl DType {
         Self::F8_E4M3,
     ];
 
-    /// Name, elements in a block, and bytes in a block.
-    const fn hyperparameters(self) -> (&'static str, usize, usize) {
+    /// Returns the name, the elements in a block, and the bytes in a block.
+    const fn layout(self) -> (&'static str, usize, usize) {
         match self {
             Self::F32 => ("f32", 1, 4),
             Self::F16 => ("f16", 1, 2),
@@ -107,22 +109,22 @@ impl DType {
     }
 
     pub const fn name(self) -> &'static str {
-        self.hyperparameters().0
+        self.layout().0
     }
 
     pub const fn block_len(self) -> usize {
-        self.hyperparameters().1
+        self.layout().1
     }
 
     pub const fn block_bytes(self) -> usize {
-        self.hyperparameters().2
+        self.layout().2
     }
 
     pub const fn is_quantized(self) -> bool {
         self.block_len() > 1
     }
 
-    /// The size of `len` elements, which must be whole blocks.
+    /// Returns the size of `len` elements, which must be whole blocks.
     pub const fn bytes(self, len: usize) -> usize {
         len / self.block_len() * self.block_bytes()
     }

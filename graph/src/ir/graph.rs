@@ -1,4 +1,7 @@
+//! The graph and its nodes.
+
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use crate::{Error, Op, Result, Type};
 
@@ -7,39 +10,42 @@ use crate::{Error, Op, Result, Type};
 pub struct Value(pub(crate) usize);
 
 impl Value {
-    /// The node's place in [`Graph::nodes`].
+    /// Returns the node's index in [`Graph::nodes`].
     pub fn index(self) -> usize {
         self.0
     }
 }
 
+/// One op applied to earlier values.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Node {
-    /// A path such as `block.3.matmul`. Only inputs have to have names of their own.
+    /// A path such as `block.3.matmul`. Only the names of inputs have to be unique.
     pub name: String,
     pub op: Op,
     pub inputs: Vec<Value>,
     pub ty: Type,
-    /// Its place in a [`crate::Group`], once a [`crate::Placement`] has been applied.
+    /// The index of its device in a [`crate::Group`], once a [`crate::Placement`] has been applied.
     pub device: usize,
-    /// See [`crate::Builder::new_part`].
+    /// The part of the graph that it belongs to. See [`crate::Builder::new_part`].
     pub part: usize,
+    /// The name of the layer that it was added in, if any. See [`crate::Builder::layer`].
+    pub layer: Option<Arc<str>>,
 }
 
 impl Node {
-    /// Whether the value is a version of some state.
+    /// Returns whether the value is a version of some state.
     pub fn is_state(&self) -> bool {
         matches!(self.op, Op::State | Op::Scatter)
     }
 }
 
-/// Checked nodes, each after its inputs. A [`crate::Builder`] makes one.
+/// A list of checked nodes, each after its inputs. A [`crate::Builder`] makes one.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     pub(crate) outputs: Vec<(String, Value)>,
-    /// These three spare a search, which would make large graphs take quadratic time.
+    /// This and the two maps below are indexes. Searching instead would take quadratic time.
     pub(crate) owners: Vec<Value>,
     pub(crate) input_named: HashMap<String, Value>,
     pub(crate) output_named: HashMap<String, Value>,
@@ -71,7 +77,7 @@ impl Graph {
         self.output_named.get(name).copied().ok_or_else(|| missing("output", name, self.outputs()))
     }
 
-    /// The value whose memory `value` shares: a reshape and a scatter make no copy.
+    /// Returns the value whose memory `value` shares, since a reshape and a scatter make no copy.
     pub fn owner(&self, value: Value) -> Value {
         self.owners[value.0]
     }
@@ -87,7 +93,7 @@ impl Graph {
         value
     }
 
-    /// For each node, whether `outputs`, or a change of state in their parts, depends on it.
+    /// Returns for each node whether `outputs`, or a change of state in their parts, depends on it.
     pub(crate) fn needed_for(&self, outputs: &[Value]) -> Vec<bool> {
         let is_run = |part| outputs.is_empty() || outputs.iter().any(|&x| self[x].part == part);
         let is_effect = |node: &Node| node.op.changes_state() && is_run(node.part);

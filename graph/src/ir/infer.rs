@@ -1,22 +1,25 @@
-//! The type of each op's result, or what is wrong with its inputs.
+//! Type inference: the type of each op's result, or what is wrong with its inputs.
 
 use crate::ir::shape::bracketed;
 use crate::sampling::SETTINGS_WORDS;
 use crate::{Attention, DType, Dim, Keys, Node, Op, PagedBlocks, Type};
 
-type Checked<T> = Result<T, String>;
+/// A result whose error is a message, to which the builder adds the node's name.
+type Inferred<T> = Result<T, String>;
 
 const MAX_RANK: usize = 6;
-/// Routing keeps a counter or a score for each in workgroup memory.
+/// The limit on experts, because routing keeps a counter or a score for each in workgroup memory.
 const MAX_EXPERTS: usize = 1024;
-/// A thread keeps the rows that a convolution reaches back to in registers.
+/// The limit on the rows that a convolution reaches back to, which a thread keeps in registers.
 const MAX_HISTORY: usize = 64;
-/// And a team of threads keeps some columns of the delta rule's matrix there.
+/// The limit on the delta rule's key size, because columns of its matrix are kept in registers.
 const MAX_KEY_LEN: usize = 512;
-/// Choosing blocks keeps a row's heads in workgroup memory.
+/// The limit on an indexer's query, because selecting blocks keeps a row's heads in workgroup
+/// memory.
 const MAX_INDEX_QUERY: usize = 2048;
 
-pub(crate) fn result_type(op: &Op, inputs: &[&Node]) -> Checked<Type> {
+/// Returns the type of `op` applied to `inputs`, or says why they do not suit it.
+pub(crate) fn result_type(op: &Op, inputs: &[&Node]) -> Inferred<Type> {
     check_kinds(op, inputs)?;
     if let Op::Reshape(to) = op {
         check_shape(to)?;
@@ -37,7 +40,7 @@ pub(crate) fn result_type(op: &Op, inputs: &[&Node]) -> Checked<Type> {
     Ok(Type { dtype, shape })
 }
 
-pub(crate) fn check_shape(shape: &[Dim]) -> Checked<()> {
+pub(crate) fn check_shape(shape: &[Dim]) -> Inferred<()> {
     let fixed = shape.iter().filter_map(Dim::fixed).collect();
     crate::Spec::new(DType::F32, fixed).map_err(|error| error.to_string())?;
     require(shape.len() <= MAX_RANK, || {
@@ -45,8 +48,9 @@ pub(crate) fn check_shape(shape: &[Dim]) -> Checked<()> {
     })
 }
 
+/// What an op accepts as one of its inputs, apart from the shape.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+enum InputKind {
     Floats,
     Ids,
     State,
@@ -57,8 +61,8 @@ enum Kind {
     Constant,
 }
 
-fn expected_kinds(op: &Op) -> Vec<Kind> {
-    use Kind::*;
+fn expected_kinds(op: &Op) -> Vec<InputKind> {
+    use InputKind::*;
     match op {
         Op::Input | Op::State | Op::Constant(_) | Op::Iota(_) => vec![],
         Op::Unary(_) | Op::Reduce { .. } | Op::Softmax => vec![Floats],
@@ -90,26 +94,27 @@ fn expected_kinds(op: &Op) -> Vec<Kind> {
     }
 }
 
-fn check_kinds(op: &Op, inputs: &[&Node]) -> Checked<()> {
+fn check_kinds(op: &Op, inputs: &[&Node]) -> Inferred<()> {
     let kinds = expected_kinds(op);
     require(kinds.len() == inputs.len(), || {
         format!("{} takes {} inputs, found {}", op.name(), kinds.len(), inputs.len())
     })?;
     for (kind, input) in kinds.into_iter().zip(inputs) {
-        let (state, ids) = (input.is_state(), input.ty.dtype == DType::U32);
+        let state = input.is_state();
+        let ids = input.ty.dtype == DType::U32;
         let is_int8 = input.ty.dtype == DType::Int8;
-        let (suits, needs) = match kind {
-            Kind::Floats => (!state && !ids, "floats"),
-            Kind::Ids => (ids, "u32 ids"),
-            Kind::Constant => (!ids && matches!(input.op, Op::Constant(_)), "a stored weight"),
-            Kind::State => (state, "state"),
-            Kind::FloatState => (state && !is_int8, "f32 or f16 state"),
-            Kind::FullState => (state && input.ty.dtype == DType::F32, "f32 state"),
-            Kind::FloatsOrIds => (!state, "floats or ids"),
-            Kind::FloatsOrState => (!ids && !is_int8, "floats, or f32 or f16 state"),
+        let (is_valid, needs) = match kind {
+            InputKind::Floats => (!state && !ids, "floats"),
+            InputKind::Ids => (ids, "u32 ids"),
+            InputKind::Constant => (!ids && matches!(input.op, Op::Constant(_)), "a stored weight"),
+            InputKind::State => (state, "state"),
+            InputKind::FloatState => (state && !is_int8, "f32 or f16 state"),
+            InputKind::FullState => (state && input.ty.dtype == DType::F32, "f32 state"),
+            InputKind::FloatsOrIds => (!state, "floats or ids"),
+            InputKind::FloatsOrState => (!ids && !is_int8, "floats, or f32 or f16 state"),
         };
-        require(suits, || {
-            let is_misplaced = state && kind != Kind::FullState && !is_int8;
+        require(is_valid, || {
+            let is_misplaced = state && kind != InputKind::FullState && !is_int8;
             let found =
                 if is_misplaced { "state, which gather reads" } else { input.ty.dtype.name() };
             format!("{} needs {needs}, but \"{}\" is {found}", op.name(), input.name)
@@ -118,20 +123,21 @@ fn check_kinds(op: &Op, inputs: &[&Node]) -> Checked<()> {
     Ok(())
 }
 
-/// The error says what the op needs.
-fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Checked<Vec<Dim>> {
+/// Returns the shape of an op's result. The error says what shapes the op needs.
+fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Inferred<Vec<Dim>> {
     match (op, shapes) {
         (Op::Iota(len), _) => Ok(vec![len.clone()]),
         (Op::Unary(_), [x]) => Ok(x.to_vec()),
         (Op::Binary(_), [a, b]) => broadcast(a, b).ok_or("shapes that broadcast".into()),
         (Op::Reduce { axis, .. }, [x]) => with_axis(x, *axis, 1),
-        (Op::Softmax, [x]) => keep(x, !x.is_empty(), "at least one axis"),
+        (Op::Softmax, [x]) => shape_if(x, !x.is_empty(), "at least one axis"),
         (Op::Norm { eps, .. }, [x, weight]) => {
             require(eps.is_finite() && *eps >= 0.0, || format!("an eps of 0 or more, not {eps}"))?;
-            keep(x, weight.len() == 1 && x.last() == weight.last(), "[.., N] and [N]")
+            shape_if(x, weight.len() == 1 && x.last() == weight.last(), "[.., N] and [N]")
         }
         (Op::Reshape(to), [x]) => {
-            keep(to, factors(x) == factors(to), &format!("as many elements as {}", bracketed(to)))
+            let needs = format!("as many elements as {}", bracketed(to));
+            shape_if(to, factors(x) == factors(to), &needs)
         }
         (Op::Transpose { axes }, [x]) => {
             let each_once = axes.len() == x.len() && (0..x.len()).all(|axis| axes.contains(&axis));
@@ -159,7 +165,7 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Checked<Vec<Dim>> {
         (Op::Scatter, [state, entries, slots]) => {
             let fits = matches!((state, slots), ([_, entry @ ..], [rows])
                 if entries.split_first() == Some((rows, entry)));
-            keep(state, fits, "[S, ..] and [T, ..] and [T]")
+            shape_if(state, fits, "[S, ..] and [T, ..] and [T]")
         }
         (Op::MatMul, [[rows @ .., k], [n, depth]]) if k == depth => {
             Ok([rows, std::slice::from_ref(n)].concat())
@@ -172,7 +178,7 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Checked<Vec<Dim>> {
         (Op::TopK { k }, _) => Err(format!("[T, E] with {k} <= E <= {MAX_EXPERTS}")),
         (Op::Pick, [x, ids]) => {
             let fits = matches!((x, ids), ([rows, _], [same, _]) if rows == same);
-            keep(ids, fits, "[T, E] and [T, k]")
+            shape_if(ids, fits, "[T, E] and [T, k]")
         }
         (Op::ExpertMatMul { .. }, [x, w, ids, bias @ ..]) => expert_matmul(x, w, ids, bias.first())
             .ok_or_else(|| {
@@ -192,7 +198,7 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Checked<Vec<Dim>> {
             let fits = matches!((x, rotations),
                 ([t, _, Dim::Fixed(d)], [rows, Dim::Fixed(2), Dim::Fixed(f)])
                 if t == rows && 2 * f <= *d);
-            keep(x, fits, "[T, H, D] and [T, 2, F] with 2 * F <= D")
+            shape_if(x, fits, "[T, H, D] and [T, 2, F] with 2 * F <= D")
         }
         (Op::Attention { settings, keys, sinks }, [q, k, v, rest @ ..]) => {
             attention(settings, *keys, [q, k, v], rest, *sinks)
@@ -206,7 +212,7 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Checked<Vec<Dim>> {
         }
         (Op::BlockIds { len }, [ids]) => {
             let fits = ids.len() == 1 && (1..=u32::MAX as usize).contains(len);
-            keep(ids, fits, "[T] and blocks of 1 or more")
+            shape_if(ids, fits, "[T] and blocks of 1 or more")
         }
         (Op::BlockMean { len }, [[Dim::Fixed(slots), entry @ ..], ids @ [_]])
             if slots.is_multiple_of(*len) =>
@@ -220,10 +226,11 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Checked<Vec<Dim>> {
         }
         (Op::BlockAttention { blocks, scale }, [q, k, v, table @ .., chosen]) => {
             blocks_in_page(*blocks)?;
-            let (settings, page_size) = (Attention { scale: *scale, window: None }, blocks.page_size);
+            let settings = Attention { scale: *scale, window: None };
+            let page_size = blocks.page_size;
             let shape = attention(&settings, Keys::Paged { page_size }, [q, k, v], table, false)?;
             let fits = matches!(chosen, [rows, Dim::Fixed(_)] if *rows == q[0]);
-            keep(&shape, fits, "chosen [T, count]")
+            shape_if(&shape, fits, "chosen [T, count]")
         }
         (
             Op::Sample { vocabulary },
@@ -242,7 +249,7 @@ fn attention(
     [q, k, v]: [&[Dim]; 3],
     rest: &[&[Dim]],
     sinks: bool,
-) -> Checked<Vec<Dim>> {
+) -> Inferred<Vec<Dim>> {
     let needs = "q [T, H, D] with k and v [S, KV, D], where KV divides H";
     let ([rows, Dim::Fixed(heads), d @ Dim::Fixed(_)], [slots, Dim::Fixed(kv_heads), k_d]) = (q, k)
     else {
@@ -255,26 +262,26 @@ fn attention(
     match keys {
         Keys::Rows { causal } => {
             require(causal || settings.window.is_none(), || "a causal mask for a window".into())?;
-            keep(q, rows == slots, "as many rows in k and v as in q")
+            shape_if(q, rows == slots, "as many rows in k and v as in q")
         }
         Keys::Paged { page_size } => {
             let whole_pages = slots.fixed().is_some_and(|len| len.is_multiple_of(page_size));
             require(whole_pages, || format!("state that is whole pages of {page_size}"))?;
             let fits = rest[0] == &q[..1] && rest[1] == &q[..1] && rest[2].len() == 2;
-            keep(q, fits, "positions [T], sequences [T] and pages [N, P]")
+            shape_if(q, fits, "positions [T], sequences [T] and pages [N, P]")
         }
     }
 }
 
-fn convolve(dilation: usize, [state, x, weight]: [&[Dim]; 3]) -> Checked<Vec<Dim>> {
+fn convolve(dilation: usize, [state, x, weight]: [&[Dim]; 3]) -> Inferred<Vec<Dim>> {
     let fits = matches!((state, x, weight),
         ([_, Dim::Fixed(history @ ..=MAX_HISTORY), c], [_, x_c], [weight_c, Dim::Fixed(taps)])
         if c == x_c && c == weight_c && (taps - 1).checked_mul(dilation) == Some(*history));
     let needs = format!("state [S, N, C], [T, C] and [C, K], with N = (K - 1) * {dilation}");
-    keep(x, fits, &format!("{needs} <= {MAX_HISTORY}"))
+    shape_if(x, fits, &format!("{needs} <= {MAX_HISTORY}"))
 }
 
-fn delta_rule([state, qkv, decay, beta]: [&[Dim]; 4]) -> Checked<Vec<Dim>> {
+fn delta_rule([state, qkv, decay, beta]: [&[Dim]; 4]) -> Inferred<Vec<Dim>> {
     use Dim::Fixed;
     let needs = || "state [S, H, Dk, Dv] and [T, 2 * Hk * Dk + H * Dv], where Hk divides H".into();
     let (&[_, Fixed(heads), Fixed(key_len), Fixed(len)], [rows, Fixed(width)]) = (state, qkv)
@@ -287,20 +294,20 @@ fn delta_rule([state, qkv, decay, beta]: [&[Dim]; 4]) -> Checked<Vec<Dim>> {
         format!("Dk and Dv that divide by 4, with Dk <= {MAX_KEY_LEN}")
     })?;
     let shape = [rows.clone(), Fixed(heads), Fixed(len)];
-    keep(&shape, decay == &shape[..2] && beta == decay, "log_decay and beta [T, H]")
+    shape_if(&shape, decay == &shape[..2] && beta == decay, "log_decay and beta [T, H]")
 }
 
-fn with_runs(result: Vec<Dim>, runs: [&[Dim]; 2]) -> Checked<Vec<Dim>> {
-    keep(&result, runs == [&result[..1]; 2], "from and to [T]")
+fn with_runs(result: Vec<Dim>, runs: [&[Dim]; 2]) -> Inferred<Vec<Dim>> {
+    shape_if(&result, runs == [&result[..1]; 2], "from and to [T]")
 }
 
-fn blocks_in_page(PagedBlocks { len, page_size }: PagedBlocks) -> Checked<usize> {
+fn blocks_in_page(PagedBlocks { len, page_size }: PagedBlocks) -> Inferred<usize> {
     let fits = page_size > 0 && page_size.is_multiple_of(len);
     require(fits, || format!("pages of whole blocks of {len}, not of {page_size}"))?;
     Ok(page_size / len)
 }
 
-fn top_blocks(blocks: PagedBlocks, [q, keys]: [&[Dim]; 2], table: &[&[Dim]]) -> Checked<()> {
+fn top_blocks(blocks: PagedBlocks, [q, keys]: [&[Dim]; 2], table: &[&[Dim]]) -> Inferred<()> {
     let fits = matches!((q, keys), ([_, Dim::Fixed(heads), d @ Dim::Fixed(len)], [_, Dim::Fixed(1), k_d])
         if d == k_d && len.is_multiple_of(8) && heads * len <= MAX_INDEX_QUERY);
     require(fits, || {
@@ -336,23 +343,24 @@ fn broadcast(a: &[Dim], b: &[Dim]) -> Option<Vec<Dim>> {
     Some(shape)
 }
 
-/// The product of a shape: its fixed part, and its names in order.
+/// Returns the product of a shape, as its fixed part and its sorted names.
 fn factors(shape: &[Dim]) -> (usize, Vec<&Dim>) {
     let mut names: Vec<_> = shape.iter().filter(|dim| dim.fixed().is_none()).collect();
     names.sort();
     (shape.iter().filter_map(Dim::fixed).product(), names)
 }
 
-fn with_axis(shape: &[Dim], axis: usize, len: usize) -> Checked<Vec<Dim>> {
+fn with_axis(shape: &[Dim], axis: usize, len: usize) -> Inferred<Vec<Dim>> {
     let mut shape = shape.to_vec();
     *shape.get_mut(axis).ok_or_else(|| format!("an axis {axis}"))? = len.into();
     Ok(shape)
 }
 
-fn keep(shape: &[Dim], fits: bool, needs: &str) -> Checked<Vec<Dim>> {
+/// Returns `shape` if the inputs fit, and otherwise `needs` as the error.
+fn shape_if(shape: &[Dim], fits: bool, needs: &str) -> Inferred<Vec<Dim>> {
     require(fits, || needs.into()).map(|()| shape.to_vec())
 }
 
-fn require(holds: bool, message: impl FnOnce() -> String) -> Checked<()> {
+fn require(holds: bool, message: impl FnOnce() -> String) -> Inferred<()> {
     if holds { Ok(()) } else { Err(message()) }
 }

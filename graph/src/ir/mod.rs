@@ -3,7 +3,7 @@
 //! A [`builder::Builder`] adds nodes to a [`graph::Graph`]. Each node applies an [`op::Op`] to
 //! earlier values, and [`infer`] gives it a [`shape::Type`] or refuses it. A shape may hold named
 //! sizes, such as `tokens`, which get their numbers when a plan is made. A weight is a constant
-//! [`tensor::Tensor`], whose [`dtype::DType`] may be one of the block formats that [`quant`] decodes.
+//! [`tensor::Tensor`], whose [`dtype::DType`] may be one of the block formats in [`quant`].
 //!
 //! The passes lower a graph to [`task::Task`]s, which are all that a backend sees.
 //!

@@ -1,3 +1,5 @@
+//! The ops that a node can apply, and their settings.
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -5,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Dim, Tensor};
 
-/// The position and the slot of a row that only fills its bucket.
+/// The position and the slot of a padding row, which only fills a step up to its planned size.
 pub const PADDING: u32 = u32::MAX;
 
 /// What a node computes. Inputs are listed in order; results are `F32` unless stated.
@@ -130,6 +132,7 @@ pub enum Op {
 }
 
 impl Op {
+    /// Returns the op's name, as model.toml and error messages spell it.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Input => "input",
@@ -166,23 +169,25 @@ impl Op {
         }
     }
 
-    /// Whether its first input is state that it carries from row to row, and its last two are
-    /// [`crate::Runs`]. Its result is not the state, which no later node can read.
+    /// Returns whether the op carries state from row to row. Its first input is then that state,
+    /// and its last two are [`crate::Runs`]. Its result is not the state, which no later node can
+    /// read.
     pub fn is_recurrent(&self) -> bool {
         matches!(self, Self::Convolve { .. } | Self::DeltaRule(_))
     }
 
-    /// Whether it changes its first input in place.
+    /// Returns whether the op changes its first input in place.
     pub fn changes_state(&self) -> bool {
         matches!(self, Self::Scatter) || self.is_recurrent()
     }
 
-    /// Whether the value is given rather than computed.
+    /// Returns whether the value is given rather than computed.
     pub fn is_leaf(&self) -> bool {
         matches!(self, Self::Input | Self::State | Self::Constant(_))
     }
 }
 
+/// Defines an enum with a list of all its variants and a name for each.
 macro_rules! named_choices {
     ($(#[$doc:meta])* $type:ident { $($(#[$note:meta])* $variant:ident = $name:literal,)* }) => {
         $(#[$doc])*
@@ -199,46 +204,58 @@ macro_rules! named_choices {
     };
 }
 
-named_choices!(Unary {
-    Neg = "neg",
-    Abs = "abs",
-    Exp = "exp",
-    Log = "log",
-    Sqrt = "sqrt",
-    Rsqrt = "rsqrt",
-    Tanh = "tanh",
-    Sigmoid = "sigmoid",
-    Softplus = "softplus",
-    Relu = "relu",
-    Silu = "silu",
-    /// The exact form, with the error function.
-    Gelu = "gelu",
-    GeluTanh = "gelu_tanh",
-});
-
-named_choices!(Binary {
-    Add = "add",
-    Sub = "sub",
-    Mul = "mul",
-    Div = "div",
-    Maximum = "maximum",
-    Minimum = "minimum",
-});
-
-named_choices!(Reduce {
-    Sum = "sum",
-    Mean = "mean",
-    Max = "max",
-});
-
-named_choices!(Norm {
-    Rms = "rms_norm",
-    /// Subtracts the mean first.
-    Layer = "layer_norm",
-});
+named_choices!(
+    /// An elementwise function of one value.
+    Unary {
+        Neg = "neg",
+        Abs = "abs",
+        Exp = "exp",
+        Log = "log",
+        Sqrt = "sqrt",
+        Rsqrt = "rsqrt",
+        Tanh = "tanh",
+        Sigmoid = "sigmoid",
+        Softplus = "softplus",
+        Relu = "relu",
+        Silu = "silu",
+        /// The exact form, with the error function.
+        Gelu = "gelu",
+        GeluTanh = "gelu_tanh",
+    }
+);
 
 named_choices!(
-    /// Which two elements of a head turn together.
+    /// An elementwise function of two values.
+    Binary {
+        Add = "add",
+        Sub = "sub",
+        Mul = "mul",
+        Div = "div",
+        Maximum = "maximum",
+        Minimum = "minimum",
+    }
+);
+
+named_choices!(
+    /// How an [`Op::Reduce`] combines the elements along its axis.
+    Reduce {
+        Sum = "sum",
+        Mean = "mean",
+        Max = "max",
+    }
+);
+
+named_choices!(
+    /// The kind of an [`Op::Norm`].
+    Norm {
+        Rms = "rms_norm",
+        /// Subtracts the mean first.
+        Layer = "layer_norm",
+    }
+);
+
+named_choices!(
+    /// Which two elements of a head RoPE rotates as a pair.
     RopeStyle {
         /// `i` and `i + F`, as in transformers.
         Halves = "halves",
@@ -258,6 +275,7 @@ named_choices!(
 );
 
 impl Pairing {
+    /// Returns the key head that serves value head `head`.
     pub fn key_head(self, head: usize, heads: usize, key_heads: usize) -> usize {
         match self {
             Self::Grouped => head / (heads / key_heads),
@@ -266,6 +284,7 @@ impl Pairing {
     }
 }
 
+/// The settings of an [`Op::DeltaRule`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeltaRule {
     pub pairing: Pairing,
@@ -273,16 +292,17 @@ pub struct DeltaRule {
     pub eps: f32,
 }
 
-/// Blocks of `len` consecutive positions, in a cache whose pages hold whole blocks.
+/// Blocks of `len` consecutive positions, in a KV cache whose pages hold whole blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PagedBlocks {
     pub len: usize,
     pub page_size: usize,
 }
 
+/// The settings of an [`Op::Attention`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attention {
-    /// Multiplies each score; usually one over the square root of the head's length.
+    /// The factor on each score, usually one over the square root of `head_dim`.
     pub scale: f32,
     /// How many keys a row sees, its own included.
     pub window: Option<usize>,

@@ -1,4 +1,4 @@
-//! The meaning of each block format, one weight at a time. The layouts of weights are ggml's.
+//! The definition of each block format, decoded one weight at a time. Weights have ggml's layouts.
 
 use half::{bf16, f16};
 
@@ -6,32 +6,33 @@ use crate::{DType, codebook};
 
 const IQ4_LEVELS: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-/// The floats of two exponent bits and one mantissa bit.
+/// The values of a float with two exponent bits and one mantissa bit.
 const FP4_MAGNITUDES: [f64; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 
-/// Weight `i` of one block.
+/// Decodes weight `i` of one block.
 pub(crate) fn weight(dtype: DType, block: &[u8], i: usize) -> f32 {
     match dtype {
         DType::F32 => bytemuck::pod_read_unaligned(block),
         DType::U32 => bytemuck::pod_read_unaligned::<u32>(block) as f32,
-        DType::F16 => half_at(block, 0),
+        DType::F16 => f16_at(block, 0),
         DType::BF16 => bf16::from_le_bytes([block[0], block[1]]).to_f32(),
-        DType::Q4_0 => half_at(block, 0) * (f32::from(four_bits(&block[2..], i)) - 8.0),
-        DType::Q4_1 => half_at(block, 0) * f32::from(four_bits(&block[4..], i)) + half_at(block, 2),
-        DType::Q5_0 => half_at(block, 0) * (f32::from(five_bits(&block[2..], i)) - 16.0),
-        DType::Q5_1 => half_at(block, 0) * f32::from(five_bits(&block[4..], i)) + half_at(block, 2),
-        DType::Q8_0 => half_at(block, 0) * f32::from(block[2 + i] as i8),
+        DType::Q4_0 => f16_at(block, 0) * (f32::from(four_bits(&block[2..], i)) - 8.0),
+        DType::Q4_1 => f16_at(block, 0) * f32::from(four_bits(&block[4..], i)) + f16_at(block, 2),
+        DType::Q5_0 => f16_at(block, 0) * (f32::from(five_bits(&block[2..], i)) - 16.0),
+        DType::Q5_1 => f16_at(block, 0) * f32::from(five_bits(&block[4..], i)) + f16_at(block, 2),
+        DType::Q8_0 => f16_at(block, 0) * f32::from(block[2 + i] as i8),
         DType::Q2_K => {
             let [scale, minimum] = [0, 1].map(|which| f32::from(nibble(block[i / 16], which)));
-            half_at(block, 80) * scale * f32::from(two_bits(&block[16..], i))
-                - half_at(block, 82) * minimum
+            f16_at(block, 80) * scale * f32::from(two_bits(&block[16..], i))
+                - f16_at(block, 82) * minimum
         }
         DType::Q3_K => {
-            let (run, third_bit) = (i / 16, (block[i % 32] >> (i / 32)) & 1);
+            let run = i / 16;
+            let third_bit = (block[i % 32] >> (i / 32)) & 1;
             let low = nibble(block[96 + run % 8], run / 8);
             let scale = six_bit_scale(low, block[104 + run % 4] >> (run / 4 * 2));
             let quant = two_bits(&block[32..], i) | (third_bit << 2);
-            half_at(block, 108) * scale * (f32::from(quant) - 4.0)
+            f16_at(block, 108) * scale * (f32::from(quant) - 4.0)
         }
         DType::Q4_K => scale_and_shift(block, i, k_nibble(&block[16..], i)),
         DType::Q5_K => {
@@ -39,18 +40,19 @@ pub(crate) fn weight(dtype: DType, block: &[u8], i: usize) -> f32 {
             scale_and_shift(block, i, k_nibble(&block[48..], i) | (fifth_bit << 4))
         }
         DType::Q6_K => {
-            let (half, quarter) = (i / 128, i % 128 / 32);
+            let half = i / 128;
+            let quarter = i % 128 / 32;
             let low = nibble(block[64 * half + i % 64], quarter / 2);
             let high = (block[128 + 32 * half + i % 32] >> (2 * quarter)) & 3;
-            let scale = half_at(block, 208) * f32::from(block[192 + i / 16] as i8);
+            let scale = f16_at(block, 208) * f32::from(block[192 + i / 16] as i8);
             scale * (f32::from(low | (high << 4)) - 32.0)
         }
-        DType::IQ4_NL => half_at(block, 0) * iq4_level(&block[2..], i),
+        DType::IQ4_NL => f16_at(block, 0) * iq4_level(&block[2..], i),
         DType::IQ4_XS => {
             let group = i / 32;
             let low = nibble(block[4 + group / 2], group % 2);
             let scale = six_bit_scale(low, block[2 + group / 4] >> (group % 4 * 2));
-            half_at(block, 0) * scale * iq4_level(&block[8 + 16 * group..], i % 32)
+            f16_at(block, 0) * scale * iq4_level(&block[8 + 16 * group..], i % 32)
         }
         DType::MXFP4 => {
             let code = usize::from(four_bits(&block[1..], i));
@@ -60,48 +62,50 @@ pub(crate) fn weight(dtype: DType, block: &[u8], i: usize) -> f32 {
             (if code < 8 { magnitude } else { -magnitude }) as f32
         }
         DType::IQ1_S => {
-            let fields = short_at(block, 34 + i / 32 * 2);
+            let fields = u16_at(block, 34 + i / 32 * 2);
             let entry = usize::from(block[2 + i / 8]) | (bits(fields, i / 8 % 4 * 3, 3) << 8);
-            half_at(block, 0) * odd(bits(fields, 12, 3)) * nudged(entry, i, bits(fields, 15, 1))
+            f16_at(block, 0)
+                * odd_scale(bits(fields, 12, 3))
+                * iq1_weight(entry, i, bits(fields, 15, 1))
         }
         DType::IQ1_M => {
             // The scale is in four pieces, each above the steps of 64 weights.
-            let piece = |k: usize| bits(short_at(block, 48 + 2 * k), 12, 4) << (4 * k);
+            let piece = |k: usize| bits(u16_at(block, 48 + 2 * k), 12, 4) << (4 * k);
             let scale = f16::from_bits((0..4).map(piece).sum::<usize>() as u16).to_f32_const();
-            let step = bits(short_at(block, 48 + i / 64 * 2), i / 16 % 4 * 3, 3);
+            let step = bits(u16_at(block, 48 + i / 64 * 2), i / 16 % 4 * 3, 3);
             let fields = usize::from(nibble(block[32 + i / 16], i / 8 % 2));
             let entry = usize::from(block[i / 8]) | (bits(fields, 0, 3) << 8);
-            scale * odd(step) * nudged(entry, i, bits(fields, 3, 1))
+            scale * odd_scale(step) * iq1_weight(entry, i, bits(fields, 3, 1))
         }
         DType::IQ2_XXS => {
             let group = &block[2 + i / 32 * 8..];
             let size = codebook::IQ2_XXS.weight(group[i / 8 % 4].into(), i % 8);
-            half_at(block, 0) / 8.0 * step_and_sign(&group[4..], i) * f32::from(size)
+            f16_at(block, 0) / 8.0 * step_and_sign(&group[4..], i) * f32::from(size)
         }
         DType::IQ2_XS => {
-            let fields = short_at(block, 2 + i / 8 * 2);
+            let fields = u16_at(block, 2 + i / 8 * 2);
             let size = codebook::IQ2_XS.weight(bits(fields, 0, 9), i % 8);
-            let step = odd(nibble(block[66 + i / 32], i / 16 % 2).into());
-            half_at(block, 0) / 8.0 * step * even_sign(bits(fields, 9, 7), i) * f32::from(size)
+            let step = odd_scale(nibble(block[66 + i / 32], i / 16 % 2).into());
+            f16_at(block, 0) / 8.0 * step * even_sign(bits(fields, 9, 7), i) * f32::from(size)
         }
         DType::IQ2_S => {
             let top = bits(block[66 + i / 32].into(), i / 8 % 4 * 2, 2);
             let size = codebook::IQ2_S.weight(usize::from(block[2 + i / 8]) | (top << 8), i % 8);
-            let step = odd(nibble(block[74 + i / 32], i / 16 % 2).into());
-            half_at(block, 0) / 8.0 * step * sign(block[34 + i / 8].into(), i) * f32::from(size)
+            let step = odd_scale(nibble(block[74 + i / 32], i / 16 % 2).into());
+            f16_at(block, 0) / 8.0 * step * sign(block[34 + i / 8].into(), i) * f32::from(size)
         }
         DType::IQ3_XXS => {
             let size = codebook::IQ3_XXS.weight(block[2 + i / 4].into(), i % 4);
-            half_at(block, 0) / 4.0 * step_and_sign(&block[66 + i / 32 * 4..], i) * f32::from(size)
+            f16_at(block, 0) / 4.0 * step_and_sign(&block[66 + i / 32 * 4..], i) * f32::from(size)
         }
         DType::IQ3_S => {
             let top = bits(block[66 + i / 32].into(), i / 4 % 8, 1);
             let size = codebook::IQ3_S.weight(usize::from(block[2 + i / 4]) | (top << 8), i % 4);
-            let step = odd(nibble(block[106 + i / 64], i / 32 % 2).into());
-            half_at(block, 0) * step * sign(block[74 + i / 8].into(), i) * f32::from(size)
+            let step = odd_scale(nibble(block[106 + i / 64], i / 32 % 2).into());
+            f16_at(block, 0) * step * sign(block[74 + i / 8].into(), i) * f32::from(size)
         }
         DType::Q2_0 => {
-            half_at(block, 0) * (bits(block[2 + i / 4].into(), i % 4 * 2, 2) as f32 - 1.0)
+            f16_at(block, 0) * (bits(block[2 + i / 4].into(), i % 4 * 2, 2) as f32 - 1.0)
         }
         DType::F8_E4M3 => {
             let code = usize::from(block[0]);
@@ -113,28 +117,28 @@ pub(crate) fn weight(dtype: DType, block: &[u8], i: usize) -> f32 {
             sign(code, 7) * in_512ths / 512.0
         }
         DType::Int8 => {
-            let scale = bf16::from_bits(short_at(block, 32 + i / 16 * 2) as u16);
+            let scale = bf16::from_bits(u16_at(block, 32 + i / 16 * 2) as u16);
             scale.to_f32() * f32::from(block[i] as i8)
         }
     }
 }
 
-/// Whole blocks of values as [`DType::Int8`]. A value that is not finite spoils all that share its
-/// scale.
+/// Encodes whole blocks of values as [`DType::Int8`]. A value that is not finite turns all that
+/// share its scale into NaN.
 pub(crate) fn to_int8(values: &[f32]) -> Vec<u8> {
     let block = |values: &[f32]| {
-        let scales = [&values[..INT8_RUN], &values[INT8_RUN..]].map(int8_scale);
+        let scales = [&values[..INT8_GROUP], &values[INT8_GROUP..]].map(int8_scale);
         let quants =
-            (0..32).map(|i| (values[i] / scales[i / INT8_RUN]).round_ties_even() as i8 as u8);
+            (0..32).map(|i| (values[i] / scales[i / INT8_GROUP]).round_ties_even() as i8 as u8);
         Vec::from_iter(quants.chain(scales.iter().flat_map(|&x| bf16::from_f32(x).to_le_bytes())))
     };
     values.chunks_exact(32).flat_map(block).collect()
 }
 
 /// How many values of [`DType::Int8`] share a scale.
-pub(crate) const INT8_RUN: usize = 16;
+pub(crate) const INT8_GROUP: usize = 16;
 
-/// The smallest scale of four significant bits under which a run fits in signed bytes.
+/// Returns the smallest scale of four significant bits with which a group fits in signed bytes.
 pub(crate) fn int8_scale(run: &[f32]) -> f32 {
     if run.iter().any(|x| !x.is_finite()) {
         return f32::NAN;
@@ -144,7 +148,7 @@ pub(crate) fn int8_scale(run: &[f32]) -> f32 {
     ((f64::from(least) / last_bit).ceil() * last_bit) as f32
 }
 
-fn short_at(block: &[u8], at: usize) -> usize {
+fn u16_at(block: &[u8], at: usize) -> usize {
     u16::from_le_bytes([block[at], block[at + 1]]).into()
 }
 
@@ -152,32 +156,34 @@ fn bits(fields: usize, first: usize, count: usize) -> usize {
     (fields >> first) & ((1 << count) - 1)
 }
 
-fn odd(step: usize) -> f32 {
+/// Decodes the scale of an IQ sub-block, which is always odd.
+fn odd_scale(step: usize) -> f32 {
     (2 * step + 1) as f32
 }
 
-/// IQ1 moves a whole entry up by an eighth, or down.
-fn nudged(entry: usize, i: usize, is_down: usize) -> f32 {
+/// Decodes a weight of an IQ1 codebook entry. The whole entry is shifted up or down by an eighth.
+fn iq1_weight(entry: usize, i: usize, is_down: usize) -> f32 {
     f32::from(codebook::IQ1.weight(entry, i % 8)) + sign(is_down, 0) / 8.0
 }
 
-/// A bit for each of eight weights says that it is negative.
+/// Returns the sign of weight `i`, from a byte with a set bit for each negative weight.
 fn sign(eight: usize, i: usize) -> f32 {
     if bits(eight, i % 8, 1) == 1 { -1.0 } else { 1.0 }
 }
 
-/// The eighth bit is whatever makes the number of negative weights even.
+/// Returns a sign from seven stored bits. The eighth makes the number of negative weights even.
 fn even_sign(seven: usize, i: usize) -> f32 {
     sign(seven | ((seven.count_ones() as usize % 2) << 7), i)
 }
 
-/// A word holds seven signs for each 8 of 32 weights, and then their step.
+/// Returns the signed scale of weight `i`. A word holds seven signs for each 8 of 32 weights, and
+/// then their scale.
 fn step_and_sign(word: &[u8], i: usize) -> f32 {
-    let fields = short_at(word, 0) | (short_at(word, 2) << 16);
-    odd(bits(fields, 28, 4)) * even_sign(bits(fields, i / 8 % 4 * 7, 7), i)
+    let fields = u16_at(word, 0) | (u16_at(word, 2) << 16);
+    odd_scale(bits(fields, 28, 4)) * even_sign(bits(fields, i / 8 % 4 * 7, 7), i)
 }
 
-fn half_at(block: &[u8], at: usize) -> f32 {
+fn f16_at(block: &[u8], at: usize) -> f32 {
     f16::from_le_bytes([block[at], block[at + 1]]).to_f32_const()
 }
 
@@ -185,17 +191,17 @@ fn nibble(byte: u8, which: usize) -> u8 {
     (byte >> (4 * which)) & 15
 }
 
-/// Sixteen bytes hold 32 weights: first the low nibbles, then the high ones.
+/// Reads a 4-bit quant. Sixteen bytes hold 32 of them: first the low nibbles, then the high ones.
 fn four_bits(quants: &[u8], i: usize) -> u8 {
     nibble(quants[i % 16], i / 16)
 }
 
-/// The 32 fifth bits come before the nibbles.
+/// Reads a 5-bit quant. The 32 fifth bits come before the nibbles.
 fn five_bits(quants: &[u8], i: usize) -> u8 {
     four_bits(&quants[4..], i) | (((quants[i / 8] >> (i % 8)) & 1) << 4)
 }
 
-/// Each 32 bytes hold 128 weights, starting with the lowest two bits of each byte.
+/// Reads a 2-bit quant. Each 32 bytes hold 128 of them, starting with each byte's lowest bits.
 fn two_bits(quants: &[u8], i: usize) -> u8 {
     (quants[i / 128 * 32 + i % 32] >> (i / 32 % 4 * 2)) & 3
 }
@@ -208,18 +214,20 @@ fn iq4_level(quants: &[u8], i: usize) -> f32 {
     f32::from(IQ4_LEVELS[usize::from(four_bits(quants, i))])
 }
 
-/// Each 32 bytes hold 64 weights: first the low nibbles, then the high ones.
+/// Reads a nibble of a K-quant. Each 32 bytes hold 64: first the low nibbles, then the high ones.
 fn k_nibble(quants: &[u8], i: usize) -> u8 {
     nibble(quants[i / 64 * 32 + i % 32], i / 32 % 2)
 }
 
-/// Q4_K and Q5_K pack a 6-bit scale and minimum for each 32 weights into 12 bytes.
+/// Applies the scale and minimum of Q4_K or Q5_K, which pack 6 bits of each for every 32 weights
+/// into 12 bytes.
 fn scale_and_shift(block: &[u8], i: usize, quant: u8) -> f32 {
-    let (packed, group) = (&block[4..16], i / 32);
+    let packed = &block[4..16];
+    let group = i / 32;
     let field = |which: usize| match group {
         0..4 => packed[group + 4 * which] & 63,
         _ => nibble(packed[group + 4], which) | (packed[group - 4 + 4 * which] >> 6 << 4),
     };
-    half_at(block, 0) * f32::from(field(0)) * f32::from(quant)
-        - half_at(block, 2) * f32::from(field(1))
+    f16_at(block, 0) * f32::from(field(0)) * f32::from(quant)
+        - f16_at(block, 2) * f32::from(field(1))
 }

@@ -1,3 +1,5 @@
+//! Shapes and types, with named sizes and without.
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
@@ -43,7 +45,7 @@ impl fmt::Display for Dim {
     }
 }
 
-/// A shape from numbers and names: `dims!["tokens", 768]`.
+/// Makes a shape from numbers and names: `dims!["tokens", 768]`.
 #[macro_export]
 macro_rules! dims {
     ($($dim:expr),* $(,)?) => { ::std::vec![$($crate::Dim::from($dim)),*] };
@@ -84,7 +86,7 @@ impl fmt::Display for Sizes {
     }
 }
 
-/// What a value of the graph holds. Its shape may have named sizes.
+/// The element type and the shape of a graph's value. The shape may have named sizes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Type {
     pub dtype: DType,
@@ -92,6 +94,7 @@ pub struct Type {
 }
 
 impl Type {
+    /// Replaces each named size with its number.
     pub fn resolve(&self, sizes: &Sizes) -> Result<Spec> {
         let shape: Result<Vec<_>> = self.shape.iter().map(|dim| sizes.of(dim)).collect();
         Spec::new(self.dtype, shape?)
@@ -119,9 +122,11 @@ pub struct Spec {
 }
 
 impl Spec {
-    /// Far above any real tensor, and low enough that no size in bytes overflows.
+    /// The limit on elements: far above any real tensor, and low enough that no size in bytes
+    /// overflows.
     pub const MAX_ELEMENTS: u64 = 1 << 40;
 
+    /// Checks that the shape is not empty, not too large, and has rows of whole blocks.
     pub fn new(dtype: DType, shape: Vec<usize>) -> Result<Self> {
         let spec = Self { dtype, shape };
         let count = spec.shape.iter().try_fold(1_u64, |count, &len| count.checked_mul(len as u64));
@@ -154,12 +159,12 @@ impl Spec {
         self.elements() / self.row_len()
     }
 
-    /// How many elements apart the neighbours along each axis are.
+    /// Returns how many elements apart the neighbours along each axis are.
     pub fn strides(&self) -> Vec<usize> {
         (0..self.shape.len()).map(|axis| self.shape[axis + 1..].iter().product()).collect()
     }
 
-    /// The shape as three axes: all before `axis`, `axis` itself, and all after it.
+    /// Returns the shape as three axes: all before `axis`, `axis` itself, and all after it.
     pub fn around(&self, axis: usize) -> [usize; 3] {
         let (before, rest) = self.shape.split_at(axis);
         [before.iter().product(), rest[0], rest[1..].iter().product()]

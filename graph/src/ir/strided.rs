@@ -1,4 +1,5 @@
-//! A tensor's range along an inner axis, which is copied together only when it is loaded.
+//! Views of a range along a tensor's inner axis, which are made contiguous only when they are
+//! loaded.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -9,19 +10,20 @@ use crate::{Backing, Error, Result, Spec, Storage, Tensor};
 
 const BYTES_PER_THREAD: usize = 1 << 20;
 
-/// The bytes `run` out of every `stride` of `whole`.
-struct Strided {
+/// Storage that consists of the bytes `run` out of every `stride` bytes of `whole`.
+struct StridedStorage {
     whole: Tensor,
     stride: usize,
     run: Range<usize>,
-    /// Only for a caller who asks for all of the bytes in place.
-    kept: OnceLock<Vec<u8>>,
+    /// A contiguous copy, made only if a caller borrows the bytes in place.
+    copy: OnceLock<Vec<u8>>,
 }
 
 impl Tensor {
-    /// A range along any axis, in whole blocks. Nothing is read.
-    pub(crate) fn cut(&self, axis: usize, range: Range<usize>) -> Result<Self> {
-        let ([_, len, inner], dtype) = (self.spec().around(axis), self.dtype());
+    /// Returns a view of a range along any axis, in whole blocks. Nothing is read.
+    pub(crate) fn narrow_axis(&self, axis: usize, range: Range<usize>) -> Result<Self> {
+        let [_, len, inner] = self.spec().around(axis);
+        let dtype = self.dtype();
         let mut shape = self.shape().to_vec();
         shape[axis] = range.len();
         if axis == 0 {
@@ -31,12 +33,13 @@ impl Tensor {
             return Err(Error::Input(format!("{range:?} cuts a block of {}", self.spec())));
         }
         let run = dtype.bytes(range.start * inner)..dtype.bytes(range.end * inner);
-        let (whole, stride) = (self.clone(), dtype.bytes(len * inner));
-        Self::new(dtype, &shape, Strided { whole, stride, run, kept: OnceLock::new() })
+        let whole = self.clone();
+        let stride = dtype.bytes(len * inner);
+        Self::new(dtype, &shape, StridedStorage { whole, stride, run, copy: OnceLock::new() })
     }
 
-    /// The same values in one run of memory. If that takes a copy, it goes when the result does.
-    pub(crate) fn gathered(&self) -> Result<Self> {
+    /// Returns the same values in contiguous memory. Any copy is freed with the result.
+    pub(crate) fn contiguous(&self) -> Result<Self> {
         if !self.is_strided() {
             return Ok(self.clone());
         }
@@ -47,10 +50,10 @@ impl Tensor {
     }
 }
 
-impl Storage for Strided {
+impl Storage for StridedStorage {
     fn bytes(&self) -> &[u8] {
         // Not in parallel: a thread that waits within the lock could take up work that needs it.
-        self.kept.get_or_init(|| {
+        self.copy.get_or_init(|| {
             let mut bytes = vec![0; self.size()];
             self.copy_to(0, &mut bytes);
             bytes
@@ -79,7 +82,7 @@ impl Storage for Strided {
         }
     }
 
-    /// Shards share the pages of the whole, so the last of them lets those go.
+    /// Releases the whole tensor if this is its last shard, since the shards share its pages.
     fn release(&self, _: Range<usize>) {
         if self.run.end == self.stride {
             self.whole.release();

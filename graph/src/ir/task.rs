@@ -14,20 +14,23 @@ use crate::{
     Result, RopeStyle, Spec, Unary, fingerprint,
 };
 
-/// A place in [`Task::operands`].
+/// An index into [`Task::operands`].
 pub type OperandId = usize;
 
+/// One node or several fused nodes at fixed sizes, for which a device compiles a kernel.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Task {
     pub work: Work,
     /// The buffers of a launch, in order. One that is written is no other operand's buffer.
     pub operands: Vec<Operand>,
+    /// The nodes that the task computes, in order.
     pub definition: Vec<Definition>,
     /// A hash of `work` and `operands`, from when they were known to fit each other.
     checksum: u64,
 }
 
 impl Work {
+    /// Returns the recurrent state that the work carries, if it has any.
     pub fn recurrence(&self) -> Option<Recurrence> {
         match self {
             Self::Convolve(Convolve { recurrence, .. })
@@ -49,7 +52,7 @@ impl Task {
         (self.checksum == checksum(&self.work, &self.operands)).then_some(()).ok_or_else(changed)
     }
 
-    /// The same task of experts with stacks of `len` slots, which it reaches through one more
+    /// Returns the same expert task for stacks of `len` slots, which it reaches through one more
     /// operand: see [`Project::slots`].
     pub fn with_slots(&self, len: usize) -> Result<Self> {
         self.check_unchanged()?;
@@ -71,12 +74,13 @@ impl Task {
         &self.operands[operand].spec
     }
 
-    /// A [`crate::Group`] runs such a task itself, so no backend meets one.
+    /// Returns whether the task copies between devices. A [`crate::Group`] runs such a task itself,
+    /// so no backend sees one.
     pub fn is_transfer(&self) -> bool {
         matches!(self.definition[..], [Definition { op: Op::Transfer, .. }])
     }
 
-    /// How many experts the ids of `project` choose from, if it has any.
+    /// Returns how many experts the ids of `project` choose from, if it has any.
     pub fn expert_count(&self, project: &Project) -> Option<usize> {
         let listing = project.slots.unwrap_or(project.projections[0].weights[0]);
         project.experts.map(|_| self.spec(listing).shape[0])
@@ -87,12 +91,14 @@ fn checksum(work: &Work, operands: &[Operand]) -> u64 {
     fingerprint(format!("{work:?} {operands:?}"))
 }
 
+/// The type of one of a task's buffers, and how the task uses it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Operand {
     pub spec: Spec,
     pub access: Access,
 }
 
+/// How a task uses a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Access {
     /// From [`crate::Device::load_weight`], in the device's own layout and of any weight type.
@@ -115,6 +121,7 @@ pub struct Definition {
     pub stored: Option<OperandId>,
 }
 
+/// Where a [`Definition`] gets one of its inputs.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum NodeInput {
     Operand(OperandId),
@@ -123,7 +130,10 @@ pub enum NodeInput {
     Literal(f32),
 }
 
-/// Each has the meaning of the [`Op`] of the same name.
+/// What a task computes, as a backend sees it. Each variant has the meaning of the [`Op`] of the
+/// same name.
+///
+/// The enum is exhaustive on purpose: a backend that lacks a new variant does not compile.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Work {
     /// Elementwise ops, slices and transposes.
@@ -143,7 +153,7 @@ pub enum Work {
         ids: OperandId,
         output: OperandId,
     },
-    /// The weighted sum is product 0 of `value`.
+    /// A weighted sum of experts, which is product 0 of the epilogue `value`.
     Mix {
         input: OperandId,
         weights: OperandId,
@@ -151,7 +161,7 @@ pub enum Work {
         output: OperandId,
     },
     Heads(Heads),
-    /// Also stands for [`Op::BlockAttention`].
+    /// An [`Op::Attention`] or an [`Op::BlockAttention`].
     Attention(AttentionWork),
     Convolve(Convolve),
     DeltaRule(DeltaRuleWork),
@@ -180,7 +190,7 @@ pub enum Work {
         input: OperandId,
         output: OperandId,
     },
-    /// The normalized element, times its weight, is product 0 of `value`.
+    /// A norm. The normalized element, times its weight, is product 0 of the epilogue `value`.
     Norm {
         kind: Norm,
         eps: f32,
@@ -194,7 +204,7 @@ pub enum Work {
         inputs: [OperandId; 2],
         output: OperandId,
     },
-    /// `table` is a weight if it is a constant of two axes.
+    /// A lookup in `table`, which is a weight if it is a constant of two axes.
     Gather {
         table: OperandId,
         ids: OperandId,
@@ -215,10 +225,11 @@ pub enum Work {
     },
 }
 
-/// The value of one element of an output.
+/// An elementwise expression that gives one element of an output. After a product, it is the
+/// kernel's epilogue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Expr {
-    /// Always finite.
+    /// A constant, which is always finite.
     Literal(f32),
     Load(View),
     /// The element of the product with that one of [`Projection::weights`].
@@ -230,6 +241,7 @@ pub enum Expr {
 }
 
 impl Expr {
+    /// Returns the views that the expression loads.
     pub fn views(&self) -> Vec<&View> {
         match self {
             Self::Literal(_) | Self::Product(_) | Self::ExpertBias(_) => Vec::new(),
@@ -240,7 +252,8 @@ impl Expr {
     }
 }
 
-/// For the output's element at `index`, element `offset + index . strides` of an `F32` operand.
+/// A strided view of an `F32` operand. The output's element at `index` reads the element at
+/// `offset + index . strides`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
     pub operand: OperandId,
@@ -253,7 +266,7 @@ pub struct View {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Project {
     pub input: OperandId,
-    /// Applied to the input first.
+    /// A norm that is applied to the input first.
     pub norm: Option<FusedRmsNorm>,
     /// The ids of an [`Op::ExpertMatMul`]. Then weights are `[E, N, K]`, each output has a row for
     /// each id, and no value has views.
@@ -264,47 +277,53 @@ pub struct Project {
     pub projections: Vec<Projection>,
 }
 
+/// One output of a [`Project`]: one or two matrix products, and their epilogue.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Projection {
     /// One or two, each `[N, K]` and of one type: [`Access::Weight`], or [`Access::Read`] where
     /// the graph computes the matrix.
     pub weights: Vec<OperandId>,
-    /// Bias, activation, gating, residual. If it has views, the output has exactly two axes.
+    /// The epilogue: bias, activation, gating, residual. If it has views, the output has exactly
+    /// two axes.
     pub value: Expr,
     pub output: OperandId,
 }
 
+/// An RMS norm that a kernel applies to its input as it reads it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FusedRmsNorm {
     pub weight: OperandId,
     pub eps: f32,
 }
 
-/// All that happens to queries, keys and values on their way to attention. The lanes are
+/// The work on queries, keys and values between their projections and attention. The transforms are
 /// independent, and have the same number of rows and the same last axis.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Heads {
     pub transforms: Vec<HeadTransform>,
 }
 
-/// Normalizes each head, rotates it, and stores it, in that order. A head is a run along the
-/// last axis, and a row is an entry along the first.
+/// The work on one of queries, keys and values: it normalizes each head, applies RoPE, and stores
+/// the result, in that order. A head is a run along the last axis, and a row is an entry along the
+/// first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HeadTransform {
     pub input: OperandId,
     pub norm: Option<FusedRmsNorm>,
     pub rope: Option<FusedRope>,
-    /// With slots, `output` is state and each row is scattered into it.
+    /// If present, `output` is state and each row is scattered to its slot there.
     pub slots: Option<OperandId>,
     pub output: OperandId,
 }
 
+/// The RoPE of a [`HeadTransform`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FusedRope {
     pub rotations: OperandId,
     pub style: RopeStyle,
 }
 
+/// The settings and operands of attention.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AttentionWork {
     pub settings: Attention,
@@ -312,10 +331,10 @@ pub struct AttentionWork {
     pub q: OperandId,
     pub k: OperandId,
     pub v: OperandId,
-    /// Present with [`Keys::Paged`].
+    /// The page table, which is present with [`Keys::Paged`].
     pub table: Option<PageTable>,
     pub sinks: Option<OperandId>,
-    /// If present, there is a table, and there is no window.
+    /// The blocks that each row is limited to. If present, there is a table and no window.
     pub selected: Option<SelectedBlocks>,
     pub output: OperandId,
 }
@@ -327,6 +346,7 @@ pub struct SelectedBlocks {
     pub len: usize,
 }
 
+/// The operands that lead from a row to its keys. See [`Keys::Paged`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct PageTable {
     pub positions: OperandId,
@@ -334,6 +354,7 @@ pub struct PageTable {
     pub pages: OperandId,
 }
 
+/// The settings and operands of an [`Op::TopBlocks`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct TopBlocksWork {
     pub blocks: PagedBlocks,
@@ -343,7 +364,7 @@ pub struct TopBlocksWork {
     pub output: OperandId,
 }
 
-/// Recurrent state, and the [`crate::Runs`] that carry it.
+/// The operands for recurrent state and for the [`crate::Runs`] that carry it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Recurrence {
     pub state: OperandId,
@@ -351,17 +372,19 @@ pub struct Recurrence {
     pub to: OperandId,
 }
 
+/// The settings and operands of an [`Op::Convolve`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Convolve {
     pub dilation: usize,
     pub recurrence: Recurrence,
     pub input: OperandId,
     pub weight: OperandId,
-    /// The weighted sum is product 0. It has at most one view.
+    /// The epilogue, in which the weighted sum is product 0. It has at most one view.
     pub value: Expr,
     pub output: OperandId,
 }
 
+/// The settings and operands of an [`Op::DeltaRule`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct DeltaRuleWork {
     pub settings: DeltaRule,
@@ -388,10 +411,11 @@ impl DeltaShape {
         Self { heads, key_heads, key_len, value_len }
     }
 
-    /// Where the query, the key and the value of a head are in a row of `qkv`.
+    /// Returns where the query, the key and the value of a head are in a row of `qkv`.
     pub fn parts(self, head: usize, pairing: Pairing) -> [Range<usize>; 3] {
         let Self { heads, key_heads, key_len, value_len } = self;
-        let (q, keys) = (pairing.key_head(head, heads, key_heads) * key_len, key_heads * key_len);
+        let q = pairing.key_head(head, heads, key_heads) * key_len;
+        let keys = key_heads * key_len;
         let v = 2 * keys + head * value_len;
         [q..q + key_len, keys + q..keys + q + key_len, v..v + value_len]
     }

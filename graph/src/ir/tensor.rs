@@ -1,9 +1,13 @@
+//! Tensors on the host, and the storage behind them.
+
 use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::ir::quant;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::quant;
 use crate::{DType, Error, Result, Spec};
 
 /// Where the bytes of a [`Storage`] are kept, from the least RAM to the most.
@@ -21,7 +25,8 @@ pub enum Backing {
 pub trait Storage: Send + Sync {
     fn bytes(&self) -> &[u8];
 
-    /// The length of [`Self::bytes`], for storage that makes them only when they are read.
+    /// Returns the length of [`Self::bytes`]. Storage that computes its bytes lazily overrides
+    /// this.
     fn size(&self) -> usize {
         self.bytes().len()
     }
@@ -31,29 +36,31 @@ pub trait Storage: Send + Sync {
         Backing::Ram
     }
 
-    /// Whether [`Self::bytes`] takes a lasting copy that [`Self::copy_to`] does without.
+    /// Returns whether [`Self::bytes`] has to make and keep a copy, which [`Self::copy_to`] avoids.
     fn is_strided(&self) -> bool {
         false
     }
 
+    /// Fills `out` with the bytes from `offset` on.
     fn copy_to(&self, offset: usize, out: &mut [u8]) {
         out.copy_from_slice(self.part(offset..offset + out.len()));
     }
 
-    /// Some of [`Self::bytes`]. Storage that lies in pieces gives one without joining them all.
+    /// Returns a range of [`Self::bytes`]. Storage that is in several pieces does so without
+    /// joining them.
     fn part(&self, range: Range<usize>) -> &[u8] {
         &self.bytes()[range]
     }
 
-    /// As [`Self::part`], for bytes that are read once: what has to be made is not kept.
+    /// Returns a range that is read only once, so bytes that have to be computed are not kept.
     fn read(&self, range: Range<usize>) -> Cow<'_, [u8]> {
         self.part(range).into()
     }
 
-    /// A hint that `range` is about to be read, and its surroundings are not.
+    /// Hints that `range` is about to be read, and its surroundings are not.
     fn prefetch(&self, _range: Range<usize>) {}
 
-    /// A hint that `range` need not stay in RAM. It stays readable.
+    /// Hints that `range` need not stay in RAM. It stays readable.
     fn release(&self, _range: Range<usize>) {}
 }
 
@@ -72,7 +79,7 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// The tensor that starts `offset` bytes into `storage`.
+    /// Returns the tensor that starts `offset` bytes into `storage`.
     pub fn view(spec: Spec, storage: Arc<dyn Storage>, offset: usize) -> Result<Self> {
         let spec = Spec::new(spec.dtype, spec.shape)?;
         let available = storage.size().saturating_sub(offset);
@@ -82,7 +89,7 @@ impl Tensor {
         Ok(Self { spec, storage, offset })
     }
 
-    /// The tensor whose bytes are exactly those of `data`.
+    /// Returns the tensor whose bytes are exactly those of `data`.
     pub fn new(dtype: DType, shape: &[usize], data: impl Storage + 'static) -> Result<Self> {
         let spec = Spec::new(dtype, shape.to_vec())?;
         if spec.bytes() != data.size() {
@@ -120,7 +127,8 @@ impl Tensor {
         self.storage.part(self.range())
     }
 
-    /// A range of [`Self::bytes`]. Within one expert of a stack, this never copies the others.
+    /// Returns a range of [`Self::bytes`]. Within one expert of a stack, this never copies the
+    /// others.
     pub fn part(&self, range: Range<usize>) -> &[u8] {
         assert!(range.end <= self.spec.bytes(), "bytes {range:?} are not within {}", self.spec);
         self.storage.part(self.offset + range.start..self.offset + range.end)
@@ -155,7 +163,7 @@ impl Tensor {
         self.storage.release(self.range());
     }
 
-    /// The same bytes in another shape.
+    /// Returns the same bytes in another shape.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         let spec = Spec::new(self.dtype(), shape.to_vec())?;
         if spec.elements() != self.spec.elements() {
@@ -164,7 +172,7 @@ impl Tensor {
         Ok(Self { spec, ..self.clone() })
     }
 
-    /// A range of the first axis, without a copy.
+    /// Returns a range of the first axis, without a copy.
     pub fn narrow(&self, range: Range<usize>) -> Result<Self> {
         let mut shape = self.shape().to_vec();
         match shape.first_mut() {
@@ -179,7 +187,7 @@ impl Tensor {
         Self::view(Spec { dtype: self.dtype(), shape }, self.storage.clone(), offset)
     }
 
-    /// Every element as a float, whatever the stored type.
+    /// Returns every element as a float, whatever the stored type.
     pub fn to_f32(&self) -> Vec<f32> {
         decode(self.dtype(), self.bytes())
     }
@@ -191,13 +199,13 @@ impl Tensor {
         Ok(bytemuck::pod_collect_to_vec(self.bytes()))
     }
 
-    /// A range of elements as floats. It must be whole blocks.
+    /// Returns a range of elements as floats. It must be whole blocks.
     pub(crate) fn decode(&self, range: Range<usize>) -> Vec<f32> {
         let dtype = self.dtype();
         decode(dtype, self.part(dtype.bytes(range.start)..dtype.bytes(range.end)))
     }
 
-    /// Whether one is a clone of the other.
+    /// Returns whether one tensor is a clone of the other.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.storage, &other.storage)
             && (self.offset, &self.spec) == (other.offset, &other.spec)
@@ -211,6 +219,19 @@ impl Tensor {
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "Tensor({})", self.spec)
+    }
+}
+
+impl Serialize for Tensor {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.spec(), self.bytes()).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Tensor {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let (spec, bytes) = <(Spec, Vec<u8>)>::deserialize(from)?;
+        Self::new(spec.dtype, &spec.shape, bytes).map_err(de::Error::custom)
     }
 }
 

@@ -1,22 +1,24 @@
-//! Computes once what depends on constants alone.
+//! Constant folding: computes once what depends on constants alone.
 
 use rayon::prelude::*;
 
 use crate::{Graph, Node, Op, Result, Sizes, Tensor, reference};
 
-/// Larger results are left to the device, so that a broadcast cannot fill the host's memory.
+/// How many elements a result may have beyond its inputs. Larger results are left to the device, so
+/// that a broadcast cannot fill the host's memory.
 const MAX_GROWTH: usize = 1 << 20;
-/// Nor can a long chain: all results together are at most this many times the constants given.
+/// All results together are at most this many times the constants given, so that a long chain
+/// cannot fill it either.
 const MAX_COPIES: usize = 4;
 
-/// Every value keeps its identity. A weight that is only reshaped or cut into rows keeps its
-/// stored type and its bytes.
+/// Replaces each node that depends only on constants with its result. Every value keeps its index.
+/// A weight that is only reshaped or cut into rows keeps its stored type and its bytes.
 pub(crate) fn fold_constants(mut graph: Graph) -> Result<Graph> {
     let given: usize = graph.nodes.iter().filter_map(constant).map(|x| x.spec().elements()).sum();
-    let mut room = MAX_COPIES * (given + MAX_GROWTH);
+    let mut budget = MAX_COPIES * (given + MAX_GROWTH);
     graph.owners.clear();
     for mut node in std::mem::take(&mut graph.nodes) {
-        if let Some(tensor) = fold(&graph, &node, &mut room)? {
+        if let Some(tensor) = fold(&graph, &node, &mut budget)? {
             node.ty = tensor.spec().into();
             node.op = Op::Constant(tensor);
             node.inputs.clear();
@@ -26,7 +28,8 @@ pub(crate) fn fold_constants(mut graph: Graph) -> Result<Graph> {
     Ok(graph)
 }
 
-fn fold(graph: &Graph, node: &Node, room: &mut usize) -> Result<Option<Tensor>> {
+/// Returns a node's result, if it is constant and fits in the `budget` of elements.
+fn fold(graph: &Graph, node: &Node, budget: &mut usize) -> Result<Option<Tensor>> {
     let inputs: Option<Vec<_>> = node.inputs.iter().map(|&x| constant(&graph[x])).collect();
     let (Some(inputs), Ok(spec)) = (inputs, node.ty.resolve(&Sizes::new())) else {
         return Ok(None);
@@ -37,10 +40,10 @@ fn fold(graph: &Graph, node: &Node, room: &mut usize) -> Result<Option<Tensor>> 
         _ => None,
     };
     let given: usize = inputs.iter().map(|input| input.spec().elements()).sum();
-    if view.is_some() || node.op.is_leaf() || spec.elements() > (given + MAX_GROWTH).min(*room) {
+    if view.is_some() || node.op.is_leaf() || spec.elements() > (given + MAX_GROWTH).min(*budget) {
         return Ok(view);
     }
-    *room -= spec.elements();
+    *budget -= spec.elements();
     match &node.op {
         Op::Transpose { axes } if axes == &[1, 0] => transposed(inputs[0]).map(Some),
         op => reference::evaluate(op, &inputs, &spec).map(Some),
@@ -51,11 +54,14 @@ fn constant(node: &Node) -> Option<&Tensor> {
     if let Op::Constant(tensor) = &node.op { Some(tensor) } else { None }
 }
 
-/// Some models store every matrix the other way round, and the reference takes seconds over them.
+/// Transposes a matrix in parallel. Some models store every matrix the other way round, and the
+/// reference would take seconds over them.
 fn transposed(matrix: &Tensor) -> Result<Tensor> {
     /// Columns that share a cache line.
     const BAND: usize = 16;
-    let (rows, columns, values) = (matrix.spec().rows(), matrix.spec().row_len(), matrix.to_f32());
+    let rows = matrix.spec().rows();
+    let columns = matrix.spec().row_len();
+    let values = matrix.to_f32();
     let mut result = vec![0.0; values.len()];
     result.par_chunks_mut(BAND * rows).enumerate().for_each(|(band, result)| {
         for (row, values) in values.chunks(columns).enumerate() {

@@ -1,4 +1,4 @@
-//! Decides which nodes run as one task. It looks at structure only, never at sizes.
+//! Fusion: decides which nodes run as one task. It looks at structure only, never at sizes.
 
 use std::collections::HashMap;
 
@@ -9,17 +9,17 @@ const MAX_LOADS: usize = 3;
 const MAX_EXPRESSION: usize = 24;
 const MAX_PROJECTIONS: usize = 4;
 
-/// Nodes that become one task.
+/// The nodes that become one task.
 #[derive(Debug)]
-pub(crate) struct Group {
-    /// In graph order.
+pub(crate) struct FusionGroup {
+    /// The nodes, in graph order.
     pub members: Vec<Value>,
     /// The members whose results leave the task.
     pub results: Vec<Value>,
 }
 
-/// The groups that `outputs` need, in an order in which they can run.
-pub(crate) fn fuse(graph: &Graph, outputs: &[Value], enabled: bool) -> Vec<Group> {
+/// Returns the groups that `outputs` need, in an order in which they can run.
+pub(crate) fn fuse(graph: &Graph, outputs: &[Value], enabled: bool) -> Vec<FusionGroup> {
     let needed = graph.needed_for(outputs);
     let computed: Vec<_> =
         graph.values().filter(|x| needed[x.0] && !graph[*x].op.is_leaf()).collect();
@@ -34,10 +34,11 @@ pub(crate) fn fuse(graph: &Graph, outputs: &[Value], enabled: bool) -> Vec<Group
     fuser.finish()
 }
 
-/// A group is known by its leader, the member at whose place in the graph it runs.
+/// The state of fusion. A group is identified by its leader, the member at whose place in the graph
+/// it runs.
 struct Fuser<'a> {
     graph: &'a Graph,
-    /// `None` stands for the caller, who reads an output.
+    /// The readers of each value. `None` stands for the caller, who reads an output.
     readers: Vec<Vec<Option<Value>>>,
     leader: Vec<Value>,
     members: Vec<Vec<Value>>,
@@ -61,7 +62,8 @@ impl<'a> Fuser<'a> {
         Self { graph, readers, leader, members, open_projection: HashMap::new() }
     }
 
-    /// An elementwise node takes in the expressions, views and matrix products that only it reads.
+    /// Fuses an elementwise node with the expressions, views and matrix products that only it
+    /// reads.
     fn expression(&mut self, value: Value) {
         let node = &self.graph[value];
         if !is_elementwise(&node.op) {
@@ -69,12 +71,13 @@ impl<'a> Fuser<'a> {
         }
         let is_fusable = |&input: &Value| {
             let Node { op, ty, .. } = &self.graph[input];
-            (is_elementwise(op) || is_view(op) || is_product(op) || has_tail(op))
+            (is_elementwise(op) || is_view(op) || is_product(op) || has_epilogue(op))
                 && ty.shape == node.ty.shape
                 && self.is_read_once(input)
         };
         let inputs: Vec<_> = node.inputs.iter().copied().filter(is_fusable).collect();
-        // All at once first: an input that stays outside is a load, which may rule out the other.
+        // Try all inputs at once first: one that stays outside is a load, which may rule out the
+        // other.
         for taken in [&inputs[..]].into_iter().chain(inputs.chunks(1)) {
             let groups = taken.iter().chain([&value]);
             let members: Vec<_> = groups.flat_map(|x| &self.members[x.0]).copied().collect();
@@ -84,6 +87,7 @@ impl<'a> Fuser<'a> {
         }
     }
 
+    /// Returns whether one kernel can compute all of `members`.
     fn is_one_expression(&self, members: &[Value], rank: usize) -> bool {
         let graph = self.graph;
         let (parts, products): (Vec<Value>, Vec<Value>) = (members.iter())
@@ -99,17 +103,17 @@ impl<'a> Fuser<'a> {
         let products_fit = match products[..] {
             [] => true,
             [one] if matches!(graph[one].op, Op::Norm { .. }) => true,
-            // It has seven buffers of its own.
+            // A convolution already binds seven buffers.
             [one] if matches!(graph[one].op, Op::Convolve { .. }) => loads <= 1,
             [_] => rank == 2 || loads == 0,
-            [a, b] => (rank == 2 || loads == 0) && self.are_twins(a, b),
+            [a, b] => (rank == 2 || loads == 0) && self.differ_only_in_weights(a, b),
             _ => false,
         };
         products_fit && loads <= MAX_LOADS && members.len() <= MAX_EXPRESSION
     }
 
-    /// Whether two products differ only in their weights, which are stored alike.
-    fn are_twins(&self, a: Value, b: Value) -> bool {
+    /// Returns whether two products differ only in their weights, which are stored alike.
+    fn differ_only_in_weights(&self, a: Value, b: Value) -> bool {
         let (a, b) = (&self.graph[a], &self.graph[b]);
         is_product(&a.op) && is_product(&b.op) && {
             let weights = [&self.graph[a.inputs[1]], &self.graph[b.inputs[1]]];
@@ -119,7 +123,7 @@ impl<'a> Fuser<'a> {
         }
     }
 
-    /// Products of one input that need nothing else but constants join the first of them.
+    /// Fuses the products of one input that need nothing else but constants, such as Q, K and V.
     fn siblings(&mut self, value: Value) {
         let Some(input) = self.projected_input(value) else { return };
         let members = &self.members[value.0];
@@ -139,7 +143,7 @@ impl<'a> Fuser<'a> {
         }
     }
 
-    /// An RMS norm that only products read joins each of their groups, and is never stored.
+    /// Fuses an RMS norm that only products read into each of their groups, so it is never stored.
     fn input_norm(&mut self, value: Value) {
         let graph = self.graph;
         let as_input = |reader: &Option<Value>| {
@@ -162,7 +166,7 @@ impl<'a> Fuser<'a> {
         self.readers[value.0].clear();
     }
 
-    /// The softmax of the scores that a top-k chose joins that top-k.
+    /// Fuses a top-k with the softmax of the scores that it chose.
     fn route(&mut self, value: Value) {
         let graph = self.graph;
         let (Op::Softmax, &[picked]) = (&graph[value].op, &graph[value].inputs[..]) else { return };
@@ -177,7 +181,8 @@ impl<'a> Fuser<'a> {
         }
     }
 
-    /// Norm, rope and scatter join into a lane, and the lanes of one attention into one group.
+    /// Fuses a norm, RoPE and a scatter into one transform, and an attention's transforms into one
+    /// group.
     fn heads(&mut self, value: Value) {
         let graph = self.graph;
         let node = &graph[value];
@@ -185,9 +190,9 @@ impl<'a> Fuser<'a> {
             Op::Rope(_) => node.inputs[0],
             Op::Scatter => node.inputs[1],
             Op::Attention { .. } | Op::BlockAttention { .. } => {
-                return self.lanes(&node.inputs[..3]);
+                return self.head_transforms(&node.inputs[..3]);
             }
-            Op::TopBlocks { .. } => return self.lanes(&node.inputs[..2]),
+            Op::TopBlocks { .. } => return self.head_transforms(&node.inputs[..2]),
             _ => return,
         };
         let is_rope_to_store = node.is_state() && matches!(graph[earlier].op, Op::Rope(_));
@@ -196,17 +201,24 @@ impl<'a> Fuser<'a> {
         }
     }
 
-    fn lanes(&mut self, qkv: &[Value]) {
+    /// Merges the transforms that produce `qkv` into the last of them.
+    fn head_transforms(&mut self, qkv: &[Value]) {
         let graph = self.graph;
-        let is_lane = |x: &&Value| matches!(graph[**x].op, Op::Rope(_) | Op::Scatter);
+        let is_head_transform = |x: &&Value| matches!(graph[**x].op, Op::Rope(_) | Op::Scatter);
         let rows = |x: Value| &graph[graph[x].inputs[usize::from(graph[x].is_state())]].ty.shape[0];
-        let lanes: Vec<_> = (qkv.iter().filter(is_lane).copied())
-            .filter(|&lane| self.is_read_once(lane) && *rows(lane) == graph[qkv[0]].ty.shape[0])
+        let transforms: Vec<_> = (qkv.iter().filter(is_head_transform).copied())
+            .filter(|&transform| {
+                self.is_read_once(transform) && *rows(transform) == graph[qkv[0]].ty.shape[0]
+            })
             .collect();
-        let Some(&last) = lanes.iter().max() else { return };
-        lanes.into_iter().filter(|&lane| lane != last).for_each(|lane| self.merge(lane, last));
+        let Some(&last) = transforms.iter().max() else { return };
+        transforms
+            .into_iter()
+            .filter(|&transform| transform != last)
+            .for_each(|transform| self.merge(transform, last));
     }
 
+    /// Returns the input of a group's matrix product, if it has one.
     fn projected_input(&self, leader: Value) -> Option<Value> {
         let mut nodes = self.members[leader.0].iter().map(|&member| &self.graph[member]);
         nodes.find(|node| matches!(node.op, Op::MatMul)).map(|product| product.inputs[0])
@@ -222,7 +234,7 @@ impl<'a> Fuser<'a> {
         self.members[into.0].extend(moved);
     }
 
-    fn finish(self) -> Vec<Group> {
+    fn finish(self) -> Vec<FusionGroup> {
         let group = |mut members: Vec<Value>| {
             members.sort();
             let is_outside = |reader: &Option<Value>| reader.is_none_or(|x| !members.contains(&x));
@@ -232,13 +244,13 @@ impl<'a> Fuser<'a> {
                     || self.graph[*member].op.is_recurrent() && readers.is_empty()
                     || readers.iter().any(is_outside)
             };
-            Group { results: members.iter().copied().filter(leaves).collect(), members }
+            FusionGroup { results: members.iter().copied().filter(leaves).collect(), members }
         };
         self.members.into_iter().filter(|members| !members.is_empty()).map(group).collect()
     }
 }
 
-/// The value of a constant that a kernel can hold in its code.
+/// Returns the value of a constant that a kernel can hold in its code.
 pub(super) fn literal(graph: &Graph, value: Value) -> Option<f32> {
     match &graph[value].op {
         Op::Constant(tensor) if tensor.spec().elements() == 1 => {
@@ -256,8 +268,9 @@ pub(super) fn is_product(op: &Op) -> bool {
     matches!(op, Op::MatMul | Op::ExpertMatMul { .. })
 }
 
-/// Whether it is no matrix product, and its kernel too ends in an elementwise expression.
-pub(super) fn has_tail(op: &Op) -> bool {
+/// Returns whether an op's kernel can end in an elementwise expression, as that of a matrix product
+/// can. It is false for the products themselves.
+pub(super) fn has_epilogue(op: &Op) -> bool {
     matches!(op, Op::Mix | Op::Norm { .. } | Op::Convolve { .. })
 }
 

@@ -1,6 +1,6 @@
-//! Describes a group of nodes, at given sizes, as a task.
+//! Lowering: describes a group of fused nodes, at given sizes, as a task.
 
-use super::fuse::{Group, has_tail, is_elementwise, is_product, literal};
+use super::fuse::{FusionGroup, has_epilogue, is_elementwise, is_product, literal};
 use crate::task::{
     Access, AttentionWork, Convolve, Definition, DeltaRuleWork, Expr, FusedRmsNorm, FusedRope,
     HeadTransform, Heads, NodeInput, Operand, OperandId, PageTable, Project, Projection,
@@ -8,8 +8,12 @@ use crate::task::{
 };
 use crate::{Attention, Binary, DType, Error, Graph, Keys, Op, Result, Sizes, Spec, Value};
 
-/// The task, and the value that each of its operands holds.
-pub(crate) fn lower(graph: &Graph, group: &Group, sizes: &Sizes) -> Result<(Task, Vec<Value>)> {
+/// Returns the task for a group, and the value that each of its operands holds.
+pub(crate) fn lower(
+    graph: &Graph,
+    group: &FusionGroup,
+    sizes: &Sizes,
+) -> Result<(Task, Vec<Value>)> {
     let mut lowering = Lowering { graph, group, sizes, operands: Vec::new(), values: Vec::new() };
     let definition = group.members.iter().map(|&member| lowering.define(member));
     let definition = definition.collect::<Result<_>>()?;
@@ -17,9 +21,10 @@ pub(crate) fn lower(graph: &Graph, group: &Group, sizes: &Sizes) -> Result<(Task
     Ok((Task::new(work, lowering.operands, definition), lowering.values))
 }
 
+/// A task in the making, which gains an operand whenever a new value is needed.
 struct Lowering<'a> {
     graph: &'a Graph,
-    group: &'a Group,
+    group: &'a FusionGroup,
     sizes: &'a Sizes,
     operands: Vec<Operand>,
     values: Vec<Value>,
@@ -47,6 +52,7 @@ impl Lowering<'_> {
         }
     }
 
+    /// Returns the operand for input number `place` of a node.
     fn input(&mut self, member: Value, place: usize) -> Result<OperandId> {
         let node = &self.graph[member];
         let input = &self.graph[node.inputs[place]];
@@ -67,6 +73,7 @@ impl Lowering<'_> {
         }
     }
 
+    /// Returns the operand that holds a value, adding it at the first use.
     fn operand(&mut self, value: Value, access: Access) -> Result<OperandId> {
         let node = &self.graph[value];
         let mut spec = node.ty.resolve(self.sizes)?;
@@ -83,7 +90,8 @@ impl Lowering<'_> {
     }
 
     fn work(&mut self) -> Result<Work> {
-        let (graph, group) = (self.graph, self.group);
+        let graph = self.graph;
+        let group = self.group;
         let find =
             |wanted: fn(&Op) -> bool| group.members.iter().copied().find(|&x| wanted(&graph[x].op));
         if let Some(product) = find(is_product) {
@@ -91,9 +99,9 @@ impl Lowering<'_> {
         }
         let x = group.results[0];
         let output = self.output(x)?;
-        let is_lane = matches!(graph[x].op, Op::Rope(_) | Op::Scatter);
-        if let Some(head) = find(has_tail).filter(|_| !is_lane) {
-            return self.with_tail(head, x);
+        let is_head_transform = matches!(graph[x].op, Op::Rope(_) | Op::Scatter);
+        if let Some(head) = find(has_epilogue).filter(|_| !is_head_transform) {
+            return self.with_epilogue(head, x);
         }
         Ok(match graph[x].op.clone() {
             Op::Unary(_)
@@ -102,13 +110,14 @@ impl Lowering<'_> {
             | Op::Transpose { .. }
             | Op::Transfer => Work::Map { value: self.expression(x, &mut Vec::new())?, output },
             Op::Rope(_) | Op::Scatter => {
-                let lanes = group.results.iter().map(|&result| self.lane(result));
-                Work::Heads(Heads { transforms: lanes.collect::<Result<_>>()? })
+                let transforms = group.results.iter().map(|&result| self.head_transform(result));
+                Work::Heads(Heads { transforms: transforms.collect::<Result<_>>()? })
             }
             Op::Attention { settings, keys, sinks } => {
                 let [q, k, v] = self.inputs(x, 0)?;
                 let table = matches!(keys, Keys::Paged { .. }).then(|| self.table(x, 3));
-                let (table, selected) = (table.transpose()?, None);
+                let table = table.transpose()?;
+                let selected = None;
                 let sinks = sinks.then(|| self.input(x, graph[x].inputs.len() - 1)).transpose()?;
                 Work::Attention(AttentionWork {
                     settings,
@@ -123,10 +132,12 @@ impl Lowering<'_> {
                 })
             }
             Op::BlockAttention { blocks, scale } => {
-                let ([q, k, v], table) = (self.inputs(x, 0)?, Some(self.table(x, 3)?));
+                let [q, k, v] = self.inputs(x, 0)?;
+                let table = Some(self.table(x, 3)?);
                 let selected = Some(SelectedBlocks { ids: self.input(x, 6)?, len: blocks.len });
                 let settings = Attention { scale, window: None };
-                let (keys, sinks) = (Keys::Paged { page_size: blocks.page_size }, None);
+                let keys = Keys::Paged { page_size: blocks.page_size };
+                let sinks = None;
                 Work::Attention(AttentionWork {
                     settings,
                     keys,
@@ -192,14 +203,15 @@ impl Lowering<'_> {
             | Op::Norm { .. }
             | Op::Convolve { .. }
             | Op::Mix) => {
-                return Err(Error::Unsupported(format!("{} is not a task of its own", op.name())));
+                return Err(Error::Internal(format!("{} is not a task of its own", op.name())));
             }
         })
     }
 
-    /// `head`, and the expression of it that ends in `result`.
-    fn with_tail(&mut self, head: Value, result: Value) -> Result<Work> {
-        let (value, output) = (self.expression(result, &mut Vec::new())?, self.output(result)?);
+    /// Lowers `head`, with the epilogue that ends in `result`.
+    fn with_epilogue(&mut self, head: Value, result: Value) -> Result<Work> {
+        let value = self.expression(result, &mut Vec::new())?;
+        let output = self.output(result)?;
         Ok(match self.graph[head].op {
             Op::Norm { kind, eps } => {
                 let [input, weight] = self.inputs(head, 0)?;
@@ -243,7 +255,7 @@ impl Lowering<'_> {
         Ok(Project { input, norm, experts, slots: None, projections })
     }
 
-    fn lane(&mut self, result: Value) -> Result<HeadTransform> {
+    fn head_transform(&mut self, result: Value) -> Result<HeadTransform> {
         let node = &self.graph[result];
         let slots = node.is_state().then(|| self.input(result, 2)).transpose()?;
         let rotated = if node.is_state() { node.inputs[1] } else { result };
@@ -257,7 +269,7 @@ impl Lowering<'_> {
         Ok(HeadTransform { input, norm, rope, slots, output: self.output(result)? })
     }
 
-    /// An input of `member`, looking through a norm that is part of the group.
+    /// Returns an input of `member`, looking through a norm that is part of the group.
     fn normed_input(
         &mut self,
         member: Value,
@@ -272,14 +284,15 @@ impl Lowering<'_> {
         }
     }
 
-    /// Every member of an expression has the output's shape.
+    /// Lowers a member to an expression, and adds the matrices of its products to `weights`. Every
+    /// member of an expression has the output's shape.
     fn expression(&mut self, member: Value, weights: &mut Vec<OperandId>) -> Result<Expr> {
         let op = &self.graph[member].op;
         let mut argument = |this: &mut Self, place| this.argument(member, place, weights);
         match op {
             Op::Unary(op) => Ok(Expr::Unary(*op, argument(self, 0)?)),
             Op::Binary(op) => Ok(Expr::Binary(*op, argument(self, 0)?, argument(self, 1)?)),
-            op if has_tail(op) => Ok(Expr::Product(0)),
+            op if has_epilogue(op) => Ok(Expr::Product(0)),
             Op::MatMul | Op::ExpertMatMul { .. } => {
                 weights.push(self.input(member, 1)?);
                 let product = Expr::Product(weights.len() - 1);
@@ -316,6 +329,7 @@ impl Lowering<'_> {
     }
 }
 
+/// Returns the view of an operand that a slice or a transpose reads.
 fn view(op: &Op, operand: OperandId, spec: &Spec) -> View {
     let strides = spec.strides();
     let (offset, strides) = match op {

@@ -1,20 +1,22 @@
-//! Lets values whose lives do not overlap share a buffer.
+//! Scratch allocation: lets values whose lifetimes do not overlap share a buffer.
 
 use std::collections::BTreeSet;
 
-/// Whole buffers rather than ranges of one arena: WebGPU cannot bind one buffer for both reading
-/// and writing, and kernels are faster when they know what is read-only.
+/// An allocator of scratch slots. Each is a whole buffer rather than a range of one arena: WebGPU
+/// cannot bind one buffer for both reading and writing, and kernels are faster when they know what
+/// is read-only.
 #[derive(Default)]
-pub(crate) struct Slots {
+pub(crate) struct SlotAllocator {
     pub sizes: Vec<usize>,
     pub devices: Vec<usize>,
-    /// Device, size, then slot.
+    /// The device, size and index of each free slot.
     free: BTreeSet<(usize, usize, usize)>,
 }
 
-impl Slots {
-    /// The device's smallest free slot that is large enough; failing that, its largest, grown.
-    pub fn take(&mut self, device: usize, bytes: usize) -> usize {
+impl SlotAllocator {
+    /// Takes the device's smallest free slot that is large enough. Failing that, it grows the
+    /// largest free one, or adds a slot.
+    pub fn acquire(&mut self, device: usize, bytes: usize) -> usize {
         let from = |bytes| self.free.range((device, bytes, 0)..(device + 1, 0, 0));
         let Some(&(_, size, slot)) = from(bytes).next().or(from(0).next_back()) else {
             self.sizes.push(bytes);
@@ -26,7 +28,7 @@ impl Slots {
         slot
     }
 
-    pub fn give_back(&mut self, slot: usize) {
+    pub fn release(&mut self, slot: usize) {
         self.free.insert((self.devices[slot], self.sizes[slot], slot));
     }
 }

@@ -1,4 +1,9 @@
-//! From a graph to tasks and their memory.
+//! The passes that turn a graph into tasks and assign their memory.
+//!
+//! Two run once for a session: [`fold`] computes what depends on constants alone, and [`split`]
+//! gives each node a device. Three run for each plan: [`fuse`](mod@fuse) groups the nodes that
+//! become one kernel launch, [`lower`](mod@lower) describes each group as a task, and [`memory`]
+//! lets values share scratch buffers. `Session::split` and `Plan::new` call them in that order.
 
 mod fold;
 mod fuse;
@@ -9,6 +14,6 @@ mod split;
 pub(crate) use fold::fold_constants;
 pub(crate) use fuse::fuse;
 pub(crate) use lower::lower;
-pub(crate) use memory::Slots;
+pub(crate) use memory::SlotAllocator;
 pub(crate) use split::REDUCE;
 pub use split::{Home, Placement};

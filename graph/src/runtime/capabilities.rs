@@ -1,4 +1,5 @@
-//! What a device can say of its memory and its kernels before anything is allocated or compiled.
+//! What a device can report about its memory and its kernels before anything is allocated or
+//! compiled.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,13 +9,13 @@ use crate::{Error, Result, Spec};
 /// A device's memory at one moment. Its total is in [`crate::DeviceInfo`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemoryInfo {
-    /// What can still be allocated, if the driver tells.
+    /// The bytes that can still be allocated, if the driver reports them.
     pub free: Option<u64>,
     /// What the driver holds for this process already, such as a context.
     pub context: u64,
     /// What the driver and the backend are yet to take beside buffers: code and staging.
     pub working: u64,
-    /// A buffer of more than half of this takes a whole number of them.
+    /// The allocation granularity. A buffer of more than half a page takes a whole number of pages.
     pub page: u64,
     /// What a recording takes for each of its launches.
     pub per_launch: u64,
@@ -23,7 +24,7 @@ pub struct MemoryInfo {
 }
 
 impl MemoryInfo {
-    /// What a buffer of that size takes from the device.
+    /// Returns how much of the device's memory a buffer of that size takes.
     pub fn cost(&self, bytes: usize) -> u64 {
         match bytes as u64 {
             bytes if bytes > self.page / 2 => bytes.next_multiple_of(self.page.max(1)),
@@ -34,12 +35,13 @@ impl MemoryInfo {
 
 /// A device's kernels, as far as they are known without its driver.
 pub trait Kernels {
-    /// The size of what [`crate::Device::load_weight`] would give.
+    /// Returns the size of the buffer that [`crate::Device::load_weight`] would give.
     fn weight_bytes(&self, weight: &Spec) -> Result<usize>;
 
-    /// The [`crate::Kernel::scratch`] of the fastest kernel for a task.
+    /// Returns the [`crate::Kernel::scratch`] of the fastest kernel for a task.
     fn scratch(&self, task: &Task) -> Result<Vec<usize>>;
 
+    /// Returns the device's tunable settings, with their current values.
     fn knobs(&self) -> Vec<Knob>;
 
     /// Sets a knob for the kernels that are compiled from now on. Weights keep their layout.
@@ -51,7 +53,7 @@ pub trait Kernels {
 pub struct Knob {
     pub name: &'static str,
     pub value: usize,
-    /// All that it may be set to, rising.
+    /// The values that it may be set to, in ascending order.
     pub choices: Vec<usize>,
     /// Whether it matters to prefill rather than to decode.
     pub is_for_prefill: bool,

@@ -1,10 +1,13 @@
+//! Plans: the launches of a graph at one set of sizes, and where their buffers live.
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use crate::passes::{self, Slots};
+use crate::passes::{self, SlotAllocator};
 use crate::task::{Access, Task};
 use crate::{Graph, Handle, Kernel, Op, Result, Sizes, Value};
 
+/// The size up to which a stage holds a slot until its result is read. See [`Plan::place`].
 const SMALL_SLOT: usize = 1 << 20;
 
 /// A graph at one set of sizes: its launches and the memory that they use.
@@ -36,7 +39,7 @@ pub struct Traffic {
 #[non_exhaustive]
 pub struct Stage {
     pub task: Task,
-    /// Its place in a [`crate::Group`]. A transfer is on the device that it goes to.
+    /// The index of its device in a [`crate::Group`]. A transfer is on the device that it goes to.
     pub device: usize,
     pub kernel: Kernel,
     /// Which of the device's kernels for the task that is: see [`crate::Device::compile`].
@@ -47,6 +50,7 @@ pub struct Stage {
     pub places: Vec<Place>,
 }
 
+/// Where a buffer of a plan lives, and so for how long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     /// A constant in the device's layout for weights.
@@ -61,8 +65,8 @@ pub enum Place {
 }
 
 impl Place {
-    /// The place of a value that is not scratch.
-    pub(crate) fn lasting(graph: &Graph, owner: Value, access: Access) -> Self {
+    /// Returns the place of a value that is not scratch.
+    pub(crate) fn persistent(graph: &Graph, owner: Value, access: Access) -> Self {
         match graph[owner].op {
             Op::Constant(_) if access == Access::Weight => Self::Weight(owner),
             Op::Constant(_) => Self::Constant(owner),
@@ -73,6 +77,8 @@ impl Place {
 }
 
 impl Plan {
+    /// Fuses and lowers the nodes that `outputs` need, has `compile` give each task a kernel and
+    /// its choice, and assigns memory.
     pub(crate) fn new(
         graph: Arc<Graph>,
         sizes: &Sizes,
@@ -101,7 +107,7 @@ impl Plan {
         Ok(plan)
     }
 
-    /// A plan to count memory by, made with no device and no compiler. It cannot be loaded.
+    /// Makes a plan for counting memory, with no device and no compiler. It cannot be loaded.
     /// `scratch` gives the [`Kernel::scratch`] of a task on a device.
     pub fn outline(
         graph: &Arc<Graph>,
@@ -120,9 +126,9 @@ impl Plan {
         })
     }
 
-    /// Gives each computed value a slot from the stage that writes it to the last that reads it.
-    /// A stage that the next does not need keeps its small slots until its result is read, so that
-    /// a device may run it beside the stages in between.
+    /// Gives each computed value a slot from the stage that writes it to the last that reads it. A
+    /// stage holds its small slots until its result is read, so that a device may run it in
+    /// parallel with the stages in between.
     fn place(&mut self, operand_values: &[Vec<Value>]) {
         let graph = &self.graph;
         let ports: HashSet<_> = self.outputs.iter().map(|&output| graph.owner(output)).collect();
@@ -131,26 +137,27 @@ impl Plan {
             last_use.extend(values.iter().map(|&value| (graph.owner(value), index)));
         }
 
-        let (mut slots, mut live) = (Slots::default(), HashMap::new());
-        let mut resting: HashMap<Value, Vec<usize>> = HashMap::new();
+        let mut slots = SlotAllocator::default();
+        let mut live = HashMap::new();
+        let mut held: HashMap<Value, Vec<usize>> = HashMap::new();
         for (index, (stage, values)) in self.stages.iter_mut().zip(operand_values).enumerate() {
             let owners = || values.iter().map(|&value| graph.owner(value));
-            let rested = owners().filter_map(|owner| resting.remove(&owner));
-            rested.flatten().for_each(|slot| slots.give_back(slot));
+            let no_longer_held = owners().filter_map(|owner| held.remove(&owner));
+            no_longer_held.flatten().for_each(|slot| slots.release(slot));
             for (owner, operand) in owners().zip(&stage.task.operands) {
                 stage.places.push(if graph[owner].op.is_leaf() || ports.contains(&owner) {
-                    Place::lasting(graph, owner, operand.access)
+                    Place::persistent(graph, owner, operand.access)
                 } else {
                     let bytes = operand.spec.bytes();
                     Place::Slot(
                         *live
                             .entry(owner)
-                            .or_insert_with(|| slots.take(graph[owner].device, bytes)),
+                            .or_insert_with(|| slots.acquire(graph[owner].device, bytes)),
                     )
                 });
             }
             let scratch = Vec::from_iter(
-                stage.kernel.scratch.iter().map(|&len| slots.take(stage.device, len)),
+                stage.kernel.scratch.iter().map(|&len| slots.acquire(stage.device, len)),
             );
             stage.places.extend(scratch.iter().copied().map(Place::Slot));
             let dead = owners().filter(|owner| last_use[owner] == index);
@@ -160,8 +167,8 @@ impl Plan {
             let result = result.filter(|x| last_use[x] > index);
             for slot in freed {
                 match result.filter(|_| slots.sizes[slot] <= SMALL_SLOT) {
-                    Some(result) => resting.entry(result).or_default().push(slot),
-                    None => slots.give_back(slot),
+                    Some(result) => held.entry(result).or_default().push(slot),
+                    None => slots.release(slot),
                 }
             }
         }
@@ -177,14 +184,16 @@ impl Plan {
         }
     }
 
-    /// The sizes of one device's scratch slots.
+    /// Returns the sizes of one device's scratch slots.
     pub fn slots_on(&self, device: usize) -> Vec<usize> {
         let slots = self.slots.iter().zip(&self.slot_devices);
         slots.filter(|&(_, &own)| own == device).map(|(&bytes, _)| bytes).collect()
     }
 
+    /// Counts the transfers between devices.
     pub fn traffic(&self) -> Traffic {
-        let (mut traffic, mut hops) = (Traffic::default(), HashMap::<usize, usize>::new());
+        let mut traffic = Traffic::default();
+        let mut hops = HashMap::<usize, usize>::new();
         for stage in self.stages.iter().filter(|stage| stage.task.is_transfer()) {
             let before = hops.get(&self.device_of(stage.places[0])).copied().unwrap_or(0);
             let own = hops.entry(stage.device).or_default();
@@ -196,7 +205,7 @@ impl Plan {
         traffic
     }
 
-    /// The size in bytes of what a place holds, as stored on the host.
+    /// Returns the size in bytes of what a place holds, as stored on the host.
     pub fn bytes(&self, place: Place) -> Result<usize> {
         let spec = |value: Value| self.graph[value].ty.resolve(&self.sizes);
         match place {
@@ -206,11 +215,12 @@ impl Plan {
         }
     }
 
-    /// Every place that the plan uses, once each. Inputs are among them even if nothing reads them.
+    /// Returns every place that the plan uses, once each. Inputs are included even if nothing reads
+    /// them.
     pub fn places(&self) -> Vec<Place> {
         let graph = &self.graph;
         let ports = graph.inputs().map(|(_, input)| input).chain(self.outputs.iter().copied());
-        let ports = ports.map(|value| Place::lasting(graph, graph.owner(value), Access::Read));
+        let ports = ports.map(|value| Place::persistent(graph, graph.owner(value), Access::Read));
         let used = self.stages.iter().flat_map(|stage| stage.places.iter().copied());
         let mut seen = HashSet::new();
         used.chain(ports).filter(|&place| seen.insert(place)).collect()

@@ -1,3 +1,5 @@
+//! Programs: loaded plans, with the calls to write their inputs, run them and read their outputs.
+
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::ops::Range;
@@ -5,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::task::Access;
-use crate::verify::gate::Keeper;
 use crate::{
     Buffer, DType, Device, Error, Launch, PADDING, Place, Plan, Readback, Recording, Result, Spec,
     Tensor, Value,
@@ -29,21 +30,25 @@ impl fmt::Display for Mode {
     }
 }
 
+/// Makes and checks a program's recording. It returns `None` if the program has to run eagerly.
+pub(crate) type Recorder = Box<dyn Fn(&Program) -> Result<Option<Recording>> + Send + Sync>;
+
 /// A [`Plan`] with its buffers. Inputs keep their contents until they are written again.
 pub struct Program {
     device: Arc<dyn Device>,
     plan: Plan,
     buffers: HashMap<Place, Buffer>,
-    /// Each device that reads an input has a copy of its own.
+    /// The buffers of each input: one on each device that reads it.
     inputs: HashMap<String, Vec<Buffer>>,
-    /// What the ids of some inputs must stay below.
+    /// For the inputs that lead into a paged KV cache, the number that their ids must stay below.
     limits: HashMap<String, usize>,
     outputs: HashSet<Value>,
     launches: Vec<Launch>,
-    /// Settled at the first use of graph mode. It holds `None` if the gate chose eager mode.
+    /// The recording, made at the first use of graph mode. It holds `None` if the gate chose eager
+    /// mode.
     recording: Option<Option<Recording>>,
     deadline: Duration,
-    keeper: Keeper,
+    recorder: Recorder,
 }
 
 impl Program {
@@ -52,7 +57,7 @@ impl Program {
         plan: Plan,
         buffers: HashMap<Place, Buffer>,
         deadline: Duration,
-        keeper: Keeper,
+        recorder: Recorder,
     ) -> Self {
         let launches = (plan.stages.iter())
             .map(|stage| Launch {
@@ -76,7 +81,7 @@ impl Program {
             launches,
             recording: None,
             deadline,
-            keeper,
+            recorder,
         }
     }
 
@@ -92,7 +97,8 @@ impl Program {
         &self.plan
     }
 
-    /// One for each stage of the plan, for callers who look at the buffers in between.
+    /// Returns the launch of each stage of the plan, for callers who inspect the buffers in
+    /// between.
     pub fn launches(&self) -> &[Launch] {
         &self.launches
     }
@@ -139,7 +145,8 @@ impl Program {
     }
 
     fn copy_whole(&self, name: &str, spec: &Spec, from: &Buffer, to: &Buffer) -> Result<()> {
-        let (needs, has) = (spec.bytes(), from.bytes.min(to.bytes));
+        let needs = spec.bytes();
+        let has = from.bytes.min(to.bytes);
         if has < needs {
             let message =
                 format!("\"{name}\" ({spec}) takes {needs} bytes, but the buffer has {has}");
@@ -150,7 +157,8 @@ impl Program {
 
     /// Copies an output of `from` to an input, on the device. Both must be of one session.
     pub fn feed(&self, input: &str, from: &Program, output: &str) -> Result<()> {
-        let ((copies, spec), (source, found)) = (self.input(input)?, from.output(output)?);
+        let (copies, spec) = self.input(input)?;
+        let (source, found) = from.output(output)?;
         if spec != found || copies.iter().any(|copy| source.handle.is_same(&copy.handle)) {
             let message = format!("cannot feed \"{output}\" ({found}) to \"{input}\" ({spec})");
             return Err(Error::Input(message));
@@ -159,11 +167,11 @@ impl Program {
     }
 
     /// Makes the recording that graph mode replays, if there is none yet, and has the
-    /// [`crate::Gate`] probe it, which overwrites the outputs. It gives the mode that stands for
-    /// graph mode from now on: eager, if the gate fell back.
+    /// [`crate::Gate`] probe it, which overwrites the outputs. Returns the mode that graph mode
+    /// uses from now on, which is eager if the gate fell back.
     pub fn record(&mut self) -> Result<Mode> {
         if self.recording.is_none() {
-            self.recording = Some(self.keeper.record(self)?);
+            self.recording = Some((self.recorder)(self)?);
         }
         Ok(if matches!(self.recording, Some(Some(_))) { Mode::Graph } else { Mode::Eager })
     }
@@ -184,6 +192,7 @@ impl Program {
         self.device.wait(self.deadline)
     }
 
+    /// Waits for an output, and returns it.
     pub fn read(&self, output: &str) -> Result<Tensor> {
         self.read_later(output)?.wait()
     }
@@ -195,7 +204,7 @@ impl Program {
         Ok(Pending { readback, spec, deadline: self.deadline })
     }
 
-    /// As [`Self::read_later`], for some of the entries along an output's first axis.
+    /// Queues a read of some of the entries along an output's first axis.
     pub fn read_rows_later(&self, output: &str, rows: Range<usize>) -> Result<Pending> {
         let (buffer, mut spec) = self.output(output)?;
         let Some(&len) = spec.shape.first().filter(|&&len| !rows.is_empty() && rows.end <= len)
@@ -213,7 +222,8 @@ impl Program {
         let Some(place) = ids.iter().position(|&id| id as usize >= limit && id != PADDING) else {
             return Ok(());
         };
-        let (id, place) = (ids[place], start.saturating_add(place));
+        let id = ids[place];
+        let place = start.saturating_add(place);
         Err(Error::Input(format!(
             "input \"{input}\" has id {id} at element {place}, but its cache has room for ids below {limit}"
         )))
@@ -248,7 +258,7 @@ impl Program {
         if spec.dtype != DType::U32 {
             spec.dtype = DType::F32;
         }
-        Ok((&self.buffers[&Place::lasting(graph, graph.owner(value), Access::Read)], spec))
+        Ok((&self.buffers[&Place::persistent(graph, graph.owner(value), Access::Read)], spec))
     }
 }
 

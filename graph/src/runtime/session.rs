@@ -1,3 +1,5 @@
+//! Sessions, which plan a graph for a device and load the plans.
+
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -5,14 +7,15 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 
-use crate::runtime::group::Member;
+use crate::runtime::group::GroupMember;
 use crate::task::Task;
-use crate::verify::gate::{self, Keeper};
+use crate::verify::gate::{self, GateChecker};
 use crate::{
     Buffer, DType, Device, Error, Gate, Graph, Kernel, Op, Place, Placement, Plan, Program, Result,
     Sizes, Stage, Tensor, Value, members, passes,
 };
 
+/// The settings of a [`Session`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
@@ -20,9 +23,10 @@ pub struct Options {
     pub fuse: bool,
     /// The longest that any wait for the device may take.
     pub deadline: Duration,
+    /// What to do about a kernel or a recording that gives wrong results.
     pub gate: Gate,
-    /// The folder in which the gate's verdicts last from one process to the next. By default it is
-    /// `STRATA_CACHE_DIR`, or else `strata-graph` in the user's cache folder.
+    /// The folder in which the gate's verdicts persist from one process to the next. By default it
+    /// is `STRATA_CACHE_DIR`, or else `strata-graph` in the user's cache folder.
     pub cache: Option<PathBuf>,
     /// It is asked before each allocation.
     pub watchdog: Option<Arc<dyn crate::Watchdog>>,
@@ -30,7 +34,8 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        let (gate, cache) = (Gate::default(), gate::usual_cache());
+        let gate = Gate::default();
+        let cache = gate::default_cache_dir();
         Self { fuse: true, deadline: Duration::from_secs(120), gate, cache, watchdog: None }
     }
 }
@@ -43,22 +48,23 @@ pub struct Session {
     placed: Arc<Graph>,
     device: Arc<dyn Device>,
     pub options: Options,
-    lasting: HashMap<Place, Buffer>,
-    /// Never regrown, and each program owns what its recording points at. Programs may share
-    /// it because the device runs them one after another.
+    /// The buffers of weights, constants and state.
+    persistent: HashMap<Place, Buffer>,
+    /// Each device's scratch buffers. None is ever regrown, and each program keeps alive those that
+    /// its recording points at. Programs may share them because the device runs one after another.
     scratch: HashMap<usize, Vec<Buffer>>,
-    keeper: Option<Keeper>,
+    checker: Option<GateChecker>,
     /// For each device's tasks whose fastest kernel is wrong, the first choice that has not failed.
     choices: HashMap<(usize, u64), usize>,
 }
 
 impl Session {
-    /// Nothing reaches the device until a plan is loaded.
+    /// Binds a graph to a device. Nothing reaches the device until a plan is loaded.
     pub fn new(graph: Graph, device: Arc<dyn Device>) -> Result<Self> {
         Self::split(graph, device, &Placement::default())
     }
 
-    /// As [`Self::new`], with a say in what each member of a group gets.
+    /// Binds a graph to a group of devices, with `placement` deciding what each member gets.
     pub fn split(graph: Graph, device: Arc<dyn Device>, placement: &Placement) -> Result<Self> {
         let graph = Arc::new(passes::fold_constants(graph)?);
         let placed = placement.split(&graph, members(&device).len())?;
@@ -69,14 +75,14 @@ impl Session {
             placed,
             device,
             options,
-            lasting: HashMap::new(),
+            persistent: HashMap::new(),
             scratch: HashMap::new(),
-            keeper: None,
+            checker: None,
             choices: HashMap::new(),
         })
     }
 
-    /// The graph, with its constants folded. That of a [`Plan`] is also split.
+    /// Returns the graph with its constants folded. That of a [`Plan`] is also split.
     pub fn graph(&self) -> &Graph {
         &self.graph
     }
@@ -85,7 +91,7 @@ impl Session {
         &self.device
     }
 
-    /// [`Self::plan`], then [`Self::load`].
+    /// Calls [`Self::plan`], then [`Self::load`].
     pub fn prepare(&mut self, sizes: &Sizes, outputs: &[&str]) -> Result<Program> {
         self.load(self.plan(sizes, outputs)?)
     }
@@ -98,7 +104,8 @@ impl Session {
 
     fn plan_values(&self, sizes: &Sizes, outputs: Vec<Value>) -> Result<Plan> {
         let compile = |tasks: Vec<(usize, &Task)>| {
-            // Like cards need the same kernels, which the others then find in the cache on disk.
+            // Identical GPUs need the same kernels. Compile the first one's alone, so that the
+            // others find them in the cache on disk.
             if tasks.iter().any(|&(device, _)| device > 0) {
                 let first = tasks.par_iter().filter(|&&(device, _)| device == 0);
                 first.try_for_each(|&(device, task)| self.compile(device, task).map(drop))?;
@@ -117,10 +124,10 @@ impl Session {
         if !Arc::ptr_eq(&plan.graph, &self.placed) {
             return Err(Error::Input("the plan was made by another session".into()));
         }
-        let keeper = self.keeper();
+        let checker = self.checker();
         loop {
-            let program = self.bind(plan, keeper.clone())?;
-            let wrong = keeper.wrong_kernels(&program)?;
+            let program = self.bind(plan, checker.clone())?;
+            let wrong = checker.wrong_kernels(&program)?;
             if wrong.is_empty() {
                 return Ok(program);
             }
@@ -129,15 +136,19 @@ impl Session {
         }
     }
 
-    fn keeper(&mut self) -> Keeper {
-        let (options, device) = (&self.options, self.device.info());
-        let keeper = self.keeper.get_or_insert_with(|| Keeper::new(options.cache.clone(), device));
-        // The reference is what the gate would compare it with.
-        let is_judge = members(&self.device).iter().all(|x| x.info().backend == "reference");
-        keeper.gate = if is_judge { Gate::Open } else { options.gate };
-        keeper.clone()
+    fn checker(&mut self) -> GateChecker {
+        let options = &self.options;
+        let device = self.device.info();
+        let checker =
+            self.checker.get_or_insert_with(|| GateChecker::new(options.cache.clone(), device));
+        // There is no point in comparing the reference with itself.
+        let is_reference = members(&self.device).iter().all(|x| x.info().backend == "reference");
+        checker.gate = if is_reference { Gate::Open } else { options.gate };
+        checker.clone()
     }
 
+    /// Makes later plans use the next kernel for a stage whose kernel is wrong, if the gate allows
+    /// that.
     fn fall_back(&mut self, stage: &Stage, fault: String) -> Result<()> {
         if self.options.gate == Gate::Refuse {
             return Err(Error::Wrong(fault));
@@ -151,10 +162,11 @@ impl Session {
         Ok(())
     }
 
-    fn bind(&mut self, plan: Plan, keeper: Keeper) -> Result<Program> {
+    /// Gives each place of a plan a buffer.
+    fn bind(&mut self, plan: Plan, checker: GateChecker) -> Result<Program> {
         let mut buffers = HashMap::new();
         for device in 0..members(&self.device).len() {
-            buffers.extend(self.lend_scratch(&plan, device)?);
+            buffers.extend(self.assign_scratch(&plan, device)?);
         }
         for place in plan.places() {
             self.options.watchdog.iter().try_for_each(|watchdog| watchdog.check())?;
@@ -163,20 +175,21 @@ impl Session {
                 Place::Port(_) => {
                     self.member(plan.device_of(place)).allocate(plan.bytes(place)?)?
                 }
-                _ => self.lasting(&plan, place)?,
+                _ => self.persistent(&plan, place)?,
             };
             buffers.insert(place, buffer);
         }
-        Ok(Program::new(self.device.clone(), plan, buffers, self.options.deadline, keeper))
+        let recorder = Box::new(move |program: &Program| checker.record(program));
+        Ok(Program::new(self.device.clone(), plan, buffers, self.options.deadline, recorder))
     }
 
-    /// Lets go of the scratch. Programs that are loaded keep theirs for as long as they live.
+    /// Releases the scratch. Programs that are loaded keep theirs for as long as they live.
     pub fn release_scratch(&mut self) {
         self.scratch.clear();
     }
 
-    fn member(&self, device: usize) -> Member<'_> {
-        Member(&*self.device, device)
+    fn member(&self, device: usize) -> GroupMember<'_> {
+        GroupMember(&*self.device, device)
     }
 
     fn compile(&self, device: usize, task: &Task) -> Result<(usize, Kernel)> {
@@ -188,8 +201,10 @@ impl Session {
         })
     }
 
+    /// Refuses a place that is larger than its device's largest buffer.
     fn check_fits(&self, plan: &Plan, place: Place) -> Result<()> {
-        let (bytes, device) = (plan.bytes(place)?, self.member(plan.device_of(place)));
+        let bytes = plan.bytes(place)?;
+        let device = self.member(plan.device_of(place));
         let what = match place {
             Place::Weight(_) => return Ok(()),
             _ if bytes <= device.max_buffer() => return Ok(()),
@@ -206,16 +221,17 @@ impl Session {
         )))
     }
 
-    fn lasting(&mut self, plan: &Plan, place: Place) -> Result<Buffer> {
-        if let Some(buffer) = self.lasting.get(&place) {
+    /// Returns the buffer of a weight, a constant or state, loading it at the first use.
+    fn persistent(&mut self, plan: &Plan, place: Place) -> Result<Buffer> {
+        if let Some(buffer) = self.persistent.get(&place) {
             return Ok(buffer.clone());
         }
         let device = self.member(plan.device_of(place));
         let buffer = match place {
-            Place::Weight(value) => device.load_weight(&self.constant(value)?.gathered()?)?,
+            Place::Weight(value) => device.load_weight(&self.constant(value)?.contiguous()?)?,
             Place::Constant(value) => {
-                let (tensor, buffer) =
-                    (self.constant(value)?.gathered()?, device.allocate(plan.bytes(place)?)?);
+                let tensor = self.constant(value)?.contiguous()?;
+                let buffer = device.allocate(plan.bytes(place)?)?;
                 match tensor.dtype() {
                     DType::U32 => self.device.write(&buffer, 0, tensor.bytes())?,
                     _ => self.device.write(&buffer, 0, bytemuck::cast_slice(&tensor.to_f32()))?,
@@ -224,37 +240,37 @@ impl Session {
             }
             _ => device.allocate(plan.bytes(place)?.next_multiple_of(4))?,
         };
-        self.lasting.insert(place, buffer.clone());
+        self.persistent.insert(place, buffer.clone());
         Ok(buffer)
     }
 
     fn constant(&self, value: Value) -> Result<&Tensor> {
         match &self.placed[value].op {
             Op::Constant(tensor) => Ok(tensor),
-            _ => Err(Error::Input(format!("\"{}\" is not a constant", self.placed[value].name))),
+            _ => Err(Error::Internal(format!("\"{}\" is not a constant", self.placed[value].name))),
         }
     }
 
-    /// A distinct buffer for each slot, largest first so that small slots take no large buffer.
-    fn lend_scratch(&mut self, plan: &Plan, device: usize) -> Result<HashMap<Place, Buffer>> {
+    /// Gives each slot a distinct buffer, largest first so that small slots take no large buffer.
+    fn assign_scratch(&mut self, plan: &Plan, device: usize) -> Result<HashMap<Place, Buffer>> {
         let mut order: Vec<_> = plan.slots.iter().copied().enumerate().collect();
         order.retain(|&(slot, _)| plan.device_of(Place::Slot(slot)) == device);
         order.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
         let scratch = self.scratch.entry(device).or_default();
         let mut unused = scratch.clone();
         unused.sort_by_key(|buffer| buffer.bytes);
-        let mut lent = HashMap::new();
+        let mut assigned = HashMap::new();
         for (slot, bytes) in order {
             let buffer = match unused.pop_if(|buffer| buffer.bytes >= bytes) {
                 Some(buffer) => buffer,
                 None => {
-                    let buffer = Member(&*self.device, device).allocate(bytes)?;
+                    let buffer = GroupMember(&*self.device, device).allocate(bytes)?;
                     scratch.push(buffer.clone());
                     buffer
                 }
             };
-            lent.insert(Place::Slot(slot), buffer);
+            assigned.insert(Place::Slot(slot), buffer);
         }
-        Ok(lent)
+        Ok(assigned)
     }
 }

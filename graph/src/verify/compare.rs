@@ -1,17 +1,17 @@
-//! How far apart two results are, and how far apart they may be.
+//! Measures of how far apart two results are, and the tolerances for them.
 
-/// The most relative error for one task, on the device's own inputs.
+/// The largest relative error allowed for one task, on the device's own inputs.
 pub const TASK_ERROR: f64 = 2e-3;
-/// How far rounding to 8 bits may itself move a result on random inputs. A launch is not judged by
-/// this, but by [`TASK_ERROR`] against a reference that rounds as its kernel does.
+/// How far rounding to 8 bits may itself move a result on random inputs. A launch is not held to
+/// this, but to [`TASK_ERROR`] against a reference that rounds as its kernel does.
 pub const TASK_ERROR_8_BIT: f64 = 2e-2;
-/// The most mean KL divergence for a whole model with float weights.
+/// The largest mean KL divergence allowed for a whole model with float weights.
 pub const MODEL_KL: f64 = 1e-3;
-/// The same with quantized weights or KV.
+/// The largest mean KL divergence allowed with quantized weights or KV.
 pub const MODEL_KL_QUANTIZED: f64 = 1e-2;
 
-/// The norm of the difference over the norm of `expected`, for the worst row. It is infinite if
-/// either holds a NaN or their lengths differ, so that no bound lets those through.
+/// Returns the norm of the difference over the norm of `expected`, for the worst row. It is
+/// infinite if either holds a NaN or their lengths differ, so that no bound lets those through.
 pub fn relative_error(found: &[f32], expected: &[f32], row_len: usize) -> f64 {
     if found.len() != expected.len() {
         return f64::INFINITY;
@@ -25,7 +25,8 @@ pub fn relative_error(found: &[f32], expected: &[f32], row_len: usize) -> f64 {
     found.chunks(row_len).zip(expected.chunks(row_len)).map(row_error).fold(0.0, f64::max)
 }
 
-/// KL(expected || found) between two rows of logits, in nats. Infinite if either holds a NaN.
+/// Returns KL(expected || found) for two rows of logits, in nats. It is infinite if either holds a
+/// NaN.
 pub fn kl_divergence(found: &[f32], expected: &[f32]) -> f64 {
     let terms = log_softmax(found).zip(log_softmax(expected)).map(|(q, p)| p.exp() * (p - q));
     nan_as_worst(terms.sum()).max(0.0)
@@ -38,7 +39,7 @@ pub fn log_softmax(logits: &[f32]) -> impl Iterator<Item = f64> {
     logits.iter().map(move |&logit| f64::from(logit) - shift)
 }
 
-/// The place of the first highest value.
+/// Returns the index of the first highest value.
 pub fn argmax(values: &[f32]) -> usize {
     (0..values.len()).fold(0, |best, i| if values[i] > values[best] { i } else { best })
 }

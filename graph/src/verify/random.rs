@@ -6,13 +6,13 @@ use half::{bf16, f16};
 use crate::ir::quant;
 use crate::{DType, Error, Result, Spec, Tensor};
 
-/// Values spread evenly around 0, with a root mean square of `scale`.
+/// Returns values spread evenly around 0, with a root mean square of `scale`.
 pub fn floats(rng: &mut Rng, len: usize, scale: f32) -> Vec<f32> {
     (0..len).map(|_| (2.0 * rng.f32() - 1.0) * 3_f32.sqrt() * scale).collect()
 }
 
-/// A tensor whose elements have a root mean square near `scale`. The blocks of a quantized type
-/// are random bytes, so that every bit of the format matters, with scales to suit.
+/// Returns a tensor whose elements have a root mean square near `scale`. The blocks of a quantized
+/// type are random bytes, so that every bit of the format matters, with scales to suit.
 pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Result<Tensor> {
     let spec = Spec::new(dtype, shape.to_vec())?;
     if dtype == DType::F8_E4M3 {
@@ -21,7 +21,8 @@ pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Resul
     if !dtype.is_quantized() || dtype == DType::Int8 {
         return encode(dtype, shape, floats(rng, spec.elements(), scale));
     }
-    let (mut bytes, fields) = (vec![0_u8; spec.bytes()], scale_fields(dtype));
+    let mut bytes = vec![0_u8; spec.bytes()];
+    let fields = scale_fields(dtype);
     rng.fill(&mut bytes);
     for block in bytes.chunks_mut(dtype.block_bytes()) {
         let factor = scale * (0.5 + rng.f32()) * if rng.bool() { 1.0 } else { -1.0 };
@@ -41,7 +42,7 @@ pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Resul
     Tensor::new(dtype, shape, bytes)
 }
 
-/// `values` rounded to a float type, or to that of an 8-bit cache.
+/// Rounds `values` to a float type, or to that of an 8-bit KV cache.
 pub fn encode(dtype: DType, shape: &[usize], values: Vec<f32>) -> Result<Tensor> {
     if dtype == DType::Int8 {
         return Tensor::new(dtype, shape, quant::to_int8(&values));
@@ -55,13 +56,13 @@ pub fn encode(dtype: DType, shape: &[usize], values: Vec<f32>) -> Result<Tensor>
     }
 }
 
-/// Any code up to that of three times `scale`. The codes of a float rise with its size.
+/// Returns random f8 codes up to that of three times `scale`. A float's code rises with its size.
 fn eight_bit_floats(rng: &mut Rng, len: usize, scale: f32) -> Vec<u8> {
     let largest = (56.0 + 8.0 * (3.0 * scale).log2()).clamp(15.0, 126.0) as u8;
     (0..len).map(|_| rng.u8(..=largest) | (rng.u8(..2) << 7)).collect()
 }
 
-/// Where a block's f16 fields are, and the values that make its weights about 1 in size.
+/// Returns where a block's f16 fields are, and the values that make its weights about 1 in size.
 fn scale_fields(dtype: DType) -> &'static [(usize, f32)] {
     match dtype {
         DType::Q4_0 => &[(0, 1.0 / 4.6)],

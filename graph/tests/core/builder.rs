@@ -13,7 +13,8 @@ fn assert_refused<T: std::fmt::Debug>(result: Result<T>, cause: &str) {
 #[test]
 fn an_error_names_the_node_and_the_shapes() {
     let g = Builder::new();
-    let (x, w) = (floats(&g, dims!["tokens", 768]), floats(&g, dims![3072, 1024]));
+    let x = floats(&g, dims!["tokens", 768]);
+    let w = floats(&g, dims![3072, 1024]);
     let _scopes = [g.scope("block"), g.scope("3")];
     let error = g.matmul(x, w).unwrap_err();
     assert!(matches!(&error, Error::Node { node, .. } if node == "block.3.matmul"));
@@ -24,7 +25,8 @@ fn an_error_names_the_node_and_the_shapes() {
 #[test]
 fn shapes_that_do_not_suit_an_op_are_refused() {
     let g = Builder::new();
-    let (x, row) = (floats(&g, dims!["tokens", 6]), floats(&g, dims![5]));
+    let x = floats(&g, dims!["tokens", 6]);
+    let row = floats(&g, dims![5]);
     assert_refused(g.add(x, row), "shapes that broadcast");
     assert_refused(g.add(x, floats(&g, dims!["other", 6])), "shapes that broadcast");
     assert_refused(g.rms_norm(x, row, 1e-5), "[.., N] and [N]");
@@ -35,7 +37,8 @@ fn shapes_that_do_not_suit_an_op_are_refused() {
     assert_refused(g.slice(x, 0, 0..2), "within a fixed axis 0");
     assert_refused(g.concat(x, x, 0), "differ only in a fixed axis 0");
 
-    let (q, k) = (floats(&g, dims!["tokens", 3, 8]), floats(&g, dims!["tokens", 2, 8]));
+    let q = floats(&g, dims!["tokens", 3, 8]);
+    let k = floats(&g, dims!["tokens", 2, 8]);
     assert_refused(g.rope(q, floats(&g, dims!["tokens", 2, 5]), RopeStyle::Halves), "2 * F <= D");
     let settings = |window| Attention { scale: 1.0, window };
     assert_refused(g.attention([q, k, k], true, settings(None)), "KV divides H");
@@ -46,7 +49,8 @@ fn shapes_that_do_not_suit_an_op_are_refused() {
 #[test]
 fn ids_floats_and_state_do_not_mix() {
     let g = Builder::new();
-    let (x, ids) = (floats(&g, dims!["tokens", 4]), g.iota("tokens").unwrap());
+    let x = floats(&g, dims!["tokens", 4]);
+    let ids = g.iota("tokens").unwrap();
     let state = g.state("cache", DType::F16, &[8, 4]).unwrap();
     assert_refused(g.add(x, ids), "needs floats");
     assert_refused(g.gather(x, x), "needs u32 ids");
@@ -58,7 +62,8 @@ fn ids_floats_and_state_do_not_mix() {
 #[test]
 fn state_cannot_be_read_as_it_was_before_a_scatter() {
     let g = Builder::new();
-    let (x, ids) = (floats(&g, dims!["tokens", 4]), g.iota("tokens").unwrap());
+    let x = floats(&g, dims!["tokens", 4]);
+    let ids = g.iota("tokens").unwrap();
     let before = g.state("cache", DType::F32, &[8, 4]).unwrap();
     let after = g.scatter(before, x, ids).unwrap();
     assert_refused(g.gather(before, ids), "reads \"cache\" as it was before a scatter");
@@ -75,7 +80,8 @@ fn bad_declarations_are_refused() {
     assert_refused(g.input("y", DType::F32, dims![usize::MAX, 2]), "more than 2^40");
     assert_refused(g.state("s", DType::F16, &[4, 3]), "an even last axis");
     assert_refused(g.state("s", DType::Int8, &[4, 48]), "divides by 32");
-    let (rounded, ids) = (g.state("r", DType::Int8, &[4, 32]), g.input("i", DType::U32, dims![2]));
+    let rounded = g.state("r", DType::Int8, &[4, 32]);
+    let ids = g.input("i", DType::U32, dims![2]);
     assert_refused(g.gather(rounded.unwrap(), ids.unwrap()), "\"r\" is int8");
     assert_refused(Tensor::new(DType::Q8_0, &[33], vec![0_u8; 34]), "not whole blocks");
     assert_refused(Tensor::from_f32(&[3], vec![0.0; 2]), "needs 12 bytes, found 8");

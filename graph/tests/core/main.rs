@@ -1,3 +1,4 @@
 mod builder;
+mod layers;
 mod plans;
 mod suite;

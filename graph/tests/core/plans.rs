@@ -86,10 +86,12 @@ fn a_gated_delta_mixer_is_five_tasks() -> Result<()> {
     let weight = |shape: &[usize]| -> Result<_> {
         Ok(g.constant("w", random::tensor(&mut Rng::with_seed(1), DType::F32, shape, 1.0)?))
     };
-    let (x, ids) = (g.input("x", DType::F32, dims![3, 8])?, |x| g.input(x, DType::U32, dims![3]));
-    let (runs, project) =
-        (Runs { from: ids("from")?, to: ids("to")? }, |n| g.matmul(x, weight(&[n, 8])?));
-    let (qkv, gate) = (project(16)?, g.reshape(project(8)?, dims![3, 2, 4])?);
+    let x = g.input("x", DType::F32, dims![3, 8])?;
+    let ids = |name| g.input(name, DType::U32, dims![3]);
+    let runs = Runs { from: ids("from")?, to: ids("to")? };
+    let project = |n| g.matmul(x, weight(&[n, 8])?);
+    let qkv = project(16)?;
+    let gate = g.reshape(project(8)?, dims![3, 2, 4])?;
     let beta = g.unary(Unary::Sigmoid, project(2)?)?;
     let decay =
         g.mul(g.unary(Unary::Softplus, g.add(project(2)?, weight(&[2])?)?)?, weight(&[2])?)?;
@@ -127,7 +129,9 @@ fn without_fusion_each_task_is_one_node() {
 #[test]
 fn no_slot_is_overwritten_while_its_value_is_needed() {
     for plan in [plan(3, true), plan(3, false)] {
-        let (graph, mut holds, mut reads) = (&plan.graph, HashMap::new(), 0);
+        let graph = &plan.graph;
+        let mut holds = HashMap::new();
+        let mut reads = 0;
         for stage in &plan.stages {
             let nodes = || stage.nodes.iter().zip(&stage.task.definition);
             for (&node, definition) in nodes() {

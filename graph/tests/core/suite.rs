@@ -47,7 +47,7 @@ fn injected_faults_are_caught() {
         (Fault::WritesAnUnusedSlot, "capture/padding rows", "no row's"),
         (Fault::NarrowsState, "recurrent/convolution", GATE),
         (Fault::NarrowsState, "recurrent/delta rule in chunks", GATE),
-        (Fault::PairsHeadsItsOwnWay, "recurrent/delta rule in chunks", GATE),
+        (Fault::IgnoresHeadPairing, "recurrent/delta rule in chunks", GATE),
         (Fault::PaddingStores, "recurrent/delta rule in chunks", GATE),
         (Fault::ChoosesTheNextBlocks, "blocks/top", GATE),
         (Fault::LeavesWorkOutOfRecordings, "capture/replay twice", "differs from eager"),
@@ -74,7 +74,7 @@ enum Fault {
     WritesAnUnusedSlot,
     LeavesWorkOutOfRecordings,
     NarrowsState,
-    PairsHeadsItsOwnWay,
+    IgnoresHeadPairing,
     PaddingStores,
     ChoosesTheNextBlocks,
 }
@@ -111,7 +111,7 @@ impl strata_core::wrapper::Wrapper for Faulty {
                 _ => window,
             });
         }
-        if let (strata_core::Op::DeltaRule(rule), Fault::PairsHeadsItsOwnWay) =
+        if let (strata_core::Op::DeltaRule(rule), Fault::IgnoresHeadPairing) =
             (&mut task.definition[0].op, self.1)
         {
             rule.pairing = strata_core::Pairing::Grouped;
@@ -131,7 +131,8 @@ impl strata_core::wrapper::Wrapper for Faulty {
             self.change(&launch.buffers[0], narrow)?;
         }
         if let (Fault::PaddingStores, Some(recurrence)) = (self.1, task.work.recurrence()) {
-            let (to, last) = (&launch.buffers[recurrence.to], task.spec(recurrence.to).bytes() - 4);
+            let to = &launch.buffers[recurrence.to];
+            let last = task.spec(recurrence.to).bytes() - 4;
             let given = self.0.read(to, last, 4)?.wait(Duration::ZERO)?;
             self.0.write(to, last, if given == [0xff; 4] { &[0; 4] } else { &given })?;
             self.0.launch(launch)?;

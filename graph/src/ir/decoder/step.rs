@@ -10,7 +10,7 @@ pub const SEQUENCES: &str = "sequences";
 pub const WANTED: &str = "wanted";
 /// Input `[tokens]`: each row's position in its sequence, or [`crate::PADDING`].
 pub const POSITIONS: &str = "positions";
-/// Input `[tokens]`: where in the cache each row's key and value go, or [`crate::PADDING`].
+/// Input `[tokens]`: where in the KV cache each row's key and value go, or [`crate::PADDING`].
 pub const SLOTS: &str = "slots";
 /// Input `[sequences, pages_per_sequence]`: the page table.
 pub const PAGES: &str = "pages";
@@ -24,12 +24,12 @@ pub const STATE_FROM: &str = "state_from";
 /// Input `[tokens]`: the slot that takes the state after a row, or [`crate::PADDING`]. No slot is
 /// written by one sequence and read by another in the same step.
 pub const STATE_TO: &str = "state_to";
-/// In [`STATE_FROM`], the start of a sequence.
+/// The value in [`STATE_FROM`] for a row that starts a sequence.
 pub const FROM_ZEROS: u32 = crate::PADDING - 1;
 /// Output `[wanted, vocabulary]`.
 pub const LOGITS: &str = "logits";
 
-/// The paged KV cache of each layer.
+/// The element type and the dimensions of each layer's paged KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvCacheShape {
     pub dtype: DType,
@@ -38,7 +38,7 @@ pub struct KvCacheShape {
     pub pages_per_sequence: usize,
 }
 
-/// A smaller cache, with a page table of its own, for the layers that see only recent keys.
+/// A smaller KV cache, with a page table of its own, for sliding-window layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WindowPool {
     /// The widest window that it serves.
@@ -46,7 +46,7 @@ pub struct WindowPool {
     pub pages: usize,
 }
 
-/// The inputs of one step of a language model.
+/// The inputs of one forward pass of a language model, and the shape of the state behind them.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
     pub tokens: Value,
@@ -54,13 +54,15 @@ pub struct Step {
     pub wanted: Value,
     pub paging: Paging,
     pub cache: KvCacheShape,
-    /// Without one, layers with a window keep all their keys, as the others do.
+    /// The pool for sliding-window layers. Without one they keep all their keys, as other layers
+    /// do.
     pub window_pool: Option<WindowPool>,
     /// How many versions of each recurrent state there is room for.
     pub state_slots: usize,
 }
 
 impl Step {
+    /// Adds the inputs that every language model has.
     pub fn declare(g: &Builder, cache: KvCacheShape) -> Result<Self> {
         let per_row = |name| g.input(name, DType::U32, dims![TOKENS]);
         let paging = Paging {
@@ -70,11 +72,12 @@ impl Step {
             page_size: cache.page_size,
         };
         let wanted = g.input(WANTED, DType::U32, dims![WANTED])?;
-        let (tokens, slots) = (per_row(TOKENS)?, per_row(SLOTS)?);
+        let tokens = per_row(TOKENS)?;
+        let slots = per_row(SLOTS)?;
         Ok(Self { tokens, slots, wanted, paging, cache, window_pool: None, state_slots: 1 })
     }
 
-    /// Stores `k` and `v` (`[tokens, kv_heads, head_dim]`) in a new layer of the cache, and
+    /// Stores `k` and `v` (`[tokens, kv_heads, head_dim]`) in a new layer of the KV cache, and
     /// attends to all that it holds.
     pub fn attend(
         &self,
@@ -88,13 +91,14 @@ impl Step {
         g.paged_attention(cached, step.paging, sinks, settings)
     }
 
-    /// A new layer of the cache, with `entries` in this step's slots.
+    /// Adds a layer to the KV cache, and writes `entries` to this step's slots in it.
     pub fn store(&self, g: &Builder, name: &str, entries: Value) -> Result<Value> {
         let ty = g.type_of(entries)?;
         let [_, Dim::Fixed(heads), Dim::Fixed(head_dim)] = ty.shape[..] else {
             return Err(Error::Input(format!("{name} must be [tokens, heads, D], found {ty}")));
         };
-        let (dtype, block) = (self.cache.dtype, self.cache.dtype.block_len());
+        let dtype = self.cache.dtype;
+        let block = self.cache.dtype.block_len();
         if !head_dim.is_multiple_of(block) {
             return Err(Error::Input(format!(
                 "kv {dtype} needs heads whose length divides by {block}, and this model's is \
@@ -106,17 +110,17 @@ impl Step {
         g.scatter(state, entries, self.slots)
     }
 
-    /// The inputs [`STATE_FROM`] and [`STATE_TO`].
+    /// Returns the inputs [`STATE_FROM`] and [`STATE_TO`], declaring them at the first call.
     pub fn recurrence(&self, g: &Builder) -> Result<[Value; 2]> {
         Ok([shared_ids(g, STATE_FROM, dims![TOKENS])?, shared_ids(g, STATE_TO, dims![TOKENS])?])
     }
 
-    /// A new recurrent state, each of whose slots has this shape.
+    /// Declares a recurrent state, each of whose slots has this shape.
     pub fn recurrent_state(&self, g: &Builder, name: &str, shape: &[usize]) -> Result<Value> {
         g.state(name, DType::F32, &[&[self.state_slots], shape].concat())
     }
 
-    /// The step as a layer with this window sees it.
+    /// Returns the step as a layer with this window sees it: in the window pool, if that serves it.
     fn for_window(&self, g: &Builder, window: Option<usize>) -> Result<Self> {
         let serves = |pool: &WindowPool| window.is_some_and(|window| window <= pool.window);
         let Some(pool) = self.window_pool.filter(serves) else { return Ok(*self) };
@@ -130,7 +134,7 @@ impl Step {
     }
 }
 
-/// An input that the first layer to need it declares, so that other models do not have it.
+/// Returns an input that the first layer to need it declares, so that other models do not have it.
 fn shared_ids(g: &Builder, name: &str, shape: Vec<Dim>) -> Result<Value> {
     g.find_input(name).map_or_else(|| g.input(name, DType::U32, shape), Ok)
 }

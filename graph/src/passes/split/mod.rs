@@ -1,23 +1,28 @@
-//! Deals a graph out among devices.
+//! Splits a graph among devices, by layers or by tensors.
 //!
-//! The pass works back from the outputs. It asks for a *piece* of a value (all of it, a range
-//! along an axis, or one term of a sum) on a device, and finds the pieces that that one is made
-//! from. A piece that no rule covers is cut from the whole value, and any value can be computed
-//! whole where it lives. So a missing rule costs speed, but never gives a wrong result.
+//! The pass works back from the outputs. It requires a *fragment* of a value (all of it, a range
+//! along an axis, or one term of a sum) on a device, and finds the fragments from which that one is
+//! made. A fragment that no rule covers is cut from the whole value, and any value can be computed
+//! whole on its home device. So a missing rule costs speed, but never gives a wrong result.
+//!
+//! [`Placement`] gives each node its home. For a tensor split, [`shards`] decides which products to
+//! shard, using the per-op rules in [`cuts`]. Then [`fragments`] does the backward walk, and
+//! [`emit`] writes the result as a new graph.
 
 mod cuts;
 mod emit;
-mod pieces;
+mod fragments;
 mod shards;
 
 use std::collections::HashMap;
 
 use crate::{Error, Graph, Op, Result};
 pub(crate) use emit::REDUCE;
-use pieces::Demands;
+use fragments::SplitPlan;
 use shards::Shards;
 
-/// How a graph is split among the members of a [`crate::Group`]. No shares stand for equal ones.
+/// How a graph is split among the members of a [`crate::Group`]. An empty list of shares stands for
+/// equal ones.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Placement {
@@ -33,7 +38,7 @@ pub enum Placement {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Home {
     pub device: usize,
-    /// For its state and the nodes that touch that, such as its KV cache and attention.
+    /// The device for its state and the nodes that touch that, such as its KV cache and attention.
     pub attention: usize,
 }
 
@@ -50,14 +55,14 @@ impl Default for Placement {
 }
 
 impl Placement {
-    /// The graph with its constants folded, each node on a device, and transfers between them.
-    /// No weight is read.
+    /// Returns the graph with its constants folded, each node on a device, and transfers between
+    /// them. No weight is read.
     pub fn apply(&self, graph: Graph, devices: usize) -> Result<Graph> {
         let graph = super::fold_constants(graph)?;
         Ok(self.split(&graph, devices)?.unwrap_or(graph))
     }
 
-    /// `None` for one device.
+    /// Returns the split graph, or `None` if there is only one device.
     pub(crate) fn split(&self, graph: &Graph, devices: usize) -> Result<Option<Graph>> {
         if devices <= 1 {
             return Ok(None);
@@ -71,10 +76,11 @@ impl Placement {
                 (vec![0; graph.nodes.len()], Some(Shards::new(graph, fractions(shares, devices)?)))
             }
         };
-        emit::emit(&Demands::of(graph, homes, shards)).map(Some)
+        emit::emit(&SplitPlan::of(graph, homes, shards)).map(Some)
     }
 }
 
+/// Checks the shares, and scales them to add up to 1.
 fn fractions(shares: &[f64], devices: usize) -> Result<Vec<f64>> {
     let shares = if shares.is_empty() { &vec![1.0; devices][..] } else { shares };
     let total: f64 = shares.iter().sum();
@@ -85,10 +91,11 @@ fn fractions(shares: &[f64], devices: usize) -> Result<Vec<f64>> {
     Ok(shares.iter().map(|share| share / total).collect())
 }
 
-/// Each layer goes to the device in whose share of the bytes its middle lies.
+/// Assigns each layer to the device in whose share of the bytes its middle lies.
 fn by_size(graph: &Graph, fractions: &[f64]) -> Vec<Home> {
     let sizes = Vec::from_iter(graph.layers().iter().map(|x| (x.weights + x.state).max(1) as f64));
-    let (total, mut before): (f64, _) = (sizes.iter().sum(), 0.0);
+    let total: f64 = sizes.iter().sum();
+    let mut before = 0.0;
     let ends = Vec::from_iter((1..fractions.len()).map(|n| fractions[..n].iter().sum::<f64>()));
     let home = |size: &f64| {
         let middle = (before + size / 2.0) / total;
@@ -98,6 +105,7 @@ fn by_size(graph: &Graph, fractions: &[f64]) -> Vec<Home> {
     sizes.iter().map(home).collect()
 }
 
+/// Returns each node's device, given a home for each layer.
 fn node_homes(graph: &Graph, homes: &[Home], devices: usize) -> Result<Vec<usize>> {
     let layers = graph.layers().len();
     if homes.len() != layers || homes.iter().any(|x| x.device.max(x.attention) >= devices) {
@@ -116,7 +124,8 @@ fn node_homes(graph: &Graph, homes: &[Home], devices: usize) -> Result<Vec<usize
     for (home, node) in found.iter_mut().zip(&graph.nodes) {
         *home = *node.inputs.iter().find_map(|&x| scanned.get(&graph.owner(x))).unwrap_or(home);
     }
-    // An input that is given back tells that a step has ended, so it comes from the step's end.
+    // Reading an input back as an output signals that a step has ended, so inputs live on the
+    // device that changes state last.
     let last =
         graph.nodes.iter().rposition(|node| node.op.changes_state()).map_or(0, |node| found[node]);
     for (home, _) in found.iter_mut().zip(&graph.nodes).filter(|x| matches!(x.1.op, Op::Input)) {

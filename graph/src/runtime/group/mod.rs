@@ -1,6 +1,10 @@
-//! Several devices that pass for one, so that programs, the gate and the engine need not count them.
+//! Presents several devices as one, so that programs, the gate and the engine need not count them.
+//!
+//! Each buffer and kernel of a [`Group`] remembers its member, and each call is passed to that
+//! member's thread through [`queue`]. The group itself runs the transfers between members. A
+//! session uses [`GroupMember`] to allocate and compile on a particular one.
 
-mod cache;
+mod expert_caches;
 mod queue;
 
 use std::sync::Arc;
@@ -23,24 +27,25 @@ pub struct Group {
     queues: Queues,
 }
 
-/// A member's buffer.
-struct Held {
+/// A buffer of the group: a member's buffer, with that member's index.
+struct MemberBuffer {
     member: usize,
     buffer: Buffer,
 }
 
-enum Compiled {
-    Own { member: usize, kernel: Kernel },
+/// A kernel of the group: a member's kernel, or a transfer between two members.
+enum GroupKernel {
+    OnMember { member: usize, kernel: Kernel },
     Transfer { len: usize, may_be_direct: bool },
 }
 
 /// A step of a recording. A segment holds all of a member's launches between two of its transfers.
-enum Step {
+enum RecordedStep {
     Segment { member: usize, recording: Recording },
     Transfer(Launch),
 }
 
-/// The members of a group, or else the device itself.
+/// Returns the members of a group, or else the device itself.
 pub fn members(device: &Arc<dyn Device>) -> &[Arc<dyn Device>] {
     device.as_group().map_or(std::slice::from_ref(device), |group| &group.queues.shared.members)
 }
@@ -48,46 +53,52 @@ pub fn members(device: &Arc<dyn Device>) -> &[Arc<dyn Device>] {
 impl Group {
     pub const MAX_MEMBERS: usize = 64;
 
-    /// One device is given back as it is. `deadline` is the longest that a member waits for another.
+    /// Joins devices into a group. A single device is returned as it is. `deadline` is the longest
+    /// that a member waits for another.
     pub fn of(devices: Vec<Arc<dyn Device>>, deadline: Duration) -> Result<Arc<dyn Device>> {
         if let [device] = &devices[..] {
             return Ok(device.clone());
         }
         let devices = Vec::from_iter(devices.iter().flat_map(members).cloned());
         if !(1..=Self::MAX_MEMBERS).contains(&devices.len()) {
-            let (count, most) = (devices.len(), Self::MAX_MEMBERS);
+            let count = devices.len();
+            let most = Self::MAX_MEMBERS;
             return Err(Error::Input(format!("a split takes 1 to {most} devices, not {count}")));
         }
         let info = describe(&Vec::from_iter(devices.iter().map(|device| device.info())));
         Ok(Arc::new(Self { info, queues: Queues::start(devices, deadline)? }))
     }
 
+    /// Calls a member directly, bypassing its queue, and puts the member's name in any error.
     fn on<T>(&self, member: usize, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
         let shared = &self.queues.shared;
-        call(&*shared.members[member]).map_err(|error| shared.named(member, error))
+        call(&*shared.members[member]).map_err(|error| shared.name_member(member, error))
     }
 
+    /// Copies between any two buffers: directly if that is allowed and possible, or else through
+    /// the host.
     fn transfer(&self, from: &Buffer, to: &Buffer, len: usize, may_be_direct: bool) -> Result<()> {
-        let ((source, from), (target, to), queues) =
-            (unwrapped(from)?, unwrapped(to)?, &self.queues);
+        let (source, from) = member_buffer(from)?;
+        let (target, to) = member_buffer(to)?;
+        let queues = &self.queues;
         if source == target {
-            return queues.tell(source, move |device| device.copy(&from, &to, len));
+            return queues.submit(source, move |device| device.copy(&from, &to, len));
         }
         if may_be_direct && queues.shared.members[target].reaches(&from) {
             // The copy enters both drivers' queues, so both threads have to be at this very point.
             [source, target].iter().for_each(|&x| queues.shared.is_coupled[x].store(true, Relaxed));
-            let ready = queues.ask(source, |x| {
+            let ready = queues.request(source, |x| {
                 x.expert_cache().map_or(Ok(()), ExpertCacheControl::flush_deferred)
             })?;
-            let copied = queues.ask(target, move |device| {
+            let copied = queues.request(target, move |device| {
                 ready.awaited_by(target)?;
                 device.copy(&from, &to, len)
             })?;
-            return queues.tell(source, move |_| copied.awaited_by(source));
+            return queues.submit(source, move |_| copied.awaited_by(source));
         }
-        let read = queues.ask(source, move |device| device.read(&from, 0, len))?;
+        let read = queues.request(source, move |device| device.read(&from, 0, len))?;
         let bytes = move || read.read_by(target);
-        queues.tell(target, move |device| device.write_on_arrival(&to, Box::new(bytes)))
+        queues.submit(target, move |device| device.write_on_arrival(&to, Box::new(bytes)))
     }
 }
 
@@ -101,44 +112,45 @@ impl Device for Group {
     }
 
     fn expert_cache(&self) -> Option<&dyn ExpertCacheControl> {
-        self.caches().next().and(Some(self))
+        self.queues.expert_caches().next().and(Some(&self.queues))
     }
 
-    /// On the first member, as are weights and kernels that a session does not place.
+    /// Allocates on the first member, which also gets weights and kernels that no session places.
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        Member(self, 0).allocate(bytes)
+        GroupMember(self, 0).allocate(bytes)
     }
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
-        Member(self, 0).load_weight(weight)
+        GroupMember(self, 0).load_weight(weight)
     }
 
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        let ((member, to), bytes) = (unwrapped(to)?, bytes.to_vec());
-        self.queues.tell(member, move |device| device.write(&to, offset, &bytes))
+        let (member, to) = member_buffer(to)?;
+        let bytes = bytes.to_vec();
+        self.queues.submit(member, move |device| device.write(&to, offset, &bytes))
     }
 
-    /// The gate checks only the direct copies of a plan, so this one goes through the host.
+    /// Copies through the host, because the gate checks only the direct copies of a plan.
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
         self.transfer(from, to, len, false)
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        let (member, from) = unwrapped(from)?;
-        Ok(Box::new(self.queues.ask(member, move |device| device.read(&from, offset, len))?))
+        let (member, from) = member_buffer(from)?;
+        Ok(Box::new(self.queues.request(member, move |device| device.read(&from, offset, len))?))
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
-        Member(self, 0).compile(task, choice)
+        GroupMember(self, 0).compile(task, choice)
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
-        match (launch.kernel.handle.get::<Compiled>()?, &launch.buffers[..]) {
-            (&Compiled::Own { member, ref kernel }, buffers) => {
-                let launch = own_launch(kernel, buffers)?;
-                self.queues.tell(member, move |device| device.launch(&launch))
+        match (launch.kernel.handle.get::<GroupKernel>()?, &launch.buffers[..]) {
+            (&GroupKernel::OnMember { member, ref kernel }, buffers) => {
+                let launch = member_launch(kernel, buffers)?;
+                self.queues.submit(member, move |device| device.launch(&launch))
             }
-            (&Compiled::Transfer { len, may_be_direct }, [from, to]) => {
+            (&GroupKernel::Transfer { len, may_be_direct }, [from, to]) => {
                 self.transfer(from, to, len, may_be_direct)
             }
             _ => Err(Error::Input("a transfer takes two buffers".into())),
@@ -147,21 +159,21 @@ impl Device for Group {
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
         let mut open: Vec<Vec<Launch>> = vec![Vec::new(); self.queues.shared.members.len()];
-        let close = |member: usize, open: &mut [Vec<Launch>]| -> Result<Option<Step>> {
+        let close = |member: usize, open: &mut [Vec<Launch>]| -> Result<Option<RecordedStep>> {
             let segment = std::mem::take(&mut open[member]);
             let recording = (!segment.is_empty()).then(|| self.on(member, |x| x.record(&segment)));
-            Ok(recording.transpose()?.map(|recording| Step::Segment { member, recording }))
+            Ok(recording.transpose()?.map(|recording| RecordedStep::Segment { member, recording }))
         };
         let mut steps = Vec::new();
         for launch in launches {
-            if let Compiled::Own { member, kernel } = launch.kernel.handle.get()? {
-                open[*member].push(own_launch(kernel, &launch.buffers)?);
+            if let GroupKernel::OnMember { member, kernel } = launch.kernel.handle.get()? {
+                open[*member].push(member_launch(kernel, &launch.buffers)?);
                 continue;
             }
             for buffer in &launch.buffers {
-                steps.extend(close(unwrapped(buffer)?.0, &mut open)?);
+                steps.extend(close(member_buffer(buffer)?.0, &mut open)?);
             }
-            steps.push(Step::Transfer(launch.clone()));
+            steps.push(RecordedStep::Transfer(launch.clone()));
         }
         for member in 0..open.len() {
             steps.extend(close(member, &mut open)?);
@@ -170,12 +182,12 @@ impl Device for Group {
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
-        recording.0.get::<Vec<Step>>()?.iter().try_for_each(|step| match step {
-            Step::Segment { member, recording } => {
+        recording.0.get::<Vec<RecordedStep>>()?.iter().try_for_each(|step| match step {
+            RecordedStep::Segment { member, recording } => {
                 let recording = recording.clone();
-                self.queues.tell(*member, move |device| device.replay(&recording))
+                self.queues.submit(*member, move |device| device.replay(&recording))
             }
-            Step::Transfer(launch) => self.launch(launch),
+            RecordedStep::Transfer(launch) => self.launch(launch),
         })
     }
 
@@ -184,11 +196,12 @@ impl Device for Group {
     }
 }
 
-/// One of the [`members`] of a device. What it makes is for that device as a whole to use.
+/// One of the [`members`] of a device, by index. The buffers and kernels that it makes are for use
+/// with that device as a whole.
 #[derive(Clone, Copy)]
-pub(crate) struct Member<'a>(pub &'a dyn Device, pub usize);
+pub(crate) struct GroupMember<'a>(pub &'a dyn Device, pub usize);
 
-impl<'a> Member<'a> {
+impl<'a> GroupMember<'a> {
     pub fn device(self) -> &'a dyn Device {
         self.0.as_group().map_or(self.0, |x| &*x.queues.shared.members[self.1])
     }
@@ -211,17 +224,18 @@ impl<'a> Member<'a> {
         self.buffer(|device| device.load_weight(weight))
     }
 
-    /// A transfer is direct where the driver offers that, and its plainer kernel never is.
+    /// Compiles a task on this member. A transfer's first kernel is direct where the driver offers
+    /// that, and its second always goes through the host.
     pub fn compile(self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let Some(group) = self.0.as_group() else { return self.0.compile(task, choice) };
         if task.is_transfer() {
             let compiled =
-                Compiled::Transfer { len: task.spec(0).bytes(), may_be_direct: choice == 0 };
+                GroupKernel::Transfer { len: task.spec(0).bytes(), may_be_direct: choice == 0 };
             let name = ["transfer", "transfer through the host"].get(choice);
             return Ok(name.map(|name| Kernel::named(name, Handle::new(compiled))));
         }
         Ok(group.on(self.1, |device| device.compile(task, choice))?.map(|kernel| Kernel {
-            handle: Handle::new(Compiled::Own { member: self.1, kernel: kernel.clone() }),
+            handle: Handle::new(GroupKernel::OnMember { member: self.1, kernel: kernel.clone() }),
             ..kernel
         }))
     }
@@ -229,21 +243,24 @@ impl<'a> Member<'a> {
     fn buffer(self, make: impl FnOnce(&dyn Device) -> Result<Buffer>) -> Result<Buffer> {
         let Some(group) = self.0.as_group() else { return make(self.0) };
         let buffer = group.on(self.1, make)?;
-        Ok(Buffer { bytes: buffer.bytes, handle: Handle::new(Held { member: self.1, buffer }) })
+        Ok(Buffer {
+            bytes: buffer.bytes,
+            handle: Handle::new(MemberBuffer { member: self.1, buffer }),
+        })
     }
 }
 
-fn unwrapped(buffer: &Buffer) -> Result<(usize, Buffer)> {
-    let Held { member, buffer } = buffer.handle.get()?;
+fn member_buffer(buffer: &Buffer) -> Result<(usize, Buffer)> {
+    let MemberBuffer { member, buffer } = buffer.handle.get()?;
     Ok((*member, buffer.clone()))
 }
 
-fn own_launch(kernel: &Kernel, buffers: &[Buffer]) -> Result<Launch> {
-    let buffers = buffers.iter().map(|buffer| Ok(unwrapped(buffer)?.1));
+fn member_launch(kernel: &Kernel, buffers: &[Buffer]) -> Result<Launch> {
+    let buffers = buffers.iter().map(|buffer| Ok(member_buffer(buffer)?.1));
     Ok(Launch { kernel: kernel.clone(), buffers: buffers.collect::<Result<_>>()? })
 }
 
-/// It goes by the backend and the kind of its first member.
+/// Describes a group, which takes the backend and the kind of its first member.
 fn describe(members: &[&DeviceInfo]) -> DeviceInfo {
     let joined = |word: &dyn Fn(&DeviceInfo) -> String| {
         Vec::from_iter(members.iter().map(|member| word(member))).join(" + ")

@@ -1,33 +1,37 @@
-//! A thread for each member of a group, and what the threads know of one another.
+//! A thread and a queue for each member of a group, and the tracking of which member has stalled.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use crate::{Device, Error, Readback, Result};
 
-/// Waking a thread takes longer than a small launch, so a thread waits awake for this long.
+/// How long a thread spins before it sleeps, since waking one takes longer than a small launch.
 const SPIN: Duration = Duration::from_micros(200);
-/// Long enough for an idle device to say so.
-const GLANCE: Duration = Duration::from_millis(100);
+/// A deadline that is long enough for an idle device to answer a wait.
+const IDLE_CHECK: Duration = Duration::from_millis(100);
 
-type Job = Box<dyn FnOnce() + Send>;
+/// A call that waits for its turn on a member's thread.
+type QueuedCall = Box<dyn FnOnce() + Send>;
 
-/// Runs each member's jobs in order. A job may wait only for one that was given earlier, so
-/// members cannot wait for each other in a circle.
+/// The threads that run each member's calls in order. A call may wait only for one that was queued
+/// earlier, so members cannot deadlock.
 pub(super) struct Queues {
-    pub shared: Arc<Shared>,
-    jobs: Vec<Sender<Job>>,
+    pub shared: Arc<QueueState>,
+    calls: Vec<Sender<QueuedCall>>,
     threads: Vec<JoinHandle<()>>,
 }
 
-pub(super) struct Shared {
+/// The state that the threads share.
+pub(super) struct QueueState {
     pub members: Vec<Arc<dyn Device>>,
     pub deadline: Duration,
-    /// For each member, whether it waits for others within its driver, where we cannot see for whom.
+    /// For each member, whether it waits for others inside its driver, which hides for whom.
     pub is_coupled: Vec<AtomicBool>,
     /// For each member, what its thread waits for.
     awaits: Vec<Mutex<Awaited>>,
@@ -35,17 +39,18 @@ pub(super) struct Shared {
     failure: OnceLock<Error>,
 }
 
+/// What a member's thread is waiting for.
 #[derive(Clone, Copy)]
 enum Awaited {
     /// The thread of that member, which may be waiting too.
     Thread(usize),
-    /// Work that the member's device has been given. A thread that awaits no other has its own here.
+    /// The queued work of that member's device. By default a thread waits for its own device.
     Device(usize),
 }
 
-/// The result of a job that may not have run yet.
-pub(super) struct Answer<T> {
-    shared: Arc<Shared>,
+/// The result of a call that may not have run yet.
+pub(super) struct CallFuture<T> {
+    shared: Arc<QueueState>,
     member: usize,
     result: Receiver<Result<T>>,
 }
@@ -55,26 +60,30 @@ impl Queues {
         let awaits = (0..members.len()).map(|member| Awaited::Device(member).into()).collect();
         let is_coupled = members.iter().map(|_| AtomicBool::new(false)).collect();
         let failure = OnceLock::new();
-        let shared = Arc::new(Shared { members, deadline, is_coupled, awaits, failure });
-        let mut queues = Self { shared, jobs: Vec::new(), threads: Vec::new() };
+        let shared = Arc::new(QueueState { members, deadline, is_coupled, awaits, failure });
+        let mut queues = Self { shared, calls: Vec::new(), threads: Vec::new() };
         for member in 0..queues.shared.members.len() {
-            let (sender, jobs) = channel::<Job>();
+            let (sender, calls) = channel::<QueuedCall>();
             let serve = move || {
-                while let Ok(job) = receive(&jobs, Duration::MAX) {
-                    job();
+                while let Ok(call) = receive(&calls, Duration::MAX) {
+                    call();
                 }
             };
             // Drivers expect a stack as deep as the main thread's.
             let thread = thread::Builder::new().name(format!("strata-queue-{member}"));
             let thread = thread.stack_size(8 << 20).spawn(serve);
-            queues.threads.push(thread.map_err(|error| queues.shared.broken(member, error))?);
-            queues.jobs.push(sender);
+            let failed = |error| {
+                let message = format!("cannot start a thread for a device: {error}");
+                queues.shared.fail(member, Error::Internal(message))
+            };
+            queues.threads.push(thread.map_err(failed)?);
+            queues.calls.push(sender);
         }
         Ok(queues)
     }
 
-    /// Queues work whose failure the next wait will report.
-    pub fn tell(
+    /// Queues work without waiting for its result. The next wait reports any failure.
+    pub fn submit(
         &self,
         member: usize,
         work: impl FnOnce(&dyn Device) -> Result<()> + Send + 'static,
@@ -83,25 +92,27 @@ impl Queues {
         self.push(member, Box::new(move || drop(shared.run(member, work))))
     }
 
-    pub fn ask<T: Send + 'static>(
+    /// Queues work, and returns a handle to its result.
+    pub fn request<T: Send + 'static>(
         &self,
         member: usize,
         work: impl FnOnce(&dyn Device) -> Result<T> + Send + 'static,
-    ) -> Result<Answer<T>> {
-        let (shared, (sender, result)) = (self.shared.clone(), channel());
+    ) -> Result<CallFuture<T>> {
+        let shared = self.shared.clone();
+        let (sender, result) = channel();
         self.push(member, Box::new(move || drop(sender.send(shared.run(member, work)))))?;
-        Ok(Answer { shared: self.shared.clone(), member, result })
+        Ok(CallFuture { shared: self.shared.clone(), member, result })
     }
 
     pub fn wait(&self, deadline: Duration) -> Result<()> {
-        let ask = |member| self.ask(member, move |device| device.wait(deadline));
-        let answers: Vec<_> = (0..self.jobs.len()).map(ask).collect::<Result<_>>()?;
-        answers.into_iter().try_for_each(|answer| answer.get(deadline))
+        let request = |member| self.request(member, move |device| device.wait(deadline));
+        let futures: Vec<_> = (0..self.calls.len()).map(request).collect::<Result<_>>()?;
+        futures.into_iter().try_for_each(|future| future.get(deadline))
     }
 
-    fn push(&self, member: usize, job: Job) -> Result<()> {
+    fn push(&self, member: usize, call: QueuedCall) -> Result<()> {
         self.shared.check()?;
-        self.jobs[member].send(job).map_err(|_| self.shared.crashed(member))
+        self.calls[member].send(call).map_err(|_| self.shared.crashed(member))
     }
 }
 
@@ -109,19 +120,20 @@ impl Drop for Queues {
     fn drop(&mut self) {
         // After a failure a thread may be stuck in its driver, and is left behind.
         if self.wait(self.shared.deadline).is_ok() {
-            self.jobs.clear();
+            self.calls.clear();
             self.threads.drain(..).for_each(|thread| drop(thread.join()));
         }
     }
 }
 
-impl Shared {
-    /// Two members may be cards of one model, so a name ends in the member's place.
+impl QueueState {
+    /// Returns a member's name. It ends in the member's index, since two GPUs may be of one model.
     pub fn name(&self, member: usize) -> String {
         format!("{} #{member}", self.members[member].info())
     }
 
-    pub fn named(&self, member: usize, mut error: Error) -> Error {
+    /// Puts a member's name in an error that names a device.
+    pub fn name_member(&self, member: usize, mut error: Error) -> Error {
         if let Error::OutOfMemory { device, .. }
         | Error::Device { device, .. }
         | Error::Timeout { device, .. } = &mut error
@@ -140,39 +152,36 @@ impl Shared {
         work(&*self.members[member]).map_err(|error| self.fail(member, error))
     }
 
-    /// Gives the first failure, which is the cause of the later ones.
+    /// Records a failure, and returns the group's first, which is the cause of the later ones.
     fn fail(&self, member: usize, error: Error) -> Error {
         let first = || match error {
             Error::Timeout { waited, .. } => {
-                Error::Timeout { device: self.suspects(member), waited }
+                Error::Timeout { device: self.stalled_names(member), waited }
             }
-            error => self.named(member, error),
+            error => self.name_member(member, error),
         };
         self.failure.get_or_init(first).clone()
     }
 
-    fn broken(&self, member: usize, message: impl ToString) -> Error {
-        self.fail(member, Error::Device { device: String::new(), message: message.to_string() })
-    }
-
     fn crashed(&self, member: usize) -> Error {
-        self.broken(member, "its thread crashed")
+        let message = "its thread crashed".into();
+        self.fail(member, Error::Device { device: String::new(), message })
     }
 
-    /// Who may have stalled, when `member` gives no answer.
-    fn suspects(&self, member: usize) -> String {
+    /// Returns the names of the members that may have stalled, when `member` gives no answer.
+    fn stalled_names(&self, member: usize) -> String {
         let is_coupled =
             |x: usize| self.is_coupled[member].load(Relaxed) && self.is_coupled[x].load(Relaxed);
         let is_stuck =
-            |&x: &usize| x == member || is_coupled(x) && self.members[x].wait(GLANCE).is_err();
+            |&x: &usize| x == member || is_coupled(x) && self.members[x].wait(IDLE_CHECK).is_err();
         let stuck = (0..self.members.len()).filter(is_stuck);
         Vec::from_iter(stuck.map(|x| self.name(x))).join(" or ")
     }
 
-    /// The member at the end of the chain of those that wait for one another.
-    fn holding_up(&self, mut member: usize) -> usize {
+    /// Returns the member at the end of the chain of those that wait for one another.
+    fn blocking_member(&self, mut member: usize) -> usize {
         for _ in &self.awaits {
-            match *self.awaited(member) {
+            match *self.awaits[member].lock() {
                 Awaited::Thread(next) => member = next,
                 Awaited::Device(last) => return last,
             }
@@ -180,41 +189,40 @@ impl Shared {
         member
     }
 
-    fn awaiting<T>(&self, asker: usize, awaited: Awaited, wait: impl FnOnce() -> T) -> T {
-        *self.awaited(asker) = awaited;
+    /// Runs `wait`, and records meanwhile what the thread of `waiter` is waiting for.
+    fn awaiting<T>(&self, waiter: usize, awaited: Awaited, wait: impl FnOnce() -> T) -> T {
+        *self.awaits[waiter].lock() = awaited;
         let result = wait();
-        *self.awaited(asker) = Awaited::Device(asker);
+        *self.awaits[waiter].lock() = Awaited::Device(waiter);
         result
-    }
-
-    fn awaited(&self, asker: usize) -> MutexGuard<'_, Awaited> {
-        self.awaits[asker].lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl<T> Answer<T> {
+impl<T> CallFuture<T> {
     pub fn get(&self, deadline: Duration) -> Result<T> {
         receive(&self.result, deadline).map_err(|error| match error {
             RecvTimeoutError::Disconnected => self.shared.crashed(self.member),
             RecvTimeoutError::Timeout => {
                 let timeout = Error::Timeout { device: String::new(), waited: deadline };
-                self.shared.fail(self.shared.holding_up(self.member), timeout)
+                self.shared.fail(self.shared.blocking_member(self.member), timeout)
             }
         })?
     }
 
-    /// Has the thread of `asker` wait for it.
-    pub fn awaited_by(&self, asker: usize) -> Result<T> {
-        self.shared.awaiting(asker, Awaited::Thread(self.member), || self.get(self.shared.deadline))
+    /// Waits for the result on the thread of member `waiter`.
+    pub fn awaited_by(&self, waiter: usize) -> Result<T> {
+        self.shared
+            .awaiting(waiter, Awaited::Thread(self.member), || self.get(self.shared.deadline))
     }
 }
 
-impl Answer<Box<dyn Readback>> {
-    /// Has the thread of `asker` wait for the bytes.
-    pub fn read_by(self, asker: usize) -> Result<Vec<u8>> {
-        let (started, read) = (Instant::now(), self.awaited_by(asker)?);
+impl CallFuture<Box<dyn Readback>> {
+    /// Waits for the bytes on the thread of member `waiter`.
+    pub fn read_by(self, waiter: usize) -> Result<Vec<u8>> {
+        let started = Instant::now();
+        let read = self.awaited_by(waiter)?;
         let finish = || self.finish(read, started, self.shared.deadline);
-        self.shared.awaiting(asker, Awaited::Device(self.member), finish)
+        self.shared.awaiting(waiter, Awaited::Device(self.member), finish)
     }
 
     fn finish(
@@ -232,13 +240,14 @@ impl Answer<Box<dyn Readback>> {
     }
 }
 
-impl Readback for Answer<Box<dyn Readback>> {
+impl Readback for CallFuture<Box<dyn Readback>> {
     fn wait(self: Box<Self>, deadline: Duration) -> Result<Vec<u8>> {
         let started = Instant::now();
         self.finish(self.get(deadline)?, started, deadline)
     }
 }
 
+/// Receives a message, spinning briefly before it blocks.
 fn receive<T>(receiver: &Receiver<T>, deadline: Duration) -> Result<T, RecvTimeoutError> {
     let started = Instant::now();
     while started.elapsed() < SPIN {
@@ -255,7 +264,7 @@ mod tests {
     use super::*;
     use crate::reference::ReferenceDevice;
 
-    /// It says that it is waited for, and ends when its sender goes.
+    /// A read that signals when it is waited for, and then blocks until the test ends.
     struct Stalled(Sender<()>, Receiver<()>);
 
     impl Readback for Stalled {
@@ -270,13 +279,14 @@ mod tests {
     fn a_stalled_device_is_named_though_its_thread_waits_for_another() -> Result<()> {
         let members = [(); 2].map(|()| Arc::new(ReferenceDevice::default()) as _);
         let queues = Queues::start(members.into(), Duration::from_secs(60))?;
-        let ((entered, has_entered), (_release, released)) = (channel(), channel());
+        let (entered, has_entered) = channel();
+        let (_release, released) = channel();
         let stalled: Box<dyn Readback> = Box::new(Stalled(entered, released));
-        let read = queues.ask(1, |_| Ok(stalled))?;
-        let from_first = queues.ask(0, |_| read.read_by(0))?;
-        queues.tell(1, move |_| from_first.awaited_by(1).map(drop))?;
+        let read = queues.request(1, |_| Ok(stalled))?;
+        let from_first = queues.request(0, |_| read.read_by(0))?;
+        queues.submit(1, move |_| from_first.awaited_by(1).map(drop))?;
         has_entered.recv().unwrap();
-        let error = queues.wait(GLANCE).unwrap_err().to_string();
+        let error = queues.wait(IDLE_CHECK).unwrap_err().to_string();
         assert!(error.contains("#1 gave no answer"), "{error}");
         Ok(())
     }

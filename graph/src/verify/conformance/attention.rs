@@ -1,26 +1,26 @@
-//! Attention, and the lanes that lead to it.
+//! Cases for attention, and for the norm, RoPE and KV write that lead to it.
 
-use super::Case;
-use super::random::{encode, floats};
-use super::trial::{Trial, case};
+use super::case::Case;
+use super::op_case::{CaseBuilder, case};
+use crate::verify::random::{encode, floats};
 use crate::{Attention, DType, PADDING, Paging, Result, RopeStyle, Tensor, Value};
 
 pub(super) fn cases() -> Vec<Case> {
-    [lanes(), unpaged(), paged()].into_iter().flatten().collect()
+    [head_transforms(), unpaged(), paged()].into_iter().flatten().collect()
 }
 
-fn lanes() -> Vec<Case> {
+fn head_transforms() -> Vec<Case> {
     vec![
         case("heads/partial rope", &[9], |t| {
-            let turns = t.floats(&[2, 10], 0.7)?;
-            Ok(vec![t.rope(t.extremes(&[3, 80])?, turns, RopeStyle::Halves)?])
+            let rotations = t.floats(&[2, 10], 0.7)?;
+            Ok(vec![t.rope(t.extremes(&[3, 80])?, rotations, RopeStyle::Halves)?])
         }),
         case("heads/norm and rope", &[3], |t| {
             let x = head_norm(t, t.extremes(&[5, 256])?, 256)?;
             Ok(vec![t.rope(x, t.floats(&[2, 128], 0.7)?, RopeStyle::Interleaved)?])
         }),
         case("heads/scatter of two axes", &[9], |t| {
-            let state = t.cache(t.random(DType::F32, &[12, 1031], 1.0)?)?;
+            let state = t.initial_state(t.random(DType::F32, &[12, 1031], 1.0)?)?;
             let slots = t.ids(&[11, PADDING, 0, 12, 5, 4, 1 << 31, 7, PADDING])?;
             t.scatter(state, t.extremes(&[1031])?, slots).map(|_| Vec::new())
         }),
@@ -31,9 +31,10 @@ fn lanes() -> Vec<Case> {
     ]
 }
 
-/// Beside one value of 127 steps, the others are a little short of one step. Rounding them the
-/// wrong way misses the bound. One row has a NaN, and one zeros.
-fn int8_levels(t: &Trial) -> Result<Vec<Value>> {
+/// Checks the rounding into an int8 KV cache. Beside one value of 127 steps, the others are a
+/// little short of one step, so rounding them the wrong way misses the bound. One row has a NaN,
+/// and one zeros.
+fn int8_levels(t: &CaseBuilder) -> Result<Vec<Value>> {
     let value = |i: usize| {
         let step = [1.0, -4096.0, 0.046875, 1.5 / 1048576.0][(i / 16 + i / 64) % 4];
         step * if i % 16 == i / 16 % 16 { 126.9 } else { [0.9, -0.6][i % 2] }
@@ -42,21 +43,22 @@ fn int8_levels(t: &Trial) -> Result<Vec<Value>> {
     values[4 * 64 + 5] = f32::NAN;
     values[5 * 64..].fill(0.0);
     let entries = t.per_row(Tensor::from_f32(&[t.rows, 2, 32], values)?)?;
-    let state = t.cache(t.random(DType::Int8, &[8, 2, 32], 1.0)?)?;
+    let state = t.initial_state(t.random(DType::Int8, &[8, 2, 32], 1.0)?)?;
     t.scatter(state, entries, t.ids(&[7, 0, 2, 1, 4, 5])?).map(|_| Vec::new())
 }
 
-fn head_norm(t: &Trial, x: Value, len: usize) -> Result<Value> {
+fn head_norm(t: &CaseBuilder, x: Value, len: usize) -> Result<Value> {
     t.rms_norm(x, t.weight(DType::F32, &[len], 1.0)?, 1e-6)
 }
 
-/// Three lanes as one task, then attention to what they stored. The second row is padding.
-fn layer(t: &Trial, len: usize, dtype: DType, normed: bool) -> Result<Vec<Value>> {
+/// Builds three head transforms as one task, then attention to what they stored. The second row is
+/// padding.
+fn layer(t: &CaseBuilder, len: usize, dtype: DType, normed: bool) -> Result<Vec<Value>> {
     let style = if normed { RopeStyle::Halves } else { RopeStyle::Interleaved };
-    let turns = t.floats(&[2, len / 2], 0.7)?;
+    let rotations = t.floats(&[2, len / 2], 0.7)?;
     let rotated = |heads: usize| match normed {
-        true => t.rope(head_norm(t, t.extremes(&[heads, len])?, len)?, turns, style),
-        false => t.rope(t.floats(&[heads, len], 1.0)?, turns, style),
+        true => t.rope(head_norm(t, t.extremes(&[heads, len])?, len)?, rotations, style),
+        false => t.rope(t.floats(&[heads, len], 1.0)?, rotations, style),
     };
     let pages = [2, 0, 3];
     let positions: Vec<_> = [0, PADDING].into_iter().chain(1..32).collect();
@@ -64,7 +66,7 @@ fn layer(t: &Trial, len: usize, dtype: DType, normed: bool) -> Result<Vec<Value>
     let slots = t.ids(&positions.iter().map(slot).collect::<Vec<_>>())?;
     let store = |entries| {
         let unused = encode(dtype, &[64, 2, len], vec![f32::NAN; 64 * 2 * len])?;
-        t.scatter(t.cache(unused)?, entries, slots)
+        t.scatter(t.initial_state(unused)?, entries, slots)
     };
     let qkv = [rotated(4)?, store(rotated(2)?)?, store(t.floats(&[2, len], 1.0)?)?];
     let paging = Paging {
@@ -96,10 +98,10 @@ fn unpaged() -> Vec<Case> {
     ]
 }
 
-/// A paged cache in which all that no row may see is NaN.
+/// Attention to a paged KV cache in which every entry that no row may see is NaN.
 #[derive(Clone)]
-struct Paged {
-    /// Query heads, KV heads, and their length.
+struct PagedCase {
+    /// The query heads, the KV heads, and `head_dim`.
     heads: [usize; 3],
     dtype: DType,
     page_size: usize,
@@ -114,7 +116,7 @@ struct Paged {
 }
 
 fn paged() -> Vec<Case> {
-    let base = Paged {
+    let base = PagedCase {
         heads: [8, 2, 128],
         dtype: DType::F16,
         page_size: 16,
@@ -124,7 +126,8 @@ fn paged() -> Vec<Case> {
         sharpness: 1.0,
         rows: Vec::new(),
     };
-    let with = |heads, rows: &[(u32, u32)]| Paged { heads, rows: rows.to_vec(), ..base.clone() };
+    let with =
+        |heads, rows: &[(u32, u32)]| PagedCase { heads, rows: rows.to_vec(), ..base.clone() };
     let run = |sequence, positions: std::ops::Range<u32>| positions.map(move |j| (sequence, j));
     let pad = (0, PADDING);
     let batch = [(0, 1100), (1, 0), pad, (2, 255), (2, 256), (1, 15), (1, 16), (3, 512)];
@@ -132,24 +135,24 @@ fn paged() -> Vec<Case> {
     let chunk: Vec<_> = run(0, 200..327).chain([pad; 3]).collect();
     let mixed: Vec<_> =
         run(2, 0..11).chain([pad, (0, 300)]).chain(run(1, 25..44)).chain([(3, 7)]).collect();
-    let windowed = |paged| Paged { window: Some(40), sinks: true, ..paged };
-    let int8 = |paged| Paged { dtype: DType::Int8, size: 2e5, sharpness: 30.0, ..paged };
-    let cases: [(&str, &[usize], Paged); 13] = [
-        ("decode", &[1, 3, 8], Paged { size: 2e5, ..with([8, 2, 128], &batch) }),
+    let windowed = |paged| PagedCase { window: Some(40), sinks: true, ..paged };
+    let int8 = |paged| PagedCase { dtype: DType::Int8, size: 2e5, sharpness: 30.0, ..paged };
+    let cases: [(&str, &[usize], PagedCase); 13] = [
+        ("decode", &[1, 3, 8], PagedCase { size: 2e5, ..with([8, 2, 128], &batch) }),
         ("window edges and sinks", &[8], windowed(with([9, 3, 64], &edges))),
-        ("sharp scores", &[3], Paged { sharpness: 60.0, ..with([2, 2, 32], &batch) }),
+        ("sharp scores", &[3], PagedCase { sharpness: 60.0, ..with([2, 2, 32], &batch) }),
         (
             "f32 and odd pages",
             &[2],
-            Paged { dtype: DType::F32, page_size: 5, ..with([7, 1, 80], &batch) },
+            PagedCase { dtype: DType::F32, page_size: 5, ..with([7, 1, 80], &batch) },
         ),
-        ("long heads", &[1, 9], Paged { page_size: 64, ..with([2, 1, 256], &mixed[12..]) }),
+        ("long heads", &[1, 9], PagedCase { page_size: 64, ..with([2, 1, 256], &mixed[12..]) }),
         ("wide group", &[1], with([16, 1, 16], &edges[3..])),
-        ("prefill", &[130], Paged { size: 2e5, sharpness: 30.0, ..with([4, 1, 128], &chunk) }),
+        ("prefill", &[130], PagedCase { size: 2e5, sharpness: 30.0, ..with([4, 1, 128], &chunk) }),
         (
             "prefill of short heads",
             &[130],
-            Paged { sinks: true, sharpness: 30.0, ..with([2, 1, 64], &chunk) },
+            PagedCase { sinks: true, sharpness: 30.0, ..with([2, 1, 64], &chunk) },
         ),
         ("prefill with a window", &[130], windowed(with([3, 1, 64], &chunk))),
         ("prefill of several sequences", &[33], with([4, 2, 64], &mixed)),
@@ -158,17 +161,17 @@ fn paged() -> Vec<Case> {
         (
             "prefill from f32",
             &[33],
-            Paged { dtype: DType::F32, ..windowed(with([2, 2, 80], &mixed)) },
+            PagedCase { dtype: DType::F32, ..windowed(with([2, 2, 80], &mixed)) },
         ),
     ];
-    let named = |(name, rows, paged): (&str, &[usize], Paged)| {
+    let named = |(name, rows, paged): (&str, &[usize], PagedCase)| {
         case(format!("attention/paged/{name}"), rows, move |t| paged.build(t))
     };
     cases.into_iter().map(named).collect()
 }
 
-impl Paged {
-    fn build(&self, t: &Trial) -> Result<Vec<Value>> {
+impl PagedCase {
+    fn build(&self, t: &CaseBuilder) -> Result<Vec<Value>> {
         let [heads, kv_heads, len] = self.heads;
         let (table, seen) = self.place(t);
         let cache = || {
@@ -177,7 +180,7 @@ impl Paged {
                 false => vec![f32::NAN; kv_heads * len],
             };
             let values = seen.iter().flat_map(entry).collect();
-            t.cache(encode(self.dtype, &[seen.len(), kv_heads, len], values)?)
+            t.initial_state(encode(self.dtype, &[seen.len(), kv_heads, len], values)?)
         };
         let (sequences, positions): (Vec<_>, Vec<_>) = self.rows.iter().copied().unzip();
         let paging = Paging {
@@ -193,9 +196,9 @@ impl Paged {
         Ok(vec![t.paged_attention(qkv, paging, sinks, settings)?])
     }
 
-    /// A shuffled page table, and for each slot whether a row sees it. Entries of the table that
-    /// no row needs point at a page that is all NaN.
-    fn place(&self, t: &Trial) -> (Vec<Vec<u32>>, Vec<bool>) {
+    /// Returns a shuffled page table, and for each slot whether a row sees it. Entries of the table
+    /// that no row needs point at a page that is all NaN.
+    fn place(&self, t: &CaseBuilder) -> (Vec<Vec<u32>>, Vec<bool>) {
         let rows = self.rows[..t.rows].iter().filter(|(_, position)| *position != PADDING);
         let keys = rows.flat_map(|&(sequence, position)| {
             let end = position as usize + 1;

@@ -1,8 +1,8 @@
-//! The ops on blocks of a paged cache. All that no row may see is NaN.
+//! Cases for the ops on blocks of a paged KV cache. Every entry that no row may see is NaN.
 
-use super::Case;
-use super::random::{encode, floats};
-use super::trial::{Trial, gated_case};
+use super::case::Case;
+use super::op_case::{CaseBuilder, gated_case};
+use crate::verify::random::{encode, floats};
 use crate::{DType, Op, PADDING, PagedBlocks, Result, Tensor, Value};
 
 const BLOCKS: PagedBlocks = PagedBlocks { len: 4, page_size: 16 };
@@ -18,7 +18,7 @@ pub(super) fn cases() -> Vec<Case> {
         gated_case("blocks/pooling", &[9], |t| {
             let mut values = floats(&mut t.rng(), 12 * 10, 1.0);
             values[6 * 10..8 * 10].fill(f32::NAN);
-            let state = t.cache(encode(DType::F16, &[12, 1, 10], values)?)?;
+            let state = t.initial_state(encode(DType::F16, &[12, 1, 10], values)?)?;
             let slots = t.ids(&[11, 0, PADDING, 3, 4, 5, 12, 10, 1])?;
             let mean = t.apply(Op::BlockMean { len: 4 }, &[state, slots])?;
             Ok(vec![mean, t.apply(Op::BlockIds { len: 4 }, &[slots])?])
@@ -29,8 +29,9 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// Small whole numbers make every score exact, and many of them equal.
-fn top_blocks(t: &Trial) -> Result<Vec<Value>> {
+/// Selects blocks with inputs that are small whole numbers, so every score is exact and many are
+/// equal.
+fn top_blocks(t: &CaseBuilder) -> Result<Vec<Value>> {
     let small = |len| Vec::from_iter((0..len).map(|_| f32::from(t.rng().i8(-1..=1))));
     let (table, inputs) = table(t)?;
     let mut keys = vec![f32::NAN; (3 * PAGES + 1) * 4 * 16];
@@ -40,7 +41,7 @@ fn top_blocks(t: &Trial) -> Result<Vec<Value>> {
             keys[entry * 16..][..16].copy_from_slice(&small(16));
         }
     }
-    let keys = t.cache(encode(DType::F16, &[keys.len() / 16, 1, 16], keys)?)?;
+    let keys = t.initial_state(encode(DType::F16, &[keys.len() / 16, 1, 16], keys)?)?;
     let mut queries = small(t.rows * 3 * 16);
     // All the scores of this row are 0.
     queries[7 * 3 * 16..8 * 3 * 16].fill(0.0);
@@ -49,10 +50,11 @@ fn top_blocks(t: &Trial) -> Result<Vec<Value>> {
     Ok(vec![t.apply(op, &[&[q, keys], &inputs[..]].concat())?])
 }
 
-fn attention(t: &Trial, dtype: DType) -> Result<Vec<Value>> {
+fn attention(t: &CaseBuilder, dtype: DType) -> Result<Vec<Value>> {
     const ENTRY: usize = 2 * 64;
     let (table, inputs) = table(t)?;
-    let (mut chosen, mut seen) = (Vec::new(), vec![false; (3 * PAGES + 1) * 16]);
+    let mut chosen = Vec::new();
+    let mut seen = vec![false; (3 * PAGES + 1) * 16];
     for (sequence, position) in ROWS.into_iter().cycle().take(t.rows) {
         let end = position.wrapping_add(1) as usize;
         let mut ids = Vec::from_iter(0..end / 4);
@@ -69,7 +71,7 @@ fn attention(t: &Trial, dtype: DType) -> Result<Vec<Value>> {
             true => floats(&mut t.rng(), ENTRY, 1.0),
             false => vec![f32::NAN; ENTRY],
         };
-        t.cache(encode(dtype, &[seen.len(), 2, 64], seen.iter().flat_map(entry).collect())?)
+        t.initial_state(encode(dtype, &[seen.len(), 2, 64], seen.iter().flat_map(entry).collect())?)
     };
     // Queries overflow f16, and scores are sharp enough for the softmax to be rescaled.
     let qkv = [t.floats(&[6, 64], 2e5)?, cache()?, cache()?];
@@ -78,11 +80,12 @@ fn attention(t: &Trial, dtype: DType) -> Result<Vec<Value>> {
     Ok(vec![t.apply(op, &[&qkv[..], &inputs, &[chosen]].concat())?])
 }
 
-/// A shuffled page table for three sequences, and the inputs that lead through it.
-fn table(t: &Trial) -> Result<(Vec<usize>, [Value; 3])> {
+/// Returns a shuffled page table for three sequences, and the inputs that lead through it.
+fn table(t: &CaseBuilder) -> Result<(Vec<usize>, [Value; 3])> {
     let mut table = Vec::from_iter(1..=3 * PAGES);
     t.rng().shuffle(&mut table);
     let pages = Tensor::from_u32(&[3, PAGES], table.iter().map(|&page| page as u32).collect())?;
-    let (positions, sequences) = (ROWS.map(|row| row.1), ROWS.map(|row| row.0 as u32));
+    let positions = ROWS.map(|row| row.1);
+    let sequences = ROWS.map(|row| row.0 as u32);
     Ok((table, [t.ids(&positions)?, t.ids(&sequences)?, t.fixed(pages)?]))
 }

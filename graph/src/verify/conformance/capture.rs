@@ -1,14 +1,17 @@
-//! A tiny decoder runs the same steps eagerly, from recordings, and on the reference.
+//! Cases in which a tiny decoder runs the same steps eagerly, from recordings, and on the
+//! reference.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::random::Rng;
-use super::{Case, CaseResult, TinyDecoder, guarded};
+use super::case::{Case, CaseResult};
+use super::guarded;
+use super::tiny::TinyDecoder;
 use crate::compare::{MODEL_KL_QUANTIZED, kl_divergence};
 use crate::decoder::{KvCacheShape, LOGITS, PAGES, POSITIONS, SEQUENCES, SLOTS, TOKENS, WANTED};
 use crate::reference::Interpreter;
+use crate::verify::random::Rng;
 use crate::{
     Buffer, DType, Device, Error, Gate, Graph, Mode, PADDING, Place, Program, Result, Session,
     Sizes, Tensor,
@@ -54,15 +57,16 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
+/// The inputs of one step.
 #[derive(Clone, PartialEq)]
-struct Step {
+struct ScriptStep {
     bucket: usize,
     /// How many rows are not padding.
     rows: usize,
     inputs: [(&'static str, Vec<u32>); 6],
 }
 
-impl Step {
+impl ScriptStep {
     fn sizes(&self) -> Sizes {
         let sizes = Sizes::new().with(SEQUENCES, SEQUENCE_COUNT);
         sizes.with(TOKENS, self.bucket).with(WANTED, self.bucket)
@@ -78,18 +82,20 @@ impl Step {
     }
 }
 
+/// A list of steps, and the state of the sequences that they extend.
 struct Script {
     model: TinyDecoder,
     rng: Rng,
     pages: Vec<u32>,
     lengths: [usize; SEQUENCE_COUNT],
     used_slots: HashSet<usize>,
-    steps: Vec<Step>,
+    steps: Vec<ScriptStep>,
 }
 
 impl Script {
     fn new() -> Self {
-        let (mut rng, mut pages) = (Rng::with_seed(5), Vec::from_iter(0..CACHE.pages as u32));
+        let mut rng = Rng::with_seed(5);
+        let mut pages = Vec::from_iter(0..CACHE.pages as u32);
         rng.shuffle(&mut pages);
         // Quantized, because those kernels are the ones with scratch of their own.
         let model = TinyDecoder { weights: DType::Q8_0, ..TinyDecoder::default() };
@@ -119,13 +125,14 @@ impl Script {
             (SLOTS, slots),
             (PAGES, self.pages.clone()),
         ];
-        self.steps.push(Step { bucket, rows: sequences.len(), inputs });
+        self.steps.push(ScriptStep { bucket, rows: sequences.len(), inputs });
     }
 
     fn check(&self, device: &Arc<dyn Device>) -> Result<CaseResult> {
-        let (graph, mut evidence) = (self.model.graph(CACHE)?, CaseResult::default());
-        let eager = self.run(&graph, device, Mode::Eager, &mut evidence)?;
-        let replayed = self.run(&graph, device, Mode::Graph, &mut evidence)?;
+        let graph = self.model.graph(CACHE)?;
+        let mut outcome = CaseResult::default();
+        let eager = self.run(&graph, device, Mode::Eager, &mut outcome)?;
+        let replayed = self.run(&graph, device, Mode::Graph, &mut outcome)?;
         let mut reference = Interpreter::new(&graph);
         for (index, step) in self.steps.iter().enumerate() {
             let wrong = |fault: &str| Err(Error::Wrong(format!("at step {index}, {fault}")));
@@ -137,30 +144,32 @@ impl Script {
                 return wrong("a second replay differs from the first");
             }
             let expected = reference.run(&step.sizes(), &step.tensors()?)?[LOGITS].to_f32();
-            let (found, len) = (eager[index].to_f32(), self.model.vocabulary);
+            let found = eager[index].to_f32();
+            let len = self.model.vocabulary;
             let rows = found.chunks(len).zip(expected.chunks(len)).take(step.rows);
             let kl = rows.map(|(found, expected)| kl_divergence(found, expected)).sum::<f64>();
             let kl = kl / step.rows as f64;
             if kl >= MODEL_KL_QUANTIZED {
                 return wrong(&format!("both modes are a KL of {kl:.1e} from the reference"));
             }
-            evidence.share_of_bound = evidence.share_of_bound.max(kl / MODEL_KL_QUANTIZED);
+            outcome.share_of_bound = outcome.share_of_bound.max(kl / MODEL_KL_QUANTIZED);
         }
-        Ok(evidence)
+        Ok(outcome)
     }
 
-    /// The logits of each step. Buckets are loaded as they come, so scratch grows in between, and
-    /// all steps are queued before any is waited for.
+    /// Returns the logits of each step. Buckets are loaded as they come, so scratch grows in
+    /// between, and all steps are queued before any is waited for.
     fn run(
         &self,
         graph: &Graph,
         device: &Arc<dyn Device>,
         mode: Mode,
-        evidence: &mut CaseResult,
+        outcome: &mut CaseResult,
     ) -> Result<Vec<Tensor>> {
         let mut session = Session::new(graph.clone(), device.clone())?;
         session.options.gate = Gate::Open;
-        let (mut programs, mut logits) = (HashMap::new(), Vec::new());
+        let mut programs = HashMap::new();
+        let mut logits = Vec::new();
         for step in &self.steps {
             let program = match programs.entry(step.bucket) {
                 Entry::Occupied(entry) => entry.into_mut(),
@@ -170,7 +179,7 @@ impl Script {
                 let poison = |cache: &Buffer| device.write(cache, 0, &guarded::poison(cache.bytes));
                 caches(program).try_for_each(poison)?;
             }
-            evidence.note_kernels(program.plan());
+            outcome.note_kernels(program.plan());
             guarded::poison_scratch(&**device, program)?;
             step.tensors()?.iter().try_for_each(|(name, tensor)| program.write(name, tensor))?;
             program.run(mode)?;
@@ -181,6 +190,7 @@ impl Script {
         logits
     }
 
+    /// Checks that the KV slots that no row was given still hold their poison.
     fn check_unused(&self, device: &Arc<dyn Device>, program: &Program) -> Result<()> {
         for cache in caches(program) {
             let bytes = guarded::read(&**device, cache, 0, cache.bytes)?;

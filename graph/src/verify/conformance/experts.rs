@@ -1,7 +1,7 @@
-//! Routing, and products with the chosen experts.
+//! Cases for routing, and for products with the chosen experts.
 
-use super::Case;
-use super::trial::{Trial, case};
+use super::case::Case;
+use super::op_case::{CaseBuilder, case};
 use crate::{Binary, DType, Result, Tensor, Unary, Value};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -52,8 +52,8 @@ fn routing() -> Vec<Case> {
     ]
 }
 
-/// `k` distinct ids for each row.
-fn choices(t: &Trial, experts: u32, k: usize) -> Result<Value> {
+/// Adds an input with `k` distinct expert ids for each row.
+fn choices(t: &CaseBuilder, experts: u32, k: usize) -> Result<Value> {
     let row = |_| {
         let mut ids: Vec<_> = (0..experts).collect();
         t.rng().shuffle(&mut ids);
@@ -63,7 +63,7 @@ fn choices(t: &Trial, experts: u32, k: usize) -> Result<Value> {
 }
 
 fn product(
-    t: &Trial,
+    t: &CaseBuilder,
     x: Value,
     dtype: DType,
     shape: [usize; 3],

@@ -1,7 +1,7 @@
 //! Seeded random graphs, in which values have several readers and ops meet in unplanned ways.
 
-use super::Case;
-use super::trial::{ROWS, Trial, case_fused_and_not};
+use super::case::Case;
+use super::op_case::{CaseBuilder, ROWS, case_fused_and_not};
 use crate::{
     Attention, Binary, DType, Paging, Reduce, Result, RopeStyle, Tensor, Unary, Value, dims,
 };
@@ -14,23 +14,26 @@ pub(super) fn case(seed: u64) -> Case {
     let rows = [1, 3, 11][seed as usize % 3];
     case_fused_and_not(format!("random/{seed}"), &[rows], |t| {
         let inputs = WIDTHS.iter().map(|&width| Ok((t.floats(&[width], 1.0)?, width)));
-        let mut grower = Grower { t, values: inputs.collect::<Result<_>>()? };
+        let mut generator = GraphGenerator { t, values: inputs.collect::<Result<_>>()? };
         for _ in 0..24 {
-            let value = grower.grow()?;
-            grower.values.push(value);
+            let value = generator.add_node()?;
+            generator.values.push(value);
         }
-        let last = grower.values[grower.values.len() - 1];
-        Ok([last, grower.recent(), grower.pick(&grower.values)].map(|(value, _)| value).into())
+        let last = generator.values[generator.values.len() - 1];
+        Ok([last, generator.recent(), generator.pick(&generator.values)]
+            .map(|(value, _)| value)
+            .into())
     })
 }
 
-struct Grower<'a> {
-    t: &'a Trial,
-    /// Each is `[rows, width]`.
+/// A generator that adds random nodes, mostly on the values that it added last.
+struct GraphGenerator<'a> {
+    t: &'a CaseBuilder,
+    /// The values so far, each `[rows, width]`, with their widths.
     values: Vec<(Value, usize)>,
 }
 
-impl Grower<'_> {
+impl GraphGenerator<'_> {
     fn pick<T: Copy>(&self, choices: &[T]) -> T {
         choices[self.t.rng().usize(..choices.len())]
     }
@@ -43,9 +46,11 @@ impl Grower<'_> {
         self.pick(&Vec::from_iter(self.values.iter().filter(|x| x.1 == width))).0
     }
 
-    fn grow(&self) -> Result<(Value, usize)> {
+    fn add_node(&self) -> Result<(Value, usize)> {
         use {Binary::*, Unary::*};
-        let (t, (x, width), new_width) = (self.t, self.recent(), self.pick(&WIDTHS));
+        let t = self.t;
+        let (x, width) = self.recent();
+        let new_width = self.pick(&WIDTHS);
         let choice = t.rng().usize(..16);
         let value = match choice {
             0..3 => t.unary(self.pick(&[Neg, Abs, Tanh, Sigmoid, Silu, Relu, Softplus]), x)?,
@@ -71,7 +76,8 @@ impl Grower<'_> {
     }
 
     fn operand(&self, width: usize) -> Result<Value> {
-        let (t, choice) = (self.t, self.t.rng().usize(..7));
+        let t = self.t;
+        let choice = self.t.rng().usize(..7);
         match choice {
             0 => Ok(t.scalar(self.pick(&[-0.75, 0.5, 1.25]))),
             1 => t.unary(Unary::Neg, t.weight(DType::F16, &[width], 1.0)?),
@@ -93,24 +99,27 @@ impl Grower<'_> {
         self.t.matmul(x, self.t.weight(dtype, &shape, (shape[1] as f32).sqrt().recip())?)
     }
 
-    /// Queries, keys and values each take a random part of the way through a lane.
+    /// Adds attention whose queries, keys and values each have a norm and RoPE or not, at random.
     fn attend(&self, x: Value, width: usize) -> Result<Value> {
-        let (t, heads) = (self.t, width / HEAD_DIM);
-        let (positions, coin) = (t.iota(ROWS)?, || t.rng().bool());
-        let turns = t.rotations(positions, &[1.0, 0.1], 1.0)?;
-        let lane = |x| {
+        let t = self.t;
+        let heads = width / HEAD_DIM;
+        let positions = t.iota(ROWS)?;
+        let coin = || t.rng().bool();
+        let rotations = t.rotations(positions, &[1.0, 0.1], 1.0)?;
+        let transform = |x| {
             let x = t.reshape(x, dims![ROWS, heads, HEAD_DIM])?;
             let x = if coin() { self.norm(x, HEAD_DIM)? } else { x };
-            if coin() { t.rope(x, turns, self.pick(RopeStyle::ALL)) } else { Ok(x) }
+            if coin() { t.rope(x, rotations, self.pick(RopeStyle::ALL)) } else { Ok(x) }
         };
         let stored = || {
-            let cache = t.cache(t.random(DType::F32, &[PAGE_SIZE, heads, HEAD_DIM], 1.0)?)?;
-            t.scatter(cache, lane(self.of_width(width))?, positions)
+            let cache =
+                t.initial_state(t.random(DType::F32, &[PAGE_SIZE, heads, HEAD_DIM], 1.0)?)?;
+            t.scatter(cache, transform(self.of_width(width))?, positions)
         };
         let pages = t.constant("pages", Tensor::from_u32(&[1, 1], vec![0])?);
         let paging = Paging { positions, sequences: t.ids(&[0])?, pages, page_size: PAGE_SIZE };
-        let (qkv, settings) =
-            ([lane(x)?, stored()?, stored()?], Attention { scale: 0.2, window: None });
+        let qkv = [transform(x)?, stored()?, stored()?];
+        let settings = Attention { scale: 0.2, window: None };
         let mixed = match coin() {
             true => t.paged_attention(qkv, paging, None, settings)?,
             false => t.add(qkv[0], t.gather(qkv[1], positions)?)?,

@@ -1,11 +1,13 @@
 //! Makes memory faults show: guard bytes after every buffer, and NaN wherever nothing may be read.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use crate::task::{Access, Task};
 use crate::{Buffer, Device, Error, Kernel, Options, Place, Program, Result};
 
-/// A NaN as `F32` and as `F16`, and as an id past any table yet not [`crate::PADDING`].
+/// Bytes that are a NaN as `F32` and as `F16`, and an id past any table yet not [`crate::PADDING`].
 pub(super) const POISON: [u8; 4] = 0x7fff_7fff_u32.to_le_bytes();
 const GUARD_BYTES: usize = 256;
 
@@ -30,27 +32,28 @@ pub(super) fn poison_scratch(device: &dyn Device, program: &Program) -> Result<(
 }
 
 pub(super) fn buffer(program: &Program, place: Place) -> Result<&Buffer> {
-    program.buffer(place).ok_or_else(|| Error::Input(format!("the plan does not use {place:?}")))
+    program.buffer(place).ok_or_else(|| Error::Internal(format!("the plan does not use {place:?}")))
 }
 
 pub(super) fn read(device: &dyn Device, from: &Buffer, at: usize, len: usize) -> Result<Vec<u8>> {
     device.read(from, at, len)?.wait(Options::default().deadline)
 }
 
-pub(super) struct Guarded {
+/// A device that puts guard bytes after every buffer, and shifts the choice of kernel by `choice`.
+pub(super) struct GuardedDevice {
     inner: Arc<dyn Device>,
     choice: usize,
-    /// Each with the size that was asked for, where its guard starts.
+    /// Each buffer with the size that was requested, where its guard starts.
     buffers: Mutex<Vec<(Buffer, usize)>>,
 }
 
-impl Guarded {
+impl GuardedDevice {
     pub fn new(inner: Arc<dyn Device>, choice: usize) -> Self {
         Self { inner, choice, buffers: Mutex::default() }
     }
 
     pub fn check_guards(&self) -> Result<()> {
-        for (buffer, bytes) in self.buffers.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+        for (buffer, bytes) in self.buffers.lock().iter() {
             if read(&*self.inner, buffer, *bytes, GUARD_BYTES)? != poison(GUARD_BYTES) {
                 let message = format!("a kernel wrote past the end of a buffer of {bytes} bytes");
                 return Err(Error::Wrong(message));
@@ -60,7 +63,7 @@ impl Guarded {
     }
 }
 
-impl crate::wrapper::Wrapper for Guarded {
+impl crate::wrapper::Wrapper for GuardedDevice {
     fn inner(&self) -> &dyn Device {
         &*self.inner
     }
@@ -69,7 +72,7 @@ impl crate::wrapper::Wrapper for Guarded {
         let end = bytes.next_multiple_of(4);
         let buffer = self.inner.allocate(end + GUARD_BYTES)?;
         self.inner.write(&buffer, end, &poison(GUARD_BYTES))?;
-        self.buffers.lock().unwrap_or_else(PoisonError::into_inner).push((buffer.clone(), end));
+        self.buffers.lock().push((buffer.clone(), end));
         Ok(Buffer { bytes, ..buffer })
     }
 

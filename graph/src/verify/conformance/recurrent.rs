@@ -1,9 +1,9 @@
-//! The ops that carry state. Slots that no run starts from hold NaN, and the state is compared
-//! whole, so those that no row stores into must come back as they were.
+//! Cases for the ops that carry state. Slots that no run starts from hold NaN, and the state is
+//! compared whole, so those that no row stores into must come back as they were.
 
-use super::Case;
-use super::random::floats;
-use super::trial::{Trial, case, gated_case};
+use super::case::Case;
+use super::op_case::{CaseBuilder, case, gated_case};
+use crate::verify::random::floats;
 use crate::{DType, DeltaRule, PADDING, Pairing, Result, Runs, Tensor, Unary, Value};
 
 const SLOTS: usize = 12;
@@ -29,7 +29,8 @@ const EVENTS: [(usize, u32, u32); 10] = [
 pub(super) fn cases() -> Vec<Case> {
     vec![
         gated_case("recurrent/convolution", &[8, 41], |t| {
-            let (state, weight) = (state(t, &[9, 150])?, t.weight(DType::F32, &[150, 4], 0.5)?);
+            let state = state(t, &[9, 150])?;
+            let weight = t.weight(DType::F32, &[150, 4], 0.5)?;
             let y = t.convolve(state, t.floats(&[150], 1.0)?, weight, runs(t)?, 3)?;
             Ok(vec![t.add(t.unary(Unary::Silu, y)?, t.floats(&[150], 1.0)?)?])
         }),
@@ -45,8 +46,8 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// Four heads on two key heads.
-fn delta_rule(t: &Trial, pairing: Pairing, [key_len, len]: [usize; 2]) -> Result<Vec<Value>> {
+/// Builds a delta rule with four value heads on two key heads.
+fn delta_rule(t: &CaseBuilder, pairing: Pairing, [key_len, len]: [usize; 2]) -> Result<Vec<Value>> {
     let between = |low: f32, high: f32| {
         let values = (0..4 * t.rows).map(|_| low + (high - low) * t.rng().f32()).collect();
         t.per_row(Tensor::from_f32(&[t.rows, 4], values)?)
@@ -56,17 +57,21 @@ fn delta_rule(t: &Trial, pairing: Pairing, [key_len, len]: [usize; 2]) -> Result
     Ok(vec![t.delta_rule(state(t, &[4, key_len, len])?, inputs, runs(t)?, settings)?])
 }
 
-fn state(t: &Trial, shape: &[usize]) -> Result<Value> {
+fn state(t: &CaseBuilder, shape: &[usize]) -> Result<Value> {
     let len = shape.iter().product();
     let slot = |slot| match STARTS.contains(&slot) {
         true => floats(&mut t.rng(), len, 1.0),
         false => vec![f32::NAN; len],
     };
-    t.cache(Tensor::from_f32(&[&[SLOTS], shape].concat(), (0..SLOTS).flat_map(slot).collect())?)
+    t.initial_state(Tensor::from_f32(
+        &[&[SLOTS], shape].concat(),
+        (0..SLOTS).flat_map(slot).collect(),
+    )?)
 }
 
-fn runs(t: &Trial) -> Result<Runs> {
-    let (mut from, mut to) = (vec![PADDING; t.rows], vec![PADDING; t.rows]);
+fn runs(t: &CaseBuilder) -> Result<Runs> {
+    let mut from = vec![PADDING; t.rows];
+    let mut to = vec![PADDING; t.rows];
     for (row, start, end) in EVENTS.into_iter().filter(|event| event.0 < t.rows) {
         (from[row], to[row]) = (start, end);
     }

@@ -1,19 +1,22 @@
+//! A tiny language model that needs no file.
+
 use std::cell::RefCell;
 
-use super::random::{self, Rng};
 use crate::decoder::{KvCacheShape, LOGITS, Step, TOKENS};
+use crate::verify::random::{self, Rng};
 use crate::{Attention, Builder, DType, Graph, Result, RopeStyle, Unary, Value, dims};
 
 /// A Llama with seeded random weights, whose graph is as [`crate::decoder`] describes.
 #[derive(Clone, Copy, Debug)]
 pub struct TinyDecoder {
     pub seed: u64,
-    /// The type of every matrix. `hidden_size`, `intermediate_size` and `heads * head_dim` must be whole blocks.
+    /// The type of every matrix. `hidden_size`, `intermediate_size` and `heads * head_dim` must be
+    /// whole blocks.
     pub weights: DType,
     pub layers: usize,
     pub vocabulary: usize,
     pub hidden_size: usize,
-    /// The hidden_size inside the MLP.
+    /// The width inside the MLP.
     pub intermediate_size: usize,
     pub heads: usize,
     pub kv_heads: usize,
@@ -40,7 +43,7 @@ impl Default for TinyDecoder {
 }
 
 impl TinyDecoder {
-    /// The whole graph, with the output [`LOGITS`].
+    /// Returns the whole graph, with the output [`LOGITS`].
     pub fn graph(&self, cache: KvCacheShape) -> Result<Graph> {
         let g = Builder::new();
         g.output(LOGITS, self.logits(&g, &Step::declare(&g, cache)?)?)?;
@@ -49,37 +52,39 @@ impl TinyDecoder {
 
     /// Adds the model to a graph, and gives the logits of the wanted rows.
     pub fn logits(&self, g: &Builder, step: &Step) -> Result<Value> {
-        let parts = Parts { g, shape: self, rng: RefCell::new(Rng::with_seed(self.seed)) };
+        let layers = TinyLayers { g, shape: self, rng: RefCell::new(Rng::with_seed(self.seed)) };
         let frequency = |i| 1e4_f64.powf(-2.0 * i as f64 / self.head_dim as f64);
         let frequencies: Vec<_> = (0..self.head_dim / 2).map(frequency).collect();
-        let turns = g.rotations(step.paging.positions, &frequencies, 1.0)?;
-        let embedding = parts.weight(self.weights, &[self.vocabulary, self.hidden_size], 1.0)?;
+        let rotations = g.rotations(step.paging.positions, &frequencies, 1.0)?;
+        let embedding = layers.weight(self.weights, &[self.vocabulary, self.hidden_size], 1.0)?;
         let mut x = g.gather(embedding, step.tokens)?;
         for layer in 0..self.layers {
             let _scope = g.layer(format!("block.{layer}"));
             let window = self.window.filter(|_| layer % 2 == 1);
-            x = g.add(x, parts.attention(parts.norm(x)?, step, turns, window)?)?;
-            x = g.add(x, parts.mlp(parts.norm(x)?)?)?;
+            x = g.add(x, layers.attention(layers.norm(x)?, step, rotations, window)?)?;
+            x = g.add(x, layers.mlp(layers.norm(x)?)?)?;
         }
-        parts.linear(parts.norm(g.gather(x, step.wanted)?)?, [self.vocabulary, self.hidden_size])
+        layers.linear(layers.norm(g.gather(x, step.wanted)?)?, [self.vocabulary, self.hidden_size])
     }
 }
 
-struct Parts<'a> {
+/// The layers of a [`TinyDecoder`], which draw their weights as they are added.
+struct TinyLayers<'a> {
     g: &'a Builder,
     shape: &'a TinyDecoder,
     rng: RefCell<Rng>,
 }
 
-impl Parts<'_> {
+impl TinyLayers<'_> {
     fn attention(
         &self,
         x: Value,
         step: &Step,
-        turns: Value,
+        rotations: Value,
         window: Option<usize>,
     ) -> Result<Value> {
-        let (g, &TinyDecoder { hidden_size, heads, kv_heads, head_dim, .. }) = (self.g, self.shape);
+        let g = self.g;
+        let &TinyDecoder { hidden_size, heads, kv_heads, head_dim, .. } = self.shape;
         let split = |heads| {
             g.reshape(
                 self.linear(x, [heads * head_dim, hidden_size])?,
@@ -87,7 +92,7 @@ impl Parts<'_> {
             )
         };
         let [q, k, v] = [split(heads)?, split(kv_heads)?, split(kv_heads)?];
-        let rope = |x| g.rope(x, turns, RopeStyle::Halves);
+        let rope = |x| g.rope(x, rotations, RopeStyle::Halves);
         let settings = Attention { scale: (head_dim as f32).sqrt().recip(), window };
         let mixed = step.attend(g, [rope(q)?, rope(k)?, v], None, settings)?;
         self.linear(

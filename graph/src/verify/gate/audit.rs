@@ -4,26 +4,31 @@ use std::fmt;
 
 use fastrand::Rng;
 
-use super::excerpt::{Excerpt, Pick, renumber, rising};
+use super::auditor::StageAuditor;
+use super::regions::{entries, start_of};
 use super::rounding::int8_scatter;
-use super::transfer::{entries, start_of};
+use super::subset::{Subset, renumber, sample_indices, sorted_unique};
 use crate::compare::{TASK_ERROR, relative_error};
 use crate::reference::evaluate;
 use crate::task::{Definition, OperandId, Work};
 use crate::{DType, Error, Op, PADDING, Program, Result, Tensor, Value};
 
 /// A result is compared whole if that takes the reference no more multiplications than this.
-const CHEAP: usize = 1 << 19;
+const WHOLE_CHECK_COST: usize = 1 << 19;
+/// How many rows of a larger result are sampled.
 const ROWS: usize = 16;
 /// Fewer rows are sampled where so many would take more multiplications than this.
-const COSTLY: usize = 1 << 25;
-/// Tokens seldom share an expert, so each multiplication has a weight of its own to decode.
+const MAX_SAMPLE_COST: usize = 1 << 25;
+/// The relative cost of an expert's multiplication. Tokens seldom share an expert, so each
+/// multiplication has a weight of its own to decode.
 const EXPERT_COST: usize = 4;
+/// How many columns of a large product are sampled.
 const COLUMNS: usize = 128;
-/// A sample that is this close to the bound may only be unlucky, so a wider one decides.
-const CLOSE: f64 = 3.0;
+/// A sample whose error is within this factor of the bound may only be unlucky, so a wider one
+/// decides.
+const RECHECK_FACTOR: f64 = 3.0;
 const WIDE_COLUMNS: usize = 4096;
-/// Shorter rows are pooled, because a lone sum that cancels has no relative accuracy.
+/// Rows shorter than this are pooled, because a lone sum that cancels has no relative accuracy.
 const SHORTEST_ROW: usize = 16;
 
 /// How one launch compares with the reference on the same inputs. It displays its worst element.
@@ -46,6 +51,7 @@ impl Audit {
         self.error < self.bound
     }
 
+    /// Combines two audits into the first that failed, or else the one with the larger error.
     pub(super) fn or_worse(self, later: Self) -> Self {
         let is_finite = self.is_finite && later.is_finite;
         let is_worse = self.passed() && (later.error > self.error || !later.is_finite);
@@ -61,8 +67,8 @@ impl fmt::Display for Audit {
     }
 }
 
-/// A result of the task, and what was settled about it before the launch.
-struct Watch<'a> {
+/// A result of the task, with the rows to compare, which are chosen before the launch.
+struct AuditTarget<'a> {
     value: Value,
     node: &'a Definition,
     operand: OperandId,
@@ -75,65 +81,72 @@ impl Program {
     /// Launches one stage of the plan on what its buffers hold, and compares sampled rows of its
     /// results with the reference. Doing so for each stage in turn is an eager run.
     pub fn audit(&self, stage: usize) -> Result<Audit> {
-        self.excerpt(stage)?.audit(&mut Rng::with_seed(stage as u64))
+        self.auditor(stage)?.audit(&mut Rng::with_seed(stage as u64))
     }
 
-    /// As [`Self::audit`], for every row and column.
+    /// Audits a stage as [`Self::audit`] does, but compares every row and column.
     pub(crate) fn audit_exhaustively(&self, stage: usize) -> Result<Audit> {
-        Excerpt { is_exhaustive: true, ..self.excerpt(stage)? }.audit(&mut Rng::with_seed(0))
+        StageAuditor { is_exhaustive: true, ..self.auditor(stage)? }.audit(&mut Rng::with_seed(0))
     }
 
-    pub(super) fn excerpt(&self, index: usize) -> Result<Excerpt<'_>> {
+    pub(super) fn auditor(&self, index: usize) -> Result<StageAuditor<'_>> {
         let missing = || Error::Input(format!("the plan has no stage {index}"));
         let stage = self.plan().stages.get(index).ok_or_else(missing)?;
         let launch = &self.launches()[index];
-        Ok(Excerpt { program: self, stage, launch, is_exhaustive: false, known: &[] })
+        Ok(StageAuditor { program: self, stage, launch, is_exhaustive: false, known: &[] })
     }
 }
 
-impl Excerpt<'_> {
+impl StageAuditor<'_> {
+    /// Launches the stage, and compares each of its results with the reference.
     pub fn audit(&self, rng: &mut Rng) -> Result<Audit> {
         let nodes = self.stage.nodes.iter().zip(&self.stage.task.definition);
         let stored = nodes.filter_map(|(&value, node)| Some((value, node, node.stored?)));
         if let Some((recurrence, (value, node, operand))) =
             self.stage.task.work.recurrence().zip(stored.clone().next())
         {
-            let watch = Watch { value, node, operand, rows: None, before: None };
+            let target = AuditTarget { value, node, operand, rows: None, before: None };
             let pairs = self.launch_recurrent(recurrence, (node, operand), rng)?;
-            let [result, state] = pairs.map(|[a, b]| self.compare(&watch, &a, &b, &[1.0]));
+            let [result, state] = pairs.map(|[a, b]| self.compare(&target, &a, &b, &[1.0]));
             return Ok(result?.or_worse(state?));
         }
-        let watches = stored.map(|(value, node, operand)| self.watch(value, node, operand, rng));
-        let watches: Vec<_> = watches.collect::<Result<_>>()?;
+        let targets =
+            stored.map(|(value, node, operand)| self.prepare_target(value, node, operand, rng));
+        let targets: Vec<_> = targets.collect::<Result<_>>()?;
         self.program.device().launch(self.launch)?;
-        let audits: Vec<_> = watches.iter().map(|x| self.judge(x, rng)).collect::<Result<_>>()?;
-        let idle = || Error::Input("a task has no result".into());
-        audits.into_iter().reduce(Audit::or_worse).ok_or_else(idle)
+        let audits: Vec<_> =
+            targets.iter().map(|x| self.check_result(x, rng)).collect::<Result<_>>()?;
+        let no_result = || Error::Internal("a task has no result".into());
+        audits.into_iter().reduce(Audit::or_worse).ok_or_else(no_result)
     }
 
-    fn watch<'a>(
+    fn prepare_target<'a>(
         &self,
         value: Value,
         node: &'a Definition,
         operand: OperandId,
         rng: &mut Rng,
-    ) -> Result<Watch<'a>> {
-        let (rows, mut before) = (self.choose_rows(node, rng)?, None);
-        let (buffer, spec) = (&self.launch.buffers[operand], &node.spec);
+    ) -> Result<AuditTarget<'a>> {
+        let rows = self.choose_rows(node, rng)?;
+        let mut before = None;
+        let buffer = &self.launch.buffers[operand];
+        let spec = &node.spec;
         if matches!(node.op, Op::Scatter) {
             let slots = self.slots_to_watch(node, rows.as_deref())?;
             before = Some((slots.clone(), self.operand(operand, Some(&slots))?));
         } else {
-            // Or else an earlier run's result would stand in for a kernel that writes nothing.
+            // Poison the result, or an earlier run's would hide a kernel that writes nothing.
             let regions = match &rows {
                 Some(rows) => entries(buffer, spec.bytes() / spec.shape[0], rows),
                 None => vec![start_of(buffer, spec.bytes())],
             };
             regions.iter().try_for_each(|region| self.program.poison(region))?;
         }
-        Ok(Watch { value, node, operand, rows, before })
+        Ok(AuditTarget { value, node, operand, rows, before })
     }
 
+    /// Returns as many rows as the reference can afford to compute, or `None` if the result has no
+    /// rows.
     fn choose_rows(&self, node: &Definition, rng: &mut Rng) -> Result<Option<Vec<usize>>> {
         let task = &self.stage.task;
         let shape = match node.op {
@@ -161,8 +174,8 @@ impl Excerpt<'_> {
             Work::Sample { .. } => 64 * len,
             _ => len,
         };
-        let wanted = (COSTLY / cost).clamp(2, ROWS).max(CHEAP / cost);
-        let mut rows = sample(rng, count, if self.is_exhaustive { count } else { wanted });
+        let wanted = (MAX_SAMPLE_COST / cost).clamp(2, ROWS).max(WHOLE_CHECK_COST / cost);
+        let mut rows = sample_indices(rng, count, if self.is_exhaustive { count } else { wanted });
         if let Work::Rotations { positions, .. } = task.work {
             // No row uses the angles of padding, which are far past any that must be right.
             let positions = self.operand(positions, None)?.to_u32()?;
@@ -171,93 +184,101 @@ impl Excerpt<'_> {
         Ok(Some(rows))
     }
 
+    /// Returns the length of the longest sequence among the rows.
     fn longest(&self, positions: OperandId) -> Result<usize> {
         let positions = self.operand(positions, None)?.to_u32()?;
         Ok(positions.into_iter().filter(|&x| x != PADDING).max().unwrap_or(0) as usize + 1)
     }
 
-    /// The slots of `rows`, and some that no row may change: their neighbours, and both ends.
+    /// Returns the slots of `rows`, and some that no row may change: their neighbours, and both
+    /// ends.
     fn slots_to_watch(&self, scatter: &Definition, rows: Option<&[usize]>) -> Result<Vec<usize>> {
-        let slots = |rows| {
-            let ids = self.value(scatter.inputs[2], Pick::rows(rows))?.to_u32()?;
-            Ok(rising(ids.into_iter().map(|slot| slot as usize)))
+        let slots = |rows| -> Result<_> {
+            let ids = self.value(scatter.inputs[2], Subset::rows(rows))?.to_u32()?;
+            Ok(sorted_unique(ids.into_iter().map(|slot| slot as usize)))
         };
-        let (all, own): (Result<_>, Result<_>) = (slots(None), slots(rows));
-        let (all, own, len) = (all?, own?, scatter.spec.shape[0]);
+        let all = slots(None)?;
+        let own = slots(rows)?;
+        let len = scatter.spec.shape[0];
         let others = own.iter().map(|slot| slot.saturating_add(1)).chain([0, len - 1]);
         let others = others.filter(|slot| all.binary_search(slot).is_err());
-        let watched = rising(own.iter().copied().chain(others).filter(|&slot| slot < len));
+        let watched = sorted_unique(own.iter().copied().chain(others).filter(|&slot| slot < len));
         Ok(watched)
     }
 
-    fn judge(&self, watch: &Watch, rng: &mut Rng) -> Result<Audit> {
-        let (node, rows) = (watch.node, Pick::rows(watch.rows.as_deref()));
-        if let Some((slots, before)) = &watch.before {
+    fn check_result(&self, target: &AuditTarget, rng: &mut Rng) -> Result<Audit> {
+        let node = target.node;
+        let rows = Subset::rows(target.rows.as_deref());
+        if let Some((slots, before)) = &target.before {
             let ids = renumber(&self.value(node.inputs[2], rows)?, slots)?;
             let inputs = [before, &self.value(node.inputs[1], rows)?, &ids];
-            let found = self.operand(watch.operand, Some(slots))?;
+            let found = self.operand(target.operand, Some(slots))?;
             let expected = match before.dtype() {
                 DType::Int8 => int8_scatter(inputs, &found)?,
                 _ => evaluate(&node.op, &inputs, before.spec())?,
             };
-            return self.compare(watch, &found, &expected, &[1.0]);
+            return self.compare(target, &found, &expected, &[1.0]);
         }
-        let found = self.operand(watch.operand, rows.rows)?;
+        let found = self.operand(target.operand, rows.rows)?;
         match &self.stage.task.work {
             Work::Project(project) => {
                 let weights = node.spec.row_len() * self.stage.task.spec(project.input).row_len();
-                let columns =
-                    if weights > CHEAP && !self.is_exhaustive { COLUMNS } else { usize::MAX };
-                self.judge_product(watch, &found, columns, rng)
+                let columns = if weights > WHOLE_CHECK_COST && !self.is_exhaustive {
+                    COLUMNS
+                } else {
+                    usize::MAX
+                };
+                self.check_product(target, &found, columns, rng)
             }
             Work::TopBlocks(_) => {
-                self.compare(watch, &found, &self.top_blocks(node, rows, &found)?, &[1.0])
+                self.compare(target, &found, &self.top_blocks(node, rows, &found)?, &[1.0])
             }
-            _ => self.compare(watch, &found, &self.node(node, rows)?, &[1.0]),
+            _ => self.compare(target, &found, &self.node(node, rows)?, &[1.0]),
         }
     }
 
-    fn judge_product(
+    fn check_product(
         &self,
-        watch: &Watch,
+        target: &AuditTarget,
         found: &Tensor,
         columns: usize,
         rng: &mut Rng,
     ) -> Result<Audit> {
-        let audit = self.judge_columns(watch, found, columns, &mut rng.clone())?;
+        let audit = self.check_columns(target, found, columns, &mut rng.clone())?;
         let is_close =
-            !audit.passed() && columns < WIDE_COLUMNS && audit.error < CLOSE * audit.bound;
-        if is_close { self.judge_columns(watch, found, WIDE_COLUMNS, rng) } else { Ok(audit) }
+            !audit.passed() && columns < WIDE_COLUMNS && audit.error < RECHECK_FACTOR * audit.bound;
+        if is_close { self.check_columns(target, found, WIDE_COLUMNS, rng) } else { Ok(audit) }
     }
 
     /// Estimates the error of whole rows from `count` columns, and so from as many rows of the
     /// weights. Each row's largest element is compared too, and stands for itself alone: it may
     /// hold most of the row's norm, or be its only NaN.
-    fn judge_columns(
+    fn check_columns(
         &self,
-        watch: &Watch,
+        target: &AuditTarget,
         found: &Tensor,
         count: usize,
         rng: &mut Rng,
     ) -> Result<Audit> {
         let len = found.spec().row_len();
         let largest = |row: &[f32]| (0..len).max_by(|&a, &b| row[a].abs().total_cmp(&row[b].abs()));
-        let peaks = rising(found.to_f32().chunks(len).take(ROWS).filter_map(largest));
-        let columns = rising(sample(rng, len, count).into_iter().chain(peaks.iter().copied()));
+        let peaks = sorted_unique(found.to_f32().chunks(len).take(ROWS).filter_map(largest));
+        let columns =
+            sorted_unique(sample_indices(rng, len, count).into_iter().chain(peaks.iter().copied()));
         let share = (len as f32 / columns.len() as f32).sqrt();
         let weight = |column| if peaks.binary_search(column).is_ok() { 1.0 } else { share };
         let weights: Vec<_> = columns.iter().map(weight).collect();
 
-        let pick = Pick { rows: watch.rows.as_deref(), columns: Some(&columns) };
-        let found = Pick { rows: None, ..pick }.take(found.clone())?;
-        let expected = self.projection(watch.node, pick, &found)?;
-        self.compare(watch, &found, &expected, &weights)
+        let subset = Subset { rows: target.rows.as_deref(), columns: Some(&columns) };
+        let found = Subset { rows: None, ..subset }.take(found.clone())?;
+        let expected = self.projection(target.node, subset, &found)?;
+        self.compare(target, &found, &expected, &weights)
     }
 
-    /// `weights` repeats along the elements.
+    /// Measures the error of `found`. Each element is scaled by one of `weights`, which repeat.
     fn compare(
         &self,
-        watch: &Watch,
+        target: &AuditTarget,
         found: &Tensor,
         expected: &Tensor,
         weights: &[f32],
@@ -279,17 +300,6 @@ impl Excerpt<'_> {
         let gap = |(a, b): &(f32, f32)| (a - b).abs();
         let worst = pairs.into_iter().max_by(|a, b| gap(a).total_cmp(&gap(b)));
         let (found, expected) = worst.unwrap_or_default();
-        Ok(Audit { node: watch.value, error, bound: TASK_ERROR, is_finite, found, expected })
+        Ok(Audit { node: target.value, error, bound: TASK_ERROR, is_finite, found, expected })
     }
-}
-
-/// About `count` rising indices below `len`: both ends, where tiles are cut short, and one from
-/// each of equal stretches in between.
-pub(super) fn sample(rng: &mut Rng, len: usize, count: usize) -> Vec<usize> {
-    if len <= count {
-        return (0..len).collect();
-    }
-    let stretches = count - 1;
-    let between = (0..stretches).map(|i| rng.usize(i * len / stretches..(i + 1) * len / stretches));
-    rising(between.chain([0, len - 1]))
 }

@@ -4,33 +4,62 @@ use std::collections::HashMap;
 
 use fastrand::Rng;
 
-use super::seed::{ROUNDS, contents, reach};
-use super::transfer::{Region, start_of};
+use super::regions::{Region, start_of};
+use super::seed::{ROUNDS, contents, reachable_bytes};
 use crate::offload::Snapshot;
+use crate::passes::REDUCE;
 use crate::task::{Access, OperandId, Task, Work};
-use crate::{Op, Place, Program, Recording, Result};
+use crate::{Error, Op, Place, Program, Recording, Result};
 
 impl Program {
-    /// The first stage at which a fresh recording parts from eager mode on a probe, if any does.
-    /// It leaves inputs and state as they were, but not outputs.
+    /// Tests the gate itself, by probing a recording that lacks one reduction of a tensor split.
+    /// This has to give [`Error::Wrong`]. It overwrites the outputs.
+    pub fn probe_without_a_reduction(&self) -> Result<()> {
+        let plan = self.plan();
+        let mut launches = self.launches().to_vec();
+        let reduces = |&stage: &usize| {
+            plan.stages[stage].nodes.iter().any(|&node| plan.graph[node].name.ends_with(REDUCE))
+        };
+        let reductions = Vec::from_iter((0..launches.len()).filter(reduces));
+        let Some(&middle) = reductions.get(reductions.len() / 2) else {
+            return Err(Error::Input("the plan has no reduction: it needs a tensor split".into()));
+        };
+        launches.remove(middle);
+        self.probe(&self.device().record(&launches)?)
+    }
+
+    /// Gives [`Error::Wrong`] if a recording of the whole plan differs from eager mode.
+    pub(super) fn probe(&self, recording: &Recording) -> Result<()> {
+        let plan = self.plan();
+        let device = self.device().info();
+        let fault = || format!("graph mode differs from eager mode on {device} at {}", plan.sizes);
+        self.replay_matches_eager(recording, plan.stages.len())?
+            .then_some(())
+            .ok_or_else(|| Error::Wrong(fault()))
+    }
+
+    /// Returns the first stage at which a fresh recording differs from eager mode on seeded inputs,
+    /// if any does. It leaves inputs and state as they were, but not outputs.
     pub fn first_unfaithful_stage(&self) -> Result<Option<usize>> {
-        let is_faithful = |stages: usize| {
-            self.replays_faithfully(&self.device().record(&self.launches()[..stages])?, stages)
+        let matches_eager = |stages: usize| {
+            self.replay_matches_eager(&self.device().record(&self.launches()[..stages])?, stages)
         };
         let (mut good, mut bad) = (0, self.launches().len());
-        if is_faithful(bad)? {
+        if matches_eager(bad)? {
             return Ok(None);
         }
         while bad - good > 1 {
             let middle = good.midpoint(bad);
-            *if is_faithful(middle)? { &mut good } else { &mut bad } = middle;
+            *if matches_eager(middle)? { &mut good } else { &mut bad } = middle;
         }
         Ok(Some(good))
     }
 
-    /// `recording` holds the first `stages` launches.
-    pub(super) fn replays_faithfully(&self, recording: &Recording, stages: usize) -> Result<bool> {
-        let (inputs, device) = (self.probed_inputs(), self.device());
+    /// Returns whether `recording`, which holds the first `stages` launches, gives the same bits as
+    /// they do.
+    fn replay_matches_eager(&self, recording: &Recording, stages: usize) -> Result<bool> {
+        let inputs = self.probed_inputs();
+        let device = self.device();
         let [results, state] = [Access::Write, Access::Update].map(|x| self.written(x, stages));
         let compared = [&results[..], &state].concat();
         let input_regions: Vec<_> = inputs.iter().map(|(region, ..)| region.clone()).collect();
@@ -57,7 +86,7 @@ impl Program {
         })
     }
 
-    /// Each input, with the task that is most particular about what it holds.
+    /// Returns each input, with the reading task that constrains its contents the most.
     fn probed_inputs(&self) -> Vec<(Region<'_>, &Task, OperandId)> {
         let mut stages: Vec<_> = self.plan().stages.iter().zip(self.launches()).collect();
         stages.sort_by_key(|(stage, _)| match stage.task.work {
@@ -76,7 +105,7 @@ impl Program {
         self.plan().graph.inputs().filter_map(|(_, input)| reader(input)).collect()
     }
 
-    /// What the first `stages` stages leave in the buffers that they use in that way.
+    /// Returns the regions that the first `stages` stages write with that kind of access.
     fn written(&self, access: Access, stages: usize) -> Vec<Region<'_>> {
         let graph = &self.plan().graph;
         let is_input = |x: &Place| matches!(x, Place::Port(x) if matches!(graph[*x].op, Op::Input));
@@ -89,7 +118,8 @@ impl Program {
             };
             let is_confined = (0..task.operands.len()).all(is_seeded);
             for id in (0..task.operands.len()).filter(|&id| task.operands[id].access == access) {
-                let bytes = if is_confined { reach(task, id) } else { task.spec(id).bytes() };
+                let bytes =
+                    if is_confined { reachable_bytes(task, id) } else { task.spec(id).bytes() };
                 let earlier = regions.get(&stage.places[id]).map_or(0, |(_, range)| range.end);
                 let bytes = if access == Access::Update { bytes.max(earlier) } else { bytes };
                 regions.insert(stage.places[id], start_of(&launch.buffers[id], bytes));

@@ -1,29 +1,40 @@
-//! What is right for a kernel that rounds to 8 bits, by its own declaration.
+//! The expected results of a kernel that declares that it rounds to 8 bits.
 
-use super::excerpt::{Excerpt, Pick};
+use super::auditor::StageAuditor;
+use super::subset::Subset;
 use crate::reference::{evaluate, rounded_entries, rounded_product};
-use crate::runtime::group::Member;
+use crate::runtime::group::GroupMember;
 use crate::task::{Definition, NodeInput};
 use crate::{Op, Result, Rounding, Tensor};
 
-impl Excerpt<'_> {
-    /// The reference's value for a result of a projection, with ties going the way of `found`.
-    pub fn projection(&self, result: &Definition, pick: Pick, found: &Tensor) -> Result<Tensor> {
-        // Every way to take each product at its lowest or at its highest. There are at most two.
-        let mut corners = vec![Vec::new()];
+impl StageAuditor<'_> {
+    /// Returns the reference's value for a result of a projection, with ties going the way of
+    /// `found`.
+    pub fn projection(
+        &self,
+        result: &Definition,
+        subset: Subset,
+        found: &Tensor,
+    ) -> Result<Tensor> {
+        // List every way to take each product at its lowest or its highest. There are at most two
+        // products.
+        let mut combinations = vec![Vec::new()];
         for product in self.products_behind(result) {
-            let (inputs, spec) = (self.product_inputs(product, pick)?, pick.spec(&product.spec));
-            let roundings = self.roundings(product, pick)?;
+            let inputs = self.product_inputs(product, subset)?;
+            let spec = subset.spec(&product.spec);
+            let roundings = self.roundings(product, subset)?;
             let ends = rounded_product(&product.op, &inputs, &spec, &roundings)?;
-            let extended = corners.iter().flat_map(|corner: &Vec<_>| {
-                ends.iter().map(move |end| [&corner[..], &[(product, end.clone())]].concat())
+            let extended = combinations.iter().flat_map(|combination: &Vec<_>| {
+                ends.iter().map(move |end| [&combination[..], &[(product, end.clone())]].concat())
             });
-            corners = extended.collect();
+            combinations = extended.collect();
         }
-        let results = corners.iter().map(|known| Excerpt { known, ..*self }.node(result, pick));
+        let results =
+            combinations.iter().map(|known| StageAuditor { known, ..*self }.node(result, subset));
         nearest_between(found, &results.collect::<Result<Vec<_>>>()?)
     }
 
+    /// Returns the matrix products within the task that a node depends on.
     fn products_behind<'a>(&'a self, node: &'a Definition) -> Vec<&'a Definition> {
         if matches!(node.op, Op::MatMul | Op::ExpertMatMul { .. }) {
             return vec![node];
@@ -35,22 +46,28 @@ impl Excerpt<'_> {
         node.inputs.iter().flat_map(behind).collect()
     }
 
-    /// The rounding of each picked row of a product. Under an expert cache it is that of the device
-    /// which has just computed the row.
-    fn roundings(&self, product: &Definition, pick: Pick) -> Result<Vec<Rounding>> {
+    /// Returns the rounding of each sampled row of a product. Under an expert cache it is that of
+    /// the device which has just computed the row.
+    fn roundings(&self, product: &Definition, subset: Subset) -> Result<Vec<Rounding>> {
         let own = self.stage.kernel.rounding;
         let [_, stack, ids, ..] = product.inputs[..] else {
-            return Ok(vec![own; pick.spec(&product.spec).rows()]);
+            return Ok(vec![own; subset.spec(&product.spec).rows()]);
         };
-        let cache = Member(self.program.device(), self.stage.device).device().expert_cache();
-        let helped = cache.map(|cache| cache.offloaded_experts()).unwrap_or_default();
+        let cache = GroupMember(self.program.device(), self.stage.device).device().expert_cache();
+        let offloaded = cache.map(|cache| cache.offloaded_experts()).unwrap_or_default();
         let last = self.shape(stack)[0] - 1;
-        let of_expert = |id: u32| helped.get(&last.min(id as usize)).copied().unwrap_or(own);
-        Ok(self.value(ids, Pick::rows(pick.rows))?.to_u32()?.into_iter().map(of_expert).collect())
+        let of_expert = |id: u32| offloaded.get(&last.min(id as usize)).copied().unwrap_or(own);
+        Ok(self
+            .value(ids, Subset::rows(subset.rows))?
+            .to_u32()?
+            .into_iter()
+            .map(of_expert)
+            .collect())
     }
 }
 
-/// The reference's value for some slots of an int8 cache, with ties going the way of `found`.
+/// Returns the reference's value for some slots of an int8 KV cache, with ties going the way of
+/// `found`.
 pub(super) fn int8_scatter(
     [before, entries, slots]: [&Tensor; 3],
     found: &Tensor,

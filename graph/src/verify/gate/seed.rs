@@ -5,9 +5,9 @@
 
 use fastrand::Rng;
 
-use super::Audit;
-use super::excerpt::Excerpt;
-use super::transfer::{Region, start_of};
+use super::audit::Audit;
+use super::auditor::StageAuditor;
+use super::regions::{Region, start_of};
 use crate::sampling::{SETTINGS_WORDS, Sampling};
 use crate::task::{
     Access, AttentionWork, OperandId, PageTable, Recurrence, Task, TopBlocksWork, Work,
@@ -15,6 +15,7 @@ use crate::task::{
 use crate::verify::random::{encode, floats};
 use crate::{Binary, DType, Error, Keys, Op, PADDING, Place, Program, Result, Spec, Unary};
 
+/// One of the two sets of seeded inputs, named after its positions.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Round {
     Far,
@@ -24,49 +25,51 @@ pub(super) enum Round {
 pub(super) const ROUNDS: [Round; 2] = [Round::Far, Round::Near];
 /// Longer operands repeat this many floats. It is twice a prime, so that no two rows are alike.
 const PATTERN: usize = 2 * 65_537;
+/// A magnitude that overflows f16.
 const HUGE: f32 = 2e5;
 /// Scores of this size show queries that have lost their last bits.
 const SHARP: f32 = 8.0;
+/// The position up to which RoPE's angles are checked.
 const FAR_ANGLES: u32 = 1 << 18;
-/// Past the length at which attention is split, and short enough for the reference.
+/// A sequence length past that at which attention is split, and short enough for the reference.
 const FAR_KEYS: usize = 2500;
 /// Page tables point again and again at this many pages, so that little state has to be saved.
 const PAGES: usize = 4;
-/// And runs use this many slots of recurrent state.
-const CARRIED_SLOTS: usize = 2;
+/// Runs use only this many slots of recurrent state, for the same reason.
+const RECURRENT_SLOTS: usize = 2;
 
 impl Program {
-    /// As [`Self::audit`], on seeded inputs. It leaves inputs and state as they were, but not
-    /// outputs, nor what earlier stages have computed.
+    /// Audits a stage as [`Self::audit`] does, but on seeded inputs. It leaves inputs and state as
+    /// they were, but not outputs, nor what earlier stages have computed.
     pub fn audit_seeded(&self, stage: usize) -> Result<Audit> {
-        let excerpt = self.excerpt(stage)?;
-        let given = excerpt.given();
-        let is_lasting = |operand: OperandId| match excerpt.stage.places[operand] {
+        let auditor = self.auditor(stage)?;
+        let seeded_operands = auditor.seeded_operands();
+        let is_persistent = |operand: OperandId| match auditor.stage.places[operand] {
             Place::Port(value) => self.plan().graph[value].op.is_leaf(),
             place => !matches!(place, Place::Slot(_)),
         };
-        let lasting = given.iter().filter(|(operand, _)| is_lasting(*operand));
-        self.preserving(&Vec::from_iter(lasting.map(|(_, region)| region.clone())), || {
+        let persistent = seeded_operands.iter().filter(|(operand, _)| is_persistent(*operand));
+        self.preserving(&Vec::from_iter(persistent.map(|(_, region)| region.clone())), || {
             let mut rng = Rng::with_seed(0);
             let mut audit = |round| {
-                given
+                seeded_operands
                     .iter()
-                    .try_for_each(|(id, region)| excerpt.seed(*id, region, round, &mut rng))?;
-                excerpt.audit(&mut rng)
+                    .try_for_each(|(id, region)| auditor.seed(*id, region, round, &mut rng))?;
+                auditor.audit(&mut rng)
             };
             Ok(audit(Round::Far)?.or_worse(audit(Round::Near)?))
         })
     }
 }
 
-impl Excerpt<'_> {
-    /// The operands to seed, and how much of each.
-    fn given(&self) -> Vec<(OperandId, Region<'_>)> {
+impl StageAuditor<'_> {
+    /// Returns the operands to seed, and how much of each.
+    fn seeded_operands(&self) -> Vec<(OperandId, Region<'_>)> {
         let task = &self.stage.task;
-        let is_given =
+        let is_seeded =
             |id: &usize| matches!(task.operands[*id].access, Access::Read | Access::Update);
-        let region = |id| (id, start_of(&self.launch.buffers[id], reach(task, id)));
-        (0..task.operands.len()).filter(is_given).map(region).collect()
+        let region = |id| (id, start_of(&self.launch.buffers[id], reachable_bytes(task, id)));
+        (0..task.operands.len()).filter(is_seeded).map(region).collect()
     }
 
     fn seed(&self, operand: OperandId, region: &Region, round: Round, rng: &mut Rng) -> Result<()> {
@@ -82,21 +85,24 @@ impl Excerpt<'_> {
     }
 }
 
-/// How many bytes at the start of an operand a task can reach with seeded ids.
-pub(super) fn reach(task: &Task, operand: OperandId) -> usize {
+/// Returns how many bytes at the start of an operand a task can reach with seeded ids.
+pub(super) fn reachable_bytes(task: &Task, operand: OperandId) -> usize {
     let spec = task.spec(operand);
     let entries = match &task.work {
         work if work.recurrence().is_some_and(|recurrence| recurrence.state == operand) => {
-            CARRIED_SLOTS
+            RECURRENT_SLOTS
         }
         Work::Heads(heads) => {
-            let lane = heads.transforms.iter().find(|lane| lane.output == operand);
-            lane.and_then(|lane| lane.slots).map_or(usize::MAX, |x| task.spec(x).elements() + 2)
+            let transform = heads.transforms.iter().find(|transform| transform.output == operand);
+            transform
+                .and_then(|transform| transform.slots)
+                .map_or(usize::MAX, |x| task.spec(x).elements() + 2)
         }
         Work::BlockMean { len, state, slots, .. } if *state == operand => {
             (task.spec(*slots).elements() + 1).next_multiple_of(*len)
         }
-        _ => Paged::of_cache(task, operand).map_or(usize::MAX, |x| PAGES * x.page_size / x.span),
+        _ => PagedAccess::of_cache(task, operand)
+            .map_or(usize::MAX, |x| PAGES * x.page_size / x.span),
     };
     match spec.shape.first() {
         Some(&len) if entries < len => spec.bytes() / len * entries,
@@ -104,7 +110,7 @@ pub(super) fn reach(task: &Task, operand: OperandId) -> usize {
     }
 }
 
-/// Bytes to repeat over an operand's [`reach`].
+/// Returns the bytes to repeat over an operand's [`reachable_bytes`].
 pub(super) fn contents(
     task: &Task,
     operand: OperandId,
@@ -115,14 +121,15 @@ pub(super) fn contents(
     if dtype == DType::U32 {
         return Ok(bytemuck::pod_collect_to_vec(&ids(task, operand, round, rng)));
     }
-    let len = reach(task, operand).next_multiple_of(4) / dtype.block_bytes() * dtype.block_len();
+    let len = reachable_bytes(task, operand).next_multiple_of(4) / dtype.block_bytes()
+        * dtype.block_len();
     let mut values = values(task, operand, len, round, rng);
     values.truncate(values.len() / dtype.block_len() * dtype.block_len());
     Ok(encode(dtype, &[values.len()], values)?.bytes().to_vec())
 }
 
 fn values(task: &Task, operand: OperandId, len: usize, round: Round, rng: &mut Rng) -> Vec<f32> {
-    if let Some(paged) = Paged::of_cache(task, operand) {
+    if let Some(paged) = PagedAccess::of_cache(task, operand) {
         return paged.entries(task, len, round, rng);
     }
     let has = |test: fn(&Op) -> bool| task.definition.iter().any(|node| test(&node.op));
@@ -148,6 +155,7 @@ fn values(task: &Task, operand: OperandId, len: usize, round: Round, rng: &mut R
     values
 }
 
+/// Returns whether an op needs positive inputs, to stay in its domain or to avoid cancellation.
 fn wants_one_sign(op: &Op) -> bool {
     use Unary::{Log, Rsqrt, Sqrt};
     matches!(op, Op::Unary(Log | Sqrt | Rsqrt) | Op::Binary(Binary::Div) | Op::Reduce { .. })
@@ -155,7 +163,7 @@ fn wants_one_sign(op: &Op) -> bool {
 
 fn ids(task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32> {
     let len = task.spec(operand).elements();
-    if let Some(paged) = Paged::of(task) {
+    if let Some(paged) = PagedAccess::of(task) {
         return paged.ids(task, operand, round, rng);
     }
     if let Some(recurrence) = task.work.recurrence() {
@@ -173,10 +181,10 @@ fn ids(task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32>
         }
         Work::Project(project) => {
             let experts = task.spec(project.projections[0].weights[0]).shape[0];
-            choices(experts, task.spec(operand), round, rng)
+            expert_ids(experts, task.spec(operand), round, rng)
         }
         Work::Pick { input, .. } => {
-            choices(task.spec(*input).row_len(), task.spec(operand), round, rng)
+            expert_ids(task.spec(*input).row_len(), task.spec(operand), round, rng)
         }
         Work::Sample { .. } => {
             let drawn = Sampling { temperature: 0.8, top_k: 40, top_p: 0.9, min_p: 0.02 };
@@ -188,8 +196,9 @@ fn ids(task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32>
     }
 }
 
-/// Rows spread over all the experts in the first round, and crowd the last ones in the second.
-fn choices(experts: usize, ids: &Spec, round: Round, rng: &mut Rng) -> Vec<u32> {
+/// Returns each row's experts. Rows spread over all of them in the first round, and share the last
+/// ones in the second.
+fn expert_ids(experts: usize, ids: &Spec, round: Round, rng: &mut Rng) -> Vec<u32> {
     let mut order = Vec::from_iter((0..experts as u32).rev());
     let row = |_| {
         if round == Round::Far {
@@ -200,9 +209,9 @@ fn choices(experts: usize, ids: &Spec, round: Round, rng: &mut Rng) -> Vec<u32> 
     (0..ids.rows()).flat_map(row).collect()
 }
 
-/// A task's way into a paged cache. Each sequence ends in page 0, and the rows are its last
-/// positions.
-struct Paged {
+/// How a task reaches a paged KV cache. Each seeded sequence ends in page 0, and the rows are its
+/// last positions.
+struct PagedAccess {
     table: PageTable,
     caches: [OperandId; 2],
     page_size: usize,
@@ -213,7 +222,7 @@ struct Paged {
     all_chosen: usize,
 }
 
-impl Paged {
+impl PagedAccess {
     fn of(task: &Task) -> Option<Self> {
         let (table, caches, page_size, span, all_chosen) = match task.work {
             Work::Attention(AttentionWork {
@@ -244,7 +253,8 @@ impl Paged {
 
     fn ids(&self, task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32> {
         let Self { table, page_size, .. } = *self;
-        let (len, pages) = (task.spec(operand).elements(), task.spec(table.pages));
+        let len = task.spec(operand).elements();
+        let pages = task.spec(table.pages);
         let keys = self.key_count(task, round);
         if operand == table.pages {
             let physical = (self.slots / page_size).min(PAGES) as u32;
@@ -261,7 +271,7 @@ impl Paged {
         }
     }
 
-    /// The length of each sequence. It ends two thirds into a page.
+    /// Returns the length of each sequence, which ends two thirds into a page.
     fn key_count(&self, task: &Task, round: Round) -> usize {
         let Self { table, page_size, slots, .. } = *self;
         let rows = task.spec(table.positions).elements();
@@ -272,7 +282,8 @@ impl Paged {
         ((wanted / page_size).min(most - 1) * page_size + (2 * page_size).div_ceil(3)).min(slots)
     }
 
-    /// What lies past the last key is stale, and may be anything.
+    /// Returns the contents of the KV cache. Entries past the last key are NaN, since stale ones
+    /// may hold anything.
     fn entries(&self, task: &Task, len: usize, round: Round, rng: &mut Rng) -> Vec<f32> {
         let entry = task.spec(self.caches[0]).strides()[0];
         let used = ((self.key_count(task, round) - 1) % self.page_size + 1) / self.span;
@@ -283,13 +294,14 @@ impl Paged {
     }
 }
 
-/// The first round is one run that stores half way too. In the second, a run from zeros comes
-/// before it, and padding after.
+/// Returns the inputs `from` and `to`. The first round is one run that also stores its state half
+/// way. In the second, a run from zeros comes before it, and padding after.
 fn runs(task: &Task, recurrence: Recurrence, round: Round) -> [Vec<u32>; 2] {
-    let (rows, slots) =
-        (task.spec(recurrence.from).elements(), task.spec(recurrence.state).shape[0]);
-    let (mut from, mut to) = (vec![PADDING; rows], vec![PADDING; rows]);
-    let own = slots.min(CARRIED_SLOTS) as u32 - 1;
+    let rows = task.spec(recurrence.from).elements();
+    let slots = task.spec(recurrence.state).shape[0];
+    let mut from = vec![PADDING; rows];
+    let mut to = vec![PADDING; rows];
+    let own = slots.min(RECURRENT_SLOTS) as u32 - 1;
     let end = if round == Round::Near && rows > 2 { rows - 1 } else { rows };
     (from[0], to[end - 1]) = (if round == Round::Far { own } else { PADDING - 1 }, own);
     if own > 0 && end > 1 {

@@ -1,17 +1,19 @@
-//! What has passed on one device, with one driver, in one build.
+//! The cache of checks that have passed on one device, with one driver, in one build.
 //!
 //! Failures are not kept. They are found again, so no file can make a sound device be refused.
 
 use std::collections::HashSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use parking_lot::Mutex;
 
 use crate::{DeviceInfo, fingerprint};
 
-/// A fuller file starts again, which keeps it quick to read.
+/// A file with more verdicts than this is started afresh, which keeps it quick to read.
 const MAX_VERDICTS: usize = 20_000;
 
+/// The keys of the checks that have passed, and the file in which they persist.
 pub(super) struct Verdicts {
     file: Option<PathBuf>,
     /// The file's first line. Under any other, its verdicts are void.
@@ -27,16 +29,16 @@ impl Verdicts {
         let file = folder.filter(|_| build.is_some()).map(|folder| folder.join(name));
         let heading = format!("{:016x}", fingerprint((driver, build)));
         let verdicts = Self { file, heading, passed: Mutex::default() };
-        verdicts.lock().extend(verdicts.stored());
+        verdicts.passed.lock().extend(verdicts.stored());
         verdicts
     }
 
     pub fn has_passed(&self, key: u64) -> bool {
-        self.lock().contains(&key)
+        self.passed.lock().contains(&key)
     }
 
     pub fn remember(&self, keys: &[u64]) {
-        self.lock().extend(keys);
+        self.passed.lock().extend(keys);
         if let Some(file) = self.file.as_ref().filter(|_| !keys.is_empty())
             && let Err(error) = self.store(file, keys)
         {
@@ -56,19 +58,23 @@ impl Verdicts {
         let lines = earlier.iter().flatten().chain(keys).map(|key| format!("{key:016x}\n"));
         let folder = file.parent().unwrap_or(file);
         std::fs::create_dir_all(folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-        draft.write_all(format!("{}\n{}", self.heading, String::from_iter(lines)).as_bytes())?;
-        draft.persist(file)?;
+        let mut temporary = tempfile::NamedTempFile::new_in(folder)?;
+        temporary
+            .write_all(format!("{}\n{}", self.heading, String::from_iter(lines)).as_bytes())?;
+        temporary.persist(file)?;
         Ok(())
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashSet<u64>> {
-        self.passed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// It changes with the source of the gate and the reference, and whenever the running program is
-/// built or installed again. The program may wrap a device in code that no fingerprint covers.
+/// Returns `STRATA_CACHE_DIR`, or else a folder in the user's cache folder.
+pub(crate) fn default_cache_dir() -> Option<PathBuf> {
+    let chosen = std::env::var_os("STRATA_CACHE_DIR").filter(|folder| !folder.is_empty());
+    chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("strata-graph")))
+}
+
+/// Returns a hash that changes with the source of the gate and the reference, and whenever the
+/// running program is built or installed again. The program may wrap a device in code that no
+/// fingerprint covers.
 fn build() -> io::Result<u64> {
     let program = std::env::current_exe()?.metadata()?;
     Ok(fingerprint((env!("SOURCE_DIGEST"), program.len(), program.modified()?)))

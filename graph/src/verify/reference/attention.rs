@@ -1,6 +1,8 @@
+//! Attention, with and without a paged KV cache.
+
 use rayon::prelude::*;
 
-use super::ops::{dot, softmax, wide};
+use super::math::{dot, softmax, to_f64};
 use crate::{Attention, Error, Keys, PADDING, Result, Tensor};
 
 pub(super) fn attention(
@@ -9,22 +11,27 @@ pub(super) fn attention(
     has_sinks: bool,
     inputs: &[&Tensor],
 ) -> Result<Vec<f64>> {
-    let sinks = has_sinks.then(|| wide(inputs[inputs.len() - 1]));
+    let sinks = has_sinks.then(|| to_f64(inputs[inputs.len() - 1]));
     let visible = visible_slots(settings, keys, inputs[0].shape()[0], inputs)?;
     Ok(attend(settings.scale, inputs, sinks, &visible))
 }
 
-/// `inputs` start with the queries, the keys and the values.
+/// Attends each row to its `visible` slots. `inputs` start with the queries, the keys and the
+/// values.
 pub(super) fn attend(
     scale: f32,
     inputs: &[&Tensor],
     sinks: Option<Vec<f64>>,
     visible: &[Vec<usize>],
 ) -> Vec<f64> {
-    let (q, k, v) = (wide(inputs[0]), inputs[1], inputs[2]);
-    let ([_, heads, len], kv_heads) = (inputs[0].spec().around(1), k.shape()[1]);
+    let q = to_f64(inputs[0]);
+    let k = inputs[1];
+    let v = inputs[2];
+    let [_, heads, len] = inputs[0].spec().around(1);
+    let kv_heads = k.shape()[1];
     let attend = |(i, query): (usize, &[f64])| {
-        let (slots, head) = (&visible[i / heads], i % heads);
+        let slots = &visible[i / heads];
+        let head = i % heads;
         let entry = |cache: &Tensor, slot: usize| {
             let start = (slot * kv_heads + head / (heads / kv_heads)) * len;
             cache.decode(start..start + len)
@@ -44,7 +51,7 @@ pub(super) fn attend(
     q.par_chunks(len).enumerate().flat_map_iter(attend).collect()
 }
 
-/// For each row, the slots of the keys that it sees.
+/// Returns, for each row, the slots of the keys that it sees.
 pub(super) fn visible_slots(
     settings: &Attention,
     keys: Keys,
@@ -60,8 +67,9 @@ pub(super) fn visible_slots(
         }
         Keys::Paged { page_size } => page_size,
     };
-    let (positions, sequences, table) =
-        (inputs[3].to_u32()?, inputs[4].to_u32()?, inputs[5].to_u32()?);
+    let positions = inputs[3].to_u32()?;
+    let sequences = inputs[4].to_u32()?;
+    let table = inputs[5].to_u32()?;
     let row_slots = |(position, sequence): (u32, u32)| {
         if position == PADDING {
             return Some(Vec::new());

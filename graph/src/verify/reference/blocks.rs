@@ -1,5 +1,7 @@
+//! The ops of indexed attention, which work on blocks of positions.
+
 use super::attention::{attend, visible_slots};
-use super::ops::{dot, wide};
+use super::math::{dot, to_f64};
 use crate::{Attention, Keys, PADDING, PagedBlocks, Result, Tensor};
 
 pub(super) fn block_ids(ids: &Tensor, len: usize) -> Result<Tensor> {
@@ -23,10 +25,13 @@ pub(super) fn block_mean(state: &Tensor, slots: &[u32], len: usize) -> Vec<f64> 
     slots.iter().flat_map(|&slot| mean(slot as usize)).collect()
 }
 
-/// For each row of a [`crate::Op::TopBlocks`], the score of each whole block.
+/// Returns, for each row of a [`crate::Op::TopBlocks`], the score of each whole block.
 pub(crate) fn block_scores(blocks: PagedBlocks, inputs: &[&Tensor]) -> Result<Vec<Vec<f64>>> {
-    let (q, keys, [rows, heads, len]) = (wide(inputs[0]), inputs[1], inputs[0].spec().around(1));
-    // The blocks are the positions of a cache with shorter pages. None wraps round to padding.
+    let q = to_f64(inputs[0]);
+    let keys = inputs[1];
+    let [rows, heads, len] = inputs[0].spec().around(1);
+    // Treat the blocks as the positions of a KV cache with shorter pages. A row with no whole block
+    // wraps round to `PADDING`.
     let last = |position: u32| (position.wrapping_add(1) / blocks.len as u32).wrapping_sub(1);
     let last = Tensor::from_u32(&[rows], inputs[2].to_u32()?.into_iter().map(last).collect())?;
     let paged = Keys::Paged { page_size: blocks.page_size / blocks.len };
@@ -56,7 +61,8 @@ pub(super) fn top_blocks(blocks: PagedBlocks, count: usize, inputs: &[&Tensor]) 
 }
 
 pub(super) fn attention(blocks: PagedBlocks, scale: f32, inputs: &[&Tensor]) -> Result<Vec<f64>> {
-    let (PagedBlocks { len, page_size }, chosen) = (blocks, inputs[6]);
+    let PagedBlocks { len, page_size } = blocks;
+    let chosen = inputs[6];
     let all = visible_slots(&ALL_KEYS, Keys::Paged { page_size }, chosen.shape()[0], inputs)?;
     let seen = |(slots, ids): (Vec<usize>, &[u32])| {
         let whole = slots.len() / len;

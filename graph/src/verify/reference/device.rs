@@ -1,18 +1,24 @@
+//! The reference as a device.
+
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
+
+use super::interpreter::run_task;
 use crate::task::{Access, Operand, Task};
 use crate::{
     Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Launch, Readback, Recording,
     Result, Tensor,
 };
 
-/// The reference as a [`Device`], so that all that drives a backend can drive it too.
+/// The reference as a [`Device`], so that whatever drives a backend can drive it too.
 pub struct ReferenceDevice(DeviceInfo);
 
-/// Shared, so that a launch reads a large cache without copying it.
-type Memory = Mutex<Arc<Vec<u8>>>;
+/// A buffer's contents. They are shared, so that a launch reads a large KV cache without copying
+/// it.
+type BufferBytes = Mutex<Arc<Vec<u8>>>;
 
 impl Default for ReferenceDevice {
     fn default() -> Self {
@@ -34,7 +40,7 @@ impl Device for ReferenceDevice {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        Ok(Buffer { handle: Handle::new(Memory::new(Arc::new(vec![0; bytes]))), bytes })
+        Ok(Buffer { handle: Handle::new(BufferBytes::new(Arc::new(vec![0; bytes]))), bytes })
     }
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
@@ -70,7 +76,7 @@ impl Device for ReferenceDevice {
         let operands = || task.operands.iter().zip(&launch.buffers);
         let mut tensors: Vec<_> =
             operands().map(|(operand, buffer)| tensor(operand, buffer)).collect::<Result<_>>()?;
-        super::run_task(task, &mut tensors)?;
+        run_task(task, &mut tensors)?;
         for ((operand, buffer), result) in operands().zip(tensors) {
             if matches!(operand.access, Access::Write | Access::Update) {
                 self.write(buffer, 0, result.bytes())?;
@@ -93,11 +99,12 @@ impl Device for ReferenceDevice {
 }
 
 fn memory(buffer: &Buffer) -> Result<MutexGuard<'_, Arc<Vec<u8>>>> {
-    Ok(buffer.handle.get::<Memory>()?.lock().unwrap_or_else(PoisonError::into_inner))
+    Ok(buffer.handle.get::<BufferBytes>()?.lock())
 }
 
 fn span(memory: &[u8], offset: usize, len: usize) -> Result<Range<usize>> {
-    let (end, size) = (offset.saturating_add(len), memory.len());
+    let end = offset.saturating_add(len);
+    let size = memory.len();
     let outside = || Error::Input(format!("{len} bytes at {offset} leave a buffer of {size}"));
     (end <= size).then_some(offset..end).ok_or_else(outside)
 }

@@ -1,6 +1,8 @@
+//! The ops of a mixture of experts: routing, the experts' products and their weighted sum.
+
 use rayon::prelude::*;
 
-use super::ops::{dot, wide};
+use super::math::{dot, to_f64};
 use crate::{Result, Tensor};
 
 pub(super) fn top_k(scores: &Tensor, k: usize) -> Result<Tensor> {
@@ -17,7 +19,8 @@ pub(super) fn top_k(scores: &Tensor, k: usize) -> Result<Tensor> {
 }
 
 pub(super) fn pick(x: &Tensor, ids: &Tensor) -> Result<Vec<f64>> {
-    let (values, chosen) = (wide(x), ids.to_u32()?);
+    let values = to_f64(x);
+    let chosen = ids.to_u32()?;
     let rows = values.chunks(x.spec().row_len()).zip(chosen.chunks(ids.spec().row_len()));
     let picked = rows.flat_map(|(row, ids)| ids.iter().map(|&id| row.get(id as usize)));
     Ok(picked.map(|value| value.copied().unwrap_or(0.0)).collect())
@@ -25,7 +28,8 @@ pub(super) fn pick(x: &Tensor, ids: &Tensor) -> Result<Vec<f64>> {
 
 pub(super) fn matmul(x: &Tensor, w: &Tensor, ids: &[u32], bias: Option<&Tensor>) -> Vec<f64> {
     let [experts, len, depth] = w.spec().around(1);
-    let (rows, bias) = (wide(x), bias.map(wide));
+    let rows = to_f64(x);
+    let bias = bias.map(to_f64);
     let choices_per_row = ids.len() / x.spec().rows();
     let element = |i: usize| {
         let (choice, column) = (i / len, i % len);
@@ -38,7 +42,9 @@ pub(super) fn matmul(x: &Tensor, w: &Tensor, ids: &[u32], bias: Option<&Tensor>)
 }
 
 pub(super) fn mix(y: &Tensor, weights: &Tensor) -> Vec<f64> {
-    let ([rows, k, len], y, weights) = (y.spec().around(1), wide(y), wide(weights));
+    let [rows, k, len] = y.spec().around(1);
+    let y = to_f64(y);
+    let weights = to_f64(weights);
     let element = |i: usize| {
         let choices = i / len * k..(i / len + 1) * k;
         choices.map(|choice| weights[choice] * y[choice * len + i % len]).sum()

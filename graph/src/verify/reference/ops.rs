@@ -1,12 +1,16 @@
+//! The entry point for every op, and the elementwise, layout and dense ops.
+
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use half::f16;
 use rayon::prelude::*;
 
-use super::{advance, attention, blocks, experts, sample};
+use super::math::{dot, softmax, to_f64};
+use super::recurrent::advance;
+use super::{attention, blocks, experts, sample};
 use crate::{Binary, DType, Error, Norm, Op, Reduce, Result, RopeStyle, Spec, Tensor, Unary};
 
-/// The result of one node. The inputs must be as the builder would accept them.
+/// Computes the result of one node. The inputs must be as the builder would accept them.
 pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
     let values = match (op, inputs) {
         (Op::Constant(tensor), []) => return Ok(tensor.clone()),
@@ -29,14 +33,14 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
             blocks::block_mean(state, &slots.to_u32()?, *len)
         }
         (Op::BlockAttention { blocks, scale }, _) => blocks::attention(*blocks, *scale, inputs)?,
-        (Op::Reshape(_), [x]) => wide(x),
-        (Op::Unary(op), [x]) => wide(x).into_iter().map(|x| unary(*op, x)).collect(),
+        (Op::Reshape(_), [x]) => to_f64(x),
+        (Op::Unary(op), [x]) => to_f64(x).into_iter().map(|x| unary(*op, x)).collect(),
         (Op::Binary(op), [a, b]) => {
             let pairs = broadcast(a, spec).into_iter().zip(broadcast(b, spec));
             pairs.map(|(a, b)| binary(*op, a, b)).collect()
         }
         (Op::Reduce { kind, axis }, [x]) => reduce(*kind, x, *axis),
-        (Op::Softmax, [x]) => wide(x).chunks(spec.row_len()).flat_map(softmax).collect(),
+        (Op::Softmax, [x]) => to_f64(x).chunks(spec.row_len()).flat_map(softmax).collect(),
         (Op::Norm { kind, eps }, [x, weight]) => norm(*kind, f64::from(*eps), x, weight),
         (Op::Transpose { axes }, [x]) => {
             let strides = x.spec().strides();
@@ -64,21 +68,6 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
         _ => return Err(Error::Input(format!("{} cannot be evaluated", op.name()))),
     };
     Tensor::from_f32(&spec.shape, values.into_iter().map(|value| value as f32).collect())
-}
-
-pub(super) fn wide(x: &Tensor) -> Vec<f64> {
-    x.to_f32().into_iter().map(f64::from).collect()
-}
-
-pub(super) fn dot(a: &[f64], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| a * f64::from(b)).sum()
-}
-
-pub(super) fn softmax(row: &[f64]) -> Vec<f64> {
-    let max = row.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let weights: Vec<_> = row.iter().map(|x| (x - max).exp()).collect();
-    let total: f64 = weights.iter().sum();
-    weights.iter().map(|weight| weight / total).collect()
 }
 
 fn unary(op: Unary, x: f64) -> f64 {
@@ -110,8 +99,10 @@ fn binary(op: Binary, a: f64, b: f64) -> f64 {
     }
 }
 
+/// Reads a tensor of the shape `result` from `x`, at an offset and with the given strides.
 fn strided(x: &Tensor, result: &Spec, offset: usize, strides: &[usize]) -> Vec<f64> {
-    let (values, result_strides) = (x.to_f32(), result.strides());
+    let values = x.to_f32();
+    let result_strides = result.strides();
     let source = |flat: usize| {
         let axes = result_strides.iter().zip(&result.shape).zip(strides);
         offset + axes.map(|((step, len), stride)| flat / step % len * stride).sum::<usize>()
@@ -127,7 +118,8 @@ fn broadcast(x: &Tensor, result: &Spec) -> Vec<f64> {
 }
 
 fn reduce(kind: Reduce, x: &Tensor, axis: usize) -> Vec<f64> {
-    let ([outer, len, inner], values) = (x.spec().around(axis), wide(x));
+    let [outer, len, inner] = x.spec().around(axis);
+    let values = to_f64(x);
     let reduce_one = |i: usize| {
         let run = (0..len).map(|j| values[(i / inner * len + j) * inner + i % inner]);
         match kind {
@@ -140,7 +132,8 @@ fn reduce(kind: Reduce, x: &Tensor, axis: usize) -> Vec<f64> {
 }
 
 fn norm(kind: Norm, eps: f64, x: &Tensor, weight: &Tensor) -> Vec<f64> {
-    let (mut values, weight) = (wide(x), wide(weight));
+    let mut values = to_f64(x);
+    let weight = to_f64(weight);
     let len = weight.len() as f64;
     for row in values.chunks_mut(weight.len()) {
         let mean = match kind {
@@ -157,7 +150,8 @@ fn norm(kind: Norm, eps: f64, x: &Tensor, weight: &Tensor) -> Vec<f64> {
 
 fn concat(a: &Tensor, b: &Tensor, axis: usize) -> Vec<f64> {
     let run = |x: &Tensor| x.shape()[axis..].iter().product();
-    let (first, second) = (wide(a), wide(b));
+    let first = to_f64(a);
+    let second = to_f64(b);
     first.chunks(run(a)).zip(second.chunks(run(b))).flat_map(|(a, b)| [a, b].concat()).collect()
 }
 
@@ -171,7 +165,8 @@ fn gather(table: &Tensor, ids: &[u32]) -> Vec<f64> {
 }
 
 fn scatter(state: &Tensor, entries: &Tensor, slots: &Tensor) -> Result<Tensor> {
-    let (mut stored, [_, _, len]) = (state.bytes().to_vec(), state.spec().around(0));
+    let mut stored = state.bytes().to_vec();
+    let [_, _, len] = state.spec().around(0);
     for (entry, slot) in entries.to_f32().chunks(len).zip(slots.to_u32()?) {
         let bytes: Vec<u8> = match state.dtype() {
             DType::F16 => entry.iter().flat_map(|&x| f16::from_f32(x).to_le_bytes()).collect(),
@@ -186,7 +181,8 @@ fn scatter(state: &Tensor, entries: &Tensor, slots: &Tensor) -> Result<Tensor> {
 }
 
 fn matmul(x: &Tensor, w: &Tensor) -> Vec<f64> {
-    let (depth, rows) = (w.spec().row_len(), wide(x));
+    let depth = w.spec().row_len();
+    let rows = to_f64(x);
     let column = |n: usize| {
         let weights = w.decode(n * depth..(n + 1) * depth);
         rows.chunks(depth).map(|row| dot(row, &weights)).collect()
@@ -206,15 +202,17 @@ fn rotations(positions: &[u32], frequencies: &[f64], scale: f64) -> Vec<f64> {
 }
 
 fn rope(style: RopeStyle, x: &Tensor, rotations: &Tensor) -> Vec<f64> {
-    let (mut values, table, pairs) = (wide(x), wide(rotations), rotations.spec().row_len());
-    for (row, turns) in values.chunks_mut(x.spec().strides()[0]).zip(table.chunks(2 * pairs)) {
+    let mut values = to_f64(x);
+    let table = to_f64(rotations);
+    let pairs = rotations.spec().row_len();
+    for (row, angles) in values.chunks_mut(x.spec().strides()[0]).zip(table.chunks(2 * pairs)) {
         for head in row.chunks_mut(x.spec().row_len()) {
             for pair in 0..pairs {
                 let (i, j) = match style {
                     RopeStyle::Halves => (pair, pair + pairs),
                     RopeStyle::Interleaved => (2 * pair, 2 * pair + 1),
                 };
-                let (cos, sin) = (turns[pair], turns[pairs + pair]);
+                let (cos, sin) = (angles[pair], angles[pairs + pair]);
                 (head[i], head[j]) = (head[i] * cos - head[j] * sin, head[j] * cos + head[i] * sin);
             }
         }

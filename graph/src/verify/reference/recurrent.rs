@@ -1,21 +1,25 @@
+//! The ops that carry state from row to row.
+
 use rayon::prelude::*;
 
-use super::ops::wide;
+use super::math::to_f64;
 use crate::task::DeltaShape;
 use crate::{DeltaRule, Error, Op, PADDING, Result, Spec, Tensor};
 
-/// The result of a recurrent node, and the state that it leaves.
+/// Returns the result of a recurrent node, and the state that it leaves.
 pub fn advance(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<[Tensor; 2]> {
     let (result, state) = match (op, inputs) {
         (Op::Convolve { dilation }, [state, x, weight, from, to]) => {
-            let (channels, x, weights) = (x.spec().row_len(), wide(x), wide(weight));
+            let channels = x.spec().row_len();
+            let x = to_f64(x);
+            let weights = to_f64(weight);
             scan(state, [from, to], |row, history| {
                 convolve(history, &x[row * channels..][..channels], &weights, *dilation)
             })?
         }
         (Op::DeltaRule(rule), [state, qkv, log_decay, beta, from, to]) => {
             let shape = DeltaShape::new(state.spec(), qkv.spec());
-            let rows = [qkv, log_decay, beta].map(|x| (wide(x), x.spec().row_len()));
+            let rows = [qkv, log_decay, beta].map(|x| (to_f64(x), x.spec().row_len()));
             scan(state, [from, to], |row, matrices| {
                 let row = rows.each_ref().map(|(values, len)| &values[row * len..][..*len]);
                 delta_rule(rule, shape, matrices, row)
@@ -26,33 +30,36 @@ pub fn advance(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<[Tensor; 2]> 
     Ok([Tensor::from_f32(&spec.shape, result)?, Tensor::from_f32(inputs[0].shape(), state)?])
 }
 
-/// The results of all rows, and the slots afterwards. `step` takes one slot's state past a row.
+/// Returns the results of all rows, and the slots afterwards. `step` advances a state by one row.
 fn scan(
     state: &Tensor,
     [from, to]: [&Tensor; 2],
     step: impl Fn(usize, &mut [f64]) -> Vec<f64>,
 ) -> Result<(Vec<f32>, Vec<f32>)> {
-    let (mut slots, [_, _, len]) = (state.to_f32(), state.spec().around(0));
-    let (mut recurrence, mut results) = (vec![0.0; len], Vec::new());
+    let mut slots = state.to_f32();
+    let [_, _, len] = state.spec().around(0);
+    let mut current = vec![0.0; len];
+    let mut results = Vec::new();
     for (row, (from, to)) in from.to_u32()?.into_iter().zip(to.to_u32()?).enumerate() {
         if from != PADDING {
-            recurrence = match slots.chunks(len).nth(from as usize) {
+            current = match slots.chunks(len).nth(from as usize) {
                 Some(slot) => slot.iter().map(|&x| f64::from(x)).collect(),
                 None => vec![0.0; len],
             };
         }
-        results.extend(step(row, &mut recurrence).into_iter().map(|x| x as f32));
+        results.extend(step(row, &mut current).into_iter().map(|x| x as f32));
         // Rounded as a slot would, so that it does not matter where a step ends.
-        recurrence.iter_mut().for_each(|x| *x = f64::from(*x as f32));
+        current.iter_mut().for_each(|x| *x = f64::from(*x as f32));
         if let Some(slot) = slots.chunks_mut(len).nth(to as usize) {
-            slot.iter_mut().zip(&recurrence).for_each(|(slot, &x)| *slot = x as f32);
+            slot.iter_mut().zip(&current).for_each(|(slot, &x)| *slot = x as f32);
         }
     }
     Ok((results, slots))
 }
 
 fn convolve(history: &mut [f64], x: &[f64], weights: &[f64], dilation: usize) -> Vec<f64> {
-    let (rows, channels) = ([&*history, x].concat(), x.len());
+    let rows = [&*history, x].concat();
+    let channels = x.len();
     history.copy_from_slice(&rows[channels..]);
     let sum = |(channel, weights): (usize, &[f64])| {
         let term =
@@ -82,7 +89,9 @@ fn delta_rule(
     };
     let head = |(head, matrix): (usize, &mut [f64])| {
         let [q, k, v] = shape.parts(head, rule.pairing).map(|part| &qkv[part]);
-        let (q, k, decay) = (unit(q), unit(k), log_decay[head].exp());
+        let q = unit(q);
+        let k = unit(k);
+        let decay = log_decay[head].exp();
         matrix.iter_mut().for_each(|x| *x *= decay);
         let recalled = times(&k, matrix);
         for (k, row) in k.iter().zip(matrix.chunks_mut(value_len)) {

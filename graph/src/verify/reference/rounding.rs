@@ -6,25 +6,26 @@
 
 use rayon::prelude::*;
 
-use super::evaluate;
-use crate::ir::quant::{INT8_RUN, int8_scale};
+use super::ops::evaluate;
+use crate::ir::quant::{INT8_GROUP, int8_scale};
 use crate::{Op, Result, Rounding, Spec, Tensor};
 
 /// A value is a tie if it is within this share of itself from half way. That is about 30 units in
 /// the last place of f32, and a norm, a division and a product together lose under 10.
 const TIE: f64 = 4e-6;
-/// The same for entries of a cache, whose small values may be what RoPE leaves of large ones.
+/// The same share for entries of a KV cache, whose small values may be what RoPE leaves of large
+/// ones.
 const CACHE_TIE: f32 = 1e-4;
 
 /// A row of activations after rounding.
-struct Rounded {
-    /// A tie stays half way.
+struct RoundedRow {
+    /// The rounded values. A tie stays half way between its two levels.
     values: Vec<f32>,
     /// The place of each tie, and how far it may go either way.
     ties: Vec<(usize, f64)>,
 }
 
-impl Rounded {
+impl RoundedRow {
     fn new(row: &[f32], rounding: Rounding) -> Self {
         let mut rounded = Self { values: row.to_vec(), ties: Vec::new() };
         let Some(len) = rounding.group_len() else { return rounded };
@@ -42,7 +43,7 @@ impl Rounded {
         rounded
     }
 
-    /// How far the ties can move the product with row `row` of `weights`.
+    /// Returns how far the ties can move the product with row `row` of `weights`.
     fn slack(&self, weights: &Tensor, row: usize) -> f32 {
         let block_len = weights.dtype().block_len();
         let in_block = |ties: &[(usize, f64)]| {
@@ -56,21 +57,24 @@ impl Rounded {
     }
 }
 
-/// The lowest and the highest result of an [`Op::MatMul`] or an [`Op::ExpertMatMul`], or its only
-/// result if there is no tie. `roundings` has an entry for each row of the result.
+/// Returns the lowest and the highest result of an [`Op::MatMul`] or an [`Op::ExpertMatMul`], or
+/// its only result if there is no tie. `roundings` has an entry for each row of the result.
 pub(crate) fn rounded_product(
     op: &Op,
     inputs: &[Tensor],
     spec: &Spec,
     roundings: &[Rounding],
 ) -> Result<Vec<Tensor>> {
-    let (input, weights, mut inputs) = (&inputs[0], &inputs[1], Vec::from_iter(inputs));
+    let input = &inputs[0];
+    let weights = &inputs[1];
+    let mut inputs = Vec::from_iter(inputs);
     if !weights.dtype().is_quantized() {
         return Ok(vec![evaluate(op, &inputs, spec)?]);
     }
-    let (values, depth) = (input.to_f32(), input.spec().row_len());
+    let values = input.to_f32();
+    let depth = input.spec().row_len();
     let choices = spec.rows() / input.spec().rows();
-    let round = |(row, &how)| Rounded::new(&values[row / choices * depth..][..depth], how);
+    let round = |(row, &how)| RoundedRow::new(&values[row / choices * depth..][..depth], how);
     let rows: Vec<_> = (0_usize..).zip(roundings).map(round).collect();
     let shape = [&spec.shape[..spec.shape.len() - 1], &[depth]].concat();
     let rounded = Tensor::from_f32(&shape, rows.iter().flat_map(|x| &x.values).copied().collect())?;
@@ -80,7 +84,8 @@ pub(crate) fn rounded_product(
         return Ok(vec![middle]);
     }
 
-    let (ids, len) = (inputs.get(2).map(|ids| ids.to_u32()).transpose()?, spec.row_len());
+    let ids = inputs.get(2).map(|ids| ids.to_u32()).transpose()?;
+    let len = spec.row_len();
     let last_expert = weights.spec().rows() / len - 1;
     let expert = |row: usize| ids.as_ref().map_or(0, |ids| last_expert.min(ids[row] as usize));
     let slack = |i: usize| rows[i / len].slack(weights, expert(i / len) * len + i % len);
@@ -92,17 +97,17 @@ pub(crate) fn rounded_product(
     Ok(vec![moved(-1.0)?, moved(1.0)?])
 }
 
-/// What an int8 cache may hold for `entries`: with the scales, and then the values, on either
+/// Returns what an int8 KV cache may hold for `entries`, with the scales and the values on either
 /// side of their ties.
 pub(crate) fn rounded_entries(entries: &Tensor) -> Result<Vec<Tensor>> {
     let values = entries.to_f32();
-    let leaning = |(for_scale, for_value): (f32, f32)| {
-        let runs = values.chunks(INT8_RUN).flat_map(|run| {
+    let round_with = |(for_scale, for_value): (f32, f32)| {
+        let runs = values.chunks(INT8_GROUP).flat_map(|run| {
             let scale = int8_scale(&Vec::from_iter(run.iter().map(|x| x * for_scale)));
             run.iter().map(move |x| (x * for_value / scale).round_ties_even() * scale)
         });
         Tensor::from_f32(entries.shape(), runs.collect())
     };
     let (low, high) = (1.0 - CACHE_TIE, 1.0 + CACHE_TIE);
-    [(low, low), (low, high), (high, low), (high, high)].into_iter().map(leaning).collect()
+    [(low, low), (low, high), (high, low), (high, high)].into_iter().map(round_with).collect()
 }

@@ -1,10 +1,13 @@
-use super::ops::softmax;
+//! The sampler, as [`crate::sampling`] defines it.
+
+use super::math::softmax;
 use crate::compare::argmax;
 use crate::sampling::{NON_FINITE, Sampling, random_bits};
 use crate::{Result, Tensor};
 
 pub(super) fn sample(logits: &Tensor, settings: &Tensor, vocabulary: usize) -> Result<Tensor> {
-    let (values, settings) = (logits.to_f32(), settings.to_u32()?);
+    let values = logits.to_f32();
+    let settings = settings.to_u32()?;
     let rows = values.chunks(logits.spec().row_len()).zip(settings.as_chunks().0);
     let ids = rows.map(|(row, words)| {
         let (sampling, key) = Sampling::from_words(words);
@@ -31,6 +34,7 @@ fn sample_row(logits: &[f32], sampling: Sampling, key: [u32; 2]) -> u32 {
     noisy.fold((0, f64::NEG_INFINITY), |best, next| if next.1 > best.1 { next } else { best }).0
 }
 
+/// Returns the lowest logit that survives top-k, top-p and min-p.
 fn lowest_kept(logits: &[f64], sampling: Sampling) -> f64 {
     let mut kept = logits.to_vec();
     kept.sort_by(|a, b| b.total_cmp(a));

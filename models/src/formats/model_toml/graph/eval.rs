@@ -80,7 +80,10 @@ impl<'a> Evaluator<'a> {
 
     /// Adds the nodes to the builder, and hands each output to `output`.
     pub fn build(&mut self, output: impl FnMut(&str, Value) -> LineResult<()>) -> Result<()> {
-        self.top_level(output).map_err(|problem| self.locate(&problem))
+        self.top_level(output).map_err(|problem| self.locate(&problem))?;
+        // The file format defines a node's layer by the first number in its name.
+        self.g.declare_numbered_layers();
+        Ok(())
     }
 
     fn top_level(

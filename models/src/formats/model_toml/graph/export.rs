@@ -324,7 +324,7 @@ impl<'a> TomlWriter<'a> {
 }
 
 fn layer_of(node: &Node) -> Option<usize> {
-    node.name.strip_prefix("block.")?.split('.').next()?.parse().ok()
+    node.layer.as_deref()?.strip_prefix("block.")?.parse().ok()
 }
 
 /// Returns the node's path within its layer, without its own name.

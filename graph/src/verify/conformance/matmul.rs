@@ -1,7 +1,7 @@
-//! Matrix products, alone and with all that fuses into them.
+//! Cases for matrix products, alone and with everything that fuses into them.
 
-use super::Case;
-use super::trial::{Trial, case};
+use super::case::Case;
+use super::op_case::{CaseBuilder, case};
 use crate::{DType, Result, Unary, Value};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -59,15 +59,20 @@ fn fused() -> Vec<Case> {
     ]
 }
 
-fn product(t: &Trial, x: Value, dtype: DType, shape: [usize; 2]) -> Result<Value> {
+fn product(t: &CaseBuilder, x: Value, dtype: DType, shape: [usize; 2]) -> Result<Value> {
     t.matmul(x, t.weight(dtype, &shape, (shape[1] as f32).sqrt().recip())?)
 }
 
-fn normed(t: &Trial, len: usize) -> Result<Value> {
+fn normed(t: &CaseBuilder, len: usize) -> Result<Value> {
     t.rms_norm(t.extremes(&[len])?, t.weight(DType::F32, &[len], 1.0)?, 1e-6)
 }
 
-fn gated(t: &Trial, dtype: DType, shape: [usize; 2], activation: Unary) -> Result<Vec<Value>> {
+fn gated(
+    t: &CaseBuilder,
+    dtype: DType,
+    shape: [usize; 2],
+    activation: Unary,
+) -> Result<Vec<Value>> {
     let x = normed(t, shape[1])?;
     let gate = t.unary(activation, product(t, x, dtype, shape)?)?;
     Ok(vec![t.mul(gate, product(t, x, dtype, shape)?)?])

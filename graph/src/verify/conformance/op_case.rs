@@ -1,15 +1,17 @@
-//! A small graph with seeded inputs, run on a device and on the reference at several row counts.
+//! Builds and runs the case for an op: a small graph with seeded inputs, on a device and on the
+//! reference, at several row counts.
 
 use std::cell::{RefCell, RefMut};
 use std::collections::HashMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::random::{self, Rng};
-use super::{Case, CaseResult, guarded};
+use super::case::{Case, CaseResult};
+use super::guarded;
 use crate::compare::{TASK_ERROR, TASK_ERROR_8_BIT, relative_error};
 use crate::reference::Interpreter;
 use crate::task::Access;
+use crate::verify::random::{self, Rng};
 use crate::{
     Audit, Builder, DType, Device, Dim, Error, Gate, Graph, Mode, Place, Plan, Program, Result,
     Rounding, Session, Sizes, Stage, Tensor, Type, Value,
@@ -21,35 +23,35 @@ const INVARIANT_ROWS: usize = 8;
 /// Rows take these magnitudes in turn: 3e5 overflows f16, and 1e-6 vanishes in it.
 const MAGNITUDES: [f32; 4] = [1.0, 3e5, 0.03, 1e-6];
 
-/// A case that checks the values that `build` returns, and all state. A run with fewer rows gets
-/// the first rows of the same inputs.
+/// Returns a case that checks the values that `build` returns, and all state. A run with fewer rows
+/// gets the first rows of the same inputs.
 pub(super) fn case(
     name: impl Into<String>,
     row_counts: &[usize],
-    build: impl Fn(&Trial) -> Result<Vec<Value>> + Send + Sync + 'static,
+    build: impl Fn(&CaseBuilder) -> Result<Vec<Value>> + Send + Sync + 'static,
 ) -> Case {
     with_fusion(name.into(), row_counts.to_vec(), &[true], Gate::Open, Box::new(build))
 }
 
-/// A [`case`] behind a gate that must find no fault.
+/// Returns a [`case`] that runs behind the gate, which must find no fault.
 pub(super) fn gated_case(
     name: &str,
     row_counts: &[usize],
-    build: impl Fn(&Trial) -> Result<Vec<Value>> + Send + Sync + 'static,
+    build: impl Fn(&CaseBuilder) -> Result<Vec<Value>> + Send + Sync + 'static,
 ) -> Case {
     with_fusion(name.into(), row_counts.to_vec(), &[true], Gate::Refuse, Box::new(build))
 }
 
-/// A [`case`] that also runs with fusion off, and behind a gate that must find no fault.
+/// Returns a [`gated_case`] that also runs with fusion off.
 pub(super) fn case_fused_and_not(
     name: String,
     row_counts: &[usize],
-    build: impl Fn(&Trial) -> Result<Vec<Value>> + Send + Sync + 'static,
+    build: impl Fn(&CaseBuilder) -> Result<Vec<Value>> + Send + Sync + 'static,
 ) -> Case {
     with_fusion(name, row_counts.to_vec(), &[true, false], Gate::Refuse, Box::new(build))
 }
 
-type Build = dyn Fn(&Trial) -> Result<Vec<Value>> + Send + Sync;
+type Build = dyn Fn(&CaseBuilder) -> Result<Vec<Value>> + Send + Sync;
 
 fn with_fusion(
     name: String,
@@ -60,43 +62,43 @@ fn with_fusion(
 ) -> Case {
     let seed = name.bytes().fold(0_u64, |seed, byte| seed.wrapping_mul(31) ^ u64::from(byte));
     Case::new(name, move |device| {
-        let trial = Trial {
-            builder: Builder::new(),
+        let builder = CaseBuilder {
+            inner: Builder::new(),
             rows: row_counts.iter().copied().max().unwrap_or(1),
             rng: RefCell::new(Rng::with_seed(seed)),
             given: RefCell::default(),
         };
-        for (i, value) in build(&trial)?.into_iter().enumerate() {
-            trial.output(&format!("output {i}"), value)?;
+        for (i, value) in build(&builder)?.into_iter().enumerate() {
+            builder.output(&format!("output {i}"), value)?;
         }
-        let graph = trial.builder.finish();
-        let (setup, mut evidence) =
-            (Setup { graph, given: trial.given.into_inner(), gate }, CaseResult::default());
+        let graph = builder.inner.finish();
+        let runner = CaseRunner { graph, given: builder.given.into_inner(), gate };
+        let mut outcome = CaseResult::default();
         fusion
             .iter()
-            .try_for_each(|&fuse| setup.check(device, &row_counts, fuse, &mut evidence))?;
-        Ok(evidence)
+            .try_for_each(|&fuse| runner.check(device, &row_counts, fuse, &mut outcome))?;
+        Ok(outcome)
     })
 }
 
 /// A [`Builder`] whose inputs and state come with their contents.
-pub(super) struct Trial {
-    builder: Builder,
+pub(super) struct CaseBuilder {
+    inner: Builder,
     /// The largest row count.
     pub rows: usize,
     rng: RefCell<Rng>,
     given: RefCell<Vec<(Value, Tensor)>>,
 }
 
-impl Deref for Trial {
+impl Deref for CaseBuilder {
     type Target = Builder;
 
     fn deref(&self) -> &Builder {
-        &self.builder
+        &self.inner
     }
 }
 
-impl Trial {
+impl CaseBuilder {
     pub fn rng(&self) -> RefMut<'_, Rng> {
         self.rng.borrow_mut()
     }
@@ -105,31 +107,32 @@ impl Trial {
         random::tensor(&mut self.rng(), dtype, shape, scale)
     }
 
-    /// An input `[rows, entry..]` of about that size.
+    /// Adds an input `[rows, entry..]` whose values are of about the size `scale`.
     pub fn floats(&self, entry: &[usize], scale: f32) -> Result<Value> {
         self.per_row(self.random(DType::F32, &[&[self.rows], entry].concat(), scale)?)
     }
 
-    /// An input `[rows, entry..]` whose rows range from tiny to huge.
+    /// Adds an input `[rows, entry..]` whose rows range from tiny to huge.
     pub fn extremes(&self, entry: &[usize]) -> Result<Value> {
         let row = |scale: &f32| random::floats(&mut self.rng(), entry.iter().product(), *scale);
         let values = MAGNITUDES.iter().cycle().take(self.rows).flat_map(row).collect();
         self.per_row(Tensor::from_f32(&[&[self.rows], entry].concat(), values)?)
     }
 
-    /// An input `[rows]` that repeats `ids`.
+    /// Adds an input `[rows]` that repeats `ids`.
     pub fn ids(&self, ids: &[u32]) -> Result<Value> {
         let ids = ids.iter().copied().cycle().take(self.rows).collect();
         self.per_row(Tensor::from_u32(&[self.rows], ids)?)
     }
 
+    /// Adds an input whose first axis is the row count.
     pub fn per_row(&self, tensor: Tensor) -> Result<Value> {
         let mut shape = Type::from(tensor.spec()).shape;
         shape[0] = ROWS.into();
         self.given_input(shape, tensor)
     }
 
-    /// An input whose shape is the same at every row count.
+    /// Adds an input whose shape is the same at every row count.
     pub fn fixed(&self, tensor: Tensor) -> Result<Value> {
         self.given_input(Type::from(tensor.spec()).shape, tensor)
     }
@@ -138,8 +141,8 @@ impl Trial {
         Ok(self.constant("weight", self.random(dtype, shape, scale)?))
     }
 
-    /// State that holds `tensor` at the start of each run.
-    pub fn cache(&self, tensor: Tensor) -> Result<Value> {
+    /// Adds state that holds `tensor` at the start of each run.
+    pub fn initial_state(&self, tensor: Tensor) -> Result<Value> {
         let name = format!("state {}", self.given.borrow().len());
         let value = self.state(&name, tensor.dtype(), tensor.shape())?;
         self.given.borrow_mut().push((value, tensor));
@@ -154,7 +157,8 @@ impl Trial {
     }
 }
 
-struct Setup {
+/// A case's finished graph, with the contents of its inputs and state.
+struct CaseRunner {
     graph: Graph,
     given: Vec<(Value, Tensor)>,
     gate: Gate,
@@ -163,16 +167,17 @@ struct Setup {
 /// Outputs and state, by name.
 type Results = HashMap<String, Tensor>;
 
-impl Setup {
+impl CaseRunner {
     fn check(
         &self,
         device: &Arc<dyn Device>,
         row_counts: &[usize],
         fuse: bool,
-        evidence: &mut CaseResult,
+        outcome: &mut CaseResult,
     ) -> Result<()> {
         let mut session = Session::new(self.graph.clone(), device.clone())?;
-        (session.options.gate, session.options.cache) = (self.gate, None);
+        session.options.gate = self.gate;
+        session.options.cache = None;
         session.options.fuse = fuse;
         let mut few_rows = None;
         for &rows in row_counts {
@@ -182,7 +187,7 @@ impl Setup {
             let wrong = |fault| Error::Wrong(format!("at {rows} rows, {fault}; ran {kernels:?}"));
             let bound = bound(&plan).map_err(wrong)?;
             let is_rounded = bound > TASK_ERROR;
-            evidence.note_kernels(&plan);
+            outcome.note_kernels(&plan);
 
             let expected = self.on_reference(&plan.sizes)?;
             let mut program = session.load(plan)?;
@@ -194,7 +199,7 @@ impl Setup {
                 let error = distance(&found[name], &expected[name], bound)
                     .map_err(|fault| wrong(format!("{name} {fault}")))?;
                 if !is_rounded {
-                    evidence.share_of_bound = evidence.share_of_bound.max(error / bound);
+                    outcome.share_of_bound = outcome.share_of_bound.max(error / bound);
                 }
                 if replayed[name].bytes() != found[name].bytes() {
                     return Err(wrong(format!("{name} differs between eager and graph mode")));
@@ -206,8 +211,7 @@ impl Setup {
                         let node = &program.plan().graph[audit.node].name;
                         return Err(wrong(format!("\"{node}\" {audit}")));
                     }
-                    evidence.share_of_bound =
-                        evidence.share_of_bound.max(audit.error / audit.bound);
+                    outcome.share_of_bound = outcome.share_of_bound.max(audit.error / audit.bound);
                 }
             }
             if rows <= INVARIANT_ROWS {
@@ -281,6 +285,7 @@ impl Setup {
         Ok(results)
     }
 
+    /// Checks that the rows that two runs have in common have the same bits.
     fn same_rows(&self, first: &Results, second: &Results) -> Result<(), String> {
         let has_rows = |value: Value| self.graph[value].ty.shape.first() == Some(&ROWS.into());
         for (name, _) in self.graph.outputs().filter(|(_, value)| has_rows(*value)) {
@@ -292,13 +297,15 @@ impl Setup {
     }
 }
 
+/// Returns whether a stage rounds activations or KV entries to 8 bits.
 fn rounds(stage: &Stage) -> bool {
     let mut operands = stage.task.operands.iter();
     stage.kernel.rounding != Rounding::None
         || operands.any(|x| x.access == Access::Update && x.spec.dtype == DType::Int8)
 }
 
-/// The bound for the whole graph against the interpreter, which does not round as kernels do.
+/// Returns the bound for the whole graph against the interpreter, which does not round as kernels
+/// do.
 fn bound(plan: &Plan) -> Result<f64, String> {
     let mut bound = TASK_ERROR;
     for stage in plan.stages.iter().filter(|stage| rounds(stage)) {
@@ -310,7 +317,7 @@ fn bound(plan: &Plan) -> Result<f64, String> {
     Ok(bound)
 }
 
-/// The relative error if it is within `bound`, or else what is wrong and where.
+/// Returns the relative error if it is within `bound`, or else what is wrong and where.
 fn distance(found: &Tensor, expected: &Tensor, bound: f64) -> Result<f64, String> {
     if let (Ok(found), Ok(expected)) = (found.to_u32(), expected.to_u32()) {
         return match found.iter().zip(&expected).position(|(a, b)| a != b) {
@@ -321,7 +328,8 @@ fn distance(found: &Tensor, expected: &Tensor, bound: f64) -> Result<f64, String
     // The reference holds a NaN only in poisoned state, which must stay as it is.
     let pairs = found.to_f32().into_iter().zip(expected.to_f32());
     let pairs = pairs.map(|(a, b)| if a.is_nan() && b.is_nan() { (0.0, 0.0) } else { (a, b) });
-    let (len, (found, expected)): (_, (Vec<_>, Vec<_>)) = (found.spec().row_len(), pairs.unzip());
+    let len = found.spec().row_len();
+    let (found, expected): (Vec<_>, Vec<_>) = pairs.unzip();
     let mut worst = 0.0;
     for (row, (found, expected)) in found.chunks(len).zip(expected.chunks(len)).enumerate() {
         let error = relative_error(found, expected, len);

@@ -1,24 +1,24 @@
-//! The expert caches of a group's members, as one.
+//! Controls the expert caches of a group's members as one.
 
 use std::path::Path;
 
-use super::Group;
+use super::queue::Queues;
 use crate::offload::{Activity, ExpertCacheControl, Snapshot};
 use crate::{Device, Handle, Result};
 
-impl Group {
-    pub(super) fn caches(&self) -> impl Iterator<Item = &dyn ExpertCacheControl> {
-        self.queues.shared.members.iter().filter_map(|member| member.expert_cache())
+impl Queues {
+    pub(super) fn expert_caches(&self) -> impl Iterator<Item = &dyn ExpertCacheControl> {
+        self.shared.members.iter().filter_map(|member| member.expert_cache())
     }
 
-    /// Each member, once its thread has done all that it was told.
+    /// Waits until every member has finished its queued calls, and returns the members.
     fn idle_members(&self) -> Result<impl Iterator<Item = &dyn Device>> {
-        self.wait(self.queues.shared.deadline)?;
-        Ok(self.queues.shared.members.iter().map(|member| &**member as &dyn Device))
+        self.wait(self.shared.deadline)?;
+        Ok(self.shared.members.iter().map(|member| &**member as &dyn Device))
     }
 }
 
-impl ExpertCacheControl for Group {
+impl ExpertCacheControl for Queues {
     fn snapshot(&self) -> Result<Handle> {
         self.idle_members()?.map(Snapshot::of).collect::<Result<Vec<_>>>().map(Handle::new)
     }
@@ -29,7 +29,7 @@ impl ExpertCacheControl for Group {
     }
 
     fn activity(&self) -> Activity {
-        self.caches().fold(Activity::default(), |sum, cache| sum + cache.activity())
+        self.expert_caches().fold(Activity::default(), |sum, cache| sum + cache.activity())
     }
 
     fn save_profile(&self, path: &Path) -> Result<()> {

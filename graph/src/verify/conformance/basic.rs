@@ -1,9 +1,9 @@
-//! Elementwise, layout, reducing and sampling ops.
+//! Cases for the elementwise, layout, reducing and sampling ops.
 
-use super::Case;
-use super::random::floats;
-use super::trial::{ROWS, Trial, case};
+use super::case::Case;
+use super::op_case::{CaseBuilder, ROWS, case};
 use crate::sampling::{SETTINGS_WORDS, Sampling};
+use crate::verify::random::floats;
 use crate::{Binary, DType, PADDING, Reduce, Result, Tensor, Unary, Value, dims};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -42,8 +42,9 @@ fn maps() -> Vec<Case> {
     cases
 }
 
-/// Three rows: near 0, ordinary, and as far out as the result stays finite.
-fn domain(t: &Trial, op: Unary) -> Result<Value> {
+/// Adds an input of three rows: near 0, ordinary, and as far out as the result of `op` stays
+/// finite.
+fn domain(t: &CaseBuilder, op: Unary) -> Result<Value> {
     let farthest = if op == Unary::Exp { 45.0 } else { 3e5 };
     let row = |scale| floats(&mut t.rng(), 67, scale);
     let mut values = [0.05, 3.0, farthest].map(row).concat();
@@ -113,13 +114,15 @@ fn gathers() -> Vec<Case> {
             Ok(vec![t.gather(t.extremes(&[3, 7])?, ids)?])
         }),
         case("gather/state", &[9], |t| {
-            Ok(vec![t.gather(t.cache(t.random(DType::F16, &[11, 3, 6], 1.0)?)?, t.ids(IDS)?)?])
+            Ok(vec![
+                t.gather(t.initial_state(t.random(DType::F16, &[11, 3, 6], 1.0)?)?, t.ids(IDS)?)?,
+            ])
         }),
     ]);
     cases
 }
 
-/// All settings are data, so cases of one shape share a kernel.
+/// Returns the sampler's cases. All settings are data, so cases of one shape share a kernel.
 fn samples() -> Vec<Case> {
     let setting = |temperature, top_k, top_p, min_p| Sampling { temperature, top_k, top_p, min_p };
     let all = setting(0.8, 40, 0.9, 0.02);
@@ -145,8 +148,9 @@ fn samples() -> Vec<Case> {
     cases
 }
 
-/// Past the vocabulary are values that would win or spoil the row if they were looked at.
-fn sample(t: &Trial, vocabulary: usize, sampling: Sampling) -> Result<Vec<Value>> {
+/// Builds a sampler's case. Past the vocabulary are values that would win or spoil the row if they
+/// were read.
+fn sample(t: &CaseBuilder, vocabulary: usize, sampling: Sampling) -> Result<Vec<Value>> {
     let mut logits = Vec::new();
     for row in 0..t.rows {
         let mut values = floats(&mut t.rng(), vocabulary, 1.5);
