@@ -1,79 +1,71 @@
-//! The parts of a [`Tuning`] that are worth trying on the user's own card.
+//! The fields of a [`Tuning`] that calibration tries on the user's own GPU.
 
-use strata_core::task::Task;
-use strata_core::{Kernels, Knob, Result, Spec};
+use strata_core::Knob;
 
-use crate::{Layout, Shaders, Tuning};
+use crate::target::{Target, Tuning};
 
-struct Setting {
+/// A field of [`Tuning`], with the name that users know it by and the values worth trying.
+struct TunableField {
     name: &'static str,
     field: fn(&mut Tuning) -> &mut usize,
     choices: &'static [usize],
 }
 
-const fn setting(
+const fn tunable(
     name: &'static str,
     field: fn(&mut Tuning) -> &mut usize,
     choices: &'static [usize],
-) -> Setting {
-    Setting { name, field, choices }
+) -> TunableField {
+    TunableField { name, field, choices }
 }
 
-/// Those that matter most come first.
-const DECODE: [Setting; 5] = [
-    setting("matvec_threads", |x| &mut x.matvec_threads, &[128, 256, 512]),
-    setting("busy_threads", |x| &mut x.busy_threads, &[1 << 15, 1 << 16, 1 << 17, 1 << 18]),
-    setting("matvec_unroll", |x| &mut x.matvec_unroll, &[1, 2, 4]),
-    setting("attention_splits", |x| &mut x.attention_splits, &[8, 16, 32]),
-    setting("attention_threads", |x| &mut x.attention_threads, &[128, 256]),
+/// The knobs that affect decode. Those that matter most come first.
+const DECODE: [TunableField; 5] = [
+    tunable("matvec_threads", |x| &mut x.matvec_threads, &[128, 256, 512]),
+    tunable("busy_threads", |x| &mut x.busy_threads, &[1 << 15, 1 << 16, 1 << 17, 1 << 18]),
+    tunable("matvec_unroll", |x| &mut x.matvec_unroll, &[1, 2, 4]),
+    tunable("attention_splits", |x| &mut x.attention_splits, &[8, 16, 32]),
+    tunable("attention_threads", |x| &mut x.attention_threads, &[128, 256]),
 ];
 
-/// Only a device with matrix units has these.
-const PREFILL: [Setting; 5] = [
-    setting("gemm_row_fragments", |x| &mut x.gemm_fragments[0], &[2, 4]),
-    setting("gemm_column_fragments", |x| &mut x.gemm_fragments[1], &[2, 4]),
-    setting("gemm_row_teams", |x| &mut x.gemm_teams[0], &[2, 4]),
-    setting("flash_teams", |x| &mut x.flash_teams, &[2, 4, 8]),
-    setting("flash_block", |x| &mut x.flash_block, &[16, 32, 64]),
+/// The knobs that affect prefill. Only a device with matrix units has them.
+const PREFILL: [TunableField; 5] = [
+    tunable("gemm_row_fragments", |x| &mut x.gemm_fragments[0], &[2, 4]),
+    tunable("gemm_column_fragments", |x| &mut x.gemm_fragments[1], &[2, 4]),
+    tunable("gemm_row_teams", |x| &mut x.gemm_teams[0], &[2, 4]),
+    tunable("flash_teams", |x| &mut x.flash_teams, &[2, 4, 8]),
+    tunable("flash_block", |x| &mut x.flash_block, &[16, 32, 64]),
 ];
 
-impl Kernels for Shaders {
-    fn weight_bytes(&self, weight: &Spec) -> Result<usize> {
-        Ok(Layout::new(weight, self.target())?.bytes(weight.rows()))
-    }
-
-    fn scratch(&self, task: &Task) -> Result<Vec<usize>> {
-        Ok(self.recipe(task, 0)?.map(|recipe| recipe.scratch).unwrap_or_default())
-    }
-
-    fn knobs(&self) -> Vec<Knob> {
-        let (mut now, mut usual) = (self.tuning().clone(), self.target().tuning.clone());
-        let prefill = PREFILL.iter().filter(|_| self.target().matrices.is_some());
-        let settings = DECODE.iter().map(|x| (x, false)).chain(prefill.map(|x| (x, true)));
-        let knobs = settings.map(|(&Setting { name, field, choices }, is_for_prefill)| {
-            let mut choices = [choices, &[*field(&mut usual)]].concat();
-            choices.sort_unstable();
-            choices.dedup();
-            Knob { name, value: *field(&mut now), choices, is_for_prefill }
-        });
-        knobs.collect()
-    }
-
-    fn set_knob(&self, knob: &str, value: usize) -> Result<()> {
-        Knob::check(&self.knobs(), knob, value)?;
-        for setting in DECODE.iter().chain(&PREFILL).filter(|setting| setting.name == knob) {
-            *(setting.field)(&mut self.tuning()) = value;
-        }
-        Ok(())
+impl TunableField {
+    fn get(&self, tuning: &Tuning) -> usize {
+        *(self.field)(&mut tuning.clone())
     }
 }
 
-/// How `tuning` differs from `usual`. It goes in a kernel's name, by which the gate remembers it.
-pub(crate) fn changes(tuning: &Tuning, usual: &Tuning) -> String {
-    let (mut tuning, mut usual) = (tuning.clone(), usual.clone());
-    let changed = DECODE.iter().chain(&PREFILL).filter_map(|Setting { name, field, .. }| {
-        let value = *field(&mut tuning);
-        (value != *field(&mut usual)).then(|| format!(" {name}={value}"))
-    });
-    changed.collect()
+/// Returns the knobs of a target, with their values in `current`. The target's default is always
+/// among a knob's choices.
+pub(crate) fn list(target: &Target, current: &Tuning) -> Vec<Knob> {
+    let knob = |field: &TunableField, is_for_prefill| {
+        let mut choices = [field.choices, &[field.get(&target.tuning)]].concat();
+        choices.sort_unstable();
+        choices.dedup();
+        Knob { name: field.name, value: field.get(current), choices, is_for_prefill }
+    };
+    let prefill = PREFILL.iter().filter(|_| target.matrices.is_some());
+    DECODE.iter().map(|x| knob(x, false)).chain(prefill.map(|x| knob(x, true))).collect()
+}
+
+/// Sets the knob of that name.
+pub(crate) fn set(tuning: &mut Tuning, name: &str, value: usize) {
+    for tunable in DECODE.iter().chain(&PREFILL).filter(|tunable| tunable.name == name) {
+        *(tunable.field)(tuning) = value;
+    }
+}
+
+/// Returns ` name=value` for each knob that differs from its default. It ends a kernel's name, so
+/// that the gate remembers each tuning of a kernel separately.
+pub(crate) fn name_suffix(tuning: &Tuning, default: &Tuning) -> String {
+    let changed = DECODE.iter().chain(&PREFILL).filter(|x| x.get(tuning) != x.get(default));
+    changed.map(|x| format!(" {}={}", x.name, x.get(tuning))).collect()
 }

@@ -1,29 +1,35 @@
-//! The WGSL kernels of strata-graph, and the choice of kernel for each task.
+//! The GPU kernels of strata-graph, the selection of a kernel for each task, and their translation
+//! to C. Nothing here knows the driver that will run a kernel.
 //!
-//! Kernels are the Jinja templates in `wgsl/`. Shapes become constants and loops are unrolled in
-//! the text, so no driver has to guess. [`Shaders::recipe`] turns a task into dispatches of them
-//! for a [`Target`], and knows nothing of the driver that will run them.
+//! A kernel is a Jinja template of WGSL in the crate's `wgsl/` folder. Shapes become constants and
+//! loops are unrolled in the text, because drivers do not reliably unroll.
+//!
+//! A backend describes its device as a [`Target`], and creates one [`Shaders`] for it.
+//! [`Shaders::select`] turns a task into a [`KernelPlan`]: a list of [`Dispatch`]es, each with a
+//! rendered [`Shader`]. wgpu compiles that WGSL as it is, and the native backends first translate it
+//! with [`print()`].
+//!
+//! | module | holds |
+//! |---|---|
+//! | `kernels` | for each kind of task, the candidate kernels and their template parameters |
+//! | `builder`, `template` | what those use to bind buffers and to render a template |
+//! | `weights` | the layout of weights on a device |
+//! | `codegen` | the translation from WGSL to CUDA, HIP and OpenCL C |
 
-mod attention;
-mod blocks;
-mod codebooks;
-mod draft;
-mod expression;
-mod heads;
+mod builder;
+mod candidate;
+mod codegen;
+mod kernels;
 mod knobs;
-mod layout;
-mod library;
-mod print;
-mod project;
-mod recipe;
-mod recurrent;
-mod sample;
-mod simple;
+mod plan;
+mod shaders;
 mod target;
+mod template;
+mod weights;
 
-pub use codebooks::codebooks;
-pub use layout::Layout;
-pub use library::Shaders;
-pub use print::{Dialect, Source, print};
-pub use recipe::{Binding, Dispatch, KernelPlan, Need, Shader};
+pub use candidate::Verdict;
+pub use codegen::{CSource, Dialect, print};
+pub use plan::{Binding, BufferRequirement, Dispatch, KernelPlan, Shader};
+pub use shaders::Shaders;
 pub use target::{Target, Tuning};
+pub use weights::{WeightLayout, codebooks};

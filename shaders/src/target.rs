@@ -1,15 +1,23 @@
-/// What kernels may rely on. The default is WebGPU's default limits with no optional feature.
+//! The description of a device from which kernels are selected and sized.
+
+/// The features and limits of a device. The default is WebGPU's default limits, with no optional
+/// feature.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     /// The least and the most threads that a subgroup may have. Both are 1 without subgroups.
     pub subgroup: [usize; 2],
-    /// The side of square cooperative matrices with f16 operands and f32 sums: 8 or 16.
+    /// The side of square cooperative matrices with f16 operands and f32 sums, which is 8 or 16.
+    /// It is `None` on a device without matrix units.
     pub matrices: Option<usize>,
     /// Whether it has Hopper's matrix instructions and its 227 KiB of workgroup memory.
     pub warpgroups: bool,
+    /// The most threads in a workgroup.
     pub max_threads: usize,
+    /// The size of workgroup memory, which CUDA calls shared memory.
     pub workgroup_bytes: usize,
+    /// The most storage buffers that one shader may bind.
     pub max_bindings: usize,
+    /// The size of the largest buffer that a shader may bind.
     pub max_binding_bytes: usize,
     pub tuning: Tuning,
 }
@@ -30,26 +38,32 @@ impl Default for Target {
 }
 
 impl Target {
-    /// The same device, leaning on none of its optional abilities. Weights keep their layout.
+    /// Returns the same device without any optional feature. Weights keep their layout.
     pub fn plain(&self) -> Self {
-        let (max_binding_bytes, tuning) = (self.max_binding_bytes, self.tuning.clone());
-        Self { max_binding_bytes, tuning, ..Self::default() }
+        Self {
+            max_binding_bytes: self.max_binding_bytes,
+            tuning: self.tuning.clone(),
+            ..Self::default()
+        }
     }
 
-    /// How many threads share `work` items, if they are to exchange results cheaply.
-    pub(crate) fn team(&self, work: usize) -> usize {
+    /// Returns how many threads should share `work` items. They stay within a subgroup where there
+    /// are subgroups, so that they can exchange results cheaply.
+    pub(crate) fn team_size(&self, work: usize) -> usize {
         let widest = if self.subgroup[0] > 1 { self.subgroup[0].min(32) } else { 8 };
         work.next_power_of_two().min(widest)
     }
 }
 
-/// Choices that change speed and nothing else, beyond rounding. Sizes of tiles are powers of two.
+/// The sizes and switches of kernels that change only speed and rounding. Sizes of tiles are powers
+/// of two.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tuning {
     /// The multiprocessors among which the workgroups of one token's matvec should divide evenly.
     pub cores: Option<usize>,
     /// How many threads keep the device's memory busy.
     pub busy_threads: usize,
+    /// The threads in a workgroup of matvec.
     pub matvec_threads: usize,
     /// How many groups of 32 weights a thread loads at once.
     pub matvec_unroll: usize,
@@ -57,25 +71,26 @@ pub struct Tuning {
     pub matvec_rows: usize,
     /// The most rows that a thread sums at once, without matrix units.
     pub thread_rows: usize,
-    /// Up to here a row count is a constant of the shader, which saves decode a load in every
-    /// launch. Beyond, it is a uniform, which saves a compile for every size.
+    /// The largest row count that is a constant of the shader, which saves decode a load in every
+    /// launch. A larger one is a uniform, which saves a compile for every size.
     pub constant_rows: usize,
-    /// Subgroups in a GEMM tile, along the rows and along the columns.
+    /// The subgroups in a GEMM tile, along the rows and along the columns.
     pub gemm_teams: [usize; 2],
-    /// Matrices for each subgroup, along the rows and along the columns.
+    /// The matrices of each subgroup, along the rows and along the columns.
     pub gemm_fragments: [usize; 2],
-    /// Tiles shrink while there are fewer than this many.
+    /// How many GEMM tiles keep the device busy. Tiles shrink while there are fewer.
     pub gemm_tiles: usize,
     /// Whether GEMM stages the next step while it multiplies this one.
     pub gemm_double_buffer: bool,
-    /// Subgroups in a tile of flash attention.
+    /// The subgroups in a tile of flash attention.
     pub flash_teams: usize,
-    /// Keys in one step of flash attention.
+    /// The keys in one step of flash attention.
     pub flash_block: usize,
-    /// Whether the next keys wait in registers during a step.
+    /// Whether flash attention loads the next keys into registers during a step.
     pub flash_prefetch: bool,
-    /// Workgroups that share the keys of one head while decoding.
+    /// The workgroups that share the keys of one head while decoding.
     pub attention_splits: usize,
+    /// The threads in a workgroup of attention for one row.
     pub attention_threads: usize,
     /// The most query heads that share one load of a key.
     pub attention_heads: usize,
@@ -106,7 +121,8 @@ impl Default for Tuning {
 }
 
 impl Tuning {
-    /// For a GPU that the CPU emulates, where compiling is what takes time.
+    /// Returns the tuning for a GPU that the CPU emulates. Compiling takes most of the time there,
+    /// so kernels are small.
     pub fn small() -> Self {
         Self {
             busy_threads: 1 << 8,

@@ -69,6 +69,12 @@ fn wrong_commands() {
         ("bench qwen3 -p 100 --context 64", "context of 64"),
         ("bench qwen3 --sequences 0", "sequences"),
         ("inspect qwen3 --tokens 100 --context 64", "context of 64"),
+        ("inspect qwen3 --kernel absent", "heads, "),
+        ("inspect qwen3 --kernel flash --tokens 64", "needs matrix units"),
+        ("inspect qwen3 --kernel matvec --launch 9999", "no launch 9999"),
+        ("inspect qwen3 --kernel matvec --target sm_1", "sm_75 and later"),
+        ("inspect qwen3 --kernel matvec --language hip --target webgpu", "such as gfx1100"),
+        ("inspect qwen3 --language cuda", "--kernel"),
         ("perplexity qwen3 --text-file qwen3/config.json --context 4096", "--context"),
         ("perplexity qwen3 --text-file qwen3/config.json --context 2", "3 tokens or more"),
     ] {

@@ -196,6 +196,31 @@ fn inspect_accounts_for_every_launch() {
 }
 
 #[test]
+fn inspect_prints_a_kernel_as_wgsl() {
+    let wgsl = stdout_of("inspect qwen3 --kernel matvec", &[]);
+    assert!(wgsl.contains("// selected matvec: ") && wgsl.contains("@compute"), "{wgsl}");
+    // The launch that the first line names gives the same text.
+    let (_, launch) = wgsl.split_once("in launch ").unwrap();
+    let (launch, _) = launch.split_once(':').unwrap();
+    assert_eq!(stdout_of(&format!("inspect qwen3 --kernel matvec --launch {launch}"), &[]), wgsl);
+}
+
+#[cfg(all(feature = "cuda", feature = "hip", feature = "level-zero"))]
+#[test]
+fn inspect_prints_a_kernel_for_an_absent_gpu() {
+    for (flags, expected) in [
+        ("--language cuda", "mma.sync"),
+        ("--language hip", "__builtin_amdgcn"),
+        ("--language opencl", "#define WGSL_LANES 16"),
+        ("--language opencl --target alchemist", "#define WGSL_LANES 8"),
+    ] {
+        let source = stdout_of(&format!("inspect qwen3 --tokens 64 --kernel flash {flags}"), &[]);
+        assert!(source.contains(expected) && source.contains("void kernel_flash("), "{flags}");
+        assert!(source.contains("// not flash_hopper: needs Hopper's"), "{flags}");
+    }
+}
+
+#[test]
 fn parity_passes_a_sound_backend() {
     assert_eq!(json_of("parity mistral", &[])["passed"], true);
 }

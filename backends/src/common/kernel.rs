@@ -4,7 +4,7 @@ use std::any::TypeId;
 use std::sync::OnceLock;
 
 use strata_core::{Buffer, Device, Error, Handle, Kernel, Launch, Result, fingerprint};
-use strata_shaders::{Binding, Dispatch, KernelPlan, Need};
+use strata_shaders::{Binding, BufferRequirement, Dispatch, KernelPlan};
 
 /// A device's copy of the IQ formats' codebooks, which is uploaded when a kernel first needs it.
 #[derive(Default)]
@@ -38,7 +38,7 @@ impl CodebookBuffer {
 /// a [`Buffer`], so bounds checks rely on this alone.
 struct CompiledKernel<P> {
     dispatches: Vec<(Dispatch, P)>,
-    needs: Vec<Need>,
+    needs: Vec<BufferRequirement>,
 }
 
 /// Builds a [`Kernel`] from a plan. `program` compiles each dispatch into the backend's own object.

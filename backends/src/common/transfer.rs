@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use strata_core::offload::{HostStack, SlotCopy, StagingBuffer};
 use strata_core::{Buffer, Error, Result, Spec, Tensor};
-use strata_shaders::{Dispatch, Layout};
+use strata_shaders::{Dispatch, WeightLayout};
 
 use super::kernel::{Allocation, holds};
 
@@ -16,16 +16,20 @@ pub(crate) const SERIAL_COPY_BYTES: usize = 5 << 20;
 
 /// Returns the ranges of rows in which a slab is uploaded. Each takes about `bytes` in the file.
 pub(crate) fn row_chunks(
-    layout: &Layout,
+    layout: &WeightLayout,
     rows: usize,
     bytes: usize,
 ) -> impl Iterator<Item = Range<usize>> + use<> {
-    let step = (bytes / layout.row_bytes / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
+    let step = (bytes / layout.row_bytes / WeightLayout::ROW_STEP).max(1) * WeightLayout::ROW_STEP;
     (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
 }
 
 /// Checks that `slabs` are large enough for a stack of experts with that layout.
-pub(crate) fn check_stack(slabs: &[impl Allocation], layout: &Layout, spec: &Spec) -> Result<()> {
+pub(crate) fn check_stack(
+    slabs: &[impl Allocation],
+    layout: &WeightLayout,
+    spec: &Spec,
+) -> Result<()> {
     let misfit = || Error::Input(format!("the buffer is not a stack of {spec}"));
     holds(slabs, &layout.slab_bytes()).then_some(()).ok_or_else(misfit)
 }
@@ -39,7 +43,7 @@ pub(crate) fn staged_bytes(copies: &[SlotCopy], stride: usize) -> usize {
 /// its offset in the staging buffer and the index of its slab. Neighbouring experts share a
 /// dispatch. `place` is the dispatch of the kernel that does so.
 pub(crate) fn for_each_slot_copy(
-    (layout, mut place): (&Layout, Dispatch),
+    (layout, mut place): (&WeightLayout, Dispatch),
     copies: &[SlotCopy],
     stack: &Spec,
     mut queue: impl FnMut(&Dispatch, usize, usize) -> Result<()>,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::ptr;
 
 use strata_core::{Error, Result};
-use strata_shaders::Source;
+use strata_shaders::CSource;
 
 use super::architecture::GpuArchitecture;
 use super::driver::{DriverHandle, text};
@@ -78,7 +78,7 @@ impl Compiler {
     }
 
     /// Returns the kernel as a cubin or an AMD code object. Several threads may call this at once.
-    pub fn compile(&self, source: &Source, architecture: &GpuArchitecture) -> Result<Vec<u8>> {
+    pub fn compile(&self, source: &CSource, architecture: &GpuArchitecture) -> Result<Vec<u8>> {
         let name = &architecture.name;
         // Left to fuse multiplies and adds, a compiler would give each variant its own bits.
         let flags = match architecture.vendor() {
@@ -104,7 +104,7 @@ impl Compiler {
     }
 
     /// Runs the compiler, and returns the binary or else the compiler's log.
-    fn run(&self, source: &Source, flags: &str) -> Result<Vec<u8>, String> {
+    fn run(&self, source: &CSource, flags: &str) -> Result<Vec<u8>, String> {
         let c_string = |text: &str| CString::new(text).unwrap_or_default();
         let code = c_string(&source.text);
         let name = c_string(&format!("{}.cu", source.entry));

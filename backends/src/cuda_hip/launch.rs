@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use strata_core::{Launch, Result};
-use strata_shaders::{Dispatch, Source};
+use strata_shaders::{CSource, Dispatch};
 
 use super::driver::{Address, CudaLaunch, DriverHandle, VendorFunctions};
 use super::gpu::{CudaHipGpu, NON_BLOCKING};
@@ -28,7 +28,7 @@ pub(super) struct CudaHipModule {
 }
 
 impl CudaHipModule {
-    pub fn load(gpu: &Arc<CudaHipGpu>, source: &Source, binary: &[u8]) -> Result<Arc<Self>> {
+    pub fn load(gpu: &Arc<CudaHipGpu>, source: &CSource, binary: &[u8]) -> Result<Arc<Self>> {
         let doing = format!("loading {}", source.entry);
         let bytes = source.launch_bytes;
         let entry = CString::new(source.entry.as_str()).unwrap_or_default();

@@ -281,7 +281,7 @@ impl Device for CudaHipDevice {
             plan.name += &self.kernels.suffix();
             self.compile_plan(plan, is_weight)
         };
-        self.kernels.shaders.recipe(task, choice)?.map(compile).transpose()
+        self.kernels.shaders.select(task, choice)?.map(compile).transpose()
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

@@ -8,7 +8,7 @@ use std::{ptr, slice};
 
 use parking_lot::Mutex;
 use strata_core::{Error, Result};
-use strata_shaders::Source;
+use strata_shaders::CSource;
 
 use super::api::{self, ModuleDescriptor, ZeFields, ZeHandle, ZeResult, open_library};
 use super::gpu::LevelZeroGpu;
@@ -29,7 +29,7 @@ struct BuildFailure {
 /// Builds a module, from the kernel cache if it is there. The caller must destroy it.
 pub(super) fn build(
     gpu: &LevelZeroGpu,
-    source: &Source,
+    source: &CSource,
     flags: &str,
     cache: Option<&Path>,
 ) -> Result<ZeHandle> {
@@ -40,7 +40,7 @@ pub(super) fn build(
 }
 
 /// Compiles a kernel, and returns its native binary.
-fn compile(gpu: &LevelZeroGpu, source: &Source, flags: &str) -> Result<Vec<u8>> {
+fn compile(gpu: &LevelZeroGpu, source: &CSource, flags: &str) -> Result<Vec<u8>> {
     let text = [source.text.as_bytes(), b"\0"].concat();
     let module = match create(gpu, OPENCL_C, &text, flags) {
         Err(failed) if !is_final(&failed) => create(gpu, SPIRV, &spirv(gpu, &text, flags)?, flags),
@@ -101,7 +101,7 @@ fn sized(call: impl Fn(*mut usize, *mut u8) -> ZeResult) -> (ZeResult, Vec<u8>) 
 
 fn failure(
     gpu: &LevelZeroGpu,
-    source: &Source,
+    source: &CSource,
     BuildFailure { status, log }: BuildFailure,
 ) -> Error {
     let doing = format!("building {}", source.entry);

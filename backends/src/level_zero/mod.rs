@@ -190,7 +190,7 @@ impl Device for LevelZeroDevice {
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
-        let Some(plan) = self.shaders.recipe(task, choice)? else { return Ok(None) };
+        let Some(plan) = self.shaders.select(task, choice)? else { return Ok(None) };
         self.codebooks.load_for(self, &plan)?;
         common::build_kernel(plan, "", |dispatch| self.modules.get(dispatch)).map(Some)
     }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rayon::prelude::*;
 use strata_core::offload::{Bus, HostStack, SlotCopy, StagingBuffer};
 use strata_core::{Buffer, Handle, Readback, Result, Spec, Tensor};
-use strata_shaders::{Dispatch, Layout, Shaders, Target};
+use strata_shaders::{Dispatch, Shaders, Target, WeightLayout};
 
 use super::driver::{Address, GpuEvent, MemoryKind, NativeGpu, QueueKind};
 use super::memory::{NativeAllocation, NativeBuffer, address_of};
@@ -28,7 +28,7 @@ pub(crate) struct WeightUploader<G: NativeGpu> {
     shaders: Shaders,
     load: LoadFn,
     /// The kernel that copies experts into slots, for each kind of stack.
-    slot_copy_kernels: OnceMap<Spec, (Layout, Dispatch, RepackFn)>,
+    slot_copy_kernels: OnceMap<Spec, (WeightLayout, Dispatch, RepackFn)>,
     /// The kernel that scatters rows, for each length of row.
     scatter_kernels: OnceMap<usize, (Dispatch, RepackFn)>,
     /// Two staging buffers, which the chunks of whole weights use alternately.
@@ -111,7 +111,7 @@ impl<G: NativeGpu> WeightUploader<G> {
 
     /// Uploads a weight, and returns its buffer.
     pub fn load(&self, weight: &Tensor) -> Result<Buffer> {
-        let layout = Layout::new(weight.spec(), self.shaders.target())?;
+        let layout = WeightLayout::new(weight.spec(), self.shaders.target())?;
         let slabs = layout.cut(weight)?.into_iter().map(|slab| self.load_slab(&layout, &slab));
         let slabs = NativeBuffer(slabs.collect::<Result<_>>()?);
         Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(weight.spec().rows()) })
@@ -120,7 +120,7 @@ impl<G: NativeGpu> WeightUploader<G> {
     /// Uploads one slab in chunks. Threads fill one pinned buffer while the GPU repacks the other.
     /// The host gives up each chunk's pages as it goes, so there is one copy even where the GPU
     /// shares its memory.
-    fn load_slab(&self, layout: &Layout, slab: &Tensor) -> Result<NativeAllocation<G>> {
+    fn load_slab(&self, layout: &WeightLayout, slab: &Tensor) -> Result<NativeAllocation<G>> {
         let rows = slab.spec().rows();
         let memory = NativeAllocation::new(&self.gpu, MemoryKind::Device, layout.bytes(rows))?;
         for rows in common::row_chunks(layout, rows, self.staging_pool.chunk_bytes()) {
@@ -198,7 +198,7 @@ impl<G: NativeGpu> Bus for WeightUploader<G> {
     }
 
     fn allocate_stack(&self, spec: &Spec) -> Result<Buffer> {
-        let layout = Layout::new(spec, self.shaders.target())?;
+        let layout = WeightLayout::new(spec, self.shaders.target())?;
         let slabs = layout
             .slabs()
             .map(|rows| NativeAllocation::zeroed(&self.gpu, layout.bytes(rows.len())));
@@ -266,7 +266,7 @@ impl<G: NativeGpu> Bus for WeightUploader<G> {
     ) -> Result<()> {
         let (layout, dispatch, repack) =
             self.slot_copy_kernels.get_or_init(spec.clone(), || {
-                let layout = Layout::new(spec, self.shaders.target())?;
+                let layout = WeightLayout::new(spec, self.shaders.target())?;
                 let dispatch = self.shaders.place(&layout, spec)?;
                 (self.load)(&dispatch).map(|repack| (layout, dispatch, repack))
             })?;

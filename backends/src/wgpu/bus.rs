@@ -3,7 +3,7 @@
 
 use strata_core::offload::{Bus, HostStack, SlotCopy, StagingBuffer};
 use strata_core::{Buffer, Device, Handle, Readback, Result, Spec, Tensor};
-use strata_shaders::Layout;
+use strata_shaders::WeightLayout;
 
 use super::WgpuDevice;
 use super::buffer::{WgpuBuffer, check_range};
@@ -14,7 +14,7 @@ const PLAIN_WRITES: usize = 16;
 
 impl Bus for WgpuDevice {
     fn allocate_stack(&self, spec: &Spec) -> Result<Buffer> {
-        let layout = Layout::new(spec, self.shaders.target())?;
+        let layout = WeightLayout::new(spec, self.shaders.target())?;
         let slabs = layout.slabs().map(|rows| self.queue.storage(layout.bytes(rows.len())));
         let slabs = WgpuBuffer(slabs.collect::<Result<_>>()?);
         Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(spec.rows()) })
@@ -58,7 +58,7 @@ impl Bus for WgpuDevice {
     ) -> Result<()> {
         let (layout, dispatch, pipeline) =
             self.slot_copy_kernels.get_or_init(spec.clone(), || {
-                let layout = Layout::new(spec, self.shaders.target())?;
+                let layout = WeightLayout::new(spec, self.shaders.target())?;
                 let dispatch = self.shaders.place(&layout, spec)?;
                 self.pipelines
                     .get(&self.queue, &dispatch)

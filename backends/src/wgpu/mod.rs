@@ -27,7 +27,7 @@ use strata_core::{
     Buffer, DeferredBytes, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, MemoryInfo,
     Readback, Recording, Result, Spec, Tensor,
 };
-use strata_shaders::{Dispatch, Layout, Shaders};
+use strata_shaders::{Dispatch, Shaders, WeightLayout};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::adapter::{WgpuOptions, adapters};
@@ -47,7 +47,7 @@ pub struct WgpuDevice {
     pipelines: Pipelines,
     uploader: Mutex<Uploader>,
     /// The kernel that copies experts into slots, for each kind of stack.
-    slot_copy_kernels: OnceMap<Spec, (Layout, Dispatch, Pipeline)>,
+    slot_copy_kernels: OnceMap<Spec, (WeightLayout, Dispatch, Pipeline)>,
 }
 
 impl WgpuDevice {
@@ -138,7 +138,7 @@ impl Device for WgpuDevice {
     }
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
-        let layout = Layout::new(weight.spec(), self.shaders.target())?;
+        let layout = WeightLayout::new(weight.spec(), self.shaders.target())?;
         let mut uploader = self.uploader.lock();
         let slabs = layout
             .cut(weight)?
@@ -185,7 +185,7 @@ impl Device for WgpuDevice {
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let pipeline = |dispatch: &Dispatch| self.pipelines.get(&self.queue, dispatch);
-        let Some(plan) = self.shaders.recipe(task, choice)? else { return Ok(None) };
+        let Some(plan) = self.shaders.select(task, choice)? else { return Ok(None) };
         self.codebooks.load_for(self, &plan)?;
         common::build_kernel(plan, "", pipeline).map(Some)
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 use strata_core::{Buffer, Result, Tensor};
-use strata_shaders::{Layout, Shaders};
+use strata_shaders::{Shaders, WeightLayout};
 use wgpu::{BufferUsages, MapMode};
 
 use super::buffer::raw;
@@ -34,7 +34,7 @@ impl Uploader {
         queue: &BatchingQueue,
         shaders: &Shaders,
         pipelines: &Pipelines,
-        layout: &Layout,
+        layout: &WeightLayout,
         slab: &Tensor,
     ) -> Result<wgpu::Buffer> {
         let rows = slab.spec().rows();

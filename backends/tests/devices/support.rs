@@ -14,7 +14,7 @@ use strata_core::reference::ReferenceDevice;
 use strata_core::task::{Access, Task};
 use strata_core::{DType, Session, Sizes};
 use strata_core::{Device, Kernel, Result};
-use strata_shaders::{Dispatch, Layout, Shader, Shaders, Target};
+use strata_shaders::{Dispatch, Shader, Shaders, Target, WeightLayout};
 
 /// Returns what a test needs, or `None` after saying why the test is skipped. With the backend
 /// listed in `STRATA_REQUIRE`, a skip is a failure.
@@ -53,7 +53,7 @@ pub struct ShaderSample {
 pub fn samples(target: &Target, tasks: &[Task]) -> Vec<ShaderSample> {
     let shaders = Shaders::new(target.clone());
     let of_task = |task: &Task| {
-        let plan = shaders.recipe(task, 0).unwrap().unwrap();
+        let plan = shaders.select(task, 0).unwrap().unwrap();
         let is_weight =
             |at: usize| task.operands.get(at).is_some_and(|x| x.access == Access::Weight);
         let sample = |dispatch: &Dispatch| {
@@ -62,7 +62,8 @@ pub fn samples(target: &Target, tasks: &[Task]) -> Vec<ShaderSample> {
             ShaderSample { kernel: plan.name.clone(), shader: dispatch.shader.clone(), weights }
         };
         let repacks = task.operands.iter().filter(|x| x.access == Access::Weight).map(|weight| {
-            let repack = shaders.repack(&Layout::new(&weight.spec, target).unwrap(), 64).unwrap();
+            let repack =
+                shaders.repack(&WeightLayout::new(&weight.spec, target).unwrap(), 64).unwrap();
             ShaderSample {
                 kernel: weight.spec.dtype.to_string(),
                 shader: repack.shader,

@@ -1,9 +1,9 @@
-{# A group is 48 bits: four entries of 11, then for IQ1_S its step and nudge, and for IQ1_M a
-   nudge for each entry. Planes: the first 32 bits; the last 16 of two groups; for IQ1_S, the scales
-   of two blocks; for IQ1_M, two that each have the steps of four groups and a byte of the scale. #}
+{# A group is 48 bits: four entries of 11, then for IQ1_S its subscale and delta, and for IQ1_M a
+   delta for each entry. Planes: the first 32 bits; the last 16 of two groups; for IQ1_S, the scales
+   of two blocks; for IQ1_M, two that each have the subscales of four groups and a byte of the scale. #}
 {% set name = format.name %}
 {% if part == "decode" %}
-// A byte is 4 * (level + 1), so the nudge of an eighth is half a unit.
+// A byte is 4 * (level + 1), so the delta of an eighth is half a unit.
 fn decode_{{ name }}(packed: Packed_{{ name }}, group: u32) -> Bytes {
     let rest = packed.p1 >> (group % 2u * 16u);
     let at = vec4(packed.p0, packed.p0 >> 11u, (packed.p0 >> 22u) | (rest << 10u), rest >> 1u) & vec4(2047u);
@@ -17,9 +17,9 @@ fn decode_{{ name }}(packed: Packed_{{ name }}, group: u32) -> Bytes {
     let ups = 0x01010101u * ((vec4(rest) >> vec4(12u, 13u, 14u, 15u)) & vec4(1u));
     first |= ups;
     second |= ups;
-    let steps = select(packed.p2, packed.p3, group % 8u >= 4u) >> (group % 4u * 6u);
-    let unit = 0.25 * half_of((packed.p2 >> 24u) | ((packed.p3 >> 24u) << 8u), 0u);
-    let scale = unit * vec2(odd(steps & 7u), odd((steps >> 3u) & 7u));
+    let subscales = select(packed.p2, packed.p3, group % 8u >= 4u) >> (group % 4u * 6u);
+    let super_scale = 0.25 * half_of((packed.p2 >> 24u) | ((packed.p3 >> 24u) << 8u), 0u);
+    let scale = super_scale * vec2(odd(subscales & 7u), odd((subscales >> 3u) & 7u));
     let shift = 4.5 * scale;
     {% endif %}
     return Bytes(vec4(first.x, second.x, first.y, second.y), vec4(first.z, second.z, first.w, second.w), scale, shift);
@@ -48,8 +48,8 @@ fn repacked(plane: u32, entry: u32, i: u32) -> u32 {
     return pair(100u * entry, 100u * entry + 50u);
     {% else %}
     let fields = word(56u * entry + 40u + 4u * plane);
-    let steps = (fields & 0xfffu) | ((fields >> 4u) & 0xfff000u);
-    return steps | ((fields & 0xf000u) << 12u) | (fields & 0xf0000000u);
+    let subscales = (fields & 0xfffu) | ((fields >> 4u) & 0xfff000u);
+    return subscales | ((fields & 0xf000u) << 12u) | (fields & 0xf0000000u);
     {% endif %}
 }
 {% endif %}

@@ -1,19 +1,19 @@
-{# Planes: the low bytes of four entries; the signs, beneath IQ2_XXS's step or IQ2_XS's ninth bits;
-   the scales of two blocks; for IQ2_XS, the steps of four groups; for IQ2_S, the entries' top bits
-   and the steps, of two groups. #}
+{# Planes: the low bytes of four entries; the signs, beneath IQ2_XXS's subscale or IQ2_XS's ninth bits;
+   the scales of two blocks; for IQ2_XS, the subscales of four groups; for IQ2_S, the entries' top bits
+   and the subscales, of two groups. #}
 {% set name = format.name %}
 {% if part == "decode" %}
 fn decode_{{ name }}(packed: Packed_{{ name }}, group: u32) -> Bytes {
     var at = (vec4(packed.p0) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
     {% if name == "iq2_xxs" %}
-    let steps = vec2(packed.p1 >> 28u);
+    let subscales = vec2(packed.p1 >> 28u);
     {% elif name == "iq2_xs" %}
     at |= (vec4(packed.p1) >> vec4(20u, 21u, 22u, 23u)) & vec4(256u);
-    let steps = (vec2(packed.p3 >> (group % 4u * 8u)) >> vec2(0u, 4u)) & vec2(15u);
+    let subscales = (vec2(packed.p3 >> (group % 4u * 8u)) >> vec2(0u, 4u)) & vec2(15u);
     {% else %}
     let fields = packed.p3 >> (group % 2u * 16u);
     at |= (vec4(fields) << vec4(8u, 6u, 4u, 2u)) & vec4(768u);
-    let steps = (vec2(fields) >> vec2(8u, 12u)) & vec2(15u);
+    let subscales = (vec2(fields) >> vec2(8u, 12u)) & vec2(15u);
     {% endif %}
     let signs = {{ "packed.p1" if name == "iq2_s" else "even_signs(packed.p1)" }};
     return Bytes(
@@ -24,7 +24,7 @@ fn decode_{{ name }}(packed: Packed_{{ name }}, group: u32) -> Bytes {
             {% endfor %}
         ),
         {% endfor %}
-        0.125 * half_of(packed.p2, group / 8u) * vec2(odd(steps.x), odd(steps.y)),
+        0.125 * half_of(packed.p2, group / 8u) * vec2(odd(subscales.x), odd(subscales.y)),
         vec2<f32>(),
     );
 }
@@ -35,7 +35,7 @@ fn repacked(plane: u32, entry: u32, i: u32) -> u32 {
     {% if name == "iq2_xxs" %}
     let at = BLOCK * (entry / 8u) + 2u + 8u * (entry % 8u);
     if plane == 0u { return word(at); }
-    return signs_and_step(at + 4u);
+    return signs_and_subscale(at + 4u);
     {% elif name == "iq2_xs" %}
     if plane == 3u { return word(BLOCK * (entry / 2u) + 66u + 4u * (entry % 2u)); }
     var lows = 0u;

@@ -1,5 +1,5 @@
-{# Planes: the low bytes of the entries of two groups; the signs, beneath IQ3_XXS's step; the scales
-   of two blocks; for IQ3_S, the ninth bits of four groups, and the steps of a block. #}
+{# Planes: the low bytes of the entries of two groups; the signs, beneath IQ3_XXS's subscale; the scales
+   of two blocks; for IQ3_S, the ninth bits of four groups, and the subscales of a block. #}
 {% set name = format.name %}
 {% if part == "decode" %}
 fn decode_{{ name }}(packed: Packed_{{ name }}, group: u32) -> Bytes {
@@ -29,7 +29,7 @@ fn repacked(plane: u32, entry: u32, i: u32) -> u32 {
     if plane == 0u { return word(BLOCK * (entry / 4u) + 2u + 16u * (entry % 4u) + 4u * i); }
     if plane == 2u { return pair(2u * BLOCK * entry, 2u * BLOCK * entry + BLOCK); }
     {% if name == "iq3_xxs" %}
-    return signs_and_step(BLOCK * (entry / 8u) + 66u + 4u * (entry % 8u));
+    return signs_and_subscale(BLOCK * (entry / 8u) + 66u + 4u * (entry % 8u));
     {% else %}
     if plane == 3u { return word(BLOCK * (entry / 2u) + 66u + 4u * (entry % 2u)); }
     if plane == 4u { return word(BLOCK * entry + 106u); }

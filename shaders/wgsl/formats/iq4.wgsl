@@ -13,8 +13,8 @@ fn decode_{{ name }}(packed: Packed_{{ name }}, group: u32) -> Bytes {
     {% if name == "iq4_nl" %}
     let scale = half_of(packed.p1, group);
     {% else %}
-    let steps = ((packed.p2 >> (group % 8u * 4u)) & 15u) | ((packed.p1 >> (12u + group % 8u * 2u)) & 48u);
-    let scale = half_of(packed.p1, 0u) * (f32(steps) - 32.0);
+    let subscales = ((packed.p2 >> (group % 8u * 4u)) & 15u) | ((packed.p1 >> (12u + group % 8u * 2u)) & 48u);
+    let scale = half_of(packed.p1, 0u) * (f32(subscales) - 32.0);
     {% endif %}
     {% for i in range(4) %}
     let levels_{{ i }} = levels_{{ name }}(packed.p0[{{ i }}]);

@@ -3,7 +3,7 @@
 fn decode_q2_0(packed: Packed_q2_0, group: u32) -> Bytes {
     let words = select(packed.p0.xy, packed.p0.zw, group % 2u == 1u);
     let scale = vec2(half_of(packed.p1, group / 2u));
-    return Bytes(crumb_bytes(words.x), crumb_bytes(words.y), scale, scale);
+    return Bytes(two_bit_bytes(words.x), two_bit_bytes(words.y), scale, scale);
 }
 {% else %}
 fn repacked(plane: u32, entry: u32, i: u32) -> u32 {

@@ -5,8 +5,8 @@
 fn decode_{{ format.name }}(packed: Packed_{{ format.name }}, group: u32) -> Bytes {
     let fields = packed.p1.yzw >> vec3(8u * (group % 4u));
     let late = (vec2(fields.z, fields.z >> 4u) & vec2(15u)) | ((fields.xy >> vec2(2u)) & vec2(48u));
-    let steps = select(fields.xy & vec2(63u), late, group % 8u >= 4u);
-    let factors = unpack2x16float(packed.p1.x) * vec2<f32>(steps);
+    let subscales = select(fields.xy & vec2(63u), late, group % 8u >= 4u);
+    let factors = unpack2x16float(packed.p1.x) * vec2<f32>(subscales);
     var low = packed.p0 & vec4(NIBBLES);
     var high = (packed.p0 >> vec4(4u)) & vec4(NIBBLES);
     {% if five %}

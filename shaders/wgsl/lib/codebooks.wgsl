@@ -13,11 +13,11 @@ fn entry_{{ format.name }}(i: u32) -> u32 {
 
 {% if codebook_words %}
 fn stage_codebook_{{ format.name }}(thread: u32) {
-    {% set turns = range(0, book.words, threads) %}
-    {% for first in turns %}
+    {% set iterations = range(0, book.words, threads) %}
+    {% for first in iterations %}
     let word_{{ first }} = {{ codebooks }}[{{ book.start }}u + min({{ first }}u + thread, {{ book.words - 1 }}u)];
     {% endfor %}
-    {% for first in turns %}
+    {% for first in iterations %}
     {% if first + threads > book.words %}
     if thread >= {{ book.words - first }}u { return; }
     {% endif %}
@@ -27,7 +27,7 @@ fn stage_codebook_{{ format.name }}(thread: u32) {
 {% endif %}
 {% endfor %}
 
-// Negates the sizes, none of which is 0, of four weights. See `sign_bits` in repack.wgsl.
+// Applies signs to the magnitudes of four weights, none of which is 0. See `sign_bits` in repack.wgsl.
 fn with_signs(sizes: u32, signs: u32, quad: u32) -> u32 {
     let negative = (signs >> (quad / 2u + quad % 2u * 4u)) & 0x01010101u;
     return (sizes ^ (255u * negative)) + negative;
@@ -41,6 +41,7 @@ fn even_signs(word: u32) -> u32 {
     return stored | ((bytes ^ (bytes << 4u)) & 0xf0000000u);
 }
 
-fn odd(steps: u32) -> f32 {
-    return f32(2u * steps + 1u);
+// Returns the odd factor that a subscale of the IQ formats stands for.
+fn odd(subscale: u32) -> f32 {
+    return f32(2u * subscale + 1u);
 }

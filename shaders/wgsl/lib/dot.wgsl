@@ -1,5 +1,5 @@
-{# `sum` plus the dot product of 32 weights and 32 inputs. Every rounding is spelt out, so that a
-   row gets the same bits from each variant of a kernel. #}
+{# Defines `dot_group`, which adds the dot product of 32 weights and 32 inputs to `sum`. Every
+   rounding is spelt out, so that a row gets the same bits from each variant of a kernel. #}
 {% if integer %}
 fn dot_16(a: vec4<u32>, b: vec4<u32>) -> f32 {
     return f32(dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w));

@@ -21,7 +21,7 @@ fn packed_left(a: vec4<f32>, b: vec4<f32>) -> vec4<u32> {
     return vec4(pack2x16float(a.xy), pack2x16float(a.zw), pack2x16float(b.xy), pack2x16float(b.zw));
 }
 
-// Where the `i`th quad of rows of eight quads goes.
+// Returns where the `i`th quad of a block goes, in the swizzle that the matrix units expect.
 fn swizzled(i: u32) -> u32 {
     return i ^ (i / 8u % 8u);
 }
@@ -42,11 +42,11 @@ fn native_widen(bytes: u32, pair: u32, centre: u32, scale: u32, rest: u32) -> u3
 // across their beginning or their end.
 fn native_pin_left(left: ptr<function, Left>) {}
 fn native_pin_sums(sums: ptr<function, Sums>) {}
-// Keeps an operand's registers up to here. NVRTC 13.0 may give away those that only products read,
+// Keeps an operand's registers up to here. NVRTC 13.0 may reuse those that only products read,
 // though a loop comes back to them.
 fn native_keep_left(left: ptr<function, Left>) {}
 fn native_begin_products() {}
-// The dot products of the rows of `left` with the rows of the block that starts at that quad.
+// Computes the dot products of the rows of `left` with the rows of the block that starts at that quad.
 fn native_dot_rows(sums: ptr<function, Sums>, left: ptr<function, Left>, block: u32, adds: bool) { _ = staged[block]; }
 // Adds the block's rows, weighted by each row of `left`.
 fn native_mix_rows(sums: ptr<function, Sums>, left: ptr<function, Left>, block: u32) { _ = staged[block]; }

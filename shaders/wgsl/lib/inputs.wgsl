@@ -8,6 +8,7 @@ const GROUPS = {{ groups }}u;
 {{ quad_reader("norm_quad", norm.weight) }}
 {% endif %}
 
+// 16 neighbouring elements, with the sum of their squares and their largest magnitude.
 struct Run {
     quads: array<vec4<f32>, 4>,
     squares: f32,
@@ -40,7 +41,7 @@ fn read_run(row: u32, run: u32) -> Run {
     return result;
 }
 
-// What a row's products are multiplied by.
+// Returns the norm's factor for a row's products.
 fn norm_factor(squares: f32) -> f32 {
     {% if norm %}
     return inverseSqrt(fma(squares, 1.0 / {{ input.len }}.0, {{ norm.eps }}));

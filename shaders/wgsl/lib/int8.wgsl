@@ -1,7 +1,7 @@
-{# Reading an int8 cache, whose blocks are nine words: 32 signed bytes, then two bf16 scales. #}
+{# Reading an int8 KV cache, whose blocks are nine words: 32 signed bytes, then two bf16 scales. #}
 {% macro int8_reader(name, cache) %}
-// Eight bytes, and a word whose top half is their scale. Loading is apart from `int8_quad`, so that
-// a kernel can do other work in between.
+// Loads eight bytes, and a word whose top half is their scale. This is separate from `int8_quad`, so
+// that a kernel can do other work in between.
 fn {{ name }}(octet: u32) -> vec3<u32> {
     let block = octet / 4u * 9u;
     let at = block + octet % 4u * 2u;

@@ -1,14 +1,14 @@
 {# Which keys a row sees, and where they are. Scores are in base 2.
 
-   Positions, sequences and pages may hold anything, so each is kept within what it leads into. #}
+   Positions, sequences and pages may hold anything, so each is clamped to the table that it indexes. #}
 const PADDING = 0xffffffffu;
 const LOG2_E = 1.4426950409;
 const HEADS = {{ heads }}u;
 const KV_HEADS = {{ kv_heads }}u;
-const LEN = {{ len }}u;
+const HEAD_DIM = {{ head_dim }}u;
 
 {% if table %}
-// How many keys a row's sequence has up to the row. For a padding row that wraps to 0.
+// Returns how many keys a row's sequence has up to the row. For a padding row that wraps to 0.
 fn length_at(row: u32) -> u32 {
     return min({{ table.positions }}[row] + 1u, {{ table.context }}u);
 }
@@ -24,11 +24,11 @@ fn paged_slot(sequence: u32, position: u32) -> u32 {
 }
 {% endif %}
 
-// One past the last key that a row sees.
+// Returns one past the last key that a row sees.
 fn end_of(row: u32) -> u32 {
-    {% if chosen %}
+    {% if selected %}
     let end = length_at(row);
-    return min(end / {{ chosen.len }}u, {{ chosen.count }}u) * {{ chosen.len }}u + end % {{ chosen.len }}u;
+    return min(end / {{ selected.len }}u, {{ selected.count }}u) * {{ selected.len }}u + end % {{ selected.len }}u;
     {% elif table %}
     return length_at(row);
     {% else %}
@@ -36,21 +36,22 @@ fn end_of(row: u32) -> u32 {
     {% endif %}
 }
 
+// Returns the first key that a row sees, given its end.
 fn start_of(end: u32) -> u32 {
     return {{ "max(end, " ~ window ~ "u) - " ~ window ~ "u" if window else "0u" }};
 }
 
-{% if chosen %}
-// Each row is a sequence of its own: its chosen blocks, and then the block that is not whole.
+{% if selected %}
+// Each row is a sequence of its own: its selected blocks, and then the block that is not whole.
 fn sequence_of(row: u32) -> u32 {
     return row;
 }
 
 fn slot_of(row: u32, key: u32) -> u32 {
-    const SPAN = {{ chosen.len }}u;
-    const COUNT = {{ chosen.count }}u;
+    const SPAN = {{ selected.len }}u;
+    const COUNT = {{ selected.count }}u;
     let whole = length_at(row) / SPAN;
-    let listed = min({{ chosen.ids }}[row * COUNT + min(key / SPAN, COUNT - 1u)], whole - 1u);
+    let listed = min({{ selected.ids }}[row * COUNT + min(key / SPAN, COUNT - 1u)], whole - 1u);
     let position = select(whole, listed, key / SPAN < min(whole, COUNT)) * SPAN + key % SPAN;
     return paged_slot(table_row(row), position);
 }
@@ -68,7 +69,7 @@ fn slot_of(sequence: u32, key: u32) -> u32 {
 }
 {% endif %}
 
-// What a head's sum of values is multiplied by, given its highest score and sum of weights.
+// Returns the factor for a head's sum of values, given its highest score and sum of weights.
 fn normalizer(head: u32, highest: f32, total: f32) -> f32 {
     if total == 0.0 { return 0.0; }
     {% if sinks %}

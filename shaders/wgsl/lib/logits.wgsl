@@ -1,4 +1,4 @@
-{# Logits are dealt into segments of 16, such that neighbouring segments read neighbouring words. #}
+{# Logits are interleaved among segments of 16, so that neighbouring segments read neighbouring words. #}
 const VOCABULARY = {{ vocabulary }}u;
 const SEGMENTS = {{ segments }}u;
 const NON_FINITE = 0xffffffffu;
@@ -9,7 +9,7 @@ fn id_in(segment: u32, i: u32) -> u32 {
 
 {% include "lib/rank.wgsl" %}
 
-// Of two pairs of rank and id, the higher rank, or on a tie the lower id.
+// Returns the pair of rank and id that has the higher rank, or on a tie the lower id.
 fn better(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
     return select(a, b, b.x > a.x || (b.x == a.x && b.y < a.y));
 }

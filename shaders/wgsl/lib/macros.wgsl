@@ -1,4 +1,4 @@
-{# Defines `name(x, thread)`, which joins `x` over each aligned team of `lanes` threads and gives
+{# Defines `name(x, thread)`, which reduces `x` over each aligned team of `lanes` threads and gives
    all of them the result. `join` is "sum" or "max". Every thread of the workgroup must call it. #}
 {% macro team_reduce(name, join, type, lanes, subgroup) %}
 {% set joined = "x + other" if join == "sum" else "max(x, other)" %}
@@ -41,7 +41,7 @@ fn {{ name }}(row: u32, quad: u32) -> vec4<f32> {
 }
 {% endmacro %}
 
-{# Defines `name(index, group)`: the stored form of 32 weights. See `Layout` for the addresses. #}
+{# Defines `name(index, group)`: the stored form of 32 weights. See `WeightLayout` for the addresses. #}
 {% macro weight_reader(name, weight, first_row="0u") %}
 fn {{ name }}(index: u32, group: u32) -> Packed_{{ weight.format.name }} {
     let row = {{ first_row }} + index;
@@ -61,7 +61,8 @@ fn {{ name }}(index: u32, group: u32) -> Packed_{{ weight.format.name }} {
 }
 {% endmacro %}
 
-{# A power of two that brings `largest` near 2^12, so that a row fits f16 whatever its size. #}
+{# Defines `f16_gain`, which returns a power of two that brings `largest` near 2^12, so that a row fits
+   f16 whatever its size. #}
 {% macro f16_gain() %}
 fn f16_gain(largest: f32) -> f32 {
     let exponent = clamp(bitcast<u32>(largest) >> 23u, 40u, 254u);

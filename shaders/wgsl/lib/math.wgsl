@@ -1,3 +1,4 @@
+{# The activation functions that a fused expression may call. #}
 fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(min(-x, 88.0)));
 }
@@ -7,7 +8,7 @@ fn silu(x: f32) -> f32 {
 }
 
 // Some drivers compute tanh from exp, which overflows, and loses small values.
-fn steady_tanh(x: f32) -> f32 {
+fn stable_tanh(x: f32) -> f32 {
     return select(tanh(clamp(x, -15.0, 15.0)), x - x * x * x / 3.0, abs(x) < 0.02);
 }
 

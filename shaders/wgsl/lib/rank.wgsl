@@ -1,4 +1,4 @@
-// An integer that orders as the float with these bits does. Both zeros get the same one.
+// Returns an integer that orders as the float with these bits does. Both zeros get the same one.
 fn rank(bits: u32) -> u32 {
     return select(bits | 0x80000000u, ~bits, bits > 0x80000000u);
 }

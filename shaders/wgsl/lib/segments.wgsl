@@ -1,4 +1,5 @@
-{# A segment is one projection, or the part of it whose weights are in one slab. #}
+{# Defines how a matmul kernel reads the weights and writes the output of each segment. A segment is
+   one projection, or the part of it whose weights are in one slab. #}
 {% from "lib/macros.wgsl" import weight_reader %}
 {% include "lib/math.wgsl" %}
 {% include "lib/formats.wgsl" %}
@@ -7,15 +8,15 @@ const TILE_ROWS = {{ tile_rows }}u;
 
 {% if experts %}
 var<private> expert: u32;
-// Its place in the stack of weights.
-var<private> stacked: u32;
+// The expert's slot in the stack of weights.
+var<private> expert_slot: u32;
 
 fn expert_of(tile: u32) -> u32 {
     return {{ experts.tiles ~ "[tile * (TILE_ROWS + 1u)]" if experts.tiles else "min(" ~ experts.ids ~ "[tile], " ~ (experts.count - 1) ~ "u)" }};
 }
 {% endif %}
 
-// The output's row for row `i` of a tile. It may be past the end.
+// Returns the output's row for row `i` of a tile. It may be past the end.
 fn output_row(tile: u32, i: u32) -> u32 {
     {% if experts and experts.tiles %}
     return {{ experts.tiles }}[tile * (TILE_ROWS + 1u) + 1u + min(i, TILE_ROWS - 1u)];
@@ -30,12 +31,12 @@ fn input_row(row: u32) -> u32 {
 
 {% for segment in segments %}
 {% set s = loop.index0 %}
-{% set first_row = "(stacked - " ~ segment.experts[0] ~ "u) * " ~ segment.row_len ~ "u" if experts else "0u" %}
+{% set first_row = "(expert_slot - " ~ segment.experts[0] ~ "u) * " ~ segment.row_len ~ "u" if experts else "0u" %}
 {% for weight in segment.weights %}
 {{ weight_reader("weights_" ~ s ~ "_" ~ loop.index0, weight, first_row) }}
 {% endfor %}
 
-// It has no branch, so the loads of several calls can be in flight together.
+// Applies the fused expression. It has no branch, so the loads of several calls can be in flight together.
 fn value_{{ s }}(row: u32, column: u32, product_0: f32, product_1: f32) -> f32 {
     let i0 = min(row, {{ rows }} - 1u);
     let i1 = min(column, {{ segment.columns - 1 }}u) + {{ segment.first_column }}u;

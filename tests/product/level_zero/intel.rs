@@ -114,7 +114,7 @@ fn representatives(shaders: &Shaders) -> BTreeMap<String, (Arc<Shader>, bool)> {
     for (tasks, is_hot, choice) in
         [(&TASKS[0], true, 0), (&TASKS[1], false, 0), (&TASKS[1], false, 1)]
     {
-        let plans = tasks.iter().filter_map(|task| shaders.recipe(task, choice).unwrap());
+        let plans = tasks.iter().filter_map(|task| shaders.select(task, choice).unwrap());
         for shader in plans.flat_map(|plan| plan.dispatches).map(|x| x.shader) {
             let reads = |dtype: &&DType| shader.source.contains(&format!("Packed_{dtype} "));
             let formats = Vec::from_iter(DType::WEIGHTS.iter().filter(reads).map(DType::to_string));

@@ -1,0 +1,152 @@
+//! `inspect --kernel`: the source of one GPU kernel of a step.
+//!
+//! Kernels are selected from a description of the GPU, so neither it nor its driver is needed.
+
+use std::collections::BTreeSet;
+
+#[cfg(any(feature = "hip", feature = "cuda"))]
+use strata_backends::cuda_hip::GpuArchitecture;
+#[cfg(feature = "level-zero")]
+use strata_backends::level_zero::IntelGeneration;
+use strata_core::Plan;
+use strata_core::task::{Access, Task};
+use strata_shaders::{Binding, Dialect, Dispatch, Shaders, Target, Verdict};
+
+use crate::failure::{Failure, Result};
+
+#[derive(clap::Args)]
+pub struct KernelArgs {
+    /// Print nothing but the source of this GPU kernel, such as matvec; no GPU is needed
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["tensors", "graph", "plan", "time", "dot", "json"])]
+    pub kernel: Option<String>,
+    /// The language in which to print the kernel
+    #[arg(long, value_enum, default_value = "wgsl", requires = "kernel")]
+    language: Language,
+    /// The GPU to select kernels for: webgpu, alchemist, battlemage, or an architecture such as
+    /// sm_90 or gfx1100 [default: one that suits the language]
+    #[arg(long, value_name = "GPU", requires = "kernel")]
+    target: Option<String>,
+    /// Take the kernel from this launch, as numbered by --plan [default: the first that uses it]
+    #[arg(long, value_name = "N", requires = "kernel")]
+    launch: Option<usize>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Language {
+    Wgsl,
+    Cuda,
+    Hip,
+    Opencl,
+}
+
+impl Language {
+    fn default_target(self) -> &'static str {
+        match self {
+            Self::Wgsl => "webgpu",
+            Self::Cuda => "sm_89",
+            Self::Hip => "gfx1100",
+            Self::Opencl => "battlemage",
+        }
+    }
+}
+
+/// Returns the description of a GPU, and the dialect of C that its native backend compiles.
+fn describe_gpu(name: &str) -> Result<(Target, Option<Dialect>)> {
+    #[cfg(feature = "level-zero")]
+    let intel = |generation: IntelGeneration| (generation.target(), Some(generation.dialect()));
+    #[cfg(any(feature = "hip", feature = "cuda"))]
+    if let Ok(architecture) = GpuArchitecture::parse(name) {
+        return Ok((architecture.target(), Some(architecture.vendor().dialect())));
+    }
+    match name {
+        "webgpu" => Ok((Target::default(), None)),
+        #[cfg(feature = "level-zero")]
+        "alchemist" => Ok(intel(IntelGeneration::Alchemist)),
+        #[cfg(feature = "level-zero")]
+        "battlemage" => Ok(intel(IntelGeneration::Battlemage)),
+        _ => Err(Failure::input(format!(
+            "this build has no kernels for the target {name:?}; targets are webgpu, and with their \
+             backends, sm_75 and later, AMD's such as gfx1100, alchemist and battlemage"
+        ))),
+    }
+}
+
+impl KernelArgs {
+    /// Returns the source of the kernel `name` in a step, under comments that say why it is used.
+    pub fn render(&self, name: &str, step: &Plan) -> Result<String> {
+        let gpu = self.target.as_deref().unwrap_or(self.language.default_target());
+        let (target, native) = describe_gpu(gpu)?;
+        let dialect = match (self.language, native) {
+            (Language::Wgsl, _) => None,
+            (Language::Cuda, Some(Dialect::Cuda))
+            | (Language::Hip, Some(Dialect::Hip))
+            | (Language::Opencl, Some(Dialect::OpenCl { .. })) => native,
+            (language, _) => {
+                let suitable = language.default_target();
+                return Err(Failure::input(format!(
+                    "that --language is not for {gpu}; give a --target such as {suitable}"
+                )));
+            }
+        };
+        if let Some(launch) = self.launch.filter(|&launch| launch >= step.stages.len()) {
+            let count = step.stages.len();
+            return Err(Failure::input(format!(
+                "there is no launch {launch}; the step has {count}"
+            )));
+        }
+
+        let shaders = Shaders::new(target);
+        let mut used = BTreeSet::new();
+        let mut unmet = None;
+        let mut unsupported = None;
+        for (launch, stage) in step.stages.iter().enumerate() {
+            if stage.task.is_transfer() || self.launch.is_some_and(|wanted| wanted != launch) {
+                continue;
+            }
+            // A launch that this GPU cannot run does not hide the kernels of the others.
+            let (plan, verdicts) = match shaders.explain(&stage.task) {
+                Ok(selected) => selected,
+                Err(error) => {
+                    unsupported.get_or_insert(error);
+                    continue;
+                }
+            };
+            if let Some(dispatch) = plan.dispatches.iter().find(|x| x.shader.name == name) {
+                let [x, y, z] = dispatch.grid;
+                let mut text = format!("// {name} for {gpu}, in launch {launch}: {}\n", plan.name);
+                text += &format!("// grid: {x} x {y} x {z} workgroups\n");
+                text.extend(verdicts.iter().map(|verdict| format!("// {verdict}\n")));
+                return Ok(text + &translate(dispatch, &stage.task, dialect)?);
+            }
+            used.extend(plan.dispatches.iter().map(|dispatch| dispatch.shader.name));
+            unmet = unmet.or(verdicts.iter().find_map(|verdict| match *verdict {
+                Verdict::Rejected { kernel, unmet_need } if kernel == name => Some(unmet_need),
+                _ => None,
+            }));
+        }
+        if let Some(error) = unsupported {
+            return Err(error.into());
+        }
+        let scope = self.launch.map_or("this step".into(), |launch| format!("launch {launch}"));
+        let why = unmet.map(|need| format!(", which needs {need}")).unwrap_or_default();
+        let used = Vec::from_iter(used).join(", ");
+        Err(Failure::input(format!(
+            "on {gpu}, {scope} does not use the kernel {name:?}{why}; it uses: {used}"
+        )))
+    }
+}
+
+/// Returns a dispatch's shader as WGSL, or as the C that a native backend would compile.
+fn translate(dispatch: &Dispatch, task: &Task, dialect: Option<Dialect>) -> Result<String> {
+    let Some(dialect) = dialect else { return Ok(format!("{}\n", dispatch.shader.source)) };
+    let is_weight = |binding: &Binding| {
+        let operand = task.operands.get(binding.buffer);
+        binding.buffer == Binding::CODEBOOKS || operand.is_some_and(|x| x.access == Access::Weight)
+    };
+    // Level Zero never overlaps kernels, so it lets no binding be read early.
+    let overlaps = !matches!(dialect, Dialect::OpenCl { .. });
+    let bindings = (0..).zip(&dispatch.bindings);
+    let weights = bindings.filter(|(_, binding)| overlaps && is_weight(binding));
+    let weights: Vec<u32> = weights.map(|(index, _)| index).collect();
+    Ok(strata_shaders::print(&dispatch.shader, &weights, dialect)?.text)
+}

@@ -1,0 +1,182 @@
+//! Attention for one row at a time, in f32.
+//!
+//! A few rows would leave most of the device idle, so their keys are split among several
+//! workgroups, as in flash decoding. A second dispatch then joins the splits.
+
+use serde::Serialize;
+use strata_core::task::OperandId;
+use strata_core::{DType, Error, Keys, Result};
+
+use super::problem::{AttentionProblem, KeysParams};
+use crate::builder::{BufferName, DispatchBuilder, FEW_ROWS, PlanBuilder, linear_grid};
+use crate::target::Target;
+use crate::template::Template;
+
+/// A KV cache with more slots than this counts as large.
+const LARGE_KV_CACHE: usize = 8192;
+
+/// How the work is divided among threads and workgroups.
+#[derive(Clone, Copy, Serialize)]
+struct PerRowTile {
+    /// The number of threads that share one key.
+    team: usize,
+    /// The number of octets, of eight elements each, that a thread has of a head.
+    octets: usize,
+    /// The number of query heads in a workgroup, which share its loads of keys and values.
+    shared_heads: usize,
+    /// The number of workgroups that share the keys of a row.
+    splits: usize,
+    /// The number of threads in a workgroup, which templates get from the dispatch.
+    #[serde(skip)]
+    threads: usize,
+    /// The number of keys that a workgroup takes in one step.
+    #[serde(skip)]
+    block: usize,
+}
+
+impl PerRowTile {
+    fn new(target: &Target, problem: &AttentionProblem) -> Result<Self> {
+        let &AttentionProblem { task, work, rows, heads, kv_heads, head_dim, .. } = problem;
+        let tuning = &target.tuning;
+        let team = target.team_size(head_dim.div_ceil(8));
+        let octets = head_dim.div_ceil(8 * team);
+        let heads_that_fit = |threads: usize| {
+            target.workgroup_bytes.saturating_sub(16 * threads) / (threads * (32 * octets + 8))
+        };
+        let sizes = [1, 2, 4].map(|divisor| (tuning.attention_threads / divisor).max(team));
+        let Some(threads) = sizes.into_iter().find(|&threads| heads_that_fit(threads) > 0) else {
+            let message = format!("heads of {head_dim} are too long for this device");
+            return Err(Error::Unsupported(message));
+        };
+        // Sharing loads among more heads pays once there are many keys to read.
+        let is_large = task.spec(work.k).shape[0] > LARGE_KV_CACHE;
+        let max_heads = ((tuning.attention_heads << usize::from(is_large)) / octets)
+            .clamp(1, heads_that_fit(threads));
+        let shared_heads =
+            (1..=max_heads).rfind(|&n| (heads / kv_heads).is_multiple_of(n)).unwrap_or(1);
+
+        // Any few rows get the same splits, so that a row's bits do not depend on the other rows.
+        let mut splits =
+            (tuning.attention_splits / rows.div_ceil(FEW_ROWS).next_power_of_two()).max(1);
+        let block = 4 * threads / team;
+        if let Some(keys) = max_visible_keys(problem) {
+            splits = splits.min(keys.div_ceil(block) + 1);
+        }
+        // Selected blocks and the two results of a split together take a ninth binding.
+        if work.selected.is_some() && target.max_bindings < 9 {
+            splits = 1;
+        }
+        Ok(Self { team, octets, shared_heads, splits, threads, block })
+    }
+}
+
+/// Returns the most keys that a row can see, if they are consecutive keys of a paged KV cache.
+fn max_visible_keys(&AttentionProblem { task, work, .. }: &AttentionProblem) -> Option<usize> {
+    let (Keys::Paged { page_size }, None) = (work.keys, &work.selected) else { return None };
+    let context = page_size * task.spec(work.table?.pages).row_len();
+    Some(work.settings.window.map_or(context, |window| window.min(context)))
+}
+
+#[derive(Serialize)]
+struct PerRowParams {
+    /// The queries.
+    q: HeadBufferParams,
+    /// The keys.
+    k: HeadBufferParams,
+    /// The values.
+    v: HeadBufferParams,
+    /// Which keys a row sees.
+    #[serde(flatten)]
+    keys: KeysParams,
+    /// The result, or with several splits, each split's sum of values before normalization.
+    output: BufferName,
+    /// With several splits, each split's highest score and its sum of weights.
+    split_weights: Option<BufferName>,
+    /// How the work is divided.
+    #[serde(flatten)]
+    tile: PerRowTile,
+}
+
+/// A buffer of queries, keys or values. It is f32 unless a flag says otherwise.
+#[derive(Serialize)]
+struct HeadBufferParams {
+    /// The buffer, as words.
+    name: BufferName,
+    /// Whether it is f16.
+    half: bool,
+    /// Whether it is int8.
+    int8: bool,
+}
+
+impl Template for PerRowParams {
+    const PATH: &'static str = "attention/attention";
+}
+
+#[derive(Serialize)]
+struct JoinParams {
+    /// Each split's sum of values.
+    split_values: BufferName,
+    /// Each split's highest score and its sum of weights.
+    split_weights: BufferName,
+    /// The result.
+    output: BufferName,
+    /// Which keys a row sees, and so which splits had any.
+    #[serde(flatten)]
+    keys: KeysParams,
+    /// The number of keys that a split takes in one step.
+    block: usize,
+    /// The number of splits.
+    splits: usize,
+}
+
+impl Template for JoinParams {
+    const PATH: &'static str = "attention/attention_join";
+}
+
+pub(super) fn build(builder: &mut PlanBuilder, problem: &AttentionProblem) -> Result<()> {
+    let &AttentionProblem { task, work, rows, heads, head_dim, .. } = problem;
+    let tile = PerRowTile::new(builder.target, problem)?;
+    let PerRowTile { splits, block, .. } = tile;
+    let grid = linear_grid(rows * splits * heads / tile.shared_heads);
+
+    let mut dispatch = DispatchBuilder::new(tile.threads, rows);
+    let mut bind = |label, operand: OperandId| {
+        let half = task.spec(operand).dtype == DType::F16;
+        let int8 = task.spec(operand).dtype == DType::Int8;
+        let element = if head_dim.is_multiple_of(8) && !int8 { "vec4<u32>" } else { "u32" };
+        HeadBufferParams { name: dispatch.read(label, operand, element), half, int8 }
+    };
+    let q = bind("q", work.q);
+    let k = bind("k", work.k);
+    let v = bind("v", work.v);
+    let keys = problem.bind_keys(&mut dispatch, splits == 1);
+    if splits == 1 {
+        builder.name("attention");
+        let output = dispatch.write("output", work.output, "f32");
+        let params = PerRowParams { q, k, v, keys, output, split_weights: None, tile };
+        return builder.dispatch(dispatch, grid, &params);
+    }
+
+    builder.name("split attention");
+    let values = builder.scratch(4 * rows * heads * splits * head_dim);
+    let weights = builder.scratch(8 * rows * heads * splits);
+    let output = dispatch.write("split_values", values, "f32");
+    let split_weights = Some(dispatch.write("split_weights", weights, "vec2<f32>"));
+    builder.dispatch(
+        dispatch,
+        grid,
+        &PerRowParams { q, k, v, keys, output, split_weights, tile },
+    )?;
+
+    let mut join = DispatchBuilder::new(64, rows);
+    let params = JoinParams {
+        split_values: join.read("split_values", values, "f32"),
+        split_weights: join.read("split_weights", weights, "vec2<f32>"),
+        output: join.write("output", work.output, "f32"),
+        keys: problem.bind_keys(&mut join, true),
+        block,
+        splits,
+    };
+    let grid = join.grid_for_threads(rows * heads * head_dim);
+    builder.dispatch(join, grid, &params)
+}

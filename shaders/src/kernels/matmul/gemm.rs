@@ -1,0 +1,117 @@
+//! GEMM on the matrix units, through WGSL's cooperative matrices.
+
+use serde::Serialize;
+use strata_core::Result;
+
+use super::input::{self, PreparedParams};
+use super::problem::MatmulProblem;
+use super::tiles::{self, OutputTile};
+use crate::builder::{DispatchBuilder, PlanBuilder};
+use crate::target::Target;
+use crate::template::Template;
+
+#[derive(Serialize)]
+struct GemmParams {
+    /// The converted input.
+    #[serde(flatten)]
+    input: PreparedParams,
+    /// The words of workgroup memory for a codebook, or 0 to read it from the device's buffer.
+    codebook_words: usize,
+    /// The side of a cooperative matrix.
+    matrix_size: usize,
+    /// The number of subgroups along the tile's rows.
+    teams_m: usize,
+    /// The number of subgroups along its columns.
+    teams_n: usize,
+    /// The number of matrices that a subgroup has along the rows.
+    fragments_m: usize,
+    /// The number of matrices that it has along the columns, in each half of the tile.
+    fragments_n: usize,
+    /// The number of steps that workgroup memory holds: 2 with double buffering, or else 1.
+    stages: usize,
+}
+
+impl Template for GemmParams {
+    const PATH: &'static str = "matmul/gemm";
+}
+
+pub(super) fn build(
+    builder: &mut PlanBuilder,
+    problem: &MatmulProblem,
+    matrix_size: usize,
+) -> Result<()> {
+    let target = builder.target;
+    let tile = GemmTile::new(target, problem, matrix_size);
+    let [teams_m, teams_n] = tile.teams;
+    let codebook_fits = tile.bytes() + 4 * problem.codebook_words() <= target.workgroup_bytes;
+    let mut dispatch = DispatchBuilder::new(teams_m * teams_n * target.subgroup[1], problem.rows);
+    let params = GemmParams {
+        input: input::prepare(builder, problem, &mut dispatch, problem.groups())?,
+        codebook_words: if codebook_fits { problem.codebook_words() } else { 0 },
+        matrix_size,
+        teams_m,
+        teams_n,
+        fragments_m: tile.fragments[0],
+        fragments_n: tile.fragments[1] / 2,
+        stages: tile.stages,
+    };
+    let [rows, weight_rows] = tile.extent();
+    tiles::dispatch(builder, problem, dispatch, OutputTile::of_gemm(rows, weight_rows), &params)
+}
+
+/// The sizes of one workgroup's work. Each array has the rows first, then the columns.
+struct GemmTile {
+    matrix_size: usize,
+    /// The number of subgroups.
+    teams: [usize; 2],
+    /// The number of matrices of each subgroup.
+    fragments: [usize; 2],
+    stages: usize,
+}
+
+impl GemmTile {
+    /// Returns the largest tile that fits the device and still gives it enough workgroups.
+    fn new(target: &Target, problem: &MatmulProblem, matrix_size: usize) -> Self {
+        let tuning = &target.tuning;
+        let mut tile = Self {
+            matrix_size,
+            teams: tuning.gemm_teams,
+            fragments: tuning.gemm_fragments,
+            stages: 1 + usize::from(tuning.gemm_double_buffer),
+        };
+        for axis in [0, 0, 1] {
+            let is_half_empty = axis == 0 && 2 * problem.rows_per_matrix() <= tile.extent()[0];
+            if is_half_empty || problem.tile_count(tile.extent()) < tuning.gemm_tiles {
+                tile.halve(axis);
+            }
+        }
+        if tile.bytes() > target.workgroup_bytes {
+            tile.stages = 1;
+        }
+        if tile.bytes() > target.workgroup_bytes {
+            tile.teams = [2, 2];
+            tile.fragments = [2, 2];
+        }
+        tile
+    }
+
+    /// Halves the tile along an axis, unless it is already at its smallest.
+    fn halve(&mut self, axis: usize) {
+        if self.teams[axis] > 2 {
+            self.teams[axis] /= 2;
+        } else if self.fragments[axis] > 2 {
+            self.fragments[axis] /= 2;
+        }
+    }
+
+    /// Returns the number of rows of the input and of the weights in the tile.
+    fn extent(&self) -> [usize; 2] {
+        [0, 1].map(|axis| self.teams[axis] * self.fragments[axis] * self.matrix_size)
+    }
+
+    /// Returns the workgroup memory that the tile needs, for staged operands and for results.
+    fn bytes(&self) -> usize {
+        let [m, n] = self.extent();
+        self.stages * (m + n) * 80 + self.teams[0] * self.teams[1] * 8 * self.matrix_size.pow(2)
+    }
+}

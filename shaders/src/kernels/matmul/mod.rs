@@ -1,0 +1,205 @@
+//! Matrix products with weights: matvec for a few rows, and GEMM for many.
+//!
+//! A task is one or more projections of the same input, such as Q, K and V. [`select`] lists the
+//! candidates, and picks a kernel for each projection. The projections that get the same kernel and
+//! the same [`InputForm`] make one [`MatmulProblem`], and share its dispatches. The kernel's module
+//! chooses its tile, [`input`] converts the activations for it, and [`tiles`] binds the weights and
+//! the outputs, which is the same for every kernel.
+
+mod gemm;
+mod gemm_plain;
+mod hopper;
+mod input;
+mod matvec;
+mod problem;
+mod tiles;
+
+use strata_core::task::{Access, Project, Projection};
+use strata_core::{DType, Error, Result, Rounding};
+
+use self::problem::{InputForm, MatmulProblem, WeightSegment, is_narrow};
+use super::upload;
+use crate::builder::{FEW_ROWS, PlanBuilder};
+use crate::candidate::{Candidate, need};
+use crate::weights::WeightLayout;
+
+#[derive(Clone, Copy, PartialEq)]
+enum MatmulKernel {
+    Matvec,
+    GemmHopper,
+    Gemm { matrix_size: usize },
+    GemmPlain,
+}
+
+/// Selects the kernel for one projection of a task.
+fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result<MatmulKernel> {
+    let task = builder.task;
+    let target = builder.target;
+    let weight = |projection: &Projection| task.spec(projection.weights[0]);
+    let is_f32 = |projection: &Projection| weight(projection).dtype == DType::F32;
+    let is_quantized = |projection: &Projection| weight(projection).dtype.is_quantized();
+    let rows = task.spec(work.projections[0].output).rows();
+    let tokens = work.experts.map_or(rows, |ids| task.spec(ids).rows());
+
+    // `gemm_hopper` decodes each weight once for 64 rows, where matvec does so for every 8.
+    let suits_hopper = target.warpgroups
+        && work.experts.is_none()
+        && tokens > FEW_ROWS
+        && !work.projections.iter().any(is_f32);
+    // The float matrices that cannot use the matrix units share a dispatch, so they count together.
+    let float_weight_rows: usize = (work.projections.iter())
+        .filter(|x| is_f32(x) || target.matrices.is_none() && !is_quantized(x))
+        .map(|x| weight(x).rows() * x.weights.len())
+        .sum();
+
+    let matrix_units = need("matrix units", target.matrices.is_some());
+    // An f32 matrix may hold values that f16 cannot, and a router needs the precision.
+    let fits_f16 = need("weights that are not f32", !is_f32(own));
+    builder.select([
+        Candidate {
+            name: "matvec",
+            reason: "with few rows the time goes to reading the weights, which it does at full speed",
+            needs: &[
+                need("few rows", tokens <= target.tuning.matvec_rows.max(FEW_ROWS)),
+                need("at most 8 rows where gemm_hopper can run", !suits_hopper),
+            ],
+            kernel: Some(MatmulKernel::Matvec),
+        },
+        Candidate {
+            name: "gemm_hopper",
+            reason: "weights are decoded straight into the registers that the matrix units read",
+            needs: &[
+                need("Hopper's warpgroup instructions", target.warpgroups),
+                matrix_units,
+                fits_f16,
+            ],
+            kernel: Some(MatmulKernel::GemmHopper),
+        },
+        Candidate {
+            name: "gemm",
+            reason: "with many rows the time goes to arithmetic, which matrix units do fastest",
+            needs: &[matrix_units, fits_f16],
+            kernel: target.matrices.map(|matrix_size| MatmulKernel::Gemm { matrix_size }),
+        },
+        Candidate {
+            name: "matvec",
+            reason: "a matrix as narrow as a router's has too few GEMM tiles to fill the device",
+            needs: &[
+                need("float weights", !is_quantized(own)),
+                need("a product without experts", work.experts.is_none()),
+                // Matvec reads the weights again for every few rows, so they must stay in the L2.
+                need("at most 512 rows of weights", float_weight_rows <= 512),
+                need("many rows but few tiles", is_narrow(target, rows, float_weight_rows)),
+            ],
+            kernel: Some(MatmulKernel::Matvec),
+        },
+        Candidate {
+            name: "gemm_plain",
+            reason: "it runs on any device, and a tile of rows shares each decoded weight",
+            needs: &[],
+            kernel: Some(MatmulKernel::GemmPlain),
+        },
+    ])
+}
+
+impl MatmulKernel {
+    /// Returns the form in which this kernel wants the input, for weights of that type.
+    fn input_form(self, weights: DType) -> InputForm {
+        match self {
+            Self::GemmHopper => InputForm::Shuffled,
+            Self::Gemm { .. } => InputForm::Halves,
+            Self::Matvec | Self::GemmPlain if weights.is_quantized() => InputForm::Bytes,
+            Self::Matvec | Self::GemmPlain => InputForm::Floats,
+        }
+    }
+
+    /// Adds the kernel's dispatches, and returns its part of the plan's name.
+    fn build(self, builder: &mut PlanBuilder, problem: &MatmulProblem) -> Result<&'static str> {
+        match self {
+            Self::Matvec => matvec::build(builder, problem).map(|()| "matvec"),
+            Self::GemmHopper => hopper::build(builder, problem).map(|()| "warpgroup gemm"),
+            Self::Gemm { matrix_size } => {
+                gemm::build(builder, problem, matrix_size).map(|()| "gemm")
+            }
+            Self::GemmPlain => gemm_plain::build(builder, problem).map(|()| "tiled"),
+        }
+    }
+}
+
+/// Selects the kernels for a task's projections, and adds their dispatches.
+pub(super) fn build(builder: &mut PlanBuilder, work: &Project) -> Result<()> {
+    let task = builder.task;
+    let mut problems: Vec<(MatmulKernel, MatmulProblem)> = Vec::new();
+    for projection in &work.projections {
+        let kernel = select(builder, work, projection)?;
+        let form = kernel.input_form(task.spec(projection.weights[0]).dtype);
+        let segments = segments(builder, work, projection)?;
+        match problems.iter_mut().find(|(other, problem)| *other == kernel && problem.form == form)
+        {
+            Some((_, problem)) => problem.segments.extend(segments),
+            None => problems.push((kernel, MatmulProblem::new(task, work, form, segments))),
+        }
+    }
+    let mut name = Vec::from_iter(work.experts.map(|_| "expert"));
+    for (kernel, problem) in &problems {
+        name.push(kernel.build(builder, problem)?);
+        name.extend(problem.segments.iter().map(|segment| segment.dtype.name()));
+        if problem.form == InputForm::Bytes {
+            builder.plan.rounding = Rounding::Int8Per16;
+        }
+    }
+    name.dedup();
+    builder.name(name.join(" "));
+    Ok(())
+}
+
+/// Returns one segment for each slab of a projection's weights.
+fn segments<'a>(
+    builder: &mut PlanBuilder,
+    work: &Project,
+    projection: &'a Projection,
+) -> Result<Vec<WeightSegment<'a>>> {
+    let task = builder.task;
+    let operand = &task.operands[projection.weights[0]];
+    let layout = WeightLayout::new(&operand.spec, builder.target)?;
+    let weights = match operand.access {
+        Access::Weight => projection.weights.clone(),
+        _ => vec![repack_computed(builder, &layout, projection.weights[0])?],
+    };
+    let row_len = task.spec(projection.output).row_len();
+    let segments = layout.slabs().enumerate().map(|(slab, rows)| {
+        let (columns, experts) = match work.experts {
+            Some(_) => (0..row_len, rows.start / row_len..rows.end / row_len),
+            None => (rows, 0..1),
+        };
+        WeightSegment {
+            projection,
+            weights: weights.clone(),
+            dtype: operand.spec.dtype,
+            layout: layout.clone(),
+            slab,
+            columns,
+            experts,
+        }
+    });
+    Ok(segments.collect())
+}
+
+/// Adds a dispatch that copies a matrix that the graph computes into the layout of a weight.
+/// Returns the scratch buffer that holds the copy.
+fn repack_computed(
+    builder: &mut PlanBuilder,
+    layout: &WeightLayout,
+    matrix: usize,
+) -> Result<usize> {
+    let spec = builder.task.spec(matrix);
+    if layout.slabs().count() > 1 {
+        let message = format!("a computed matrix of {spec} is too large to bind");
+        return Err(Error::Unsupported(message));
+    }
+    let scratch = builder.scratch(layout.bytes(spec.rows()));
+    let repack =
+        upload::repack(builder.shaders, builder.target, layout, spec.rows(), [matrix, scratch])?;
+    builder.plan.dispatches.push(repack);
+    Ok(scratch)
+}
