@@ -71,3 +71,38 @@ pub mod graph {
     pub use crate::function::Function;
     pub use crate::parity::Parity;
 }
+
+/// The layers that the built-in models are made of, for use with tensors of your own.
+///
+/// A layer is a struct of sizes. Its `forward` method adds it to a [`graph::Builder`], and takes
+/// its weights by name from [`nn::Params`]. Each layer's page lists the names that it reads.
+///
+/// ```
+/// use strata_graph::graph::{Backend, Builder, DType, Function, Tensor, dims, open};
+/// use strata_graph::nn::{Mlp, Module, Params, RmsNorm, StateDict};
+///
+/// let tensors = StateDict::from_iter([
+///     ("norm.weight", Tensor::from_f32(&[2], vec![1.0, 2.0])?),
+///     ("ffn_gate.weight", Tensor::from_f32(&[1, 2], vec![1.0, 0.0])?),
+///     ("ffn_up.weight", Tensor::from_f32(&[1, 2], vec![0.0, 1.0])?),
+///     ("ffn_down.weight", Tensor::from_f32(&[2, 1], vec![1.0, -1.0])?),
+/// ]);
+/// let g = Builder::new();
+/// let w = Params::new(&g, &tensors);
+/// let x = g.input("x", DType::F32, dims!["tokens", 2])?;
+/// let h = RmsNorm::new(2, 1e-6).forward(&g, &w, "norm", x)?;
+/// g.output("y", Mlp::new(2, 1).forward(&g, &w, h)?)?;
+///
+/// let mut function = Function::new(g.finish(), open(Backend::Auto)?)?;
+/// let y = function.run(&[("x", Tensor::from_f32(&[1, 2], vec![3.0, 3.0])?)])?["y"].to_f32();
+/// // The norm gives [1, 2], and silu(1) * 2 is 1.462.
+/// assert!((y[0] - 1.462).abs() < 0.01 && (y[1] + 1.462).abs() < 0.01);
+/// # Ok::<(), strata_graph::Error>(())
+/// ```
+///
+/// Attention and whole decoders also need the inputs that [`nn::decoder::Step`] declares.
+pub mod nn {
+    pub use strata_core::decoder;
+    pub use strata_models::nn::*;
+    pub use strata_models::{Error, Result};
+}

@@ -6,6 +6,8 @@ tools, and the values of quantized blocks from gguf-py. Needs torch, transformer
 sentencepiece and llama.cpp's own gguf-py (on PYTHONPATH), and downloads SmolLM2-135M-Instruct.
 
     make_fixtures.py --converter LLAMA_CPP/convert_hf_to_gguf.py --tools LLAMA_CPP/build/bin
+
+With --only NAME it writes that fixture alone, and asks for --tools only if that fixture needs them.
 """
 
 import argparse
@@ -70,6 +72,8 @@ class Tiny:
     shard_size: str = "1GB"
     pre_tokenizer: str | None = None
     """The pre-tokenizer's name in GGUF, for a model that gets a GGUF twin."""
+    gguf_prompts: bool = True
+    """Whether the twin's token ids are recorded too, which takes llama-tokenize."""
 
 
 def rope(kind: str, theta: float, **settings: float) -> dict[str, Any]:
@@ -324,6 +328,7 @@ def write_tiny(name: str, llama_cpp: LlamaCpp) -> None:
     twin = folder / "model.gguf"
     if tiny.pre_tokenizer:
         llama_cpp.convert(tiny, folder, twin)
+    if tiny.pre_tokenizer and tiny.gguf_prompts:
         texts = [
             {"text": text, "ids": llama_cpp.tokenize(twin, text)} for text in fixture_text.TEXTS
         ]
@@ -406,14 +411,21 @@ def write_smollm2(folder: Path) -> None:
     np.save(folder / "logits.npy", logits(SMOLLM2, ids)[positions])
 
 
+def needs_tools(name: str) -> bool:
+    tiny = MODELS.get(name)
+    return bool(tiny.pre_tokenizer and tiny.gguf_prompts) if tiny else name == "blocks"
+
+
 def main() -> None:
     names = [*MODELS, "qwen3-moe-f8", "blocks", "templates", "smollm2"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--converter", type=Path, required=True, help="convert_hf_to_gguf.py")
-    parser.add_argument("--tools", type=Path, required=True, help="the folder of llama-quantize")
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--tools", type=Path, help="the folder of llama.cpp's programs")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="what to write")
     args = parser.parse_args()
-    llama_cpp = LlamaCpp(args.converter, args.tools)
+    if not args.tools and (needy := [name for name in args.only if needs_tools(name)]):
+        parser.error(f"--tools is required for {', '.join(needy)}")
+    llama_cpp = LlamaCpp(args.converter, args.tools or Path())
     torch.set_grad_enabled(False)
     for name in args.only:
         folder = FIXTURES / name

@@ -7,7 +7,7 @@ use strata_core::decoder::{KvCacheShape, Step, TOKENS};
 use strata_core::{Builder, DType, Tensor, Value, dims};
 
 use crate::error::{Error, Result};
-use crate::families::{self, Family, Forward, Hyperparameters, ollama, stacks};
+use crate::families::{self, BuiltInModel, Forward, Hyperparameters, ollama};
 use crate::formats::folder::{Download, Folder};
 use crate::formats::mapped::WeightFiles;
 use crate::formats::metadata::Metadata;
@@ -20,34 +20,35 @@ use crate::text::chat::{Chat, ChatTemplate};
 use crate::text::generation_config::{GenerationConfig, SamplingDefaults};
 use crate::text::tokenizer::Tokenizer;
 
-/// For graphs that are only built, to see that they can be.
-const ANY_CACHE: KvCacheShape =
+/// The KV cache of the graphs that are only built to check a model, and never run.
+const PLACEHOLDER_KV_CACHE: KvCacheShape =
     KvCacheShape { dtype: DType::F32, page_size: 64, pages: 1, pages_per_sequence: 1 };
 
 /// A language model, checked and ready to be built into a graph. Its weights are mapped, not read.
 pub struct Checkpoint {
-    architecture: Architecture,
+    source: GraphSource,
     pub(crate) weights: Weights,
     /// The weights of the draft head.
     head: Option<Weights>,
     generation: GenerationConfig,
 }
 
-enum Architecture {
-    BuiltIn(Box<dyn Family>),
+/// Where a model's graph comes from: a built-in family, or the text of a model.toml.
+enum GraphSource {
+    BuiltIn(BuiltInModel),
     Written(LanguageGraph),
 }
 
 impl Checkpoint {
-    /// Opens the weights that `settings` names. `progress` hears of any download that this takes.
+    /// Opens the weights that `settings` names. `progress` is called during any download.
     pub fn open(settings: &ModelSettings, mut progress: impl FnMut(Download)) -> Result<Self> {
         let own_template = settings.chat_template.as_deref().map(ChatTemplate::read).transpose()?;
         let mut checkpoint = match (&settings.graph, &settings.weights) {
             (Some(file), _) => {
                 let (graph, weights, generation) =
                     LanguageGraph::open(file, settings, &mut progress)?;
-                let architecture = Architecture::Written(graph);
-                Self { architecture, weights, head: None, generation }
+                let source = GraphSource::Written(graph);
+                Self { source, weights, head: None, generation }
             }
             (None, Some(location)) => match Folder::locate(location, &mut progress)? {
                 (mut folder, Some(file)) => Self::from_gguf(&mut folder, &file)?,
@@ -62,7 +63,7 @@ impl Checkpoint {
             checkpoint.head = Some(checkpoint.read_head(location, &mut progress)?);
             checkpoint.check_head()?;
         } else if let Err(error) = checkpoint.check_head() {
-            families::warn_of_head(&error);
+            families::warn_of_draft_head(&error);
             checkpoint.head = None;
         }
         Ok(checkpoint)
@@ -79,9 +80,9 @@ impl Checkpoint {
     fn from_gguf_contents(mut metadata: Metadata, mut weights: Weights) -> Result<Self> {
         ollama::translate(&mut metadata, &mut weights)?;
         let family = families::from_gguf(&metadata, &weights)?;
-        let head = families::arrange(&*family, &mut weights)?;
+        let head = family.arrange(&mut weights)?;
         let generation = GenerationConfig::from_gguf(&metadata)?;
-        Ok(Self { architecture: Architecture::BuiltIn(family), weights, head, generation })
+        Ok(Self { source: GraphSource::BuiltIn(family), weights, head, generation })
     }
 
     fn from_folder(folder: &mut Folder) -> Result<Self> {
@@ -94,81 +95,81 @@ impl Checkpoint {
         let family = families::from_config(&config)?;
         let generation = GenerationConfig::from_folder(folder, &config)?;
         let mut weights = safetensors::read(folder)?;
-        let head = families::arrange(&*family, &mut weights)?;
+        let head = family.arrange(&mut weights)?;
         weights.refuse_unreadable()?;
         if config.get("tie_word_embeddings")? == Some(true) {
             weights.remove_if_copy("lm_head.weight", "model.embed_tokens.weight");
         }
-        Ok(Self { architecture: Architecture::BuiltIn(family), weights, head, generation })
+        Ok(Self { source: GraphSource::BuiltIn(family), weights, head, generation })
     }
 
+    /// Reads a draft head from files other than the model's.
     fn read_head(&self, location: &Path, progress: &mut dyn FnMut(Download)) -> Result<Weights> {
-        let head = families::head_of(self.family()?, "`draft_weights`")?;
-        let mut weights = match Folder::locate(location, progress)? {
+        let read = || match Folder::locate(location, progress)? {
             (mut folder, None) => {
-                safetensors::read_shards_with(&mut folder, |name| name.contains("mtp."))?
+                safetensors::read_shards_with(&mut folder, |name| name.contains("mtp."))
             }
             (mut folder, Some(file)) if file.ends_with(".safetensors") => {
-                safetensors::read_one(&mut folder, &file)?
+                safetensors::read_one(&mut folder, &file)
             }
-            (mut folder, Some(file)) => gguf::read(&mut folder, &file)?.1,
+            (mut folder, Some(file)) => Ok(gguf::read(&mut folder, &file)?.1),
         };
-        stacks::split_gates_from_ups(&mut weights)?;
-        head.take(&mut weights)?
-            .ok_or_else(|| Error::invalid(location.display(), "holds no MTP head"))
+        let head = self.family()?.read_draft_weights(read)?;
+        head.ok_or_else(|| Error::invalid(location.display(), "holds no MTP head"))
     }
 
-    /// Building the graph is what checks every tensor's name and shape.
+    /// Checks every tensor's name and shape, by building the graph.
     fn check_graph(&self) -> Result<()> {
         let g = Builder::new();
-        self.logits(&g, &Step::declare(&g, ANY_CACHE)?).map(drop)
+        self.logits(&g, &Step::declare(&g, PLACEHOLDER_KV_CACHE)?).map(drop)
     }
 
+    /// Checks the draft head's tensors in the same way, if there is a head.
     fn check_head(&self) -> Result<()> {
-        let Some(width) = self.draft_width() else { return Ok(()) };
+        let Some(hidden_size) = self.draft_hidden_size() else { return Ok(()) };
         let g = Builder::new();
-        let hidden = g.input("hidden", DType::F32, dims![TOKENS, width])?;
-        self.draft(&g, &Step::declare(&g, ANY_CACHE)?, hidden).map(drop)
+        let hidden = g.input("hidden", DType::F32, dims![TOKENS, hidden_size])?;
+        self.draft(&g, &Step::declare(&g, PLACEHOLDER_KV_CACHE)?, hidden).map(drop)
     }
 
-    fn family(&self) -> Result<&dyn Family> {
-        match &self.architecture {
-            Architecture::BuiltIn(family) => Ok(&**family),
-            Architecture::Written(_) => {
+    fn family(&self) -> Result<&BuiltInModel> {
+        match &self.source {
+            GraphSource::BuiltIn(family) => Ok(family),
+            GraphSource::Written(_) => {
                 Err(Error::invalid(&self.weights.place, "a written graph has no MTP head"))
             }
         }
     }
 
-    /// Adds the model to `g`, and gives its logits: `[wanted, vocabulary_rows]`.
+    /// Adds the model to `g`, and returns its logits: `[wanted, vocabulary_rows]`.
     pub fn logits(&self, g: &Builder, step: &Step) -> Result<Value> {
         Ok(self.forward(g, step)?.logits)
     }
 
-    /// As [`Self::logits`], with the hidden rows that [`Self::draft`] goes on from.
+    /// Adds the model to `g`, and returns its logits and the hidden states for [`Self::draft`].
     pub fn forward(&self, g: &Builder, step: &Step) -> Result<Forward> {
-        match &self.architecture {
-            Architecture::BuiltIn(family) => families::build(&**family, &self.weights, g, step),
-            Architecture::Written(graph) => {
+        match &self.source {
+            GraphSource::BuiltIn(family) => family.forward(&self.weights, g, step),
+            GraphSource::Written(graph) => {
                 Ok(Forward { logits: graph.logits(&self.weights, g, step)?, hidden: None })
             }
         }
     }
 
-    /// The length of a hidden row, if there is a draft head.
-    pub fn draft_width(&self) -> Option<usize> {
-        self.head.as_ref().and(self.family().ok()?.draft_head()).map(|head| head.width())
+    /// Returns the length of a token's hidden state for [`Self::draft`], if there is a draft head.
+    pub fn draft_hidden_size(&self) -> Option<usize> {
+        self.head.as_ref().and(self.family().ok()?.draft_hidden_size())
     }
 
-    /// Adds the draft head to `g`, with a layer of the cache of its own. After the model and
+    /// Adds the draft head to `g`, with its own layer of the KV cache. After the model and
     /// [`Builder::new_part`], it shares the model's embedding and output weights.
     ///
-    /// A row at position p takes the hidden row of p, from the model or from the head, and the
-    /// token at p + 1. It gives logits for the token at p + 2, and a hidden row for p + 1.
+    /// A row at position p takes the hidden state of p, from the model or from the head, and the
+    /// token at p + 1. It gives logits for the token at p + 2, and a hidden state for p + 1.
     pub fn draft(&self, g: &Builder, step: &Step, hidden: Value) -> Result<Forward> {
         let advice = "the model has no MTP head; give one with `--draft-weights`";
         let head = self.head.as_ref().ok_or_else(|| Error::invalid(&self.weights.place, advice))?;
-        families::build_draft(self.family()?, [&self.weights, head], g, step, hidden)
+        self.family()?.draft([&self.weights, head], g, step, hidden)
     }
 
     /// Returns the input that the host computes for each step, if the model has one.
@@ -183,57 +184,58 @@ impl Checkpoint {
         files
     }
 
-    /// The model's architecture and sizes.
+    /// Returns the model's architecture and sizes.
     pub fn hyperparameters(&self) -> &Hyperparameters {
-        match &self.architecture {
-            Architecture::BuiltIn(family) => family.hyperparameters(),
-            Architecture::Written(graph) => &graph.hyperparameters,
+        match &self.source {
+            GraphSource::BuiltIn(family) => &family.hyperparameters,
+            GraphSource::Written(graph) => &graph.hyperparameters,
         }
     }
 
-    /// How many of the logits stand for tokens. The rest are padding, and must not be sampled.
+    /// Returns how many logits stand for tokens. The rest are padding, and must not be sampled.
     pub fn vocabulary(&self) -> usize {
         let rows = self.hyperparameters().vocabulary_rows;
         self.tokenizer().map_or(rows, |tokenizer| tokenizer.vocab_size().min(rows))
     }
 
-    /// The weights, under the names that the files give them. Experts have their names in GGUF.
+    /// Returns the weights under the names that the files give them, except that experts always
+    /// have their GGUF names.
     /// The host table and the draft head are not among them.
     pub fn tensors(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         self.weights.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }
 
-    /// `None` for a model that only takes token ids.
+    /// Returns the tokenizer, or `None` for a model that only takes token ids.
     pub fn tokenizer(&self) -> Option<&Tokenizer> {
         self.generation.tokenizer.as_ref()
     }
 
-    /// `None` for a model that only takes raw prompts.
+    /// Returns the chat template, or `None` for a model that only takes raw prompts.
     pub fn chat_template(&self) -> Option<&ChatTemplate> {
         self.generation.template.as_ref()
     }
 
-    /// The tokens that end a reply, in order of id.
+    /// Returns the tokens that end a reply, in order of id.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.generation.stop_tokens
     }
 
-    /// How the model's makers would have it sampled.
+    /// Returns the sampling settings that the model's makers recommend.
     pub fn sampling(&self) -> SamplingDefaults {
         self.generation.sampling
     }
 
-    /// The ids of a raw prompt. See [`Tokenizer::encode`].
+    /// Returns the token ids of a raw prompt. See [`Tokenizer::encode`].
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.require_tokenizer()?.encode(text)
     }
 
-    /// The ids of a document. See [`Tokenizer::encode_plain`].
+    /// Returns the token ids of a document. See [`Tokenizer::encode_plain`].
     pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
         self.require_tokenizer()?.encode_plain(text)
     }
 
-    /// The ids of a conversation. See [`ChatTemplate::encode`].
+    /// Returns the token ids of a conversation. See [`ChatTemplate::encode`].
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
         let tokenizer = self.require_tokenizer()?;
         let advice = "the model has no chat template; give it one, or use a raw prompt";

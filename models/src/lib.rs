@@ -23,6 +23,7 @@ mod error;
 mod families;
 mod formats;
 mod host_input;
+pub mod nn;
 mod text;
 
 pub use checkpoint::Checkpoint;

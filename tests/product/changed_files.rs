@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use strata_engine::{Error, ErrorKind};
 use strata_graph::graph::{Function, Tensor};
 
-use crate::scheduler::{answer, card, request, scheduler};
+use crate::scheduler::{answer, request, scheduler, simulated_gpu};
 use crate::support::*;
 
 fn for_writing(path: &Path) -> File {
@@ -65,11 +65,11 @@ fn a_file_that_is_replaced_by_renaming_keeps_its_answers() {
 }
 
 #[test]
-fn a_card_that_holds_the_whole_model_needs_its_file_only_to_load() {
+fn a_gpu_that_holds_the_whole_model_needs_its_file_only_to_load() {
     let copy = copy_of("qwen3");
     let model = copy.path().to_str().unwrap();
-    let mut loaded = scheduler(model, &card(), |_| {});
-    let mut unloaded = engine(model, &card(), |_| {});
+    let mut loaded = scheduler(model, &simulated_gpu(), |_| {});
+    let mut unloaded = engine(model, &simulated_gpu(), |_| {});
     let path = copy.path().join("model.safetensors");
     for_writing(&path).set_modified(SystemTime::UNIX_EPOCH).unwrap();
     assert_eq!(answer(&mut loaded, request(&[1, 2], 3)).tokens.len(), 3);

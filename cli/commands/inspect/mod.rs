@@ -168,7 +168,7 @@ fn summary(model: &Checkpoint, engine: &Engine, plan: &Plan) -> Map<String, Valu
     let parameters: usize = model.tensors().map(|(_, tensor)| tensor.spec().elements()).sum();
     let entries = [
         ("architecture", json!(summary.architecture)),
-        ("layers", json!(summary.layers)),
+        ("layers", json!(summary.num_layers)),
         ("parameters", json!(parameters)),
         ("weights", json!(types.join(", "))),
         ("vocabulary", json!(model.vocabulary())),

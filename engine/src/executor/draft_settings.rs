@@ -27,7 +27,7 @@ impl DraftSettings {
     pub fn new(model: &Checkpoint, config: &Config, is_recurrent: bool) -> Result<Self> {
         let source = config.draft.unwrap_or(Draft::None);
         let mtp_hidden_size =
-            model.draft_width().filter(|_| matches!(source, Draft::Mtp | Draft::Auto));
+            model.draft_hidden_size().filter(|_| matches!(source, Draft::Mtp | Draft::Auto));
         let usual = if is_recurrent { USUAL_RECURRENT_LENGTH } else { MAX_VERIFY_ROWS - 1 };
         let length = config.draft_length.unwrap_or(usual);
         let problem = if source == Draft::Mtp && mtp_hidden_size.is_none() {

@@ -1,100 +1,96 @@
-//! gpt-oss (arXiv:2508.10925): Llama's block with a window on every other layer, a learned sink in
+//! gpt-oss (arXiv:2508.10925): Llama's blocks with a window on every other layer, a learned sink in
 //! each head's softmax, biases everywhere, and experts with a clamped SwiGLU.
-
-use std::sync::Arc;
 
 use serde_json::json;
 use strata_core::{Binary, Builder, DType, Unary, Value};
 
-use super::experts::{EXPERT_KEYS, Experts};
-use super::llama::{Llama, MAX_CONTEXT, Mlp, windows};
-use super::stacks::{DOWN, GATE, Layer, ROUTER, UP};
+use super::common::expert_stacks::{DOWN, ExpertTensors, GATE, ROUTER, UP};
+use super::common::limits::MAX_CONTEXT;
+use super::common::{CausalLm, Family, ModelConfig, gguf_key, json_key};
 use crate::error::Result;
-use crate::formats::metadata::Metadata;
-use crate::formats::weights::Weights;
+use crate::nn::{DecoderLayer, GatedActivation};
 
-const ALPHA: f64 = 1.702;
-const LIMIT: f64 = 7.0;
-/// The GGUF key for the layers that have a window: a period, or a flag for each layer.
-const PATTERN: &str = "attention.sliding_window_pattern";
-
-pub(super) fn from_config(config: &Metadata) -> Result<Llama> {
+pub(super) fn build(config: &mut ModelConfig) -> Result<Box<dyn Family>> {
     let yarn = json!({
         "rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096,
         "truncate": false,
     });
-    let config = &config.with_defaults(json!({
+    config.set_json_defaults(json!({
         "head_dim": 64, "rms_norm_eps": 1e-5, "attention_bias": true, "sliding_window": 128,
         "rope_theta": 150_000, "rope_parameters": yarn,
     }));
-    let mut model = Llama::from_config("gpt_oss", config)?;
-    model.windows = windows(config, model.hyperparameters.layers, Some(0))?;
-    if config.get::<Vec<&str>>("layer_types")?.is_none() {
-        model.windows = alternating(model.windows[0], model.hyperparameters.layers);
-    }
-    let alpha = config.positive("swiglu_alpha")?.unwrap_or(ALPHA);
-    let limit = config.positive("swiglu_limit")?.unwrap_or(LIMIT);
-    let experts = Experts::from_config(config, "intermediate_size", arrange)?;
-    Ok(completed(model, experts, alpha as f32, limit as f32))
-}
-
-pub(super) fn from_gguf(keys: &Metadata, weights: &Weights) -> Result<Llama> {
-    let window_key = "attention.sliding_window";
-    let others = keys.without(EXPERT_KEYS).without(&[window_key, PATTERN]);
     // The published files are older than this key.
-    let others = others.with_defaults(json!({"rope.scaling.yarn_truncate": false}));
-    let mut model = Llama::from_gguf("gpt-oss", &others, weights)?;
-    model.windows = alternating(
-        Some(keys.require_size(window_key, MAX_CONTEXT)?),
-        model.hyperparameters.layers,
-    );
-    let windowed = Vec::from_iter(model.windows.iter().map(Option::is_some));
-    let as_numbers = Vec::from_iter(windowed.iter().copied().map(u8::from));
-    let alternates = [json!(2), json!(windowed), json!(as_numbers)];
-    if keys.values.get(PATTERN).is_some_and(|pattern| !alternates.contains(pattern)) {
-        return Err(keys.unsupported(PATTERN, &["2"]));
+    config.set_gguf_defaults(json!({"rope.scaling.yarn_truncate": false}));
+
+    let norm = config.rms_norm()?;
+    let mut attention = config.attention(config.rope()?)?;
+    attention.sinks = true;
+    let alpha = config.positive(json_key("swiglu_alpha"))?.unwrap_or(1.702);
+    let limit = config.positive(json_key("swiglu_limit"))?.unwrap_or(7.0);
+    let mut experts = config.experts("intermediate_size")?;
+    experts.bias = true;
+    experts.activation =
+        GatedActivation::new(move |g, gate, up| clamped_swiglu(g, gate, up, alpha, limit));
+
+    let layer = |window| DecoderLayer {
+        mlp_norm_name: if config.is_gguf() { "post_attention_norm" } else { "ffn_norm" },
+        ..DecoderLayer::new(norm, attention.with_window(window), experts.clone())
+    };
+    let decoder = config.decoder(windows(config)?.into_iter().map(layer))?;
+    Ok(Box::new(CausalLm::new(decoder).with_experts(experts, stack_experts)))
+}
+
+/// Returns each layer's window. Unless `layer_types` says otherwise, the even layers have one.
+fn windows(config: &ModelConfig) -> Result<Vec<Option<usize>>> {
+    if config.layer_types()?.is_some() {
+        return config.sliding_windows(0);
     }
-    model.mlp_norm = "post_attention_norm";
-    Ok(completed(model, Experts::from_gguf(keys)?, ALPHA as f32, LIMIT as f32))
+    let window = match config.is_gguf() {
+        true => Some(config.require_size(gguf_key("attention.sliding_window"), MAX_CONTEXT)?),
+        false => config.sliding_window()?,
+    };
+    let windows = Vec::from_iter([window, None].into_iter().cycle().take(config.num_layers));
+
+    // A GGUF may restate the pattern, as a period or as a flag for each layer.
+    let pattern = gguf_key("attention.sliding_window_pattern");
+    let flags = Vec::from_iter(windows.iter().map(Option::is_some));
+    let numbers = Vec::from_iter(flags.iter().copied().map(u8::from));
+    match config.get(pattern)? {
+        Some(stated) if ![json!(2), json!(flags), json!(numbers)].contains(&stated) => {
+            Err(config.unsupported(pattern, &["2"]))
+        }
+        _ => Ok(windows),
+    }
 }
 
-fn alternating(window: Option<usize>, layers: usize) -> Vec<Option<usize>> {
-    [window, None].into_iter().cycle().take(layers).collect()
-}
-
-fn completed(mut model: Llama, mut experts: Experts, alpha: f32, limit: f32) -> Llama {
-    experts.biased = true;
-    experts.activation = Arc::new(move |g, gate, up| clamped_swiglu(g, gate, up, alpha, limit));
-    model.mlp = Mlp::Experts(experts);
-    model.sinks = true;
-    model
-}
-
-/// `gate * sigmoid(alpha * gate) * (up + 1)`, written so that each product is read only once and
-/// all of it fuses into their kernel.
+/// Returns `gate * sigmoid(alpha * gate) * (up + 1)`, written so that each product is read only once
+/// and all of it fuses into their kernel.
 fn clamped_swiglu(g: &Builder, gate: Value, up: Value, alpha: f32, limit: f32) -> Result<Value> {
     let with = |op, x, constant| g.binary(op, x, g.scalar(constant));
     let gate = with(Binary::Minimum, gate, limit)?;
     let up = with(Binary::Maximum, with(Binary::Minimum, up, limit)?, -limit)?;
-    let opened = g.unary(Unary::Silu, with(Binary::Mul, gate, alpha)?)?;
-    Ok(g.mul(with(Binary::Mul, opened, alpha.recip())?, with(Binary::Add, up, 1.0)?)?)
+    let activated = g.unary(Unary::Silu, with(Binary::Mul, gate, alpha)?)?;
+    Ok(g.mul(with(Binary::Mul, activated, alpha.recip())?, with(Binary::Add, up, 1.0)?)?)
 }
 
-/// In safetensors the outputs of the gate and up projections alternate within one tensor.
-fn arrange(layer: &mut Layer) -> Result<()> {
-    let Layer { experts, inner, width, .. } = *layer;
+/// Finds one layer's experts in safetensors, where the outputs of the gate and up projections
+/// alternate within one tensor.
+fn stack_experts(layer: &mut ExpertTensors) -> Result<()> {
+    let ExpertTensors { num_experts, intermediate_size, hidden_size, .. } = *layer;
     let split = if layer.weights.packed.is_empty() { split_floats } else { split_mxfp4 };
-    split(layer, "mlp.experts.gate_up_proj", &[GATE, UP], [inner, width])?;
-    split(layer, "mlp.experts.down_proj", &[DOWN], [width, inner])?;
+    split(layer, "mlp.experts.gate_up_proj", &[GATE, UP], [intermediate_size, hidden_size])?;
+    split(layer, "mlp.experts.down_proj", &[DOWN], [hidden_size, intermediate_size])?;
 
-    let biases = layer.take("mlp.experts.gate_up_proj_bias", &[experts, 2 * inner])?.to_f32();
+    let biases = layer
+        .take("mlp.experts.gate_up_proj_bias", &[num_experts, 2 * intermediate_size])?
+        .to_f32();
     for (first, name) in ["ffn_gate_exps.bias", "ffn_up_exps.bias"].into_iter().enumerate() {
         let own: Vec<u8> =
             biases.iter().skip(first).step_by(2).flat_map(|x| x.to_le_bytes()).collect();
         let fill = move |expert: usize, _, out: &mut [u8]| {
             out.copy_from_slice(&own[expert * out.len()..][..out.len()]);
         };
-        layer.add(name, DType::F32, &[experts, inner], fill, || {})?;
+        layer.add_converted(name, DType::F32, &[num_experts, intermediate_size], fill, || {})?;
     }
     layer.rename("mlp.experts.down_proj_bias", "ffn_down_exps.bias")?;
     layer.rename("mlp.router.weight", ROUTER)?;
@@ -102,60 +98,71 @@ fn arrange(layer: &mut Layer) -> Result<()> {
     layer.rename("self_attn.sinks", "self_attn.sinks.weight")
 }
 
-/// Floats are saved transposed: `[experts, inputs, outputs]`.
+/// Deals the outputs of the float tensor `from` in turn to the stacks `to`. It is saved transposed:
+/// `[experts, inputs, outputs]`.
 fn split_floats(
-    layer: &mut Layer,
+    layer: &mut ExpertTensors,
     from: &str,
     to: &[&str],
-    [rows, depth]: [usize; 2],
+    [rows, columns]: [usize; 2],
 ) -> Result<()> {
     let ways = to.len();
-    let all = layer.take(from, &[layer.experts, depth, ways * rows])?;
+    let all = layer.take(from, &[layer.num_experts, columns, ways * rows])?;
     let size = all.dtype().block_bytes();
     for (way, name) in to.iter().enumerate() {
         let source = all.clone();
         let fill = move |expert: usize, row: usize, out: &mut [u8]| {
-            let first = (expert * depth * rows + row) * ways + way;
+            let first = (expert * columns * rows + row) * ways + way;
             let column = source.bytes()[first * size..].chunks(ways * rows * size);
             out.chunks_mut(size)
                 .zip(column)
                 .for_each(|(to, from)| to.copy_from_slice(&from[..size]));
         };
         let source = all.clone();
-        layer.add(name, all.dtype(), &[layer.experts, rows, depth], fill, move || {
-            source.release()
-        })?;
+        layer.add_converted(
+            name,
+            all.dtype(),
+            &[layer.num_experts, rows, columns],
+            fill,
+            move || source.release(),
+        )?;
     }
     Ok(())
 }
 
-/// MXFP4 is saved with its scales apart, and with neighbouring weights in the same byte.
+/// Deals the outputs of the MXFP4 tensor `from` in turn to the stacks `to`. It is saved with its
+/// scales apart, and with neighbouring weights in the same byte.
 fn split_mxfp4(
-    layer: &mut Layer,
+    layer: &mut ExpertTensors,
     from: &str,
     to: &[&str],
-    [rows, depth]: [usize; 2],
+    [rows, columns]: [usize; 2],
 ) -> Result<()> {
-    let (experts, ways, groups) = (layer.experts, to.len(), depth / 32);
+    let experts = layer.num_experts;
+    let ways = to.len();
+    let groups = columns / 32;
     let blocks =
         layer.take_packed(&format!("{from}_blocks"), &[experts, ways * rows, groups, 16])?;
     let scales = layer.take_packed(&format!("{from}_scales"), &[experts, ways * rows, groups])?;
     for (way, name) in to.iter().enumerate() {
         let source = blocks.clone();
         let release = move || source.file.release(source.range.clone());
-        let (blocks, scales) = (blocks.clone(), scales.clone());
+        let blocks = blocks.clone();
+        let scales = scales.clone();
         let fill = move |expert: usize, row: usize, out: &mut [u8]| {
-            let (codes, exponents) = (blocks.bytes().as_chunks().0, scales.bytes());
+            let codes = blocks.bytes().as_chunks().0;
+            let exponents = scales.bytes();
             let first = ((expert * rows + row) * ways + way) * groups;
             for (at, out) in (first..).zip(out.as_chunks_mut().0) {
                 *out = ggml_block(exponents[at], &codes[at]);
             }
         };
-        layer.add(name, DType::MXFP4, &[experts, rows, depth], fill, release)?;
+        layer.add_converted(name, DType::MXFP4, &[experts, rows, columns], fill, release)?;
     }
     Ok(())
 }
 
+/// Repacks one MXFP4 block as GGUF has it, where weights i and i + 16 share a byte.
 fn ggml_block(exponent: u8, codes: &[u8; 16]) -> [u8; 17] {
     let mut block = [exponent; 17];
     for (i, (first, second)) in codes[..8].iter().zip(&codes[8..]).enumerate() {

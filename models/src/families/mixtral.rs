@@ -2,29 +2,24 @@
 
 use serde_json::json;
 
-use super::experts::{EXPERT_KEYS, Experts};
-use super::llama::{Llama, Mlp, windows};
-use super::stacks::{Layer, ROUTER};
+use super::common::expert_stacks::{ExpertTensors, ROUTER};
+use super::common::{CausalLm, Family, ModelConfig};
 use crate::error::Result;
-use crate::formats::metadata::Metadata;
-use crate::formats::weights::Weights;
+use crate::nn::DecoderLayer;
 
-pub(super) fn from_config(config: &Metadata) -> Result<Llama> {
-    let defaults = json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": null});
-    let config = &config.with_defaults(defaults);
-    let mut model = Llama::from_config("mixtral", config)?;
-    model.windows = windows(config, model.hyperparameters.layers, Some(0))?;
-    model.mlp = Mlp::Experts(Experts::from_config(config, "intermediate_size", arrange)?);
-    Ok(model)
+pub(super) fn build(config: &mut ModelConfig) -> Result<Box<dyn Family>> {
+    config.set_json_defaults(json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6}));
+    let norm = config.rms_norm()?;
+    let attention = config.attention(config.permuted_rope()?)?;
+    let experts = config.experts("intermediate_size")?;
+
+    let layer = |window| DecoderLayer::new(norm, attention.with_window(window), experts.clone());
+    let decoder = config.decoder(config.sliding_windows(0)?.into_iter().map(layer))?;
+    Ok(Box::new(CausalLm::new(decoder).with_experts(experts, stack_experts)))
 }
 
-pub(super) fn from_gguf(keys: &Metadata, weights: &Weights) -> Result<Llama> {
-    let mut model = Llama::from_gguf("llama", &keys.without(EXPERT_KEYS), weights)?;
-    model.mlp = Mlp::Experts(Experts::from_gguf(keys)?);
-    Ok(model)
-}
-
-fn arrange(layer: &mut Layer) -> Result<()> {
+/// Stacks one layer's experts from safetensors, where each has three tensors of its own.
+fn stack_experts(layer: &mut ExpertTensors) -> Result<()> {
     layer.stack_each("block_sparse_moe.experts", ["w1", "w3", "w2"])?;
     layer.rename("block_sparse_moe.gate.weight", ROUTER)
 }

@@ -1,128 +1,94 @@
-//! Model families: each reads its settings, and builds the graph from token ids to logits.
+//! The built-in model families, and the registry that finds the one for a file.
+//!
+//! A family is one file with a function `build`. It reads a [`ModelConfig`], which hides whether
+//! the settings come from config.json or from a GGUF, and composes the layers of [`crate::nn`].
+//! `llama.rs` is the one to read first, and docs/adding-a-family.md explains how to add one.
+//!
+//! [`from_config`] and [`from_gguf`] look a file up in [`REGISTRY`] and call its `build`. The
+//! [`BuiltInModel`] that they return arranges the file's tensors, and then builds the graph.
 
-mod experts;
+mod common;
 mod flash_next;
-mod gguf_keys;
 mod gpt_oss;
 mod granite;
-mod hybrid;
 mod llama;
+mod mistral;
 mod mixtral;
-pub(crate) mod ollama;
-mod params;
+mod qwen2;
+mod qwen3;
 mod qwen35;
 mod qwen3_moe;
-mod rope;
-pub(crate) mod stacks;
-
-use std::sync::Arc;
-
-use strata_core::decoder::Step;
-use strata_core::{Builder, Value};
 
 use crate::error::{Error, Result};
 use crate::formats::metadata::Metadata;
-use crate::formats::weights::{WeightFormat, Weights};
-use crate::host_input::HostInput;
-use flash_next::FlashNext;
-use llama::Llama;
-use params::{Names, Params};
-use qwen35::Qwen35;
+use crate::formats::weights::Weights;
+use common::{Family, ModelConfig};
 
-/// What the engine and its user need to know of a model.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Hyperparameters {
-    /// As the model's files name it, such as `llama` or `qwen3`.
-    pub architecture: String,
-    /// The number of transformer blocks.
-    pub layers: usize,
-    /// The rows of the embedding and of the output head, and so the length of a row of logits.
-    pub vocabulary_rows: usize,
-    /// The longest sequence that the model was made for.
-    pub trained_context: usize,
-}
+pub(crate) use common::{BuiltInModel, ollama, warn_of_draft_head};
+pub use common::{Forward, Hyperparameters};
 
-/// What a model, or its draft head, computes in a step.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Forward {
-    /// `[wanted, vocabulary_rows]`.
-    pub logits: Value,
-    /// `[tokens, draft_width]`: what a draft head goes on from, in the families that have one.
-    pub hidden: Option<Value>,
-}
-
-pub(crate) trait Family: Send + Sync {
-    fn hyperparameters(&self) -> &Hyperparameters;
-
-    /// For each of GGUF's names for a tensor, that in safetensors.
-    fn names(&self) -> &'static Names;
-
-    /// Brings tensors from safetensors into the arrangement that the graph reads.
-    fn arrange(&self, weights: &mut Weights) -> Result<()>;
-
-    fn forward(&self, g: &Builder, w: &Params, step: &Step) -> Result<Forward>;
-
-    /// Takes out of the weights what is looked up on the host.
-    fn take_table(&self, _weights: &mut Weights) -> Result<Option<Box<dyn HostInput>>> {
-        Ok(None)
-    }
-
-    fn draft_head(&self) -> Option<&dyn DraftHead> {
-        None
-    }
-}
-
-/// Multi-token prediction: one more block, which guesses the token after next.
-pub(crate) trait DraftHead {
-    /// The length of a hidden row.
-    fn width(&self) -> usize;
-
-    /// Takes the head's tensors out of a model's, or out of a file that has little else.
-    fn take(&self, weights: &mut Weights) -> Result<Option<Weights>>;
-
-    /// `shared` are the model's weights, for the embedding and the output.
-    fn draft(
-        &self,
-        g: &Builder,
-        shared: &Params,
-        own: &Params,
-        step: &Step,
-        hidden: Value,
-    ) -> Result<Forward>;
-}
-
-/// The values of `model_type` in config.json.
-const MODEL_TYPES: &[&str] = &[
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "granitemoe",
-    "gpt_oss",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "qwen4_exp",
-];
-/// The values of `general.architecture` in GGUF, where Mistral and Mixtral are a `llama`.
-const ARCHITECTURES: &[&str] = &[
-    "llama",
-    "qwen2",
-    "qwen3",
-    "qwen3moe",
-    "granitemoe",
-    "gpt-oss",
-    "qwen35",
-    "qwen35moe",
-    "qwen4exp",
+/// Every built-in family: its `model_type`s in config.json, its `general.architecture`s in GGUF,
+/// and its constructor.
+const REGISTRY: &[Registration] = &[
+    Registration(&["llama"], &["llama"], llama::build),
+    // A GGUF calls these two `llama`.
+    Registration(&["mistral"], &[], mistral::build),
+    Registration(&["mixtral"], &[], mixtral::build),
+    Registration(&["qwen2"], &["qwen2"], qwen2::build),
+    Registration(&["qwen3"], &["qwen3"], qwen3::build),
+    Registration(&["qwen3_moe"], &["qwen3moe"], qwen3_moe::build),
+    Registration(&["granitemoe"], &["granitemoe"], granite::build),
+    Registration(&["gpt_oss"], &["gpt-oss"], gpt_oss::build),
+    Registration(&["qwen3_5", "qwen3_5_moe"], &["qwen35", "qwen35moe"], qwen35::build),
+    Registration(&["qwen4_exp"], &["qwen4exp"], flash_next::build),
 ];
 
-/// The settings of the language model, which the hybrids' releases keep beside those for images.
+/// One row of [`REGISTRY`].
+struct Registration(&'static [&'static str], &'static [&'static str], Constructor);
+
+type Constructor = fn(&mut ModelConfig) -> Result<Box<dyn Family>>;
+
+/// Returns the model that a config.json describes. `config` is the result of [`text_settings`].
+pub(crate) fn from_config(config: &Metadata) -> Result<BuiltInModel> {
+    let model_type: &str = config.require("model_type")?;
+    if let Some(quantization) = config.nested("quantization_config")?
+        && (model_type, quantization.get("quant_method")?) != ("gpt_oss", Some("mxfp4"))
+    {
+        let known = ["float safetensors", "gpt-oss in MXFP4", "GGUF"];
+        return Err(config.unsupported("quantization_config", &known));
+    }
+    // The language model of a multimodal release, when saved alone, has this suffix.
+    let Some(build) = by_model_type(model_type.strip_suffix("_text").unwrap_or(model_type)) else {
+        let known = REGISTRY.iter().flat_map(|Registration(model_types, ..)| *model_types);
+        return Err(config.unsupported("model_type", &Vec::from_iter(known.copied())));
+    };
+    construct(build, ModelConfig::from_json(model_type, config)?)
+}
+
+/// Returns the model that a GGUF describes.
+pub(crate) fn from_gguf(file: &Metadata, weights: &Weights) -> Result<BuiltInModel> {
+    let name = file.require("general.architecture")?;
+    let keys = common::gguf_keys::settings(file, name, weights)?;
+    let architecture = if name == ollama::GPT_OSS { "gpt-oss" } else { name };
+    let build = match architecture {
+        "llama" if keys.get("expert_count")?.unwrap_or(0_usize) > 0 => by_model_type("mixtral"),
+        _ => by_architecture(architecture),
+    };
+    let Some(build) = build else {
+        let known = REGISTRY.iter().flat_map(|Registration(_, architectures, _)| *architectures);
+        let known = Vec::from_iter(known.copied());
+        if ollama::OTHER_ARCHITECTURES.contains(&name) {
+            let what = format!("Ollama's own architecture `{name}`");
+            return Err(Error::unsupported(&file.place, what, &known));
+        }
+        return Err(file.unsupported("general.architecture", &known));
+    };
+    construct(build, ModelConfig::from_gguf(architecture, keys, weights)?)
+}
+
+/// Returns the language model's settings, which multimodal releases keep under `text_config`.
 pub(crate) fn text_settings(config: Metadata) -> Result<Metadata> {
-    let is_known = config.get("model_type")?.is_some_and(|name: &str| MODEL_TYPES.contains(&name));
+    let is_known = config.get("model_type")?.and_then(by_model_type).is_some();
     let Some(mut text) = config.nested("text_config")?.filter(|_| is_known) else {
         return Ok(config);
     };
@@ -133,98 +99,26 @@ pub(crate) fn text_settings(config: Metadata) -> Result<Metadata> {
     Ok(text)
 }
 
-pub(crate) fn from_config(config: &Metadata) -> Result<Box<dyn Family>> {
-    let name = config.require("model_type")?;
-    if let Some(quantization) = config.nested("quantization_config")?
-        && (name, quantization.get("quant_method")?) != ("gpt_oss", Some("mxfp4"))
-    {
-        let known = ["float safetensors", "gpt-oss in MXFP4", "GGUF"];
-        return Err(config.unsupported("quantization_config", &known));
-    }
-    Ok(Box::new(match name {
-        "llama" | "mistral" | "qwen2" | "qwen3" => Llama::from_config(name, config)?,
-        "mixtral" => mixtral::from_config(config)?,
-        "qwen3_moe" => qwen3_moe::from_config(config)?,
-        "granitemoe" => granite::from_config(config)?,
-        "gpt_oss" => gpt_oss::from_config(config)?,
-        "qwen3_5" | "qwen3_5_text" => return Ok(Box::new(Qwen35::from_config(config, false)?)),
-        "qwen3_5_moe" | "qwen3_5_moe_text" => {
-            return Ok(Box::new(Qwen35::from_config(config, true)?));
-        }
-        "qwen4_exp" | "qwen4_exp_text" => return Ok(Box::new(FlashNext::from_config(config)?)),
-        _ => return Err(config.unsupported("model_type", MODEL_TYPES)),
-    }))
+fn by_model_type(name: &str) -> Option<Constructor> {
+    REGISTRY
+        .iter()
+        .find_map(|&Registration(names, _, build)| names.contains(&name).then_some(build))
 }
 
-pub(crate) fn from_gguf(file: &Metadata, weights: &Weights) -> Result<Box<dyn Family>> {
-    let name = file.require("general.architecture")?;
-    let keys = &gguf_keys::settings(file, name, weights)?;
-    Ok(Box::new(match name {
-        "llama" if keys.get("expert_count")?.unwrap_or(0_usize) > 0 => {
-            mixtral::from_gguf(keys, weights)?
-        }
-        "llama" | "qwen2" | "qwen3" => Llama::from_gguf(name, keys, weights)?,
-        "qwen3moe" => qwen3_moe::from_gguf(keys, weights)?,
-        "granitemoe" => granite::from_gguf(keys, weights)?,
-        "gpt-oss" | ollama::GPT_OSS => gpt_oss::from_gguf(keys, weights)?,
-        "qwen35" | "qwen35moe" => return Ok(Box::new(Qwen35::from_gguf(name, keys, weights)?)),
-        "qwen4exp" => return Ok(Box::new(FlashNext::from_gguf(keys, weights)?)),
-        _ if ollama::OTHER_ARCHITECTURES.contains(&name) => {
-            let what = format!("Ollama's own architecture `{name}`");
-            return Err(Error::unsupported(&file.place, what, ARCHITECTURES));
-        }
-        _ => return Err(file.unsupported("general.architecture", ARCHITECTURES)),
-    }))
+fn by_architecture(name: &str) -> Option<Constructor> {
+    REGISTRY
+        .iter()
+        .find_map(|&Registration(_, names, build)| names.contains(&name).then_some(build))
 }
 
-/// Leaves in `weights` what the family's graph reads, as it reads it. Gives any draft head's.
-pub(crate) fn arrange(family: &dyn Family, weights: &mut Weights) -> Result<Option<Weights>> {
-    match weights.format {
-        WeightFormat::Gguf => {
-            stacks::split_gates_from_ups(weights)?;
-            stacks::stack_separate_experts(weights)?;
-        }
-        WeightFormat::Safetensors => family.arrange(weights)?,
-    }
-    weights.table = family.take_table(weights)?.map(Arc::from);
-    let head = family.draft_head().map_or(Ok(None), |head| head.take(weights));
-    Ok(head.inspect_err(warn_of_head).unwrap_or_default())
-}
-
-/// A head only saves time, so a fault in one that nobody asked for does not stop the model.
-pub(crate) fn warn_of_head(error: &Error) {
-    tracing::warn!("{error}; going on without the MTP head");
-}
-
-/// Builds the graph, and refuses a model that has a tensor for which the graph has no use.
-pub(crate) fn build(
-    family: &dyn Family,
-    weights: &Weights,
-    g: &Builder,
-    step: &Step,
-) -> Result<Forward> {
-    let params = Params::new(g, weights, family.names());
-    let forward = family.forward(g, &params, step)?;
-    params.check_all_used()?;
-    Ok(forward)
-}
-
-/// As [`build`], for a draft head with the weights `own`.
-pub(crate) fn build_draft(
-    family: &dyn Family,
-    [shared, own]: [&Weights; 2],
-    g: &Builder,
-    step: &Step,
-    hidden: Value,
-) -> Result<Forward> {
-    let _scope = g.scope("draft");
-    let [shared, params] = [shared, own].map(|weights| Params::new(g, weights, family.names()));
-    let forward = head_of(family, &own.place)?.draft(g, &shared, &params, step, hidden)?;
-    params.check_all_used()?;
-    Ok(forward)
-}
-
-pub(crate) fn head_of<'a>(family: &'a dyn Family, place: &str) -> Result<&'a dyn DraftHead> {
-    let problem = || format!("a {} model has no MTP head", family.hyperparameters().architecture);
-    family.draft_head().ok_or_else(|| Error::invalid(place, problem()))
+fn construct(build: Constructor, mut config: ModelConfig) -> Result<BuiltInModel> {
+    let family = build(&mut config)?;
+    config.refuse_unread_keys()?;
+    let hyperparameters = Hyperparameters {
+        architecture: config.architecture,
+        num_layers: config.num_layers,
+        vocabulary_rows: config.vocab_size,
+        trained_context: config.context_length,
+    };
+    Ok(BuiltInModel { hyperparameters, family })
 }

@@ -1,39 +1,38 @@
-//! Qwen3-MoE (arXiv:2505.09388): Qwen3 with many narrow experts in place of each MLP.
+//! Qwen3-MoE (arXiv:2505.09388): Qwen3 with many small experts in place of each MLP.
 
-use super::experts::{EXPERT_KEYS, Experts};
-use super::llama::{Llama, Mlp, windows};
-use super::stacks::{DOWN, Layer, ROUTER};
+use serde_json::json;
+
+use super::common::expert_stacks::{DOWN, ExpertTensors, ROUTER};
+use super::common::{CausalLm, Family, ModelConfig, json_key};
 use crate::error::Result;
-use crate::formats::metadata::Metadata;
-use crate::formats::weights::Weights;
+use crate::nn::DecoderLayer;
 
-pub(super) fn from_config(config: &Metadata) -> Result<Llama> {
-    config.expect("decoder_sparse_step", 1)?;
-    if config.get::<Vec<usize>>("mlp_only_layers")?.is_some_and(|dense| !dense.is_empty()) {
-        return Err(config.unsupported("mlp_only_layers", &["[]"]));
+pub(super) fn build(config: &mut ModelConfig) -> Result<Box<dyn Family>> {
+    config.set_json_defaults(json!({"sliding_window": 4096}));
+    config.expect(json_key("decoder_sparse_step"), 1)?;
+    let dense_layers = json_key("mlp_only_layers");
+    if config.get::<Vec<usize>>(dense_layers)?.is_some_and(|layers| !layers.is_empty()) {
+        return Err(config.unsupported(dense_layers, &["[]"]));
     }
-    let mut experts = Experts::from_config(config, "moe_intermediate_size", arrange)?;
-    experts.normalized = config.get("norm_topk_prob")?.unwrap_or(false);
-    let is_windowed = config.get("use_sliding_window")?.unwrap_or(false);
+    let norm = config.rms_norm()?;
+    let attention = config.attention(config.rope()?)?.with_qk_norm(norm);
+    let mut experts = config.experts("moe_intermediate_size")?;
+    experts.normalize_top_k = config.is_gguf() || config.flag(json_key("norm_topk_prob"))?;
+    let windows = match config.flag(json_key("use_sliding_window"))? {
+        true => config.sliding_windows(0)?,
+        false => config.full_windows()?,
+    };
 
-    let mut model = Llama::from_config("qwen3_moe", config)?;
-    model.windows = windows(config, model.hyperparameters.layers, is_windowed.then_some(0))?;
-    model.head_norms = true;
-    model.mlp = Mlp::Experts(experts);
-    Ok(model)
+    let layer = |window| DecoderLayer::new(norm, attention.with_window(window), experts.clone());
+    let decoder = config.decoder(windows.into_iter().map(layer))?;
+    Ok(Box::new(CausalLm::new(decoder).with_experts(experts, stack_experts)))
 }
 
-pub(super) fn from_gguf(keys: &Metadata, weights: &Weights) -> Result<Llama> {
-    let mut model = Llama::from_gguf("qwen3moe", &keys.without(EXPERT_KEYS), weights)?;
-    model.head_norms = true;
-    model.mlp = Mlp::Experts(Experts::from_gguf(keys)?);
-    Ok(model)
-}
-
-/// Qwen's later releases, and transformers 5 if asked to, save the experts already stacked.
-pub(super) fn arrange(layer: &mut Layer) -> Result<()> {
+/// Stacks one layer's experts from safetensors. Qwen's later releases, and transformers 5 if asked
+/// to, save them already stacked.
+pub(super) fn stack_experts(layer: &mut ExpertTensors) -> Result<()> {
     if layer.has("mlp.experts.gate_up_proj") {
-        layer.stack_halves("mlp.experts.gate_up_proj")?;
+        layer.split_gate_up("mlp.experts.gate_up_proj")?;
         layer.rename("mlp.experts.down_proj", DOWN)?;
     } else {
         layer.stack_each("mlp.experts", ["gate_proj", "up_proj", "down_proj"])?;

@@ -168,7 +168,7 @@ fn each_expert_is_read_where_its_file_is_mapped() {
         let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).unwrap());
 
         let stacks = Vec::from_iter(model.tensors().filter(|(name, _)| name.contains("_exps.")));
-        assert_eq!(stacks.len(), 3 * model.hyperparameters().layers);
+        assert_eq!(stacks.len(), 3 * model.hyperparameters().num_layers);
         for (name, stack) in stacks {
             let experts =
                 Vec::from_iter((0..stack.shape()[0]).map(|x| stack.narrow(x..x + 1).unwrap()));

@@ -21,7 +21,7 @@ const DRAFT_STRIDE: usize = 7;
 
 /// Logits and hidden rows, from steps of `chunk` tokens. With `hidden`, they are the head's.
 fn run(model: &Checkpoint, tokens: &[u32], hidden: Option<&[f32]>, chunk: usize) -> [Vec<f32>; 2] {
-    let (g, width) = (Builder::new(), model.draft_width().unwrap_or(0));
+    let (g, width) = (Builder::new(), model.draft_hidden_size().unwrap_or(0));
     let step = Step::declare(&g, CACHE).unwrap();
     let input = || g.input(HIDDEN, DType::F32, dims![TOKENS, width]).unwrap();
     let forward =
@@ -105,7 +105,7 @@ fn draft_heads_match_transformers() {
     let headless = "flash-next/apart-00001-of-00002.gguf";
     let lone_head =
         with_tensors("head.safetensors", |name, n| name.starts_with("mtp.").then_some(n));
-    assert_eq!(open(headless).draft_width(), None);
+    assert_eq!(open(headless).draft_hidden_size(), None);
     for (folder, model, chunk) in [
         ("qwen35-moe", open("qwen35-moe"), 150),
         ("qwen35-moe", open("qwen35-moe/model.gguf"), 3),
@@ -136,7 +136,8 @@ fn a_head_shares_the_embedding_and_the_output_and_no_state() {
     let step = Step::declare(&g, CACHE).unwrap();
     g.output(LOGITS, model.logits(&g, &step).unwrap()).unwrap();
     g.new_part();
-    let hidden = g.input(HIDDEN, DType::F32, dims![TOKENS, model.draft_width().unwrap()]).unwrap();
+    let hidden =
+        g.input(HIDDEN, DType::F32, dims![TOKENS, model.draft_hidden_size().unwrap()]).unwrap();
     g.output("drafted", model.draft(&g, &step, hidden).unwrap().logits).unwrap();
 
     let session = Session::new(g.finish(), Arc::new(ReferenceDevice::default())).unwrap();
@@ -159,7 +160,7 @@ fn a_head_may_have_another_number_of_experts() {
         _ => (!name.contains(".experts.5.")).then_some(rows),
     });
     assert_eq!(
-        with_head("flash-next/model.gguf", pruned.path("")).unwrap().draft_width(),
+        with_head("flash-next/model.gguf", pruned.path("")).unwrap().draft_hidden_size(),
         Some(128)
     );
 }
@@ -168,7 +169,7 @@ fn a_head_may_have_another_number_of_experts() {
 fn a_broken_head_stops_only_those_who_ask_for_it() {
     let broken =
         with_tensors("model.safetensors", |x, rows| (!x.contains("fc_hidden")).then_some(rows));
-    assert_eq!(broken.open().unwrap().draft_width(), None);
+    assert_eq!(broken.open().unwrap().draft_hidden_size(), None);
     assert_refused(with_head("flash-next", broken.path("")), &["mtp.fc_hidden.weight", "missing"]);
 
     let lone = fixture("flash-next/mtp.gguf");

@@ -8,6 +8,7 @@ mod gguf_layouts;
 mod histories;
 mod hybrids;
 mod malformed_calls;
+mod nn;
 mod replies;
 mod settings;
 mod support;

@@ -28,8 +28,8 @@ pub(super) struct NgramTable {
     in_ram: OnceLock<Vec<Tensor>>,
 }
 
-/// Each head hashes the last few tokens to one of its own rows. The first heads take two tokens,
-/// as many more take three, and so on.
+/// The hash from n-grams to rows of the table. Each head hashes the last few tokens to one of its
+/// own rows. The first heads take two tokens, as many more take three, and so on.
 #[derive(Clone, Debug)]
 pub(super) struct NgramHash {
     /// One for each token of the longest n-gram, the latest first.
@@ -41,6 +41,7 @@ pub(super) struct NgramHash {
 }
 
 impl NgramHash {
+    /// Returns each head's row of the table for the last of `tokens`.
     fn rows(&self, tokens: &[u32]) -> Vec<usize> {
         let mut latest_first = tokens.iter().rev().copied();
         let last = latest_first.next().unwrap_or(self.boundary);
@@ -65,7 +66,8 @@ impl NgramTable {
         shards: Vec<Tensor>,
         scale: f32,
     ) -> Result<Self> {
-        let (mut starts, mut rows) = (Vec::new(), 0);
+        let mut starts = Vec::new();
+        let mut rows = 0;
         for shard in &shards {
             starts.push(rows);
             rows += shard.spec().rows();
@@ -86,14 +88,18 @@ impl NgramTable {
         row.iter_mut().zip(values).for_each(|(to, value)| *to = value * self.scale);
     }
 
+    /// Returns one row of the table.
     fn entry(&self, row: usize) -> Tensor {
         let shard = self.starts.partition_point(|&start| start <= row) - 1;
-        let (shards, row) = (self.in_ram.get().unwrap_or(&self.shards), row - self.starts[shard]);
+        let shards = self.in_ram.get().unwrap_or(&self.shards);
+        let row = row - self.starts[shard];
         shards[shard].narrow(row..row + 1).expect("every head lies within the table")
     }
 
+    /// Copies a shard to RAM.
     fn copy(&self, shard: &Tensor) -> Result<Tensor> {
-        let (rows, mut bytes) = (shard.spec().rows(), Vec::<u8>::new());
+        let rows = shard.spec().rows();
+        let mut bytes = Vec::<u8>::new();
         bytes.try_reserve_exact(shard.spec().bytes()).map_err(|_| {
             let advice = "there is no room in RAM for the n-gram table; set `ngram_table=disk`";
             Error::invalid(&self.place, advice)

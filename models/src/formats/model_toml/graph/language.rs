@@ -79,7 +79,7 @@ impl LanguageGraph {
         let architecture = name.to_string_lossy().into_owned();
         let hyperparameters = Hyperparameters {
             architecture,
-            layers: layers.count(),
+            num_layers: layers.count(),
             vocabulary_rows,
             trained_context,
         };

@@ -161,7 +161,7 @@ pub(super) fn open_files(
             let (mut metadata, mut weights) = gguf::read(&mut folder, &file)?;
             if stacks_experts {
                 families::ollama::translate(&mut metadata, &mut weights)?;
-                families::arrange(&*families::from_gguf(&metadata, &weights)?, &mut weights)?;
+                families::from_gguf(&metadata, &weights)?.arrange(&mut weights)?;
             }
             let generation =
                 for_text.then(|| GenerationConfig::from_gguf(&metadata)).transpose()?;
@@ -172,7 +172,7 @@ pub(super) fn open_files(
     if stacks_experts {
         let config =
             families::text_settings(Metadata::read_json(&folder.require("config.json")?)?)?;
-        families::arrange(&*families::from_config(&config)?, &mut weights)?;
+        families::from_config(&config)?.arrange(&mut weights)?;
     }
     let generation = for_text.then(|| {
         let config = folder.optional_json("config.json")?;

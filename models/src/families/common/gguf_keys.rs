@@ -1,7 +1,7 @@
 //! Reduces a GGUF's settings to those that affect the logits, each in one form.
 //!
-//! Converters write many keys that change nothing. Those are removed here, so that a family can
-//! refuse by name every key that remains and that it does not implement.
+//! Converters write many keys that change nothing. Those are removed here, so that every key that
+//! remains, and that the family does not read, can be refused by name.
 
 use serde_json::{Value, json};
 
@@ -80,7 +80,7 @@ const PER_LAYER: &[&str] = &[
 const KV_HEADS: &str = "attention.head_count_kv";
 
 /// Returns the keys under the architecture's name, without that prefix.
-pub(super) fn settings(file: &Metadata, architecture: &str, weights: &Weights) -> Result<Metadata> {
+pub fn settings(file: &Metadata, architecture: &str, weights: &Weights) -> Result<Metadata> {
     // These say that the weights were rotated, and that activations have to be as well.
     file.under("prism.hadamard.").refuse_others(&[])?;
     let mut keys = file.under(&format!("{architecture}."));
@@ -103,7 +103,7 @@ pub(super) fn settings(file: &Metadata, architecture: &str, weights: &Weights) -
     });
 
     let mut defaults = json!({"rope.scaling.original_context_length": all.get("context_length")});
-    // Ollama's converter gives the width of a dense MLP in place of the experts', or none.
+    // Ollama's converter gives the size of a dense MLP in place of the experts', or none.
     if let Some(down) = weights.tensors.get("blk.0.ffn_down_exps.weight").filter(|_| has_experts) {
         defaults["expert_feed_forward_length"] = down.spec().row_len().into();
         defaults["feed_forward_length"] = down.spec().row_len().into();
@@ -116,7 +116,8 @@ fn is_neutral(key: &str, value: &Value) -> bool {
     NEUTRAL.iter().any(|(name, values)| *name == key && values.contains(&number))
 }
 
-/// Ollama marks a hybrid's recurrent layers by giving them 0 KV heads.
+/// Moves the list of a hybrid's recurrent layers to a key of its own. Ollama marks those layers by
+/// giving them 0 KV heads.
 fn separate_recurrent_layers(keys: &mut Metadata) {
     let Some(Value::Array(counts)) = keys.values.get(KV_HEADS) else { return };
     let is_recurrent = Vec::from_iter(counts.iter().map(|count| *count == 0));

@@ -1,46 +1,83 @@
-//! Experts as the stacks `[experts, outputs, inputs]` that kernels read. Each family saves them in
-//! a way of its own in safetensors, and a GGUF may have gates and ups in one tensor, or each
-//! expert in tensors of its own.
+//! Arranges experts as the stacks `[num_experts, out_features, in_features]` that kernels read.
+//!
+//! Each family saves them in a way of its own in safetensors. A GGUF may have gates and ups in one
+//! tensor, or each expert in tensors of its own.
 
 use std::sync::Arc;
 
 use strata_core::{DType, Tensor};
 
-use super::experts::MAX_EXPERTS;
+use super::limits::MAX_EXPERTS;
 use crate::error::Result;
 use crate::formats::lazy;
 use crate::formats::weights::{Packed, Weights};
+use crate::nn::MixtureOfExperts;
 
-pub(super) const ROUTER: &str = "ffn_gate_inp.weight";
-pub(super) const GATE: &str = "ffn_gate_exps.weight";
-pub(super) const UP: &str = "ffn_up_exps.weight";
-pub(super) const DOWN: &str = "ffn_down_exps.weight";
+pub const ROUTER: &str = "ffn_gate_inp.weight";
+pub const GATE: &str = "ffn_gate_exps.weight";
+pub const UP: &str = "ffn_up_exps.weight";
+pub const DOWN: &str = "ffn_down_exps.weight";
 const GATE_UP: &str = "ffn_gate_up_exps.weight";
 
+/// A function that finds one layer's experts and router in a family's safetensors, and leaves them
+/// under the names [`ROUTER`], [`GATE`], [`UP`] and [`DOWN`].
+pub type ExpertLayout = fn(&mut ExpertTensors) -> Result<()>;
+
+/// Stacks the experts of every layer of a model in safetensors.
+pub fn stack_all_layers(
+    weights: &mut Weights,
+    num_layers: usize,
+    experts: &MixtureOfExperts,
+    layout: ExpertLayout,
+) -> Result<()> {
+    let mut prefixes = (0..num_layers).map(|index| format!("model.layers.{index}."));
+    prefixes.try_for_each(|prefix| stack_layer(weights, &prefix, experts, layout))
+}
+
+/// Stacks the experts of the layer whose tensors' names start with `prefix`.
+pub fn stack_layer(
+    weights: &mut Weights,
+    prefix: &str,
+    experts: &MixtureOfExperts,
+    layout: ExpertLayout,
+) -> Result<()> {
+    let MixtureOfExperts { num_experts, intermediate_size, hidden_size, .. } = *experts;
+    layout(&mut ExpertTensors { weights, prefix, num_experts, intermediate_size, hidden_size })
+}
+
 /// Undoes the converter's `--fuse-gate-up-exps`.
-pub(crate) fn split_gates_from_ups(weights: &mut Weights) -> Result<()> {
+pub fn split_gates_from_ups(weights: &mut Weights) -> Result<()> {
     let prefixes = weights.tensors.keys().filter_map(|name| name.strip_suffix(GATE_UP));
     for prefix in Vec::from_iter(prefixes.map(str::to_owned)) {
         let name = [&prefix, GATE_UP].concat();
-        let &[experts @ ..=MAX_EXPERTS, rows @ (2..), width] = weights.tensors[&name].shape()
+        let &[num_experts @ ..=MAX_EXPERTS, rows @ (2..), hidden_size] =
+            weights.tensors[&name].shape()
         else {
             return Err(weights.invalid(&name, "is not a stack of gates and ups"));
         };
-        Layer { weights, prefix: &prefix, experts, inner: rows / 2, width }
-            .stack_halves(GATE_UP)?;
+        ExpertTensors {
+            weights,
+            prefix: &prefix,
+            num_experts,
+            intermediate_size: rows / 2,
+            hidden_size,
+        }
+        .split_gate_up(GATE_UP)?;
     }
     Ok(())
 }
 
 /// Stacks the experts of the first Mixtral GGUFs, which are named `ffn_gate.EXPERT.weight`.
-pub(super) fn stack_separate_experts(weights: &mut Weights) -> Result<()> {
+pub fn stack_separate_experts(weights: &mut Weights) -> Result<()> {
     let gate = |prefix: &str, expert: usize| format!("{prefix}ffn_gate.{expert}.weight");
     let prefixes = weights.tensors.keys().filter_map(|name| name.strip_suffix("ffn_gate.0.weight"));
     for prefix in Vec::from_iter(prefixes.map(str::to_owned)) {
-        let experts = (0..MAX_EXPERTS).take_while(|&x| weights.contains(&gate(&prefix, x))).count();
+        let num_experts =
+            (0..MAX_EXPERTS).take_while(|&x| weights.contains(&gate(&prefix, x))).count();
         let first = weights.tensors[&gate(&prefix, 0)].spec();
-        let (inner, width) = (first.rows(), first.row_len());
-        Layer { weights, prefix: &prefix, experts, inner, width }
+        let intermediate_size = first.rows();
+        let hidden_size = first.row_len();
+        ExpertTensors { weights, prefix: &prefix, num_experts, intermediate_size, hidden_size }
             .stack_named(["ffn_gate", "ffn_up", "ffn_down"], |matrix, expert| {
                 format!("{matrix}.{expert}.weight")
             })?;
@@ -48,18 +85,18 @@ pub(super) fn stack_separate_experts(weights: &mut Weights) -> Result<()> {
     Ok(())
 }
 
-/// The tensors of one layer, by their names within it.
-pub(super) struct Layer<'a> {
+/// The tensors of one layer with experts, by their names within the layer.
+pub struct ExpertTensors<'a> {
     pub weights: &'a mut Weights,
     /// What comes before those names.
     pub prefix: &'a str,
-    pub experts: usize,
-    /// The width within an expert.
-    pub inner: usize,
-    pub width: usize,
+    pub num_experts: usize,
+    pub intermediate_size: usize,
+    pub hidden_size: usize,
 }
 
-impl Layer<'_> {
+impl ExpertTensors<'_> {
+    /// Removes and returns a tensor, which must have this shape.
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let name = self.name_in_file(name);
         let tensor = self.weights.get(&name, shape)?.clone();
@@ -67,6 +104,7 @@ impl Layer<'_> {
         Ok(tensor)
     }
 
+    /// Removes and returns a tensor of raw bytes, which must have this shape.
     pub fn take_packed(&mut self, name: &str, shape: &[usize]) -> Result<Packed> {
         let name = self.name_in_file(name);
         self.weights.unreadable.remove(&name);
@@ -84,7 +122,7 @@ impl Layer<'_> {
 
     /// Adds a stack that is converted as it is read. `fill` writes one row of one expert, given the
     /// two indices, and `release` lets the source leave RAM.
-    pub fn add(
+    pub fn add_converted(
         &mut self,
         name: &str,
         dtype: DType,
@@ -105,34 +143,37 @@ impl Layer<'_> {
         self.weights.contains(&self.name_in_file(name))
     }
 
-    /// For files in which each expert's gate and up projections are the halves of one matrix.
-    pub fn stack_halves(&mut self, from: &str) -> Result<()> {
-        let Self { experts, inner, width, .. } = *self;
-        let both = self.take(from, &[experts, 2 * inner, width])?;
-        let rows = both.reshape(&[2 * experts * inner, width])?;
+    /// Splits the stack `from`, in which each expert has its gate's rows and then its up's.
+    pub fn split_gate_up(&mut self, from: &str) -> Result<()> {
+        let Self { num_experts, intermediate_size, hidden_size, .. } = *self;
+        let both = self.take(from, &[num_experts, 2 * intermediate_size, hidden_size])?;
+        let rows = both.reshape(&[2 * num_experts * intermediate_size, hidden_size])?;
         for (half, name) in [GATE, UP].into_iter().enumerate() {
-            let starts = (0..experts).map(|expert| (2 * expert + half) * inner);
-            let parts = starts.map(|start| rows.narrow(start..start + inner));
+            let starts = (0..num_experts).map(|expert| (2 * expert + half) * intermediate_size);
+            let parts = starts.map(|start| rows.narrow(start..start + intermediate_size));
             self.stack(name, parts.collect::<Result<_, _>>()?)?;
         }
         Ok(())
     }
 
-    /// For files with three tensors for each expert: `SCOPE.EXPERT.NAME.weight`.
+    /// Stacks the tensors `SCOPE.EXPERT.NAME.weight`. `matrices` names the gate, up and down.
     pub fn stack_each(&mut self, scope: &str, matrices: [&str; 3]) -> Result<()> {
         self.stack_named(matrices, |matrix, expert| format!("{scope}.{expert}.{matrix}.weight"))
     }
 
-    /// `name_of` gives the name of one of the three matrices of one expert.
+    /// Stacks three tensors of each expert. `name_of` gives the name of one matrix of one expert.
     fn stack_named(
         &mut self,
         [gate, up, down]: [&str; 3],
         name_of: impl Fn(&str, usize) -> String,
     ) -> Result<()> {
-        let (wide, narrow) = ([self.inner, self.width], [self.width, self.inner]);
-        for (from, to, shape) in [(gate, GATE, wide), (up, UP, wide), (down, DOWN, narrow)] {
+        let up_shape = [self.intermediate_size, self.hidden_size];
+        let down_shape = [self.hidden_size, self.intermediate_size];
+        for (from, to, shape) in
+            [(gate, GATE, up_shape), (up, UP, up_shape), (down, DOWN, down_shape)]
+        {
             let name = |expert| name_of(from, expert);
-            let parts = (0..self.experts).map(|expert| self.take(&name(expert), &shape));
+            let parts = (0..self.num_experts).map(|expert| self.take(&name(expert), &shape));
             let parts = parts.collect::<Result<Vec<_>>>()?;
             if let Some(odd) = parts.iter().position(|part| part.dtype() != parts[0].dtype()) {
                 let problem = "has another type than the first expert's";

@@ -10,7 +10,7 @@ use crate::formats::weights::Weights;
 pub(crate) const GPT_OSS: &str = "gptoss";
 
 /// The architectures that only Ollama writes, and that no family here implements.
-pub(super) const OTHER_ARCHITECTURES: &[&str] =
+pub(crate) const OTHER_ARCHITECTURES: &[&str] =
     &["deepseekocr", "glm4moelite", "glmocr", "mllama", "nemotron_h_omni", "qwen25vl"];
 
 /// The prefixes of a vision tower, its projector, and an MTP head in Ollama's own layout.
@@ -46,7 +46,8 @@ pub(crate) fn translate(file: &mut Metadata, weights: &mut Weights) -> Result<()
     }
 }
 
-/// Refuses the layout in which gate and up rows alternate, and MXFP4 may be packed another way.
+/// Returns the error for the layout in which gate and up rows alternate, and MXFP4 may be packed
+/// another way.
 pub(crate) fn first_gpt_oss_layout(place: &str) -> Error {
     Error::Unsupported {
         place: place.into(),
@@ -60,7 +61,7 @@ fn has_llama3_vocabulary(file: &Metadata) -> bool {
     file.values.get("tokenizer.ggml.tokens").is_some_and(|tokens| tokens[id] == text)
 }
 
-/// Ollama chooses the pre-tokenizer by the model, so its files may not name one.
+/// Names the pre-tokenizer in a file that does not. Ollama chooses it by the model.
 fn name_pre_tokenizer(file: &mut Metadata, name: &str) -> Result<()> {
     if matches!(file.get(PRE_TOKENIZER)?, None | Some("" | "default")) {
         file.values.insert(PRE_TOKENIZER.into(), name.into());

@@ -1,0 +1,188 @@
+//! Reads whole layers from the keys that most families have. A key that is left out has the value
+//! that the format's own reader gives it: transformers for config.json, and llama.cpp for GGUF.
+
+use super::config::{ConfigKey, ModelConfig, gguf_key, json_key, key};
+use super::limits::{
+    MAX_CONTEXT, MAX_CONV_KERNEL_SIZE, MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEADS, MAX_SIZE,
+};
+use crate::error::Result;
+use crate::nn::{
+    Decoder, DeltaNet, LmHead, MixtureOfExperts, Mlp, RmsNorm, Rope, SelfAttention, SequenceModule,
+};
+
+const NUM_HEADS: ConfigKey = key("num_attention_heads", "attention.head_count");
+const SLIDING_WINDOW: ConfigKey = key("sliding_window", "attention.sliding_window");
+const LAYER_TYPES: ConfigKey = json_key("layer_types");
+const HIDDEN_ACT: ConfigKey = json_key("hidden_act");
+
+impl ModelConfig<'_> {
+    /// Returns the decoder with these layers, and with the file's embedding, norm and head.
+    pub fn decoder<L: SequenceModule + 'static>(
+        &self,
+        layers: impl IntoIterator<Item = L>,
+    ) -> Result<Decoder> {
+        let mut decoder = Decoder::new(self.vocab_size, self.rms_norm()?, layers);
+        decoder.head = self.lm_head()?;
+        Ok(decoder)
+    }
+
+    /// Returns the projection to logits. A GGUF shows that it is tied by having no matrix for it.
+    pub fn lm_head(&self) -> Result<LmHead> {
+        let mut head = LmHead::new(self.hidden_size, self.vocab_size);
+        head.tied = self.is_gguf() || self.flag(json_key("tie_word_embeddings"))?;
+        head.bias = self.gguf_has_tensor("output.bias");
+        Ok(head)
+    }
+
+    /// Returns an RMS norm over `hidden_size`.
+    pub fn rms_norm(&self) -> Result<RmsNorm> {
+        let key = key("rms_norm_eps", "attention.layer_norm_rms_epsilon");
+        let eps = self.positive(key)?.or((!self.is_gguf()).then_some(1e-6));
+        Ok(RmsNorm::new(self.hidden_size, eps.ok_or_else(|| self.missing(key))?))
+    }
+
+    /// Returns the length of an attention head.
+    pub fn head_dim(&self) -> Result<usize> {
+        let usual = self.hidden_size / self.require_size(NUM_HEADS, MAX_HEADS)?;
+        let given = self.size(key("head_dim", "attention.key_length"), MAX_HEAD_DIM)?;
+        let head_dim = given.unwrap_or(usual);
+        if !(2..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(2) {
+            let needs = format!("an even number up to {MAX_HEAD_DIM}");
+            return Err(self.invalid(format!("a head has {head_dim} elements; expected {needs}")));
+        }
+        Ok(head_dim)
+    }
+
+    /// Returns attention with the file's heads and biases, and no window.
+    pub fn attention(&self, rope: Rope) -> Result<SelfAttention> {
+        self.expect(key("is_causal", "attention.causal"), true)?;
+        let heads = self.require_size(NUM_HEADS, MAX_HEADS)?;
+        let kv_heads =
+            self.size(key("num_key_value_heads", "attention.head_count_kv"), MAX_HEADS)?;
+        let kv_heads = kv_heads.unwrap_or(heads);
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(self.invalid(format!("{heads} heads cannot share {kv_heads} KV heads")));
+        }
+        let head_dim = self.head_dim()?;
+        self.expect(gguf_key("attention.value_length"), head_dim)?;
+
+        let mut attention = SelfAttention::new(self.hidden_size, heads, kv_heads, head_dim, rope);
+        let bias = self.flag(json_key("attention_bias"))?;
+        attention.qkv_bias = bias
+            || self.gguf_has_tensor("blk.0.attn_q.bias")
+            || self.gguf_has_tensor("blk.0.attn_qkv.bias");
+        attention.output_bias = bias || self.gguf_has_tensor("blk.0.attn_output.bias");
+        Ok(attention)
+    }
+
+    /// Returns the file's sliding window, or `None` if it has none.
+    pub fn sliding_window(&self) -> Result<Option<usize>> {
+        if self.is_gguf() {
+            self.get(SLIDING_WINDOW)
+        } else {
+            self.size(SLIDING_WINDOW, MAX_CONTEXT)
+        }
+    }
+
+    /// Returns each layer's window. Without `layer_types`, the layers from `first` on have one.
+    pub fn sliding_windows(&self, first: usize) -> Result<Vec<Option<usize>>> {
+        let window = self.sliding_window()?;
+        let Some(types) = self.layer_types()? else {
+            return Ok((0..self.num_layers)
+                .map(|layer| window.filter(|_| layer >= first))
+                .collect());
+        };
+        let window_of = |layer_type| match layer_type {
+            "full_attention" => Ok(None),
+            "sliding_attention" => Ok(window),
+            _ => Err(self.unsupported(LAYER_TYPES, &["full_attention", "sliding_attention"])),
+        };
+        types.into_iter().map(window_of).collect()
+    }
+
+    /// Returns each layer's window for a model in which every token sees all earlier ones. A GGUF
+    /// may still state a window as long as the context. A shorter one is refused, since the file
+    /// does not say which layers have it.
+    pub fn full_windows(&self) -> Result<Vec<Option<usize>>> {
+        let window = if self.is_gguf() { self.sliding_window()? } else { None };
+        if window.is_some_and(|window| window < self.context_length) {
+            return Err(self.unsupported(SLIDING_WINDOW, &[]));
+        }
+        Ok(vec![window; self.num_layers])
+    }
+
+    /// Returns the `layer_types` of a config.json, which must have one for each layer.
+    pub fn layer_types(&self) -> Result<Option<Vec<&str>>> {
+        match self.get::<Vec<&str>>(LAYER_TYPES)? {
+            Some(types) if types.len() != self.num_layers => Err(self.invalid(format!(
+                "{} layers have {} `layer_types`",
+                self.num_layers,
+                types.len()
+            ))),
+            types => Ok(types),
+        }
+    }
+
+    /// Returns the `intermediate_size` of a dense MLP.
+    pub fn intermediate_size(&self) -> Result<usize> {
+        self.require_size(key("intermediate_size", "feed_forward_length"), MAX_SIZE)
+    }
+
+    /// Returns a dense MLP with SwiGLU, and refuses any other `hidden_act`.
+    pub fn mlp(&self) -> Result<Mlp> {
+        self.expect(HIDDEN_ACT, "silu")?;
+        self.expect(gguf_key("expert_count"), 0)?;
+        let mut mlp = Mlp::new(self.hidden_size, self.intermediate_size()?);
+        mlp.bias = self.flag(json_key("mlp_bias"))? || self.gguf_has_tensor("blk.0.ffn_up.bias");
+        Ok(mlp)
+    }
+
+    /// Returns experts with SwiGLU. `size_key` is config.json's key for their `intermediate_size`.
+    pub fn experts(&self, size_key: &'static str) -> Result<MixtureOfExperts> {
+        self.expect(HIDDEN_ACT, "silu")?;
+        self.ignore_gguf_keys(&["feed_forward_length"]);
+        let first_present = |[first, second]: [&'static str; 2]| {
+            if self.keys.values.contains_key(first) { first } else { second }
+        };
+        let count_key = key(first_present(["num_local_experts", "num_experts"]), "expert_count");
+        let size_key =
+            key(size_key, first_present(["expert_feed_forward_length", "feed_forward_length"]));
+
+        let num_experts = self.require_size(count_key, MAX_EXPERTS)?;
+        let top_k =
+            self.require_size(key("num_experts_per_tok", "expert_used_count"), num_experts)?;
+        let intermediate_size = self.require_size(size_key, MAX_SIZE)?;
+        Ok(MixtureOfExperts::new(self.hidden_size, intermediate_size, num_experts, top_k))
+    }
+
+    /// Returns a Gated DeltaNet, which a GGUF describes by Mamba's keys.
+    pub fn delta_net(&self) -> Result<DeltaNet> {
+        let heads = |key| self.require_size(key, MAX_HEADS);
+        let key_heads = heads(key("linear_num_key_heads", "ssm.group_count"))?;
+        let value_heads = heads(key("linear_num_value_heads", "ssm.time_step_rank"))?;
+        if !value_heads.is_multiple_of(key_heads) {
+            let problem = format!("{value_heads} value heads cannot share {key_heads} key heads");
+            return Err(self.invalid(problem));
+        }
+        let key_dim =
+            self.require_size(key("linear_key_head_dim", "ssm.state_size"), MAX_HEAD_DIM)?;
+        let value_dim = if self.is_gguf() {
+            self.require_size(gguf_key("ssm.inner_size"), value_heads * MAX_HEAD_DIM)? / value_heads
+        } else {
+            self.require_size(json_key("linear_value_head_dim"), MAX_HEAD_DIM)?
+        };
+        let mut layer = DeltaNet::new(self.hidden_size, key_heads, key_dim, value_heads, value_dim);
+        layer.conv_kernel_size =
+            self.conv_kernel_size(key("linear_conv_kernel_dim", "ssm.conv_kernel"))?;
+        layer.norm_eps = self.rms_norm()?.eps;
+        Ok(layer)
+    }
+
+    /// Returns the number of tokens in a causal convolution, which is 4 unless `key` says.
+    pub fn conv_kernel_size(&self, key: ConfigKey) -> Result<usize> {
+        match self.size(key, MAX_CONV_KERNEL_SIZE)?.unwrap_or(4) {
+            1 => Err(self.unsupported(key, &[&format!("2 to {MAX_CONV_KERNEL_SIZE}")])),
+            size => Ok(size),
+        }
+    }
+}

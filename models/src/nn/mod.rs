@@ -1,0 +1,47 @@
+//! The layers that language models are made of.
+//!
+//! A layer is a plain struct of sizes, and holds no weights. Its `forward` method adds nodes to a
+//! [`Builder`], and takes the weights that it needs from [`Params`] by name. Each layer lists those
+//! names, which are the ones that GGUF files use.
+//!
+//! | layers | role |
+//! |---|---|
+//! | [`Linear`], [`RmsNorm`], [`Rope`], [`CausalConv1d`] | the parts of other layers |
+//! | [`Mlp`], [`MixtureOfExperts`] | a [`Module`] transforms each token by itself |
+//! | [`SelfAttention`], [`GatedAttention`], [`DeltaNet`] | a [`SequenceModule`] also reads earlier tokens |
+//! | [`DecoderLayer`] | one of each kind, with norms and residual connections |
+//! | [`Decoder`] | a [`TokenEmbedding`], a list of layers, a norm and an [`LmHead`] |
+//!
+//! Activations are `[tokens, hidden_size]`: the tokens of all sequences in a step share one axis.
+//! A layer of your own implements one of the two traits, and then fits wherever these do.
+
+mod attention;
+mod conv;
+mod decoder;
+mod delta_net;
+mod experts;
+mod linear;
+mod mlp;
+mod module;
+mod names;
+mod norm;
+mod params;
+mod rope;
+
+#[cfg(doc)]
+use strata_core::Builder;
+
+pub use attention::{GatedAttention, SelfAttention};
+pub use conv::CausalConv1d;
+pub use decoder::{Decoder, DecoderLayer, LmHead, TokenEmbedding};
+pub use delta_net::DeltaNet;
+pub use experts::MixtureOfExperts;
+pub use linear::Linear;
+pub use mlp::{GatedActivation, Mlp};
+pub use module::{Module, SequenceModule, StepContext};
+pub use norm::RmsNorm;
+pub use params::{Params, StateDict};
+pub use rope::{Rope, Yarn};
+
+pub(crate) use attention::split_heads;
+pub(crate) use names::TensorNames;

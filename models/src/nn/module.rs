@@ -1,0 +1,60 @@
+//! The two kinds of layer, and what the layers of one step share.
+
+use std::cell::RefCell;
+
+use strata_core::decoder::Step;
+use strata_core::{Builder, Runs, Value};
+
+use super::params::Params;
+use super::rope::Rope;
+use crate::error::Result;
+
+/// A layer that transforms each token by itself, such as an MLP.
+pub trait Module: Send + Sync {
+    /// Adds the layer to `g`. Both `x` and the result are `[tokens, hidden_size]`.
+    fn forward(&self, g: &Builder, w: &Params, x: Value) -> Result<Value>;
+}
+
+/// A layer that also reads the earlier tokens of each sequence, such as attention.
+pub trait SequenceModule: Send + Sync {
+    /// Adds the layer to `g`, with its KV cache or recurrent state. Both `x` and the result are
+    /// `[tokens, hidden_size]`.
+    fn forward(&self, g: &Builder, w: &Params, x: Value, context: &StepContext) -> Result<Value>;
+
+    /// Returns the layer's RoPE, so that a decoder can compute the rotations before any layer.
+    fn rope(&self) -> Option<&Rope> {
+        None
+    }
+}
+
+/// What the layers need to know of the tokens in a step.
+pub struct StepContext<'a> {
+    /// The graph's inputs: token ids, positions, and places in the KV cache.
+    pub step: &'a Step,
+    rotations: RefCell<Vec<(Rope, Value)>>,
+}
+
+impl<'a> StepContext<'a> {
+    /// Returns the context for the inputs that [`Step::declare`] has added to a graph.
+    pub fn new(step: &'a Step) -> Self {
+        Self { step, rotations: RefCell::default() }
+    }
+
+    /// Returns the rotations of `rope` at the tokens' positions. The first call adds them to the
+    /// graph, and all layers with an equal [`Rope`] share them.
+    pub fn rotations(&self, g: &Builder, rope: &Rope) -> Result<Value> {
+        let mut known = self.rotations.borrow_mut();
+        if let Some((_, rotations)) = known.iter().find(|(other, _)| other == rope) {
+            return Ok(*rotations);
+        }
+        let rotations = rope.rotations(g, self.step.paging.positions)?;
+        known.push((rope.clone(), rotations));
+        Ok(rotations)
+    }
+
+    /// Returns where each sequence's recurrent state is read from and written to.
+    pub fn runs(&self, g: &Builder) -> Result<Runs> {
+        let [from, to] = self.step.recurrence(g)?;
+        Ok(Runs { from, to })
+    }
+}

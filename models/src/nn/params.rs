@@ -1,0 +1,162 @@
+//! How layers get their weights: by one set of names for both file formats, with shapes checked.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::rc::Rc;
+
+use strata_core::{Builder, Tensor, Value};
+
+use super::names::{self, TensorNames};
+use crate::error::Result;
+use crate::formats::weights::{WeightFormat, Weights};
+
+/// The ends of the names of tensors that have no effect on the logits, and so may go unused.
+const IGNORED: &[&str] = &[
+    // The settings already determine these.
+    "rope_freqs.weight",
+    "rotary_emb.inv_freq",
+    // Inputs are never rounded to 8-bit floats here.
+    ".input_scale",
+    // Heads for classification and embedding
+    "cls.output.bias",
+    "cls.output.weight",
+    "dense_2.bias",
+    "dense_2.weight",
+];
+
+/// Tensors of your own by name, for [`Params::new`]. Collect it from pairs of a name and a tensor.
+///
+/// Names and layouts are those of GGUF: `blk.0.attn_q.weight` is `[out_features, in_features]`.
+pub struct StateDict(Weights);
+
+impl<Name: Into<String>> FromIterator<(Name, Tensor)> for StateDict {
+    fn from_iter<I: IntoIterator<Item = (Name, Tensor)>>(tensors: I) -> Self {
+        let mut weights = Weights::new("the state dict", WeightFormat::Gguf);
+        weights.tensors.extend(tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)));
+        Self(weights)
+    }
+}
+
+/// A view of a model's tensors that adds each one to the graph when a layer asks for it.
+///
+/// A layer asks by the GGUF name, such as `attn_q`, and gives the shape that it expects. A tensor
+/// that is missing or has another shape is an error that names it.
+#[derive(Clone)]
+pub struct Params<'a> {
+    g: &'a Builder,
+    pub(crate) weights: &'a Weights,
+    /// The family's own names for safetensors.
+    names: &'a TensorNames,
+    /// What comes before each name in the file, such as `blk.3.`.
+    prefix: String,
+    /// The tensors that this view, or any that was made from it, has given out.
+    used: Rc<RefCell<HashSet<String>>>,
+}
+
+impl<'a> Params<'a> {
+    /// Returns a view of `tensors` that adds them to `g`.
+    pub fn new(g: &'a Builder, tensors: &'a StateDict) -> Self {
+        Self::of_files(g, &tensors.0, &[])
+    }
+
+    pub(crate) fn of_files(g: &'a Builder, weights: &'a Weights, names: &'a TensorNames) -> Self {
+        Self { g, weights, names, prefix: String::new(), used: Rc::default() }
+    }
+
+    /// Returns the view for one layer, in which `attn_q` stands for `blk.INDEX.attn_q`.
+    pub fn layer(&self, index: usize) -> Self {
+        self.with_prefix(&match self.format() {
+            WeightFormat::Gguf => format!("blk.{index}."),
+            WeightFormat::Safetensors => format!("model.layers.{index}."),
+        })
+    }
+
+    /// Returns the view in which every name has `prefix` before it, in place of any earlier one.
+    pub fn with_prefix(&self, prefix: &str) -> Self {
+        Self { prefix: prefix.to_owned(), ..self.clone() }
+    }
+
+    pub(crate) fn format(&self) -> WeightFormat {
+        self.weights.format
+    }
+
+    /// Returns the shape of `NAME.weight`, or `None` if there is no such tensor.
+    pub fn weight_shape(&self, name: &str) -> Option<&[usize]> {
+        self.weights.tensors.get(&self.name_in_file(name, ".weight")).map(Tensor::shape)
+    }
+
+    /// Returns whether there is a tensor `NAME.weight`.
+    pub fn has_weight(&self, name: &str) -> bool {
+        self.weight_shape(name).is_some()
+    }
+
+    /// Returns whether there is a tensor `NAME.bias`.
+    pub fn has_bias(&self, name: &str) -> bool {
+        self.weights.contains(&self.name_in_file(name, ".bias"))
+    }
+
+    /// Returns the tensor `NAME.weight`.
+    pub fn weight(&self, name: &str, shape: &[usize]) -> Result<Value> {
+        self.constant(self.name_in_file(name, ".weight"), shape)
+    }
+
+    /// Returns the tensor `NAME.bias`.
+    pub fn bias(&self, name: &str, shape: &[usize]) -> Result<Value> {
+        self.constant(self.name_in_file(name, ".bias"), shape)
+    }
+
+    /// Returns a tensor whose name does not end in `.weight`.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Value> {
+        self.constant(self.name_in_file(name, ""), shape)
+    }
+
+    /// Returns `NAME.weight` in this shape. A file may store it flat, or with other axes of length 1.
+    pub fn reshaped_weight(&self, name: &str, shape: &[usize]) -> Result<Value> {
+        let long_axes = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&x| x != 1));
+        let is_alike = |found: &&[usize]| {
+            long_axes(found) == long_axes(shape) || *found == [shape.iter().product::<usize>()]
+        };
+        match self.weight_shape(name).filter(is_alike) {
+            Some(found) if found != shape => {
+                let dims = shape.iter().map(|&len| len.into()).collect();
+                Ok(self.g.reshape(self.weight(name, found)?, dims)?)
+            }
+            _ => self.weight(name, shape),
+        }
+    }
+
+    /// Returns `NAME.scale` if there is one. Matrices of 8-bit floats come with a factor each.
+    pub(super) fn scales(&self, name: &str, count: usize) -> Result<Option<Value>> {
+        let name = self.name_in_file(name, ".scale");
+        self.weights.contains(&name).then(|| self.constant(name, &[count])).transpose()
+    }
+
+    /// Fails if no layer has asked for some tensor, since the model was trained with that term.
+    pub fn check_all_used(&self) -> Result<()> {
+        let used = self.used.borrow();
+        let is_unused = |name: &&String| {
+            !used.contains(*name) && !IGNORED.iter().any(|end| name.ends_with(end))
+        };
+        match self.weights.tensors.keys().find(is_unused) {
+            Some(name) => Err(self.weights.invalid(name, "has no place in this architecture")),
+            None => Ok(()),
+        }
+    }
+
+    /// Adds a tensor to the graph. One that is asked for twice is still one copy on the device.
+    fn constant(&self, name: String, shape: &[usize]) -> Result<Value> {
+        let value = self.g.constant(&name, self.weights.get(&name, shape)?.clone());
+        self.used.borrow_mut().insert(name);
+        Ok(value)
+    }
+
+    fn name_in_file(&self, name: &str, ending: &str) -> String {
+        let name = match self.names.iter().chain(names::USUAL).find(|pair| pair.0 == name) {
+            Some((_, in_safetensors)) if self.format() == WeightFormat::Safetensors => {
+                in_safetensors
+            }
+            _ => name,
+        };
+        [&self.prefix, name, ending].concat()
+    }
+}
