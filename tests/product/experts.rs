@@ -142,6 +142,46 @@ pub fn costs_are_measured_and_stored_and_divide_the_misses(gpu: &Arc<dyn Device>
     }
 }
 
+/// `parity` waits after each launch, so the two products of a layer are not paired as they are in a
+/// whole step. It needs a device that pins experts.
+pub fn misses_are_divided_alike_whether_or_not_launches_are_paired(gpu: &Arc<dyn Device>) {
+    let folder = tempfile::tempdir().unwrap();
+    let sent = |is_paired: bool| {
+        let g = Builder::new();
+        let ones = |name, shape: &[usize]| {
+            g.constant(name, Tensor::from_f32(shape, vec![1.0; shape.iter().product()]).unwrap())
+        };
+        let x = ones("x", &[1, 128]);
+        let ids = g.input("ids", DType::U32, dims![1, 8]).unwrap();
+        let up = g.expert_matmul(x, ones("up", &[8, 256, 128]), ids, None).unwrap();
+        let down = g.expert_matmul(up, ones("down", &[8, 128, 256]), ids, None).unwrap();
+        g.output("y", down).unwrap();
+        let costs_folder = Some(folder.path().into());
+        let device =
+            cached(gpu, ExpertCacheOptions { costs_folder, ..ExpertCacheOptions::default() });
+        let mut session = Session::new(g.finish(), device.clone()).unwrap();
+        let program = session.prepare(&Sizes::default(), &["y"]).unwrap();
+        program.write_u32("ids", 0, &[0, 1, 2, 3, 4, 5, 6, 7]).unwrap();
+        for launch in program.launches() {
+            device.launch(launch).unwrap();
+            if !is_paired {
+                program.wait().unwrap();
+            }
+        }
+        assert_eq!(program.read("y").unwrap().to_f32(), [128.0 * 256.0; 8 * 128]);
+        activity(&device).sent
+    };
+    sent(true);
+    // One kind of stack is quicker over the bus, and the other as much quicker on the CPU.
+    let files = Vec::from_iter(std::fs::read_dir(folder.path()).unwrap());
+    assert_eq!(files.len(), 2);
+    for (file, (bus, cpu)) in files.into_iter().zip([(1e-15, 3e-15), (3e-15, 1e-15)]) {
+        let costs = Costs { bus, cpu, cpu_row: 0.0 };
+        std::fs::write(file.unwrap().path(), serde_json::to_vec(&costs).unwrap()).unwrap();
+    }
+    assert_eq!([sent(true), sent(false)], [4, 4]);
+}
+
 #[test]
 fn any_division_of_the_misses_is_right() {
     let gpu = cpu();

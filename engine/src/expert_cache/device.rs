@@ -87,8 +87,9 @@ impl Device for ExpertCache {
             return self.gpu.load_weight(weight);
         }
         let mut state = self.caught_up()?;
-        // The copies may belong to a model that has been dropped.
+        // The copies and the costs may belong to a model that has been dropped.
         state.weight_copies.forget_copies();
+        state.costs = None;
         self.load_stack(&mut state, weight)
     }
 

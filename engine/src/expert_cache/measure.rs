@@ -4,6 +4,7 @@
 //! stored costs, so that they place experts alike and give the same bits. They measure too, and
 //! replace a stored time that is far too long: it was taken while the machine was busy.
 
+use std::collections::hash_map::{Entry, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::path::Path;
@@ -37,23 +38,25 @@ const LATER_ROUNDS: usize = 2;
 const FAR_FASTER: f64 = 0.7;
 
 impl ExpertCache {
-    /// Returns the summed costs of one expert from each of `stacks`, and measures them the first
-    /// time.
-    pub(super) fn costs(
-        &self,
-        state: &mut ExpertCacheState,
-        stacks: &[&Arc<ExpertStack>],
-    ) -> Result<Costs> {
+    /// Returns the costs of an expert, summed over all the stacks, and measures them the first time.
+    ///
+    /// Every launch has the same costs. Otherwise the two launches of a layer would divide its
+    /// misses in one way as a pair, and in another way one by one.
+    pub(super) fn costs(&self, state: &mut ExpertCacheState) -> Result<Costs> {
+        if let Some(costs) = state.costs {
+            return Ok(costs);
+        }
+        let mut by_kind = HashMap::new();
         let mut parts = Vec::new();
-        for stack in stacks {
-            if !state.costs.contains_key(stack.spec()) {
-                let costs = self.stored_costs(state, stack.spec())?;
-                state.costs.insert(stack.spec().clone(), costs);
-            }
-            parts.push(state.costs[stack.spec()]);
+        for stack in Vec::from_iter(state.stacks.iter().filter_map(Weak::upgrade)) {
+            parts.push(match by_kind.entry(stack.spec().clone()) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(new) => *new.insert(self.stored_costs(state, stack.spec())?),
+            });
         }
         let measured: Option<Costs> = parts.into_iter().sum();
-        Ok(measured.unwrap_or_else(|| Costs::of_bus_share(self.options.bus_share())))
+        let costs = measured.unwrap_or_else(|| Costs::of_bus_share(self.options.bus_share()));
+        Ok(*state.costs.insert(costs))
     }
 
     /// Returns `None` where nothing is to be measured, or where the result cannot be kept.

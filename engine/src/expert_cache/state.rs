@@ -38,8 +38,8 @@ pub(super) struct ExpertCacheState {
     pub(super) streamed: HashMap<Spec, [SlotBuffer; STACKS_PER_TASK]>,
     pub(super) streamed_table: StreamedTable,
     pub(super) upload_queue: UploadQueue,
-    /// For each kind of stack, its measured costs, if it has any.
-    pub(super) costs: HashMap<Spec, Option<Costs>>,
+    /// The costs of the stacks that are loaded, once a step has needed them.
+    pub(super) costs: Option<Costs>,
     pub(super) weight_copies: WeightCopies,
     /// An eager launch of experts that waits for the next call, in case the two form a pair.
     pub(super) deferred: Option<Launch>,

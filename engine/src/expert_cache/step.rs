@@ -36,7 +36,7 @@ impl ExpertCache {
         let first = calls[0].kernels;
         let mut done = Activity::default();
         let miss_handling = match first.for_fallback {
-            Some(_) => MissHandling::ByCost(self.costs(state, &stacks.concat())?),
+            Some(_) => MissHandling::ByCost(self.costs(state)?),
             None => MissHandling::StreamAll,
         };
         let routing = self.read_routing(state, calls[0], &mut done.transfer)?;
