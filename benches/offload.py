@@ -98,12 +98,13 @@ def peer(
     is_probe = prompts == [1] and not new
     kv = "q8_0" if args.kv == "int8" else "f16"
     flags = {"-m": path, "-fa": 1, "-ngl": 999, "-ctk": kv, "-ctv": kv, "-b": settings["-ub"]}
-    flags |= {"-c": max(args.prompts) + args.new, "--output-format": "jsonl"}
+    flags |= {"-c": max(args.prompts) + max(args.new, 4), "--output-format": "jsonl"}
     flags |= {"-t": args.threads or len(os.sched_getaffinity(0))}
     flags |= {} if is_probe else {"--load-mode": "none"}
-    # The first run of each length warms up. A probe decodes a little, so that its peak is seen.
+    # The first run of each length warms up. Every run decodes a little, so that a probe's peak is
+    # seen, and since llama.cpp prints invalid JSON for a speed of no tokens.
     runs = ",".join(["1"] * (args.repeats + 1))
-    flags |= {"-npp": ",".join(map(str, prompts)), "-ntg": 4 if is_probe else new, "-npl": runs}
+    flags |= {"-npp": ",".join(map(str, prompts)), "-ntg": max(new, 4), "-npl": runs}
     lines, peak = run_on_gpu([args.peer, *words(flags | settings)], args)
 
     def median(key: str, prompt: int) -> float:
