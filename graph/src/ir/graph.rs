@@ -38,6 +38,12 @@ impl Node {
     pub fn is_state(&self) -> bool {
         matches!(self.op, Op::State | Op::Scatter)
     }
+
+    /// Returns the number of the layer that it was added in, such as 3 for the layer `block.3`.
+    /// There is none outside a layer, or in one whose name does not end with a number.
+    pub fn layer_number(&self) -> Option<usize> {
+        self.layer.as_deref()?.rsplit('.').next()?.parse().ok()
+    }
 }
 
 /// A list of checked nodes, each after its inputs. A [`crate::Builder`] makes one.

@@ -43,6 +43,21 @@ fn a_layer_needs_no_number_and_holds_its_inner_scopes() -> Result<()> {
 }
 
 #[test]
+fn a_node_has_the_number_of_its_layer_and_not_of_an_inner_scope() -> Result<()> {
+    let graph = graph(|g, mut x| {
+        for name in ["encoder", "stage.2.block.7"] {
+            let _layer = g.layer(name);
+            let _scope = g.scope("mlp.1");
+            x = linear(g, x)?;
+        }
+        linear(g, x)
+    })?;
+    let products = graph.nodes().iter().filter(|node| matches!(node.op, Op::MatMul));
+    assert_eq!(Vec::from_iter(products.map(|node| node.layer_number())), [None, Some(7), None]);
+    Ok(())
+}
+
+#[test]
 fn layers_survive_folding_and_splitting() -> Result<()> {
     let folded = Placement::default().apply(encoder_and_decoder()?, 1)?;
     let weights = Vec::from_iter(folded.layers().iter().map(|layer| layer.weights / WEIGHT_BYTES));

@@ -13,6 +13,7 @@ use crate::{Bucket, Engine, Error, Output, QueuedStep, Result, Sampler, StepPart
 
 /// A probe of a recording takes about as long as this many decode steps.
 const PROBE_STEPS: u32 = 4;
+
 /// Why a check stopped before its end.
 pub(super) enum Interruption {
     OutOfTime,
@@ -258,10 +259,9 @@ impl<'a> ParityChecker<'a> {
 
 fn site(plan: &Plan, stage: &Stage, node: Value) -> Site {
     let name = |node: &Value| plan.graph[*node].name.clone();
-    let node = name(&node);
     Site {
-        layer: node.split('.').find_map(|part| part.parse().ok()),
-        node,
+        node: name(&node),
+        layer: plan.graph[node].layer_number(),
         device: stage.device,
         kernel: stage.kernel.name.clone(),
         fused: stage.nodes.iter().map(name).collect(),

@@ -37,6 +37,7 @@ pub struct Mismatch {
 #[non_exhaustive]
 pub struct Site {
     pub node: String,
+    /// The number of the node's layer. See [`strata_core::Node::layer_number`].
     pub layer: Option<usize>,
     /// The device's index among those of a split.
     pub device: usize,
