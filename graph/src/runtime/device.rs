@@ -1,5 +1,6 @@
 //! The interface that every backend implements.
 
+use std::any::Any;
 use std::fmt;
 use std::time::Duration;
 
@@ -7,9 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::offload::{Bus, ExpertCacheControl};
 use crate::task::Task;
-use crate::{
-    Buffer, Group, Kernel, Kernels, Launch, MemoryInfo, Readback, Recording, Result, Tensor,
-};
+use crate::{Buffer, Kernel, Kernels, Launch, MemoryInfo, Readback, Recording, Result, Tensor};
 
 /// A GPU, the CPU, or anything else that runs tasks. Work is queued, and takes effect in the order
 /// of the calls.
@@ -19,7 +18,7 @@ use crate::{
 ///
 /// No call reaches outside a buffer. One whose buffer is too small is an error, and a kernel stays
 /// within its operands whatever ids they hold.
-pub trait Device: Send + Sync {
+pub trait Device: Any + Send + Sync {
     fn info(&self) -> &DeviceInfo;
 
     fn memory_info(&self) -> MemoryInfo {
@@ -92,11 +91,6 @@ pub trait Device: Send + Sync {
 
     /// Waits for all queued work.
     fn wait(&self, deadline: Duration) -> Result<()>;
-
-    /// Returns the device as a [`Group`], if it is one.
-    fn as_group(&self) -> Option<&Group> {
-        None
-    }
 }
 
 /// A function that waits for bytes that are on their way from another device.

@@ -14,7 +14,7 @@ macro_rules! forward {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
         /// A [`Device`] whose methods are those of [`Self::inner`], but for the ones that it has
         /// itself. Name it by its path: with both traits in scope, calls are ambiguous.
-        pub trait Wrapper: Send + Sync {
+        pub trait Wrapper: Send + Sync + 'static {
             fn inner(&self) -> &dyn Device;
 
             $(fn $name(&self, $($argument: $type),*) -> $result {

@@ -69,7 +69,8 @@ impl FunctionPrinter<'_> {
             }
             // In OpenCL C, a vector's `true` is any integer but 0.
             Expression::As { expr, .. } if self.ty(expr).scalar() == Some(Scalar::BOOL) => {
-                let (ty, which) = (self.type_name(value)?, self.value(expr)?);
+                let ty = self.type_name(value)?;
+                let which = self.value(expr)?;
                 match self.ty(expr) {
                     TypeInner::Scalar(_) => format!("to_{ty}(({which}) ? 1 : 0)"),
                     _ => format!("wgsl_select({ty}(0), {ty}(1), {which})"),

@@ -1,9 +1,9 @@
 //! Prints a WGSL kernel as C, for the vendors' own compilers.
 //!
-//! [`print()`] has naga parse and validate the shader, and then walks naga's IR. `module` prints the
-//! declarations and the function headers. `function`, `statement` and `expression` print a body.
-//! `types` and `names` spell types and identifiers, and `waits` finds where a kernel must wait for
-//! the one before it.
+//! [`print()`] has naga parse and validate the shader, and then walks naga's IR. `source`
+//! assembles the text, and `module` holds the declarations that functions share. `function`,
+//! `statement` and `expression` print a body. `types` and `names` spell types and identifiers, and
+//! `waits` finds where a kernel must wait for the one before it.
 //!
 //! The printed code is the same in every dialect: the C that C++ and OpenCL C have in common.
 //! What differs is the prelude, which defines these names:
@@ -28,6 +28,7 @@ mod expression;
 mod function;
 mod module;
 mod names;
+mod source;
 mod statement;
 mod types;
 mod waits;
@@ -110,7 +111,7 @@ pub fn print(shader: &Shader, weights: &[u32], dialect: Dialect) -> Result<CSour
     let module = module.map_err(|error| broken(error.emit_to_string(source)))?;
     let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
     let info = info.map_err(|error| broken(error.emit_to_string(source)))?;
-    module::print(&module, &info, name, weights, dialect).map_err(|Unprintable(what)| {
+    source::print(&module, &info, name, weights, dialect).map_err(|Unprintable(what)| {
         Error::Unsupported(format!("kernel {name} uses {what}, which cannot be printed as C"))
     })
 }

@@ -18,7 +18,8 @@ use crate::support::*;
 fn refusal(device: &Arc<dyn Device>) -> Error {
     let cache = tempfile::tempdir().unwrap();
     let mut engine = engine("gpt-oss", device, |config| {
-        (config.split, config.mode) = (Some(Split::Tensor), Some(Mode::Graph));
+        config.split = Some(Split::Tensor);
+        config.mode = Some(Mode::Graph);
         config.cache_folder = Some(cache.path().into());
     });
     let generation = engine.generate(Request::new(vec![1, 2, 3], 2), |_, _| {});
@@ -50,7 +51,7 @@ fn a_faulty_member_is_refused_and_named() {
 /// The CPU, which calls a hook before each of its launches of attention.
 struct Hooked<F>(Arc<dyn Device>, F);
 
-impl<F: Fn() + Send + Sync> strata_core::wrapper::Wrapper for Hooked<F> {
+impl<F: Fn() + Send + Sync + 'static> strata_core::wrapper::Wrapper for Hooked<F> {
     fn inner(&self) -> &dyn Device {
         &*self.0
     }
@@ -75,9 +76,11 @@ fn prefill(members: Vec<Arc<dyn Device>>, deadline: Duration) -> Result<usize, E
     let mut layers = vec![0; members.len()];
     (layers[0], layers[1]) = (1, 1);
     let mut engine = engine("llama3", &Group::of(members, deadline)?, |config| {
-        (config.gate, config.mode) = (Some(Gate::Open), Some(Mode::Eager));
-        (config.prefill_chunk, config.layers, config.deadline) =
-            (Some(8), Some(layers), Some(deadline));
+        config.gate = Some(Gate::Open);
+        config.mode = Some(Mode::Eager);
+        config.prefill_chunk = Some(8);
+        config.layers = Some(layers);
+        config.deadline = Some(deadline);
     });
     let tokens = engine.generate(Request::new(vec![1; 48], 1), |_, _| {})?;
     Ok(tokens.collect::<Result<Vec<_>, _>>()?.len())
@@ -94,7 +97,8 @@ fn a_member_that_is_stuck_in_its_driver_is_named_rather_than_those_it_holds_up()
 #[test]
 fn prefill_keeps_a_chunk_in_flight_for_each_device() {
     for devices in [2, 3] {
-        let ((second, release), chunks) = (held_up(), AtomicUsize::new(0));
+        let (second, release) = held_up();
+        let chunks = AtomicUsize::new(0);
         let count = move || {
             if chunks.fetch_add(1, Relaxed) + 1 == devices {
                 release.send(()).unwrap();
@@ -106,7 +110,7 @@ fn prefill_keeps_a_chunk_in_flight_for_each_device() {
     }
 }
 
-/// A card whose driver offers peer copies, and loses what they carry.
+/// A GPU whose driver offers peer copies, and loses what they carry.
 struct Leaky(Arc<dyn Device>);
 
 impl strata_core::wrapper::Wrapper for Leaky {

@@ -7,6 +7,7 @@
 mod expert_caches;
 mod queue;
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -45,9 +46,14 @@ enum RecordedStep {
     Transfer(Launch),
 }
 
+/// Returns the device as a group, if it is one.
+fn as_group(device: &dyn Device) -> Option<&Group> {
+    (device as &dyn Any).downcast_ref()
+}
+
 /// Returns the members of a group, or else the device itself.
 pub fn members(device: &Arc<dyn Device>) -> &[Arc<dyn Device>] {
-    device.as_group().map_or(std::slice::from_ref(device), |group| &group.queues.shared.members)
+    as_group(&**device).map_or(std::slice::from_ref(device), |group| &group.queues.shared.members)
 }
 
 impl Group {
@@ -105,10 +111,6 @@ impl Group {
 impl Device for Group {
     fn info(&self) -> &DeviceInfo {
         &self.info
-    }
-
-    fn as_group(&self) -> Option<&Group> {
-        Some(self)
     }
 
     fn expert_cache(&self) -> Option<&dyn ExpertCacheControl> {
@@ -203,13 +205,11 @@ pub(crate) struct GroupMember<'a>(pub &'a dyn Device, pub usize);
 
 impl<'a> GroupMember<'a> {
     pub fn device(self) -> &'a dyn Device {
-        self.0.as_group().map_or(self.0, |x| &*x.queues.shared.members[self.1])
+        as_group(self.0).map_or(self.0, |x| &*x.queues.shared.members[self.1])
     }
 
     pub fn name(self) -> String {
-        self.0
-            .as_group()
-            .map_or_else(|| self.0.info().to_string(), |x| x.queues.shared.name(self.1))
+        as_group(self.0).map_or_else(|| self.0.info().to_string(), |x| x.queues.shared.name(self.1))
     }
 
     pub fn max_buffer(self) -> usize {
@@ -227,7 +227,7 @@ impl<'a> GroupMember<'a> {
     /// Compiles a task on this member. A transfer's first kernel is direct where the driver offers
     /// that, and its second always goes through the host.
     pub fn compile(self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
-        let Some(group) = self.0.as_group() else { return self.0.compile(task, choice) };
+        let Some(group) = as_group(self.0) else { return self.0.compile(task, choice) };
         if task.is_transfer() {
             let compiled =
                 GroupKernel::Transfer { len: task.spec(0).bytes(), may_be_direct: choice == 0 };
@@ -241,7 +241,7 @@ impl<'a> GroupMember<'a> {
     }
 
     fn buffer(self, make: impl FnOnce(&dyn Device) -> Result<Buffer>) -> Result<Buffer> {
-        let Some(group) = self.0.as_group() else { return make(self.0) };
+        let Some(group) = as_group(self.0) else { return make(self.0) };
         let buffer = group.on(self.1, make)?;
         Ok(Buffer {
             bytes: buffer.bytes,
