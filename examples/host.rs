@@ -13,10 +13,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // What the host has already.
     let adapter = block_on(wgpu::Instance::default().request_adapter(&Default::default()))?;
     let (gpu, queue) = block_on(adapter.request_device(&Default::default()))?;
-    let (contents, usage) = (
-        &[0.0, 1.0].map(f32::to_le_bytes).concat(),
-        BufferUsages::COPY_SRC | BufferUsages::COPY_DST,
-    );
+    let contents = &[0.0, 1.0].map(f32::to_le_bytes).concat();
+    let usage = BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
     let buffer = gpu.create_buffer_init(&BufferInitDescriptor { label: None, contents, usage });
 
     let device = Arc::new(WgpuDevice::on_device(&adapter, gpu, queue, &WgpuOptions::default()));

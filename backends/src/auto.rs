@@ -33,8 +33,8 @@ fn best(backend: Backend) -> Option<DeviceKind> {
     Some(backend.devices().ok()?.first()?.kind)
 }
 
-/// Returns whether a native backend has a GPU worth using. Its integrated GPU gives way to a
-/// discrete one that only wgpu reaches.
+/// Returns whether a native backend has a GPU worth using. An integrated GPU is not, if wgpu
+/// finds a discrete one.
 fn is_worthwhile(native: Backend) -> bool {
     best(native).is_some_and(|kind| {
         kind == DeviceKind::Discrete || best(Backend::Wgpu) != Some(DeviceKind::Discrete)

@@ -21,7 +21,8 @@ use crate::support::{ShaderSample, Spy, conform, needed, samples};
 
 fn device(plain: bool) -> Option<Arc<dyn Device>> {
     let mut options = WgpuOptions::default();
-    (options.checked, options.plain) = (true, plain);
+    options.checked = true;
+    options.plain = plain;
     Some(Arc::new(needed("wgpu", WgpuDevice::open_with(0, &options))?))
 }
 
@@ -68,7 +69,8 @@ fn in_its_own_process(test: impl FnOnce()) {
 #[test]
 fn matvec_conforms_when_it_is_spread_over_the_cores() {
     let mut options = WgpuOptions::default();
-    (options.checked, options.tuning) = (true, Some(Tuning { cores: Some(8), ..Tuning::small() }));
+    options.checked = true;
+    options.tuning = Some(Tuning { cores: Some(8), ..Tuning::small() });
     if let Some(device) = needed("wgpu", WgpuDevice::open_with(0, &options)) {
         let cases =
             ["q4_k/gated", "mixed types", "biases and clamps", "iq2_xxs/plain", "iq3_xxs/plain"];

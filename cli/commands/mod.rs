@@ -1,4 +1,7 @@
 //! The subcommands. Each has an `Args` with its flags, and a `main` that runs it.
+//!
+//! A command is a thin layer over the library: it turns its flags into settings, loads the model,
+//! and prints the result as text or JSON. Flags that several commands share are in `crate::args`.
 
 pub mod bench;
 pub mod calibrate;

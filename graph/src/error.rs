@@ -1,5 +1,8 @@
+//! The errors of building, planning and running a graph.
+
 use std::time::Duration;
 
+/// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure to build, plan or run a graph.

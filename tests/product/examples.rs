@@ -69,8 +69,8 @@ fn gpt2(device: Arc<dyn Device>) {
 
 /// All but the last two tokens of each text are prefilled, and those are decoded in each mode.
 fn check_gpt2(settings: &Settings, folder: &str, device: &Arc<dyn Device>) {
-    let (model, mut config) =
-        (Checkpoint::open(&settings.model, |_| {}).unwrap(), Config::default());
+    let model = Checkpoint::open(&settings.model, |_| {}).unwrap();
+    let mut config = Config::default();
     let is_reference = device.info().backend == "reference";
     config.kv = if is_reference { DType::F32 } else { DType::F16 };
     let mut engine = Engine::new(&model, device.clone(), &config).unwrap();
@@ -109,7 +109,8 @@ fn check_gpt2(settings: &Settings, folder: &str, device: &Arc<dyn Device>) {
         });
         let estimate = squares.sum::<f64>() / (2 * following.len()) as f64;
         assert!(estimate < MODEL_KL, "{folder}: {estimate:e}");
-        let (kl, len) = (mean_kl(&found, &expected), ids.len());
+        let kl = mean_kl(&found, &expected);
+        let len = ids.len();
         println!(
             "{folder}, {len} tokens, {}: KL {kl:.1e}, estimated {estimate:.1e}",
             device.info()

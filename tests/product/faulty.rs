@@ -1,4 +1,4 @@
-//! The CPU backend, posing as a card with one of the faults that make engines write garbage.
+//! The CPU backend, posing as a GPU with one of the faults that make engines write garbage.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -73,7 +73,8 @@ struct Recorded {
 
 impl Faulty {
     pub fn new(fault: Fault) -> Self {
-        let (inner, name) = (cpu(), "Radeon of the tests".into());
+        let inner = cpu();
+        let name = "Radeon of the tests".into();
         let info = DeviceInfo { name, kind: DeviceKind::Discrete, ..inner.info().clone() };
         Self { inner, fault, info, source: "", launches: 0.into(), is_lost: false.into() }
     }
@@ -126,7 +127,8 @@ impl Faulty {
             }
             (Fault::SkipsTheEdgeOfAChunk, Work::Project(x)) if task.spec(x.input).rows() > 8 => {
                 let output = x.projections[0].output;
-                let (buffer, spec) = (&launch.buffers[output], task.spec(output));
+                let buffer = &launch.buffers[output];
+                let spec = task.spec(output);
                 let last_row = spec.bytes() - 4 * spec.row_len();
                 let old = self.get::<u8>(buffer, last_row, 4 * spec.row_len())?;
                 self.run_rightly(launch)?;
@@ -277,10 +279,12 @@ impl wrapper::Wrapper for Faulty {
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
         if self.fault == Fault::HasNoRoomToRecord {
-            let (device, doing) = (self.info.to_string(), "allocating".into());
+            let device = self.info.to_string();
+            let doing = "allocating".into();
             return Err(Error::OutOfMemory { device, doing });
         }
-        let (mut kept, mut layers_done) = (Vec::new(), 0);
+        let mut kept = Vec::new();
+        let mut layers_done = 0;
         for launch in launches {
             let work = &task(launch).work;
             kept.push(match (self.fault, work, layers_done) {

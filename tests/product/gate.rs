@@ -26,10 +26,11 @@ struct Rig {
 }
 
 fn rig(model: &str, fault: Fault, adjust: impl FnOnce(&mut Config)) -> Rig {
-    let (device, cache): (Arc<dyn Device>, _) =
-        (Arc::new(Faulty::new(fault)), tempfile::tempdir().unwrap());
+    let device: Arc<dyn Device> = Arc::new(Faulty::new(fault));
+    let cache = tempfile::tempdir().unwrap();
     let engine = engine(model, &device, |config| {
-        (config.cache_folder, config.prefill_chunk) = (Some(cache.path().into()), Some(32));
+        config.cache_folder = Some(cache.path().into());
+        config.prefill_chunk = Some(32);
         adjust(config);
     });
     Rig { engine, _cache: cache }
@@ -118,7 +119,8 @@ fn a_device_that_computes_nothing_is_refused_in_every_mode() {
 
 #[test]
 fn a_glitch_past_the_gate_stops_at_the_guard_and_a_replay_finds_it() {
-    let (mut glitchy, position) = (rig(QUANTIZED, GlitchesOnce, |_| {}), GLITCH as usize);
+    let mut glitchy = rig(QUANTIZED, GlitchesOnce, |_| {});
+    let position = GLITCH as usize;
     let mut generation = glitchy.engine.generate(request(), |_, _| {}).unwrap();
     let error = generation.find_map(Result::err).unwrap();
     assert!(matches!(error, Error::NonFinite { position: at } if at == position), "{error}");
@@ -154,7 +156,8 @@ fn verdicts_last_for_one_driver_and_a_bad_cache_is_only_slower() {
         device.info.driver = driver.into();
         let device = Arc::new(device);
         let mut engine = engine(QUANTIZED, &(device.clone() as _), |config| {
-            (config.cache_folder, config.mode) = (Some(cache.into()), Some(Mode::Eager));
+            config.cache_folder = Some(cache.into());
+            config.mode = Some(Mode::Eager);
         });
         generate(&mut engine, Request::new(vec![1], 1));
         device.launches.load(Relaxed)
@@ -179,7 +182,8 @@ fn a_changed_kernel_inherits_no_verdict() {
         let mut device = Faulty::new(fault);
         device.source = source;
         let mut engine = engine(QUANTIZED, &(Arc::new(device) as _), |config| {
-            (config.cache_folder, config.gate) = (Some(folder.path().into()), Some(Gate::Refuse));
+            config.cache_folder = Some(folder.path().into());
+            config.gate = Some(Gate::Refuse);
         });
         engine.generate(Request::new(vec![1], 1), |_, _| {}).err().map(|error| error.kind())
     };
@@ -191,7 +195,8 @@ fn a_changed_kernel_inherits_no_verdict() {
 #[test]
 fn the_digest_of_a_crate_follows_its_files_and_not_their_place() {
     let digest = |name: &str, text: &str| {
-        let (folder, mut hasher) = (tempfile::tempdir().unwrap(), DefaultHasher::new());
+        let folder = tempfile::tempdir().unwrap();
+        let mut hasher = DefaultHasher::new();
         std::fs::create_dir(folder.path().join("lib")).unwrap();
         std::fs::write(folder.path().join("lib").join(name), text).unwrap();
         strata_digest::hash_tree(folder.path(), &mut hasher).unwrap();
@@ -248,7 +253,8 @@ fn parity_replays_a_file_by_position_and_plots_it() {
     let folder = tempfile::tempdir().unwrap();
     let plot = folder.path().join("kl.svg");
     let line = "parity qwen3 --context 200 --tokens-file qwen3/tokens.txt --prefill 20 --plot {}";
-    let (result, len) = (json_of(line, &[&plot]), expected("qwen3").0.len());
+    let result = json_of(line, &[&plot]);
+    let len = expected("qwen3").0.len();
     assert_eq!(result["passed"], true);
     assert_eq!(result["kl_by_position"].as_array().unwrap().len(), len);
     let svg = std::fs::read_to_string(plot).unwrap();

@@ -58,7 +58,8 @@ fn a_graph_runs_between_the_hosts_buffers() {
 fn a_model_runs_on_the_hosts_device() {
     let Some((_, _, device)) = host("host::model") else { return };
     let mut model = Model::load_on(Settings::for_model(fixture("llama")).unwrap(), device).unwrap();
-    let ((tokens, expected), mut options) = (expected("llama"), strata_graph::Options::default());
+    let (tokens, expected) = expected("llama");
+    let mut options = strata_graph::Options::default();
     options.logits = true;
     let token = model.generate_with(tokens[..1].to_vec(), &options, |_, _| {}).unwrap().next();
     assert_close(&[token.unwrap().unwrap().logits], &expected[..1], "on the host's device");

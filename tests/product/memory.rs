@@ -66,7 +66,8 @@ fn sparse_file_model(has_experts: bool) -> TempDir {
     let mut config = json!({"model_type": "llama", "intermediate_size": intermediate_size});
     if has_experts {
         config["model_type"] = "mixtral".into();
-        (config["num_local_experts"], config["num_experts_per_tok"]) = (experts.into(), 2.into());
+        config["num_local_experts"] = experts.into();
+        config["num_experts_per_tok"] = 2.into();
     }
     sparse_file_folder(shapes.into_iter().map(|(name, shape)| (name + ".weight", shape)), config)
 }
@@ -225,7 +226,8 @@ impl FakeRoot {
         let mut settings = Settings::for_model(model)?;
         keys.split_whitespace().try_for_each(|key| settings.set(key))?;
         let mut config = Config::from_settings(&settings)?;
-        (config.sequences, config.calibration) = (sequences, false);
+        config.sequences = sequences;
+        config.calibration = false;
         let machine = Machine::survey(SystemMemory::read(self.0.path()), devices, ExtraGpus(extra));
         let budget = Budget::new(&checkpoint(model), &machine, &config)?;
         for account in budget.devices.iter().chain([&budget.ram]) {
@@ -312,11 +314,14 @@ fn experts_get_all_that_is_left_and_stay_on_disk_when_ram_is_short() {
     let plan = |ram, keys| {
         FakeRoot::new(64 * GIB, ram * GIB).plan(model.path(), idle_gpu("card", 8), keys)
     };
-    let roomy = plan(60, "").unwrap();
-    let gpu = &roomy.devices[0];
+    let with_much_ram = plan(60, "").unwrap();
+    let gpu = &with_much_ram.devices[0];
     let one_more = LAYERS * MLP_BYTES / 32;
     assert!(gpu.total() + gpu.reserve + one_more > 8 * GIB, "{gpu}");
-    assert_eq!((value(&roomy, "experts"), roomy.ram.part("experts")), ("ram", 12 * GIB));
+    assert_eq!(
+        (value(&with_much_ram, "experts"), with_much_ram.ram.part("experts")),
+        ("ram", 12 * GIB)
+    );
     for short in [plan(10, "").unwrap(), plan(60, "ram=10GiB").unwrap()] {
         assert_eq!((value(&short, "experts"), short.ram.part("experts")), ("disk", 0));
     }

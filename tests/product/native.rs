@@ -55,7 +55,8 @@ fn a_model_runs_in_waves_of_32_and_64_and_auto_chooses_hip() {
 fn gpu(test: &str) -> Option<Arc<dyn Device>> {
     let rocm = needed("hip", test, stand_in::installed())?;
     let mut options = CudaHipOptions::default();
-    (options.root, options.cache) = (Some(rocm.into()), Some(env!("CARGO_TARGET_TMPDIR").into()));
+    options.root = Some(rocm.into());
+    options.cache = Some(env!("CARGO_TARGET_TMPDIR").into());
     Some(Arc::new(
         CudaHipDevice::open(Vendor::Amd, stand_in::gpu_index("gfx1100"), &options).unwrap(),
     ))
@@ -82,7 +83,8 @@ fn a_second_queue_changes_no_bit_of_a_model_with_a_shared_expert() {
     gpu.kernels().unwrap().set_knob("second_queue", 1).unwrap();
     let logits = |mode| {
         let mut engine = engine("qwen35-moe", &gpu, |config| {
-            (config.mode, config.gate) = (Some(mode), Some(Gate::Open));
+            config.mode = Some(mode);
+            config.gate = Some(Gate::Open);
             config.prefill_chunk = Some(1);
         });
         bits(&generate(&mut engine, Request::new(vec![1, 2], 4)).1)

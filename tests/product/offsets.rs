@@ -63,17 +63,20 @@ fn a_weight_in_slabs_gives_the_same_results() -> Result<()> {
 #[test]
 fn an_expert_cache_in_several_slabs_is_right() {
     let Some(_) = open_or_skip("wgpu", "an expert cache in several slabs") else { return };
-    let (mut rng, g) = (Rng::with_seed(3), Builder::new());
+    let mut rng = Rng::with_seed(3);
+    let g = Builder::new();
     let x = g.input("x", DType::F32, dims![1, 64]).unwrap();
     let stack = g.constant("stack", tensor(&mut rng, DType::F16, &[12, 20, 64], 1.0).unwrap());
     let ids = g.input("ids", DType::U32, dims![1, 4]).unwrap();
     g.output("y", g.expert_matmul(x, stack, ids, None).unwrap()).unwrap();
 
     let mut small = WgpuOptions::default();
-    (small.max_binding_bytes, small.checked) = (Some(8192), true);
+    small.max_binding_bytes = Some(8192);
+    small.checked = true;
     let gpu = Arc::new(WgpuDevice::open_with(0, &small).unwrap());
     let options = ExpertCacheOptions { share: 0.75, bus_share: Some(0.7), ..Default::default() };
-    let (graph, cache) = (g.finish(), ExpertCache::wrap(gpu, cpu(), options).unwrap());
+    let graph = g.finish();
+    let cache = ExpertCache::wrap(gpu, cpu(), options).unwrap();
     let mut programs = [cache.clone(), Arc::new(ReferenceDevice::default())].map(|device| {
         Session::new(graph.clone(), device).unwrap().prepare(&Sizes::new(), &["y"]).unwrap()
     });

@@ -41,13 +41,15 @@ impl wrapper::Wrapper for Declares {
 
 fn load(g: Builder, device: Arc<dyn Device>) -> Result<Program> {
     let mut session = Session::new(g.finish(), device)?;
-    (session.options.gate, session.options.cache) = (Gate::Refuse, None);
+    session.options.gate = Gate::Refuse;
+    session.options.cache = None;
     session.prepare(&Sizes::new(), &["y"])
 }
 
 /// A gated product of three rows, behind a norm with weights of 1.
 fn gated(device: Arc<dyn Device>) -> Result<Program> {
-    let (g, mut rng) = (Builder::new(), Rng::with_seed(0));
+    let g = Builder::new();
+    let mut rng = Rng::with_seed(0);
     let ones = g.constant("norm", Tensor::from_f32(&[DEPTH], vec![1.0; DEPTH])?);
     let x = g.rms_norm(g.input("x", DType::F32, dims![3, DEPTH])?, ones, 1e-6)?;
     let mut product =
@@ -85,7 +87,8 @@ fn a_kernel_that_declares_a_rounding_and_is_exact_fails() {
 // Embeddings in 4 bits put many values exactly half way, where the last bit of a division decides.
 on_backends!(ties_may_go_either_way_and_outliers_cost_nothing: cpu, wgpu);
 pub fn ties_may_go_either_way_and_outliers_cost_nothing(device: Arc<dyn Device>) {
-    let (program, mut rng) = (gated(device).unwrap(), Rng::with_seed(1));
+    let program = gated(device).unwrap();
+    let mut rng = Rng::with_seed(1);
     let mut value = |i: usize| match (i / DEPTH, i % 16) {
         (0, 0) => 0.37 * 8.0,
         (0, _) => 0.37 * f32::from(rng.i8(-4..=4)),
@@ -101,7 +104,8 @@ pub fn ties_may_go_either_way_and_outliers_cost_nothing(device: Arc<dyn Device>)
 
 /// Four rows that each choose three of eight experts.
 fn experts(gpu: Arc<dyn Device>, helper: Arc<dyn Device>) -> Result<Program> {
-    let (g, mut rng) = (Builder::new(), Rng::with_seed(0));
+    let g = Builder::new();
+    let mut rng = Rng::with_seed(0);
     let stack = g.constant("w", random::tensor(&mut rng, DType::Q8_0, &[8, 64, DEPTH], 0.06)?);
     let x = g.input("x", DType::F32, dims![4, DEPTH])?;
     g.output("y", g.expert_matmul(x, stack, g.input("ids", DType::U32, dims![4, 3])?, None)?)?;
@@ -114,7 +118,7 @@ on_backends!(each_row_under_an_expert_cache_is_judged_by_its_own_device: cpu, wg
 pub fn each_row_under_an_expert_cache_is_judged_by_its_own_device(gpu: Arc<dyn Device>) {
     experts(gpu.clone(), cpu()).unwrap();
     assert!(is_wrong(experts(gpu.clone(), declaring(cpu(), Rounding::Int8Per16))));
-    // A second card, which passes some experts on to the CPU.
+    // A second GPU, which passes some experts on to the CPU.
     let second = |helper| {
         let options = ExpertCacheOptions {
             share: 0.25,

@@ -148,7 +148,8 @@ pub fn spoil(folder: &Path, tensor: &str) {
 
 /// The binary, in the fixtures' folder. In `line`, `{}` stands for each of `paths` in turn.
 pub fn command(line: &str, paths: &[&Path]) -> Command {
-    let (mut command, mut paths) = (Command::new(env!("CARGO_BIN_EXE_strata-graph")), paths.iter());
+    let mut command = Command::new(env!("CARGO_BIN_EXE_strata-graph"));
+    let mut paths = paths.iter();
     for word in line.split_whitespace() {
         command.arg(if word == "{}" { paths.next().unwrap() } else { Path::new(word) });
     }

@@ -137,7 +137,8 @@ pub fn each_hybrid(device: Arc<dyn Device>) {
             let mut rows =
                 Vec::from_iter(found.iter().zip(expected).map(|(a, b)| kl_divergence(a, b)));
             rows.sort_by(f64::total_cmp);
-            let (mean, median) = (mean_kl(&found, expected), rows[rows.len() / 2]);
+            let mean = mean_kl(&found, expected);
+            let median = rows[rows.len() / 2];
             println!("{model}: mean KL {mean:.1e}");
             // Dense attention would stay within the bound for the mean: it costs 3e-4 here.
             assert!(mean < MODEL_KL && median < 5e-6, "{model}: KL {mean:e}, median {median:e}");

@@ -57,7 +57,8 @@ pub(crate) fn for_each_slot_copy(
     };
     copies.chunk_by(are_neighbours).try_for_each(|run| {
         let (slab, within) = locate(&run[0]);
-        (place.rows, place.grid[2]) = (Some(within as u32), run.len() as u32);
+        place.rows = Some(within as u32);
+        place.grid[2] = run.len() as u32;
         queue(&place, run[0].index * StagingBuffer::stride(stack), slab)
     })
 }

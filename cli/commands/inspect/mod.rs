@@ -1,4 +1,7 @@
 //! `inspect`: a model's facts, and the tensors, graph, launches and kernels of one step.
+//!
+//! It makes the plan of a step, and prints a summary and one table for each flag. Only `--time` runs
+//! the model. [`kernel`] prints a kernel's source for `--kernel`.
 
 mod kernel;
 

@@ -82,7 +82,7 @@ impl Engine {
         self.session.graph()
     }
 
-    /// Returns how decode steps run. It turns to eager if the gate falls back.
+    /// Returns how decode steps run. It becomes eager if the gate falls back.
     pub fn mode(&self) -> Mode {
         self.mode
     }
@@ -188,7 +188,7 @@ impl Engine {
             for (bucket, plan) in plans {
                 // A device that does not tell its size is found too small only here.
                 let program = self.session.load(plan).map_err(|error| match error {
-                    strata_core::Error::OutOfMemory { .. } => Error::Input(format!(
+                    strata_core::Error::OutOfMemory { .. } => Error::NoRoom(format!(
                         "{error}; the model needs {memory}\n  \
                          try: a smaller --context or --max-new, or a smaller model"
                     )),
@@ -337,7 +337,7 @@ pub fn check_room(memory: Memory, device: &DeviceInfo) -> Result<()> {
     // The CPU reads weights from their file, so they need not fit in RAM.
     let mapped = if device.kind == DeviceKind::Cpu { memory.weights } else { 0 };
     match device.memory {
-        Some(room) if (memory.total() - mapped) as u64 > room => Err(Error::Input(format!(
+        Some(room) if (memory.total() - mapped) as u64 > room => Err(Error::NoRoom(format!(
             "needs {memory}, but {device} has {}\n  try: a smaller --context, or a smaller model",
             Bytes(room)
         ))),

@@ -178,7 +178,7 @@ impl Explainer<'_> {
             Some(_) => (Usual, AS_REQUESTED.into()),
             None if count == 1 => return None,
             None if count > self.plan.machine.named.len() => {
-                (Notable, format!("one card is too small, so all {count} are used"))
+                (Notable, format!("one GPU is too small, so all {count} are used"))
             }
             None => (Usual, "it sends the least between devices".into()),
         };

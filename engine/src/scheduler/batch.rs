@@ -139,7 +139,7 @@ impl Batch {
     ) {
         let state = self.running.remove(index);
         match &outcome {
-            Err(error) if !matches!(**error, Error::Input(_)) => {
+            Err(error) if !matches!(**error, Error::Input(_) | Error::NoRoom(_)) => {
                 // The fault may lie in a page that it has shared.
                 engine.kv_cache.clear(state.sequence);
                 engine.kv_cache.drop_cached();

@@ -284,11 +284,11 @@ fn convolve(dilation: usize, [state, x, weight]: [&[Dim]; 3]) -> Inferred<Vec<Di
 fn delta_rule([state, qkv, decay, beta]: [&[Dim]; 4]) -> Inferred<Vec<Dim>> {
     use Dim::Fixed;
     let needs = || "state [S, H, Dk, Dv] and [T, 2 * Hk * Dk + H * Dv], where Hk divides H".into();
-    let (&[_, Fixed(heads), Fixed(key_len), Fixed(len)], [rows, Fixed(width)]) = (state, qkv)
+    let (&[_, Fixed(heads), Fixed(key_len), Fixed(len)], [rows, Fixed(qkv_len)]) = (state, qkv)
     else {
         return Err(needs());
     };
-    let keys = width.saturating_sub(heads * len);
+    let keys = qkv_len.saturating_sub(heads * len);
     require(keys.is_multiple_of(2 * key_len) && heads.is_multiple_of(keys / (2 * key_len)), needs)?;
     require(key_len.is_multiple_of(4) && len.is_multiple_of(4) && key_len <= MAX_KEY_LEN, || {
         format!("Dk and Dv that divide by 4, with Dk <= {MAX_KEY_LEN}")

@@ -109,7 +109,7 @@ pub struct Launch {
     pub buffers: Vec<Buffer>,
 }
 
-/// A captured list of launches, such as a CUDA graph, which can be replayed.
+/// A captured list of launches, which a device can replay with one call.
 #[derive(Clone, Debug)]
 pub struct Recording(pub Handle);
 

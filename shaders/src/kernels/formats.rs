@@ -4,13 +4,13 @@ use serde::Serialize;
 
 use crate::builder::{BufferName, DispatchBuilder};
 use crate::plan::Binding;
-use crate::weights::{LayoutParams, WeightFormat, WeightLayout};
+use crate::weights::{DeviceFormat, LayoutParams, WeightLayout};
 
 /// The parameters of `lib/formats.wgsl`, which defines the decode function of each format.
 #[derive(Serialize)]
 pub(super) struct FormatsParams {
     /// The formats that the kernel reads, each once.
-    formats: Vec<WeightFormat>,
+    formats: Vec<DeviceFormat>,
     /// The device's codebooks, if one of the formats uses them.
     codebooks: Option<BufferName>,
 }
@@ -18,7 +18,7 @@ pub(super) struct FormatsParams {
 impl FormatsParams {
     pub fn bind(
         dispatch: &mut DispatchBuilder,
-        all: impl IntoIterator<Item = WeightFormat>,
+        all: impl IntoIterator<Item = DeviceFormat>,
     ) -> Self {
         let mut formats = Vec::new();
         for format in all {

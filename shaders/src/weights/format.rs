@@ -7,7 +7,7 @@ use super::codebooks::CodebookRange;
 
 /// A type of weight as the templates see it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub(crate) struct WeightFormat {
+pub(crate) struct DeviceFormat {
     /// The name of the type, such as `q4_k`, which ends the names of its WGSL functions.
     name: &'static str,
     /// Its template in `wgsl/formats`, whose first comment says what each plane holds.
@@ -31,7 +31,7 @@ pub(super) struct Plane {
     pub groups: usize,
 }
 
-impl WeightFormat {
+impl DeviceFormat {
     /// Returns the format of a type, or an error if no kernel reads that type.
     pub(super) fn of(dtype: DType) -> Result<Self> {
         const fn quad(groups: usize) -> Plane {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::Serialize;
 use strata_core::{Error, Result, Spec, Tensor};
 
-use super::format::{Plane, WeightFormat};
+use super::format::{DeviceFormat, Plane};
 use crate::target::Target;
 
 /// Weights are read in groups of this many.
@@ -21,7 +21,7 @@ const GROUP: usize = 32;
 /// slabs of whole experts.
 #[derive(Clone, Debug)]
 pub struct WeightLayout {
-    pub(crate) format: WeightFormat,
+    pub(crate) format: DeviceFormat,
     /// The number of groups of 32 weights in a row.
     pub(crate) groups: usize,
     /// The size of a row in the file.
@@ -35,7 +35,7 @@ pub struct WeightLayout {
 #[derive(Serialize)]
 pub(crate) struct LayoutParams {
     /// The type of the weight.
-    format: WeightFormat,
+    format: DeviceFormat,
     /// The planes of a tile, in order.
     planes: Vec<PlaneParams>,
     /// The size of a tile of 8 rows, in 16-byte units.
@@ -61,7 +61,7 @@ impl WeightLayout {
     /// Returns the layout of a weight, or an error if the target cannot read or bind it.
     pub fn new(spec: &Spec, target: &Target) -> Result<Self> {
         let mut layout = Self {
-            format: WeightFormat::of(spec.dtype)?,
+            format: DeviceFormat::of(spec.dtype)?,
             groups: spec.row_len().div_ceil(GROUP),
             row_bytes: spec.dtype.bytes(spec.row_len()),
             rows: spec.rows(),

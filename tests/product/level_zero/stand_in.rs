@@ -246,10 +246,10 @@ fn a_read_keeps_its_place_among_writes() {
 #[test]
 fn a_peer_copy_takes_its_turn_in_both_queues() {
     in_child(|| {
-        let [source, target, stranger] = [SUBGROUP_16, SUBGROUP_8, SUBGROUP_32].map(open);
+        let [source, target, non_peer] = [SUBGROUP_16, SUBGROUP_8, SUBGROUP_32].map(open);
         let from = source.allocate(4).unwrap();
         let to = target.allocate(4).unwrap();
-        assert!(target.reaches(&from) && !stranger.reaches(&from));
+        assert!(target.reaches(&from) && !non_peer.reaches(&from));
         // The second round uses the events of the first again.
         for _ in 0..2 {
             let reads = Vec::from_iter((0..8_u32).map(|i| {

@@ -44,10 +44,12 @@ const CPU: Setup = Setup { backend: "cpu", device: "0", binary: &binary, tokens:
 impl Setup<'_> {
     fn run(&self, model: &Path, flags: &str) -> (Value, Rows) {
         let folder = tempfile::tempdir().unwrap();
-        let (prompt, logits) = (folder.path().join("tokens"), folder.path().join("logits"));
+        let prompt = folder.path().join("tokens");
+        let logits = folder.path().join("logits");
         let tokens = Vec::from_iter(expected("llama").0[..self.tokens].iter().map(u32::to_string));
         std::fs::write(&prompt, tokens.join(" ")).unwrap();
-        let (Self { backend, chunk, .. }, flags) = (self, flags.replace('D', self.device));
+        let Self { backend, chunk, .. } = self;
+        let flags = flags.replace('D', self.device);
         let line = format!(
             "--backend {backend} --threads 1 --context 128 --set runtime.prefill_chunk={chunk} \
              --greedy --ignore-eos --max-new 4 --json {flags}"
@@ -149,8 +151,9 @@ fn real_weights() {
         let text = &model.encode(include_str!("../harbour.txt")).unwrap()[..64];
         let scored = |split, devices: usize| {
             let mut config = Config::default();
-            (config.context, config.prefill_chunk, config.split) =
-                (Some(128), Some(32), Some(split));
+            config.context = Some(128);
+            config.prefill_chunk = Some(32);
+            config.split = Some(split);
             let device = open_list(Some("cpu"), Some(&vec!["0"; devices].join(",")), Some(1), None);
             let mut engine = Engine::new(&model, device.unwrap(), &config).unwrap();
             let [graph, eager] = [Mode::Graph, Mode::Eager].map(|mode| {
@@ -198,7 +201,8 @@ fn on_the_stand_in_for_rocm() {
     };
     let setup = Setup { backend: "hip", binary: &binary, tokens: 3, chunk: 1, ..CPU };
     setup.check_each_family();
-    // These cards are peers, also beside a cache. With all misses sent over, no expert rounds otherwise.
+    // These GPUs are peers, also under an expert cache. All misses are streamed, so every expert
+    // is rounded alike.
     let cached = format!("{LAYERS} --set expert_cache=50% --set bus_share=1");
     setup.check(&fixture(HARDEST), &[&cached]);
 }

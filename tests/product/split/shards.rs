@@ -26,21 +26,33 @@ impl Storage for Absent {
 }
 
 /// Layers of experts alone, at the sizes of a real model.
-fn experts(dtype: DType, [layers, count, inner, width]: [usize; 4]) -> Result<Graph> {
+fn experts(
+    dtype: DType,
+    [layers, count, intermediate_size, hidden_size]: [usize; 4],
+) -> Result<Graph> {
     let g = Builder::new();
     let weight = |name: &str, dtype: DType, shape: &[usize]| {
         let bytes = dtype.bytes(shape.iter().product());
         Ok::<_, Error>(g.constant(name, Tensor::new(dtype, shape, Absent(bytes))?))
     };
-    let mut x = g.input("x", DType::F32, dims!["tokens", width])?;
+    let mut x = g.input("x", DType::F32, dims!["tokens", hidden_size])?;
     for layer in 0..layers {
         let _scope = g.scope(format!("block.{layer}"));
-        let scores = g.matmul(x, weight("router", DType::F32, &[count, width])?)?;
+        let scores = g.matmul(x, weight("router", DType::F32, &[count, hidden_size])?)?;
         let ids = g.top_k(scores, 4)?;
-        let up = g.expert_matmul(x, weight("up", dtype, &[count, inner, width])?, ids, None)?;
+        let up = g.expert_matmul(
+            x,
+            weight("up", dtype, &[count, intermediate_size, hidden_size])?,
+            ids,
+            None,
+        )?;
         let hidden = g.unary(Unary::Silu, up)?;
-        let down =
-            g.expert_matmul(hidden, weight("down", dtype, &[count, width, inner])?, ids, None)?;
+        let down = g.expert_matmul(
+            hidden,
+            weight("down", dtype, &[count, hidden_size, intermediate_size])?,
+            ids,
+            None,
+        )?;
         x = g.add(x, g.mix(down, g.pick(scores, ids)?)?)?;
     }
     g.output("y", x)?;
@@ -48,8 +60,8 @@ fn experts(dtype: DType, [layers, count, inner, width]: [usize; 4]) -> Result<Gr
 }
 
 fn outline(graph: Graph, placement: &Placement, devices: usize) -> Result<Plan> {
-    let (graph, sizes) =
-        (Arc::new(placement.apply(graph, devices)?), Sizes::new().with("tokens", 1));
+    let graph = Arc::new(placement.apply(graph, devices)?);
+    let sizes = Sizes::new().with("tokens", 1);
     Plan::outline(&graph, &sizes, &["y"], true, |_, _| Ok(Vec::new()))
 }
 
@@ -117,7 +129,8 @@ fn a_layer_may_leave_its_cache_and_attention_to_another_device() {
 /// Queries, keys and values cut from one product, heads that straddle the shards, a product that
 /// is wanted both whole and in parts, and ops that no cut passes through.
 fn awkward() -> Result<Graph> {
-    let (g, mut rng) = (Builder::new(), Rng::with_seed(1));
+    let g = Builder::new();
+    let mut rng = Rng::with_seed(1);
     let mut weight = |rows: usize, len: usize| {
         let tensor = Tensor::from_f32(&[rows, len], floats(&mut rng, rows * len, 0.2))?;
         Ok::<_, Error>(g.constant(&format!("{rows} x {len}"), tensor))
@@ -132,15 +145,16 @@ fn awkward() -> Result<Graph> {
     let x = g.add(x, g.matmul(g.reshape(seen, dims!["tokens", 48])?, weight(20, 48)?)?)?;
     let up = g.matmul(x, weight(36, 20)?)?;
     let gated = g.mul(g.unary(Unary::Tanh, up)?, g.softmax(up)?)?;
-    let turned = g.transpose(g.reshape(gated, dims!["tokens", 6, 6])?, &[0, 2, 1])?;
-    g.output("y", g.matmul(g.reshape(turned, dims!["tokens", 36])?, weight(21, 36)?)?)?;
+    let transposed = g.transpose(g.reshape(gated, dims!["tokens", 6, 6])?, &[0, 2, 1])?;
+    g.output("y", g.matmul(g.reshape(transposed, dims!["tokens", 36])?, weight(21, 36)?)?)?;
     g.output("z", g.matmul(gated, weight(22, 36)?)?)?;
     Ok(g.finish())
 }
 
 #[test]
 fn any_graph_is_right_however_it_is_split() -> Result<()> {
-    let (graph, sizes) = (awkward()?, Sizes::new().with("tokens", 5));
+    let graph = awkward()?;
+    let sizes = Sizes::new().with("tokens", 5);
     let x = Tensor::from_f32(&[5, 20], floats(&mut Rng::with_seed(2), 100, 1.0))?;
     let expected = Interpreter::new(&graph).run(&sizes, &[("x", x.clone())])?;
     for shares in

@@ -31,16 +31,16 @@ pub(crate) fn mean<S: Simd>(
     len: usize,
     [state, slots, output]: [OperandId; 3],
 ) -> Result<()> {
-    let [_, entries, width] = x.spec(state).around(0);
+    let [_, entries, entry_len] = x.spec(state).around(0);
     let dtype = x.spec(state).dtype;
     let decode = matmul::routines::<S>(dtype)?.decode;
     let stored = x.bytes(state);
-    pool.fill(x.output(output), width, len * width, |row, out: &mut [f32], workspace| {
+    pool.fill(x.output(output), entry_len, len * entry_len, |row, out: &mut [f32], workspace| {
         let slot = x.ids(slots)[row] as usize;
-        let [values] = workspace.floats([width]);
+        let [values] = workspace.floats([entry_len]);
         let count = if slot < entries { slot % len + 1 } else { 0 };
         out.fill(0.0);
-        for entry in stored.chunks(dtype.bytes(width)).skip(slot - slot % len).take(count) {
+        for entry in stored.chunks(dtype.bytes(entry_len)).skip(slot - slot % len).take(count) {
             decode(entry, values);
             out.iter_mut().zip(&*values).for_each(|(out, value)| *out += value / count as f32);
         }

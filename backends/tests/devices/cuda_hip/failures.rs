@@ -23,7 +23,8 @@ fn double(device: Arc<dyn Device>, deadline: Duration) -> Result<Vec<f32>> {
     let x = g.input("x", DType::F32, dims![3])?;
     g.output("y", g.add(x, x)?)?;
     let mut session = Session::new(g.finish(), device)?;
-    (session.options.deadline, session.options.cache) = (deadline, None);
+    session.options.deadline = deadline;
+    session.options.cache = None;
     let mut program = session.prepare(&Sizes::new(), &["y"])?;
     program.write("x", &Tensor::from_f32(&[3], vec![1.0, 2.0, -4.0])?)?;
     program.run(Mode::Eager)?;
@@ -181,11 +182,11 @@ fn transfers_keep_their_order_through_few_pinned_buffers() {
 #[test]
 fn a_peer_copy_takes_its_turn_in_both_queues() -> Result<()> {
     let gpus = ["gfx1100", "gfx1201", "gfx942"].map(stand_in_gpu);
-    let [Some(gpu), Some(peer), Some(stranger)] = gpus else { return Ok(()) };
+    let [Some(gpu), Some(peer), Some(non_peer)] = gpus else { return Ok(()) };
     let from = gpu.allocate(4)?;
     let to = peer.allocate(4)?;
-    assert!(peer.reaches(&from) && !stranger.reaches(&from));
-    assert_says(stranger.copy(&from, &stranger.allocate(4)?, 4), &["did not make it"]);
+    assert!(peer.reaches(&from) && !non_peer.reaches(&from));
+    assert_says(non_peer.copy(&from, &non_peer.allocate(4)?, 4), &["did not make it"]);
     for waits_for_the_source in [false, true] {
         gpu.write(&from, 0, b"sent")?;
         peer.write(&to, 0, b"none")?;

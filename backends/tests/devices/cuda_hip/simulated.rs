@@ -82,7 +82,8 @@ fn a_branch_runs_on_the_second_queue_until_it_is_needed() {
     for second_queue in [0, 1] {
         gpu.kernels().unwrap().set_knob("second_queue", second_queue).unwrap();
         let mut session = Session::new(graph().unwrap(), gpu.clone()).unwrap();
-        (session.options.fuse, session.options.gate) = (false, Gate::Open);
+        session.options.fuse = false;
+        session.options.gate = Gate::Open;
         let mut program = session.prepare(&Sizes::new(), &["y"]).unwrap();
         program.write("x", &Tensor::from_f32(&[3], vec![1.0, 2.0, -4.0]).unwrap()).unwrap();
         let before = stand_in::branches();

@@ -16,7 +16,7 @@ pub struct TinyDecoder {
     pub layers: usize,
     pub vocabulary: usize,
     pub hidden_size: usize,
-    /// The width inside the MLP.
+    /// The length of the vector inside the MLP.
     pub intermediate_size: usize,
     pub heads: usize,
     pub kv_heads: usize,

@@ -11,11 +11,12 @@ pub(super) fn block_ids(ids: &Tensor, len: usize) -> Result<Tensor> {
 }
 
 pub(super) fn block_mean(state: &Tensor, slots: &[u32], len: usize) -> Vec<f64> {
-    let [_, entries, width] = state.spec().around(0);
+    let [_, entries, entry_len] = state.spec().around(0);
     let mean = |slot: usize| {
-        let mut means = vec![0.0; width];
+        let mut means = vec![0.0; entry_len];
         for entry in (slot - slot % len..=slot).filter(|_| slot < entries) {
-            for (mean, x) in means.iter_mut().zip(state.decode(entry * width..(entry + 1) * width))
+            for (mean, x) in
+                means.iter_mut().zip(state.decode(entry * entry_len..(entry + 1) * entry_len))
             {
                 *mean += f64::from(x) / (slot % len + 1) as f64;
             }
