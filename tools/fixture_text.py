@@ -1,6 +1,7 @@
 """The tiny tokenizers, chat templates and prompts of the test fixtures."""
 
 import io
+import json
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +123,15 @@ TURNS = """{% for tool in tools or [] %}
 {% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}
 """
 
+ROLES = """{% for message in messages if message.role != 'tool' %}
+<|{{ message.role }}|>
+{{ message.content }}<|end|>
+{% endfor %}
+{% if add_generation_prompt %}
+<|assistant|>
+{% endif %}
+"""
+
 # Each is rendered with the last of CHATS.
 SNIPPETS = [
     "{{ tools | tojson }}",
@@ -208,27 +218,55 @@ def like_qwen35(folder: Path) -> None:
     path.write_text(path.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
 
 
-def like_llama2(folder: Path) -> None:
-    """Also writes tokenizer.model, which llama.cpp's converter reads."""
+def sentence_piece(folder: Path, size: int) -> tuple[dict[str, int], list[tuple[str, str]]]:
+    """Write tokenizer.model, which llama.cpp's converter reads. Return its pieces and merges."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS.splitlines()),
         model_writer=model,
         model_type="bpe",
-        vocab_size=VOCABULARY,
+        vocab_size=size,
         byte_fallback=True,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         minloglevel=2,
     )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
     pieces = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    vocabulary = {pieces.id_to_piece(i): i for i in range(VOCABULARY)}
+    vocabulary = {pieces.id_to_piece(i): i for i in range(size)}
     scores = {piece: pieces.get_score(i) for piece, i in vocabulary.items()}
+    return vocabulary, generate_merges(vocabulary, scores)
+
+
+def like_llama2(folder: Path) -> None:
+    vocabulary, merges = sentence_piece(folder, VOCABULARY)
     LlamaTokenizer(
         vocab=vocabulary,
-        merges=generate_merges(vocabulary, scores),
+        merges=merges,
         legacy=True,
         add_bos_token=True,
         chat_template=BRACKETS,
     ).save_pretrained(folder)
-    (folder / "tokenizer.model").write_bytes(model.getvalue())
+
+
+def like_phi3(folder: Path) -> None:
+    """Llama 2's pieces, and markers that drop the whitespace after them."""
+    names = ("<|assistant|>", "<|system|>", "<|end|>", "<|user|>")
+    markers = [AddedToken(name, special=True, normalized=False, rstrip=True) for name in names]
+    vocabulary, merges = sentence_piece(folder, VOCABULARY - len(markers) - 1)
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
+    )
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.add_tokens([AddedToken("</s>", normalized=False, rstrip=True)])
+    tokenizer.add_tokens(special("<unk>", "<s>", "<|endoftext|>") + markers)
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="<|endoftext|>", chat_template=ROLES
+    ).save_pretrained(folder)
+    # The released file has this key, and without it a GGUF starts every prompt with BOS.
+    path = folder / "tokenizer_config.json"
+    config = json.loads(path.read_text()) | {"add_bos_token": False}
+    path.write_text(json.dumps(config, indent=2) + "\n")

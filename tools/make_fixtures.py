@@ -187,6 +187,15 @@ MODELS = {
         torch.bfloat16,
         experts(5, 2, intermediate_size=16, head_dim=16, sliding_window=19, swiglu_limit=1.0),
     ),
+    "phi3": Tiny(
+        "phi3",
+        fixture_text.like_phi3,
+        torch.bfloat16,
+        {"sliding_window": 23, "pad_token_id": None}
+        | rope("default", 2.5e5, partial_rotary_factor=0.75),
+        pre_tokenizer="default",
+        gguf_prompts=False,
+    ),
 }
 
 

@@ -12,7 +12,7 @@ use strata_models::read_token_ids;
 
 use crate::support::*;
 
-const TINY: [&str; 10] = [
+const TINY: [&str; 12] = [
     "llama",
     "llama/model.gguf",
     "llama3",
@@ -23,6 +23,8 @@ const TINY: [&str; 10] = [
     "qwen3",
     "qwen3/model-00001-of-00002.gguf",
     "qwen3-yarn",
+    "phi3",
+    "phi3/model.gguf",
 ];
 
 const EXPERTS: [(&str, f64); 11] = [

@@ -14,6 +14,7 @@ mod granite;
 mod llama;
 mod mistral;
 mod mixtral;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen35;
@@ -41,6 +42,7 @@ const REGISTRY: &[Registration] = &[
     Registration(&["gpt_oss"], &["gpt-oss"], gpt_oss::build),
     Registration(&["qwen3_5", "qwen3_5_moe"], &["qwen35", "qwen35moe"], qwen35::build),
     Registration(&["qwen4_exp"], &["qwen4exp"], flash_next::build),
+    Registration(&["phi3"], &["phi3"], phi3::build),
 ];
 
 /// One row of [`REGISTRY`].

@@ -3,6 +3,7 @@ use strata_core::compare::relative_error;
 use strata_core::{DType, Tensor};
 use strata_models::{Checkpoint, read_token_ids};
 
+use crate::gguf::{Gguf, Value};
 use crate::support::*;
 
 const BOUND: f64 = 1e-4;
@@ -81,6 +82,9 @@ fn the_fixtures_notice_a_wrong_setting() {
         ("gpt-oss", json!({"sliding_window": 20})),
         ("gpt-oss", json!({"swiglu_limit": 8})),
         ("gpt-oss-floats", json!({"layer_types": ["full_attention", "sliding_attention"]})),
+        ("phi3", json!({"sliding_window": 22})),
+        ("phi3", json!({"sliding_window": 24})),
+        ("phi3", json!({"rope_parameters": {"rope_theta": 2.5e5}, "partial_rotary_factor": 1})),
     ] {
         let copy = Copy::of(name).with("config.json", change.clone());
         assert!(error(&copy.open().unwrap(), name) > 10.0 * BOUND, "{name} with {change}");
@@ -113,6 +117,46 @@ fn settings_that_change_the_arithmetic_are_refused_by_name() {
     }
     let untied = Copy::of("llama3").with("config.json", json!({"tie_word_embeddings": false}));
     assert_refused(untied.open(), &["lm_head.weight", "missing"]);
+}
+
+#[test]
+fn long_rope_is_refused_by_name() {
+    let factors = [1.5; 6];
+    for name in ["longrope", "su", "yarn"] {
+        let scaling = json!({"type": name, "short_factor": factors, "long_factor": factors});
+        let copy = Copy::of("phi3").with("config.json", json!({"rope_scaling": scaling}));
+        assert_refused(copy.open(), &["LongRoPE", "not supported"]);
+    }
+    let mut file = Gguf::of("phi3");
+    file.set("rope.scaling.attn_factor", Value::F32(1.19));
+    file.add_f32("rope_factors_short.weight", &factors);
+    file.add_f32("rope_factors_long.weight", &factors);
+    assert_refused(file.open(), &["LongRoPE", "not supported"]);
+}
+
+/// The config.json of both 4k releases has a window of 2047.
+#[test]
+fn a_phi3_gguf_without_a_window_key_is_known_by_its_context() {
+    let with = |context, window: Option<u32>| {
+        let mut file = Gguf::of("phi3");
+        file.set("context_length", Value::U32(context));
+        file.keys.remove("phi3.attention.sliding_window");
+        if let Some(window) = window {
+            file.set("attention.sliding_window", Value::U32(window));
+        }
+        file.open()
+    };
+    let attention = |context, window| {
+        let g = strata_core::Builder::new();
+        let step = strata_core::decoder::Step::declare(&g, CACHE).unwrap();
+        with(context, window).unwrap().logits(&g, &step).unwrap();
+        let graph = g.finish();
+        format!("{:?}", graph.nodes().iter().find(|node| node.op.name() == "attention").unwrap().op)
+    };
+    assert_eq!(attention(4096, None), attention(4096, Some(2047)));
+    assert_ne!(attention(4096, None), attention(4096, Some(0)));
+    assert_eq!(attention(16384, None), attention(4096, Some(0)));
+    assert_refused(with(131_072, None), &["128k", "LongRoPE"]);
 }
 
 #[test]

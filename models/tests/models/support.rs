@@ -8,7 +8,7 @@ use strata_core::{Builder, DType, PADDING, Sizes, Tensor};
 use strata_models::{Chat, Checkpoint, HOST_INPUT, Result, Settings};
 use tempfile::TempDir;
 
-pub const FOLDERS: [&str; 12] = [
+pub const FOLDERS: [&str; 13] = [
     "llama",
     "llama3",
     "mistral",
@@ -21,6 +21,7 @@ pub const FOLDERS: [&str; 12] = [
     "granite-moe",
     "gpt-oss",
     "gpt-oss-floats",
+    "phi3",
 ];
 /// The DeltaNet hybrids, in every layout. Each starts with the name of its folder.
 pub const HYBRIDS: [&str; 7] = [
@@ -33,7 +34,7 @@ pub const HYBRIDS: [&str; 7] = [
     "flash-next/apart-00001-of-00002.gguf",
 ];
 /// Each folder's GGUF twin.
-pub const GGUFS: [(&str, &str); 8] = [
+pub const GGUFS: [(&str, &str); 9] = [
     ("llama", "llama/model.gguf"),
     ("llama3", "llama3/model.gguf"),
     ("qwen2", "qwen2/model.gguf"),
@@ -42,6 +43,7 @@ pub const GGUFS: [(&str, &str); 8] = [
     ("qwen3-moe", "qwen3-moe/model.gguf"),
     ("granite-moe", "granite-moe/model.gguf"),
     ("gpt-oss", "gpt-oss/model.gguf"),
+    ("phi3", "phi3/model.gguf"),
 ];
 
 pub fn fixture(name: &str) -> PathBuf {

@@ -47,7 +47,9 @@ fn smollm2_gives_the_ids_of_transformers() {
 fn ggufs_encode_texts_as_llama_cpp_and_chats_as_transformers() {
     for (name, file) in GGUFS {
         let model = open(file);
-        check_texts(&model, &format!("{name}/prompts-gguf.json"));
+        // Phi-3's folder follows llama.cpp's rules, so the ids of transformers serve for both.
+        let prompts = if name == "phi3" { "prompts.json" } else { "prompts-gguf.json" };
+        check_texts(&model, &format!("{name}/{prompts}"));
         check_chats(&model, name);
     }
 }
@@ -61,6 +63,15 @@ fn hybrids_give_the_ids_of_transformers() {
         check_chats(&model, folder);
         // The second is the `eos_token` of the tokenizer, and the first that of the text's config.
         assert_eq!(model.stop_tokens(), [379, 381], "{name}");
+    }
+}
+
+#[test]
+fn phi3_stops_at_the_end_of_a_turn() {
+    for name in ["phi3", "phi3/model.gguf"] {
+        let model = open(name);
+        let id = |token| model.tokenizer().unwrap().token_id(token).unwrap();
+        assert_eq!(model.stop_tokens(), ["<|endoftext|>", "<|end|>"].map(id), "{name}");
     }
 }
 

@@ -102,6 +102,11 @@ impl<'a> ModelConfig<'a> {
         }
     }
 
+    /// Returns whether the file has the key, even if it is null.
+    pub fn has(&self, key: ConfigKey) -> bool {
+        self.read(key).is_some_and(|name| self.keys.values.contains_key(name))
+    }
+
     /// Returns the value, or `None` if the key is absent or null.
     pub fn get<'s, T: Deserialize<'s>>(&'s self, key: ConfigKey) -> Result<Option<T>> {
         self.read(key).map_or(Ok(None), |name| self.keys.get(name))

@@ -38,7 +38,6 @@ const NEUTRAL: &[(&str, &[f64])] = &[
     ("attention.max_alibi_bias", &[0.0]),
     ("attention.rope_pattern", &[1.0]),
     ("attention.scale", &[0.0]),
-    ("attention.sliding_window", &[0.0]),
     ("attn_logit_softcapping", &[0.0]),
     ("classifier_free_guidance", &[0.0]),
     ("embedding_scale", &[0.0, 1.0]),
@@ -91,6 +90,10 @@ pub fn settings(file: &Metadata, architecture: &str, weights: &Weights) -> Resul
         {
             *value = common;
         }
+    }
+    // A file that says it has no window differs from one that does not say.
+    if let Some(window) = keys.values.get_mut("attention.sliding_window").filter(|x| **x == 0) {
+        *window = Value::Null;
     }
     let has_experts = keys.get("expert_count")?.unwrap_or(0_usize) > 0;
     let all = keys.values.clone();

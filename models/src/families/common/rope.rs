@@ -3,11 +3,12 @@
 use strata_core::RopeStyle;
 
 use super::config::ModelConfig;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::formats::metadata::Metadata;
 use crate::formats::weights::Weights;
 use crate::nn::{Rope, Yarn};
 
+const SCALINGS: &[&str] = &["default", "linear", "llama3", "yarn"];
 const DEFAULT_THETA: f64 = 10_000.0;
 const PARTIAL_FACTOR: &str = "partial_rotary_factor";
 const YARN_SCALE: &str = "scaling.yarn_attn_factor";
@@ -72,6 +73,10 @@ fn json_rope_keys(config: &Metadata) -> Result<Metadata> {
 /// Reads RoPE from a config.json. `keys` are the result of [`json_rope_keys`].
 fn from_json(config: &Metadata, keys: &Metadata, rotary_dim: usize) -> Result<Rope> {
     config.expect("rope_interleaved", false)?;
+    // Its type has been written as `longrope`, `su` and `yarn`.
+    if keys.values.contains_key("long_factor") {
+        return Err(long_rope(keys));
+    }
     let theta = keys.positive("rope_theta")?.or(config.positive("rope_theta")?);
     let theta = theta.unwrap_or(DEFAULT_THETA);
     let require = |key| keys.positive(key)?.ok_or_else(|| keys.missing(key));
@@ -94,7 +99,7 @@ fn from_json(config: &Metadata, keys: &Metadata, rotary_dim: usize) -> Result<Ro
             let read = &["factor", "beta_fast", "beta_slow", "truncate", "attention_factor"];
             (plain.yarn(theta, &yarn), read)
         }
-        _ => return Err(keys.unsupported(type_key, &["default", "linear", "llama3", "yarn"])),
+        _ => return Err(keys.unsupported(type_key, SCALINGS)),
     };
     let common = ["rope_type", "type", "rope_theta", PARTIAL_FACTOR, original];
     keys.refuse_others(&[&common, read].concat())?;
@@ -103,6 +108,9 @@ fn from_json(config: &Metadata, keys: &Metadata, rotary_dim: usize) -> Result<Ro
 
 /// Reads RoPE from a GGUF. `keys` are those under `ARCHITECTURE.rope.`.
 fn from_gguf(keys: &Metadata, weights: &Weights, rotary_dim: usize) -> Result<Rope> {
+    if weights.contains("rope_factors_long.weight") {
+        return Err(long_rope(keys));
+    }
     let yarn_names = [
         "scaling.factor",
         "scaling.original_context_length",
@@ -150,6 +158,10 @@ fn read_yarn(
     yarn.beta_slow = keys.positive(beta_slow)?.unwrap_or(yarn.beta_slow);
     yarn.truncate = keys.get(truncate)?.unwrap_or(yarn.truncate);
     Ok(yarn)
+}
+
+fn long_rope(keys: &Metadata) -> Error {
+    Error::unsupported(&keys.place, "the RoPE scaling LongRoPE", SCALINGS)
 }
 
 fn check_frequencies(rope: Rope, source: &Metadata) -> Result<Rope> {

@@ -24,6 +24,9 @@ const UNUSED: i32 = 5;
 /// Bounds the number of merges, which grows with the square of a piece's length.
 const MAX_PIECE_BYTES: usize = 256;
 
+/// Phi-3's added tokens drop the whitespace after them, except these. A GGUF does not record that.
+const PHI3_UNSTRIPPED: &[&str] = &["<unk>", "<s>", "<|endoftext|>"];
+
 /// A token's name and its `tokenizer.ggml.token_type`.
 struct VocabEntry<'a> {
     name: &'a str,
@@ -44,9 +47,12 @@ impl Tokenizer {
             ByteEncoding::ByteLevel => byte_level(file, &entries)?,
             ByteEncoding::SentencePiece => (sentence_piece(file, &entries)?, true),
         };
-        let added = entries.iter().filter(|entry| entry.is_added());
-        let added =
-            added.map(|entry| AddedToken::from(entry.name, entry.is_special()).normalized(false));
+        let is_phi3 = byte_encoding == ByteEncoding::SentencePiece
+            && file.get("general.architecture")? == Some("phi3");
+        let added = entries.iter().filter(|entry| entry.is_added()).map(|entry| {
+            let rstrip = is_phi3 && !PHI3_UNSTRIPPED.contains(&entry.name);
+            AddedToken::from(entry.name, entry.is_special()).normalized(false).rstrip(rstrip)
+        });
         encoder.add_tokens(added).map_err(|error| file.invalid(error))?;
 
         let added_token = |role: &str, by_default: bool| {
@@ -60,7 +66,8 @@ impl Tokenizer {
         };
         let bos_eos = [added_token("bos", bos_by_default)?, added_token("eos", false)?];
         let tokens = entries.iter().map(|entry| entry.token(byte_encoding)).collect();
-        let chat_spaces = (byte_encoding == ByteEncoding::SentencePiece).then(|| chat_spaces(file));
+        let chat_spaces =
+            (byte_encoding == ByteEncoding::SentencePiece).then(|| chat_spaces(file, is_phi3));
         let chat_spaces = chat_spaces.transpose()?;
         Ok(Some(Self::new(TokenizerTables { encoder, tokens, bos_eos, chat_spaces })))
     }
@@ -161,11 +168,11 @@ fn sentence_piece(file: &Metadata, entries: &[VocabEntry]) -> Result<tokenizers:
 /// Returns the rule for leading spaces in a chat prompt. SentencePiece puts a space after every
 /// special token, but templates are written for transformers. A GGUF does not record its folder's
 /// rule, so this is the default there: Llama's tokenizer adds a space only at the start of a text,
-/// and Mixtral's wherever there is none.
-fn chat_spaces(file: &Metadata) -> Result<Metaspace> {
+/// and Mixtral's and Phi-3's wherever there is none.
+fn chat_spaces(file: &Metadata, is_phi3: bool) -> Result<Metaspace> {
     let adds_space = file.get("tokenizer.ggml.add_space_prefix")? != Some(false);
     let is_mixtral = file.get::<u32>("llama.expert_count")?.is_some_and(|count| count > 0);
-    let scheme = match (adds_space, is_mixtral) {
+    let scheme = match (adds_space, is_mixtral || is_phi3) {
         (false, _) => PrependScheme::Never,
         (true, false) => PrependScheme::First,
         (true, true) => PrependScheme::Always,
