@@ -32,10 +32,17 @@ pub fn main(args: Args) -> Result {
     if terminal.is_some() {
         note("Ctrl-C stops a reply, /clear starts again, and Ctrl-D ends the chat.");
     }
-    while let Some(line) = terminal.as_mut().map_or_else(read_piped_line, Terminal::read_line)? {
+    let given_seed = model.settings_mut().seed;
+    for number in 1.. {
+        let line =
+            terminal.as_mut().map_or_else(|| read_piped_line(number), Terminal::read_line)?;
+        let Some(line) = line else { break };
         match line.trim() {
             "" => {}
-            "/clear" => chat.messages.clear(),
+            "/clear" => {
+                chat.messages.clear();
+                model.settings_mut().seed = given_seed;
+            }
             _ => {
                 chat.push("user", &line);
                 match reply::show(&mut model, (&chat).into(), &args.model, None) {
@@ -53,8 +60,8 @@ pub fn main(args: Args) -> Result {
     Ok(())
 }
 
-fn read_piped_line() -> Result<Option<String>> {
+fn read_piped_line(number: usize) -> Result<Option<String>> {
     let line = io::stdin().lines().next().transpose();
-    let line = line.map_err(|error| Failure::input(format!("stdin: {error}")))?;
+    let line = line.map_err(|error| Failure::input(format!("stdin: line {number}: {error}")))?;
     Ok(line.map(|line| line.trim_start_matches('\u{feff}').to_owned()))
 }

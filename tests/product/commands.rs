@@ -145,6 +145,32 @@ fn chat_computes_only_what_is_new_in_a_turn() {
     );
 }
 
+fn chat(flags: &str, lines: &[u8]) -> std::process::Output {
+    let mut command = command(&format!("chat qwen3 --max-new 1 --json {flags}"), &[]);
+    let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(lines).unwrap();
+    child.wait_with_output().unwrap()
+}
+
+#[test]
+fn chat_picks_a_new_seed_after_clear_unless_one_was_given() {
+    let seeds = |flags| -> Vec<Value> {
+        let output = chat(flags, b"Fog\nSea\n/clear\nFog\n");
+        let turns = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+        turns.map(|turn| turn.unwrap()["seed"].take()).collect()
+    };
+    assert_eq!(seeds("--seed 7"), [7, 7, 7]);
+    let picked = seeds("--temperature 1");
+    assert!(picked[0] == picked[1] && picked[1] != picked[2], "{picked:?}");
+}
+
+#[test]
+fn chat_names_the_line_that_is_not_utf_8() {
+    let output = chat("--greedy", b"Fog\n\nS\xffa\n");
+    let message = stderr(&output);
+    assert!(!output.status.success() && message.contains("stdin: line 3: "), "{message}");
+}
+
 #[test]
 fn perplexity_is_that_of_llama_cpp() {
     // From `llama-perplexity -m MODEL -f harbour.txt -c 32`, build 9222. Both models add BOS.
