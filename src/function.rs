@@ -116,6 +116,12 @@ impl Function {
         Ok((prompt.name().into(), prompt.encode(text)?))
     }
 
+    /// Returns the weights files. On any device, a new size of input needs them unchanged.
+    #[cfg(feature = "serve")]
+    pub(crate) fn files(&self) -> &WeightFiles {
+        &self.files
+    }
+
     pub(crate) fn prompt_input(&self) -> Result<&PromptInput> {
         let advice = "the graph takes no text: it names no `prompt_input` under [graph]";
         self.prompt.as_ref().ok_or_else(|| Error::Input(advice.into()))

@@ -33,6 +33,9 @@ mod state;
 use std::sync::Arc;
 use std::{fmt, io};
 
+use strata_core::{Device, DeviceKind};
+use strata_engine::Engine;
+use strata_models::{Checkpoint, WeightFiles};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
@@ -53,16 +56,18 @@ impl Server {
     /// Loads the weights and checks every kernel and recording. The model's `sequences` setting
     /// is how many replies are generated at once, and its `[generate]` settings are the defaults.
     pub fn new(model: Model, options: Options) -> Result<Self> {
-        let monitor = Arc::default();
-        let generator = Generator::new(model, &options, &monitor)?;
+        let (checkpoint, engine, defaults) = model.into_parts();
+        let monitor = Arc::new(Monitor::new(files_in_use(&checkpoint, &engine)));
+        let generator = Generator::new(checkpoint, engine, defaults, &options, &monitor)?;
         let capacity = generator.capacity;
         Ok(Self::of(ServedModel::Language(generator.into()), capacity, monitor, options))
     }
 
     /// Serves a graph that turns a text into a vector.
     pub fn for_embeddings(function: Function, options: Options) -> Result<Self> {
+        let monitor = Arc::new(Monitor::new(function.files().clone()));
         let served = ServedModel::Embedding(Embedder::new(function)?.into());
-        Ok(Self::of(served, options.capacity(1), Arc::default(), options))
+        Ok(Self::of(served, options.capacity(1), monitor, options))
     }
 
     fn of(served: ServedModel, capacity: usize, monitor: Arc<Monitor>, options: Options) -> Self {
@@ -90,6 +95,16 @@ impl Server {
         http::connections::serve(app.clone(), routes::router(app), listener, stop).await;
         Ok(())
     }
+}
+
+/// Returns the files that every step reads. A GPU that holds all of the model needs none.
+fn files_in_use(checkpoint: &Checkpoint, engine: &Engine) -> WeightFiles {
+    let reads_host = |device: &Arc<dyn Device>| {
+        device.info().kind == DeviceKind::Cpu || device.expert_cache().is_some()
+    };
+    let is_read = checkpoint.host_input().is_some()
+        || strata_core::members(engine.device()).iter().any(reads_host);
+    if is_read { checkpoint.files() } else { WeightFiles::default() }
 }
 
 impl fmt::Debug for Server {

@@ -12,6 +12,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
 use strata_engine::Counters;
+use strata_models::WeightFiles;
 
 use crate::serve::error::{ApiError, Result, abbreviate, public_message};
 use crate::{Error, ErrorKind};
@@ -22,6 +23,8 @@ pub const MAX_UNKNOWN_FIELDS: usize = 100;
 /// The server's health and metrics, which handlers and the scheduler's thread update.
 pub struct Monitor {
     health: Mutex<Health>,
+    /// The weights files that requests depend on.
+    files: WeightFiles,
     counters: Mutex<Option<Counters>>,
     responses: Family<[(&'static str, u16); 1], Counter>,
     first_token: Histogram,
@@ -40,10 +43,11 @@ struct Health {
     last_failure: Option<String>,
 }
 
-impl Default for Monitor {
-    fn default() -> Self {
+impl Monitor {
+    pub fn new(files: WeightFiles) -> Self {
         Self {
             health: Mutex::default(),
+            files,
             counters: Mutex::default(),
             responses: Family::default(),
             first_token: Histogram::new(exponential_buckets(0.005, 2.0, 16)),
@@ -51,9 +55,7 @@ impl Default for Monitor {
             unknown_fields: Mutex::default(),
         }
     }
-}
 
-impl Monitor {
     pub fn record_success(&self) {
         self.health.lock().is_failing = false;
     }
@@ -105,6 +107,9 @@ impl Monitor {
     }
 
     pub fn health(&self) -> (StatusCode, Value) {
+        if let Err(changed) = self.files.check() {
+            self.record_broken(&public_message(&changed.into()));
+        }
         let Health { broken, is_failing, failures, last_failure } = &*self.health.lock();
         let (code, status) = match (broken, is_failing) {
             (Some(_), _) => (StatusCode::SERVICE_UNAVAILABLE, "broken"),

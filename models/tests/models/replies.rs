@@ -282,7 +282,6 @@ fn a_faulty_tool_is_refused_by_its_place() {
     for (function, cause) in [
         (json!({}), "no `name`"),
         (json!({"name": "two words"}), "letters, digits"),
-        (json!({"name": "tide"}), "another tool"),
         (json!({"name": "f", "parameters": {"type": "array"}}), "type `object`"),
     ] {
         let mut chat = chat();

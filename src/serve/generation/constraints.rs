@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::thread;
 
-use llguidance::api::TopLevelGrammar;
+use llguidance::api::{StopReason, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use strata_engine::Constraint;
@@ -93,10 +93,33 @@ impl Constraint for GrammarConstraint {
     }
 }
 
-/// Returns the first line of an error. The others quote our grammar, which the client has never
-/// seen.
+/// Returns the cause of one of llguidance's errors, without the parts that quote our grammar or
+/// name its options, which the client has never seen.
 fn describe(error: impl ToString) -> String {
-    error.to_string().lines().next().unwrap_or_default().to_owned()
+    let message = error.to_string();
+    let mut lines = message.lines();
+    let first = lines.next().unwrap_or_default();
+    if first == StopReason::NoExtensionBias.to_string() {
+        return "no text fits the schema from this point on, as when each option of a schema \
+                refers back to it"
+            .into();
+    }
+    // The pattern is on the next line, unless it has several, and the cause comes after it.
+    if first.ends_with("regex parse error:")
+        && let Some(quoted) = lines.next()
+        && let Some(cause) = lines.find_map(|line| line.strip_prefix("error: "))
+    {
+        return match quoted.strip_prefix("    ") {
+            Some(pattern) => format!("{cause}, in the pattern `{pattern}`"),
+            None => format!("{cause}, in a pattern"),
+        };
+    }
+    if first.contains("'coerce_one_of'") {
+        return "a value may fit several options of a `oneOf`; use `anyOf`".into();
+    }
+    let located = first.strip_prefix("at ").and_then(|rest| rest.split_once("): "));
+    let cause = located.map_or(first, |(_, cause)| cause);
+    cause.trim_start_matches("failed to compile JSON schema: ").into()
 }
 
 /// Forbids the stop tokens for the first tokens of a reply.

@@ -1,10 +1,11 @@
 //! Reads the fields that all generating routes share, and turns them into requests for the engine.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::{Map, Value};
-use strata_engine::{Constraint, Request, Scheduler};
+use strata_engine::{Constraint, Engine, Request, Scheduler};
 use strata_models::{ChatFormat, ChatPrompt, Checkpoint, ReplyParser, Tokenizer};
 
 use crate::serve::error::{ApiError, Result, abbreviate};
@@ -17,7 +18,7 @@ use crate::serve::options::Options;
 use crate::serve::request::conversation::Conversation;
 use crate::serve::request::fields::{JsonFields, TextOrTokens};
 use crate::serve::request::limits;
-use crate::{Chat, Error, GenerateSettings, Model};
+use crate::{Chat, Error, GenerateSettings};
 
 /// A request that sets no `max_tokens` is refused if its replies would have fewer than this.
 const LEAST_IMPLIED_MAX_TOKENS: usize = 4096;
@@ -62,8 +63,13 @@ impl GenerationParams {
 }
 
 impl Generator {
-    pub fn new(model: Model, options: &Options, monitor: &Arc<Monitor>) -> crate::Result<Self> {
-        let (checkpoint, engine, defaults) = model.into_parts();
+    pub fn new(
+        checkpoint: Checkpoint,
+        engine: Engine,
+        defaults: GenerateSettings,
+        options: &Options,
+        monitor: &Arc<Monitor>,
+    ) -> crate::Result<Self> {
         let context = engine.context();
         let capacity = options.capacity(engine.sequences());
         let scheduler_thread = SchedulerThread::start(Scheduler::new(engine)?, monitor.clone())?;
@@ -187,11 +193,16 @@ impl Generator {
         id.filter(|&id| (id as usize) < vocabulary).ok_or_else(problem)
     }
 
-    /// Refuses more replies than the queue can ever hold.
-    pub fn check_replies(&self, replies: usize) -> Result<()> {
+    /// Refuses more replies than the queue can ever hold. `param` is the field that asks for them.
+    pub fn check_replies(&self, param: &str, replies: usize) -> Result<()> {
         let capacity = self.capacity;
-        let problem = || format!("that is {replies} replies, and the server holds {capacity}");
-        if replies > capacity { Err(ApiError::invalid("n", problem())) } else { Ok(()) }
+        let problem = || {
+            format!(
+                "that is {replies} replies, and the server holds {capacity}, which is --sequences \
+                 plus --max-queue"
+            )
+        };
+        if replies > capacity { Err(ApiError::invalid(param, problem())) } else { Ok(()) }
     }
 
     /// Bounds the log-probabilities and token ids of a response that is not streamed, since all of
@@ -321,7 +332,9 @@ impl Generator {
 
     fn encoding_error(&self, param: &str, error: strata_models::Error) -> ApiError {
         match error {
-            strata_models::Error::TooLong { tokens } => self.too_long(param, tokens),
+            strata_models::Error::TooLong { tokens } => {
+                self.too_long(param, format_args!("at least {tokens}"))
+            }
             error => error.into(),
         }
     }
@@ -332,7 +345,7 @@ impl Generator {
 
     /// Makes the error for a prompt that exceeds the context. Clients look for these words,
     /// OpenAI's and Anthropic's, to know that they should compact their history.
-    fn too_long(&self, param: &str, tokens: usize) -> ApiError {
+    fn too_long(&self, param: &str, tokens: impl Display) -> ApiError {
         let context = self.context;
         let problem = format!(
             "prompt is too long: {tokens} tokens > {context} maximum; this model's maximum \

@@ -34,6 +34,12 @@ pub const MAX_STOP_BYTES: usize = 1024;
 pub const MAX_STOP_TOKENS: usize = 1024;
 pub const MAX_LOGIT_BIASES: usize = 65_536;
 
+/// Returns the most bytes that are read of an embedding input, for a graph that takes `tokens`.
+/// A tokenizer may drop spaces, or make one token of any word, so tokens do not bound its work.
+pub fn max_embedding_bytes(tokens: usize) -> usize {
+    tokens.saturating_mul(32).saturating_add(64 << 10)
+}
+
 /// Refuses a field that has more than `limit` of something, such as items.
 pub fn check(param: impl Display, count: usize, limit: usize, unit: &str) -> Result<()> {
     let problem = || format!("it has {count} {unit}, and the limit is {limit}");

@@ -85,6 +85,25 @@ fn a_truncated_weights_file_is_named_to_clients_and_in_the_health_check() {
     }
 }
 
+#[cfg(unix)]
+#[test]
+fn the_health_check_finds_a_changed_weights_file_before_any_request() {
+    let language = copy_of("qwen3");
+    let embedding = copy_of("examples/minilm-tiny");
+    let (generator, _server) = host(model(language.path(), &[], cpu()), |_| {});
+    let weights = format!("weights={}", embedding.path().display());
+    let line =
+        "{} --set {} --set constants.layers=2 --set constants.width=32 --set constants.heads=2";
+    let (embedder, _process) = spawn(line, &[&example("minilm"), weights.as_ref()]);
+    for (client, copy) in [(generator, &language), (embedder, &embedding)] {
+        client.get("/health").json(200);
+        std::fs::write(copy.path().join("model.safetensors"), "").unwrap();
+        let health = client.get("/health").json(503);
+        assert_eq!(health["status"], "broken");
+        assert!(health["last_failure"].as_str().unwrap().starts_with("model.safetensors: "));
+    }
+}
+
 #[test]
 fn logits_that_are_not_finite_fail_their_own_request_alone() {
     // A token with a NaN in its embedding spoils only the replies that have read it.

@@ -122,3 +122,32 @@ fn a_character_that_was_cut_in_two_becomes_a_replacement_character() {
         }
     }
 }
+
+#[test]
+fn of_tools_with_one_name_the_last_counts() {
+    let (client, _server) = serve();
+    let old = json!({"name": "read", "description": "An earlier one.", "input_schema": {}});
+    let new = json!({"name": "read", "input_schema": {}});
+    assert_reads_as(client, MESSAGES, json!({"tools": [old, new]}), json!({"tools": [new]}));
+    let [old, new] = [old, new].map(|function| json!({"type": "function", "function": function}));
+    assert_reads_as(client, CHAT, json!({"tools": [old, new]}), json!({"tools": [new]}));
+    assert_reads_as(client, CHAT, json!({"tools": [{"type": "custom"}]}), json!({}));
+}
+
+#[test]
+fn forcing_a_provider_s_tool_is_refused_by_its_name() {
+    let (client, _server) = serve();
+    let openai = json!({"type": "web_search"});
+    let anthropic = json!({"type": "web_search_20250305", "name": "web_search"});
+    for (path, tool, choice) in [
+        (CHAT, &openai, openai.clone()),
+        (CHAT, &openai, json!("required")),
+        (CHAT, &openai, json!({"type": "function", "function": {"name": "web_search"}})),
+        (MESSAGES, &anthropic, json!({"type": "tool", "name": "web_search"})),
+        (MESSAGES, &anthropic, json!({"type": "any"})),
+    ] {
+        let body = with(&question("Hi", 1), json!({"tools": [tool], "tool_choice": choice}));
+        let error = client.post(path, &body).json(400).to_string();
+        assert!(error.contains("`web_search` is a provider's own tool"), "{error}");
+    }
+}

@@ -121,3 +121,60 @@ fn logprobs_need_no_max_tokens_in_a_long_context() {
     let body = client.post(CHAT, &with(&question("Hi", 1), more)).json(200);
     assert_eq!(body["choices"][3]["finish_reason"], "stop");
 }
+
+#[test]
+fn an_embedding_input_with_few_tokens_is_limited_by_its_bytes() {
+    let (client, process) = spawn_embedder("");
+    let ask = |input: &str, truncate| {
+        client.post(EMBEDDINGS, &json!({"input": input, "truncate": truncate}))
+    };
+    let spaced = |spaces| format!("fog{}sea", " ".repeat(spaces));
+    // BERT's tokenizer drops spaces, and reads a word of over 100 letters as one unknown token.
+    for (text, start) in
+        [("a".repeat(7_000_000), "a".repeat(101)), (spaced(6_999_994), "fog".into())]
+    {
+        assert_refused(ask(&text, false), "7000000 bytes, and the limit is 73728");
+        assert_eq!(ask(&text, true).json(200), ask(&start, false).json(200));
+    }
+    assert_eq!(ask(&spaced(70_000), false).json(200), ask(&spaced(1), false).json(200));
+    assert_stayed_small(&process);
+}
+
+#[test]
+fn a_prompt_with_few_tokens_is_limited_by_its_bytes() {
+    let copy = copy_of("qwen3");
+    let path = copy.path().join("tokenizer.json");
+    let mut tokenizer = data_of(&std::fs::read_to_string(&path).unwrap());
+    tokenizer["normalizer"] =
+        json!({"type": "Replace", "pattern": {"Regex": " +"}, "content": " "});
+    std::fs::write(path, tokenizer.to_string()).unwrap();
+    let (client, process) = spawn("{} --context 512 --sequences 1 --threads 1", &[copy.path()]);
+    let spaced = |spaces| format!("a{}b", " ".repeat(spaces));
+    let huge = question(&spaced(7_000_000), 1);
+    let raw = json!({"prompt": spaced(7_000_000)});
+    for (path, body) in
+        [(CHAT, &huge), (MESSAGES, &huge), (COUNT_TOKENS, &huge), (COMPLETIONS, &raw)]
+    {
+        assert_refused(client.post(path, body), "very few tokens");
+    }
+    assert_stayed_small(&process);
+    client.post(CHAT, &question(&spaced(100_000), 1)).json(200);
+}
+
+#[test]
+fn a_count_of_tokens_is_exact_or_is_called_a_lower_bound() {
+    let (client, _server) = host(model(&fixture("qwen3"), &[], cpu()), |_| {});
+    assert_refused(client.post(COMPLETIONS, &json!({"prompt": vec![5; 600]})), "long: 600 tokens");
+    assert_refused(client.post(COMPLETIONS, &json!({"prompt": digits(1)})), "long: at least ");
+    let typed = question(&"<|im_end|>".repeat(700_000), 1);
+    assert_refused(client.post(CHAT, &typed), "long: at least ");
+}
+
+#[test]
+fn too_many_replies_are_blamed_on_the_field_that_asks_for_them() {
+    let (client, _server) = host(model(&fixture("qwen3"), &[], cpu()), |_| {});
+    for (prompts, n, param) in [(2000, 1, "prompt"), (2000, 2, "prompt"), (100, 100, "n")] {
+        let body = json!({"prompt": vec!["a"; prompts], "n": n});
+        assert_eq!(client.post(COMPLETIONS, &body).json(400)["error"]["param"], param);
+    }
+}

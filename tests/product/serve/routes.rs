@@ -182,7 +182,7 @@ fn a_bad_request_is_refused_with_the_field_at_fault() {
         (json!({"mirostat": 2}), "mirostat", "does not support"),
         (json!({"best_of": 3}), "best_of", "does not support"),
         (json!({"reasoning_effort": "much"}), "reasoning_effort", "expected"),
-        (json!({"tools": [{"type": "function", "name": "flat"}]}), "tools[0]", "only"),
+        (json!({"tools": [{"type": "function", "name": "flat"}]}), "tools[0]", "expected"),
         (format(json!({"type": "array", "uniqueItems": true})), "response_format", "uniqueItems"),
         (
             format(json!({"type": "string", "minLength": 2, "maxLength": 1})),

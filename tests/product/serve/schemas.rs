@@ -223,3 +223,56 @@ fn no_schema_harms_the_server_or_gives_an_invalid_call() {
         assert_eq!(client.get("/health").json(200)["failures"], 0);
     }
 }
+
+#[test]
+fn a_refused_schema_is_told_its_cause() {
+    for template in ["json", "xml"] {
+        let (client, _, _server) = serve(template);
+        let pattern = |pattern| object_of(json!({"type": "string", "pattern": pattern}));
+        for (schema, cause) in [
+            (pattern(r"(?<=a)b\1"), "look-behind, is not supported, in the pattern"),
+            (pattern(r"(a)\1"), "backreferences are not supported"),
+            (pattern("[b-a]"), "invalid character class range"),
+            (json!({"$ref": "#"}), "leads back to itself"),
+            (object_of(json!({"$ref": "#/properties/a"})), "leads back to itself"),
+            (object_of(json!({"oneOf": [{"type": "string"}, {"minLength": 2}]})), "use `anyOf`"),
+            (object_of(json!({"type": "integer", "minimum": 2, "maximum": 1})), "Unsatisfiable"),
+        ] {
+            // The XML format has no rule for the parameters as a whole.
+            let is_read = template == "json" || schema["properties"].is_object();
+            for fields in
+                [as_format(&schema)].into_iter().chain(is_read.then(|| as_tool(&schema, true)))
+            {
+                let fields = with(&fields, json!({"reasoning_effort": "high"}));
+                let message = ask(client, fields, 1).json(400)["error"]["message"].to_string();
+                assert!(message.contains(cause) && !message.contains(": at "), "{message}");
+            }
+            ask(client, as_tool(&schema, false), 4).json(200);
+        }
+    }
+    let (client, _, _server) = serve("json");
+    let endless = as_format(&json!({"anyOf": [{"$ref": "#"}, {"$ref": "#"}]}));
+    let error = ask(client, endless, 20).json(400).to_string();
+    assert!(error.contains("refers back to it"), "{error}");
+}
+
+#[test]
+fn a_custom_tool_is_called_with_the_text_that_a_function_would_get() {
+    let (client, _, _server) = serve("json");
+    let parameters = json!({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]});
+    let function = json!({"type": "function", "function": {"name": "t", "parameters": parameters}});
+    let custom = json!({"type": "custom", "custom": {"name": "t"}});
+    let forcing = |tool: &Value| json!({"tools": [tool], "tool_choice": tool});
+    let input = arguments_of(ask(client, forcing(&function), 1200))["input"].take();
+    assert_ne!(input, "");
+
+    for tool in [&custom, &json!({"type": "custom", "name": "t"})] {
+        let body = ask(client, forcing(tool), 1200).json(200);
+        let call = &body["choices"][0]["message"]["tool_calls"][0];
+        let custom = json!({"name": "t", "input": input});
+        assert_eq!(*call, json!({"id": call["id"], "type": "custom", "custom": custom}));
+    }
+    let stream = ask(client, with(&forcing(&custom), json!({"stream": true})), 1200);
+    assert_eq!(stream.joined("/choices/0/delta/tool_calls/0/type"), "custom");
+    assert_eq!(input, stream.joined("/choices/0/delta/tool_calls/0/custom/input"));
+}

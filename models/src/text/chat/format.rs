@@ -56,15 +56,15 @@ impl ChatFormat {
 
     /// Returns the prompt for the assistant's next message. Each message's content must be a
     /// string.
-    pub fn prompt(&self, chat: Chat) -> Result<ChatPrompt> {
-        let tools = Tool::read_all(&chat.tools)?;
+    pub fn prompt(&self, mut chat: Chat) -> Result<ChatPrompt> {
+        let tools = Tool::read_all(&mut chat.tools)?;
         let prompt = repair::encode(&self.template, self.adapt(chat), &self.tokenizer, false)?;
         Ok(self.chat_prompt(self.reply_start(&prompt), prompt, tools))
     }
 
     /// Returns a prompt that continues the last message, which the assistant has begun.
-    pub fn continuation_prompt(&self, chat: Chat) -> Result<ChatPrompt> {
-        let tools = Tool::read_all(&chat.tools)?;
+    pub fn continuation_prompt(&self, mut chat: Chat) -> Result<ChatPrompt> {
+        let tools = Tool::read_all(&mut chat.tools)?;
         let prompt = repair::encode(&self.template, self.adapt(chat), &self.tokenizer, true)?;
         Ok(self.chat_prompt(ReplyStart::InAnswer, prompt, tools))
     }

@@ -4,7 +4,7 @@
 //! after the tokenizer has looked for special tokens. Unlike encoding the message apart, this
 //! leaves the merges across its edges as they would be in transformers.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::RangeInclusive;
 
 use serde_json::Value;
@@ -35,26 +35,32 @@ pub(super) fn escape(
 
 /// Replaces the first character of each special token in a text with its placeholder.
 struct Escaper<'a> {
-    tokens: HashSet<&'a str>,
-    /// Every start of a special token, from its first character to the whole of it.
-    starts: HashSet<&'a str>,
+    /// The special tokens in order, without those that start with another.
+    tokens: Vec<&'a str>,
+    /// For each byte, whether a special token starts with it.
+    is_first_byte: [bool; 256],
     /// For each character that starts a special token, one that the prompt does not have.
-    placeholders: HashMap<char, char>,
+    placeholders: BTreeMap<char, char>,
 }
 
 impl<'a> Escaper<'a> {
     fn new(tokenizer: &'a Tokenizer, in_use: impl Iterator<Item = char>) -> Result<Self> {
-        let tokens: HashSet<&str> = tokenizer.special_tokens().collect();
-        let starts = tokens.iter().flat_map(|token| starts_of(token)).collect();
+        let mut tokens: Vec<&str> = tokenizer.special_tokens().filter(|x| !x.is_empty()).collect();
+        tokens.sort_unstable();
+        tokens.dedup_by(|later, earlier| later.starts_with(*earlier));
+        let mut is_first_byte = [false; 256];
+        for token in &tokens {
+            is_first_byte[usize::from(token.as_bytes()[0])] = true;
+        }
         let firsts: BTreeSet<char> =
             tokens.iter().filter_map(|token| token.chars().next()).collect();
         let taken: HashSet<char> = in_use.filter(|c| PLACEHOLDERS.contains(c)).collect();
         let free = PLACEHOLDERS.filter(|character| !taken.contains(character));
-        let placeholders: HashMap<char, char> = firsts.iter().copied().zip(free).collect();
+        let placeholders: BTreeMap<char, char> = firsts.iter().copied().zip(free).collect();
         if placeholders.len() < firsts.len() {
             return Err(Error::invalid("chat", "the prompt has too many distinct characters"));
         }
-        Ok(Self { tokens, starts, placeholders })
+        Ok(Self { tokens, is_first_byte, placeholders })
     }
 
     fn value(&self, value: &Value) -> Value {
@@ -70,21 +76,26 @@ impl<'a> Escaper<'a> {
 
     fn text(&self, text: &str) -> String {
         let trimmed = text.trim_end();
-        let escaped = |(at, character)| match self.placeholders.get(&character) {
-            Some(&placeholder) if self.opens_token(trimmed.get(at..).unwrap_or("")) => placeholder,
-            _ => character,
-        };
-        text.char_indices().map(escaped).collect()
+        let mut escaped = String::with_capacity(text.len());
+        let mut copied = 0;
+        for (at, &byte) in trimmed.as_bytes().iter().enumerate() {
+            if self.is_first_byte[usize::from(byte)]
+                && self.opens_token(&trimmed[at..])
+                && let Some(character) = trimmed[at..].chars().next()
+            {
+                escaped.push_str(&text[copied..at]);
+                escaped.push(self.placeholders[&character]);
+                copied = at + character.len_utf8();
+            }
+        }
+        escaped + &text[copied..]
     }
 
     /// Returns whether `rest` starts with a special token. One that the end of the text cuts short
     /// counts too, since the next text could complete it.
     fn opens_token(&self, rest: &str) -> bool {
-        let mut starts = starts_of(rest).take_while(|start| self.starts.contains(start));
-        starts.any(|start| start.len() == rest.len() || self.tokens.contains(start))
+        let (before, after) = self.tokens.split_at(self.tokens.partition_point(|x| *x <= rest));
+        before.last().is_some_and(|token| rest.starts_with(token))
+            || after.first().is_some_and(|token| token.starts_with(rest))
     }
-}
-
-fn starts_of(text: &str) -> impl Iterator<Item = &str> {
-    text.char_indices().map(|(at, character)| &text[..at + character.len_utf8()])
 }

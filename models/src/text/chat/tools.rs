@@ -22,20 +22,23 @@ pub(super) struct Tool {
 }
 
 impl Tool {
-    /// Reads and checks a list of tools in OpenAI's form.
-    pub fn read_all(tools: &[Value]) -> Result<Vec<Self>> {
+    /// Reads and checks a list of tools in OpenAI's form. Of those with one name, only the last
+    /// stays in the list.
+    pub fn read_all(tools: &mut Vec<Value>) -> Result<Vec<Self>> {
         if tools.len() > MAX_TOOLS {
             let problem = format!("there are {}, and the limit is {MAX_TOOLS}", tools.len());
             return Err(Error::invalid("tools", problem));
         }
         let mut known: Vec<Self> = Vec::new();
-        for (index, tool) in tools.iter().enumerate() {
+        for (index, written) in std::mem::take(tools).into_iter().enumerate() {
             let invalid = |problem| Error::invalid(format!("tools[{index}]"), problem);
-            let tool = Self::read(&tool["function"]).map_err(invalid)?;
-            if known.iter().any(|other| other.name == tool.name) {
-                return Err(invalid(format!("another tool is named `{}` too", tool.name)));
+            let tool = Self::read(&written["function"]).map_err(invalid)?;
+            if let Some(earlier) = known.iter().position(|other| other.name == tool.name) {
+                known.remove(earlier);
+                tools.remove(earlier);
             }
             known.push(tool);
+            tools.push(written);
         }
         Ok(known)
     }

@@ -87,7 +87,7 @@ impl Tokenizer {
     }
 
     fn encode_by(&self, encoder: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
-        self.check_limit(text)?;
+        self.check_limit(text, |piece| self.count(piece))?;
         let encoding = encoder.encode_fast(text, true).map_err(encoding_error)?;
         let [first, last] = self.0.bos_eos;
         Ok(first.into_iter().chain(encoding.get_ids().iter().copied()).chain(last).collect())
@@ -100,7 +100,14 @@ impl Tokenizer {
         text: &str,
         restore: impl Fn(char) -> char,
     ) -> Result<Vec<u32>> {
-        self.check_limit(text)?;
+        self.check_limit(text, |piece| Ok(self.chat_ids(piece, &restore)?.len()))?;
+        let ids = self.chat_ids(text, &restore)?;
+        let first = ids.iter().find(|&&id| !self.token_bytes(id).trim_ascii().is_empty());
+        let missing_bos = self.0.bos_eos[0].filter(|bos| first != Some(bos));
+        Ok(missing_bos.into_iter().chain(ids).collect())
+    }
+
+    fn chat_ids(&self, text: &str, restore: impl Fn(char) -> char) -> Result<Vec<u32>> {
         let TokenizerTables { encoder, chat_spaces, .. } = &*self.0;
         let normalizer = encoder.get_normalizer().filter(|_| chat_spaces.is_none());
         let mut pieces = encoder.get_added_vocabulary().extract_and_normalize(normalizer, text);
@@ -118,10 +125,7 @@ impl Tokenizer {
         };
         tokenize().map_err(encoding_error)?;
         let pieces = pieces.get_splits(OffsetReferential::Normalized, OffsetType::None);
-        let ids = pieces.iter().flat_map(|piece| piece.2.iter().flatten()).map(|token| token.id);
-        let first = ids.clone().find(|&id| !self.token_bytes(id).trim_ascii().is_empty());
-        let missing_bos = self.0.bos_eos[0].filter(|&bos| first != Some(bos));
-        Ok(missing_bos.into_iter().chain(ids).collect())
+        Ok(pieces.iter().flat_map(|piece| piece.2.iter().flatten()).map(|token| token.id).collect())
     }
 
     /// Returns the text of `ids`, without special tokens.

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use strata_models::{ReplyConstraints, ToolChoice};
 
 use crate::serve::api::content::{self, text};
-use crate::serve::api::openai::request::{effort, schema, set_calls, tool_call};
+use crate::serve::api::openai::request::{check_choice, effort, schema, set_calls, tool_call};
 use crate::serve::error::Result;
 use crate::serve::generation::generator::Generator;
 use crate::serve::request::conversation::Conversation;
@@ -33,18 +33,17 @@ pub fn conversation(fields: &mut JsonFields, generator: &Generator) -> Result<Co
         chat.push("system", &system).messages.rotate_right(1);
     }
     fields.check_len("tools", MAX_TOOLS)?;
-    chat.tools = fields
-        .objects("tools")?
-        .into_iter()
-        .filter(is_client_tool)
-        .map(tool)
-        .collect::<Result<_>>()?;
+    let (own, others): (Vec<_>, _) = fields.objects("tools")?.into_iter().partition(is_client_tool);
+    let left_out: Vec<_> =
+        others.iter().filter_map(|tool| tool.peek("name").as_str()).map(String::from).collect();
+    chat.tools = own.into_iter().map(tool).collect::<Result<_>>()?;
     chat.variables = fields.object("chat_template_kwargs")?.values;
 
     let mut output = fields.object("output_config")?;
     let reasoning = thinking(fields.object("thinking")?, effort(&mut output, "effort")?)?;
     chat.reasoning = reasoning.or(generator.defaults.reasoning).or(Some(Reasoning::Off));
     let mut constraints = tool_choice(fields.object("tool_choice")?, &mut chat.tools)?;
+    check_choice(&constraints.choice, &chat.tools, &left_out)?;
     for mut format in [fields.object("output_format")?, output.object("format")?] {
         if !format.values.is_empty() {
             constraints.schema = Some(schema(&mut format)?);

@@ -1,6 +1,6 @@
 //! `/v1/chat/completions`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use axum::response::Response;
 use axum::response::sse::Event;
@@ -9,7 +9,7 @@ use strata_models::ReplyPart;
 
 use crate::serve::api::endpoint::Endpoint;
 use crate::serve::api::openai::envelope::{Envelope, Serialized, serialized};
-use crate::serve::api::openai::request;
+use crate::serve::api::openai::{custom_tools, request};
 use crate::serve::error::Result;
 use crate::serve::generation::generator::{GenerationParams, Generator};
 use crate::serve::generation::reader::ReplyDelta;
@@ -23,9 +23,18 @@ const CHUNK: &str = "chat.completion.chunk";
 /// The endpoint `/v1/chat/completions`, with the state of one response.
 pub struct ChatCompletions {
     envelope: Envelope,
-    /// For each reply, how many calls it has begun.
-    calls: Vec<usize>,
+    /// The calls of each reply.
+    calls: Vec<ReplyCalls>,
+    custom_tools: HashSet<String>,
     has_logprobs: bool,
+}
+
+/// How far one reply has come in its calls.
+#[derive(Clone, Default)]
+struct ReplyCalls {
+    begun: usize,
+    /// The arguments so far of a call to a custom tool, whose input is sent once it is whole.
+    custom_arguments: Option<String>,
 }
 
 impl Endpoint for ChatCompletions {
@@ -42,10 +51,11 @@ impl Endpoint for ChatCompletions {
             return Err(fields.invalid("top_logprobs", "it needs `logprobs` to be true"));
         }
         params.logprobs = has_logprobs.then_some(others);
+        let custom_tools = custom_tools::names(fields.peek("tools"));
         generator.add_conversation(&mut params, request::conversation(fields)?)?;
         generator.limit_response(&mut params, envelope.returns_token_ids)?;
-        let calls = vec![0; params.choices_per_prompt];
-        Ok((params, Self { envelope, calls, has_logprobs }))
+        let calls = vec![ReplyCalls::default(); params.choices_per_prompt];
+        Ok((params, Self { envelope, calls, custom_tools, has_logprobs }))
     }
 
     fn response(mut self, replies: Vec<ReplyDelta>, usage: TokenUsage) -> Response {
@@ -91,27 +101,19 @@ impl ChatCompletions {
     /// Returns `message` with the delta's parts added to it.
     fn message(&mut self, delta: &ReplyDelta, mut message: Value) -> Value {
         let mut calls = Vec::new();
-        let begun = &mut self.calls[delta.index];
+        let state = &mut self.calls[delta.index];
         for part in &delta.parts {
             match part {
                 ReplyPart::Reasoning(text) => append(&mut message["reasoning_content"], text),
                 ReplyPart::Text(text) => append(&mut message["content"], text),
                 ReplyPart::Call(name) => {
-                    calls.push(json!({
-                        "index": *begun,
-                        "id": new_id("call_"),
-                        "type": "function",
-                        "function": {"name": name, "arguments": ""},
-                    }));
-                    *begun += 1;
+                    state.begin(&mut calls, name, self.custom_tools.contains(name))
                 }
-                ReplyPart::Arguments(text) => match calls.last_mut() {
-                    Some(call) => append(&mut call["function"]["arguments"], text),
-                    None => {
-                        calls.push(json!({"index": *begun - 1, "function": {"arguments": text}}))
-                    }
-                },
+                ReplyPart::Arguments(text) => state.add_arguments(&mut calls, text),
             }
+        }
+        if delta.end.is_some() {
+            state.finish(&mut calls);
         }
         request::set_calls(&mut message, calls);
         message
@@ -130,6 +132,44 @@ impl ChatCompletions {
         });
         self.has_logprobs
             .then(|| serialized(&BTreeMap::from([("content", Vec::from_iter(content))])))
+    }
+}
+
+impl ReplyCalls {
+    fn begin(&mut self, calls: &mut Vec<Value>, name: &str, is_custom: bool) {
+        self.finish(calls);
+        let (kind, key) = if is_custom { ("custom", "input") } else { ("function", "arguments") };
+        calls.push(json!({
+            "index": self.begun,
+            "id": new_id("call_"),
+            "type": kind,
+            kind: {"name": name, key: ""},
+        }));
+        self.begun += 1;
+        self.custom_arguments = is_custom.then(String::new);
+    }
+
+    fn add_arguments(&mut self, calls: &mut Vec<Value>, text: &str) {
+        match &mut self.custom_arguments {
+            Some(arguments) => arguments.push_str(text),
+            None => append(&mut self.current(calls)["function"]["arguments"], text),
+        }
+    }
+
+    /// Adds the input of a call to a custom tool, if one is under way.
+    fn finish(&mut self, calls: &mut Vec<Value>) {
+        if let Some(arguments) = self.custom_arguments.take() {
+            self.current(calls)["custom"]["input"] = custom_tools::input(&arguments).into();
+        }
+    }
+
+    /// Returns the entry of `calls` for the last call, which an earlier delta may have begun.
+    fn current<'a>(&self, calls: &'a mut Vec<Value>) -> &'a mut Value {
+        if calls.is_empty() {
+            calls.push(json!({"index": self.begun - 1}));
+        }
+        let last = calls.len() - 1;
+        &mut calls[last]
     }
 }
 

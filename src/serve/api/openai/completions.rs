@@ -49,7 +49,8 @@ impl Endpoint for Completions {
         }
         let prompts = fields.inputs("prompt")?;
         let mut echoes = Vec::new();
-        generator.check_replies(prompts.len() * params.choices_per_prompt)?;
+        generator.check_replies("prompt", prompts.len())?;
+        generator.check_replies("n", prompts.len() * params.choices_per_prompt)?;
         for prompt in prompts {
             echoes.extend(echoes_prompt.then(|| {
                 match (&prompt, generator.checkpoint.tokenizer()) {

@@ -11,7 +11,7 @@ use crate::graph::Function;
 use crate::serve::error::{ApiError, Result};
 use crate::serve::monitor::Monitor;
 use crate::serve::request::fields::{JsonFields, TextOrTokens};
-use crate::serve::request::limits::MAX_EMBEDDING_TOKENS;
+use crate::serve::request::limits::{MAX_EMBEDDING_TOKENS, max_embedding_bytes};
 use crate::{Cancel, Error};
 
 const OUTPUT: &str = "embedding";
@@ -109,6 +109,7 @@ impl Embedder {
     /// so, with Ollama's field or vLLM's, because its client would not learn of the cut.
     fn inputs(&self, fields: &mut JsonFields, cancel: &Cancel) -> Result<Vec<Vec<u32>>> {
         let limit = self.input.max_tokens().unwrap_or(MAX_EMBEDDING_TOKENS);
+        let max_bytes = max_embedding_bytes(limit);
         let key = "truncate_prompt_tokens";
         let highest = limit.try_into().unwrap_or(i32::MAX);
         let (truncates, limit) =
@@ -119,15 +120,24 @@ impl Embedder {
             };
         let ids = |(index, input)| {
             ApiError::if_cancelled(cancel)?;
-            let mut ids = match input {
-                TextOrTokens::Text(text) => self.input.encode_start(&text, limit)?,
-                TextOrTokens::Tokens(ids) => ids,
+            let (mut ids, bytes) = match input {
+                TextOrTokens::Text(text) => {
+                    let start = &text[..text.floor_char_boundary(max_bytes)];
+                    (self.input.encode_start(start, limit)?, text.len())
+                }
+                TextOrTokens::Tokens(ids) => (ids, 0),
             };
-            if ids.len() > limit && !truncates {
-                let problem = format!(
-                    "it has at least {} tokens, and this model's maximum context length is {limit} \
-                     tokens; split it, or set `truncate` to true to have its end left out",
+            let excess = if ids.len() > limit {
+                Some(format!(
+                    "at least {} tokens, and this model's maximum context length is {limit} tokens",
                     ids.len()
+                ))
+            } else {
+                (bytes > max_bytes).then(|| format!("{bytes} bytes, and the limit is {max_bytes}"))
+            };
+            if let Some(excess) = excess.filter(|_| !truncates) {
+                let problem = format!(
+                    "it has {excess}; split it, or set `truncate` to true to have its end left out"
                 );
                 let error = ApiError::invalid(format!("input[{index}]"), problem);
                 return Err(error.with_code("context_length_exceeded"));

@@ -90,7 +90,7 @@ impl Envelope {
         let mut params = generator.read_params(fields, "stop")?;
         params.choices_per_prompt =
             fields.integer("n", 1..=MAX_CHOICES_PER_PROMPT)?.unwrap_or(1) as usize;
-        generator.check_replies(params.choices_per_prompt)?;
+        generator.check_replies("n", params.choices_per_prompt)?;
         fields.refuse_unless("best_of", &params.choices_per_prompt.into())?;
         let envelope = Self {
             id: new_id(id_prefix),

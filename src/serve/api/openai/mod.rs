@@ -5,6 +5,7 @@
 
 pub mod chat;
 pub mod completions;
+mod custom_tools;
 pub mod embeddings;
 pub mod envelope;
 pub mod request;

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use strata_models::{ReplyConstraints, ToolChoice};
 
 use crate::serve::api::content::{self, text};
-use crate::serve::error::Result;
+use crate::serve::api::openai::custom_tools::{self, name_of};
+use crate::serve::error::{ApiError, Result, abbreviate};
 use crate::serve::request::conversation::Conversation;
 use crate::serve::request::fields::JsonFields;
 use crate::serve::request::json::replace_lone_surrogates;
@@ -18,12 +19,13 @@ pub fn conversation(fields: &mut JsonFields) -> Result<Conversation> {
     content::refuse_new_attachment(fields)?;
     let messages = fields.objects("messages")?.into_iter().map(message);
     let messages: Vec<Value> = messages.collect::<Result<_>>()?;
-    let mut tools = tools(fields)?;
+    let (mut tools, left_out) = tools(fields)?;
     let constraints = ReplyConstraints {
         choice: tool_choice(fields, &mut tools)?,
         single_call: fields.take("parallel_tool_calls")? == Some(false),
         schema: response_format(fields)?,
     };
+    check_choice(&constraints.choice, &tools, &left_out)?;
     let mut variables = fields.object("chat_template_kwargs")?.values;
     for key in ["add_generation_prompt", "enable_thinking"] {
         variables.extend(fields.take::<bool>(key)?.map(|flag| (key.into(), flag.into())));
@@ -33,20 +35,46 @@ pub fn conversation(fields: &mut JsonFields) -> Result<Conversation> {
     Ok(Conversation { chat, continues_last_message, constraints })
 }
 
-/// Reads the function tools. A tool that runs on OpenAI's servers, such as `web_search`, is not
-/// refused but left out, since agents list such tools with every request.
-fn tools(fields: &mut JsonFields) -> Result<Vec<Value>> {
+/// Reads the tools that the client runs, as functions, and returns the types of the others. A tool
+/// that runs on OpenAI's servers, such as `web_search`, is not refused but left out, since agents
+/// list such tools with every request.
+fn tools(fields: &mut JsonFields) -> Result<(Vec<Value>, Vec<String>)> {
     fields.check_len("tools", MAX_TOOLS)?;
     let mut functions = Vec::new();
+    let mut left_out = Vec::new();
     for (index, tool) in fields.take::<Vec<Value>>("tools")?.into_iter().flatten().enumerate() {
         if tool["function"].is_object() {
             functions.push(tool);
-        } else if matches!(tool["type"].as_str(), None | Some("function" | "custom")) {
-            let problem = r#"only {"type": "function", "function": {...}} is supported"#;
+        } else if let Some(function) = custom_tools::as_function(&tool) {
+            functions.push(function);
+        } else if let Some(kind) = tool["type"].as_str().filter(|&kind| kind != "function") {
+            left_out.push(kind.to_owned());
+        } else {
+            let problem = r#"expected {"type": "function", "function": {...}}"#;
             return Err(fields.invalid(&format!("tools[{index}]"), problem));
         }
     }
-    Ok(functions)
+    Ok((functions, left_out))
+}
+
+/// Refuses a choice that only a tool in `left_out` could meet.
+pub fn check_choice(choice: &ToolChoice, tools: &[Value], left_out: &[String]) -> Result<()> {
+    let is_offered = |name: &str| tools.iter().any(|tool| name_of(tool) == Some(name));
+    let forced = match choice {
+        ToolChoice::Named(name) if !is_offered(name) => left_out.iter().find(|x| *x == name),
+        ToolChoice::Required if tools.is_empty() => left_out.first(),
+        _ => None,
+    };
+    forced.map_or(Ok(()), |name| Err(provider_tool_error(name)))
+}
+
+fn provider_tool_error(name: &str) -> ApiError {
+    let problem = format!(
+        "`{}` is a provider's own tool, which this server does not have; choose a tool that the \
+         client runs, or `auto`",
+        abbreviate(name)
+    );
+    ApiError::invalid("tool_choice", problem)
 }
 
 fn message(mut fields: JsonFields) -> Result<Value> {
@@ -124,13 +152,17 @@ pub fn set_calls(message: &mut Value, calls: Vec<Value>) {
 /// Reads `tool_choice`, and leaves in `tools` only those that the model may see.
 fn tool_choice(fields: &mut JsonFields, tools: &mut Vec<Value>) -> Result<ToolChoice> {
     let choice = fields.value("tool_choice").unwrap_or_else(|| "auto".into());
-    if let Some(name) = choice["function"]["name"].as_str() {
+    if let Some(name) = name_of(&choice) {
         return Ok(ToolChoice::Named(name.into()));
+    }
+    let known = ["function", "custom", "allowed_tools", "auto", "none", "required", "any", "tool"];
+    if let Some(kind) = choice["type"].as_str().filter(|kind| !known.contains(kind)) {
+        return Err(provider_tool_error(kind));
     }
     let mut mode = &choice;
     if let Some(allowed) = choice["allowed_tools"]["tools"].as_array() {
-        let names: HashSet<_> = allowed.iter().map(|tool| &tool["function"]["name"]).collect();
-        tools.retain(|tool| names.contains(&tool["function"]["name"]));
+        let names: HashSet<_> = allowed.iter().map(name_of).collect();
+        tools.retain(|tool| names.contains(&name_of(tool)));
         mode = &choice["allowed_tools"]["mode"];
     }
     match mode.as_str() {

@@ -4,6 +4,7 @@
 use serde_json::Value;
 
 use super::Result;
+use super::references::definition_index;
 use crate::text::chat::tools::items;
 
 /// The most subschemas and `enum` values in one request.
@@ -250,7 +251,7 @@ impl Merger<'_> {
     }
 
     fn target(&mut self, reference: &Value, merge: Merge, level: usize) -> Result<MergedSize> {
-        let index = reference.as_str().and_then(|x| x.rsplit('/').next()?.parse().ok());
+        let index = definition_index(reference);
         let Some(index) = index.filter(|index| !self.path.contains(index)) else {
             return Ok(MergedSize::ONE);
         };

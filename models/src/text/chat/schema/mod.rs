@@ -64,6 +64,7 @@ pub(super) fn prepare(
         depths += rewriter.depth;
         limits::check_depths(depths)?;
     }
+    references::refuse_loops(&definitions)?;
     budget.spend_on_merges(&root, &definitions)?;
     if !root.is_object() {
         root = json!({"allOf": [root]});

@@ -20,6 +20,21 @@ pub(super) fn is_resource(schema: &Value) -> bool {
     schema["$id"].as_str().is_some_and(|id| !id.starts_with('#'))
 }
 
+/// Returns the number of the definition that a rewritten `$ref` names.
+pub(super) fn definition_index(reference: &Value) -> Option<usize> {
+    reference.as_str()?.rsplit('/').next()?.parse().ok()
+}
+
+/// Refuses a rewritten definition that leads back to itself through `$ref`s alone.
+pub(super) fn refuse_loops(definitions: &[Value]) -> super::Result<()> {
+    let targets: Vec<_> = definitions.iter().map(|x| definition_index(&x["$ref"])).collect();
+    let chain = |&first| std::iter::successors(first, |&index: &usize| targets[index]);
+    if targets.iter().any(|first| chain(first).nth(targets.len()).is_some()) {
+        return Err("a `$ref` leads back to itself, and so describes no value".into());
+    }
+    Ok(())
+}
+
 impl<'a> References<'a> {
     pub fn new(document: &'a Value) -> Self {
         Self { document, targets: Vec::new(), indices: HashMap::new(), named: None }
