@@ -125,6 +125,139 @@ fn malformed_json_arguments_are_repaired_in_every_form() {
     }
 }
 
+/// Checks pairs of the arguments that a model writes and those that it means, in every form.
+#[track_caller]
+fn assert_repairs(cases: &[(&str, Value)]) {
+    for (chat_prompt, before, after) in json_forms() {
+        for (written, meant) in cases {
+            let reply = format!("{before}{written}{after}");
+            assert_reads(&chat_prompt, &reply, "", "", json!([meant]));
+        }
+    }
+}
+
+#[test]
+fn a_string_with_no_closing_quote_does_not_swallow_what_follows() {
+    let path = |text: &str| json!({"path": text, "content": "x"});
+    assert_repairs(&[
+        (r#"{"path": "C:\dir\", "content": "x"}"#, path(r"C:\dir\")),
+        (r#"{"path": "C:\temp\", "content": "x"}"#, path(r"C:\temp\")),
+        (r#"{'path': 'C:\', 'content': 'x'}"#, path(r"C:\")),
+        (r#"{"content": "x", "path": "C:\temp\"}"#, path(r"C:\temp\")),
+        (r#"{"a": ["C:\temp\", "D:\"], "b": 1}"#, json!({"a": [r"C:\temp\", r"D:\"], "b": 1})),
+        (r#"{"path":"a, "content":"x"}"#, path("a")),
+        ("{\n \"path\": \"a, b,\n \"content\": \"x\"\n}", path("a, b")),
+        (r#"{"path": "say \"hi\", "content": "x"}"#, path(r#"say "hi""#)),
+        (r#"{"path": "main() {, "content": "x"}"#, path("main() {")),
+        (r#"{"path: "a", "content: "x"}"#, path("a")),
+        (r#"{"a": ["x, "y", "z], "b": 1}"#, json!({"a": ["x", "y", "z"], "b": 1})),
+        (r#"{"a": [{"b": "x}, {"b": "y"}]}"#, json!({"a": [{"b": "x"}, {"b": "y"}]})),
+        // These have their closing quotes.
+        (r#"{"path": "so, "no": I left", "content": "x"}"#, path(r#"so, "no": I left"#)),
+        (r#"{"path": "{a: 1, "b": 2}", "content": "x"}"#, path(r#"{a: 1, "b": 2}"#)),
+        (r#"{"path": "a\", \"b\": \"c", "content": "x"}"#, path(r#"a", "b": "c"#)),
+    ]);
+}
+
+#[test]
+fn backslashes_are_literal_where_the_model_has_not_escaped_them() {
+    for (written, meant) in [
+        (r"C:\users\new\test.txt", r"C:\users\new\test.txt"),
+        (r"C:\new\test\docs", r"C:\new\test\docs"),
+        (r"C:\Program Files (x86)\new\n", r"C:\Program Files (x86)\new\n"),
+        (r"my docs\new folder\sub", r"my docs\new folder\sub"),
+        (r"\\server\share\new", r"\\server\share\new"),
+        (r"\bword\b\s+", r"\bword\b\s+"),
+        (r"\nabla f(x) = \frac{\alpha}{\theta}", r"\nabla f(x) = \frac{\alpha}{\theta}"),
+        // These show that the model does write escapes.
+        (r"\\d+\.txt", r"\d+\.txt"),
+        (r"C:\\users\new\dir", r"C:\users\new\dir"),
+        (r"import re\nx = re.compile('\d+')", "import re\nx = re.compile('\\d+')"),
+        (r"if x:\n\tf('\d\b')\nend", "if x:\n\tf('\\d\\b')\nend"),
+        (r"a\n\nopen('C:\new\dir')\nb", "a\n\nopen('C:\\new\\dir')\nb"),
+        // This is valid JSON.
+        (r"C:\new\test.txt", "C:\new\test.txt"),
+    ] {
+        assert_repairs(&[(&format!(r#"{{"a": "{written}"}}"#), json!({"a": meant}))]);
+    }
+    assert_repairs(&[(
+        r#"{"a": "C:\new", "b": "x\ny", "c": "C:\dir", "d": "C:\temp"}"#,
+        json!({"a": r"C:\new", "b": "x\ny", "c": r"C:\dir", "d": r"C:\temp"}),
+    )]);
+}
+
+#[test]
+fn a_value_without_quotes_keeps_its_commas_and_brackets() {
+    for value in ["1,000", "hello, world", "Monday, at 10:30", "a, http://b", "${HOME}/a[0]"] {
+        assert_repairs(&[
+            (&format!(r#"{{"a": {value}}}"#), json!({"a": value})),
+            (&format!(r#"{{"a": {value}, "b": 1}}"#), json!({"a": value, "b": 1})),
+            (&format!("{{a: {value}, b: {value},}}"), json!({"a": value, "b": value})),
+        ]);
+    }
+    assert_repairs(&[
+        ("{a: [x, y, 1,200, 1,000,500]}", json!({"a": ["x", "y", 1, 200, "1,000,500"]})),
+        ("{a: 1, first name: x}", json!({"a": 1, "first name": "x"})),
+    ]);
+}
+
+#[test]
+fn curly_quotes_may_stand_for_straight_ones() {
+    let port = |text: &str| json!({"port": text, "note": "x"});
+    assert_repairs(&[
+        ("{“port”: “Oban”, “note”: “x”}", port("Oban")),
+        ("{‘port’: ‘it’s’, ‘note’: ‘x’}", port("it’s")),
+        ("{”port”: „a “b” c“, ”note”: ”x”}", port("a “b” c")),
+        (r#"{"port": "Oban", “note”: “x"}"#, port("Oban")),
+        (r#"{"port”: "Oban”, "note": "x”}"#, port("Oban")),
+        (r#"{"port": "“a”, “b”: ”", "note": "x"}"#, port("“a”, “b”: ”")),
+        (r#"{"port": "a”, “b”: “c", "note": "x"}"#, port("a”, “b”: “c")),
+        ("{“hours”: [“a”, “b, c”]}", json!({"hours": ["a", "b, c"]})),
+    ]);
+    let reply = "<tool_call>{“name”: “tide”, “arguments”: {“days”: 2}}</tool_call>";
+    assert_reads(&chat_prompt("json"), reply, "", "", json!([{"days": 2}]));
+}
+
+#[test]
+fn text_on_both_sides_of_a_call_is_kept_apart() {
+    let call = r#"<tool_call>{"name": "tide"}</tool_call>"#;
+    for gap in ["", "\n", "\n\n"] {
+        let reply = ["Hi", call, "mid", call, call, "end"].join(gap);
+        assert_reads(&chat_prompt("json"), &reply, "", "Hi\nmid\nend", json!([{}, {}, {}]));
+    }
+    let reply = format!("<think>So.{call}And.{call}</think>");
+    assert_reads(&chat_prompt("json"), &reply, "So.\nAnd.", "", json!([{}, {}]));
+    let reply = format!("</think>Hi\n{}\nend", xml(&(parameter("days", "2") + "mid\n")));
+    assert_reads(&chat_prompt("xml"), &reply, "", "Hi\nmid\nend", json!([{"days": 2}]));
+}
+
+#[test]
+fn any_mix_of_slips_gives_the_arguments_that_were_meant() {
+    let slips = [
+        (r#""C:\dir\""#, r"C:\dir\"),
+        (r#""C:\temp\""#, r"C:\temp\"),
+        (r#""C:\users\new\test.txt""#, r"C:\users\new\test.txt"),
+        (r#""no end"#, "no end"),
+        (r#""a\nb \"c\"""#, "a\nb \"c\""),
+        ("1,000", "1,000"),
+        ("hello, world", "hello, world"),
+        ("“a, b”", "a, b"),
+        ("‘it’s’", "it’s"),
+    ];
+    for seed in 0..150 {
+        let mut random = Rng::with_seed(seed);
+        let mut written = String::from("{");
+        let mut meant = json!({"days": 2});
+        for key in ["a", "b", "c"] {
+            let (slip, value) = random.choice(slips).unwrap();
+            let gap = random.choice(["", " ", "\n  "]).unwrap();
+            written += &format!("\"{key}\": {slip},{gap}");
+            meant[key] = value.into();
+        }
+        assert_repairs(&[(&(written + r#""days": 2}"#), meant)]);
+    }
+}
+
 #[test]
 fn mistakes_around_json_arguments_are_repaired() {
     let call = r#"{"name": "tide", "arguments": {"port": "Oban"}}"#;
@@ -289,7 +422,8 @@ fn a_call_before_the_end_of_reasoning_counts_unless_it_is_a_draft() {
 
 const FRAGMENTS: &str = "<tool_call>|</tool_call>|<think>|</think>|<function=tide>|</function>|\
     <parameter=port>|<parameter=hours>|</parameter>|\n|\n| |{|}|[|]|(|)|\"|\"|'|\\|\\u|d83c|,|:|\
-    ```|//|/*|True|-1e|ø|🌊|\u{a0}|\0|\"name\": \"tide\"|\"arguments\": |<|x";
+    ```|//|/*|True|-1e|ø|🌊|\u{a0}|\0|\"name\": \"tide\"|\"arguments\": |<|x|\
+    “|”|’|C:|\\n|\t|,000";
 
 fn noise(random: &mut Rng, most: usize) -> String {
     let fragments = Vec::from_iter(FRAGMENTS.split('|'));

@@ -181,6 +181,11 @@ fn arguments_come_before_their_call_has_ended() {
         ("json", r#"<tool_call>{"name": "tide", "arguments": {"port": "Os"#, r#"{"port": "Os"#),
         ("xml", "</think><tool_call><function=tide><parameter=port>\nOs\n</", r#"{"port": "Os"#),
         ("llama3", r#"{"name": "tide", "parameters": {"port": "Os"#, r#"{"port": "Os"#),
+        (
+            "llama3",
+            r#"{"name": "tide", "args": {"port": "a\nb\n c\nOs"#,
+            r#"{"port": "a\nb\n c\nOs"#,
+        ),
     ] {
         let mut parser = chat_prompt(name).parser();
         let mut found = Vec::new();

@@ -28,6 +28,8 @@ pub(super) struct AnswerParser {
     is_in_tag: bool,
     /// Whether the latest call is in a code fence that has not been closed.
     is_in_fence: bool,
+    /// Whether text has been given from inside the latest call, and none since.
+    has_text_in_call: bool,
 }
 
 /// What an [`AnswerParser`] is in the middle of.
@@ -57,6 +59,7 @@ impl AnswerParser {
             pending,
             is_in_tag: false,
             is_in_fence: false,
+            has_text_in_call: false,
         }
     }
 
@@ -122,7 +125,10 @@ impl AnswerParser {
         };
         match progress {
             CallProgress::NeedsMore => None,
-            CallProgress::Done => Some(AnswerState::AfterCall),
+            CallProgress::Done => {
+                self.has_text_in_call = matches!(out.last(), Some(ReplyPart::Text(_)));
+                Some(AnswerState::AfterCall)
+            }
             CallProgress::NotACall => Some(self.not_a_call(out)),
         }
     }
@@ -131,6 +137,9 @@ impl AnswerParser {
     fn not_a_call(&mut self, out: &mut Vec<ReplyPart>) -> AnswerState {
         let first = self.pending.len() - self.pending.trim_start().len();
         let len = self.pending.ceil_char_boundary(first + 1);
+        if std::mem::take(&mut self.has_text_in_call) && len > 0 {
+            ReplyPart::Text("\n".into()).append_to(out);
+        }
         ReplyPart::Text(take(&mut self.pending, len)).append_to(out);
         self.is_in_tag = false;
         self.is_in_fence = false;

@@ -85,16 +85,21 @@ impl JsonCallParser {
                 CallPhase::Arguments { start, given } if is_wrapped && depth == 1 => {
                     ReplyPart::Arguments(json[given..json.len() - 1].into()).append_to(out);
                     self.phase = CallPhase::Tail { start, end: json.len() };
+                    self.repair.settle();
                 }
                 _ => {}
             }
         }
-        let json = &self.repair.json;
-        if let CallPhase::Arguments { given, .. } = &mut self.phase {
-            ReplyPart::Arguments(json[*given..].into()).append_to(out);
-            *given = json.len();
-        }
         let is_whole = self.repair.depth() == 0;
+        if is_whole || ending.is_final() {
+            self.repair.settle();
+        }
+        if let CallPhase::Arguments { given, .. } = &mut self.phase {
+            let settled = self.repair.settled();
+            ReplyPart::Arguments(settled[*given..].into()).append_to(out);
+            *given = settled.len();
+        }
+        let json = &self.repair.json;
         match self.phase {
             CallPhase::FirstKey | CallPhase::Head if is_whole || ending.is_final() => {
                 let Some((name, arguments)) = self.whole_call(json, tools) else {
@@ -124,6 +129,7 @@ impl JsonCallParser {
         {
             out.push(ReplyPart::Call(name));
             self.phase = CallPhase::Arguments { start: head.len(), given: head.len() };
+            self.repair.settle();
         }
     }
 

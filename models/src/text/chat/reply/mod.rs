@@ -57,6 +57,27 @@ pub struct ReplyParser {
     /// The end of the answer, while it could be the start of a stop string.
     held: String,
     stopped_by: Option<String>,
+    reasoning_seam: Seam,
+    text_seam: Seam,
+}
+
+/// Keeps the prose after a call apart from the prose before it.
+#[derive(Debug, Default)]
+struct Seam {
+    /// Whether there is prose so far, and it does not end with blank space.
+    ends_in_word: bool,
+    is_after_call: bool,
+}
+
+impl Seam {
+    /// Starts `more` with a line break, if it would otherwise run on from the prose before a call.
+    fn join(&mut self, more: &mut String) {
+        let is_after_call = std::mem::take(&mut self.is_after_call);
+        if is_after_call && self.ends_in_word && !more.starts_with(char::is_whitespace) {
+            more.insert(0, '\n');
+        }
+        self.ends_in_word = !more.ends_with(char::is_whitespace);
+    }
 }
 
 /// The parser for the model's kind of markup, if there is any.
@@ -98,6 +119,8 @@ impl ReplyParser {
             stop_strings: Vec::new(),
             held: String::new(),
             stopped_by: None,
+            reasoning_seam: Seam::default(),
+            text_seam: Seam::default(),
         }
     }
 
@@ -135,7 +158,8 @@ impl ReplyParser {
                 tagged.push(&text, TextEnd::Open, &mut parts);
             }
         }
-        self.until_stop_string(parts)
+        let parts = self.until_stop_string(parts);
+        self.kept_apart(parts)
     }
 
     /// Returns what was held back, now that the model has ended the reply. A call that the model
@@ -163,6 +187,21 @@ impl ReplyParser {
         }
         let mut parts = self.until_stop_string(parts);
         ReplyPart::Text(std::mem::take(&mut self.held)).append_to(&mut parts);
+        self.kept_apart(parts)
+    }
+
+    /// Puts a line break where a call has been taken out of prose. No stop string can match it.
+    fn kept_apart(&mut self, mut parts: Vec<ReplyPart>) -> Vec<ReplyPart> {
+        for part in &mut parts {
+            match part {
+                ReplyPart::Reasoning(more) => self.reasoning_seam.join(more),
+                ReplyPart::Text(more) => self.text_seam.join(more),
+                ReplyPart::Call(_) | ReplyPart::Arguments(_) => {
+                    self.reasoning_seam.is_after_call = true;
+                    self.text_seam.is_after_call = true;
+                }
+            }
+        }
         parts
     }
 

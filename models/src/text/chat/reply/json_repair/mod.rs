@@ -1,25 +1,29 @@
 //! Turns JSON as models write it into valid JSON, while it is still being written.
 //!
 //! Valid JSON comes out unchanged, byte for byte. docs/tool-calls.md lists the repairs.
+//! [`strings`] finds where a string ends, [`backslashes`] what its backslashes mean, and [`words`]
+//! where a key or a value without quotes ends.
+
+mod backslashes;
+mod strings;
+mod words;
 
 use serde_json::Value;
 
 use super::TextEnd;
 use crate::text::chat::markup::{CALL, END_CALL, END_FUNCTION, END_THINK, FENCE};
+use backslashes::Backslashes;
+use strings::{OpenString, QUOTES, is_quote};
+use words::OpenWord;
 
 /// Outside a string, each of these shows that the model has left out the closing brackets.
 const END_TAGS: [&str; 4] = [END_CALL, CALL, END_FUNCTION, END_THINK];
-const QUOTES: [&str; 4] = ["\"\"\"", "'''", "\"", "'"];
 const COMMENTS: [&str; 2] = ["//", "/*"];
-/// The most bytes after a quote that are awaited to learn whether it closes its string.
-const MAX_LOOKAHEAD: usize = 4096;
-/// The most bytes of brackets and blank space that may follow a string with no closing quote.
-const MAX_CLOSING_BYTES: usize = 64;
 
 /// The repair of one object or list. A method that returns `None` needs more text.
 #[derive(Debug)]
 pub(super) struct JsonRepair {
-    /// The valid JSON so far.
+    /// The valid JSON so far. What lies beyond [`Self::settled`] may still change.
     pub json: String,
     /// The offset in the text up to which it has been read.
     pub at: usize,
@@ -28,6 +32,8 @@ pub(super) struct JsonRepair {
     expected: JsonExpected,
     /// Blank space, and perhaps a comma that is written only if a member follows it.
     gap: String,
+    backslashes: Backslashes,
+    word: OpenWord,
 }
 
 /// What valid JSON would have next.
@@ -37,17 +43,6 @@ enum JsonExpected {
     Colon,
     Value,
     RestOfString(OpenString),
-}
-
-/// A string whose closing quote has not been read yet.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-struct OpenString {
-    quote: &'static str,
-    is_key: bool,
-    /// Whether an odd number of unescaped quotes have been taken as text.
-    is_in_quotation: bool,
-    /// How many brackets are open in the string's text.
-    brackets: usize,
 }
 
 /// Returns the repaired JSON, if `text` is one object or list and nothing else.
@@ -82,6 +77,8 @@ impl JsonRepair {
             closers: Vec::new(),
             expected: JsonExpected::Value,
             gap: String::new(),
+            backslashes: Backslashes::default(),
+            word: OpenWord::default(),
         };
         repair.open(&text[at..]);
         repair
@@ -90,6 +87,16 @@ impl JsonRepair {
     /// Returns how many containers are open, which is 0 once the JSON is whole.
     pub fn depth(&self) -> usize {
         self.closers.len()
+    }
+
+    /// Returns the start of the JSON that no later text can change.
+    pub fn settled(&self) -> &str {
+        &self.json[..self.backslashes.first_doubt().unwrap_or(self.json.len())]
+    }
+
+    /// Takes all the JSON so far as it stands.
+    pub fn settle(&mut self) {
+        self.backslashes.drop_doubts();
     }
 
     /// Reads a little more of `text`. One step opens or closes one container at most.
@@ -196,14 +203,17 @@ impl JsonRepair {
             self.write_gap();
             self.json.push('"');
             self.at += quote.len();
-            self.expected =
-                JsonExpected::RestOfString(OpenString { quote, is_key, ..OpenString::default() });
+            self.expected = JsonExpected::RestOfString(OpenString::new(quote, is_key));
             return Some(());
         }
-        let word = self.word(rest, is_key, ending)?;
+        let word = self.read_word(rest, is_key, ending)?;
         self.write_gap();
         match literal(word).filter(|_| !is_key) {
             Some(json) => self.json += json,
+            // The key lacks only its opening quote.
+            None if is_key => {
+                self.json += &Value::from(word.trim_end_matches(is_quote)).to_string()
+            }
             None => self.json += &Value::from(word).to_string(),
         }
         self.at += word.len();
@@ -211,163 +221,18 @@ impl JsonRepair {
         Some(())
     }
 
-    fn word<'a>(&self, rest: &'a str, is_key: bool, ending: TextEnd) -> Option<&'a str> {
-        for (at, character) in rest.char_indices() {
-            let word = rest[..at].trim_end();
-            let after = &rest[at..];
-            let has_ended = match character {
-                ',' | '\n' => true,
-                ':' | '=' => is_key,
-                '<' => ending.starts(after, &END_TAGS)?,
-                '"' | '\'' => word.len() < at && literal(word).is_some(),
-                '/' => literal(word).is_some() && ending.starts(after, &COMMENTS)?,
-                _ => self.is_closer(character),
-            };
-            if has_ended {
-                return Some(word);
-            }
-        }
-        ending.is_final().then_some(rest.trim_end())
-    }
-
     fn is_closer(&self, character: char) -> bool {
         matches!(character, '}' | ']') || (character == ')' && self.closers.contains(&')'))
     }
-
-    fn continue_string(
-        &mut self,
-        mut string: OpenString,
-        rest: &str,
-        ending: TextEnd,
-    ) -> Option<()> {
-        if self.lacks_closing_quote(rest, ending)? {
-            self.end_string(string);
-            return Some(());
-        }
-        let first = rest.chars().next()?;
-        if first == '\\' {
-            let (json, len) = escape(rest, ending)?;
-            self.json += json;
-            self.at += len;
-            return Some(());
-        }
-        if ending.starts(rest, &[string.quote])? {
-            if string.is_key
-                || self.is_closed_before(&rest[string.quote.len()..], string, ending)?
-            {
-                self.at += string.quote.len();
-                self.end_string(string);
-                return Some(());
-            }
-            string.is_in_quotation ^= true;
-        }
-        match first {
-            '{' | '[' | '(' => string.brackets += 1,
-            '}' | ']' | ')' => string.brackets = string.brackets.saturating_sub(1),
-            _ => {}
-        }
-        self.json += &escaped(&rest[..first.len_utf8()]);
-        self.at += first.len_utf8();
-        self.expected = JsonExpected::RestOfString(string);
-        Some(())
-    }
-
-    fn end_string(&mut self, string: OpenString) {
-        self.json.push('"');
-        self.expected = if string.is_key { JsonExpected::Colon } else { JsonExpected::Member };
-    }
-
-    /// Returns whether `rest`, which is inside a string, is only what ends the call.
-    fn lacks_closing_quote(&self, rest: &str, ending: TextEnd) -> Option<bool> {
-        let window = &rest[..rest.floor_char_boundary(MAX_CLOSING_BYTES)];
-        let len = window.len() - window.trim_start_matches(is_closing).len();
-        let closed = window[..len].matches(['}', ']']).count();
-        let next = &rest[len..];
-        if next.is_empty() {
-            let is_all_closed = rest.is_empty() || closed == self.depth();
-            return ending.is_final().then_some(ending == TextEnd::Stop && is_all_closed);
-        }
-        if closed > self.depth() || !ending.starts(next, &[END_CALL])? {
-            return Some(false);
-        }
-        // A string of valid JSON may hold the tags, but not a line break.
-        let after = &next[END_CALL.len()..];
-        let is_next_call = ending.starts(after.trim_start(), &[CALL])? && after.starts_with('\n');
-        Some(is_next_call || (ending == TextEnd::Stop && after.trim_start().is_empty()))
-    }
-
-    /// Returns whether an unescaped quote closes its string, which it does if JSON goes on `after`
-    /// it.
-    fn is_closed_before(&self, after: &str, string: OpenString, ending: TextEnd) -> Option<bool> {
-        let ending = if after.len() > MAX_LOOKAHEAD { TextEnd::Cut } else { ending };
-        let is_punctuation = |x: char| x.is_whitespace() || x == ',' || self.is_closer(x);
-        let next = after.trim_start_matches(is_punctuation);
-        let gap = &after[..after.len() - next.len()];
-        let closed = gap.matches(|character| self.is_closer(character)).count();
-        if ending.starts(next, &END_TAGS)? || next.is_empty() {
-            return Some(true);
-        }
-        if string.is_in_quotation && string.brackets > 0 {
-            return Some(false);
-        }
-        let has_comma = gap.contains(',');
-        let has_space = gap.ends_with(char::is_whitespace);
-        if (closed > 0 && ending.starts(next, &[FENCE])?)
-            || (has_space && ending.starts(next, &COMMENTS)?)
-        {
-            return Some(true);
-        }
-        match self.closers.iter().rev().nth(closed) {
-            None if gap.contains('\n') || next.starts_with(['{', ';']) => Some(true),
-            // What follows the whole is prose, unless a later quote could close the string.
-            None => match next.find(['\n', '<', '"', '\'']) {
-                Some(at) => Some(!next[at..].starts_with(string.quote)),
-                None => ending.is_final().then_some(true),
-            },
-            Some(_) if next.starts_with('{') => Some(has_comma || closed > 0),
-            Some('}') if next.starts_with(['"', '\'']) && (has_comma || has_space) => {
-                starts_with_key(next, ending)
-            }
-            Some('}') if has_comma && !string.is_in_quotation => {
-                let rest = next.trim_start_matches(|x: char| x.is_alphanumeric() || x == '_');
-                ending.starts(rest.trim_start(), &[":", "="])
-            }
-            Some('}') => Some(false),
-            Some(_) => Some(has_comma || (has_space && next.starts_with(string.quote))),
-        }
-    }
 }
 
-/// Returns whether the string that opens `text` is a key. One that the reply ends in counts as a
-/// key.
-fn starts_with_key(text: &str, ending: TextEnd) -> Option<bool> {
-    let bytes = text.as_bytes();
-    let mut at = 1;
-    while at < bytes.len() && bytes[at] != bytes[0] {
-        at += if bytes[at] == b'\\' { 2 } else { 1 };
+/// Returns at most `len` bytes of `text`, and how those end. This bounds the work of looking ahead.
+fn lookahead(text: &str, len: usize, ending: TextEnd) -> (&str, TextEnd) {
+    if text.len() > len {
+        (&text[..text.floor_char_boundary(len)], TextEnd::Cut)
+    } else {
+        (text, ending)
     }
-    match text.get(at + 1..).map(str::trim_start) {
-        None | Some("") => ending.is_final().then_some(true),
-        Some(after) => Some(after.starts_with([':', '=', '{'])),
-    }
-}
-
-/// Returns the JSON for the escape that opens `text`, and how many bytes that stands for. A
-/// backslash that starts no escape of JSON's is text, as in a regular expression or a path.
-fn escape(text: &str, ending: TextEnd) -> Option<(&str, usize)> {
-    const UNIT_LEN: usize = r"\u0000".len();
-    let is_valid = |json: &&str| serde_json::from_str::<String>(&format!("\"{json}\"")).is_ok();
-    // A character beyond U+FFFF takes two escapes.
-    for len in [r"\n".len(), UNIT_LEN, 2 * UNIT_LEN] {
-        if text.len() < len && !ending.is_final() {
-            return None;
-        } else if let Some(json) = text.get(..len).filter(is_valid) {
-            return Some((json, len));
-        } else if !text.starts_with(r"\u") {
-            break;
-        }
-    }
-    Some(if text.starts_with(r"\'") { ("'", 2) } else { (r"\\", 1) })
 }
 
 /// Returns `text` as it stands between the quotes of a JSON string.
