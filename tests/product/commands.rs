@@ -238,12 +238,14 @@ fn inspect_prints_a_kernel_for_an_absent_gpu() {
         ("--language cuda", "mma.sync"),
         ("--language hip", "__builtin_amdgcn"),
         ("--language opencl", "#define WGSL_LANES 16"),
-        ("--language opencl --target alchemist", "#define WGSL_LANES 8"),
     ] {
         let source = stdout_of(&format!("inspect qwen3 --tokens 64 --kernel flash {flags}"), &[]);
         assert!(source.contains(expected) && source.contains("void kernel_flash("), "{flags}");
         assert!(source.contains("// not flash_hopper: needs Hopper's"), "{flags}");
     }
+    let source =
+        stdout_of("inspect qwen3 --kernel matvec --language opencl --target alchemist", &[]);
+    assert!(source.contains("#define WGSL_LANES 8"));
 }
 
 #[test]

@@ -28,7 +28,8 @@ fn an_unsupported_gguf_is_refused_by_its_header() {
     for (old, new, cause, most_bytes) in [
         ("llama", "mamba", "mamba", 32 << 10),
         ("GGUF", "PK..", "not a GGUF", 32 << 10),
-        ("llama.block_count", "llama.other_count", "other_count", 512 << 10),
+        ("llama.block_count", "llama.other_count", "block_count` is missing", 512 << 10),
+        ("llama.vocab_size", "llama.other_size", "other_size", 512 << 10),
         ("blk.1.attn_q.weight", "blk.1.attn_x.weight", "blk.1.attn_", 512 << 10),
     ] {
         let mut gguf = gguf_with_long_header();
