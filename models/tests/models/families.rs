@@ -25,14 +25,14 @@ fn error(model: &Checkpoint, name: &str) -> f64 {
 
 #[test]
 fn safetensors_match_transformers() {
-    for name in FOLDERS {
+    for &name in FOLDERS {
         assert!(error(&open(name), name) < BOUND, "{name}");
     }
 }
 
 #[test]
 fn ggufs_match_transformers() {
-    for (name, file) in GGUFS {
+    for &(name, file) in GGUFS {
         assert!(error(&open(file), name) < BOUND, "{file}");
     }
 }

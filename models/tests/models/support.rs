@@ -8,7 +8,8 @@ use strata_core::{Builder, DType, PADDING, Sizes, Tensor};
 use strata_models::{Chat, Checkpoint, HOST_INPUT, Result, Settings};
 use tempfile::TempDir;
 
-pub const FOLDERS: [&str; 13] = [
+/// The folders whose logits and token ids are compared with those of transformers.
+pub const FOLDERS: &[&str] = &[
     "llama",
     "llama3",
     "mistral",
@@ -34,7 +35,7 @@ pub const HYBRIDS: [&str; 7] = [
     "flash-next/apart-00001-of-00002.gguf",
 ];
 /// Each folder's GGUF twin.
-pub const GGUFS: [(&str, &str); 9] = [
+pub const GGUFS: &[(&str, &str)] = &[
     ("llama", "llama/model.gguf"),
     ("llama3", "llama3/model.gguf"),
     ("qwen2", "qwen2/model.gguf"),

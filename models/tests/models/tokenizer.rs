@@ -28,7 +28,7 @@ fn check_chats(model: &Checkpoint, name: &str) {
 
 #[test]
 fn folders_give_the_ids_of_transformers() {
-    for name in FOLDERS {
+    for &name in FOLDERS {
         let model = open(name);
         check_texts(&model, &format!("{name}/prompts.json"));
         check_chats(&model, name);
@@ -45,11 +45,13 @@ fn smollm2_gives_the_ids_of_transformers() {
 
 #[test]
 fn ggufs_encode_texts_as_llama_cpp_and_chats_as_transformers() {
-    for (name, file) in GGUFS {
+    for &(name, file) in GGUFS {
         let model = open(file);
-        // Phi-3's folder follows llama.cpp's rules, so the ids of transformers serve for both.
-        let prompts = if name == "phi3" { "prompts.json" } else { "prompts-gguf.json" };
-        check_texts(&model, &format!("{name}/{prompts}"));
+        // A fixture made with `gguf_prompts=False` has no ids from llama.cpp.
+        let prompts = format!("{name}/prompts-gguf.json");
+        if fixture(&prompts).exists() {
+            check_texts(&model, &prompts);
+        }
         check_chats(&model, name);
     }
 }
@@ -64,6 +66,11 @@ fn hybrids_give_the_ids_of_transformers() {
         // The second is the `eos_token` of the tokenizer, and the first that of the text's config.
         assert_eq!(model.stop_tokens(), [379, 381], "{name}");
     }
+}
+
+#[test]
+fn a_phi3_gguf_encodes_texts_as_transformers() {
+    check_texts(&open("phi3/model.gguf"), "phi3/prompts.json");
 }
 
 #[test]
