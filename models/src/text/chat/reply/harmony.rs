@@ -31,7 +31,7 @@ enum HarmonyState {
     MessageKind(MessageKind),
     /// A message to this function, which has not opened an object.
     Recipient(String),
-    Arguments(JsonCallParser),
+    Arguments(Box<JsonCallParser>),
     AfterArguments,
 }
 
@@ -113,7 +113,7 @@ impl HarmonyParser {
             let at = self.pending.len() - self.pending.trim_start().len();
             let call =
                 JsonCallParser::new(&self.pending, at, CallEvidence::Header(name.clone()), out);
-            self.state = HarmonyState::Arguments(call);
+            self.state = HarmonyState::Arguments(call.into());
         }
         if let HarmonyState::Arguments(call) = &mut self.state
             && let CallProgress::Done = call.read(&mut self.pending, &self.tools, ending, out)

@@ -65,7 +65,9 @@ impl JsonRepair {
     fn is_thousands_separator(&self, read: &str, after: &str, ending: TextEnd) -> Option<bool> {
         let is_first_group =
             || matches!(read.parse::<i16>(), Ok(-999..=999)) && !read.starts_with('0');
-        if !self.word.has_comma && !(is_first_group() && ending.starts(after, &["0"])?) {
+        let is_grouped =
+            self.word.has_comma || (is_first_group() && ending.starts(after, &["0"])?);
+        if !is_grouped {
             return Some(false);
         }
         let (after, ending) = lookahead(after, "000,".len(), ending);
