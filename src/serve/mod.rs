@@ -24,6 +24,7 @@ mod error;
 mod generation;
 mod http;
 mod ids;
+mod lease;
 mod monitor;
 mod options;
 mod request;
@@ -37,7 +38,6 @@ use strata_core::{Device, DeviceKind};
 use strata_engine::Engine;
 use strata_models::{Checkpoint, WeightFiles};
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 
 use crate::graph::Function;
 use crate::{Model, Result};
@@ -45,9 +45,10 @@ use api::openai::embeddings::Embedder;
 use generation::generator::Generator;
 use http::pressure::Pressure;
 use ids::unix_time;
+use lease::{LoadedModel, Queue, ServedModel};
 use monitor::Monitor;
 pub use options::Options;
-use state::{AppState, ServedModel};
+use state::AppState;
 
 /// A model that has passed the gate, and is ready for requests.
 pub struct Server(AppState);
@@ -71,10 +72,10 @@ impl Server {
     }
 
     fn of(served: ServedModel, capacity: usize, monitor: Arc<Monitor>, options: Options) -> Self {
+        let queue = Queue::new(capacity);
         Self(AppState {
-            served,
-            queue: Arc::new(Semaphore::new(capacity)),
-            capacity,
+            model: Arc::new(LoadedModel { served, monitor: monitor.clone(), queue: queue.clone() }),
+            queue,
             body_budget: http::body::budget(options.max_body),
             pressure: Pressure::default(),
             is_loopback: true,

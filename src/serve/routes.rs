@@ -10,7 +10,6 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
 use serde_json::{Value, json};
-use tokio::sync::OwnedSemaphorePermit;
 
 use crate::Cancel;
 use crate::serve::api::anthropic;
@@ -22,9 +21,10 @@ use crate::serve::error::{ApiError, Result, abbreviate};
 use crate::serve::generation::replies::Replies;
 use crate::serve::http::access;
 use crate::serve::http::body::RequestBody;
+use crate::serve::lease::{Lease, LoadedModel, ServedModel};
 use crate::serve::monitor::MAX_UNKNOWN_FIELDS;
 use crate::serve::request::fields::JsonFields;
-use crate::serve::state::{AppState, ServedModel};
+use crate::serve::state::AppState;
 
 /// Fields for billing, logging, caching and speed, which leave a reply as it is.
 const WITHOUT_EFFECT: [&str; 12] = [
@@ -132,8 +132,8 @@ async fn embeddings(State(app): State<Arc<AppState>>, body: RequestBody) -> Resu
 struct Admitted {
     /// The name to answer under.
     model: String,
-    /// The request's place in the queue.
-    permit: OwnedSemaphorePermit,
+    /// The request's place in the queue, which keeps its model loaded.
+    permit: Lease,
     /// It is set when the client disconnects.
     cancel: Cancel,
 }
@@ -148,14 +148,15 @@ impl Drop for CancelOnDrop {
     }
 }
 
-/// Takes a place in the queue, parses the body, and does `work` on a thread that may block.
+/// Takes a place in the queue, parses the body, and does `work` with the model that the body
+/// names, on a thread that may block.
 async fn work_on<T: Send + 'static>(
     app: Arc<AppState>,
     body: RequestBody,
-    work: impl FnOnce(&AppState, &mut JsonFields, Admitted) -> Result<T> + Send + 'static,
+    work: impl FnOnce(&LoadedModel, &mut JsonFields, Admitted) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     app.monitor.refuse_if_broken()?;
-    let permit = app.admit(1)?;
+    let permit = app.queue.admit(1)?;
     let cancel = Cancel::default();
     let _guard = CancelOnDrop(cancel.clone());
     blocking(move || {
@@ -163,7 +164,8 @@ async fn work_on<T: Send + 'static>(
         let mut fields = JsonFields::parse(&body.bytes)?;
         drop(body);
         let model = app.model_named(fields.take("model")?)?;
-        let result = work(&app, &mut fields, Admitted { model, permit, cancel })?;
+        let permit = Lease::new(app.model.clone(), permit);
+        let result = work(&app.model, &mut fields, Admitted { model, permit, cancel })?;
         let unknown = fields.values.keys().filter(|key| !WITHOUT_EFFECT.contains(&key.as_str()));
         unknown.take(MAX_UNKNOWN_FIELDS).for_each(|key| app.monitor.record_unknown_field(key));
         Ok(result)

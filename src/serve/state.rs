@@ -4,22 +4,19 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use serde_json::{Value, json};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 
-use crate::serve::api::openai::embeddings::Embedder;
 use crate::serve::error::{ApiError, Result, abbreviate};
-use crate::serve::generation::generator::Generator;
 use crate::serve::http::pressure::Pressure;
+use crate::serve::lease::{LoadedModel, Queue};
 use crate::serve::monitor::Monitor;
 use crate::serve::options::Options;
 
 /// The state that all requests share.
 pub struct AppState {
     pub options: Options,
-    pub served: ServedModel,
-    /// A semaphore with a permit for each reply that may run or wait, which is `capacity` in all.
-    pub queue: Arc<Semaphore>,
-    pub capacity: usize,
+    pub model: Arc<LoadedModel>,
+    pub queue: Queue,
     pub body_budget: Arc<Semaphore>,
     pub pressure: Pressure,
     /// Whether the server listens on a loopback address.
@@ -28,29 +25,7 @@ pub struct AppState {
     pub started: u64,
 }
 
-/// The one model that a server runs.
-pub enum ServedModel {
-    Language(Box<Generator>),
-    Embedding(Box<Embedder>),
-}
-
 impl AppState {
-    pub fn generator(&self) -> Result<&Generator> {
-        match &self.served {
-            ServedModel::Language(generator) => Ok(generator),
-            ServedModel::Embedding(_) => {
-                Err(ApiError::invalid("model", "this model generates no text; use /v1/embeddings"))
-            }
-        }
-    }
-
-    /// Takes a place in the queue for each of `replies`, or refuses with a 429.
-    pub fn admit(&self, replies: usize) -> Result<OwnedSemaphorePermit> {
-        self.queue.clone().try_acquire_many_owned(replies as u32).map_err(|_| {
-            ApiError::busy(format!("the queue is full at {} replies; try again", self.capacity))
-        })
-    }
-
     /// Returns the name to answer under, or a 404 if the name that was asked for is not served.
     pub fn model_named(&self, asked: Option<String>) -> Result<String> {
         let names = &self.options.names;
@@ -76,7 +51,7 @@ impl AppState {
             "owned_by": "strata-graph",
             "type": "model",
             "display_name": name,
-            "max_model_len": self.generator().ok().map(|generator| generator.context),
+            "max_model_len": self.model.generator().ok().map(|generator| generator.context),
         })
     }
 }

@@ -6,12 +6,13 @@ use std::time::Instant;
 use axum::http::StatusCode;
 use strata_engine::Event;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
 use crate::serve::error::{ApiError, Result};
 use crate::serve::generation::generator::{GenerationParams, Generator};
 use crate::serve::generation::reader::{ReplyDelta, ReplyReader};
 use crate::serve::generation::scheduler_thread::Submission;
+use crate::serve::lease::Lease;
 use crate::serve::monitor::Monitor;
 use crate::serve::request::limits::MAX_UNREAD_TOKENS;
 
@@ -36,7 +37,7 @@ pub struct Replies {
     /// The time at which the request arrived, until its first token has come.
     waiting_since: Option<Instant>,
     monitor: Arc<Monitor>,
-    _permits: OwnedSemaphorePermit,
+    _lease: Lease,
 }
 
 impl Replies {
@@ -44,7 +45,7 @@ impl Replies {
     pub fn start(
         generator: &Generator,
         params: &GenerationParams,
-        permits: OwnedSemaphorePermit,
+        lease: Lease,
         monitor: Arc<Monitor>,
         arrived: Instant,
     ) -> Self {
@@ -70,7 +71,7 @@ impl Replies {
             accepted: Some(accepted),
             waiting_since: Some(arrived),
             monitor,
-            _permits: permits,
+            _lease: lease,
         }
     }
 

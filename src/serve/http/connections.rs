@@ -35,7 +35,7 @@ pub async fn serve(
         loop {
             let socket = accept(&listener, &app.pressure).await;
             while connections.try_join_next().is_some() {}
-            if connections.len() >= app.capacity + SPARE_CONNECTIONS {
+            if connections.len() >= app.queue.capacity() + SPARE_CONNECTIONS {
                 app.pressure.wait_for(connections.join_next()).await;
             }
             connections.spawn(serve_one(app.clone(), router.clone(), socket, stopped.clone()));
