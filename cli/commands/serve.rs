@@ -64,6 +64,9 @@ struct ServerArgs {
     /// The largest body of a request; a larger one gets 413 [default: 32MiB]
     #[arg(long, value_name = "SIZE")]
     max_body: Option<Size>,
+    /// The memory for responses that /v1/responses can continue; 0 stores none [default: 64MiB]
+    #[arg(long, value_name = "SIZE")]
+    response_store: Option<Size>,
     /// How long a client may stay idle, stall in a request, or not read its reply
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86_400))]
     #[arg(default_value_t = Options::default().client_timeout.as_secs())]
@@ -124,6 +127,8 @@ impl ServerArgs {
         options.hosts = self.allow_host.iter().chain([&self.host]).cloned().collect();
         options.client_timeout = Duration::from_secs(self.client_timeout);
         options.max_body = self.max_body.map_or(options.max_body, |size| size.0 as usize);
+        options.response_store =
+            self.response_store.map_or(options.response_store, |size| size.0 as usize);
         Ok(options)
     }
 }

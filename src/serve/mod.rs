@@ -42,6 +42,7 @@ use tokio::net::TcpListener;
 use crate::graph::Function;
 use crate::{Model, Result};
 use api::openai::embeddings::Embedder;
+use api::openai::responses::store::ResponseStore;
 use generation::generator::Generator;
 use http::pressure::Pressure;
 use ids::unix_time;
@@ -78,6 +79,7 @@ impl Server {
             queue,
             body_budget: http::body::budget(options.max_body),
             pressure: Pressure::default(),
+            responses: Arc::new(ResponseStore::new(options.response_store)),
             is_loopback: true,
             monitor,
             started: unix_time(),

@@ -26,6 +26,8 @@ pub struct Options {
     pub max_body: usize,
     /// How many replies may wait, beyond those that are being generated.
     pub max_queue: usize,
+    /// The most bytes that the stored responses of `/v1/responses` may take.
+    pub response_store: usize,
     /// The longest that a stream stays silent.
     pub keep_alive: Duration,
 }
@@ -41,6 +43,7 @@ impl Default for Options {
             client_timeout: Duration::from_secs(30),
             max_body: 32 << 20,
             max_queue: 256,
+            response_store: 64 << 20,
             keep_alive: Duration::from_secs(10),
         }
     }

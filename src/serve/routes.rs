@@ -1,7 +1,7 @@
 //! The routes, and the steps that a request takes before it reaches the model.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::extract::{Path, Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
@@ -17,6 +17,7 @@ use crate::serve::api::anthropic::response::AnthropicMessages;
 use crate::serve::api::endpoint::{self, Endpoint};
 use crate::serve::api::openai::chat::ChatCompletions;
 use crate::serve::api::openai::completions::Completions;
+use crate::serve::api::openai::responses::handlers as responses;
 use crate::serve::error::{ApiError, Result, abbreviate};
 use crate::serve::generation::replies::Replies;
 use crate::serve::http::access;
@@ -47,6 +48,8 @@ pub fn router(app: Arc<AppState>) -> Router {
     let mut router = Router::new()
         .route("/v1/chat/completions", post(generate::<ChatCompletions>))
         .route("/v1/completions", post(generate::<Completions>))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
         .route("/v1/messages", post(generate::<AnthropicMessages>))
         .route("/v1/messages/count_tokens", post(count_tokens))
         .route("/v1/embeddings", post(embeddings))
@@ -88,7 +91,7 @@ async fn generate<E: Endpoint>(
 ) -> Result<Response> {
     let arrived = Instant::now();
     let keep_alive = app.options.keep_alive;
-    let (endpoint, mut replies, streams) = work_on(app, body, move |app, fields, admitted| {
+    let (endpoint, replies, streams) = work_on(app, body, move |app, fields, admitted| {
         let Admitted { model, mut permit, .. } = admitted;
         let generator = app.generator()?;
         let (params, endpoint) = E::read(fields, generator, model)?;
@@ -97,6 +100,16 @@ async fn generate<E: Endpoint>(
         Ok((endpoint, replies, params.streams))
     })
     .await?;
+    respond(endpoint, replies, streams, keep_alive).await
+}
+
+/// Sends the replies to a request, whole or as a stream.
+pub async fn respond<E: Endpoint>(
+    endpoint: E,
+    mut replies: Replies,
+    streams: bool,
+    keep_alive: Duration,
+) -> Result<Response> {
     replies.accepted().await?;
     if streams {
         return Ok(endpoint::stream(endpoint, replies, keep_alive));
@@ -129,11 +142,11 @@ async fn embeddings(State(app): State<Arc<AppState>>, body: RequestBody) -> Resu
 }
 
 /// What a request has once it is in the queue.
-struct Admitted {
+pub struct Admitted {
     /// The name to answer under.
-    model: String,
+    pub model: String,
     /// The request's place in the queue, which keeps its model loaded.
-    permit: Lease,
+    pub permit: Lease,
     /// It is set when the client disconnects.
     cancel: Cancel,
 }
@@ -150,7 +163,7 @@ impl Drop for CancelOnDrop {
 
 /// Takes a place in the queue, parses the body, and does `work` with the model that the body
 /// names, on a thread that may block.
-async fn work_on<T: Send + 'static>(
+pub async fn work_on<T: Send + 'static>(
     app: Arc<AppState>,
     body: RequestBody,
     work: impl FnOnce(&LoadedModel, &mut JsonFields, Admitted) -> Result<T> + Send + 'static,
@@ -207,7 +220,8 @@ async fn metrics(State(app): State<Arc<AppState>>) -> Result<Response> {
 }
 
 async fn no_route(uri: Uri) -> ApiError {
-    let known = "/v1/chat/completions, /v1/completions, /v1/messages, /v1/embeddings, /v1/models";
+    let known = "/v1/chat/completions, /v1/responses, /v1/completions, /v1/messages, \
+        /v1/embeddings, /v1/models";
     let message = format!("there is no {}; the routes are {known}", abbreviate(uri.path()));
     ApiError::new(StatusCode::NOT_FOUND, message)
 }

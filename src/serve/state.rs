@@ -6,6 +6,7 @@ use axum::http::StatusCode;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
+use crate::serve::api::openai::responses::store::ResponseStore;
 use crate::serve::error::{ApiError, Result, abbreviate};
 use crate::serve::http::pressure::Pressure;
 use crate::serve::lease::{LoadedModel, Queue};
@@ -19,6 +20,7 @@ pub struct AppState {
     pub queue: Queue,
     pub body_budget: Arc<Semaphore>,
     pub pressure: Pressure,
+    pub responses: Arc<ResponseStore>,
     /// Whether the server listens on a loopback address.
     pub is_loopback: bool,
     pub monitor: Arc<Monitor>,

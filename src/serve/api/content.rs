@@ -11,17 +11,18 @@ use crate::serve::request::fields::JsonFields;
 /// Refuses an image or a file that the user has just attached, since the reply would be about
 /// something that the model has not seen. A request with tools is exempt, because agents put
 /// their tools' images in a user's message, and join a refused message to the next one.
-pub fn refuse_new_attachment(request: &JsonFields) -> Result<()> {
+pub fn refuse_new_attachment(request: &JsonFields, key: &str) -> Result<()> {
     let has_tools = request.peek("tools").as_array().is_some_and(|tools| !tools.is_empty());
-    let messages = request.peek("messages").as_array().map_or(&[][..], Vec::as_slice);
+    let messages = request.peek(key).as_array().map_or(&[][..], Vec::as_slice);
     let Some((last, earlier)) = messages.split_last() else { return Ok(()) };
-    if has_tools || last["role"] != "user" {
+    let loads_tools = earlier.iter().any(|item| item["type"] == "additional_tools");
+    if has_tools || loads_tools || last["role"] != "user" {
         return Ok(());
     }
     for (index, part) in last["content"].as_array().into_iter().flatten().enumerate() {
         let kind = part["type"].as_str().unwrap_or("text");
         if kind != "tool_result" && text_of_part(part).is_none() && kind != "text" {
-            let param = format!("messages[{}].content[{index}].type", earlier.len());
+            let param = format!("{key}[{}].content[{index}].type", earlier.len());
             let problem = format!("this server takes only text, and no `{kind}`");
             return Err(request.invalid(&param, problem).with_code("unsupported_content"));
         }
@@ -105,6 +106,7 @@ fn is_reasoning(part: &JsonFields) -> bool {
     matches!(part.peek("type").as_str(), Some("thinking" | "redacted_thinking" | "reasoning"))
 }
 
-fn note(kind: &str) -> String {
+/// Returns what the model reads in place of something that is not text.
+pub fn note(kind: &str) -> String {
     format!("[{} left out: this model reads only text]", abbreviate(kind))
 }

@@ -38,9 +38,9 @@ pub trait Endpoint: Sized + Send + 'static {
     /// Returns the last events of a stream.
     fn last_events(&mut self, usage: TokenUsage) -> Vec<Event>;
 
-    /// Returns the event that ends a stream after an error.
-    fn error_event(error: &ApiError) -> Event {
-        Event::default().data(error.for_openai().to_string())
+    /// Returns the events that end a stream after an error.
+    fn error_events(&mut self, error: &ApiError) -> Vec<Event> {
+        vec![Event::default().data(error.for_openai().to_string())]
     }
 
     /// Returns the event that a silent stream sends to keep its connection open.
@@ -73,7 +73,7 @@ async fn relay<E: Endpoint>(mut endpoint: E, mut replies: Replies, sender: &Even
         match replies.next().await {
             Ok(Some(delta)) => send(sender, endpoint.delta_events(delta)).await,
             Ok(None) => break endpoint.last_events(replies.usage),
-            Err(error) => break vec![E::error_event(&error)],
+            Err(error) => break endpoint.error_events(&error),
         }
     };
     // A client may send its next request the moment that it has the last event.

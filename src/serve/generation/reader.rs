@@ -12,6 +12,8 @@ pub struct ReplyDelta {
     pub index: usize,
     pub parts: Vec<ReplyPart>,
     pub tokens: Vec<u32>,
+    /// How many tokens, here or earlier, have turned out to be reasoning.
+    pub reasoning_tokens: usize,
     /// For each token but a stop token, if the request asked for them.
     pub logprobs: Vec<(u32, Logprobs)>,
     pub end: Option<FinishReason>,
@@ -35,6 +37,8 @@ pub struct ReplyReader {
     cancel: Cancel,
     single_call: bool,
     has_calls: bool,
+    /// How many tokens have come since the parser last gave a part.
+    held_tokens: usize,
     /// Why we ended the reply, before the model did.
     cut: Option<FinishReason>,
 }
@@ -43,7 +47,15 @@ impl ReplyReader {
     pub fn new(request: &Request, parser: Option<ReplyParser>, single_call: bool) -> Self {
         let stop_tokens = request.stop_tokens.clone();
         let cancel = request.cancel.clone();
-        Self { parser, stop_tokens, cancel, single_call, has_calls: false, cut: None }
+        Self {
+            parser,
+            stop_tokens,
+            cancel,
+            single_call,
+            has_calls: false,
+            held_tokens: 0,
+            cut: None,
+        }
     }
 
     /// Returns whether the server has ended the reply, so that later tokens are dropped.
@@ -56,6 +68,8 @@ impl ReplyReader {
         if !self.stop_tokens.contains(&token.id) {
             delta.logprobs.extend(token.logprobs.map(|logprobs| (token.id, logprobs)));
             delta.parts = self.parsed(|parser| parser.push(token.id));
+            self.held_tokens += 1;
+            delta.reasoning_tokens = self.count_reasoning(&delta.parts);
         }
         delta
     }
@@ -88,11 +102,19 @@ impl ReplyReader {
             timings.drafted_tokens,
         );
         Ok(ReplyDelta {
+            reasoning_tokens: self.count_reasoning(&parts),
             parts,
             end: Some(end),
             found_loop: summary.found_loop,
             ..ReplyDelta::default()
         })
+    }
+
+    /// Returns how many tokens were reasoning. Held tokens count with the part that follows them.
+    fn count_reasoning(&mut self, parts: &[ReplyPart]) -> usize {
+        let Some(first) = parts.first() else { return 0 };
+        let tokens = std::mem::take(&mut self.held_tokens);
+        if matches!(first, ReplyPart::Reasoning(_)) { tokens } else { 0 }
     }
 
     /// Runs `read` on the parser, and ends the reply at a stop string or at a call too many.

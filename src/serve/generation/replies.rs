@@ -121,6 +121,7 @@ impl Replies {
             let reply = &mut replies[delta.index];
             delta.parts.into_iter().for_each(|part| part.append_to(&mut reply.parts));
             reply.tokens.extend(delta.tokens);
+            reply.reasoning_tokens += delta.reasoning_tokens;
             reply.logprobs.extend(delta.logprobs);
             reply.end = delta.end;
             reply.found_loop = delta.found_loop;

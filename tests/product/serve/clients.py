@@ -4,6 +4,7 @@ import json
 import math
 import os
 import unittest
+from collections.abc import Callable
 from typing import Any, Literal
 
 import anthropic
@@ -82,6 +83,12 @@ class OpenAI(unittest.TestCase):
         )
         self.assertEqual(reply.choices[0].message.parsed.city, "Paris")
 
+    def test_json_schema_in_a_response(self) -> None:
+        reply = self.client.responses.parse(
+            model="smol", input=QUESTION, text_format=Capital, temperature=0, max_output_tokens=48
+        )
+        self.assertEqual(reply.output_parsed.city, "Paris")
+
     def test_exceptions(self) -> None:
         def saying(content: Any) -> list[Any]:
             return [{"role": "user", "content": content}]
@@ -144,6 +151,112 @@ class Anthropic(unittest.TestCase):
             )
         with self.assertRaises(anthropic.BadRequestError):
             self.client.messages.create(messages=[], **self.greedy)
+
+
+class Scripted(unittest.TestCase):
+    """The model of scripted.rs, which calls its tool again and again until it has the result."""
+
+    client = OpenAI.client
+    name = "sky__weather"
+    function: Any = {"type": "function", "name": name, "parameters": SCHEMA}
+
+    def loop(self, step: Callable[[list[Any], bool], str | None]) -> None:
+        """Runs an agent's loop. `step` answers the calls in a reply, or else returns its text."""
+        for streams in False, True:
+            history = list(WEATHER)
+            replies = [step(history, streams) for _ in range(2)]
+            self.assertEqual(replies, [None, "It is warm in Paris."])
+
+    def run_tool(self, name: str, arguments: Any) -> str:
+        self.assertEqual((name, arguments), (self.name, {"city": "Paris"}))
+        return FORECAST
+
+    def respond(self, streams: bool, **request: Any) -> Any:
+        """Returns a response, and checks it and its events against the client's types."""
+        if not streams:
+            response = self.client.responses.create(model="m", **request)
+            return type(response).model_validate(response.to_dict())
+        for event in self.client.responses.create(model="m", stream=True, **request):
+            type(event).model_validate(event.to_dict())
+        with self.client.responses.stream(model="m", **request) as stream:
+            return stream.get_final_response()
+
+    def test_chat_completions(self) -> None:
+        tools = [{"type": "function", "function": {"name": self.name, "parameters": SCHEMA}}]
+
+        def step(history: list[Any], streams: bool) -> str | None:
+            request: Any = {"model": "m", "messages": history, "tools": tools}
+            if streams:
+                with self.client.chat.completions.stream(**request) as stream:
+                    choice = stream.get_final_completion().choices[0]
+            else:
+                choice = self.client.chat.completions.create(**request).choices[0]
+            history.append(choice.message)
+            for call in choice.message.tool_calls or []:
+                result = self.run_tool(call.function.name, json.loads(call.function.arguments))
+                history.append({"role": "tool", "tool_call_id": call.id, "content": result})
+            return None if choice.finish_reason == "tool_calls" else choice.message.content
+
+        self.loop(step)
+
+    def test_messages(self) -> None:
+        tools = [{"name": self.name, "input_schema": SCHEMA}]
+
+        def step(history: list[Any], streams: bool) -> str | None:
+            request: Any = {"model": "m", "messages": history, "tools": tools, "max_tokens": 99}
+            if streams:
+                with Anthropic.client.messages.stream(**request) as stream:
+                    message = stream.get_final_message()
+            else:
+                message = Anthropic.client.messages.create(**request)
+            if message.stop_reason != "tool_use":
+                return message.content[0].text
+            call = message.content[-1]
+            content = self.run_tool(call.name, call.input)
+            result = {"type": "tool_result", "tool_use_id": call.id, "content": content}
+            history.append({"role": "assistant", "content": message.content})
+            history.append({"role": "user", "content": [result]})
+            return None
+
+        self.loop(step)
+
+    def test_responses(self) -> None:
+        def step(history: list[Any], streams: bool) -> str | None:
+            response = self.respond(streams, input=history, tools=[self.function], store=False)
+            history.extend(response.output)
+            call = response.output[-1]
+            if call.type != "function_call":
+                return response.output_text
+            output = self.run_tool(call.name, json.loads(call.arguments))
+            history.append(
+                {"type": "function_call_output", "call_id": call.call_id, "output": output}
+            )
+            return None
+
+        self.loop(step)
+
+    def test_a_custom_tool_with_stored_responses(self) -> None:
+        tools = [{"type": "custom", "name": self.name}]
+        first = self.respond(True, input=WEATHER, tools=tools)
+        call = first.output[-1]
+        self.assertEqual((call.type, call.input), ("custom_tool_call", "Paris"))
+        result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": FORECAST}
+        second = self.respond(False, input=[result], tools=tools, previous_response_id=first.id)
+        self.assertEqual(second.output_text, "It is warm in Paris.")
+
+        with self.assertRaises(openai.AuthenticationError):
+            self.client.with_options(api_key="wrong").responses.retrieve(second.id)
+        self.assertEqual(self.client.responses.retrieve(second.id).to_dict(), second.to_dict())
+        self.client.responses.delete(second.id)
+        with self.assertRaises(openai.NotFoundError):
+            self.client.responses.retrieve(second.id)
+
+    def test_responses_that_do_not_complete(self) -> None:
+        cut = self.respond(False, input=WEATHER, max_output_tokens=1)
+        self.assertEqual((cut.status, cut.output_text), ("incomplete", "It is warm "))
+        with self.assertRaises(openai.APIError) as long:
+            list(self.client.responses.create(model="m", input="fog " * 2000, stream=True))
+        self.assertEqual(long.exception.code, "context_length_exceeded")
 
 
 if __name__ == "__main__":

@@ -52,11 +52,13 @@ fn a_waiting_stream_is_kept_alive_a_full_queue_refuses_and_a_disconnect_frees_it
 #[test]
 fn a_lost_device_fails_every_request_and_the_health_check() {
     let device = Arc::new(Faulty::new(Fault::Sound));
-    let model = model(&fixture("qwen3"), &[LONG_CONTEXT, "sequences=3"], device.clone());
+    let model = model(&fixture("qwen3"), &[LONG_CONTEXT, "sequences=4"], device.clone());
     let (client, _server) = host(model, |_| {});
     let whole = client.begin(CHAT, &endless());
     let streams = [CHAT, MESSAGES].map(|path| client.begin(path, &streamed(&endless())));
-    client.await_metric("requests_running", 3);
+    let response =
+        client.begin(RESPONSES, &json!({"input": "Count.", "ignore_eos": true, "stream": true}));
+    client.await_metric("requests_running", 4);
     assert_eq!(client.get("/health").json(200)["status"], "ok");
 
     device.is_lost.store(true, Relaxed);
@@ -66,10 +68,15 @@ fn a_lost_device_fails_every_request_and_the_health_check() {
         let error = &Answer::read(stream).events().pop().unwrap()["error"];
         assert!(error["type"] == kind && error["message"].to_string().contains("lost"), "{error}");
     }
+    let last = Answer::read(response).events().pop().unwrap();
+    assert_eq!(
+        [&last["type"], &last["response"]["error"]["code"]],
+        ["response.failed", "device_failed"]
+    );
     let health = client.get("/health").json(503);
     assert!(health["status"] == "broken" && health.to_string().contains("lost"), "{health}");
     client.post(CHAT, &streamed(&question("Hi", 1))).json(503);
-    assert_eq!([client.metric("healthy"), client.metric("requests_failed_total")], [0, 3]);
+    assert_eq!([client.metric("healthy"), client.metric("requests_failed_total")], [0, 4]);
 }
 
 #[cfg(unix)]

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::http::*;
 use crate::support::*;
 
-const TEXTS: [&str; 20] = [
+const TEXTS: [&str; 25] = [
     "",
     " ",
     "\0",
@@ -26,6 +26,11 @@ const TEXTS: [&str; 20] = [
     "image",
     "tool_use",
     "tool_result",
+    "namespace",
+    "item_reference",
+    "reasoning",
+    "shell_call",
+    "tool_search_output",
     "required",
     "json_object",
     "#",
@@ -69,6 +74,25 @@ fn good_request(path: &str) -> Value {
             });
             with(&openai, chat)
         }
+        RESPONSES => json!({
+            "instructions": "Hi",
+            "input": [
+                {"type": "additional_tools", "tools": [{"type": "custom", "name": "u", "format": {"definition": "a"}}]},
+                {"role": "user", "content": [{"type": "input_text", "text": "Hi"}, {"type": "input_image"}]},
+                {"type": "reasoning", "summary": [text], "content": [text]},
+                {"type": "item_reference", "id": "msg_a_0"},
+                {"type": "function_call", "call_id": "c", "namespace": "n", "name": "t", "arguments": "{\"a\": 1}"},
+                {"type": "custom_tool_call", "call_id": "d", "name": "u", "input": "x"},
+                {"type": "function_call_output", "call_id": "c", "output": [text]},
+                {"type": "custom_tool_call_output", "call_id": "d", "output": "x"},
+            ],
+            "tools": [{"type": "namespace", "name": "n", "description": "Does.", "tools": [
+                {"type": "function", "name": "t", "parameters": schema, "strict": false},
+            ]}],
+            "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "u"}]},
+            "text": {"format": {"type": "text", "schema": schema}}, "reasoning": {"effort": "low"},
+            "max_output_tokens": 3, "store": true, "previous_response_id": null, "include": ["a"],
+        }),
         _ => json!({
             "system": [text],
             "messages": [
@@ -158,7 +182,8 @@ fn fuzz(client: Client, path: &str, cases: u64) {
         assert!([200, 400].contains(&answer.status), "{case}");
         if answer.head.contains("text/event-stream") {
             let last = answer.events().pop().unwrap();
-            assert!(last == "[DONE]" || last["type"] == "message_stop", "{case}");
+            let ends = ["message_stop", "response.completed", "response.incomplete"];
+            assert!(last == "[DONE]" || ends.iter().any(|end| last["type"] == *end), "{case}");
         } else {
             let has_error = data_of(&answer.body)["error"]["message"].is_string();
             assert_eq!(has_error, answer.status == 400, "{case}");
@@ -176,7 +201,7 @@ fn no_body_harms_a_language_model_s_routes() {
         fs::copy(fixture("dialects").join(from), copy.path().join(to)).unwrap();
     }
     let (client, _server) = host(model(copy.path(), &["context=2048"], cpu()), |_| {});
-    for path in [CHAT, COMPLETIONS, MESSAGES, COUNT_TOKENS] {
+    for path in [CHAT, RESPONSES, COMPLETIONS, MESSAGES, COUNT_TOKENS] {
         client.post(path, &with(&good_request(path), json!({"max_tokens": 3}))).json(200);
         fuzz(client, path, 250);
     }

@@ -10,5 +10,7 @@ mod fuzz;
 mod history;
 mod http;
 mod limits;
+mod responses;
 mod routes;
 mod schemas;
+mod scripted;

@@ -19,7 +19,7 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 /// Reads the system prompt, the messages, the tools and the output format.
 pub fn conversation(fields: &mut JsonFields, generator: &Generator) -> Result<Conversation> {
     ["mcp_servers", "container"].iter().try_for_each(|x| fields.refuse_unless(x, &Value::Null))?;
-    content::refuse_new_attachment(fields)?;
+    content::refuse_new_attachment(fields, "messages")?;
     if let Some(Value::Array(blocks)) = fields.values.get_mut("system") {
         blocks
             .retain(|block| !block["text"].as_str().is_some_and(|x| x.starts_with(BILLING_HEADER)));

@@ -112,8 +112,8 @@ impl Endpoint for AnthropicMessages {
         self.close_block().into_iter().chain(last).collect()
     }
 
-    fn error_event(error: &ApiError) -> Event {
-        event(error.for_anthropic())
+    fn error_events(&mut self, error: &ApiError) -> Vec<Event> {
+        vec![event(error.for_anthropic())]
     }
 
     fn keep_alive() -> Event {

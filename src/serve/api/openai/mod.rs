@@ -1,4 +1,4 @@
-//! OpenAI's routes: [`chat`], [`completions`] and [`embeddings`].
+//! OpenAI's routes: [`chat`], [`responses`], [`completions`] and [`embeddings`].
 //!
 //! [`request`] reads a chat's messages and tools. [`envelope`] holds the fields and the response
 //! wrapper that chat and completions share.
@@ -9,3 +9,4 @@ mod custom_tools;
 pub mod embeddings;
 pub mod envelope;
 pub mod request;
+pub mod responses;

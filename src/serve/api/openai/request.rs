@@ -16,7 +16,7 @@ use crate::{Chat, Reasoning};
 
 /// Reads the messages, the tools and the response format.
 pub fn conversation(fields: &mut JsonFields) -> Result<Conversation> {
-    content::refuse_new_attachment(fields)?;
+    content::refuse_new_attachment(fields, "messages")?;
     let messages = fields.objects("messages")?.into_iter().map(message);
     let messages: Vec<Value> = messages.collect::<Result<_>>()?;
     let (mut tools, left_out) = tools(fields)?;
