@@ -80,6 +80,24 @@ pub struct SamplingArgs {
     /// Subtract this for each time that a token is in the output
     #[arg(long, value_name = "X")]
     frequency_penalty: Option<f32>,
+    /// Count only the latest N tokens for those three penalties; 0 is off, -1 no window
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(-1..))]
+    repeat_last_n: Option<i32>,
+    /// Penalize a token that would extend a repeated run of tokens (DRY); 0 is off
+    #[arg(long, value_name = "X")]
+    dry_multiplier: Option<f32>,
+    /// Multiply the DRY penalty by this for each further token of the run [default: 1.75]
+    #[arg(long, value_name = "X")]
+    dry_base: Option<f32>,
+    /// The length of run from which DRY applies [default: 2]
+    #[arg(long, value_name = "N")]
+    dry_allowed_length: Option<usize>,
+    /// How many of the latest tokens DRY searches; -1 for all [default: 64]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(-1..))]
+    dry_penalty_last_n: Option<i32>,
+    /// A text that ends a run for DRY, or `none`; repeat it for more [default: newline : " *]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    dry_sequence_breaker: Option<Vec<String>>,
     /// Where drafted tokens come from: none, suffix, mtp or auto
     #[arg(long, value_name = "SOURCE")]
     draft: Option<Draft>,
@@ -163,6 +181,14 @@ impl SamplingArgs {
         override_with(&mut generate.repetition_penalty, &self.repetition_penalty);
         override_with(&mut generate.presence_penalty, &self.presence_penalty);
         override_with(&mut generate.frequency_penalty, &self.frequency_penalty);
+        override_with(&mut generate.repeat_last_n, &self.repeat_last_n);
+        override_with(&mut generate.dry_multiplier, &self.dry_multiplier);
+        override_with(&mut generate.dry_base, &self.dry_base);
+        override_with(&mut generate.dry_allowed_length, &self.dry_allowed_length);
+        override_with(&mut generate.dry_penalty_last_n, &self.dry_penalty_last_n);
+        let mut breakers = self.dry_sequence_breaker.clone();
+        breakers.iter_mut().for_each(|breakers| breakers.retain(|text| text != "none"));
+        override_with(&mut generate.dry_sequence_breakers, &breakers);
         Ok(())
     }
 }

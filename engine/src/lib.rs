@@ -27,7 +27,7 @@ pub use executor::{
 };
 pub use measure::{Perplexity, bench, parity, profile};
 pub use memory::{Bytes, Memory};
-pub use sampling::{Logprobs, Loop, Penalties, Sampler};
+pub use sampling::{Dry, Logprobs, Loop, Penalties, Sampler, SamplerChain, SamplerStage};
 pub use scheduler::{
     Cancel, Constraint, Counters, Event, Finish, Generation, Request, RequestId, Sampled,
     Scheduler, Summary, Timings,

@@ -27,8 +27,10 @@ mod memory;
 mod native;
 #[cfg(feature = "wgpu")]
 mod offsets;
+mod prompt_logprobs;
 mod prompts;
 mod rounding;
+mod samplers;
 mod sampling;
 mod scheduler;
 #[cfg(feature = "serve")]

@@ -101,7 +101,7 @@ fn penalties_follow_their_definitions(device: std::sync::Arc<dyn strata_core::De
         [(1.3, 0.0, 0.0), (0.7, 0.0, 0.0), (1.0, -0.8, 0.0), (1.0, -1.5, 0.4), (1.1, 0.2, 0.1)]
     {
         let mut request = Request::new(prompt.to_vec(), 40);
-        request.penalties = Penalties { repetition, presence, frequency };
+        request.penalties = Penalties { repetition, presence, frequency, window: None };
         let (tokens, logits) = generate(&mut engine, request.clone());
         let due = |step: usize| {
             argmax(&penalized(&logits[step], prompt, &tokens[..step], request.penalties)) as u32

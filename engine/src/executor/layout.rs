@@ -6,6 +6,7 @@ use strata_core::decoder::{KvCacheShape, LOGITS, STATE_FROM, Step, WINDOW_PAGES,
 use strata_core::{Builder, Graph, Op};
 use strata_models::Checkpoint;
 
+use super::bucket::most_rows;
 use super::draft_settings::{DraftSettings, MAX_VERIFY_ROWS};
 use super::head;
 use crate::kv_cache::PAGE_SIZE;
@@ -19,6 +20,10 @@ const MAX_CACHED_TOKENS: usize = 1 << 26;
 const SMALLEST_CHUNK: usize = 16;
 /// How many prompts can end in one step of a scheduler, and how many sequences can draft in one.
 const MAX_WANTED_ROWS: usize = MAX_VERIFY_ROWS / 2;
+/// The most rows in a step that scores prompts, and the most bytes in its logits. Every server
+/// keeps that much on its device.
+const MAX_SCORED_ROWS: usize = 64;
+const MAX_SCORED_BYTES: usize = 32 << 20;
 
 /// The sizes of the KV cache and the recurrent state that a [`Config`] asks of one model. Making it
 /// touches no device.
@@ -35,6 +40,8 @@ pub struct ModelLayout {
     /// The number of slots of recurrent state, which is 0 for a model that has none.
     pub state_slots: usize,
     pub(crate) drafts: DraftSettings,
+    /// The most rows in a step that scores prompts.
+    scored_rows: usize,
 }
 
 impl ModelLayout {
@@ -65,6 +72,7 @@ impl ModelLayout {
         let pools =
             pools.filter(|pool| pool.pages < kv_cache.pages && drafts.mtp_hidden_size.is_none());
         let unverified = (sequences * drafts.length).min(MAX_VERIFY_ROWS - 1);
+        let row_bytes = 4 * model.hyperparameters().vocabulary_rows;
         Ok(Self {
             context,
             sequences,
@@ -72,6 +80,7 @@ impl ModelLayout {
             window_pool: pools.max_by_key(|pool| pool.window),
             state_slots: if is_recurrent { sequences + checkpoints + unverified } else { 0 },
             drafts,
+            scored_rows: most_rows(MAX_SCORED_ROWS, |rows| rows * row_bytes <= MAX_SCORED_BYTES),
         })
     }
 
@@ -108,7 +117,13 @@ impl ModelLayout {
         let decode = doubling(1, self.sequences).map(|n| Bucket::holding(n, n, Output::Token));
         let prefill = doubling(SMALLEST_CHUNK, chunk)
             .map(|rows| Bucket::holding(rows, self.max_wanted(rows), Output::Token));
-        self.with_drafts(decode.chain(prefill), self.sequences)
+        self.with_drafts(decode.chain(prefill).chain([self.scoring_bucket(chunk)]), self.sequences)
+    }
+
+    /// Returns the bucket in which a prompt runs if its log-probabilities are wanted.
+    pub(crate) fn scoring_bucket(&self, chunk: usize) -> Bucket {
+        let rows = self.scored_rows.min(chunk);
+        Bucket::holding(rows, rows, Output::Logits)
     }
 
     /// Returns `buckets`, plus those needed to draft for up to `sequences` at once.

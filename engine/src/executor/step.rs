@@ -115,13 +115,13 @@ impl Engine {
     }
 
     /// Queues the read of an id for each wanted row, which may be [`NON_FINITE`]. If no row is
-    /// wanted, the read is empty and only waits for the step.
+    /// sampled, the read is empty and only waits for the step.
     pub(crate) fn ids_later(
         &self,
         step: &QueuedStep,
         output: &str,
     ) -> Result<PendingRead<Vec<u32>>> {
-        match step.wanted.len() {
+        match if step.bucket.output == Output::Logits { 0 } else { step.wanted.len() } {
             0 => self.read_later(step, DONE, 0..1, |_, _| Ok(Vec::new())),
             count => self.read_later(step, output, 0..count, |_, ids| Ok(ids.to_u32()?)),
         }

@@ -65,7 +65,9 @@ pub(super) fn count_needs(
         let launches = |plan: &Plan| plan.stages.iter().filter(|x| x.device == device).count();
         let launches = plans.iter().map(launches).max().unwrap_or(0) as u64;
         needs.recordings = recorded * launches * target.memory.per_launch;
-        let sizes = BTreeSet::from_iter((1..=chunk.min(1 << 16)).map(Bucket::ending_prompt));
+        let mut sizes = BTreeSet::from_iter((1..=chunk.min(1 << 16)).map(Bucket::ending_prompt));
+        // An engine with one sequence may become a server too.
+        sizes.extend((layout.sequences == 1).then(|| layout.scoring_bucket(chunk)));
         needs.growth = sizes.into_iter().map(io_bytes).sum::<Result<u64>>()?;
         Ok(needs)
     });

@@ -7,8 +7,10 @@ const RUN: usize = 64;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Logprobs {
-    /// The log-probability of the token that was sampled.
+    /// The log-probability of the token that was sampled, or that the prompt has.
     pub chosen: f32,
+    /// That token's place among all tokens, where the likeliest has 1.
+    pub rank: usize,
     /// The likeliest tokens, best first.
     pub top: Vec<(u32, f32)>,
 }
@@ -21,7 +23,9 @@ impl Logprobs {
         let logprob = |logit: f32| logit - highest - sum.ln() as f32;
         let top = top_k(logits, count.max(1)).into_iter().take(count);
         let top = top.map(|(id, logit)| (id, logprob(logit))).collect();
-        Self { chosen: logprob(logits[chosen as usize]), top }
+        let own = logits[chosen as usize];
+        let rank = 1 + logits.iter().filter(|&&logit| logit > own).count();
+        Self { chosen: logprob(own), rank, top }
     }
 }
 
@@ -51,7 +55,7 @@ pub(super) fn at_least(
 
 /// Returns the highest logit. It works in eight lanes, since the compiler may not reorder one long
 /// chain of comparisons.
-fn highest(logits: &[f32]) -> f32 {
+pub(super) fn highest(logits: &[f32]) -> f32 {
     let higher = |a: f32, b: f32| if b > a { b } else { a };
     let (eights, rest) = logits.as_chunks::<8>();
     let lanes = eights.iter().fold([f32::MIN; 8], |lanes, eight| {

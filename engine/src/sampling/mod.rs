@@ -2,17 +2,23 @@
 //!
 //! The device samples each step's tokens with a [`Sampler`]'s settings. Its random noise is keyed by
 //! seed and position, so a token does not depend on how steps are batched. A request with
-//! [`Penalties`], a logit bias or a constraint reads the logits back instead, changes them, and
-//! calls [`sample`], which follows the same definition as the device.
+//! [`Penalties`], [`Dry`], a logit bias or a constraint reads the logits back instead, changes them,
+//! and calls [`sample`], which follows the same definition as the device. A [`SamplerChain`] has
+//! filters that only the host can run.
 //!
 //! [`Logprobs`] are computed from the unchanged logits. A [`LoopDetector`] watches the output for a
 //! [`Loop`].
 
+mod chain;
+mod dry;
 mod logits;
 mod loops;
 mod penalties;
 mod sampler;
 
+pub use chain::{SamplerChain, SamplerStage};
+pub use dry::Dry;
+pub(crate) use dry::DryState;
 pub use logits::Logprobs;
 pub use loops::Loop;
 pub(crate) use loops::LoopDetector;

@@ -1,6 +1,7 @@
 //! Penalties for tokens that have already appeared.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 /// Penalties that make repeated tokens less likely. The repetition penalty is defined as in
 /// transformers, and the other two as in OpenAI's API.
@@ -13,31 +14,53 @@ pub struct Penalties {
     pub presence: f32,
     /// Subtracted once for each time that a token is in the output.
     pub frequency: f32,
+    /// If set, all three count just this many of the latest tokens, whether those are in the prompt
+    /// or the output. This is llama.cpp's `repeat_last_n`.
+    pub window: Option<usize>,
 }
 
 impl Penalties {
-    pub const NONE: Self = Self { repetition: 1.0, presence: 0.0, frequency: 0.0 };
+    pub const NONE: Self = Self { repetition: 1.0, presence: 0.0, frequency: 0.0, window: None };
+
+    /// Returns whether they can change a logit.
+    pub(crate) fn have_effect(self) -> bool {
+        self.window != Some(0) && Self { window: None, ..self } != Self::NONE
+    }
 }
 
 /// A request's penalties, with the counts of its tokens so far.
 pub(crate) struct PenaltyState {
     penalties: Penalties,
-    /// For each token of the sequence, how often it is in the output.
+    /// For each token that is penalized, how often it is in the window, or else in the output.
     counts: HashMap<u32, u32>,
 }
 
 impl PenaltyState {
     pub fn new(penalties: Penalties, prompt: &[u32]) -> Self {
-        Self { penalties, counts: prompt.iter().map(|&token| (token, 0)).collect() }
+        let mut counts = HashMap::new();
+        for &token in prompt.iter().rev().take(penalties.window.unwrap_or(usize::MAX)) {
+            *counts.entry(token).or_default() += u32::from(penalties.window.is_some());
+        }
+        Self { penalties, counts }
     }
 
-    /// Counts a token of the output.
-    pub fn push(&mut self, token: u32) {
-        *self.counts.entry(token).or_default() += 1;
+    /// Counts the last of `tokens`, which is new, and forgets the one that leaves the window.
+    pub fn push(&mut self, tokens: &[u32]) {
+        let Some(&new) = tokens.last() else { return };
+        *self.counts.entry(new).or_default() += 1;
+        let old = self.penalties.window.and_then(|window| tokens.iter().nth_back(window));
+        if let Some(&old) = old
+            && let Entry::Occupied(mut count) = self.counts.entry(old)
+        {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
     }
 
     pub fn apply(&self, logits: &mut [f32]) {
-        let Penalties { repetition, presence, frequency } = self.penalties;
+        let Penalties { repetition, presence, frequency, .. } = self.penalties;
         for (&token, &count) in &self.counts {
             let logit = &mut logits[token as usize];
             *logit = if *logit < 0.0 { *logit * repetition } else { *logit / repetition };

@@ -39,7 +39,7 @@ pub(crate) fn sample(logits: &[f32], sampler: Sampler, position: u32) -> Option<
 
 /// Returns the tokens that pass top-k, top-p and min-p, each with its probability divided by that
 /// of the likeliest.
-fn candidates(logits: &[f32], sampling: Sampling) -> Vec<(u32, f32)> {
+pub(super) fn candidates(logits: &[f32], sampling: Sampling) -> Vec<(u32, f32)> {
     let mut kept = match sampling.top_k {
         0 => at_least(logits, 0, f32::MIN).collect(),
         count => top_k(logits, count as usize),

@@ -28,6 +28,8 @@ pub(crate) struct Batch {
     pub(super) is_full: bool,
     /// Whether the latest step was for prompts.
     pub(super) has_prefilled: bool,
+    /// Whether the latest step for prompts has scored them.
+    pub(super) has_scored: bool,
     /// The tokens that shorter prompts have been charged since the oldest prompt last ran.
     pub(super) passed: usize,
     next_id: u64,

@@ -59,6 +59,9 @@ pub struct Sampled {
     /// The logits before penalties. They are empty unless the request asked for them.
     pub logits: Vec<f32>,
     pub logprobs: Option<Logprobs>,
+    /// An entry for each token of the prompt but the first. Only a request's first token has them,
+    /// and only if the request asked for them.
+    pub prompt_logprobs: Vec<Logprobs>,
 }
 
 /// The totals of a request that has finished.

@@ -68,8 +68,11 @@ impl Engine {
         let tokens = &state.tokens[self.kv_cache.len(0)..];
         let part = StepPart { sequence: 0, tokens, wanted: 1, sampler: state.request.sampler };
         let decode = (state.tokens_left() > 1).then(|| Bucket::holding(1, 1, Output::Token));
-        let needed =
-            buckets(&chunks(&[part], self.chunk()), Output::Token).into_iter().chain(decode);
+        let prefill = match state.request.prompt_logprobs {
+            Some(_) => vec![self.layout().scoring_bucket(self.chunk()), Bucket::ending_prompt(1)],
+            None => buckets(&chunks(&[part], self.chunk()), Output::Token),
+        };
+        let needed = prefill.into_iter().chain(decode);
         batch.buckets = match state.drafter {
             Some(_) => self.layout().with_drafts(needed, 1),
             None => needed.collect(),

@@ -25,11 +25,13 @@ pub(super) struct ScheduledRequest {
     /// How many rows sample a token. If more than one does, all do, and every token but the first
     /// is a draft.
     pub wanted: usize,
+    /// How many rows score the prompt's next token. Either all do, or none.
+    pub scored: usize,
     pub logits: Option<PendingRead<Vec<f32>>>,
 }
 
 impl ScheduledRequest {
     pub fn new(state: &RequestState, start: usize, tokens: Vec<u32>, wanted: usize) -> Self {
-        Self { id: state.id, start, tokens, wanted, logits: None }
+        Self { id: state.id, start, tokens, wanted, scored: 0, logits: None }
     }
 }

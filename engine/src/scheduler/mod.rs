@@ -3,7 +3,7 @@
 //! A [`Request`] is submitted to a `Batch`, where it waits as a `RequestState` until `admission`
 //! gives it a sequence of the KV cache. `next_step` chooses what runs next, a chunk of prompts or a
 //! decode step, and queues it as a `StepInFlight`. `results` waits for the oldest such step, and
-//! turns its tokens into [`Event`]s.
+//! turns its tokens into [`Event`]s. `scoring` runs the prompts whose log-probabilities are wanted.
 //!
 //! The batch has two front ends. A [`Scheduler`] serves many requests, and a [`Generation`] is an
 //! iterator over the tokens of one.
@@ -17,6 +17,7 @@ mod next_step;
 mod request;
 mod request_state;
 mod results;
+mod scoring;
 
 use std::sync::Arc;
 

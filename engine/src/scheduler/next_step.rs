@@ -39,9 +39,21 @@ impl Batch {
         if self.running.iter().any(|state| state.new_tokens() > 0) { short } else { engine.chunk() }
     }
 
-    /// Queues a prefill step, if any request has a prompt left. Returns whether it did.
+    /// Queues a step for prompts, if any request has one left. Those that are scored take turns
+    /// with the others. Returns whether it did.
     fn queue_prompts(&mut self, engine: &mut Engine) -> Result<bool> {
-        let backlogs = self.running.iter().map(|state| backlog(engine, state)).enumerate();
+        let mut kinds = [Self::queue_scoring, Self::queue_prefill];
+        kinds.rotate_left(usize::from(self.has_scored));
+        Ok(kinds[0](self, engine)? || kinds[1](self, engine)?)
+    }
+
+    /// Queues a step for the prompts that are not being scored. Returns whether it did.
+    fn queue_prefill(&mut self, engine: &mut Engine) -> Result<bool> {
+        let unscored_backlog = |state: &RequestState| {
+            let is_scored = state.rows_to_score(engine.kv_cache.len(state.sequence)) > 0;
+            if is_scored { 0 } else { backlog(engine, state) }
+        };
+        let backlogs = self.running.iter().map(unscored_backlog).enumerate();
         let mut prompts = Vec::from_iter(backlogs.filter(|&(_, backlog)| backlog > 1));
         let Some((_, later)) = prompts.split_first_mut() else { return Ok(false) };
         later.sort_by_key(|&(_, backlog)| backlog);
@@ -99,6 +111,7 @@ impl Batch {
         scheduled.sort_by_key(|entry| self.running.iter().position(|state| state.id == entry.id));
         let bucket = self.bucket_for(rows, scheduled.iter().map(|entry| entry.wanted).sum());
         self.has_prefilled = true;
+        self.has_scored = false;
         self.totals.prefill_tokens += rows as u64;
         self.launch(engine, bucket, scheduled, None).map(|()| rows)
     }
@@ -201,7 +214,7 @@ impl Batch {
 
     /// Queues a step and the reads of its outputs. `scheduled` is in the order of the running
     /// requests.
-    fn launch(
+    pub(super) fn launch(
         &mut self,
         engine: &mut Engine,
         bucket: Bucket,
@@ -214,7 +227,7 @@ impl Batch {
         let parts = states.iter().zip(&scheduled).map(|(state, entry)| StepPart {
             sequence: state.sequence,
             tokens: &entry.tokens,
-            wanted: entry.wanted,
+            wanted: entry.wanted + entry.scored,
             sampler: state.request.sampler,
         });
         let step = engine.queue(bucket, &Vec::from_iter(parts), fed_by)?;
@@ -222,12 +235,12 @@ impl Batch {
         let mut first = 0;
         let mut feeds_mtp_head = false;
         for (state, entry) in states.into_iter().zip(&mut scheduled) {
-            let rows = first..first + entry.wanted;
+            let rows = first..first + entry.wanted + entry.scored;
             first = rows.end;
             state.pending += usize::from(entry.wanted > 0);
             feeds_mtp_head |=
                 state.drafter.is_some() && engine.layout().drafts.mtp_hidden_size.is_some();
-            if entry.wanted > 0 && state.needs_logits() {
+            if entry.scored > 0 || (entry.wanted > 0 && state.needs_logits()) {
                 entry.logits = Some(engine.rows_later(&step, LOGITS, rows)?);
             }
         }

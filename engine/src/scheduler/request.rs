@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use strata_core::sampling::Sampling;
 use strata_models::{Checkpoint, GenerateSettings};
 
-use crate::{Engine, Error, Penalties, Result, Sampler};
+use crate::{Dry, Engine, Error, Penalties, Result, Sampler, SamplerChain};
 
 /// The settings for when neither the model nor its user says anything about sampling.
 const USUAL_SAMPLING: Sampling = Sampling { temperature: 0.7, top_k: 40, top_p: 0.95, min_p: 0.05 };
@@ -44,7 +44,10 @@ pub struct Request {
     /// The most tokens to generate. The end of the context stops it too.
     pub max_new: usize,
     pub sampler: Sampler,
+    /// If set, the host samples through these stages.
+    pub chain: Option<SamplerChain>,
     pub penalties: Penalties,
+    pub dry: Option<Dry>,
     /// Added to the logits of these tokens, after the penalties.
     pub logit_bias: Vec<(u32, f32)>,
     pub stop_tokens: Vec<u32>,
@@ -57,6 +60,9 @@ pub struct Request {
     /// If set, each token comes with its log-probability and with this many of the likeliest
     /// alternatives.
     pub logprobs: Option<usize>,
+    /// The same for the tokens of the prompt, whose entries come with the first generated token.
+    /// All of the prompt is then computed, whatever the KV cache holds.
+    pub prompt_logprobs: Option<usize>,
     /// Whether it uses the engine's drafts, if the engine has any.
     pub drafts: bool,
     pub cancel: Cancel,
@@ -69,13 +75,16 @@ impl Request {
             prompt,
             max_new,
             sampler: Sampler::GREEDY,
+            chain: None,
             penalties: Penalties::NONE,
+            dry: None,
             logit_bias: Vec::new(),
             stop_tokens: Vec::new(),
             stop_on_loop: false,
             reuse: 0,
             logits: false,
             logprobs: None,
+            prompt_logprobs: None,
             drafts: true,
             cancel: Cancel::default(),
         }
@@ -98,7 +107,9 @@ impl Request {
                 repetition: repetition.unwrap_or(1.0),
                 presence: settings.presence_penalty.unwrap_or(0.0),
                 frequency: settings.frequency_penalty.unwrap_or(0.0),
+                window: settings.repeat_last_n.and_then(|count| count.try_into().ok()),
             },
+            dry: Dry::from_settings(settings, model),
             stop_tokens: if stops { model.stop_tokens().to_vec() } else { Vec::new() },
             stop_on_loop: settings.stop_on_loop == Some(true),
             ..Self::new(prompt, settings.max_new.unwrap_or(usize::MAX))
@@ -108,12 +119,16 @@ impl Request {
     /// Refuses a request that `engine` could never run.
     pub(crate) fn check(&self, engine: &Engine) -> Result<()> {
         let Sampling { temperature, top_p, min_p, .. } = self.sampler.sampling;
-        let Penalties { repetition, presence, frequency } = self.penalties;
+        let Penalties { repetition, presence, frequency, .. } = self.penalties;
         let len = self.prompt.len();
         let context = engine.context();
         let ids = engine.logits_len();
         let is_bad =
             |&&(id, bias): &&(u32, f32)| id as usize >= ids || !(-1e6..=1e6).contains(&bias);
+        let is_bad_dry =
+            |dry: &&Dry| !(0.0..=1e6).contains(&dry.multiplier) || !(1.0..=1e6).contains(&dry.base);
+        let vocabulary = engine.vocabulary();
+        let mut scored = self.prompt.iter().filter(|_| self.prompt_logprobs.is_some());
         let problem = if len == 0 {
             "the prompt has no tokens".into()
         } else if len > context {
@@ -128,6 +143,16 @@ impl Request {
             format!(
                 "presence and frequency penalties must be within ±1e6, not {presence} and {frequency}"
             )
+        } else if let Some(Dry { multiplier, base, .. }) = self.dry.as_ref().filter(is_bad_dry) {
+            format!(
+                "DRY needs a multiplier from 0 and a base from 1, both up to 1e6, not {multiplier} \
+                 and {base}"
+            )
+        } else if self.prompt_logprobs.is_some() && self.max_new == 0 {
+            "the prompt's log-probabilities come with the first token, so max_new cannot be 0"
+                .into()
+        } else if let Some(id) = scored.find(|&&id| id as usize >= vocabulary) {
+            format!("token id {id} has no probability: the vocabulary's ids are below {vocabulary}")
         } else if let Some((id, bias)) = self.logit_bias.iter().find(is_bad) {
             format!(
                 "a logit bias needs an id below {ids} and a value within ±1e6, not {id} and {bias}"

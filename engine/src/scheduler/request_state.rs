@@ -6,9 +6,9 @@ use strata_core::sampling::NON_FINITE;
 
 use super::event::{Finish, RequestId, Sampled, Summary, Timings};
 use super::request::{Constraint, Request};
-use crate::sampling::{LoopDetector, PenaltyState, sample};
+use crate::sampling::{DryState, LoopDetector, PenaltyState, sample};
 use crate::speculative::Drafter;
-use crate::{Engine, Error, Logprobs, Loop, Penalties, Result};
+use crate::{Engine, Error, Logprobs, Loop, Result};
 
 /// A request that has been submitted and has not ended, with all that it has generated so far.
 pub(crate) struct RequestState {
@@ -27,7 +27,10 @@ pub(crate) struct RequestState {
     /// The length of `tokens` at which it ends, if nothing stops it earlier.
     end: usize,
     vocabulary: usize,
+    /// The entries for the prompt so far, until the first token takes them along.
+    prompt_logprobs: Vec<Logprobs>,
     penalties: Option<PenaltyState>,
+    dry: Option<DryState>,
     constrained: Option<ConstraintState>,
     detector: LoopDetector,
     pub found_loop: Option<Loop>,
@@ -85,8 +88,12 @@ impl RequestState {
             // The last token is sampled but never run, so it needs no place in the KV cache.
             end: prompt.len().saturating_add(request.max_new).min(engine.context() + 1),
             vocabulary,
-            penalties: (request.penalties != Penalties::NONE)
+            prompt_logprobs: Vec::new(),
+            penalties: request
+                .penalties
+                .have_effect()
                 .then(|| PenaltyState::new(request.penalties, prompt)),
+            dry: request.dry.clone().map(|dry| DryState::new(dry, prompt)),
             constrained: constraint.map(|constraint| ConstraintState {
                 constraint,
                 mask: mask(),
@@ -106,10 +113,34 @@ impl RequestState {
         self.end - self.tokens.len() - self.pending
     }
 
-    /// Returns how many of its tokens may come from the cache. The last one has to run.
+    /// Returns how many of its tokens may come from the cache. The last one has to run, and so
+    /// do those that have yet to be scored, since the cache holds no logits.
     pub fn reuse_limit(&self) -> usize {
-        let all = self.tokens.len() - 1;
+        let all =
+            if self.is_scoring() { self.prompt_logprobs.len() } else { self.tokens.len() - 1 };
         if self.started.is_some() { all } else { self.request.reuse.min(all) }
+    }
+
+    fn is_scoring(&self) -> bool {
+        self.request.prompt_logprobs.is_some() && self.new_tokens() == 0
+    }
+
+    /// Returns how many rows from position `start` on have to run in steps that score them.
+    pub fn rows_to_score(&self, start: usize) -> usize {
+        if self.is_scoring() { (self.tokens.len() - 1).saturating_sub(start) } else { 0 }
+    }
+
+    /// Scores the prompt's token after `position`, unless that was done before a preemption.
+    pub fn score(&mut self, position: usize, logits: &[f32]) -> Result<()> {
+        let logits = &logits[..self.vocabulary];
+        if !logits.iter().all(|logit| logit.is_finite()) {
+            return Err(Error::NonFinite { position });
+        }
+        if position == self.prompt_logprobs.len() {
+            let count = self.request.prompt_logprobs.unwrap_or(0);
+            self.prompt_logprobs.push(Logprobs::new(logits, self.tokens[position + 1], count));
+        }
+        Ok(())
     }
 
     /// Returns how many tokens it has generated.
@@ -119,8 +150,14 @@ impl RequestState {
 
     /// Returns whether the host may change the logits, and so sample another token than the device.
     pub fn samples_on_host(&self) -> bool {
+        self.constrained.is_some() || self.adjusts_logits()
+    }
+
+    /// Returns whether anything but a constraint changes the logits.
+    fn adjusts_logits(&self) -> bool {
         self.penalties.is_some()
-            || self.constrained.is_some()
+            || self.dry.is_some()
+            || self.request.chain.is_some()
             || !self.request.logit_bias.is_empty()
     }
 
@@ -143,8 +180,13 @@ impl RequestState {
         }
         let id = match self.adjusted_logits(logits).map_err(Error::Input)? {
             None => sampled,
-            Some(logits) => {
-                sample(&logits, self.request.sampler, position as u32).ok_or_else(|| {
+            Some(mut logits) => {
+                let sampler = self.request.sampler;
+                let id = match &self.request.chain {
+                    Some(chain) => chain.sample(&mut logits, sampler, position as u32),
+                    None => sample(&logits, sampler, position as u32),
+                };
+                id.ok_or_else(|| {
                     Error::Input(format!("no token is allowed at position {}", position + 1))
                 })?
             }
@@ -158,6 +200,7 @@ impl RequestState {
             id,
             logits: if self.request.logits { logits.to_vec() } else { Vec::new() },
             logprobs: logprobs.map(|count| Logprobs::new(&logits[..self.vocabulary], id, count)),
+            prompt_logprobs: std::mem::take(&mut self.prompt_logprobs),
         })
     }
 
@@ -194,11 +237,12 @@ impl RequestState {
     fn adjusted_logits(&mut self, logits: &[f32]) -> Result<Option<Vec<f32>>, String> {
         let is_masked =
             self.constrained.as_mut().map_or(Ok(false), ConstraintState::compute_mask)?;
-        if !is_masked && self.penalties.is_none() && self.request.logit_bias.is_empty() {
+        if !is_masked && !self.adjusts_logits() {
             return Ok(None);
         }
         let mut logits = logits.to_vec();
         self.penalties.iter().for_each(|penalties| penalties.apply(&mut logits));
+        self.dry.iter().for_each(|dry| dry.apply(&self.tokens, &mut logits));
         self.request.logit_bias.iter().for_each(|&(id, bias)| logits[id as usize] += bias);
         logits.truncate(self.vocabulary);
         if let Some(constrained) = self.constrained.as_ref().filter(|_| is_masked) {
@@ -223,7 +267,8 @@ impl RequestState {
             timings.decode = elapsed - timings.prefill;
         }
         self.tokens.push(id);
-        self.penalties.iter_mut().for_each(|penalties| penalties.push(id));
+        self.penalties.iter_mut().for_each(|penalties| penalties.push(&self.tokens));
+        self.dry.iter_mut().for_each(|dry| dry.push(&self.tokens));
         self.drafter.iter_mut().for_each(|drafter| drafter.push(&self.tokens));
         self.found_loop = self.found_loop.or_else(|| self.detector.push(id));
         self.discount_loop();

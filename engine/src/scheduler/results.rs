@@ -69,7 +69,14 @@ impl Batch {
     ) -> Result<(usize, Option<Result<Finish>>)> {
         let state = &mut self.running[index];
         let rows = entry.tokens.len();
+        let logits = entry.logits.map(PendingRead::wait).transpose()?.unwrap_or_default();
+        let mut logits = logits.chunks(engine.logits_len());
         if sampled.is_empty() {
+            if let Err(error) =
+                (entry.start..).zip(logits).try_for_each(|(at, row)| state.score(at, row))
+            {
+                return Ok((rows, Some(Err(error))));
+            }
             // A preempted request recomputes tokens whose progress it has already reported.
             let reused = state.timings.reused_tokens;
             if state.new_tokens() == 0 && entry.start >= reused {
@@ -80,9 +87,7 @@ impl Batch {
             return Ok((rows, None));
         }
         state.pending -= 1;
-        let logits = entry.logits.map(PendingRead::wait).transpose()?.unwrap_or_default();
         let drafts = &entry.tokens[rows + 1 - sampled.len()..];
-        let mut logits = logits.chunks(engine.logits_len());
         let mut accepted = 0;
         let end = loop {
             let token = match state.take(sampled[accepted], logits.next().unwrap_or_default()) {

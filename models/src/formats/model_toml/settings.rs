@@ -94,6 +94,22 @@ pub struct GenerateSettings {
     /// Subtracted from a token's logit for each time it was generated.
     #[serde(deserialize_with = "finite")]
     pub frequency_penalty: Option<f32>,
+    /// The three penalties count this many of the latest tokens; -1 is no window.
+    #[serde(deserialize_with = "window")]
+    pub repeat_last_n: Option<i32>,
+    /// The DRY penalty for extending a repeat of the allowed length; 0 is off.
+    #[serde(deserialize_with = "not_negative")]
+    pub dry_multiplier: Option<f32>,
+    /// Multiplies the DRY penalty for each further token of the repeat.
+    #[serde(deserialize_with = "growth")]
+    pub dry_base: Option<f32>,
+    /// DRY leaves repeats of fewer tokens alone.
+    pub dry_allowed_length: Option<usize>,
+    /// DRY searches this many of the latest tokens; -1 for all.
+    #[serde(deserialize_with = "window")]
+    pub dry_penalty_last_n: Option<i32>,
+    /// The texts that end a repeat for DRY.
+    pub dry_sequence_breakers: Option<Vec<String>>,
     /// Stop when the output starts to repeat itself.
     pub stop_on_loop: Option<bool>,
     /// Where drafted tokens come from.
@@ -336,6 +352,14 @@ fn not_negative<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f32>, D::E
 
 fn positive<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f32>, D::Error> {
     checked(input, |x: f32| x.is_finite() && x > 0.0, "a number above 0")
+}
+
+fn growth<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f32>, D::Error> {
+    checked(input, |x: f32| x.is_finite() && x >= 1.0, "a number of 1 or more")
+}
+
+fn window<'de, D: Deserializer<'de>>(input: D) -> Result<Option<i32>, D::Error> {
+    checked(input, |x: i32| x >= -1, "a number of tokens, or -1")
 }
 
 fn probability<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f32>, D::Error> {
