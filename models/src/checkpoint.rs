@@ -215,6 +215,11 @@ impl Checkpoint {
         self.generation.template.as_ref()
     }
 
+    /// Returns the texts of the tokens that have a role, under names such as `eos_token`.
+    pub fn named_tokens(&self) -> &std::collections::BTreeMap<String, String> {
+        &self.generation.named_tokens
+    }
+
     /// Returns the tokens that end a reply, in order of id.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.generation.stop_tokens

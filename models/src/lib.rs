@@ -42,5 +42,6 @@ pub use text::chat::{
     Chat, ChatFormat, ChatPrompt, ChatTemplate, Reasoning, ReplyConstraints, ReplyParser,
     ReplyPart, ToolChoice,
 };
+pub use text::fim::{FimFile, FimFormat};
 pub use text::generation_config::SamplingDefaults;
 pub use text::tokenizer::{TextStream, Tokenizer};

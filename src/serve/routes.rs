@@ -12,13 +12,14 @@ use axum::{Json, Router, middleware};
 use serde_json::{Value, json};
 
 use crate::Cancel;
-use crate::serve::api::anthropic;
 use crate::serve::api::anthropic::response::AnthropicMessages;
 use crate::serve::api::endpoint::{self, Endpoint};
 use crate::serve::api::openai::chat::ChatCompletions;
 use crate::serve::api::openai::completions::Completions;
 use crate::serve::api::openai::responses::handlers as responses;
+use crate::serve::api::{anthropic, llama_cpp, tokenize};
 use crate::serve::error::{ApiError, Result, abbreviate};
+use crate::serve::generation::generator::Generator;
 use crate::serve::generation::replies::Replies;
 use crate::serve::http::access;
 use crate::serve::http::body::RequestBody;
@@ -27,8 +28,9 @@ use crate::serve::monitor::MAX_UNKNOWN_FIELDS;
 use crate::serve::request::fields::JsonFields;
 use crate::serve::state::AppState;
 
-/// Fields for billing, logging, caching and speed, which leave a reply as it is.
-const WITHOUT_EFFECT: [&str; 12] = [
+/// Fields for billing, logging, caching and speed, or for a feature that is off. They leave a reply
+/// as it is.
+const WITHOUT_EFFECT: &[&str] = &[
     "user",
     "metadata",
     "store",
@@ -37,7 +39,13 @@ const WITHOUT_EFFECT: [&str; 12] = [
     "prompt_cache_key",
     "prompt_cache_retention",
     "prediction",
-    "cache_prompt",
+    "n_keep",
+    "n_cache_reuse",
+    "id_slot",
+    "t_max_prompt_ms",
+    "mirostat_tau",
+    "mirostat_eta",
+    "adaptive_decay",
     "cache_control",
     "context_management",
     "inference_geo",
@@ -55,6 +63,18 @@ pub fn router(app: Arc<AppState>) -> Router {
         .route("/v1/embeddings", post(embeddings))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
+        .route("/chat/completions", post(generate::<ChatCompletions>))
+        .route("/completions", post(generate::<Completions>))
+        .route("/responses", post(responses::create))
+        .route("/responses/{id}", get(responses::retrieve).delete(responses::delete))
+        .route("/embeddings", post(embeddings))
+        .route("/models", get(models))
+        .route("/models/{*name}", get(model))
+        .route("/completion", post(generate::<llama_cpp::Completion>))
+        .route("/infill", post(generate::<llama_cpp::Infill>))
+        .route("/tokenize", post(|app, body| use_tokenizer(app, body, tokenize::tokenize)))
+        .route("/detokenize", post(|app, body| use_tokenizer(app, body, tokenize::detokenize)))
+        .route("/tokenizer_info", get(tokenizer_info))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
         .fallback(no_route)
@@ -128,6 +148,21 @@ async fn count_tokens(State(app): State<Arc<AppState>>, body: RequestBody) -> Re
         Ok(Json(json!({"input_tokens": chat_prompt.tokens.len()})))
     })
     .await
+}
+
+/// Handles a request that needs a language model's tokenizer, and generates nothing.
+async fn use_tokenizer(
+    State(app): State<Arc<AppState>>,
+    body: RequestBody,
+    answer: fn(&mut JsonFields, &Generator) -> Result<Response>,
+) -> Result<Response> {
+    work_on(app, body, move |model, fields, _admitted| answer(fields, model.generator()?)).await
+}
+
+async fn tokenizer_info(app: State<Arc<AppState>>) -> Result<Response> {
+    let mut no_fields = RequestBody::default();
+    no_fields.bytes.extend(b"{}");
+    use_tokenizer(app, no_fields, tokenize::tokenizer_info).await
 }
 
 async fn embeddings(State(app): State<Arc<AppState>>, body: RequestBody) -> Result<Response> {

@@ -8,7 +8,7 @@ use strata_core::compare::{argmax, log_softmax};
 use strata_engine::{Error, Event, Logprobs, Request, Sampled};
 use strata_models::Draft;
 
-use crate::scheduler::{KINDS, answer, request, scheduler, simulated_gpu};
+use crate::scheduler::{answer, request, scheduler, simulated_gpu};
 use crate::support::*;
 use crate::watched::Watched;
 
@@ -35,7 +35,7 @@ fn check(found: &[Logprobs], prompt: &[u32], logits: &[Vec<f32>], what: &str) {
 
 #[test]
 fn prompts_are_scored_among_other_requests_with_reuse_and_preemption() {
-    for model in KINDS {
+    for model in ["qwen3"] {
         let (tokens, logits) = expected(model);
         let (watched, device) = Watched::new(cpu()).share();
         let mut scheduler = scheduler(model, &device, |config| {

@@ -21,9 +21,9 @@ const SMALLEST_CHUNK: usize = 16;
 /// How many prompts can end in one step of a scheduler, and how many sequences can draft in one.
 const MAX_WANTED_ROWS: usize = MAX_VERIFY_ROWS / 2;
 /// The most rows in a step that scores prompts, and the most bytes in its logits. Every server
-/// keeps that much on its device.
+/// keeps that much on its device, and a read of no more fits a pooled staging buffer.
 const MAX_SCORED_ROWS: usize = 64;
-const MAX_SCORED_BYTES: usize = 32 << 20;
+const MAX_SCORED_BYTES: usize = 16 << 20;
 
 /// The sizes of the KV cache and the recurrent state that a [`Config`] asks of one model. Making it
 /// touches no device.

@@ -1,7 +1,9 @@
 //! The constraints that hold a reply to a grammar, or to a minimum length, while it is sampled.
 
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
+use std::time::Duration;
 
 use llguidance::api::{StopReason, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -15,6 +17,9 @@ use crate::Error;
 const COMPILER_STACK_BYTES: usize = 96 << 20;
 /// llguidance's own limits on the work for one token suit some 500 optional properties.
 const STEP_LIMIT_FACTOR: usize = 16;
+/// The longest that a client's own grammar may take for one token. Those limits count the parser's
+/// items, which does not bound its time on a very ambiguous grammar.
+const TOKEN_DEADLINE: Duration = Duration::from_secs(2);
 
 /// Compiles grammars for one vocabulary.
 pub struct GrammarCompiler(ParserFactory);
@@ -23,12 +28,14 @@ impl GrammarCompiler {
     /// Prepares the vocabulary for matching. Each of `stop_tokens` is below `vocabulary`.
     pub fn new(
         tokenizer: &Tokenizer,
-        chat_format: &ChatFormat,
+        chat_format: Option<&ChatFormat>,
         vocabulary: usize,
         stop_tokens: &[u32],
     ) -> Result<Self, String> {
+        let reads_as_text =
+            |id| chat_format.map_or(!tokenizer.is_special(id), |format| format.reads_as_text(id));
         let token_bytes = |id: u32| match tokenizer.token_bytes(id) {
-            bytes if stop_tokens.contains(&id) || !chat_format.reads_as_text(id) => {
+            bytes if stop_tokens.contains(&id) || !reads_as_text(id) => {
                 [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()
             }
             // No text has this byte, and it would pass for the marker of a special token.
@@ -49,10 +56,12 @@ impl GrammarCompiler {
     }
 
     /// Compiles a grammar. If the grammar is at fault, the error is [`Error::Input`].
-    pub fn compile(&self, lark: &str) -> crate::Result<GrammarConstraint> {
+    /// `has_deadline` holds each token to [`TOKEN_DEADLINE`].
+    pub fn compile(&self, lark: &str, has_deadline: bool) -> crate::Result<GrammarConstraint> {
         thread::scope(|scope| {
             let thread = thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
-            let compiler = thread.spawn_scoped(scope, || self.compile_here(lark.into()));
+            let compiler =
+                thread.spawn_scoped(scope, || self.compile_here(lark.into(), has_deadline));
             let compiler =
                 compiler.map_err(|why| Error::internal(format!("cannot start a thread: {why}")))?;
             let compiled =
@@ -61,10 +70,13 @@ impl GrammarCompiler {
         })
     }
 
-    fn compile_here(&self, lark: String) -> Result<GrammarConstraint, String> {
+    fn compile_here(&self, lark: String, has_deadline: bool) -> Result<GrammarConstraint, String> {
         let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
+        if has_deadline {
+            matcher = matcher.into_cancellable();
+        }
         // A grammar that allows nothing is refused now, and not in the middle of a stream.
-        matcher.compute_mask().map_err(describe)?;
+        before_deadline(&mut matcher, Matcher::compute_mask)?;
         Ok(GrammarConstraint(matcher))
     }
 }
@@ -82,15 +94,44 @@ impl GrammarConstraint {
 
 impl Constraint for GrammarConstraint {
     fn allow(&mut self, mask: &mut [u32]) -> Result<bool, String> {
-        let allowed = self.0.compute_mask_or_eos().map_err(describe)?;
+        let allowed = before_deadline(&mut self.0, Matcher::compute_mask_or_eos)?;
         mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, bits)| *word = *bits);
         Ok(true)
     }
 
     fn accept(&mut self, token: u32) -> Result<(), String> {
         // Once it has stopped, only a stop token can come, which it would take for a fault.
-        if self.0.is_stopped() { Ok(()) } else { self.0.consume_token(token).map_err(describe) }
+        if self.0.is_stopped() {
+            return Ok(());
+        }
+        before_deadline(&mut self.0, |matcher| matcher.consume_token(token))
     }
+}
+
+/// Does one token's `work`. If the matcher can be cancelled, it is once [`TOKEN_DEADLINE`] is past.
+fn before_deadline<T, E: ToString>(
+    matcher: &mut Matcher,
+    work: impl FnOnce(&mut Matcher) -> Result<T, E>,
+) -> Result<T, String> {
+    let Some(handle) = matcher.cancellation_handle() else {
+        return work(matcher).map_err(describe);
+    };
+    let (working, done) = mpsc::channel::<()>();
+    let watchdog = thread::Builder::new().spawn(move || {
+        if done.recv_timeout(TOKEN_DEADLINE) == Err(RecvTimeoutError::Timeout) {
+            handle.cancel();
+        }
+    });
+    watchdog.map_err(|why| format!("cannot start a thread: {why}"))?;
+    let result = work(matcher);
+    drop(working);
+    if matcher.is_cancelled() {
+        return Err(format!(
+            "the grammar takes over {TOKEN_DEADLINE:?} for one token; make it less ambiguous, as \
+             by not repeating what already repeats"
+        ));
+    }
+    result.map_err(describe)
 }
 
 /// Returns the cause of one of llguidance's errors, without the parts that quote our grammar or
@@ -100,7 +141,7 @@ fn describe(error: impl ToString) -> String {
     let mut lines = message.lines();
     let first = lines.next().unwrap_or_default();
     if first == StopReason::NoExtensionBias.to_string() {
-        return "no text fits the schema from this point on, as when each option of a schema \
+        return "no text fits the schema or the grammar from this point on, as when each option \
                 refers back to it"
             .into();
     }

@@ -5,23 +5,27 @@ use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::{Map, Value};
-use strata_engine::{Constraint, Engine, Request, Scheduler};
+use strata_engine::{Constraint, Engine, Request, SamplerChain, Scheduler};
 use strata_models::{ChatFormat, ChatPrompt, Checkpoint, ReplyParser, Tokenizer};
 
 use crate::serve::error::{ApiError, Result, abbreviate};
 use crate::serve::generation::constraints::{GrammarCompiler, GrammarConstraint, MinTokens};
+use crate::serve::generation::line_limits::LineLimits;
 use crate::serve::generation::reader::ReplyReader;
 use crate::serve::generation::scheduler_thread::SchedulerThread;
+use crate::serve::generation::{gbnf, samplers};
 use crate::serve::ids::random;
 use crate::serve::monitor::Monitor;
 use crate::serve::options::Options;
 use crate::serve::request::conversation::Conversation;
 use crate::serve::request::fields::{JsonFields, TextOrTokens};
 use crate::serve::request::limits;
-use crate::{Chat, Error, GenerateSettings};
+use crate::{Chat, Error, GenerateSettings, Reasoning};
 
 /// A request that sets no `max_tokens` is refused if its replies would have fewer than this.
 const LEAST_IMPLIED_MAX_TOKENS: usize = 4096;
+/// The bias of a token that a request bans.
+const BAN: f32 = -1e6;
 
 /// A language model, and the thread that runs it.
 pub struct Generator {
@@ -34,7 +38,7 @@ pub struct Generator {
     chat_format: Option<ChatFormat>,
     stop_tokens: Vec<u32>,
     /// A tokenizer that gives up early on a text that is far longer than the context.
-    tokenizer: Option<Tokenizer>,
+    pub tokenizer: Option<Tokenizer>,
     /// The compiler is made on first use, since that takes a while and many servers never need it.
     grammar_compiler: OnceLock<Result<GrammarCompiler, String>>,
 }
@@ -46,9 +50,15 @@ pub struct GenerationParams {
     pub choices_per_prompt: usize,
     pub settings: GenerateSettings,
     pub logprobs: Option<usize>,
+    pub prompt_logprobs: Option<usize>,
     pub streams: bool,
+    pub line_limits: LineLimits,
+    chain: Option<SamplerChain>,
+    reuses_cache: bool,
+    /// Whether `constraint` is the request's own `grammar`, which holds for the whole reply.
+    has_grammar: bool,
     stop_strings: Vec<String>,
-    stop_tokens: Vec<u32>,
+    pub(super) stop_tokens: Vec<u32>,
     min_tokens: usize,
     logit_bias: Vec<(u32, f32)>,
     chat_prompt: Option<ChatPrompt>,
@@ -98,7 +108,8 @@ impl Generator {
 
     /// Reads the fields that every route shares. The result has no prompt yet.
     pub fn read_params(&self, fields: &mut JsonFields, stop_key: &str) -> Result<GenerationParams> {
-        let settings = self.settings(fields)?;
+        let mut settings = self.settings(fields)?;
+        let chain = samplers::read(fields, &mut settings)?;
         let mut stop_tokens = match settings.ignore_eos {
             Some(true) => Vec::new(),
             _ => self.stop_tokens.clone(),
@@ -109,18 +120,26 @@ impl Generator {
         }
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
+        let min_tokens = fields.integer("min_tokens", 0..=i32::MAX)?.unwrap_or(0) as usize;
+        let constraint =
+            self.grammar(fields, min_tokens > 0 || settings.ignore_eos == Some(true))?;
         Ok(GenerationParams {
             prompts: Vec::new(),
             choices_per_prompt: 1,
             settings,
             logprobs: None,
+            prompt_logprobs: None,
+            line_limits: LineLimits::default(),
+            chain,
+            reuses_cache: fields.take("cache_prompt")?.unwrap_or(true),
+            has_grammar: constraint.is_some(),
             streams: fields.flag("stream")?,
             stop_strings: self.stop_strings(fields, stop_key)?,
             stop_tokens,
-            min_tokens: fields.integer("min_tokens", 0..=i32::MAX)?.unwrap_or(0) as usize,
+            min_tokens,
             logit_bias: self.logit_bias(fields)?,
             chat_prompt: None,
-            constraint: None,
+            constraint,
             single_call: false,
         })
     }
@@ -142,10 +161,8 @@ impl Generator {
             settings.repetition_penalty = penalty.or(settings.repetition_penalty);
         }
         for key in ["n_predict", "max_tokens", "max_completion_tokens"] {
-            match fields.integer(key, -1..=i32::MAX)? {
-                Some(0) => return Err(fields.invalid(key, "must be at least 1")),
-                Some(most) => settings.max_new = Some(most.try_into().unwrap_or(usize::MAX)),
-                None => {}
+            if let Some(most) = fields.integer(key, -1..=i32::MAX)? {
+                settings.max_new = Some(most.try_into().unwrap_or(usize::MAX));
             }
         }
         let top_k = fields.integer("top_k", -1..=i32::MAX)?;
@@ -154,6 +171,28 @@ impl Generator {
         let seed = fields.take::<i128>("seed")?.filter(|&seed| seed != -1).map(|seed| seed as u64);
         settings.seed = Some(seed.or(settings.seed).unwrap_or_else(random));
         Ok(settings)
+    }
+
+    /// Takes and compiles a GBNF grammar. `holds_back_stop` is whether the request would forbid
+    /// the stop token that has to follow it.
+    fn grammar(
+        &self,
+        fields: &mut JsonFields,
+        holds_back_stop: bool,
+    ) -> Result<Option<GrammarConstraint>> {
+        let grammar = fields.take::<String>("grammar")?;
+        let Some(grammar) = grammar.filter(|text| !text.trim().is_empty()) else { return Ok(None) };
+        let lark = match &self.tokenizer {
+            _ if holds_back_stop => {
+                Err("`min_tokens` and `ignore_eos` would go past its end".into())
+            }
+            Some(tokenizer) => gbnf::to_lark(&grammar, tokenizer),
+            None => Err("the model has no tokenizer".into()),
+        };
+        match lark.map_err(Error::Input).and_then(|lark| self.compiler()?.compile(&lark, true)) {
+            Err(Error::Input(why)) => Err(fields.invalid("grammar", why)),
+            compiled => Ok(Some(compiled?)),
+        }
     }
 
     fn stop_strings(&self, fields: &mut JsonFields, key: &str) -> Result<Vec<String>> {
@@ -171,15 +210,18 @@ impl Generator {
     }
 
     fn logit_bias(&self, fields: &mut JsonFields) -> Result<Vec<(u32, f32)>> {
-        // llama.cpp's clients send an empty list for none.
-        if fields.peek("logit_bias").as_array().is_some_and(Vec::is_empty) {
-            fields.value("logit_bias");
-        }
         fields.check_len("logit_bias", limits::MAX_LOGIT_BIASES)?;
+        // llama.cpp's clients send a list of pairs.
+        if fields.peek("logit_bias").is_array() {
+            let pairs: Vec<(u32, Value)> = fields.require("logit_bias")?;
+            let entries = pairs.into_iter().map(|(id, bias)| (id.to_string(), bias));
+            fields.values.insert("logit_bias".into(), entries.collect());
+        }
         let mut given = fields.object("logit_bias")?;
         let mut biases = BTreeMap::new();
         for (key, bias) in std::mem::take(&mut given.values) {
-            let bias = bias.as_f64().filter(|bias| bias.abs() <= 100.0);
+            let ban = (bias == false).then_some(f64::from(BAN));
+            let bias = bias.as_f64().filter(|bias| bias.abs() <= 100.0).or(ban);
             let bias =
                 bias.ok_or_else(|| given.invalid(&abbreviate(&key), "must be from -100 to 100"))?;
             biases.insert(self.known_id(key.parse().ok(), "logit_bias")?, bias as f32);
@@ -212,13 +254,18 @@ impl Generator {
         params: &mut GenerationParams,
         returns_token_ids: bool,
     ) -> Result<()> {
+        let prompt_tokens: usize = params.prompts.iter().map(Vec::len).sum();
+        let per_prompt_token = params.prompt_logprobs.map_or(0, |top| top + 1);
+        let scored = prompt_tokens * params.choices_per_prompt * per_prompt_token;
+        // Those of a prompt come all at once, in a stream too.
+        limits::check("prompt", scored, limits::MAX_RESPONSE_ENTRIES, "log-probabilities")?;
         let per_token = params.logprobs.map_or(0, |top| top + 1) + usize::from(returns_token_ids);
         if params.streams || per_token == 0 {
             return Ok(());
         }
         let limit = limits::MAX_RESPONSE_ENTRIES;
         let replies = params.replies();
-        let allowed = limit / (replies * per_token);
+        let allowed = (limit - scored) / (replies * per_token);
         let room = self.context + 1 - params.prompts.iter().map(Vec::len).min().unwrap_or(0);
         match params.settings.max_new.filter(|&asked| asked != usize::MAX) {
             asked if asked.unwrap_or(room).min(room) <= allowed => {}
@@ -265,7 +312,14 @@ impl Generator {
         conversation: Conversation,
     ) -> Result<()> {
         conversation.check_size()?;
-        let Conversation { chat, continues_last_message, constraints } = conversation;
+        let Conversation { mut chat, continues_last_message, constraints } = conversation;
+        if params.has_grammar {
+            if !chat.tools.is_empty() || constraints.schema.is_some() {
+                return Err(ApiError::invalid("grammar", "it cannot go with tools or a schema"));
+            }
+            // The grammar holds from the first token, so the template must not open a thought.
+            chat.reasoning = chat.reasoning.or(Some(Reasoning::Off));
+        }
         let chat_prompt = self.chat_prompt(chat, continues_last_message)?;
         self.check_tokens("messages", chat_prompt.tokens.len())?;
         if let Some(grammar) = chat_prompt.grammar(&constraints).map_err(grammar_error)? {
@@ -291,7 +345,7 @@ impl Generator {
             })?);
         }
         params.prompts.push(chat_prompt.tokens.clone());
-        params.chat_prompt = Some(chat_prompt);
+        params.chat_prompt = (!params.has_grammar).then_some(chat_prompt);
         params.single_call = constraints.single_call;
         Ok(())
     }
@@ -317,20 +371,23 @@ impl Generator {
     }
 
     fn compile(&self, grammar: &str) -> crate::Result<GrammarConstraint> {
+        self.compiler()?.compile(grammar, false)
+    }
+
+    fn compiler(&self) -> crate::Result<&GrammarCompiler> {
         let grammar_compiler = self.grammar_compiler.get_or_init(|| {
-            let both = self.checkpoint.tokenizer().zip(self.chat_format.as_ref());
-            let (tokenizer, chat_format) = both.ok_or("the model has no chat template")?;
             GrammarCompiler::new(
-                tokenizer,
-                chat_format,
+                self.checkpoint.tokenizer().ok_or("the model has no tokenizer")?,
+                self.chat_format.as_ref(),
                 self.checkpoint.vocabulary(),
                 &self.stop_tokens,
             )
         });
-        grammar_compiler.as_ref().map_err(|why| Error::Input(why.clone()))?.compile(grammar)
+        grammar_compiler.as_ref().map_err(|why| Error::Input(why.clone()))
     }
 
-    fn encoding_error(&self, param: &str, error: strata_models::Error) -> ApiError {
+    /// Converts an error of the tokenizer, for a text in the field `param`.
+    pub fn encoding_error(&self, param: &str, error: strata_models::Error) -> ApiError {
         match error {
             strata_models::Error::TooLong { tokens } => {
                 self.too_long(param, format_args!("at least {tokens}"))
@@ -367,7 +424,9 @@ impl Generator {
         request.stop_tokens = params.stop_tokens.clone();
         request.logit_bias = params.logit_bias.clone();
         request.logprobs = params.logprobs;
-        request.reuse = usize::MAX;
+        request.prompt_logprobs = params.prompt_logprobs;
+        request.chain = params.chain.clone().filter(|_| request.sampler.sampling.temperature > 0.0);
+        request.reuse = if params.reuses_cache { usize::MAX } else { 0 };
 
         let min_tokens = (params.min_tokens > 0).then(|| -> Box<dyn Constraint> {
             let stop_tokens = params.stop_tokens.clone();
@@ -383,6 +442,9 @@ impl Generator {
         let parser = params.chat_prompt.as_ref().map(new_parser).or_else(raw);
         let parser = parser.map(|parser| parser.with_stop_strings(&params.stop_strings));
         let reader = ReplyReader::new(&request, parser, params.single_call);
+        let reader = reader.with_line_limits(params.line_limits.clone());
+        // With `max_tokens: 0` the prompt still runs, and the reader drops the one token.
+        request.max_new = request.max_new.max(1);
         (
             (request, params.constraint.as_ref().map(GrammarConstraint::fresh_copy).or(min_tokens)),
             reader,

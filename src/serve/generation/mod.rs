@@ -6,7 +6,11 @@
 //! passes each reply's to its [`reader`], which yields the deltas that an endpoint writes out.
 
 pub mod constraints;
+mod fim;
+mod gbnf;
 pub mod generator;
+pub mod line_limits;
 pub mod reader;
 pub mod replies;
+mod samplers;
 pub mod scheduler_thread;

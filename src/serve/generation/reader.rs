@@ -4,7 +4,8 @@ use strata_engine::{Logprobs, Request, Sampled, Summary};
 use strata_models::{ReplyParser, ReplyPart};
 
 use crate::serve::error::{ApiError, Result};
-use crate::{Cancel, Finish, Loop};
+use crate::serve::generation::line_limits::LineLimits;
+use crate::{Cancel, Finish, Loop, Timings};
 
 /// What has been added to one reply. A whole reply is the sum of these.
 #[derive(Default)]
@@ -14,8 +15,14 @@ pub struct ReplyDelta {
     pub tokens: Vec<u32>,
     /// How many tokens, here or earlier, have turned out to be reasoning.
     pub reasoning_tokens: usize,
-    /// For each token but a stop token, if the request asked for them.
+    /// For each token, if the request asked for them. A stop token has one only after a prompt that
+    /// was scored.
     pub logprobs: Vec<(u32, Logprobs)>,
+    /// The prompt's tokens, in the first delta of a request that scores them. Nothing predicts the
+    /// first.
+    pub prompt_logprobs: Vec<(u32, Option<Logprobs>)>,
+    /// The counts and times of the whole reply, in its last delta.
+    pub timings: Timings,
     pub end: Option<FinishReason>,
     pub found_loop: Option<Loop>,
 }
@@ -39,6 +46,11 @@ pub struct ReplyReader {
     has_calls: bool,
     /// How many tokens have come since the parser last gave a part.
     held_tokens: usize,
+    /// The prompt, if the request scores it.
+    scored_prompt: Option<Vec<u32>>,
+    /// Whether the request wants no tokens.
+    is_prompt_only: bool,
+    line_limits: LineLimits,
     /// Why we ended the reply, before the model did.
     cut: Option<FinishReason>,
 }
@@ -54,8 +66,16 @@ impl ReplyReader {
             single_call,
             has_calls: false,
             held_tokens: 0,
+            scored_prompt: request.prompt_logprobs.map(|_| request.prompt.clone()),
+            is_prompt_only: request.max_new == 0,
+            line_limits: LineLimits::default(),
             cut: None,
         }
+    }
+
+    pub fn with_line_limits(mut self, line_limits: LineLimits) -> Self {
+        self.line_limits = line_limits;
+        self
     }
 
     /// Returns whether the server has ended the reply, so that later tokens are dropped.
@@ -64,9 +84,22 @@ impl ReplyReader {
     }
 
     pub fn push(&mut self, token: Sampled) -> ReplyDelta {
-        let mut delta = ReplyDelta { tokens: vec![token.id], ..ReplyDelta::default() };
-        if !self.stop_tokens.contains(&token.id) {
+        let mut delta = ReplyDelta::default();
+        if let Some(prompt) = &mut self.scored_prompt {
+            let entries = [None].into_iter().chain(token.prompt_logprobs.into_iter().map(Some));
+            delta.prompt_logprobs = prompt.drain(..).zip(entries).collect();
+        }
+        if self.is_prompt_only {
+            self.cut = Some(FinishReason::Length);
+            return delta;
+        }
+        delta.tokens.push(token.id);
+        let is_stop = self.stop_tokens.contains(&token.id);
+        // An evaluation drops the last entry as the generated one, so even a stop token needs one.
+        if !is_stop || self.scored_prompt.is_some() {
             delta.logprobs.extend(token.logprobs.map(|logprobs| (token.id, logprobs)));
+        }
+        if !is_stop {
             delta.parts = self.parsed(|parser| parser.push(token.id));
             self.held_tokens += 1;
             delta.reasoning_tokens = self.count_reasoning(&delta.parts);
@@ -105,6 +138,7 @@ impl ReplyReader {
             reasoning_tokens: self.count_reasoning(&parts),
             parts,
             end: Some(end),
+            timings,
             found_loop: summary.found_loop,
             ..ReplyDelta::default()
         })
@@ -117,7 +151,8 @@ impl ReplyReader {
         if matches!(first, ReplyPart::Reasoning(_)) { tokens } else { 0 }
     }
 
-    /// Runs `read` on the parser, and ends the reply at a stop string or at a call too many.
+    /// Runs `read` on the parser, and ends the reply at a stop string, a call too many, or a line
+    /// past its limits.
     fn parsed(&mut self, read: impl FnOnce(&mut ReplyParser) -> Vec<ReplyPart>) -> Vec<ReplyPart> {
         let Some(parser) = &mut self.parser else { return Vec::new() };
         let mut parts = read(parser);
@@ -129,6 +164,12 @@ impl ReplyReader {
         if let Some(extra) = parts.iter().position(is_extra) {
             parts.truncate(extra);
             self.cut = Some(FinishReason::Calls);
+        }
+        if let [ReplyPart::Text(text)] = &mut parts[..]
+            && let Some(len) = self.line_limits.end_in(text)
+        {
+            text.truncate(len);
+            self.cut = Some(FinishReason::Length);
         }
         if self.cut.is_some() {
             self.cancel.cancel();

@@ -95,8 +95,9 @@ impl Replies {
                     if let Some(since) = self.waiting_since.take() {
                         self.monitor.record_first_token(since.elapsed());
                     }
-                    self.usage.generated += 1;
-                    reader.push(token)
+                    let delta = reader.push(token);
+                    self.usage.generated += delta.tokens.len();
+                    delta
                 }
                 Event::Finished(summary) => {
                     self.unfinished -= 1;
@@ -123,6 +124,8 @@ impl Replies {
             reply.tokens.extend(delta.tokens);
             reply.reasoning_tokens += delta.reasoning_tokens;
             reply.logprobs.extend(delta.logprobs);
+            reply.prompt_logprobs.extend(delta.prompt_logprobs);
+            reply.timings = delta.timings;
             reply.end = delta.end;
             reply.found_loop = delta.found_loop;
         }

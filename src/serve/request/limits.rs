@@ -33,6 +33,11 @@ pub const MAX_STOP_STRINGS: usize = 64;
 pub const MAX_STOP_BYTES: usize = 1024;
 pub const MAX_STOP_TOKENS: usize = 1024;
 pub const MAX_LOGIT_BIASES: usize = 65_536;
+/// The most sequence breakers for DRY, and the most bytes in each.
+pub const MAX_BREAKERS: usize = 64;
+pub const MAX_BREAKER_BYTES: usize = 256;
+pub const MAX_SAMPLERS: usize = 32;
+pub const MAX_RESPONSE_FIELDS: usize = 64;
 
 /// Returns the most bytes that are read of an embedding input, for a graph that takes `tokens`.
 /// A tokenizer may drop spaces, or make one token of any word, so tokens do not bound its work.

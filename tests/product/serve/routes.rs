@@ -174,7 +174,7 @@ fn a_bad_request_is_refused_with_the_field_at_fault() {
         (json!({"messages": vec![json!({}); 16_385]}), "messages", "limit is 16384"),
         (json!({"temperature": -1}), "temperature", "from 0"),
         (json!({"top_p": "high"}), "top_p", "invalid type"),
-        (json!({"max_tokens": 0}), "max_tokens", "at least 1"),
+        (json!({"max_tokens": -2}), "max_tokens", "from -1"),
         (json!({"n": 1.5}), "n", "whole"),
         (json!({"top_logprobs": 2}), "top_logprobs", "needs `logprobs`"),
         (json!({"logit_bias": {"384": 1}}), "logit_bias", "below 384"),

@@ -50,6 +50,11 @@ impl ChatTemplate {
         Self { named_tokens, ..self }
     }
 
+    /// Returns the Jinja source of the template for chats without tools.
+    pub fn source(&self) -> &str {
+        self.default.source()
+    }
+
     /// Returns the prompt as text.
     pub fn render(&self, chat: &Chat) -> Result<String> {
         Ok(self.jinja_template(chat).render(&self.named_tokens, &self.context(chat))?)

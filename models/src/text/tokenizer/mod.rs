@@ -7,6 +7,7 @@
 mod gguf;
 mod json;
 mod limit;
+mod pieces;
 mod stream;
 
 use std::sync::Arc;

@@ -70,7 +70,7 @@ impl Endpoint for ChatCompletions {
             self.envelope.choice(reply, "message", message, self.logprobs(reply))
         };
         let choices = replies.iter().map(choice).collect();
-        self.envelope.response("chat.completion", choices, usage)
+        self.envelope.response_to_one_prompt("chat.completion", choices, usage)
     }
 
     fn first_events(&mut self, _: TokenUsage) -> Vec<Event> {

@@ -1,10 +1,10 @@
 //! `/v1/completions`: text or token ids, continued without a template.
 
-use std::collections::BTreeMap;
-
 use axum::response::Response;
 use axum::response::sse::Event;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use strata_engine::Logprobs;
 use strata_models::ReplyPart;
 
 use crate::serve::api::endpoint::Endpoint;
@@ -14,7 +14,7 @@ use crate::serve::generation::generator::{GenerationParams, Generator};
 use crate::serve::generation::reader::ReplyDelta;
 use crate::serve::generation::replies::TokenUsage;
 use crate::serve::request::fields::{JsonFields, TextOrTokens};
-use crate::serve::request::limits::MAX_TOP_LOGPROBS;
+use crate::serve::request::limits::{self, MAX_TOP_LOGPROBS};
 
 const OBJECT: &str = "text_completion";
 /// The default of `max_tokens`, which OpenAI has on this route alone.
@@ -23,11 +23,21 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 /// The endpoint `/v1/completions`, with the state of one response.
 pub struct Completions {
     envelope: Envelope,
-    /// For each reply, what still has to go before its text.
+    /// For each reply, what still has to go before its text. It is empty without `echo`.
     echoes: Vec<String>,
-    /// For each reply, the characters of its tokens so far.
+    /// For each reply, the characters of its text so far.
     offsets: Vec<usize>,
-    has_logprobs: bool,
+    /// How many alternatives each token has, if log-probabilities are wanted.
+    alternatives: Option<usize>,
+}
+
+/// The log-probabilities of a choice, with an item in each list for each token.
+#[derive(Default, Serialize)]
+struct ChoiceLogprobs {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f64>>,
+    top_logprobs: Vec<Option<Serialized>>,
+    text_offset: Vec<usize>,
 }
 
 impl Endpoint for Completions {
@@ -36,6 +46,7 @@ impl Endpoint for Completions {
         generator: &Generator,
         model: String,
     ) -> Result<(GenerationParams, Self)> {
+        let suffix = fields.take::<String>("suffix")?.filter(|suffix| !suffix.is_empty());
         let (mut params, envelope) = Envelope::read(fields, generator, "cmpl-", model)?;
         params.settings.max_new.get_or_insert(DEFAULT_MAX_TOKENS);
         params.logprobs =
@@ -43,30 +54,32 @@ impl Endpoint for Completions {
         fields.refuse_unless("response_format", &json!({"type": "text"}))?;
         fields.refuse_unless("tools", &Value::Null)?;
         let echoes_prompt = fields.flag("echo")?;
-        let has_logprobs = params.logprobs.is_some();
-        if echoes_prompt && (has_logprobs || params.choices_per_prompt > 1) {
-            return Err(fields.invalid("echo", "it cannot go with `logprobs` or `n`"));
+        if echoes_prompt && suffix.is_some() {
+            return Err(fields.invalid("echo", "it cannot go with `suffix`"));
+        }
+        if echoes_prompt {
+            params.prompt_logprobs = params.prompt_logprobs.max(params.logprobs);
         }
         let prompts = fields.inputs("prompt")?;
-        let mut echoes = Vec::new();
         generator.check_replies("prompt", prompts.len())?;
         generator.check_replies("n", prompts.len() * params.choices_per_prompt)?;
+        limits::check_text("suffix", prompts.len() * suffix.as_ref().map_or(0, String::len))?;
+        let mut echoes = Vec::new();
         for prompt in prompts {
-            echoes.extend(echoes_prompt.then(|| {
-                match (&prompt, generator.checkpoint.tokenizer()) {
-                    (TextOrTokens::Text(text), _) => text.clone(),
-                    (TextOrTokens::Tokens(ids), Some(tokenizer))
-                        if ids.len() <= generator.context =>
-                    {
-                        tokenizer.decode(ids)
-                    }
-                    (TextOrTokens::Tokens(_), _) => String::new(),
+            let echo = echoes_prompt.then(|| echo(&prompt, generator));
+            match (prompt, &suffix) {
+                (prompt, None) => generator.add_raw_prompt(&mut params, prompt)?,
+                (TextOrTokens::Text(prefix), Some(suffix)) => {
+                    generator.add_fim_prompt(&mut params, &prefix, suffix)?;
                 }
-            }));
-            generator.add_raw_prompt(&mut params, prompt)?;
+                _ => return Err(fields.invalid("prompt", "with `suffix`, it has to be text")),
+            }
+            echoes.extend(echo.into_iter().flat_map(|echo| vec![echo; params.choices_per_prompt]));
         }
         generator.limit_response(&mut params, envelope.returns_token_ids)?;
-        Ok((params, Self { envelope, echoes, offsets: Vec::new(), has_logprobs }))
+        let offsets = vec![0; params.replies()];
+        let alternatives = params.logprobs;
+        Ok((params, Self { envelope, echoes, offsets, alternatives }))
     }
 
     fn response(mut self, replies: Vec<ReplyDelta>, usage: TokenUsage) -> Response {
@@ -90,39 +103,80 @@ impl Endpoint for Completions {
 
 impl Completions {
     fn choice(&mut self, delta: &ReplyDelta) -> ResponseChoice {
-        let mut text = self.echoes.get_mut(delta.index).map(std::mem::take).unwrap_or_default();
+        let echo = self.echoes.get_mut(delta.index).map(std::mem::take);
+        let logprobs = self.alternatives.map(|_| self.logprobs(delta, echo.as_deref()));
+        let mut text = echo.unwrap_or_default();
         for part in &delta.parts {
             if let ReplyPart::Text(more) = part {
                 text += more;
             }
         }
-        let logprobs = self.has_logprobs.then(|| self.logprobs(delta));
         self.envelope.choice(delta, "text", text.into(), logprobs)
     }
 
-    fn logprobs(&mut self, delta: &ReplyDelta) -> Serialized {
-        self.offsets.resize(self.offsets.len().max(delta.index + 1), 0);
-        let envelope = &self.envelope;
-        let offset = &mut self.offsets[delta.index];
-        let mut tokens = vec![];
-        let mut chosen = vec![];
-        let mut top = vec![];
-        let mut offsets = vec![];
-        for (id, logprobs) in &delta.logprobs {
-            let listed = logprobs.top.iter().copied().chain([(*id, logprobs.chosen)]);
-            let named: Value = listed.map(|(id, logprob)| (envelope.name(id), logprob)).collect();
-            top.push(serialized(&named));
-            tokens.push(envelope.name(*id));
-            chosen.push(logprobs.chosen);
-            offsets.push(*offset);
-            let starts_character = |byte: &&u8| !(0x80..0xc0).contains(*byte);
-            *offset += envelope.bytes(*id).iter().filter(starts_character).count();
+    /// Lists the delta's tokens, after those of the prompt if it is echoed.
+    fn logprobs(&mut self, delta: &ReplyDelta, echo: Option<&str>) -> Serialized {
+        let mut listed = ChoiceLogprobs::default();
+        let mut offset = self.offsets[delta.index];
+        if let Some(echo) = echo {
+            let mut rest = echo.as_bytes();
+            for (id, logprobs) in &delta.prompt_logprobs {
+                self.list(&mut listed, *id, logprobs.as_ref(), offset);
+                // The text lacks what the tokenizer has added: BOS, or a space before a word.
+                let bytes = self.envelope.bytes(*id);
+                let forms = [bytes, bytes.strip_prefix(b" ").unwrap_or(bytes)];
+                let shown =
+                    forms.into_iter().find(|form| rest.starts_with(form)).unwrap_or_default();
+                rest = &rest[shown.len()..];
+                offset += characters(shown);
+            }
+            offset += characters(rest);
         }
-        serialized(&BTreeMap::from([
-            ("tokens", serialized(&tokens)),
-            ("token_logprobs", serialized(&chosen)),
-            ("top_logprobs", serialized(&top)),
-            ("text_offset", serialized(&offsets)),
-        ]))
+        for (id, logprobs) in &delta.logprobs {
+            self.list(&mut listed, *id, Some(logprobs), offset);
+            offset += characters(self.envelope.bytes(*id));
+        }
+        self.offsets[delta.index] = offset;
+        serialized(&listed)
     }
+
+    /// Adds one token. Clients compare its number with the highest alternative to learn whether it
+    /// was the likeliest, so both are written as `f64`.
+    fn list(
+        &self,
+        listed: &mut ChoiceLogprobs,
+        id: u32,
+        logprobs: Option<&Logprobs>,
+        offset: usize,
+    ) {
+        let named = |logprobs: &Logprobs| {
+            let top = logprobs.top.iter().copied().take(self.alternatives.unwrap_or(0));
+            let mut named = Map::new();
+            for (id, logprob) in top.chain([(id, logprobs.chosen)]) {
+                // Two tokens may have one text, which then shows the likelier.
+                named.entry(self.envelope.name(id)).or_insert(f64::from(logprob).into());
+            }
+            serialized(&named)
+        };
+        listed.tokens.push(self.envelope.name(id));
+        listed.token_logprobs.push(logprobs.map(|logprobs| logprobs.chosen.into()));
+        listed.top_logprobs.push(logprobs.map(named));
+        listed.text_offset.push(offset);
+    }
+}
+
+/// Returns the text of a prompt, or nothing for token ids that will be refused.
+fn echo(prompt: &TextOrTokens, generator: &Generator) -> String {
+    match (prompt, generator.checkpoint.tokenizer()) {
+        (TextOrTokens::Text(text), _) => text.clone(),
+        (TextOrTokens::Tokens(ids), Some(tokenizer)) if ids.len() <= generator.context => {
+            tokenizer.decode(ids)
+        }
+        (TextOrTokens::Tokens(_), _) => String::new(),
+    }
+}
+
+/// Counts the characters that start in some bytes of UTF-8.
+fn characters(bytes: &[u8]) -> usize {
+    bytes.iter().filter(|byte| !(0x80..0xc0).contains(*byte)).count()
 }
