@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use strata_core::{DType, Dim, Gate, Graph, Sizes, Tensor};
+use strata_core::{DType, Dim, Gate, Graph, Mode, Sizes, Tensor};
 use strata_graph::graph::Function;
 use strata_graph::{ErrorKind, GenerateSettings, Prompt, Settings};
 
@@ -63,9 +63,7 @@ impl RunArgs {
     }
 
     pub fn run(&self, settings: &Settings, prompt: Option<Prompt>, as_json: bool) -> Result {
-        let mut only_prompt = GenerateSettings::default();
-        only_prompt.prompt = settings.generate.prompt.clone();
-        if settings.generate != only_prompt || matches!(prompt, Some(Prompt::Tokens(_))) {
+        if sets_generation(settings) || matches!(prompt, Some(Prompt::Tokens(_))) {
             return Err(Failure::input(
                 "the graph is not a language model: it takes --input and --prompt, and no flag or \
                  key about generating",
@@ -83,15 +81,36 @@ impl RunArgs {
                 format!("output \"{name}\" holds NaN; `parity` tells if the device is at fault");
             return Err(Failure::Error(ErrorKind::Wrong, problem));
         }
-        for (name, tensor) in &outputs {
+        self.report(&outputs, function.device().info().backend, function.mode(), as_json)
+    }
+
+    pub fn has_inputs(&self) -> bool {
+        !self.input.is_empty()
+    }
+
+    /// Writes the outputs that `--output` names, or else prints them all.
+    pub fn report(
+        &self,
+        outputs: &[(&str, &Tensor)],
+        backend: &str,
+        mode: Mode,
+        as_json: bool,
+    ) -> Result {
+        let names = Vec::from_iter(outputs.iter().map(|(name, _)| *name));
+        if let Some((name, _)) =
+            self.output.iter().find(|(name, _)| !names.contains(&name.as_str()))
+        {
+            let names = names.join(", ");
+            return Err(Failure::input(format!("there is no output \"{name}\", only {names}")));
+        }
+        for (name, tensor) in outputs {
             let mut files = self.output.iter().filter(|(wanted, _)| wanted == name);
             files.try_for_each(|(_, path)| npy::write(path, tensor))?;
         }
         if as_json {
             let outputs =
                 outputs.iter().map(|(name, x)| (*name, describe(x, self.output.is_empty())));
-            let backend = function.device().info().backend;
-            let mode = function.mode().to_string();
+            let mode = mode.to_string();
             print_line(
                 json!({"outputs": outputs.collect::<Value>(), "backend": backend, "mode": mode}),
             )
@@ -101,6 +120,13 @@ impl RunArgs {
             Ok(())
         }
     }
+}
+
+/// Returns whether any `[generate]` key but the prompt is set.
+pub fn sets_generation(settings: &Settings) -> bool {
+    let mut only_prompt = GenerateSettings::default();
+    only_prompt.prompt = settings.generate.prompt.clone();
+    settings.generate != only_prompt
 }
 
 fn read_inputs(

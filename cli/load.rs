@@ -1,7 +1,7 @@
 //! Opens what settings name, showing any download.
 
 use strata_engine::{Config, Engine};
-use strata_graph::{Download, Model, Settings, Setup};
+use strata_graph::{Download, Encoder, Error, Model, Settings, Setup};
 use strata_models::Checkpoint;
 
 use crate::failure::Result;
@@ -13,6 +13,27 @@ pub fn model(settings: Settings) -> Result<Model> {
         return Ok(Model::load_on(settings, device)?);
     }
     Ok(Model::load_with(settings, download_bar())?)
+}
+
+/// What a folder or a GGUF turns out to hold.
+pub enum Loaded {
+    Language(Box<Model>),
+    Encoder(Box<Encoder>),
+}
+
+/// Opens a language model, or else an encoder. Asking which it is first would cost every language
+/// model on the Hub more requests.
+pub fn model_or_encoder(settings: &Settings) -> Result<Loaded> {
+    #[cfg(feature = "mpi")]
+    if let Some(device) = crate::ranks::device(&settings.runtime)? {
+        return Ok(Loaded::Language(Model::load_on(settings.clone(), device)?.into()));
+    }
+    match Model::load_with(settings.clone(), download_bar()) {
+        Err(Error::Model(strata_models::Error::Encoder { .. })) => {
+            Ok(Loaded::Encoder(Encoder::load_with(settings, download_bar())?.into()))
+        }
+        model => Ok(Loaded::Language(model?.into())),
+    }
 }
 
 /// Starts an engine for a command that drives it directly. `adjust` may change its configuration

@@ -6,6 +6,7 @@
 
 mod args;
 mod commands;
+mod encoder;
 mod expert_stats;
 mod failure;
 mod function;

@@ -62,11 +62,7 @@ impl Function {
 
     /// Opens the graph in `settings`. `progress` is called as files download.
     pub fn load_with(settings: &Settings, progress: impl FnMut(Download)) -> Result<Self> {
-        let runtime = &settings.runtime;
-        let backend = runtime.backend.as_deref();
-        let device = runtime.device.as_deref();
-        let device =
-            strata_backends::open_list(backend, device, runtime.threads, runtime.deadline())?;
+        let device = open_device(settings)?;
         let model = GraphModel::open(&settings.model, progress)?;
         Self::of_model(model, settings, device)
     }
@@ -77,8 +73,19 @@ impl Function {
     }
 
     fn of_model(model: GraphModel, settings: &Settings, device: Arc<dyn Device>) -> Result<Self> {
-        let function = Self::with_config(model.graph, device, &Config::from_settings(settings)?)?;
-        Ok(Self { prompt: model.prompt, files: model.files, ..function })
+        let function = Self::of_files(model.graph, model.files, settings, device)?;
+        Ok(Self { prompt: model.prompt, ..function })
+    }
+
+    /// Prepares a graph whose weights are mapped from `files`.
+    pub(crate) fn of_files(
+        graph: Graph,
+        files: WeightFiles,
+        settings: &Settings,
+        device: Arc<dyn Device>,
+    ) -> Result<Self> {
+        let function = Self::with_config(graph, device, &Config::from_settings(settings)?)?;
+        Ok(Self { files, ..function })
     }
 
     /// Returns the graph, with its constants folded.
@@ -216,6 +223,14 @@ impl Function {
         inputs.iter().try_for_each(|(name, tensor)| program.write(name, tensor))?;
         Ok(program)
     }
+}
+
+/// Opens the device that `settings` name, or the group of them.
+pub(crate) fn open_device(settings: &Settings) -> Result<Arc<dyn Device>> {
+    let runtime = &settings.runtime;
+    let backend = runtime.backend.as_deref();
+    let device = runtime.device.as_deref();
+    Ok(strata_backends::open_list(backend, device, runtime.threads, runtime.deadline())?)
 }
 
 impl fmt::Debug for Function {

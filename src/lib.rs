@@ -14,10 +14,12 @@
 //! # Ok::<(), strata_graph::Error>(())
 //! ```
 //!
-//! The [`graph`] module builds and runs graphs of your own. Neither prints anything: warnings
+//! The [`graph`] module builds and runs graphs of your own. An [`Encoder`] turns texts into
+//! embeddings, or scores documents for a query. None of them prints anything: warnings
 //! go to `tracing`, and progress to callbacks.
 
 mod diagnosis;
+mod encoder;
 mod function;
 mod load;
 mod model;
@@ -27,6 +29,7 @@ pub mod serve;
 mod tokens;
 
 pub use diagnosis::diagnose;
+pub use encoder::Encoder;
 #[doc(hidden)]
 pub use load::Setup;
 pub use model::{Model, Options, Prompt};

@@ -1,14 +1,15 @@
-//! `run`: answers one prompt, or runs a graph on NumPy files.
+//! `run`: answers one prompt, embeds or scores a text, or runs a graph on NumPy files.
 
 use std::path::PathBuf;
 
-use strata_graph::{Finish, Prompt, Settings};
+use strata_graph::{Encoder, Finish, Prompt, Settings};
 use strata_models::{read_text, read_token_ids};
 
 use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
 use crate::failure::{Failure, Result};
 use crate::io::stdin;
-use crate::{function, load, reply};
+use crate::load::Loaded;
+use crate::{encoder, function, load, reply};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +29,8 @@ pub struct Args {
     sampling: SamplingArgs,
     #[command(flatten)]
     function: function::RunArgs,
+    #[command(flatten)]
+    encoder: encoder::EncoderArgs,
 }
 
 /// The flags that say where the prompt comes from.
@@ -57,13 +60,26 @@ pub fn main(args: Args) -> Result {
     }
     let prompt = args.prompt.read(&settings)?;
     if !settings.is_language_model() {
+        args.encoder.refuse_for_other_models()?;
         return match args.logits_out {
             Some(_) => Err(Failure::input("the graph is not a language model; use --output")),
             None => args.function.run(&settings, prompt, args.model.json),
         };
     }
-    args.function.refuse_for_language_model()?;
-    let mut model = load::model(settings)?;
+    let refusal =
+        args.function.refuse_for_language_model().and(args.encoder.refuse_for_other_models());
+    if refusal.is_err() && !Encoder::is_named_by(&settings)? {
+        return refusal;
+    }
+    let mut model = match load::model_or_encoder(&settings)? {
+        Loaded::Language(model) => *model,
+        Loaded::Encoder(_) if args.logits_out.is_some() => {
+            return Err(Failure::input("an encoder has no logits; use --output"));
+        }
+        Loaded::Encoder(encoder) => {
+            return args.encoder.run(*encoder, &settings, prompt, &args.function, args.model.json);
+        }
+    };
     let prompt = prompt.ok_or_else(|| {
         Failure::input("no prompt: give --prompt, --prompt-file, --tokens-file, text on stdin, or `prompt` under [generate]")
     })?;

@@ -149,7 +149,10 @@ fn open(mut settings: Settings, sequences: Option<usize>, options: Options) -> R
     }
     let sequences = sequences.or(settings.runtime.sequences);
     settings.runtime.sequences = Some(sequences.unwrap_or(DEFAULT_SEQUENCES));
-    Ok(Server::new(load::model(settings)?, options)?)
+    Ok(match load::model_or_encoder(&settings)? {
+        load::Loaded::Language(model) => Server::new(*model, options)?,
+        load::Loaded::Encoder(encoder) => Server::for_encoder(*encoder, options)?,
+    })
 }
 
 async fn bind(host: &str, port: u16) -> std::io::Result<TcpSocket> {

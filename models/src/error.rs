@@ -19,6 +19,11 @@ pub enum Error {
     /// The input is well formed, but asks for something that is not implemented.
     #[error("{place}: {what} is not supported{}", hint.as_ref().map_or(String::new(), |hint| format!(" ({hint})")))]
     Unsupported { place: String, what: String, hint: Option<String> },
+    /// A model that was opened as a language model is an encoder. See [`crate::EncoderModel`].
+    #[error(
+        "{place}: this model generates no text; `run` and `serve` give its embeddings or scores"
+    )]
+    Encoder { place: String },
     /// A weights file was written to, was truncated or became unreadable after it was opened.
     #[error(
         "{}: the file was changed or became unreadable while the model was using it; load the \

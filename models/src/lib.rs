@@ -19,6 +19,7 @@
 //! ```
 
 mod checkpoint;
+mod encoder;
 mod error;
 mod families;
 mod formats;
@@ -27,6 +28,7 @@ pub mod nn;
 mod text;
 
 pub use checkpoint::Checkpoint;
+pub use encoder::{EncoderInput, EncoderModel, EncoderPipeline};
 pub use error::{Error, Result};
 pub use families::{Forward, Hyperparameters};
 pub use formats::folder::Download;

@@ -88,10 +88,12 @@ impl ApiError {
 
 /// Returns an error's message for a client, which names files without their directories.
 pub fn public_message(error: &Error) -> String {
-    use strata_models::Error::{Changed, Invalid, Io, Unsupported};
+    use strata_models::Error::{Changed, Encoder, Invalid, Io, Unsupported};
     let place = match error {
         Error::Model(Io { path, .. } | Changed { path }) => path.display().to_string(),
-        Error::Model(Invalid { place, .. } | Unsupported { place, .. }) => place.clone(),
+        Error::Model(Invalid { place, .. } | Unsupported { place, .. } | Encoder { place }) => {
+            place.clone()
+        }
         _ => String::new(),
     };
     // The place's directory may be relative, or have spaces, so it is removed by name.

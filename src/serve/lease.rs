@@ -26,9 +26,10 @@ impl LoadedModel {
     pub fn generator(&self) -> Result<&Generator> {
         match &self.served {
             ServedModel::Language(generator) => Ok(generator),
-            ServedModel::Embedding(_) => {
-                Err(ApiError::invalid("model", "this model generates no text; use /v1/embeddings"))
-            }
+            ServedModel::Embedding(_) => Err(ApiError::invalid(
+                "model",
+                "this model generates no text; use /v1/embeddings or /v1/rerank",
+            )),
         }
     }
 

@@ -20,6 +20,7 @@
 //! ```
 
 mod api;
+mod encoder;
 mod error;
 mod generation;
 mod http;
@@ -40,7 +41,7 @@ use strata_models::{Checkpoint, WeightFiles};
 use tokio::net::TcpListener;
 
 use crate::graph::Function;
-use crate::{Model, Result};
+use crate::{Encoder, Model, Result};
 use api::openai::embeddings::Embedder;
 use api::openai::responses::store::ResponseStore;
 use generation::generator::Generator;
@@ -69,6 +70,13 @@ impl Server {
     pub fn for_embeddings(function: Function, options: Options) -> Result<Self> {
         let monitor = Arc::new(Monitor::new(function.files().clone()));
         let served = ServedModel::Embedding(Embedder::new(function)?.into());
+        Ok(Self::of(served, options.capacity(1), monitor, options))
+    }
+
+    /// Serves an embedding model, or a cross-encoder for `/v1/rerank`.
+    pub fn for_encoder(encoder: Encoder, options: Options) -> Result<Self> {
+        let monitor = Arc::new(Monitor::new(encoder.function.files().clone()));
+        let served = ServedModel::Embedding(Embedder::of_encoder(encoder)?.into());
         Ok(Self::of(served, options.capacity(1), monitor, options))
     }
 

@@ -128,7 +128,7 @@ impl Monitor {
         registry.register("http_responses", "Responses by status", self.responses.clone());
         let help = "From a request's arrival to its first token";
         registry.register("time_to_first_token_seconds", help, self.first_token.clone());
-        registry.register("embeddings", "Inputs that were embedded", self.embeddings.clone());
+        registry.register("embeddings", "Inputs embedded or reranked", self.embeddings.clone());
         if let Some(counters) = *self.counters.lock() {
             register(&mut registry, counters);
         }

@@ -17,7 +17,7 @@ use crate::serve::api::endpoint::{self, Endpoint};
 use crate::serve::api::openai::chat::ChatCompletions;
 use crate::serve::api::openai::completions::Completions;
 use crate::serve::api::openai::responses::handlers as responses;
-use crate::serve::api::{anthropic, llama_cpp, tokenize};
+use crate::serve::api::{anthropic, llama_cpp, rerank, tokenize};
 use crate::serve::error::{ApiError, Result, abbreviate};
 use crate::serve::generation::generator::Generator;
 use crate::serve::generation::replies::Replies;
@@ -61,6 +61,8 @@ pub fn router(app: Arc<AppState>) -> Router {
         .route("/v1/messages", post(generate::<AnthropicMessages>))
         .route("/v1/messages/count_tokens", post(count_tokens))
         .route("/v1/embeddings", post(embeddings))
+        .route("/v1/rerank", post(rerank))
+        .route("/v2/rerank", post(rerank))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/chat/completions", post(generate::<ChatCompletions>))
@@ -68,6 +70,7 @@ pub fn router(app: Arc<AppState>) -> Router {
         .route("/responses", post(responses::create))
         .route("/responses/{id}", get(responses::retrieve).delete(responses::delete))
         .route("/embeddings", post(embeddings))
+        .route("/rerank", post(rerank))
         .route("/models", get(models))
         .route("/models/{*name}", get(model))
         .route("/completion", post(generate::<llama_cpp::Completion>))
@@ -176,6 +179,21 @@ async fn embeddings(State(app): State<Arc<AppState>>, body: RequestBody) -> Resu
     .await
 }
 
+async fn rerank(State(app): State<Arc<AppState>>, body: RequestBody) -> Result<Response> {
+    work_on(app, body, |app, fields, admitted| {
+        let encoder = match &app.served {
+            ServedModel::Embedding(embedder) => embedder.cross_encoder(),
+            _ => None,
+        };
+        let refusal = || ApiError::invalid("model", "only a cross-encoder can rerank");
+        let encoder = encoder.ok_or_else(refusal)?;
+        let ranks =
+            rerank::answer(encoder, fields, admitted.model, &app.monitor, &admitted.cancel)?;
+        Ok(Json(ranks).into_response())
+    })
+    .await
+}
+
 /// What a request has once it is in the queue.
 pub struct Admitted {
     /// The name to answer under.
@@ -256,7 +274,7 @@ async fn metrics(State(app): State<Arc<AppState>>) -> Result<Response> {
 
 async fn no_route(uri: Uri) -> ApiError {
     let known = "/v1/chat/completions, /v1/responses, /v1/completions, /v1/messages, \
-        /v1/embeddings, /v1/models";
+        /v1/embeddings, /v1/rerank, /v1/models";
     let message = format!("there is no {}; the routes are {known}", abbreviate(uri.path()));
     ApiError::new(StatusCode::NOT_FOUND, message)
 }

@@ -10,6 +10,7 @@ mod changed_files;
 mod commands;
 mod downloads;
 mod drafts;
+mod encoders;
 mod examples;
 mod experts;
 mod export;

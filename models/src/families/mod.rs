@@ -6,7 +6,10 @@
 //!
 //! [`from_config`] and [`from_gguf`] look a file up in [`REGISTRY`] and call its `build`. The
 //! [`BuiltInModel`] that they return arranges the file's tensors, and then builds the graph.
+//!
+//! [`bert`] is an encoder and generates no text, so [`crate::EncoderModel`] opens it instead.
 
+pub(crate) mod bert;
 mod common;
 mod flash_next;
 mod gpt_oss;
@@ -25,6 +28,7 @@ use crate::formats::metadata::Metadata;
 use crate::formats::weights::Weights;
 use common::{Family, ModelConfig};
 
+pub(crate) use common::limits::MAX_CONTEXT;
 pub(crate) use common::{BuiltInModel, ollama, warn_of_draft_head};
 pub use common::{Forward, Hyperparameters};
 
@@ -53,6 +57,7 @@ type Constructor = fn(&mut ModelConfig) -> Result<Box<dyn Family>>;
 /// Returns the model that a config.json describes. `config` is the result of [`text_settings`].
 pub(crate) fn from_config(config: &Metadata) -> Result<BuiltInModel> {
     let model_type: &str = config.require("model_type")?;
+    refuse_encoder(config, model_type)?;
     if let Some(quantization) = config.nested("quantization_config")?
         && (model_type, quantization.get("quant_method")?) != ("gpt_oss", Some("mxfp4"))
     {
@@ -70,6 +75,7 @@ pub(crate) fn from_config(config: &Metadata) -> Result<BuiltInModel> {
 /// Returns the model that a GGUF describes.
 pub(crate) fn from_gguf(file: &Metadata, weights: &Weights) -> Result<BuiltInModel> {
     let name = file.require("general.architecture")?;
+    refuse_encoder(file, name)?;
     let keys = common::gguf_keys::settings(file, name, weights)?;
     let architecture = if name == ollama::GPT_OSS { "gpt-oss" } else { name };
     let build = match architecture {
@@ -99,6 +105,11 @@ pub(crate) fn text_settings(config: Metadata) -> Result<Metadata> {
         text.values.extend(outer.map(|value| (key.to_owned(), value.clone())));
     }
     Ok(text)
+}
+
+fn refuse_encoder(file: &Metadata, architecture: &str) -> Result<()> {
+    let is_encoder = bert::MODEL_TYPES.contains(&architecture);
+    if is_encoder { Err(Error::Encoder { place: file.place.clone() }) } else { Ok(()) }
 }
 
 fn by_model_type(name: &str) -> Option<Constructor> {

@@ -74,7 +74,7 @@ fn read_file(path: &Path, weights: &mut Weights) -> Result<Metadata> {
 }
 
 /// Returns a file's first key alone, if that is its architecture. llama.cpp writes it there.
-pub(super) fn leading_architecture(place: &str, start: &[u8]) -> Option<Metadata> {
+pub(crate) fn leading_architecture(place: &str, start: &[u8]) -> Option<Metadata> {
     // It follows the magic number, the version, and the counts of tensors and keys.
     let rest = start.get(4 + 4 + 8 + 8..)?;
     let mut reader = HeaderReader { place, rest, items_left: 0 };

@@ -36,7 +36,8 @@ pub(crate) fn judge(
         let mut size = folder.peek(part, FIRST_BYTES, &mut start)?;
         // The architecture comes before the vocabulary, which takes megabytes.
         if let Some(architecture) = gguf::leading_architecture(&place, &start)
-            && let Err(error @ Error::Unsupported { .. }) = check(architecture, no_weights())
+            && let Err(error @ (Error::Unsupported { .. } | Error::Encoder { .. })) =
+                check(architecture, no_weights())
         {
             return Err(error);
         }

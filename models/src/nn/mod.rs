@@ -6,7 +6,7 @@
 //!
 //! | layers | role |
 //! |---|---|
-//! | [`Linear`], [`RmsNorm`], [`Rope`], [`CausalConv1d`] | the parts of other layers |
+//! | [`Linear`], [`RmsNorm`], [`LayerNorm`], [`Rope`], [`CausalConv1d`] | the parts of other layers |
 //! | [`Mlp`], [`MixtureOfExperts`] | a [`Module`] transforms each token by itself |
 //! | [`SelfAttention`], [`GatedAttention`], [`DeltaNet`] | a [`SequenceModule`] also reads earlier tokens |
 //! | [`DecoderLayer`] | one of each kind, with norms and residual connections |
@@ -19,6 +19,7 @@ mod attention;
 mod conv;
 mod decoder;
 mod delta_net;
+mod encoder;
 mod experts;
 mod linear;
 mod mlp;
@@ -39,9 +40,10 @@ pub use experts::MixtureOfExperts;
 pub use linear::Linear;
 pub use mlp::{GatedActivation, Mlp};
 pub use module::{Module, SequenceModule, StepContext};
-pub use norm::RmsNorm;
+pub use norm::{LayerNorm, RmsNorm};
 pub use params::{Params, StateDict};
 pub use rope::{Rope, Yarn};
 
 pub(crate) use attention::split_heads;
+pub(crate) use encoder::{BatchShape, EncoderBatch, EncoderLayer};
 pub(crate) use names::TensorNames;

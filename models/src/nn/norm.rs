@@ -1,4 +1,4 @@
-//! RMS normalization.
+//! RMS normalization and layer normalization.
 
 use strata_core::{Builder, Value};
 
@@ -67,5 +67,38 @@ impl RmsNorm {
             WeightFormat::Gguf => stored,
             WeightFormat::Safetensors => g.add(stored, g.scalar(1.0))?,
         })
+    }
+}
+
+/// Layer normalization (arXiv:1607.06450): `(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`
+/// along the last axis. It reads `NAME.weight` and `NAME.bias`, both `[size]`.
+///
+/// ```
+/// # use strata_core::{Builder, Value};
+/// # use strata_models::nn::{LayerNorm, Params};
+/// # fn example(g: &Builder, w: &Params, x: Value) -> strata_models::Result<Value> {
+/// LayerNorm::new(768, 1e-12).forward(g, w, "token_embd_norm", x)
+/// # }
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct LayerNorm {
+    /// The length of the last axis.
+    pub size: usize,
+    /// What is added to the variance.
+    pub eps: f32,
+}
+
+impl LayerNorm {
+    /// Returns a norm with a weight and a bias.
+    pub fn new(size: usize, eps: f32) -> Self {
+        Self { size, eps }
+    }
+
+    /// Adds the norm to `g`, with the tensors under `name`.
+    pub fn forward(&self, g: &Builder, w: &Params, name: &str, x: Value) -> Result<Value> {
+        let _scope = g.scope(name);
+        let scaled = g.layer_norm(x, w.weight(name, &[self.size])?, self.eps)?;
+        Ok(g.add(scaled, w.bias(name, &[self.size])?)?)
     }
 }

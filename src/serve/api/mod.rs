@@ -8,4 +8,5 @@ pub mod content;
 pub mod endpoint;
 pub mod llama_cpp;
 pub mod openai;
+pub mod rerank;
 pub mod tokenize;

@@ -8,3 +8,4 @@ pub mod conversation;
 pub mod fields;
 pub mod json;
 pub mod limits;
+pub mod truncation;

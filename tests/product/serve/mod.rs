@@ -6,6 +6,7 @@ mod connections;
 mod crowd;
 mod dialects;
 mod editors;
+mod encoders;
 mod evaluation;
 mod failures;
 mod fuzz;

@@ -28,8 +28,8 @@ const MAX_PIECE_BYTES: usize = 256;
 const PHI3_UNSTRIPPED: &[&str] = &["<unk>", "<s>", "<|endoftext|>"];
 
 /// A token's name and its `tokenizer.ggml.token_type`.
-struct VocabEntry<'a> {
-    name: &'a str,
+pub(super) struct VocabEntry<'a> {
+    pub name: &'a str,
     kind: i32,
 }
 
@@ -74,16 +74,16 @@ impl Tokenizer {
 }
 
 impl VocabEntry<'_> {
-    fn is_special(&self) -> bool {
+    pub fn is_special(&self) -> bool {
         matches!(self.kind, CONTROL | UNKNOWN)
     }
 
     /// Returns whether the token is found in the text before anything is merged.
-    fn is_added(&self) -> bool {
+    pub fn is_added(&self) -> bool {
         self.is_special() || self.kind == USER_DEFINED
     }
 
-    fn token(&self, byte_encoding: ByteEncoding) -> TokenInfo {
+    pub fn token(&self, byte_encoding: ByteEncoding) -> TokenInfo {
         let bytes = match self.kind {
             UNUSED => Vec::new(),
             _ if self.is_added() => self.name.into(),
@@ -93,7 +93,7 @@ impl VocabEntry<'_> {
     }
 }
 
-fn entries(file: &Metadata) -> Result<Vec<VocabEntry<'_>>> {
+pub(super) fn entries(file: &Metadata) -> Result<Vec<VocabEntry<'_>>> {
     let names: Vec<&str> = file.require("tokenizer.ggml.tokens")?;
     let kinds = file.get("tokenizer.ggml.token_type")?.unwrap_or_else(|| vec![NORMAL; names.len()]);
     if kinds.len() != names.len() {

@@ -4,6 +4,7 @@
 //! ([`json`]) or from a GGUF's keys ([`gguf`]). It decodes from its own table of each token's
 //! bytes, so that a [`TextStream`] can do so a token at a time.
 
+mod encoders;
 mod gguf;
 mod json;
 mod limit;

@@ -1,4 +1,4 @@
-//! `/v1/embeddings`, for a graph that turns a text into a vector.
+//! `/v1/embeddings`, for an encoder or a graph that turns a text into a vector.
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use parking_lot::Mutex;
@@ -8,20 +8,35 @@ use strata_core::Tensor;
 use strata_models::PromptInput;
 
 use crate::graph::Function;
+use crate::serve::encoder::SharedEncoder;
 use crate::serve::error::{ApiError, Result};
 use crate::serve::monitor::Monitor;
 use crate::serve::request::fields::{JsonFields, TextOrTokens};
-use crate::serve::request::limits::{MAX_EMBEDDING_TOKENS, max_embedding_bytes};
-use crate::{Cancel, Error};
+use crate::serve::request::limits::MAX_EMBEDDING_TOKENS;
+use crate::serve::request::truncation::Truncation;
+use crate::{Cancel, Encoder, Error};
 
 const OUTPUT: &str = "embedding";
 
-/// An embedding model, which runs one input at a time.
+/// A model that generates no text: an embedding model, or a cross-encoder.
 pub struct Embedder {
-    function: Mutex<Function>,
+    runner: Runner,
     input: PromptInput,
+    /// The length of a vector. A cross-encoder has none.
+    dimensions: Option<usize>,
+}
+
+/// Where the model's graph comes from.
+enum Runner {
+    Written(Box<WrittenGraph>),
+    BuiltIn(Box<SharedEncoder>),
+}
+
+/// A graph from a model.toml, with the names of its input and output. It runs one input at a time.
+struct WrittenGraph {
+    function: Mutex<Function>,
+    input: String,
     output: String,
-    dimensions: usize,
 }
 
 /// The body of a response. It is not a `Value`, in which each number would take 72 bytes.
@@ -57,18 +72,31 @@ impl Embedder {
         let problem = || Error::Input(format!("of several outputs, one must be \"{OUTPUT}\""));
         let output = output.ok_or_else(problem)?;
         let input = function.prompt_input()?.clone();
-        let short = input.encode("a")?;
-        let long = input.encode("a b c d")?;
-        let mut embedder = Self { function: function.into(), input, output, dimensions: 0 };
-        embedder.dimensions = embedder.embed(short)?.len();
-        if embedder.embed(long)?.len() != embedder.dimensions {
-            let problem = format!("\"{}\" must be one vector for the whole text", embedder.output);
+        let graph = WrittenGraph { function: function.into(), input: input.name().into(), output };
+        let dimensions = graph.embed(input.encode("a")?)?.len();
+        if graph.embed(input.encode("a b c d")?)?.len() != dimensions {
+            let problem = format!("\"{}\" must be one vector for the whole text", graph.output);
             return Err(Error::Input(problem));
         }
-        Ok(embedder)
+        Ok(Self { runner: Runner::Written(graph.into()), input, dimensions: Some(dimensions) })
     }
 
-    /// Checks every input before it runs any, and stops between inputs once `cancel` is set.
+    pub fn of_encoder(encoder: Encoder) -> crate::Result<Self> {
+        let encoder = SharedEncoder::new(encoder)?;
+        let input = encoder.pipeline.prompt();
+        let dimensions = encoder.pipeline.dimensions();
+        Ok(Self { runner: Runner::BuiltIn(encoder.into()), input, dimensions })
+    }
+
+    /// Returns the model if it scores pairs of texts.
+    pub fn cross_encoder(&self) -> Option<&SharedEncoder> {
+        match &self.runner {
+            Runner::BuiltIn(encoder) if self.dimensions.is_none() => Some(encoder.as_ref()),
+            _ => None,
+        }
+    }
+
+    /// Checks every input before it runs any, and stops between batches once `cancel` is set.
     pub fn answer(
         &self,
         fields: &mut JsonFields,
@@ -76,81 +104,79 @@ impl Embedder {
         monitor: &Monitor,
         cancel: &Cancel,
     ) -> Result<EmbeddingsResponse> {
-        fields.refuse_unless("dimensions", &self.dimensions.into())?;
+        let advice = "a cross-encoder gives no embeddings; use /v1/rerank";
+        let dimensions = self.dimensions.ok_or_else(|| ApiError::invalid("model", advice))?;
+        fields.refuse_unless("dimensions", &dimensions.into())?;
         let in_base64 = match fields.take::<String>("encoding_format")?.as_deref() {
             None | Some("float") => false,
             Some("base64") => true,
             Some(_) => return Err(fields.invalid("encoding_format", "expected float or base64")),
         };
         let inputs = self.inputs(fields, cancel)?;
-        let mut data = Vec::new();
         let tokens = inputs.iter().map(Vec::len).sum::<usize>();
-        for (index, ids) in inputs.into_iter().enumerate() {
-            ApiError::if_cancelled(cancel)?;
-            let vector = self.embed(Tensor::from_u32(&[ids.len()], ids)?).map_err(|error| {
-                monitor.record_failure(&error);
-                ApiError::from_engine(&error)
-            })?;
-            monitor.record_embedding();
+        let vectors = match &self.runner {
+            Runner::Written(graph) => graph.run(inputs, monitor, cancel)?,
+            Runner::BuiltIn(encoder) => {
+                let inputs = inputs.into_iter().map(|ids| encoder.pipeline.single(ids));
+                encoder.run(&inputs.collect::<Result<Vec<_>, _>>()?, monitor, cancel)?
+            }
+        };
+        monitor.record_success();
+        let object = |(index, vector): (usize, Vec<f32>)| {
             let embedding = if in_base64 {
                 let bytes: Vec<u8> = vector.iter().flat_map(|x| x.to_le_bytes()).collect();
                 EncodedVector::Base64(BASE64_STANDARD.encode(bytes))
             } else {
                 EncodedVector::Float(vector)
             };
-            data.push(EmbeddingObject { object: "embedding", index, embedding });
-        }
-        monitor.record_success();
+            EmbeddingObject { object: "embedding", index, embedding }
+        };
+        let data = vectors.into_iter().enumerate().map(object).collect();
         let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
         Ok(EmbeddingsResponse { object: "list", data, model, usage })
     }
 
-    /// Returns the token ids of each input. One that is too long is cut only if the request says
-    /// so, with Ollama's field or vLLM's, because its client would not learn of the cut.
+    /// Returns the token ids of each input.
     fn inputs(&self, fields: &mut JsonFields, cancel: &Cancel) -> Result<Vec<Vec<u32>>> {
-        let limit = self.input.max_tokens().unwrap_or(MAX_EMBEDDING_TOKENS);
-        let max_bytes = max_embedding_bytes(limit);
-        let key = "truncate_prompt_tokens";
-        let highest = limit.try_into().unwrap_or(i32::MAX);
-        let (truncates, limit) =
-            match (fields.flag("truncate")?, fields.integer(key, -1..=highest)?) {
-                (_, Some(0)) => return Err(fields.invalid(key, "must be at least 1, or -1")),
-                (_, Some(kept)) => (true, kept.try_into().unwrap_or(limit)),
-                (truncates, None) => (truncates, limit),
-            };
-        let ids = |(index, input)| {
+        let max_tokens = self.input.max_tokens().unwrap_or(MAX_EMBEDDING_TOKENS);
+        let truncation = Truncation::read(fields, max_tokens)?;
+        let ids = |(index, input): (usize, TextOrTokens)| -> Result<Vec<u32>> {
             ApiError::if_cancelled(cancel)?;
             let (mut ids, bytes) = match input {
                 TextOrTokens::Text(text) => {
-                    let start = &text[..text.floor_char_boundary(max_bytes)];
-                    (self.input.encode_start(start, limit)?, text.len())
+                    let start = truncation.start(&text);
+                    (self.input.encode_start(start, truncation.limit)?, text.len())
                 }
                 TextOrTokens::Tokens(ids) => (ids, 0),
             };
-            let excess = if ids.len() > limit {
-                Some(format!(
-                    "at least {} tokens, and this model's maximum context length is {limit} tokens",
-                    ids.len()
-                ))
-            } else {
-                (bytes > max_bytes).then(|| format!("{bytes} bytes, and the limit is {max_bytes}"))
-            };
-            if let Some(excess) = excess.filter(|_| !truncates) {
-                let problem = format!(
-                    "it has {excess}; split it, or set `truncate` to true to have its end left out"
-                );
-                let error = ApiError::invalid(format!("input[{index}]"), problem);
-                return Err(error.with_code("context_length_exceeded"));
-            }
-            self.input.truncate(&mut ids, limit)?;
+            truncation.check(format_args!("input[{index}]"), ids.len(), bytes)?;
+            self.input.truncate(&mut ids, truncation.limit)?;
             Ok(ids)
         };
         fields.inputs("input")?.into_iter().enumerate().map(ids).collect()
     }
+}
+
+impl WrittenGraph {
+    fn run(
+        &self,
+        inputs: Vec<Vec<u32>>,
+        monitor: &Monitor,
+        cancel: &Cancel,
+    ) -> Result<Vec<Vec<f32>>> {
+        let mut vectors = Vec::new();
+        for ids in inputs {
+            ApiError::if_cancelled(cancel)?;
+            let vector = self.embed(Tensor::from_u32(&[ids.len()], ids)?);
+            vectors.push(vector.inspect_err(|error| monitor.record_failure(error))?);
+            monitor.record_embedding();
+        }
+        Ok(vectors)
+    }
 
     fn embed(&self, ids: Tensor) -> crate::Result<Vec<f32>> {
         let position = ids.spec().elements() - 1;
-        let vector = self.function.lock().run(&[(self.input.name(), ids)])?[&self.output].to_f32();
+        let vector = self.function.lock().run(&[(&self.input, ids)])?[&self.output].to_f32();
         let is_finite = vector.iter().all(|x| x.is_finite());
         if is_finite { Ok(vector) } else { Err(Error::NonFinite { position }) }
     }

@@ -14,6 +14,7 @@ use crate::formats::metadata::Metadata;
 use crate::formats::model_toml::settings::ModelSettings;
 use crate::formats::weights::{WeightFormat, Weights};
 use crate::formats::{gguf, safetensors};
+use crate::nn::EncoderBatch;
 use crate::text::generation_config::GenerationConfig;
 use crate::text::tokenizer::Tokenizer;
 
@@ -85,6 +86,18 @@ impl PromptInput {
             max_tokens: file.header.max_tokens.map(usize::from),
             truncate: file.header.truncate,
         })
+    }
+
+    /// Returns the input of a built-in encoder, which takes up to `max_tokens`.
+    pub(crate) fn of_encoder(place: &str, tokenizer: Tokenizer, max_tokens: usize) -> Self {
+        let input = EncoderBatch::IDS.into();
+        Self {
+            place: place.into(),
+            input,
+            tokenizer,
+            max_tokens: Some(max_tokens),
+            truncate: false,
+        }
     }
 
     /// Returns the name of the input.
