@@ -251,6 +251,21 @@ fn a_bad_request_is_refused_by_its_field() {
 }
 
 #[test]
+fn what_a_response_would_hold_is_limited_in_bytes() {
+    let (client, _server) = scripted::serve(|_| {});
+    let large = json!({"type": "web_search", "padding": "x".repeat(5 << 20)});
+    let request = json!({"input": [{"type": "additional_tools", "tools": [large]}, user("Hi")]});
+    let first = client.post(RESPONSES, &request).json(200);
+    for (request, param) in [
+        (with(&request, json!({"previous_response_id": first["id"]})), "input"),
+        (json!({"input": "Hi", "metadata": large, "tools": [large]}), "tools"),
+    ] {
+        let error = &client.post(RESPONSES, &request).json(400)["error"];
+        assert!(error["param"] == param && error.to_string().contains("8388608"), "{error}");
+    }
+}
+
+#[test]
 fn tool_choice_names_tools_as_the_client_does() {
     let (client, _server) = scripted::serve(|_| {});
     let schema = json!({"type": "object", "properties": {}, "additionalProperties": false});

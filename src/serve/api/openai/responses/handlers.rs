@@ -30,7 +30,7 @@ pub async fn create(State(app): State<Arc<AppState>>, body: RequestBody) -> Resu
                 let monitor = loaded.monitor.clone();
                 Ok(Replies::start(generator, &params, admitted.permit, monitor, arrived))
             }
-            // Codex shortens its history only if it gets this error inside the stream.
+            // Older versions of Codex recognize this error only inside the stream.
             Err(error) if params.streams && error.code == Some("context_length_exceeded") => {
                 fields.values.clear();
                 Err(error)

@@ -8,13 +8,14 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::serve::api::content::{self, text};
+use crate::serve::api::openai::envelope::serialized;
 use crate::serve::api::openai::request::tool_call;
 use crate::serve::api::openai::responses::store::ResponseStore;
 use crate::serve::api::openai::responses::tools::qualified_name;
 use crate::serve::error::{ApiError, Result, abbreviate};
 use crate::serve::request::fields::JsonFields;
 use crate::serve::request::json::replace_lone_surrogates;
-use crate::serve::request::limits::{self, MAX_TOOLS};
+use crate::serve::request::limits::{self, MAX_TEXT_BYTES, MAX_TOOLS};
 
 /// What the model reads in place of an item that the store has dropped.
 const FORGOTTEN: &str = "[an earlier item left out: it is no longer stored]";
@@ -43,6 +44,9 @@ impl History {
             Value::Array(_) | Value::Null => history.add_all(fields.objects("input")?, store)?,
             _ => return Err(fields.invalid("input", "expected a string, or a list of items")),
         }
+        // A provider's tools never reach the prompt, so nothing else bounds them along a chain.
+        let tool_bytes = serialized(&history.loaded_tools).get().len();
+        limits::check("input", tool_bytes, MAX_TEXT_BYTES, "bytes of tools")?;
         Ok(history)
     }
 
@@ -76,7 +80,7 @@ impl History {
                     limits::check_text("input", referenced_bytes)?;
                     self.add_stored(&stored)?;
                 }
-                // Reasoning is never missed.
+                // The model can do without its earlier reasoning, so that needs no note.
                 None if id.starts_with("rs_") => {}
                 None => self.add_to_reply("content", FORGOTTEN),
             }
