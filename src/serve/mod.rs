@@ -4,6 +4,7 @@
 //! reads its body. `request` parses the body within limits. `api` reads the fields of one API, and
 //! writes the response in that API's shape. `generation` runs the model on a thread of its own, and
 //! parses the tokens into replies. `routes` joins these steps, and `monitor` counts what happens.
+//! `page` is the web page at `/`, and `stats` has the figures that it shows.
 //!
 //! ```no_run
 //! use strata_graph::serve::{Options, Server};
@@ -28,9 +29,11 @@ mod ids;
 mod lease;
 mod monitor;
 mod options;
+mod page;
 mod request;
 mod routes;
 mod state;
+mod stats;
 
 use std::sync::Arc;
 use std::{fmt, io};

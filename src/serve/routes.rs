@@ -27,6 +27,7 @@ use crate::serve::lease::{Lease, LoadedModel, ServedModel};
 use crate::serve::monitor::MAX_UNKNOWN_FIELDS;
 use crate::serve::request::fields::JsonFields;
 use crate::serve::state::AppState;
+use crate::serve::{page, stats};
 
 /// Fields for billing, logging, caching and speed, or for a feature that is off. They leave a reply
 /// as it is.
@@ -80,6 +81,8 @@ pub fn router(app: Arc<AppState>) -> Router {
         .route("/tokenizer_info", get(tokenizer_info))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
+        .route("/stats", get(stats))
+        .merge(page::routes())
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(app.clone(), access::check));
@@ -270,6 +273,15 @@ async fn health(State(app): State<Arc<AppState>>) -> Response {
 async fn metrics(State(app): State<Arc<AppState>>) -> Result<Response> {
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     Ok(([(header::CONTENT_TYPE, kind)], app.monitor.metrics()?).into_response())
+}
+
+async fn stats(State(app): State<Arc<AppState>>) -> Result<Json<Value>> {
+    blocking(move || {
+        let names = &app.options.names;
+        let model = app.model.generator().ok().map(|generator| generator.stats.report(names));
+        Ok(Json(stats::report(Vec::from_iter(model))))
+    })
+    .await
 }
 
 async fn no_route(uri: Uri) -> ApiError {

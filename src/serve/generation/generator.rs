@@ -20,6 +20,7 @@ use crate::serve::options::Options;
 use crate::serve::request::conversation::Conversation;
 use crate::serve::request::fields::{JsonFields, TextOrTokens};
 use crate::serve::request::limits;
+use crate::serve::stats::Stats;
 use crate::{Chat, Error, GenerateSettings, Reasoning};
 
 /// A request that sets no `max_tokens` is refused if its replies would have fewer than this.
@@ -35,6 +36,7 @@ pub struct Generator {
     /// How many replies may run or wait.
     pub capacity: usize,
     pub scheduler_thread: SchedulerThread,
+    pub stats: Arc<Stats>,
     chat_format: Option<ChatFormat>,
     stop_tokens: Vec<u32>,
     /// A tokenizer that gives up early on a text that is far longer than the context.
@@ -82,7 +84,9 @@ impl Generator {
     ) -> crate::Result<Self> {
         let context = engine.context();
         let capacity = options.capacity(engine.sequences());
-        let scheduler_thread = SchedulerThread::start(Scheduler::new(engine)?, monitor.clone())?;
+        let scheduler = Scheduler::new(engine)?;
+        let stats = Arc::new(Stats::new(scheduler.engine(), scheduler.counters())?);
+        let scheduler_thread = SchedulerThread::start(scheduler, monitor.clone(), stats.clone())?;
         let tokenizer = checkpoint.tokenizer().map(|tokenizer| tokenizer.with_limit(context));
         let vocabulary = checkpoint.vocabulary() as u32;
         let chat_format = checkpoint
@@ -99,6 +103,7 @@ impl Generator {
             context,
             capacity,
             scheduler_thread,
+            stats,
             chat_format,
             stop_tokens,
             tokenizer,

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
 use strata_engine::{Constraint, Event, Finish, Request, RequestId, Scheduler};
 use tokio::sync::mpsc::UnboundedSender;
@@ -10,6 +11,7 @@ use tokio::sync::oneshot;
 
 use crate::serve::error::public_message;
 use crate::serve::monitor::Monitor;
+use crate::serve::stats::Stats;
 use crate::{Error, Result};
 
 /// The thread's stack, which is as large as that of a main thread.
@@ -30,10 +32,11 @@ pub struct Submission {
 pub struct SchedulerThread(Option<(mpsc::Sender<Submission>, JoinHandle<()>)>);
 
 impl SchedulerThread {
-    pub fn start(scheduler: Scheduler, monitor: Arc<Monitor>) -> Result<Self> {
+    pub fn start(scheduler: Scheduler, monitor: Arc<Monitor>, stats: Arc<Stats>) -> Result<Self> {
         let (sender, submissions) = mpsc::channel();
         monitor.record_counters(scheduler.counters());
-        let mut scheduler_loop = SchedulerLoop { scheduler, listeners: HashMap::new(), monitor };
+        let mut scheduler_loop =
+            SchedulerLoop { scheduler, listeners: HashMap::new(), monitor, stats };
         let thread = thread::Builder::new().name("scheduler".into()).stack_size(STACK_BYTES);
         let thread = thread.spawn(move || scheduler_loop.run(&submissions));
         let thread =
@@ -63,6 +66,7 @@ struct SchedulerLoop {
     scheduler: Scheduler,
     listeners: HashMap<RequestId, (usize, SchedulerEvents)>,
     monitor: Arc<Monitor>,
+    stats: Arc<Stats>,
 }
 
 impl SchedulerLoop {
@@ -73,9 +77,12 @@ impl SchedulerLoop {
                 self.submit(submission);
             }
             submissions.try_iter().for_each(|submission| self.submit(submission));
+            let started = Instant::now();
             let events = self.scheduler.step();
             // First, so that a client who has seen an event finds the reports up to date.
-            self.monitor.record_counters(self.scheduler.counters());
+            let counters = self.scheduler.counters();
+            self.monitor.record_counters(counters);
+            self.stats.record_step(started.elapsed(), counters, self.scheduler.engine().activity());
             if self.scheduler.broken().is_some() {
                 let why = events.iter().rev().find_map(|(_, event)| match event {
                     Event::Failed(error) => Some(public_message(error)),

@@ -12,6 +12,7 @@ use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::serve::error::{ApiError, Result, abbreviate};
+use crate::serve::page;
 use crate::serve::state::AppState;
 
 /// Names for this machine that no public DNS server can give out. Containers use the last two.
@@ -24,9 +25,10 @@ pub async fn check(
     next: Next,
 ) -> Result<Response> {
     let headers = request.headers();
+    let path = request.uri().path();
     // A web page does not have the key, so with a key it does not matter where a request is from.
     match &app.options.api_key {
-        Some(_) if request.uri().path() == "/health" => {}
+        Some(_) if path == "/health" || page::has_file(path) => {}
         Some(key) => check_key(headers, key)?,
         None => {
             check_host(&app, headers)?;

@@ -14,6 +14,7 @@ mod grammars;
 mod history;
 mod http;
 mod limits;
+mod page;
 mod responses;
 mod routes;
 mod schemas;

@@ -36,7 +36,7 @@ const SCRIPTS: [&[&str]; 2] = [
     &["<|answer|>", "It is warm ", "in Paris."],
 ];
 const STOP: &str = "<|im_end|>";
-const HIDDEN_SIZE: usize = 32;
+const HIDDEN_SIZE: usize = 64;
 
 const TEMPLATE: &str = r#"
 {%- for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
@@ -56,21 +56,37 @@ const TEMPLATE: &str = r#"
 
 /// Serves the model. Its folder has to last as long as the server.
 pub fn serve(adjust: impl FnOnce(&mut Options)) -> (Client, (Runtime, TempDir)) {
-    let folder = tempfile::tempdir().unwrap();
-    let tokens = write_tokenizer(folder.path());
-    write_weights(folder.path(), &tokens);
-    let template = TEMPLATE.replace("FORECAST", FORECAST);
-    fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    let folder = write_model(&SCRIPTS, &TEMPLATE.replace("FORECAST", FORECAST));
     let (client, runtime) = host(model(folder.path(), &["context=2048"], cpu()), adjust);
     (client, (runtime, folder))
 }
 
+/// Writes a model that plays any scripts. A script that ends with its own first token never stops.
+pub fn write_model(scripts: &[&[&str]], template: &str) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let tokens = write_tokenizer(folder.path(), scripts);
+    write_weights(folder.path(), scripts, &tokens);
+    fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    folder
+}
+
+/// Returns each token of the scripts, with the token that follows it.
+fn steps<'a>(scripts: &[&[&'a str]]) -> Vec<(&'a str, &'a str)> {
+    let mut steps = Vec::new();
+    for script in scripts {
+        steps.extend(script.windows(2).map(|pair| (pair[0], pair[1])));
+        steps.extend(script.last().filter(|&&last| last != script[0]).map(|&last| (last, STOP)));
+    }
+    steps
+}
+
 /// Writes a fixture's tokenizer with the scripts' tokens added. Returns every token, in id order.
-fn write_tokenizer(folder: &Path) -> Vec<String> {
+fn write_tokenizer(folder: &Path, scripts: &[&[&str]]) -> Vec<String> {
     let mut tokenizer = data_of(&fs::read_to_string(fixture("dialects/tokenizer.json")).unwrap());
     let mut tokens = vec![String::new(); tokenizer["model"]["vocab"].as_object().unwrap().len()];
     let mut added = Vec::new();
-    for token in [&["<|im_start|>", STOP], SCRIPTS[0], SCRIPTS[1]].concat() {
+    for token in ["<|im_start|>", STOP].into_iter().chain(steps(scripts).iter().map(|step| step.0))
+    {
         added.push(json!({
             "id": tokens.len(), "content": token, "special": token.starts_with("<|"),
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
@@ -82,16 +98,14 @@ fn write_tokenizer(folder: &Path) -> Vec<String> {
     tokens
 }
 
-fn write_weights(folder: &Path, tokens: &[String]) {
+fn write_weights(folder: &Path, scripts: &[&[&str]], tokens: &[String]) {
     let id = |token: &str| tokens.iter().position(|known| known == token).unwrap();
     // Each token of a script has a dimension of its own. After any other token, the model stops.
     let mut embedding = vec![[0f32; HIDDEN_SIZE]; tokens.len()];
     let mut head = embedding.clone();
     embedding.iter_mut().for_each(|row| row[0] = 1.0);
     head[id(STOP)][0] = 10.0;
-    let steps =
-        SCRIPTS.iter().flat_map(|script| script.iter().zip(script[1..].iter().chain([&STOP])));
-    for (dimension, (token, next)) in (1..).zip(steps) {
+    for (dimension, (token, next)) in (1..).zip(steps(scripts)) {
         embedding[id(token)].swap(0, dimension);
         head[id(next)][dimension] = 10.0;
     }
@@ -124,7 +138,7 @@ fn write_weights(folder: &Path, tokens: &[String]) {
         "architectures": ["LlamaForCausalLM"], "model_type": "llama",
         "vocab_size": tokens.len(), "eos_token_id": id(STOP), "tie_word_embeddings": false,
         "hidden_size": HIDDEN_SIZE, "intermediate_size": HIDDEN_SIZE, "num_hidden_layers": 1,
-        "num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 2048,
+        "num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 65536,
         "hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000.0,
     });
     fs::write(folder.join("config.json"), config.to_string()).unwrap();
