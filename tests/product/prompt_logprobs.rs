@@ -35,16 +35,19 @@ fn check(found: &[Logprobs], prompt: &[u32], logits: &[Vec<f32>], what: &str) {
 
 #[test]
 fn prompts_are_scored_among_other_requests_with_reuse_and_preemption() {
-    for model in ["qwen3"] {
+    // Full attention, windows with and without a pool of their own, and recurrent state.
+    for (model, pages) in [("qwen3", 7), ("gpt-oss-floats", 7), ("mistral", 64), ("flash-next", 7)]
+    {
         let (tokens, logits) = expected(model);
         let (watched, device) = Watched::new(cpu()).share();
         let mut scheduler = scheduler(model, &device, |config| {
-            config.context = Some(320);
-            config.cache_tokens = Some(7 * 64);
+            config.context = Some(if pages > 7 { 1024 } else { 320 });
+            config.cache_tokens = Some(pages * 64);
             config.prefill_chunk = Some(24);
             config.draft = Some(Draft::Auto);
             config.sequences = 4;
         });
+        assert_eq!(scheduler.engine().layout().window_pool.is_some(), pages > 7);
         let prepared = watched.preparations.load(Relaxed);
         // The cache now holds every prompt that follows.
         answer(&mut scheduler, request(&tokens, 1));
@@ -74,7 +77,7 @@ fn prompts_are_scored_among_other_requests_with_reuse_and_preemption() {
             }
         }
         let totals = scheduler.counters();
-        assert!(lens.is_empty() && totals.preemptions > 0, "{model}: {totals:?}");
+        assert!(lens.is_empty() && (totals.preemptions > 0 || pages > 7), "{model}: {totals:?}");
         assert_eq!(watched.preparations.load(Relaxed), prepared);
 
         // What a scored prompt leaves in the cache serves the next request.
