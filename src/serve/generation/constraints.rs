@@ -155,6 +155,9 @@ fn describe(error: impl ToString) -> String {
             None => format!("{cause}, in a pattern"),
         };
     }
+    if first.contains("grammar.symbols.len()") {
+        return "it has too many parts to compile".into();
+    }
     if first.contains("'coerce_one_of'") {
         return "a value may fit several options of a `oneOf`; use `anyOf`".into();
     }

@@ -78,6 +78,7 @@ fn a_bad_or_huge_grammar_is_refused_with_its_cause() {
         ("root ::= root", "no text fits"),
         (r#"root ::= "a"{4097}"#, "limit of 4096 repeats"),
         (&format!("root ::= {}", "(".repeat(9999)), "limit of 100 levels"),
+        (&format!("root ::= root | \"{}\"", "a".repeat(20_000)), "limit of 20000 characters"),
         (&chain(5000), "limit of 4096 rules"),
         (&format!("root ::= \"{}\"", "a".repeat(1 << 18)), "limit is 262144"),
     ] {

@@ -11,7 +11,9 @@ use strata_models::Tokenizer;
 
 /// The most levels of rules, and the most characters once they are written out, in one lexeme.
 const MAX_LEXEME_DEPTH: usize = 64;
-const MAX_LEXEME_SIZE: usize = 50_000;
+const MAX_LEXEME_SIZE: usize = 1 << 18;
+/// The most characters and other items in any other grammar. Each becomes a symbol of the parser.
+const MAX_SYMBOLS: usize = 20_000;
 
 /// A rule's alternatives, each of which is a sequence. A group is a rule without a name.
 type Rule = Vec<Vec<Item>>;
@@ -37,6 +39,16 @@ enum Item {
 pub fn to_lark(gbnf: &str, tokenizer: &Tokenizer) -> Result<String, String> {
     let (rules, root) = parser::parse(gbnf, tokenizer)?;
     let is_lexeme = fit_in_lexeme(&rules, root, 0, &mut { MAX_LEXEME_SIZE }).is_some();
+    let symbols = rules.iter().flatten().flatten().map(|item| match item {
+        Item::Text(text) => text.chars().count().max(1),
+        _ => 1,
+    });
+    if !is_lexeme && symbols.sum::<usize>() > MAX_SYMBOLS {
+        return Err(format!(
+            "it is over the limit of {MAX_SYMBOLS} characters and other items, which holds for a \
+             grammar with recursion or tokens"
+        ));
+    }
     // A name in capitals makes a rule part of a lexeme.
     let name = if is_lexeme { "R" } else { "r" };
     let character = |character: char| format!("/{}/", escaped(character));
