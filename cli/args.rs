@@ -1,6 +1,6 @@
 //! The flags that several subcommands share. Each overrides a key of model.toml.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use strata_graph::{Draft, Reasoning, Settings, Size, Split};
 
@@ -28,10 +28,10 @@ pub struct ModelArgs {
     split: Option<Split>,
     /// The most memory to use on each device, such as 8GiB
     #[arg(long, value_name = "SIZE")]
-    vram: Option<Size>,
+    pub vram: Option<Size>,
     /// The most RAM to use, such as 24GiB
     #[arg(long, value_name = "SIZE")]
-    ram: Option<Size>,
+    pub ram: Option<Size>,
     /// A file that holds the multi-token-prediction head
     #[arg(long, value_name = "FILE")]
     draft_weights: Option<PathBuf>,
@@ -130,15 +130,21 @@ pub struct ReplyArgs {
 impl ModelArgs {
     /// Returns the model's settings, overridden by `--set` and then by the other flags.
     pub fn settings(&self) -> Result<Settings> {
-        let mut settings = Settings::for_model(&self.model)?;
+        let mut settings = self.settings_without_caps(&self.model)?;
+        override_with(&mut settings.runtime.vram, &self.vram);
+        override_with(&mut settings.runtime.ram, &self.ram);
+        Ok(settings)
+    }
+
+    /// Returns the settings of any model, with all flags applied but `--vram` and `--ram`.
+    pub fn settings_without_caps(&self, model: &Path) -> Result<Settings> {
+        let mut settings = Settings::for_model(model)?;
         self.set.iter().try_for_each(|assignment| settings.set(assignment))?;
         override_with(&mut settings.model.context, &self.context);
         override_with(&mut settings.model.kv, &self.kv);
         override_with(&mut settings.runtime.backend, &self.backend);
         override_with(&mut settings.runtime.device, &self.device);
         override_with(&mut settings.runtime.split, &self.split);
-        override_with(&mut settings.runtime.vram, &self.vram);
-        override_with(&mut settings.runtime.ram, &self.ram);
         override_with(&mut settings.model.draft_weights, &self.draft_weights);
         override_with(&mut settings.runtime.mode, &self.mode);
         override_with(&mut settings.runtime.threads, &self.threads);

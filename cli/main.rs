@@ -12,6 +12,8 @@ mod failure;
 mod function;
 mod io;
 mod load;
+#[cfg(feature = "serve")]
+mod model_list;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod reply;

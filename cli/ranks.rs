@@ -30,6 +30,12 @@ pub fn device(runtime: &RuntimeSettings) -> Result<Option<Arc<dyn Device>>> {
     Ok(Some(world.open(backend, devices, runtime.threads, runtime.deadline())?))
 }
 
+/// Returns whether this process is one of several ranks.
+#[cfg(feature = "serve")]
+pub fn is_job() -> bool {
+    WORLD.get().is_some_and(|world| world.size() > 1)
+}
+
 fn exit_with(error: graph::Error) -> ! {
     note(format_args!("error: {error}"));
     std::process::exit(1)

@@ -61,6 +61,14 @@ impl Setup {
     }
 }
 
+/// Surveys the machine of a device that was opened as `runtime` says.
+#[cfg(feature = "serve")]
+pub(crate) fn survey(runtime: &RuntimeSettings, device: &Arc<dyn Device>) -> Result<Machine> {
+    let list = selections(runtime)?;
+    let devices = list.iter().map(label).zip(members(device).iter().cloned()).collect();
+    Ok(Machine::survey(SystemMemory::read("/"), devices, DeviceOpener(None)))
+}
+
 fn selections(runtime: &RuntimeSettings) -> Result<Vec<Selection>> {
     let backend = runtime.backend.as_deref();
     let devices = runtime.device.as_deref();

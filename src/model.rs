@@ -85,8 +85,12 @@ impl Model {
 
     fn start(setup: Setup, settings: GenerateSettings) -> Result<Self> {
         let engine = setup.engine()?;
+        Ok(Self::with_engine(setup, engine, settings))
+    }
+
+    pub(crate) fn with_engine(setup: Setup, engine: Engine, settings: GenerateSettings) -> Self {
         let Setup { checkpoint, config, machine } = setup;
-        Ok(Self { checkpoint, config, machine, engine, settings })
+        Self { checkpoint, config, machine, engine, settings }
     }
 
     /// Returns the device that it runs on.
@@ -170,6 +174,12 @@ impl Model {
         }
         chat.reasoning = chat.reasoning.or(self.settings.reasoning);
         Ok(self.checkpoint.encode_chat(&chat)?)
+    }
+
+    /// Returns how many replies it can generate at once.
+    #[cfg(feature = "serve")]
+    pub(crate) fn sequences(&self) -> usize {
+        self.engine.sequences()
     }
 
     /// Takes the model apart for a server, which runs the engine through a scheduler.

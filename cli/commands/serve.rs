@@ -1,6 +1,6 @@
 //! `serve`: runs the HTTP server until a signal stops it.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use strata_graph::graph::Function;
@@ -14,17 +14,20 @@ use crate::failure::{Failure, Result};
 use crate::io::console::{note, print_line};
 use crate::io::interrupt::CancelOnInterrupt;
 use crate::load;
+use crate::model_list::{self, NamedModel};
 
 const DEFAULT_SEQUENCES: usize = 8;
 /// Templates and schemas are walked by recursion, as deep as a request nests them.
 const STACK_BYTES: usize = 16 << 20;
-/// How many requests are parsed and tokenized at once. The model needs the other cores.
+/// How many requests for one model are parsed and tokenized at once. The model needs the other cores.
 const BLOCKING_THREADS: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
+    /// More models, each loaded when a request names it. Any argument may be a folder of models
+    more_models: Vec<PathBuf>,
     #[command(flatten)]
     server: ServerArgs,
     #[command(flatten)]
@@ -46,7 +49,8 @@ struct ServerArgs {
     /// The key that requests have to present [default: $STRATA_API_KEY]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
-    /// The model's name; requests for another then get 404. May be repeated
+    /// The model's name; requests for another then get 404. May be repeated, once for each of
+    /// several models
     #[arg(long, value_name = "NAME")]
     served_model_name: Vec<String>,
     /// Let web pages from this origin call the server; * for all. May be repeated
@@ -74,15 +78,28 @@ struct ServerArgs {
     /// How long the replies under way may take after SIGTERM or Ctrl-C
     #[arg(long, value_name = "SECONDS", default_value_t = 120)]
     drain: u64,
+    /// Unload a model after this long without a request [default: never]
+    #[arg(long, value_name = "SECONDS")]
+    idle_unload: Option<u32>,
+    /// The most models that are loaded at once [default: as many as fit]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    max_loaded: Option<u16>,
 }
 
 pub fn main(args: Args) -> Result {
-    let mut settings = args.model.settings()?;
-    args.reply.apply(&mut settings);
-    args.sampling.apply(&mut settings)?;
-    let options = args.server.options(&args.model.model)?;
+    let (names, mut models): (Vec<_>, Vec<_>) = args.models()?.into_iter().unzip();
+    let mut options = args.server.options(names)?;
+    options.vram = args.model.vram;
+    options.ram = args.model.ram;
+    let is_pool = models.len() > 1 || options.idle_unload.is_some();
+    #[cfg(feature = "mpi")]
+    if is_pool && crate::ranks::is_job() {
+        return Err(Failure::input("an MPI job serves one model, and cannot unload it"));
+    }
+    // A pool also has threads that find out which model a request is for.
+    let blocking_threads = BLOCKING_THREADS * (models.len() + usize::from(is_pool));
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    runtime.enable_all().worker_threads(2).max_blocking_threads(BLOCKING_THREADS);
+    runtime.enable_all().worker_threads(2).max_blocking_threads(blocking_threads);
     let runtime = runtime.thread_stack_size(STACK_BYTES).build().map_err(Failure::system)?;
 
     // A port that is taken shows before the model loads, but no client is let in until it has.
@@ -95,26 +112,60 @@ pub fn main(args: Args) -> Result {
     {
         tracing::warn!("anyone who can reach {host} may use the model; see --api-key");
     }
-    let name = options.names[0].clone();
-    let server = open(settings, args.server.sequences.map(usize::from), options)?;
+    let names: Vec<_> = options.names.iter().take(models.len()).cloned().collect();
+    let server = match is_pool {
+        true => Server::for_models(models, options)?,
+        false => open(models.remove(0), options)?,
+    };
     runtime.block_on(async {
         let listener = socket.listen(1024).map_err(cannot_listen)?;
         let stop = stop_signal().map_err(Failure::system)?;
         let url = format!("http://{}", listener.local_addr().map_err(Failure::system)?);
-        note(format_args!("serving {name} at {url}"));
+        note(format_args!("serving {} at {url}", names.join(", ")));
         if args.model.json {
-            print_line(serde_json::json!({"url": url, "model": name}))?;
+            print_line(serde_json::json!({"url": url, "model": names[0], "models": names}))?;
         }
         run(server, listener, stop, args.server.drain).await
     })
 }
 
+impl Args {
+    /// Returns the name and the settings of each model. The list is never empty.
+    fn models(&self) -> Result<Vec<(String, Settings)>> {
+        let arguments = [&self.model.model].into_iter().chain(&self.more_models);
+        let listed = model_list::expand(&Vec::from_iter(arguments.map(PathBuf::as_path)))?;
+        let mut models = Vec::new();
+        let mut failure = None;
+        for NamedModel { name, path, was_found } in listed {
+            // One damaged file in a folder does not keep the other models from being served.
+            if was_found && let Err(why) = Settings::for_model(&path) {
+                tracing::warn!("passing over {name}: {why}");
+                failure = Some(why);
+                continue;
+            }
+            let mut settings = self.model.settings_without_caps(&path)?;
+            self.reply.apply(&mut settings);
+            self.sampling.apply(&mut settings)?;
+            if settings.is_language_model() {
+                let sequences = self.server.sequences.map(usize::from);
+                let sequences = sequences.or(settings.runtime.sequences);
+                settings.runtime.sequences = Some(sequences.unwrap_or(DEFAULT_SEQUENCES));
+            }
+            models.push((name, settings));
+        }
+        match failure {
+            Some(why) if models.is_empty() => Err(why.into()),
+            _ => Ok(models),
+        }
+    }
+}
+
 impl ServerArgs {
-    fn options(&self, model: &Path) -> Result<Options> {
+    fn options(&self, names: Vec<String>) -> Result<Options> {
         let mut options = Options::default();
         options.answers_any_name = self.served_model_name.is_empty();
         options.names = match options.answers_any_name {
-            true => vec![name_of(model)],
+            true => names,
             false => self.served_model_name.clone(),
         };
         options.api_key = self.api_key.clone().or_else(|| std::env::var("STRATA_API_KEY").ok());
@@ -129,26 +180,20 @@ impl ServerArgs {
         options.max_body = self.max_body.map_or(options.max_body, |size| size.0 as usize);
         options.response_store =
             self.response_store.map_or(options.response_store, |size| size.0 as usize);
+        options.idle_unload = self.idle_unload.map(|seconds| Duration::from_secs(seconds.into()));
+        options.max_loaded = self.max_loaded.map(usize::from);
         Ok(options)
     }
 }
 
-/// Returns the model's default name: its repository, or its file or folder without the path.
-fn name_of(model: &Path) -> String {
-    if let Some(repository) = model.to_str().and_then(|model| model.strip_prefix("hf:")) {
-        return repository.into();
-    }
-    let name = if model.is_dir() { model.file_name() } else { model.file_stem() };
-    name.map_or("model".into(), |name| name.to_string_lossy().into_owned())
-}
-
-fn open(mut settings: Settings, sequences: Option<usize>, options: Options) -> Result<Server> {
+/// Loads the one model of a server. The flags' caps on memory replace its own.
+fn open(mut settings: Settings, options: Options) -> Result<Server> {
+    settings.runtime.vram = options.vram.or(settings.runtime.vram);
+    settings.runtime.ram = options.ram.or(settings.runtime.ram);
     if !settings.is_language_model() {
         let function = Function::load_with(&settings, load::download_bar())?;
         return Ok(Server::for_embeddings(function, options)?);
     }
-    let sequences = sequences.or(settings.runtime.sequences);
-    settings.runtime.sequences = Some(sequences.unwrap_or(DEFAULT_SEQUENCES));
     Ok(match load::model_or_encoder(&settings)? {
         load::Loaded::Language(model) => Server::new(*model, options)?,
         load::Loaded::Encoder(encoder) => Server::for_encoder(*encoder, options)?,

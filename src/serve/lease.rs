@@ -2,12 +2,19 @@
 
 use std::sync::Arc;
 
+use strata_core::{Device, DeviceKind};
+use strata_engine::Engine;
+use strata_models::{Checkpoint, WeightFiles};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::graph::Function;
 use crate::serve::api::openai::embeddings::Embedder;
 use crate::serve::error::{ApiError, Result};
 use crate::serve::generation::generator::Generator;
 use crate::serve::monitor::Monitor;
+use crate::serve::options::Options;
+use crate::serve::pool::User;
+use crate::{Encoder, Model};
 
 /// A model that has passed the gate. A handler gets the one that its request names.
 pub struct LoadedModel {
@@ -22,7 +29,47 @@ pub enum ServedModel {
     Embedding(Box<Embedder>),
 }
 
+impl ServedModel {
+    /// Loads a language model's weights, checks every kernel and recording, and starts its thread.
+    pub fn language(
+        model: Model,
+        options: &Options,
+        monitor: &Arc<Monitor>,
+    ) -> crate::Result<Self> {
+        let (checkpoint, engine, defaults) = model.into_parts();
+        monitor.watch(files_in_use(&checkpoint, &engine));
+        Ok(Self::Language(Generator::new(checkpoint, engine, defaults, options, monitor)?.into()))
+    }
+
+    /// Loads and checks a graph that turns a text into a vector.
+    pub fn graph(function: Function, monitor: &Monitor) -> crate::Result<Self> {
+        monitor.watch(function.files().clone());
+        Ok(Self::Embedding(Embedder::new(function)?.into()))
+    }
+
+    /// Loads and checks an embedding model or a cross-encoder.
+    pub fn encoder(encoder: Encoder, monitor: &Monitor) -> crate::Result<Self> {
+        monitor.watch(encoder.function.files().clone());
+        Ok(Self::Embedding(Embedder::of_encoder(encoder)?.into()))
+    }
+}
+
+/// Returns the files that every step reads. A GPU that holds all of the model needs none.
+fn files_in_use(checkpoint: &Checkpoint, engine: &Engine) -> WeightFiles {
+    let reads_host = |device: &Arc<dyn Device>| {
+        device.info().kind == DeviceKind::Cpu || device.expert_cache().is_some()
+    };
+    let is_read = checkpoint.host_input().is_some()
+        || strata_core::members(engine.device()).iter().any(reads_host);
+    if is_read { checkpoint.files() } else { WeightFiles::default() }
+}
+
 impl LoadedModel {
+    /// Returns the most tokens in a sequence, if it is a language model.
+    pub fn context(&self) -> Option<usize> {
+        self.generator().ok().map(|generator| generator.context)
+    }
+
     pub fn generator(&self) -> Result<&Generator> {
         match &self.served {
             ServedModel::Language(generator) => Ok(generator),
@@ -63,14 +110,29 @@ impl Queue {
     }
 }
 
+/// A model that stays loaded until this and its clones are dropped.
+#[derive(Clone)]
+pub struct HeldModel {
+    pub model: Arc<LoadedModel>,
+    /// It is dropped after the model, so a model with no users is held by no request.
+    _user: Option<Arc<User>>,
+}
+
+impl HeldModel {
+    /// Holds a model. One that is never unloaded needs no `user`.
+    pub fn new(model: Arc<LoadedModel>, user: Option<User>) -> Self {
+        Self { model, _user: user.map(Arc::new) }
+    }
+}
+
 /// A request's places in the queue. Its model stays loaded until this is dropped.
 pub struct Lease {
     places: OwnedSemaphorePermit,
-    _model: Arc<LoadedModel>,
+    _model: HeldModel,
 }
 
 impl Lease {
-    pub fn new(model: Arc<LoadedModel>, places: OwnedSemaphorePermit) -> Self {
+    pub fn new(model: HeldModel, places: OwnedSemaphorePermit) -> Self {
         Self { places, _model: model }
     }
 

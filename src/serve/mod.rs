@@ -5,6 +5,7 @@
 //! writes the response in that API's shape. `generation` runs the model on a thread of its own, and
 //! parses the tokens into replies. `routes` joins these steps, and `monitor` counts what happens.
 //! `page` is the web page at `/`, and `stats` has the figures that it shows.
+//! A handler gets its model as a `lease`, from the `pool` if models come and go.
 //!
 //! ```no_run
 //! use strata_graph::serve::{Options, Server};
@@ -27,66 +28,94 @@ mod generation;
 mod http;
 mod ids;
 mod lease;
+mod metrics;
 mod monitor;
 mod options;
 mod page;
+mod pool;
 mod request;
 mod routes;
 mod state;
 mod stats;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use strata_core::{Device, DeviceKind};
-use strata_engine::Engine;
-use strata_models::{Checkpoint, WeightFiles};
+use strata_models::WeightFiles;
 use tokio::net::TcpListener;
 
 use crate::graph::Function;
-use crate::{Encoder, Model, Result};
-use api::openai::embeddings::Embedder;
+use crate::{Encoder, Error, Model, Result, Settings};
 use api::openai::responses::store::ResponseStore;
-use generation::generator::Generator;
 use http::pressure::Pressure;
 use ids::unix_time;
 use lease::{LoadedModel, Queue, ServedModel};
 use monitor::Monitor;
 pub use options::Options;
-use state::AppState;
+use pool::Pool;
+use state::{AppState, Models};
 
-/// A model that has passed the gate, and is ready for requests.
+/// A server with its models, which is ready for requests.
 pub struct Server(AppState);
 
 impl Server {
     /// Loads the weights and checks every kernel and recording. The model's `sequences` setting
     /// is how many replies are generated at once, and its `[generate]` settings are the defaults.
     pub fn new(model: Model, options: Options) -> Result<Self> {
-        let (checkpoint, engine, defaults) = model.into_parts();
-        let monitor = Arc::new(Monitor::new(files_in_use(&checkpoint, &engine)));
-        let generator = Generator::new(checkpoint, engine, defaults, &options, &monitor)?;
-        let capacity = generator.capacity;
-        Ok(Self::of(ServedModel::Language(generator.into()), capacity, monitor, options))
+        let monitor = Arc::new(Monitor::new(WeightFiles::default()));
+        let capacity = options.capacity(model.sequences());
+        let served = ServedModel::language(model, &options, &monitor)?;
+        Ok(Self::of(served, capacity, monitor, options))
+    }
+
+    /// Serves models that are loaded when a request names them, and unloaded to make room for each
+    /// other. `options.names` has a name for each. A model that is the only one may have several
+    /// names, and is loaded now.
+    ///
+    /// ```no_run
+    /// use strata_graph::Settings;
+    /// use strata_graph::serve::{Options, Server};
+    ///
+    /// let mut options = Options::default();
+    /// options.names = vec!["chat".into(), "embed".into()];
+    /// let models = vec![Settings::for_model("chat.gguf")?, Settings::for_model("embed.toml")?];
+    /// let server = Server::for_models(models, options)?;
+    /// # Ok::<(), strata_graph::Error>(())
+    /// ```
+    pub fn for_models(models: Vec<Settings>, mut options: Options) -> Result<Self> {
+        check_names(&options.names, models.len())?;
+        options.answers_any_name &= models.len() == 1;
+        let sequences = models.iter().map(|settings| settings.runtime.sequences.unwrap_or(1));
+        let queue = Queue::new(options.capacity(sequences.fold(0, usize::saturating_add)));
+        let monitor = Arc::new(Monitor::new(WeightFiles::default()));
+        let pool = Pool::start(models, &options, &queue, &monitor)?;
+        Ok(Self::with(Models::Pool(pool), queue, monitor, options))
     }
 
     /// Serves a graph that turns a text into a vector.
     pub fn for_embeddings(function: Function, options: Options) -> Result<Self> {
-        let monitor = Arc::new(Monitor::new(function.files().clone()));
-        let served = ServedModel::Embedding(Embedder::new(function)?.into());
+        let monitor = Arc::new(Monitor::new(WeightFiles::default()));
+        let served = ServedModel::graph(function, &monitor)?;
         Ok(Self::of(served, options.capacity(1), monitor, options))
     }
 
     /// Serves an embedding model, or a cross-encoder for `/v1/rerank`.
     pub fn for_encoder(encoder: Encoder, options: Options) -> Result<Self> {
-        let monitor = Arc::new(Monitor::new(encoder.function.files().clone()));
-        let served = ServedModel::Embedding(Embedder::of_encoder(encoder)?.into());
+        let monitor = Arc::new(Monitor::new(WeightFiles::default()));
+        let served = ServedModel::encoder(encoder, &monitor)?;
         Ok(Self::of(served, options.capacity(1), monitor, options))
     }
 
     fn of(served: ServedModel, capacity: usize, monitor: Arc<Monitor>, options: Options) -> Self {
         let queue = Queue::new(capacity);
+        let model = LoadedModel { served, monitor: monitor.clone(), queue: queue.clone() };
+        Self::with(Models::One(model.into()), queue, monitor, options)
+    }
+
+    fn with(models: Models, queue: Queue, monitor: Arc<Monitor>, options: Options) -> Self {
         Self(AppState {
-            model: Arc::new(LoadedModel { served, monitor: monitor.clone(), queue: queue.clone() }),
+            models,
             queue,
             body_budget: http::body::budget(options.max_body),
             pressure: Pressure::default(),
@@ -111,14 +140,20 @@ impl Server {
     }
 }
 
-/// Returns the files that every step reads. A GPU that holds all of the model needs none.
-fn files_in_use(checkpoint: &Checkpoint, engine: &Engine) -> WeightFiles {
-    let reads_host = |device: &Arc<dyn Device>| {
-        device.info().kind == DeviceKind::Cpu || device.expert_cache().is_some()
+/// Refuses names by which a request could not tell `models` models apart.
+fn check_names(names: &[String], models: usize) -> Result<()> {
+    let mut seen = HashSet::new();
+    let problem = match names.iter().find(|name| !seen.insert(*name)) {
+        _ if models == 0 => "there is no model to serve".into(),
+        _ if models == 1 && !names.is_empty() => return Ok(()),
+        _ if names.len() != models => {
+            format!("{models} models need one name each, but the names number {}", names.len())
+        }
+        Some(name) => format!("two models are named `{name}`; give each a --served-model-name"),
+        None if seen.contains(&String::new()) => "a model's name is empty".into(),
+        None => return Ok(()),
     };
-    let is_read = checkpoint.host_input().is_some()
-        || strata_core::members(engine.device()).iter().any(reads_host);
-    if is_read { checkpoint.files() } else { WeightFiles::default() }
+    Err(Error::Input(problem))
 }
 
 impl fmt::Debug for Server {

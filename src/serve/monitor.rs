@@ -1,11 +1,11 @@
 //! What `/health` and `/metrics` report.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use parking_lot::Mutex;
-use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -15,21 +15,32 @@ use strata_engine::Counters;
 use strata_models::WeightFiles;
 
 use crate::serve::error::{ApiError, Result, abbreviate, public_message};
+use crate::serve::metrics::{self, Sample};
 use crate::{Error, ErrorKind};
 
 /// Clients choose the names of unknown fields, so there is a limit to how many are kept.
 pub const MAX_UNKNOWN_FIELDS: usize = 100;
 
-/// The server's health and metrics, which handlers and the scheduler's thread update.
+/// The health and metrics of a server or of one of its models, which handlers and the scheduler's
+/// thread update.
 pub struct Monitor {
     health: Mutex<Health>,
     /// The weights files that requests depend on.
-    files: WeightFiles,
-    counters: Mutex<Option<Counters>>,
+    files: Mutex<WeightFiles>,
+    counts: Mutex<Counts>,
     responses: Family<[(&'static str, u16); 1], Counter>,
     first_token: Histogram,
     embeddings: Counter,
     unknown_fields: Mutex<HashSet<String>>,
+}
+
+/// The counts of a model's schedulers.
+#[derive(Default)]
+struct Counts {
+    /// Those of the last scheduler, if the model is a language model that has been loaded.
+    current: Option<Counters>,
+    /// The totals of the schedulers before it, by metric.
+    earlier: HashMap<&'static str, u64>,
 }
 
 /// The failures that decide what `/health` answers.
@@ -47,12 +58,37 @@ impl Monitor {
     pub fn new(files: WeightFiles) -> Self {
         Self {
             health: Mutex::default(),
-            files,
-            counters: Mutex::default(),
+            files: files.into(),
+            counts: Mutex::default(),
             responses: Family::default(),
             first_token: Histogram::new(exponential_buckets(0.005, 2.0, 16)),
             embeddings: Counter::default(),
             unknown_fields: Mutex::default(),
+        }
+    }
+
+    /// Makes the monitor of one of this server's models. They share the time to the first token.
+    pub fn for_model(&self) -> Self {
+        Self { first_token: self.first_token.clone(), ..Self::new(WeightFiles::default()) }
+    }
+
+    /// Sets the weights files that requests depend on.
+    pub fn watch(&self, files: WeightFiles) {
+        *self.files.lock() = files;
+    }
+
+    /// Lets go of a model's files, and keeps its totals. One that was broken counts as failing
+    /// until it is loaded again.
+    pub fn record_unload(&self) {
+        self.watch(WeightFiles::default());
+        let Counts { current, earlier } = &mut *self.counts.lock();
+        for (name, _, value) in current.as_mut().map(std::mem::take).into_iter().flat_map(totals) {
+            *earlier.entry(name).or_default() += value;
+        }
+        let mut health = self.health.lock();
+        if let Some(why) = health.broken.take() {
+            health.is_failing = true;
+            health.last_failure = Some(why);
         }
     }
 
@@ -64,11 +100,16 @@ impl Monitor {
     pub fn record_failure(&self, error: &Error) {
         if error.kind() != ErrorKind::Input {
             tracing::error!("a request failed: {error}");
-            let mut health = self.health.lock();
-            health.is_failing = true;
-            health.last_failure = Some(public_message(error));
-            health.failures += 1;
+            self.record_fault(public_message(error));
         }
+    }
+
+    /// Records a failure that no request has caused.
+    pub fn record_fault(&self, why: String) {
+        let mut health = self.health.lock();
+        health.is_failing = true;
+        health.last_failure = Some(why);
+        health.failures += 1;
     }
 
     pub fn record_broken(&self, why: &str) {
@@ -76,7 +117,7 @@ impl Monitor {
     }
 
     pub fn record_counters(&self, counters: Counters) {
-        *self.counters.lock() = Some(counters);
+        self.counts.lock().current = Some(counters);
     }
 
     pub fn record_response(&self, status: StatusCode) {
@@ -106,10 +147,33 @@ impl Monitor {
         Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message).with_code("device_failed"))
     }
 
-    pub fn health(&self) -> (StatusCode, Value) {
-        if let Err(changed) = self.files.check() {
+    pub fn is_broken(&self) -> bool {
+        self.health.lock().broken.is_some()
+    }
+
+    pub fn last_failure(&self) -> Option<String> {
+        let health = self.health.lock();
+        health.broken.clone().or_else(|| health.last_failure.clone())
+    }
+
+    /// Finds out whether the last request failed because a weights file has changed.
+    pub fn check_files_if_failing(&self) {
+        let is_failing = self.health.lock().is_failing;
+        if is_failing {
+            self.check_files();
+        }
+    }
+
+    fn check_files(&self) {
+        // The lock is held throughout, so that the verdict cannot outlive the model.
+        let files = self.files.lock();
+        if let Err(changed) = files.check() {
             self.record_broken(&public_message(&changed.into()));
         }
+    }
+
+    pub fn health(&self) -> (StatusCode, Value) {
+        self.check_files();
         let Health { broken, is_failing, failures, last_failure } = &*self.health.lock();
         let (code, status) = match (broken, is_failing) {
             (Some(_), _) => (StatusCode::SERVICE_UNAVAILABLE, "broken"),
@@ -120,18 +184,31 @@ impl Monitor {
         (code, json!({"status": status, "failures": failures, "last_failure": last_failure}))
     }
 
-    /// Returns the metrics in the OpenMetrics text format.
-    pub fn metrics(&self) -> Result<String> {
+    /// Returns the metrics of the model.
+    pub fn samples(&self) -> Vec<Sample> {
+        let embeddings = self.embeddings.get();
+        let mut samples =
+            vec![Sample::counter("embeddings", "Inputs embedded or reranked", embeddings)];
+        let counts = self.counts.lock();
+        for (name, help, value) in counts.current.into_iter().flat_map(gauges) {
+            samples.push(Sample::gauge(name, help, value as u64));
+        }
+        for (name, help, value) in counts.current.into_iter().flat_map(totals) {
+            let earlier = counts.earlier.get(name).unwrap_or(&0);
+            samples.push(Sample::counter(name, help, earlier + value));
+        }
+        samples
+    }
+
+    /// Returns the server's metrics and those of its models, in the OpenMetrics text format.
+    pub fn metrics(&self, is_healthy: bool, samples: Vec<Sample>) -> Result<String> {
         let mut registry = Registry::with_prefix("strata");
-        let is_healthy = ConstGauge::new(i64::from(self.health().0.is_success()));
+        let is_healthy = ConstGauge::new(i64::from(is_healthy));
         registry.register("healthy", "Whether /health answers 200", is_healthy);
         registry.register("http_responses", "Responses by status", self.responses.clone());
         let help = "From a request's arrival to its first token";
         registry.register("time_to_first_token_seconds", help, self.first_token.clone());
-        registry.register("embeddings", "Inputs embedded or reranked", self.embeddings.clone());
-        if let Some(counters) = *self.counters.lock() {
-            register(&mut registry, counters);
-        }
+        metrics::register(&mut registry, samples);
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry)
             .map_err(ApiError::internal)?;
@@ -139,8 +216,9 @@ impl Monitor {
     }
 }
 
-fn register(registry: &mut Registry, counters: Counters) {
-    for (name, help, value) in [
+/// Returns the name, the description and the value of each count that goes up and down.
+fn gauges(counters: Counters) -> Vec<(&'static str, &'static str, usize)> {
+    vec![
         ("requests_running", "Replies that are being generated", counters.running),
         ("requests_waiting", "Replies that wait for a place", counters.waiting),
         ("kv_pages", "Pages of the KV cache", counters.pages),
@@ -150,10 +228,12 @@ fn register(registry: &mut Registry, counters: Counters) {
         ("states", "Slots of recurrent state", counters.states),
         ("states_in_use", "Slots that running replies hold", counters.states_in_use),
         ("states_cached", "Slots that are kept for prefix reuse", counters.states_cached),
-    ] {
-        registry.register(name, help, ConstGauge::new(value as i64));
-    }
-    for (name, help, value) in [
+    ]
+}
+
+/// Returns the name, the description and the value of each count that only grows.
+fn totals(counters: Counters) -> Vec<(&'static str, &'static str, u64)> {
+    vec![
         ("steps", "Passes through the model", counters.steps),
         ("prefill_tokens", "Prompt tokens that were computed", counters.prefill_tokens),
         ("reused_tokens", "Prompt tokens that were in the cache", counters.reused_tokens),
@@ -164,7 +244,5 @@ fn register(registry: &mut Registry, counters: Counters) {
         ("requests_failed", "Replies that failed", counters.failed),
         ("preemptions", "Times that a reply gave up its pages", counters.preemptions),
         ("loops", "Replies that began to repeat themselves", counters.loops),
-    ] {
-        registry.register(name, help, ConstCounter::new(value));
-    }
+    ]
 }

@@ -5,13 +5,16 @@ use std::time::Duration;
 
 use tokio::sync::Semaphore;
 
+use crate::Size;
+
 /// Whom a [`Server`](super::Server) answers, and how much it takes on.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Options {
-    /// The names of the model, of which there must be one.
+    /// The names of the model, of which there must be one. Several models have one name each.
     pub names: Vec<String>,
-    /// Whether a request for a model of another name is answered too.
+    /// Whether a request for a model of another name is answered too. With several models it
+    /// never is.
     pub answers_any_name: bool,
     /// What every request but one for `/health` has to present.
     pub api_key: Option<String>,
@@ -30,6 +33,15 @@ pub struct Options {
     pub response_store: usize,
     /// The longest that a stream stays silent.
     pub keep_alive: Duration,
+    /// The most that all models together may take of each device. This and the next three apply
+    /// only to [`Server::for_models`](super::Server::for_models).
+    pub vram: Option<Size>,
+    /// The most RAM that all models together may take.
+    pub ram: Option<Size>,
+    /// The most models that are loaded at once.
+    pub max_loaded: Option<usize>,
+    /// How long a model stays loaded without a request.
+    pub idle_unload: Option<Duration>,
 }
 
 impl Default for Options {
@@ -45,6 +57,10 @@ impl Default for Options {
             max_queue: 256,
             response_store: 64 << 20,
             keep_alive: Duration::from_secs(10),
+            vram: None,
+            ram: None,
+            max_loaded: None,
+            idle_unload: None,
         }
     }
 }

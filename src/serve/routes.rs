@@ -10,6 +10,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
 use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::Cancel;
 use crate::serve::api::anthropic::response::AnthropicMessages;
@@ -23,10 +24,10 @@ use crate::serve::generation::generator::Generator;
 use crate::serve::generation::replies::Replies;
 use crate::serve::http::access;
 use crate::serve::http::body::RequestBody;
-use crate::serve::lease::{Lease, LoadedModel, ServedModel};
+use crate::serve::lease::{HeldModel, Lease, LoadedModel, ServedModel};
 use crate::serve::monitor::MAX_UNKNOWN_FIELDS;
 use crate::serve::request::fields::JsonFields;
-use crate::serve::state::AppState;
+use crate::serve::state::{AppState, Models};
 use crate::serve::{page, stats};
 
 /// Fields for billing, logging, caching and speed, or for a feature that is off. They leave a reply
@@ -117,12 +118,12 @@ async fn generate<E: Endpoint>(
 ) -> Result<Response> {
     let arrived = Instant::now();
     let keep_alive = app.options.keep_alive;
-    let (endpoint, replies, streams) = work_on(app, body, move |app, fields, admitted| {
+    let (endpoint, replies, streams) = work_on(app, body, move |loaded, fields, admitted| {
         let Admitted { model, mut permit, .. } = admitted;
-        let generator = app.generator()?;
+        let generator = loaded.generator()?;
         let (params, endpoint) = E::read(fields, generator, model)?;
-        permit.merge(app.admit(params.replies() - 1)?);
-        let replies = Replies::start(generator, &params, permit, app.monitor.clone(), arrived);
+        permit.merge(loaded.admit(params.replies() - 1)?);
+        let replies = Replies::start(generator, &params, permit, loaded.monitor.clone(), arrived);
         Ok((endpoint, replies, params.streams))
     })
     .await?;
@@ -145,8 +146,8 @@ pub async fn respond<E: Endpoint>(
 }
 
 async fn count_tokens(State(app): State<Arc<AppState>>, body: RequestBody) -> Result<Json<Value>> {
-    work_on(app, body, |app, fields, _admitted| {
-        let generator = app.generator()?;
+    work_on(app, body, |loaded, fields, _admitted| {
+        let generator = loaded.generator()?;
         let conversation = anthropic::request::conversation(fields, generator)?;
         conversation.check_size()?;
         let chat_prompt =
@@ -172,26 +173,27 @@ async fn tokenizer_info(app: State<Arc<AppState>>) -> Result<Response> {
 }
 
 async fn embeddings(State(app): State<Arc<AppState>>, body: RequestBody) -> Result<Response> {
-    work_on(app, body, |app, fields, admitted| {
-        let ServedModel::Embedding(embedder) = &app.served else {
+    work_on(app, body, |loaded, fields, admitted| {
+        let ServedModel::Embedding(embedder) = &loaded.served else {
             return Err(ApiError::invalid("model", "a language model gives no embeddings"));
         };
-        let embeddings = embedder.answer(fields, admitted.model, &app.monitor, &admitted.cancel)?;
+        let embeddings =
+            embedder.answer(fields, admitted.model, &loaded.monitor, &admitted.cancel)?;
         Ok(Json(embeddings).into_response())
     })
     .await
 }
 
 async fn rerank(State(app): State<Arc<AppState>>, body: RequestBody) -> Result<Response> {
-    work_on(app, body, |app, fields, admitted| {
-        let encoder = match &app.served {
+    work_on(app, body, |loaded, fields, admitted| {
+        let encoder = match &loaded.served {
             ServedModel::Embedding(embedder) => embedder.cross_encoder(),
             _ => None,
         };
         let refusal = || ApiError::invalid("model", "only a cross-encoder can rerank");
         let encoder = encoder.ok_or_else(refusal)?;
         let ranks =
-            rerank::answer(encoder, fields, admitted.model, &app.monitor, &admitted.cancel)?;
+            rerank::answer(encoder, fields, admitted.model, &loaded.monitor, &admitted.cancel)?;
         Ok(Json(ranks).into_response())
     })
     .await
@@ -226,20 +228,44 @@ pub async fn work_on<T: Send + 'static>(
 ) -> Result<T> {
     app.monitor.refuse_if_broken()?;
     let permit = app.queue.admit(1)?;
+    let (body, held, turn) = hold_model(&app, body).await?;
     let cancel = Cancel::default();
     let _guard = CancelOnDrop(cancel.clone());
     blocking(move || {
+        let _turn = turn;
         ApiError::if_cancelled(&cancel)?;
         let mut fields = JsonFields::parse(&body.bytes)?;
         drop(body);
         let model = app.model_named(fields.take("model")?)?;
-        let permit = Lease::new(app.model.clone(), permit);
-        let result = work(&app.model, &mut fields, Admitted { model, permit, cancel })?;
+        let permit = Lease::new(held.clone(), permit);
+        let result = work(&held.model, &mut fields, Admitted { model, permit, cancel })?;
         let unknown = fields.values.keys().filter(|key| !WITHOUT_EFFECT.contains(&key.as_str()));
         unknown.take(MAX_UNKNOWN_FIELDS).for_each(|key| app.monitor.record_unknown_field(key));
         Ok(result)
     })
     .await
+}
+
+/// Waits until the model that `body` names is loaded, and for a turn at a blocking thread if models
+/// share them. A request waits with its body unparsed, since only bodies have a memory budget.
+async fn hold_model(
+    app: &AppState,
+    body: RequestBody,
+) -> Result<(RequestBody, HeldModel, Option<OwnedSemaphorePermit>)> {
+    let pool = match &app.models {
+        Models::One(model) => return Ok((body, HeldModel::new(model.clone(), None), None)),
+        Models::Pool(pool) => pool,
+    };
+    let turn = pool.turn(None).await?;
+    let (asked, body) = blocking(move || {
+        let _turn = turn;
+        let asked = JsonFields::parse(&body.bytes)?.take("model")?;
+        Ok((asked, body))
+    })
+    .await?;
+    let index = pool.index_of(app.position_of(&app.model_named(asked)?));
+    let held = pool.hold(index).await?;
+    Ok((body, held, Some(pool.turn(Some(index)).await?)))
 }
 
 /// Keeps long computations off the threads that serve the sockets.
@@ -266,20 +292,20 @@ async fn model(State(app): State<Arc<AppState>>, Path(name): Path<String>) -> Re
 }
 
 async fn health(State(app): State<Arc<AppState>>) -> Response {
-    let (status, report) = app.monitor.health();
+    let (status, report) = app.health();
     (status, Json(report)).into_response()
 }
 
 async fn metrics(State(app): State<Arc<AppState>>) -> Result<Response> {
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    Ok(([(header::CONTENT_TYPE, kind)], app.monitor.metrics()?).into_response())
+    Ok(([(header::CONTENT_TYPE, kind)], app.metrics()?).into_response())
 }
 
 async fn stats(State(app): State<Arc<AppState>>) -> Result<Json<Value>> {
     blocking(move || {
-        let names = &app.options.names;
-        let model = app.model.generator().ok().map(|generator| generator.stats.report(names));
-        Ok(Json(stats::report(Vec::from_iter(model))))
+        let loaded = app.loaded().into_iter();
+        let models = loaded.filter_map(|(names, x)| Some(x.generator().ok()?.stats.report(&names)));
+        Ok(Json(stats::report(models.collect())))
     })
     .await
 }

@@ -10,7 +10,7 @@ use super::assignment::Assignment;
 use super::calibration::Calibration;
 use super::candidate::CandidatePlan;
 use super::explain::{Explainer, PlanChoice, Severity};
-use super::machine::Machine;
+use super::machine::{Machine, TargetDevice};
 use super::search::{PlanSearch, concurrent_gpus};
 use crate::expert_cache::{ExpertCache, ExpertCacheOptions};
 use crate::{Config, Engine, Result};
@@ -27,6 +27,8 @@ pub struct Budget {
     pub choices: Vec<PlanChoice>,
     /// Advice on memory that the plan could not count.
     pub remark: Option<String>,
+    /// Each device, with the total of its account.
+    pub(super) usage: Vec<(TargetDevice, u64)>,
     config: Config,
     /// The devices that run layers.
     group: Vec<PlannedDevice>,
@@ -91,6 +93,7 @@ impl Budget {
             ram: plan.ram(),
             choices: Explainer { plan: &plan, requested: config, calibration: &calibration }.all(),
             remark: machine.driver_pool_remark(),
+            usage: all().map(|x| (x.target.clone(), x.account().total())).collect(),
             config: final_config(&plan),
             group: all().filter(|x| !x.is_expert_only).map(planned).collect(),
             expert_only: all().filter(|x| x.is_expert_only).map(planned).collect(),
@@ -124,6 +127,17 @@ impl Budget {
             model.host_input().iter().try_for_each(|table| table.load())?;
         }
         Ok(engine)
+    }
+
+    /// Returns whether both have the same context and KV type, and keep each part in the same place.
+    pub(super) fn is_placed_like(&self, other: &Self) -> bool {
+        let placement = |budget: &Self| {
+            let Config { context, kv, kv_in_ram, experts, .. } = budget.config;
+            let cpu_layers = budget.cpu.as_ref().map(|_| budget.config.layers.clone());
+            let caches = Vec::from_iter(budget.group.iter().map(|x| x.expert_cache.is_some()));
+            (context, kv, kv_in_ram, experts, cpu_layers, caches)
+        };
+        placement(self) == placement(other)
     }
 
     /// Returns the CPU, if it computes any of the model.

@@ -3,6 +3,7 @@
 use strata_core::{DeviceKind, DriverPool, Ram};
 
 use super::machine::{Machine, TargetDevice};
+use super::sharing::RAM;
 use crate::{Bytes, Config};
 
 const MIB: u64 = 1 << 20;
@@ -29,6 +30,10 @@ impl MemoryLimit {
     fn tightest(limits: impl IntoIterator<Item = Option<Self>>, otherwise: &str) -> Self {
         let none = || Self { bytes: None, reserve: 0, basis: otherwise.into() };
         limits.into_iter().flatten().min_by_key(Self::usable).unwrap_or_else(none)
+    }
+
+    fn with_more_reserve(self, bytes: u64) -> Self {
+        Self { reserve: self.reserve.saturating_add(bytes), ..self }
     }
 
     /// Returns the limit less the reserve, or `u64::MAX` where there is no limit.
@@ -58,6 +63,7 @@ impl Machine {
         });
         let cap = config.ram.map(|cap| MemoryLimit::new(cap, 0, "set by --ram"));
         MemoryLimit::tightest([cap, available], "this system does not tell; --ram sets one")
+            .with_more_reserve(self.set_aside.bytes_of(RAM))
     }
 
     /// Returns whether an allocation on the device takes as much RAM. It is false for the CPU,
@@ -86,12 +92,14 @@ impl Machine {
         config: &Config,
     ) -> MemoryLimit {
         let reserve = |bytes: u64| config.reserve.unwrap_or((bytes / 32).min(1024 * MIB));
+        let set_aside = self.set_aside.bytes_of(&target.label) / target.sharers;
         let cap = config.vram.map(|cap| MemoryLimit::new(cap, reserve(cap), "set by --vram"));
         if target.is_cpu() {
             // With no GPU in the list, the CPU stands in for one.
             let is_capped =
                 !target.is_added_cpu && targets.iter().all(|x| x.info().kind == DeviceKind::Cpu);
-            return MemoryLimit::tightest([cap.filter(|_| is_capped)], "see RAM");
+            return MemoryLimit::tightest([cap.filter(|_| is_capped)], "see RAM")
+                .with_more_reserve(set_aside);
         }
         let shared = match target.sharers {
             1 => String::new(),
@@ -116,6 +124,7 @@ impl Machine {
         let ram = self.part_of_ram(target, targets, config);
         let ram = ram.map(|(bytes, basis)| MemoryLimit::new(bytes, reserve(bytes), basis));
         MemoryLimit::tightest([cap, own, ram], "the driver does not tell its size; --vram sets one")
+            .with_more_reserve(set_aside)
     }
 
     /// Returns the limit that RAM puts on a device that takes RAM, and its basis.

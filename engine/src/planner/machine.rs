@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use strata_core::{Device, DeviceInfo, DeviceKind, HostMemory, MemoryInfo, Spec};
 
+use super::sharing::{Footprint, SharedMachine};
 use crate::Result;
 
 /// A source of the devices that the user did not name. They are opened only if a model needs them.
@@ -18,11 +19,15 @@ pub trait ExtraDevices: Send + Sync {
 /// The devices and the RAM that a model may run on. It keeps the figures of its survey, so that it
 /// can plan again while the engine of an earlier plan still holds its memory.
 pub struct Machine {
-    pub(super) host: Box<dyn HostMemory>,
+    pub(super) host: Arc<dyn HostMemory>,
     /// The devices that the user named, or the default one.
     pub(super) named: Vec<TargetDevice>,
     extra: Box<dyn ExtraDevices>,
-    extra_gpus: OnceLock<Vec<TargetDevice>>,
+    pub(super) extra_gpus: OnceLock<Vec<TargetDevice>>,
+    /// The source of its figures, if other models use the machine too.
+    pub(super) shared: Option<SharedMachine>,
+    /// What a plan has to leave free for other models.
+    pub(super) set_aside: Footprint,
 }
 
 /// A device on which the planner may place work, with its memory at the time of the survey.
@@ -46,10 +51,12 @@ impl Machine {
         extra: impl ExtraDevices + 'static,
     ) -> Self {
         Self {
-            host: Box::new(host),
+            host: Arc::new(host),
             named: survey_devices(devices),
             extra: Box::new(extra),
             extra_gpus: OnceLock::new(),
+            shared: None,
+            set_aside: Footprint::default(),
         }
     }
 
@@ -60,7 +67,11 @@ impl Machine {
 
     /// Returns the GPUs that the planner may add. The first call opens them.
     pub(super) fn extra_gpus(&self) -> &[TargetDevice] {
-        self.extra_gpus.get_or_init(|| survey_devices(self.extra.gpus()))
+        self.extra_gpus.get_or_init(|| {
+            let mut gpus = survey_devices(self.extra.gpus());
+            self.shared.iter().for_each(|shared| shared.restore(&mut gpus));
+            gpus
+        })
     }
 
     /// Opens a CPU device for the work that the GPUs have no room for.

@@ -10,6 +10,8 @@
 //!    `limits` says how many each device and RAM may hold. An [`Account`] compares the two.
 //! 4. The first candidate that fits becomes the budget, and `explain` gives the reason for each
 //!    [`PlanChoice`]. If none fits, `refusal` says what would.
+//!
+//! For several models in one process, a [`SharedMachine`] plans each, and gives its [`Footprint`].
 
 mod account;
 mod assignment;
@@ -23,8 +25,10 @@ mod machine;
 mod needs;
 mod refusal;
 mod search;
+mod sharing;
 
 pub use account::Account;
 pub use budget::{Budget, NOTICE};
 pub use explain::{PlanChoice, Severity};
 pub use machine::{ExtraDevices, Machine};
+pub use sharing::{Claim, Footprint, SharedMachine};

@@ -124,6 +124,8 @@ impl SchedulerLoop {
 
 impl Drop for SchedulerLoop {
     fn drop(&mut self) {
-        self.monitor.record_broken("the scheduler has stopped");
+        if thread::panicking() {
+            self.monitor.record_broken("the scheduler has stopped");
+        }
     }
 }

@@ -15,6 +15,7 @@ mod history;
 mod http;
 mod limits;
 mod page;
+mod pool;
 mod responses;
 mod routes;
 mod schemas;

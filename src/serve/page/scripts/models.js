@@ -13,8 +13,7 @@ export const chosenModel = () => picker.value;
 export async function loadModels() {
   const models = await listModels();
   const last = models.find(({ id }) => id === preference("model"));
-  // An embedding model has no context, and cannot chat.
-  const chosen = last ?? models.find((model) => model.max_model_len);
+  const chosen = last ?? models.find((model) => model.generates_text);
   const option = ({ id }) => element("option", { value: id, selected: id === chosen?.id }, id);
   picker.replaceChildren(...models.map(option));
 }
