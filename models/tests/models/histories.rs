@@ -92,6 +92,11 @@ fn a_history_is_repaired_only_as_far_as_its_template_needs() {
         (
             "m.tool_calls and m.tool_calls[0].id|length != 9",
             json!([says("user", "a"), calls("{}"), result]),
+            "user: a\nassistant: ({})\ntool: r\n",
+        ),
+        (
+            "m.tool_calls",
+            json!([says("user", "a"), calls("{}"), result]),
             "user: a\nassistant: <tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>\n\
              user: <tool_response>\nr\n</tool_response>\n",
         ),

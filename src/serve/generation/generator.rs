@@ -13,6 +13,7 @@ use crate::serve::generation::constraints::{GrammarCompiler, GrammarConstraint, 
 use crate::serve::generation::line_limits::LineLimits;
 use crate::serve::generation::reader::ReplyReader;
 use crate::serve::generation::scheduler_thread::SchedulerThread;
+use crate::serve::generation::thinking_budget::{self, ThinkingBudget};
 use crate::serve::generation::{gbnf, samplers};
 use crate::serve::ids::random;
 use crate::serve::monitor::Monitor;
@@ -66,6 +67,8 @@ pub struct GenerationParams {
     chat_prompt: Option<ChatPrompt>,
     constraint: Option<GrammarConstraint>,
     single_call: bool,
+    thinking_tokens: Option<usize>,
+    thinking_budget: Option<ThinkingBudget>,
 }
 
 impl GenerationParams {
@@ -146,6 +149,8 @@ impl Generator {
             chat_prompt: None,
             constraint,
             single_call: false,
+            thinking_tokens: thinking_budget::read(fields)?,
+            thinking_budget: None,
         })
     }
 
@@ -349,6 +354,13 @@ impl Generator {
                 error => error.into(),
             })?);
         }
+        // A constraint slows sampling, so a budget that cannot be reached gets none.
+        let can_bind = |&tokens: &usize| tokens < params.settings.max_new.unwrap_or(self.context);
+        if let Some((tokens, tokenizer)) =
+            params.thinking_tokens.filter(can_bind).zip(self.checkpoint.tokenizer())
+        {
+            params.thinking_budget = ThinkingBudget::new(tokens, &chat_prompt, tokenizer)?;
+        }
         params.prompts.push(chat_prompt.tokens.clone());
         params.chat_prompt = (!params.has_grammar).then_some(chat_prompt);
         params.single_call = constraints.single_call;
@@ -450,10 +462,13 @@ impl Generator {
         let reader = reader.with_line_limits(params.line_limits.clone());
         // With `max_tokens: 0` the prompt still runs, and the reader drops the one token.
         request.max_new = request.max_new.max(1);
-        (
-            (request, params.constraint.as_ref().map(GrammarConstraint::fresh_copy).or(min_tokens)),
-            reader,
-        )
+        let constraint =
+            params.constraint.as_ref().map(GrammarConstraint::fresh_copy).or(min_tokens);
+        let constraint = match params.thinking_budget.as_ref().zip(params.chat_prompt.as_ref()) {
+            Some((budget, prompt)) => Some(budget.constraint(new_parser(prompt), constraint)),
+            None => constraint,
+        };
+        ((request, constraint), reader)
     }
 }
 

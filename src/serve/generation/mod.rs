@@ -14,3 +14,4 @@ pub mod reader;
 pub mod replies;
 mod samplers;
 pub mod scheduler_thread;
+pub mod thinking_budget;

@@ -10,6 +10,13 @@ use crate::support::*;
 
 /// The qwen3 fixture's own template knows no form of call.
 const TEMPLATES: [&str; 5] = ["", "json", "xml", "llama3", "harmony"];
+/// One for each way of writing arguments in a form that is worked out from the template.
+const PROBED_TEMPLATES: [&str; 4] = [
+    "../call_forms/object_list",
+    "../call_forms/typed_pairs",
+    "../call_forms/python",
+    "../call_forms/raw_quotes",
+];
 
 /// A bias for the token that ends reasoning in this template, which chance would seldom give.
 pub fn serve(template: &str) -> (Client, Value, Runtime) {
@@ -65,7 +72,7 @@ fn required_calls_and_schemas_are_enforced_in_every_form() {
         {"type": "function", "function": {"name": "tide", "parameters": parameters()}},
         {"type": "function", "function": {"name": "time"}},
     ]);
-    for template in TEMPLATES {
+    for template in TEMPLATES.into_iter().chain(PROBED_TEMPLATES) {
         let (client, bias, _server) = serve(template);
         let sampled = json!({"temperature": 1, "seed": 1, "logit_bias": bias});
         let request = with(&question("When?", 1200), sampled);

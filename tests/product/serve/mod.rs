@@ -1,6 +1,7 @@
 //! The server, through its sockets.
 
 mod access;
+mod call_forms;
 mod clients;
 mod connections;
 mod crowd;

@@ -1,12 +1,16 @@
 //! How a model writes its reasoning and its tool calls, as its template shows.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::conversation::Chat;
 use super::history::{
-    self, drop_broken_arguments, fold_preamble, in_plain_text, push_or_join, with_single_calls,
+    self, describe_tools, drop_broken_arguments, fold_preamble, in_plain_text, push_or_join,
+    with_single_calls,
 };
-use super::markup::{END_THINK, THINK, ToolCallFormat, reads_as_text};
+use super::markup::{Markup, ToolCallFormat};
+use super::probe::{self, Findings};
 use super::prompt::{ChatPrompt, ReplyStart};
 use super::repair::{self, start_with_user};
 use super::template::ChatTemplate;
@@ -22,7 +26,8 @@ pub struct ChatFormat {
     tokenizer: Tokenizer,
     /// The template's own format for calls, or `None` if it has none that we can parse.
     native_call_format: Option<ToolCallFormat>,
-    thinks: bool,
+    markup: Arc<Markup>,
+    lists_tools: bool,
     takes_system_first: bool,
     takes_system_later: bool,
 }
@@ -30,23 +35,12 @@ pub struct ChatFormat {
 impl ChatFormat {
     /// Detects the format of a template.
     pub fn new(template: &ChatTemplate, tokenizer: &Tokenizer) -> Self {
-        let source = template.with_tools.as_ref().unwrap_or(&template.default).source();
-        let has = |text: &str| source.contains(text);
-        let native_call_format = if has("<|channel|>") && has("<|message|>") {
-            Some(ToolCallFormat::Harmony)
-        } else if has("<tool_call>") && has("<function=") {
-            Some(ToolCallFormat::Xml)
-        } else if has("<tool_call>") && (has(r#""arguments""#) || has(r#"\"arguments\""#)) {
-            Some(ToolCallFormat::Json)
-        } else if has("<|start_header_id|>") && has("ipython") && has(r#""parameters""#) {
-            Some(ToolCallFormat::Llama3)
-        } else {
-            None
-        };
+        let Findings { call_format, markup, lists_tools } = probe::examine(template, tokenizer);
         let (takes_system_first, takes_system_later) = history::system_message_support(template);
         Self {
-            native_call_format,
-            thinks: has(THINK) || has(END_THINK) || tokenizer.token_id(THINK).is_some(),
+            native_call_format: call_format,
+            markup: markup.into(),
+            lists_tools,
             takes_system_first,
             takes_system_later,
             template: template.clone(),
@@ -56,17 +50,35 @@ impl ChatFormat {
 
     /// Returns the prompt for the assistant's next message. Each message's content must be a
     /// string.
-    pub fn prompt(&self, mut chat: Chat) -> Result<ChatPrompt> {
-        let tools = Tool::read_all(&mut chat.tools)?;
-        let prompt = repair::encode(&self.template, self.adapt(chat), &self.tokenizer, false)?;
-        Ok(self.chat_prompt(self.reply_start(&prompt), prompt, tools))
+    pub fn prompt(&self, chat: Chat) -> Result<ChatPrompt> {
+        self.encode(chat, false)
     }
 
     /// Returns a prompt that continues the last message, which the assistant has begun.
-    pub fn continuation_prompt(&self, mut chat: Chat) -> Result<ChatPrompt> {
+    pub fn continuation_prompt(&self, chat: Chat) -> Result<ChatPrompt> {
+        self.encode(chat, true)
+    }
+
+    fn encode(&self, mut chat: Chat, continues: bool) -> Result<ChatPrompt> {
         let tools = Tool::read_all(&mut chat.tools)?;
-        let prompt = repair::encode(&self.template, self.adapt(chat), &self.tokenizer, true)?;
-        Ok(self.chat_prompt(ReplyStart::InAnswer, prompt, tools))
+        let spare = (self.markup.form.is_some() && !tools.is_empty()).then(|| chat.clone());
+        let prompt = repair::encode(&self.template, self.adapt(chat), &self.tokenizer, continues);
+        let prompt = match (prompt, spare) {
+            // The template took the sample tools, but cannot print these.
+            (Err(failure), Some(chat)) if failure.is_refusal => {
+                return self.without_own_calls().encode(chat, continues);
+            }
+            (prompt, _) => prompt?,
+        };
+        let start = if continues { ReplyStart::InAnswer } else { self.reply_start(&prompt) };
+        Ok(self.chat_prompt(start, prompt, tools))
+    }
+
+    /// Returns this format with the tools in the system message, and calls in JSON.
+    fn without_own_calls(&self) -> Self {
+        let mut markup = Markup::clone(&self.markup);
+        markup.form = None;
+        Self { native_call_format: None, markup: markup.into(), ..self.clone() }
     }
 
     /// Returns a token that ends a turn, and that the model's files may not list among its stop
@@ -75,6 +87,9 @@ impl ChatFormat {
         match self.native_call_format? {
             ToolCallFormat::Harmony => self.tokenizer.token_id("<|call|>"),
             ToolCallFormat::Llama3 => self.tokenizer.token_id("<|eom_id|>"),
+            ToolCallFormat::Probed => {
+                self.tokenizer.token_id(self.markup.form.as_ref()?.end_of_call.as_ref()?)
+            }
             ToolCallFormat::Json | ToolCallFormat::Xml => None,
         }
     }
@@ -82,7 +97,7 @@ impl ChatFormat {
     /// Returns whether [`ChatPrompt::grammar`] and [`ChatPrompt::parser`] see a token as its bytes,
     /// or only as an id.
     pub fn reads_as_text(&self, id: u32) -> bool {
-        reads_as_text(self.call_format(), &self.tokenizer, id)
+        self.markup.reads_as_text(self.call_format(), &self.tokenizer, id)
     }
 
     fn call_format(&self) -> ToolCallFormat {
@@ -97,18 +112,20 @@ impl ChatFormat {
     ) -> ChatPrompt {
         let call_format = self.call_format();
         let tokenizer = self.tokenizer.clone();
-        ChatPrompt { tokens, call_format, reply_start, tools: tools.into(), tokenizer }
+        let markup = self.markup.clone();
+        ChatPrompt { tokens, call_format, markup, reply_start, tools: tools.into(), tokenizer }
     }
 
     /// Returns where the reply starts, judged by the tags at the end of the prompt.
     fn reply_start(&self, prompt: &[u32]) -> ReplyStart {
-        let last = &prompt[prompt.len().saturating_sub(2 * END_THINK.len())..];
+        let Markup { thinks, think, end_think, end_think_opens_turn, .. } = &*self.markup;
+        let last = &prompt[prompt.len().saturating_sub(2 * think.len().max(end_think.len()))..];
         let tail: Vec<u8> =
             last.iter().flat_map(|&id| self.tokenizer.token_bytes(id)).copied().collect();
         let ends_with = |tag: &str| tail.trim_ascii_end().ends_with(tag.as_bytes());
-        if ends_with(THINK) {
+        if ends_with(think) {
             ReplyStart::InReasoning
-        } else if self.thinks && !ends_with(END_THINK) {
+        } else if *thinks && (*end_think_opens_turn || !ends_with(end_think)) {
             ReplyStart::MayReason
         } else {
             ReplyStart::BeforeAnswer
@@ -130,7 +147,16 @@ impl ChatFormat {
             }
             Some(ToolCallFormat::Llama3) => messages = with_single_calls(messages),
             Some(ToolCallFormat::Xml) => messages.iter_mut().for_each(drop_broken_arguments),
-            Some(ToolCallFormat::Json) => {}
+            Some(ToolCallFormat::Json | ToolCallFormat::Probed) => {}
+        }
+        if let Some(form) = &self.markup.form {
+            messages.iter_mut().for_each(drop_broken_arguments);
+            if form.separator.is_none() {
+                messages = with_single_calls(messages);
+            }
+            if !self.lists_tools && !chat.tools.is_empty() {
+                describe_tools(&mut messages, &chat.tools, &form.example());
+            }
         }
         chat.messages = self.with_system_placed(messages);
         // This form's templates put the tools in the first message, which they take for the user's.

@@ -73,22 +73,25 @@ pub(super) fn in_plain_text(messages: Vec<Value>, tools: &[Value]) -> Vec<Value>
         follows_result = is_result;
     }
     if !tools.is_empty() {
-        let index = plain.iter().take_while(|message| message["role"] == "system").count();
-        plain.insert(index, json!({"role": "system", "content": instructions(tools)}));
+        let example = call_text(&json!({"name": "NAME", "arguments": r#"{"KEY": "VALUE"}"#}));
+        describe_tools(&mut plain, tools, &example);
     }
     plain
+}
+
+/// Adds a system message that lists the tools, and shows `example` as the way to call one.
+pub(super) fn describe_tools(messages: &mut Vec<Value>, tools: &[Value], example: &str) {
+    let functions: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
+    let text =
+        format!("You can call these functions:\n{functions}\nTo call one, write:\n{example}");
+    let index = messages.iter().take_while(|message| message["role"] == "system").count();
+    messages.insert(index, json!({"role": "system", "content": text}));
 }
 
 fn call_text(function: &Value) -> String {
     let arguments = &function["arguments"];
     let arguments = arguments.as_str().map_or_else(|| arguments.to_string(), str::to_owned);
     format!("{CALL}\n{{\"name\": {}, \"arguments\": {arguments}}}\n{END_CALL}", function["name"])
-}
-
-fn instructions(tools: &[Value]) -> String {
-    let functions: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
-    let example = call_text(&json!({"name": "NAME", "arguments": r#"{"KEY": "VALUE"}"#}));
-    format!("You can call these functions:\n{functions}\nTo call one, write:\n{example}")
 }
 
 /// Splits a message with several calls, so that each call is followed by its own result. This is

@@ -2,10 +2,11 @@
 //!
 //! A [`Chat`] holds messages and tools, and a [`ChatTemplate`] renders it with [`jinja`] exactly as
 //! it is. A server needs more, since clients send histories that a template may refuse. So a
-//! [`ChatFormat`] detects how the model writes reasoning and tool calls ([`markup`]), adapts the
+//! [`ChatFormat`] works out how the model writes reasoning and tool calls ([`probe`]), adapts the
 //! messages to that ([`history`], [`repair`]), and gives a [`ChatPrompt`]. That prompt provides the
 //! [`grammar`] that constrains the reply, and the [`ReplyParser`] that splits it into parts.
 
+mod call_form;
 mod conversation;
 mod effort;
 mod end_of_turn;
@@ -14,6 +15,8 @@ mod grammar;
 mod history;
 mod jinja;
 mod markup;
+mod pattern;
+mod probe;
 mod prompt;
 mod repair;
 mod reply;

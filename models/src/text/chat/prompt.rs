@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::markup::ToolCallFormat;
+use super::markup::{Markup, ToolCallFormat};
 use super::tools::Tool;
+use crate::error::Result;
 use crate::text::tokenizer::Tokenizer;
 
 /// The point in the assistant's message at which the prompt ends and the reply starts.
@@ -21,7 +22,26 @@ pub struct ChatPrompt {
     /// The token ids.
     pub tokens: Vec<u32>,
     pub(super) call_format: ToolCallFormat,
+    pub(super) markup: Arc<Markup>,
     pub(super) reply_start: ReplyStart,
     pub(super) tools: Arc<[Tool]>,
     pub(super) tokenizer: Tokenizer,
+}
+
+impl ChatPrompt {
+    /// Returns the tokens that end the reply's reasoning: first those that leave the model free to
+    /// answer or to call a tool, and then any for a model that has begun to reason again. The list
+    /// is empty if the reply cannot reason.
+    pub fn reasoning_closers(&self) -> Result<Vec<Vec<u32>>> {
+        let texts = match (self.call_format, self.reply_start) {
+            (_, ReplyStart::InAnswer) => vec![],
+            (ToolCallFormat::Harmony, _) => vec![
+                "<|end|><|start|>assistant",
+                "<|end|><|start|>assistant<|channel|>final<|message|>",
+            ],
+            (_, ReplyStart::BeforeAnswer) => vec![],
+            _ => vec![self.markup.end_think.as_str()],
+        };
+        texts.into_iter().map(|text| self.tokenizer.encode_markup(text)).collect()
+    }
 }

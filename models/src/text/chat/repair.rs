@@ -3,17 +3,20 @@
 //! An agent sends its whole history and all of its tools with every request, so one refusal would
 //! end the conversation.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 
 use super::history::{
     RESULT, content, drop_broken_arguments, in_plain_text, paragraphs, result_as_text,
 };
+use super::jinja::RenderError;
 use super::{Chat, ChatTemplate};
-use crate::error::Result;
 use crate::text::tokenizer::Tokenizer;
 
 /// The repairs, mildest first. Each is kept when the next is tried.
-const REPAIRS: [fn(&mut Chat); 7] = [
+const REPAIRS: [fn(&mut Chat); 8] = [
+    shorten_ids,
     orphan_results_to_text,
     start_with_user,
     alternate_roles,
@@ -29,10 +32,10 @@ pub(super) fn encode(
     mut chat: Chat,
     tokenizer: &Tokenizer,
     continues_last_message: bool,
-) -> Result<Vec<u32>> {
+) -> Result<Vec<u32>, RenderError> {
     let refusal = match template.try_encode(&chat, tokenizer, continues_last_message) {
-        Err(failure) if failure.is_refusal => failure.error,
-        outcome => return Ok(outcome?),
+        Err(failure) if failure.is_refusal => failure,
+        outcome => return outcome,
     };
     for repair in REPAIRS {
         let before = chat.clone();
@@ -42,10 +45,24 @@ pub(super) fn encode(
         }
         match template.try_encode(&chat, tokenizer, continues_last_message) {
             Err(failure) if failure.is_refusal => {}
-            outcome => return Ok(outcome?),
+            outcome => return outcome,
         }
     }
     Err(refusal)
+}
+
+/// Numbers the calls with ids of nine letters and digits, since Mistral's templates take no others.
+fn shorten_ids(chat: &mut Chat) {
+    let mut numbers = HashMap::new();
+    let mut shorten = |id: &mut Value| {
+        let next = numbers.len();
+        *id = format!("call{:05}", numbers.entry(id.to_string()).or_insert(next)).into();
+    };
+    for message in &mut chat.messages {
+        let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut);
+        calls.into_iter().flatten().filter_map(|call| call.get_mut("id")).for_each(&mut shorten);
+        message.get_mut("tool_call_id").into_iter().for_each(&mut shorten);
+    }
 }
 
 /// Gives a tool result as the user's text if the history has lost its call.
@@ -97,7 +114,7 @@ fn alternate_roles(chat: &mut Chat) {
 
 /// Gives empty reasoning to each of the assistant's messages that has none. Most clients do not
 /// send reasoning back, and some templates require it.
-fn add_empty_reasoning(chat: &mut Chat) {
+pub(super) fn add_empty_reasoning(chat: &mut Chat) {
     for message in chat.messages.iter_mut().filter(|message| message["role"] == "assistant") {
         if ["reasoning_content", "thinking", "reasoning"].iter().all(|key| message[key].is_null()) {
             message["reasoning_content"] = "".into();

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Error, Result, excerpt};
 
-const MAX_NAME_BYTES: usize = 128;
+pub(super) const MAX_NAME_BYTES: usize = 128;
 const MAX_TOOLS: usize = 2048;
 /// References may form a cycle.
 const MAX_NESTING: usize = 16;
@@ -142,8 +142,11 @@ pub(super) fn called_name(written: &str, tools: &[Tool], is_marked: bool) -> Opt
 }
 
 fn is_name(name: &str) -> bool {
-    let is_allowed = |character: char| character.is_alphanumeric() || "_-.:/".contains(character);
-    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_allowed)
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_in_name)
+}
+
+pub(super) fn is_in_name(character: char) -> bool {
+    character.is_alphanumeric() || "_-.:/".contains(character)
 }
 
 /// Returns whether a schema takes strings alone. The XML form writes those without quotes.

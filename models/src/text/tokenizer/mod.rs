@@ -109,6 +109,11 @@ impl Tokenizer {
         Ok(missing_bos.into_iter().chain(ids).collect())
     }
 
+    /// Encodes a piece of a chat's markup, and adds nothing around it.
+    pub(crate) fn encode_markup(&self, text: &str) -> Result<Vec<u32>> {
+        self.chat_ids(text, |character| character)
+    }
+
     fn chat_ids(&self, text: &str, restore: impl Fn(char) -> char) -> Result<Vec<u32>> {
         let TokenizerTables { encoder, chat_spaces, .. } = &*self.0;
         let normalizer = encoder.get_normalizer().filter(|_| chat_spaces.is_none());

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use super::json_call::{CallEvidence, JsonCallParser};
+use super::probed_call::{ProbedCallParser, skip_closer};
 use super::xml_call::{PARAMETER, XmlCallParser, split_tag};
 use super::{CallProgress, ReplyPart, TextEnd};
 use super::{keep_last, scan, take};
-use crate::text::chat::markup::{CALL, END_CALL, END_FUNCTION, FENCE, FUNCTION, ToolCallFormat};
+use crate::text::chat::markup::{
+    CALL, END_CALL, END_FUNCTION, FENCE, FUNCTION, Markup, ToolCallFormat,
+};
 use crate::text::chat::prompt::ChatPrompt;
 use crate::text::chat::tools::{Tool, called_name};
 
@@ -19,9 +22,15 @@ const MAX_PREFIX_BYTES: usize = 256;
 #[derive(Debug)]
 pub(super) struct AnswerParser {
     call_format: ToolCallFormat,
+    pub markup: Arc<Markup>,
     tools: Arc<[Tool]>,
+    /// The markers that interrupt text: first those that open a call, then those around the text.
+    markers: Vec<String>,
+    opener_count: usize,
+    /// Whether the pending text is where a grammar allows calls that have no trigger.
+    is_at_part_start: bool,
     /// Whether a grammar holds the reply to its form, so that no call can be malformed.
-    is_constrained: bool,
+    pub is_constrained: bool,
     state: AnswerState,
     pending: String,
     /// Whether the latest call is in a `<tool_call>` that has not been closed.
@@ -40,20 +49,44 @@ enum AnswerState {
     Text,
     Json(JsonCallParser),
     Xml(XmlCallParser),
+    Probed(Box<ProbedCallParser>),
+    AfterProbedCall,
     AfterCall,
 }
 
 impl AnswerParser {
     pub fn new(prompt: &ChatPrompt, is_constrained: bool) -> Self {
-        Self::of(prompt.call_format, prompt.tools.clone(), is_constrained)
+        Self::of(prompt.call_format, prompt.markup.clone(), prompt.tools.clone(), is_constrained)
     }
 
-    fn of(call_format: ToolCallFormat, tools: Arc<[Tool]>, is_constrained: bool) -> Self {
+    pub fn of(
+        call_format: ToolCallFormat,
+        markup: Arc<Markup>,
+        tools: Arc<[Tool]>,
+        is_constrained: bool,
+    ) -> Self {
+        let trigger = markup.form.as_ref().and_then(|form| form.trigger.as_deref());
+        let openers: Vec<&str> = match (is_constrained, call_format) {
+            _ if tools.is_empty() => vec![],
+            (true, ToolCallFormat::Llama3 | ToolCallFormat::Probed) => {
+                trigger.into_iter().collect()
+            }
+            // With its line break, it cannot be inside a string of an answer in JSON.
+            (true, _) => vec!["<tool_call>\n"],
+            // Models often leave the outer tag out, or use another model's form.
+            (false, _) => trigger.into_iter().chain([CALL, FUNCTION]).collect(),
+        };
+        let opener_count = openers.len();
+        let markers = openers.into_iter().chain(markup.text_markers()).map(String::from).collect();
         let state = if tools.is_empty() { AnswerState::Text } else { AnswerState::MaybeCall };
         let pending = String::new();
         Self {
             call_format,
+            markup,
             tools,
+            markers,
+            opener_count,
+            is_at_part_start: true,
             is_constrained,
             state,
             pending,
@@ -65,7 +98,7 @@ impl AnswerParser {
 
     /// Returns a parser of the same kind that has read nothing.
     pub fn fresh(&self) -> Self {
-        Self::of(self.call_format, self.tools.clone(), self.is_constrained)
+        Self::of(self.call_format, self.markup.clone(), self.tools.clone(), self.is_constrained)
     }
 
     /// Makes this the parser of an answer that has already begun.
@@ -74,19 +107,12 @@ impl AnswerParser {
     }
 
     /// Returns what opens a call in the middle of text.
-    pub fn openers(&self) -> &'static [&'static str] {
-        match (self.is_constrained, self.call_format) {
-            _ if self.tools.is_empty() => &[],
-            (true, ToolCallFormat::Llama3) => &[],
-            // With its line break, it cannot be inside a string of an answer in JSON.
-            (true, _) => &["<tool_call>\n"],
-            // Models often leave the outer tag out, or use another model's form.
-            (false, _) => &[CALL, FUNCTION],
-        }
+    pub fn openers(&self) -> &[String] {
+        &self.markers[..self.opener_count]
     }
 
     pub fn is_in_call(&self) -> bool {
-        matches!(self.state, AnswerState::Json(_) | AnswerState::Xml(_))
+        matches!(self.state, AnswerState::Json(_) | AnswerState::Xml(_) | AnswerState::Probed(_))
     }
 
     /// Reads a character at a time, so that the result cannot depend on where tokens end.
@@ -104,7 +130,7 @@ impl AnswerParser {
     }
 
     fn is_plain_text(&self) -> bool {
-        matches!(self.state, AnswerState::Text) && self.openers().is_empty()
+        matches!(self.state, AnswerState::Text) && self.markers.is_empty()
     }
 
     /// Parses as much of the pending text as can be decided.
@@ -120,6 +146,8 @@ impl AnswerParser {
             AnswerState::MaybeCall => return self.maybe_call(ending, out),
             AnswerState::Text => return self.text(ending, out),
             AnswerState::AfterCall => return self.after_call(ending),
+            AnswerState::AfterProbedCall => return self.after_probed_call(ending, out),
+            AnswerState::Probed(call) => call.read(&mut self.pending, &self.tools, ending, out),
             AnswerState::Json(call) => call.read(&mut self.pending, &self.tools, ending, out),
             AnswerState::Xml(call) => call.read(&mut self.pending, &self.tools, ending, out),
         };
@@ -127,7 +155,8 @@ impl AnswerParser {
             CallProgress::NeedsMore => None,
             CallProgress::Done => {
                 self.has_text_in_call = matches!(out.last(), Some(ReplyPart::Text(_)));
-                Some(AnswerState::AfterCall)
+                let is_probed = matches!(self.state, AnswerState::Probed(_));
+                Some(if is_probed { AnswerState::AfterProbedCall } else { AnswerState::AfterCall })
             }
             CallProgress::NotACall => Some(self.not_a_call(out)),
         }
@@ -143,15 +172,59 @@ impl AnswerParser {
         ReplyPart::Text(take(&mut self.pending, len)).append_to(out);
         self.is_in_tag = false;
         self.is_in_fence = false;
+        self.is_at_part_start = false;
         AnswerState::Text
     }
 
+    /// Reads the model's own markup, if the pending text starts with any. The outer `None` asks for
+    /// more text.
+    fn own_markup(
+        &mut self,
+        ending: TextEnd,
+        out: &mut Vec<ReplyPart>,
+    ) -> Option<Option<AnswerState>> {
+        if let Some(form) = self.markup.form.as_ref().filter(|_| !self.tools.is_empty()) {
+            let may_call = match &form.trigger {
+                Some(trigger) => ending.starts(self.pending.trim_start(), &[trigger])?,
+                None => self.is_at_part_start || !self.is_constrained,
+            };
+            let text = &mut self.pending;
+            if may_call
+                && let Some(call) =
+                    ProbedCallParser::begin(form, &form.opener, text, &self.tools, ending, out)?
+            {
+                return Some(Some(AnswerState::Probed(call.into())));
+            }
+        }
+        let start = self.pending.trim_start();
+        let mut longest = "";
+        for marker in self.markup.text_markers() {
+            if ending.starts(start, &[marker])? && marker.len() > longest.len() {
+                longest = marker;
+            }
+        }
+        if longest.is_empty() {
+            return Some(None);
+        }
+        self.is_at_part_start = self.markup.preamble_closer.as_deref() == Some(longest);
+        let len = start.len() - longest.len();
+        keep_last(&mut self.pending, len);
+        Some(Some(AnswerState::MaybeCall))
+    }
+
     fn maybe_call(&mut self, ending: TextEnd, out: &mut Vec<ReplyPart>) -> Option<AnswerState> {
+        if let Some(next) = self.own_markup(ending, out)? {
+            return Some(next);
+        } else if self.tools.is_empty() || (self.is_constrained && self.markup.form.is_some()) {
+            return Some(self.not_a_call(out));
+        }
         let start = self.pending.trim_start();
         if self.is_constrained {
-            let openers =
-                if self.call_format == ToolCallFormat::Llama3 { &["{"] } else { self.openers() };
-            if !ending.starts(start, openers)? {
+            let opens_call = match self.call_format {
+                ToolCallFormat::Llama3 => ending.starts(start, &["{"])?,
+                _ => ending.starts(start, self.openers())?,
+            };
+            if !opens_call {
                 return Some(AnswerState::Text);
             }
         }
@@ -206,11 +279,38 @@ impl AnswerParser {
     }
 
     fn text(&mut self, ending: TextEnd, out: &mut Vec<ReplyPart>) -> Option<AnswerState> {
-        let (at, found) = scan(&self.pending, self.openers());
+        let (at, found) = scan(&self.pending, &self.markers);
         let is_settled = self.is_plain_text() || (ending.is_final() && found.is_none());
         let len = if is_settled { self.pending.len() } else { self.pending[..at].trim_end().len() };
         ReplyPart::Text(take(&mut self.pending, len)).append_to(out);
         found.map(|_| AnswerState::MaybeCall)
+    }
+
+    /// Starts the next call in the model's own form, or passes over the end of the calls.
+    fn after_probed_call(
+        &mut self,
+        ending: TextEnd,
+        out: &mut Vec<ReplyPart>,
+    ) -> Option<AnswerState> {
+        let form = self.markup.form.as_ref()?;
+        let text = &mut self.pending;
+        if !form.closer.trim_start().starts_with('}') {
+            // The model may have written a brace too many.
+            let len = text.trim_start_matches(|x: char| x.is_whitespace() || x == '}').len();
+            keep_last(text, len);
+        }
+        if text.is_empty() && !ending.is_final() {
+            return None;
+        }
+        for separator in form.separators() {
+            let call = ProbedCallParser::begin(form, separator, text, &self.tools, ending, out)?;
+            if let Some(call) = call {
+                return Some(AnswerState::Probed(call.into()));
+            }
+        }
+        let len = skip_closer(&form.closer, text, ending)?.len();
+        keep_last(text, len);
+        Some(AnswerState::AfterCall)
     }
 
     /// Passes over closers, of which there may be too many, and over what separates two calls.

@@ -51,6 +51,10 @@ impl HarmonyParser {
         Self { tools: prompt.tools.clone(), state, pending: String::new(), seen: Vec::new() }
     }
 
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.state, HarmonyState::MessageKind(MessageKind::Reasoning))
+    }
+
     pub fn push_text(&mut self, text: String, out: &mut Vec<ReplyPart>) {
         match self.state {
             HarmonyState::MessageKind(MessageKind::Reasoning) => {

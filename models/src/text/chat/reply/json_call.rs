@@ -1,18 +1,18 @@
 //! One call in JSON. Its arguments are given out as they come, if the name came first.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::json_repair::{JsonRepair, repaired};
 use super::{CallProgress, ReplyPart, TextEnd};
+use crate::text::chat::markup::{ARGUMENT_KEYS, NAME_KEYS};
 use crate::text::chat::tools::{Tool, called_name};
 
-const NAME_KEYS: [&str; 3] = ["name", "function", "tool"];
-const ARGUMENT_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
 /// OpenAI's form of a call has these too, and models copy them.
-const LABEL_KEYS: [&str; 2] = ["type", "id"];
+const LABEL_KEYS: [&str; 3] = ["type", "id", "tool_call_id"];
 
 /// An object's values as they were written, so that no number is rounded.
 type Members<'a> = BTreeMap<String, &'a RawValue>;
@@ -59,6 +59,12 @@ impl JsonCallParser {
             CallEvidence::Name | CallEvidence::NameAndArguments => CallPhase::FirstKey,
         };
         Self { repair: JsonRepair::new(text, at), evidence, phase }
+    }
+
+    /// Adds the tags that follow a call in the model's own form.
+    pub fn with_end_tags(mut self, tags: Arc<[String]>) -> Self {
+        self.repair.own_end_tags = tags;
+        self
     }
 
     pub fn read(

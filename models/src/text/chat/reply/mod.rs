@@ -3,19 +3,27 @@
 //! A [`ReplyParser`] takes tokens and gives [`ReplyPart`]s. For gpt-oss it uses [`harmony`]. For
 //! other models [`tagged`] separates the reasoning, with [`early_calls`] for calls inside it, and
 //! [`answer`] finds the calls in the rest. [`json_call`] and [`xml_call`] each parse one call, and
-//! [`json_repair`] mends malformed JSON on the way.
+//! [`json_repair`] mends malformed JSON on the way. A call in the model's own form goes through
+//! [`probed_call`], with [`pair_call`] and [`literal_call`] for arguments that are not JSON.
 
 mod answer;
 mod early_calls;
 mod harmony;
 mod json_call;
 mod json_repair;
+mod literal_call;
+mod pair_call;
+mod probed_call;
 mod tagged;
 mod xml_call;
 
-use super::markup::{ToolCallFormat, reads_as_text};
+use std::sync::Arc;
+
+use super::markup::{Markup, ToolCallFormat};
 use super::prompt::ChatPrompt;
+use super::tools::Tool;
 use crate::text::tokenizer::{TextStream, Tokenizer};
+use answer::AnswerParser;
 use harmony::HarmonyParser;
 use tagged::TaggedParser;
 
@@ -53,6 +61,7 @@ pub struct ReplyParser {
     tokenizer: Tokenizer,
     stream: TextStream,
     syntax: ReplySyntax,
+    markup: Arc<Markup>,
     stop_strings: Vec<String>,
     /// The end of the answer, while it could be the start of a stop string.
     held: String,
@@ -105,7 +114,7 @@ impl ChatPrompt {
             ToolCallFormat::Harmony => ReplySyntax::Harmony(HarmonyParser::new(self).into()),
             _ => ReplySyntax::Tagged(TaggedParser::new(self, is_constrained).into()),
         };
-        ReplyParser { syntax, ..ReplyParser::raw(&self.tokenizer) }
+        ReplyParser { syntax, markup: self.markup.clone(), ..ReplyParser::raw(&self.tokenizer) }
     }
 }
 
@@ -116,6 +125,7 @@ impl ReplyParser {
             tokenizer: tokenizer.clone(),
             stream: tokenizer.stream(),
             syntax: ReplySyntax::Raw,
+            markup: Arc::default(),
             stop_strings: Vec::new(),
             held: String::new(),
             stopped_by: None,
@@ -134,16 +144,24 @@ impl ReplyParser {
         self.stopped_by.as_deref()
     }
 
+    /// Returns whether the next token would be part of the reasoning.
+    pub fn is_reasoning(&self) -> bool {
+        match &self.syntax {
+            ReplySyntax::Raw => false,
+            ReplySyntax::Tagged(tagged) => tagged.is_reasoning(),
+            ReplySyntax::Harmony(harmony) => harmony.is_reasoning(),
+        }
+    }
+
     /// Reads one token, and returns the parts that it completes, which may be none.
     pub fn push(&mut self, id: u32) -> Vec<ReplyPart> {
         let mut parts = Vec::new();
         let tokenizer = &self.tokenizer;
+        let reads_as_text = |format| self.markup.reads_as_text(format, tokenizer, id);
         let name = || String::from_utf8_lossy(tokenizer.token_bytes(id));
         match &mut self.syntax {
             ReplySyntax::Raw => ReplyPart::Text(self.stream.push(id)).append_to(&mut parts),
-            ReplySyntax::Harmony(harmony)
-                if reads_as_text(ToolCallFormat::Harmony, tokenizer, id) =>
-            {
+            ReplySyntax::Harmony(harmony) if reads_as_text(ToolCallFormat::Harmony) => {
                 harmony.push_text(self.stream.push(id), &mut parts);
             }
             ReplySyntax::Harmony(harmony) => {
@@ -151,8 +169,7 @@ impl ReplyParser {
                 harmony.push_control_token(&name(), &mut parts);
             }
             ReplySyntax::Tagged(tagged) => {
-                let is_tag =
-                    tokenizer.is_special(id) && reads_as_text(ToolCallFormat::Json, tokenizer, id);
+                let is_tag = tokenizer.is_special(id) && reads_as_text(ToolCallFormat::Json);
                 let text =
                     if is_tag { self.stream.finish() + &*name() } else { self.stream.push(id) };
                 tagged.push(&text, TextEnd::Open, &mut parts);
@@ -229,6 +246,14 @@ impl ReplyParser {
     }
 }
 
+/// Parses a whole answer whose calls are in the form that `markup` has.
+pub(super) fn parse_answer(markup: Markup, tools: Vec<Tool>, text: &str) -> Vec<ReplyPart> {
+    let mut parts = Vec::new();
+    let mut parser = AnswerParser::of(ToolCallFormat::Probed, markup.into(), tools.into(), true);
+    parser.push(text, TextEnd::Stop, &mut parts);
+    parts
+}
+
 /// Whether more can follow the text that a parser has, and if not, why.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum TextEnd {
@@ -247,9 +272,9 @@ impl TextEnd {
 
     /// Returns whether `text` starts with one of `markers`. `None` means that more text has to show
     /// it.
-    fn starts(self, text: &str, markers: &[&str]) -> Option<bool> {
-        let does = markers.iter().any(|marker| text.starts_with(marker));
-        let may = !self.is_final() && markers.iter().any(|marker| marker.starts_with(text));
+    fn starts(self, text: &str, markers: &[impl AsRef<str>]) -> Option<bool> {
+        let does = markers.iter().any(|marker| text.starts_with(marker.as_ref()));
+        let may = !self.is_final() && markers.iter().any(|x| x.as_ref().starts_with(text));
         (does || !may).then_some(does)
     }
 }

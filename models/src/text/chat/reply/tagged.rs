@@ -1,9 +1,11 @@
-//! Replies whose markup is text. This tells the reasoning in `<think>` from the answer.
+//! Replies whose markup is text. This tells the reasoning, as in `<think>`, from the answer.
+
+use std::sync::Arc;
 
 use super::answer::AnswerParser;
 use super::early_calls::{Continuation, EarlyCallParser};
 use super::{ReplyPart, TextEnd, keep_last, scan, take};
-use crate::text::chat::markup::{END_THINK, THINK};
+use crate::text::chat::markup::Markup;
 use crate::text::chat::prompt::{ChatPrompt, ReplyStart};
 
 /// The parser of a reply with text tags. It reads the reasoning, and passes the rest to an
@@ -11,6 +13,7 @@ use crate::text::chat::prompt::{ChatPrompt, ReplyStart};
 #[derive(Debug)]
 pub(super) struct TaggedParser {
     state: TaggedState,
+    markup: Arc<Markup>,
     answer: AnswerParser,
     pending: String,
     /// Blank space after markup is layout, and no part of the reply.
@@ -36,7 +39,15 @@ impl TaggedParser {
             ReplyStart::InAnswer => (TaggedState::Answer, answer.continued()),
         };
         let skips_space = prompt.reply_start == ReplyStart::InReasoning;
-        Self { state, answer, pending: String::new(), skips_space }
+        Self { state, markup: prompt.markup.clone(), answer, pending: String::new(), skips_space }
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        match &self.state {
+            TaggedState::Reasoning => true,
+            TaggedState::EarlyCalls(calls) => calls.is_reasoning(),
+            TaggedState::MayReason | TaggedState::Answer => false,
+        }
     }
 
     pub fn push(&mut self, text: &str, ending: TextEnd, out: &mut Vec<ReplyPart>) {
@@ -56,10 +67,10 @@ impl TaggedParser {
         match &mut self.state {
             TaggedState::MayReason => {
                 let text = self.pending.trim_start();
-                if !ending.starts(text, &[THINK])? {
+                if !ending.starts(text, &[&self.markup.think])? {
                     return Some(TaggedState::Answer);
                 }
-                self.skip_past(self.pending.len() - text.len() + THINK.len());
+                self.skip_past(self.pending.len() - text.len() + self.markup.think.len());
                 Some(TaggedState::Reasoning)
             }
             TaggedState::Reasoning => self.reasoning(ending, out),
@@ -81,15 +92,17 @@ impl TaggedParser {
     }
 
     fn reasoning(&mut self, ending: TextEnd, out: &mut Vec<ReplyPart>) -> Option<TaggedState> {
-        let tags = [&[END_THINK], self.answer.openers()].concat();
+        let end_think = self.markup.end_think.as_str();
+        let openers = self.answer.openers().iter().map(String::as_str);
+        let tags: Vec<&str> = openers.chain([end_think]).collect();
         let (at, found) = scan(&self.pending, &tags);
         let end = if ending.is_final() && found.is_none() { self.pending.len() } else { at };
         let len = self.pending[..end].trim_end().len();
         ReplyPart::Reasoning(take(&mut self.pending, len)).append_to(out);
-        if found? != END_THINK {
+        if found? != end_think {
             return Some(TaggedState::EarlyCalls(EarlyCallParser::new(self.answer.fresh()).into()));
         }
-        self.skip_past(at - len + END_THINK.len());
+        self.skip_past(at - len + end_think.len());
         Some(TaggedState::Answer)
     }
 

@@ -17,7 +17,7 @@ const TAGS: [&str; 7] =
     [END_PARAMETER, PARAMETER, END_FUNCTION, END_CALL, CALL, FUNCTION, END_THINK];
 /// Between parameters, each of these ends the call.
 const END_TAGS: [&str; 5] = [END_FUNCTION, END_CALL, CALL, FUNCTION, END_THINK];
-const MAX_TAG_BYTES: usize = 1024;
+pub(super) const MAX_TAG_BYTES: usize = 1024;
 
 /// The parser of what follows `<function=NAME>`.
 #[derive(Debug, Default)]
@@ -243,13 +243,13 @@ fn is_plain_end(text: &str) -> Option<bool> {
     Some(has(&[END_PARAMETER, PARAMETER])? || has(&[END_PARAMETER, END_FUNCTION, END_CALL, CALL])?)
 }
 
-fn takes_text(tool: Option<&Tool>, key: &str) -> bool {
+pub(super) fn takes_text(tool: Option<&Tool>, key: &str) -> bool {
     tool.is_some_and(|tool| is_text(tool.parameter(key)))
 }
 
 /// Returns the JSON for a value that need not be a string. It is repaired only where the schema
 /// takes no string, since text may look like broken JSON.
-fn typed(written: &str, tool: Option<&Tool>, key: &str) -> String {
+pub(super) fn typed(written: &str, tool: Option<&Tool>, key: &str) -> String {
     let allows = |value: &Value| tool.is_none_or(|tool| tool.allows_type_of(key, value));
     let fits = |json: &String| serde_json::from_str(json).is_ok_and(|value| allows(&value));
     let text = Value::from(written);

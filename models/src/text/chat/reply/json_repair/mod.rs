@@ -8,6 +8,8 @@ mod backslashes;
 mod strings;
 mod words;
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::TextEnd;
@@ -27,6 +29,8 @@ pub(super) struct JsonRepair {
     pub json: String,
     /// The offset in the text up to which it has been read.
     pub at: usize,
+    /// The tags that count as [`END_TAGS`] for this model.
+    pub own_end_tags: Arc<[String]>,
     /// The closing bracket of each open container, as the model would write it.
     closers: Vec<char>,
     expected: JsonExpected,
@@ -74,6 +78,7 @@ impl JsonRepair {
         let mut repair = Self {
             json: String::new(),
             at,
+            own_end_tags: Arc::default(),
             closers: Vec::new(),
             expected: JsonExpected::Value,
             gap: String::new(),
@@ -116,7 +121,7 @@ impl JsonRepair {
                 self.at += 1;
             }
             _ if first.is_whitespace() => self.at += first.len_utf8(),
-            _ if ending.starts(rest, &END_TAGS)? || ending.starts(rest, &[FENCE])? => {
+            _ if self.is_at_end_tag(rest, ending)? || ending.starts(rest, &[FENCE])? => {
                 self.close_missing_bracket();
             }
             ('/', JsonExpected::Member) if ending.starts(rest, &COMMENTS)? => {
@@ -219,6 +224,10 @@ impl JsonRepair {
         self.at += word.len();
         self.expected = if is_key { JsonExpected::Colon } else { JsonExpected::Member };
         Some(())
+    }
+
+    fn is_at_end_tag(&self, text: &str, ending: TextEnd) -> Option<bool> {
+        Some(ending.starts(text, &END_TAGS)? || ending.starts(text, &self.own_end_tags[..])?)
     }
 
     fn is_closer(&self, character: char) -> bool {

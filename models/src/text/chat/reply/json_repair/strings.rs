@@ -1,8 +1,6 @@
 //! Finds where a string ends, although its quotes may be missing, unescaped or curly.
 
-use super::{
-    COMMENTS, END_TAGS, JsonExpected, JsonRepair, TextEnd, escaped, is_closing, lookahead,
-};
+use super::{COMMENTS, JsonExpected, JsonRepair, TextEnd, escaped, is_closing, lookahead};
 use crate::text::chat::markup::{CALL, END_CALL, FENCE};
 
 /// What may open a string.
@@ -206,6 +204,9 @@ impl JsonRepair {
             let is_all_closed = rest.is_empty() || closed == self.depth();
             return ending.is_final().then_some(ending == TextEnd::Stop && is_all_closed);
         }
+        if self.is_only_own_end_tags(next, ending)? {
+            return Some(true);
+        }
         if closed > self.depth() || !ending.starts(next, &[END_CALL])? {
             return Some(false);
         }
@@ -213,6 +214,18 @@ impl JsonRepair {
         let after = &next[END_CALL.len()..];
         let is_next_call = ending.starts(after.trim_start(), &[CALL])? && after.starts_with('\n');
         Some(is_next_call || (ending == TextEnd::Stop && after.trim_start().is_empty()))
+    }
+
+    /// Returns whether the reply ends with `text`, which has nothing but the model's own end tags.
+    fn is_only_own_end_tags(&self, text: &str, ending: TextEnd) -> Option<bool> {
+        let (mut rest, ending) = lookahead(text, 4 * MAX_CLOSING_BYTES, ending);
+        while !rest.is_empty() {
+            if !ending.starts(rest, &self.own_end_tags[..])? {
+                return Some(false);
+            }
+            rest = self.own_end_tags.iter().find_map(|tag| rest.strip_prefix(tag))?.trim_start();
+        }
+        ending.is_final().then_some(ending == TextEnd::Stop)
     }
 
     /// Returns whether an unescaped quote closes its string, which it does if JSON goes on `after`
@@ -223,7 +236,7 @@ impl JsonRepair {
         let next = after.trim_start_matches(is_punctuation);
         let gap = &after[..after.len() - next.len()];
         let closed = gap.matches(|character| self.is_closer(character)).count();
-        if ending.starts(next, &END_TAGS)? || next.is_empty() {
+        if self.is_at_end_tag(next, ending)? || next.is_empty() {
             return Some(true);
         }
         if string.is_in_quotation() && string.brackets > 0 {

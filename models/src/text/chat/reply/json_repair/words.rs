@@ -53,7 +53,7 @@ impl JsonRepair {
             ',' => !self.is_thousands_separator(read, &after[1..], ending)?,
             '\n' => !is_in_object || is_literal() || starts_member(after, false, ending)?,
             ':' | '=' => is_key,
-            '<' => ending.starts(after, &END_TAGS)?,
+            '<' => self.is_at_end_tag(after, ending)?,
             '/' => is_literal() && ending.starts(after, &COMMENTS)?,
             quote if is_quote(quote) => read.ends_with(char::is_whitespace) && is_literal(),
             other => self.is_closer(other) && self.word.closers.last() != Some(&other),

@@ -1,10 +1,12 @@
 //! The replies that a request allows, as a grammar in llguidance's dialect of Lark.
 
+mod probed;
+
 use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::markup::{CALL, END_CALL, END_THINK, END_VALUE, FUNCTION, THINK, ToolCallFormat};
+use super::markup::{CALL, END_CALL, END_VALUE, FUNCTION, ToolCallFormat};
 use super::prompt::{ChatPrompt, ReplyStart};
 use super::schema::{self, SchemaBudget};
 use super::tools::{Tool, is_text, items};
@@ -78,8 +80,9 @@ impl ChatPrompt {
         };
         let repeats =
             !constraints.single_call && !matches!(constraints.choice, ToolChoice::Named(_));
-        match self.call_format {
-            ToolCallFormat::Harmony => self.harmony(&mut rules, &tools, answer)?,
+        match (self.call_format, &self.markup.form) {
+            (ToolCallFormat::Harmony, _) => self.harmony(&mut rules, &tools, answer)?,
+            (_, Some(form)) => self.probed(&mut rules, form, &tools, answer, repeats)?,
             _ => self.tagged(&mut rules, &tools, answer, repeats)?,
         }
         Ok(Some(rules.text))
@@ -100,7 +103,7 @@ impl ChatPrompt {
         Ok(vec![tool])
     }
 
-    /// Writes the grammar for the formats whose markup is text, which is all but Harmony.
+    /// Writes the grammar for the JSON, XML and Llama 3 formats.
     fn tagged(
         &self,
         rules: &mut GrammarRules,
@@ -141,32 +144,37 @@ impl ChatPrompt {
             }
         }
         let body = format!("({})", bodies.join(" | "));
-        let start = self.after_reasoning(rules, body, after_opener);
+        let start = self.after_reasoning(rules, body, after_opener.map(|rest| (CALL, rest)));
         rules.start(start);
         Ok(())
     }
 
     /// Puts the reasoning before `body`. A call may end it too, since the parser takes a call
-    /// before `</think>`, and so that call has to keep to its schema like any other.
+    /// before `</think>`, and so that call has to keep to its schema like any other. `calls` has the
+    /// marker that opens a call, and the rule for what follows that marker.
     fn after_reasoning(
         &self,
         rules: &mut GrammarRules,
         body: String,
-        after_opener: Option<String>,
+        calls: Option<(&str, String)>,
     ) -> String {
+        let end_think = self.markup.end_think.as_str();
         let opener = match self.reply_start {
-            ReplyStart::MayReason => quoted(THINK),
+            ReplyStart::MayReason => quoted(&self.markup.think),
             ReplyStart::InReasoning => String::new(),
             ReplyStart::BeforeAnswer | ReplyStart::InAnswer => return body,
         };
-        let ends =
-            if after_opener.is_some() { format!("({END_THINK}|{CALL})") } else { END_THINK.into() };
+        let ends = match &calls {
+            Some((marker, _)) => format!("({}|{})", regex_for(end_think), regex_for(marker)),
+            None => regex_for(end_think),
+        };
         let mut reasoning =
-            |end| rules.terminal(format!("{opener} {} {}", without(&ends), quoted(end)));
+            |end: &str| rules.terminal(format!("{opener} {} {}", without(&ends), quoted(end)));
         let optional = if self.reply_start == ReplyStart::MayReason { "?" } else { "" };
-        let closed = format!(r"{}{optional} /\n{{1,2}}/? {body}", reasoning(END_THINK));
-        match after_opener {
-            Some(rest) => format!("{closed} | {} {rest}", reasoning(CALL)),
+        let layout = if self.markup.form.is_some() { probed::LAYOUT } else { r"/\n{1,2}/?" };
+        let closed = format!("{}{optional} {layout} {body}", reasoning(end_think));
+        match calls {
+            Some((marker, rest)) => format!("{closed} | {} {rest}", reasoning(marker)),
             None => closed,
         }
     }
@@ -259,7 +267,7 @@ fn call(rules: &mut GrammarRules, call_format: ToolCallFormat, tool: &Tool) -> R
             let head = format!(r#"{{"name": "{name}", "parameters": "#);
             (head, arguments_rule(rules, tool)?, "}".into())
         }
-        ToolCallFormat::Json | ToolCallFormat::Harmony => {
+        ToolCallFormat::Json | ToolCallFormat::Harmony | ToolCallFormat::Probed => {
             let head = format!("\n{{\"name\": \"{name}\", \"arguments\": ");
             (head, arguments_rule(rules, tool)?, format!("}}\n{END_CALL}"))
         }
@@ -267,18 +275,29 @@ fn call(rules: &mut GrammarRules, call_format: ToolCallFormat, tool: &Tool) -> R
     Ok(format!("{} {arguments} {}", quoted(&head), quoted(&tail)))
 }
 
-fn xml_parameters(rules: &mut GrammarRules, tool: &Tool) -> Result<String> {
-    let end = quoted(&format!("{END_VALUE}\n"));
+/// Returns each parameter's name, whether it is required, and its schema as the grammar takes it.
+fn parameter_schemas<'a>(
+    rules: &mut GrammarRules,
+    tool: &'a Tool,
+) -> Result<Vec<(&'a str, bool, Value)>> {
     let names = tool.parameter_names();
     let listed: Value = names.iter().map(|(name, _)| (*name, true)).collect();
     // The names count against the limits, as they do in the other forms.
     prepare(rules, &json!({"properties": listed}), tool)?;
-    let mut parameters = Vec::new();
-    for (name, is_required) in names {
+    let with_schema = |(name, is_required)| {
         let written = tool.parameter(name);
         let schema = if written.is_object() { prepare(rules, written, tool)? } else { json!({}) };
-        let value = if is_text(written) {
-            rules.terminal(format!("({}) {end}", unquoted_text(&schema)))
+        Ok((name, is_required, schema))
+    };
+    names.into_iter().map(with_schema).collect()
+}
+
+fn xml_parameters(rules: &mut GrammarRules, tool: &Tool) -> Result<String> {
+    let end = quoted(&format!("{END_VALUE}\n"));
+    let mut parameters = Vec::new();
+    for (name, is_required, schema) in parameter_schemas(rules, tool)? {
+        let value = if is_text(tool.parameter(name)) {
+            rules.terminal(format!("({}) {end}", unquoted_text(&schema, END_VALUE)))
         } else {
             format!("{} {end}", rules.rule(json_rule(schema, tool.is_strict)))
         };
@@ -288,8 +307,8 @@ fn xml_parameters(rules: &mut GrammarRules, tool: &Tool) -> Result<String> {
     Ok(parameters.join(" "))
 }
 
-/// Returns the terminal for a string parameter in the XML format, which has no quotes.
-fn unquoted_text(schema: &Value) -> String {
+/// Returns the terminal for a string parameter that has no escapes, and that `closer` ends.
+fn unquoted_text(schema: &Value, closer: &str) -> String {
     let options = items(&schema["enum"]).chain(schema.get("const")).filter_map(Value::as_str);
     let options: Vec<_> = options.map(quoted).collect();
     if !options.is_empty() {
@@ -297,7 +316,7 @@ fn unquoted_text(schema: &Value) -> String {
     }
     let least = schema["minLength"].as_u64().unwrap_or(0);
     let most = schema["maxLength"].as_u64().map_or(String::new(), |most| most.to_string());
-    let mut text = format!("{} & /(?s:.{{{least},{most}}})/", without(END_VALUE));
+    let mut text = format!("{} & /(?s:.{{{least},{most}}})/", without(&regex_for(closer)));
     if let Some(pattern) = schema["pattern"].as_str() {
         let (before, pattern) = pattern.strip_prefix('^').map_or(("(?s:.*)", pattern), |x| ("", x));
         let anchored = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
@@ -345,6 +364,11 @@ fn json_rule(mut schema: Value, is_strict: bool) -> String {
 /// Returns a terminal for any text in which the regular expression `pattern` does not occur.
 fn without(pattern: &str) -> String {
     format!("(/(?s:.*)/ & ~/(?s:.*){}(?s:.*)/)", pattern.replace('/', r"\/").replace('\n', r"\n"))
+}
+
+/// Returns the regular expression that matches `text` alone.
+fn regex_for(text: &str) -> String {
+    fancy_regex::escape(text).into()
 }
 
 fn quoted(text: &str) -> String {
