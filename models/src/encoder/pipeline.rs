@@ -58,7 +58,7 @@ impl EncoderPipeline {
     /// start that is past the model's limit is encoded.
     pub fn encode_part(&self, text: &str) -> Result<Vec<u32>> {
         let start = self.tokenizer.prefix_over_limit(text, self.max_tokens())?;
-        self.tokenizer.encode_bare(start.map_or(text, |(start, _)| start))
+        self.tokenizer.encode_piece(start.map_or(text, |(start, _)| start), true)
     }
 
     /// Returns how many special tokens a pair has.

@@ -62,11 +62,6 @@ impl Tokenizer {
         Ok(self)
     }
 
-    /// Encodes a text without the special tokens that go around it.
-    pub(crate) fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.0.encoder.encode_fast(text, false).map_err(encoding_error)?.get_ids().to_vec())
-    }
-
     /// Returns the ids of two texts with the special tokens of a pair, and the segment of each id.
     pub(crate) fn join_pair(&self, first: &[u32], second: &[u32]) -> Result<(Vec<u32>, Vec<u32>)> {
         let encoding = |ids: &[u32], segment: u32| {
