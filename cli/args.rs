@@ -127,6 +127,21 @@ pub struct ReplyArgs {
     stop_on_loop: bool,
 }
 
+/// The flags that say where a server keeps conversations that leave the KV cache.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Prompt cache")]
+pub struct PromptCacheArgs {
+    /// The RAM for conversations that leave the KV cache; 0 for none [default: planned, up to 8GiB]
+    #[arg(long, value_name = "SIZE")]
+    cache_ram: Option<Size>,
+    /// Keep conversations in this folder too, so that they outlast a restart
+    #[arg(long, value_name = "FOLDER")]
+    prompt_cache_dir: Option<PathBuf>,
+    /// The most to keep in that folder [default: 32GiB]
+    #[arg(long, value_name = "SIZE")]
+    cache_disk: Option<Size>,
+}
+
 impl ModelArgs {
     /// Returns the model's settings, overridden by `--set` and then by the other flags.
     pub fn settings(&self) -> Result<Settings> {
@@ -208,6 +223,15 @@ impl ReplyArgs {
         override_with(&mut generate.max_new, &self.max_new);
         override_with(&mut generate.ignore_eos, &self.ignore_eos.then_some(true));
         override_with(&mut generate.stop_on_loop, &self.stop_on_loop.then_some(true));
+    }
+}
+
+impl PromptCacheArgs {
+    pub fn apply(&self, settings: &mut Settings) {
+        let runtime = &mut settings.runtime;
+        override_with(&mut runtime.cache_ram, &self.cache_ram);
+        override_with(&mut runtime.prompt_cache_dir, &self.prompt_cache_dir);
+        override_with(&mut runtime.cache_disk, &self.cache_disk);
     }
 }
 

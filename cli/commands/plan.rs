@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 use strata_engine::Bytes;
 use strata_engine::planner::{Account, Budget};
 
-use crate::args::{ModelArgs, SamplingArgs};
+use crate::args::{ModelArgs, PromptCacheArgs, SamplingArgs};
 use crate::failure::Result;
 use crate::io::console::{print_line, print_table};
 use crate::load;
@@ -18,13 +18,17 @@ pub struct Args {
     sequences: Option<usize>,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    prompt_cache: PromptCacheArgs,
 }
 
 pub fn main(args: Args) -> Result {
     let mut settings = args.model.settings()?;
     args.sampling.apply(&mut settings)?;
+    args.prompt_cache.apply(&mut settings);
     let mut setup = load::setup(&settings)?;
     setup.config.sequences = args.sequences.unwrap_or(setup.config.sequences);
+    setup.config.serves |= args.sequences.is_some();
     let budget = setup.budget()?;
     if args.model.json { print_line(to_json(&budget)) } else { print_text(&budget) }
 }

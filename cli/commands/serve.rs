@@ -9,7 +9,7 @@ use strata_graph::{Cancel, Settings, Size};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::oneshot;
 
-use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
+use crate::args::{ModelArgs, PromptCacheArgs, ReplyArgs, SamplingArgs};
 use crate::failure::{Failure, Result};
 use crate::io::console::{note, print_line};
 use crate::io::interrupt::CancelOnInterrupt;
@@ -30,6 +30,8 @@ pub struct Args {
     more_models: Vec<PathBuf>,
     #[command(flatten)]
     server: ServerArgs,
+    #[command(flatten)]
+    prompt_cache: PromptCacheArgs,
     #[command(flatten)]
     reply: ReplyArgs,
     #[command(flatten)]
@@ -144,6 +146,7 @@ impl Args {
                 continue;
             }
             let mut settings = self.model.settings_without_caps(&path)?;
+            self.prompt_cache.apply(&mut settings);
             self.reply.apply(&mut settings);
             self.sampling.apply(&mut settings)?;
             if settings.is_language_model() {

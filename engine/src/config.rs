@@ -30,6 +30,15 @@ pub struct Config {
     /// How many earlier recurrent states and sliding windows are kept to resume from. By default
     /// there is one for each sequence, and at least two.
     pub checkpoints: Option<usize>,
+    /// Whether a [`crate::Scheduler`] will run the engine, so that the planner gives it a prompt
+    /// cache.
+    pub serves: bool,
+    /// The most bytes of RAM for a scheduler's prompt cache. Without the planner, the default is 0.
+    pub cache_ram: Option<u64>,
+    /// The folder in which the prompt cache outlasts the process. By default it uses no disk.
+    pub prompt_cache_dir: Option<PathBuf>,
+    /// The most bytes that the prompt cache keeps in that folder.
+    pub cache_disk: Option<u64>,
     /// The type of the KV cache: `F16`, `Int8` or `F32`.
     pub kv: DType,
     /// Whether steps run eagerly or from recordings. By default they are recorded.
@@ -107,6 +116,10 @@ impl Default for Config {
             sequences: 1,
             cache_tokens: None,
             checkpoints: None,
+            serves: false,
+            cache_ram: None,
+            prompt_cache_dir: None,
+            cache_disk: None,
             kv: DType::F16,
             mode: None,
             prefill_chunk: None,
@@ -192,6 +205,12 @@ impl Config {
                 .map(|_| Draft::Auto)),
             cache_tokens: runtime.cache_tokens,
             checkpoints: runtime.checkpoints,
+            serves: runtime.sequences.is_some()
+                || runtime.cache_ram.is_some()
+                || runtime.prompt_cache_dir.is_some(),
+            cache_ram: runtime.cache_ram.map(|size| size.0),
+            prompt_cache_dir: runtime.prompt_cache_dir.clone(),
+            cache_disk: runtime.cache_disk.map(|size| size.0),
             draft_length: settings.generate.draft_length,
             draft_cost: settings.generate.draft_cost,
             vram: runtime.vram.map(|size| size.0),

@@ -218,6 +218,7 @@ impl Monitor {
 
 /// Returns the name, the description and the value of each count that goes up and down.
 fn gauges(counters: Counters) -> Vec<(&'static str, &'static str, usize)> {
+    let size = |bytes: u64| bytes.min(isize::MAX as u64) as usize;
     vec![
         ("requests_running", "Replies that are being generated", counters.running),
         ("requests_waiting", "Replies that wait for a place", counters.waiting),
@@ -228,12 +229,28 @@ fn gauges(counters: Counters) -> Vec<(&'static str, &'static str, usize)> {
         ("states", "Slots of recurrent state", counters.states),
         ("states_in_use", "Slots that running replies hold", counters.states_in_use),
         ("states_cached", "Slots that are kept for prefix reuse", counters.states_cached),
+        ("prompt_cache_pending", "Work that waits for the disk", counters.cache_pending),
+        ("prompt_cache_ram_bytes", "The prompt cache in RAM", size(counters.cache_ram_bytes)),
+        (
+            "prompt_cache_ram_limit_bytes",
+            "The most that it may take",
+            size(counters.cache_ram_limit),
+        ),
+        ("prompt_cache_disk_bytes", "The prompt cache on disk", size(counters.cache_disk_bytes)),
+        (
+            "prompt_cache_disk_limit_bytes",
+            "The most that it may take",
+            size(counters.cache_disk_limit),
+        ),
     ]
 }
 
 /// Returns the name, the description and the value of each count that only grows.
 fn totals(counters: Counters) -> Vec<(&'static str, &'static str, u64)> {
     vec![
+        ("restored_tokens", "Tokens that came from the prompt cache", counters.restored_tokens),
+        ("prompt_cache_read_errors", "Files that were bad", counters.cache_read_errors),
+        ("prompt_cache_write_errors", "Files that were not written", counters.cache_write_errors),
         ("steps", "Passes through the model", counters.steps),
         ("prefill_tokens", "Prompt tokens that were computed", counters.prefill_tokens),
         ("reused_tokens", "Prompt tokens that were in the cache", counters.reused_tokens),

@@ -28,6 +28,7 @@ mod memory;
 mod native;
 #[cfg(feature = "wgpu")]
 mod offsets;
+mod prompt_cache;
 mod prompt_logprobs;
 mod prompts;
 mod rounding;

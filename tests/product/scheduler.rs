@@ -119,7 +119,7 @@ pub fn answer(scheduler: &mut Scheduler, request: Request) -> Answer {
 
 /// Returns a function that compares an answer with the logits of a single sequence, which keeps
 /// all its keys and reuses nothing.
-fn answer_checker(model: &str) -> impl FnMut(&[u32], &Answer) {
+pub fn answer_checker(model: &str) -> impl FnMut(&[u32], &Answer) {
     let mut engine =
         engine(model, &cpu(), |config| (config.context, config.kv) = (Some(320), DType::F32));
     assert!(engine.layout().window_pool.is_none());
@@ -204,7 +204,7 @@ fn random_request(random: &mut Rng, mut earlier: Vec<u32>) -> Request {
 }
 
 /// Submits and cancels requests at random, and checks each answer.
-fn stress(model: &str, scheduler: &mut Scheduler, seed: u64, count: usize) -> Counters {
+pub fn stress(model: &str, scheduler: &mut Scheduler, seed: u64, count: usize) -> Counters {
     let mut random = Rng::with_seed(seed);
     let mut check = answer_checker(model);
     let mut prompts = Vec::<(RequestId, Vec<u32>)>::new();

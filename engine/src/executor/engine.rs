@@ -12,7 +12,7 @@ use strata_models::{Checkpoint, WeightFiles};
 use super::host_input::HostRows;
 use crate::executor::bucket::most_rows;
 use crate::executor::program::LoadedProgram;
-use crate::kv_cache::KvCache;
+use crate::kv_cache::{KvCache, PromptCacheOptions};
 use crate::{Bucket, Bytes, Config, Error, Memory, ModelLayout, Output, Result};
 
 /// A language model on a device, with its KV cache.
@@ -21,6 +21,7 @@ pub struct Engine {
     programs: BTreeMap<Bucket, LoadedProgram>,
     layout: ModelLayout,
     pub(crate) kv_cache: KvCache,
+    pub(crate) prompt_cache_options: PromptCacheOptions,
     pub(crate) host_rows: HostRows,
     files: WeightFiles,
     mode: Mode,
@@ -55,6 +56,7 @@ impl Engine {
                 layout.window_pool,
                 layout.state_slots,
             ),
+            prompt_cache_options: PromptCacheOptions::of(config),
             host_rows: HostRows::of(model),
             files: model.files(),
             mode: config.mode.unwrap_or(Mode::Graph),
@@ -215,6 +217,11 @@ impl Engine {
         self.programs.get(&bucket).map(|loaded| &loaded.program).ok_or_else(|| unprepared(bucket))
     }
 
+    /// Returns the program of every bucket that has been prepared.
+    pub(crate) fn programs(&self) -> impl Iterator<Item = &Program> {
+        self.programs.values().map(|loaded| &loaded.program)
+    }
+
     pub(crate) fn loaded_mut(&mut self, bucket: Bucket) -> Result<&mut LoadedProgram> {
         self.programs.get_mut(&bucket).ok_or_else(|| unprepared(bucket))
     }
@@ -258,6 +265,10 @@ impl Engine {
             [device] => usize::from(device.info().kind != DeviceKind::Cpu),
             several => several.len(),
         }
+    }
+
+    pub(crate) fn files(&self) -> &WeightFiles {
+        &self.files
     }
 
     /// Returns the files that every step reads. A GPU that holds all of the model needs none.

@@ -20,6 +20,11 @@ impl HostRows {
         self.0.is_some()
     }
 
+    /// Describes how the rows are computed, apart from the weights.
+    pub fn settings(&self) -> String {
+        format!("{:?}", self.0)
+    }
+
     /// Returns the input's name and its values for the rows of a step, whose tokens `kv_cache` has.
     pub fn compute(
         &self,

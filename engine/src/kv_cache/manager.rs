@@ -6,6 +6,8 @@ use strata_core::PADDING;
 use strata_core::decoder::{FROM_ZEROS, KvCacheShape, WindowPool};
 
 use super::pool::{IdPool, PAGE_SIZE};
+use super::prompt_cache::PromptCache;
+use super::restore::Restore;
 use super::sequence::{KvPools, KvSequence, StateCheckpoint};
 use crate::{Error, Result};
 
@@ -24,6 +26,12 @@ pub(crate) struct KvCache {
     pub page_table: Vec<u32>,
     /// The same for the pool of sliding-window layers. It is empty if there is no such pool.
     pub window_page_table: Vec<u32>,
+    /// Where evicted sequences go, if anywhere.
+    pub prompt_cache: Option<PromptCache>,
+    /// The sequence that is on its way back from the prompt cache.
+    pub(super) restore: Option<Restore>,
+    /// A failure of the device during an eviction, which has not been reported yet.
+    pub(super) offload_failure: Option<Error>,
 }
 
 /// Where each row of a step reads and writes. A list stays empty if the model has no use for it.
@@ -62,6 +70,9 @@ impl KvCache {
             cached: VecDeque::new(),
             window_page_table: window_pool.map_or_else(Vec::new, |_| page_table.clone()),
             page_table,
+            prompt_cache: None,
+            restore: None,
+            offload_failure: None,
         }
     }
 
@@ -267,7 +278,7 @@ impl KvCache {
     }
 
     /// Takes an id from `pool`, and calls `evict` until one is free or nothing is left to evict.
-    fn take(
+    pub(super) fn take(
         &mut self,
         pool: fn(&mut KvPools) -> &mut IdPool,
         evict: fn(&mut Self) -> bool,

@@ -10,13 +10,20 @@
 //! can find. Recurrent state and windows cannot be cut back to just any length, so a sequence keeps
 //! *checkpoints* at the lengths to which it may have to return.
 //!
+//! A scheduler may add a [`PromptCache`]. `offload` then copies cached sequences to RAM or to disk
+//! before they are evicted, and `restore` brings them back.
+//!
 //! The device runs steps in order, so a page that a queued step still reads can be given to a later
 //! step at once.
 
 mod manager;
+mod offload;
 mod pool;
+mod prompt_cache;
+mod restore;
 mod reuse;
 mod sequence;
 
 pub(crate) use manager::{KvCache, SlotMapping};
 pub(crate) use pool::PAGE_SIZE;
+pub(crate) use prompt_cache::{PromptCache, PromptCacheOptions};

@@ -3,6 +3,27 @@
 /// The number of tokens in a page.
 pub(crate) const PAGE_SIZE: usize = 64;
 
+/// One of the three pools of a KV cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Pool {
+    Pages,
+    Windows,
+    States,
+}
+
+impl Pool {
+    pub const ALL: [Self; 3] = [Self::Pages, Self::Windows, Self::States];
+
+    /// Returns what one of its ids stands for.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pages => "page",
+            Self::Windows => "window",
+            Self::States => "state",
+        }
+    }
+}
+
 /// A fixed number of page or slot ids, each with a reference count.
 pub(super) struct IdPool {
     ref_counts: Vec<u32>,

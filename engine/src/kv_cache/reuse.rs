@@ -31,8 +31,9 @@ impl KvCache {
                     source.truncate(&mut self.pools, len);
                     source
                 }
-                Some(source) => {
+                Some(mut source) => {
                     let fork = source.fork(&mut self.pools, len);
+                    source.reset_offload();
                     self.cached.push_back(source);
                     fork
                 }
@@ -71,14 +72,16 @@ impl KvCache {
         let mut own = std::mem::take(&mut self.running[sequence]);
         let len = own.resume_point(&self.pools, own.tokens.len(), 1);
         own.truncate(&mut self.pools, len);
+        own.reset_offload();
         self.cached.extend((len > 0).then_some(own));
         while self.cached.len() > MAX_CACHED_SEQUENCES {
             self.shrink_oldest();
         }
     }
 
-    /// Evicts every cached sequence.
+    /// Drops every cached sequence, and offloads none of them.
     pub fn drop_cached(&mut self) {
+        self.cancel_restore();
         self.cached.drain(..).for_each(|mut cached| cached.truncate(&mut self.pools, 0));
     }
 
@@ -92,7 +95,7 @@ impl KvCache {
 
     /// Returns the usage of the main pages, of the window pages and of the state slots.
     pub fn usage(&self) -> [PoolUsage; 3] {
-        let running = self.running.iter();
+        let running = self.running.iter().chain(self.restore.as_ref().map(|x| &x.sequence));
         let cached = self.cached.iter();
         let pools = &self.pools;
         [
@@ -106,9 +109,10 @@ impl KvCache {
 
     /// Evicts the end of the least recently used cached sequence. Returns false if none is cached.
     pub(super) fn shrink_oldest(&mut self) -> bool {
-        let Some(oldest) = self.cached.front_mut() else { return false };
+        let Some(oldest) = self.cached.front() else { return false };
         let len = oldest.resume_point(&self.pools, oldest.len - 1, PAGE_SIZE);
-        oldest.truncate(&mut self.pools, len);
+        self.offload_oldest(len);
+        self.cached[0].truncate(&mut self.pools, len);
         if len == 0 {
             self.cached.pop_front();
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::offload::OffloadProgress;
 use super::pool::{IdPool, PAGE_SIZE};
 
 /// The pools from which all sequences take their pages and state slots.
@@ -18,7 +19,7 @@ pub(super) struct KvPools {
 impl KvPools {
     /// Returns the pages with the earlier keys that a sliding-window layer sees from position
     /// `len`.
-    fn window_pages(&self, len: usize) -> Range<usize> {
+    pub fn window_pages(&self, len: usize) -> Range<usize> {
         let first = |window| (len + 1).saturating_sub(window) / PAGE_SIZE;
         self.window.map_or(0..0, |window| first(window)..len.div_ceil(PAGE_SIZE))
     }
@@ -51,6 +52,8 @@ pub(super) struct KvSequence {
     pub checkpoints: Vec<StateCheckpoint>,
     /// The checkpoints that coming steps are to save.
     pub planned: Vec<StateCheckpoint>,
+    /// What the prompt cache has of it, while it is cached.
+    pub offload: Option<OffloadProgress>,
 }
 
 impl KvSequence {

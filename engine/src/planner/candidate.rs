@@ -8,9 +8,17 @@ use super::assignment::Assignment;
 use super::machine::{Machine, TargetDevice};
 use super::needs::MemoryNeeds;
 use crate::Config;
+use crate::kv_cache::PromptCacheOptions;
 
 /// The name by which users know the host's lookup table, as a part of RAM's account.
 pub(super) const LOOKUP_TABLE_PART: &str = "n-gram table";
+
+/// The largest prompt cache that the planner picks.
+const MAX_CACHE_RAM: u64 = 8 << 30;
+/// The same where the system does not tell how much RAM it has.
+const BLIND_CACHE_RAM: u64 = 1 << 30;
+/// The planner's prompt cache is at most this many times the KV cache, so a small model's is small.
+const MAX_CACHE_RAM_PER_KV: u64 = 8;
 
 /// One way to run a model on a machine, which may or may not fit.
 #[derive(Clone)]
@@ -97,11 +105,13 @@ impl CandidatePlan<'_> {
             _ => self.sum(Assignment::converted_on_host),
         };
         let is_table_in_ram = config.ngram_table == Some(Residence::Ram);
+        let prompt_cache = PromptCacheOptions::of(config).planned_ram();
         let parts = vec![
             ("weights", weights),
             ("experts", experts),
             (LOOKUP_TABLE_PART, if is_table_in_ram { self.lookup_table_bytes } else { 0 }),
             ("KV", on_cpu(|needs| needs.kv)),
+            ("prompt cache", if config.serves { prompt_cache } else { 0 }),
             ("scratch", on_cpu(|needs| needs.scratch)),
             ("shared with the GPU", taken_by_gpus(false)),
             (machine.host.mirror_labels().part, taken_by_gpus(true)),
@@ -136,6 +146,20 @@ impl CandidatePlan<'_> {
         for Assignment { target, expert_cache, is_expert_only, .. } in &mut self.assignments {
             let can_pin = !*is_expert_only && target.device.bus().is_some_and(|x| x.can_pin());
             expert_cache.iter_mut().for_each(|options| options.pin = can_pin && may_pin);
+        }
+    }
+
+    /// Gives a server's prompt cache a part of the RAM that is left, unless its size was set.
+    pub fn size_prompt_cache(&mut self) {
+        let ram = self.ram();
+        // Weights that stay on disk have a better use for that RAM, as the page cache.
+        let is_paging =
+            [self.config.experts, self.config.cpu_weights].contains(&Some(Residence::Disk));
+        let spare = ram.left() / if is_paging { 16 } else { 4 };
+        let most = if ram.limit.is_some() { MAX_CACHE_RAM } else { BLIND_CACHE_RAM };
+        let useful = self.sum(|x| x.needs.kv).saturating_mul(MAX_CACHE_RAM_PER_KV);
+        if self.config.serves {
+            self.config.cache_ram.get_or_insert(spare.min(most).min(useful));
         }
     }
 

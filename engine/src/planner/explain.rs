@@ -6,6 +6,7 @@ use strata_models::{Residence, Split};
 use super::assignment::Assignment;
 use super::calibration::Calibration;
 use super::candidate::CandidatePlan;
+use crate::kv_cache::PromptCacheOptions;
 use crate::{Bytes, Config, DEFAULT_CONTEXT};
 
 /// The value that a plan has for a key of model.toml, and why.
@@ -62,6 +63,8 @@ impl Explainer<'_> {
             Some(self.context()),
             Some(self.kv()),
             self.cache_tokens(),
+            self.cache_ram(),
+            self.cache_disk(),
             Some(self.prefill_chunk()),
             self.split(),
             self.layers(),
@@ -95,7 +98,10 @@ impl Explainer<'_> {
         let overruled = requested.layers.is_some().then_some("`layers` is set");
         let unsupported = self.plan.devices().all(|x| x.target.device.bus().is_none());
         let unsupported = unsupported.then_some("this backend cannot have an expert cache");
+        let no_folder =
+            requested.prompt_cache_dir.is_none().then_some("`prompt_cache_dir` is not set");
         let keys = [
+            ("cache_disk", requested.cache_disk.is_some(), no_folder),
             ("split", requested.split.is_some(), one_device),
             ("shares", requested.shares.is_some(), one_device.or(overruled)),
             ("expert_cache", requested.expert_cache.is_some(), dense.or(unsupported)),
@@ -151,6 +157,21 @@ impl Explainer<'_> {
         };
         let tokens = config.cache_tokens.unwrap_or(full);
         (config.sequences > 1).then(|| choice("cache_tokens", tokens, severity, reason))
+    }
+
+    fn cache_ram(&self) -> Option<PlanChoice> {
+        let bytes = self.plan.config.cache_ram.filter(|_| self.requested.serves)?;
+        let usual = "a part of the RAM that is left, for conversations that leave the KV cache";
+        let reason = self.requested.cache_ram.map_or(usual, |_| AS_REQUESTED);
+        Some(choice("cache_ram", Bytes(bytes), Usual, reason))
+    }
+
+    fn cache_disk(&self) -> Option<PlanChoice> {
+        let requested = self.requested;
+        let bytes = Bytes(PromptCacheOptions::of(requested).disk);
+        let reason = requested.cache_disk.map_or("the default", |_| AS_REQUESTED);
+        (requested.serves && requested.prompt_cache_dir.is_some())
+            .then(|| choice("cache_disk", bytes, Usual, reason))
     }
 
     fn prefill_chunk(&self) -> PlanChoice {

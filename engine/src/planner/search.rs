@@ -93,6 +93,7 @@ impl<'a> PlanSearch<'a> {
         }
         let mut best = self.with_longer_context(&best, &targets)?.unwrap_or(best);
         best.fill_expert_caches();
+        best.size_prompt_cache();
         Ok(best)
     }
 

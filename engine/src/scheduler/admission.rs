@@ -2,19 +2,28 @@
 
 use super::batch::Batch;
 use super::request_state::{AwaitedPrefix, RequestState, backlog};
+use super::restoring::RestoreAttempt;
 use crate::Engine;
 use crate::kv_cache::PAGE_SIZE;
 
 impl Batch {
-    /// Starts waiting requests in order while there is room. One that awaits a prefix keeps its
-    /// place in the queue, and lets later ones pass.
+    /// Starts waiting requests in order while there is room. One that awaits a prefix, from another
+    /// request or from the prompt cache, keeps its place in the queue and lets later ones pass.
     pub(super) fn admit_waiting(&mut self, engine: &mut Engine) {
         let mut index = 0;
         while index < self.waiting.len() && self.has_room(engine) {
-            if self.awaits_prefix(engine, index) {
+            if self.restoring == Some(self.waiting[index].id) || self.awaits_prefix(engine, index) {
                 index += 1;
-            } else if !self.admit(engine, index) {
-                break;
+                continue;
+            }
+            match self.try_restore(engine, index) {
+                RestoreAttempt::Begun => index += 1,
+                RestoreAttempt::Busy => break,
+                RestoreAttempt::Declined => {
+                    if !self.admit(engine, index) {
+                        break;
+                    }
+                }
             }
         }
     }

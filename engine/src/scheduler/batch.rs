@@ -32,6 +32,8 @@ pub(crate) struct Batch {
     pub(super) has_scored: bool,
     /// The tokens that shorter prompts have been charged since the oldest prompt last ran.
     pub(super) passed: usize,
+    /// The waiting request whose prefix is being restored. A sequence is reserved for it.
+    pub(super) restoring: Option<RequestId>,
     next_id: u64,
 }
 
@@ -57,19 +59,25 @@ impl Batch {
     /// requests that run cannot go on.
     pub fn step(&mut self, engine: &mut Engine) -> Result<()> {
         self.cancel(engine, |state| state.request.cancel.is_cancelled());
+        self.advance_prompt_cache(engine)?;
         while self.in_flight.len() <= engine.look_ahead()
             && !self.in_flight.iter().any(|queued| queued.blocks_look_ahead)
             && self.queue_next(engine)?
         {}
         match self.in_flight.pop_front() {
             Some(queued) => self.finish_step(engine, queued),
+            None if self.running.is_empty() || self.restoring.is_some() => {
+                engine.kv_cache.wait_for_disk();
+                Ok(())
+            }
             None => self.preempt(engine),
         }
     }
 
     /// Returns whether it is worth trying to admit a request.
     pub(super) fn has_room(&self, engine: &Engine) -> bool {
-        !self.is_full && self.running.len() < engine.sequences()
+        let reserved = usize::from(self.restoring.is_some());
+        !self.is_full && self.running.len() + reserved < engine.sequences()
     }
 
     /// Gives a free sequence to the request at `index` of the queue. Returns false if its prompt
@@ -123,6 +131,7 @@ impl Batch {
     /// Ends every request with `error`, and drops the steps in flight.
     pub fn fail_all(&mut self, engine: &mut Engine, error: Arc<Error>) {
         self.in_flight.clear();
+        engine.kv_cache.cancel_restore();
         while !self.running.is_empty() {
             self.end(engine, 0, Err(error.clone()));
         }
@@ -145,6 +154,9 @@ impl Batch {
                 // The fault may lie in a page that it has shared.
                 engine.kv_cache.clear(state.sequence);
                 engine.kv_cache.drop_cached();
+                if matches!(**error, Error::NonFinite { .. }) {
+                    engine.kv_cache.forget_offloaded(&state.tokens);
+                }
             }
             _ if self.is_single_request => {}
             _ => engine.kv_cache.move_to_cached(state.sequence),

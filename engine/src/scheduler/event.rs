@@ -124,11 +124,24 @@ pub struct Counters {
     pub states_in_use: usize,
     pub states_cached: usize,
     pub states_free: usize,
+    /// The bytes that the prompt cache holds in RAM.
+    pub cache_ram_bytes: u64,
+    pub cache_ram_limit: u64,
+    /// The bytes in the prompt cache's folder, those of other models included.
+    pub cache_disk_bytes: u64,
+    pub cache_disk_limit: u64,
+    /// The sequences and the jobs that wait for the disk. At 0, all that has ended is on it.
+    pub cache_pending: usize,
     /// The steps queued. This field and those below are totals since the start.
     pub steps: u64,
     /// The prompt tokens computed, including those that a preempted request had to run again.
     pub prefill_tokens: u64,
     pub reused_tokens: u64,
+    /// The tokens that the prompt cache has added to prefixes on the device.
+    pub restored_tokens: u64,
+    /// The files of the prompt cache that were bad or could not be read.
+    pub cache_read_errors: u64,
+    pub cache_write_errors: u64,
     pub generated_tokens: u64,
     /// The drafts verified. They are counted when their request ends.
     pub drafted_tokens: u64,

@@ -4,6 +4,7 @@
 //! gives it a sequence of the KV cache. `next_step` chooses what runs next, a chunk of prompts or a
 //! decode step, and queues it as a `StepInFlight`. `results` waits for the oldest such step, and
 //! turns its tokens into [`Event`]s. `scoring` runs the prompts whose log-probabilities are wanted.
+//! If the prompt cache has a waiting request's prefix, `restoring` brings that to the device first.
 //!
 //! The batch has two front ends. A [`Scheduler`] serves many requests, and a [`Generation`] is an
 //! iterator over the tokens of one.
@@ -16,11 +17,13 @@ mod in_flight;
 mod next_step;
 mod request;
 mod request_state;
+mod restoring;
 mod results;
 mod scoring;
 
 use std::sync::Arc;
 
+use crate::kv_cache::PromptCache;
 use crate::{Engine, Error, Result};
 use batch::Batch;
 pub use event::{Counters, Event, Finish, RequestId, Sampled, Summary, Timings};
@@ -45,6 +48,7 @@ impl Scheduler {
         batch.buckets = engine.layout().serving_buckets(engine.chunk());
         engine.prepare(batch.buckets.iter().copied())?;
         (0..engine.sequences()).for_each(|sequence| engine.kv_cache.clear(sequence));
+        engine.kv_cache.prompt_cache = PromptCache::open(&engine)?;
         Ok(Self { engine, batch, broken: None })
     }
 
@@ -80,10 +84,16 @@ impl Scheduler {
         std::mem::take(&mut self.batch.events)
     }
 
-    /// Returns whether no request is left, and every event has been returned.
+    /// Returns whether no request is left, every event has been returned, and the prompt cache has
+    /// written all that it means to.
     pub fn is_idle(&self) -> bool {
         let Batch { waiting, running, in_flight, events, .. } = &self.batch;
-        waiting.is_empty() && running.is_empty() && in_flight.is_empty() && events.is_empty()
+        let is_offloading = self.broken.is_none() && self.engine.kv_cache.is_offloading();
+        waiting.is_empty()
+            && running.is_empty()
+            && in_flight.is_empty()
+            && events.is_empty()
+            && !is_offloading
     }
 
     /// Returns the error's message if the device has failed or a weights file has changed. No result
@@ -95,7 +105,7 @@ impl Scheduler {
     /// Returns the present counts and the totals so far. It walks every page that is held.
     pub fn counters(&self) -> Counters {
         let [pages, windows, states] = self.engine.kv_cache.usage();
-        Counters {
+        let mut counters = Counters {
             waiting: self.batch.waiting.len(),
             running: self.batch.running.len(),
             pages: pages.total + windows.total,
@@ -107,6 +117,8 @@ impl Scheduler {
             states_cached: states.cached,
             states_free: states.free,
             ..self.batch.totals
-        }
+        };
+        self.engine.kv_cache.report_offload(&mut counters);
+        counters
     }
 }

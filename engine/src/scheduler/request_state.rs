@@ -20,6 +20,8 @@ pub(crate) struct RequestState {
     pub sequence: usize,
     /// What it is waiting for another request to compute, before it starts.
     pub(super) awaited: Option<AwaitedPrefix>,
+    /// How often the prompt cache has begun to restore its prefix.
+    pub(super) restores: usize,
     /// How many of the steps in flight sample a token for it.
     pub pending: usize,
     /// Its drafter, or `None` if it does not draft, or has stopped because of a loop.
@@ -83,6 +85,7 @@ impl RequestState {
             tokens: prompt.clone(),
             sequence: 0,
             awaited: None,
+            restores: 0,
             pending: 0,
             drafter: drafts.then(|| Drafter::new(engine, prompt)),
             // The last token is sampled but never run, so it needs no place in the KV cache.

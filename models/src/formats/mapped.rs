@@ -12,6 +12,10 @@ use strata_core::{Backing, Storage};
 
 use crate::error::{Error, Result};
 
+/// How many samples of a file go into its identity, and the size of each.
+const SAMPLES: usize = 32;
+const SAMPLE_BYTES: usize = 4096;
+
 /// The files that a model's weights are mapped from.
 ///
 /// Writing to such a file changes the weights, and truncating it turns them into zeros. Whoever
@@ -27,6 +31,19 @@ impl WeightFiles {
             Some(file) => Err(Error::Changed { path: file.path.clone() }),
             None => Ok(()),
         }
+    }
+
+    /// Returns bytes that tell these files from any others, and from themselves after a write.
+    /// Reading all of a large model would take minutes, so they are what the system records of each
+    /// file, and samples of its contents.
+    pub fn identity(&self) -> Vec<u8> {
+        let mut identity = Vec::new();
+        for file in &self.0 {
+            identity.extend(format!("{:?} {:?}", file.version, file.inode).bytes());
+            let parts = file.map.chunks(file.map.len().div_ceil(SAMPLES).max(1));
+            parts.for_each(|part| identity.extend(&part[..part.len().min(SAMPLE_BYTES)]));
+        }
+        identity
     }
 
     /// Maps one more file, and returns its bytes.
@@ -57,6 +74,7 @@ struct MappedFile {
     file: File,
     path: PathBuf,
     version: FileVersion,
+    inode: Option<InodeVersion>,
     has_changed: AtomicBool,
 }
 
@@ -67,6 +85,21 @@ fn version(metadata: Metadata) -> FileVersion {
     (metadata.len(), metadata.modified().ok())
 }
 
+/// A file's number, and the time of its last change in seconds and nanoseconds. No program can set
+/// that time, as it can the time of the last write.
+type InodeVersion = (u64, i64, i64);
+
+#[cfg(unix)]
+fn inode_version(metadata: &Metadata) -> Option<InodeVersion> {
+    use std::os::unix::fs::MetadataExt;
+    Some((metadata.ino(), metadata.ctime(), metadata.ctime_nsec()))
+}
+
+#[cfg(not(unix))]
+fn inode_version(_: &Metadata) -> Option<InodeVersion> {
+    None
+}
+
 impl MappedFile {
     fn open(path: &Path) -> Result<Self> {
         // Opening a pipe would wait for ever.
@@ -74,7 +107,7 @@ impl MappedFile {
             return Err(Error::invalid(path.display(), "is not a regular file"));
         }
         let file = File::open(path).map_err(Error::io(path))?;
-        let version = file.metadata().map(version).map_err(Error::io(path))?;
+        let metadata = file.metadata().map_err(Error::io(path))?;
         // SAFETY: we only read the mapping. Another process may change it, but any bytes are valid
         // weights, and `WeightFiles::check` rejects what was computed from them.
         let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
@@ -85,7 +118,8 @@ impl MappedFile {
             map,
             file,
             path: path.to_owned(),
-            version,
+            inode: inode_version(&metadata),
+            version: version(metadata),
             has_changed: AtomicBool::new(false),
         })
     }

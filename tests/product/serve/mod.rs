@@ -18,6 +18,8 @@ mod limits;
 mod page;
 mod pool;
 mod responses;
+#[cfg(unix)]
+mod restarts;
 mod routes;
 mod schemas;
 mod scripted;

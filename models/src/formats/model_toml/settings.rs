@@ -191,6 +191,12 @@ pub struct RuntimeSettings {
     pub cache_tokens: Option<usize>,
     /// For how many earlier positions recurrent state and windows are kept, to resume from.
     pub checkpoints: Option<usize>,
+    /// The most RAM in which a server keeps conversations that leave the KV cache.
+    pub cache_ram: Option<Size>,
+    /// A folder in which a server keeps conversations, so that they outlast a restart.
+    pub prompt_cache_dir: Option<PathBuf>,
+    /// The most to keep in that folder.
+    pub cache_disk: Option<Size>,
 }
 
 impl RuntimeSettings {
@@ -228,7 +234,8 @@ impl Settings {
         let mut settings = Self::deserialize(toml::Deserializer::from(root)).map_err(located)?;
         settings.model.graph = graph.map(Arc::new);
         let ModelSettings { weights, draft_weights, chat_template, .. } = &mut settings.model;
-        let files = [weights, draft_weights, chat_template, &mut settings.runtime.expert_profile];
+        let RuntimeSettings { expert_profile, prompt_cache_dir, .. } = &mut settings.runtime;
+        let files = [weights, draft_weights, chat_template, expert_profile, prompt_cache_dir];
         for file in files.into_iter().flatten() {
             if let (None, Some(folder)) = (hub_address(file), path.parent()) {
                 *file = folder.join(&file);
