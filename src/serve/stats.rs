@@ -63,7 +63,10 @@ impl Stats {
             false => (&mut totals.decode, generated),
         };
         phase.tokens += tokens;
-        phase.time += time;
+        // A step with no reply under way only serves the prompt cache.
+        if generated > 0 || counters.running > 0 {
+            phase.time += time;
+        }
         totals.is_prefilling = is_prefill && generated == 0 && counters.running > 0;
         totals.counters = counters;
         totals.experts = experts;
