@@ -2,9 +2,6 @@
 
 use std::sync::Arc;
 
-use strata_core::{Device, DeviceKind};
-use strata_engine::Engine;
-use strata_models::{Checkpoint, WeightFiles};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::graph::Function;
@@ -37,7 +34,7 @@ impl ServedModel {
         monitor: &Arc<Monitor>,
     ) -> crate::Result<Self> {
         let (checkpoint, engine, defaults) = model.into_parts();
-        monitor.watch(files_in_use(&checkpoint, &engine));
+        monitor.watch(engine.files_in_use());
         Ok(Self::Language(Generator::new(checkpoint, engine, defaults, options, monitor)?.into()))
     }
 
@@ -52,16 +49,6 @@ impl ServedModel {
         monitor.watch(encoder.function.files().clone());
         Ok(Self::Embedding(Embedder::of_encoder(encoder)?.into()))
     }
-}
-
-/// Returns the files that every step reads. A GPU that holds all of the model needs none.
-fn files_in_use(checkpoint: &Checkpoint, engine: &Engine) -> WeightFiles {
-    let reads_host = |device: &Arc<dyn Device>| {
-        device.info().kind == DeviceKind::Cpu || device.expert_cache().is_some()
-    };
-    let is_read = checkpoint.host_input().is_some()
-        || strata_core::members(engine.device()).iter().any(reads_host);
-    if is_read { checkpoint.files() } else { WeightFiles::default() }
 }
 
 impl LoadedModel {

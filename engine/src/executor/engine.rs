@@ -272,7 +272,7 @@ impl Engine {
     }
 
     /// Returns the files that every step reads. A GPU that holds all of the model needs none.
-    pub(crate) fn files_in_use(&self) -> WeightFiles {
+    pub fn files_in_use(&self) -> WeightFiles {
         let reads_host = |device: &Arc<dyn Device>| {
             device.info().kind == DeviceKind::Cpu || device.expert_cache().is_some()
         };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::BodyDataStream;
+use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -38,8 +38,9 @@ impl FromRequest<Arc<AppState>> for RequestBody {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<AppState>) -> Result<Self> {
+        let declared = request.body().size_hint().lower().try_into().unwrap_or(usize::MAX);
         let mut body = request.into_body().into_data_stream();
-        let upload = Self::read(&mut body, app).await;
+        let upload = Self::read(&mut body, declared, app).await;
         if upload.as_ref().is_err_and(|error| error.status != StatusCode::REQUEST_TIMEOUT) {
             // Most clients read the response only once they have sent the whole body.
             let discard = async { while let Some(Ok(_)) = body.next().await {} };
@@ -50,7 +51,8 @@ impl FromRequest<Arc<AppState>> for RequestBody {
 }
 
 impl RequestBody {
-    async fn read(body: &mut BodyDataStream, app: &AppState) -> Result<Self> {
+    /// `declared` is the body's `Content-Length`, or 0 if it has none.
+    async fn read(body: &mut BodyDataStream, declared: usize, app: &AppState) -> Result<Self> {
         let mut upload = Self::default();
         let limit = app.options.max_body;
         loop {
@@ -59,7 +61,10 @@ impl RequestBody {
                 let message = format!("the body is over the limit of {limit} bytes");
                 return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
             }
-            upload.reserve(app).await?;
+            if upload.bytes.len() > UNCOUNTED_BYTES {
+                // Uploads that each held a part of what they need would wait for one another.
+                upload.reserve(upload.bytes.len().max(declared.min(limit)), app).await?;
+            }
             if has_ended {
                 return Ok(upload);
             }
@@ -78,10 +83,10 @@ impl RequestBody {
         Ok(false)
     }
 
-    /// Takes from the budget what has been read since the last call.
-    async fn reserve(&mut self, app: &AppState) -> Result<()> {
+    /// Takes from the budget what a body of `len` bytes still lacks.
+    async fn reserve(&mut self, len: usize, app: &AppState) -> Result<()> {
         let held = self.permit.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
-        let needed = self.bytes.len().saturating_sub(UNCOUNTED_BYTES + held);
+        let needed = len.saturating_sub(UNCOUNTED_BYTES + held);
         let permit = app.body_budget.clone().acquire_many_owned(needed as u32);
         let Ok(Ok(mut permit)) = timeout(BUDGET_WAIT, app.pressure.wait_for(permit)).await else {
             return Err(ApiError::busy("too many large requests are being uploaded; try again"));

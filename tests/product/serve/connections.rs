@@ -78,6 +78,30 @@ fn stalled_uploads_give_up_their_memory() {
     Answer::read(client.send("POST /v1/completions", "", &vec![b' '; 16 << 20])).json(413);
 }
 
+/// Six bodies are more than the memory for uploads holds, and so are their first 800 kB.
+#[test]
+fn large_uploads_at_once_do_not_wait_for_one_another() {
+    let model = model(&fixture("qwen3"), &[], cpu());
+    let (client, _server) = host(model, |options| options.max_body = 1 << 20);
+    let head =
+        "POST /v1/completions HTTP/1.1\r\nconnection: close\r\ncontent-length: 1000000\r\n\r\n";
+    let upload = || {
+        let mut socket = stall(client, head);
+        for _ in 0..20 {
+            socket.write_all(&[b' '; 50_000]).unwrap();
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        read_to_close(socket)
+    };
+    std::thread::scope(|scope| {
+        for upload in [(); 6].map(|()| scope.spawn(upload)) {
+            // The body is read to its end, and only then found not to be JSON.
+            let answer = upload.join().unwrap();
+            assert!(answer.starts_with("HTTP/1.1 400"), "{answer}");
+        }
+    });
+}
+
 #[test]
 fn a_client_that_stops_reading_loses_its_place() {
     let (client, _server) = serve(Duration::from_secs(1));
