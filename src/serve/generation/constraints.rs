@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use llguidance::api::{StopReason, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -20,6 +20,8 @@ const STEP_LIMIT_FACTOR: usize = 16;
 /// The longest that a client's own grammar may take for one token. Those limits count the parser's
 /// items, which does not bound its time on a very ambiguous grammar.
 const TOKEN_DEADLINE: Duration = Duration::from_secs(2);
+/// The most that such a grammar may take for each token on average. Other replies wait meanwhile.
+const MEAN_TOKEN_TIME: Duration = Duration::from_millis(100);
 
 /// Compiles grammars for one vocabulary.
 pub struct GrammarCompiler(ParserFactory);
@@ -56,7 +58,7 @@ impl GrammarCompiler {
     }
 
     /// Compiles a grammar. If the grammar is at fault, the error is [`Error::Input`].
-    /// `has_deadline` holds each token to [`TOKEN_DEADLINE`].
+    /// `has_deadline` holds it to [`TOKEN_DEADLINE`] and [`MEAN_TOKEN_TIME`].
     pub fn compile(&self, lark: &str, has_deadline: bool) -> crate::Result<GrammarConstraint> {
         thread::scope(|scope| {
             let thread = thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
@@ -75,63 +77,76 @@ impl GrammarCompiler {
         if has_deadline {
             matcher = matcher.into_cancellable();
         }
+        let mut constraint = GrammarConstraint::new(matcher);
         // A grammar that allows nothing is refused now, and not in the middle of a stream.
-        before_deadline(&mut matcher, Matcher::compute_mask)?;
-        Ok(GrammarConstraint(matcher))
+        constraint.before_deadline(Matcher::compute_mask)?;
+        Ok(constraint)
     }
 }
 
 /// A compiled grammar, and how far a reply has come in it. It masks the tokens that cannot come
 /// next.
-pub struct GrammarConstraint(Matcher);
+pub struct GrammarConstraint {
+    matcher: Matcher,
+    /// What the next token may take. Each token adds [`MEAN_TOKEN_TIME`] and spends its own time.
+    time_left: Duration,
+}
 
 impl GrammarConstraint {
+    fn new(matcher: Matcher) -> Self {
+        Self { matcher, time_left: TOKEN_DEADLINE }
+    }
+
     /// Returns a copy for one reply, which advances independently of this one.
     pub fn fresh_copy(&self) -> Box<dyn Constraint> {
-        Box::new(Self(self.0.deep_clone()))
+        Box::new(Self::new(self.matcher.deep_clone()))
+    }
+
+    /// Does one token's `work`. If the matcher can be cancelled, it is when its time is up.
+    fn before_deadline<T, E: ToString>(
+        &mut self,
+        work: impl FnOnce(&mut Matcher) -> Result<T, E>,
+    ) -> Result<T, String> {
+        let Some(handle) = self.matcher.cancellation_handle() else {
+            return work(&mut self.matcher).map_err(describe);
+        };
+        let time_left = self.time_left;
+        let (working, done) = mpsc::channel::<()>();
+        let watchdog = thread::Builder::new().spawn(move || {
+            if done.recv_timeout(time_left) == Err(RecvTimeoutError::Timeout) {
+                handle.cancel();
+            }
+        });
+        watchdog.map_err(|why| format!("cannot start a thread: {why}"))?;
+        let started = Instant::now();
+        let result = work(&mut self.matcher);
+        drop(working);
+        self.time_left = time_left.saturating_sub(started.elapsed());
+        if self.matcher.is_cancelled() {
+            return Err(format!(
+                "the grammar takes over {TOKEN_DEADLINE:?} for one token, or {MEAN_TOKEN_TIME:?} \
+                 on average; make it less ambiguous, as by not repeating what already repeats"
+            ));
+        }
+        result.map_err(describe)
     }
 }
 
 impl Constraint for GrammarConstraint {
     fn allow(&mut self, mask: &mut [u32]) -> Result<bool, String> {
-        let allowed = before_deadline(&mut self.0, Matcher::compute_mask_or_eos)?;
+        self.time_left = TOKEN_DEADLINE.min(self.time_left + MEAN_TOKEN_TIME);
+        let allowed = self.before_deadline(Matcher::compute_mask_or_eos)?;
         mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, bits)| *word = *bits);
         Ok(true)
     }
 
     fn accept(&mut self, token: u32) -> Result<(), String> {
         // Once it has stopped, only a stop token can come, which it would take for a fault.
-        if self.0.is_stopped() {
+        if self.matcher.is_stopped() {
             return Ok(());
         }
-        before_deadline(&mut self.0, |matcher| matcher.consume_token(token))
+        self.before_deadline(|matcher| matcher.consume_token(token))
     }
-}
-
-/// Does one token's `work`. If the matcher can be cancelled, it is once [`TOKEN_DEADLINE`] is past.
-fn before_deadline<T, E: ToString>(
-    matcher: &mut Matcher,
-    work: impl FnOnce(&mut Matcher) -> Result<T, E>,
-) -> Result<T, String> {
-    let Some(handle) = matcher.cancellation_handle() else {
-        return work(matcher).map_err(describe);
-    };
-    let (working, done) = mpsc::channel::<()>();
-    let watchdog = thread::Builder::new().spawn(move || {
-        if done.recv_timeout(TOKEN_DEADLINE) == Err(RecvTimeoutError::Timeout) {
-            handle.cancel();
-        }
-    });
-    watchdog.map_err(|why| format!("cannot start a thread: {why}"))?;
-    let result = work(matcher);
-    drop(working);
-    if matcher.is_cancelled() {
-        return Err(format!(
-            "the grammar takes over {TOKEN_DEADLINE:?} for one token; make it less ambiguous, as \
-             by not repeating what already repeats"
-        ));
-    }
-    result.map_err(describe)
 }
 
 /// Returns the cause of one of llguidance's errors, without the parts that quote our grammar or
