@@ -131,3 +131,40 @@ fn a_schema_is_reshaped_for_a_template_that_adds_its_parts_to_strings() {
     let found = prompt(source, json!([says("user", "Hi.")]), tools).unwrap();
     assert_eq!(found, "level=1;mode5=null;size=[2];note=;any=;");
 }
+
+#[test]
+fn results_are_put_in_the_order_of_their_calls() {
+    // A letter is an id. Each result's text is its place in the request.
+    for (called, answered, expected) in [
+        ("abc", "cab", "120"),
+        ("abc", "cxa", "210"),
+        ("abc", "ca", "10"),
+        ("aba", "aba", "012"),
+        ("ab", "yx", "01"),
+    ] {
+        let call = |id: char| json!({"id": id, "function": {"name": "f", "arguments": "{}"}});
+        let calls: Value = called.chars().map(call).collect();
+        let mut turn = vec![says("user", "a"), json!({"role": "assistant", "tool_calls": calls})];
+        turn.extend(answered.char_indices().map(
+            |(place, id)| json!({"role": "tool", "tool_call_id": id, "content": place.to_string()}),
+        ));
+        let found = strictly("false", [turn.clone(), turn].concat().into()).unwrap();
+        let order: String = found.lines().filter_map(|line| line.strip_prefix("tool: ")).collect();
+        assert_eq!(order, expected.repeat(2), "{called} {answered}");
+    }
+}
+
+#[test]
+fn a_call_has_null_content_only_where_that_saves_an_empty_turn() {
+    let source = r#"{# <tool_call> "arguments" #}{% for m in messages %}
+        {%- if m.tool_calls %}[call]{% endif %}TEXT{% endfor %}"#;
+    let messages = json!([says("user", "a"), calls("{}"), says("tool", "r")]);
+    for (text, expected) in [
+        ("{% if m.content is not none %}[{{ m.content }}]{% endif %}", "[a][call][r]"),
+        ("[{{ m.content }}]", "[a][call][][r]"),
+        ("{{ '[' + m.content + ']' }}", "[a][call][][r]"),
+    ] {
+        let found = prompt(&source.replace("TEXT", text), messages.clone(), json!([]));
+        assert_eq!(found.unwrap(), expected, "{text}");
+    }
+}

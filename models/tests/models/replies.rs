@@ -266,7 +266,7 @@ fn no_part_of_a_conversation_is_lost_on_any_template() {
         {% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Alternate') }}{% endif %}\
         {{ m.content }}.{% endfor %}";
     let paired = "preamble port-a result-a port-b result-b";
-    let grouped = "preamble port-a port-b result-b result-a";
+    let grouped = "preamble port-a port-b result-a result-b";
     for (chat_format, calls) in [
         (chat_format("harmony"), paired),
         (chat_format("llama3"), paired),

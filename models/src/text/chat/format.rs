@@ -37,13 +37,14 @@ impl ChatFormat {
     pub fn new(template: &ChatTemplate, tokenizer: &Tokenizer) -> Self {
         let Findings { call_format, markup, lists_tools } = probe::examine(template, tokenizer);
         let (takes_system_first, takes_system_later) = history::system_message_support(template);
+        let needs_null_content = probe::needs_null_content(template);
         Self {
             native_call_format: call_format,
             markup: markup.into(),
             lists_tools,
             takes_system_first,
             takes_system_later,
-            template: template.clone(),
+            template: ChatTemplate { needs_null_content, ..template.clone() },
             tokenizer: tokenizer.clone(),
         }
     }
@@ -136,6 +137,7 @@ impl ChatFormat {
     fn adapt(&self, mut chat: Chat) -> Chat {
         let mut messages = std::mem::take(&mut chat.messages);
         messages.retain(Value::is_object);
+        history::order_results(&mut messages);
         match self.native_call_format {
             None => messages = in_plain_text(messages, &std::mem::take(&mut chat.tools)),
             Some(ToolCallFormat::Harmony) => {

@@ -1,5 +1,7 @@
 //! Reshapes a conversation as clients send it into one that the template renders in full.
 
+use std::collections::{HashMap, VecDeque};
+
 use serde_json::{Value, json};
 
 use super::markup::{CALL, END_CALL};
@@ -48,6 +50,34 @@ pub(super) fn push_or_join(messages: &mut Vec<Value>, message: Value) {
     match messages.last_mut().filter(joins) {
         Some(last) => last["content"] = paragraphs(last["content"].take(), content(&message)),
         None => messages.push(message),
+    }
+}
+
+/// Puts the results that follow a message in the order of its calls. Most templates print no ids,
+/// so the model pairs them by position. A result whose id no call has keeps its place.
+pub(super) fn order_results(messages: &mut [Value]) {
+    for turn in messages.chunk_by_mut(|_, next| next["role"] == "tool") {
+        let [message, results @ ..] = turn else { continue };
+        let mut places_by_id = HashMap::<&str, VecDeque<usize>>::new();
+        for (place, result) in results.iter().enumerate() {
+            if let Some(id) = result["tool_call_id"].as_str() {
+                places_by_id.entry(id).or_default().push_back(place);
+            }
+        }
+        let answer = |call: &Value| places_by_id.get_mut(call["id"].as_str()?)?.pop_front();
+        let mut places: Vec<usize> = items(&message["tool_calls"]).filter_map(answer).collect();
+        let ordered: Vec<Value> = places.iter().map(|&place| results[place].take()).collect();
+        places.sort_unstable();
+        for (place, result) in places.into_iter().zip(ordered) {
+            results[place] = result;
+        }
+    }
+}
+
+/// Makes the content null in a message that has calls and no text.
+pub(super) fn drop_empty_content(message: &mut Value) {
+    if message["content"] == "" && items(&message["tool_calls"]).next().is_some() {
+        message["content"] = Value::Null;
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::conversation::Chat;
+use super::history::drop_empty_content;
 use super::jinja::{self, JinjaTemplate, RenderError};
 use super::special_tokens;
 use crate::error::{Error, Result};
@@ -20,6 +21,8 @@ pub struct ChatTemplate {
     pub(super) with_tools: Option<JinjaTemplate>,
     /// `bos_token` and the like.
     pub(super) named_tokens: BTreeMap<String, String>,
+    /// Whether a message with calls and no text is encoded with null content, rather than empty.
+    pub(super) needs_null_content: bool,
 }
 
 impl ChatTemplate {
@@ -30,6 +33,7 @@ impl ChatTemplate {
             default: JinjaTemplate::new(name, source),
             with_tools: None,
             named_tokens: BTreeMap::new(),
+            needs_null_content: false,
         }
     }
 
@@ -88,6 +92,9 @@ impl ChatTemplate {
             {
                 content.push_str(CUT);
             }
+        }
+        if self.needs_null_content {
+            context["messages"].as_array_mut().into_iter().flatten().for_each(drop_empty_content);
         }
         let mut prompt = jinja_template.render(&self.named_tokens, &context)?;
         if continues_last_message {

@@ -53,6 +53,22 @@ pub(super) fn examine(template: &ChatTemplate, tokenizer: &Tokenizer) -> Finding
     Findings { call_format, markup, lists_tools }
 }
 
+/// Returns whether the template follows a call that has empty content with an empty turn of the
+/// assistant, and whether null content removes just that turn. Most templates fail on null content,
+/// or print it.
+pub(super) fn needs_null_content(template: &ChatTemplate) -> bool {
+    let question = json!({"role": "user", "content": QUESTION});
+    let result = json!({"role": "tool", "tool_call_id": IDS[0], "content": RESULT});
+    let with_empty = message("", &[calls::arguments()]);
+    let mut with_null = with_empty.clone();
+    with_null["content"] = Value::Null;
+    // As a variable, the messages reach the template unchanged.
+    let render = |messages: Value| Probe { template }.render(&[], json!({"messages": messages}));
+    let Some(clean) = render(json!([question, with_null, result])) else { return false };
+    let Some(found) = render(json!([question, with_empty, result])) else { return false };
+    found != clean && Some(found) == render(json!([question, with_null, message("", &[]), result]))
+}
+
 /// Renders sample conversations.
 struct Probe<'a> {
     template: &'a ChatTemplate,
