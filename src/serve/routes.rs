@@ -312,7 +312,8 @@ async fn stats(State(app): State<Arc<AppState>>) -> Result<Json<Value>> {
 
 async fn no_route(uri: Uri) -> ApiError {
     let known = "/v1/chat/completions, /v1/responses, /v1/completions, /v1/messages, \
-        /v1/embeddings, /v1/rerank, /v1/models";
+        /v1/embeddings, /v1/rerank, /v1/models, /completion, /infill, /tokenize, /detokenize, \
+        /tokenizer_info, /health, /metrics, /stats";
     let message = format!("there is no {}; the routes are {known}", abbreviate(uri.path()));
     ApiError::new(StatusCode::NOT_FOUND, message)
 }

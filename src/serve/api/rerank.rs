@@ -82,6 +82,11 @@ fn inputs(
     let per_document = fields.integer("max_tokens_per_doc", 0..=i32::MAX)?.filter(|&len| len > 0);
     truncation.truncates |= per_document.is_some();
     let overhead = pipeline.pair_overhead()?;
+    let least = overhead + 2;
+    if truncation.limit < least {
+        let problem = format!("a pair needs at least {least} tokens, not {}", truncation.limit);
+        return Err(fields.invalid("truncate_prompt_tokens", problem));
+    }
     let query_ids = pipeline.encode_part(truncation.start(query))?;
     truncation.check("query", overhead + query_ids.len(), query.len())?;
     let pair = |(index, text): (usize, &String)| -> Result<EncoderInput> {

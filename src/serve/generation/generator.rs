@@ -311,6 +311,9 @@ impl Generator {
             }
         };
         self.check_tokens("prompt", prompt.len())?;
+        let highest = prompt.iter().copied().max();
+        let highest = highest.ok_or_else(|| ApiError::invalid("prompt", "it has no tokens"))?;
+        self.known_id(Some(highest), "prompt")?;
         params.prompts.push(prompt);
         Ok(())
     }
@@ -372,8 +375,8 @@ impl Generator {
         let advice = "the model has no chat template; use /v1/completions, or give it one";
         let chat_format =
             self.chat_format.as_ref().ok_or_else(|| ApiError::invalid("messages", advice))?;
-        let first = chat.messages.first();
-        let first = first.ok_or_else(|| ApiError::invalid("messages", "there must be one"))?;
+        let problem = "it is empty, and there must be one message or more";
+        let first = chat.messages.first().ok_or_else(|| ApiError::invalid("messages", problem))?;
         if let Some(system) = self.defaults.system.as_ref().filter(|_| first["role"] != "system") {
             chat.push("system", system).messages.rotate_right(1);
         }
@@ -384,7 +387,13 @@ impl Generator {
         } else {
             chat_format.prompt(chat)
         };
-        chat_prompt.map_err(|error| self.encoding_error("messages", error))
+        chat_prompt.map_err(|error| match error {
+            // The index is not the client's, since a provider's tools have been left out.
+            strata_models::Error::Invalid { place, problem } if place.starts_with("tools[") => {
+                ApiError::invalid("tools", problem)
+            }
+            error => self.encoding_error("messages", error),
+        })
     }
 
     fn compile(&self, grammar: &str) -> crate::Result<GrammarConstraint> {

@@ -51,7 +51,7 @@ impl JsonFields {
 
     pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
         let value = self.value(key).map(serde_json::from_value).transpose();
-        value.map_err(|error| self.invalid(key, error))
+        value.map_err(|error| self.invalid(key, in_json_terms(&error)))
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, key: &str) -> Result<T> {
@@ -66,7 +66,10 @@ impl JsonFields {
         match self.take::<f64>(key)? {
             Some(number) if !range.contains(&number) => {
                 let (least, most) = range.into_inner();
-                Err(self.invalid(key, format!("must be from {least} to {most}, not {number:?}")))
+                // Unlike `Display`, `Debug` gives a huge number an exponent.
+                let number = format!("{number:?}");
+                let number = number.trim_end_matches(".0");
+                Err(self.invalid(key, format!("must be from {least} to {most}, not {number}")))
             }
             number => Ok(number),
         }
@@ -75,6 +78,10 @@ impl JsonFields {
     /// Takes a whole number within `range`. It may be written `8.0`, as languages with one type of
     /// number do.
     pub fn integer(&mut self, key: &str, range: RangeInclusive<i32>) -> Result<Option<i32>> {
+        let given = self.peek(key);
+        if !given.is_null() && !given.is_number() {
+            return Err(self.invalid(key, format!("must be a whole number, not {given}")));
+        }
         match self.number(key, (*range.start()).into()..=(*range.end()).into())? {
             Some(number) if number.fract() != 0.0 => {
                 Err(self.invalid(key, format!("must be a whole number, not {number}")))
@@ -102,21 +109,24 @@ impl JsonFields {
 
     /// Takes one item or a list of them, where an item is a text or a list of token ids.
     pub fn inputs(&mut self, key: &str) -> Result<Vec<TextOrTokens>> {
-        let items =
+        let (items, is_list) =
             match self.value(key).ok_or_else(|| self.invalid(key, "this field is required"))? {
-                Value::Array(items) if !items.first().is_none_or(Value::is_number) => items,
-                item => vec![item],
+                Value::Array(items) if !items.first().is_none_or(Value::is_number) => (items, true),
+                item => (vec![item], false),
             };
         limits::check(key, items.len(), MAX_INPUTS, "items")?;
         limits::check_text(key, items.iter().filter_map(Value::as_str).map(str::len).sum())?;
-        let input = |item: Value| match item {
+        let input = |(index, item): (usize, Value)| match item {
             Value::String(text) => Ok(TextOrTokens::Text(text)),
             ids => match serde_json::from_value::<Vec<u32>>(ids) {
                 Ok(ids) if !ids.is_empty() => Ok(TextOrTokens::Tokens(ids)),
+                _ if is_list => {
+                    Err(self.invalid(&format!("{key}[{index}]"), "expected a text or token ids"))
+                }
                 _ => Err(self.invalid(key, "expected a text, token ids, or a list of either")),
             },
         };
-        items.into_iter().map(input).collect()
+        items.into_iter().enumerate().map(input).collect()
     }
 
     /// Refuses a list or an object with more than `limit` items.
@@ -140,6 +150,17 @@ impl JsonFields {
         let advice = if neutral.is_null() { String::new() } else { format!(" or give {neutral}") };
         let problem = format!("this server does not support it; leave it out{advice}");
         Err(self.invalid(key, problem).with_code("unsupported_parameter"))
+    }
+}
+
+/// Returns serde's message without Rust's names for the types of number.
+fn in_json_terms(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    match message.rsplit_once("expected ") {
+        Some((start, "f32" | "f64")) => format!("{start}expected a number"),
+        Some((start, "i32" | "i64" | "i128")) => format!("{start}expected a whole number"),
+        Some((start, "u32")) => format!("{start}expected a whole number from 0 to {}", u32::MAX),
+        _ => message,
     }
 }
 

@@ -22,8 +22,9 @@ fn a_folder_gives_the_embeddings_of_sentence_transformers() {
         assert!(relative_error(&found, wanted, wanted.len()) < BOUND, "{index}");
     }
     assert_eq!(client.metric("embeddings_total"), 6);
-    for ids in [json!([1 << 20]), json!([u32::MAX])] {
-        client.post(EMBEDDINGS, &json!({"input": ids})).json(400);
+    for wrong in [json!([1 << 20]), json!([u32::MAX]), json!(null)] {
+        let refusal = client.post(EMBEDDINGS, &json!({"input": ["a", wrong]})).json(400);
+        assert_eq!(refusal["error"]["param"], "input[1]");
     }
     client.post(RERANK, &json!({"query": "Fog", "documents": ["Fog"]})).json(400);
     client.post(CHAT, &question("Hi", 1)).json(400);
@@ -76,11 +77,11 @@ fn rerank_lists_the_scores_of_sentence_transformers_best_first() {
         (json!({"documents": ["Fog", 1]}), "documents[1]"),
         (json!({"documents": [{"image": "a.png"}]}), "documents[0].text"),
         (json!({"top_n": -1}), "top_n"),
+        (json!({"truncate_prompt_tokens": 3}), "truncate_prompt_tokens"),
         (json!({"rank_fields": ["title"]}), "rank_fields"),
     ] {
         assert_eq!(client.post(RERANK, &with(&request, wrong)).json(400)["error"]["param"], param);
     }
-    client.post(RERANK, &with(&request, json!({"truncate_prompt_tokens": 3}))).json(400);
     client.post(EMBEDDINGS, &json!({"input": "Fog"})).json(400);
     let origin = "origin: http://example.com\r\n";
     let body = request.to_string();

@@ -151,3 +151,35 @@ fn forcing_a_provider_s_tool_is_refused_by_its_name() {
         assert!(error.contains("`web_search` is a provider's own tool"), "{error}");
     }
 }
+
+/// Returns the tokens of a chat request's prompt.
+fn prompt_of(client: Client, more: Value) -> Value {
+    client.post("/tokenize", &with(&question("Hi", 1), more)).json(200)["tokens"].take()
+}
+
+#[test]
+fn results_that_come_out_of_order_are_read_in_the_order_of_the_calls() {
+    let (client, _server) = serve();
+    let history = |ids: [&str; 2]| {
+        let calls = ["a", "b"].map(|id| json!({"id": id, "function": {"name": id}}));
+        let [first, second] =
+            ids.map(|id| json!({"role": "tool", "tool_call_id": id, "content": id}));
+        let user = json!({"role": "user", "content": "Look."});
+        json!({"messages": [user, {"role": "assistant", "tool_calls": calls}, first, second]})
+    };
+    assert_eq!(prompt_of(client, history(["b", "a"])), prompt_of(client, history(["a", "b"])));
+}
+
+#[test]
+fn the_type_of_thinking_turns_reasoning_on_or_off() {
+    let (client, _server) = serve();
+    let [off, on] = ["none", "medium"].map(|x| prompt_of(client, json!({"reasoning_effort": x})));
+    assert_ne!(off, on);
+    for (sent, expected) in [
+        (json!({"thinking": {"type": "disabled"}}), &off),
+        (json!({"thinking": {"type": "disabled"}, "reasoning_effort": "high"}), &off),
+        (json!({"thinking": {"type": "enabled", "budget_tokens": 9}}), &on),
+    ] {
+        assert_eq!(&prompt_of(client, sent.clone()), expected, "{sent}");
+    }
+}

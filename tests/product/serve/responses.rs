@@ -105,6 +105,8 @@ fn items_are_read_like_the_same_conversation_on_the_chat_route() {
         "input": [
             {"type": "additional_tools", "tools": [{"type": "custom", "name": "patch"}]},
             {"role": "developer", "content": [{"type": "input_text", "text": "Be kind."}]},
+            {"type": "input_text", "text": "Here."},
+            {"type": "output_text", "text": "Where?"},
             {"type": "compaction", "encrypted_content": "AAAA"},
             {"role": "user", "content": [{"type": "input_text", "text": "Look."}, image]},
             {"type": "reasoning", "summary": [], "content": null, "encrypted_content": "AAAA"},
@@ -136,6 +138,8 @@ fn items_are_read_like_the_same_conversation_on_the_chat_route() {
         "messages": [
             {"role": "system", "content": "Be brief."},
             {"role": "system", "content": "Be kind."},
+            user("Here."),
+            {"role": "assistant", "content": "Where?"},
             user(&note("compaction")),
             user(&format!("Look.\n{}", note("input_image"))),
             {
@@ -243,6 +247,10 @@ fn a_bad_request_is_refused_by_its_field() {
         (json!({"text": {"format": {"type": "json_schema"}}}), "text.format.schema"),
         (json!({"text": {"format": format}}), "text.format"),
         (json!({"tools": [many, many]}), "tools"),
+        (json!({"tools": [{"name": "f", "parameters": {}}]}), "tools[0].type"),
+        (json!({"tools": [{"type": "function"}]}), "tools[0].name"),
+        (json!({"tools": [{"type": "namespace", "tools": [{}]}]}), "tools[0].tools[0].type"),
+        (json!({"tools": [{"type": "function", "name": "a b"}]}), "tools"),
         (json!({"tool_choice": {"type": "web_search"}}), "tool_choice"),
     ] {
         let error = client.post(RESPONSES, &with(&json!({"input": "Hi"}), more)).json(400);

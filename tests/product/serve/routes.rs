@@ -164,7 +164,7 @@ fn a_bad_request_is_refused_with_the_field_at_fault() {
     let format =
         |x| json!({"response_format": {"type": "json_schema", "json_schema": {"schema": x}}});
     for (more, param, cause) in [
-        (json!({"messages": null}), "messages", "must be one"),
+        (json!({"messages": null}), "messages", "is empty"),
         (json!({"messages": "Hi"}), "messages", "a list"),
         (json!({"messages": [{"role": "bot", "content": ""}]}), "messages[0].role", "not bot"),
         (says(json!(null)), "messages[0].content", "required"),
@@ -173,7 +173,13 @@ fn a_bad_request_is_refused_with_the_field_at_fault() {
         (says("fog ".repeat(500_000).into()), "messages", "> 512 maximum"),
         (json!({"messages": vec![json!({}); 16_385]}), "messages", "limit is 16384"),
         (json!({"temperature": -1}), "temperature", "from 0"),
-        (json!({"top_p": "high"}), "top_p", "invalid type"),
+        (json!({"top_p": "high"}), "top_p", "expected a number"),
+        (json!({"top_k": "1"}), "top_k", r#"a whole number, not "1""#),
+        (json!({"seed": "1"}), "seed", "expected a whole number"),
+        (json!({"thinking": {"type": "on"}}), "thinking.type", "expected enabled"),
+        (json!({"tools": [{"function": {"name": "a b"}}]}), "tools", "`a b`"),
+        (format(json!({"$ref": "#/$defs/X"})), "response_format", "not defined"),
+        (format(json!({"type": "str"})), "response_format", "did you mean `string`"),
         (json!({"max_tokens": -2}), "max_tokens", "from -1"),
         (json!({"n": 1.5}), "n", "whole"),
         (json!({"top_logprobs": 2}), "top_logprobs", "needs `logprobs`"),
@@ -196,14 +202,20 @@ fn a_bad_request_is_refused_with_the_field_at_fault() {
         assert!(error["message"].as_str().unwrap().contains(cause), "{error}");
     }
     client.post(CHAT, &with(&question("Hi", 1), json!({"tool_choice": "required"}))).json(400);
-    client.post(COMPLETIONS, &json!({"prompt": [[5], [9999]], "stream": true})).json(400);
+    for (request, message) in [
+        (json!({"prompt": [[5], [9999]], "stream": true}), "`prompt`: token ids are below 384"),
+        (json!({"prompt": ""}), "`prompt`: it has no tokens"),
+        (json!({"prompt": "Hi", "logprobs": 21}), "`logprobs`: must be from 0 to 20, not 21"),
+    ] {
+        assert_eq!(client.post(COMPLETIONS, &request).json(400)["error"]["message"], message);
+    }
     for crowded in
         [json!({"prompt": vec!["Hi"; 2049]}), json!({"prompt": ["Hi", "Ho", "Ha"], "n": 100})]
     {
         client.post(COMPLETIONS, &crowded).json(400);
     }
     client.post("/v1/embeddings", &json!({"input": "Hi"})).json(400);
-    client.get("/v1/nothing").json(404);
+    assert!(client.get("/v1/nothing").json(404).to_string().contains(" /tokenize,"));
     client.get(CHAT).json(405);
     let error = client.post(MESSAGES, &says(json!([{"type": "image"}]))).json(400);
     assert_eq!([&error["type"], &error["error"]["type"]], ["error", "invalid_request_error"]);

@@ -54,10 +54,16 @@ impl Tool {
         let mut parameters = match &function["parameters"] {
             Value::Null => json!({"properties": {}}),
             schema @ Value::Object(_) => schema.clone(),
-            _ => return Err("the parameters must be a JSON schema, which is an object".into()),
+            _ => {
+                return Err(format!(
+                    "the parameters of `{name}` must be a JSON schema, which is an object"
+                ));
+            }
         };
         if !(parameters["type"].is_null() || parameters["type"] == "object") {
-            return Err("the schema of the parameters must have the type `object`".into());
+            return Err(format!(
+                "the schema of the parameters of `{name}` must have the type `object`"
+            ));
         }
         parameters["type"] = "object".into();
         Ok(Self { name: name.into(), parameters, is_strict: function["strict"] == true })

@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 use strata_models::{ReplyConstraints, ToolChoice};
 
 use crate::serve::api::content::{self, text};
-use crate::serve::api::openai::request::{check_choice, effort, schema, set_calls, tool_call};
+use crate::serve::api::openai::request::{
+    check_choice, effort, is_thinking_on, schema, set_calls, tool_call,
+};
 use crate::serve::error::Result;
 use crate::serve::generation::generator::Generator;
 use crate::serve::request::conversation::Conversation;
@@ -146,10 +148,6 @@ fn thinking(mut fields: JsonFields, effort: Option<Reasoning>) -> Result<Option<
         Some(16384..) => Reasoning::High,
         _ => Reasoning::Medium,
     };
-    match fields.take::<String>("type")?.as_deref() {
-        None => Ok(None),
-        Some("disabled") => Ok(Some(Reasoning::Off)),
-        Some("enabled" | "adaptive") => Ok(effort.or(Some(by_budget))),
-        Some(_) => Err(fields.invalid("type", "expected enabled, adaptive or disabled")),
-    }
+    let level = effort.unwrap_or(by_budget);
+    Ok(is_thinking_on(&mut fields)?.map(|is_on| if is_on { level } else { Reasoning::Off }))
 }

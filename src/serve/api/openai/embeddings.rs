@@ -9,12 +9,12 @@ use strata_models::PromptInput;
 
 use crate::graph::Function;
 use crate::serve::encoder::SharedEncoder;
-use crate::serve::error::{ApiError, Result};
+use crate::serve::error::{ApiError, Result, public_message};
 use crate::serve::monitor::Monitor;
 use crate::serve::request::fields::{JsonFields, TextOrTokens};
 use crate::serve::request::limits::MAX_EMBEDDING_TOKENS;
 use crate::serve::request::truncation::Truncation;
-use crate::{Cancel, Encoder, Error};
+use crate::{Cancel, Encoder, Error, ErrorKind};
 
 const OUTPUT: &str = "embedding";
 
@@ -117,7 +117,8 @@ impl Embedder {
         let vectors = match &self.runner {
             Runner::Written(graph) => graph.run(inputs, monitor, cancel)?,
             Runner::BuiltIn(encoder) => {
-                let inputs = inputs.into_iter().map(|ids| encoder.pipeline.single(ids));
+                let single = |(index, ids)| encoder.pipeline.single(ids).map_err(in_input(index));
+                let inputs = inputs.into_iter().enumerate().map(single);
                 encoder.run(&inputs.collect::<Result<Vec<_>, _>>()?, monitor, cancel)?
             }
         };
@@ -145,7 +146,8 @@ impl Embedder {
             let (mut ids, bytes) = match input {
                 TextOrTokens::Text(text) => {
                     let start = truncation.start(&text);
-                    (self.input.encode_start(start, truncation.limit)?, text.len())
+                    let ids = self.input.encode_start(start, truncation.limit);
+                    (ids.map_err(in_input(index))?, text.len())
                 }
                 TextOrTokens::Tokens(ids) => (ids, 0),
             };
@@ -165,10 +167,11 @@ impl WrittenGraph {
         cancel: &Cancel,
     ) -> Result<Vec<Vec<f32>>> {
         let mut vectors = Vec::new();
-        for ids in inputs {
+        for (index, ids) in inputs.into_iter().enumerate() {
             ApiError::if_cancelled(cancel)?;
             let vector = self.embed(Tensor::from_u32(&[ids.len()], ids)?);
-            vectors.push(vector.inspect_err(|error| monitor.record_failure(error))?);
+            let vector = vector.inspect_err(|error| monitor.record_failure(error));
+            vectors.push(vector.map_err(in_input(index))?);
             monitor.record_embedding();
         }
         Ok(vectors)
@@ -179,5 +182,17 @@ impl WrittenGraph {
         let vector = self.function.lock().run(&[(&self.input, ids)])?[&self.output].to_f32();
         let is_finite = vector.iter().all(|x| x.is_finite());
         if is_finite { Ok(vector) } else { Err(Error::NonFinite { position }) }
+    }
+}
+
+/// Returns a function that converts an error, and names the input at `index` if that is at fault.
+fn in_input<E: Into<Error>>(index: usize) -> impl FnOnce(E) -> ApiError {
+    move |error| {
+        let problem = match error.into() {
+            Error::Model(strata_models::Error::Invalid { problem, .. }) => problem,
+            error if error.kind() == ErrorKind::Input => public_message(&error),
+            error => return error.into(),
+        };
+        ApiError::invalid(format!("input[{index}]"), problem)
     }
 }

@@ -196,12 +196,28 @@ pub fn schema(fields: &mut JsonFields) -> Result<Value> {
     fields.require("schema").map(Value::Object)
 }
 
-/// Reads the reasoning effort from OpenAI's field or from OpenRouter's.
+/// Reads the reasoning effort from OpenAI's field, from OpenRouter's, or from the `thinking` of GLM
+/// and DeepSeek. Their clients may still send an effort when that is disabled.
 fn reasoning(fields: &mut JsonFields) -> Result<Option<Reasoning>> {
     let mut nested = fields.object("reasoning")?;
-    let enabled = nested.take("enabled")?;
+    let thinks = match fields.peek("thinking") {
+        Value::Object(_) => is_thinking_on(&mut fields.object("thinking")?)?,
+        _ => None,
+    };
+    let enabled = nested.take("enabled")?.or(thinks);
     let switched = enabled.map(|is_on| if is_on { Reasoning::Medium } else { Reasoning::Off });
-    Ok(effort(fields, "reasoning_effort")?.or(effort(&mut nested, "effort")?).or(switched))
+    let level = effort(fields, "reasoning_effort")?.or(effort(&mut nested, "effort")?);
+    Ok(if thinks == Some(false) { Some(Reasoning::Off) } else { level.or(switched) })
+}
+
+/// Reads the `type` of the object `thinking`.
+pub fn is_thinking_on(thinking: &mut JsonFields) -> Result<Option<bool>> {
+    match thinking.take::<String>("type")?.as_deref() {
+        None => Ok(None),
+        Some("disabled") => Ok(Some(false)),
+        Some("enabled" | "adaptive") => Ok(Some(true)),
+        Some(_) => Err(thinking.invalid("type", "expected enabled, adaptive or disabled")),
+    }
 }
 
 pub fn effort(fields: &mut JsonFields, key: &str) -> Result<Option<Reasoning>> {

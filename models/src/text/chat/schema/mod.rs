@@ -10,7 +10,7 @@ mod references;
 use serde_json::{Map, Value, json};
 
 use super::tools::items;
-use crate::error::excerpt;
+use crate::error::{excerpt, suggestion};
 pub(super) use limits::SchemaBudget;
 use references::References;
 
@@ -103,9 +103,7 @@ impl<'a> Rewriter<'a, '_> {
             self.budget.spend_on_keyword(key, value)?;
             match self.keyword(key, value, base, level + 1)? {
                 Some(value) => _ = kept.insert(key.clone(), value),
-                None if self.is_strict => {
-                    return Err(format!("`{key}` is {}", excerpt(&value.to_string())));
-                }
+                None if self.is_strict => return Err(fault(key, value)),
                 None => {}
             }
         }
@@ -146,6 +144,23 @@ impl<'a> Rewriter<'a, '_> {
             _ => return Ok(None),
         }))
     }
+}
+
+/// Says what is wrong with a keyword that is malformed or cannot be enforced.
+fn fault(key: &str, value: &Value) -> String {
+    let mut names = items(value).chain([value]).filter_map(Value::as_str);
+    let cause = match key {
+        "$ref" => ", which is not defined in this schema".into(),
+        "type" => match names.find(|name| !TYPES.contains(name)).map(excerpt) {
+            Some(name) => {
+                format!(", but JSON Schema has no type `{name}`; {}", suggestion(&name, &TYPES))
+            }
+            None => ", but it must be the name of a type, or a list of such names".into(),
+        },
+        _ if UNENFORCEABLE.contains(&key) => ", and a grammar cannot check that keyword".into(),
+        _ => String::new(),
+    };
+    format!("`{key}` is {}{cause}", excerpt(&value.to_string()))
 }
 
 /// Returns whether a keyword rules any value out. Annotations and unknown keywords do not.

@@ -99,6 +99,10 @@ impl History {
         let has_call_id = item.peek("call_id").is_string();
         match kind.as_str() {
             "message" => self.add_message(item)?,
+            // Some clients send a part of a message without the message around it.
+            "input_text" | "text" => self.push("user", item.require("text")?),
+            "output_text" => self.add_to_reply("content", &item.require::<String>("text")?),
+            "refusal" => self.add_to_reply("content", &item.require::<String>("refusal")?),
             "reasoning" => self.add_to_reply("reasoning_content", &reasoning(&item)),
             "additional_tools" => self.load_tools(&mut item)?,
             "function_call" | "custom_tool_call" => self.add_call(&kind, item)?,

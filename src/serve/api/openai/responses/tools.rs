@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use crate::serve::error::Result;
+use crate::serve::error::{ApiError, Result};
 use crate::serve::request::fields::JsonFields;
 use crate::serve::request::limits::{self, MAX_TOOLS};
 
@@ -35,6 +35,14 @@ impl ClientTools {
         let listed: Vec<Value> = fields.take("tools")?.unwrap_or_default();
         let count = |tool: &Value| tool["tools"].as_array().map_or(1, Vec::len);
         limits::check("tools", listed.iter().chain(loaded).map(count).sum(), MAX_TOOLS, "tools")?;
+        for (index, tool) in listed.iter().enumerate() {
+            let path = format!("tools[{index}]");
+            check_fields(&path, tool)?;
+            let members = tool["tools"].as_array().filter(|_| tool["type"] == "namespace");
+            for (index, member) in members.into_iter().flatten().enumerate() {
+                check_fields(&format!("{path}.tools[{index}]"), member)?;
+            }
+        }
         let mut known = Self::default();
         let mut tools = Vec::new();
         for tool in listed.iter().chain(loaded) {
@@ -71,6 +79,21 @@ impl ClientTools {
             self.0.insert(qualified_name(namespace, name), known);
         }
         in_chat_form(tool, namespace)
+    }
+}
+
+/// Refuses a tool without a type, or a function without a name. One in chat's form is let through.
+fn check_fields(path: &str, tool: &Value) -> Result<()> {
+    if !tool.is_object() {
+        Err(ApiError::invalid(path, "expected an object"))
+    } else if tool["function"].is_object() {
+        Ok(())
+    } else if !tool["type"].is_string() {
+        Err(ApiError::invalid(format!("{path}.type"), r#"expected a type, such as "function""#))
+    } else if tool["type"] == "function" && !tool["name"].is_string() {
+        Err(ApiError::invalid(format!("{path}.name"), "expected the function's name"))
+    } else {
+        Ok(())
     }
 }
 
