@@ -166,6 +166,14 @@ impl ModelArgs {
         Ok(settings)
     }
 
+    /// Returns the context that `--context` or `--set` gives.
+    pub fn context(&self) -> Option<usize> {
+        let mut settings = Settings::default();
+        // A bad assignment is reported when it is applied to a model.
+        self.set.iter().for_each(|assignment| _ = settings.set(assignment));
+        self.context.or(settings.model.context)
+    }
+
     /// Returns the model and the flags that affect its results, as arguments for another command.
     pub fn to_flags(&self) -> Vec<String> {
         let context = self.context.map(|context| context.to_string());

@@ -69,7 +69,7 @@ pub(crate) fn survey(runtime: &RuntimeSettings, device: &Arc<dyn Device>) -> Res
     Ok(Machine::survey(SystemMemory::read("/"), devices, DeviceOpener(None)))
 }
 
-fn selections(runtime: &RuntimeSettings) -> Result<Vec<Selection>> {
+pub(crate) fn selections(runtime: &RuntimeSettings) -> Result<Vec<Selection>> {
     let backend = runtime.backend.as_deref();
     let devices = runtime.device.as_deref();
     let mut list = Selection::parse_list(backend, devices, runtime.threads)?;

@@ -1,11 +1,11 @@
 //! `serve`: runs the HTTP server until a signal stops it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use strata_graph::graph::Function;
 use strata_graph::serve::{Options, Server};
-use strata_graph::{Cancel, Settings, Size};
+use strata_graph::{Cancel, Error, Settings, Size};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::oneshot;
 
@@ -93,6 +93,7 @@ pub fn main(args: Args) -> Result {
     let mut options = args.server.options(names)?;
     options.vram = args.model.vram;
     options.ram = args.model.ram;
+    options.context = args.model.context().filter(|_| models.len() > 1);
     let is_pool = models.len() > 1 || options.idle_unload.is_some();
     #[cfg(feature = "mpi")]
     if is_pool && crate::ranks::is_job() {
@@ -137,29 +138,51 @@ impl Args {
         let arguments = [&self.model.model].into_iter().chain(&self.more_models);
         let listed = model_list::expand(&Vec::from_iter(arguments.map(PathBuf::as_path)))?;
         let mut models = Vec::new();
+        let mut paths = Vec::new();
         let mut failure = None;
         for NamedModel { name, path, was_found } in listed {
             // One damaged file in a folder does not keep the other models from being served.
-            if was_found && let Err(why) = Settings::for_model(&path) {
+            if was_found && let Some(why) = self.fault_of(&path) {
                 tracing::warn!("passing over {name}: {why}");
                 failure = Some(why);
                 continue;
             }
-            let mut settings = self.model.settings_without_caps(&path)?;
-            self.prompt_cache.apply(&mut settings);
-            self.reply.apply(&mut settings);
-            self.sampling.apply(&mut settings)?;
-            if settings.is_language_model() {
-                let sequences = self.server.sequences.map(usize::from);
-                let sequences = sequences.or(settings.runtime.sequences);
-                settings.runtime.sequences = Some(sequences.unwrap_or(DEFAULT_SEQUENCES));
+            models.push((name, self.settings(&path)?));
+            paths.push(path);
+        }
+        // With several models, the flags' context is a cap on each model's own.
+        if models.len() > 1 {
+            for ((_, settings), path) in models.iter_mut().zip(paths) {
+                settings.model.context = Settings::for_model(path)?.model.context;
             }
-            models.push((name, settings));
         }
         match failure {
             Some(why) if models.is_empty() => Err(why.into()),
             _ => Ok(models),
         }
+    }
+
+    fn settings(&self, model: &Path) -> Result<Settings> {
+        let mut settings = self.model.settings_without_caps(model)?;
+        self.prompt_cache.apply(&mut settings);
+        self.reply.apply(&mut settings);
+        self.sampling.apply(&mut settings)?;
+        if settings.is_language_model() {
+            let sequences = self.server.sequences.map(usize::from);
+            let sequences = sequences.or(settings.runtime.sequences);
+            settings.runtime.sequences = Some(sequences.unwrap_or(DEFAULT_SEQUENCES));
+        }
+        Ok(settings)
+    }
+
+    /// Returns what is wrong with a model's own settings, unless the flags override it.
+    fn fault_of(&self, model: &Path) -> Option<Error> {
+        let own = match Settings::for_model(model) {
+            Ok(own) => own,
+            Err(why) => return Some(why.into()),
+        };
+        Server::check_settings(&self.settings(model).ok()?).err()?;
+        Server::check_settings(&own).err()
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use strata_core::{DType, DeviceInfo, Gate, Home, Mode, Watchdog};
 use strata_models::{Amount, Draft, Residence, Settings, Split};
 
+use crate::kv_cache::PromptCacheOptions;
 use crate::{Error, Result};
 
 /// The context where none is given, unless the model's own is shorter.
@@ -162,6 +163,11 @@ impl Config {
     /// Returns the folder for results that last from one run to the next.
     pub(crate) fn cache_folder(&self) -> Option<PathBuf> {
         self.cache_folder.clone().or(strata_core::Options::default().cache)
+    }
+
+    /// Makes the prompt cache's folder, if it has one, and refuses one that cannot be written.
+    pub fn check_prompt_cache_dir(&self) -> Result<()> {
+        PromptCacheOptions::of(self).check_folder()
     }
 
     /// Returns whether neighbouring nodes are fused on `device`.

@@ -8,7 +8,7 @@ use strata_core::{Builder, DType, Tensor, Value, dims};
 
 use crate::error::{Error, Result};
 use crate::families::{self, BuiltInModel, Forward, Hyperparameters, ollama};
-use crate::formats::folder::{Download, Folder};
+use crate::formats::folder::{Download, Folder, hub_address};
 use crate::formats::mapped::WeightFiles;
 use crate::formats::metadata::Metadata;
 use crate::formats::model_toml::graph::LanguageGraph;
@@ -67,6 +67,16 @@ impl Checkpoint {
             checkpoint.head = None;
         }
         Ok(checkpoint)
+    }
+
+    /// Refuses a chat template or a file of draft weights that [`Self::open`] could not read. It
+    /// downloads nothing.
+    pub fn check_extra_files(settings: &ModelSettings) -> Result<()> {
+        settings.chat_template.as_deref().map(ChatTemplate::read).transpose()?;
+        if let Some(path) = settings.draft_weights.as_deref().filter(|x| hub_address(x).is_none()) {
+            path.metadata().map_err(Error::io(path))?;
+        }
+        Ok(())
     }
 
     fn from_gguf(folder: &mut Folder, file: &str) -> Result<Self> {

@@ -8,6 +8,7 @@ use crate::graph::Function;
 use crate::serve::api::openai::embeddings::Embedder;
 use crate::serve::error::{ApiError, Result};
 use crate::serve::generation::generator::Generator;
+use crate::serve::kind::ModelKind;
 use crate::serve::monitor::Monitor;
 use crate::serve::options::Options;
 use crate::serve::pool::User;
@@ -55,6 +56,14 @@ impl LoadedModel {
     /// Returns the most tokens in a sequence, if it is a language model.
     pub fn context(&self) -> Option<usize> {
         self.generator().ok().map(|generator| generator.context)
+    }
+
+    pub fn kind(&self) -> ModelKind {
+        match &self.served {
+            ServedModel::Language(_) => ModelKind::Language,
+            ServedModel::Embedding(x) if x.cross_encoder().is_some() => ModelKind::CrossEncoder,
+            ServedModel::Embedding(_) => ModelKind::Embedding,
+        }
     }
 
     pub fn generator(&self) -> Result<&Generator> {

@@ -27,6 +27,7 @@ mod error;
 mod generation;
 mod http;
 mod ids;
+mod kind;
 mod lease;
 mod metrics;
 mod monitor;
@@ -42,7 +43,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use strata_models::WeightFiles;
+use strata_engine::Config;
+use strata_models::{Checkpoint, WeightFiles};
 use tokio::net::TcpListener;
 
 use crate::graph::Function;
@@ -85,12 +87,28 @@ impl Server {
     /// ```
     pub fn for_models(models: Vec<Settings>, mut options: Options) -> Result<Self> {
         check_names(&options.names, models.len())?;
+        models.iter().try_for_each(Self::check_settings)?;
+        if options.context == Some(0) {
+            return Err(Error::Input("the context must be 1 or more".into()));
+        }
         options.answers_any_name &= models.len() == 1;
         let sequences = models.iter().map(|settings| settings.runtime.sequences.unwrap_or(1));
         let queue = Queue::new(options.capacity(sequences.fold(0, usize::saturating_add)));
         let monitor = Arc::new(Monitor::new(WeightFiles::default()));
         let pool = Pool::start(models, &options, &queue, &monitor)?;
         Ok(Self::with(Models::Pool(pool), queue, monitor, options))
+    }
+
+    /// Refuses settings that would fail whatever the weights hold, such as a chat template that is
+    /// missing. It makes the prompt cache's folder, and opens no weights and no device.
+    pub fn check_settings(settings: &Settings) -> Result<()> {
+        crate::load::selections(&settings.runtime)?;
+        let config = Config::from_settings(settings)?;
+        if !settings.is_language_model() {
+            return Ok(());
+        }
+        Checkpoint::check_extra_files(&settings.model)?;
+        config.check_prompt_cache_dir()
     }
 
     /// Serves a graph that turns a text into a vector.
@@ -147,7 +165,8 @@ fn check_names(names: &[String], models: usize) -> Result<()> {
         _ if models == 0 => "there is no model to serve".into(),
         _ if models == 1 && !names.is_empty() => return Ok(()),
         _ if names.len() != models => {
-            format!("{models} models need one name each, but the names number {}", names.len())
+            let advice = format!("give --served-model-name {models} times, not {}", names.len());
+            format!("{models} models need one name each; {advice}")
         }
         Some(name) => format!("two models are named `{name}`; give each a --served-model-name"),
         None if seen.contains(&String::new()) => "a model's name is empty".into(),

@@ -33,11 +33,13 @@ pub struct Options {
     pub response_store: usize,
     /// The longest that a stream stays silent.
     pub keep_alive: Duration,
-    /// The most that all models together may take of each device. This and the next three apply
+    /// The most that all models together may take of each device. This and the next four apply
     /// only to [`Server::for_models`](super::Server::for_models).
     pub vram: Option<Size>,
     /// The most RAM that all models together may take.
     pub ram: Option<Size>,
+    /// The most tokens in a sequence of any model. One whose own limit is lower keeps that.
+    pub context: Option<usize>,
     /// The most models that are loaded at once.
     pub max_loaded: Option<usize>,
     /// How long a model stays loaded without a request.
@@ -59,6 +61,7 @@ impl Default for Options {
             keep_alive: Duration::from_secs(10),
             vram: None,
             ram: None,
+            context: None,
             max_loaded: None,
             idle_unload: None,
         }

@@ -24,6 +24,7 @@ use crate::serve::generation::generator::Generator;
 use crate::serve::generation::replies::Replies;
 use crate::serve::http::access;
 use crate::serve::http::body::RequestBody;
+use crate::serve::kind::Task;
 use crate::serve::lease::{HeldModel, Lease, LoadedModel, ServedModel};
 use crate::serve::monitor::MAX_UNKNOWN_FIELDS;
 use crate::serve::request::fields::JsonFields;
@@ -173,7 +174,7 @@ async fn tokenizer_info(app: State<Arc<AppState>>) -> Result<Response> {
 }
 
 async fn embeddings(State(app): State<Arc<AppState>>, body: RequestBody) -> Result<Response> {
-    work_on(app, body, |loaded, fields, admitted| {
+    work_at(Task::Embed, app, body, |loaded, fields, admitted| {
         let ServedModel::Embedding(embedder) = &loaded.served else {
             return Err(ApiError::invalid("model", "a language model gives no embeddings"));
         };
@@ -185,7 +186,7 @@ async fn embeddings(State(app): State<Arc<AppState>>, body: RequestBody) -> Resu
 }
 
 async fn rerank(State(app): State<Arc<AppState>>, body: RequestBody) -> Result<Response> {
-    work_on(app, body, |loaded, fields, admitted| {
+    work_at(Task::Rerank, app, body, |loaded, fields, admitted| {
         let encoder = match &loaded.served {
             ServedModel::Embedding(embedder) => embedder.cross_encoder(),
             _ => None,
@@ -219,16 +220,26 @@ impl Drop for CancelOnDrop {
     }
 }
 
+/// Does [`work_at`] for a request that needs a language model.
+pub async fn work_on<T: Send + 'static>(
+    app: Arc<AppState>,
+    body: RequestBody,
+    work: impl FnOnce(&LoadedModel, &mut JsonFields, Admitted) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    work_at(Task::Generate, app, body, work).await
+}
+
 /// Takes a place in the queue, parses the body, and does `work` with the model that the body
 /// names, on a thread that may block.
-pub async fn work_on<T: Send + 'static>(
+async fn work_at<T: Send + 'static>(
+    task: Task,
     app: Arc<AppState>,
     body: RequestBody,
     work: impl FnOnce(&LoadedModel, &mut JsonFields, Admitted) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     app.monitor.refuse_if_broken()?;
     let permit = app.queue.admit(1)?;
-    let (body, held, turn) = hold_model(&app, body).await?;
+    let (body, position, held, turn) = hold_model(&app, task, body).await?;
     let cancel = Cancel::default();
     let _guard = CancelOnDrop(cancel.clone());
     blocking(move || {
@@ -236,7 +247,8 @@ pub async fn work_on<T: Send + 'static>(
         ApiError::if_cancelled(&cancel)?;
         let mut fields = JsonFields::parse(&body.bytes)?;
         drop(body);
-        let model = app.model_named(fields.take("model")?)?;
+        let model = app.name_at(app.position_asked(fields.take("model")?)?.unwrap_or(position));
+        held.model.kind().check(task, &model)?;
         let permit = Lease::new(held.clone(), permit);
         let result = work(&held.model, &mut fields, Admitted { model, permit, cancel })?;
         let unknown = fields.values.keys().filter(|key| !WITHOUT_EFFECT.contains(&key.as_str()));
@@ -248,12 +260,14 @@ pub async fn work_on<T: Send + 'static>(
 
 /// Waits until the model that `body` names is loaded, and for a turn at a blocking thread if models
 /// share them. A request waits with its body unparsed, since only bodies have a memory budget.
+/// It also returns the position of the name to answer under, if the body has none that is served.
 async fn hold_model(
     app: &AppState,
+    task: Task,
     body: RequestBody,
-) -> Result<(RequestBody, HeldModel, Option<OwnedSemaphorePermit>)> {
+) -> Result<(RequestBody, usize, HeldModel, Option<OwnedSemaphorePermit>)> {
     let pool = match &app.models {
-        Models::One(model) => return Ok((body, HeldModel::new(model.clone(), None), None)),
+        Models::One(model) => return Ok((body, 0, HeldModel::new(model.clone(), None), None)),
         Models::Pool(pool) => pool,
     };
     let turn = pool.turn(None).await?;
@@ -263,9 +277,11 @@ async fn hold_model(
         Ok((asked, body))
     })
     .await?;
-    let index = pool.index_of(app.position_of(&app.model_named(asked)?));
-    let held = pool.hold(index).await?;
-    Ok((body, held, Some(pool.turn(Some(index)).await?)))
+    let (index, held) = match app.position_asked(asked)?.map(|position| pool.index_of(position)) {
+        Some(index) => (index, pool.hold(index, task).await?),
+        None => pool.hold_first(task).await?,
+    };
+    Ok((body, index, held, Some(pool.turn(Some(index)).await?)))
 }
 
 /// Keeps long computations off the threads that serve the sockets.
@@ -288,7 +304,7 @@ async fn models(State(app): State<Arc<AppState>>) -> Json<Value> {
 }
 
 async fn model(State(app): State<Arc<AppState>>, Path(name): Path<String>) -> Result<Json<Value>> {
-    Ok(Json(app.describe(&app.model_named(Some(name))?)))
+    Ok(Json(app.describe(&app.name_at(app.position_asked(Some(name))?.unwrap_or(0)))))
 }
 
 async fn health(State(app): State<Arc<AppState>>) -> Response {

@@ -77,22 +77,27 @@ impl AppState {
     }
 
     /// Returns the position of a served name among the server's names.
-    pub fn position_of(&self, name: &str) -> usize {
+    fn position_of(&self, name: &str) -> usize {
         self.options.names.iter().position(|known| known == name).unwrap_or(0)
     }
 
-    /// Returns the name to answer under, or a 404 if the name that was asked for is not served.
-    pub fn model_named(&self, asked: Option<String>) -> Result<String> {
+    pub fn name_at(&self, position: usize) -> String {
+        self.options.names.get(position).cloned().unwrap_or_default()
+    }
+
+    /// Returns the position of the name that a request asks for, or `None` if the server may
+    /// choose. A name that is not served gets a 404, unless the server answers to any.
+    pub fn position_asked(&self, asked: Option<String>) -> Result<Option<usize>> {
         let names = &self.options.names;
         match asked {
-            Some(name) if names.contains(&name) => Ok(name),
+            Some(name) if names.contains(&name) => Ok(Some(self.position_of(&name))),
             Some(name) if !name.is_empty() && !self.options.answers_any_name => {
                 let problem =
                     format!("`{}` is not served, only {}", abbreviate(name), names.join(", "));
                 let error = ApiError::invalid("model", problem).with_code("model_not_found");
                 Err(ApiError { status: StatusCode::NOT_FOUND, ..error })
             }
-            _ => Ok(names.first().cloned().unwrap_or_default()),
+            _ => Ok(None),
         }
     }
 

@@ -40,6 +40,11 @@ fn suggestions(plan: &CandidatePlan, short: &Account, requested: &Config) -> Vec
         (context * kv.saturating_sub(excess) as f64 / kv.max(1) as f64) as usize / 256 * 256;
     let helps = |part: &str| short.part(part) >= excess;
     let unset = |key: &str, is_set: bool| is_set.then(|| format!("leave `{key}` to the planner"));
+    let prompt_cache = short.part("prompt cache");
+    let cache_ram = requested.cache_ram.unwrap_or(0).min(prompt_cache);
+    let disk_buffers = prompt_cache - cache_ram;
+    let fits_no_model = prompt_cache > short.usable();
+    let blames_prompt_cache = fits_no_model || helps("prompt cache");
 
     let (flag, cap) = if is_ram { ("--ram", requested.ram) } else { ("--vram", requested.vram) };
     // A larger cap has a larger reserve.
@@ -48,6 +53,9 @@ fn suggestions(plan: &CandidatePlan, short: &Account, requested: &Config) -> Vec
         (shorter > 0).then(|| format!("--context {shorter}")),
         (plan.config.kv != DType::Int8 && excess < kv * 2 / 5).then(|| "--kv int8".into()),
         (cap.is_some() && cap == short.limit).then(|| format!("{flag} {enough}MiB")),
+        (blames_prompt_cache && cache_ram > 0).then(|| "a smaller --cache-ram".into()),
+        (blames_prompt_cache && disk_buffers > 0)
+            .then(|| format!("no --prompt-cache-dir, whose buffers take {}", Bytes(disk_buffers))),
         unset("layers", requested.layers.is_some()),
         unset("shares", requested.shares.is_some()),
         unset("split", requested.split == Some(Split::Tensor)),
@@ -68,7 +76,7 @@ fn suggestions(plan: &CandidatePlan, short: &Account, requested: &Config) -> Vec
             let read = Bytes(excess);
             format!("--set cpu_weights=disk, which reads at least {read} from disk for each token")
         }),
-        Some("a smaller model".into()),
+        (!fits_no_model).then(|| "a smaller model".into()),
     ];
     suggestions.into_iter().flatten().collect()
 }

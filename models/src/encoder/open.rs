@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use strata_core::{Builder, Graph};
+use tracing::subscriber::{NoSubscriber, with_default};
 
 use super::batch;
 use super::head::{Activation, Head, Pooling};
@@ -12,7 +13,7 @@ use super::pipeline::EncoderPipeline;
 use super::sentence_transformers::Modules;
 use crate::error::{Error, Result};
 use crate::families::bert::{Bert, MODEL_TYPES};
-use crate::formats::folder::{Download, Folder};
+use crate::formats::folder::{Download, Folder, hub_address};
 use crate::formats::mapped::WeightFiles;
 use crate::formats::metadata::Metadata;
 use crate::formats::model_toml::settings::ModelSettings;
@@ -60,6 +61,24 @@ impl EncoderModel {
         }
     }
 
+    /// Returns whether the files on disk, those in the Hub's cache included, are an encoder's. It
+    /// returns `None` if they are absent or cannot be read.
+    pub fn is_on_disk(settings: &ModelSettings) -> Option<bool> {
+        let (None, Some(location)) = (&settings.graph, &settings.weights) else {
+            return Some(false);
+        };
+        let name = architecture(&path_on_disk(location)?).ok()?;
+        (!name.is_empty()).then(|| MODEL_TYPES.contains(&name.as_str()))
+    }
+
+    /// Opens an encoder if the files on disk are enough. It does not use the network.
+    pub fn open_from_disk(settings: &ModelSettings) -> Option<Self> {
+        let weights = Some(path_on_disk(settings.weights.as_ref()?)?);
+        let settings = ModelSettings { weights, ..ModelSettings::default() };
+        // Any warning will come again when the model is loaded.
+        with_default(NoSubscriber::new(), || Self::open(&settings, |_| {})).ok()
+    }
+
     /// Opens the weights that `settings` name. `progress` is called as files download.
     pub fn open(settings: &ModelSettings, mut progress: impl FnMut(Download)) -> Result<Self> {
         let (None, Some(location)) = (&settings.graph, &settings.weights) else {
@@ -79,6 +98,21 @@ impl EncoderModel {
         let (metadata, weights) = gguf::read(&mut folder, &file)?;
         from_gguf(metadata, weights)
     }
+}
+
+/// Returns the path of a model's GGUF or folder, unless that would need a download.
+fn path_on_disk(location: &Path) -> Option<PathBuf> {
+    if hub_address(location).is_none() {
+        return Some(location.into());
+    }
+    let mut progress = |_: Download| {};
+    let (mut folder, file) = Folder::locate(location, &mut progress).ok()?;
+    let name = file.as_deref().unwrap_or("config.json");
+    if folder.needs_download(name) {
+        return None;
+    }
+    let path = folder.require(name).ok()?;
+    if file.is_some() { Some(path) } else { path.parent().map(Path::to_owned) }
 }
 
 /// Returns a folder's `model_type`, or a GGUF's architecture.

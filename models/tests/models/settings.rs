@@ -39,6 +39,24 @@ fn keys_are_read_and_paths_are_relative_to_the_file() {
 }
 
 #[test]
+fn a_leading_tilde_is_the_home_folder_unless_the_file_is_under_a_real_one() {
+    let home = std::env::home_dir().unwrap();
+    let folder = tempfile::TempDir::new().unwrap();
+    let real = folder.path().join("~/real.gguf");
+    std::fs::create_dir_all(folder.path().join("~/cache")).unwrap();
+    std::fs::write(&real, "").unwrap();
+    let text = "[model]\nweights = '~/real.gguf'\nchat_template = '~/a'\ndraft_weights = '~b/c'\n\
+                [runtime]\nprompt_cache_dir = '~/cache'";
+    let mut settings = Settings::parse(text, &folder.path().join("model.toml")).unwrap();
+    settings.set("expert_profile=~/d").unwrap();
+    assert_eq!(settings.model.weights, Some(real));
+    assert_eq!(settings.model.chat_template, Some(home.join("a")));
+    assert_eq!(settings.model.draft_weights, Some(folder.path().join("~b/c")));
+    assert_eq!(settings.runtime.prompt_cache_dir, Some(home.join("cache")));
+    assert_eq!(settings.runtime.expert_profile, Some(home.join("d")));
+}
+
+#[test]
 fn a_file_saved_on_windows_reads_the_same() {
     assert_eq!(parse(&as_saved_on_windows(FILE)).unwrap(), parse(FILE).unwrap());
 }

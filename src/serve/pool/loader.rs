@@ -82,9 +82,11 @@ impl Loader {
     }
 
     /// Loads a model, unless its requests leave before there is room. It is opened and planned
-    /// first, so that nothing is unloaded for a model that is damaged or could never fit.
+    /// first, so that nothing is unloaded for a model that is damaged, is of the wrong kind or
+    /// could never fit.
     fn load(&mut self, index: usize) -> Result<()> {
         let mut opened = self.planner.open(index)?;
+        self.shared.slots.lock().set_kind(index, opened.kind());
         let was_empty = self.is_empty();
         if was_empty {
             self.planner.survey();
@@ -150,7 +152,7 @@ impl Loader {
         let mut slots = self.shared.slots.lock();
         let slot = &mut slots.all[index];
         slot.context = model.context();
-        slot.generates_text = slot.context.is_some();
+        slot.kind = model.kind();
         slot.failure = None;
         slot.loads += 1;
         let last_used = Instant::now();

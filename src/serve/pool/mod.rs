@@ -20,6 +20,7 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::serve::error::{ApiError, Result};
+use crate::serve::kind::Task;
 use crate::serve::lease::{HeldModel, LoadedModel, Queue};
 use crate::serve::monitor::Monitor;
 use crate::serve::options::Options;
@@ -65,7 +66,7 @@ impl Pool {
         monitor: &Monitor,
     ) -> crate::Result<Self> {
         let slot = |(settings, name): (&Settings, &String)| {
-            Slot::new(name.clone(), settings, Arc::new(monitor.for_model()))
+            Slot::new(name.clone(), settings, options.context, Arc::new(monitor.for_model()))
         };
         let slots = Slots::new(models.iter().zip(&options.names).map(slot).collect());
         let shared = Arc::new(Shared { slots: slots.into(), changed: Condvar::new() });
@@ -88,13 +89,28 @@ impl Pool {
         position.min(self.turns.len() - 1)
     }
 
-    /// Waits until a model is loaded, and holds it. Dropping the future gives up the wait.
-    pub async fn hold(&self, index: usize) -> Result<HeldModel> {
+    /// Holds the first model that can do `task`, and returns its index too.
+    pub async fn hold_first(&self, task: Task) -> Result<(usize, HeldModel)> {
+        let may_do = |index: usize| self.shared.slots.lock().all[index].kind.may_do(task);
+        for index in (0..self.turns.len()).filter(|&index| may_do(index)) {
+            match self.hold(index, task).await {
+                // Opening the model has shown it to be of another kind.
+                Err(_) if !may_do(index) => {}
+                held => return Ok((index, held?)),
+            }
+        }
+        Ok((0, self.hold(0, task).await?))
+    }
+
+    /// Waits until a model is loaded, and holds it. Dropping the future gives up the wait. Nothing
+    /// is loaded or unloaded for a task that the model cannot do.
+    pub async fn hold(&self, index: usize, task: Task) -> Result<HeldModel> {
         let monitor = self.shared.slots.lock().all[index].monitor.clone();
         monitor.check_files_if_failing();
         let (sender, answer) = oneshot::channel();
         {
             let mut slots = self.shared.slots.lock();
+            slots.all[index].check(task)?;
             if let Some(held) = self.shared.add_user(&mut slots, index) {
                 return Ok(held);
             }
@@ -102,7 +118,7 @@ impl Pool {
                 return Err(error);
             }
             slots.forget_departed();
-            slots.waiting.push_back(Waiter { index, sender });
+            slots.waiting.push_back(Waiter { index, task, sender });
         }
         self.shared.changed.notify_one();
         answer.await.map_err(|_| stopped())?

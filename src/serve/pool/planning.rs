@@ -9,6 +9,7 @@ use strata_engine::{Bytes, Config, Memory};
 
 use crate::graph::Function;
 use crate::load::survey;
+use crate::serve::kind::ModelKind;
 use crate::serve::lease::ServedModel;
 use crate::serve::monitor::Monitor;
 use crate::serve::options::Options;
@@ -20,6 +21,7 @@ pub struct Planner {
     models: Vec<Settings>,
     vram: Option<u64>,
     ram: Option<u64>,
+    max_context: Option<usize>,
     machine: SharedMachine,
     /// The footprint of each model that generates no text, once it has been planned.
     embedders: Vec<Option<Footprint>>,
@@ -51,6 +53,7 @@ impl Planner {
         Self {
             embedders: vec![None; models.len()],
             has_sought_embedders: false,
+            max_context: options.context,
             machine: SharedMachine::new(SystemMemory::read("/"), vram, ram),
             models,
             vram,
@@ -68,12 +71,16 @@ impl Planner {
         if !settings.is_language_model() {
             return Ok(Opened::Graph(Function::load_with(settings, |_| {})?.into()));
         }
-        let setup = match Setup::open(settings, |_| {}) {
+        let mut setup = match Setup::open(settings, |_| {}) {
             Err(Error::Model(strata_models::Error::Encoder { .. })) => {
-                return Ok(Opened::Encoder(open_encoder(settings)?.into()));
+                return Ok(Opened::Encoder(open_encoder(settings, self.max_context)?.into()));
             }
             setup => setup?,
         };
+        if let Some(max) = self.max_context {
+            let trained = setup.checkpoint.hyperparameters().trained_context;
+            setup.config.context = Some(setup.config.context.unwrap_or(max).min(max).min(trained));
+        }
         let defaults = settings.generate.clone();
         Ok(Opened::Language(OpenedLanguage { setup, defaults, budget: None }.into()))
     }
@@ -152,6 +159,14 @@ impl Planner {
 }
 
 impl Opened {
+    pub fn kind(&self) -> ModelKind {
+        match self {
+            Self::Language(_) => ModelKind::Language,
+            Self::Graph(_) => ModelKind::Embedding,
+            Self::Encoder(encoder) => ModelKind::of_encoder(encoder.dimensions()),
+        }
+    }
+
     /// Loads the weights, and checks every kernel and recording.
     pub fn start(self, options: &Options, monitor: &Arc<Monitor>) -> Result<ServedModel> {
         match self {
@@ -172,18 +187,14 @@ fn generates_text(settings: &Settings) -> bool {
     settings.is_language_model() && !Encoder::is_named_by(settings).unwrap_or(false)
 }
 
-/// Returns the same as [`generates_text`], but takes a model on the Hub to without asking.
-pub fn seems_to_generate_text(settings: &Settings) -> bool {
-    let is_on_disk = settings.model.weights.as_ref().is_some_and(|weights| weights.exists());
-    if is_on_disk { generates_text(settings) } else { settings.is_language_model() }
-}
-
-/// Opens an encoder. A context that it refuses was meant for the language models beside it, so it
-/// then keeps its own.
-fn open_encoder(settings: &Settings) -> Result<Encoder> {
-    Encoder::load_with(settings, |_| {}).or_else(|error| {
-        let mut settings = settings.clone();
-        settings.model.context.take().ok_or(error)?;
-        Encoder::load_with(&settings, |_| {})
-    })
+/// Opens an encoder, and lowers its limit on tokens to `max_context`.
+fn open_encoder(settings: &Settings, max_context: Option<usize>) -> Result<Encoder> {
+    let encoder = Encoder::load_with(settings, |_| {})?;
+    if max_context.is_none_or(|max| encoder.max_tokens() <= max) {
+        return Ok(encoder);
+    }
+    drop(encoder);
+    let mut settings = settings.clone();
+    settings.model.context = max_context;
+    Encoder::load_with(&settings, |_| {})
 }

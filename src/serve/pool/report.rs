@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::Pool;
 use super::slots::Slot;
+use crate::serve::kind::Task;
 use crate::serve::metrics::Sample;
 use crate::serve::monitor::Monitor;
 use crate::serve::state::ModelStatus;
@@ -25,7 +26,7 @@ impl Pool {
         ModelStatus {
             state,
             context: slot.context,
-            generates_text: slot.generates_text,
+            generates_text: slot.kind.may_do(Task::Generate),
             last_failure: slot.monitor.last_failure(),
         }
     }

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use strata_engine::planner::Footprint;
 use tokio::sync::oneshot;
 
-use super::planning::seems_to_generate_text;
 use crate::Settings;
 use crate::serve::error::{ApiError, Result};
+use crate::serve::kind::{ModelKind, Task};
 use crate::serve::lease::{HeldModel, LoadedModel};
 use crate::serve::monitor::Monitor;
 
@@ -27,9 +27,9 @@ pub struct Slots {
 /// The state of one model, loaded or not.
 pub struct Slot {
     pub name: String,
-    /// The context that was set, or that the model had when it was last loaded.
+    /// The context that was set for this model alone, or that the model had when it was last loaded.
     pub context: Option<usize>,
-    pub generates_text: bool,
+    pub kind: ModelKind,
     pub monitor: Arc<Monitor>,
     pub resident: Option<Resident>,
     /// Why the last load failed, and when it may be tried again.
@@ -51,23 +51,26 @@ pub struct Resident {
 /// A request that waits for a model.
 pub struct Waiter {
     pub index: usize,
+    pub task: Task,
     pub sender: oneshot::Sender<Result<HeldModel>>,
 }
 
 impl Slot {
-    pub fn new(name: String, settings: &Settings, monitor: Arc<Monitor>) -> Self {
-        let generates_text = seems_to_generate_text(settings);
-        let context = settings.model.context.filter(|_| generates_text);
-        Self {
-            name,
-            context,
-            generates_text,
-            monitor,
-            resident: None,
-            failure: None,
-            loads: 0,
-            unloads: 0,
-        }
+    pub fn new(
+        name: String,
+        settings: &Settings,
+        max_context: Option<usize>,
+        monitor: Arc<Monitor>,
+    ) -> Self {
+        let kind = ModelKind::of(settings);
+        let context = settings.model.context.filter(|_| kind.may_do(Task::Generate));
+        let context = context.map(|own| own.min(max_context.unwrap_or(own)));
+        Self { name, context, kind, monitor, resident: None, failure: None, loads: 0, unloads: 0 }
+    }
+
+    /// Refuses a task that the model is known not to do.
+    pub fn check(&self, task: Task) -> Result<()> {
+        self.kind.check(task, &self.name)
     }
 
     /// Returns the error of the last load, if it is too early to try again.
@@ -92,6 +95,17 @@ impl Slots {
     /// Drops the waiters whose clients have disconnected.
     pub fn forget_departed(&mut self) {
         self.waiting.retain(|waiter| !waiter.sender.is_closed());
+    }
+
+    /// Records what a model has turned out to be, and refuses the waiters that need another kind.
+    pub fn set_kind(&mut self, index: usize, kind: ModelKind) {
+        self.all[index].kind = kind;
+        for waiter in std::mem::take(&mut self.waiting) {
+            match self.all[waiter.index].check(waiter.task) {
+                Ok(()) => self.waiting.push_back(waiter),
+                Err(refusal) => _ = waiter.sender.send(Err(refusal)),
+            }
+        }
     }
 
     pub fn waiting_for(&self, index: usize) -> usize {

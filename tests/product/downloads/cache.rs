@@ -209,3 +209,22 @@ fn the_environment_names_the_cache_and_the_token_file() {
         assert_eq!(hub.take_requests()[0].headers["authorization"], format!("Bearer {name}"));
     }
 }
+
+#[cfg(feature = "serve")]
+#[test]
+fn a_server_recognizes_a_cached_encoder_and_asks_the_hub_nothing() {
+    use crate::serve::http::start;
+    use crate::support::{fixture, stderr};
+
+    let gguf = fs::read(fixture("encoders/bert/model.gguf")).unwrap();
+    let hub = Repository::of([("model.gguf".into(), gguf)].into_iter().collect()).serve();
+    let user = User::of(&hub);
+    let output = user.command("run hf:me/tiny/model.gguf --prompt Fog").output().unwrap();
+    assert!(output.status.success(), "{}", stderr(&output));
+    hub.take_requests();
+    let line = "serve hf:me/tiny/model.gguf hf:me/absent --port 0 --json";
+    let (client, _process) = start(&mut user.command(line));
+    let models = client.get("/v1/models").json(200);
+    assert_eq!([0, 1].map(|at| models["data"][at]["generates_text"] == true), [false, true]);
+    assert!(hub.take_requests().is_empty());
+}

@@ -158,7 +158,11 @@ pub fn host(model: Model, adjust: impl FnOnce(&mut Options)) -> (Client, Runtime
 pub struct Process(pub Child);
 
 pub fn spawn(arguments: &str, paths: &[&Path]) -> (Client, Process) {
-    let mut command = command(&format!("serve {arguments} --port 0 --json"), paths);
+    start(&mut command(&format!("serve {arguments} --port 0 --json"), paths))
+}
+
+/// Runs a `serve` command that has `--json`, and waits for its address.
+pub fn start(command: &mut std::process::Command) -> (Client, Process) {
     let child = command.env_remove("STRATA_API_KEY").stderr(Stdio::inherit()).spawn().unwrap();
     let mut process = Process(child);
     let mut line = String::new();

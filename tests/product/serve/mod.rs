@@ -13,7 +13,7 @@ mod failures;
 mod fuzz;
 mod grammars;
 mod history;
-mod http;
+pub mod http;
 mod limits;
 mod page;
 mod pool;

@@ -107,21 +107,123 @@ fn a_folder_is_listed_and_a_model_that_cannot_load_fails_only_its_own_requests()
     client.post(CHAT, &chat("torn")).json(200);
     assert_eq!(having(client, "loaded"), ["torn"]);
     assert_eq!(client.get("/health").json(200)["status"], "ok");
-    // A request that names no model is for the first.
+    // A request that names no model is for the first that suits it.
     assert_eq!(client.post(EMBEDDINGS, &json!({"input": "Fog"})).json(200)["model"], "embed");
 }
 
 #[test]
-fn names_that_do_not_tell_models_apart_are_refused() {
+fn mistakes_are_refused_at_the_start() {
+    let empty = TempDir::new().unwrap();
     for (line, problem) in [
         ("qwen3 qwen3", "two models are named `qwen3`"),
-        ("qwen3 llama --served-model-name a", "2 models need one name each"),
+        ("qwen3 llama --served-model-name a", "give --served-model-name 2 times, not 1"),
         ("qwen3 absent.gguf", "absent.gguf"),
+        ("qwen3 llama --chat-template absent.jinja", "absent.jinja"),
+        ("encoders --chat-template absent.jinja", "absent.jinja"),
+        ("qwen3 llama --draft-weights absent.gguf", "absent.gguf"),
+        ("qwen3 llama --prompt-cache-dir qwen3/config.json", "cannot keep the prompt cache in"),
+        ("qwen3 llama --kv f8", "kv `f8` is not supported"),
+        ("qwen3 llama --backend quantum", "unknown backend `quantum`"),
+        ("qwen3 llama --context 0", "1 or more"),
+        ("{}", "no model was found in"),
     ] {
-        let output = command(&format!("serve {line} --port 0"), &[]).output().unwrap();
+        let output = command(&format!("serve {line} --port 0"), &[empty.path()]).output().unwrap();
         assert_eq!(output.status.code(), Some(2));
         assert!(stderr(&output).contains(problem), "{}", stderr(&output));
     }
+}
+
+#[test]
+fn advice_names_the_prompt_cache_when_that_is_what_does_not_fit() {
+    let folder = TempDir::new().unwrap();
+    for (flag, advice) in [
+        ("--prompt-cache-dir {}", "no --prompt-cache-dir, whose buffers take 208.0 MiB"),
+        ("--cache-ram 1GiB", "a smaller --cache-ram"),
+    ] {
+        let line = format!("plan qwen3 --sequences 8 --ram 100MiB {flag}");
+        let message = stderr(&command(&line, &[folder.path()]).output().unwrap());
+        assert!(message.contains(advice) && !message.contains("a smaller model"), "{message}");
+    }
+}
+
+#[test]
+fn shards_projectors_and_the_files_of_a_folder_get_the_documented_names() {
+    let root = TempDir::new().unwrap();
+    let folder = root.path().join("models");
+    fs::create_dir_all(folder.join("quants")).unwrap();
+    let ggufs = ["UP.GGUF", "a-00001-of-00002.gguf", "a-00002-of-00002.gguf", "mmproj-f16.gguf"];
+    for file in ggufs.into_iter().chain(["quants/config.json", "quants/q4.gguf", "quants/q8.gguf"])
+    {
+        fs::write(folder.join(file), "").unwrap();
+    }
+    fs::write(folder.join("model.toml"), "model.weights = 'UP.GGUF'").unwrap();
+    fs::write(folder.join("faulty.toml"), "model.chat_template = 'absent.jinja'").unwrap();
+    let (client, _process) = spawn("{}", &[&folder]);
+    assert_eq!(having(client, "unloaded"), ["UP", "a", "models", "quants/q4", "quants/q8"]);
+
+    let paths = ggufs.map(|file| folder.join(file));
+    let (client, _process) = spawn("{} {} {} {}", &paths.each_ref().map(PathBuf::as_path));
+    assert_eq!(having(client, "unloaded"), ["UP", "a"]);
+}
+
+#[test]
+fn a_request_gets_the_first_model_of_its_kind_and_unloads_nothing_for_one_of_another() {
+    let models = "encoders/bert-reranker encoders/bert qwen3 llama";
+    let (client, _process) = spawn(&format!("{models} {SMALL} --max-loaded 1"), &[]);
+    let routes = [
+        ("/v1/rerank", json!({"query": "Fog", "documents": ["Fog"]}), "bert-reranker"),
+        (EMBEDDINGS, json!({"input": "Fog"}), "bert"),
+        (CHAT, chat(""), "qwen3"),
+    ];
+    for (path, request, model) in &routes {
+        assert_eq!(client.post(path, request).json(200)["model"], *model);
+    }
+    for (route, model) in
+        [(0, "bert"), (0, "llama"), (1, "bert-reranker"), (1, "llama"), (2, "bert")]
+    {
+        let (path, request, _) = &routes[route];
+        let error = client.post(path, &with(request, json!({"model": model}))).json(400);
+        let message = error["error"]["message"].as_str().unwrap();
+        assert!(message.contains(&format!("`{model}` ")), "{message}");
+        assert_eq!(having(client, "loaded"), ["qwen3"]);
+    }
+}
+
+#[test]
+fn a_model_whose_kind_shows_only_when_it_is_opened_unloads_nothing_either() {
+    let folder = TempDir::new().unwrap();
+    let late = folder.path().join("late.gguf");
+    fs::write(&late, "").unwrap();
+    let (client, _process) = spawn(&format!("{{}} qwen3 {SMALL} --max-loaded 1"), &[&late]);
+    client.post(CHAT, &chat("qwen3")).json(200);
+    fs::copy(fixture("encoders/bert/model.gguf"), late).unwrap();
+    assert_eq!(client.post(CHAT, &chat("")).json(200)["model"], "qwen3");
+    assert_eq!(metric_of(client, "model_unloads_total", "qwen3"), 0);
+    assert_eq!(client.get("/v1/models/late").json(200)["generates_text"], false);
+}
+
+#[test]
+fn a_shared_context_is_a_cap_on_each_model() {
+    let short = copy_of("qwen3");
+    let config = short.path().join("config.json");
+    fs::write(&config, fs::read_to_string(&config).unwrap().replace("131072", "192")).unwrap();
+    let [low, high] = [128, 1024].map(|context| {
+        let path = short.path().join(format!("{context}.toml"));
+        let weights = json!(fixture("qwen3"));
+        fs::write(&path, format!("[model]\nweights = {weights}\ncontext = {context}")).unwrap();
+        path
+    });
+    let names = ["a", "b", "c", "d"];
+    let flags = names.map(|name| format!("--served-model-name {name}")).join(" ");
+    let line = format!("{{}} {{}} {{}} qwen3 {flags} --context 256 --sequences 1");
+    let (client, _process) = spawn(&line, &[short.path(), &low, &high]);
+    let context =
+        |name| client.get(&format!("/v1/models/{name}")).json(200)["max_model_len"].as_u64();
+    assert_eq!(names.map(context), [None, Some(128), Some(256), None]);
+    for name in names {
+        client.post(CHAT, &chat(name)).json(200);
+    }
+    assert_eq!(names.map(context), [192, 128, 256, 256].map(Some));
 }
 
 #[test]

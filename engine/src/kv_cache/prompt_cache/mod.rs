@@ -16,7 +16,8 @@ mod key;
 mod lru;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -24,6 +25,7 @@ use super::pool::{PAGE_SIZE, Pool};
 use crate::{Config, Counters, Engine, Error, Result};
 use buffers::KvBuffers;
 use disk::{DiskTier, PendingBlock, WRITE_QUEUE_BYTES};
+use folder::BlockFolder;
 use key::Digest;
 pub(super) use key::{BlockKey, HashChain};
 use lru::Lru;
@@ -58,11 +60,21 @@ impl PromptCacheOptions {
         Self { ram: config.cache_ram.unwrap_or(0), disk, folder }
     }
 
+    /// Makes the folder, if there is one, and checks that it can be written.
+    pub fn check_folder(&self) -> Result<()> {
+        let Some(folder) = &self.folder else { return Ok(()) };
+        BlockFolder::open(folder).map(drop).map_err(|why| unusable(folder, why))
+    }
+
     /// Returns the RAM to plan for: the tier itself, and the blocks on their way to or from disk.
     pub fn planned_ram(&self) -> u64 {
         let in_transit = WRITE_QUEUE_BYTES + READ_BATCH_BYTES + UPLOAD_BATCH_BYTES;
         self.ram.saturating_add(if self.folder.is_some() { in_transit as u64 } else { 0 })
     }
+}
+
+fn unusable(folder: &Path, why: io::Error) -> Error {
+    Error::Input(format!("cannot keep the prompt cache in {}: {why}", folder.display()))
 }
 
 /// The blocks that one restored sequence still lacks, in order. Those from disk have no source
@@ -98,9 +110,7 @@ impl PromptCache {
             return Ok(None);
         }
         let disk = options.folder.as_ref().map(|folder| {
-            DiskTier::open(folder, options.disk).map_err(|why| {
-                Error::Input(format!("cannot keep the prompt cache in {}: {why}", folder.display()))
-            })
+            DiskTier::open(folder, options.disk).map_err(|why| unusable(folder, why))
         });
         let disk = disk.transpose()?;
         Ok(Some(Self {

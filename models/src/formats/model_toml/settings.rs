@@ -19,6 +19,7 @@ use crate::formats::text_file::{normalize_text, read_text_up_to};
 use crate::text::chat::Reasoning;
 
 pub(crate) const FORMAT_VERSION: u32 = 1;
+const CACHE_FOLDER_KEY: &str = "prompt_cache_dir";
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// The contents of a model.toml. A key left out is `None`: the model or the engine chooses.
@@ -233,15 +234,21 @@ impl Settings {
         let graph = GraphFile::take(root.get_mut(), &text, path)?;
         let mut settings = Self::deserialize(toml::Deserializer::from(root)).map_err(located)?;
         settings.model.graph = graph.map(Arc::new);
-        let ModelSettings { weights, draft_weights, chat_template, .. } = &mut settings.model;
-        let RuntimeSettings { expert_profile, prompt_cache_dir, .. } = &mut settings.runtime;
-        let files = [weights, draft_weights, chat_template, expert_profile, prompt_cache_dir];
-        for file in files.into_iter().flatten() {
-            if let (None, Some(folder)) = (hub_address(file), path.parent()) {
-                *file = folder.join(&file);
-            }
-        }
+        let folder = path.parent().unwrap_or(Path::new(""));
+        settings.paths().for_each(|(key, path)| *path = resolve(key, path, folder));
         Ok(settings)
+    }
+
+    /// Returns each path that is set, with its key.
+    fn paths(&mut self) -> impl Iterator<Item = (&'static str, &mut PathBuf)> {
+        let paths = [
+            ("weights", &mut self.model.weights),
+            ("draft_weights", &mut self.model.draft_weights),
+            ("chat_template", &mut self.model.chat_template),
+            ("expert_profile", &mut self.runtime.expert_profile),
+            (CACHE_FOLDER_KEY, &mut self.runtime.prompt_cache_dir),
+        ];
+        paths.into_iter().filter_map(|(key, path)| Some((key, path.as_mut()?)))
     }
 
     /// Returns whether the model generates text. Only a graph that the file spells out may not.
@@ -272,9 +279,25 @@ impl Settings {
             Ok(value) => with(value.clone()).or_else(|error| with(text.into()).or(Err(error))),
         };
         let mut changed = changed.map_err(|error| invalid(explain(&error.to_string())))?;
+        if let Some((key, path)) = changed.paths().find(|(name, _)| *name == key) {
+            *path = resolve(key, path, Path::new(""));
+        }
         changed.model.graph = self.model.graph.take();
         *self = changed;
         Ok(())
+    }
+}
+
+/// Returns what the `path` of a key means, if it is relative to `folder`. A leading `~` is the home
+/// folder, unless it leads to a file to read in a folder that really has that name.
+fn resolve(key: &str, path: &Path, folder: &Path) -> PathBuf {
+    if hub_address(path).is_some() {
+        return path.into();
+    }
+    let literal = folder.join(path);
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) if key == CACHE_FOLDER_KEY || !literal.exists() => home.join(rest),
+        _ => literal,
     }
 }
 

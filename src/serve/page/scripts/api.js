@@ -53,7 +53,7 @@ async function requestWithKey(path, options) {
   }
 }
 
-/** Returns a successful response, or throws an error whose message is fit to show. */
+/** Returns a successful response, or throws an error to show, with any `status`. */
 async function request(path, options = {}) {
   const headers = { "content-type": "application/json" };
   // This header leaves `Authorization` free for a proxy's own login.
@@ -64,5 +64,6 @@ async function request(path, options = {}) {
   if (response.ok) return response;
   if (response.status === 401) throw new KeyError("The server needs its API key.");
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
 }

@@ -14,7 +14,10 @@ const FOLLOW_PIXELS = 40;
 const transcript = byId("transcript");
 const prompt = byId("prompt");
 
-/** The `{conversation, controller}` of each reply under way, by the id of its conversation. */
+/**
+ * The `{conversation, controller, replaced}` of each reply under way, by the id of its conversation.
+ * `replaced` is the reply that is being regenerated, if any.
+ */
 const streams = new Map();
 let current = storage.newConversation();
 let lastReplyView = null;
@@ -104,37 +107,75 @@ function send() {
 }
 
 function regenerate() {
-  current.messages.pop();
-  generateReply(current);
+  generateReply(current, current.messages.pop());
 }
 
-async function generateReply(conversation) {
+/** Adds a reply to a conversation. `replaced` stays in storage until a reply has taken its place. */
+async function generateReply(conversation, replaced = null) {
   const messages = conversation.messages
-    .filter(({ content }) => content !== "")
+    .filter(({ content }, index, all) => content !== "" && !all[index + 1]?.isRefusal)
     .map(({ role, content }) => ({ role, content }));
   // It counts as stopped until it ends, since the tab may be closed at any time.
   const reply = { role: "assistant", content: "", reasoning: "", finish: "stopped" };
   const controller = new AbortController();
   conversation.messages.push(reply);
-  streams.set(conversation.id, { conversation, controller });
-  save(conversation);
+  streams.set(conversation.id, { conversation, controller, replaced });
+  if (replaced) showNotice("");
+  else save(conversation);
   showConversation();
   focusPrompt();
   byId("announcement").textContent = "";
+  let wasAnswered = true;
   try {
     if (!chosenModel()) await loadModels();
     reply.model = chosenModel();
     await readReply(reply, streamChat(reply.model, messages, controller.signal));
   } catch (error) {
-    if (!controller.signal.aborted) Object.assign(reply, { finish: "error", error: error.message });
+    wasAnswered = error.status !== undefined;
+    if (!controller.signal.aborted) {
+      const isRefusal = error.status < 500;
+      Object.assign(reply, { finish: "error", error: error.message, isRefusal });
+    }
   }
+  // The request may have shown that a model loads, that it does not, or that it cannot chat.
+  if (wasAnswered) loadModels().catch(() => {});
   const wasRemoved = !streams.delete(conversation.id);
-  if (wasRemoved) return;
-  save(conversation);
-  if (conversation !== current) return;
-  showProgress();
-  showControls();
+  if (!wasRemoved) endReply(conversation, reply, replaced);
+}
+
+/** Saves and shows the outcome of a request. A reply that is not kept leaves only its error. */
+function endReply(conversation, reply, replaced) {
+  const isShown = conversation === current;
+  restoreIfBetter(conversation, replaced);
+  if (isShown && reply.isRefusal && conversation.messages.at(-1) === reply) takeBackMessage();
+  if (conversation.messages.length > 0) {
+    save(conversation);
+  } else {
+    history.replaceState(null, "", location.pathname + location.search);
+    storage.deleteConversation(conversation.id);
+    chatEvents.dispatchEvent(new Event("change"));
+  }
+  if (!isShown) return;
+  if (conversation.messages.at(-1) === reply) {
+    showProgress();
+    showControls();
+  } else {
+    showConversation();
+    if (reply.error) showNotice(reply.error);
+  }
   byId("announcement").textContent = reply.error ?? "The reply has ended.";
+}
+
+/** Puts `replaced` back if it has an answer, or at least reasoning, and the last reply has not. */
+function restoreIfBetter({ messages }, replaced) {
+  const worth = ({ content, reasoning }) => (content.trim() ? 2 : reasoning?.trim() ? 1 : 0);
+  if (replaced && worth(replaced) > worth(messages.at(-1))) messages.splice(-1, 1, replaced);
+}
+
+/** Moves the last message back to the message box, before anything that was typed since. */
+function takeBackMessage() {
+  const [message] = current.messages.splice(-2);
+  prompt.value = [message.content, prompt.value].filter(Boolean).join("\n\n");
 }
 
 /** Adds each chunk to `reply`, and measures the speed from its first text to its end. */
@@ -182,8 +223,9 @@ byId("stop").onclick = () => {
 };
 // Leaving the page breaks its connections, which should not be saved as errors.
 addEventListener("pagehide", () => {
-  for (const { conversation, controller } of streams.values()) {
+  for (const { conversation, controller, replaced } of streams.values()) {
     controller.abort();
+    restoreIfBetter(conversation, replaced);
     storage.saveConversation(conversation);
   }
 });

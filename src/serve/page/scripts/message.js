@@ -1,7 +1,7 @@
 // Shows one message.
 //
 // A message is `{role, content}`. A reply also has `model` and `reasoning`, and may have `tokens`,
-// `speed`, `finish` and `error`.
+// `speed`, `finish`, `error` and `isRefusal`.
 
 import { copyButton } from "./clipboard.js";
 import { element, icon, patchChildren } from "./dom.js";

@@ -172,6 +172,7 @@ class WebPage(unittest.TestCase):
 
         self.page.get_by_label("Model", exact=True).select_option("second")
         self.button("Regenerate").click()
+        expect(self.reply).to_contain_text("and on and on")
         self.button("Stop").click()
         expect(self.reply).to_contain_text("second · stopped")
         self.assertEqual(self.last_chat()["model"], "second")
@@ -200,15 +201,50 @@ class WebPage(unittest.TestCase):
         self.page.reload()
         expect(titles).to_have_text(["Another"])
 
-    def test_a_refusal_and_a_broken_stream_are_shown(self) -> None:
+    def test_a_refused_message_goes_back_to_the_box(self) -> None:
         self.visit(EXPERTS_URL)
-        self.ask("word " * 600)
-        expect(self.reply.locator(".error")).to_contain_text("512")
+        self.send("word " * 600)
+        expect(self.page.locator("#notice")).to_contain_text("512")
+        expect(self.prompt).to_have_value("word " * 600)
+        expect(self.page.get_by_role("article")).to_have_count(0)
+        expect(self.page.get_by_role("navigation").get_by_role("link")).to_have_count(0)
+
         chunk = json.dumps({"choices": [{"delta": {"content": "Half"}}]})
         self.page.route("**/completions", lambda route: route.fulfill(body=f"data: {chunk}\n\n"))
-        self.button("Regenerate").click()
+        self.ask("Short")
+        self.assertEqual(self.last_chat()["messages"], [{"role": "user", "content": "Short"}])
         expect(self.reply.locator(".error")).to_contain_text("The connection was lost")
         expect(self.reply.locator(".answer")).to_have_text("Half")
+
+    def test_a_reply_outlasts_a_regeneration_that_yields_nothing(self) -> None:
+        self.log_in()
+        self.ask()
+        heading = self.reply.get_by_role("heading")
+        failure = {"error": {"message": "It broke."}}
+        self.page.route("**/completions", lambda route: route.fulfill(status=500, json=failure))
+        self.button("Regenerate").click()
+        expect(self.page.locator("#notice")).to_have_text("It broke.")
+        expect(heading).to_have_text("Fibonacci numbers")
+
+        # This request is never answered.
+        self.page.route("**/completions", lambda route: None)
+        for leave in [self.button("Stop").click, self.page.reload]:
+            self.button("Regenerate").click()
+            expect(heading).to_have_count(0)
+            leave()
+            expect(heading).to_have_text("Fibonacci numbers")
+
+    def test_the_picker_leaves_out_encoders_and_marks_failures(self) -> None:
+        self.visit(EXPERTS_URL)
+        models = [
+            {"id": "encoder", "generates_text": False, "status": "loaded"},
+            {"id": "torn", "generates_text": True, "status": "failed"},
+            {"id": "sound", "generates_text": True, "status": "unloaded"},
+        ]
+        self.page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
+        self.page.reload()
+        expect(self.page.locator("#model option")).to_have_text(["torn (failed to load)", "sound"])
+        expect(self.page.locator("#model")).to_have_value("sound")
 
     def test_the_monitor_shows_the_work_of_other_clients(self) -> None:
         self.visit(EXPERTS_URL, {**DESKTOP, "color_scheme": "dark"})
