@@ -19,10 +19,32 @@ from transformers.utils.chat_template_utils import render_jinja_template
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "call_forms"
 MARKER = re.compile(r"<[^<>\s=]+>|\[/?[A-Z][A-Z_]+\]")
 # The tokens at which these models stop. What comes before one is the reply.
-STOP_TOKENS = """<|im_end|> <|call|> <|return|> <|eot_id|> <|eom_id|> <|eot|> <|end_of_text|> <sep>
-    <|END_OF_TURN_TOKEN|> <seed:eos> <|ifm|im_end|> <|end_of_msg|> <end_of_sentence> [e~[ <turn|>
-    <SPECIAL_12> <｜end▁of▁sentence｜> <|tool_response> <|role_end|> </assistant> <|calls|>
-    <｜hy_eos:opensource｜> <|content_model_end_sampling|> <|START_OF_TURN_TOKEN|>""".split()
+STOP_TOKENS = [
+    "<|im_end|>",
+    "<|call|>",
+    "<|return|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|end_of_text|>",
+    "<sep>",
+    "<|END_OF_TURN_TOKEN|>",
+    "<seed:eos>",
+    "<|ifm|im_end|>",
+    "<|end_of_msg|>",
+    "<end_of_sentence>",
+    "[e~[",
+    "<turn|>",
+    "<SPECIAL_12>",
+    "<｜end▁of▁sentence｜>",
+    "<|tool_response>",
+    "<|role_end|>",
+    "</assistant>",
+    "<|calls|>",
+    "<｜hy_eos:opensource｜>",
+    "<|content_model_end_sampling|>",
+    "<|START_OF_TURN_TOKEN|>",
+]
 # These also stand within a turn, so they stop a reply only at its end.
 LAST_STOP_TOKEN = re.compile(r"(<\|message_sep\|>\s*|<\|end\|>(\n<\|im_end\|>)?\s*)$")
 
@@ -32,8 +54,18 @@ PROPERTIES = {
     "hours": {"type": "array", "items": {"type": "string"}, "description": "When"},
 }
 TOOLS = [
-    {"type": "function", "function": {"name": name, "description": "Looks it up", "parameters": {
-        "type": "object", "properties": properties, "required": list(properties)[:1]}}}
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": "Looks it up",
+            "parameters": {
+                "type": "object",
+                "properties": properties,
+                "required": list(properties)[:1],
+            },
+        },
+    }
     for name, properties in [("tide", PROPERTIES), ("time", {})]
 ]
 CALLS = [("tide", {"port": 'Tromsø, "N" <b>', "days": 2, "hours": ["7"]}), ("time", {})]
@@ -46,8 +78,14 @@ def render(source: str, messages: list[Any], prompts: bool, **variables: Any) ->
     """Returns the prompt, or nothing if the template refuses the messages."""
     try:
         return render_jinja_template(
-            [messages], tools=TOOLS, chat_template=source, add_generation_prompt=prompts,
-            bos_token="<|endoftext|>", eos_token="<|im_end|>", **variables)[0][0]
+            [messages],
+            tools=TOOLS,
+            chat_template=source,
+            add_generation_prompt=prompts,
+            bos_token="<|endoftext|>",
+            eos_token="<|im_end|>",
+            **variables,
+        )[0][0]
     except Exception:
         return ""
 
@@ -58,9 +96,13 @@ def assistant(text: str, reasoning: str, count: int) -> dict[str, Any]:
         message |= dict.fromkeys(["reasoning_content", "thinking", "reasoning"], reasoning)
     if count:
         message["tool_calls"] = [
-            {"id": f"call0000{index}", "type": "function",
-             "function": {"name": name, "arguments": arguments}}
-            for index, (name, arguments) in enumerate(CALLS[:count])]
+            {
+                "id": f"call0000{index}",
+                "type": "function",
+                "function": {"name": name, "arguments": arguments},
+            }
+            for index, (name, arguments) in enumerate(CALLS[:count])
+        ]
     return message
 
 
@@ -80,8 +122,13 @@ def reply(source: str, message: dict[str, Any], thinks: bool, is_exact: bool) ->
     never_closes = prompt.endswith("<think>") and "</think>" not in text and not calls
     if never_closes or bool(calls) != ("tool_calls" in message):
         return None
-    return {"thinks": thinks, "reply": text, "calls": calls,
-            "reasoning": REASONING * (REASONING in text), "text": TEXT * (TEXT in text)}
+    return {
+        "thinks": thinks,
+        "reply": text,
+        "calls": calls,
+        "reasoning": REASONING * (REASONING in text),
+        "text": TEXT * (TEXT in text),
+    }
 
 
 def replies(source: str) -> list[Any]:
@@ -93,8 +140,11 @@ def replies(source: str) -> list[Any]:
     ]
 
     def first(kind: list[Any], is_exact: bool) -> Any:
-        cases = (reply(source, assistant(*parts), is_exact and thinks, is_exact)
-                 for parts in kind for thinks in [True, False])
+        cases = (
+            reply(source, assistant(*parts), is_exact and thinks, is_exact)
+            for parts in kind
+            for thinks in [True, False]
+        )
         return next(filter(None, cases), None)
 
     found = [case for kind in kinds if (case := first(kind, True))]
@@ -105,7 +155,7 @@ def replies(source: str) -> list[Any]:
 
 
 def main() -> None:
-    folder, output = map(Path, sys.argv[1:] or [FIXTURES, FIXTURES / "cases.json"])
+    folder, output = [Path(x) for x in sys.argv[1:]] or [FIXTURES, FIXTURES / "cases.json"]
     result = {"role": "tool", "tool_call_id": "call00000", "name": "tide", "content": "At noon."}
     history = [*QUESTION, assistant("", REASONING, 1), result]
     templates = {}
@@ -116,9 +166,12 @@ def main() -> None:
             cases = replies(source)
             markers = MARKER.findall("".join(case["reply"] for case in cases).replace("<b>", ""))
             templates[os.path.relpath(path, output.parent)] = {
-                "prompts": prompts, "markers": sorted(set(markers)), "replies": cases}
-    cases = {"tools": TOOLS, "chats": [QUESTION, history], "templates": templates}
-    output.write_text(json.dumps(cases, ensure_ascii=False) + "\n", encoding="utf-8")
+                "prompts": prompts,
+                "markers": sorted(set(markers)),
+                "replies": cases,
+            }
+    fixture = {"tools": TOOLS, "chats": [QUESTION, history], "templates": templates}
+    output.write_text(json.dumps(fixture, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

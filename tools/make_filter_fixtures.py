@@ -16,7 +16,7 @@ PATH = Path(__file__).parent.parent / "tests/fixtures/jinja2/filters.json"
 
 INPUTS = [
     "",
-    " it's <b>é &amp; \"ΣΑΣ\"</b>\x1f",
+    ' it\'s <b>é &amp; "ΣΑΣ"</b>\x1f',
     "one two\r\n\n  a well-known co-op--and unbreakable_words\u2028end\n",
     "(www.a.org/x_(y)), <http://1.2.3.4:80> me@b.io ftp:c a.com.<!-- > -->",
     "A text that is far too long for one line of eighty letters, so pprint cuts it up.\nOk",
