@@ -9,10 +9,11 @@ use crate::failure::Result;
 /// The flags that name a model, and say where and how it runs.
 #[derive(clap::Args)]
 pub struct ModelArgs {
-    /// A model.toml, a .gguf file, a Hugging Face folder, or hf:owner/name[@revision][/file.gguf]
+    /// A model.toml, a .gguf file, a Hugging Face folder, or hf:owner/name[@revision][/file.gguf].
+    /// It may also be given as -m MODEL
     pub model: PathBuf,
     /// The most tokens in a sequence, prompt included
-    #[arg(long, value_name = "N")]
+    #[arg(short, long, alias = "ctx-size", value_name = "N")]
     context: Option<usize>,
     /// The KV cache's number format: f16, int8 or f32
     #[arg(long, value_name = "TYPE")]
@@ -39,7 +40,7 @@ pub struct ModelArgs {
     #[arg(long)]
     mode: Option<String>,
     /// The CPU backend's threads
-    #[arg(long, value_name = "N")]
+    #[arg(short, long, value_name = "N")]
     threads: Option<usize>,
     /// Override any key of model.toml
     #[arg(long, value_name = "KEY=VALUE")]
@@ -57,7 +58,7 @@ pub struct SamplingArgs {
     #[arg(long, conflicts_with_all = ["temperature", "top_k", "top_p", "min_p"])]
     greedy: bool,
     /// Divide the logits by this
-    #[arg(long, value_name = "T")]
+    #[arg(long, visible_alias = "temp", value_name = "T")]
     temperature: Option<f32>,
     /// Sample among this many tokens; 0 for all
     #[arg(long, value_name = "K")]
@@ -69,10 +70,10 @@ pub struct SamplingArgs {
     #[arg(long, value_name = "P")]
     min_p: Option<f32>,
     /// The key of the random numbers [default: drawn at random]
-    #[arg(long, value_name = "S")]
+    #[arg(short, long, value_name = "S")]
     seed: Option<u64>,
     /// Scale down the logits of tokens in the prompt or the output; 1 is off
-    #[arg(long, value_name = "X")]
+    #[arg(long, alias = "repeat-penalty", value_name = "X")]
     repetition_penalty: Option<f32>,
     /// Subtract this from the logits of tokens in the output
     #[arg(long, value_name = "X")]
@@ -108,16 +109,16 @@ pub struct SamplingArgs {
 #[command(next_help_heading = "Conversation")]
 pub struct ReplyArgs {
     /// The system message
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[arg(long, alias = "system-prompt", value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
     /// How long a model that can think does so: off, low, medium or high
     #[arg(long, value_name = "EFFORT")]
     reasoning: Option<Reasoning>,
     /// A Jinja file to use in place of the model's chat template
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, alias = "chat-template-file", value_name = "FILE")]
     chat_template: Option<PathBuf>,
     /// The most tokens to generate [default: until the context is full]
-    #[arg(long, value_name = "N")]
+    #[arg(short = 'n', long, aliases = ["predict", "n-predict"], value_name = "N")]
     max_new: Option<usize>,
     /// Go on past stop tokens
     #[arg(long)]

@@ -11,6 +11,7 @@ mod expert_stats;
 mod failure;
 mod function;
 mod io;
+mod llama_flags;
 mod load;
 #[cfg(feature = "serve")]
 mod model_list;
@@ -20,12 +21,13 @@ mod reply;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 #[cfg(feature = "serve")]
 use commands::serve;
 use commands::{
-    bench, calibrate, chat, devices, export, inspect, parity, perplexity, plan, run, selftest,
+    bench, calibrate, chat, completions, devices, export, inspect, parity, perplexity, plan, run,
+    selftest,
 };
 use failure::Failure;
 use io::{console, interrupt};
@@ -39,7 +41,7 @@ use io::{console, interrupt};
 enum Command {
     /// Answer one prompt, or run a graph on NumPy files
     Run(run::Args),
-    /// Hold a conversation, a line at a time
+    /// Hold a conversation, a message at a time
     Chat(chat::Args),
     /// Answer OpenAI's and Anthropic's APIs over HTTP
     #[cfg(feature = "serve")]
@@ -62,10 +64,13 @@ enum Command {
     Devices(devices::Args),
     /// Check every kernel and graph mode on a device, with no model
     Selftest(selftest::Args),
+    /// Print a script with which a shell completes commands and flags
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
-    let command = Command::parse();
+    let arguments = llama_flags::arguments(Command::command());
+    let command = Command::parse_from(arguments.unwrap_or_else(|error| error.exit()));
     console::show_warnings();
     interrupt::listen();
     #[cfg(feature = "mpi")]
@@ -93,5 +98,6 @@ fn dispatch(command: Command) -> failure::Result {
         Command::Export(args) => export::main(args),
         Command::Devices(args) => devices::main(args),
         Command::Selftest(args) => selftest::main(args),
+        Command::Completions(args) => completions::main(args),
     }
 }

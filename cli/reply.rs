@@ -12,19 +12,23 @@ use crate::failure::Result;
 use crate::io::console::{Progress, note, print, print_line};
 use crate::io::interrupt::CancelOnInterrupt;
 use crate::io::npy_rows::RowWriter;
+use crate::io::reasoning::ReasoningPrinter;
 
 /// A reply that has been printed, and the reason that it ended.
 pub struct ShownReply {
     pub text: String,
     pub finish: Finish,
+    /// Whether the end of the context has cut it short.
+    pub fills_context: bool,
 }
 
-/// Streams the text, or with `--json` prints one object at the end.
+/// Streams the text, or with `--json` prints one object at the end. A `printer` styles the text.
 pub fn show(
     model: &mut Model,
     prompt: Prompt,
     args: &ModelArgs,
     logits_out: Option<&Path>,
+    mut printer: Option<ReasoningPrinter>,
 ) -> Result<ShownReply> {
     let device = model.device().clone();
     let max_new = model.settings_mut().max_new;
@@ -49,8 +53,11 @@ pub fn show(
             }
         })?;
         logits.iter_mut().try_for_each(|file| file.push(&token.logits))?;
-        if !args.json {
-            print(&token.text)?;
+        match &mut printer {
+            Some(_) if tokens.finish() == Some(Finish::Stop) => {}
+            Some(printer) => printer.push(token.id)?,
+            None if args.json => {}
+            None => print(&token.text)?,
         }
         text += &token.text;
         if let Some(found) = tokens.found_loop().filter(|_| !warned) {
@@ -59,6 +66,7 @@ pub fn show(
         }
     }
     drop(progress);
+    printer.map(ReasoningPrinter::finish).transpose()?;
 
     let finish = tokens.finish().unwrap_or(Finish::Length);
     let timings = tokens.timings();
@@ -88,7 +96,8 @@ pub fn show(
     } else {
         print_line("")?;
     }
-    if finish == Finish::Length && max_new != Some(tokens.ids().len()) {
+    let fills_context = finish == Finish::Length && max_new != Some(tokens.ids().len());
+    if fills_context {
         tracing::warn!("the reply stops here because the context is full; see --context");
     }
     let flag = if tokens.found_loop().is_some() { " (the output loops)" } else { "" };
@@ -99,7 +108,7 @@ pub fn show(
     drop(tokens);
     // Later turns keep the seed, so that one `--seed` repeats a whole conversation.
     model.settings_mut().seed = Some(seed);
-    Ok(ShownReply { text, finish })
+    Ok(ShownReply { text, finish, fills_context })
 }
 
 fn speeds(timings: Timings) -> String {

@@ -1,12 +1,17 @@
-//! `chat`: holds a conversation, a line at a time.
+//! `chat`: holds a conversation, a message at a time.
 
 use std::io;
+use std::path::Path;
 
-use strata_graph::{Chat, ErrorKind};
+use serde_json::Value;
+use strata_graph::{Chat, ErrorKind, Finish, Model};
 
 use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
 use crate::failure::{Failure, Result};
+use crate::io::chat_input::{HELP, Input};
 use crate::io::console::note;
+use crate::io::reasoning::ReasoningStyle;
+use crate::io::saved_chat;
 use crate::io::terminal::Terminal;
 use crate::{load, reply};
 
@@ -24,40 +29,196 @@ pub fn main(args: Args) -> Result {
     let mut settings = args.model.settings()?;
     args.reply.apply(&mut settings);
     args.sampling.apply(&mut settings)?;
-    let mut terminal = Terminal::open()?;
-    let mut model = load::model(settings)?;
-    let mut chat = Chat::default();
+    let terminal = Terminal::open()?;
+    let model = load::model(settings.clone())?;
     // A model that cannot chat is refused now, and not after the user has typed.
     model.encode(&*Chat::default().push("user", "Hello"))?;
-    if terminal.is_some() {
-        note("Ctrl-C stops a reply, /clear starts again, and Ctrl-D ends the chat.");
+    let style = match terminal.is_some() && !args.model.json {
+        true => ReasoningStyle::for_stdout(&settings.model)?,
+        false => None,
+    };
+    let mut conversation = Conversation {
+        model,
+        args: args.model,
+        style,
+        given_seed: settings.generate.seed,
+        chat: Chat::default(),
+        refused: None,
+        is_full: false,
+    };
+    conversation.clear();
+    match terminal {
+        Some(terminal) => conversation.hold_on(terminal),
+        None => conversation.hold_on_pipe(),
     }
-    let given_seed = model.settings_mut().seed;
-    for number in 1.. {
-        let line =
-            terminal.as_mut().map_or_else(|| read_piped_line(number), Terminal::read_line)?;
-        let Some(line) = line else { break };
-        match line.trim() {
-            "" => {}
-            "/clear" => {
-                chat.messages.clear();
-                model.settings_mut().seed = given_seed;
-            }
-            _ => {
-                chat.push("user", &line);
-                match reply::show(&mut model, (&chat).into(), &args.model, None) {
-                    Ok(reply) => _ = chat.push("assistant", &reply.text),
-                    // A message that is too long should not cost a person the conversation.
-                    Err(Failure::Error(ErrorKind::Input, why)) if terminal.is_some() => {
-                        chat.messages.pop();
-                        note(format_args!("error: {why}\n  /clear starts again"));
-                    }
-                    Err(failure) => return Err(failure),
-                }
+}
+
+/// A model, and what has been said to it.
+struct Conversation {
+    model: Model,
+    args: ModelArgs,
+    style: Option<ReasoningStyle>,
+    given_seed: Option<u64>,
+    chat: Chat,
+    /// The latest message, if it got no reply. `/retry` sends it again.
+    refused: Option<String>,
+    /// Whether the end of the context has cut a reply short, and the user is yet to be told.
+    is_full: bool,
+}
+
+impl Conversation {
+    fn hold_on_pipe(&mut self) -> Result {
+        for number in 1.. {
+            let Some(line) = read_piped_line(number)? else { break };
+            match line.trim() {
+                "" => {}
+                "/clear" => self.clear(),
+                _ => self.send(line)?,
             }
         }
+        Ok(())
     }
-    Ok(())
+
+    fn hold_on(&mut self, mut terminal: Terminal) -> Result {
+        note("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D ends the chat.");
+        while let Some(text) = terminal.read_message()? {
+            let done = match Input::parse(text) {
+                Ok(Input::Bye) => break,
+                input => input.and_then(|input| self.act_on(input)),
+            };
+            match done {
+                // A mistake should not cost a person the conversation.
+                Err(Failure::Error(ErrorKind::Input, why)) => note(format_args!("error: {why}")),
+                done => done?,
+            }
+            if std::mem::take(&mut self.is_full) {
+                note("/drop forgets the oldest turns, and /retry then answers again.");
+            }
+        }
+        Ok(())
+    }
+
+    fn act_on(&mut self, input: Input) -> Result {
+        match input {
+            Input::Blank | Input::Bye => {}
+            Input::Help => note(HELP),
+            Input::Clear => self.clear(),
+            Input::Drop => self.drop_oldest_turns()?,
+            Input::Retry => self.retry().map_err(with_way_on)?,
+            Input::Message(text) => self.send(text).map_err(with_way_on)?,
+            Input::Load(path) => self.load(&path)?,
+            Input::Save(path) => {
+                saved_chat::write(&path, &self.chat.messages)?;
+                let count = self.chat.messages.len();
+                note(format_args!("saved {count} messages to {}", path.display()));
+            }
+        }
+        Ok(())
+    }
+
+    fn clear(&mut self) {
+        self.chat = self.chat_of(Vec::new());
+        self.refused = None;
+        self.model.settings_mut().seed = self.given_seed;
+    }
+
+    /// Returns a chat of these messages. It gets the system message of the settings if it has none.
+    fn chat_of(&mut self, messages: Vec<Value>) -> Chat {
+        let settings = self.model.settings_mut();
+        let has_system = messages.first().is_some_and(|first| first["role"] == "system");
+        let mut chat = Chat { messages, reasoning: settings.reasoning, ..Chat::default() };
+        if let Some(system) = settings.system.as_ref().filter(|_| !has_system) {
+            chat.push("system", system).messages.rotate_right(1);
+        }
+        chat
+    }
+
+    fn send(&mut self, message: String) -> Result {
+        let mut chat = self.chat.clone();
+        chat.push("user", &message);
+        self.refused = Some(message);
+        self.answer(&mut chat)?;
+        self.refused = None;
+        self.chat = chat;
+        Ok(())
+    }
+
+    /// Shows the reply to `chat`, and appends it.
+    fn answer(&mut self, chat: &mut Chat) -> Result<Finish> {
+        let printer = self.style.as_ref().and_then(|style| style.printer(chat));
+        let reply = reply::show(&mut self.model, (&*chat).into(), &self.args, None, printer)?;
+        chat.push("assistant", &reply.text);
+        self.is_full = reply.fills_context;
+        Ok(reply.finish)
+    }
+
+    /// Answers the latest message again. The earlier reply stays unless the new one is completed.
+    fn retry(&mut self) -> Result {
+        if let Some(message) = self.refused.take() {
+            return self.send(message);
+        }
+        let latest = self.turn_starts().pop();
+        let latest = latest.ok_or_else(|| Failure::input("there is no message to answer again"))?;
+        let mut chat = self.chat.clone();
+        chat.messages.truncate(latest + 1);
+        // The same seed would give the same reply.
+        let seed = self.model.settings_mut().seed;
+        self.model.settings_mut().seed = seed.map(|seed| seed.wrapping_add(1));
+        match self.answer(&mut chat) {
+            Ok(Finish::Cancelled) => note("the earlier reply is kept"),
+            Ok(_) => self.chat = chat,
+            Err(failure) => {
+                self.model.settings_mut().seed = seed;
+                return Err(failure);
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets the older half of the turns. The system message and the latest message stay.
+    fn drop_oldest_turns(&mut self) -> Result {
+        let mut starts = self.turn_starts();
+        starts.extend(self.refused.as_ref().map(|_| self.chat.messages.len()));
+        let count = starts.len() / 2;
+        if count == 0 {
+            return Err(Failure::input("there is no earlier turn to drop; /clear starts again"));
+        }
+        self.chat.messages.drain(starts[0]..starts[count]);
+        note(format_args!("dropped the oldest {count} of {} turns", starts.len()));
+        Ok(())
+    }
+
+    /// Returns the index of each of the user's messages.
+    fn turn_starts(&self) -> Vec<usize> {
+        let messages = &self.chat.messages;
+        (0..messages.len()).filter(|&index| messages[index]["role"] == "user").collect()
+    }
+
+    fn load(&mut self, path: &Path) -> Result {
+        let chat = self.chat_of(saved_chat::read(path)?);
+        // Messages that the template refuses must not replace a conversation that works.
+        let mut next = chat.clone();
+        if chat.messages.last().is_none_or(|last| last["role"] != "user") {
+            next.push("user", "Hello");
+        }
+        self.model.encode(&next)?;
+        note(format_args!("loaded {} messages from {}", chat.messages.len(), path.display()));
+        self.clear();
+        self.chat = chat;
+        Ok(())
+    }
+}
+
+/// Adds the way on to the error of a prompt that the context cannot hold.
+fn with_way_on(failure: Failure) -> Failure {
+    match failure {
+        Failure::Error(ErrorKind::Input, why) if why.contains("context") => {
+            Failure::input(format!(
+                "{why}\n  /drop forgets the oldest turns, and /retry then sends the message again"
+            ))
+        }
+        failure => failure,
+    }
 }
 
 fn read_piped_line(number: usize) -> Result<Option<String>> {

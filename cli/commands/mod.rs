@@ -6,6 +6,7 @@
 pub mod bench;
 pub mod calibrate;
 pub mod chat;
+pub mod completions;
 pub mod devices;
 pub mod export;
 pub mod inspect;

@@ -37,11 +37,14 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Prompt")]
 struct PromptArgs {
+    /// The user's message, as with --prompt
+    #[arg(value_name = "PROMPT", group = "source")]
+    message: Option<String>,
     /// The user's message. Text that is piped to stdin comes before it
-    #[arg(long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
+    #[arg(short, long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A UTF-8 file that holds the message
-    #[arg(long, value_name = "FILE", group = "source")]
+    #[arg(short = 'f', long, alias = "file", value_name = "FILE", group = "source")]
     prompt_file: Option<PathBuf>,
     /// A file of token ids, separated by commas, spaces or lines
     #[arg(long, value_name = "FILE", group = "source", conflicts_with = "system")]
@@ -83,7 +86,7 @@ pub fn main(args: Args) -> Result {
     let prompt = prompt.ok_or_else(|| {
         Failure::input("no prompt: give --prompt, --prompt-file, --tokens-file, text on stdin, or `prompt` under [generate]")
     })?;
-    let reply = reply::show(&mut model, prompt, &args.model, args.logits_out.as_deref())?;
+    let reply = reply::show(&mut model, prompt, &args.model, args.logits_out.as_deref(), None)?;
     if let Some(path) = args.save_expert_profile
         && !model.save_expert_profile(path)?
     {
@@ -107,7 +110,7 @@ impl PromptArgs {
                 message(read_text(path)?, is_raw)
                     .ok_or_else(|| Failure::input(format!("{}: holds no text", path.display())))?,
             ),
-            None => self.prompt.or(settings.generate.prompt.clone()),
+            None => self.message.or(self.prompt).or(settings.generate.prompt.clone()),
         };
         // A graph that is given no prompt may take no text at all.
         let takes_text = settings.is_language_model() || given.is_some();

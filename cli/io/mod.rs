@@ -2,11 +2,15 @@
 //!
 //! [`console`] writes results, warnings and progress. [`terminal`] reads typed lines, [`stdin`]
 //! piped text, and [`interrupt`] handles Ctrl-C. [`npy`] and [`npy_rows`] read and write NumPy
-//! files.
+//! files. For `chat`, [`chat_input`] finds commands, [`reasoning`] dims reasoning, and
+//! [`saved_chat`] reads and writes conversations.
 
+pub mod chat_input;
 pub mod console;
 pub mod interrupt;
 pub mod npy;
 pub mod npy_rows;
+pub mod reasoning;
+pub mod saved_chat;
 pub mod stdin;
 pub mod terminal;

@@ -1,16 +1,24 @@
-//! Reads the lines that a person types, however long they are.
+//! Reads the messages that a person types, however long they are.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 
 use rustyline::error::ReadlineError;
-use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
+use rustyline::{
+    Behavior, Cmd, ConditionalEventHandler, Config, DefaultEditor, Event, EventContext,
+    EventHandler, KeyCode, KeyEvent, Modifiers, Movement, RepeatCount,
+};
 
 use crate::failure::{Failure, Result};
+use crate::io::console::note;
 
 pub use mode::restore;
 
 const PROMPT: &str = "> ";
+const NEXT_PROMPT: &str = "... ";
+/// The mark before and after a message of several lines.
+const FENCE: &str = r#"""""#;
+const HISTORY_ENTRIES: usize = 1000;
 /// The values of `TERM` for which rustyline does no editing.
 const DUMB_TERMINALS: [&str; 3] = ["dumb", "cons25", "emacs"];
 
@@ -38,15 +46,50 @@ impl Terminal {
         Ok(Some(Self { editor }))
     }
 
-    /// Returns the next line, or `None` after Ctrl-D.
-    pub fn read_line(&mut self) -> Result<Option<String>> {
-        let Some(editor) = &mut self.editor else { return read_plain_line().map_err(failure) };
-        match editor.readline(PROMPT) {
-            Ok(line) => Ok(Some(line)),
-            Err(ReadlineError::Eof) => Ok(None),
-            Err(ReadlineError::Interrupted) => Err(Failure::Interrupted),
-            Err(error) => Err(failure(error)),
+    /// Returns the next message, or `None` after Ctrl-D.
+    pub fn read_message(&mut self) -> Result<Option<String>> {
+        loop {
+            match self.read_lines() {
+                Ok(message) => return Ok(Some(message)),
+                Err(ReadlineError::Eof) => return Ok(None),
+                Err(ReadlineError::Interrupted) => note("Ctrl-D or /bye ends the chat."),
+                Err(error) => return Err(failure(error)),
+            }
         }
+    }
+
+    /// Reads a line, or all the lines between two fences, and adds them to the history.
+    fn read_lines(&mut self) -> rustyline::Result<String> {
+        let mut text = self.read_line(PROMPT)?;
+        // Pasted text may start with a fence of its own.
+        if text.starts_with(FENCE) && text.matches(FENCE).count() == 1 && !text.contains('\n') {
+            text.drain(..FENCE.len());
+            while !text.trim_end().ends_with(FENCE) {
+                text.push('\n');
+                text += &self.read_line(NEXT_PROMPT)?;
+            }
+            text = text[..text.trim_end().len() - FENCE.len()].trim_matches('\n').to_owned();
+        }
+        if let Some(editor) = &mut self.editor {
+            editor.add_history_entry(&text)?;
+        }
+        Ok(text)
+    }
+
+    fn read_line(&mut self, prompt: &str) -> rustyline::Result<String> {
+        match &mut self.editor {
+            Some(editor) => editor.readline(prompt),
+            None => read_plain_line(prompt)?.ok_or(ReadlineError::Eof),
+        }
+    }
+}
+
+/// The handler of Ctrl-C. It leaves an empty line to the editor, which reports an interrupt.
+struct ClearLine;
+
+impl ConditionalEventHandler for ClearLine {
+    fn handle(&self, _: &Event, _: RepeatCount, _: bool, context: &EventContext) -> Option<Cmd> {
+        (!context.line().is_empty()).then_some(Cmd::Kill(Movement::WholeBuffer))
     }
 }
 
@@ -65,16 +108,18 @@ fn editor() -> rustyline::Result<Option<DefaultEditor>> {
         false if cfg!(windows) || File::open("/dev/tty").is_ok() => Behavior::PreferTerm,
         false => return Ok(None),
     };
-    let config = Config::builder().behavior(behavior).auto_add_history(true).build();
+    let config = Config::builder().behavior(behavior).max_history_size(HISTORY_ENTRIES)?.build();
     let mut editor = DefaultEditor::with_config(config)?;
     // A tab is part of the text. By default it asks for a completion, and is dropped.
     editor.bind_sequence(KeyEvent(KeyCode::Tab, Modifiers::NONE), Cmd::Insert(1, "\t".into()));
+    editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
+    editor.bind_sequence(KeyEvent::ctrl('C'), EventHandler::Conditional(Box::new(ClearLine)));
     Ok(Some(editor))
 }
 
 /// Reads a line in which only Backspace and Ctrl-D have a meaning.
-fn read_plain_line() -> io::Result<Option<String>> {
-    let _ = write!(io::stderr(), "{PROMPT}");
+fn read_plain_line(prompt: &str) -> io::Result<Option<String>> {
+    let _ = write!(io::stderr(), "{prompt}");
     let mut line = Vec::new();
     for byte in io::stdin().lock().bytes() {
         match byte? {

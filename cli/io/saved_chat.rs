@@ -1,0 +1,74 @@
+//! The file of a saved conversation: JSON with a format version, and messages in OpenAI's form.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Write};
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+use crate::failure::{Failure, Result};
+
+const FORMAT: &str = "strata-graph-chat";
+const VERSION: u64 = 1;
+const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
+
+/// Returns the messages in a file.
+pub fn read(path: &Path) -> Result<Vec<Value>> {
+    messages_in(path).map_err(|why| Failure::input(format!("{}: {why}", path.display())))
+}
+
+/// Writes the whole file or nothing. It replaces only a saved conversation.
+pub fn write(path: &Path, messages: &[Value]) -> Result {
+    let saved = json!({"format": FORMAT, "version": VERSION, "messages": messages});
+    write_whole(path, &saved)
+        .map_err(|why| Failure::input(format!("cannot save to {}: {why}", path.display())))
+}
+
+fn write_whole(path: &Path, saved: &Value) -> io::Result<()> {
+    let exists = path.symlink_metadata().is_ok();
+    if exists {
+        messages_in(path).map_err(|why| io::Error::other(format!("it exists, and {why}")))?;
+    }
+    // A link stays, and the file that it points to is replaced.
+    let path = if exists { fs::canonicalize(path)? } else { std::path::absolute(path)? };
+    let folder = path.parent().filter(|folder| folder.is_dir());
+    let folder = folder.ok_or_else(|| io::Error::other("its folder does not exist"))?;
+    let mut file = NamedTempFile::new_in(folder)?;
+    file.write_all(format!("{saved:#}\n").as_bytes())?;
+    file.as_file().sync_all()?;
+    match exists {
+        true => file.persist(&path)?,
+        false => file.persist_noclobber(&path)?,
+    };
+    Ok(())
+}
+
+fn messages_in(path: &Path) -> io::Result<Vec<Value>> {
+    let foreign = |why: String| io::Error::other(format!("is not a saved conversation: {why}"));
+    // Opening a pipe would wait for a writer.
+    if !fs::metadata(path)?.is_file() {
+        return Err(foreign("it is not a regular file".into()));
+    }
+    let mut saved: Value = serde_json::from_reader(BufReader::new(File::open(path)?))
+        .map_err(|error| foreign(error.to_string()))?;
+    if saved["format"] != FORMAT {
+        return Err(foreign(format!("its `format` is not `{FORMAT}`")));
+    }
+    if saved["version"] != VERSION {
+        let found = &saved["version"];
+        return Err(io::Error::other(format!("has format version {found}, not {VERSION}")));
+    }
+    let Value::Array(messages) = saved["messages"].take() else {
+        return Err(foreign("it has no list of `messages`".into()));
+    };
+    let is_valid = |message: &Value| {
+        ROLES.iter().any(|&role| message["role"] == role) && message["content"].is_string()
+    };
+    match messages.iter().position(|message| !is_valid(message)) {
+        Some(index) => {
+            Err(foreign(format!("messages[{index}] needs a known `role`, and text as `content`")))
+        }
+        None => Ok(messages),
+    }
+}
