@@ -9,7 +9,7 @@ use crate::failure::Result;
 /// The flags that name a model, and say where and how it runs.
 #[derive(clap::Args)]
 pub struct ModelArgs {
-    /// A model.toml, a .gguf file, a Hugging Face folder, or hf:owner/name[@revision][/file.gguf].
+    /// A model.toml, a .gguf file, a Hugging Face folder, owner/name[:QUANT], or a URL on the Hub.
     /// It may also be given as -m MODEL
     pub model: PathBuf,
     /// The most tokens in a sequence, prompt included

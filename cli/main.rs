@@ -29,6 +29,8 @@ use commands::{
     bench, calibrate, chat, completions, devices, export, inspect, parity, perplexity, plan, run,
     selftest,
 };
+#[cfg(feature = "download")]
+use commands::{list, pull, rm};
 use failure::Failure;
 use io::{console, interrupt};
 
@@ -46,6 +48,15 @@ enum Command {
     /// Answer OpenAI's and Anthropic's APIs over HTTP
     #[cfg(feature = "serve")]
     Serve(serve::Args),
+    /// Download a model from the Hugging Face Hub, or update it
+    #[cfg(feature = "download")]
+    Pull(pull::Args),
+    /// List the models in the Hugging Face cache
+    #[cfg(feature = "download")]
+    List(list::Args),
+    /// Remove models from the Hugging Face cache
+    #[cfg(feature = "download")]
+    Rm(rm::Args),
     /// Tell whether the model or the engine is at fault, and name the first wrong node
     Parity(parity::Args),
     /// Measure how well a model predicts a text
@@ -89,6 +100,12 @@ fn dispatch(command: Command) -> failure::Result {
         Command::Chat(args) => chat::main(args),
         #[cfg(feature = "serve")]
         Command::Serve(args) => serve::main(args),
+        #[cfg(feature = "download")]
+        Command::Pull(args) => pull::main(args),
+        #[cfg(feature = "download")]
+        Command::List(args) => list::main(args),
+        #[cfg(feature = "download")]
+        Command::Rm(args) => rm::main(args),
         Command::Parity(args) => parity::main(args),
         Command::Perplexity(args) => perplexity::main(args),
         Command::Bench(args) => bench::main(args),

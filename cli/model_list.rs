@@ -150,14 +150,14 @@ fn shard(stem: &str) -> (&str, bool) {
     }
 }
 
-fn repository(model: &Path) -> Option<&str> {
-    model.to_str()?.strip_prefix("hf:")
+fn repository(model: &Path) -> Option<String> {
+    strata_models::hub_name(model)
 }
 
 /// Returns the model's default name: its repository, or its file or folder without the path.
 fn name_of(model: &Path) -> String {
     if let Some(repository) = repository(model) {
-        return repository.into();
+        return repository;
     }
     // `.` and `..` do not spell their folder's name.
     let model = match model.file_name() {

@@ -32,6 +32,8 @@ pub use diagnosis::diagnose;
 pub use encoder::Encoder;
 #[doc(hidden)]
 pub use load::Setup;
+#[cfg(feature = "download")]
+pub use load::pull;
 pub use model::{Model, Options, Prompt};
 pub use strata_core::offload::Activity;
 pub use strata_engine::{Cancel, Error, ErrorKind, Finish, Loop, Result, Timings};

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use strata_backends::system::SystemMemory;
 use strata_backends::{Backend, Selection};
-use strata_core::{Device, DeviceKind, members};
+use strata_core::{Device, DeviceKind, HostMemory, members};
 use strata_engine::planner::{Budget, ExtraDevices, Machine};
 use strata_engine::{Config, Engine};
-use strata_models::Checkpoint;
+use strata_models::{Checkpoint, Room};
 
-use crate::{Download, Result, RuntimeSettings, Settings};
+use crate::{Download, ModelSettings, Result, RuntimeSettings, Settings};
 
 /// A model and the machine for it, with nothing on a device yet. It is for callers who drive an
 /// engine themselves, as the command line does; [`crate::Model`] is the usual way.
@@ -26,9 +26,11 @@ impl Setup {
         let runtime = &settings.runtime;
         let config = Config::from_settings(settings)?;
         let list = selections(runtime)?;
-        let devices = list.iter().map(label).zip(strata_backends::open_all(&list)?).collect();
+        let opened = strata_backends::open_all(&list)?;
+        let model = with_room(settings, &opened);
+        let devices = list.iter().map(label).zip(opened).collect();
         let first = runtime.device.is_none().then_some(list[0]);
-        Self::of(Checkpoint::open(&settings.model, progress)?, config, devices, first)
+        Self::of(Checkpoint::open(&model, progress)?, config, devices, first)
     }
 
     /// Opens the model for a device that is already open, or for a group of them.
@@ -37,7 +39,8 @@ impl Setup {
             |(at, x): (usize, &Arc<dyn Device>)| (format!("{}:{at}", x.info().backend), x.clone());
         let devices = members(device).iter().enumerate().map(labelled).collect();
         let config = Config::from_settings(settings)?;
-        Self::of(Checkpoint::open(&settings.model, |_| {})?, config, devices, None)
+        let model = with_room(settings, members(device).iter());
+        Self::of(Checkpoint::open(&model, |_| {})?, config, devices, None)
     }
 
     fn of(
@@ -59,6 +62,36 @@ impl Setup {
     pub fn engine(&self) -> Result<Engine> {
         self.budget()?.engine(&self.checkpoint)
     }
+}
+
+/// Downloads the newest version of the model that `settings` name, and returns its commit.
+#[cfg(feature = "download")]
+pub fn pull(settings: &Settings, progress: impl FnMut(Download)) -> Result<String> {
+    let devices = strata_backends::open_all(&selections(&settings.runtime)?)?;
+    Ok(strata_models::pull(&with_room(settings, &devices), progress)?)
+}
+
+/// Returns the model's settings, with the memory for which a quantization is to be chosen.
+fn with_room<'a>(
+    settings: &Settings,
+    devices: impl IntoIterator<Item = &'a Arc<dyn Device>>,
+) -> ModelSettings {
+    let runtime = &settings.runtime;
+    let available = SystemMemory::read("/").ram().map(|ram| ram.available);
+    let ram = available.into_iter().chain(runtime.ram.map(|cap| cap.0)).min();
+    // Any other device takes its memory from the RAM.
+    let gpus = devices.into_iter().filter(|device| device.info().kind == DeviceKind::Discrete);
+    let vram = gpus.filter_map(|gpu| {
+        let free = gpu.memory_info().free.or(gpu.info().memory);
+        free.into_iter().chain(runtime.vram.map(|cap| cap.0)).min()
+    });
+    let room = match vram.sum::<u64>() {
+        0 => ram.map(|ram| Room { device: ram, total: ram }),
+        vram => Some(Room { device: vram, total: vram + ram.unwrap_or(0) }),
+    };
+    let mut model = settings.model.clone();
+    model.room = model.room.or(room);
+    model
 }
 
 /// Surveys the machine of a device that was opened as `runtime` says.

@@ -10,9 +10,15 @@ pub mod completions;
 pub mod devices;
 pub mod export;
 pub mod inspect;
+#[cfg(feature = "download")]
+pub mod list;
 pub mod parity;
 pub mod perplexity;
 pub mod plan;
+#[cfg(feature = "download")]
+pub mod pull;
+#[cfg(feature = "download")]
+pub mod rm;
 pub mod run;
 pub mod selftest;
 #[cfg(feature = "serve")]

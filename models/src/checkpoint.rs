@@ -50,10 +50,12 @@ impl Checkpoint {
                 let source = GraphSource::Written(graph);
                 Self { source, weights, head: None, generation }
             }
-            (None, Some(location)) => match Folder::locate(location, &mut progress)? {
-                (mut folder, Some(file)) => Self::from_gguf(&mut folder, &file)?,
-                (mut folder, None) => Self::from_folder(&mut folder)?,
-            },
+            (None, Some(location)) => {
+                match Folder::locate_within(location, settings.room, &mut progress)? {
+                    (mut folder, Some(file)) => Self::from_gguf(&mut folder, &file)?,
+                    (mut folder, None) => Self::from_folder(&mut folder)?,
+                }
+            }
             (None, None) => return Err(Error::invalid("[model]", "`weights` is missing")),
         };
         checkpoint.generation.choose_template(own_template);

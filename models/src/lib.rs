@@ -31,7 +31,10 @@ pub use checkpoint::Checkpoint;
 pub use encoder::{EncoderInput, EncoderModel, EncoderPipeline};
 pub use error::{Error, Result};
 pub use families::{Forward, Hyperparameters};
-pub use formats::folder::Download;
+pub use formats::folder::{Download, Room};
+#[cfg(feature = "download")]
+pub use formats::hub::{CachedModel, cached_models, pull, remove_cached};
+pub use formats::hub_name::hub_name;
 pub use formats::mapped::WeightFiles;
 pub use formats::model_toml::graph::{GraphModel, PromptInput, export};
 pub use formats::model_toml::settings::{

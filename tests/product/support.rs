@@ -153,7 +153,9 @@ pub fn command(line: &str, paths: &[&Path]) -> Command {
     for word in line.split_whitespace() {
         command.arg(if word == "{}" { paths.next().unwrap() } else { Path::new(word) });
     }
-    if !line.contains("--backend") && !line.starts_with("devices") {
+    if !line.contains("--backend")
+        && !["devices", "list", "rm "].iter().any(|x| line.starts_with(x))
+    {
         command.args(["--backend", "cpu"]);
     }
     command

@@ -84,7 +84,7 @@ impl EncoderModel {
         let (None, Some(location)) = (&settings.graph, &settings.weights) else {
             return Err(Error::invalid("[model]", "an encoder needs `weights`, and no graph"));
         };
-        let (mut folder, file) = Folder::locate(location, &mut progress)?;
+        let (mut folder, file) = Folder::locate_within(location, settings.room, &mut progress)?;
         let Some(file) = file else {
             let description = Description::of_folder(&mut folder)?;
             let mut weights = safetensors::read(&mut folder)?;
@@ -102,11 +102,9 @@ impl EncoderModel {
 
 /// Returns the path of a model's GGUF or folder, unless that would need a download.
 fn path_on_disk(location: &Path) -> Option<PathBuf> {
-    if hub_address(location).is_none() {
-        return Some(location.into());
-    }
+    let Some(name) = hub_address(location) else { return Some(location.into()) };
     let mut progress = |_: Download| {};
-    let (mut folder, file) = Folder::locate(location, &mut progress).ok()?;
+    let (mut folder, file) = Folder::locate_cached(&name, &mut progress).ok()?;
     let name = file.as_deref().unwrap_or("config.json");
     if folder.needs_download(name) {
         return None;

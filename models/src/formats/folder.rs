@@ -3,8 +3,9 @@
 use std::path::{Component, Path, PathBuf};
 
 use crate::error::{Error, Result};
+pub(crate) use crate::formats::hub_name::hub_address;
 use crate::formats::metadata::Metadata;
-pub use crate::formats::source::Download;
+pub use crate::formats::source::{Download, Room};
 use crate::formats::source::{FileSource, HubAddress};
 
 /// The files of one model, on disk or on the Hub. Files are fetched as they are asked for, so a
@@ -33,10 +34,25 @@ impl<'a> Folder<'a> {
         location: &'a Path,
         progress: &'a mut dyn FnMut(Download),
     ) -> Result<(Self, Option<String>)> {
-        if let Some(address) = hub_address(location) {
-            let address = HubAddress::parse(address)?;
-            let folder = Self { place: address.to_string(), source: on_hub(address, progress)? };
-            return Ok((folder, address.file.map(str::to_owned)));
+        Self::locate_within(location, None, progress)
+    }
+
+    /// Locates a model on the Hub by what is in the cache. It does not use the network.
+    pub fn locate_cached(
+        name: &str,
+        progress: &'a mut dyn FnMut(Download),
+    ) -> Result<(Self, Option<String>)> {
+        on_hub(HubAddress::parse(name)?, None, false, progress)
+    }
+
+    /// Does as [`Self::locate`] does. Among a repository's GGUFs, it takes one that fits `room`.
+    pub fn locate_within(
+        location: &'a Path,
+        room: Option<Room>,
+        progress: &'a mut dyn FnMut(Download),
+    ) -> Result<(Self, Option<String>)> {
+        if let Some(name) = hub_address(location) {
+            return on_hub(HubAddress::parse(&name)?, room, true, progress);
         }
         if location.metadata().map_err(Error::io(location))?.is_dir() {
             return Ok((Self::on_disk(location), None));
@@ -94,24 +110,33 @@ impl<'a> Folder<'a> {
     }
 }
 
-/// Returns what follows `hf:`, if `location` starts with that.
-pub(crate) fn hub_address(location: &Path) -> Option<&str> {
-    location.to_str()?.strip_prefix("hf:")
-}
-
+/// Opens a model on the Hub. A GGUF is chosen by the cache alone, unless `may_ask` is true.
 #[cfg(feature = "download")]
 fn on_hub<'a>(
-    address: HubAddress<'a>,
+    mut address: HubAddress,
+    room: Option<Room>,
+    may_ask: bool,
     progress: &'a mut dyn FnMut(Download),
-) -> Result<Box<dyn FileSource + 'a>> {
-    Ok(Box::new(super::hub::HubRepository::from_env(address, progress)?))
+) -> Result<(Folder<'a>, Option<String>)> {
+    use super::hub::{HubRepository, Lookup, choose_file};
+
+    let lookup = if may_ask { Lookup::CacheFirst } else { Lookup::CacheOnly };
+    let file = choose_file(&address, room, lookup)?;
+    address.file.clone_from(&file);
+    let place = address.to_string();
+    if file.is_none() && address.quantization.is_some() {
+        return Err(Error::invalid(place, "that quantization is not in the cache"));
+    }
+    Ok((Folder { place, source: Box::new(HubRepository::from_env(address, progress)?) }, file))
 }
 
 #[cfg(not(feature = "download"))]
 fn on_hub<'a>(
-    address: HubAddress<'a>,
+    address: HubAddress,
+    _: Option<Room>,
+    _: bool,
     _: &'a mut dyn FnMut(Download),
-) -> Result<Box<dyn FileSource + 'a>> {
+) -> Result<(Folder<'a>, Option<String>)> {
     let problem = "this build lacks the `download` feature; give a local path".to_owned();
     Err(Error::Download { file: address.to_string(), problem })
 }

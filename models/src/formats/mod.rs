@@ -11,7 +11,8 @@ mod bus_error;
 pub(crate) mod folder;
 pub(crate) mod gguf;
 #[cfg(feature = "download")]
-mod hub;
+pub(crate) mod hub;
+pub(crate) mod hub_name;
 pub(crate) mod lazy;
 pub(crate) mod mapped;
 pub(crate) mod metadata;

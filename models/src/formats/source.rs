@@ -17,6 +17,15 @@ pub struct Download<'a> {
     pub total: u64,
 }
 
+/// The memory that a model may use, which decides its quantization if its name does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Room {
+    /// The bytes on the devices that compute. For the CPU, that is the RAM.
+    pub device: u64,
+    /// Those bytes, and the RAM into which a model can spill.
+    pub total: u64,
+}
+
 /// A place that a model's files come from: a folder on disk, or a repository on the Hub.
 pub(super) trait FileSource {
     /// Returns the path of a file on disk, or `None` if there is no such file.
@@ -33,17 +42,21 @@ pub(super) trait FileSource {
     }
 }
 
-/// A model on the Hub: `owner/name`, then an optional `@revision`, then an optional `/file`.
-#[derive(Clone, Copy)]
-pub(super) struct HubAddress<'a> {
-    pub repository: &'a str,
+/// A model on the Hub: `owner/name`, then an optional `@revision`, then `/file` or `:QUANT`.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "download"), allow(dead_code))]
+pub(crate) struct HubAddress {
+    pub repository: String,
     /// A branch, a tag, a commit, or a pull request such as `refs/pr/1`.
-    pub revision: Option<&'a str>,
-    pub file: Option<&'a str>,
+    pub revision: Option<String>,
+    pub file: Option<String>,
+    pub quantization: Option<String>,
 }
 
-impl<'a> HubAddress<'a> {
-    pub fn parse(text: &'a str) -> Result<Self> {
+impl HubAddress {
+    pub fn parse(name: &str) -> Result<Self> {
+        let tagged = name.rsplit_once(':').filter(|(_, tag)| !tag.contains(".gguf"));
+        let (text, tag) = tagged.map_or((name, None), |(text, tag)| (text, Some(tag)));
         // The revision of a pull request has two slashes of its own.
         let is_pull_request = text.split('/').nth(1).is_some_and(|name| name.ends_with("@refs"));
         let slash = text.match_indices('/').nth(if is_pull_request { 3 } else { 1 });
@@ -59,12 +72,19 @@ impl<'a> HubAddress<'a> {
                 && part.chars().all(|c| c.is_alphanumeric() || "-_.+".contains(c))
         };
         let is_valid = repository.split_once('/').is_some_and(|(a, b)| is_name(a) && is_name(b))
-            && revision.is_none_or(|revision| revision.split('/').all(is_name));
+            && revision.is_none_or(|revision| revision.split('/').all(is_name))
+            && tag.is_none_or(|tag| is_name(tag) && file.is_empty());
         if !is_valid {
-            let expected = "expected hf:owner/name[@revision][/file.gguf]";
-            return Err(Error::invalid(format!("hf:{text}"), expected));
+            let expected = "expected hf:owner/name[@revision][:QUANT or /file.gguf]";
+            return Err(Error::invalid(format!("hf:{name}"), expected));
         }
-        Ok(Self { repository, revision, file: Some(file).filter(|file| !file.is_empty()) })
+        Ok(Self {
+            repository: repository.to_owned(),
+            revision: revision.map(str::to_owned),
+            file: (!file.is_empty()).then(|| file.to_owned()),
+            // This is Ollama's tag for the default.
+            quantization: tag.filter(|tag| !tag.eq_ignore_ascii_case("latest")).map(str::to_owned),
+        })
     }
 }
 
@@ -73,9 +93,9 @@ fn split_revision(text: &str) -> (&str, Option<&str>) {
 }
 
 /// Shows the repository and the revision, without the file.
-impl fmt::Display for HubAddress<'_> {
+impl fmt::Display for HubAddress {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "hf:{}", self.repository)?;
-        self.revision.map_or(Ok(()), |revision| write!(f, "@{revision}"))
+        self.revision.as_ref().map_or(Ok(()), |revision| write!(f, "@{revision}"))
     }
 }

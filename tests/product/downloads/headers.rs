@@ -54,7 +54,9 @@ fn an_unsupported_folder_is_refused_by_its_config() {
     let hub = repository.serve();
     let user = User::of(&hub);
     user.assert_fails("", "mamba");
-    assert!(hub.take_requests().iter().all(|request| request.target.ends_with("config.json")));
+    assert!(
+        hub.take_requests().iter().all(|x| x.lists_files() || x.target.ends_with("config.json"))
+    );
     repository.commit(files("llama"));
     assert_eq!(user.reply(""), reply_of("llama"));
 }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::{Command, Output};
 use std::sync::{Arc, Mutex};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
@@ -22,6 +22,10 @@ pub struct Request {
 }
 
 impl Request {
+    pub fn lists_files(&self) -> bool {
+        self.target.contains("/api/models/")
+    }
+
     /// Returns whether this asks for all of a file's bytes that are still missing.
     pub fn downloads(&self, file: &str) -> bool {
         let is_to_end = self.headers.get("range").is_none_or(|range| range.ends_with('-'));
@@ -104,8 +108,11 @@ impl Repository {
 
     pub fn answer(&self, request: &Request) -> Answer {
         let commits = self.0.lock().unwrap();
-        let (_, path) = request.target.split_once("/me/tiny/resolve/").unwrap();
-        let (revision, file) = path.split_once('/').unwrap();
+        let (_, path) = request.target.split_once("/me/tiny/").unwrap();
+        let (revision, file) = match path.strip_prefix("revision/") {
+            Some(rest) => (rest.strip_suffix("?blobs=true").unwrap(), ""),
+            None => path.strip_prefix("resolve/").unwrap().split_once('/').unwrap(),
+        };
         let index = match revision {
             "main" => Some(commits.len() - 1),
             "v1" | "refs%2Fpr%2F1" => Some(0),
@@ -114,6 +121,15 @@ impl Repository {
         let Some(index) = index else {
             return Answer::new(404).with("X-Error-Code", "RevisionNotFound");
         };
+        if request.lists_files() {
+            let files = commits[index]
+                .iter()
+                .map(|(x, bytes)| json!({"rfilename": x, "size": bytes.len()}));
+            let body =
+                json!({"sha": commit(index), "siblings": files.collect::<Value>()}).to_string();
+            let answer = Answer::new(200).with("Content-Length", body.len());
+            return Answer { body: body.into(), ..answer };
+        }
         let Some(bytes) = commits[index].get(file) else { return Answer::new(404) };
         let mut answer = Answer::new(200).with("X-Repo-Commit", commit(index));
         let mut sent = &bytes[..];
@@ -129,13 +145,16 @@ impl Repository {
         answer.with("ETag", format!("\"{}\"", etag(file, bytes))).with("Content-Length", sent.len())
     }
 
-    /// Starts a hub that lets `alter` change each answer.
+    /// Starts a hub that lets `alter` change each answer about a file.
     pub fn serve_with(
         &self,
         mut alter: impl FnMut(&Request, Answer) -> Answer + Send + 'static,
     ) -> Server {
         let repository = self.clone();
-        Server::start(move |request| alter(request, repository.answer(request)))
+        Server::start(move |request| match repository.answer(request) {
+            listing if request.lists_files() => listing,
+            answer => alter(request, answer),
+        })
     }
 
     pub fn serve(&self) -> Server {

@@ -3,4 +3,5 @@
 mod cache;
 mod headers;
 mod hub;
+mod names;
 mod network;

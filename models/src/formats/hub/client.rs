@@ -1,4 +1,4 @@
-//! The two requests of a download: a HEAD that describes a file, and a GET for its bytes.
+//! The requests of a download: the list of files, a HEAD that describes one, and a GET for it.
 //!
 //! The hf-hub crate (1.0) neither resumes a download nor checks its hash, and it brings an async
 //! runtime and Xet, so ureq carries the requests. Redirects are followed here, because the Hub
@@ -10,11 +10,14 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
+use bytesize::ByteSize;
+use serde::Deserialize;
 use ureq::http::{HeaderMap, HeaderValue, Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
 use url::Url;
 
+use super::quantization::Files;
 use super::{is_commit, proxy};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,6 +27,7 @@ const MAX_REDIRECTS: usize = 10;
 const MAX_RETRIES: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const MAX_WAIT: Duration = Duration::from_secs(600);
+const MAX_LISTING_BYTES: u64 = 64 << 20;
 
 const COMMIT: &str = "x-repo-commit";
 const LINKED_ETAG: &str = "x-linked-etag";
@@ -44,6 +48,18 @@ pub(super) struct RemoteFile {
     pub etag: String,
     pub size: u64,
     url: Url,
+}
+
+/// What the Hub tells of a repository at one revision.
+#[derive(Deserialize)]
+struct Listing {
+    siblings: Vec<ListedFile>,
+}
+
+#[derive(Deserialize)]
+struct ListedFile {
+    rfilename: String,
+    size: Option<u64>,
 }
 
 /// The reason that a request or a download has failed.
@@ -71,6 +87,8 @@ pub(super) enum HubError {
     Proxy,
     #[error("what the server sends does not match the file's hash")]
     Damaged,
+    #[error("it needs {needed} of disk space, and {free} is free; make room, or set HF_HUB_CACHE")]
+    DiskFull { needed: ByteSize, free: ByteSize },
     #[error("cannot write to the cache: {0}")]
     Cache(#[from] io::Error),
 }
@@ -127,10 +145,35 @@ impl HubClient {
         revision: &str,
         file: &str,
     ) -> Result<RemoteFile, HubError> {
+        self.retry(file, |client| client.describe_once(repository, revision, file))
+    }
+
+    /// Asks for the names and sizes of a repository's files, and retries if the server is busy.
+    pub fn list(&mut self, repository: &str, revision: &str) -> Result<Files, HubError> {
+        let path = ["api", "models"].into_iter().chain(repository.split('/'));
+        let mut url = self.url_of(path.chain(["revision", revision]));
+        url.set_query(Some("blobs=true"));
+        let text = self.retry(repository, |client| {
+            let body = client.follow(Method::GET, url.clone(), None, |_| false)?.into_body();
+            let mut text = Vec::new();
+            let mut reader = body.into_reader().take(MAX_LISTING_BYTES);
+            reader.read_to_end(&mut text).map_err(HubError::broken)?;
+            Ok(text)
+        })?;
+        let listing: Listing =
+            serde_json::from_slice(&text).map_err(|_| HubError::Header("list of files"))?;
+        Ok(listing.siblings.into_iter().map(|x| (x.rfilename, x.size.unwrap_or(0))).collect())
+    }
+
+    fn retry<T>(
+        &mut self,
+        file: &str,
+        request: impl Fn(&mut Self) -> Result<T, HubError>,
+    ) -> Result<T, HubError> {
         let mut backoff = Backoff::default();
         loop {
-            match self.describe_once(repository, revision, file) {
-                Ok(remote) => return Ok(remote),
+            match request(self) {
+                Ok(answer) => return Ok(answer),
                 // Without a network, what is in the cache should open at once.
                 Err(failure @ HubError::Unreachable(_)) => return Err(failure),
                 Err(failure) => backoff.wait(file, failure)?,
@@ -198,8 +241,11 @@ impl HubClient {
     }
 
     fn url(&self, repository: &str, revision: &str, file: &str) -> Url {
+        self.url_of(repository.split('/').chain(["resolve", revision]).chain(file.split('/')))
+    }
+
+    fn url_of<'a>(&self, segments: impl Iterator<Item = &'a str>) -> Url {
         let mut url = self.endpoint.clone();
-        let segments = repository.split('/').chain(["resolve", revision]).chain(file.split('/'));
         url.path_segments_mut().expect("an http URL has a path").pop_if_empty().extend(segments);
         url
     }

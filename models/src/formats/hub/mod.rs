@@ -2,12 +2,17 @@
 //!
 //! A [`HubRepository`] looks for a file in the [`cache`] first. Otherwise the [`client`] asks the
 //! Hub for it, and [`transfer`] fetches it, resuming after a break and verifying its [`checksum`].
+//! Before that, [`choice`] turns a name without a file into a folder or one [`quantization`].
 
 mod cache;
 mod checksum;
+mod choice;
 mod client;
+mod disk;
 mod environment;
+mod manage;
 mod proxy;
+mod quantization;
 mod transfer;
 
 use std::io::Write;
@@ -16,7 +21,9 @@ use std::path::PathBuf;
 use crate::error::{Error, Result};
 use crate::formats::source::{Download, FileSource, HubAddress};
 use cache::HubCache;
+pub(super) use choice::{Lookup, choose_file};
 use client::{HubClient, HubError, RemoteFile};
+pub use manage::{CachedModel, cached_models, pull, remove_cached};
 
 const MAIN: &str = "main";
 const WEIGHTS: &str = "model.safetensors";
@@ -28,7 +35,7 @@ fn is_commit(revision: &str) -> bool {
 
 /// One model in a repository: its folder, or one file with its other parts.
 pub(super) struct HubRepository<'a> {
-    address: HubAddress<'a>,
+    address: HubAddress,
     /// All of a model's files come from one commit. It is the one at which the cache holds the
     /// model, or else the one that the Hub names in its first answer.
     commit: Option<String>,
@@ -40,10 +47,7 @@ pub(super) struct HubRepository<'a> {
 }
 
 impl<'a> HubRepository<'a> {
-    pub fn from_env(
-        address: HubAddress<'a>,
-        progress: &'a mut dyn FnMut(Download),
-    ) -> Result<Self> {
+    pub fn from_env(address: HubAddress, progress: &'a mut dyn FnMut(Download)) -> Result<Self> {
         let failed = |problem: &str| Error::Download {
             file: address.to_string(),
             problem: problem.to_owned(),
@@ -74,8 +78,8 @@ impl<'a> HubRepository<'a> {
         if let Some(reason) = &self.offline {
             return self.allow_missing(file, reason).map(|()| None);
         }
-        let revision = self.commit.as_deref().or(self.address.revision).unwrap_or(MAIN);
-        let reason = match self.client.describe(self.address.repository, revision, file) {
+        let revision = self.commit.as_deref().or(self.address.revision.as_deref()).unwrap_or(MAIN);
+        let reason = match self.client.describe(&self.address.repository, revision, file) {
             Ok(remote) => {
                 self.commit = Some(remote.commit.clone());
                 return Ok(Some(remote));
@@ -94,6 +98,17 @@ impl<'a> HubRepository<'a> {
         };
         self.offline = Some(reason);
         self.describe(file)
+    }
+
+    /// Asks the Hub which commit the revision is at now.
+    fn newest_commit(&mut self) -> Result<String> {
+        let file = self.address.file.as_deref().unwrap_or("config.json");
+        if let Some(reason) = &self.offline {
+            return Err(self.failed(file, reason));
+        }
+        let revision = self.address.revision.as_deref().unwrap_or(MAIN);
+        let remote = self.client.describe(&self.address.repository, revision, file);
+        Ok(remote.map_err(|failure| self.failed(file, failure))?.commit)
     }
 
     fn download(&mut self, remote: &RemoteFile) -> Result<PathBuf, HubError> {

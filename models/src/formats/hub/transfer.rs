@@ -7,6 +7,7 @@ use std::path::Path;
 
 use super::checksum::Checksum;
 use super::client::{Backoff, HubClient, HubError, RemoteFile};
+use super::disk;
 
 const BUFFER_BYTES: usize = 1 << 18;
 /// How often a file is fetched before a wrong hash is an error.
@@ -32,6 +33,7 @@ pub(super) fn save(
             File::options().read(true).append(true).create(true).open(&partial_path)?;
         let mut checksum = checksum_of(&partial, remote)?;
         let mut done = partial.metadata()?.len();
+        disk::check_space(blob, remote.size.saturating_sub(done))?;
         progress(done.min(remote.size));
         fetch(client, remote, done..remote.size, &mut |bytes| {
             partial.write_all(bytes)?;

@@ -10,7 +10,8 @@ use serde_json::Value;
 use toml::de::DeTable;
 
 use crate::error::{Error, Result, excerpt, suggestion};
-use crate::formats::folder::hub_address;
+use crate::formats::folder::{Room, hub_address};
+use crate::formats::hub_name::hub_name;
 use crate::formats::model_toml::graph::{GraphFile, TABLES};
 use crate::formats::model_toml::values::{
     Amount, Draft, Residence, Size, Split, counts, named_counts,
@@ -52,6 +53,9 @@ pub struct ModelSettings {
     pub context: Option<usize>,
     /// The number format of the KV cache.
     pub kv: Option<String>,
+    /// The memory for which a quantization is chosen, if `weights` names none. It is not a key.
+    #[serde(skip)]
+    pub room: Option<Room>,
     #[serde(skip)]
     pub(crate) graph: Option<Arc<GraphFile>>,
 }
@@ -216,7 +220,8 @@ impl Settings {
             return Self::parse(&read_text_up_to(path, MAX_FILE_BYTES)?, path);
         }
         let mut settings = Self::default();
-        settings.model.weights = Some(path.to_owned());
+        let on_hub = hub_name(path).map(|name| format!("hf:{name}").into());
+        settings.model.weights = Some(on_hub.unwrap_or(path.to_owned()));
         Ok(settings)
     }
 
