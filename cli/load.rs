@@ -57,6 +57,15 @@ pub fn setup(settings: &Settings) -> Result<Setup> {
     Ok(Setup::open(settings, download_bar())?)
 }
 
+/// Does as [`setup`] does, but leaves the weights of a GGUF on the Hub.
+pub fn setup_to_plan(settings: &Settings) -> Result<Setup> {
+    #[cfg(feature = "mpi")]
+    if let Some(device) = crate::ranks::device(&settings.runtime)? {
+        return Ok(Setup::on(settings, &device)?);
+    }
+    Ok(Setup::open_to_plan(settings, download_bar())?)
+}
+
 /// Returns a callback that shows the progress of downloads.
 pub fn download_bar() -> impl FnMut(Download) {
     let mut progress = Progress::bytes();

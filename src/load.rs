@@ -23,6 +23,18 @@ impl Setup {
     /// Opens the devices and the model that `settings` name. `progress` is called as files
     /// download.
     pub fn open(settings: &Settings, progress: impl FnMut(Download)) -> Result<Self> {
+        Self::open_with(settings, |model| Checkpoint::open(model, progress))
+    }
+
+    /// Opens them for [`Self::budget`] alone, as [`Checkpoint::open_to_plan`] does.
+    pub fn open_to_plan(settings: &Settings, progress: impl FnMut(Download)) -> Result<Self> {
+        Self::open_with(settings, |model| Checkpoint::open_to_plan(model, progress))
+    }
+
+    fn open_with(
+        settings: &Settings,
+        open: impl FnOnce(&ModelSettings) -> strata_models::Result<Checkpoint>,
+    ) -> Result<Self> {
         let runtime = &settings.runtime;
         let config = Config::from_settings(settings)?;
         let list = selections(runtime)?;
@@ -30,7 +42,7 @@ impl Setup {
         let model = with_room(settings, &opened);
         let devices = list.iter().map(label).zip(opened).collect();
         let first = runtime.device.is_none().then_some(list[0]);
-        Self::of(Checkpoint::open(&model, progress)?, config, devices, first)
+        Self::of(open(&model)?, config, devices, first)
     }
 
     /// Opens the model for a device that is already open, or for a group of them.

@@ -26,7 +26,7 @@ pub fn main(args: Args) -> Result {
     let mut settings = args.model.settings()?;
     args.sampling.apply(&mut settings)?;
     args.prompt_cache.apply(&mut settings);
-    let mut setup = load::setup(&settings)?;
+    let mut setup = load::setup_to_plan(&settings)?;
     setup.config.sequences = args.sequences.unwrap_or(setup.config.sequences);
     setup.config.serves |= args.sequences.is_some();
     let budget = setup.budget()?;

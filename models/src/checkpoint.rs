@@ -41,7 +41,24 @@ enum GraphSource {
 
 impl Checkpoint {
     /// Opens the weights that `settings` names. `progress` is called during any download.
-    pub fn open(settings: &ModelSettings, mut progress: impl FnMut(Download)) -> Result<Self> {
+    pub fn open(settings: &ModelSettings, progress: impl FnMut(Download)) -> Result<Self> {
+        Self::open_with(settings, Self::from_gguf, progress)
+    }
+
+    /// Opens a model for a memory plan, and not to be run. Of a GGUF on the Hub it fetches only the
+    /// headers, and has placeholders for the weights.
+    pub fn open_to_plan(settings: &ModelSettings, progress: impl FnMut(Download)) -> Result<Self> {
+        let from_headers = |folder: &mut Folder, file: &str| {
+            Self::preview(folder, file)?.map_or_else(|| Self::read_gguf(folder, file), Ok)
+        };
+        Self::open_with(settings, from_headers, progress)
+    }
+
+    fn open_with(
+        settings: &ModelSettings,
+        from_gguf: impl Fn(&mut Folder, &str) -> Result<Self>,
+        mut progress: impl FnMut(Download),
+    ) -> Result<Self> {
         let own_template = settings.chat_template.as_deref().map(ChatTemplate::read).transpose()?;
         let mut checkpoint = match (&settings.graph, &settings.weights) {
             (Some(file), _) => {
@@ -52,7 +69,7 @@ impl Checkpoint {
             }
             (None, Some(location)) => {
                 match Folder::locate_within(location, settings.room, &mut progress)? {
-                    (mut folder, Some(file)) => Self::from_gguf(&mut folder, &file)?,
+                    (mut folder, Some(file)) => from_gguf(&mut folder, &file)?,
                     (mut folder, None) => Self::from_folder(&mut folder)?,
                 }
             }
@@ -82,9 +99,18 @@ impl Checkpoint {
     }
 
     fn from_gguf(folder: &mut Folder, file: &str) -> Result<Self> {
+        Self::preview(folder, file)?;
+        Self::read_gguf(folder, file)
+    }
+
+    fn preview(folder: &mut Folder, file: &str) -> Result<Option<Self>> {
         preview::judge(folder, file, |metadata, weights| {
-            Self::from_gguf_contents(metadata, weights)?.check_graph()
-        })?;
+            let checkpoint = Self::from_gguf_contents(metadata, weights)?;
+            checkpoint.check_graph().map(|()| checkpoint)
+        })
+    }
+
+    fn read_gguf(folder: &mut Folder, file: &str) -> Result<Self> {
         let (metadata, weights) = gguf::read(folder, file)?;
         Self::from_gguf_contents(metadata, weights)
     }

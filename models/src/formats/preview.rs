@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use strata_core::{Storage, Tensor};
+use strata_core::{Backing, DType, Storage, Tensor};
 use tracing::subscriber::{NoSubscriber, with_default};
 
 use crate::error::{Error, Result};
@@ -17,13 +17,14 @@ const FIRST_BYTES: usize = 32 << 10;
 const MAX_HEADER_BYTES: usize = 512 << 20;
 
 /// Runs `check` on the model with placeholders for its tensors, unless `name` is on disk already.
-pub(crate) fn judge(
+/// Returns what `check` has made, unless it has failed for want of the true values.
+pub(crate) fn judge<T>(
     folder: &mut Folder,
     name: &str,
-    check: impl Fn(Metadata, Weights) -> Result<()>,
-) -> Result<()> {
+    check: impl Fn(Metadata, Weights) -> Result<T>,
+) -> Result<Option<T>> {
     if !folder.needs_download(name) {
-        return Ok(());
+        return Ok(None);
     }
     // Any warning will come again when the file itself is read.
     let check = |keys, weights| with_default(NoSubscriber::new(), || check(keys, weights));
@@ -52,31 +53,43 @@ pub(crate) fn judge(
         };
         header.add_tensors(size, weights, |spec, _| {
             let was_read = values_were_read.clone();
-            let zeros = Placeholder { size: spec.bytes(), zeros: OnceLock::new(), was_read };
-            Ok(Tensor::view(spec, Arc::new(zeros), 0)?)
+            let (dtype, size) = (spec.dtype, spec.bytes());
+            let values = Placeholder { dtype, size, bytes: OnceLock::new(), was_read };
+            Ok(Tensor::view(spec, Arc::new(values), 0)?)
         })
     })?;
     match check(metadata, weights) {
         // The true values may well pass.
-        Err(_) if values_were_read.load(Ordering::Relaxed) => Ok(()),
-        result => result,
+        Err(_) if values_were_read.load(Ordering::Relaxed) => Ok(None),
+        result => result.map(Some),
     }
 }
 
-/// Zeros in place of a tensor's bytes, made only if they are read.
+/// Stands in for a tensor's bytes, which are made only if they are read. Floats are ones, so that
+/// they pass as scales and divisors. All else is zeros.
 struct Placeholder {
+    dtype: DType,
     size: usize,
-    zeros: OnceLock<Vec<u8>>,
+    bytes: OnceLock<Vec<u8>>,
     was_read: Arc<AtomicBool>,
 }
 
 impl Storage for Placeholder {
     fn bytes(&self) -> &[u8] {
         self.was_read.store(true, Ordering::Relaxed);
-        self.zeros.get_or_init(|| vec![0; self.size])
+        self.bytes.get_or_init(|| match self.dtype {
+            DType::F32 => 1_f32.to_le_bytes().repeat(self.size / 4),
+            DType::F16 => 0x3c00_u16.to_le_bytes().repeat(self.size / 2),
+            DType::BF16 => 0x3f80_u16.to_le_bytes().repeat(self.size / 2),
+            _ => vec![0; self.size],
+        })
     }
 
     fn size(&self) -> usize {
         self.size
+    }
+
+    fn backing(&self) -> Backing {
+        Backing::File
     }
 }

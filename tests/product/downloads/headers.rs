@@ -62,7 +62,7 @@ fn an_unsupported_folder_is_refused_by_its_config() {
 }
 
 #[test]
-fn every_supported_gguf_passes() {
+fn every_supported_gguf_passes_and_is_planned_by_its_header() {
     let mut all = Files::from([("long/model.gguf".into(), gguf_with_long_header())]);
     for entry in std::fs::read_dir(fixture("")).unwrap().map(Result::unwrap) {
         let folder = entry.file_name().into_string().unwrap();
@@ -78,7 +78,24 @@ fn every_supported_gguf_passes() {
     assert!(models.len() >= 15, "{models:?}");
     let user = User::of(&Repository::of(all).serve());
     for model in models {
-        let output = user.command(&format!("plan hf:me/tiny/{model}")).output().unwrap();
-        assert!(output.status.success(), "{model}: {}", stderr(&output));
+        let json_of = |command: &str| {
+            let line = format!("{command} hf:me/tiny/{model} --ram 1GiB --json");
+            let output = user.command(&line).output().unwrap();
+            assert!(output.status.success(), "{line}: {}", stderr(&output));
+            serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap()
+        };
+        // The process's own memory differs from run to run.
+        let parts = |mut plan: serde_json::Value| {
+            let mut parts = plan["ram"]["bytes"].as_object_mut().unwrap().clone();
+            parts.retain(|name, _| name != "program");
+            assert!(parts.len() > 1, "{plan}");
+            (parts, plan["choices"]["context"]["value"].take())
+        };
+        let remote = parts(json_of("plan"));
+        let cached = user.cache().join("snapshots").join(commit(0)).join(&model);
+        assert!(!cached.exists(), "{model}");
+        json_of("pull");
+        assert!(cached.exists(), "{model}");
+        assert_eq!(remote, parts(json_of("plan")), "{model}");
     }
 }
