@@ -168,6 +168,7 @@ impl ModelArgs {
     }
 
     /// Returns the context that `--context` or `--set` gives.
+    #[cfg(feature = "serve")]
     pub fn context(&self) -> Option<usize> {
         let mut settings = Settings::default();
         // A bad assignment is reported when it is applied to a model.
