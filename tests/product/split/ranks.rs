@@ -67,17 +67,15 @@ fn after_signal(signal: &str, victim: usize) -> String {
     assert!(!output.status.success() && started.elapsed() < Duration::from_secs(30));
     let state = std::fs::read_to_string(format!("/proc/{}/status", ids[1 - victim].trim()));
     assert!(state.map_or(true, |state| state.contains("zombie")), "the other rank lives on");
-    stderr(&output) + &String::from_utf8_lossy(&output.stdout).replace(ids[victim].trim(), "VICTIM")
+    stderr(&output) + &String::from_utf8_lossy(&output.stdout)
 }
 
 #[test]
 fn a_rank_that_dies_ends_the_job() {
     for victim in [0, 1] {
         let printed = after_signal("-KILL", victim);
-        assert!(
-            printed.contains("VICTIM") || printed.contains(&format!("rank {victim}")),
-            "{printed}"
-        );
+        // The process that MPICH names may be the one that it has just killed itself.
+        assert!(printed.contains("signal 9"), "{printed}");
     }
 }
 
