@@ -98,6 +98,12 @@ impl Model {
         self.engine.device().info()
     }
 
+    /// Returns the model's files, for the command.
+    #[doc(hidden)]
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
     /// Returns whether decode steps run eagerly or from recordings.
     pub fn mode(&self) -> Mode {
         self.engine.mode()

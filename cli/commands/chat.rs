@@ -34,7 +34,7 @@ pub fn main(args: Args) -> Result {
     // A model that cannot chat is refused now, and not after the user has typed.
     model.encode(&*Chat::default().push("user", "Hello"))?;
     let style = match terminal.is_some() && !args.model.json {
-        true => ReasoningStyle::for_stdout(&settings.model)?,
+        true => ReasoningStyle::for_stdout(model.checkpoint()),
         false => None,
     };
     let mut conversation = Conversation {

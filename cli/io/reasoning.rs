@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 
 use anstream::{AutoStream, ColorChoice};
 use clap::builder::styling::Style;
-use strata_graph::{Chat, ModelSettings};
+use strata_graph::Chat;
 use strata_models::{ChatFormat, Checkpoint, ReplyParser, ReplyPart};
 
 use crate::failure::{Failure, Result};
@@ -16,13 +16,12 @@ pub struct ReasoningStyle(ChatFormat);
 
 impl ReasoningStyle {
     /// Returns `None` if stdout is not a terminal, or if `NO_COLOR` or `TERM` rules styles out.
-    pub fn for_stdout(model: &ModelSettings) -> Result<Option<Self>> {
+    pub fn for_stdout(checkpoint: &Checkpoint) -> Option<Self> {
         if !io::stdout().is_terminal() || AutoStream::choice(&io::stdout()) == ColorChoice::Never {
-            return Ok(None);
+            return None;
         }
-        let checkpoint = Checkpoint::open(model, |_| {})?;
         let parts = checkpoint.chat_template().zip(checkpoint.tokenizer());
-        Ok(parts.map(|(template, tokenizer)| Self(ChatFormat::new(template, tokenizer))))
+        parts.map(|(template, tokenizer)| Self(ChatFormat::new(template, tokenizer)))
     }
 
     /// Returns the printer of the reply to `chat`, unless the template refuses it.
