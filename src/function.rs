@@ -230,7 +230,12 @@ pub(crate) fn open_device(settings: &Settings) -> Result<Arc<dyn Device>> {
     let runtime = &settings.runtime;
     let backend = runtime.backend.as_deref();
     let device = runtime.device.as_deref();
-    Ok(strata_backends::open_list(backend, device, runtime.threads, runtime.deadline())?)
+    let opened = strata_backends::open_list(backend, device, runtime.threads, runtime.deadline())?;
+    if let Some(card) = &runtime.kernels_for {
+        let members = strata_core::members(&opened).iter();
+        members.filter_map(|member| member.kernels()).try_for_each(|x| x.select_for(card))?;
+    }
+    Ok(opened)
 }
 
 impl fmt::Debug for Function {

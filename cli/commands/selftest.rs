@@ -34,6 +34,9 @@ pub struct Args {
     /// Test the plainer kernels that the gate falls back to, in place of the fastest
     #[arg(long)]
     fallback: bool,
+    /// Test the kernels that another card would get, such as gfx1030, as far as this GPU can
+    #[arg(long, value_name = "CARD", conflicts_with = "fallback")]
+    kernels_for: Option<String>,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -49,6 +52,9 @@ pub fn main(args: Args) -> Result {
     let selection =
         Selection::parse(args.backend.as_deref(), args.device.as_deref(), args.threads)?;
     let device = strata_backends::open(selection)?;
+    if let (Some(card), Some(kernels)) = (&args.kernels_for, device.kernels()) {
+        kernels.select_for(card)?;
+    }
     let started = Instant::now();
     let report = run(&cases, &device, args.fallback.into())?;
     let info = device.info();

@@ -99,6 +99,8 @@ pub struct Config {
     pub scores: bool,
     /// The number of threads of a CPU device that the planner adds.
     pub threads: Option<usize>,
+    /// The card whose kernels the GPUs [select](strata_core::Kernels::select_for), if not their own.
+    pub kernels_for: Option<String>,
     /// Values for the devices' [knobs](strata_core::Knob).
     pub tuning: BTreeMap<String, usize>,
     /// Whether to use what [`crate::calibrate`] has saved.
@@ -148,6 +150,7 @@ impl Default for Config {
             may_round_kv: false,
             cpu_weights: None,
             ram_floor: None,
+            kernels_for: None,
             scores: false,
             threads: None,
             tuning: BTreeMap::new(),
@@ -235,6 +238,7 @@ impl Config {
             cpu_weights: runtime.cpu_weights,
             ram_floor: runtime.ram_floor.map(|size| size.0),
             threads: runtime.threads,
+            kernels_for: runtime.kernels_for.clone(),
             tuning: runtime.tuning.clone().unwrap_or_default(),
             calibration: runtime.calibration.unwrap_or(true),
             ..Self::default()

@@ -13,11 +13,13 @@
 //! |---|---|
 //! | `kernels` | for each kind of task, the candidate kernels and their template parameters |
 //! | `builder`, `template` | what those use to bind buffers and to render a template |
+//! | `cards` | the target and the tile sizes of each generation of GPU |
 //! | `weights` | the layout of weights on a device |
 //! | `codegen` | the translation from WGSL to CUDA, HIP and OpenCL C |
 
 mod builder;
 mod candidate;
+mod cards;
 mod codegen;
 mod kernels;
 mod knobs;
@@ -28,6 +30,7 @@ mod template;
 mod weights;
 
 pub use candidate::Verdict;
+pub use cards::Card;
 pub use codegen::{CSource, Dialect, print};
 pub use plan::{Binding, BufferRequirement, Dispatch, KernelPlan, Shader};
 pub use shaders::Shaders;

@@ -6,6 +6,7 @@ use strata_core::{Kernels, Knob, Result, Spec};
 
 use crate::builder::PlanBuilder;
 use crate::candidate::Verdict;
+use crate::cards::Card;
 use crate::kernels::{self, upload};
 use crate::knobs;
 use crate::plan::{Dispatch, KernelPlan};
@@ -16,14 +17,32 @@ use crate::weights::WeightLayout;
 /// The kernels for one device. A shader is rendered once, however many tasks use it.
 pub struct Shaders {
     target: Target,
-    /// The target's tuning, with the changes made by [`Kernels::set_knob`].
-    tuning: Mutex<Tuning>,
+    chosen: Mutex<Chosen>,
     rendered: ShaderCache,
+}
+
+/// What kernels are selected for at present.
+#[derive(Clone)]
+struct Chosen {
+    /// The device's own target, or that of the card given to [`Kernels::select_for`].
+    target: Target,
+    /// That target's tuning, with the changes made by [`Kernels::set_knob`].
+    tuning: Tuning,
+}
+
+impl Chosen {
+    fn new(target: Target) -> Self {
+        Self { tuning: target.tuning.clone(), target }
+    }
 }
 
 impl Shaders {
     pub fn new(target: Target) -> Self {
-        Self { tuning: target.tuning.clone().into(), target, rendered: ShaderCache::default() }
+        Self {
+            chosen: Chosen::new(target.clone()).into(),
+            target,
+            rendered: ShaderCache::default(),
+        }
     }
 
     pub fn target(&self) -> &Target {
@@ -49,15 +68,17 @@ impl Shaders {
     /// Returns choice 0 for a task, with the verdict on each candidate that was considered. There
     /// are no verdicts for a task that only one kernel can compute.
     pub fn explain(&self, task: &Task) -> Result<(KernelPlan, Vec<Verdict>)> {
-        let tuning = self.tuning.lock().clone();
-        self.plan(task, &Target { tuning, ..self.target.clone() })
+        let Chosen { target, tuning } = self.chosen.lock().clone();
+        let suffix = knobs::name_suffix(&tuning, &target.tuning);
+        let (mut plan, verdicts) = self.plan(task, &Target { tuning, ..target })?;
+        plan.name += &suffix;
+        Ok((plan, verdicts))
     }
 
     fn plan(&self, task: &Task, target: &Target) -> Result<(KernelPlan, Vec<Verdict>)> {
         task.check_unchanged()?;
         let mut builder = PlanBuilder::new(&self.rendered, target, task);
         kernels::build(&mut builder)?;
-        builder.plan.name += &knobs::name_suffix(&target.tuning, &self.target.tuning);
         builder.finish()
     }
 
@@ -91,12 +112,22 @@ impl Kernels for Shaders {
     }
 
     fn knobs(&self) -> Vec<Knob> {
-        knobs::list(&self.target, &self.tuning.lock())
+        let chosen = self.chosen.lock();
+        knobs::list(&chosen.target, &chosen.tuning)
     }
 
     fn set_knob(&self, knob: &str, value: usize) -> Result<()> {
         Knob::check(&self.knobs(), knob, value)?;
-        knobs::set(&mut self.tuning.lock(), knob, value);
+        knobs::set(&mut self.chosen.lock().tuning, knob, value);
+        Ok(())
+    }
+
+    fn select_for(&self, card: &str) -> Result<()> {
+        let target = card.parse::<Card>()?.target_on(&self.target);
+        let mut chosen = self.chosen.lock();
+        if chosen.target != target {
+            *chosen = Chosen::new(target);
+        }
         Ok(())
     }
 }

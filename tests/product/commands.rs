@@ -248,6 +248,23 @@ fn inspect_prints_a_kernel_for_an_absent_gpu() {
     assert!(source.contains("#define WGSL_LANES 8"));
 }
 
+#[cfg(feature = "wgpu")]
+#[test]
+fn a_gpu_takes_the_kernels_of_another_card() {
+    use crate::support::{needed, open_or_skip};
+    let gpu = open_or_skip("wgpu", "kernels_for");
+    let gpu = gpu.filter(|gpu| gpu.info().features.iter().any(|x| x.contains("matrices")));
+    let gpu = gpu.ok_or("no GPU has matrix units");
+    if needed("matrices", "kernels_for", gpu).is_none() {
+        return;
+    }
+    let line = "inspect gpt-oss --tokens 64 --plan --backend wgpu --set runtime.kernels_for=";
+    assert!(stdout_of(&format!("{line}metal"), &[]).contains(" gemm "));
+    assert!(!stdout_of(&format!("{line}gfx1030"), &[]).contains(" gemm "));
+    let refused = crate::support::command(&format!("{line}voodoo"), &[]).output().unwrap();
+    assert!(crate::support::stderr(&refused).contains("use one of gfx1030, gfx1100"));
+}
+
 #[test]
 fn parity_passes_a_sound_backend() {
     assert_eq!(json_of("parity mistral", &[])["passed"], true);

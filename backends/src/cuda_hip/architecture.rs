@@ -1,7 +1,7 @@
 //! The NVIDIA and AMD architectures, and what kernels may rely on in each.
 
 use strata_core::{Error, Result};
-use strata_shaders::{Target, Tuning};
+use strata_shaders::{Card, Target};
 
 use super::vendor::Vendor;
 
@@ -61,23 +61,14 @@ impl GpuArchitecture {
 
     /// Returns what kernels may rely on in this architecture.
     pub fn target(&self) -> Target {
-        let lanes = if self.family == GpuFamily::Cdna { 64 } else { 32 };
-        Target {
-            subgroup: [lanes; 2],
-            matrices: (self.family != GpuFamily::Rdna2).then_some(16),
-            warpgroups: self.family == GpuFamily::Nvidia(90),
-            max_threads: 1024,
-            workgroup_bytes: match self.family {
-                GpuFamily::Nvidia(80..) => 96 << 10,
-                _ => 64 << 10,
-            },
-            max_bindings: 24,
-            max_binding_bytes: u32::MAX as usize / 16 * 16,
-            tuning: match self.family {
-                // Its operands take twice the registers, and a larger tile would spill.
-                GpuFamily::Rdna3 => Tuning { gemm_fragments: [2, 4], ..Tuning::default() },
-                _ => Tuning::default(),
-            },
+        let nvidia = Card::Sm86.target();
+        match self.family {
+            GpuFamily::Rdna2 => Card::Gfx1030.target(),
+            GpuFamily::Rdna3 => Card::Gfx1100.target(),
+            GpuFamily::Rdna4 => Card::Gfx1201.target(),
+            GpuFamily::Cdna => Card::Gfx942.target(),
+            GpuFamily::Nvidia(..80) => Target { workgroup_bytes: 64 << 10, ..nvidia },
+            GpuFamily::Nvidia(capability) => Target { warpgroups: capability == 90, ..nvidia },
         }
     }
 

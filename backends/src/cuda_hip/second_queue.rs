@@ -104,6 +104,10 @@ impl Kernels for TunableKernels {
         [vec![own], self.shaders.knobs()].concat()
     }
 
+    fn select_for(&self, card: &str) -> Result<()> {
+        self.shaders.select_for(card)
+    }
+
     fn set_knob(&self, knob: &str, value: usize) -> Result<()> {
         Knob::check(&self.knobs(), knob, value)?;
         if knob != KNOB {

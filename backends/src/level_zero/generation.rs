@@ -1,6 +1,6 @@
 //! The generations of Intel GPU, and what kernels may rely on in each.
 
-use strata_shaders::{Dialect, Shader, Target, Tuning};
+use strata_shaders::{Card, Dialect, Shader, Target};
 
 /// A group of Intel GPUs that run the same kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,28 +41,14 @@ impl IntelGeneration {
 
     /// Returns what kernels may rely on, before the limits of one GPU are applied.
     pub fn target(self) -> Target {
-        Target {
-            subgroup: [self.subgroup(); 2],
-            matrices: (!matches!(self, Self::Other(_))).then_some(16),
-            warpgroups: false,
-            // With the large register file, a core holds 64 subgroups.
-            max_threads: (64 * self.subgroup()).min(1024),
-            workgroup_bytes: if self == Self::Battlemage { 128 << 10 } else { 64 << 10 },
-            max_bindings: 24,
-            // Reads past 4 GiB have been reported wrong, whatever the driver will allocate.
-            max_binding_bytes: u32::MAX as usize / 4096 * 4096,
-            // Larger tiles spill registers. None of this has been timed on a GPU.
-            tuning: Tuning {
-                busy_threads: 1 << 15,
-                matvec_threads: 256,
-                gemm_teams: if self == Self::Battlemage { [4, 4] } else { [4, 2] },
-                gemm_fragments: if self == Self::Battlemage { [2, 2] } else { [1, 2] },
-                gemm_tiles: 64,
-                gemm_double_buffer: self != Self::Battlemage,
-                flash_teams: 8,
-                flash_block: 16,
-                flash_prefetch: false,
-                ..Tuning::default()
+        match self {
+            Self::Alchemist => Card::A770.target(),
+            Self::Battlemage => Card::B70.target(),
+            Self::Other(size) => Target {
+                subgroup: [size; 2],
+                matrices: None,
+                max_threads: (64 * size).min(1024),
+                ..Card::A770.target()
             },
         }
     }

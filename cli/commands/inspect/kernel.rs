@@ -10,7 +10,7 @@ use strata_backends::cuda_hip::GpuArchitecture;
 use strata_backends::level_zero::IntelGeneration;
 use strata_core::Plan;
 use strata_core::task::{Access, Task};
-use strata_shaders::{Binding, Dialect, Dispatch, Shaders, Target, Verdict};
+use strata_shaders::{Binding, Card, Dialect, Dispatch, Shaders, Target, Verdict};
 
 use crate::failure::{Failure, Result};
 
@@ -22,7 +22,7 @@ pub struct KernelArgs {
     /// The language in which to print the kernel
     #[arg(long, value_enum, default_value = "wgsl", requires = "kernel")]
     language: Language,
-    /// The GPU to select kernels for: webgpu, alchemist, battlemage, or an architecture such as
+    /// The GPU to select kernels for: webgpu, metal, a770, b70, or an architecture such as
     /// sm_90 or gfx1100 [default: one that suits the language]
     #[arg(long, value_name = "GPU", requires = "kernel")]
     target: Option<String>,
@@ -58,6 +58,9 @@ fn describe_gpu(name: &str) -> Result<(Target, Option<Dialect>)> {
     if let Ok(architecture) = GpuArchitecture::parse(name) {
         return Ok((architecture.target(), Some(architecture.vendor().dialect())));
     }
+    if let Ok(card) = name.parse::<Card>() {
+        return Ok((card.target(), card.dialect()));
+    }
     match name {
         "webgpu" => Ok((Target::default(), None)),
         #[cfg(feature = "level-zero")]
@@ -65,8 +68,8 @@ fn describe_gpu(name: &str) -> Result<(Target, Option<Dialect>)> {
         #[cfg(feature = "level-zero")]
         "battlemage" => Ok(intel(IntelGeneration::Battlemage)),
         _ => Err(Failure::input(format!(
-            "this build has no kernels for the target {name:?}; targets are webgpu, and with their \
-             backends, sm_75 and later, AMD's such as gfx1100, alchemist and battlemage"
+            "this build has no kernels for the target {name:?}; targets are webgpu, metal, a770, \
+             b70, and with their backends, sm_75 and later, and AMD's such as gfx1100"
         ))),
     }
 }

@@ -55,6 +55,9 @@ impl Calibration {
         let is_cpu = |device: &Arc<dyn Device>| device.info().kind == DeviceKind::Cpu;
         let mut all = Vec::new();
         for &device in &devices {
+            if let (Some(card), Some(kernels)) = (&config.kernels_for, device.kernels()) {
+                kernels.select_for(card)?;
+            }
             let saved = Self::load(&**device, model, config).without_overridden(config);
             saved.tuning.iter().try_for_each(|(knob, &value)| set_knob(&**device, knob, value))?;
             if !is_cpu(device) || devices.iter().all(|&device| is_cpu(device)) {
@@ -220,9 +223,11 @@ fn model_key(model: &Checkpoint) -> String {
     format!("{} tensors, {bytes} bytes", model.tensors().count())
 }
 
-/// Returns the path of the file, which is named after the backend, the device and the driver.
+/// Returns the path of the file, which is named after the backend, the device and the driver, and
+/// after the card whose kernels it runs if they are not its own.
 fn file_for(device: &DeviceInfo, config: &Config) -> Option<PathBuf> {
-    let whole = format!("{} {} {}", device.backend, device.name, device.driver);
+    let card = config.kernels_for.as_deref().unwrap_or_default();
+    let whole = format!("{card} {} {} {}", device.backend, device.name, device.driver);
     let words = whole.split(|c: char| !c.is_ascii_alphanumeric() && c != '.');
     let mut name = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
     name.truncate(200);

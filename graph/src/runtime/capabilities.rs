@@ -46,6 +46,12 @@ pub trait Kernels {
 
     /// Sets a knob for the kernels that are compiled from now on. Weights keep their layout.
     fn set_knob(&self, knob: &str, value: usize) -> Result<()>;
+
+    /// From now on, selects the kernels that another GPU would get, as far as this device can run
+    /// them. Weights keep their layout. A device that is not a GPU keeps its own kernels.
+    fn select_for(&self, _card: &str) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A setting that changes speed, and results by no more than rounding.

@@ -187,6 +187,8 @@ pub struct RuntimeSettings {
     /// Values for the knobs of the device's kernels, by name.
     #[serde(deserialize_with = "named_counts")]
     pub tuning: Option<BTreeMap<String, usize>>,
+    /// The card whose kernels and tile sizes a GPU takes in place of its own, such as `gfx1030`.
+    pub kernels_for: Option<String>,
     /// Whether to use what `calibrate` has saved.
     pub calibration: Option<bool>,
     /// Steps of up to this many rows are recorded.
