@@ -159,6 +159,14 @@ pub(super) fn exponentiate<S: Simd>(values: &mut [f32]) -> (f32, f32) {
     (top, sum::<S>(values))
 }
 
+/// Replaces each value with `cap * tanh(x / cap)`.
+pub(super) fn soft_cap<S: Simd>(values: &mut [f32], cap: f32) {
+    vectorized!(S, {
+        let slope = S::splat(2.0 / cap);
+        map_vectors!(S, values, |x| gated(S::splat(2.0 * cap), x * slope) - S::splat(cap));
+    })
+}
+
 /// Scales `values` to a root mean square of 1, and multiplies them by `weight`.
 pub(super) fn rms_norm<S: Simd>(values: &mut [f32], weight: &[f32], eps: f32) {
     vectorized!(S, {

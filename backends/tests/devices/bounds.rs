@@ -38,7 +38,7 @@ fn attention(device: &Arc<dyn Device>) -> Result<Program> {
         pages: ids("pages", dims![2, 1])?,
         page_size: 16,
     };
-    let settings = Attention { scale: 1.0, window: None };
+    let settings = Attention::new(1.0);
     g.output("y", g.paged_attention([q, cache, cache], paging, None, settings)?)?;
     let program = Session::new(g.finish(), device.clone())?.prepare(&Sizes::new(), &["y"])?;
     let values = [[1.0_f32; 16 * LEN], [2.0; 16 * LEN]];

@@ -202,7 +202,7 @@ fn one_key(pages: usize, [slot, page]: [u32; 2]) -> Result<Program> {
         pages: ids("page", dims![1, 1])?,
         page_size: 16,
     };
-    let settings = Attention { scale: 1.0, window: None };
+    let settings = Attention::new(1.0);
     g.output("y", g.paged_attention([x, cache, cache], paging, None, settings)?)?;
     let program = Session::new(g.finish(), device(2, best()))?.prepare(&Sizes::new(), &["y"])?;
     program.write_f32("x", 0, &[0.25; 64])?;

@@ -166,7 +166,7 @@ fn outline(model: &Checkpoint, kv_cache: KvCacheShape) -> Result<Graph> {
 fn windows(outline: &Graph) -> impl Iterator<Item = usize> {
     let table = outline.input(WINDOW_PAGES).ok();
     outline.nodes().iter().filter_map(move |node| match node.op {
-        Op::Attention { settings, .. } if node.inputs.contains(&table?) => settings.window,
+        Op::Attention { settings, .. } if node.inputs.contains(&table?) => settings.reach(),
         _ => None,
     })
 }

@@ -174,14 +174,15 @@ fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
         }
         Work::Attention(attend) => {
             let chosen = attend.selected.map(|x| x.len * task.spec(x.ids).row_len());
-            let window = attend.settings.window.or(chosen).unwrap_or(usize::MAX);
+            let window = attend.settings.reach().or(chosen).unwrap_or(usize::MAX);
             let pairs: usize = (depth + 1..=depth + rows).map(|keys| keys.min(window)).sum();
             let pairs =
                 if attend.keys == (Keys::Rows { causal: false }) { rows * rows } else { pairs };
             let keys = (depth + 1).min(window) + rows - 1;
-            let kv_cache = bytes(attend.k) + bytes(attend.v);
+            let kv_cache = bytes(attend.k) + if attend.v == attend.k { 0 } else { bytes(attend.v) };
             let seen = kv_cache / task.spec(attend.k).shape[0] * keys;
-            (all - kv_cache + seen, 4 * task.spec(attend.q).strides()[0] * pairs)
+            let [q, output] = [attend.q, attend.output].map(|x| task.spec(x).strides()[0]);
+            (all - kv_cache + seen, 2 * (q + output) * pairs)
         }
         Work::DeltaRule(work) => {
             (all, 7 * task.spec(work.output).elements() * task.spec(work.recurrence.state).shape[2])

@@ -338,7 +338,8 @@ impl Builder {
 
     /// Adds attention among the rows of one sequence, with no KV cache.
     pub fn attention(&self, qkv: [Value; 3], causal: bool, settings: Attention) -> Result<Value> {
-        self.apply(Op::Attention { settings, keys: Keys::Rows { causal }, sinks: false }, &qkv)
+        let keys = Keys::Rows { causal };
+        self.apply(Op::Attention { settings, keys, spans: false, sinks: false }, &qkv)
     }
 
     /// Adds attention to keys and values in a paged KV cache.
@@ -352,7 +353,20 @@ impl Builder {
         let mut inputs = vec![q, k, v, paging.positions, paging.sequences, paging.pages];
         inputs.extend(sinks);
         let keys = Keys::Paged { page_size: paging.page_size };
-        self.apply(Op::Attention { settings, keys, sinks: sinks.is_some() }, &inputs)
+        self.apply(Op::Attention { settings, keys, spans: false, sinks: sinks.is_some() }, &inputs)
+    }
+
+    /// Adds attention to a paged KV cache in which each row sees ahead to its entry of `span_ends`.
+    pub fn span_attention(
+        &self,
+        [q, k, v]: [Value; 3],
+        paging: Paging,
+        span_ends: Value,
+        settings: Attention,
+    ) -> Result<Value> {
+        let inputs = [q, k, v, paging.positions, paging.sequences, paging.pages, span_ends];
+        let keys = Keys::Paged { page_size: paging.page_size };
+        self.apply(Op::Attention { settings, keys, spans: true, sinks: false }, &inputs)
     }
 
     pub fn convolve(

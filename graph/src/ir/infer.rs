@@ -29,6 +29,12 @@ pub(crate) fn result_type(op: &Op, inputs: &[&Node]) -> Inferred<Type> {
         let found: Vec<_> = shapes.iter().map(|shape| bracketed(shape)).collect();
         format!("{} needs {needs}, found {}", op.name(), found.join(" and "))
     })?;
+    if let Op::Attention { settings: Attention { value_dim: Some(len), .. }, .. } = op {
+        let dtype = inputs[2].ty.dtype;
+        require(len.is_multiple_of(dtype.block_len()), || {
+            format!("attention needs a value_dim of whole blocks of {dtype}, found {len}")
+        })?;
+    }
     let dtype = match op {
         Op::Iota(_) | Op::TopK { .. } | Op::Sample { .. } => DType::U32,
         Op::BlockIds { .. } | Op::TopBlocks { .. } => DType::U32,
@@ -83,11 +89,12 @@ fn expected_kinds(op: &Op) -> Vec<InputKind> {
         Op::TopBlocks { .. } => vec![Floats, FloatState, Ids, Ids, Ids],
         Op::BlockAttention { .. } => vec![Floats, State, State, Ids, Ids, Ids, Ids],
         Op::Pick | Op::Sample { .. } => vec![Floats, Ids],
-        Op::Attention { keys, sinks, .. } => {
+        Op::Attention { keys, spans, sinks, .. } => {
             let mut kinds = match keys {
                 Keys::Rows { .. } => vec![Floats; 3],
                 Keys::Paged { .. } => vec![Floats, State, State, Ids, Ids, Ids],
             };
+            kinds.extend(spans.then_some(Ids));
             kinds.extend(sinks.then_some(Floats));
             kinds
         }
@@ -200,8 +207,11 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Inferred<Vec<Dim>> {
                 if t == rows && 2 * f <= *d);
             shape_if(x, fits, "[T, H, D] and [T, 2, F] with 2 * F <= D")
         }
-        (Op::Attention { settings, keys, sinks }, [q, k, v, rest @ ..]) => {
-            attention(settings, *keys, [q, k, v], rest, *sinks)
+        (Op::Attention { settings, keys, spans, sinks }, [q, k, v, rest @ ..]) => {
+            let shape = attention(settings, *keys, [q, k, v], rest, *sinks)?;
+            // Spans and sinks together would take a kernel past WebGPU's 8 bindings.
+            let fits = !spans || matches!(rest, [_, _, _, ends] if *ends == &q[..1]);
+            shape_if(&shape, fits, "span_ends [T], with a paged KV cache and no sinks")
         }
         (Op::Convolve { dilation }, [state, x, weight, from, to]) => {
             convolve(*dilation, [state, x, weight]).and_then(|y| with_runs(y, [from, to]))
@@ -226,11 +236,11 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Inferred<Vec<Dim>> {
         }
         (Op::BlockAttention { blocks, scale }, [q, k, v, table @ .., chosen]) => {
             blocks_in_page(*blocks)?;
-            let settings = Attention { scale: *scale, window: None };
+            let settings = Attention::new(*scale);
             let page_size = blocks.page_size;
             let shape = attention(&settings, Keys::Paged { page_size }, [q, k, v], table, false)?;
-            let fits = matches!(chosen, [rows, Dim::Fixed(_)] if *rows == q[0]);
-            shape_if(&shape, fits, "chosen [T, count]")
+            let fits = k == v && matches!(chosen, [rows, Dim::Fixed(_)] if *rows == q[0]);
+            shape_if(&shape, fits, "k and v of one shape, and chosen [T, count]")
         }
         (
             Op::Sample { vocabulary },
@@ -250,25 +260,34 @@ fn attention(
     rest: &[&[Dim]],
     sinks: bool,
 ) -> Inferred<Vec<Dim>> {
-    let needs = "q [T, H, D] with k and v [S, KV, D], where KV divides H";
+    let needs = "q [T, H, D] with k [S, KV, D] and v [S, KV, Dv], where KV divides H";
     let ([rows, Dim::Fixed(heads), d @ Dim::Fixed(_)], [slots, Dim::Fixed(kv_heads), k_d]) = (q, k)
     else {
         return Err(needs.into());
     };
-    require(k == v && d == k_d && heads % kv_heads == 0, || needs.into())?;
+    let &[_, _, Dim::Fixed(stored)] = v else { return Err(needs.into()) };
+    require(k[..2] == v[..2] && d == k_d && heads % kv_heads == 0, || needs.into())?;
+    let value_dim = settings.value_dim.unwrap_or(stored);
+    require((1..=stored).contains(&value_dim), || "a value_dim from 1 to Dv".into())?;
+    let result = &with_axis(q, 2, value_dim)?;
+    require(settings.chunk != Some(0), || "chunks of 1 or more".into())?;
+    let is_valid_cap = |cap: f32| cap.is_normal() && cap > 0.0;
+    require(settings.soft_cap.is_none_or(is_valid_cap), || "a soft_cap above 0".into())?;
     require(settings.scale.is_finite(), || "a finite scale".into())?;
     require(settings.window != Some(0), || "a window of 1 or more".into())?;
     require(!sinks || rest.last() == Some(&&q[1..2]), || "sinks [H]".into())?;
     match keys {
         Keys::Rows { causal } => {
-            require(causal || settings.window.is_none(), || "a causal mask for a window".into())?;
-            shape_if(q, rows == slots, "as many rows in k and v as in q")
+            require(causal || settings.reach().is_none(), || {
+                "a causal mask for a window or chunks".into()
+            })?;
+            shape_if(result, rows == slots, "as many rows in k and v as in q")
         }
         Keys::Paged { page_size } => {
             let whole_pages = slots.fixed().is_some_and(|len| len.is_multiple_of(page_size));
             require(whole_pages, || format!("state that is whole pages of {page_size}"))?;
             let fits = rest[0] == &q[..1] && rest[1] == &q[..1] && rest[2].len() == 2;
-            shape_if(q, fits, "positions [T], sequences [T] and pages [N, P]")
+            shape_if(result, fits, "positions [T], sequences [T] and pages [N, P]")
         }
     }
 }
@@ -314,8 +333,7 @@ fn top_blocks(blocks: PagedBlocks, [q, keys]: [&[Dim]; 2], table: &[&[Dim]]) -> 
         format!("[T, H, D] and [S, 1, D], where 8 divides D and H * D <= {MAX_INDEX_QUERY}")
     })?;
     let paged = Keys::Paged { page_size: blocks_in_page(blocks)? };
-    attention(&Attention { scale: 1.0, window: None }, paged, [q, keys, keys], table, false)
-        .map(drop)
+    attention(&Attention::new(1.0), paged, [q, keys, keys], table, false).map(drop)
 }
 
 fn expert_matmul(x: &[Dim], w: &[Dim], ids: &[Dim], bias: Option<&&[Dim]>) -> Option<Vec<Dim>> {

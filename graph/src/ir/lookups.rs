@@ -52,7 +52,10 @@ impl Graph {
                 Op::Pick => add([1, 0, 1], [1, 1], true),
                 Op::ExpertMatMul { .. } => add([2, 1, 0], [1, 1], false),
                 Op::Scatter => add([2, 0, 0], [1, 1], true),
-                Op::Attention { keys: Keys::Paged { page_size }, .. } => {
+                Op::Attention { keys: Keys::Paged { page_size }, spans, .. } => {
+                    if spans {
+                        add([6, 5, 1], [page_size, 1], true);
+                    }
                     add([3, 5, 1], [page_size, 1], true);
                     add([4, 5, 0], [1, 1], false);
                     add([5, 1, 0], [1, page_size], false);

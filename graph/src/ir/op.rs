@@ -80,11 +80,15 @@ pub enum Op {
     },
     /// `x [T, H, D], rotations [T, 2, F]`: rotates the first `2 * F` elements of each head.
     Rope(RopeStyle),
-    /// `q [T, H, D], k, v [S, KV, D]`, then the inputs that [`Keys`] names, then `sinks [H]` if
-    /// `sinks` is set. Query head `h` uses KV head `h / (H / KV)`.
+    /// `q [T, H, D], k [S, KV, D], v [S, KV, Dv]`, then the inputs that [`Keys`] names, then
+    /// `span_ends [T]` if `spans` is set or `sinks [H]` if `sinks` is, gives `[T, H, Dv]`. Query
+    /// head `h` uses KV head `h / (H / KV)`.
     Attention {
         settings: Attention,
         keys: Keys,
+        /// Whether rows also see later keys of a paged KV cache, up to the position in `span_ends`,
+        /// as the tokens of an image do. A row outside any such span has [`PADDING`] there.
+        spans: bool,
         sinks: bool,
     },
     /// `state [S, (K - 1) * dilation, C], x [T, C], weight [C, K], from, to` gives `[T, C]`: for
@@ -306,6 +310,30 @@ pub struct Attention {
     pub scale: f32,
     /// How many keys a row sees, its own included.
     pub window: Option<usize>,
+    /// Cuts a sequence into chunks of this many positions. A row sees no key of an earlier chunk.
+    pub chunk: Option<usize>,
+    /// Limits each scaled score `s` to `soft_cap * tanh(s / soft_cap)`.
+    pub soft_cap: Option<f32>,
+    /// Uses only this many elements from the start of each head of `v`. Latent attention passes
+    /// its one cache as both `k` and `v`, and sets this to the length of the latent.
+    pub value_dim: Option<usize>,
+}
+
+impl Attention {
+    /// Returns plain attention with this scale.
+    pub const fn new(scale: f32) -> Self {
+        Self { scale, window: None, chunk: None, soft_cap: None, value_dim: None }
+    }
+
+    /// Returns a copy with this sliding window.
+    pub const fn with_window(self, window: Option<usize>) -> Self {
+        Self { window, ..self }
+    }
+
+    /// Returns the most keys that a row sees up to its own, if a window or chunks limit them.
+    pub fn reach(&self) -> Option<usize> {
+        self.window.into_iter().chain(self.chunk).min()
+    }
 }
 
 /// Where attention finds its keys and values.

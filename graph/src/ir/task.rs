@@ -333,6 +333,8 @@ pub struct AttentionWork {
     pub v: OperandId,
     /// The page table, which is present with [`Keys::Paged`].
     pub table: Option<PageTable>,
+    /// The last position of each row's two-way span. If present, there is a table and no sinks.
+    pub span_ends: Option<OperandId>,
     pub sinks: Option<OperandId>,
     /// The blocks that each row is limited to. If present, there is a table and no window.
     pub selected: Option<SelectedBlocks>,

@@ -208,7 +208,10 @@ impl<'a> Fuser<'a> {
         let rows = |x: Value| &graph[graph[x].inputs[usize::from(graph[x].is_state())]].ty.shape[0];
         let transforms: Vec<_> = (qkv.iter().filter(is_head_transform).copied())
             .filter(|&transform| {
-                self.is_read_once(transform) && *rows(transform) == graph[qkv[0]].ty.shape[0]
+                let queries = &graph[qkv[0]].ty.shape;
+                self.is_read_once(transform)
+                    && *rows(transform) == queries[0]
+                    && graph[transform].ty.shape.last() == queries.last()
             })
             .collect();
         let Some(&last) = transforms.iter().max() else { return };

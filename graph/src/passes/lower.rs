@@ -113,11 +113,12 @@ impl Lowering<'_> {
                 let transforms = group.results.iter().map(|&result| self.head_transform(result));
                 Work::Heads(Heads { transforms: transforms.collect::<Result<_>>()? })
             }
-            Op::Attention { settings, keys, sinks } => {
+            Op::Attention { settings, keys, spans, sinks } => {
                 let [q, k, v] = self.inputs(x, 0)?;
                 let table = matches!(keys, Keys::Paged { .. }).then(|| self.table(x, 3));
                 let table = table.transpose()?;
                 let selected = None;
+                let span_ends = spans.then(|| self.input(x, 6)).transpose()?;
                 let sinks = sinks.then(|| self.input(x, graph[x].inputs.len() - 1)).transpose()?;
                 Work::Attention(AttentionWork {
                     settings,
@@ -126,6 +127,7 @@ impl Lowering<'_> {
                     k,
                     v,
                     table,
+                    span_ends,
                     sinks,
                     selected,
                     output,
@@ -135,8 +137,9 @@ impl Lowering<'_> {
                 let [q, k, v] = self.inputs(x, 0)?;
                 let table = Some(self.table(x, 3)?);
                 let selected = Some(SelectedBlocks { ids: self.input(x, 6)?, len: blocks.len });
-                let settings = Attention { scale, window: None };
+                let settings = Attention::new(scale);
                 let keys = Keys::Paged { page_size: blocks.page_size };
+                let span_ends = None;
                 let sinks = None;
                 Work::Attention(AttentionWork {
                     settings,
@@ -145,6 +148,7 @@ impl Lowering<'_> {
                     k,
                     v,
                     table,
+                    span_ends,
                     sinks,
                     selected,
                     output,

@@ -40,7 +40,7 @@ fn shapes_that_do_not_suit_an_op_are_refused() {
     let q = floats(&g, dims!["tokens", 3, 8]);
     let k = floats(&g, dims!["tokens", 2, 8]);
     assert_refused(g.rope(q, floats(&g, dims!["tokens", 2, 5]), RopeStyle::Halves), "2 * F <= D");
-    let settings = |window| Attention { scale: 1.0, window };
+    let settings = |window| Attention::new(1.0).with_window(window);
     assert_refused(g.attention([q, k, k], true, settings(None)), "KV divides H");
     assert_refused(g.attention([q, q, q], true, settings(Some(0))), "a window of 1 or more");
     assert_refused(g.attention([q, q, q], false, settings(Some(2))), "a causal mask");

@@ -117,7 +117,7 @@ impl SelfAttention {
         context: &StepContext,
     ) -> Result<Value> {
         let sinks = self.sinks.then(|| w.weight("attn_sinks", &[self.num_heads])).transpose()?;
-        let settings = Attention { scale: self.scale, window: self.window };
+        let settings = Attention::new(self.scale).with_window(self.window);
         Ok(context.step.attend(g, qkv, sinks, settings)?)
     }
 

@@ -122,7 +122,7 @@ impl EncoderLayer {
         let k = heads(k, "attn_k")?;
         let v = heads(v, "attn_v")?;
         let qkv = [q, stored("keys", k)?, stored("values", v)?];
-        let settings = Attention { scale: (head_dim as f32).sqrt().recip(), window: None };
+        let settings = Attention::new((head_dim as f32).sqrt().recip());
         let attended = g.paged_attention(qkv, batch.paging, None, settings)?;
         let attended = g.reshape(attended, dims![TOKENS, hidden_size])?;
         Linear::new(hidden_size, hidden_size).with_bias(true).forward(g, w, "attn_output", attended)

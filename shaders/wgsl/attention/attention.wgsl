@@ -1,55 +1,58 @@
-{# Attention for one row at a time. A workgroup takes SHARED query heads of one KV head, so they
-   share its loads. Keys come in blocks, assigned to SPLITS workgroups by position alone; within a
-   block each team of threads takes four keys, and keeps a running softmax of its own. #}
+{# Attention for one row at a time. A team of threads takes SHARED query heads of one KV head, so
+   they share its loads, and a workgroup takes GROUP such heads. Keys come in blocks, assigned to
+   SPLITS workgroups by position alone; within a block each of a head's TEAMS teams takes four keys,
+   and keeps a running softmax of its own. #}
 {% from "lib/macros.wgsl" import team_reduce %}
 {% include "lib/header.wgsl" %}
 {% include "lib/keys.wgsl" %}
 {{ team_reduce("team_sum", "sum", "vec4<f32>", team, subgroup) }}
-{% set hs, cs = range(shared_heads), range(octets) %}
+{% set hs, cs, vs = range(shared_heads), range(octets), range(value_octets) %}
 
 const SHARED = {{ shared_heads }}u;
 const SPLITS = {{ splits }}u;
 const TEAM = {{ team }}u;
-const TEAMS = THREADS / TEAM;
+const GROUP = {{ head_teams }}u * SHARED;
+const TEAMS = THREADS / TEAM / {{ head_teams }}u;
 const BLOCK = 4u * TEAMS;
-const QUADS = {{ 2 * octets }}u * TEAM;
+const QUADS = {{ 2 * value_octets }}u * TEAM;
 
-var<workgroup> team_values: array<vec4<f32>, SHARED * TEAMS * QUADS>;
+var<workgroup> team_values: array<vec4<f32>, GROUP * TEAMS * QUADS>;
 // The highest score and the sum of weights.
-var<workgroup> team_weights: array<vec2<f32>, SHARED * TEAMS>;
+var<workgroup> team_weights: array<vec2<f32>, GROUP * TEAMS>;
 
 struct Octet {
     a: vec4<f32>,
     b: vec4<f32>,
 }
 
-{% if k.int8 or v.int8 %}
+{% if k.int8 or (v and v.int8) %}
 {% from "lib/int8.wgsl" import int8_reader, int8_quad %}
 {{ int8_reader("stored_key", k.name) if k.int8 }}
-{{ int8_reader("stored_value", v.name) if v.int8 }}
+{{ int8_reader("stored_value", v.name) if v and v.int8 }}
 {{ int8_quad() }}
 {% endif %}
-{% for name, source in [["query", q], ["key", k], ["value", v]] %}
+{% for name, source in [["query", q], ["key", k], ["value", v]] if source %}
 // Returns eight elements of a head, with zeros past its end.
 fn {{ name }}_octet(head: u32, octet: u32) -> Octet {
-    {% if head_dim != 8 * team * octets %}
-    if 8u * octet >= HEAD_DIM { return Octet(); }
+    const LEN = {{ source.len }}u;
+    {% if source.len < 8 * team * (value_octets if name == "value" else octets) %}
+    if 8u * octet >= LEN { return Octet(); }
     {% endif %}
-    {% if head_dim % 8 != 0 %}
+    {% if source.len % 8 != 0 %}
     var x: array<f32, 8>;
-    for (var i = 0u; i < min(8u, HEAD_DIM - 8u * octet); i++) {
-        let at = head * HEAD_DIM + 8u * octet + i;
+    for (var i = 0u; i < min(8u, LEN - 8u * octet); i++) {
+        let at = head * LEN + 8u * octet + i;
         x[i] = {{ "unpack2x16float(" ~ source.name ~ "[at / 2u])[at % 2u]" if source.half else "bitcast<f32>(" ~ source.name ~ "[at])" }};
     }
     return Octet(vec4(x[0], x[1], x[2], x[3]), vec4(x[4], x[5], x[6], x[7]));
     {% elif source.int8 %}
-    let w = stored_{{ name }}(head * (HEAD_DIM / 8u) + octet);
+    let w = stored_{{ name }}(head * (LEN / 8u) + octet);
     return Octet(int8_quad(w.x, w.z), int8_quad(w.y, w.z));
     {% elif source.half %}
-    let w = {{ source.name }}[head * (HEAD_DIM / 8u) + octet];
+    let w = {{ source.name }}[head * (LEN / 8u) + octet];
     return Octet(vec4(unpack2x16float(w.x), unpack2x16float(w.y)), vec4(unpack2x16float(w.z), unpack2x16float(w.w)));
     {% else %}
-    let at = head * (HEAD_DIM / 4u) + 2u * octet;
+    let at = head * (LEN / 4u) + 2u * octet;
     return Octet(bitcast<vec4<f32>>({{ source.name }}[at]), bitcast<vec4<f32>>({{ source.name }}[at + 1u]));
     {% endif %}
 }
@@ -71,19 +74,23 @@ fn add_scaled(sum: Octet, weight: f32, v: Octet) -> Octet {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let first_head = workgroup_index(id) % (HEADS / SHARED) * SHARED;
-    let split = workgroup_index(id) / (HEADS / SHARED) % SPLITS;
-    let row = workgroup_index(id) / (HEADS / SHARED * SPLITS);
+    let first_head = workgroup_index(id) % (HEADS / GROUP) * GROUP;
+    let split = workgroup_index(id) / (HEADS / GROUP) % SPLITS;
+    let row = workgroup_index(id) / (HEADS / GROUP * SPLITS);
     if row >= {{ rows }} { return; }
     let kv_head = first_head / (HEADS / KV_HEADS);
-    let team = thread / TEAM;
+    let team = thread / TEAM % TEAMS;
+    // The team's first head, among those of the workgroup.
+    let own = thread / (TEAM * TEAMS) * SHARED;
     let lane = thread % TEAM;
     let sequence = sequence_of(row);
     let end = end_of(row);
-    let start = start_of(end);
+    let start = first_of(row);
     {% for h in hs %}
     {% for c in cs %}
-    let q_{{ h }}_{{ c }} = query_octet(row * HEADS + first_head + {{ h }}u, lane + {{ c * team }}u);
+    let q_{{ h }}_{{ c }} = query_octet(row * HEADS + first_head + own + {{ h }}u, lane + {{ c * team }}u);
+    {% endfor %}
+    {% for c in vs %}
     var sum_{{ h }}_{{ c }} = Octet();
     {% endfor %}
     var highest_{{ h }} = LOWEST;
@@ -102,7 +109,9 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         let head_{{ j }} = slot_of(sequence, read[{{ j }}]) * KV_HEADS + kv_head;
         {% for c in cs %}
         let k_{{ j }}_{{ c }} = key_octet(head_{{ j }}, lane + {{ c * team }}u);
-        let v_{{ j }}_{{ c }} = value_octet(head_{{ j }}, lane + {{ c * team }}u);
+        {% endfor %}
+        {% for c in vs %}
+        let v_{{ j }}_{{ c }} = {% if v %}value_octet(head_{{ j }}, lane + {{ c * team }}u){% else %}k_{{ j }}_{{ c }}{% endif %};
         {% endfor %}
         {% endfor %}
         {% for h in hs %}
@@ -111,13 +120,13 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             {% for c in cs %}
             dots = vec4({% for j in range(4) %}dot_octet(q_{{ h }}_{{ c }}, k_{{ j }}_{{ c }}, dots[{{ j }}]), {% endfor %});
             {% endfor %}
-            let scores = select(vec4(LOWEST), team_sum(dots, thread) * ({{ scale }} * LOG2_E), keys == read);
+            let scores = select(vec4(LOWEST), scores_of(team_sum(dots, thread)), keys == read);
             let highest = max(max(max(scores.x, scores.y), max(scores.z, scores.w)), highest_{{ h }});
             let weights = select(vec4<f32>(), exp2(scores - highest), keys == read);
             let decay = exp2(highest_{{ h }} - highest);
             highest_{{ h }} = highest;
             total_{{ h }} = fma(total_{{ h }}, decay, (weights.x + weights.y) + (weights.z + weights.w));
-            {% for c in cs %}
+            {% for c in vs %}
             sum_{{ h }}_{{ c }} = Octet(decay * sum_{{ h }}_{{ c }}.a, decay * sum_{{ h }}_{{ c }}.b);
             {% for j in range(4) %}
             sum_{{ h }}_{{ c }} = add_scaled(sum_{{ h }}_{{ c }}, weights[{{ j }}], v_{{ j }}_{{ c }});
@@ -128,14 +137,14 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     }
 
     {% for h in hs %}
-    if lane == 0u { team_weights[{{ h }}u * TEAMS + team] = vec2(highest_{{ h }}, total_{{ h }}); }
-    {% for c in cs %}
-    team_values[({{ h }}u * TEAMS + team) * QUADS + 2u * (lane + {{ c * team }}u)] = sum_{{ h }}_{{ c }}.a;
-    team_values[({{ h }}u * TEAMS + team) * QUADS + 2u * (lane + {{ c * team }}u) + 1u] = sum_{{ h }}_{{ c }}.b;
+    if lane == 0u { team_weights[(own + {{ h }}u) * TEAMS + team] = vec2(highest_{{ h }}, total_{{ h }}); }
+    {% for c in vs %}
+    team_values[((own + {{ h }}u) * TEAMS + team) * QUADS + 2u * (lane + {{ c * team }}u)] = sum_{{ h }}_{{ c }}.a;
+    team_values[((own + {{ h }}u) * TEAMS + team) * QUADS + 2u * (lane + {{ c * team }}u) + 1u] = sum_{{ h }}_{{ c }}.b;
     {% endfor %}
     {% endfor %}
     workgroupBarrier();
-    for (var i = thread; i < SHARED * QUADS; i += THREADS) {
+    for (var i = thread; i < GROUP * QUADS; i += THREADS) {
         merge(row * HEADS + first_head + i / QUADS, split, i / QUADS * TEAMS, i % QUADS);
     }
 }
@@ -162,6 +171,6 @@ fn merge(head: u32, split: u32, first_team: u32, quad: u32) {
     sum *= normalizer(head % HEADS, highest, total);
     {% endif %}
     {% for i in range(4) %}
-    if 4u * quad + {{ i }}u < HEAD_DIM { {{ output }}[part * HEAD_DIM + 4u * quad + {{ i }}u] = sum[{{ i }}]; }
+    if 4u * quad + {{ i }}u < VALUE_DIM { {{ output }}[part * VALUE_DIM + 4u * quad + {{ i }}u] = sum[{{ i }}]; }
     {% endfor %}
 }

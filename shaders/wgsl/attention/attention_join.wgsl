@@ -8,10 +8,10 @@ const BLOCK = {{ block }}u;
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let index = workgroup_index(id) * THREADS + thread;
-    let head = index / HEAD_DIM;
+    let head = index / VALUE_DIM;
     if head >= {{ rows }} * HEADS { return; }
     let end = end_of(head / HEADS);
-    let used = min((end + BLOCK - 1u) / BLOCK - start_of(end) / BLOCK, SPLITS);
+    let used = min((end + BLOCK - 1u) / BLOCK - first_of(head / HEADS) / BLOCK, SPLITS);
     var highest = LOWEST;
     var total = 0.0;
     var sum = 0.0;
@@ -21,7 +21,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         {% for i in range(8) %}
         let part_{{ i }} = head * SPLITS + min(first + {{ i }}u, used - 1u);
         let weights_{{ i }} = {{ split_weights }}[part_{{ i }}];
-        let value_{{ i }} = {{ split_values }}[part_{{ i }} * HEAD_DIM + index % HEAD_DIM];
+        let value_{{ i }} = {{ split_values }}[part_{{ i }} * VALUE_DIM + index % VALUE_DIM];
         top = max(top, weights_{{ i }}.x);
         {% endfor %}
         total *= exp2(highest - top);

@@ -6,6 +6,7 @@ const LOG2_E = 1.4426950409;
 const HEADS = {{ heads }}u;
 const KV_HEADS = {{ kv_heads }}u;
 const HEAD_DIM = {{ head_dim }}u;
+const VALUE_DIM = {{ value_dim }}u;
 
 {% if table %}
 // Returns how many keys a row's sequence has up to the row. For a padding row that wraps to 0.
@@ -29,6 +30,9 @@ fn end_of(row: u32) -> u32 {
     {% if selected %}
     let end = length_at(row);
     return min(end / {{ selected.len }}u, {{ selected.count }}u) * {{ selected.len }}u + end % {{ selected.len }}u;
+    {% elif span_ends %}
+    let own = length_at(row);
+    return select(max(own, min({{ span_ends }}[row] + 1u, {{ table.context }}u)), 0u, own == 0u);
     {% elif table %}
     return length_at(row);
     {% else %}
@@ -36,9 +40,30 @@ fn end_of(row: u32) -> u32 {
     {% endif %}
 }
 
-// Returns the first key that a row sees, given its end.
+// Returns the first key that a row sees, given one past its own position.
 fn start_of(end: u32) -> u32 {
-    return {{ "max(end, " ~ window ~ "u) - " ~ window ~ "u" if window else "0u" }};
+    let in_window = {{ "max(end, " ~ window ~ "u) - " ~ window ~ "u" if window else "0u" }};
+    {% if chunk %}
+    return max(in_window, (max(end, 1u) - 1u) / {{ chunk }}u * {{ chunk }}u);
+    {% else %}
+    return in_window;
+    {% endif %}
+}
+
+// Returns the first key that a row sees, also where a span takes its end past its own position.
+fn first_of(row: u32) -> u32 {
+    return start_of({{ "length_at(row)" if span_ends else "end_of(row)" }});
+}
+
+// Turns dot products of queries and keys into scores.
+fn scores_of(dots: vec4<f32>) -> vec4<f32> {
+    {% if soft_cap %}
+    // This is tanh, whose built-in form is too coarse on some GPUs.
+    let power = exp2(min(dots * (2.0 * LOG2_E * {{ scale }} / {{ soft_cap }}), vec4(60.0)));
+    return (power - 1.0) / (power + 1.0) * ({{ soft_cap }} * LOG2_E);
+    {% else %}
+    return dots * ({{ scale }} * LOG2_E);
+    {% endif %}
 }
 
 {% if selected %}

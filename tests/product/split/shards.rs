@@ -140,7 +140,7 @@ fn awkward() -> Result<Graph> {
     let heads = |start: usize, heads: usize| {
         g.reshape(g.slice(qkv, 1, start..start + 4 * heads)?, dims!["tokens", heads, 4])
     };
-    let settings = Attention { scale: 0.5, window: None };
+    let settings = Attention::new(0.5);
     let seen = g.attention([heads(0, 12)?, heads(48, 2)?, heads(56, 2)?], true, settings)?;
     let x = g.add(x, g.matmul(g.reshape(seen, dims!["tokens", 48])?, weight(20, 48)?)?)?;
     let up = g.matmul(x, weight(36, 20)?)?;

@@ -26,14 +26,14 @@ struct QueryPanel<'a> {
 }
 
 impl<'a> QueryPanel<'a> {
-    fn lines(head_dim: usize) -> usize {
-        2 * head_dim + 2
+    fn lines(problem: &AttentionProblem) -> usize {
+        problem.head_dim + problem.value_dim + 2
     }
 
-    fn new(memory: &'a mut [f32], width: usize) -> Self {
+    fn new(memory: &'a mut [f32], width: usize, head_dim: usize) -> Self {
         let (tops, rest) = memory.split_at_mut(width);
         let (totals, rest) = rest.split_at_mut(width);
-        let (queries, sums) = rest.split_at_mut(rest.len() / 2);
+        let (queries, sums) = rest.split_at_mut(head_dim * width);
         Self { queries, sums, tops, totals }
     }
 }
@@ -47,12 +47,13 @@ pub(super) fn attend<S: Simd>(
 ) {
     let width = panel_width::<S>();
     let head_dim = problem.head_dim;
+    let value_dim = problem.value_dim;
     let count = rows.len() * problem.group;
-    let size = QueryPanel::lines(head_dim) * width;
+    let size = QueryPanel::lines(problem) * width;
     let [panels, keys, values, scores] = workspace.floats([
         count.div_ceil(width) * size,
         BLOCK * head_dim,
-        BLOCK * head_dim,
+        BLOCK * value_dim,
         BLOCK * width,
     ]);
     // A query is a row and one of its heads.
@@ -63,10 +64,9 @@ pub(super) fn attend<S: Simd>(
 
     panels.fill(0.0);
     for (index, memory) in panels.chunks_mut(size).enumerate() {
-        let panel = QueryPanel::new(memory, width);
+        let panel = QueryPanel::new(memory, width, head_dim);
         for (lane, (row, head)) in queries(index).enumerate() {
-            let query =
-                &problem.queries[problem.place(row, kv_head)][head * head_dim..][..head_dim];
+            let query = &problem.queries(row, kv_head)[head * head_dim..][..head_dim];
             let column = panel.queries[lane..].iter_mut().step_by(width);
             column.zip(query).for_each(|(to, from)| *to = from * problem.scale);
             (panel.tops[lane], panel.totals[lane]) = problem.sink(kv_head, head);
@@ -91,32 +91,40 @@ pub(super) fn attend<S: Simd>(
             if used.is_empty() {
                 continue;
             }
-            let mut panel = QueryPanel::new(memory, width);
-            let skipped = (used.start - block.keys.start) * head_dim;
+            let mut panel = QueryPanel::new(memory, width, head_dim);
+            let skipped = used.start - block.keys.start;
             let scores = &mut scores[..used.len() * width];
             scores.fill(0.0);
-            let keys = StridedMatrix { values: &keys[skipped..], row: head_dim, step: 1 };
+            let keys =
+                StridedMatrix { values: &keys[skipped * head_dim..], row: head_dim, step: 1 };
             multiply_add::<S>(
                 [used.len(), head_dim],
                 keys,
                 (panel.queries, width),
                 (scores, width),
             );
+            problem.cap::<S>(scores);
             if used.start < last.start || used.end > first.end {
                 mask(scores, width, &used, queries(index).map(|(row, _)| seen(row)));
             }
             weigh::<S>(scores, &mut panel);
-            let values = StridedMatrix { values: &values[skipped..], row: 1, step: head_dim };
-            multiply_add::<S>([head_dim, used.len()], values, (scores, width), (panel.sums, width));
+            let values =
+                StridedMatrix { values: &values[skipped * value_dim..], row: 1, step: value_dim };
+            multiply_add::<S>(
+                [value_dim, used.len()],
+                values,
+                (scores, width),
+                (panel.sums, width),
+            );
         }
     }
 
     for (index, memory) in panels.chunks_mut(size).enumerate() {
-        let panel = QueryPanel::new(memory, width);
+        let panel = QueryPanel::new(memory, width, head_dim);
         for (lane, (row, head)) in queries(index).enumerate() {
             // SAFETY: these rows of this KV head belong to this item alone.
-            let out =
-                &mut unsafe { problem.output.part(problem.place(row, kv_head)) }[head * head_dim..];
+            let out = &mut unsafe { problem.output.part(problem.place(row, kv_head)) }
+                [head * value_dim..];
             let column = panel.sums[lane..].iter().step_by(width);
             let scale = panel.totals[lane].recip();
             out.iter_mut().zip(column).for_each(|(out, sum)| *out = sum * scale);

@@ -16,7 +16,7 @@ mod split;
 use std::ops::Range;
 
 use strata_core::task::{AttentionWork, OperandId, SelectedBlocks, Task};
-use strata_core::{DType, Error, Keys, PADDING, Result};
+use strata_core::{DType, Error, Keys, PADDING, Result, Spec};
 
 use super::FEW_ROWS;
 use super::matmul::float::{self, F16, F32};
@@ -29,15 +29,16 @@ use split::{SPLIT_KEYS, partial_len};
 /// Returns the sizes of the scratch, which has room for a partial result of every KV split that a
 /// row can have.
 pub(super) fn scratch(task: &Task, attend: &AttentionWork) -> Vec<usize> {
-    let [rows, heads, len] = task.spec(attend.q).around(1);
+    let [rows, heads, value_dim] = task.spec(attend.output).around(1);
     let keys = match (attend.keys, attend.table) {
         (Keys::Paged { page_size }, Some(table)) => task.spec(table.pages).row_len() * page_size,
         _ => rows,
     };
     let chosen = |x: SelectedBlocks| (task.spec(x.ids).row_len() + 1) * x.len;
     let keys = keys.min(attend.selected.map_or(keys, chosen));
-    let splits = keys.min(attend.settings.window.unwrap_or(keys)).div_ceil(SPLIT_KEYS) + 1;
-    let bytes = rows * splits * partial_len(heads, len) * size_of::<f32>();
+    let reach = attend.settings.reach().filter(|_| attend.span_ends.is_none());
+    let splits = keys.min(reach.unwrap_or(keys)).div_ceil(SPLIT_KEYS) + 1;
+    let bytes = rows * splits * partial_len(heads, value_dim) * size_of::<f32>();
     Vec::from_iter((rows <= FEW_ROWS).then_some(bytes))
 }
 
@@ -113,7 +114,9 @@ struct AttentionProblem<'a> {
     /// The number of query heads for each KV head.
     group: usize,
     head_dim: usize,
+    value_dim: usize,
     scale: f32,
+    soft_cap: Option<f32>,
     page_size: usize,
     queries: &'a [f32],
     keys: KvOperand<'a>,
@@ -129,34 +132,39 @@ type Decode = fn(&[u8], &mut [f32]);
 struct KvOperand<'a> {
     bytes: &'a [u8],
     head_bytes: usize,
+    /// How many elements from the start of each head are used, and their size.
+    len: usize,
+    used_bytes: usize,
     decode: Decode,
     score: products::KvProduct,
     mix: products::KvProduct,
 }
 
 impl<'a> KvOperand<'a> {
-    fn new<S: Simd>(x: &Operands<'a>, operand: OperandId) -> Result<Self> {
+    fn new<S: Simd>(x: &Operands<'a>, operand: OperandId, len: usize) -> Result<Self> {
         let spec = x.spec(operand);
         let bytes = x.bytes(operand);
-        let head_bytes = spec.dtype.bytes(spec.row_len());
         match spec.dtype {
-            DType::F16 => Ok(Self::of::<S, F16>(bytes, head_bytes, float::decode::<S, F16>)),
-            DType::F32 => Ok(Self::of::<S, F32>(bytes, head_bytes, float::decode::<S, F32>)),
-            DType::Int8 => Ok(Self::of::<S, Int8>(bytes, head_bytes, Int8::decode::<S>)),
+            DType::F16 => Ok(Self::of::<S, F16>(bytes, spec, len, float::decode::<S, F16>)),
+            DType::F32 => Ok(Self::of::<S, F32>(bytes, spec, len, float::decode::<S, F32>)),
+            DType::Int8 => Ok(Self::of::<S, Int8>(bytes, spec, len, Int8::decode::<S>)),
             dtype => Err(Error::Unsupported(format!("the CPU has no kernel for a {dtype} cache"))),
         }
     }
 
-    fn of<S: Simd, E: KvFormat>(bytes: &'a [u8], head_bytes: usize, decode: Decode) -> Self {
+    fn of<S: Simd, E: KvFormat>(bytes: &'a [u8], spec: &Spec, len: usize, decode: Decode) -> Self {
+        let head_bytes = spec.dtype.bytes(spec.row_len());
+        let used_bytes = spec.dtype.bytes(len);
         let score = products::score::<S, E>;
         let mix = products::mix::<S, E>;
-        Self { bytes, head_bytes, decode, score, mix }
+        Self { bytes, head_bytes, len, used_bytes, decode, score, mix }
     }
 }
 
 impl<'a> AttentionProblem<'a> {
     fn new<S: Simd>(x: &Operands<'a>, attend: &AttentionWork) -> Result<Self> {
         let [_, heads, head_dim] = x.spec(attend.q).around(1);
+        let value_dim = x.spec(attend.output).row_len();
         let [slots, kv_heads, _] = x.spec(attend.k).around(1);
         let page_size = if let Keys::Paged { page_size } = attend.keys { page_size } else { slots };
         let outside = || Error::Input("attention reaches outside its page table or cache".into());
@@ -170,11 +178,13 @@ impl<'a> AttentionProblem<'a> {
             kv_heads,
             group: heads / kv_heads,
             head_dim,
+            value_dim,
             scale: attend.settings.scale,
+            soft_cap: attend.settings.soft_cap,
             page_size,
             queries: x.floats(attend.q),
-            keys: KvOperand::new::<S>(x, attend.k)?,
-            values: KvOperand::new::<S>(x, attend.v)?,
+            keys: KvOperand::new::<S>(x, attend.k, head_dim)?,
+            values: KvOperand::new::<S>(x, attend.v, value_dim)?,
             sinks: attend.sinks.map(|sinks| x.floats(sinks)),
             output: x.output(attend.output),
         })
@@ -185,6 +195,7 @@ impl<'a> AttentionProblem<'a> {
     fn runs(&self, most: usize) -> Vec<Range<usize>> {
         let carries_on = |a: &RowKeys, b: &RowKeys| {
             let is_next = b.keys.end.checked_sub(a.keys.end).is_some_and(|step| step <= 1);
+            let is_next = is_next && (a.keys.start..=a.keys.end).contains(&b.keys.start);
             let see_all = a.chosen.is_none() && b.chosen.is_none();
             !a.keys.is_empty() && is_next && see_all && std::ptr::eq(a.pages, b.pages)
         };
@@ -192,10 +203,23 @@ impl<'a> AttentionProblem<'a> {
         lens.scan(0, |end, len| Some(std::mem::replace(end, *end + len)..*end)).collect()
     }
 
-    /// Returns where the query heads of a KV head are, in the queries and in the output.
+    /// Returns the query heads of a KV head.
+    fn queries(&self, row: usize, kv_head: usize) -> &[f32] {
+        let len = self.group * self.head_dim;
+        &self.queries[(row * self.kv_heads + kv_head) * len..][..len]
+    }
+
+    /// Returns where the results of those heads are in the output.
     fn place(&self, row: usize, kv_head: usize) -> Range<usize> {
-        let start = (row * self.kv_heads + kv_head) * self.group * self.head_dim;
-        start..start + self.group * self.head_dim
+        let start = (row * self.kv_heads + kv_head) * self.group * self.value_dim;
+        start..start + self.group * self.value_dim
+    }
+
+    /// Applies the soft cap, if there is one.
+    fn cap<S: Simd>(&self, scores: &mut [f32]) {
+        if let Some(cap) = self.soft_cap {
+            super::math::soft_cap::<S>(scores, cap);
+        }
     }
 
     /// Returns the score that a query head's softmax starts from, and its weight at that score.
@@ -205,7 +229,7 @@ impl<'a> AttentionProblem<'a> {
 
     /// Converts the keys or values at some positions to floats.
     fn decode(&self, kv: KvOperand, at: &Positions, out: &mut [f32]) {
-        for (entry, out) in self.entries(kv, at).zip(out.chunks_mut(self.head_dim)) {
+        for (entry, out) in self.entries(kv, at).zip(out.chunks_mut(kv.len)) {
             (kv.decode)(entry, out);
         }
     }
@@ -221,7 +245,7 @@ impl<'a> AttentionProblem<'a> {
             let slot = self.rows[at.row].pages[page] as usize * self.page_size + within;
             (page, within) =
                 if within + 1 < self.page_size { (page, within + 1) } else { (page + 1, 0) };
-            &kv.bytes[(slot * self.kv_heads + at.kv_head) * kv.head_bytes..][..kv.head_bytes]
+            &kv.bytes[(slot * self.kv_heads + at.kv_head) * kv.head_bytes..][..kv.used_bytes]
         })
     }
 }
@@ -251,7 +275,11 @@ fn rows<'a>(
     pages: usize,
 ) -> Option<Vec<RowKeys<'a>>> {
     static ONE_PAGE: [u32; 1] = [0];
-    let up_to = |end: usize| end.saturating_sub(attend.settings.window.unwrap_or(end))..end;
+    let up_to = |end: usize| {
+        let in_window = end.saturating_sub(attend.settings.window.unwrap_or(end));
+        let in_chunk = attend.settings.chunk.map_or(0, |chunk| (end - 1) / chunk * chunk);
+        in_window.max(in_chunk)..end
+    };
     let Some(table) = attend.table else {
         let count = x.spec(attend.q).shape[0];
         let causal = attend.keys == Keys::Rows { causal: true };
@@ -263,11 +291,15 @@ fn rows<'a>(
         return Some((0..count).map(row).collect());
     };
     let sequences = x.ids(table.pages).chunks(x.spec(table.pages).row_len());
-    let row = |(&position, &sequence): (&u32, &u32)| {
+    let row = |(row, (&position, &sequence)): (usize, (&u32, &u32))| {
         if position == PADDING {
             return Some(RowKeys { keys: 0..0, pages: &[], chosen: None });
         }
-        let keys = up_to(position as usize + 1);
+        let mut keys = up_to(position as usize + 1);
+        if let Some(ends) = attend.span_ends {
+            // `PADDING` wraps to 0, which extends nothing.
+            keys.end = keys.end.max(x.ids(ends)[row].wrapping_add(1) as usize);
+        }
         let own = sequences.clone().nth(sequence as usize)?;
         let used = own.get(keys.start / page_size..keys.end.div_ceil(page_size))?;
         ((*used.iter().max()? as usize) < pages).then_some(RowKeys {
@@ -276,5 +308,5 @@ fn rows<'a>(
             chosen: None,
         })
     };
-    x.ids(table.positions).iter().zip(x.ids(table.sequences)).map(row).collect()
+    x.ids(table.positions).iter().zip(x.ids(table.sequences)).enumerate().map(row).collect()
 }

@@ -14,8 +14,8 @@ pub(super) const SPLIT_KEYS: usize = 256;
 
 /// Returns the floats in a partial result. For each query head it has the highest score, the sum of
 /// the weights at that score, and the weighted sum of the values.
-pub(super) fn partial_len(heads: usize, head_dim: usize) -> usize {
-    heads * (2 + head_dim)
+pub(super) fn partial_len(heads: usize, value_dim: usize) -> usize {
+    heads * (2 + value_dim)
 }
 
 fn splits(keys: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
@@ -31,7 +31,7 @@ pub(super) fn few_rows<S: Simd>(
     scratch: SharedSlice<f32>,
 ) {
     let kv_heads = problem.kv_heads;
-    let size = partial_len(problem.group, problem.head_dim);
+    let size = partial_len(problem.group, problem.value_dim);
     let rows = problem.rows.iter().enumerate();
     let all: Vec<_> = rows.flat_map(|(i, row)| splits(&row.keys).map(move |x| (i, x))).collect();
     pool.run(all.len() * kv_heads, &|item, workspace| {
@@ -59,7 +59,7 @@ pub(super) fn few_rows<S: Simd>(
             merge(
                 total,
                 &partials[(index * kv_heads + kv_head) * size..][..size],
-                problem.head_dim,
+                problem.value_dim,
             );
         }
         finish(problem, row, kv_head, total);
@@ -74,12 +74,12 @@ pub(super) fn whole_row<S: Simd>(
     workspace: &mut Workspace,
 ) {
     let [scores, heads] = buffer_lens::<S>(problem);
-    let size = partial_len(problem.group, problem.head_dim);
+    let size = partial_len(problem.group, problem.value_dim);
     let [scores, heads, total, partial] = workspace.floats([scores, heads, size, size]);
     start(problem, kv_head, total);
     for keys in splits(&problem.rows[row].keys) {
         attend_split::<S>(problem, &Positions { row, kv_head, keys }, [scores, heads], partial);
-        merge(total, partial, problem.head_dim);
+        merge(total, partial, problem.value_dim);
     }
     finish(problem, row, kv_head, total);
 }
@@ -87,14 +87,14 @@ pub(super) fn whole_row<S: Simd>(
 /// Sets a total to the result for no keys, which is the attention sink if there is one.
 fn start(problem: &AttentionProblem, kv_head: usize, total: &mut [f32]) {
     total.fill(0.0);
-    for (head, total) in total.chunks_mut(2 + problem.head_dim).enumerate() {
+    for (head, total) in total.chunks_mut(2 + problem.value_dim).enumerate() {
         (total[0], total[1]) = problem.sink(kv_head, head);
     }
 }
 
 /// Adds a split's partial result to a total.
-fn merge(total: &mut [f32], partial: &[f32], head_dim: usize) {
-    for (total, partial) in total.chunks_mut(2 + head_dim).zip(partial.chunks(2 + head_dim)) {
+fn merge(total: &mut [f32], partial: &[f32], value_dim: usize) {
+    for (total, partial) in total.chunks_mut(2 + value_dim).zip(partial.chunks(2 + value_dim)) {
         let top = total[0].max(partial[0]);
         let old = (total[0] - top).exp();
         let new = (partial[0] - top).exp();
@@ -110,7 +110,7 @@ fn finish(problem: &AttentionProblem, row: usize, kv_head: usize, total: &[f32])
     if problem.rows[row].keys.is_empty() {
         return out.fill(0.0);
     }
-    for (out, total) in out.chunks_mut(problem.head_dim).zip(total.chunks(2 + problem.head_dim)) {
+    for (out, total) in out.chunks_mut(problem.value_dim).zip(total.chunks(2 + problem.value_dim)) {
         out.iter_mut().zip(&total[2..]).for_each(|(out, sum)| *out = sum / total[1]);
     }
 }
@@ -118,7 +118,7 @@ fn finish(problem: &AttentionProblem, row: usize, kv_head: usize, total: &[f32])
 /// Returns the lengths of two buffers: one for scores, and one for queries and later for sums.
 /// Heads are padded to whole panels.
 fn buffer_lens<S: Simd>(problem: &AttentionProblem) -> [usize; 2] {
-    [SPLIT_KEYS, problem.head_dim.next_multiple_of(panel_width::<S>())]
+    [SPLIT_KEYS, problem.head_dim.max(problem.value_dim).next_multiple_of(panel_width::<S>())]
         .map(|len| problem.group * len)
 }
 
@@ -130,25 +130,30 @@ fn attend_split<S: Simd>(
     out: &mut [f32],
 ) {
     let head_dim = problem.head_dim;
-    let stride = heads.len() / problem.group;
+    let value_dim = problem.value_dim;
     let count = at.keys.len();
     let mut entries = [&[][..]; SPLIT_KEYS];
-    heads.fill(0.0);
-    let given = problem.queries[problem.place(at.row, at.kv_head)].chunks(head_dim);
-    for (query, given) in heads.chunks_mut(stride).zip(given) {
+    let stride = head_dim.next_multiple_of(panel_width::<S>());
+    let queries = &mut heads[..problem.group * stride];
+    queries.fill(0.0);
+    let given = problem.queries(at.row, at.kv_head).chunks(head_dim);
+    for (query, given) in queries.chunks_mut(stride).zip(given) {
         query.iter_mut().zip(given).for_each(|(query, given)| *query = given * problem.scale);
     }
     entries.iter_mut().zip(problem.entries(problem.keys, at)).for_each(|(to, key)| *to = key);
-    (problem.keys.score)(&entries[..count], heads, scores);
+    (problem.keys.score)(&entries[..count], queries, scores);
 
-    for (scores, out) in scores.chunks_mut(SPLIT_KEYS).zip(out.chunks_mut(2 + head_dim)) {
+    for (scores, out) in scores.chunks_mut(SPLIT_KEYS).zip(out.chunks_mut(2 + value_dim)) {
+        problem.cap::<S>(&mut scores[..count]);
         (out[0], out[1]) = math::exponentiate::<S>(&mut scores[..count]);
     }
 
+    let stride = value_dim.next_multiple_of(panel_width::<S>());
+    let heads = &mut heads[..problem.group * stride];
     heads.fill(0.0);
     entries.iter_mut().zip(problem.entries(problem.values, at)).for_each(|(to, value)| *to = value);
     (problem.values.mix)(&entries[..count], scores, heads);
-    for (sums, out) in heads.chunks(stride).zip(out.chunks_mut(2 + head_dim)) {
-        out[2..].copy_from_slice(&sums[..head_dim]);
+    for (sums, out) in heads.chunks(stride).zip(out.chunks_mut(2 + value_dim)) {
+        out[2..].copy_from_slice(&sums[..value_dim]);
     }
 }

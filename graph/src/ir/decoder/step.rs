@@ -46,6 +46,22 @@ pub struct WindowPool {
     pub pages: usize,
 }
 
+/// One layer of the KV cache with this step's entries in it, and how rows attend to it.
+#[derive(Clone, Copy, Debug)]
+pub struct KvLayer {
+    keys: Value,
+    values: Value,
+    paging: Paging,
+    settings: Attention,
+}
+
+impl KvLayer {
+    /// Attends to the layer with the queries `q [tokens, heads, head_dim]`.
+    pub fn attend(&self, g: &Builder, q: Value, sinks: Option<Value>) -> Result<Value> {
+        g.paged_attention([q, self.keys, self.values], self.paging, sinks, self.settings)
+    }
+}
+
 /// The inputs of one forward pass of a language model, and the shape of the state behind them.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
@@ -86,9 +102,21 @@ impl Step {
         sinks: Option<Value>,
         settings: Attention,
     ) -> Result<Value> {
-        let step = self.for_window(g, settings.window)?;
-        let cached = [q, step.store(g, "keys", k)?, step.store(g, "values", v)?];
-        g.paged_attention(cached, step.paging, sinks, settings)
+        self.store_kv(g, [k, v], settings)?.attend(g, q, sinks)
+    }
+
+    /// Stores `k` and `v` in a new layer of the KV cache, which several layers may then attend to.
+    /// If they are the same value, as in latent attention, it is stored once.
+    pub fn store_kv(
+        &self,
+        g: &Builder,
+        [k, v]: [Value; 2],
+        settings: Attention,
+    ) -> Result<KvLayer> {
+        let step = self.for_window(g, settings.reach())?;
+        let keys = step.store(g, "keys", k)?;
+        let values = if v == k { keys } else { step.store(g, "values", v)? };
+        Ok(KvLayer { keys, values, paging: step.paging, settings })
     }
 
     /// Adds a layer to the KV cache, and writes `entries` to this step's slots in it.

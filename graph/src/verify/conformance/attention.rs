@@ -1,5 +1,7 @@
 //! Cases for attention, and for the norm, RoPE and KV write that lead to it.
 
+use std::ops::Range;
+
 use super::case::Case;
 use super::op_case::{CaseBuilder, case};
 use crate::verify::random::{encode, floats};
@@ -79,7 +81,7 @@ fn layer(t: &CaseBuilder, len: usize, dtype: DType, normed: bool) -> Result<Vec<
 }
 
 fn settings(len: usize, window: Option<usize>) -> Attention {
-    Attention { scale: (len as f32).sqrt().recip(), window }
+    Attention::new((len as f32).sqrt().recip()).with_window(window)
 }
 
 fn unpaged() -> Vec<Case> {
@@ -106,6 +108,11 @@ struct PagedCase {
     dtype: DType,
     page_size: usize,
     window: Option<usize>,
+    chunk: Option<usize>,
+    soft_cap: Option<f32>,
+    values: Values,
+    /// The positions that form a two-way span in every sequence, if any do.
+    span: Option<Range<u32>>,
     sinks: bool,
     /// The size of the queries, which the scale undoes.
     size: f32,
@@ -115,12 +122,26 @@ struct PagedCase {
     rows: Vec<(u32, u32)>,
 }
 
+/// Where the values of a [`PagedCase`] are.
+#[derive(Clone, Copy)]
+enum Values {
+    LikeKeys,
+    /// In a cache of their own, with heads of this length.
+    Own(usize),
+    /// In that many elements at the start of each key.
+    Latent(usize),
+}
+
 fn paged() -> Vec<Case> {
     let base = PagedCase {
         heads: [8, 2, 128],
         dtype: DType::F16,
         page_size: 16,
         window: None,
+        chunk: None,
+        soft_cap: None,
+        values: Values::LikeKeys,
+        span: None,
         sinks: false,
         size: 1.0,
         sharpness: 1.0,
@@ -128,7 +149,7 @@ fn paged() -> Vec<Case> {
     };
     let with =
         |heads, rows: &[(u32, u32)]| PagedCase { heads, rows: rows.to_vec(), ..base.clone() };
-    let run = |sequence, positions: std::ops::Range<u32>| positions.map(move |j| (sequence, j));
+    let run = |sequence, positions: Range<u32>| positions.map(move |j| (sequence, j));
     let pad = (0, PADDING);
     let batch = [(0, 1100), (1, 0), pad, (2, 255), (2, 256), (1, 15), (1, 16), (3, 512)];
     let edges = [(0, 38), (0, 39), (0, 40), (1, 700), pad, (2, 294), (2, 295), (2, 296)];
@@ -137,7 +158,22 @@ fn paged() -> Vec<Case> {
         run(2, 0..11).chain([pad, (0, 300)]).chain(run(1, 25..44)).chain([(3, 7)]).collect();
     let windowed = |paged| PagedCase { window: Some(40), sinks: true, ..paged };
     let int8 = |paged| PagedCase { dtype: DType::Int8, size: 2e5, sharpness: 30.0, ..paged };
-    let cases: [(&str, &[usize], PagedCase); 13] = [
+    let valued = |values, paged| PagedCase { values, ..paged };
+    let capped = |paged| PagedCase { soft_cap: Some(5.0), sharpness: 4.0, ..paged };
+    let chunked = |paged| PagedCase { chunk: Some(37), ..paged };
+    let spanned = |paged| PagedCase { span: Some(28..41), window: Some(20), ..paged };
+    let cases: [(&str, &[usize], PagedCase); 24] = [
+        ("shorter values", &[3, 33], valued(Values::Own(32), with([4, 2, 96], &mixed))),
+        ("longer and odd values", &[3], valued(Values::Own(42), with([2, 1, 16], &batch))),
+        ("heads of 512", &[1, 17], with([8, 2, 512], &mixed[12..])),
+        ("latent", &[1, 17], valued(Values::Latent(512), with([20, 1, 576], &mixed[12..]))),
+        ("latent from int8", &[3, 33], int8(valued(Values::Latent(64), with([3, 1, 96], &mixed)))),
+        ("soft cap", &[8], capped(windowed(with([4, 2, 64], &batch)))),
+        ("prefill with a soft cap", &[33], capped(with([4, 2, 64], &mixed))),
+        ("chunk edges", &[8], chunked(with([2, 1, 32], &edges))),
+        ("prefill in chunks", &[130], chunked(with([2, 1, 64], &chunk))),
+        ("two-way span", &[8], spanned(with([2, 1, 32], &edges))),
+        ("prefill with a two-way span", &[33], spanned(with([4, 2, 64], &mixed))),
         ("decode", &[1, 3, 8], PagedCase { size: 2e5, ..with([8, 2, 128], &batch) }),
         ("window edges and sinks", &[8], windowed(with([9, 3, 64], &edges))),
         ("sharp scores", &[3], PagedCase { sharpness: 60.0, ..with([2, 2, 32], &batch) }),
@@ -174,7 +210,7 @@ impl PagedCase {
     fn build(&self, t: &CaseBuilder) -> Result<Vec<Value>> {
         let [heads, kv_heads, len] = self.heads;
         let (table, seen) = self.place(t);
-        let cache = || {
+        let cache = |len: usize| {
             let entry = |&seen: &bool| match seen {
                 true => floats(&mut t.rng(), kv_heads * len, 1.0),
                 false => vec![f32::NAN; kv_heads * len],
@@ -191,9 +227,31 @@ impl PagedCase {
         };
         let mut settings = settings(len, self.window);
         settings.scale *= self.sharpness / self.size;
+        settings.chunk = self.chunk;
+        settings.soft_cap = self.soft_cap;
         let sinks = self.sinks.then(|| t.weight(DType::F32, &[heads], 2.0)).transpose()?;
-        let qkv = [t.floats(&[heads, len], self.size)?, cache()?, cache()?];
+        let q = t.floats(&[heads, len], self.size)?;
+        let k = cache(len)?;
+        let v = match self.values {
+            Values::LikeKeys => cache(len)?,
+            Values::Own(len) => cache(len)?,
+            Values::Latent(len) => {
+                settings.value_dim = Some(len);
+                k
+            }
+        };
+        let qkv = [q, k, v];
+        if self.span.is_some() {
+            let ends =
+                Vec::from_iter(positions.iter().map(|&j| self.span_end(j).unwrap_or(PADDING)));
+            return Ok(vec![t.span_attention(qkv, paging, t.ids(&ends)?, settings)?]);
+        }
         Ok(vec![t.paged_attention(qkv, paging, sinks, settings)?])
+    }
+
+    /// Returns the last position of the span that `position` is in.
+    fn span_end(&self, position: u32) -> Option<u32> {
+        self.span.as_ref().filter(|span| span.contains(&position)).map(|span| span.end - 1)
     }
 
     /// Returns a shuffled page table, and for each slot whether a row sees it. Entries of the table
@@ -203,6 +261,8 @@ impl PagedCase {
         let keys = rows.flat_map(|&(sequence, position)| {
             let end = position as usize + 1;
             let first = end.saturating_sub(self.window.unwrap_or(end));
+            let first = first.max(self.chunk.map_or(0, |chunk| (end - 1) - (end - 1) % chunk));
+            let end = self.span_end(position).map_or(end, |last| last as usize + 1);
             (first..end).map(move |j| (sequence as usize, j / self.page_size, j % self.page_size))
         });
         let mut pages: Vec<_> = keys.clone().map(|(sequence, page, _)| (sequence, page)).collect();

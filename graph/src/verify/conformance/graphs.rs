@@ -119,7 +119,7 @@ impl GraphGenerator<'_> {
         let pages = t.constant("pages", Tensor::from_u32(&[1, 1], vec![0])?);
         let paging = Paging { positions, sequences: t.ids(&[0])?, pages, page_size: PAGE_SIZE };
         let qkv = [transform(x)?, stored()?, stored()?];
-        let settings = Attention { scale: 0.2, window: None };
+        let settings = Attention::new(0.2);
         let mixed = match coin() {
             true => t.paged_attention(qkv, paging, None, settings)?,
             false => t.add(qkv[0], t.gather(qkv[1], positions)?)?,

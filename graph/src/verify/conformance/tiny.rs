@@ -93,7 +93,7 @@ impl TinyLayers<'_> {
         };
         let [q, k, v] = [split(heads)?, split(kv_heads)?, split(kv_heads)?];
         let rope = |x| g.rope(x, rotations, RopeStyle::Halves);
-        let settings = Attention { scale: (head_dim as f32).sqrt().recip(), window };
+        let settings = Attention::new((head_dim as f32).sqrt().recip()).with_window(window);
         let mixed = step.attend(g, [rope(q)?, rope(k)?, v], None, settings)?;
         self.linear(
             g.reshape(mixed, dims![TOKENS, heads * head_dim])?,

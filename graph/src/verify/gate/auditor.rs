@@ -160,7 +160,7 @@ impl StageAuditor<'_> {
     /// Computes attention from only the pages that the rows see. Keys that are not paged count as
     /// one page.
     fn attention(&self, node: &Definition, rows: Option<&[usize]>) -> Result<Tensor> {
-        let Op::Attention { settings, keys, sinks } = node.op else {
+        let Op::Attention { settings, keys, spans, sinks } = node.op else {
             return self.node(node, Subset::ALL);
         };
         let subset = Subset::rows(rows);
@@ -177,7 +177,11 @@ impl StageAuditor<'_> {
                 (len, [positions?, sequences?, Tensor::from_u32(&[1, 1], vec![0])?])
             }
         };
-        let pages = pages_seen([&positions, &sequences, &table], page_size)?;
+        let span_ends = spans.then(|| input(6, subset)).transpose()?;
+        let mut pages = pages_seen([&positions, &sequences, &table], page_size)?;
+        if let Some(ends) = &span_ends {
+            pages.extend(pages_seen([ends, &sequences, &table], page_size)?);
+        }
         let pages = sorted_unique(pages.into_iter().filter(|page| page * page_size < len));
         let slots = pages.iter().flat_map(|page| page * page_size..len.min((page + 1) * page_size));
         let slots = Vec::from_iter(slots);
@@ -185,8 +189,9 @@ impl StageAuditor<'_> {
 
         let mut inputs = vec![input(0, subset)?, input(1, cache)?, input(2, cache)?];
         inputs.extend([positions, sequences, renumber(&table, &pages)?]);
+        inputs.extend(span_ends);
         inputs.extend(sinks.then(|| input(node.inputs.len() - 1, Subset::ALL)).transpose()?);
-        let op = Op::Attention { settings, keys: Keys::Paged { page_size }, sinks };
+        let op = Op::Attention { settings, keys: Keys::Paged { page_size }, spans, sinks };
         evaluate(&op, &Vec::from_iter(&inputs), &subset.spec(&node.spec))
     }
 

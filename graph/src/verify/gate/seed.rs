@@ -130,7 +130,7 @@ pub(super) fn contents(
 
 fn values(task: &Task, operand: OperandId, len: usize, round: Round, rng: &mut Rng) -> Vec<f32> {
     if let Some(paged) = PagedAccess::of_cache(task, operand) {
-        return paged.entries(task, len, round, rng);
+        return paged.entries(task, operand, len, round, rng);
     }
     let has = |test: fn(&Op) -> bool| task.definition.iter().any(|node| test(&node.op));
     let scale = match &task.work {
@@ -265,6 +265,11 @@ impl PagedAccess {
         } else if operand == table.positions {
             let positions = (keys.saturating_sub(len)..keys).map(|position| position as u32);
             with_padding(positions.chain(std::iter::repeat(PADDING)).take(len).collect(), round)
+        } else if matches!(&task.work, Work::Attention(x) if x.span_ends == Some(operand)) {
+            // Spans of five positions take turns with as many that are in none.
+            let end =
+                |j: usize| if j % 10 < 5 { (j / 5 * 5 + 4).min(keys - 1) as u32 } else { PADDING };
+            (keys.saturating_sub(len)..).map(end).take(len).collect()
         } else {
             let blocks = keys * task.spec(operand).row_len() / self.all_chosen.max(1);
             (0..len).map(|_| rng.u32(..=blocks as u32)).collect()
@@ -284,8 +289,15 @@ impl PagedAccess {
 
     /// Returns the contents of the KV cache. Entries past the last key are NaN, since stale ones
     /// may hold anything.
-    fn entries(&self, task: &Task, len: usize, round: Round, rng: &mut Rng) -> Vec<f32> {
-        let entry = task.spec(self.caches[0]).strides()[0];
+    fn entries(
+        &self,
+        task: &Task,
+        cache: OperandId,
+        len: usize,
+        round: Round,
+        rng: &mut Rng,
+    ) -> Vec<f32> {
+        let entry = task.spec(cache).strides()[0];
         let used = ((self.key_count(task, round) - 1) % self.page_size + 1) / self.span;
         let mut values = floats(rng, len, 1.0);
         let first_page = values.iter_mut().take(self.page_size / self.span * entry);

@@ -47,7 +47,7 @@ pub(crate) fn block_scores(blocks: PagedBlocks, inputs: &[&Tensor]) -> Result<Ve
     Ok(q.chunks(heads * len).zip(visible_slots(&ALL_KEYS, paged, rows, &table)?).map(row).collect())
 }
 
-const ALL_KEYS: Attention = Attention { scale: 1.0, window: None };
+const ALL_KEYS: Attention = Attention::new(1.0);
 
 pub(super) fn top_blocks(blocks: PagedBlocks, count: usize, inputs: &[&Tensor]) -> Result<Tensor> {
     let best = |scores: Vec<f64>| {
@@ -64,7 +64,7 @@ pub(super) fn top_blocks(blocks: PagedBlocks, count: usize, inputs: &[&Tensor]) 
 pub(super) fn attention(blocks: PagedBlocks, scale: f32, inputs: &[&Tensor]) -> Result<Vec<f64>> {
     let PagedBlocks { len, page_size } = blocks;
     let chosen = inputs[6];
-    let all = visible_slots(&ALL_KEYS, Keys::Paged { page_size }, chosen.shape()[0], inputs)?;
+    let all = visible_slots(&ALL_KEYS, Keys::Paged { page_size }, chosen.shape()[0], &inputs[..6])?;
     let seen = |(slots, ids): (Vec<usize>, &[u32])| {
         let whole = slots.len() / len;
         let block = |&id: &u32| &slots[(id as usize).min(whole - 1) * len..][..len];
@@ -73,5 +73,5 @@ pub(super) fn attention(blocks: PagedBlocks, scale: f32, inputs: &[&Tensor]) -> 
     let ids = chosen.to_u32()?;
     let visible: Vec<Vec<_>> =
         all.into_iter().zip(ids.chunks(chosen.shape()[1])).map(seen).collect();
-    Ok(attend(scale, inputs, None, &visible))
+    Ok(attend(&Attention::new(scale), inputs, None, &visible))
 }

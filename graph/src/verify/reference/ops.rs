@@ -62,8 +62,8 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
             rotations(&positions.to_u32()?, frequencies, f64::from(*scale))
         }
         (Op::Rope(style), [x, rotations]) => rope(*style, x, rotations),
-        (Op::Attention { settings, keys, sinks }, _) => {
-            attention::attention(settings, *keys, *sinks, inputs)?
+        (Op::Attention { settings, keys, spans, sinks }, _) => {
+            attention::attention(settings, *keys, *spans, *sinks, inputs)?
         }
         _ => return Err(Error::Input(format!("{} cannot be evaluated", op.name()))),
     };

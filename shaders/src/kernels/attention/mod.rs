@@ -38,6 +38,13 @@ pub(super) fn build(builder: &mut PlanBuilder, work: &AttentionWork) -> Result<(
     let prefill =
         need("more than 8 rows, and more than 4 per sequence", rows > FEW_ROWS.max(4 * sequences));
     let dense = need("attention to all keys, not to selected blocks", work.selected.is_none());
+    let plain = need(
+        "values as long as keys, and no soft cap, chunks or two-way spans",
+        problem.has_equal_heads()
+            && work.settings.soft_cap.is_none()
+            && work.settings.chunk.is_none()
+            && work.span_ends.is_none(),
+    );
     let matrix_units = need("matrix units", target.matrices.is_some());
     let kv_fits_f16 = need(
         "an f16 or int8 KV cache",
@@ -50,6 +57,7 @@ pub(super) fn build(builder: &mut PlanBuilder, work: &AttentionWork) -> Result<(
             needs: &[
                 prefill,
                 dense,
+                plain,
                 need("Hopper's warpgroup instructions", target.warpgroups),
                 need("an f16 KV cache", problem.has_kv_type(DType::F16)),
                 // Longer heads would not fit the registers.
@@ -62,7 +70,7 @@ pub(super) fn build(builder: &mut PlanBuilder, work: &AttentionWork) -> Result<(
         Candidate {
             name: "flash",
             reason: "a tile of rows shares each load of a key, and multiplies on the matrix units",
-            needs: &[prefill, dense, matrix_units, kv_fits_f16],
+            needs: &[prefill, dense, plain, matrix_units, kv_fits_f16],
             kernel: FlashTile::for_dense(target, head_dim).map(AttentionKernel::Flash),
         },
         Candidate {

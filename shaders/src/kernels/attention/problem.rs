@@ -14,7 +14,10 @@ pub(super) struct AttentionProblem<'a> {
     pub rows: usize,
     pub heads: usize,
     pub kv_heads: usize,
+    /// The length of a head of queries or keys.
     pub head_dim: usize,
+    /// The length of a head of the result. A stored head of values may be longer.
+    pub value_dim: usize,
     /// The number of rows of the page table, or 1 if there is none.
     pub sequences: usize,
 }
@@ -26,20 +29,28 @@ pub(super) struct KeysParams {
     table: Option<PageTableParams>,
     /// Present if each row sees only some blocks of its keys.
     selected: Option<SelectedBlocksParams>,
+    /// The last position of each row's two-way span, if there are spans.
+    span_ends: Option<BufferName>,
     /// The attention sink of each head, if there are sinks and this dispatch normalizes.
     sinks: Option<BufferName>,
     /// Whether a row sees no key after its own.
     causal: bool,
     /// The length of the sliding window, if there is one.
     window: Option<usize>,
+    /// The length of the chunks that a row cannot see out of, if there are chunks.
+    chunk: Option<usize>,
+    /// The limit of a score, if there is one.
+    soft_cap: Option<Float>,
     /// The factor on each dot product of a query and a key.
     scale: Float,
     /// The number of query heads.
     heads: usize,
     /// The number of key and value heads.
     kv_heads: usize,
-    /// The length of a head.
+    /// The length of a head of queries or keys.
     head_dim: usize,
+    /// The length of a head of the result.
+    value_dim: usize,
 }
 
 #[derive(Serialize)]
@@ -77,7 +88,18 @@ impl<'a> AttentionProblem<'a> {
         let [rows, heads, head_dim] = task.spec(work.q).around(1);
         let kv_heads = task.spec(work.k).shape[1];
         let sequences = work.table.map_or(1, |table| task.spec(table.pages).shape[0]);
-        Self { task, work, rows, heads, kv_heads, head_dim, sequences }
+        let value_dim = task.spec(work.output).row_len();
+        Self { task, work, rows, heads, kv_heads, head_dim, value_dim, sequences }
+    }
+
+    /// Returns whether the values are the start of the keys, so that one load gives both.
+    pub fn is_latent(&self) -> bool {
+        self.work.k == self.work.v
+    }
+
+    /// Returns whether values, as they are stored and as they are used, are as long as keys.
+    pub fn has_equal_heads(&self) -> bool {
+        [self.value_dim, self.task.spec(self.work.v).row_len()] == [self.head_dim; 2]
     }
 
     /// Returns whether both the keys and the values are of that type.
@@ -88,7 +110,7 @@ impl<'a> AttentionProblem<'a> {
     /// Binds the tables that locate the keys. Sinks enter the softmax's denominator, so they are
     /// bound only in the dispatch that `normalizes`.
     pub fn bind_keys(&self, dispatch: &mut DispatchBuilder, normalizes: bool) -> KeysParams {
-        let &Self { task, work, heads, kv_heads, head_dim, .. } = self;
+        let &Self { task, work, heads, kv_heads, head_dim, value_dim, .. } = self;
         let sinks = work.sinks.filter(|_| normalizes);
         KeysParams {
             table: self.bind_page_table(dispatch),
@@ -97,13 +119,17 @@ impl<'a> AttentionProblem<'a> {
                 count: task.spec(selected.ids).row_len(),
                 len: selected.len,
             }),
+            span_ends: work.span_ends.map(|ends| dispatch.read("span_ends", ends, "u32")),
             sinks: sinks.map(|sinks| dispatch.read("sinks", sinks, "f32")),
             causal: work.keys != Keys::Rows { causal: false },
             window: work.settings.window.map(|window| window.min(u32::MAX as usize)),
+            chunk: work.settings.chunk.map(|chunk| chunk.min(u32::MAX as usize)),
+            soft_cap: work.settings.soft_cap.map(Float),
             scale: Float(work.settings.scale),
             heads,
             kv_heads,
             head_dim,
+            value_dim,
         }
     }
 

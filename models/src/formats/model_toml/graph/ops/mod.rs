@@ -78,7 +78,8 @@ static TABLE: LazyLock<Vec<OpEntry>> = LazyLock::new(|| vec![
         writes!(Op::Rotations { frequencies, scale } => format!("{frequencies:?}"), format!("scale={scale:?}"))),
     one("rope", &["x", "rotations", "style"], rope,
         writes!(Op::Rope(style) => format!("style='{}'", style.name()))),
-    one("attention", &["q", "k", "v", "sinks", "scale", "causal", "window", "positions", "sequences", "pages", "page_size"],
+    one("attention", &["q", "k", "v", "sinks", "scale", "causal", "window", "positions", "sequences", "pages", "page_size",
+        "chunk", "soft_cap", "value_dim", "span_ends"],
         attention, write_attention),
     one("convolve", &["x", "weight", "dilation", "state", "from", "to"], sequences::convolve,
         writes!(Op::Convolve { dilation } => format!("dilation={dilation}"))),
@@ -263,6 +264,9 @@ fn attention<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let has_pages = c.has("page_size") || TABLES.iter().any(|table| c.has(table));
     let keys = match c.evaluator.step {
         Some(_) if has_pages => return Err("a language model's pages come from the engine".into()),
+        Some(_) if c.has("span_ends") => {
+            return Err("a language model's rows cannot see ahead, so it has no `span_ends`".into());
+        }
         Some(step) if c.evaluator.type_of(inputs[1])?.shape.first().is_some_and(is_fixed) => {
             sequences::check_cache(c, "k", 1)?;
             inputs.extend([step.paging.positions, step.paging.sequences, step.paging.pages]);
@@ -280,14 +284,19 @@ fn attention<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     if matches!(keys, Keys::Paged { .. }) && c.optional("causal", ExprValue::flag)? == Some(false) {
         return Err("attention to a cache is always causal".into());
     }
+    let span_ends = c.has("span_ends").then(|| c.tensor("span_ends")).transpose()?;
+    inputs.extend(span_ends);
     let sinks = c.has("sinks").then(|| c.tensor("sinks")).transpose()?;
     inputs.extend(sinks);
     let head_dim = c.shape("q")?.last().and_then(Dim::fixed).unwrap_or(1);
     let settings = Attention {
         scale: c.optional("scale", ExprValue::float)?.unwrap_or((head_dim as f32).sqrt().recip()),
         window: c.optional("window", ExprValue::count)?,
+        chunk: c.optional("chunk", ExprValue::count)?,
+        soft_cap: c.optional("soft_cap", ExprValue::float)?,
+        value_dim: c.optional("value_dim", ExprValue::count)?,
     };
-    let op = Op::Attention { settings, keys, sinks: sinks.is_some() };
+    let op = Op::Attention { settings, keys, spans: span_ends.is_some(), sinks: sinks.is_some() };
     c.evaluator.apply(op, &inputs).map(ExprValue::Tensor)
 }
 
@@ -299,6 +308,9 @@ fn write_attention(op: &Op) -> Vec<String> {
     let Op::Attention { settings, keys, .. } = op else { return Vec::new() };
     let mut arguments = vec![format!("scale={:?}", settings.scale)];
     arguments.extend(settings.window.map(|window| format!("window={window}")));
+    arguments.extend(settings.chunk.map(|chunk| format!("chunk={chunk}")));
+    arguments.extend(settings.soft_cap.map(|cap| format!("soft_cap={cap:?}")));
+    arguments.extend(settings.value_dim.map(|len| format!("value_dim={len}")));
     if let Keys::Rows { causal } = keys {
         arguments.push(format!("causal={causal}"));
     }
