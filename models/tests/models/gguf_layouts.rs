@@ -205,13 +205,13 @@ fn ollamas_qwen35_loads_without_its_vision_tower() {
 fn a_llama_3_that_names_no_pre_tokenizer_is_known_by_its_vocabulary() {
     let mut file = Gguf::of("llama3");
     file.keys.remove("tokenizer.ggml.pre");
-    assert_refused(file.open(), &["tokenizer.ggml.pre"]);
+    let text = "It'S 12345 CamelCase/words.\n";
+    let expected = open("llama3/model.gguf").encode(text).unwrap();
+    assert_ne!(file.open().unwrap().encode(text).unwrap(), expected);
     // Llama 3 ends a turn with token 128,009. Type 5 marks the added tokens as unused.
     let mut more = vec![Text(""); 128_009 - 384];
     more.push(Text("<|eot_id|>"));
     file.extend_list("tokenizer.ggml.tokens", &more);
     file.extend_list("tokenizer.ggml.token_type", &vec![U32(5); more.len()]);
-    let text = "It's 12345 CamelCase/words";
-    let expected = open("llama3/model.gguf").encode(text).unwrap();
     assert_eq!(file.open().unwrap().encode(text).unwrap(), expected);
 }

@@ -1,17 +1,18 @@
 //! The tokenizer inside a GGUF file.
 
 use std::collections::HashMap;
+use std::path::Path;
 
+use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
-use tokenizers::normalizers::{NFC, Prepend, Replace, Sequence as Normalizers};
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::normalizers::{Prepend, Replace, Sequence as Normalizers};
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
-use tokenizers::pre_tokenizers::sequence::Sequence as PreTokenizers;
-use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::{AddedToken, PreTokenizerWrapper, SplitDelimiterBehavior};
 
+use super::pre_tokenizers::PreTokenizerRules;
 use super::{ByteEncoding, TokenInfo, Tokenizer, TokenizerTables};
-use crate::error::{Result, excerpt};
+use crate::error::{Error, Result, excerpt};
+use crate::formats::folder::{Download, Folder};
+use crate::formats::gguf;
 use crate::formats::metadata::Metadata;
 
 // The values of `tokenizer.ggml.token_type`.
@@ -34,21 +35,39 @@ pub(super) struct VocabEntry<'a> {
 }
 
 impl Tokenizer {
+    /// Reads the tokenizer of a GGUF, whatever its architecture. The file needs no weights.
+    pub fn read_gguf(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let mut no_progress = |_: Download| {};
+        let (mut folder, Some(name)) = Folder::locate(path, &mut no_progress)? else {
+            return Err(Error::invalid(path.display(), "expected a GGUF file, found a folder"));
+        };
+        let (file, _) = gguf::read(&mut folder, &name)?;
+        match file.get("tokenizer.ggml.model")? {
+            Some("bert" | "t5") => Self::from_encoder_gguf(&file),
+            _ => Self::from_gguf(&file)?.ok_or_else(|| file.invalid("the file has no tokenizer")),
+        }
+    }
+
     /// Builds the tokenizer of a GGUF, or returns `None` if the file says that it has none.
     pub(crate) fn from_gguf(file: &Metadata) -> Result<Option<Self>> {
-        let byte_encoding = match file.get("tokenizer.ggml.model")? {
-            None | Some("none" | "no_vocab") => return Ok(None),
-            Some("gpt2") => ByteEncoding::ByteLevel,
-            Some("llama") => ByteEncoding::SentencePiece,
-            _ => return Err(file.unsupported("tokenizer.ggml.model", &["gpt2", "llama", "none"])),
+        let model = file.get("tokenizer.ggml.model")?.unwrap_or("none");
+        let byte_encoding = match model {
+            "none" | "no_vocab" => return Ok(None),
+            "gpt2" => ByteEncoding::ByteLevel,
+            "llama" | "gemma4" => ByteEncoding::SentencePiece,
+            _ => {
+                let known = ["gpt2", "llama", "gemma4", "none"];
+                return Err(file.unsupported("tokenizer.ggml.model", &known));
+            }
         };
         let entries = entries(file)?;
-        let (mut encoder, bos_by_default) = match byte_encoding {
-            ByteEncoding::ByteLevel => byte_level(file, &entries)?,
-            ByteEncoding::SentencePiece => (sentence_piece(file, &entries)?, true),
+        let (mut encoder, bos_by_default) = match model {
+            "gpt2" => byte_level(file, &entries)?,
+            "gemma4" => (gemma4(file, &entries)?, true),
+            _ => (sentence_piece(file, &entries)?, true),
         };
-        let is_phi3 = byte_encoding == ByteEncoding::SentencePiece
-            && file.get("general.architecture")? == Some("phi3");
+        let is_phi3 = model == "llama" && file.get("general.architecture")? == Some("phi3");
         let added = entries.iter().filter(|entry| entry.is_added()).map(|entry| {
             let rstrip = is_phi3 && !PHI3_UNSTRIPPED.contains(&entry.name);
             AddedToken::from(entry.name, entry.is_special()).normalized(false).rstrip(rstrip)
@@ -56,7 +75,10 @@ impl Tokenizer {
         encoder.add_tokens(added).map_err(|error| file.invalid(error))?;
 
         let added_token = |role: &str, by_default: bool| {
-            if !file.get(&format!("tokenizer.ggml.add_{role}_token"))?.unwrap_or(by_default) {
+            let is_asked_for = file.get(&format!("tokenizer.ggml.add_{role}_token"))?;
+            // Gemma 4 needs its BOS, which the first GGUFs of it deny.
+            let is_needed = (model, role) == ("gemma4", "bos");
+            if !is_needed && !is_asked_for.unwrap_or(by_default) {
                 return Ok(None);
             }
             match file.require::<u32>(&format!("tokenizer.ggml.{role}_token_id"))? {
@@ -66,9 +88,7 @@ impl Tokenizer {
         };
         let bos_eos = [added_token("bos", bos_by_default)?, added_token("eos", false)?];
         let tokens = entries.iter().map(|entry| entry.token(byte_encoding)).collect();
-        let chat_spaces =
-            (byte_encoding == ByteEncoding::SentencePiece).then(|| chat_spaces(file, is_phi3));
-        let chat_spaces = chat_spaces.transpose()?;
+        let chat_spaces = (model == "llama").then(|| chat_spaces(file, is_phi3)).transpose()?;
         Ok(Some(Self::new(TokenizerTables { encoder, tokens, bos_eos, chat_spaces })))
     }
 }
@@ -116,13 +136,14 @@ fn vocabulary(entries: &[VocabEntry]) -> Vocab {
 
 /// Returns the encoder, and whether it starts a text with BOS unless the file says otherwise.
 fn byte_level(file: &Metadata, entries: &[VocabEntry]) -> Result<(tokenizers::Tokenizer, bool)> {
-    let name = file.require("tokenizer.ggml.pre")?;
-    let Some(scheme) = PRE_TOKENIZERS.iter().find(|scheme| scheme.names.contains(&name)) else {
-        let known: Vec<&str> =
-            PRE_TOKENIZERS.iter().flat_map(|scheme| scheme.names).copied().collect();
-        return Err(file.unsupported("tokenizer.ggml.pre", &known));
-    };
+    let rules = PreTokenizerRules::of(file)?;
     let vocabulary = vocabulary(entries);
+    let merges = listed_merges(file, &vocabulary)?;
+    Ok((rules.encoder(file, vocabulary, merges)?, rules.adds_bos))
+}
+
+/// Reads the merges of a file that lists them, best first.
+fn listed_merges(file: &Metadata, vocabulary: &Vocab) -> Result<Merges> {
     let parse = |merge: &str| match merge.split_once(' ') {
         Some((left, right)) if vocabulary.contains_key(&[left, right].concat()) => {
             Ok((left.to_owned(), right.to_owned()))
@@ -130,9 +151,14 @@ fn byte_level(file: &Metadata, entries: &[VocabEntry]) -> Result<(tokenizers::To
         _ => Err(file.invalid(format!("the merge `{}` gives no token", excerpt(merge)))),
     };
     let merges: Vec<&str> = file.require("tokenizer.ggml.merges")?;
-    let merges = merges.into_iter().map(parse).collect::<Result<_>>()?;
-    let encoder = scheme.encoder(vocabulary, merges).map_err(|error| file.invalid(error))?;
-    Ok((encoder, scheme.adds_bos))
+    merges.into_iter().map(parse).collect()
+}
+
+/// Gemma 4 has SentencePiece's vocabulary, with a list of merges in place of the scores.
+fn gemma4(file: &Metadata, entries: &[VocabEntry]) -> Result<tokenizers::Tokenizer> {
+    let vocabulary = vocabulary(entries);
+    let merges = listed_merges(file, &vocabulary)?;
+    piece_encoder(entries, vocabulary, merges, false).map_err(|error| file.invalid(error))
 }
 
 fn sentence_piece(file: &Metadata, entries: &[VocabEntry]) -> Result<tokenizers::Tokenizer> {
@@ -144,25 +170,30 @@ fn sentence_piece(file: &Metadata, entries: &[VocabEntry]) -> Result<tokenizers:
     if entries.iter().any(|entry| entry.kind == NORMAL && entry.name.len() > MAX_PIECE_BYTES) {
         return Err(file.invalid(format!("a token is over the limit of {MAX_PIECE_BYTES} bytes")));
     }
-    let prefix =
-        if file.get("tokenizer.ggml.add_space_prefix")? == Some(false) { "" } else { "▁" };
-    let build = || {
-        let mut model = BPE::builder()
-            .vocab_and_merges(vocabulary(entries), merges_by_score(entries, &scores))
-            .byte_fallback(true)
-            .fuse_unk(true);
-        if let Some(unknown) = entries.iter().find(|entry| entry.kind == UNKNOWN) {
-            model = model.unk_token(unknown.name.to_owned());
-        }
-        let mut steps = vec![Replace::new(" ", "▁")?.into()];
-        if !prefix.is_empty() {
-            steps.push(Prepend::new(prefix.to_owned()).into());
-        }
-        let mut encoder = tokenizers::Tokenizer::new(model.build()?);
-        encoder.with_normalizer(Some(Normalizers::new(steps)))?;
-        Ok(encoder)
-    };
-    build().map_err(|error: tokenizers::Error| file.invalid(error))
+    let adds_space = file.get("tokenizer.ggml.add_space_prefix")? != Some(false);
+    piece_encoder(entries, vocabulary(entries), merges_by_score(entries, &scores), adds_space)
+        .map_err(|error| file.invalid(error))
+}
+
+/// Returns BPE over characters, with `▁` for a space and bytes for what the vocabulary lacks.
+fn piece_encoder(
+    entries: &[VocabEntry],
+    vocabulary: Vocab,
+    merges: Merges,
+    adds_space: bool,
+) -> tokenizers::Result<tokenizers::Tokenizer> {
+    let mut model =
+        BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true).fuse_unk(true);
+    if let Some(unknown) = entries.iter().find(|entry| entry.kind == UNKNOWN) {
+        model = model.unk_token(unknown.name.to_owned());
+    }
+    let mut steps = vec![Replace::new(" ", "▁")?.into()];
+    if adds_space {
+        steps.push(Prepend::new("▁".to_owned()).into());
+    }
+    let mut encoder = tokenizers::Tokenizer::new(model.build()?);
+    encoder.with_normalizer(Some(Normalizers::new(steps)))?;
+    Ok(encoder)
 }
 
 /// Returns the rule for leading spaces in a chat prompt. SentencePiece puts a space after every
@@ -199,115 +230,4 @@ fn merges_by_score(entries: &[VocabEntry], scores: &[f32]) -> Merges {
         b.0.total_cmp(&a.0).then(tie_break(b).cmp(&tie_break(a))).then((a.1, a.2).cmp(&(b.1, b.2)))
     });
     merges.into_iter().map(|(_, left, right)| (left.to_owned(), right.to_owned())).collect()
-}
-
-/// The rules that a name in `tokenizer.ggml.pre` stands for. A GGUF does not hold them itself.
-struct PreTokenizerRules {
-    names: &'static [&'static str],
-    /// Each pattern in turn cuts the text into words. A pattern is a list of alternatives.
-    patterns: &'static [&'static [&'static str]],
-    /// A word that is in the vocabulary is one token, whatever the merges would make of it.
-    ignore_merges: bool,
-    normalizes_nfc: bool,
-    adds_bos: bool,
-}
-
-const DIGIT: &str = r"\p{N}";
-const THREE_DIGITS: &str = r"\p{N}{1,3}";
-const CONTRACTION: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-const WORD: &str = r"[^\r\n\p{L}\p{N}]?\p{L}+";
-const MARKED_WORD: &str = r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+";
-const PUNCTUATION: &str = r" ?[^\s\p{L}\p{N}]+[\r\n]*";
-const UNMARKED_PUNCTUATION: &str = r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*";
-const PATH_PUNCTUATION: &str = r" ?[^\s\p{L}\p{N}]+[\r\n/]*";
-const SPACE: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
-const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-const LLAMA3: &[&str] = &[CONTRACTION, WORD, THREE_DIGITS, PUNCTUATION, SPACE];
-
-/// Capitals and then small letters, so that "camelCase" is two words.
-macro_rules! cased_word {
-    ($suffix:literal) => {
-        concat!(
-            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
-            $suffix,
-            r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
-            $suffix,
-        )
-    };
-}
-
-const PLAIN: PreTokenizerRules = PreTokenizerRules {
-    names: &[],
-    patterns: &[],
-    ignore_merges: false,
-    normalizes_nfc: false,
-    adds_bos: false,
-};
-
-const PRE_TOKENIZERS: &[PreTokenizerRules] = &[
-    PreTokenizerRules { names: &["gpt-2", "phi-2"], patterns: &[&[GPT2]], ..PLAIN },
-    PreTokenizerRules {
-        names: &["smollm", "starcoder", "refact"],
-        patterns: &[&[DIGIT], &[GPT2]],
-        ..PLAIN
-    },
-    PreTokenizerRules { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], ..PLAIN },
-    PreTokenizerRules {
-        names: &["llama-bpe", "llama3", "llama-v3"],
-        patterns: &[LLAMA3],
-        ignore_merges: true,
-        adds_bos: true,
-        ..PLAIN
-    },
-    PreTokenizerRules {
-        names: &["qwen2", "deepseek-r1-qwen"],
-        patterns: &[&[CONTRACTION, WORD, DIGIT, PUNCTUATION, SPACE]],
-        normalizes_nfc: true,
-        ..PLAIN
-    },
-    PreTokenizerRules {
-        names: &["qwen35"],
-        patterns: &[&[CONTRACTION, MARKED_WORD, DIGIT, UNMARKED_PUNCTUATION, SPACE]],
-        normalizes_nfc: true,
-        ..PLAIN
-    },
-    PreTokenizerRules {
-        names: &["tekken", "pixtral"],
-        patterns: &[&[cased_word!(""), DIGIT, PATH_PUNCTUATION, SPACE]],
-        ignore_merges: true,
-        adds_bos: true,
-        ..PLAIN
-    },
-    PreTokenizerRules {
-        names: &["gpt-4o"],
-        patterns: &[&[
-            cased_word!("(?i:'s|'t|'re|'ve|'m|'ll|'d)?"),
-            THREE_DIGITS,
-            PATH_PUNCTUATION,
-            SPACE,
-        ]],
-        ignore_merges: true,
-        ..PLAIN
-    },
-];
-
-impl PreTokenizerRules {
-    fn encoder(
-        &self,
-        vocabulary: Vocab,
-        merges: Merges,
-    ) -> tokenizers::Result<tokenizers::Tokenizer> {
-        let model = BPE::builder().vocab_and_merges(vocabulary, merges);
-        let mut encoder =
-            tokenizers::Tokenizer::new(model.ignore_merges(self.ignore_merges).build()?);
-        let mut steps: Vec<PreTokenizerWrapper> = Vec::new();
-        for alternatives in self.patterns {
-            let pattern = SplitPattern::Regex(alternatives.join("|"));
-            steps.push(Split::new(pattern, SplitDelimiterBehavior::Isolated, false)?.into());
-        }
-        steps.push(ByteLevel::default().add_prefix_space(false).use_regex(false).into());
-        encoder.with_pre_tokenizer(Some(PreTokenizers::new(steps)));
-        encoder.with_normalizer(self.normalizes_nfc.then_some(NFC))?;
-        Ok(encoder)
-    }
 }

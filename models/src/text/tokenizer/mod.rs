@@ -9,6 +9,7 @@ mod gguf;
 mod json;
 mod limit;
 mod pieces;
+mod pre_tokenizers;
 mod stream;
 
 use std::sync::Arc;
