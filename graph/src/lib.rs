@@ -23,8 +23,8 @@ pub use ir::graph::{Graph, Node, Value};
 pub use ir::layers::Layer;
 pub use ir::lookups::Lookup;
 pub use ir::op::{
-    Attention, Binary, DeltaRule, Keys, Norm, Op, PADDING, PagedBlocks, Pairing, Reduce, RopeStyle,
-    Unary,
+    Attention, Binary, DeltaRule, ExpertGroups, Keys, Norm, Op, PADDING, PagedBlocks, Pairing,
+    Reduce, RopeStyle, Unary,
 };
 pub use ir::shape::{Dim, Sizes, Spec, Type};
 pub use ir::tensor::{Backing, Storage, Tensor};

@@ -58,7 +58,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
             "top_blocks",
         "elementwise": "block_mean" "concat" "gather" "map" "mix" "pick" "rotations",
         "matmul": "gemm" "gemm_hopper" "gemm_plain" "group" "matvec" "prepare" "round",
-        "recurrent": "convolve" "delta_rule",
+        "recurrent": "convolve" "delta_rule" "selective_scan",
         "reduce": "route" "rows",
         "sample": "sample" "sample_scan",
         "weights": "gather_weight" "repack" "scatter",

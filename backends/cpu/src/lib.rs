@@ -193,7 +193,7 @@ impl Device for CpuDevice {
             Work::Convolve(_) => ("convolve".into(), Vec::new(), false),
             Work::Norm { kind, .. } => (kind.name().into(), Vec::new(), false),
             Work::Heads(_) => ("heads".into(), Vec::new(), false),
-            Work::Route { .. } => ("route".into(), Vec::new(), false),
+            Work::Route(_) => ("route".into(), Vec::new(), false),
             Work::Mix { .. } => ("mix".into(), Vec::new(), false),
             Work::Map { .. } => ("map".into(), Vec::new(), false),
             _ => (task.definition.iter().map(|node| node.op.name()).collect(), Vec::new(), false),
@@ -275,6 +275,7 @@ fn run<S: Simd>(operands: &Operands, pool: &mut ThreadPool) -> Result<()> {
         Work::Attention(ref attend) => attention::attend::<S>(x, pool, attend)?,
         Work::Convolve(ref work) => recurrent::convolve::<S>(x, pool, work),
         Work::DeltaRule(ref work) => recurrent::delta_rule::<S>(x, pool, work),
+        Work::SelectiveScan(ref work) => recurrent::selective_scan::<S>(x, pool, work),
         Work::TopBlocks(ref work) => attention::blocks::choose::<S>(x, pool, work)?,
         Work::BlockIds { len, ids, output } => attention::blocks::ids(x, pool, len, [ids, output]),
         Work::BlockMean { len, state, slots, output } => {
@@ -284,7 +285,7 @@ fn run<S: Simd>(operands: &Operands, pool: &mut ThreadPool) -> Result<()> {
         Work::Map { ref value, output } => {
             expression::map(x, pool, math::unary::<S>, value, output)
         }
-        Work::Route { scores, ids, weights } => routing::route(x, pool, [scores, ids], weights),
+        Work::Route(ref work) => routing::route(x, pool, work),
         Work::Pick { input, ids, output } => routing::pick(x, pool, [input, ids, output]),
         Work::Mix { input, weights, ref value, output } => {
             routing::mix(x, pool, math::unary::<S>, value, [input, weights, output]);

@@ -99,6 +99,7 @@ pub(super) fn unary<S: Simd>(op: Unary, values: &mut [f32]) {
         Unary::Rsqrt => each(values, |x| x.sqrt().recip()),
         Unary::Tanh => each(values, f32::tanh),
         Unary::Relu => each(values, |x| x.max(0.0)),
+        Unary::Relu2 => each(values, |x| x.max(0.0) * x.max(0.0)),
         Unary::Softplus => each(values, |x| if x > 20.0 { x } else { x.exp().ln_1p() }),
         Unary::Exp => vectorized!(S, { map_vectors!(S, values, |x| exp(x)) }),
         Unary::Sigmoid => vectorized!(S, { map_vectors!(S, values, |x| gated(S::splat(1.0), x)) }),

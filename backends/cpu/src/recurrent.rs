@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use strata_core::PADDING;
-use strata_core::task::{Convolve, DeltaRuleWork, DeltaShape, Recurrence};
+use strata_core::task::{Convolve, DeltaRuleWork, DeltaShape, Recurrence, ScanShape, ScanWork};
 
 use super::expression::{ElementRun, RUN};
 use super::math;
@@ -17,6 +17,8 @@ use super::thread_pool::ThreadPool;
 
 /// The vectors across a panel of the delta rule's matrix.
 const VECTORS: usize = 4;
+/// The lines in a panel of a selective scan's matrix.
+const SCAN_LINES: usize = 32;
 
 /// One thread's part of the recurrent state: the same columns of some lines of every slot. A line
 /// is a run along the state's last axis.
@@ -176,6 +178,66 @@ fn step<S: Simd>(matrix: &mut [f32], [q, k]: [&[f32]; 2], values: &mut [f32], fa
                 let line = &mut line[i * S::LANES..];
                 change[i].mul_add(S::splat(k), S::load(line) * S::splat(decay)).store(line);
             }
+        }
+    })
+}
+
+/// Runs the selective scan of a Mamba-2 layer.
+pub(super) fn selective_scan<S: Simd>(x: &Operands, pool: &mut ThreadPool, work: &ScanWork) {
+    let shape = ScanShape::new(x.spec(work.recurrence.state), x.spec(work.xbc));
+    let ScanShape { heads, head_dim, state_size, .. } = shape;
+    let from = x.ids(work.recurrence.from);
+    let to = x.ids(work.recurrence.to);
+    let gate = x.floats(work.gate);
+    let (a, d) = x.floats(work.ad).split_at(heads);
+    let output = x.output::<f32>(work.output);
+    let width = state_size.next_multiple_of(S::LANES);
+    let panels = head_dim.div_ceil(SCAN_LINES);
+    pool.for_rows(heads * panels, from.len() * SCAN_LINES * width, &|item, workspace| {
+        let head = item / panels;
+        let first = head * head_dim + item % panels * SCAN_LINES;
+        let lines = SCAN_LINES.min((head + 1) * head_dim - first);
+        let mut panel = StatePanel::new(x, work.recurrence, first, 0..state_size);
+        let [matrix, b, c] = workspace.floats([lines * width, width, width]);
+        b.fill(0.0);
+        c.fill(0.0);
+        let [_, b_part, c_part] = shape.parts(head);
+        for (row, xbc) in x.floats(work.xbc).chunks(x.spec(work.xbc).row_len()).enumerate() {
+            let dt = x.floats(work.dt)[row * heads + head];
+            let inputs = &xbc[first..][..lines];
+            let start = row * heads * head_dim + first;
+            // SAFETY: each item has lines of its own.
+            let out = unsafe { output.part(start..start + lines) };
+            b[..state_size].copy_from_slice(&xbc[b_part.clone()]);
+            c[..state_size].copy_from_slice(&xbc[c_part.clone()]);
+            panel.start(row, from[row], matrix, width);
+            scan_step::<S>(matrix, [inputs, b, c], [(a[head] * dt).exp(), dt], out);
+            panel.store(to[row], matrix, width);
+            for ((out, input), gate) in out.iter_mut().zip(inputs).zip(&gate[start..]) {
+                *out = (*out + d[head] * input) * gate;
+            }
+        }
+    });
+}
+
+/// Updates a panel of the scan's matrix with one row, and writes each line's product with `c`.
+fn scan_step<S: Simd>(
+    matrix: &mut [f32],
+    [x, b, c]: [&[f32]; 3],
+    [decay, dt]: [f32; 2],
+    sums: &mut [f32],
+) {
+    vectorized!(S, {
+        for ((line, x), sum) in matrix.chunks_exact_mut(b.len()).zip(x).zip(sums) {
+            let input = S::splat(dt * x);
+            let mut total = S::zero();
+            let factors = b.chunks_exact(S::LANES).zip(c.chunks_exact(S::LANES));
+            for (part, (b, c)) in line.chunks_exact_mut(S::LANES).zip(factors) {
+                let new = S::load(b).mul_add(input, S::load(part) * S::splat(decay));
+                new.store(part);
+                total = new.mul_add(S::load(c), total);
+            }
+            *sum = total.sum();
         }
     })
 }

@@ -187,6 +187,9 @@ fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
         Work::DeltaRule(work) => {
             (all, 7 * task.spec(work.output).elements() * task.spec(work.recurrence.state).shape[2])
         }
+        Work::SelectiveScan(work) => {
+            (all, 5 * task.spec(work.output).elements() * task.spec(work.recurrence.state).shape[3])
+        }
         Work::TopBlocks(work) => {
             let keys = task.spec(work.keys);
             let blocks = (depth + rows) / work.blocks.len;

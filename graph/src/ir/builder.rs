@@ -306,7 +306,7 @@ impl Builder {
     }
 
     pub fn top_k(&self, scores: Value, k: usize) -> Result<Value> {
-        self.apply(Op::TopK { k }, &[scores])
+        self.apply(Op::TopK { k, groups: None }, &[scores])
     }
 
     pub fn pick(&self, x: Value, ids: Value) -> Result<Value> {
@@ -388,6 +388,11 @@ impl Builder {
         settings: DeltaRule,
     ) -> Result<Value> {
         self.apply(Op::DeltaRule(settings), &[state, qkv, log_decay, beta, runs.from, runs.to])
+    }
+
+    /// Adds an [`Op::SelectiveScan`] of `xbc`, `dt`, `gate` and `ad`.
+    pub fn selective_scan(&self, state: Value, inputs: [Value; 4], runs: Runs) -> Result<Value> {
+        self.apply(Op::SelectiveScan, &[&[state], &inputs[..], &[runs.from, runs.to]].concat())
     }
 
     pub fn sample(&self, logits: Value, settings: Value, vocabulary: usize) -> Result<Value> {

@@ -2,7 +2,7 @@
 
 use crate::ir::shape::bracketed;
 use crate::sampling::SETTINGS_WORDS;
-use crate::{Attention, DType, Dim, Keys, Node, Op, PagedBlocks, Type};
+use crate::{Attention, DType, Dim, ExpertGroups, Keys, Node, Op, PagedBlocks, Type};
 
 /// A result whose error is a message, to which the builder adds the node's name.
 type Inferred<T> = Result<T, String>;
@@ -12,7 +12,8 @@ const MAX_RANK: usize = 6;
 const MAX_EXPERTS: usize = 1024;
 /// The limit on the rows that a convolution reaches back to, which a thread keeps in registers.
 const MAX_HISTORY: usize = 64;
-/// The limit on the delta rule's key size, because columns of its matrix are kept in registers.
+/// The limit on the delta rule's key size and on a scan's state size, because lines of that length
+/// are kept in registers.
 const MAX_KEY_LEN: usize = 512;
 /// The limit on an indexer's query, because selecting blocks keeps a row's heads in workgroup
 /// memory.
@@ -85,6 +86,7 @@ fn expected_kinds(op: &Op) -> Vec<InputKind> {
         Op::Rotations { .. } | Op::BlockIds { .. } => vec![Ids],
         Op::Convolve { .. } => vec![FullState, Floats, Floats, Ids, Ids],
         Op::DeltaRule(_) => vec![FullState, Floats, Floats, Floats, Ids, Ids],
+        Op::SelectiveScan => vec![FullState, Floats, Floats, Floats, Floats, Ids, Ids],
         Op::BlockMean { .. } => vec![FloatState, Ids],
         Op::TopBlocks { .. } => vec![Floats, FloatState, Ids, Ids, Ids],
         Op::BlockAttention { .. } => vec![Floats, State, State, Ids, Ids, Ids, Ids],
@@ -179,10 +181,11 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Inferred<Vec<Dim>> {
         }
         (Op::MatMul, [x @ [.., k], _]) => Err(format!("{} x [N, {k}]", bracketed(x))),
         (Op::MatMul, _) => Err("[.., K] x [N, K]".into()),
-        (Op::TopK { k }, [[rows, Dim::Fixed(len @ ..=MAX_EXPERTS)]]) if k <= len => {
+        (Op::TopK { k, groups }, [[rows, Dim::Fixed(len @ ..=MAX_EXPERTS)]]) if k <= len => {
+            groups.map_or(Ok(()), |groups| check_groups(groups, *len, *k))?;
             Ok(vec![rows.clone(), Dim::Fixed(*k)])
         }
-        (Op::TopK { k }, _) => Err(format!("[T, E] with {k} <= E <= {MAX_EXPERTS}")),
+        (Op::TopK { k, .. }, _) => Err(format!("[T, E] with {k} <= E <= {MAX_EXPERTS}")),
         (Op::Pick, [x, ids]) => {
             let fits = matches!((x, ids), ([rows, _], [same, _]) if rows == same);
             shape_if(ids, fits, "[T, E] and [T, k]")
@@ -219,6 +222,9 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Inferred<Vec<Dim>> {
         (Op::DeltaRule(rule), [state, qkv, decay, beta, from, to]) => {
             require(rule.eps.is_normal() && rule.eps > 0.0, || "an eps above 0".into())?;
             delta_rule([state, qkv, decay, beta]).and_then(|y| with_runs(y, [from, to]))
+        }
+        (Op::SelectiveScan, [state, xbc, dt, gate, ad, from, to]) => {
+            selective_scan([state, xbc, dt, gate, ad]).and_then(|y| with_runs(y, [from, to]))
         }
         (Op::BlockIds { len }, [ids]) => {
             let fits = ids.len() == 1 && (1..=u32::MAX as usize).contains(len);
@@ -292,6 +298,14 @@ fn attention(
     }
 }
 
+fn check_groups(ExpertGroups { count, kept }: ExpertGroups, len: usize, k: usize) -> Inferred<()> {
+    let size = len.checked_div(count).unwrap_or(0);
+    require(size >= 2 && size * count == len, || format!("{count} equal groups of 2 or more"))?;
+    require(kept <= count && k <= kept * size, || {
+        format!("{k} or more scores in {kept} of {count} groups")
+    })
+}
+
 fn convolve(dilation: usize, [state, x, weight]: [&[Dim]; 3]) -> Inferred<Vec<Dim>> {
     let fits = matches!((state, x, weight),
         ([_, Dim::Fixed(history @ ..=MAX_HISTORY), c], [_, x_c], [weight_c, Dim::Fixed(taps)])
@@ -314,6 +328,23 @@ fn delta_rule([state, qkv, decay, beta]: [&[Dim]; 4]) -> Inferred<Vec<Dim>> {
     })?;
     let shape = [rows.clone(), Fixed(heads), Fixed(len)];
     shape_if(&shape, decay == &shape[..2] && beta == decay, "log_decay and beta [T, H]")
+}
+
+fn selective_scan([state, xbc, dt, gate, ad]: [&[Dim]; 5]) -> Inferred<Vec<Dim>> {
+    use Dim::Fixed;
+    let needs = || "state [S, H, P, N] and [T, H * P + 2 * G * N], where G divides H".into();
+    let (&[_, Fixed(heads), Fixed(head_dim), Fixed(len)], [rows, Fixed(xbc_len)]) = (state, xbc)
+    else {
+        return Err(needs());
+    };
+    let bc = xbc_len.saturating_sub(heads * head_dim);
+    require(bc.is_multiple_of(2 * len) && heads.is_multiple_of(bc / (2 * len)), needs)?;
+    require(head_dim.is_multiple_of(4) && len.is_multiple_of(4) && len <= MAX_KEY_LEN, || {
+        format!("P and N that divide by 4, with N <= {MAX_KEY_LEN}")
+    })?;
+    let shape = [rows.clone(), Fixed(heads), Fixed(head_dim)];
+    let fits = dt == &shape[..2] && gate == shape && ad == [Fixed(2), Fixed(heads)];
+    shape_if(&shape, fits, "dt [T, H], gate [T, H, P] and ad [2, H]")
 }
 
 fn with_runs(result: Vec<Dim>, runs: [&[Dim]; 2]) -> Inferred<Vec<Dim>> {

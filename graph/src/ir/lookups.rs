@@ -71,7 +71,7 @@ impl Graph {
                     add([4, 1, 0], [blocks.len, blocks.page_size], false);
                 }
                 Op::BlockMean { .. } => add([1, 0, 0], [1, 1], true),
-                Op::Convolve { .. } | Op::DeltaRule(_) => {
+                Op::Convolve { .. } | Op::DeltaRule(_) | Op::SelectiveScan => {
                     add([node.inputs.len() - 1, 0, 0], [1, 1], true);
                 }
                 _ => {}

@@ -58,8 +58,10 @@ pub enum Op {
     MatMul,
     /// `scores [T, E]` gives the ids `[T, k]` of each row's highest, best first. Of equal scores
     /// the lower id wins, and a NaN beats any number, so the ids are always distinct and below `E`.
+    /// With `groups`, the ids come from the best groups only.
     TopK {
         k: usize,
+        groups: Option<ExpertGroups>,
     },
     /// `x [T, E], ids [T, k]` gives `[T, k]`: those elements of each row, or 0 for an id past `E`.
     Pick,
@@ -102,6 +104,11 @@ pub enum Op {
     /// each head's matrix `M` to `D = exp(log_decay) M` and on to `D + beta k (v - k D)`, and
     /// gives `q M / sqrt(Dk)`. See [`crate::Runs`].
     DeltaRule(DeltaRule),
+    /// `state [S, H, P, N], xbc [T, H * P + 2 * G * N], dt [T, H], gate [T, H, P], ad [2, H], from,
+    /// to` gives `[T, H, P]`: the scan of Mamba-2. Head `h` has its part of `x`, the `b` and `c` of
+    /// group `h / (H / G)`, and `a` and `d` from `ad`. A row takes the head's matrix `M` to
+    /// `exp(a dt) M + dt x b`, and gives `(M c + d x) gate`. See [`crate::Runs`].
+    SelectiveScan,
     /// `ids [T]` gives ids `[T]`: the block of `len` ids that each is the last of, or [`PADDING`].
     BlockIds {
         len: usize,
@@ -164,6 +171,7 @@ impl Op {
             Self::Attention { .. } => "attention",
             Self::Convolve { .. } => "convolve",
             Self::DeltaRule(_) => "delta_rule",
+            Self::SelectiveScan => "selective_scan",
             Self::BlockIds { .. } => "block_ids",
             Self::BlockMean { .. } => "block_mean",
             Self::TopBlocks { .. } => "top_blocks",
@@ -177,7 +185,7 @@ impl Op {
     /// and its last two are [`crate::Runs`]. Its result is not the state, which no later node can
     /// read.
     pub fn is_recurrent(&self) -> bool {
-        matches!(self, Self::Convolve { .. } | Self::DeltaRule(_))
+        matches!(self, Self::Convolve { .. } | Self::DeltaRule(_) | Self::SelectiveScan)
     }
 
     /// Returns whether the op changes its first input in place.
@@ -221,6 +229,8 @@ named_choices!(
         Sigmoid = "sigmoid",
         Softplus = "softplus",
         Relu = "relu",
+        /// The square of `relu`.
+        Relu2 = "relu2",
         Silu = "silu",
         /// The exact form, with the error function.
         Gelu = "gelu",
@@ -286,6 +296,15 @@ impl Pairing {
             Self::Tiled => head % key_heads,
         }
     }
+}
+
+/// Limits an [`Op::TopK`] to the best `kept` of `count` equal runs of scores (arXiv:2412.19437).
+///
+/// A group's score is the sum of its two highest, rounded to `F32`. Groups are ranked as scores are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExpertGroups {
+    pub count: usize,
+    pub kept: usize,
 }
 
 /// The settings of an [`Op::DeltaRule`].

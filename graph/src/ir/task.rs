@@ -10,8 +10,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attention, Binary, DType, DeltaRule, Error, Keys, Norm, Op, PagedBlocks, Pairing, Reduce,
-    Result, RopeStyle, Spec, Unary, fingerprint,
+    Attention, Binary, DType, DeltaRule, Error, ExpertGroups, Keys, Norm, Op, PagedBlocks, Pairing,
+    Reduce, Result, RopeStyle, Spec, Unary, fingerprint,
 };
 
 /// An index into [`Task::operands`].
@@ -34,6 +34,7 @@ impl Work {
     pub fn recurrence(&self) -> Option<Recurrence> {
         match self {
             Self::Convolve(Convolve { recurrence, .. })
+            | Self::SelectiveScan(ScanWork { recurrence, .. })
             | Self::DeltaRule(DeltaRuleWork { recurrence, .. }) => Some(*recurrence),
             _ => None,
         }
@@ -142,12 +143,7 @@ pub enum Work {
         output: OperandId,
     },
     Project(Project),
-    /// Top-k, and where `weights` is present, the softmax of the chosen scores.
-    Route {
-        scores: OperandId,
-        ids: OperandId,
-        weights: Option<OperandId>,
-    },
+    Route(Route),
     Pick {
         input: OperandId,
         ids: OperandId,
@@ -165,6 +161,7 @@ pub enum Work {
     Attention(AttentionWork),
     Convolve(Convolve),
     DeltaRule(DeltaRuleWork),
+    SelectiveScan(ScanWork),
     TopBlocks(TopBlocksWork),
     BlockIds {
         len: usize,
@@ -296,6 +293,28 @@ pub struct FusedRmsNorm {
     pub eps: f32,
 }
 
+/// An [`Op::TopK`], with the weights that a router makes of the chosen scores.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Route {
+    pub scores: OperandId,
+    /// A term `[E]` that is added to the scores for the choice, and not for the weights.
+    pub bias: Option<OperandId>,
+    pub groups: Option<ExpertGroups>,
+    pub ids: OperandId,
+    pub weights: Option<(Weighting, OperandId)>,
+}
+
+/// How a [`Route`] turns the chosen scores into weights.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Weighting {
+    Unchanged,
+    Softmax,
+    /// Divides them by their sum plus `eps`.
+    Normalized {
+        eps: f32,
+    },
+}
+
 /// The work on queries, keys and values between their projections and attention. The transforms are
 /// independent, and have the same number of rows and the same last axis.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -420,5 +439,41 @@ impl DeltaShape {
         let keys = key_heads * key_len;
         let v = 2 * keys + head * value_len;
         [q..q + key_len, keys + q..keys + q + key_len, v..v + value_len]
+    }
+}
+
+/// The operands of an [`Op::SelectiveScan`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ScanWork {
+    pub recurrence: Recurrence,
+    pub xbc: OperandId,
+    pub dt: OperandId,
+    pub gate: OperandId,
+    pub ad: OperandId,
+    pub output: OperandId,
+}
+
+/// The sizes of an [`Op::SelectiveScan`].
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct ScanShape {
+    pub heads: usize,
+    pub groups: usize,
+    pub head_dim: usize,
+    pub state_size: usize,
+}
+
+impl ScanShape {
+    pub fn new(state: &Spec, xbc: &Spec) -> Self {
+        let [heads, head_dim, state_size] = [1, 2, 3].map(|axis| state.shape[axis]);
+        let groups = (xbc.row_len() - heads * head_dim) / (2 * state_size);
+        Self { heads, groups, head_dim, state_size }
+    }
+
+    /// Returns where the `x`, the `b` and the `c` of a head are in a row of `xbc`.
+    pub fn parts(self, head: usize) -> [Range<usize>; 3] {
+        let Self { heads, groups, head_dim, state_size } = self;
+        let b = heads * head_dim + head / (heads / groups) * state_size;
+        let c = b + groups * state_size;
+        [head * head_dim..(head + 1) * head_dim, b..b + state_size, c..c + state_size]
     }
 }

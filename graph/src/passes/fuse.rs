@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::{Graph, Node, Norm, Op, Value};
+use crate::{Binary, Graph, Node, Norm, Op, Reduce, Value};
 
 /// An expression reads at most this many buffers, which keeps it within WebGPU's 8 bindings.
 const MAX_LOADS: usize = 3;
@@ -26,7 +26,7 @@ pub(crate) fn fuse(graph: &Graph, outputs: &[Value], enabled: bool) -> Vec<Fusio
     let mut fuser = Fuser::new(graph, &computed, outputs);
     if enabled {
         for rule in
-            [Fuser::expression, Fuser::siblings, Fuser::input_norm, Fuser::heads, Fuser::route]
+            [Fuser::route, Fuser::expression, Fuser::siblings, Fuser::input_norm, Fuser::heads]
         {
             computed.iter().for_each(|&value| rule(&mut fuser, value));
         }
@@ -166,18 +166,42 @@ impl<'a> Fuser<'a> {
         self.readers[value.0].clear();
     }
 
-    /// Fuses a top-k with the softmax of the scores that it chose.
-    fn route(&mut self, value: Value) {
+    /// Fuses a top-k with its selection bias, the pick of the scores that it chose, and their
+    /// softmax or normalization.
+    fn route(&mut self, picked: Value) {
         let graph = self.graph;
-        let (Op::Softmax, &[picked]) = (&graph[value].op, &graph[value].inputs[..]) else { return };
         let (Op::Pick, &[scores, ids]) = (&graph[picked].op, &graph[picked].inputs[..]) else {
             return;
         };
-        let is_their_top =
-            matches!(graph[ids].op, Op::TopK { .. }) && graph[ids].inputs == [scores];
-        if is_their_top && self.is_read_once(picked) && self.members[ids.0] == [ids] {
-            self.merge(picked, ids);
-            self.merge(value, ids);
+        let (Op::TopK { .. }, &[ranked]) = (&graph[ids].op, &graph[ids].inputs[..]) else { return };
+        let is_biased = matches!((&graph[ranked].op, &graph[ranked].inputs[..]),
+            (Op::Binary(Binary::Add), &[x, bias])
+            if x == scores && graph[bias].ty.shape == graph[x].ty.shape[1..]);
+        let is_their_top = ranked == scores || is_biased && self.is_read_once(ranked);
+        if is_their_top && self.members[ids.0] == [ids] {
+            let bias = (ranked != scores).then_some(ranked);
+            let weighting = self.weighting(picked).unwrap_or_default();
+            bias.into_iter().chain([picked]).chain(weighting).for_each(|x| self.merge(x, ids));
+        }
+    }
+
+    /// Returns the nodes of `softmax(picked)` or of `picked / (sum(picked) + eps)`, if nothing else
+    /// reads `picked`.
+    fn weighting(&self, picked: Value) -> Option<Vec<Value>> {
+        let graph = self.graph;
+        match self.readers[picked.0][..] {
+            [Some(softmax)] if matches!(graph[softmax].op, Op::Softmax) => Some(vec![softmax]),
+            [Some(sum), Some(quotient)] => {
+                let [Some(divisor)] = self.readers[sum.0][..] else { return None };
+                let fits = matches!(graph[sum].op, Op::Reduce { kind: Reduce::Sum, axis: 1 })
+                    && matches!(graph[divisor].op, Op::Binary(Binary::Add))
+                    && literal(graph, graph[divisor].inputs[1]).is_some()
+                    && self.is_read_once(divisor)
+                    && matches!(graph[quotient].op, Op::Binary(Binary::Div))
+                    && graph[quotient].inputs == [picked, divisor];
+                fits.then(|| vec![sum, divisor, quotient])
+            }
+            _ => None,
         }
     }
 

@@ -4,9 +4,11 @@ use super::fuse::{FusionGroup, has_epilogue, is_elementwise, is_product, literal
 use crate::task::{
     Access, AttentionWork, Convolve, Definition, DeltaRuleWork, Expr, FusedRmsNorm, FusedRope,
     HeadTransform, Heads, NodeInput, Operand, OperandId, PageTable, Project, Projection,
-    Recurrence, SelectedBlocks, Task, TopBlocksWork, View, Work,
+    Recurrence, Route, ScanWork, SelectedBlocks, Task, TopBlocksWork, View, Weighting, Work,
 };
-use crate::{Attention, Binary, DType, Error, Graph, Keys, Op, Result, Sizes, Spec, Value};
+use crate::{
+    Attention, Binary, DType, Error, ExpertGroups, Graph, Keys, Op, Result, Sizes, Spec, Value,
+};
 
 /// Returns the task for a group, and the value that each of its operands holds.
 pub(crate) fn lower(
@@ -175,14 +177,12 @@ impl Lowering<'_> {
                     output,
                 })
             }
-            Op::TopK { .. } => {
-                let weights = group.results.get(1).map(|&softmax| self.output(softmax));
-                Work::Route {
-                    scores: self.input(x, 0)?,
-                    ids: output,
-                    weights: weights.transpose()?,
-                }
+            Op::SelectiveScan => {
+                let [state, xbc, dt, gate, ad, from, to] = self.inputs(x, 0)?;
+                let recurrence = Recurrence { state, from, to };
+                Work::SelectiveScan(ScanWork { recurrence, xbc, dt, gate, ad, output })
             }
+            Op::TopK { groups, .. } => Work::Route(self.route(x, groups)?),
             Op::Pick => Work::Pick { input: self.input(x, 0)?, ids: self.input(x, 1)?, output },
             Op::Iota(_) => Work::Iota { output },
             Op::Reduce { kind, axis } => {
@@ -231,6 +231,28 @@ impl Lowering<'_> {
                 Work::Mix { input, weights, value, output }
             }
         })
+    }
+
+    fn route(&mut self, top_k: Value, groups: Option<ExpertGroups>) -> Result<Route> {
+        let graph = self.graph;
+        let ranked = graph[top_k].inputs[0];
+        let (scores, bias) = match self.group.members.contains(&ranked) {
+            true => (self.input(ranked, 0)?, Some(self.input(ranked, 1)?)),
+            false => (self.input(top_k, 0)?, None),
+        };
+        let mut route = Route { scores, bias, groups, ids: self.output(top_k)?, weights: None };
+        if let Some(&weights) = self.group.results.get(1) {
+            let weighting = match graph[weights].op {
+                Op::Pick => Weighting::Unchanged,
+                Op::Softmax => Weighting::Softmax,
+                _ => {
+                    let divisor = &graph[graph[weights].inputs[1]];
+                    Weighting::Normalized { eps: literal(graph, divisor.inputs[1]).unwrap_or(0.0) }
+                }
+            };
+            route.weights = Some((weighting, self.output(weights)?));
+        }
+        Ok(route)
     }
 
     fn table(&mut self, member: Value, first: usize) -> Result<PageTable> {

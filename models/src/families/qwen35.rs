@@ -13,8 +13,8 @@ use super::qwen3_moe::stack_experts;
 use crate::error::Result;
 use crate::formats::weights::{WeightFormat, Weights};
 use crate::nn::{
-    Decoder, DecoderLayer, DeltaNet, GatedAttention, Linear, MixtureOfExperts, Mlp, Module, Params,
-    RmsNorm, SequenceModule, StepContext, TensorNames,
+    Decoder, DecoderLayer, DeltaNet, GatedAttention, MixtureOfExperts, Mlp, Module, Params,
+    RmsNorm, SequenceModule, TensorNames,
 };
 
 pub(super) const TENSOR_NAMES: &TensorNames = &[
@@ -54,9 +54,7 @@ struct Qwen35 {
 
 impl Family for Qwen35 {
     fn forward(&self, g: &Builder, w: &Params, step: &Step) -> Result<Forward> {
-        let x = self.decoder.hidden_states(g, w, step)?;
-        let hidden = self.decoder.norm.forward(g, w, "output_norm", x)?;
-        Ok(Forward { logits: self.decoder.logits(g, w, x, step)?, hidden: Some(hidden) })
+        mtp::forward(&self.decoder, g, w, step)
     }
 
     fn tensor_names(&self) -> &TensorNames {
@@ -89,21 +87,9 @@ impl DraftHead for Qwen35 {
         step: &Step,
         hidden: Value,
     ) -> Result<Forward> {
-        let Self { decoder: Decoder { embedding, norm, head, .. }, layers } = self;
-        let [w, block_weights] = mtp::views(own);
-        let token =
-            norm.forward(g, &w, "nextn.enorm", embedding.forward(g, shared, step.tokens)?)?;
-        let both = g.concat(token, norm.forward(g, &w, "nextn.hnorm", hidden)?, 1)?;
-        let x = Linear::new(2 * norm.size, norm.size).forward(g, &w, "nextn.eh_proj", both)?;
-
-        let context = StepContext::new(step);
-        context.rotations(g, &layers.attention.0.rope)?;
+        let layers = &self.layers;
         let block = layers.block(layers.attention.clone(), layers.mlp_of_head(own.weights));
-        let x = block.forward(g, &block_weights, x, &context)?;
-
-        let hidden = norm.forward(g, &w, "nextn.shared_head_norm", x)?;
-        let logits = head.forward(g, shared, g.gather(hidden, step.wanted)?)?;
-        Ok(Forward { logits, hidden: Some(hidden) })
+        mtp::draft(&self.decoder, &block, g, [shared, own], step, hidden)
     }
 }
 

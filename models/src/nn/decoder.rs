@@ -195,6 +195,6 @@ impl LmHead {
 }
 
 /// Multiplies `x` by `factor`. A factor of 1 adds no node.
-fn scaled(g: &Builder, x: Value, factor: f32) -> Result<Value> {
+pub(super) fn scaled(g: &Builder, x: Value, factor: f32) -> Result<Value> {
     Ok(if factor == 1.0 { x } else { g.mul(x, g.scalar(factor))? })
 }

@@ -34,12 +34,15 @@ pub struct Mlp {
     pub bias: bool,
     /// The function that joins the gate and the up projection.
     pub activation: GatedActivation,
+    /// If set, the MLP has no gate, and this function of the up projection replaces `activation`.
+    pub ungated: Option<Unary>,
 }
 
 impl Mlp {
     /// Returns an MLP with SwiGLU and no biases.
     pub fn new(hidden_size: usize, intermediate_size: usize) -> Self {
-        Self { hidden_size, intermediate_size, bias: false, activation: GatedActivation::swiglu() }
+        let activation = GatedActivation::swiglu();
+        Self { hidden_size, intermediate_size, bias: false, activation, ungated: None }
     }
 
     /// Adds the MLP to `g`, with `suffix` at the end of each of its names.
@@ -53,6 +56,12 @@ impl Mlp {
         let Self { hidden_size, intermediate_size, bias, .. } = *self;
         let [gate_name, up_name, gate_up_name, down_name] =
             ["gate", "up", "gate_up", "down"].map(|part| format!("ffn_{part}{suffix}"));
+        let down = Linear::new(intermediate_size, hidden_size).with_bias(bias);
+        if let Some(function) = self.ungated {
+            let up = Linear::new(hidden_size, intermediate_size).with_bias(bias);
+            let activated = g.unary(function, up.forward(g, w, &up_name, x)?)?;
+            return down.forward(g, w, &down_name, activated);
+        }
         // GGUF gives the fused matrix the up projection's name.
         let up_holds_both = !w.has_weight(&gate_name)
             && w.weight_shape(&up_name) == Some(&[2 * intermediate_size, hidden_size]);
@@ -61,7 +70,6 @@ impl Mlp {
         let [gate, up] = Linear::fused(fused_name, hidden_size, [intermediate_size; 2]);
         let gate = gate.with_bias(bias).forward(g, w, &gate_name, x)?;
         let up = up.with_bias(bias).forward(g, w, &up_name, x)?;
-        let down = Linear::new(intermediate_size, hidden_size).with_bias(bias);
         down.forward(g, w, &down_name, self.activation.apply(g, gate, up)?)
     }
 }

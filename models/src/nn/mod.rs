@@ -36,7 +36,7 @@ pub use attention::{GatedAttention, SelfAttention};
 pub use conv::CausalConv1d;
 pub use decoder::{Decoder, DecoderLayer, LmHead, TokenEmbedding};
 pub use delta_net::DeltaNet;
-pub use experts::MixtureOfExperts;
+pub use experts::{MixtureOfExperts, SigmoidRouting};
 pub use linear::Linear;
 pub use mlp::{GatedActivation, Mlp};
 pub use module::{Module, SequenceModule, StepContext};

@@ -26,9 +26,15 @@ pub(super) const USUAL: &TensorNames = &[
     ("ffn_up", "mlp.up_proj"),
     ("ffn_gate_up", "mlp.gate_up_proj"),
     ("ffn_down", "mlp.down_proj"),
+    ("exp_probs_b.bias", "mlp.gate.e_score_correction_bias"),
     // A shared expert
     ("ffn_gate_inp_shexp", "mlp.shared_expert_gate"),
     ("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
     ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
     ("ffn_down_shexp", "mlp.shared_expert.down_proj"),
+    // A head for multi-token prediction, after `mtp.`
+    ("nextn.enorm", "layers.0.enorm"),
+    ("nextn.hnorm", "layers.0.hnorm"),
+    ("nextn.eh_proj", "layers.0.eh_proj"),
+    ("nextn.shared_head_norm", "layers.0.shared_head.norm"),
 ];

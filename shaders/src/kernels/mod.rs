@@ -36,6 +36,7 @@ pub(crate) fn build(builder: &mut PlanBuilder) -> Result<()> {
         Work::TopBlocks(ref work) => attention::top_blocks::build(builder, work),
         Work::Convolve(ref work) => recurrent::convolve::build(builder, work),
         Work::DeltaRule(ref work) => recurrent::delta_rule::build(builder, work),
+        Work::SelectiveScan(ref work) => recurrent::selective_scan::build(builder, work),
         Work::Sample { vocabulary, logits, settings, output } => {
             sample::build(builder, vocabulary, logits, settings, output)
         }
@@ -46,7 +47,7 @@ pub(crate) fn build(builder: &mut PlanBuilder) -> Result<()> {
         Work::Norm { kind, eps, input, weight, ref value, output } => {
             reduce::norm(builder, kind, eps, input, weight, value, output)
         }
-        Work::Route { scores, ids, weights } => reduce::route(builder, scores, ids, weights),
+        Work::Route(ref work) => reduce::route(builder, work),
         Work::Gather { table, ids, output } if task.operands[table].access == Access::Weight => {
             gather_weight::build(builder, table, ids, output)
         }

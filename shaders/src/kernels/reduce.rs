@@ -1,8 +1,8 @@
 //! The ops that combine the elements of a row: reductions, softmax, norms and the router's top-k.
 
 use serde::Serialize;
-use strata_core::task::{Expr, OperandId};
-use strata_core::{Norm, Result};
+use strata_core::task::{Expr, OperandId, Route, Weighting};
+use strata_core::{ExpertGroups, Norm, Result};
 
 use super::expression;
 use crate::builder::{BufferName, DispatchBuilder, PlanBuilder, linear_grid};
@@ -124,8 +124,16 @@ struct RouteParams {
     scores: BufferName,
     /// The chosen experts, best first.
     ids: BufferName,
-    /// The softmax of the chosen scores, if the task wants it.
+    /// What is added to each expert's score for the choice.
+    bias: Option<BufferName>,
+    /// The groups that the choice is limited to.
+    groups: Option<ExpertGroups>,
+    /// The weights of the chosen experts, if the task wants them.
     weights: Option<BufferName>,
+    /// Whether the weights are the softmax of the chosen scores.
+    softmax: bool,
+    /// Present if the chosen scores are divided by their sum plus this.
+    eps: Option<Float>,
     /// The number of experts to choose.
     k: usize,
     /// The number of experts to choose from.
@@ -137,12 +145,8 @@ impl Template for RouteParams {
 }
 
 /// Adds the top-k of a router, with one workgroup for each row.
-pub(super) fn route(
-    builder: &mut PlanBuilder,
-    scores: OperandId,
-    ids: OperandId,
-    weights: Option<OperandId>,
-) -> Result<()> {
+pub(super) fn route(builder: &mut PlanBuilder, work: &Route) -> Result<()> {
+    let Route { scores, bias, groups, ids, weights } = *work;
     let rows = builder.task.spec(scores).rows();
     let experts = builder.task.spec(scores).row_len();
     let threads = experts.next_power_of_two().clamp(32, builder.target.max_threads);
@@ -150,7 +154,14 @@ pub(super) fn route(
     let params = RouteParams {
         scores: dispatch.read("scores", scores, "u32"),
         ids: dispatch.write("ids", ids, "u32"),
-        weights: weights.map(|weights| dispatch.write("weights", weights, "f32")),
+        bias: bias.map(|bias| dispatch.read("bias", bias, "f32")),
+        groups,
+        weights: weights.map(|(_, weights)| dispatch.write("weights", weights, "f32")),
+        softmax: matches!(weights, Some((Weighting::Softmax, _))),
+        eps: match weights {
+            Some((Weighting::Normalized { eps }, _)) => Some(Float(eps)),
+            _ => None,
+        },
         k: builder.task.spec(ids).row_len(),
         experts,
     };

@@ -3,6 +3,10 @@ fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(min(-x, 88.0)));
 }
 
+fn relu2(x: f32) -> f32 {
+    return max(x, 0.0) * max(x, 0.0);
+}
+
 fn silu(x: f32) -> f32 {
     return x * sigmoid(x);
 }

@@ -1,8 +1,8 @@
 //! Cases for routing, and for products with the chosen experts.
 
 use super::case::Case;
-use super::op_case::{CaseBuilder, case};
-use crate::{Binary, DType, Result, Tensor, Unary, Value};
+use super::op_case::{CaseBuilder, case, gated_case};
+use crate::{Binary, DType, ExpertGroups, Op, Reduce, Result, Tensor, Unary, Value};
 
 pub(super) fn cases() -> Vec<Case> {
     let mut cases = routing();
@@ -34,6 +34,22 @@ fn routing() -> Vec<Case> {
             let scores = t.floats(&[37], 3.0)?;
             let ids = t.top_k(scores, 4)?;
             Ok(vec![ids, t.softmax(t.pick(scores, ids)?)?])
+        }),
+        gated_case("route/biased, grouped and normalized", &[1, 33], |t| {
+            let scores = t.unary(Unary::Sigmoid, t.floats(&[60], 2.0)?)?;
+            let biased = t.add(scores, t.weight(DType::F32, &[60], 0.5)?)?;
+            let groups = Some(ExpertGroups { count: 5, kept: 2 });
+            let ids = t.apply(Op::TopK { k: 7, groups }, &[biased])?;
+            let picked = t.pick(scores, ids)?;
+            let total = t.add(t.reduce(Reduce::Sum, picked, 1)?, t.scalar(0.25))?;
+            Ok(vec![ids, t.binary(Binary::Div, picked, total)?])
+        }),
+        case("route/tied groups that just hold the choice", &[9], |t| {
+            let scores = (0..t.rows * 320).map(|_| t.rng().i8(-3..0).into()).collect();
+            let scores = t.per_row(Tensor::from_f32(&[t.rows, 320], scores)?)?;
+            let groups = Some(ExpertGroups { count: 80, kept: 3 });
+            let ids = t.apply(Op::TopK { k: 12, groups }, &[scores])?;
+            Ok(vec![ids, t.pick(scores, ids)?])
         }),
         case("route/512 experts with ties and NaN", &[9], |t| {
             let levels = [0.0, -0.0, 1.0, -1.0, f32::NEG_INFINITY];

@@ -38,6 +38,8 @@ pub(super) fn cases() -> Vec<Case> {
         gated_case("recurrent/delta rule in chunks", &[41], |t| {
             delta_rule(t, Pairing::Tiled, [72, 36])
         }),
+        case("recurrent/selective scan", &[1, 8], |t| selective_scan(t, [20, 24])),
+        gated_case("recurrent/selective scan in chunks", &[41], |t| selective_scan(t, [36, 136])),
         case("norm/grouped and gated", &[9], |t| {
             let weight = t.weight(DType::F32, &[3, 150], 1.0)?;
             let normed = t.grouped_rms_norm(t.extremes(&[3, 150])?, weight, 1e-6)?;
@@ -48,13 +50,28 @@ pub(super) fn cases() -> Vec<Case> {
 
 /// Builds a delta rule with four value heads on two key heads.
 fn delta_rule(t: &CaseBuilder, pairing: Pairing, [key_len, len]: [usize; 2]) -> Result<Vec<Value>> {
-    let between = |low: f32, high: f32| {
-        let values = (0..4 * t.rows).map(|_| low + (high - low) * t.rng().f32()).collect();
-        t.per_row(Tensor::from_f32(&[t.rows, 4], values)?)
-    };
-    let inputs = [t.extremes(&[4 * (key_len + len)])?, between(-0.5, 0.0)?, between(0.0, 1.0)?];
+    let inputs =
+        [t.extremes(&[4 * (key_len + len)])?, between(t, -0.5, 0.0)?, between(t, 0.0, 1.0)?];
     let settings = DeltaRule { pairing, eps: 1e-6 };
     Ok(vec![t.delta_rule(state(t, &[4, key_len, len])?, inputs, runs(t)?, settings)?])
+}
+
+/// Builds a selective scan with four heads in two groups.
+fn selective_scan(t: &CaseBuilder, [head_dim, state_size]: [usize; 2]) -> Result<Vec<Value>> {
+    let ad = Tensor::from_f32(&[2, 4], vec![-0.05, -0.4, -1.0, -200.0, 3.0, -2.0, 0.0, 0.5])?;
+    let inputs = [
+        t.floats(&[4 * (head_dim + state_size)], 1.0)?,
+        between(t, 0.0, 1.0)?,
+        t.extremes(&[4, head_dim])?,
+        t.constant("ad", ad),
+    ];
+    Ok(vec![t.selective_scan(state(t, &[4, head_dim, state_size])?, inputs, runs(t)?)?])
+}
+
+/// Adds an input with a value for each of four heads.
+fn between(t: &CaseBuilder, low: f32, high: f32) -> Result<Value> {
+    let values = (0..4 * t.rows).map(|_| low + (high - low) * t.rng().f32()).collect();
+    t.per_row(Tensor::from_f32(&[t.rows, 4], values)?)
 }
 
 fn state(t: &CaseBuilder, shape: &[usize]) -> Result<Value> {

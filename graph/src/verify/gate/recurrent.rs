@@ -1,13 +1,17 @@
 //! Checks a task that carries state. A row depends on all before it, so the sample is not some rows
 //! but some channels or heads, through every row.
 
+use std::ops::Range;
+
 use fastrand::Rng;
 
 use super::auditor::StageAuditor;
 use super::regions::start_of;
 use super::subset::{Subset, renumber, sample_indices, sorted_unique};
 use crate::reference::advance;
-use crate::task::{Definition, DeltaRuleWork, DeltaShape, OperandId, Recurrence, Work};
+use crate::task::{
+    Definition, DeltaRuleWork, DeltaShape, OperandId, Recurrence, ScanShape, ScanWork, Work,
+};
 use crate::{DType, DeltaRule, Error, Op, PADDING, Pairing, Result, Spec, Tensor};
 
 /// The sample is as wide as the reference can do in about this many multiplications.
@@ -44,6 +48,7 @@ impl StageAuditor<'_> {
         let after = self.operand(recurrence.state, Some(&runs.slots))?;
         match &self.stage.task.work {
             Work::DeltaRule(work) => self.check_heads(work, &runs, [found, after], rng),
+            Work::SelectiveScan(work) => self.check_scan(work, &runs, [found, after], rng),
             _ => self.check_channels(result, &runs, [found, after], rng),
         }
     }
@@ -113,15 +118,14 @@ impl StageAuditor<'_> {
         let shape = DeltaShape::new(after.spec(), self.stage.task.spec(work.qkv));
         let cost = runs.rows.len() * shape.key_len * shape.value_len;
         let heads = sample_indices(rng, shape.heads, (SAMPLE_COST / cost).max(3));
-        let parts = Vec::from_iter(heads.iter().map(|&x| shape.parts(x, work.settings.pairing)));
-        let columns = (0..3).flat_map(|part| parts.iter().flat_map(move |x| x[part].clone()));
+        let columns = columns_of(&heads, |head| shape.parts(head, work.settings.pairing));
         let input = |operand, columns: &[usize]| {
             let rows = self.operand(operand, Some(&runs.rows))?;
             Subset { rows: None, columns: Some(columns) }.take(rows)
         };
         let inputs = [
             &select_heads(&runs.before, &heads)?,
-            &input(work.qkv, &Vec::from_iter(columns))?,
+            &input(work.qkv, &columns)?,
             &input(work.log_decay, &heads)?,
             &input(work.beta, &heads)?,
             &runs.from,
@@ -132,6 +136,39 @@ impl StageAuditor<'_> {
         let [expected, state] = advance(&op, &inputs, &spec)?;
         Ok([[select_heads(&found, &heads)?, expected], [select_heads(&after, &heads)?, state]])
     }
+
+    /// Runs some heads of a selective scan on the reference. Each gets a group of its own.
+    fn check_scan(
+        &self,
+        work: &ScanWork,
+        runs: &SampledRuns,
+        [found, after]: [Tensor; 2],
+        rng: &mut Rng,
+    ) -> Result<FoundAndExpected> {
+        let shape = ScanShape::new(after.spec(), self.stage.task.spec(work.xbc));
+        let cost = runs.rows.len() * shape.head_dim * shape.state_size;
+        let heads = sample_indices(rng, shape.heads, (SAMPLE_COST / cost).max(3));
+        let columns = columns_of(&heads, |head| shape.parts(head));
+        let rows = |operand| self.operand(operand, Some(&runs.rows));
+        let gate = select_heads(&rows(work.gate)?, &heads)?;
+        let inputs = [
+            &select_heads(&runs.before, &heads)?,
+            &Subset { rows: None, columns: Some(&columns) }.take(rows(work.xbc)?)?,
+            &select_heads(&rows(work.dt)?, &heads)?,
+            &gate,
+            &select_heads(&self.operand(work.ad, None)?, &heads)?,
+            &runs.from,
+            &runs.to,
+        ];
+        let [expected, state] = advance(&Op::SelectiveScan, &inputs, gate.spec())?;
+        Ok([[select_heads(&found, &heads)?, expected], [select_heads(&after, &heads)?, state]])
+    }
+}
+
+/// Returns the columns of the first of each head's three `parts`, then the second, then the third.
+fn columns_of(heads: &[usize], parts: impl Fn(usize) -> [Range<usize>; 3]) -> Vec<usize> {
+    let parts = Vec::from_iter(heads.iter().map(|&head| parts(head)));
+    (0..3).flat_map(|part| parts.iter().flat_map(move |x| x[part].clone())).collect()
 }
 
 /// Returns some entries along a tensor's second axis.

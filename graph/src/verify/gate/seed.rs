@@ -142,6 +142,11 @@ fn values(task: &Task, operand: OperandId, len: usize, round: Round, rng: &mut R
             let sign = if operand == rule.beta { 1.0 } else { -0.2 };
             return (0..len.min(PATTERN)).map(|_| sign * rng.f32()).collect();
         }
+        // Steps are positive and rates negative, so that the state decays.
+        Work::SelectiveScan(scan) if [scan.dt, scan.ad].contains(&operand) => {
+            let sign = if operand == scan.dt { 0.5 } else { -1.0 };
+            return (0..len.min(PATTERN)).map(|_| sign * rng.f32()).collect();
+        }
         // An activation that saturates would turn the rounding of a huge sum into a wrong sign.
         Work::Project(project) if operand == project.input && round == Round::Near => {
             if project.norm.is_none() && has(|op| matches!(op, Op::Unary(_))) { 1.0 } else { HUGE }

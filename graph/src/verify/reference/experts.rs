@@ -3,19 +3,30 @@
 use rayon::prelude::*;
 
 use super::math::{dot, to_f64};
-use crate::{Result, Tensor};
+use crate::{ExpertGroups, Result, Tensor};
 
-pub(super) fn top_k(scores: &Tensor, k: usize) -> Result<Tensor> {
+pub(super) fn top_k(scores: &Tensor, k: usize, groups: Option<ExpertGroups>) -> Result<Tensor> {
     let mut chosen = Vec::new();
     for row in scores.to_f32().chunks(scores.spec().row_len()) {
-        let mut ids: Vec<usize> = (0..row.len()).collect();
-        ids.sort_by(|&a, &b| {
-            let by_nan = row[b].is_nan().cmp(&row[a].is_nan());
-            row[b].partial_cmp(&row[a]).unwrap_or(by_nan)
-        });
+        let mut ids = best_first(row);
+        if let Some(ExpertGroups { count, kept }) = groups {
+            let size = row.len() / count;
+            let score = |group: &[f32]| best_first(group)[..2].iter().map(|&id| group[id]).sum();
+            let order = best_first(&Vec::from_iter(row.chunks(size).map(score)));
+            ids.retain(|id| order[..kept].contains(&(id / size)));
+        }
         chosen.extend(ids[..k].iter().map(|&id| id as u32));
     }
     Tensor::from_u32(&[scores.spec().rows(), k], chosen)
+}
+
+fn best_first(scores: &[f32]) -> Vec<usize> {
+    let mut ids: Vec<usize> = (0..scores.len()).collect();
+    ids.sort_by(|&a, &b| {
+        let by_nan = scores[b].is_nan().cmp(&scores[a].is_nan());
+        scores[b].partial_cmp(&scores[a]).unwrap_or(by_nan)
+    });
+    ids
 }
 
 pub(super) fn pick(x: &Tensor, ids: &Tensor) -> Result<Vec<f64>> {

@@ -23,8 +23,8 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
         (Op::Sample { vocabulary }, [logits, settings]) => {
             return sample::sample(logits, settings, *vocabulary);
         }
-        (Op::TopK { k }, [scores]) => return experts::top_k(scores, *k),
-        (Op::Convolve { .. } | Op::DeltaRule(_), _) => {
+        (Op::TopK { k, groups }, [scores]) => return experts::top_k(scores, *k, *groups),
+        (Op::Convolve { .. } | Op::DeltaRule(_) | Op::SelectiveScan, _) => {
             return advance(op, inputs, spec).map(|[result, _]| result);
         }
         (Op::BlockIds { len }, [ids]) => return blocks::block_ids(ids, *len),
@@ -82,6 +82,7 @@ fn unary(op: Unary, x: f64) -> f64 {
         Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Unary::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
         Unary::Relu => x.max(0.0),
+        Unary::Relu2 => x.max(0.0).powi(2),
         Unary::Silu => x / (1.0 + (-x).exp()),
         Unary::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
         Unary::GeluTanh => 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()),

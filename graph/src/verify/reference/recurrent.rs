@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::math::to_f64;
-use crate::task::DeltaShape;
+use crate::task::{DeltaShape, ScanShape};
 use crate::{DeltaRule, Error, Op, PADDING, Result, Spec, Tensor};
 
 /// Returns the result of a recurrent node, and the state that it leaves.
@@ -23,6 +23,15 @@ pub fn advance(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<[Tensor; 2]> 
             scan(state, [from, to], |row, matrices| {
                 let row = rows.each_ref().map(|(values, len)| &values[row * len..][..*len]);
                 delta_rule(rule, shape, matrices, row)
+            })?
+        }
+        (Op::SelectiveScan, [state, xbc, dt, gate, ad, from, to]) => {
+            let shape = ScanShape::new(state.spec(), xbc.spec());
+            let rows = [xbc, dt, gate].map(|x| (to_f64(x), x.spec().strides()[0]));
+            let ad = to_f64(ad);
+            scan(state, [from, to], |row, matrices| {
+                let row = rows.each_ref().map(|(values, len)| &values[row * len..][..*len]);
+                selective_scan(shape, matrices, row, &ad)
             })?
         }
         _ => return Err(Error::Input(format!("{} carries no state", op.name()))),
@@ -105,4 +114,23 @@ fn delta_rule(
     let len = key_len * value_len;
     let heads = matrices.par_chunks_mut(len).with_min_len((1_usize << 16).div_ceil(len));
     heads.enumerate().flat_map_iter(head).collect()
+}
+
+fn selective_scan(
+    shape: ScanShape,
+    matrices: &mut [f64],
+    [xbc, dt, gate]: [&[f64]; 3],
+    ad: &[f64],
+) -> Vec<f64> {
+    let (a, d) = ad.split_at(shape.heads);
+    let advance_line = |(index, line): (usize, &mut [f64])| {
+        let head = index / shape.head_dim;
+        let [_, b, c] = shape.parts(head).map(|part| &xbc[part]);
+        let x = xbc[index];
+        let decay = (a[head] * dt[head]).exp();
+        line.iter_mut().zip(b).for_each(|(m, b)| *m = decay * *m + dt[head] * x * b);
+        let sum: f64 = line.iter().zip(c).map(|(m, c)| m * c).sum();
+        (sum + d[head] * x) * gate[index]
+    };
+    matrices.chunks_mut(shape.state_size).enumerate().map(advance_line).collect()
 }

@@ -107,6 +107,12 @@ impl<'a> ModelConfig<'a> {
         self.read(key).is_some_and(|name| self.keys.values.contains_key(name))
     }
 
+    /// Returns the first of a setting's `names` that the file has, or else the last.
+    pub fn first_present(&self, names: &[&'static str]) -> &'static str {
+        let present = names.iter().find(|name| self.keys.values.contains_key(**name));
+        present.or(names.last()).copied().unwrap_or_default()
+    }
+
     /// Returns the value, or `None` if the key is absent or null.
     pub fn get<'s, T: Deserialize<'s>>(&'s self, key: ConfigKey) -> Result<Option<T>> {
         self.read(key).map_or(Ok(None), |name| self.keys.get(name))

@@ -1,6 +1,8 @@
 //! Reads whole layers from the keys that most families have. A key that is left out has the value
 //! that the format's own reader gives it: transformers for config.json, and llama.cpp for GGUF.
 
+use strata_core::ExpertGroups;
+
 use super::config::{ConfigKey, ModelConfig, gguf_key, json_key, key};
 use super::limits::{
     MAX_CONTEXT, MAX_CONV_KERNEL_SIZE, MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEADS, MAX_SIZE,
@@ -8,6 +10,7 @@ use super::limits::{
 use crate::error::Result;
 use crate::nn::{
     Decoder, DeltaNet, LmHead, MixtureOfExperts, Mlp, RmsNorm, Rope, SelfAttention, SequenceModule,
+    SigmoidRouting,
 };
 
 const NUM_HEADS: ConfigKey = key("num_attention_heads", "attention.head_count");
@@ -141,18 +144,39 @@ impl ModelConfig<'_> {
     pub fn experts(&self, size_key: &'static str) -> Result<MixtureOfExperts> {
         self.expect(HIDDEN_ACT, "silu")?;
         self.ignore_gguf_keys(&["feed_forward_length"]);
-        let first_present = |[first, second]: [&'static str; 2]| {
-            if self.keys.values.contains_key(first) { first } else { second }
-        };
-        let count_key = key(first_present(["num_local_experts", "num_experts"]), "expert_count");
-        let size_key =
-            key(size_key, first_present(["expert_feed_forward_length", "feed_forward_length"]));
+        let count_names = ["num_local_experts", "n_routed_experts", "num_experts"];
+        let count_key = key(self.first_present(&count_names), "expert_count");
+        let size_names = ["expert_feed_forward_length", "feed_forward_length"];
+        let size_key = key(size_key, self.first_present(&size_names));
 
         let num_experts = self.require_size(count_key, MAX_EXPERTS)?;
         let top_k =
             self.require_size(key("num_experts_per_tok", "expert_used_count"), num_experts)?;
         let intermediate_size = self.require_size(size_key, MAX_SIZE)?;
         Ok(MixtureOfExperts::new(self.hidden_size, intermediate_size, num_experts, top_k))
+    }
+
+    /// Returns experts with DeepSeek-V3's routing: by a sigmoid, with a selection bias, and with the
+    /// file's groups and scale. Its `n_shared_experts` become one that is added as it is.
+    pub fn sigmoid_experts(&self, size_key: &'static str) -> Result<MixtureOfExperts> {
+        self.expect(json_key("scoring_func"), "sigmoid")?;
+        // 2 is the sigmoid.
+        self.expect(gguf_key("expert_gating_func"), 2)?;
+        let mut experts = self.experts(size_key)?;
+        let count = self.size(key("n_group", "expert_group_count"), MAX_EXPERTS)?.unwrap_or(1);
+        let kept = self.size(key("topk_group", "expert_group_used_count"), count)?.unwrap_or(1);
+        let groups = (kept < count).then_some(ExpertGroups { count, kept });
+        experts.sigmoid = Some(SigmoidRouting { groups, ..SigmoidRouting::default() });
+        experts.normalize_top_k =
+            self.get(key("norm_topk_prob", "expert_weights_norm"))?.unwrap_or(true);
+        experts.scale =
+            self.positive(key("routed_scaling_factor", "expert_weights_scale"))?.unwrap_or(1.0);
+
+        let shared: u16 = self.get(key("n_shared_experts", "expert_shared_count"))?.unwrap_or(0);
+        let size = usize::from(shared) * experts.intermediate_size;
+        experts.shared_expert = (size > 0).then(|| Mlp::new(self.hidden_size, size));
+        experts.weighs_shared_expert = false;
+        Ok(experts)
     }
 
     /// Returns a Gated DeltaNet, which a GGUF describes by Mamba's keys.

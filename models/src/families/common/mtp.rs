@@ -1,16 +1,68 @@
-//! Finds the tensors of a head for multi-token prediction (MTP) in either format.
+//! The head for multi-token prediction (MTP): its graph, and its tensors in either format.
 
 use std::collections::BTreeSet;
 
+use strata_core::decoder::Step;
+use strata_core::{Builder, Value};
+
 use super::config::{ModelConfig, gguf_key};
 use super::expert_stacks::ROUTER;
+use super::family::Forward;
 use super::limits::MAX_EXPERTS;
 use crate::error::Result;
 use crate::formats::weights::{WeightFormat, Weights};
-use crate::nn::Params;
+use crate::nn::{Decoder, Linear, Params, SequenceModule, StepContext};
 
 /// The prefix of the first head's block in safetensors.
 pub const BLOCK_PREFIX: &str = "mtp.layers.0.";
+
+/// Adds a decoder whose normalized hidden states are the input of a head.
+pub fn forward(decoder: &Decoder, g: &Builder, w: &Params, step: &Step) -> Result<Forward> {
+    let x = decoder.hidden_states(g, w, step)?;
+    let hidden = decoder.norm.forward(g, w, "output_norm", x)?;
+    Ok(Forward { logits: decoder.logits(g, w, x, step)?, hidden: Some(hidden) })
+}
+
+/// Adds DeepSeek-V3's head (arXiv:2412.19437): `block`, on a projection of a hidden state and of
+/// the next token's embedding. The embedding and the output head are the decoder's.
+pub fn draft(
+    decoder: &Decoder,
+    block: &dyn SequenceModule,
+    g: &Builder,
+    [shared, own]: [&Params; 2],
+    step: &Step,
+    hidden: Value,
+) -> Result<Forward> {
+    let Decoder { embedding, norm, head, .. } = decoder;
+    let [w, block_weights] = views(own);
+    let token = norm.forward(g, &w, "nextn.enorm", embedding.forward(g, shared, step.tokens)?)?;
+    let both = g.concat(token, norm.forward(g, &w, "nextn.hnorm", hidden)?, 1)?;
+    let x = Linear::new(2 * norm.size, norm.size).forward(g, &w, "nextn.eh_proj", both)?;
+
+    let context = StepContext::new(step);
+    block.rope().map(|rope| context.rotations(g, rope)).transpose()?;
+    let x = block.forward(g, &block_weights, x, &context)?;
+
+    let hidden = norm.forward(g, &w, "nextn.shared_head_norm", x)?;
+    let logits = head.forward(g, shared, g.gather(hidden, step.wanted)?)?;
+    Ok(Forward { logits, hidden: Some(hidden) })
+}
+
+/// Moves heads that safetensors store as layers after the model's own to the names under `mtp.`.
+/// Their copies of the embedding and of the output head are dropped.
+pub fn rename_extra_layers(weights: &mut Weights, num_layers: usize) -> Result<()> {
+    for head in 0.. {
+        let prefix = format!("model.layers.{}.", num_layers + head);
+        if !weights.contains(&format!("{prefix}eh_proj.weight")) {
+            break;
+        }
+        for copy in ["embed_tokens.weight", "shared_head.head.weight"] {
+            weights.tensors.remove(&[&prefix, copy].concat());
+        }
+        weights.rename_all(&prefix, &format!("mtp.layers.{head}."))?;
+    }
+    Ok(())
+}
 
 /// Leaves the heads out of `config.num_layers`, since a GGUF counts them among its blocks.
 pub fn exclude_from_num_layers(config: &mut ModelConfig) -> Result<()> {

@@ -7,7 +7,8 @@
 use std::sync::LazyLock;
 
 use strata_core::{
-    Attention, Binary, Dim, Keys, Norm, Op, Reduce, RopeStyle, Tensor, Unary, reference,
+    Attention, Binary, Dim, ExpertGroups, Keys, Norm, Op, Reduce, RopeStyle, Tensor, Unary,
+    reference,
 };
 
 use super::call::OpCall;
@@ -70,7 +71,7 @@ static TABLE: LazyLock<Vec<OpEntry>> = LazyLock::new(|| vec![
     one("gather", &["table", "ids"], |c| c.apply(Op::Gather, 2), NOTHING),
     one("scatter", &["state", "entries", "slots"], |c| c.apply(Op::Scatter, 3), NOTHING),
     one("matmul", &["x", "w"], |c| c.apply(Op::MatMul, 2), NOTHING),
-    one("top_k", &["scores", "k"], top_k, writes!(Op::TopK { k } => format!("k={k}"))),
+    one("top_k", &["scores", "k", "groups", "kept_groups"], top_k, write_top_k),
     one("pick", &["x", "ids"], |c| c.apply(Op::Pick, 2), NOTHING),
     one("expert_matmul", &["x", "w", "ids", "bias"], expert_matmul, NOTHING),
     one("mix", &["y", "weights"], |c| c.apply(Op::Mix, 2), NOTHING),
@@ -85,6 +86,7 @@ static TABLE: LazyLock<Vec<OpEntry>> = LazyLock::new(|| vec![
         writes!(Op::Convolve { dilation } => format!("dilation={dilation}"))),
     one("delta_rule", &["qkv", "log_decay", "beta", "pairing", "eps", "shape", "state", "from", "to"], sequences::delta_rule,
         writes!(Op::DeltaRule(rule) => format!("pairing='{}', eps={:?}", rule.pairing.name(), rule.eps))),
+    one("selective_scan", &["xbc", "dt", "gate", "ad", "shape", "state", "from", "to"], sequences::selective_scan, NOTHING),
     one("block_ids", &["ids", "block"], sequences::block_ids, writes!(Op::BlockIds { len } => format!("block={len}"))),
     one("block_mean", &["state", "block", "slots"], sequences::block_mean,
         writes!(Op::BlockMean { len } => format!("block={len}"))),
@@ -228,7 +230,18 @@ fn concat<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
 
 fn top_k<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let k = c.get("k", ExprValue::count)?;
-    c.apply(Op::TopK { k }, 1)
+    let mut groups = None;
+    if c.has("groups") || c.has("kept_groups") {
+        let count = c.get("groups", ExprValue::count)?;
+        groups = Some(ExpertGroups { count, kept: c.get("kept_groups", ExprValue::count)? });
+    }
+    c.apply(Op::TopK { k, groups }, 1)
+}
+
+fn write_top_k(op: &Op) -> Vec<String> {
+    let Op::TopK { k, groups } = op else { return Vec::new() };
+    let groups = groups.map(|x| format!("groups={}, kept_groups={}", x.count, x.kept));
+    [format!("k={k}")].into_iter().chain(groups).collect()
 }
 
 fn expert_matmul<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {

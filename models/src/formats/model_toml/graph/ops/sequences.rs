@@ -22,10 +22,19 @@ pub(super) fn convolve<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> 
 pub(super) fn delta_rule<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let pairing = c.get("pairing", |name| choice(Pairing::ALL, Pairing::name, &name.text()?))?;
     let settings = DeltaRule { pairing, eps: c.optional("eps", ExprValue::float)?.unwrap_or(1e-6) };
+    with_given_shape(c, Op::DeltaRule(settings), 3)
+}
+
+pub(super) fn selective_scan<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    with_given_shape(c, Op::SelectiveScan, 4)
+}
+
+/// Adds a recurrent op to which a language model gives the `shape` of one slot of the state.
+fn with_given_shape<'a>(c: &mut OpCall<'a, '_>, op: Op, count: usize) -> LineResult<ExprValue<'a>> {
     if c.evaluator.step.is_none() && c.has("shape") {
-        return Err("delta_rule takes its shape from `state`, but for a language model".into());
+        return Err(format!("{} takes its shape from `state`, but for a language model", c.name));
     }
-    recurrent(c, Op::DeltaRule(settings), 3, |c| c.list("shape", ExprValue::count))
+    recurrent(c, op, count, |c| c.list("shape", ExprValue::count))
 }
 
 /// Adds a recurrent op with its state. The first `count` arguments are the op's own inputs, and
