@@ -36,6 +36,7 @@ pub use runtime::group::{Group, members};
 pub use runtime::host_memory::{CarveOut, DriverPool, HostMemory, MirrorLabels, Ram, Watchdog};
 pub use runtime::plan::{Place, Plan, Stage, Traffic};
 pub use runtime::program::{Mode, Pending, Program};
+pub use runtime::progress::PROGRESS;
 pub use runtime::resources::{Buffer, Handle, Kernel, Launch, Readback, Recording, Rounding};
 pub use runtime::session::{Options, Session};
 pub use runtime::{offload, wrapper};

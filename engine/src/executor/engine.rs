@@ -180,14 +180,15 @@ impl Engine {
             buckets.insert(Bucket::holding(self.chunk, 0, Output::Nothing));
         }
         let new = buckets.iter().rev().filter(|bucket| !self.programs.contains_key(bucket));
-        let plans: Vec<_> =
-            new.map(|&bucket| Ok((bucket, self.plan(bucket)?))).collect::<Result<_>>()?;
-        if !plans.is_empty() {
-            let memory = Memory::of(self.plans().chain(plans.iter().map(|(_, plan)| plan)))?;
+        let new = Vec::from_iter(new.copied());
+        if !new.is_empty() {
+            let steps = new.iter().map(|&x| (x.sizes(self.sequences()), self.layout.outputs(x)));
+            let plans = self.session.plan_all(&Vec::from_iter(steps))?;
+            let memory = Memory::of(self.plans().chain(&plans))?;
             if !self.is_planned {
                 check_room(memory, self.device().info())?;
             }
-            for (bucket, plan) in plans {
+            for (bucket, plan) in new.into_iter().zip(plans) {
                 // A device that does not tell its size is found too small only here.
                 let program = self.session.load(plan).map_err(|error| match error {
                     strata_core::Error::OutOfMemory { .. } => Error::NoRoom(format!(

@@ -3,7 +3,7 @@
 //! Two run once for a session: [`fold`] computes what depends on constants alone, and [`split`]
 //! gives each node a device. Three run for each plan: [`fuse`](mod@fuse) groups the nodes that
 //! become one kernel launch, [`lower`](mod@lower) describes each group as a task, and [`memory`]
-//! lets values share scratch buffers. `Session::split` and `Plan::new` call them in that order.
+//! lets values share scratch buffers. `Session::split` and `Lowered` call them in that order.
 
 mod fold;
 mod fuse;

@@ -17,6 +17,7 @@ pub(crate) mod host_memory;
 pub mod offload;
 pub(crate) mod plan;
 pub(crate) mod program;
+pub(crate) mod progress;
 pub(crate) mod resources;
 pub(crate) mod session;
 pub mod wrapper;

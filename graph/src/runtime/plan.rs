@@ -76,37 +76,48 @@ impl Place {
     }
 }
 
-impl Plan {
-    /// Fuses and lowers the nodes that `outputs` need, has `compile` give each task a kernel and
-    /// its choice, and assigns memory.
-    pub(crate) fn new(
-        graph: Arc<Graph>,
-        sizes: &Sizes,
-        outputs: Vec<Value>,
-        fuse: bool,
-        compile: impl FnOnce(Vec<(usize, &Task)>) -> Result<Vec<(usize, Kernel)>>,
-    ) -> Result<Self> {
-        let groups = passes::fuse(&graph, &outputs, fuse);
-        let lowered = groups.iter().map(|group| passes::lower(&graph, group, sizes));
-        let (tasks, values): (Vec<_>, Vec<_>) = lowered.collect::<Result<_>>()?;
-        let device = |members: &[Value]| graph[members[0]].device;
-        let kernels = compile(groups.iter().map(|x| device(&x.members)).zip(&tasks).collect())?;
-        let stages = (tasks.into_iter().zip(kernels).zip(groups))
-            .map(|((task, (choice, kernel)), group)| Stage {
+/// A plan whose tasks have no kernels yet.
+pub(crate) struct Lowered {
+    plan: Plan,
+    /// The values that each stage's operands hold.
+    operand_values: Vec<Vec<Value>>,
+}
+
+impl Lowered {
+    /// Fuses and lowers the nodes that `outputs` need.
+    pub fn new(graph: Arc<Graph>, sizes: &Sizes, outputs: Vec<Value>, fuse: bool) -> Result<Self> {
+        let blank = Kernel::named("", Handle::new(()));
+        let lower = passes::fuse(&graph, &outputs, fuse).into_iter().map(|group| {
+            let (task, values) = passes::lower(&graph, &group, sizes)?;
+            let stage = Stage {
                 task,
-                device: device(&group.members),
-                kernel,
-                choice,
+                device: graph[group.members[0]].device,
+                kernel: blank.clone(),
+                choice: 0,
                 nodes: group.members,
                 places: Vec::new(),
-            })
-            .collect();
+            };
+            Ok((stage, values))
+        });
+        let (stages, operand_values) = lower.collect::<Result<_>>()?;
         let (slots, slot_devices) = Default::default();
-        let mut plan = Self { graph, sizes: sizes.clone(), outputs, stages, slots, slot_devices };
-        plan.place(&values);
-        Ok(plan)
+        let plan = Plan { graph, sizes: sizes.clone(), outputs, stages, slots, slot_devices };
+        Ok(Self { plan, operand_values })
     }
 
+    /// Returns the stages, each of which has to be given its kernel.
+    pub fn stages(&mut self) -> &mut [Stage] {
+        &mut self.plan.stages
+    }
+
+    /// Assigns memory, which depends on the scratch of the kernels.
+    pub fn finish(mut self) -> Plan {
+        self.plan.place(&self.operand_values);
+        self.plan
+    }
+}
+
+impl Plan {
     /// Makes a plan for counting memory, with no device and no compiler. It cannot be loaded.
     /// `scratch` gives the [`Kernel::scratch`] of a task on a device.
     pub fn outline(
@@ -117,13 +128,11 @@ impl Plan {
         scratch: impl Fn(usize, &Task) -> Result<Vec<usize>>,
     ) -> Result<Self> {
         let outputs = outputs.iter().map(|name| graph.output(name)).collect::<Result<_>>()?;
-        let blank = |(device, task): (usize, &Task)| {
-            let scratch = if task.is_transfer() { Vec::new() } else { scratch(device, task)? };
-            Ok((0, Kernel { scratch, ..Kernel::named("", Handle::new(())) }))
-        };
-        Self::new(graph.clone(), sizes, outputs, fuse, |tasks| {
-            tasks.into_iter().map(blank).collect()
-        })
+        let mut lowered = Lowered::new(graph.clone(), sizes, outputs, fuse)?;
+        for stage in lowered.stages().iter_mut().filter(|stage| !stage.task.is_transfer()) {
+            stage.kernel.scratch = scratch(stage.device, &stage.task)?;
+        }
+        Ok(lowered.finish())
     }
 
     /// Gives each computed value a slot from the stage that writes it to the last that reads it. A

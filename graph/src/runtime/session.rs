@@ -1,18 +1,19 @@
 //! Sessions, which plan a graph for a device and load the plans.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
 
 use crate::runtime::group::GroupMember;
-use crate::task::Task;
+use crate::runtime::plan::Lowered;
+use crate::runtime::progress::Progress;
 use crate::verify::gate::{self, GateChecker};
 use crate::{
-    Buffer, DType, Device, Error, Gate, Graph, Kernel, Op, Place, Placement, Plan, Program, Result,
-    Sizes, Stage, Tensor, Value, members, passes,
+    Buffer, DType, Device, Error, Gate, Graph, Op, Place, Placement, Plan, Program, Result, Sizes,
+    Stage, Tensor, Value, members, passes,
 };
 
 /// The settings of a [`Session`].
@@ -98,23 +99,53 @@ impl Session {
 
     /// Plans and compiles the work for some outputs. Changes of state always happen.
     pub fn plan(&self, sizes: &Sizes, outputs: &[&str]) -> Result<Plan> {
-        let outputs = outputs.iter().map(|name| self.placed.output(name)).collect::<Result<_>>()?;
-        self.plan_values(sizes, outputs)
+        self.compile_one(self.lower(sizes, outputs)?)
     }
 
-    fn plan_values(&self, sizes: &Sizes, outputs: Vec<Value>) -> Result<Plan> {
-        let compile = |tasks: Vec<(usize, &Task)>| {
-            // Identical GPUs need the same kernels. Compile the first one's alone, so that the
-            // others find them in the cache on disk.
-            if tasks.iter().any(|&(device, _)| device > 0) {
-                let first = tasks.par_iter().filter(|&&(device, _)| device == 0);
-                first.try_for_each(|&(device, task)| self.compile(device, task).map(drop))?;
-            }
-            tasks.into_par_iter().map(|(device, task)| self.compile(device, task)).collect()
-        };
-        let plan = Plan::new(self.placed.clone(), sizes, outputs, self.options.fuse, compile)?;
+    /// Does as [`Self::plan`] does for each pair of sizes and outputs. It is quicker than calling
+    /// that in turn, because the kernels of all the plans compile in parallel.
+    pub fn plan_all(&self, steps: &[(Sizes, Vec<&str>)]) -> Result<Vec<Plan>> {
+        let lowered = steps.par_iter().map(|(sizes, outputs)| self.lower(sizes, outputs));
+        let mut lowered: Vec<_> = lowered.collect::<Result<_>>()?;
+        self.compile_stages(lowered.iter_mut().flat_map(Lowered::stages).collect())?;
+        lowered.into_iter().map(|plan| self.finish(plan)).collect()
+    }
+
+    fn lower(&self, sizes: &Sizes, outputs: &[&str]) -> Result<Lowered> {
+        let outputs = outputs.iter().map(|name| self.placed.output(name)).collect::<Result<_>>()?;
+        Lowered::new(self.placed.clone(), sizes, outputs, self.options.fuse)
+    }
+
+    fn compile_one(&self, mut lowered: Lowered) -> Result<Plan> {
+        self.compile_stages(lowered.stages().iter_mut().collect())?;
+        self.finish(lowered)
+    }
+
+    fn finish(&self, lowered: Lowered) -> Result<Plan> {
+        let plan = lowered.finish();
         plan.places().into_iter().try_for_each(|place| self.check_fits(&plan, place))?;
         Ok(plan)
+    }
+
+    /// Gives each stage its kernel. The first stage of each kind goes before all others: layers
+    /// repeat their tasks, so threads that took a layer each would all wait for the same kernel.
+    fn compile_stages(&self, stages: Vec<&mut Stage>) -> Result<()> {
+        let started = Instant::now();
+        let keyed = stages.into_par_iter().map(|stage| (gate::task_key(&stage.task), stage));
+        let mut seen = HashSet::new();
+        let (firsts, repeats): (Vec<_>, Vec<_>) = (keyed.collect::<Vec<_>>().into_iter())
+            .partition(|(key, stage)| seen.insert((stage.device, *key)));
+        // Identical GPUs need the same kernels, which the later ones find in the cache on disk.
+        let rounds: (Vec<_>, Vec<_>) = firsts.into_iter().partition(|(_, x)| x.device == 0);
+        let progress = Progress::start("compiling kernels", seen.len());
+        for round in [rounds.0, rounds.1] {
+            round.into_par_iter().with_max_len(1).try_for_each(|(key, stage)| {
+                self.compile(key, stage).inspect(|()| progress.advance())
+            })?;
+        }
+        repeats.into_par_iter().try_for_each(|(key, stage)| self.compile(key, stage))?;
+        tracing::info!("compiled {} kernels in {:.1?}", seen.len(), started.elapsed());
+        Ok(())
     }
 
     /// Allocates what a plan needs and the session lacks. Load the largest plan first, and the
@@ -132,7 +163,9 @@ impl Session {
                 return Ok(program);
             }
             wrong.into_iter().try_for_each(|(stage, fault)| self.fall_back(stage, fault))?;
-            plan = self.plan_values(&program.plan().sizes, program.plan().outputs.clone())?;
+            let Plan { graph, sizes, outputs, .. } = program.plan();
+            let lowered = Lowered::new(graph.clone(), sizes, outputs.clone(), self.options.fuse)?;
+            plan = self.compile_one(lowered)?;
         }
     }
 
@@ -192,13 +225,15 @@ impl Session {
         GroupMember(&*self.device, device)
     }
 
-    fn compile(&self, device: usize, task: &Task) -> Result<(usize, Kernel)> {
-        let choice = self.choices.get(&(device, gate::task_key(task))).copied().unwrap_or(0);
-        let device = self.member(device);
-        device.compile(task, choice)?.map(|kernel| (choice, kernel)).ok_or_else(|| {
-            let ops: Vec<_> = task.definition.iter().map(|node| node.op.name()).collect();
+    /// Gives a stage the fastest kernel that has not failed. `key` is that of its task.
+    fn compile(&self, key: u64, stage: &mut Stage) -> Result<()> {
+        let device = self.member(stage.device);
+        stage.choice = self.choices.get(&(stage.device, key)).copied().unwrap_or(0);
+        stage.kernel = device.compile(&stage.task, stage.choice)?.ok_or_else(|| {
+            let ops: Vec<_> = stage.task.definition.iter().map(|node| node.op.name()).collect();
             Error::Unsupported(format!("{} has no kernel for {ops:?}", device.name()))
-        })
+        })?;
+        Ok(())
     }
 
     /// Refuses a place that is larger than its device's largest buffer.

@@ -1,14 +1,14 @@
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
 
 use strata_core::conformance::TinyDecoder;
 use strata_core::conformance::random::{self, Rng};
 use strata_core::decoder::{KvCacheShape, LOGITS, SEQUENCES, TOKENS, WANTED};
 use strata_core::reference::ReferenceDevice;
-use strata_core::task::{Access, NodeInput, Work};
+use strata_core::task::{Access, NodeInput, Task, Work};
 use strata_core::{
-    Binary, Builder, DType, DeltaRule, Pairing, Place, Plan, Result, Runs, Session, Sizes, Unary,
-    dims,
+    Binary, Builder, DType, DeltaRule, Device, Kernel, Pairing, Place, Plan, Result, Runs, Session,
+    Sizes, Unary, dims,
 };
 
 fn plan(layers: usize, fuse: bool) -> Plan {
@@ -165,4 +165,34 @@ fn scratch_does_not_grow_with_depth() {
     let widest = 5 * 4 * (160 + 32 + 2 * (64 + 32 + 32));
     assert_eq!(scratch(24), scratch(12));
     assert!(scratch(24) <= 2 * widest, "{} bytes", scratch(24));
+}
+
+/// Notes each task that it is asked to compile.
+#[derive(Default)]
+struct Noting(ReferenceDevice, Mutex<Vec<String>>);
+
+impl strata_core::wrapper::Wrapper for Noting {
+    fn inner(&self) -> &dyn Device {
+        &self.0
+    }
+
+    fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
+        self.1.lock().unwrap().push(format!("{task:?}"));
+        self.0.compile(task, choice)
+    }
+}
+
+#[test]
+fn no_task_is_compiled_twice_before_those_of_all_plans_have_been_once() {
+    let cache = KvCacheShape { dtype: DType::F16, page_size: 4, pages: 4, pages_per_sequence: 4 };
+    let graph = TinyDecoder { layers: 4, ..TinyDecoder::default() }.graph(cache).unwrap();
+    let device = Arc::new(Noting::default());
+    let sizes = |tokens| Sizes::new().with(TOKENS, tokens).with(SEQUENCES, 1).with(WANTED, 1);
+    let steps = [1, 8].map(|tokens| (sizes(tokens), vec![LOGITS]));
+    Session::new(graph, device.clone()).unwrap().plan_all(&steps).unwrap();
+    let tasks = device.1.lock().unwrap();
+    let distinct = |tasks: &[String]| HashSet::<&String>::from_iter(tasks).len();
+    let kinds = distinct(&tasks);
+    assert!(kinds < tasks.len());
+    assert_eq!(distinct(&tasks[..kinds]), kinds);
 }

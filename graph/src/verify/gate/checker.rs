@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::verdicts::Verdicts;
 use crate::runtime::group::GroupMember;
+use crate::runtime::progress::Progress;
 use crate::task::Task;
 use crate::{DeviceInfo, Kernel, Plan, Program, Recording, Result, Stage, fingerprint};
 
@@ -47,11 +48,11 @@ impl GateChecker {
         let mut seen = HashSet::new();
         let mut passed = Vec::new();
         let mut wrong = Vec::new();
-        for (index, stage) in plan.stages.iter().enumerate() {
-            let key = kernel_key(plan, stage);
-            if !seen.insert(key) || self.verdicts.has_passed(key) {
-                continue;
-            }
+        let mut unchecked =
+            Vec::from_iter(plan.stages.iter().enumerate().map(|x| (x, kernel_key(plan, x.1))));
+        unchecked.retain(|&(_, key)| seen.insert(key) && !self.verdicts.has_passed(key));
+        let progress = Progress::start("checking kernels", unchecked.len());
+        for ((index, stage), key) in unchecked {
             let kernel = &stage.kernel.name;
             let audit = (program.audit_seeded(index))
                 .map_err(|error| error.during(format!("checking kernel \"{kernel}\"")))?;
@@ -64,6 +65,7 @@ impl GateChecker {
                 // Damaged weights hide a kernel's faults, so a pass with them is not cached.
                 passed.push(key);
             }
+            progress.advance();
         }
         self.verdicts.remember(&passed);
         let checked = passed.len() + wrong.len();
