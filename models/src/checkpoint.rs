@@ -69,7 +69,13 @@ impl Checkpoint {
             }
             (None, Some(location)) => {
                 match Folder::locate_within(location, settings.room, &mut progress)? {
-                    (mut folder, Some(file)) => from_gguf(&mut folder, &file)?,
+                    (mut folder, Some(file)) => {
+                        let mut checkpoint = from_gguf(&mut folder, &file)?;
+                        if settings.draft_weights.is_none() {
+                            checkpoint.take_head_from(&mut folder, &file);
+                        }
+                        checkpoint
+                    }
                     (mut folder, None) => Self::from_folder(&mut folder)?,
                 }
             }
@@ -100,7 +106,9 @@ impl Checkpoint {
 
     fn from_gguf(folder: &mut Folder, file: &str) -> Result<Self> {
         Self::preview(folder, file)?;
-        Self::read_gguf(folder, file)
+        let checkpoint = Self::read_gguf(folder, file)?;
+        folder.fetch_companions();
+        Ok(checkpoint)
     }
 
     fn preview(folder: &mut Folder, file: &str) -> Result<Option<Self>> {
@@ -139,6 +147,23 @@ impl Checkpoint {
             weights.remove_if_copy("lm_head.weight", "model.embed_tokens.weight");
         }
         Ok(Self { source: GraphSource::BuiltIn(family), weights, head, generation })
+    }
+
+    /// Takes the draft head that came along with the GGUF `model`, if that lacks one and can use it.
+    fn take_head_from(&mut self, folder: &mut Folder, model: &str) {
+        let GraphSource::BuiltIn(family) = &self.source else { return };
+        let is_wanted = self.head.is_none() && family.draft_hidden_size().is_some();
+        let Some(file) = folder.draft_head().filter(|_| is_wanted) else { return };
+        let head = match (folder.needs_download(&file), folder.needs_download(model)) {
+            (false, _) => family.read_draft_weights(|| Ok(gguf::read(folder, &file)?.1)),
+            // The model too is known only by its header, for a plan.
+            (true, true) => {
+                let check = |_, weights| family.read_draft_weights(|| Ok(weights));
+                preview::judge(folder, &file, check).map(Option::flatten)
+            }
+            (true, false) => Ok(None),
+        };
+        self.head = head.inspect_err(families::warn_of_draft_head).unwrap_or(None);
     }
 
     /// Reads a draft head from files other than the model's.

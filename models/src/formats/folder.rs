@@ -84,6 +84,19 @@ impl<'a> Folder<'a> {
         self.source.needs_download(name)
     }
 
+    /// Downloads the files that come along with a GGUF on the Hub. The model runs without them, so
+    /// a failure is only a warning.
+    pub fn fetch_companions(&mut self) {
+        if let Err(error) = self.source.fetch_companions() {
+            tracing::warn!("{error}; going on without that file, which `pull` fetches later");
+        }
+    }
+
+    /// Returns the name of the one among them that holds a draft head.
+    pub fn draft_head(&self) -> Option<String> {
+        self.source.draft_head()
+    }
+
     /// Fetches the start of a file that must exist, as [`FileSource::peek`] does.
     pub fn peek(&mut self, name: &str, len: usize, start: &mut Vec<u8>) -> Result<usize> {
         self.check_name(name)?;
@@ -118,16 +131,18 @@ fn on_hub<'a>(
     may_ask: bool,
     progress: &'a mut dyn FnMut(Download),
 ) -> Result<(Folder<'a>, Option<String>)> {
-    use super::hub::{HubRepository, Lookup, choose_file};
+    use super::hub::{Choice, HubRepository, Lookup, choose_file};
 
     let lookup = if may_ask { Lookup::CacheFirst } else { Lookup::CacheOnly };
-    let file = choose_file(&address, room, lookup)?;
+    let Choice { file, companions } = choose_file(&address, room, lookup)?;
     address.file.clone_from(&file);
     let place = address.to_string();
     if file.is_none() && address.quantization.is_some() {
         return Err(Error::invalid(place, "that quantization is not in the cache"));
     }
-    Ok((Folder { place, source: Box::new(HubRepository::from_env(address, progress)?) }, file))
+    let mut repository = HubRepository::from_env(address, progress)?;
+    repository.companions = companions;
+    Ok((Folder { place, source: Box::new(repository) }, file))
 }
 
 #[cfg(not(feature = "download"))]

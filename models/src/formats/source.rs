@@ -36,6 +36,16 @@ pub(super) trait FileSource {
         false
     }
 
+    /// Downloads the files that come along with a GGUF on the Hub.
+    fn fetch_companions(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns the name of the one among them that holds a draft head.
+    fn draft_head(&self) -> Option<String> {
+        None
+    }
+
     /// Extends `start` to the first `len` bytes of a file on the Hub, and returns the file's size.
     fn peek(&mut self, _name: &str, _len: usize, _start: &mut Vec<u8>) -> Result<Option<u64>> {
         Ok(None)

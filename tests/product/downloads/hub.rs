@@ -199,7 +199,7 @@ pub struct User {
 impl User {
     pub fn of(hub: &Server) -> Self {
         let variables = [("HF_ENDPOINT", hub.url.clone())].into();
-        Self { home: tempfile::tempdir().unwrap(), variables }
+        Self { home: tempfile::Builder::new().prefix("Zoë 王 ").tempdir().unwrap(), variables }
     }
 
     pub fn set(&mut self, name: &'static str, value: impl ToString) -> &mut Self {
@@ -212,9 +212,30 @@ impl User {
         self.home.path().join(".cache/huggingface/hub/models--me--tiny")
     }
 
+    /// Returns the hash of each file whose bytes the cache holds, as a blob or in a snapshot.
+    pub fn stored(&self) -> Vec<String> {
+        let mut folders = vec![self.cache().join("blobs"), self.cache().join("snapshots")];
+        let mut hashes = Vec::new();
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(&folder).unwrap().map(Result::unwrap) {
+                let name = entry.file_name().into_string().unwrap();
+                match entry.file_type().unwrap() {
+                    kind if kind.is_dir() => folders.push(entry.path()),
+                    kind if kind.is_symlink() => {}
+                    _ if folder.ends_with("blobs") => hashes.push(name),
+                    _ => hashes.push(etag(&name, &fs::read(entry.path()).unwrap())),
+                }
+            }
+        }
+        hashes.sort();
+        hashes
+    }
+
     pub fn command(&self, line: &str) -> Command {
         let mut command = command(line, &[]);
         command.env_clear().envs(["HOME", "USERPROFILE"].map(|name| (name, self.home.path())));
+        // Windows opens no socket without this.
+        command.envs(std::env::var_os("SYSTEMROOT").map(|root| ("SYSTEMROOT", root)));
         command.envs(&self.variables);
         command
     }

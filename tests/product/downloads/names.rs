@@ -59,9 +59,12 @@ fn each_form_of_name_fetches_its_file() {
     ] {
         let user = User::of(&hub);
         succeed(&user, &format!("inspect {name}"));
-        let blobs = fs::read_dir(user.cache().join("blobs")).unwrap();
-        let blobs = Vec::from_iter(blobs.map(|x| x.unwrap().file_name().into_string().unwrap()));
-        assert_eq!(blobs, [etag(file, &quantizations()[file])], "{name}");
+        let mut expected =
+            [file, "mmproj-tiny-Q8_0.gguf"].map(|x| etag(x, &quantizations()[x])).to_vec();
+        // A file that is named comes alone.
+        expected.truncate(if name.contains(".gguf") { 1 } else { 2 });
+        expected.sort();
+        assert_eq!(user.stored(), expected, "{name}");
     }
     User::of(&hub).assert_fails(":Q5_K_M", "`Q5_K_M`; it has F16, Q4_0, Q8_0\n");
 }
@@ -108,8 +111,56 @@ fn all_parts_come_and_go_together() {
     assert_eq!(user.reply(""), reply_of("flash-next/apart-00001-of-00002.gguf"));
     assert_eq!(listed(&user), ["me/tiny:Q6_K"]);
     succeed(&user, "rm me/tiny:q6_k");
-    assert_eq!(fs::read_dir(user.cache().join("blobs")).unwrap().count(), 0);
+    assert!(user.stored().is_empty());
     assert!(!user.cache().join("refs/main").exists());
+}
+
+/// A model without a draft head, in two quantizations, with a head and a projector beside it.
+fn with_companions() -> Repository {
+    let model = "flash-next/apart-00001-of-00002.gguf";
+    let table = "flash-next/apart-00002-of-00002.gguf";
+    Repository::of(repository_of(&[
+        ("x-Q4_0-00001-of-00002.gguf", model),
+        ("x-Q4_0-00002-of-00002.gguf", table),
+        ("x-Q8_0-00001-of-00002.gguf", model),
+        ("x-Q8_0-00002-of-00002.gguf", table),
+        ("mtp-x-Q8_0.gguf", "flash-next/mtp.gguf"),
+        ("mmproj-F16.gguf", "llama/model.gguf"),
+    ]))
+}
+
+#[test]
+fn the_draft_head_and_the_projector_come_with_a_model_and_go_with_the_last() {
+    let hub = with_companions().serve();
+    let draft = "--prompt Hi --raw --max-new 8 --ignore-eos --draft mtp";
+    fail(
+        &User::of(&hub),
+        &format!("run hf:me/tiny/x-Q4_0-00001-of-00002.gguf {draft}"),
+        "no multi",
+    );
+    for fetch in ["pull", "inspect"] {
+        let mut user = User::of(&hub);
+        succeed(&user, "plan me/tiny:Q4_0 --draft mtp");
+        assert!(!user.cache().exists());
+        succeed(&user, &format!("{fetch} me/tiny:Q4_0"));
+        assert_eq!(user.stored().len(), 4);
+        succeed(&user, "pull me/tiny:Q8_0");
+        succeed(&user, "rm me/tiny:Q8_0");
+        assert_eq!(user.stored().len(), 4);
+        succeed(user.set("HF_HUB_OFFLINE", 1), &format!("run me/tiny:Q4_0 {draft}"));
+        succeed(&user, "rm me/tiny:Q4_0");
+        assert!(user.stored().is_empty());
+    }
+}
+
+#[test]
+fn a_missing_projector_stops_a_pull_but_not_a_run() {
+    let hub = with_companions().serve_with(|request, answer| {
+        if request.target.contains("mmproj") { Answer::new(403) } else { answer }
+    });
+    let user = User::of(&hub);
+    assert!(succeed(&user, "inspect me/tiny:Q4_0").1.contains("mmproj-F16.gguf"));
+    fail(&user, "pull me/tiny:Q4_0", "mmproj-F16.gguf");
 }
 
 #[test]
@@ -145,7 +196,7 @@ fn rm_keeps_what_other_snapshots_use() {
     fail(&user, "rm me/tiny:F16", "no such model");
     succeed(&user, "rm me/tiny@v1:Q4_0 me/tiny:Q8_0");
     assert_eq!(listed(&user), ["me/tiny:Q4_0"]);
-    assert_eq!(fs::read_dir(user.cache().join("blobs")).unwrap().count(), 1);
+    assert_eq!(user.stored().len(), 2, "the model and its projector");
     assert_eq!(user.set("HF_HUB_OFFLINE", 1).reply(":Q4_0"), reply_of("llama3/model-q4_0.gguf"));
     succeed(&user, "rm me/tiny");
     assert!(!user.cache().exists());
@@ -172,7 +223,6 @@ fn rm_follows_no_link_out_of_the_cache() {
     assert!(own.exists());
 }
 
-#[cfg(unix)]
 #[test]
 fn a_file_that_the_disk_cannot_hold_is_not_started() {
     let hub = Repository::of(files("llama3")).serve_with(|request, answer| {

@@ -3,7 +3,7 @@
 //! | path | holds |
 //! |---|---|
 //! | `blobs/ETAG` | a file's bytes |
-//! | `snapshots/COMMIT/FILE` | a link to the blob |
+//! | `snapshots/COMMIT/FILE` | a link to the blob, or the blob itself where there are no links |
 //! | `.no_exist/COMMIT/FILE` | nothing; it records that the commit has no such file |
 //! | `refs/REVISION` | the commit of a branch or a tag |
 //! | `refs/strata-graph/REVISION/FILE` | the commit at which one model was fetched |
@@ -14,6 +14,10 @@
 
 use std::fs::{self, File};
 use std::io;
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
+#[cfg(windows)]
+use std::os::windows::fs::symlink_file as symlink;
 use std::path::{Path, PathBuf};
 
 use super::client::RemoteFile;
@@ -181,18 +185,15 @@ impl HubCache {
     pub fn link(&self, remote: &RemoteFile) -> io::Result<PathBuf> {
         let path = self.in_snapshot(&remote.commit, &remote.file);
         create_parent(&path)?;
-        #[cfg(unix)]
-        {
-            // The link is relative, so that the cache can be moved.
-            let up = "../".repeat(1 + Path::new(&remote.file).components().count());
-            let target = Path::new(&up).join("blobs").join(&remote.etag);
-            // A link that outlived its blob is now whole again.
-            if !path.exists() {
-                std::os::unix::fs::symlink(target, &path)?;
-            }
+        // The link is relative, so that the cache can be moved.
+        let up = vec![".."; 1 + Path::new(&remote.file).components().count()];
+        let target = PathBuf::from_iter(up).join("blobs").join(&remote.etag);
+        // This fails for a link that outlived its blob, which is now whole again.
+        let _ = symlink(target, &path);
+        // Windows lets few users make links, and exFAT has none.
+        if !path.exists() {
+            fs::rename(self.blob(&remote.etag), &path)?;
         }
-        #[cfg(not(unix))]
-        fs::rename(self.blob(&remote.etag), &path)?;
         Ok(path)
     }
 

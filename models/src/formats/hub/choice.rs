@@ -4,6 +4,7 @@ use bytesize::ByteSize;
 
 use super::cache::HubCache;
 use super::client::HubError;
+use super::companions::Companions;
 use super::quantization::{self, Files, Quantization};
 use super::{HubRepository, MAIN, WEIGHTS, WEIGHTS_INDEX, disk, environment};
 use crate::error::{Error, Result};
@@ -20,20 +21,34 @@ pub(crate) enum Lookup {
     HubOnly,
 }
 
-/// Returns the first file of the GGUF that `address` means, or `None` for a folder.
+/// The model that a name means.
+#[derive(Default)]
+pub(crate) struct Choice {
+    /// The first file of a GGUF, or `None` for a folder.
+    pub file: Option<String>,
+    /// What comes along with it, if the Hub was asked for its files.
+    pub companions: Option<Companions>,
+}
+
+impl Choice {
+    fn of(model: &Quantization) -> Self {
+        Self { file: Some(model.parts[0].clone()), companions: None }
+    }
+}
+
 pub(crate) fn choose_file(
     address: &HubAddress,
     room: Option<Room>,
     lookup: Lookup,
-) -> Result<Option<String>> {
+) -> Result<Choice> {
     if address.file.is_some() {
-        return Ok(address.file.clone());
+        return Ok(Choice { file: address.file.clone(), companions: None });
     }
     let mut progress = |_: crate::Download| {};
     let mut repository = HubRepository::from_env(address.clone(), &mut progress)?;
     let wanted = address.quantization.as_deref();
     if wanted.is_none() && repository.commit.is_some() {
-        return Ok(None);
+        return Ok(Choice::default());
     }
     let caches = environment::caches();
     let cached = caches.iter().map(|folder| HubCache::new(folder, address).current_files());
@@ -44,7 +59,7 @@ pub(crate) fn choose_file(
         None => cached.iter().find(|model| Some(&model.stem) == earlier.as_ref()),
     };
     if lookup == Lookup::CacheOnly || (lookup == Lookup::CacheFirst && known.is_some()) {
-        return Ok(known.map(first_file));
+        return Ok(known.map(Choice::of).unwrap_or_default());
     }
 
     let failed = |problem: String| Error::Download { file: address.to_string(), problem };
@@ -57,21 +72,25 @@ pub(crate) fn choose_file(
     let files = match (listed, best_cached) {
         (Ok(files), _) => files,
         // A mirror that lists no files may still serve a folder.
-        (Err(failure), None) if wanted.is_none() && !failure.is_transient() => return Ok(None),
+        (Err(failure), None) if wanted.is_none() && !failure.is_transient() => {
+            return Ok(Choice::default());
+        }
         (Err(failure), None) => return Err(failed(failure.to_string())),
         (Err(_), Some(model)) => {
             tracing::info!(target: NOTICE, "using {address}:{}, which is cached", model.label);
-            return Ok(Some(first_file(model)));
+            return Ok(Choice::of(model));
         }
     };
     let all = whole_models(&files);
     let model = match wanted {
         Some(name) => only(address, &quantization::named(&all, name))?
             .ok_or_else(|| unknown(address, name, &all))?,
-        None if is_folder(&files) => return Ok(None),
+        None if is_folder(&files) => return Ok(Choice::default()),
         None => {
             let kept = best_cached.and_then(|old| all.iter().find(|new| new.stem == old.stem));
-            let Some(model) = kept.or(quantization::best(&all, room)) else { return Ok(None) };
+            let Some(model) = kept.or(quantization::best(&all, room)) else {
+                return Ok(Choice::default());
+            };
             let reason = match room {
                 _ if kept.is_some() => "which is cached",
                 Some(room) if model.fits(room.total) => "the best that fits this machine",
@@ -84,12 +103,15 @@ pub(crate) fn choose_file(
             model
         }
     };
+    let companions = Companions::of(&model.parts[0], &files);
     // An update may reuse the old blobs, so each of its files is checked when its turn comes.
     if !cached.iter().any(|old| old.stem == model.stem) {
-        let missing = model.bytes.saturating_sub(repository.cache.bytes_towards(&model.parts));
+        let all = Vec::from_iter(model.parts.iter().chain(companions.files()).cloned());
+        let bytes = all.iter().map(|file| files[file]).fold(0, u64::saturating_add);
+        let missing = bytes.saturating_sub(repository.cache.bytes_towards(&all));
         disk::check_space(repository.cache.root(), missing).map_err(|x| failed(x.to_string()))?;
     }
-    Ok(Some(first_file(model)))
+    Ok(Choice { companions: Some(companions), ..Choice::of(model) })
 }
 
 fn is_folder(files: &Files) -> bool {
@@ -103,10 +125,6 @@ fn whole_models(files: &Files) -> Vec<Quantization> {
     models.retain(|model| model.is_whole);
     models.dedup_by(|a, b| a.stem == b.stem);
     models
-}
-
-fn first_file(model: &Quantization) -> String {
-    model.parts[0].clone()
 }
 
 /// Refuses a name that several models have.

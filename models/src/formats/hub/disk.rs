@@ -16,16 +16,10 @@ pub(super) fn check_space(path: &Path, bytes: u64) -> Result<(), HubError> {
     }
 }
 
-#[cfg(unix)]
 fn free_bytes(path: &Path) -> Option<u64> {
     // Some network file systems report no size at all.
-    let disk = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0)?;
-    Some(disk.f_bavail.saturating_mul(disk.f_frsize))
-}
-
-#[cfg(not(unix))]
-fn free_bytes(_: &Path) -> Option<u64> {
-    None
+    let disk = fs4::statvfs(path).ok().filter(|disk| disk.total_space() > 0)?;
+    Some(disk.available_space())
 }
 
 /// Returns the names in a folder, in order. A folder that cannot be read has none.

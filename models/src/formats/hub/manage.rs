@@ -6,11 +6,12 @@ use std::{fs, io};
 
 use super::cache::HubCache;
 use super::choice::{Lookup, choose_file, only};
-use super::quantization::{self, Quantization, stem_and_count};
+use super::companions::Companions;
+use super::quantization::{self, Files, Quantization, stem_and_count};
 use super::{HubRepository, WEIGHTS, WEIGHTS_INDEX, disk, environment};
 use crate::error::{Error, Result};
 use crate::formats::hub_name::hub_address;
-use crate::formats::source::HubAddress;
+use crate::formats::source::{FileSource, HubAddress};
 use crate::{Checkpoint, Download, EncoderModel, ModelSettings};
 
 /// A model in the Hugging Face cache.
@@ -45,7 +46,8 @@ pub fn pull(settings: &ModelSettings, mut progress: impl FnMut(Download)) -> Res
         return Err(Error::invalid(model.display(), problem));
     };
     let mut address = HubAddress::parse(&name)?;
-    address.file = choose_file(&address, settings.room, Lookup::HubOnly)?;
+    let choice = choose_file(&address, settings.room, Lookup::HubOnly)?;
+    address.file = choice.file;
     let mut unused = |_: Download| {};
     let mut repository = HubRepository::from_env(address.clone(), &mut unused)?;
     let commit = repository.newest_commit()?;
@@ -57,6 +59,10 @@ pub fn pull(settings: &ModelSettings, mut progress: impl FnMut(Download)) -> Res
         Err(Error::Encoder { .. }) => drop(EncoderModel::open(&pinned, &mut progress)?),
         checkpoint => drop(checkpoint?),
     }
+    let at_commit = HubAddress { revision: Some(commit.clone()), ..address.clone() };
+    let mut repository = HubRepository::from_env(at_commit, &mut progress)?;
+    repository.companions = choice.companions;
+    repository.fetch_companions()?;
     let caches = environment::caches().into_iter().map(|folder| HubCache::new(&folder, &address));
     for cache in caches.filter(|cache| cache.has_model_at(&commit)) {
         cache.move_to(&commit).map_err(Error::io(cache.root()))?;
@@ -155,13 +161,24 @@ fn named_files(cache: &HubCache, address: &HubAddress) -> Result<Vec<PathBuf>> {
     if let Some(name) = &address.quantization {
         let all = Quantization::all_in(&entries.iter().map(|x| (x.1.to_owned(), 0)).collect());
         let model = only(address, &quantization::named(&all, name))?;
-        entries.retain(|(_, file)| model.is_some_and(|x| stem_of(file).as_ref() == Some(&x.stem)));
+        let Some(model) = model else { return Ok(Vec::new()) };
+        entries.retain(|(commit, file)| {
+            stem_of(file).as_ref() == Some(&model.stem)
+                || serves_only(model, file, &cache.files_at(commit))
+        });
     } else if let Some(name) = &address.file {
         let parts = stem_and_count(name);
         entries
             .retain(|(_, file)| file == name || parts.is_some() && stem_and_count(file) == parts);
     }
     Ok(entries.iter().map(|(commit, file)| snapshots.join(commit).join(file)).collect())
+}
+
+/// Returns whether `file` came along with `model`, in a snapshot that has no other model.
+fn serves_only(model: &Quantization, file: &str, snapshot: &Files) -> bool {
+    let models = Quantization::all_in(snapshot);
+    let is_alone = !models.is_empty() && models.iter().all(|other| other.stem == model.stem);
+    is_alone && Companions::of(&model.parts[0], snapshot).files().any(|other| other == file)
 }
 
 /// Removes entries of snapshots, and then the blobs and the references that only they needed.

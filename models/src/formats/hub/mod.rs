@@ -2,12 +2,14 @@
 //!
 //! A [`HubRepository`] looks for a file in the [`cache`] first. Otherwise the [`client`] asks the
 //! Hub for it, and [`transfer`] fetches it, resuming after a break and verifying its [`checksum`].
-//! Before that, [`choice`] turns a name without a file into a folder or one [`quantization`].
+//! Before that, [`choice`] turns a name without a file into a folder or one [`quantization`],
+//! with its [`companions`].
 
 mod cache;
 mod checksum;
 mod choice;
 mod client;
+mod companions;
 mod disk;
 mod environment;
 mod manage;
@@ -21,8 +23,9 @@ use std::path::PathBuf;
 use crate::error::{Error, Result};
 use crate::formats::source::{Download, FileSource, HubAddress};
 use cache::HubCache;
-pub(super) use choice::{Lookup, choose_file};
+pub(super) use choice::{Choice, Lookup, choose_file};
 use client::{HubClient, HubError, RemoteFile};
+use companions::Companions;
 pub use manage::{CachedModel, cached_models, pull, remove_cached};
 
 const MAIN: &str = "main";
@@ -39,6 +42,8 @@ pub(super) struct HubRepository<'a> {
     /// All of a model's files come from one commit. It is the one at which the cache holds the
     /// model, or else the one that the Hub names in its first answer.
     commit: Option<String>,
+    /// What the Hub lists beside the model. Without that, what the cache has beside it counts.
+    pub companions: Option<Companions>,
     cache: HubCache,
     client: HubClient,
     /// Why the Hub is not to be asked any more.
@@ -63,7 +68,7 @@ impl<'a> HubRepository<'a> {
         let cache = caches.swap_remove(with_model.unwrap_or(0));
         let commit = cache.commit_of_model();
         let offline = environment::is_offline().then(|| "HF_HUB_OFFLINE is set".to_owned());
-        Ok(Self { address, commit, cache, client, offline, progress })
+        Ok(Self { address, commit, companions: None, cache, client, offline, progress })
     }
 
     fn cached(&self, file: &str) -> Option<PathBuf> {
@@ -156,6 +161,19 @@ impl FileSource for HubRepository<'_> {
 
     fn needs_download(&self, file: &str) -> bool {
         self.cached(file).is_none()
+    }
+
+    fn fetch_companions(&mut self) -> Result<()> {
+        let companions = self.companions.clone().unwrap_or_default();
+        companions.files().try_for_each(|file| self.find(file).map(drop))
+    }
+
+    fn draft_head(&self) -> Option<String> {
+        let cached = || {
+            let files = self.cache.files_at(self.commit.as_ref()?);
+            Some(Companions::of(self.address.file.as_ref()?, &files))
+        };
+        self.companions.clone().or_else(cached)?.head
     }
 
     /// Fetches the start of a file. These bytes cannot be checked against the file's hash, so they

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use fancy_regex::Regex;
 
+use super::companions::{is_head, is_projector};
 use crate::formats::source::Room;
 
 /// The names and sizes of files.
@@ -54,11 +55,8 @@ impl Quantization {
         found.into_values().collect()
     }
 
-    /// Returns the nominal bits of a weight. A file with no label counts as unquantized.
     fn bits(&self) -> u32 {
-        let label = label_in(&self.stem).unwrap_or_default();
-        let mut numbers = label.split(|c: char| !c.is_ascii_digit());
-        numbers.find_map(|number| number.parse().ok()).unwrap_or(16)
+        bits_of(&self.stem)
     }
 
     fn plain_label(&self) -> &str {
@@ -128,14 +126,20 @@ fn is_model(stem: &str) -> bool {
     let is_matrix = name.starts_with("imatrix")
         || name.ends_with(".imatrix")
         || name.contains("imatrix") && label_in(&name).is_none();
-    let is_head = name == "mtp" || name.starts_with("mtp-");
-    !(is_matrix || is_head || name.contains("mmproj") || name.contains("projector"))
+    !(is_matrix || is_head(stem) || is_projector(stem))
 }
 
-fn label_in(stem: &str) -> Option<String> {
+/// Returns the nominal bits of a weight. A file with no label counts as unquantized.
+pub(super) fn bits_of(stem: &str) -> u32 {
+    let label = label_in(stem).unwrap_or_default();
+    let mut numbers = label.split(|c: char| !c.is_ascii_digit());
+    numbers.find_map(|number| number.parse().ok()).unwrap_or(16)
+}
+
+pub(super) fn label_in(stem: &str) -> Option<String> {
     Some(LABEL.find_iter(&stem.to_uppercase()).flatten().last()?.as_str().to_owned())
 }
 
-fn file_name(path: &str) -> &str {
+pub(super) fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
