@@ -14,6 +14,7 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
 use crate::failure::{Failure, Result};
+use crate::io::kernel_progress;
 
 /// How often progress is written where stderr is a file or a pipe.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -87,14 +88,15 @@ impl Progress {
     }
 }
 
-/// Shows the library's warnings and notices, or all down to the level in `STRATA_LOG`.
+/// Shows the library's warnings, notices and progress, or all down to the level in `STRATA_LOG`.
 pub fn show_warnings() {
     let level = std::env::var("STRATA_LOG").ok().and_then(|level| level.parse().ok());
     let ours = Targets::new().with_target("strata", level.unwrap_or(Level::WARN));
     let ours = ours.with_target(NOTICE, level.filter(|&x| x < Level::WARN).unwrap_or(Level::INFO));
     let lines =
         tracing_subscriber::fmt::layer().log_internal_errors(false).event_format(PlainFormat);
-    tracing_subscriber::registry().with(lines.with_writer(io::stderr)).with(ours).init();
+    let lines = lines.with_writer(io::stderr).with_filter(ours);
+    tracing_subscriber::registry().with(lines).with(kernel_progress::layer()).init();
 }
 
 /// Formats a log event as one line, such as `warning: ...`, with no time or module.

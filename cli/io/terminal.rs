@@ -11,6 +11,7 @@ use rustyline::{
 
 use crate::failure::{Failure, Result};
 use crate::io::console::note;
+use crate::io::history::HistoryFile;
 
 pub use mode::restore;
 
@@ -33,6 +34,7 @@ const DELETE: u8 = 0x7f;
 pub struct Terminal {
     /// `None` where there is no screen to edit a line on.
     editor: Option<DefaultEditor>,
+    history: HistoryFile,
 }
 
 impl Terminal {
@@ -41,9 +43,11 @@ impl Terminal {
         if !io::stdin().is_terminal() {
             return Ok(None);
         }
-        let editor = editor().map_err(|error| Failure::system(format!("stdin: {error}")))?;
+        let mut editor = editor().map_err(|error| Failure::system(format!("stdin: {error}")))?;
         mode::leave_canonical().map_err(|error| Failure::system(format!("stdin: {error}")))?;
-        Ok(Some(Self { editor }))
+        let mut history = HistoryFile::from_env();
+        editor.iter_mut().for_each(|editor| history.load(editor));
+        Ok(Some(Self { editor, history }))
     }
 
     /// Returns the next message, or `None` after Ctrl-D.
@@ -72,6 +76,7 @@ impl Terminal {
         }
         if let Some(editor) = &mut self.editor {
             editor.add_history_entry(&text)?;
+            self.history.append(editor);
         }
         Ok(text)
     }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
@@ -20,6 +21,10 @@ impl Session {
     /// Starts a chat whose stdout is a pipe, and waits for its greeting. With `is_controlling`,
     /// the terminal is also its /dev/tty.
     fn start(term: &str, is_controlling: bool, flags: &str) -> Self {
+        Self::with_history(term, is_controlling, flags, Path::new("off"))
+    }
+
+    fn with_history(term: &str, is_controlling: bool, flags: &str, history: &Path) -> Self {
         let size = Winsize { ws_row: 24, ws_col: 10_000, ws_xpixel: 0, ws_ypixel: 0 };
         let pty = openpty(&size, None).unwrap();
         let chat = command(&format!("chat qwen3 {flags}"), &[]);
@@ -31,6 +36,7 @@ impl Session {
             .args(chat.get_args())
             .current_dir(fixture(""))
             .env("TERM", term)
+            .env("STRATA_HISTORY", history)
             .stdin(pty.slave)
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
@@ -138,6 +144,41 @@ fn keys_edit_clear_recall_and_continue_a_message() {
     let sent = ["sea", "seas", "one\ntwo", "three\n\n/bye", "/usr/bin is what?", "/help me"];
     assert_eq!(said_by("user", &folder.path().join("chat.json")), sent);
     assert!(notes.contains("/load FILE"), "{notes}");
+}
+
+#[test]
+fn a_later_chat_recalls_a_message_from_a_private_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let history = folder.path().join("new/history");
+    let saved = folder.path().join("chat.json");
+    for keys in ["one\x1b\rtwo\r".to_owned(), format!("\x1b[A\r/save {}\r", saved.display())] {
+        let mut session = Session::with_history("xterm", true, "--max-new 1", &history);
+        session.wait_for_editor();
+        write!(session.keyboard, "{keys}\x04").unwrap();
+        assert_eq!(session.finish().0, Some(0));
+    }
+    assert_eq!(said_by("user", &saved), ["one\ntwo"]);
+    assert_eq!(history.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+#[test]
+fn only_a_first_start_shows_that_kernels_are_checked() {
+    let cache = tempfile::tempdir().unwrap();
+    let screen = || {
+        let pty = openpty(None, None).unwrap();
+        let mut run = command("run qwen3 --prompt Hi --max-new 1", &[]);
+        run.env("STRATA_CACHE_DIR", cache.path()).env("TERM", "xterm");
+        let mut child = run.stderr(pty.slave).stdout(Stdio::null()).spawn().unwrap();
+        drop(run);
+        let mut shown = Vec::new();
+        // The terminal reports an error once the program has closed it.
+        let _ = File::from(pty.master).read_to_end(&mut shown);
+        assert!(child.wait().unwrap().success());
+        String::from_utf8(shown).unwrap()
+    };
+    let [first, second] = [screen(), screen()];
+    assert!(first.contains("compiling kernels") && first.contains("checking kernels"), "{first}");
+    assert!(second.contains("tok/s") && !second.contains("checking kernels"), "{second}");
 }
 
 #[test]
