@@ -1,8 +1,8 @@
-//! `plan`: how a model would use this machine's memory, and why.
+//! `plan`: how a model would use this machine's memory, why, and about how fast it would run.
 
 use serde_json::{Map, Value, json};
 use strata_engine::Bytes;
-use strata_engine::planner::{Account, Budget};
+use strata_engine::planner::{Account, Budget, SpeedEstimate};
 
 use crate::args::{ModelArgs, PromptCacheArgs, SamplingArgs};
 use crate::failure::Result;
@@ -30,7 +30,31 @@ pub fn main(args: Args) -> Result {
     setup.config.sequences = args.sequences.unwrap_or(setup.config.sequences);
     setup.config.serves |= args.sequences.is_some();
     let budget = setup.budget()?;
-    if args.model.json { print_line(to_json(&budget)) } else { print_text(&budget) }
+    let speed = budget.estimate_speed(&setup.checkpoint);
+    let speed = speed.inspect_err(|why| tracing::warn!("the speed is unknown: {why}")).ok();
+    if args.model.json {
+        return print_line(to_json(&budget, speed));
+    }
+    print_text(&budget)?;
+    speed.into_iter().try_for_each(print_speed)
+}
+
+fn print_speed(speed: SpeedEstimate) -> Result {
+    let rate = speed.tokens_per_second;
+    // More digits would promise too much.
+    let digits = rate.log10().floor() as i32 - 1;
+    let rounded = (rate / 10_f64.powi(digits)).round() * 10_f64.powi(digits);
+    let decimals = (-digits).max(0) as usize;
+    let bytes = Bytes(speed.bytes_per_token);
+    let bound = if speed.reads_disk { "at most" } else { "roughly" };
+    print_line(format_args!(
+        "\ndecode: {bound} {rounded:.decimals$} tok/s in a short context, reading {bytes} for each token"
+    ))?;
+    let caveat = match speed.reads_disk {
+        true => "weights that have to come from the disk make it slower",
+        false => "`bench` gives the true speed",
+    };
+    print_line(format_args!("This is an estimate from a brief test of the hardware; {caveat}."))
 }
 
 fn print_text(budget: &Budget) -> Result {
@@ -48,7 +72,7 @@ fn print_text(budget: &Budget) -> Result {
     budget.remark.iter().try_for_each(|remark| print_line(format_args!("\n{remark}")))
 }
 
-fn to_json(budget: &Budget) -> Value {
+fn to_json(budget: &Budget, speed: Option<SpeedEstimate>) -> Value {
     let choices = budget.choices.iter().map(|choice| {
         (choice.key.to_owned(), json!({"value": choice.value, "reason": choice.reason}))
     });
@@ -57,6 +81,11 @@ fn to_json(budget: &Budget) -> Value {
         "ram": account_json(&budget.ram),
         "choices": choices.collect::<Map<_, _>>(),
         "remark": budget.remark,
+        "decode_estimate": speed.map(|speed| json!({
+            "tokens_per_second": speed.tokens_per_second,
+            "bytes_per_token": speed.bytes_per_token,
+            "reads_disk": speed.reads_disk,
+        })),
     })
 }
 

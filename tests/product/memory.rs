@@ -547,6 +547,19 @@ fn the_watchdog_stops_loading_and_decoding_before_ram_runs_out() {
 }
 
 #[test]
+fn the_speed_estimate_counts_only_the_weights_that_a_token_reads() {
+    // From config.json: attention, the router and 3 of 11 experts in two layers, and the output.
+    let layer = 64 * (64 + 32 + 32 + 64) + 11 * 64 + 3 * 3 * 12 * 64;
+    let bytes = 2 * (2 * layer + 384 * 64);
+    for flags in ["", "--device 0,0", "--set expert_cache=50%"] {
+        let estimate = &json_of(&format!("plan qwen3-moe {flags}"), &[])["decode_estimate"];
+        assert_eq!(estimate["bytes_per_token"], bytes, "{flags}");
+        assert!(estimate["tokens_per_second"].as_f64().unwrap() > 0.0);
+    }
+    assert!(stdout_of("plan qwen3-moe", &[]).contains("decode: roughly "));
+}
+
+#[test]
 fn plan_prints_reasons_and_a_model_that_cannot_fit_exits_with_2() {
     let model = sparse_file_model(false);
     let line = "plan {} --vram 8GiB --set cpu_weights=disk";
@@ -554,7 +567,7 @@ fn plan_prints_reasons_and_a_model_that_cannot_fit_exits_with_2() {
     let text = stdout_of(line, &[model.path()]);
     assert_eq!(plan["choices"]["layers"]["value"], "4");
     assert_eq!(plan["devices"][0]["bytes"]["kv"], 8192 * KV_BYTES / 2);
-    assert!(text.contains("4 of 8 run on the CPU"), "{text}");
+    assert!(text.contains("4 of 8 run on the CPU") && text.contains("decode: at most"), "{text}");
     for name in ["plan", "bench", "run --prompt hi", "chat"] {
         let output = command(&format!("{name} {{}} --ram 1GiB"), &[model.path()]).output().unwrap();
         assert_eq!(output.status.code(), Some(2), "{name}");

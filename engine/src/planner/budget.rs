@@ -31,7 +31,7 @@ pub struct Budget {
     pub(super) usage: Vec<(TargetDevice, u64)>,
     config: Config,
     /// The devices that run layers.
-    group: Vec<PlannedDevice>,
+    pub(super) group: Vec<PlannedDevice>,
     /// The devices that only extend the expert cache of the first.
     expert_only: Vec<PlannedDevice>,
     /// The CPU, if it has any work.

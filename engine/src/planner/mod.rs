@@ -11,6 +11,8 @@
 //! 4. The first candidate that fits becomes the budget, and `explain` gives the reason for each
 //!    [`PlanChoice`]. If none fits, `refusal` says what would.
 //!
+//! From a budget, `speed` makes a [`SpeedEstimate`].
+//!
 //! For several models in one process, a [`SharedMachine`] plans each, and gives its [`Footprint`].
 
 mod account;
@@ -26,9 +28,11 @@ mod needs;
 mod refusal;
 mod search;
 mod sharing;
+mod speed;
 
 pub use account::Account;
 pub use budget::{Budget, NOTICE};
 pub use explain::{PlanChoice, Severity};
 pub use machine::{ExtraDevices, Machine};
 pub use sharing::{Claim, Footprint, SharedMachine};
+pub use speed::SpeedEstimate;
