@@ -53,8 +53,8 @@ impl Compiler {
             Vendor::Nvidia => (
                 "nvrtc",
                 12,
-                "install NVRTC (the CUDA toolkit, or PyPI's nvidia-cuda-nvrtc) and set CUDA_PATH \
-                 to the folder above its lib",
+                "install NVRTC: it comes with this program's `cuda` extra in pip, or with the \
+                 CUDA toolkit (set CUDA_PATH to the folder above its lib)",
             ),
         };
         let absent = |why| vendor.unavailable(format!("{why}; {remedy}"));
@@ -73,6 +73,7 @@ impl Compiler {
             Vendor::Nvidia => library.preload(&format!("libnvrtc-builtins.so.{major}.{minor}")),
             Vendor::Amd => {}
         }
+        tracing::debug!("compiling with {}", library.path.display());
         let identity = format!("{} {major}.{minor} {runtime:?}", library.path.display());
         Ok(Self { call, identity, cache: options.cache.clone() })
     }

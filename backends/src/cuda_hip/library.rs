@@ -76,10 +76,27 @@ fn folders(vendor: Vendor, root: Option<&Path>) -> Vec<PathBuf> {
     let set = variables.into_iter().filter_map(std::env::var_os).filter(|path| !path.is_empty());
     let roots = match root {
         Some(root) => vec![root.to_owned()],
-        None => set.map(PathBuf::from).chain([usual.into()]).collect(),
+        None => set.map(PathBuf::from).chain(python_roots(vendor)).chain([usual.into()]).collect(),
     };
-    let within = ["lib", "lib64", "bin", "bin/x64"];
+    let within = ["lib", "lib64", "bin", "bin/x64", "bin/x86_64"];
     roots.iter().flat_map(|root| within.map(|folder| root.join(folder))).collect()
+}
+
+/// Returns where NVIDIA's Python packages have NVRTC 13 and 12, if this program is in the `bin` or
+/// `Scripts` folder of their environment.
+fn python_roots(vendor: Vendor) -> Vec<PathBuf> {
+    // pipx and uv start the program through a link.
+    let program = std::env::current_exe().map(|path| path.read_link().unwrap_or(path));
+    let prefix = program.as_deref().ok().and_then(|program| program.parent()?.parent());
+    let Some(prefix) = prefix.filter(|_| vendor == Vendor::Nvidia) else { return Vec::new() };
+    let versions = prefix.join("lib").read_dir().into_iter().flatten().flatten();
+    let versions = versions.filter(|x| x.file_name().to_string_lossy().starts_with("python"));
+    let mut libraries = Vec::from_iter(versions.map(|entry| entry.path()));
+    libraries.extend([prefix.join("Lib"), prefix.to_owned()]);
+    let of_package = |name| {
+        libraries.iter().map(move |x| x.join("site-packages").join("nvidia").join::<&str>(name))
+    };
+    ["cu13", "cuda_nvrtc"].into_iter().flat_map(of_package).collect()
 }
 
 /// Returns the file names that a library may have, newest first, and the one without a version
