@@ -13,3 +13,4 @@ mod replies;
 mod settings;
 mod support;
 mod tokenizer;
+mod vocabularies;
