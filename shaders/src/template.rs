@@ -62,8 +62,8 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "reduce": "route" "rows",
         "sample": "sample" "sample_scan",
         "weights": "gather_weight" "repack" "scatter",
-        "formats": "f8" "float" "iq1" "iq2" "iq3" "iq4" "mxfp4" "q2_0" "q2_k" "q3_k" "q4_k_q5_k"
-            "q4_q5" "q6_k" "q8_0",
+        "formats": "f8" "float" "fp4" "iq1" "iq2" "iq3" "iq4" "q2_0" "q2_k" "q3_k" "q4_k_q5_k"
+            "q4_q5" "q4_z" "q6_k" "q8_0",
         "lib": "choose_bin" "codebooks" "dot" "flash" "formats" "header" "hopper" "inputs" "int8"
             "keys" "logits" "macros" "math" "rank" "segments" "segments_main",
     ) {

@@ -9,7 +9,8 @@ use crate::Error;
 
 /// How a tensor's elements are stored. Computed values are `F32`, and ids are `U32`.
 ///
-/// The quantized types are blocks of values that share their scales. Those of weights are GGUF's.
+/// The quantized types are blocks of values that share their scales. Those of weights are GGUF's,
+/// except for two that hold what only safetensors have.
 #[allow(non_camel_case_types)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -40,6 +41,11 @@ pub enum DType {
     IQ3_S,
     Q2_0,
     F8_E4M3,
+    NVFP4,
+    /// For AWQ and GPTQ: an f16 scale, an f16 zero point, and 64 quants of 4 bits.
+    Q4_Z,
+    /// For FP8 with block scales: 128 E4M3 floats, then an f32 scale.
+    F8_BLOCK,
     /// For a KV cache: 32 signed bytes, then a bf16 scale for each 16. A scale has only four
     /// significant bits, so that its multiples are exact in f16, as matrix units want them.
     Int8,
@@ -73,6 +79,9 @@ impl DType {
         Self::IQ3_S,
         Self::Q2_0,
         Self::F8_E4M3,
+        Self::NVFP4,
+        Self::Q4_Z,
+        Self::F8_BLOCK,
     ];
 
     /// Returns the name, the elements in a block, and the bytes in a block.
@@ -104,6 +113,9 @@ impl DType {
             Self::IQ3_S => ("iq3_s", 256, 110),
             Self::Q2_0 => ("q2_0", 64, 18),
             Self::F8_E4M3 => ("f8_e4m3", 1, 1),
+            Self::NVFP4 => ("nvfp4", 64, 36),
+            Self::Q4_Z => ("q4_z", 64, 36),
+            Self::F8_BLOCK => ("f8_block", 128, 132),
             Self::Int8 => ("int8", 32, 36),
         }
     }
@@ -120,8 +132,9 @@ impl DType {
         self.layout().2
     }
 
+    /// Returns whether the elements are scaled integers, which kernels may multiply as such.
     pub const fn is_quantized(self) -> bool {
-        self.block_len() > 1
+        self.block_len() > 1 && !matches!(self, Self::F8_BLOCK)
     }
 
     /// Returns the size of `len` elements, which must be whole blocks.

@@ -107,15 +107,21 @@ pub(crate) fn weight(dtype: DType, block: &[u8], i: usize) -> f32 {
         DType::Q2_0 => {
             f16_at(block, 0) * (bits(block[2 + i / 4].into(), i % 4 * 2, 2) as f32 - 1.0)
         }
-        DType::F8_E4M3 => {
-            let code = usize::from(block[0]);
-            let in_512ths = match (bits(code, 3, 4), bits(code, 0, 3)) {
-                (15, 7) => f32::NAN,
-                (0, mantissa) => mantissa as f32,
-                (exponent, mantissa) => ((8 + mantissa) << (exponent - 1)) as f32,
+        DType::F8_E4M3 => e4m3(block[0]),
+        DType::NVFP4 => {
+            let code = usize::from(nibble(block[4 + i / 16 * 8 + i % 8], i / 8 % 2));
+            // The scale is an E4M3 float with no sign, whose NaN stands for 0.
+            let scale = match block[i / 16] {
+                0x7f => 0.0,
+                byte => e4m3_magnitude(byte),
             };
-            sign(code, 7) * in_512ths / 512.0
+            sign(code, 3) * FP4_MAGNITUDES[code % 8] as f32 * scale
         }
+        DType::Q4_Z => {
+            let quant = four_bits(&block[4 + i / 32 * 16..], i % 32);
+            f16_at(block, 0) * (f32::from(quant) - f16_at(block, 2))
+        }
+        DType::F8_BLOCK => e4m3(block[i]) * bytemuck::pod_read_unaligned::<f32>(&block[128..132]),
         DType::Int8 => {
             let scale = bf16::from_bits(u16_at(block, 32 + i / 16 * 2) as u16);
             scale.to_f32() * f32::from(block[i] as i8)
@@ -146,6 +152,20 @@ pub(crate) fn int8_scale(run: &[f32]) -> f32 {
     let least = run.iter().fold(1e-30, |largest, x| x.abs().max(largest)) * (1.0 / 127.0);
     let last_bit = 2_f64.powf(f64::from(least).log2().floor() - 3.0);
     ((f64::from(least) / last_bit).ceil() * last_bit) as f32
+}
+
+/// Decodes a float with four exponent bits and three mantissa bits.
+fn e4m3(byte: u8) -> f32 {
+    if byte & 127 == 127 { f32::NAN } else { sign(byte.into(), 7) * e4m3_magnitude(byte) }
+}
+
+fn e4m3_magnitude(byte: u8) -> f32 {
+    let code = usize::from(byte);
+    let in_512ths = match (bits(code, 3, 4), bits(code, 0, 3)) {
+        (0, mantissa) => mantissa,
+        (exponent, mantissa) => (8 + mantissa) << (exponent - 1),
+    };
+    in_512ths as f32 / 512.0
 }
 
 fn u16_at(block: &[u8], at: usize) -> usize {

@@ -18,7 +18,7 @@ pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Resul
     if dtype == DType::F8_E4M3 {
         return Tensor::new(dtype, shape, eight_bit_floats(rng, spec.elements(), scale));
     }
-    if !dtype.is_quantized() || dtype == DType::Int8 {
+    if dtype.block_len() == 1 || dtype == DType::Int8 {
         return encode(dtype, shape, floats(rng, spec.elements(), scale));
     }
     let mut bytes = vec![0_u8; spec.bytes()];
@@ -28,6 +28,17 @@ pub fn tensor(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Resul
         let factor = scale * (0.5 + rng.f32()) * if rng.bool() { 1.0 } else { -1.0 };
         if dtype == DType::MXFP4 {
             block[0] = (127.0 + (factor.abs() / 2.9).log2()).round() as u8;
+        }
+        if dtype == DType::NVFP4 {
+            let code = (56.0 + 8.0 * (factor.abs() / 2.9).log2()).clamp(5.0, 122.0) as u8;
+            block[..4].fill_with(|| rng.u8(code - 4..=code + 4));
+        }
+        if dtype == DType::Q4_Z {
+            block[2..4].copy_from_slice(&f16::from_f32(rng.u8(..16).into()).to_le_bytes());
+        }
+        if dtype == DType::F8_BLOCK {
+            block[..128].copy_from_slice(&eight_bit_floats(rng, 128, 150.0));
+            block[128..].copy_from_slice(&(factor / 100.0).to_le_bytes());
         }
         if dtype == DType::IQ1_M {
             let scale = f16::from_f32(factor / 7.2).to_bits();
@@ -81,7 +92,8 @@ fn scale_fields(dtype: DType) -> &'static [(usize, f32)] {
         DType::IQ2_XXS | DType::IQ2_XS | DType::IQ2_S => &[(0, 1.0 / 55.0)],
         DType::IQ3_XXS | DType::IQ3_S => &[(0, 1.0 / 141.0)],
         DType::Q2_0 => &[(0, 1.0 / 1.2)],
-        DType::MXFP4 | DType::IQ1_M | DType::Int8 => &[],
+        DType::Q4_Z => &[(0, 1.0 / 6.5)],
+        DType::MXFP4 | DType::NVFP4 | DType::F8_BLOCK | DType::IQ1_M | DType::Int8 => &[],
         DType::F8_E4M3 | DType::F32 | DType::F16 | DType::BF16 | DType::U32 => &[],
     }
 }

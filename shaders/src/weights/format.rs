@@ -55,7 +55,7 @@ impl DeviceFormat {
             DType::Q6_K => ("q6_k.wgsl", const { &[quad(1), quad(2), word(2), word(16)] }),
             DType::IQ4_NL => ("iq4.wgsl", const { &[quad(1), word(2)] }),
             DType::IQ4_XS => ("iq4.wgsl", const { &[quad(1), word(8), word(8)] }),
-            DType::MXFP4 => ("mxfp4.wgsl", const { &[quad(1), word(4)] }),
+            DType::MXFP4 => ("fp4.wgsl", const { &[quad(1), word(4)] }),
             DType::IQ1_S => ("iq1.wgsl", const { &[word(1), word(2), word(16)] }),
             DType::IQ1_M => ("iq1.wgsl", const { &[word(1), word(2), word(8), word(8)] }),
             DType::IQ2_XXS => ("iq2.wgsl", const { &[word(1), word(1), word(16)] }),
@@ -65,6 +65,9 @@ impl DeviceFormat {
             DType::IQ3_S => ("iq3.wgsl", const { &[quad(2), word(1), word(16), word(4), word(8)] }),
             DType::Q2_0 => ("q2_0.wgsl", const { &[quad(2), word(4)] }),
             DType::F8_E4M3 => ("f8.wgsl", const { &[quad(1); 2] }),
+            DType::NVFP4 => ("fp4.wgsl", const { &[quad(1), word(2)] }),
+            DType::Q4_Z => ("q4_z.wgsl", const { &[quad(1), word(2)] }),
+            DType::F8_BLOCK => ("f8.wgsl", const { &[quad(1), quad(1), word(4)] }),
             _ => return Err(Error::Unsupported(format!("no kernel reads {dtype} weights"))),
         };
         let signed = matches!(file, "q8_0.wgsl" | "iq2.wgsl" | "iq3.wgsl" | "iq4.wgsl");

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use strata_core::DType;
+
 use super::q8::TILE_ROWS;
 use super::{Activations, PREFETCH_BYTES, Routines, WeightRows, panel_width};
 use crate::expression::RUN;
@@ -20,6 +22,18 @@ pub trait Element: 'static {
     /// # Safety
     /// A whole vector is there.
     unsafe fn read<S: Simd>(from: *const u8) -> S;
+
+    /// Returns where element `at` of a row starts.
+    #[inline(always)]
+    fn offset(at: usize) -> usize {
+        at * Self::BYTES
+    }
+
+    /// Applies any scale to a vector that was read from element `at` of `row`.
+    #[inline(always)]
+    fn scaled<S: Simd>(vector: S, _row: &[u8], _at: usize) -> S {
+        vector
+    }
 
     /// Loads the first elements, with zeros if there are less than a vector of them.
     #[inline(always)]
@@ -60,6 +74,48 @@ element!(F32, 4, read);
 element!(F16, 2, read_f16);
 element!(BF16, 2, read_bf16);
 element!(F8, 1, read_f8);
+
+/// Blocks of 8-bit floats, each followed by its scale. No vector crosses the end of a block.
+struct F8Block;
+
+impl F8Block {
+    const LEN: usize = DType::F8_BLOCK.block_len();
+    const BLOCK_BYTES: usize = DType::F8_BLOCK.block_bytes();
+}
+
+impl Element for F8Block {
+    const BYTES: usize = 1;
+
+    #[inline(always)]
+    unsafe fn read<S: Simd>(from: *const u8) -> S {
+        // SAFETY: as the caller promises.
+        unsafe { F8::read(from) }
+    }
+
+    #[inline(always)]
+    fn offset(at: usize) -> usize {
+        at / Self::LEN * Self::BLOCK_BYTES + at % Self::LEN
+    }
+
+    #[inline(always)]
+    fn scaled<S: Simd>(vector: S, row: &[u8], at: usize) -> S {
+        let scale = &row[at / Self::LEN * Self::BLOCK_BYTES + Self::LEN..][..4];
+        vector * S::splat(bytemuck::pod_read_unaligned(scale))
+    }
+}
+
+pub(super) fn f8_block_routines<S: Simd>() -> Routines {
+    Routines { decode: decode_f8_blocks::<S>, ..routines::<S, F8Block>() }
+}
+
+fn decode_f8_blocks<S: Simd>(bytes: &[u8], out: &mut [f32]) {
+    vectorized!(S, {
+        for at in (0..out.len()).step_by(S::LANES) {
+            let vector: S = F8Block::load(&bytes[F8Block::offset(at)..]);
+            F8Block::scaled(vector, bytes, at).store(&mut out[at..]);
+        }
+    })
+}
 
 pub(super) fn routines<S: Simd, E: Element>() -> Routines {
     Routines {
@@ -110,20 +166,21 @@ fn dot_rows<S: Simd, E: Element, const R: usize>(
 ) -> usize {
     const STEP: usize = 32;
     let rows: [_; R] = std::array::from_fn(|row| x.floats(first + row));
-    assert_eq!(weights.row_bytes, x.depth * E::BYTES);
+    assert_eq!(weights.row_bytes, E::offset(x.depth));
     vectorized!(S, {
         let whole = x.depth / STEP * STEP;
         for (column, stored) in weights.bytes.chunks_exact(weights.row_bytes).enumerate() {
             let mut sums = [[S::zero(); 2]; R];
             for start in (0..whole).step_by(STEP) {
                 for line in 0..(STEP * E::BYTES).div_ceil(CACHE_LINE) {
-                    let ahead = start * E::BYTES + PREFETCH_BYTES + line * CACHE_LINE;
+                    let ahead = E::offset(start) + PREFETCH_BYTES + line * CACHE_LINE;
                     prefetch(stored.as_ptr().wrapping_add(ahead));
                 }
                 for vector in 0..STEP / S::LANES {
                     let at = start + vector * S::LANES;
                     // SAFETY: here and below, `at` is a vector short of the depth or more.
-                    let weight: S = unsafe { E::read(stored.as_ptr().add(at * E::BYTES)) };
+                    let weight: S = unsafe { E::read(stored.as_ptr().add(E::offset(at))) };
+                    let weight = E::scaled(weight, stored, at);
                     for row in 0..R {
                         let x = unsafe { S::read(rows[row].as_ptr().add(at)) };
                         sums[row][vector % 2] = weight.mul_add(x, sums[row][vector % 2]);
@@ -134,7 +191,8 @@ fn dot_rows<S: Simd, E: Element, const R: usize>(
                 let mut sum = sums[row][0] + sums[row][1];
                 for at in (whole..x.depth).step_by(S::LANES) {
                     let x = F32::load(bytemuck::cast_slice(&rows[row][at..]));
-                    sum = E::load::<S>(&stored[at * E::BYTES..]).mul_add(x, sum);
+                    let weight: S = E::load(&stored[E::offset(at)..]);
+                    sum = E::scaled(weight, stored, at).mul_add(x, sum);
                 }
                 out[row * RUN + column] = sum.sum();
             }
@@ -156,7 +214,8 @@ fn pack<N: Simd8, E: Element>(
             for (at, lines) in depth.clone().step_by(8).zip(panel.chunks_exact_mut(8 * width)) {
                 let mut square = [N::zero(); 8];
                 for lane in 0..8 {
-                    square[lane] = E::load(&rows[lane][at * E::BYTES..]);
+                    let row = rows[lane];
+                    square[lane] = E::scaled(E::load(&row[E::offset(at)..]), row, at);
                 }
                 let square = N::transpose(square);
                 for line in 0..8 {

@@ -28,7 +28,7 @@ pub(super) trait BlockFormat: 'static {
 }
 
 /// The scales and offsets for the first half of each group and for the second. Each group has a
-/// lane, and a small block has its one scale in them all.
+/// lane. A small block with one scale has it in all lanes.
 pub(super) struct Scales<N> {
     pub scales: [N; 2],
     pub offsets: [N; 2],
@@ -318,7 +318,9 @@ impl BlockFormat for Iq4Xs {
     }
 }
 
-/// MXFP4. A quant is twice the 4-bit float plus 12, because unsigned weights multiply faster.
+/// The quant of each 4-bit float: twice its value plus 12, because unsigned weights multiply faster.
+const FP4_LEVELS: [i8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
+
 pub(super) struct Mxfp4;
 
 impl BlockFormat for Mxfp4 {
@@ -333,7 +335,64 @@ impl BlockFormat for Mxfp4 {
 
     #[inline(always)]
     fn quants<N: Simd8>(block: &[u8], _: usize) -> N::Ints {
-        let levels = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
-        N::look_up(levels, N::nibbles(&block[1..]))
+        N::look_up(FP4_LEVELS, N::nibbles(&block[1..]))
+    }
+}
+
+/// The value of each byte as a scale of NVFP4: an E4M3 float with no sign, whose NaN stands for 0.
+static NVFP4_SCALES: [f32; 256] = {
+    let mut scales = [0.0; 256];
+    let mut byte = 0;
+    while byte < 256 {
+        // In the place of an f16's fields, a byte's give a 256th of its value.
+        scales[byte] = 256.0 * half::f16::from_bits((byte as u16 & 127) << 7).to_f32_const();
+        byte += 1;
+    }
+    scales[127] = 0.0;
+    scales
+};
+
+pub(super) struct Nvfp4;
+
+impl BlockFormat for Nvfp4 {
+    const DTYPE: DType = DType::NVFP4;
+    const BITS: u32 = 5;
+    const HALVES: bool = true;
+
+    #[inline(always)]
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
+        let mut halves = [N::zero(); 2];
+        for (half, lanes) in halves.iter_mut().enumerate() {
+            let first = NVFP4_SCALES[usize::from(block[half])];
+            let second = NVFP4_SCALES[usize::from(block[2 + half])];
+            *lanes = N::load(&[first, second, first, second, first, second, first, second]);
+        }
+        Scales::centered(N::splat(0.5), halves, 12.0)
+    }
+
+    /// Each 8 bytes hold 16 weights: first the low nibbles, then the high ones.
+    #[inline(always)]
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
+        let [first, second]: [u64; 2] = pod_read_unaligned(&block[4 + 16 * group..][..16]);
+        let bytes = N::from_longs([first, first >> 4, second, second >> 4]);
+        N::look_up(FP4_LEVELS, N::field(bytes, 0, 4, 0))
+    }
+}
+
+pub(super) struct Q4Z;
+
+impl BlockFormat for Q4Z {
+    const DTYPE: DType = DType::Q4_Z;
+    const BITS: u32 = 4;
+
+    #[inline(always)]
+    fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
+        let scale = N::splat_f16(block);
+        Scales::whole(scale, N::zero() - scale * N::splat_f16(&block[2..]))
+    }
+
+    #[inline(always)]
+    fn quants<N: Simd8>(block: &[u8], group: usize) -> N::Ints {
+        N::nibbles(&block[4 + 16 * group..])
     }
 }

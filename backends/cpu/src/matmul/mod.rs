@@ -147,6 +147,9 @@ pub(super) fn routines<S: Simd>(dtype: DType) -> Result<Routines> {
         DType::IQ3_S => transposed::routines::<S, codebooks::Iq3S>(),
         DType::Q2_0 => quantized::routines::<S, formats::Q2_0>(),
         DType::F8_E4M3 => float::routines::<S, float::F8>(),
+        DType::NVFP4 => quantized::routines::<S, formats::Nvfp4>(),
+        DType::Q4_Z => quantized::routines::<S, formats::Q4Z>(),
+        DType::F8_BLOCK => float::f8_block_routines::<S>(),
         _ => return Err(Error::Unsupported(format!("the CPU has no kernel for {dtype} weights"))),
     })
 }

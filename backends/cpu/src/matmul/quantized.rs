@@ -157,7 +157,6 @@ impl<N: Simd8, const R: usize> Sums<N, R> {
 
     #[inline(always)]
     fn add_small_blocks<F: BlockFormat>(&mut self, stored: &[u8], rows: [&[Q8SuperBlock]; R]) {
-        const { assert!(F::GROUPS == 8 || !F::HALVES) };
         let super_blocks = stored.chunks_exact(F::SUPER_BLOCK_BYTES);
         let last = super_blocks.len();
         let rest = super_blocks.remainder();
@@ -185,6 +184,18 @@ impl<N: Simd8, const R: usize> Sums<N, R> {
     ) {
         let Scales { scales, offsets } = F::scales::<N>(block);
         let quants = F::quants::<N>(block, group % F::GROUPS);
+        if F::HALVES {
+            let scales = N::spread(scales, group % F::GROUPS);
+            // Each half fills four lanes, and the sum of the offsets is divided by eight.
+            let offsets = N::spread(offsets, group % F::GROUPS) * N::splat(2.0);
+            for row in 0..R {
+                self.add::<F>(row, group, quants, x[row], scales * N::splat(x[row].scales[group]));
+                let halves = &x[row].half_sums;
+                let sums = N::spread([N::load(&halves[0]), N::load(&halves[1])], group);
+                self.offsets[row] = offsets.mul_add(sums, self.offsets[row]);
+            }
+            return;
+        }
         for row in 0..R {
             self.add::<F>(row, group, quants, x[row], scales[0] * N::splat(x[row].scales[group]));
             if F::HAS_OFFSETS {

@@ -98,7 +98,7 @@ fn gathers() -> Vec<Case> {
     const IDS: &[u32] = &[10, 0, 3, 11, 3, PADDING, 7, 1 << 31, 9];
     let weight = |&dtype: &DType| {
         case(format!("gather/{dtype}"), &[9], move |t| {
-            let len = if dtype.is_quantized() { 3 * dtype.block_len() } else { 45 };
+            let len = if dtype.block_len() > 1 { 3 * dtype.block_len() } else { 45 };
             Ok(vec![t.gather(t.weight(dtype, &[11, len], 1.0)?, t.ids(IDS)?)?])
         })
     };
@@ -108,6 +108,13 @@ fn gathers() -> Vec<Case> {
             let codes = Tensor::new(DType::F8_E4M3, &[256, 1], Vec::from_iter(0..=u8::MAX))?;
             let ids = t.fixed(Tensor::from_u32(&[256], (0..256).collect())?)?;
             Ok(vec![t.gather(t.constant("codes", codes), ids)?])
+        }),
+        case("gather/every scale of nvfp4", &[9], |t| {
+            let block = |scale: u8| [scale; 4].into_iter().chain((0..32).map(|i| i * 7));
+            let blocks = Vec::from_iter((0..=u8::MAX).flat_map(block));
+            let blocks = Tensor::new(DType::NVFP4, &[256, 64], blocks)?;
+            let ids = t.fixed(Tensor::from_u32(&[256], (0..256).collect())?)?;
+            Ok(vec![t.gather(t.constant("blocks", blocks), ids)?])
         }),
         case("gather/computed", &[9], |t| {
             let ids = t.fixed(Tensor::from_u32(&[3, 3], IDS.to_vec())?)?;

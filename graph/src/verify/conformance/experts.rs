@@ -8,7 +8,7 @@ pub(super) fn cases() -> Vec<Case> {
     let mut cases = routing();
     let row_counts = [[1, 33], [2, 70]];
     for (&dtype, rows) in DType::WEIGHTS.iter().zip(row_counts.iter().cycle()) {
-        let depth = if dtype.is_quantized() { 3 * dtype.block_len() } else { 75 };
+        let depth = if dtype.block_len() > 1 { 3 * dtype.block_len() } else { 75 };
         cases.push(case(format!("experts/{dtype}/plain"), rows, move |t| {
             let ids = choices(t, 5, 3)?;
             Ok(vec![product(t, t.extremes(&[3, depth])?, dtype, [5, 43, depth], ids, false)?])
