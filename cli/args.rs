@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use strata_graph::{Draft, Reasoning, Settings, Size, Split};
+use strata_graph::{Draft, Lora, Reasoning, Settings, Size, Split};
 
 use crate::failure::Result;
 
@@ -36,6 +36,9 @@ pub struct ModelArgs {
     /// A file that holds the multi-token-prediction head
     #[arg(long, value_name = "FILE")]
     draft_weights: Option<PathBuf>,
+    /// A LoRA adapter, as a PEFT folder or a GGUF; repeat the flag or use commas for more
+    #[arg(long, alias = "lora-scaled", value_name = "PATH[:SCALE]", value_delimiter = ',')]
+    lora: Option<Vec<Lora>>,
     /// How decode steps run: auto, eager or graph
     #[arg(long)]
     mode: Option<String>,
@@ -162,6 +165,7 @@ impl ModelArgs {
         override_with(&mut settings.runtime.device, &self.device);
         override_with(&mut settings.runtime.split, &self.split);
         override_with(&mut settings.model.draft_weights, &self.draft_weights);
+        override_with(&mut settings.model.lora, &self.lora);
         override_with(&mut settings.runtime.mode, &self.mode);
         override_with(&mut settings.runtime.threads, &self.threads);
         Ok(settings)
@@ -192,7 +196,8 @@ impl ModelArgs {
         let given = flags.into_iter().filter_map(|(name, value)| Some((name, value.as_ref()?)));
         let flags = given.chain(self.set.iter().map(|assignment| ("set", assignment)));
         let flags = flags.map(|(name, value)| format!("--{name}={value}"));
-        [self.model.display().to_string()].into_iter().chain(flags).collect()
+        let adapters = self.lora.iter().flatten().map(|lora| format!("--lora={lora}"));
+        [self.model.display().to_string()].into_iter().chain(flags).chain(adapters).collect()
     }
 }
 

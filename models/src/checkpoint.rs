@@ -14,7 +14,7 @@ use crate::formats::metadata::Metadata;
 use crate::formats::model_toml::graph::LanguageGraph;
 use crate::formats::model_toml::settings::ModelSettings;
 use crate::formats::weights::Weights;
-use crate::formats::{gguf, preview, safetensors};
+use crate::formats::{gguf, lora, preview, safetensors};
 use crate::host_input::HostInput;
 use crate::text::chat::{Chat, ChatTemplate};
 use crate::text::generation_config::{GenerationConfig, SamplingDefaults};
@@ -82,6 +82,10 @@ impl Checkpoint {
             (None, None) => return Err(Error::invalid("[model]", "`weights` is missing")),
         };
         checkpoint.generation.choose_template(own_template);
+        let architecture = checkpoint.hyperparameters().architecture.clone();
+        for adapter in settings.adapters() {
+            lora::attach(adapter, &mut checkpoint.weights, &architecture, &mut progress)?;
+        }
 
         checkpoint.check_graph()?;
         if let Some(location) = &settings.draft_weights {
@@ -94,11 +98,13 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    /// Refuses a chat template or a file of draft weights that [`Self::open`] could not read. It
+    /// Refuses a chat template, draft weights or an adapter that [`Self::open`] could not read. It
     /// downloads nothing.
     pub fn check_extra_files(settings: &ModelSettings) -> Result<()> {
         settings.chat_template.as_deref().map(ChatTemplate::read).transpose()?;
-        if let Some(path) = settings.draft_weights.as_deref().filter(|x| hub_address(x).is_none()) {
+        let adapters = settings.adapters().iter().map(|lora| &lora.path);
+        let paths = settings.draft_weights.iter().chain(adapters);
+        for path in paths.filter(|path| hub_address(path).is_none()) {
             path.metadata().map_err(Error::io(path))?;
         }
         Ok(())
@@ -124,7 +130,12 @@ impl Checkpoint {
     }
 
     fn from_gguf_contents(mut metadata: Metadata, mut weights: Weights) -> Result<Self> {
+        if metadata.get("general.type")? == Some("adapter") {
+            return Err(metadata.invalid("this is an adapter; give it to its model with `--lora`"));
+        }
         ollama::translate(&mut metadata, &mut weights)?;
+        let architecture: &str = metadata.require("general.architecture")?;
+        weights.gguf_keys = metadata.under(&format!("{architecture}."));
         let family = families::from_gguf(&metadata, &weights)?;
         let head = family.arrange(&mut weights)?;
         let generation = GenerationConfig::from_gguf(&metadata)?;

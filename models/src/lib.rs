@@ -40,7 +40,7 @@ pub use formats::model_toml::graph::{GraphModel, PromptInput, export};
 pub use formats::model_toml::settings::{
     GenerateSettings, ModelSettings, RuntimeSettings, Settings,
 };
-pub use formats::model_toml::values::{Amount, Draft, Residence, Size, Split};
+pub use formats::model_toml::values::{Amount, Draft, Lora, Residence, Size, Split};
 pub use formats::text_file::{read_text, read_text_from, read_token_ids};
 pub use host_input::{HOST_INPUT, HostInput};
 pub use text::chat::{

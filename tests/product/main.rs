@@ -43,3 +43,4 @@ mod steps;
 mod terminal;
 mod transformers;
 mod watched;
+mod weights;

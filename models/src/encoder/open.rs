@@ -81,6 +81,7 @@ impl EncoderModel {
 
     /// Opens the weights that `settings` name. `progress` is called as files download.
     pub fn open(settings: &ModelSettings, mut progress: impl FnMut(Download)) -> Result<Self> {
+        settings.refuse_adapters("an encoder")?;
         let (None, Some(location)) = (&settings.graph, &settings.weights) else {
             return Err(Error::invalid("[model]", "an encoder needs `weights`, and no graph"));
         };

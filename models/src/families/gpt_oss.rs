@@ -8,6 +8,7 @@ use super::common::expert_stacks::{DOWN, ExpertTensors, GATE, ROUTER, UP};
 use super::common::limits::MAX_CONTEXT;
 use super::common::{CausalLm, Family, ModelConfig, gguf_key, json_key};
 use crate::error::Result;
+use crate::formats::quantized::pair_halves;
 use crate::nn::{DecoderLayer, GatedActivation};
 
 pub(super) fn build(config: &mut ModelConfig) -> Result<Box<dyn Family>> {
@@ -146,7 +147,7 @@ fn split_mxfp4(
     let scales = layer.take_packed(&format!("{from}_scales"), &[experts, ways * rows, groups])?;
     for (way, name) in to.iter().enumerate() {
         let source = blocks.clone();
-        let release = move || source.file.release(source.range.clone());
+        let release = move || source.release();
         let blocks = blocks.clone();
         let scales = scales.clone();
         let fill = move |expert: usize, row: usize, out: &mut [u8]| {
@@ -165,9 +166,6 @@ fn split_mxfp4(
 /// Repacks one MXFP4 block as GGUF has it, where weights i and i + 16 share a byte.
 fn ggml_block(exponent: u8, codes: &[u8; 16]) -> [u8; 17] {
     let mut block = [exponent; 17];
-    for (i, (first, second)) in codes[..8].iter().zip(&codes[8..]).enumerate() {
-        block[1 + 2 * i] = (first & 15) | (second << 4);
-        block[2 + 2 * i] = (first >> 4) | (second & 0xf0);
-    }
+    pair_halves(codes, &mut block[1..]);
     block
 }

@@ -58,12 +58,6 @@ type Constructor = fn(&mut ModelConfig) -> Result<Box<dyn Family>>;
 pub(crate) fn from_config(config: &Metadata) -> Result<BuiltInModel> {
     let model_type: &str = config.require("model_type")?;
     refuse_encoder(config, model_type)?;
-    if let Some(quantization) = config.nested("quantization_config")?
-        && (model_type, quantization.get("quant_method")?) != ("gpt_oss", Some("mxfp4"))
-    {
-        let known = ["float safetensors", "gpt-oss in MXFP4", "GGUF"];
-        return Err(config.unsupported("quantization_config", &known));
-    }
     // The language model of a multimodal release, when saved alone, has this suffix.
     let Some(build) = by_model_type(model_type.strip_suffix("_text").unwrap_or(model_type)) else {
         let known = REGISTRY.iter().flat_map(|Registration(model_types, ..)| *model_types);
@@ -100,7 +94,7 @@ pub(crate) fn text_settings(config: Metadata) -> Result<Metadata> {
     let Some(mut text) = config.nested("text_config")?.filter(|_| is_known) else {
         return Ok(config);
     };
-    for key in ["model_type", "quantization_config", "tie_word_embeddings"] {
+    for key in ["model_type", "tie_word_embeddings"] {
         let outer = config.values.get(key).filter(|value| !value.is_null() && **value != false);
         text.values.extend(outer.map(|value| (key.to_owned(), value.clone())));
     }

@@ -9,6 +9,9 @@ use strata_core::{Backing, DType, Spec, Storage, Tensor};
 
 use crate::error::Result;
 
+/// The least output for which a conversion starts another thread.
+const BYTES_PER_THREAD: usize = 128 << 10;
+
 /// Stacks tensors of one type and shape along a new first axis. Each stays where it is, mapped or
 /// not, unless a caller needs several as one slice.
 pub(crate) fn stacked(parts: Vec<Tensor>) -> Result<Tensor> {
@@ -129,10 +132,29 @@ impl ConvertedStorage {
     fn convert(&self, range: Range<usize>) -> Vec<u8> {
         let rows = range.start / self.row_bytes..range.end.div_ceil(self.row_bytes);
         let mut bytes = vec![0; rows.len() * self.row_bytes];
-        rows.zip(bytes.chunks_mut(self.row_bytes)).for_each(|(row, out)| (self.fill)(row, out));
+        self.fill_rows(rows.start, &mut bytes);
         bytes.drain(..range.start % self.row_bytes);
         bytes.truncate(range.len());
         bytes
+    }
+
+    /// Fills `out` with the rows from `first` on. Much work gets threads of its own, since a caller
+    /// may hold a lock that a pool's other work needs.
+    fn fill_rows(&self, first: usize, out: &mut [u8]) {
+        let fill = |first: usize, out: &mut [u8]| {
+            let rows = (first..).zip(out.chunks_mut(self.row_bytes));
+            rows.for_each(|(row, out)| (self.fill)(row, out));
+        };
+        if out.len() < 2 * BYTES_PER_THREAD {
+            return fill(first, out);
+        }
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let share = (out.len() / self.row_bytes).div_ceil(cores.min(out.len() / BYTES_PER_THREAD));
+        std::thread::scope(|scope| {
+            for (index, part) in out.chunks_mut(share * self.row_bytes).enumerate() {
+                scope.spawn(move || fill(first + index * share, part));
+            }
+        });
     }
 
     fn convert_and_release(&self, range: Range<usize>) -> Vec<u8> {

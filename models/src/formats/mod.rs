@@ -4,7 +4,8 @@
 //! [`gguf`] and [`safetensors`] map the weight files into memory ([`mapped`]). Either format gives
 //! the same two things: [`weights::Weights`], the tensors by name, and [`metadata::Metadata`], the
 //! keys of a GGUF header or of a config.json. [`model_toml`] reads this project's own file, which
-//! names the weights, holds the settings and may describe a graph.
+//! names the weights, holds the settings and may describe a graph. [`quantized`] turns the matrices
+//! of quantized safetensors into block formats, and [`lora`] reads adapters.
 
 #[cfg(unix)]
 mod bus_error;
@@ -14,10 +15,12 @@ pub(crate) mod gguf;
 pub(crate) mod hub;
 pub(crate) mod hub_name;
 pub(crate) mod lazy;
+pub(crate) mod lora;
 pub(crate) mod mapped;
 pub(crate) mod metadata;
 pub(crate) mod model_toml;
 pub(crate) mod preview;
+pub(crate) mod quantized;
 pub(crate) mod safetensors;
 mod source;
 pub(crate) mod text_file;

@@ -9,6 +9,7 @@ use strata_core::{DType, Spec, Tensor};
 use crate::error::{Error, Result};
 use crate::formats::folder::Folder;
 use crate::formats::metadata::Metadata;
+use crate::formats::quantized::Quantization;
 use crate::formats::weights::{Packed, WeightFormat, Weights};
 
 /// The header's length comes before it, in this many bytes.
@@ -24,6 +25,13 @@ pub(crate) fn read_shards_with(
     folder: &mut Folder,
     is_wanted: impl Fn(&str) -> bool,
 ) -> Result<Weights> {
+    let quantization = Quantization::read(&folder.optional_json("config.json")?)?;
+    let mut weights = map_shards(folder, &is_wanted)?;
+    quantization.repack(&mut weights, &is_wanted)?;
+    Ok(weights)
+}
+
+fn map_shards(folder: &mut Folder, is_wanted: impl Fn(&str) -> bool) -> Result<Weights> {
     let mut weights = Weights::new(&folder.place, WeightFormat::Safetensors);
     if let Some(path) = folder.find("model.safetensors")? {
         read_file(&path, &mut weights)?;
@@ -58,11 +66,13 @@ fn read_file(path: &Path, weights: &mut Weights) -> Result<()> {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
+            Dtype::F8_E4M3 => DType::F8_E4M3,
             other => {
                 let range = offset..LENGTH_BYTES + header_bytes + info.data_offsets.1;
                 let raw = Packed { shape: info.shape.clone(), file: storage.clone(), range };
                 match other {
                     Dtype::U8 => _ = weights.packed.insert(name.clone(), raw),
+                    Dtype::I32 => _ = weights.words.insert(name.clone(), raw),
                     Dtype::I64 => _ = weights.integers.insert(name.clone(), raw),
                     _ => {}
                 }

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use strata_core::{Storage, Tensor};
 
 use crate::error::{Error, Result, excerpt};
+use crate::formats::lora::Adapter;
 use crate::formats::mapped::WeightFiles;
+use crate::formats::metadata::Metadata;
 use crate::host_input::HostInput;
 
 /// The kind of file that weights came from, which decides how tensors are named and laid out.
@@ -33,6 +35,12 @@ pub(crate) struct Weights {
     pub packed: BTreeMap<String, Packed>,
     /// The unreadable tensors that are 64-bit integers, which a family may take as settings.
     pub integers: BTreeMap<String, Packed>,
+    /// The unreadable tensors that are 32-bit integers, in which quantized matrices are packed.
+    pub words: BTreeMap<String, Packed>,
+    /// The keys that a GGUF has under its architecture's name.
+    pub gguf_keys: Metadata,
+    /// The LoRA adapters that change these weights.
+    pub adapters: Vec<Adapter>,
     /// What a family took out of the tensors, to be looked up on the host.
     pub table: Option<Arc<dyn HostInput>>,
 }
@@ -49,6 +57,11 @@ impl Packed {
     pub fn bytes(&self) -> &[u8] {
         &self.file.bytes()[self.range.clone()]
     }
+
+    /// Lets the bytes leave RAM. They stay readable.
+    pub fn release(&self) {
+        self.file.release(self.range.clone());
+    }
 }
 
 impl Weights {
@@ -62,6 +75,9 @@ impl Weights {
             copies: Vec::new(),
             packed: BTreeMap::new(),
             integers: BTreeMap::new(),
+            words: BTreeMap::new(),
+            gguf_keys: Metadata::default(),
+            adapters: Vec::new(),
             table: None,
         }
     }
@@ -128,7 +144,7 @@ impl Weights {
     fn refuse_if_unreadable(&self, name: &str) -> Result<()> {
         self.unreadable.get(name).map_or(Ok(()), |dtype| {
             let what = format!("type {dtype} of tensor `{}`", excerpt(name));
-            Err(Error::unsupported(&self.place, what, &["F32", "F16", "BF16"]))
+            Err(Error::unsupported(&self.place, what, &["F32", "F16", "BF16", "F8_E4M3"]))
         })
     }
 

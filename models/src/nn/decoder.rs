@@ -6,6 +6,7 @@ use strata_core::decoder::Step;
 use strata_core::{Builder, Value};
 
 use super::linear::Linear;
+use super::lora::adapt_embedding;
 use super::module::{Module, SequenceModule, StepContext};
 use super::norm::RmsNorm;
 use super::params::Params;
@@ -155,8 +156,9 @@ impl TokenEmbedding {
 
     /// Adds the lookup of `ids [tokens]` to `g`.
     pub fn forward(&self, g: &Builder, w: &Params, ids: Value) -> Result<Value> {
-        let table = w.weight("token_embd", &[self.vocab_size, self.hidden_size])?;
-        scaled(g, g.gather(table, ids)?, self.scale)
+        let shape = [self.vocab_size, self.hidden_size];
+        let rows = g.gather(w.weight("token_embd", &shape)?, ids)?;
+        scaled(g, adapt_embedding(g, w, "token_embd", shape, [ids, rows])?, self.scale)
     }
 }
 

@@ -169,9 +169,11 @@ impl MixtureOfExperts {
         let y =
             g.expert_matmul(x, w.weight(name, &[count, out_features, in_features])?, ids, bias)?;
         // A scale would have to come before the bias, so such a file's is left unused and refused.
-        let scales = if self.bias { None } else { w.scales(name, count)? };
+        let scales = if self.bias { None } else { w.scales(name, &[count, out_features])? };
         let Some(scales) = scales else { return Ok(y) };
-        Ok(g.mul(y, g.gather(g.reshape(scales, dims![count, 1])?, ids)?)?)
+        let is_per_row = g.type_of(scales)?.shape.len() == 2;
+        let table = if is_per_row { scales } else { g.reshape(scales, dims![count, 1])? };
+        Ok(g.mul(y, g.gather(table, ids)?)?)
     }
 }
 

@@ -1,14 +1,15 @@
 //! The linear layer, with a matrix of its own or with rows of a fused one.
 
-use strata_core::{Builder, Value};
+use strata_core::{Builder, Value, dims};
 
+use super::lora::adapt_product;
 use super::params::Params;
 use crate::error::Result;
 
 /// A linear layer: `x` times the transpose of a matrix, plus an optional bias.
 ///
 /// It reads `NAME.weight` `[out_features, in_features]`, in any float or quantized type, and with a
-/// bias `NAME.bias` `[out_features]`.
+/// bias `NAME.bias` `[out_features]`. Any `NAME.scale` multiplies the matrix, or each of its rows.
 ///
 /// ```
 /// use strata_core::{Builder, DType, Tensor, dims};
@@ -79,8 +80,22 @@ impl Linear {
             None => w.weight(name, &[self.out_features, self.in_features])?,
         };
         let mut y = g.matmul(x, weight)?;
-        if let Some(scale) = w.scales(fused.map_or(name, |fused| &fused.name), 1)? {
-            y = g.mul(y, scale)?;
+        let (matrix, rows) = fused.map_or((name, self.out_features), |x| (x.name.as_str(), x.rows));
+        if let Some(mut scales) = w.scales(matrix, &[rows])? {
+            if let Some(fused) = fused
+                && g.type_of(scales)?.shape == dims![rows]
+            {
+                scales = own_rows(fused, scales)?;
+            }
+            y = g.mul(y, scales)?;
+        }
+        // An adapter may have one update for a fused matrix, or one for each of its parts.
+        let first_row = fused.map_or(0, |fused| fused.first_row);
+        let own = first_row..first_row + self.out_features;
+        y = adapt_product(g, w, matrix, [rows, self.in_features], own, [x, y])?;
+        if matrix != name {
+            let shape = [self.out_features, self.in_features];
+            y = adapt_product(g, w, name, shape, 0..self.out_features, [x, y])?;
         }
         if !self.bias {
             return Ok(y);

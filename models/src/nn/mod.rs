@@ -22,6 +22,7 @@ mod delta_net;
 mod encoder;
 mod experts;
 mod linear;
+mod lora;
 mod mlp;
 mod module;
 mod names;

@@ -6,8 +6,10 @@ use std::rc::Rc;
 
 use strata_core::{Builder, Tensor, Value};
 
+use super::lora::Update;
 use super::names::{self, TensorNames};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::formats::lora::{LowRankUpdate, cannot_adapt};
 use crate::formats::weights::{WeightFormat, Weights};
 
 /// The ends of the names of tensors that have no effect on the logits, and so may go unused.
@@ -15,8 +17,15 @@ const IGNORED: &[&str] = &[
     // The settings already determine these.
     "rope_freqs.weight",
     "rotary_emb.inv_freq",
-    // Inputs are never rounded to 8-bit floats here.
+    // Inputs, keys and values are never rounded to 8-bit or 4-bit floats here.
+    ".input_global_scale",
     ".input_scale",
+    ".input_scale_ub",
+    ".k_scale",
+    ".kv_scale",
+    ".q_scale",
+    ".v_scale",
+    "activation_scale",
     // Heads for classification and embedding
     "cls.output.bias",
     "cls.output.weight",
@@ -125,19 +134,67 @@ impl<'a> Params<'a> {
         }
     }
 
-    /// Returns `NAME.scale` if there is one. Matrices of 8-bit floats come with a factor each.
-    pub(super) fn scales(&self, name: &str, count: usize) -> Result<Option<Value>> {
+    /// Returns `NAME.scale` if there is one, as matrices of 8-bit and 4-bit floats have. It has the
+    /// shape `per_row`, with a factor for each row, or else a factor for each matrix.
+    pub(super) fn scales(&self, name: &str, per_row: &[usize]) -> Result<Option<Value>> {
         let name = self.name_in_file(name, ".scale");
-        self.weights.contains(&name).then(|| self.constant(name, &[count])).transpose()
+        let Some(found) = self.weights.tensors.get(&name) else { return Ok(None) };
+        let matrices = [per_row[..per_row.len() - 1].iter().product::<usize>()];
+        let shape = if found.shape() == per_row { per_row } else { &matrices[..] };
+        self.constant(name, shape).map(Some)
+    }
+
+    /// Returns every adapter's update of the matrix `name`, which has that many outputs. `a_shape`
+    /// gives the shape of an update's first factor, for a rank.
+    pub(super) fn updates(
+        &self,
+        name: &str,
+        outputs: usize,
+        a_shape: impl Fn(usize) -> [usize; 2],
+    ) -> Result<Vec<Update>> {
+        let matrix = self.name_in_file(name, "");
+        let mut updates = Vec::new();
+        for (index, adapter) in self.weights.adapters.iter().enumerate() {
+            let Some(LowRankUpdate { a, b, scale }) = adapter.updates.get(&matrix) else {
+                continue;
+            };
+            let rank = b.spec().row_len();
+            let found = [a.shape(), b.shape()];
+            let expected = [a_shape(rank), [outputs, rank]];
+            if found[0] != expected[0] || found[1] != expected[1] {
+                let problem = format!(
+                    "the update of `{matrix}` is {found:?}, but the model calls for {expected:?}; \
+                     the adapter is for another model"
+                );
+                return Err(Error::invalid(&adapter.place, problem));
+            }
+            updates.push(Update {
+                a: self.g.constant(&format!("{matrix}.lora_a.{index}"), a.clone()),
+                b: self.g.constant(&format!("{matrix}.lora_b.{index}"), b.clone()),
+                scale: self.g.scalar(*scale),
+            });
+            self.used.borrow_mut().insert(update_name(&matrix));
+        }
+        Ok(updates)
     }
 
     /// Fails if no layer has asked for some tensor, since the model was trained with that term.
     pub fn check_all_used(&self) -> Result<()> {
         let used = self.used.borrow();
+        for adapter in &self.weights.adapters {
+            let mut matrices = adapter.updates.keys();
+            if let Some(matrix) = matrices.find(|matrix| !used.contains(&update_name(matrix))) {
+                return Err(cannot_adapt(&adapter.place, matrix));
+            }
+        }
         let is_unused = |name: &&String| {
             !used.contains(*name) && !IGNORED.iter().any(|end| name.ends_with(end))
         };
-        match self.weights.tensors.keys().find(is_unused) {
+        // AutoGPTQ gives a bias of zeros to each layer that had none.
+        let is_zero_bias = |name: &String| {
+            name.ends_with(".bias") && self.weights.tensors[name].bytes().iter().all(|&x| x == 0)
+        };
+        match self.weights.tensors.keys().filter(is_unused).find(|name| !is_zero_bias(name)) {
             Some(name) => Err(self.weights.invalid(name, "has no place in this architecture")),
             None => Ok(()),
         }
@@ -159,4 +216,9 @@ impl<'a> Params<'a> {
         };
         [&self.prefix, name, ending].concat()
     }
+}
+
+/// Returns the name under which a matrix's updates count as used.
+fn update_name(matrix: &str) -> String {
+    format!("{matrix}.lora")
 }

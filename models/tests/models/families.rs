@@ -6,10 +6,10 @@ use strata_models::{Checkpoint, read_token_ids};
 use crate::gguf::{Gguf, Value};
 use crate::support::*;
 
-const BOUND: f64 = 1e-4;
+pub const BOUND: f64 = 1e-4;
 
 /// How far the reference is from transformers on the tokens of the fixture `name`.
-fn error(model: &Checkpoint, name: &str) -> f64 {
+pub fn error(model: &Checkpoint, name: &str) -> f64 {
     let folder = fixture(name);
     let tokens = read_token_ids(folder.join("tokens.txt")).unwrap();
     let wanted = match folder.join("positions.txt") {
@@ -167,7 +167,7 @@ fn experts_that_do_not_fit_their_settings_are_refused_by_name() {
         ("mixtral", json!({"num_local_experts": 3}), ["[4, 64]", "call for [3, 64]"]),
         ("mixtral", json!({"num_local_experts": 2000}), ["`num_local_experts`", "1 to 1024"]),
         ("mixtral", json!({"num_experts_per_tok": 5}), ["`num_experts_per_tok`", "1 to 4"]),
-        ("mixtral", mxfp4, ["`quantization_config`", "gpt-oss in MXFP4"]),
+        ("mixtral", mxfp4, ["`quantization_config.quant_method`", "gpt-oss in MXFP4"]),
         ("qwen3-moe", json!({"mlp_only_layers": [0]}), ["`mlp_only_layers`", "not supported"]),
         ("granite-moe", json!({"intermediate_size": 8}), ["input_linear", "call for [6, 16, 64]"]),
         ("granite-moe", json!({"logits_scaling": 0}), ["`logits_scaling`", "above 0"]),
@@ -217,7 +217,9 @@ fn a_stored_copy_of_a_tied_head_is_dropped_and_any_other_head_kept() {
 
 #[test]
 fn blocks_decode_as_in_gguf_py() {
-    for dtype in DType::WEIGHTS.iter().filter(|dtype| dtype.block_bytes() < 2 * dtype.block_len()) {
+    let is_narrow = |dtype: &&DType| dtype.block_bytes() < 2 * dtype.block_len();
+    let is_in_gguf = |dtype: &&DType| !matches!(dtype, DType::Q4_Z | DType::F8_BLOCK);
+    for dtype in DType::WEIGHTS.iter().filter(is_narrow).filter(is_in_gguf) {
         let blocks = std::fs::read(fixture(&format!("blocks/{dtype}.bin"))).unwrap();
         let found = Tensor::new(*dtype, &[4, 512], blocks).unwrap().to_f32();
         assert_eq!(found, read_npy(fixture(&format!("blocks/{dtype}.npy"))), "{dtype}");

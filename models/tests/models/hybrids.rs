@@ -261,8 +261,6 @@ fn files_that_do_not_fit_their_settings_are_refused_by_name() {
     ] {
         assert_refused(with_text_config("flash-next", change).open(), &parts);
     }
-    let fp8 = json!({"quantization_config": {"quant_method": "fp8"}});
-    assert_refused(Copy::of("qwen35-moe").with("config.json", fp8).open(), &["fp8", "GGUF"]);
 }
 
 #[test]

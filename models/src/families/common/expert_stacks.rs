@@ -180,8 +180,23 @@ impl ExpertTensors<'_> {
                 return Err(self.weights.invalid(&self.name_in_file(&name(odd)), problem));
             }
             self.stack(to, parts)?;
+            self.stack_scales(to, name)?;
         }
         Ok(())
+    }
+
+    /// Stacks the scales that go with the stack `to`, if its matrices have any. `name_of` gives the
+    /// name of an expert's matrix.
+    fn stack_scales(&mut self, to: &str, name_of: impl Fn(usize) -> String) -> Result<()> {
+        let scale_name = |matrix: &str| format!("{}scale", matrix.trim_end_matches("weight"));
+        let first = self.weights.tensors.get(&self.name_in_file(&scale_name(&name_of(0))));
+        let Some(len) = first.map(|scales| scales.spec().elements()) else { return Ok(()) };
+        let mut values = Vec::new();
+        for expert in 0..self.num_experts {
+            values.extend(self.take(&scale_name(&name_of(expert)), &[len])?.to_f32());
+        }
+        let shape = if len == 1 { vec![self.num_experts] } else { vec![self.num_experts, len] };
+        self.weights.insert(&self.name_in_file(&scale_name(to)), Tensor::from_f32(&shape, values)?)
     }
 
     /// Adds the stack of one matrix for each expert. They are all of one type and shape.

@@ -14,7 +14,7 @@ use crate::formats::folder::{Room, hub_address};
 use crate::formats::hub_name::hub_name;
 use crate::formats::model_toml::graph::{GraphFile, TABLES};
 use crate::formats::model_toml::values::{
-    Amount, Draft, Residence, Size, Split, counts, named_counts,
+    Amount, Draft, Lora, Residence, Size, Split, adapters, counts, named_counts,
 };
 use crate::formats::text_file::{normalize_text, read_text_up_to};
 use crate::text::chat::Reasoning;
@@ -46,6 +46,9 @@ pub struct ModelSettings {
     pub weights: Option<PathBuf>,
     /// A file that holds the multi-token-prediction head, where `weights` lacks it.
     pub draft_weights: Option<PathBuf>,
+    /// LoRA adapters to apply to the weights. The file may give one, or a list.
+    #[serde(deserialize_with = "adapters")]
+    pub lora: Option<Vec<Lora>>,
     /// A Jinja file to use in place of the model's own chat template.
     pub chat_template: Option<PathBuf>,
     /// The most tokens in one sequence, prompt included.
@@ -206,6 +209,23 @@ pub struct RuntimeSettings {
     pub cache_disk: Option<Size>,
 }
 
+impl ModelSettings {
+    /// Returns the LoRA adapters, in the order given.
+    pub(crate) fn adapters(&self) -> &[Lora] {
+        self.lora.as_deref().unwrap_or_default()
+    }
+
+    /// Refuses any adapter, for a kind of model that would ignore it.
+    pub(crate) fn refuse_adapters(&self, kind: &str) -> Result<()> {
+        match self.adapters().first() {
+            Some(lora) => {
+                Err(Error::unsupported(lora.path.display(), format!("an adapter on {kind}"), &[]))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
 impl RuntimeSettings {
     /// Returns the `deadline` key as a duration. One of more than a year counts as a year.
     pub fn deadline(&self) -> Option<std::time::Duration> {
@@ -255,7 +275,8 @@ impl Settings {
             ("expert_profile", &mut self.runtime.expert_profile),
             (CACHE_FOLDER_KEY, &mut self.runtime.prompt_cache_dir),
         ];
-        paths.into_iter().filter_map(|(key, path)| Some((key, path.as_mut()?)))
+        let adapters = self.model.lora.iter_mut().flatten().map(|lora| ("lora", &mut lora.path));
+        paths.into_iter().filter_map(|(key, path)| Some((key, path.as_mut()?))).chain(adapters)
     }
 
     /// Returns whether the model generates text. Only a graph that the file spells out may not.
@@ -286,7 +307,7 @@ impl Settings {
             Ok(value) => with(value.clone()).or_else(|error| with(text.into()).or(Err(error))),
         };
         let mut changed = changed.map_err(|error| invalid(explain(&error.to_string())))?;
-        if let Some((key, path)) = changed.paths().find(|(name, _)| *name == key) {
+        for (key, path) in changed.paths().filter(|(name, _)| *name == key) {
             *path = resolve(key, path, Path::new(""));
         }
         changed.model.graph = self.model.graph.take();

@@ -1,6 +1,8 @@
 //! Values of model.toml that are more than a number or a text.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use bytesize::ByteSize;
@@ -123,6 +125,54 @@ pub enum Residence {
     Ram,
     /// Left in their file, and paged in as they are used.
     Disk,
+}
+
+/// A LoRA adapter and its strength, written as `PATH` or `PATH:SCALE`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lora {
+    /// A PEFT folder, a GGUF file, or `hf:owner/name[/file.gguf]`.
+    pub path: PathBuf,
+    /// The factor on the adapter's changes. At 1 they are as trained.
+    pub scale: f32,
+}
+
+impl FromStr for Lora {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let scaled = text.rsplit_once(':').and_then(|(path, x)| Some((path, x.parse().ok()?)));
+        let (path, scale): (&str, f32) = scaled.unwrap_or((text, 1.0));
+        if path.is_empty() || !scale.is_finite() {
+            return Err(format!("expected PATH or PATH:SCALE, not `{}`", excerpt(text)));
+        }
+        Ok(Self { path: path.into(), scale })
+    }
+}
+
+impl fmt::Display for Lora {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}:{}", self.path.display(), self.scale)
+    }
+}
+
+impl Serialize for Lora {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_str(self)
+    }
+}
+
+/// Reads one adapter, or a list of them.
+pub(crate) fn adapters<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<Lora>>, D::Error> {
+    let items = match Value::deserialize(input)? {
+        Value::Null => return Ok(None),
+        Value::Array(items) => items,
+        value => vec![value],
+    };
+    let read = |item: Value| match item {
+        Value::String(text) => text.parse::<Lora>().map_err(D::Error::custom),
+        _ => Err(D::Error::custom("expected \"PATH\" or \"PATH:SCALE\", or a list of them")),
+    };
+    items.into_iter().map(read).collect::<Result<_, _>>().map(Some)
 }
 
 macro_rules! from_word {

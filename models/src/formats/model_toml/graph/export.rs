@@ -26,6 +26,7 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
     if let Some(file) = &settings.model.graph {
         return Err(file.invalid("the file holds its graph already"));
     }
+    settings.model.refuse_adapters("a written graph")?;
     let model = Checkpoint::open(&settings.model, progress)?;
     let weights = &model.weights;
     let build = |size, logits: &dyn Fn(&Builder, &Step) -> Result<Value>| -> Result<Graph> {

@@ -160,6 +160,7 @@ pub(super) fn open_files(
     for_text: bool,
     progress: &mut dyn FnMut(Download),
 ) -> Result<(Weights, GenerationConfig)> {
+    settings.refuse_adapters("a written graph")?;
     let Some(location) = &settings.weights else {
         return Ok((
             Weights::new("[model]", WeightFormat::Safetensors),
