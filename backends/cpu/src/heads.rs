@@ -27,19 +27,31 @@ fn run_lane<S: Simd>(x: &Operands, lane: &HeadTransform, row: usize, workspace: 
     if slot >= output.shape[0] {
         return;
     }
-    let [_, _, len] = input.around(0);
+    let [_, _, len] = output.around(0);
+    let head_dim = output.row_len();
     let [values] = workspace.floats([len]);
-    values.copy_from_slice(&x.floats(lane.input)[row * len..][..len]);
+    let mut start = 0;
+    for part in [lane.input].into_iter().chain(lane.tail) {
+        let part_dim = x.spec(part).row_len();
+        let given = x.floats(part)[row * len / head_dim * part_dim..].chunks(part_dim);
+        for (head, given) in values.chunks_mut(head_dim).zip(given) {
+            head[start..][..part_dim].copy_from_slice(given);
+        }
+        start += part_dim;
+    }
     if let Some(norm) = lane.norm {
         let weight = x.floats(norm.weight);
         values
-            .chunks_mut(weight.len())
-            .for_each(|head| math::rms_norm::<S>(head, weight, norm.eps));
+            .chunks_mut(head_dim)
+            .for_each(|head| math::rms_norm::<S>(&mut head[..weight.len()], weight, norm.eps));
     }
     if let Some(rope) = lane.rope {
         let pairs = x.spec(rope.rotations).row_len();
         let angles = x.floats(rope.rotations)[row * 2 * pairs..][..2 * pairs].split_at(pairs);
-        values.chunks_mut(input.row_len()).for_each(|head| apply_rope(head, angles, rope.style));
+        let first = lane.tail.map_or(0, |_| input.row_len());
+        values
+            .chunks_mut(head_dim)
+            .for_each(|head| apply_rope(&mut head[first..], angles, rope.style));
     }
     let place = slot * len..(slot + 1) * len;
     // SAFETY: rows have distinct slots, as scatter demands.

@@ -305,6 +305,10 @@ impl Builder {
         self.apply(Op::MatMul, &[x, w])
     }
 
+    pub fn head_matmul(&self, x: Value, w: Value) -> Result<Value> {
+        self.apply(Op::HeadMatMul, &[x, w])
+    }
+
     pub fn top_k(&self, scores: Value, k: usize) -> Result<Value> {
         self.apply(Op::TopK { k, groups: None }, &[scores])
     }

@@ -75,7 +75,7 @@ fn expected_kinds(op: &Op) -> Vec<InputKind> {
         Op::Unary(_) | Op::Reduce { .. } | Op::Softmax => vec![Floats],
         Op::Transpose { .. } | Op::Slice { .. } => vec![Floats],
         Op::Binary(_) | Op::Norm { .. } | Op::Concat { .. } => vec![Floats, Floats],
-        Op::MatMul | Op::Mix | Op::Rope(_) => vec![Floats, Floats],
+        Op::MatMul | Op::HeadMatMul | Op::Mix | Op::Rope(_) => vec![Floats, Floats],
         Op::TopK { .. } => vec![Floats],
         Op::ExpertMatMul { bias } => {
             [Floats, Constant, Ids, Floats][..3 + usize::from(*bias)].to_vec()
@@ -181,6 +181,12 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Inferred<Vec<Dim>> {
         }
         (Op::MatMul, [x @ [.., k], _]) => Err(format!("{} x [N, {k}]", bracketed(x))),
         (Op::MatMul, _) => Err("[.., K] x [N, K]".into()),
+        (Op::HeadMatMul, [x @ [_, Dim::Fixed(heads), k], [Dim::Fixed(rows), depth]])
+            if k == depth && rows.is_multiple_of(*heads) =>
+        {
+            with_axis(x, 2, rows / heads)
+        }
+        (Op::HeadMatMul, _) => Err("[T, H, K] x [H * N, K]".into()),
         (Op::TopK { k, groups }, [[rows, Dim::Fixed(len @ ..=MAX_EXPERTS)]]) if k <= len => {
             groups.map_or(Ok(()), |groups| check_groups(groups, *len, *k))?;
             Ok(vec![rows.clone(), Dim::Fixed(*k)])

@@ -56,6 +56,8 @@ pub enum Op {
     Scatter,
     /// `x [.., K], w [N, K]` gives `[.., N]`.
     MatMul,
+    /// `x [T, H, K], w [H * N, K]` gives `[T, H, N]`: each head's product with its own `N` rows.
+    HeadMatMul,
     /// `scores [T, E]` gives the ids `[T, k]` of each row's highest, best first. Of equal scores
     /// the lower id wins, and a NaN beats any number, so the ids are always distinct and below `E`.
     /// With `groups`, the ids come from the best groups only.
@@ -162,6 +164,7 @@ impl Op {
             Self::Gather => "gather",
             Self::Scatter => "scatter",
             Self::MatMul => "matmul",
+            Self::HeadMatMul => "head_matmul",
             Self::TopK { .. } => "top_k",
             Self::Pick => "pick",
             Self::ExpertMatMul { .. } => "expert_matmul",

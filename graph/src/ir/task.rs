@@ -268,6 +268,9 @@ pub struct Project {
     /// The ids of an [`Op::ExpertMatMul`]. Then weights are `[E, N, K]`, each output has a row for
     /// each id, and no value has views.
     pub experts: Option<OperandId>,
+    /// The number of heads of an [`Op::HeadMatMul`]. Then weights are `[H * N, K]`, and no value has
+    /// views.
+    pub heads: Option<usize>,
     /// A table `[E]` of each expert's place in the weights, which then need not hold them all.
     /// The rows of an expert whose place is [`crate::PADDING`] keep what they had.
     pub slots: Option<OperandId>,
@@ -316,7 +319,7 @@ pub enum Weighting {
 }
 
 /// The work on queries, keys and values between their projections and attention. The transforms are
-/// independent, and have the same number of rows and the same last axis.
+/// independent, and their outputs have the same last axis. Their inputs have the same number of rows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Heads {
     pub transforms: Vec<HeadTransform>,
@@ -330,6 +333,9 @@ pub struct HeadTransform {
     pub input: OperandId,
     pub norm: Option<FusedRmsNorm>,
     pub rope: Option<FusedRope>,
+    /// If present, each head of the result is that of `input` and then that of `tail`. The norm is
+    /// then of `input` alone, and RoPE of `tail` alone.
+    pub tail: Option<OperandId>,
     /// If present, `output` is state and each row is scattered to its slot there.
     pub slots: Option<OperandId>,
     pub output: OperandId,

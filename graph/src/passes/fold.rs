@@ -37,6 +37,9 @@ fn fold(graph: &Graph, node: &Node, budget: &mut usize) -> Result<Option<Tensor>
     let view = match &node.op {
         Op::Reshape(_) => inputs[0].reshape(&spec.shape).ok(),
         Op::Slice { axis: 0, range } => inputs[0].narrow(range.clone()).ok(),
+        Op::Slice { axis, range } if axis + 1 < spec.shape.len() => {
+            inputs[0].narrow_axis(*axis, range.clone()).ok()
+        }
         _ => None,
     };
     let given: usize = inputs.iter().map(|input| input.spec().elements()).sum();

@@ -213,27 +213,52 @@ impl<'a> Fuser<'a> {
         let earlier = match node.op {
             Op::Rope(_) => node.inputs[0],
             Op::Scatter => node.inputs[1],
+            Op::Concat { axis: 2 } => return self.rotated_tail(value),
             Op::Attention { .. } | Op::BlockAttention { .. } => {
                 return self.head_transforms(&node.inputs[..3]);
             }
             Op::TopBlocks { .. } => return self.head_transforms(&node.inputs[..2]),
             _ => return,
         };
-        let is_rope_to_store = node.is_state() && matches!(graph[earlier].op, Op::Rope(_));
+        let is_rope_to_store = node.is_state() && self.applies_rope(earlier);
         if self.is_read_once(earlier) && (is_rms_norm(&graph[earlier].op) || is_rope_to_store) {
             self.merge(earlier, value);
+        }
+    }
+
+    /// Fuses `concat(norm(x), rope(tail))`, with or without the norm, into one transform. Latent
+    /// attention makes its queries and keys so.
+    fn rotated_tail(&mut self, joined: Value) {
+        let graph = self.graph;
+        let [start, tail] = graph[joined].inputs[..] else { return };
+        let is_alone = |x: Value| self.is_read_once(x) && self.members[x.0] == [x];
+        if matches!(graph[tail].op, Op::Rope(_)) && is_alone(tail) {
+            let norm = (is_rms_norm(&graph[start].op) && is_alone(start)).then_some(start);
+            norm.into_iter().chain([tail]).for_each(|x| self.merge(x, joined));
+        }
+    }
+
+    /// Returns whether a value is the result of RoPE, or of a [`Self::rotated_tail`].
+    fn applies_rope(&self, value: Value) -> bool {
+        match self.graph[value].op {
+            Op::Rope(_) => true,
+            Op::Concat { .. } => self.members[value.0].len() > 1,
+            _ => false,
         }
     }
 
     /// Merges the transforms that produce `qkv` into the last of them.
     fn head_transforms(&mut self, qkv: &[Value]) {
         let graph = self.graph;
-        let is_head_transform = |x: &&Value| matches!(graph[**x].op, Op::Rope(_) | Op::Scatter);
+        let is_head_transform =
+            |x: &&Value| self.applies_rope(**x) || matches!(graph[**x].op, Op::Scatter);
         let rows = |x: Value| &graph[graph[x].inputs[usize::from(graph[x].is_state())]].ty.shape[0];
         let transforms: Vec<_> = (qkv.iter().filter(is_head_transform).copied())
             .filter(|&transform| {
                 let queries = &graph[qkv[0]].ty.shape;
-                self.is_read_once(transform)
+                // Latent attention reads its cache twice, as keys and as values.
+                let readers = &self.readers[transform.0];
+                readers.iter().all(|reader| *reader == readers[0])
                     && *rows(transform) == queries[0]
                     && graph[transform].ty.shape.last() == queries.last()
             })
@@ -292,7 +317,7 @@ pub(super) fn is_elementwise(op: &Op) -> bool {
 }
 
 pub(super) fn is_product(op: &Op) -> bool {
-    matches!(op, Op::MatMul | Op::ExpertMatMul { .. })
+    matches!(op, Op::MatMul | Op::HeadMatMul | Op::ExpertMatMul { .. })
 }
 
 /// Returns whether an op's kernel can end in an elementwise expression, as that of a matrix product

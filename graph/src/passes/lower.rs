@@ -60,7 +60,7 @@ impl Lowering<'_> {
         let input = &self.graph[node.inputs[place]];
         let is_matrix = matches!(input.op, Op::Constant(_)) && input.ty.shape.len() == 2;
         let access = match (&node.op, place) {
-            (Op::MatMul, 1) | (Op::Gather, 0) if is_matrix => Access::Weight,
+            (Op::MatMul | Op::HeadMatMul, 1) | (Op::Gather, 0) if is_matrix => Access::Weight,
             (Op::ExpertMatMul { .. }, 1) => Access::Weight,
             (op, 0) if op.changes_state() => Access::Update,
             _ => Access::Read,
@@ -101,8 +101,11 @@ impl Lowering<'_> {
         }
         let x = group.results[0];
         let output = self.output(x)?;
-        let is_head_transform = matches!(graph[x].op, Op::Rope(_) | Op::Scatter);
-        if let Some(head) = find(has_epilogue).filter(|_| !is_head_transform) {
+        if find(|op| matches!(op, Op::Rope(_) | Op::Scatter)).is_some() {
+            let transforms = group.results.iter().map(|&result| self.head_transform(result));
+            return Ok(Work::Heads(Heads { transforms: transforms.collect::<Result<_>>()? }));
+        }
+        if let Some(head) = find(has_epilogue) {
             return self.with_epilogue(head, x);
         }
         Ok(match graph[x].op.clone() {
@@ -111,10 +114,6 @@ impl Lowering<'_> {
             | Op::Slice { .. }
             | Op::Transpose { .. }
             | Op::Transfer => Work::Map { value: self.expression(x, &mut Vec::new())?, output },
-            Op::Rope(_) | Op::Scatter => {
-                let transforms = group.results.iter().map(|&result| self.head_transform(result));
-                Work::Heads(Heads { transforms: transforms.collect::<Result<_>>()? })
-            }
             Op::Attention { settings, keys, spans, sinks } => {
                 let [q, k, v] = self.inputs(x, 0)?;
                 let table = matches!(keys, Keys::Paged { .. }).then(|| self.table(x, 3));
@@ -202,7 +201,10 @@ impl Lowering<'_> {
             | Op::State
             | Op::Constant(_)
             | Op::Reshape(_)
+            | Op::Rope(_)
+            | Op::Scatter
             | Op::MatMul
+            | Op::HeadMatMul
             | Op::ExpertMatMul { .. }
             | Op::Norm { .. }
             | Op::Convolve { .. }
@@ -278,21 +280,30 @@ impl Lowering<'_> {
         }
         let is_routed = matches!(self.graph[product].op, Op::ExpertMatMul { .. });
         let experts = is_routed.then(|| self.input(product, 2)).transpose()?;
-        Ok(Project { input, norm, experts, slots: None, projections })
+        let node = &self.graph[product];
+        let heads = matches!(node.op, Op::HeadMatMul).then(|| node.ty.shape[1].fixed()).flatten();
+        Ok(Project { input, norm, experts, heads, slots: None, projections })
     }
 
     fn head_transform(&mut self, result: Value) -> Result<HeadTransform> {
         let node = &self.graph[result];
         let slots = node.is_state().then(|| self.input(result, 2)).transpose()?;
         let rotated = if node.is_state() { node.inputs[1] } else { result };
-        let (rope, (norm, input)) = match self.graph[rotated].op {
-            Op::Rope(style) if self.group.members.contains(&rotated) => {
-                let rope = FusedRope { rotations: self.input(rotated, 1)?, style };
-                (Some(rope), self.normed_input(rotated, 0)?)
+        let is_member = self.group.members.contains(&rotated);
+        let (rope, tail, (norm, input)) = match self.graph[rotated].op {
+            Op::Rope(_) if is_member => (self.rope(rotated)?, None, self.normed_input(rotated, 0)?),
+            Op::Concat { .. } if is_member => {
+                let tail = self.graph[rotated].inputs[1];
+                (self.rope(tail)?, Some(self.input(tail, 0)?), self.normed_input(rotated, 0)?)
             }
-            _ => (None, self.normed_input(result, 1)?),
+            _ => (None, None, self.normed_input(result, 1)?),
         };
-        Ok(HeadTransform { input, norm, rope, slots, output: self.output(result)? })
+        Ok(HeadTransform { input, norm, rope, tail, slots, output: self.output(result)? })
+    }
+
+    fn rope(&mut self, member: Value) -> Result<Option<FusedRope>> {
+        let Op::Rope(style) = self.graph[member].op else { return Ok(None) };
+        Ok(Some(FusedRope { rotations: self.input(member, 1)?, style }))
     }
 
     /// Returns an input of `member`, looking through a norm that is part of the group.
@@ -319,7 +330,7 @@ impl Lowering<'_> {
             Op::Unary(op) => Ok(Expr::Unary(*op, argument(self, 0)?)),
             Op::Binary(op) => Ok(Expr::Binary(*op, argument(self, 0)?, argument(self, 1)?)),
             op if has_epilogue(op) => Ok(Expr::Product(0)),
-            Op::MatMul | Op::ExpertMatMul { .. } => {
+            op if is_product(op) => {
                 weights.push(self.input(member, 1)?);
                 let product = Expr::Product(weights.len() - 1);
                 if !matches!(op, Op::ExpertMatMul { bias: true }) {

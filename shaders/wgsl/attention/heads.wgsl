@@ -29,12 +29,19 @@ const HEAD_DIM = {{ head_dim }}u;
 
 {% for transform in transforms %}
 {% set l = loop.index0 %}
+{% set unrotated = ("tail_" if transform.tail else "weighted_") ~ l %}
 fn weighted_{{ l }}(head: u32, i: u32) -> f32 {
-    return {{ transform.input }}[head * HEAD_DIM + i]{% if transform.norm %} * {{ transform.norm.weight }}[i]{% endif %};
+    return {{ transform.input }}[head * {{ transform.len }}u + i]{% if transform.norm %} * {{ transform.norm.weight }}[i]{% endif %};
 }
 
+{% if transform.tail %}
+fn tail_{{ l }}(head: u32, i: u32) -> f32 {
+    return {{ transform.tail }}[head * {{ head_dim - transform.len }}u + i];
+}
+{% endif %}
+
 fn rotated_{{ l }}(row: u32, head: u32, i: u32) -> f32 {
-    let x = weighted_{{ l }}(head, i);
+    let x = {{ unrotated }}(head, i);
     {% if transform.rope %}
     const PAIRS = {{ transform.rope.pairs }}u;
     if i >= 2u * PAIRS { return x; }
@@ -47,13 +54,24 @@ fn rotated_{{ l }}(row: u32, head: u32, i: u32) -> f32 {
     {% endif %}
     let cosine = {{ transform.rope.rotations }}[2u * PAIRS * row + pair];
     let sine = {{ transform.rope.rotations }}[2u * PAIRS * row + PAIRS + pair];
-    return fma(x, cosine, weighted_{{ l }}(head, partner) * select(sine, -sine, i < partner));
+    return fma(x, cosine, {{ unrotated }}(head, partner) * select(sine, -sine, i < partner));
     {% else %}
     return x;
     {% endif %}
 }
 
+// Returns an element of the result. `factor` is that of the norm.
+fn element_{{ l }}(row: u32, head: u32, i: u32, factor: f32) -> f32 {
+    {% if transform.tail %}
+    if i < {{ transform.len }}u { return factor * weighted_{{ l }}(head, i); }
+    return rotated_{{ l }}(row, head, i - {{ transform.len }}u);
+    {% else %}
+    return factor * rotated_{{ l }}(row, head, i);
+    {% endif %}
+}
+
 fn transform_{{ l }}(row: u32, block: u32, thread: u32) {
+    const LEN = {{ transform.len }}u;
     const HEADS = {{ transform.heads }}u;
     let wanted = block * (THREADS / TEAM) + thread / TEAM;
     let head = row * HEADS + min(wanted, HEADS - 1u);
@@ -63,17 +81,17 @@ fn transform_{{ l }}(row: u32, block: u32, thread: u32) {
     var squares = 0.0;
     for (var step = 0u; step < {{ 2 * per_thread }}u; step++) {
         let i = step * TEAM + thread % TEAM;
-        let x = select(0.0, {{ transform.input }}[head * HEAD_DIM + min(i, HEAD_DIM - 1u)], i < HEAD_DIM);
+        let x = select(0.0, {{ transform.input }}[head * LEN + min(i, LEN - 1u)], i < LEN);
         squares = fma(x, x, squares);
     }
-    factor = inverseSqrt(fma(head_sum(squares, thread), 1.0 / f32(HEAD_DIM), {{ transform.norm.eps }}));
+    factor = inverseSqrt(fma(head_sum(squares, thread), 1.0 / f32(LEN), {{ transform.norm.eps }}));
     {% endif %}
     let is_stored = wanted < HEADS{% if transform.slots %} && slot < {{ transform.entries }}u{% endif %};
     {% if transform.int8 %}
     for (var first = 0u; first < HEAD_DIM; first += 4u * TEAM) {
         let i = first + 4u * (thread % TEAM);
-        let four = vec4({% for j in range(4) %}rotated_{{ l }}(row, head, min(i, HEAD_DIM - 4u) + {{ j }}u), {% endfor %});
-        let words = round_to_int8(factor * four, thread);
+        let four = vec4({% for j in range(4) %}element_{{ l }}(row, head, min(i, HEAD_DIM - 4u) + {{ j }}u, factor), {% endfor %});
+        let words = round_to_int8(four, thread);
         let at = ((slot * HEADS + wanted) * (HEAD_DIM / 32u) + i / 32u) * 9u;
         if is_stored && i < HEAD_DIM {
             {{ transform.output }}[at + thread % 8u] = words.x;
@@ -83,7 +101,7 @@ fn transform_{{ l }}(row: u32, block: u32, thread: u32) {
     {% else %}
     for (var step = 0u; step < {{ per_thread }}u; step++) {
         let i = 2u * (step * TEAM + thread % TEAM);
-        let two = factor * vec2(rotated_{{ l }}(row, head, min(i, HEAD_DIM - 1u)), rotated_{{ l }}(row, head, min(i + 1u, HEAD_DIM - 1u)));
+        let two = vec2(element_{{ l }}(row, head, min(i, HEAD_DIM - 1u), factor), element_{{ l }}(row, head, min(i + 1u, HEAD_DIM - 1u), factor));
         if !is_stored || i >= HEAD_DIM { continue; }
         let at = (slot * HEADS + wanted) * HEAD_DIM + i;
         {% if transform.half %}

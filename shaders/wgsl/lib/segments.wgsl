@@ -14,12 +14,17 @@ var<private> expert_slot: u32;
 fn expert_of(tile: u32) -> u32 {
     return {{ experts.tiles ~ "[tile * (TILE_ROWS + 1u)]" if experts.tiles else "min(" ~ experts.ids ~ "[tile], " ~ (experts.count - 1) ~ "u)" }};
 }
+{% elif heads %}
+// The head that all rows of the tile belong to.
+var<private> tile_head: u32;
 {% endif %}
 
 // Returns the output's row for row `i` of a tile. It may be past the end.
 fn output_row(tile: u32, i: u32) -> u32 {
     {% if experts and experts.tiles %}
     return {{ experts.tiles }}[tile * (TILE_ROWS + 1u) + 1u + min(i, TILE_ROWS - 1u)];
+    {% elif heads %}
+    return (tile / {{ heads }}u * TILE_ROWS + i) * {{ heads }}u + tile_head;
     {% else %}
     return tile * TILE_ROWS + i;
     {% endif %}
@@ -31,7 +36,7 @@ fn input_row(row: u32) -> u32 {
 
 {% for segment in segments %}
 {% set s = loop.index0 %}
-{% set first_row = "(expert_slot - " ~ segment.experts[0] ~ "u) * " ~ segment.row_len ~ "u" if experts else "0u" %}
+{% set first_row = "(expert_slot - " ~ segment.experts[0] ~ "u) * " ~ segment.row_len ~ "u" if experts else ("tile_head * " ~ segment.row_len ~ "u" if heads else "0u") %}
 {% for weight in segment.weights %}
 {{ weight_reader("weights_" ~ s ~ "_" ~ loop.index0, weight, first_row) }}
 {% endfor %}

@@ -15,6 +15,8 @@ fn main(
     {% if experts.slots %}
     if expert < {{ experts.count }}u { expert_slot = {{ experts.slots }}[expert]; }
     {% endif %}
+    {% elif heads %}
+    tile_head = id.x % {{ heads }}u;
     {% endif %}
     {% for segment in segments %}
     {{ "else " if not loop.first }}if block < {{ segment.first_block + segment.blocks }}u {

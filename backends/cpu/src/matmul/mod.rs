@@ -162,7 +162,8 @@ fn weight_types(task: &Task, project: &Project) -> impl Iterator<Item = DType> {
 /// whether it needs one rounded to 8 bits.
 fn forms(task: &Task, project: &Project) -> [bool; 2] {
     let has = |quantized| weight_types(task, project).any(|x| x.is_quantized() == quantized);
-    [(project.norm.is_some() || project.experts.is_some()) && has(false), has(true)]
+    let is_reordered = project.experts.is_some() || project.heads.is_some();
+    [(project.norm.is_some() || is_reordered) && has(false), has(true)]
 }
 
 /// Returns the room for one rounded row. A tile's [`Q8Tile`]s fit in the room of its rows.

@@ -37,7 +37,8 @@ pub(super) struct RowBatch {
 /// Returns whether the step has so few tokens that every batch takes dot products. A row's bits
 /// then do not depend on the other rows.
 pub(super) fn has_few_tokens(task: &Task, project: &Project) -> bool {
-    task.spec(project.experts.unwrap_or(project.input)).rows() <= FEW_ROWS
+    task.spec(project.experts.unwrap_or(project.input)).rows() / project.heads.unwrap_or(1)
+        <= FEW_ROWS
 }
 
 /// Returns the most places that a task's batches can take, with their padding.
@@ -45,15 +46,17 @@ pub(super) fn most_places(task: &Task, project: &Project) -> usize {
     task.spec(project.projections[0].output).rows() + experts(task, project) * (TILE_ROWS - 1)
 }
 
+/// Returns the number of matrices. Heads are treated as experts that the rows take in turn.
 fn experts(task: &Task, project: &Project) -> usize {
-    task.expert_count(project).unwrap_or(1)
+    task.expert_count(project).or(project.heads).unwrap_or(1)
 }
 
 impl RowBatches {
     pub fn new(x: &Operands, project: &Project) -> Self {
         let ids = project.experts.map(|ids| x.ids(ids));
         let last = experts(x.task, project) - 1;
-        let expert = |row: &usize| ids.map_or(0, |ids| (ids[*row] as usize).min(last));
+        let expert =
+            |row: &usize| ids.map_or(row % (last + 1), |ids| (ids[*row] as usize).min(last));
         let mut rows = Vec::from_iter(0..x.spec(project.projections[0].output).rows());
         let slot =
             |expert: usize| project.slots.map_or(expert as u32, |table| x.ids(table)[expert]);

@@ -85,6 +85,10 @@ pub(super) fn input_cuts(
             input_cuts
         }
         Op::MatMul if is_last && is_weighted(graph, value) => vec![None, InputCut::along(0)],
+        Op::HeadMatMul if axis == 1 => {
+            let times = input(1)[0].fixed()?;
+            vec![same, Some(InputCut { axis: 0, times, over: len, offset: 0 })]
+        }
         Op::ExpertMatMul { .. } if is_last => {
             vec![None, InputCut::along(1), None, InputCut::along(1)]
         }

@@ -29,6 +29,17 @@ fn head_transforms() -> Vec<Case> {
         case("heads/normed lanes into f16", &[1, 33], |t| layer(t, 128, DType::F16, true)),
         case("heads/lanes into f32", &[3], |t| layer(t, 16, DType::F32, false)),
         case("heads/normed lanes into int8", &[3], |t| layer(t, 96, DType::Int8, true)),
+        case("heads/rotated tails", &[3], |t| {
+            let rotations = t.floats(&[2, 8], 0.7)?;
+            let tail =
+                |heads| t.rope(t.floats(&[heads, 16], 1.0)?, rotations, RopeStyle::Interleaved);
+            let latent = head_norm(t, t.extremes(&[1, 48])?, 48)?;
+            let state = t.initial_state(t.random(DType::F16, &[4, 1, 64], 1.0)?)?;
+            t.scatter(state, t.concat(latent, tail(1)?, 2)?, t.ids(&[2, PADDING, 0])?)?;
+            Ok(vec![t.concat(t.floats(&[5, 22], 1.0)?, tail(5)?, 2)?])
+        }),
+        case("heads/a quantized matrix each", &[1, 5, 70], |t| head_product(t, DType::Q8_0, 96)),
+        case("heads/a float matrix each", &[2, 33], |t| head_product(t, DType::F32, 20)),
         case("heads/int8 levels", &[6], int8_levels),
     ]
 }
@@ -47,6 +58,11 @@ fn int8_levels(t: &CaseBuilder) -> Result<Vec<Value>> {
     let entries = t.per_row(Tensor::from_f32(&[t.rows, 2, 32], values)?)?;
     let state = t.initial_state(t.random(DType::Int8, &[8, 2, 32], 1.0)?)?;
     t.scatter(state, entries, t.ids(&[7, 0, 2, 1, 4, 5])?).map(|_| Vec::new())
+}
+
+fn head_product(t: &CaseBuilder, dtype: DType, depth: usize) -> Result<Vec<Value>> {
+    let weights = t.weight(dtype, &[3 * 43, depth], (depth as f32).sqrt().recip())?;
+    Ok(vec![t.head_matmul(t.extremes(&[3, depth])?, weights)?])
 }
 
 fn head_norm(t: &CaseBuilder, x: Value, len: usize) -> Result<Value> {

@@ -110,9 +110,14 @@ impl StageAuditor<'_> {
     /// Returns the inputs from which a product gives just the elements of the subset.
     pub fn product_inputs(&self, node: &Definition, subset: Subset) -> Result<Vec<Tensor>> {
         let [input, matrix] = node.inputs[..] else { return self.expert_inputs(node, subset) };
+        // With heads, the weights have a row for each head and column.
+        let firsts = (0..self.shape(matrix)[0]).step_by(node.spec.row_len());
+        let weight_rows = subset.columns.map(|columns| {
+            Vec::from_iter(firsts.flat_map(|first| columns.iter().map(move |x| first + x)))
+        });
         Ok(vec![
             self.value(input, Subset::rows(subset.rows))?,
-            self.value(matrix, Subset::rows(subset.columns))?,
+            self.value(matrix, Subset::rows(weight_rows.as_deref()))?,
         ])
     }
 

@@ -36,7 +36,7 @@ impl StageAuditor<'_> {
 
     /// Returns the matrix products within the task that a node depends on.
     fn products_behind<'a>(&'a self, node: &'a Definition) -> Vec<&'a Definition> {
-        if matches!(node.op, Op::MatMul | Op::ExpertMatMul { .. }) {
+        if matches!(node.op, Op::MatMul | Op::HeadMatMul | Op::ExpertMatMul { .. }) {
             return vec![node];
         }
         let behind = |input: &NodeInput| match *input {

@@ -53,6 +53,11 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
         (Op::Concat { axis }, [a, b]) => concat(a, b, *axis),
         (Op::Gather, [table, ids]) => gather(table, &ids.to_u32()?),
         (Op::MatMul, [x, w]) => matmul(x, w),
+        (Op::HeadMatMul, [x, w]) => {
+            let [rows, heads, depth] = x.spec().around(1);
+            let ids = Vec::from_iter((0..heads as u32).cycle().take(rows * heads));
+            experts::matmul(x, &w.reshape(&[heads, spec.row_len(), depth])?, &ids, None)
+        }
         (Op::Pick, [x, ids]) => experts::pick(x, ids)?,
         (Op::ExpertMatMul { .. }, [x, w, ids, bias @ ..]) => {
             experts::matmul(x, w, &ids.to_u32()?, bias.first().copied())

@@ -57,8 +57,8 @@ impl RoundedRow {
     }
 }
 
-/// Returns the lowest and the highest result of an [`Op::MatMul`] or an [`Op::ExpertMatMul`], or
-/// its only result if there is no tie. `roundings` has an entry for each row of the result.
+/// Returns the lowest and the highest result of any kind of matrix product, or its only result if
+/// there is no tie. `roundings` has an entry for each row of the result.
 pub(crate) fn rounded_product(
     op: &Op,
     inputs: &[Tensor],
@@ -87,7 +87,10 @@ pub(crate) fn rounded_product(
     let ids = inputs.get(2).map(|ids| ids.to_u32()).transpose()?;
     let len = spec.row_len();
     let last_expert = weights.spec().rows() / len - 1;
-    let expert = |row: usize| ids.as_ref().map_or(0, |ids| last_expert.min(ids[row] as usize));
+    // Without ids, rows take the matrices in turn, as heads do.
+    let expert = |row: usize| {
+        ids.as_ref().map_or(row % (last_expert + 1), |ids| last_expert.min(ids[row] as usize))
+    };
     let slack = |i: usize| rows[i / len].slack(weights, expert(i / len) * len + i % len);
     let slack: Vec<_> = (0..spec.elements()).into_par_iter().map(slack).collect();
     let moved = |sign: f32| {

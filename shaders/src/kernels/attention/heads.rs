@@ -34,6 +34,10 @@ impl Template for HeadsParams {
 struct TransformParams {
     /// The heads as the projection made them.
     input: BufferName,
+    /// The length of a head of the input.
+    len: usize,
+    /// The rest of each head, if the input is only its start. RoPE is then applied to this alone.
+    tail: Option<BufferName>,
     /// Present if each head is normalized.
     norm: Option<HeadNormParams>,
     /// Present if RoPE is applied.
@@ -82,6 +86,8 @@ impl TransformParams {
         let int8 = output.dtype == DType::Int8;
         Self {
             input: dispatch.read("input", transform.input, "f32"),
+            len: task.spec(transform.input).row_len(),
+            tail: transform.tail.map(|tail| dispatch.read("tail", tail, "f32")),
             norm: transform.norm.map(|norm| HeadNormParams {
                 weight: dispatch.read("norm", norm.weight, "f32"),
                 eps: Float(norm.eps),
@@ -108,9 +114,8 @@ impl TransformParams {
 pub(crate) fn build(builder: &mut PlanBuilder, work: &Heads) -> Result<()> {
     let task = builder.task;
     let target = builder.target;
-    let input = task.spec(work.transforms[0].input);
-    let rows = input.shape[0];
-    let head_dim = input.row_len();
+    let rows = task.spec(work.transforms[0].input).shape[0];
+    let head_dim = task.spec(work.transforms[0].output).row_len();
     let has_int8 =
         work.transforms.iter().any(|transform| task.spec(transform.output).dtype == DType::Int8);
     let per_thread = if rows > MANY_ROWS { 8 } else { 2 };

@@ -55,7 +55,7 @@ pub(super) fn build(builder: &mut PlanBuilder, problem: &MatmulProblem) -> Resul
         (bytes_per_row / bytes_per_group).min((2 * threads / tile_rows).max(step)) / step
     };
     // Rows share a tile only if they share their weights.
-    let rows = if problem.experts.is_some() { 1 } else { problem.rows };
+    let rows = if problem.experts.is_some() { 1 } else { problem.rows / problem.heads };
     let rows = rows.min(target.tuning.thread_rows);
     let Some(max_rows) = (1..=rows).rfind(|&rows| max_staged_steps(rows) > 0) else {
         return Err(Error::Unsupported("matvec does not fit in workgroup memory".into()));
@@ -79,7 +79,8 @@ pub(super) fn build(builder: &mut PlanBuilder, problem: &MatmulProblem) -> Resul
 fn threads_and_slices(target: &Target, problem: &MatmulProblem, unroll: usize) -> (usize, usize) {
     let tuning = &target.tuning;
     let groups = problem.groups();
-    let rows_per_token = problem.work.experts.map_or(1, |ids| problem.task.spec(ids).row_len());
+    let rows_per_token =
+        problem.work.experts.map_or(problem.heads, |ids| problem.task.spec(ids).row_len());
     // Each workgroup rounds the whole input, so a deep one is better shared among more threads.
     let threads = (tuning.matvec_threads << usize::from(groups >= 256)).min(target.max_threads);
 

@@ -39,7 +39,7 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
     let is_f32 = |projection: &Projection| weight(projection).dtype == DType::F32;
     let is_quantized = |projection: &Projection| weight(projection).dtype.is_quantized();
     let rows = task.spec(work.projections[0].output).rows();
-    let tokens = work.experts.map_or(rows, |ids| task.spec(ids).rows());
+    let tokens = work.experts.map_or(rows / work.heads.unwrap_or(1), |ids| task.spec(ids).rows());
 
     // `gemm_hopper` decodes each weight once for 64 rows, where matvec does so for every 8.
     let suits_hopper = target.warpgroups
@@ -167,9 +167,14 @@ fn segments<'a>(
         _ => vec![repack_computed(builder, &layout, projection.weights[0])?],
     };
     let row_len = task.spec(projection.output).row_len();
+    if work.heads.is_some() && layout.slabs().count() > 1 {
+        let message = format!("the heads' matrices, {}, are too large to bind", operand.spec);
+        return Err(Error::Unsupported(message));
+    }
     let segments = layout.slabs().enumerate().map(|(slab, rows)| {
         let (columns, experts) = match work.experts {
             Some(_) => (0..row_len, rows.start / row_len..rows.end / row_len),
+            None if work.heads.is_some() => (0..row_len, 0..1),
             None => (rows, 0..1),
         };
         WeightSegment {

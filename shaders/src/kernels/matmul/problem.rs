@@ -18,6 +18,8 @@ pub(super) struct MatmulProblem<'a> {
     pub segments: Vec<WeightSegment<'a>>,
     /// The number of rows of the output. With experts, each chosen expert of a token is a row.
     pub rows: usize,
+    /// The number of heads that have matrices of their own, or else 1. Each head is a row.
+    pub heads: usize,
     /// The number of experts to choose from, if the task has experts.
     pub experts: Option<usize>,
 }
@@ -58,7 +60,8 @@ impl<'a> MatmulProblem<'a> {
         segments: Vec<WeightSegment<'a>>,
     ) -> Self {
         let rows = task.spec(work.projections[0].output).rows();
-        Self { task, work, form, segments, rows, experts: task.expert_count(work) }
+        let heads = work.heads.unwrap_or(1);
+        Self { task, work, form, segments, rows, heads, experts: task.expert_count(work) }
     }
 
     /// Returns the depth of the product, in groups of 32 weights.
@@ -86,12 +89,12 @@ impl<'a> MatmulProblem<'a> {
     /// Returns how many rows share their weights, as an estimate to size a tile by. Experts get
     /// uneven shares, and a tile that just fits the mean would often need a second, so it is doubled.
     pub fn rows_per_matrix(&self) -> usize {
-        self.experts.map_or(self.rows, |experts| 2 * self.rows / experts)
+        self.experts.map_or(self.rows / self.heads, |experts| 2 * self.rows / experts)
     }
 
     /// Returns about how many workgroups there are with tiles of that many rows and weight rows.
     pub fn tile_count(&self, [rows, weight_rows]: [usize; 2]) -> usize {
-        let along_rows = self.rows.div_ceil(rows).max(self.experts.unwrap_or(1));
+        let along_rows = self.rows.div_ceil(rows).max(self.experts.unwrap_or(self.heads));
         along_rows * self.weight_rows().div_ceil(weight_rows)
     }
 }

@@ -40,6 +40,8 @@ struct MatmulParams<'a, K> {
     segments: Vec<BatchItem<SegmentParams>>,
     /// Present if the task has experts.
     experts: Option<&'a ExpertsParams>,
+    /// The number of heads, if each has a matrix of its own.
+    heads: Option<usize>,
     /// The depth of the product, in groups of 32 weights.
     groups: usize,
     /// Whether the dot products are of 8-bit integers.
@@ -123,6 +125,7 @@ pub(super) fn dispatch(
             formats: &formats,
             segments: batch.items,
             experts: experts.as_ref(),
+            heads: problem.work.heads,
             groups: problem.groups(),
             integer: problem.form == InputForm::Bytes,
             tile_rows: tile.rows,
@@ -140,9 +143,9 @@ fn bind_experts(
     dispatch: &mut DispatchBuilder,
     tile_rows: usize,
 ) -> Result<(usize, Option<ExpertsParams>)> {
-    let &MatmulProblem { task, work, rows, .. } = problem;
+    let &MatmulProblem { task, work, rows, heads, .. } = problem;
     let (Some(ids), Some(count)) = (work.experts, problem.experts) else {
-        return Ok((rows.div_ceil(tile_rows), None));
+        return Ok(((rows / heads).div_ceil(tile_rows) * heads, None));
     };
     let (tile_count, table) = match tile_rows {
         1 => (rows, None),

@@ -71,6 +71,7 @@ static TABLE: LazyLock<Vec<OpEntry>> = LazyLock::new(|| vec![
     one("gather", &["table", "ids"], |c| c.apply(Op::Gather, 2), NOTHING),
     one("scatter", &["state", "entries", "slots"], |c| c.apply(Op::Scatter, 3), NOTHING),
     one("matmul", &["x", "w"], |c| c.apply(Op::MatMul, 2), NOTHING),
+    one("head_matmul", &["x", "w"], |c| c.apply(Op::HeadMatMul, 2), NOTHING),
     one("top_k", &["scores", "k", "groups", "kept_groups"], top_k, write_top_k),
     one("pick", &["x", "ids"], |c| c.apply(Op::Pick, 2), NOTHING),
     one("expert_matmul", &["x", "w", "ids", "bias"], expert_matmul, NOTHING),
