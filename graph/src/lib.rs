@@ -24,7 +24,7 @@ pub use ir::layers::Layer;
 pub use ir::lookups::Lookup;
 pub use ir::op::{
     Attention, Binary, DeltaRule, ExpertGroups, Keys, Norm, Op, PADDING, PagedBlocks, Pairing,
-    Reduce, RopeStyle, Unary,
+    Reduce, RopeStyle, ScaleGrowth, Unary,
 };
 pub use ir::shape::{Dim, Sizes, Spec, Type};
 pub use ir::tensor::{Backing, Storage, Tensor};

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use strata_core::decoder::{KvCacheShape, Step, TOKENS};
-use strata_core::{Builder, DType, Tensor, Value, dims};
+use strata_core::{Builder, DType, Op, Tensor, Value, dims};
 
 use crate::error::{Error, Result};
 use crate::families::{self, BuiltInModel, Forward, Hyperparameters, ollama};
@@ -87,6 +87,7 @@ impl Checkpoint {
             lora::attach(adapter, &mut checkpoint.weights, &architecture, &mut progress)?;
         }
 
+        checkpoint.extend_context(settings)?;
         checkpoint.check_graph()?;
         if let Some(location) = &settings.draft_weights {
             checkpoint.head = Some(checkpoint.read_head(location, &mut progress)?);
@@ -190,6 +191,26 @@ impl Checkpoint {
         };
         let head = self.family()?.read_draft_weights(read)?;
         head.ok_or_else(|| Error::invalid(location.display(), "holds no MTP head"))
+    }
+
+    /// Applies the settings' YaRN, if they have any.
+    fn extend_context(&mut self, settings: &ModelSettings) -> Result<()> {
+        let refusal = |problem| Error::invalid(&self.weights.place, problem);
+        let original = settings.yarn_original_context;
+        let Some(factor) = settings.yarn_factor else {
+            let lone = || refusal("`yarn_original_context` needs a `yarn_factor`");
+            return original.map_or(Ok(()), |_| Err(lone()));
+        };
+        let GraphSource::BuiltIn(family) = &self.source else {
+            return Err(refusal("a written graph has its own frequencies, and no `yarn_factor`"));
+        };
+        let g = Builder::new();
+        self.logits(&g, &Step::declare(&g, PLACEHOLDER_KV_CACHE)?)?;
+        if !g.finish().nodes().iter().any(|node| matches!(node.op, Op::Rotations { .. })) {
+            return Err(refusal("the model has no RoPE for `yarn_factor` to extend"));
+        }
+        self.source = GraphSource::BuiltIn(family.with_yarn(&self.weights, factor, original)?);
+        Ok(())
     }
 
     /// Checks every tensor's name and shape, by building the graph.

@@ -67,6 +67,12 @@ fn gpt2(device: Arc<dyn Device>) {
     }
 }
 
+#[test]
+fn the_built_in_gpt2_with_real_weights() {
+    let settings = Settings::for_model("hf:openai-community/gpt2").unwrap();
+    check_gpt2(&settings, "examples/gpt2", &cpu());
+}
+
 /// All but the last two tokens of each text are prefilled, and those are decoded in each mode.
 fn check_gpt2(settings: &Settings, folder: &str, device: &Arc<dyn Device>) {
     let model = Checkpoint::open(&settings.model, |_| {}).unwrap();

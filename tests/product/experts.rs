@@ -23,11 +23,11 @@ const QWEN: &str = "qwen3-moe/model.gguf";
 /// A model that has 5 quantized experts with biases, and chooses 4.
 const GPT_OSS: &str = "gpt-oss/model.gguf";
 
-fn options(share: f64) -> ExpertCacheOptions {
+pub fn options(share: f64) -> ExpertCacheOptions {
     ExpertCacheOptions { share, bus_share: Some(0.5), ..ExpertCacheOptions::default() }
 }
 
-fn cached(gpu: &Arc<dyn Device>, options: ExpertCacheOptions) -> Arc<dyn Device> {
+pub fn cached(gpu: &Arc<dyn Device>, options: ExpertCacheOptions) -> Arc<dyn Device> {
     ExpertCache::wrap(gpu.clone(), cpu(), options).unwrap()
 }
 

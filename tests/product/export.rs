@@ -24,7 +24,7 @@ fn models() -> Vec<PathBuf> {
 }
 
 /// The launches of a prefill and a decode step, and the bits of the logits.
-fn behaviour(model: &Path) -> (Vec<String>, Vec<u32>) {
+pub fn behaviour(model: &Path) -> (Vec<String>, Vec<u32>) {
     let mut config = Config::default();
     config.context = Some(200);
     let mut engine = Engine::new(&checkpoint(model), cpu(), &config).unwrap();

@@ -14,6 +14,7 @@ mod encoders;
 mod examples;
 mod experts;
 mod export;
+mod families;
 mod faulty;
 mod gate;
 mod generation;

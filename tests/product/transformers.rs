@@ -53,11 +53,11 @@ const HYBRIDS: [&str; 8] = [
 ];
 
 /// The reference is held to its own, far tighter bound, which needs a cache in f32.
-fn is_reference(device: &Arc<dyn Device>) -> bool {
+pub fn is_reference(device: &Arc<dyn Device>) -> bool {
     device.info().backend == "reference"
 }
 
-fn choose_kv(config: &mut Config, device: &Arc<dyn Device>) {
+pub fn choose_kv(config: &mut Config, device: &Arc<dyn Device>) {
     config.kv = if is_reference(device) { DType::F32 } else { DType::F16 };
 }
 
@@ -68,7 +68,7 @@ fn check(device: &Arc<dyn Device>, found: &[Vec<f32>], expected: &[Vec<f32>], wh
 }
 
 /// Adds tokens to sequence 0 one step each, as decode does.
-fn decode(engine: &mut Engine, tokens: &[u32]) -> Rows {
+pub fn decode(engine: &mut Engine, tokens: &[u32]) -> Rows {
     engine.prepare([Bucket::holding(1, 1, Output::Token)]).unwrap();
     let step = |tokens| {
         let part = StepPart { sequence: 0, tokens, wanted: 1, sampler: Sampler::GREEDY };

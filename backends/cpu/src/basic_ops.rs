@@ -1,7 +1,7 @@
 //! The ops that take little of a model's time: reductions, norms, softmax, gather and the like.
 
 use strata_core::task::{Expr, OperandId};
-use strata_core::{Norm, Reduce, Result};
+use strata_core::{Norm, Reduce, Result, ScaleGrowth};
 
 use super::expression::{ElementRun, RUN};
 use super::memory::Operands;
@@ -131,11 +131,14 @@ pub(super) fn rotations(
     pool: &mut ThreadPool,
     frequencies: &[f64],
     scale: f32,
+    growth: Option<ScaleGrowth>,
     [positions, output]: [OperandId; 2],
 ) {
     let positions = x.ids(positions);
     let pairs = frequencies.len();
     pool.fill(x.output(output), 2 * pairs, 32 * pairs, |row, out, _| {
+        let grown = |x: ScaleGrowth| x.rate * ((positions[row] / x.period) as f32).ln_1p();
+        let scale = scale * (1.0 + growth.map_or(0.0, grown));
         for (pair, frequency) in frequencies.iter().enumerate() {
             let (sin, cos) = (f64::from(positions[row]) * frequency).sin_cos();
             (out[pair], out[pairs + pair]) = (scale * cos as f32, scale * sin as f32);

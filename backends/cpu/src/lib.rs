@@ -302,8 +302,8 @@ fn run<S: Simd>(operands: &Operands, pool: &mut ThreadPool) -> Result<()> {
         Work::Gather { table, ids, output } => {
             basic_ops::gather::<S>(x, pool, [table, ids, output])?
         }
-        Work::Rotations { ref frequencies, scale, positions, output } => {
-            basic_ops::rotations(x, pool, frequencies, scale, [positions, output]);
+        Work::Rotations { ref frequencies, scale, growth, positions, output } => {
+            basic_ops::rotations(x, pool, frequencies, scale, growth, [positions, output]);
         }
         Work::Sample { vocabulary, logits, settings, output } => {
             sample::sample::<S>(x, pool, vocabulary, [logits, settings, output]);

@@ -333,7 +333,10 @@ impl Builder {
     }
 
     pub fn rotations(&self, positions: Value, frequencies: &[f64], scale: f32) -> Result<Value> {
-        self.apply(Op::Rotations { frequencies: frequencies.into(), scale }, &[positions])
+        self.apply(
+            Op::Rotations { frequencies: frequencies.into(), scale, growth: None },
+            &[positions],
+        )
     }
 
     pub fn rope(&self, x: Value, rotations: Value, style: RopeStyle) -> Result<Value> {

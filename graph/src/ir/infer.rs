@@ -204,9 +204,11 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Inferred<Vec<Dim>> {
             Ok(vec![rows.clone(), len.clone()])
         }
         (Op::Mix, _) => Err("[T, k, N] and [T, k]".into()),
-        (Op::Rotations { frequencies, scale }, [[rows]]) => {
+        (Op::Rotations { frequencies, scale, growth }, [[rows]]) => {
             let finite = scale.is_finite() && frequencies.iter().all(|f| f.is_finite());
             require(finite, || "finite frequencies and scale".into())?;
+            let grows = growth.is_none_or(|growth| growth.rate.is_finite() && growth.period > 0);
+            require(grows, || "a finite growth with a period of 1 or more".into())?;
             Ok(vec![rows.clone(), 2.into(), frequencies.len().into()])
         }
         (Op::Rotations { .. }, _) => Err("[T]".into()),

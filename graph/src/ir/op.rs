@@ -76,11 +76,12 @@ pub enum Op {
     /// `y [T, k, N], weights [T, k]` gives `[T, N]`: the weighted sum over `k`, in order.
     Mix,
     /// `positions [T]` gives `[T, 2, F]`: cosines, then sines, of position times each frequency
-    /// (in radians), all multiplied by `scale`.
+    /// (in radians), all multiplied by `scale` and by any `growth`.
     Rotations {
         #[serde(with = "crate::ir::serde_arc")]
         frequencies: Arc<[f64]>,
         scale: f32,
+        growth: Option<ScaleGrowth>,
     },
     /// `x [T, H, D], rotations [T, 2, F]`: rotates the first `2 * F` elements of each head.
     Rope(RopeStyle),
@@ -299,6 +300,13 @@ impl Pairing {
             Self::Tiled => head % key_heads,
         }
     }
+}
+
+/// The factor `1 + rate * ln(1 + floor(position / period))` of an [`Op::Rotations`].
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ScaleGrowth {
+    pub rate: f32,
+    pub period: u32,
 }
 
 /// Limits an [`Op::TopK`] to the best `kept` of `count` equal runs of scores (arXiv:2412.19437).

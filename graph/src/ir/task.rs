@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Attention, Binary, DType, DeltaRule, Error, ExpertGroups, Keys, Norm, Op, PagedBlocks, Pairing,
-    Reduce, Result, RopeStyle, Spec, Unary, fingerprint,
+    Reduce, Result, RopeStyle, ScaleGrowth, Spec, Unary, fingerprint,
 };
 
 /// An index into [`Task::operands`].
@@ -211,6 +211,7 @@ pub enum Work {
         #[serde(with = "crate::ir::serde_arc")]
         frequencies: Arc<[f64]>,
         scale: f32,
+        growth: Option<ScaleGrowth>,
         positions: OperandId,
         output: OperandId,
     },

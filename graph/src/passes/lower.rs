@@ -190,8 +190,9 @@ impl Lowering<'_> {
             Op::Softmax => Work::Softmax { input: self.input(x, 0)?, output },
             Op::Concat { axis } => Work::Concat { axis, inputs: self.inputs(x, 0)?, output },
             Op::Gather => Work::Gather { table: self.input(x, 0)?, ids: self.input(x, 1)?, output },
-            Op::Rotations { frequencies, scale } => {
-                Work::Rotations { frequencies, scale, positions: self.input(x, 0)?, output }
+            Op::Rotations { frequencies, scale, growth } => {
+                let positions = self.input(x, 0)?;
+                Work::Rotations { frequencies, scale, growth, positions, output }
             }
             Op::Sample { vocabulary } => {
                 let [logits, settings] = self.inputs(x, 0)?;

@@ -19,7 +19,7 @@ pub(super) fn build(config: &mut ModelConfig) -> Result<Box<dyn Family>> {
 }
 
 /// Stacks one layer's experts from safetensors, where each has three tensors of its own.
-fn stack_experts(layer: &mut ExpertTensors) -> Result<()> {
+pub(super) fn stack_experts(layer: &mut ExpertTensors) -> Result<()> {
     layer.stack_each("block_sparse_moe.experts", ["w1", "w3", "w2"])?;
     layer.rename("block_sparse_moe.gate.weight", ROUTER)
 }

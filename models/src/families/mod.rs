@@ -12,21 +12,30 @@
 pub(crate) mod bert;
 mod common;
 mod flash_next;
+mod glm4_moe;
+mod gpt2;
 mod gpt_oss;
 mod granite;
+mod lfm2;
 mod llama;
+mod minimax_m2;
 mod mistral;
+mod mistral3;
 mod mixtral;
+mod nemotron_h;
+mod olmo2;
 mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen35;
 mod qwen3_moe;
+mod qwen3_next;
+mod smollm3;
 
 use crate::error::{Error, Result};
 use crate::formats::metadata::Metadata;
 use crate::formats::weights::Weights;
-use common::{Family, ModelConfig};
+use common::{Constructor, ModelConfig};
 
 pub(crate) use common::limits::MAX_CONTEXT;
 pub(crate) use common::{BuiltInModel, ollama, warn_of_draft_head};
@@ -42,17 +51,25 @@ const REGISTRY: &[Registration] = &[
     Registration(&["qwen2"], &["qwen2"], qwen2::build),
     Registration(&["qwen3"], &["qwen3"], qwen3::build),
     Registration(&["qwen3_moe"], &["qwen3moe"], qwen3_moe::build),
-    Registration(&["granitemoe"], &["granitemoe"], granite::build),
+    Registration(&["granite", "granitemoe"], &["granite", "granitemoe"], granite::build),
+    Registration(&["granitemoehybrid"], &["granitehybrid"], granite::build),
     Registration(&["gpt_oss"], &["gpt-oss"], gpt_oss::build),
     Registration(&["qwen3_5", "qwen3_5_moe"], &["qwen35", "qwen35moe"], qwen35::build),
     Registration(&["qwen4_exp"], &["qwen4exp"], flash_next::build),
     Registration(&["phi3"], &["phi3"], phi3::build),
+    Registration(&["glm4_moe"], &["glm4moe"], glm4_moe::build),
+    Registration(&["qwen3_next"], &["qwen3next"], qwen3_next::build),
+    Registration(&["mistral3", "ministral3"], &["mistral3"], mistral3::build),
+    Registration(&["nemotron_h"], &["nemotron_h", "nemotron_h_moe"], nemotron_h::build),
+    Registration(&["minimax_m2"], &["minimax-m2"], minimax_m2::build),
+    Registration(&["lfm2", "lfm2_moe"], &["lfm2", "lfm2moe"], lfm2::build),
+    Registration(&["smollm3"], &["smollm3"], smollm3::build),
+    Registration(&["olmo2", "olmo3"], &["olmo2"], olmo2::build),
+    Registration(&["gpt2"], &["gpt2"], gpt2::build),
 ];
 
 /// One row of [`REGISTRY`].
 struct Registration(&'static [&'static str], &'static [&'static str], Constructor);
-
-type Constructor = fn(&mut ModelConfig) -> Result<Box<dyn Family>>;
 
 /// Returns the model that a config.json describes. `config` is the result of [`text_settings`].
 pub(crate) fn from_config(config: &Metadata) -> Result<BuiltInModel> {
@@ -63,7 +80,7 @@ pub(crate) fn from_config(config: &Metadata) -> Result<BuiltInModel> {
         let known = REGISTRY.iter().flat_map(|Registration(model_types, ..)| *model_types);
         return Err(config.unsupported("model_type", &Vec::from_iter(known.copied())));
     };
-    construct(build, ModelConfig::from_json(model_type, config)?)
+    BuiltInModel::new(build, ModelConfig::from_json(model_type, config)?)
 }
 
 /// Returns the model that a GGUF describes.
@@ -85,7 +102,7 @@ pub(crate) fn from_gguf(file: &Metadata, weights: &Weights) -> Result<BuiltInMod
         }
         return Err(file.unsupported("general.architecture", &known));
     };
-    construct(build, ModelConfig::from_gguf(architecture, keys, weights)?)
+    BuiltInModel::new(build, ModelConfig::from_gguf(architecture, keys, weights)?)
 }
 
 /// Returns the language model's settings, which multimodal releases keep under `text_config`.
@@ -116,16 +133,4 @@ fn by_architecture(name: &str) -> Option<Constructor> {
     REGISTRY
         .iter()
         .find_map(|&Registration(_, names, build)| names.contains(&name).then_some(build))
-}
-
-fn construct(build: Constructor, mut config: ModelConfig) -> Result<BuiltInModel> {
-    let family = build(&mut config)?;
-    config.refuse_unread_keys()?;
-    let hyperparameters = Hyperparameters {
-        architecture: config.architecture,
-        num_layers: config.num_layers,
-        vocabulary_rows: config.vocab_size,
-        trained_context: config.context_length,
-    };
-    Ok(BuiltInModel { hyperparameters, family })
 }

@@ -1,5 +1,5 @@
 //! Phi-3 (arXiv:2404.14219) and Phi-4: Llama's blocks with fused matrices, and optionally partial
-//! RoPE and a sliding window in every layer.
+//! RoPE, LongRoPE and a sliding window in every layer.
 
 use serde_json::json;
 
@@ -26,9 +26,8 @@ fn window(config: &ModelConfig) -> Result<Option<usize>> {
     }
     match config.context_length {
         4096 => Ok(Some(2047)),
-        131_072 => Err(config.invalid(
-            "this 128k Phi-3 was converted without its LongRoPE factors, and LongRoPE is not \
-             supported; use a 4k model",
+        131_072 if !config.gguf_has_tensor("rope_factors_long.weight") => Err(config.invalid(
+            "this 128k Phi-3 was converted without its LongRoPE factors; use a newer GGUF",
         )),
         _ => Ok(None),
     }

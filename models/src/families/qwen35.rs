@@ -38,18 +38,24 @@ pub(super) const TENSOR_NAMES: &TensorNames = &[
 pub(super) fn build(config: &mut ModelConfig) -> Result<Box<dyn Family>> {
     let has_experts = config.architecture.starts_with("qwen3_5_moe");
     let layers = HybridLayers::read(config, has_experts, 0.25)?;
-    let layer = |&is_recurrent: &bool| match is_recurrent {
-        true => layers.block(layers.delta_net.clone(), layers.mlp.clone()),
-        false => layers.block(layers.attention.clone(), layers.mlp.clone()),
-    };
-    let mut decoder = config.decoder(layers.is_recurrent.iter().map(layer))?;
-    decoder.norm = layers.norm;
-    Ok(Box::new(Qwen35 { decoder, layers }))
+    Ok(Box::new(Qwen35::new(config, layers)?))
 }
 
-struct Qwen35 {
+pub(super) struct Qwen35 {
     decoder: Decoder,
-    layers: HybridLayers,
+    pub layers: HybridLayers,
+}
+
+impl Qwen35 {
+    pub fn new(config: &ModelConfig, layers: HybridLayers) -> Result<Self> {
+        let layer = |&is_recurrent: &bool| match is_recurrent {
+            true => layers.block(layers.delta_net.clone(), layers.mlp.clone()),
+            false => layers.block(layers.attention.clone(), layers.mlp.clone()),
+        };
+        let mut decoder = config.decoder(layers.is_recurrent.iter().map(layer))?;
+        decoder.norm = layers.norm;
+        Ok(Self { decoder, layers })
+    }
 }
 
 impl Family for Qwen35 {
@@ -186,24 +192,11 @@ impl Module for HybridMlp {
 /// Returns for each layer whether it is a DeltaNet. A file lists the layers' types, or else gives
 /// the interval between layers of attention.
 fn recurrent_layers(config: &ModelConfig) -> Result<Vec<bool>> {
-    const FLAGS: &str = "attention.recurrent_layers";
     const INTERVAL: &str = "full_attention_interval";
-    let num_layers = config.num_layers;
-    if let Some(types) = config.layer_types()? {
-        // Whether attention has an indexer goes by the family: released files call both kinds full.
-        let known = ["linear_attention", "full_attention"];
-        let is_recurrent = |layer_type| match layer_type {
-            "linear_attention" => Ok(true),
-            "full_attention" | "indexed_attention" => Ok(false),
-            _ => Err(config.unsupported(json_key("layer_types"), &known)),
-        };
-        return types.into_iter().map(is_recurrent).collect();
-    }
-    if let Some(flags) = config.get::<Vec<bool>>(gguf_key(FLAGS))? {
+    if let Some(listed) = config.recurrent_layers(&["linear_attention"])? {
         config.ignore_gguf_keys(&[INTERVAL]);
-        let problem = || format!("`{FLAGS}` tells of {} of {num_layers} layers", flags.len());
-        return Ok(flags.get(..num_layers).ok_or_else(|| config.invalid(problem()))?.to_vec());
+        return Ok(listed);
     }
     let interval = config.size(key(INTERVAL, INTERVAL), MAX_LAYERS)?.unwrap_or(4);
-    Ok((1..=num_layers).map(|nth| !nth.is_multiple_of(interval)).collect())
+    Ok((1..=config.num_layers).map(|nth| !nth.is_multiple_of(interval)).collect())
 }

@@ -9,11 +9,7 @@ use crate::nn::DecoderLayer;
 
 pub(super) fn build(config: &mut ModelConfig) -> Result<Box<dyn Family>> {
     config.set_json_defaults(json!({"sliding_window": 4096}));
-    config.expect(json_key("decoder_sparse_step"), 1)?;
-    let dense_layers = json_key("mlp_only_layers");
-    if config.get::<Vec<usize>>(dense_layers)?.is_some_and(|layers| !layers.is_empty()) {
-        return Err(config.unsupported(dense_layers, &["[]"]));
-    }
+    refuse_dense_layers(config)?;
     let norm = config.rms_norm()?;
     let attention = config.attention(config.rope()?)?.with_qk_norm(norm);
     let mut experts = config.experts("moe_intermediate_size")?;
@@ -26,6 +22,16 @@ pub(super) fn build(config: &mut ModelConfig) -> Result<Box<dyn Family>> {
     let layer = |window| DecoderLayer::new(norm, attention.with_window(window), experts.clone());
     let decoder = config.decoder(windows.into_iter().map(layer))?;
     Ok(Box::new(CausalLm::new(decoder).with_experts(experts, stack_experts)))
+}
+
+/// Refuses a config.json in which some layers have a dense MLP, as no release does.
+pub(super) fn refuse_dense_layers(config: &ModelConfig) -> Result<()> {
+    config.expect(json_key("decoder_sparse_step"), 1)?;
+    let dense_layers = json_key("mlp_only_layers");
+    if config.get::<Vec<usize>>(dense_layers)?.is_some_and(|layers| !layers.is_empty()) {
+        return Err(config.unsupported(dense_layers, &["[]"]));
+    }
+    Ok(())
 }
 
 /// Stacks one layer's experts from safetensors. Qwen's later releases, and transformers 5 if asked

@@ -26,7 +26,10 @@ impl Metadata {
 
     pub fn read_json(path: &Path) -> Result<Self> {
         let place = path.display().to_string();
-        match serde_json::from_str(&read_text(path)?) {
+        let text = read_text(path)?;
+        // Python writes a limit that is not set, such as Mamba's, with a word that JSON lacks.
+        let without_infinity = |_| serde_json::from_str(&text.replace(" Infinity", " null"));
+        match serde_json::from_str(&text).or_else(without_infinity) {
             Ok(values) => Ok(Self::new(place, values)),
             Err(error) => Err(Error::invalid(place, error)),
         }

@@ -31,6 +31,8 @@ pub(crate) struct Weights {
     pub unreadable: BTreeMap<String, String>,
     /// The tensors that [`Self::remove_if_copy`] took out.
     pub copies: Vec<String>,
+    /// Whether [`Self::rename_all`] has changed a name.
+    pub is_renamed: bool,
     /// The unreadable tensors that are bytes, until a family makes blocks of them.
     pub packed: BTreeMap<String, Packed>,
     /// The unreadable tensors that are 64-bit integers, which a family may take as settings.
@@ -73,6 +75,7 @@ impl Weights {
             tensors: BTreeMap::new(),
             unreadable: BTreeMap::new(),
             copies: Vec::new(),
+            is_renamed: false,
             packed: BTreeMap::new(),
             integers: BTreeMap::new(),
             words: BTreeMap::new(),
@@ -94,6 +97,7 @@ impl Weights {
 
     /// Gives the tensors whose names start with `old` names that start with `new`.
     pub fn rename_all(&mut self, old: &str, new: &str) -> Result<()> {
+        self.is_renamed |= self.tensors.keys().any(|name| name.starts_with(old));
         let renamed =
             |name: String| name.strip_prefix(old).map(|x| [new, x].concat()).unwrap_or(name);
         self.unreadable =

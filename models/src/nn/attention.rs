@@ -46,6 +46,8 @@ pub struct SelfAttention {
     pub output_bias: bool,
     /// A norm of each query and key head before RoPE. It reads `attn_q_norm` and `attn_k_norm`.
     pub qk_norm: Option<RmsNorm>,
+    /// A norm of all query heads together, and of all key heads, with the same tensors.
+    pub joint_qk_norm: Option<RmsNorm>,
     /// Whether each head's softmax has a learned term that stands for no key. It reads
     /// `attn_sinks.weight` `[num_heads]`.
     pub sinks: bool,
@@ -71,6 +73,7 @@ impl SelfAttention {
             qkv_bias: false,
             output_bias: false,
             qk_norm: None,
+            joint_qk_norm: None,
             sinks: false,
         }
     }
@@ -78,6 +81,11 @@ impl SelfAttention {
     /// Returns a copy with this sliding window.
     pub fn with_window(&self, window: Option<usize>) -> Self {
         Self { window, ..self.clone() }
+    }
+
+    /// Returns a copy with this RoPE, which may be [`Rope::none`].
+    pub fn with_rope(&self, rope: Rope) -> Self {
+        Self { rope, ..self.clone() }
     }
 
     /// Returns a copy that applies this kind of norm to each query and key head.
@@ -104,8 +112,11 @@ impl SelfAttention {
             q = norm.forward(g, w, "attn_q_norm", q)?;
             k = norm.forward(g, w, "attn_k_norm", k)?;
         }
-        let rotations = context.rotations(g, &self.rope)?;
-        Ok([self.rope.apply(g, q, rotations)?, self.rope.apply(g, k, rotations)?, v])
+        if self.rope.is_none() {
+            return Ok([q, k, v]);
+        }
+        let [for_q, for_k] = context.query_and_key_rotations(g, &self.rope)?;
+        Ok([self.rope.apply(g, q, for_q)?, self.rope.apply(g, k, for_k)?, v])
     }
 
     /// Stores the keys and values in the KV cache, and attends to what it holds.
@@ -133,15 +144,22 @@ impl SequenceModule for SelfAttention {
     fn forward(&self, g: &Builder, w: &Params, x: Value, context: &StepContext) -> Result<Value> {
         let Self { num_heads, num_kv_heads, head_dim, .. } = *self;
         let [q, k, v] = self.projections(head_dim);
-        let q = split_heads(g, q.forward(g, w, "attn_q", x)?, num_heads, head_dim)?;
-        let k = split_heads(g, k.forward(g, w, "attn_k", x)?, num_kv_heads, head_dim)?;
+        let normed_heads = |linear: Linear, name: &str, heads: usize| {
+            let mut y = linear.forward(g, w, name, x)?;
+            if let Some(norm) = self.joint_qk_norm {
+                y = norm.with_size(heads * head_dim).forward(g, w, &format!("{name}_norm"), y)?;
+            }
+            split_heads(g, y, heads, head_dim)
+        };
+        let q = normed_heads(q, "attn_q", num_heads)?;
+        let k = normed_heads(k, "attn_k", num_kv_heads)?;
         let v = split_heads(g, v.forward(g, w, "attn_v", x)?, num_kv_heads, head_dim)?;
         let qkv = self.normalize_and_rotate(g, w, [q, k, v], context)?;
         self.project_output(g, w, self.attend(g, w, qkv, context)?)
     }
 
     fn rope(&self) -> Option<&Rope> {
-        Some(&self.rope)
+        Some(&self.rope).filter(|rope| !rope.is_none())
     }
 }
 

@@ -40,6 +40,8 @@ pub struct Decoder {
     pub layers: Vec<Arc<dyn SequenceModule>>,
     /// The norm after the last layer.
     pub norm: RmsNorm,
+    /// The name of that norm.
+    pub norm_name: &'static str,
     /// The projection to logits.
     pub head: LmHead,
 }
@@ -55,6 +57,7 @@ impl Decoder {
             embedding: TokenEmbedding::new(vocab_size, norm.size),
             layers: layers.into_iter().map(|layer| Arc::new(layer) as _).collect(),
             norm,
+            norm_name: "output_norm",
             head: LmHead::new(norm.size, vocab_size),
         }
     }
@@ -81,7 +84,7 @@ impl Decoder {
 
     /// Adds the norm and the head for the wanted tokens of `x`, the result of [`Self::hidden_states`].
     pub fn logits(&self, g: &Builder, w: &Params, x: Value, step: &Step) -> Result<Value> {
-        let x = self.norm.forward(g, w, "output_norm", g.gather(x, step.wanted)?)?;
+        let x = self.norm.forward(g, w, self.norm_name, g.gather(x, step.wanted)?)?;
         self.head.forward(g, w, x)
     }
 }

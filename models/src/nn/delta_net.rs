@@ -51,6 +51,8 @@ pub struct DeltaNet {
     pub norm_eps: f32,
     /// The activation of the output gate.
     pub output_gate: Unary,
+    /// Which key head serves each value head in a GGUF, whose converter may reorder them.
+    pub gguf_pairing: Pairing,
 }
 
 impl DeltaNet {
@@ -71,6 +73,7 @@ impl DeltaNet {
             conv_kernel_size: 4,
             norm_eps: 1e-6,
             output_gate: Unary::Silu,
+            gguf_pairing: Pairing::Tiled,
         }
     }
 
@@ -103,9 +106,8 @@ impl SequenceModule for DeltaNet {
         let conv = CausalConv1d::new(qkv_size, self.conv_kernel_size);
         let qkv = conv.forward(g, w, "ssm_conv1d", qkv, context)?;
 
-        // The converter to GGUF reorders the value heads.
         let pairing = match w.format() {
-            WeightFormat::Gguf => Pairing::Tiled,
+            WeightFormat::Gguf => self.gguf_pairing,
             WeightFormat::Safetensors => Pairing::Grouped,
         };
         let state =

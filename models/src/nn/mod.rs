@@ -8,7 +8,7 @@
 //! |---|---|
 //! | [`Linear`], [`RmsNorm`], [`LayerNorm`], [`Rope`], [`CausalConv1d`] | the parts of other layers |
 //! | [`Mlp`], [`MixtureOfExperts`] | a [`Module`] transforms each token by itself |
-//! | [`SelfAttention`], [`GatedAttention`], [`DeltaNet`] | a [`SequenceModule`] also reads earlier tokens |
+//! | [`SelfAttention`], [`GatedAttention`], [`DeltaNet`], [`Mamba2`] | a [`SequenceModule`] also reads earlier tokens |
 //! | [`DecoderLayer`] | one of each kind, with norms and residual connections |
 //! | [`Decoder`] | a [`TokenEmbedding`], a list of layers, a norm and an [`LmHead`] |
 //!
@@ -23,6 +23,7 @@ mod encoder;
 mod experts;
 mod linear;
 mod lora;
+mod mamba2;
 mod mlp;
 mod module;
 mod names;
@@ -39,11 +40,12 @@ pub use decoder::{Decoder, DecoderLayer, LmHead, TokenEmbedding};
 pub use delta_net::DeltaNet;
 pub use experts::{MixtureOfExperts, SigmoidRouting};
 pub use linear::Linear;
+pub use mamba2::Mamba2;
 pub use mlp::{GatedActivation, Mlp};
 pub use module::{Module, SequenceModule, StepContext};
 pub use norm::{LayerNorm, RmsNorm};
 pub use params::{Params, StateDict};
-pub use rope::{Rope, Yarn};
+pub use rope::{LongRope, Rope, Yarn};
 
 pub(crate) use attention::split_heads;
 pub(crate) use encoder::{BatchShape, EncoderBatch, EncoderLayer};

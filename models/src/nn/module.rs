@@ -31,7 +31,7 @@ pub trait SequenceModule: Send + Sync {
 pub struct StepContext<'a> {
     /// The graph's inputs: token ids, positions, and places in the KV cache.
     pub step: &'a Step,
-    rotations: RefCell<Vec<(Rope, Value)>>,
+    rotations: RefCell<Vec<(Rope, [Value; 2])>>,
 }
 
 impl<'a> StepContext<'a> {
@@ -43,11 +43,21 @@ impl<'a> StepContext<'a> {
     /// Returns the rotations of `rope` at the tokens' positions. The first call adds them to the
     /// graph, and all layers with an equal [`Rope`] share them.
     pub fn rotations(&self, g: &Builder, rope: &Rope) -> Result<Value> {
+        Ok(self.query_and_key_rotations(g, rope)?[1])
+    }
+
+    /// Returns the rotations for queries and for keys, which differ by any [`Rope::query_growth`].
+    pub fn query_and_key_rotations(&self, g: &Builder, rope: &Rope) -> Result<[Value; 2]> {
         let mut known = self.rotations.borrow_mut();
         if let Some((_, rotations)) = known.iter().find(|(other, _)| other == rope) {
             return Ok(*rotations);
         }
-        let rotations = rope.rotations(g, self.step.paging.positions)?;
+        let Step { cache, paging, .. } = self.step;
+        let chosen = rope.for_context(cache.pages_per_sequence.saturating_mul(cache.page_size));
+        let mut rotations = [chosen.rotations(g, paging.positions)?; 2];
+        if rope.query_growth.is_some() {
+            rotations[0] = chosen.query_rotations(g, paging.positions)?;
+        }
         known.push((rope.clone(), rotations));
         Ok(rotations)
     }

@@ -15,6 +15,8 @@ use crate::formats::weights::{WeightFormat, Weights};
 /// The ends of the names of tensors that have no effect on the logits, and so may go unused.
 const IGNORED: &[&str] = &[
     // The settings already determine these.
+    "rope_factors_long.weight",
+    "rope_factors_short.weight",
     "rope_freqs.weight",
     "rotary_emb.inv_freq",
     // Inputs, keys and values are never rounded to 8-bit or 4-bit floats here.

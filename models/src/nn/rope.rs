@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use strata_core::{Builder, RopeStyle, Value};
+use strata_core::{Builder, Op, RopeStyle, ScaleGrowth, Tensor, Value};
 
 use crate::error::Result;
 
@@ -25,6 +25,22 @@ pub struct Rope {
     pub scale: f64,
     /// Which two elements make a pair.
     pub style: RopeStyle,
+    /// The frequencies that replace the others in a long context.
+    pub long: Option<LongRope>,
+    /// A further factor on the rotated queries, which grows with the position.
+    pub query_growth: Option<ScaleGrowth>,
+}
+
+/// The second set of frequencies of LongRoPE (arXiv:2402.13753).
+///
+/// Keys are rotated before they are cached, so a sequence cannot change sets as it grows. The set
+/// is chosen by the longest sequence that the KV cache allows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LongRope {
+    /// The longest context for which the first set is used.
+    pub original_context: usize,
+    /// The radians for each position, for each pair.
+    pub frequencies: Vec<f64>,
 }
 
 /// The settings of YaRN (arXiv:2309.00071), which slows the low frequencies, and sharpens
@@ -66,7 +82,33 @@ impl Rope {
     pub fn new(theta: f64, rotary_dim: usize) -> Self {
         let frequency = |pair| theta.powf(-2.0 * pair as f64 / rotary_dim as f64);
         let frequencies = (0..rotary_dim / 2).map(frequency).collect();
-        Self { frequencies, scale: 1.0, style: RopeStyle::Halves }
+        Self { frequencies, scale: 1.0, style: RopeStyle::Halves, long: None, query_growth: None }
+    }
+
+    /// Returns the RoPE of a layer that has none, and so rotates no pair.
+    pub fn none() -> Self {
+        Self::new(1.0, 0)
+    }
+
+    /// Returns whether no pair is rotated.
+    pub fn is_none(&self) -> bool {
+        self.frequencies.is_empty()
+    }
+
+    /// Applies LongRoPE, which has a divisor for each frequency in a context of up to
+    /// `original_context` tokens, and another in a longer one.
+    pub fn long_rope(self, original_context: usize, [short, long]: [Vec<f64>; 2]) -> Self {
+        let frequencies = self.clone().divided_by(long).frequencies;
+        Self { long: Some(LongRope { original_context, frequencies }), ..self.divided_by(short) }
+    }
+
+    /// Returns RoPE with the one set of frequencies that serves a context of this length.
+    pub fn for_context(&self, context: usize) -> Self {
+        let mut rope = self.clone();
+        if let Some(long) = rope.long.take().filter(|long| context > long.original_context) {
+            rope.frequencies = long.frequencies;
+        }
+        rope
     }
 
     /// Applies linear scaling (arXiv:2306.15595), which divides every frequency by `factor`.
@@ -106,6 +148,32 @@ impl Rope {
     /// Adds the cosines and sines for `positions [tokens]` to `g`.
     pub fn rotations(&self, g: &Builder, positions: Value) -> Result<Value> {
         Ok(g.rotations(positions, &self.frequencies, self.scale as f32)?)
+    }
+
+    /// Adds the same for queries, with the [`Self::query_growth`].
+    pub fn query_rotations(&self, g: &Builder, positions: Value) -> Result<Value> {
+        let frequencies = self.frequencies.as_slice().into();
+        let op = Op::Rotations { frequencies, scale: self.scale as f32, growth: self.query_growth };
+        Ok(g.apply(op, &[positions])?)
+    }
+
+    /// Adds the cosines and sines for tokens that have a position on each of three axes, such as a
+    /// video's frames, rows and columns (arXiv:2409.12191). `axis_of` gives the axis of each pair.
+    pub fn rotations_on_axes(
+        &self,
+        g: &Builder,
+        [first, others @ ..]: &[Value; 3],
+        axis_of: impl Fn(usize) -> usize,
+    ) -> Result<Value> {
+        let pairs = self.frequencies.len();
+        let on_axis = |axis, positions| -> Result<Value> {
+            let mask = (0..pairs).map(|pair| f32::from(axis_of(pair) == axis)).collect();
+            let mask = g.constant(&format!("axis_{axis}"), Tensor::from_f32(&[pairs], mask)?);
+            Ok(g.mul(self.rotations(g, positions)?, mask)?)
+        };
+        (1..).zip(others).try_fold(on_axis(0, *first)?, |sum, (axis, &positions)| {
+            Ok(g.add(sum, on_axis(axis, positions)?)?)
+        })
     }
 
     /// Applies RoPE to `x [tokens, heads, head_dim]`, with the result of [`Self::rotations`].

@@ -1,7 +1,7 @@
 use serde_json::json;
 use strata_core::compare::relative_error;
 use strata_core::{DType, Tensor};
-use strata_models::{Checkpoint, read_token_ids};
+use strata_models::{Checkpoint, Result, Settings, read_token_ids};
 
 use crate::gguf::{Gguf, Value};
 use crate::support::*;
@@ -82,6 +82,16 @@ fn the_fixtures_notice_a_wrong_setting() {
         ("gpt-oss", json!({"sliding_window": 20})),
         ("gpt-oss", json!({"swiglu_limit": 8})),
         ("gpt-oss-floats", json!({"layer_types": ["full_attention", "sliding_attention"]})),
+        ("families/glm4-moe", json!({"topk_group": 4})),
+        ("families/glm4-moe", json!({"routed_scaling_factor": 1})),
+        ("families/glm4-moe", json!({"norm_topk_prob": false})),
+        ("families/granite4", json!({"position_embedding_type": "nope"})),
+        ("families/granite4-h", json!({"position_embedding_type": "rope"})),
+        ("families/minimax-m2", json!({"rotary_dim": 16})),
+        ("families/nemotron-h", json!({"layer_norm_epsilon": 1e-5})),
+        ("families/olmo3", json!({"sliding_window": 22})),
+        ("families/phi3-long", json!({"original_max_position_embeddings": 256})),
+        ("families/smollm3", json!({"no_rope_layers": [1, 1, 1]})),
         ("phi3", json!({"sliding_window": 22})),
         ("phi3", json!({"sliding_window": 24})),
         ("phi3", json!({"rope_parameters": {"rope_theta": 2.5e5}, "partial_rotary_factor": 1})),
@@ -120,18 +130,58 @@ fn settings_that_change_the_arithmetic_are_refused_by_name() {
 }
 
 #[test]
-fn long_rope_is_refused_by_name() {
-    let factors = [1.5; 6];
-    for name in ["longrope", "su", "yarn"] {
-        let scaling = json!({"type": name, "short_factor": factors, "long_factor": factors});
-        let copy = Copy::of("phi3").with("config.json", json!({"rope_scaling": scaling}));
-        assert_refused(copy.open(), &["LongRoPE", "not supported"]);
+fn long_rope_reads_under_each_of_its_names() {
+    let folder = "families/phi3-long";
+    let with = |key: &str, value| {
+        let mut scaling = read_json(fixture(folder).join("config.json"))["rope_scaling"].take();
+        scaling[key] = value;
+        Copy::of(folder).with("config.json", json!({"rope_scaling": scaling}))
+    };
+    for name in ["su", "yarn"] {
+        assert!(error(&with("type", json!(name)).open().unwrap(), folder) < BOUND);
     }
-    let mut file = Gguf::of("phi3");
-    file.set("rope.scaling.attn_factor", Value::F32(1.19));
-    file.add_f32("rope_factors_short.weight", &factors);
-    file.add_f32("rope_factors_long.weight", &factors);
-    assert_refused(file.open(), &["LongRoPE", "not supported"]);
+    assert_refused(with("long_factor", json!([1.5])).open(), &["`long_factor`", "3 pairs"]);
+}
+
+fn with_yarn(model: impl AsRef<std::path::Path>, keys: &[&str]) -> Result<Checkpoint> {
+    let mut settings = Settings::for_model(model)?;
+    keys.iter().try_for_each(|key| settings.set(key))?;
+    Checkpoint::open(&settings.model, |_| {})
+}
+
+#[test]
+fn the_users_yarn_is_that_of_a_file() {
+    let keys = ["yarn_factor=16", "yarn_original_context=64"];
+    let folder = "families/olmo3";
+    // Keys that start with `general` are ignored.
+    let plain = Copy::of(folder).edit("model.gguf", |file| {
+        let key = b"olmo2.rope.scaling.";
+        while let Some(at) = file.windows(key.len()).position(|window| window == key) {
+            file[at..][..8].copy_from_slice(b"general.");
+        }
+    });
+    let plain = plain.with("config.json", json!({"rope_scaling": null}));
+    for model in [plain.path(""), plain.path("model.gguf")] {
+        assert!(error(&try_open(&model).unwrap(), folder) > 10.0 * BOUND);
+        assert!(error(&with_yarn(&model, &keys).unwrap(), folder) < BOUND);
+        let longer = with_yarn(&model, &["yarn_factor=2.5"]).unwrap();
+        assert_eq!(longer.hyperparameters().trained_context, 2560);
+    }
+    for (model, keys, problem) in [
+        (folder, &keys[..], "already scales"),
+        ("llama3/model.gguf", &keys[..], "already scales"),
+        ("families/nemotron-h", &keys[..], "no RoPE"),
+        ("qwen3", &keys[1..], "needs a `yarn_factor`"),
+    ] {
+        assert_refused(with_yarn(fixture(model), keys), &[problem]);
+    }
+}
+
+#[test]
+fn a_limit_on_mambas_steps_is_refused() {
+    let copy = Copy::of("families/granite4-h");
+    let copy = copy.with("config.json", json!({"time_step_limit": [0.0, 0.1]}));
+    assert_refused(copy.open(), &["`time_step_limit`", "not supported"]);
 }
 
 /// The config.json of both 4k releases has a window of 2047.

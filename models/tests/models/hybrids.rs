@@ -107,6 +107,12 @@ fn draft_heads_match_transformers() {
         with_tensors("head.safetensors", |name, n| name.starts_with("mtp.").then_some(n));
     assert_eq!(open(headless).draft_hidden_size(), None);
     for (folder, model, chunk) in [
+        ("families/glm4-moe", open("families/glm4-moe"), 150),
+        ("families/glm4-moe", open("families/glm4-moe/model.gguf"), 150),
+        ("families/qwen3-next", open("families/qwen3-next"), 150),
+        ("families/qwen3-next", open("families/qwen3-next/model.gguf"), 150),
+        ("families/nemotron-h-moe", open("families/nemotron-h-moe"), 150),
+        ("families/nemotron-h-moe", open("families/nemotron-h-moe/model.gguf"), 150),
         ("qwen35-moe", open("qwen35-moe"), 150),
         ("qwen35-moe", open("qwen35-moe/model.gguf"), 3),
         ("flash-next", open("flash-next"), 150),

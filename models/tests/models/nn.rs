@@ -110,3 +110,17 @@ fn safetensors_may_fuse_qkv_and_gate_up_with_their_biases() {
     assert!(model.tensors().any(|(name, _)| name.ends_with("gate_up_proj.bias")));
     assert_matches_transformers(&logits(&model, &tokens("llama"), &all_positions()), "llama");
 }
+
+#[test]
+fn each_pair_turns_by_the_position_on_its_own_axis() {
+    let g = Builder::new();
+    let ids = |position| Tensor::from_u32(&[1], vec![position]).unwrap();
+    let positions = [3, 50, 700].map(|position| g.constant(&position.to_string(), ids(position)));
+    let rope = Rope::new(10_000.0, 8);
+    g.output("y", rope.rotations_on_axes(&g, &positions, |pair| pair % 3).unwrap()).unwrap();
+    let found = Interpreter::new(&g.finish()).run(&strata_core::Sizes::new(), &[]).unwrap();
+    // The frequencies are 1, 0.1, 0.01 and 0.001.
+    let angles = [3.0, 5.0, 7.0, 0.003];
+    let expected = [angles.map(f32::cos), angles.map(f32::sin)].concat();
+    assert!(relative_error(&found["y"].to_f32(), &expected, 8) < 1e-6);
+}

@@ -7,7 +7,7 @@ use std::f64::consts::TAU;
 
 use serde::Serialize;
 use strata_core::task::{Expr, OperandId};
-use strata_core::{DType, Result, Spec};
+use strata_core::{DType, Result, ScaleGrowth, Spec};
 
 use super::expression;
 use crate::builder::{BufferName, DispatchBuilder, PlanBuilder};
@@ -277,6 +277,8 @@ struct RotationsParams {
     steps: Vec<[u32; 2]>,
     /// The factor on each cosine and sine.
     scale: Float,
+    /// The rate and the period at which that factor grows with the position.
+    growth: Option<(Float, u32)>,
 }
 
 impl Template for RotationsParams {
@@ -287,6 +289,7 @@ pub(super) fn rotations(
     builder: &mut PlanBuilder,
     frequencies: &[f64],
     scale: f32,
+    growth: Option<ScaleGrowth>,
     positions: OperandId,
     output: OperandId,
 ) -> Result<()> {
@@ -295,6 +298,7 @@ pub(super) fn rotations(
         positions: dispatch.read("positions", positions, "u32"),
         steps: frequencies.iter().copied().map(fixed_point_angle).collect(),
         scale: Float(scale),
+        growth: growth.map(|growth| (Float(growth.rate), growth.period)),
     })
 }
 

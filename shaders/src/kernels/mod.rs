@@ -59,8 +59,8 @@ pub(crate) fn build(builder: &mut PlanBuilder) -> Result<()> {
         Work::Mix { input, weights, ref value, output } => {
             elementwise::mix(builder, input, weights, value, output)
         }
-        Work::Rotations { ref frequencies, scale, positions, output } => {
-            elementwise::rotations(builder, frequencies, scale, positions, output)
+        Work::Rotations { ref frequencies, scale, growth, positions, output } => {
+            elementwise::rotations(builder, frequencies, scale, growth, positions, output)
         }
         Work::BlockIds { len, ids, output } => elementwise::block_ids(builder, len, ids, output),
         Work::BlockMean { len, state, slots, output } => {

@@ -9,6 +9,10 @@
     let position = {{ positions }}[i0];
     let fraction = position * steps.x + u32(f32(position) * f32(steps.y >> 8u) / 16777216.0);
     let angle = f32(bitcast<i32>(fraction)) * (6.283185307 / 4294967296.0);
-    {{ output }}[index + i0 * {{ strides[0] }}u] = {{ scale }} * cos(angle);
-    {{ output }}[index + (i0 + 1u) * {{ strides[0] }}u] = {{ scale }} * sin(angle);
+    var factor = {{ scale }};
+    {% if growth %}
+    factor *= 1.0 + {{ growth[0] }} * log(1.0 + f32(position / {{ growth[1] }}u));
+    {% endif %}
+    {{ output }}[index + i0 * {{ strides[0] }}u] = factor * cos(angle);
+    {{ output }}[index + (i0 + 1u) * {{ strides[0] }}u] = factor * sin(angle);
 {% endblock %}

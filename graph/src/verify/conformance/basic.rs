@@ -4,7 +4,7 @@ use super::case::Case;
 use super::op_case::{CaseBuilder, ROWS, case};
 use crate::sampling::{SETTINGS_WORDS, Sampling};
 use crate::verify::random::floats;
-use crate::{Binary, DType, PADDING, Reduce, Result, Tensor, Unary, Value, dims};
+use crate::{Binary, DType, Op, PADDING, Reduce, Result, ScaleGrowth, Tensor, Unary, Value, dims};
 
 pub(super) fn cases() -> Vec<Case> {
     [maps(), along_an_axis(), gathers(), samples()].into_iter().flatten().collect()
@@ -90,6 +90,11 @@ fn along_an_axis() -> Vec<Case> {
             let positions = t.ids(&[0, 1, 2, 1023, 4097, 65_535, 131_071, 262_143, 262_144])?;
             let frequencies: Vec<_> = (0..40).map(|i| 5e5_f64.powf(f64::from(-i) / 40.0)).collect();
             Ok(vec![t.rotations(positions, &frequencies, 1.25)?])
+        }),
+        case("rotations/growing scale", &[5], |t| {
+            let growth = Some(ScaleGrowth { rate: 0.1, period: 16_384 });
+            let op = Op::Rotations { frequencies: [1.0, 0.01].into(), scale: 1.25, growth };
+            Ok(vec![t.apply(op, &[t.ids(&[0, 16_383, 16_384, 32_767, 262_144])?])?])
         }),
     ]
 }

@@ -8,7 +8,9 @@ use rayon::prelude::*;
 use super::math::{dot, softmax, to_f64};
 use super::recurrent::advance;
 use super::{attention, blocks, experts, sample};
-use crate::{Binary, DType, Error, Norm, Op, Reduce, Result, RopeStyle, Spec, Tensor, Unary};
+use crate::{
+    Binary, DType, Error, Norm, Op, Reduce, Result, RopeStyle, ScaleGrowth, Spec, Tensor, Unary,
+};
 
 /// Computes the result of one node. The inputs must be as the builder would accept them.
 pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
@@ -63,8 +65,8 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
             experts::matmul(x, w, &ids.to_u32()?, bias.first().copied())
         }
         (Op::Mix, [y, weights]) => experts::mix(y, weights),
-        (Op::Rotations { frequencies, scale }, [positions]) => {
-            rotations(&positions.to_u32()?, frequencies, f64::from(*scale))
+        (Op::Rotations { frequencies, scale, growth }, [positions]) => {
+            rotations(&positions.to_u32()?, frequencies, f64::from(*scale), *growth)
         }
         (Op::Rope(style), [x, rotations]) => rope(*style, x, rotations),
         (Op::Attention { settings, keys, spans, sinks }, _) => {
@@ -197,9 +199,16 @@ fn matmul(x: &Tensor, w: &Tensor) -> Vec<f64> {
     (0..x.spec().rows()).flat_map(|row| columns.iter().map(move |column| column[row])).collect()
 }
 
-fn rotations(positions: &[u32], frequencies: &[f64], scale: f64) -> Vec<f64> {
+fn rotations(
+    positions: &[u32],
+    frequencies: &[f64],
+    scale: f64,
+    growth: Option<ScaleGrowth>,
+) -> Vec<f64> {
     let mut table = Vec::new();
     for &position in positions {
+        let grown = |x: ScaleGrowth| f64::from(x.rate) * f64::from(position / x.period).ln_1p();
+        let scale = scale * (1.0 + growth.map_or(0.0, grown));
         let angles = frequencies.iter().map(|frequency| frequency * f64::from(position));
         table.extend(angles.clone().map(|angle| scale * angle.cos()));
         table.extend(angles.map(|angle| scale * angle.sin()));

@@ -5,25 +5,63 @@ use std::sync::Arc;
 use strata_core::decoder::Step;
 use strata_core::{Builder, Value};
 
+use super::config::ModelConfig;
 use super::expert_stacks;
 use super::family::{DraftHead, Family, Forward, Hyperparameters};
 use crate::error::{Error, Result};
+use crate::formats::metadata::Metadata;
 use crate::formats::weights::{WeightFormat, Weights};
 use crate::nn::Params;
 
 /// A model of one of the built-in families, without its weights.
 pub(crate) struct BuiltInModel {
     pub hyperparameters: Hyperparameters,
-    pub(in crate::families) family: Box<dyn Family>,
+    family: Box<dyn Family>,
+    /// The constructor and the file's settings, from which the family can be made again.
+    source: (Constructor, Metadata),
 }
 
+/// A family's function `build`.
+pub(in crate::families) type Constructor = fn(&mut ModelConfig) -> Result<Box<dyn Family>>;
+
 impl BuiltInModel {
+    pub(in crate::families) fn new(build: Constructor, mut config: ModelConfig) -> Result<Self> {
+        let source = (build, config.keys.without(&[]));
+        let family = build(&mut config)?;
+        config.refuse_unread_keys()?;
+        let hyperparameters = Hyperparameters {
+            architecture: config.architecture,
+            num_layers: config.num_layers,
+            vocabulary_rows: config.vocab_size,
+            trained_context: config.context_length,
+        };
+        Ok(Self { hyperparameters, family, source })
+    }
+
+    /// Returns the model with its context extended by YaRN. See [`ModelConfig::extend_by_yarn`].
+    pub fn with_yarn(
+        &self,
+        weights: &Weights,
+        factor: f32,
+        original: Option<usize>,
+    ) -> Result<Self> {
+        let (build, keys) = &self.source;
+        let architecture = &self.hyperparameters.architecture;
+        let mut config = match weights.format {
+            WeightFormat::Gguf => ModelConfig::from_gguf(architecture, keys.without(&[]), weights)?,
+            WeightFormat::Safetensors => ModelConfig::from_json(architecture, keys)?,
+        };
+        config.extend_by_yarn(factor.into(), original)?;
+        Self::new(*build, config)
+    }
+
     /// Leaves in `weights` what the graph reads, as it reads it. Returns any draft head's weights.
     pub fn arrange(&self, weights: &mut Weights) -> Result<Option<Weights>> {
         match weights.format {
             WeightFormat::Gguf => {
                 expert_stacks::split_gates_from_ups(weights)?;
                 expert_stacks::stack_separate_experts(weights)?;
+                self.family.arrange_gguf(weights)?;
             }
             WeightFormat::Safetensors => self.family.arrange(weights)?,
         }

@@ -55,13 +55,14 @@ pub(crate) struct ModelConfig<'a> {
 
 impl<'a> ModelConfig<'a> {
     pub fn from_json(model_type: &str, config: &Metadata) -> Result<Self> {
+        let config = with_usual_names(config);
         Ok(Self {
             architecture: model_type.to_owned(),
             num_layers: config.require_size("num_hidden_layers", MAX_LAYERS)?,
             hidden_size: config.require_size("hidden_size", MAX_SIZE)?,
             vocab_size: config.require_size("vocab_size", MAX_SIZE)?,
             context_length: config.require_size("max_position_embeddings", MAX_CONTEXT)?,
-            keys: config.without(&[]),
+            keys: config,
             gguf_weights: None,
             read_keys: RefCell::default(),
         })
@@ -205,4 +206,21 @@ impl<'a> ModelConfig<'a> {
         self.read_keys.borrow_mut().extend(name);
         name
     }
+}
+
+/// Adds the sizes that GPT-2 has under other names, and that Nemotron-H may leave to a list.
+fn with_usual_names(config: &Metadata) -> Metadata {
+    let names = [
+        ("hidden_size", "n_embd"),
+        ("max_position_embeddings", "n_positions"),
+        ("num_attention_heads", "n_head"),
+        ("num_hidden_layers", "n_layer"),
+    ];
+    let given =
+        |(usual, own): (&str, &str)| Some((usual.to_owned(), config.values.get(own)?.clone()));
+    let mut sizes = serde_json::Map::from_iter(names.into_iter().filter_map(given));
+    if let Some(Value::Array(layers)) = config.values.get("layers_block_type") {
+        sizes.insert("num_hidden_layers".into(), layers.len().into());
+    }
+    config.with_defaults(sizes.into())
 }

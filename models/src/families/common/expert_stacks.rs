@@ -41,7 +41,8 @@ pub fn stack_layer(
     experts: &MixtureOfExperts,
     layout: ExpertLayout,
 ) -> Result<()> {
-    let MixtureOfExperts { num_experts, intermediate_size, hidden_size, .. } = *experts;
+    let MixtureOfExperts { num_experts, intermediate_size, .. } = *experts;
+    let hidden_size = experts.latent_size.unwrap_or(experts.hidden_size);
     layout(&mut ExpertTensors { weights, prefix, num_experts, intermediate_size, hidden_size })
 }
 
@@ -161,17 +162,31 @@ impl ExpertTensors<'_> {
         self.stack_named(matrices, |matrix, expert| format!("{scope}.{expert}.{matrix}.weight"))
     }
 
+    /// Stacks experts that have no gate. `matrices` names the up and the down.
+    pub fn stack_ungated(&mut self, scope: &str, [up, down]: [&str; 2]) -> Result<()> {
+        let name_of = |matrix: &str, expert| format!("{scope}.{expert}.{matrix}.weight");
+        self.stack_matrices(&[(up, UP), (down, DOWN)], name_of)
+    }
+
     /// Stacks three tensors of each expert. `name_of` gives the name of one matrix of one expert.
     fn stack_named(
         &mut self,
         [gate, up, down]: [&str; 3],
         name_of: impl Fn(&str, usize) -> String,
     ) -> Result<()> {
+        self.stack_matrices(&[(gate, GATE), (up, UP), (down, DOWN)], name_of)
+    }
+
+    /// Stacks each of `matrices`, which are pairs of an expert's name for it and the stack's.
+    fn stack_matrices(
+        &mut self,
+        matrices: &[(&str, &str)],
+        name_of: impl Fn(&str, usize) -> String,
+    ) -> Result<()> {
         let up_shape = [self.intermediate_size, self.hidden_size];
         let down_shape = [self.hidden_size, self.intermediate_size];
-        for (from, to, shape) in
-            [(gate, GATE, up_shape), (up, UP, up_shape), (down, DOWN, down_shape)]
-        {
+        for &(from, to) in matrices {
+            let shape = if to == DOWN { down_shape } else { up_shape };
             let name = |expert| name_of(from, expert);
             let parts = (0..self.num_experts).map(|expert| self.take(&name(expert), &shape));
             let parts = parts.collect::<Result<Vec<_>>>()?;

@@ -43,6 +43,11 @@ pub(crate) trait Family: Send + Sync {
     /// Brings tensors from safetensors into the arrangement that the graph reads.
     fn arrange(&self, weights: &mut Weights) -> Result<()>;
 
+    /// Does the same for the tensors of a GGUF, which most families read as they are.
+    fn arrange_gguf(&self, _weights: &mut Weights) -> Result<()> {
+        Ok(())
+    }
+
     /// Takes out of `weights` the table that is looked up on the host, if the family has one.
     fn take_table(&self, _weights: &mut Weights) -> Result<Option<Box<dyn HostInput>>> {
         Ok(None)

@@ -27,7 +27,6 @@ const IRRELEVANT: &[&str] = &[
     "vision_start_token_id",
     // Written for these architectures, but never read for them
     "attention.head_dim",
-    "attention.layer_norm_epsilon",
     "tensor_data_layout",
     "use_parallel_residual",
 ];
@@ -102,7 +101,13 @@ pub fn settings(file: &Metadata, architecture: &str, weights: &Weights) -> Resul
         // `KEY_swa` replaces `KEY` in the layers that have a window.
         let is_repeated = key.strip_suffix("_swa").is_some_and(|x| all.get(x) == Some(&*value));
         let is_irrelevant = IRRELEVANT.iter().any(|start| key.starts_with(start));
-        !(is_for_absent_experts || is_repeated || is_irrelevant || is_neutral(key, value))
+        let is_second_eps = key == "attention.layer_norm_epsilon"
+            && all.contains_key("attention.layer_norm_rms_epsilon");
+        !(is_for_absent_experts
+            || is_repeated
+            || is_second_eps
+            || is_irrelevant
+            || is_neutral(key, value))
     });
 
     let mut defaults = json!({"rope.scaling.original_context_length": all.get("context_length")});

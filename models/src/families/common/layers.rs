@@ -1,6 +1,8 @@
 //! Reads whole layers from the keys that most families have. A key that is left out has the value
 //! that the format's own reader gives it: transformers for config.json, and llama.cpp for GGUF.
 
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 use strata_core::ExpertGroups;
 
 use super::config::{ConfigKey, ModelConfig, gguf_key, json_key, key};
@@ -9,8 +11,8 @@ use super::limits::{
 };
 use crate::error::Result;
 use crate::nn::{
-    Decoder, DeltaNet, LmHead, MixtureOfExperts, Mlp, RmsNorm, Rope, SelfAttention, SequenceModule,
-    SigmoidRouting,
+    Decoder, DeltaNet, LmHead, Mamba2, MixtureOfExperts, Mlp, RmsNorm, Rope, SelfAttention,
+    SequenceModule, SigmoidRouting,
 };
 
 const NUM_HEADS: ConfigKey = key("num_attention_heads", "attention.head_count");
@@ -126,6 +128,34 @@ impl ModelConfig<'_> {
         }
     }
 
+    /// Returns for each layer whether it is recurrent, if the file lists them. `types` are the
+    /// `layer_types` that mean so.
+    pub fn recurrent_layers(&self, types: &[&str]) -> Result<Option<Vec<bool>>> {
+        let Some(given) = self.layer_types()? else {
+            return self.for_each_layer(gguf_key("attention.recurrent_layers"));
+        };
+        // Whether attention has an indexer goes by the family: released files call both kinds full.
+        let is_recurrent = |layer_type| match layer_type {
+            "attention" | "full_attention" | "indexed_attention" => Ok(false),
+            _ if types.contains(&layer_type) => Ok(true),
+            _ => Err(self.unsupported(LAYER_TYPES, &[types, &["full_attention"]].concat())),
+        };
+        given.into_iter().map(is_recurrent).collect::<Result<_>>().map(Some)
+    }
+
+    /// Returns a list that has a value for each layer. Any further ones are for draft heads.
+    pub fn for_each_layer<T: DeserializeOwned>(&self, key: ConfigKey) -> Result<Option<Vec<T>>> {
+        let Some(mut values) = self.get::<Vec<T>>(key)? else { return Ok(None) };
+        if values.len() < self.num_layers {
+            let (name, count) = (self.name(key), values.len());
+            return Err(
+                self.invalid(format!("`{name}` tells of {count} of {} layers", self.num_layers))
+            );
+        }
+        values.truncate(self.num_layers);
+        Ok(Some(values))
+    }
+
     /// Returns the `intermediate_size` of a dense MLP.
     pub fn intermediate_size(&self) -> Result<usize> {
         self.require_size(key("intermediate_size", "feed_forward_length"), MAX_SIZE)
@@ -199,6 +229,38 @@ impl ModelConfig<'_> {
         layer.conv_kernel_size =
             self.conv_kernel_size(key("linear_conv_kernel_dim", "ssm.conv_kernel"))?;
         layer.norm_eps = self.rms_norm()?.eps;
+        Ok(layer)
+    }
+
+    /// Returns Mamba-2. The names are config.json's for the number of heads, the number of groups,
+    /// the state's size and the convolution's, and `inner_size` is that of all heads together.
+    pub fn mamba2(
+        &self,
+        [heads, groups, state_size, conv_kernel]: [&'static str; 4],
+        inner_size: Option<usize>,
+    ) -> Result<Mamba2> {
+        let limit = json_key("time_step_limit");
+        let is_limited = |[low, high]: [Value; 2]| low != 0.0 || high.is_number();
+        if self.get(limit)?.is_some_and(is_limited) {
+            return Err(self.unsupported(limit, &["[0.0, Infinity]"]));
+        }
+        let heads = self.require_size(key(heads, "ssm.time_step_rank"), MAX_HEADS)?;
+        let groups = self.require_size(key(groups, "ssm.group_count"), MAX_HEADS)?;
+        let state_size = self.require_size(key(state_size, "ssm.state_size"), MAX_HEAD_DIM)?;
+        let inner_size = inner_size
+            .map_or_else(|| self.require_size(gguf_key("ssm.inner_size"), MAX_SIZE), Ok)?;
+        if !inner_size.is_multiple_of(heads) || !heads.is_multiple_of(groups) {
+            let problem = format!("{inner_size} elements are not {heads} heads in {groups} groups");
+            return Err(self.invalid(problem));
+        }
+        let mut layer =
+            Mamba2::new(self.hidden_size, heads, inner_size / heads, groups, state_size);
+        layer.conv_kernel_size = self.conv_kernel_size(key(conv_kernel, "ssm.conv_kernel"))?;
+        let conv_bias = json_key(self.first_present(&["mamba_conv_bias", "use_conv_bias"]));
+        layer.conv_bias = match self.gguf_weights {
+            Some(weights) => weights.tensors.keys().any(|name| name.ends_with("ssm_conv1d.bias")),
+            None => self.get(conv_bias)?.unwrap_or(true),
+        };
         Ok(layer)
     }
 

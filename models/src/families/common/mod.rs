@@ -16,7 +16,9 @@ pub(super) mod limits;
 pub(super) mod mtp;
 pub(crate) mod ollama;
 mod rope;
+mod yarn;
 
+pub(super) use built_in::Constructor;
 pub(crate) use built_in::{BuiltInModel, warn_of_draft_head};
 pub(super) use causal_lm::CausalLm;
 pub(super) use config::{ConfigKey, ModelConfig, gguf_key, json_key, key};

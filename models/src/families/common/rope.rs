@@ -2,13 +2,14 @@
 
 use strata_core::RopeStyle;
 
-use super::config::ModelConfig;
-use crate::error::{Error, Result};
+use super::config::{ConfigKey, ModelConfig};
+use super::limits::MAX_CONTEXT;
+use crate::error::Result;
 use crate::formats::metadata::Metadata;
 use crate::formats::weights::Weights;
 use crate::nn::{Rope, Yarn};
 
-const SCALINGS: &[&str] = &["default", "linear", "llama3", "yarn"];
+const SCALINGS: &[&str] = &["default", "linear", "llama3", "longrope", "yarn"];
 const DEFAULT_THETA: f64 = 10_000.0;
 const PARTIAL_FACTOR: &str = "partial_rotary_factor";
 const YARN_SCALE: &str = "scaling.yarn_attn_factor";
@@ -58,6 +59,45 @@ impl ModelConfig<'_> {
         from_json(&self.keys, &keys, checked(rotary_dim)?)
     }
 
+    /// Returns RoPE over whole heads for the layers of full attention, and for those with a window.
+    /// Unless a config.json has settings for each type, only the first is scaled.
+    pub fn full_and_window_ropes(&self) -> Result<[Rope; 2]> {
+        let head_dim = self.head_dim()?;
+        if let Some(weights) = self.gguf_weights {
+            let keys = self.gguf_rope_keys();
+            let theta = keys.positive("freq_base_swa")?.or(keys.positive("freq_base")?);
+            let full = from_gguf(&keys.without(&["freq_base_swa"]), weights, head_dim)?;
+            return Ok([full, Rope::new(theta.unwrap_or(DEFAULT_THETA), head_dim)]);
+        }
+        let keys = json_rope_keys(&self.keys)?;
+        let Some(full) = keys.nested("full_attention")? else {
+            let theta = keys.positive("rope_theta")?.or(self.keys.positive("rope_theta")?);
+            return Ok([self.rope()?, Rope::new(theta.unwrap_or(DEFAULT_THETA), head_dim)]);
+        };
+        let window = keys.nested("sliding_attention")?.unwrap_or_default();
+        Ok([from_json(&self.keys, &full, head_dim)?, from_json(&self.keys, &window, head_dim)?])
+    }
+
+    /// Returns a number among RoPE's settings. `key` is its name there, or its full GGUF name.
+    pub fn rope_setting(&self, key: ConfigKey) -> Result<Option<f64>> {
+        if self.is_gguf() { self.get(key) } else { json_rope_keys(&self.keys)?.get(self.name(key)) }
+    }
+
+    /// Returns a [`Self::rope_setting`] that the family applies itself, and removes it.
+    pub fn take_rope_setting(&mut self, key: ConfigKey) -> Result<Option<f64>> {
+        let value = self.rope_setting(key)?;
+        let name = self.name(key);
+        if self.is_gguf() {
+            self.keys.values.remove(name);
+        }
+        for object in ["rope_scaling", "rope_parameters"] {
+            if let Some(keys) = self.keys.values.get_mut(object).and_then(|x| x.as_object_mut()) {
+                keys.remove(name);
+            }
+        }
+        Ok(value)
+    }
+
     /// Returns the keys under `rope.`, among which [`from_gguf`] refuses the unknown ones.
     fn gguf_rope_keys(&self) -> Metadata {
         self.ignore_gguf_keys(&["rope."]);
@@ -66,17 +106,13 @@ impl ModelConfig<'_> {
 }
 
 /// Returns the object `rope_parameters`, which older files call `rope_scaling`.
-fn json_rope_keys(config: &Metadata) -> Result<Metadata> {
+pub(super) fn json_rope_keys(config: &Metadata) -> Result<Metadata> {
     Ok(config.nested("rope_scaling")?.or(config.nested("rope_parameters")?).unwrap_or_default())
 }
 
 /// Reads RoPE from a config.json. `keys` are the result of [`json_rope_keys`].
 fn from_json(config: &Metadata, keys: &Metadata, rotary_dim: usize) -> Result<Rope> {
     config.expect("rope_interleaved", false)?;
-    // Its type has been written as `longrope`, `su` and `yarn`.
-    if keys.values.contains_key("long_factor") {
-        return Err(long_rope(keys));
-    }
     let theta = keys.positive("rope_theta")?.or(config.positive("rope_theta")?);
     let theta = theta.unwrap_or(DEFAULT_THETA);
     let require = |key| keys.positive(key)?.ok_or_else(|| keys.missing(key));
@@ -86,6 +122,11 @@ fn from_json(config: &Metadata, keys: &Metadata, rotary_dim: usize) -> Result<Ro
     let original = "original_max_position_embeddings";
     let (rope, read): (_, &[&str]) = match keys.get(type_key)?.unwrap_or("default") {
         "default" => (plain, &[]),
+        // Its type has also been written as `su` and `yarn`.
+        name if name == "longrope" || keys.values.contains_key("long_factor") => {
+            let read = &["short_factor", "long_factor", "factor", "attention_factor"];
+            (json_long_rope(plain, config, keys)?, read)
+        }
         "linear" => (plain.linear(require("factor")?), &["factor"]),
         "llama3" => {
             let range = [require("low_freq_factor")?, require("high_freq_factor")?];
@@ -109,7 +150,7 @@ fn from_json(config: &Metadata, keys: &Metadata, rotary_dim: usize) -> Result<Ro
 /// Reads RoPE from a GGUF. `keys` are those under `ARCHITECTURE.rope.`.
 fn from_gguf(keys: &Metadata, weights: &Weights, rotary_dim: usize) -> Result<Rope> {
     if weights.contains("rope_factors_long.weight") {
-        return Err(long_rope(keys));
+        return gguf_long_rope(keys, weights, rotary_dim);
     }
     let yarn_names = [
         "scaling.factor",
@@ -160,12 +201,48 @@ fn read_yarn(
     Ok(yarn)
 }
 
-fn long_rope(keys: &Metadata) -> Error {
-    Error::unsupported(&keys.place, "the RoPE scaling LongRoPE", SCALINGS)
+fn json_long_rope(plain: Rope, config: &Metadata, keys: &Metadata) -> Result<Rope> {
+    let name = "original_max_position_embeddings";
+    let original = config.size(name, MAX_CONTEXT)?;
+    let original = original.map_or_else(|| keys.require_size(name, MAX_CONTEXT), Ok)?;
+    let divisors = |name| match keys.require::<Vec<f64>>(name)? {
+        list if list.len() == plain.frequencies.len() => Ok(list),
+        list => Err(keys.invalid(format!(
+            "LongRoPE's `{name}` has {} numbers for {} pairs",
+            list.len(),
+            plain.frequencies.len()
+        ))),
+    };
+    let divisors = [divisors("short_factor")?, divisors("long_factor")?];
+    let context: f64 = config.require("max_position_embeddings")?;
+    let factor = keys.positive("factor")?.unwrap_or(context / original as f64);
+    let usual_scale = (1.0 + factor.max(1.0).log(original.max(2) as f64)).sqrt();
+    let scale = keys.positive("attention_factor")?.unwrap_or(usual_scale);
+    Ok(Rope { scale, ..plain.long_rope(original, divisors) })
+}
+
+fn gguf_long_rope(keys: &Metadata, weights: &Weights, rotary_dim: usize) -> Result<Rope> {
+    let [original, scale] = ["scaling.original_context_length", "scaling.attn_factor"];
+    keys.refuse_others(&["dimension_count", "freq_base", "scaling.type", original, scale])?;
+    keys.expect("dimension_count", rotary_dim)?;
+    keys.expect("scaling.type", "longrope")?;
+    let divisors = |name| -> Result<Vec<f64>> {
+        Ok(weights.get(name, &[rotary_dim / 2])?.to_f32().into_iter().map(f64::from).collect())
+    };
+    let divisors = [divisors("rope_factors_short.weight")?, divisors("rope_factors_long.weight")?];
+    let plain = Rope::new(keys.positive("freq_base")?.unwrap_or(DEFAULT_THETA), rotary_dim);
+    let rope = plain.long_rope(keys.require_size(original, MAX_CONTEXT)?, divisors);
+    check_frequencies(Rope { scale: keys.positive(scale)?.unwrap_or(1.0), ..rope }, keys)
 }
 
 fn check_frequencies(rope: Rope, source: &Metadata) -> Result<Rope> {
-    if rope.frequencies.iter().all(|frequency| frequency.is_finite() && *frequency >= 0.0) {
+    let long = rope.long.iter().flat_map(|long| &long.frequencies);
+    if rope
+        .frequencies
+        .iter()
+        .chain(long)
+        .all(|frequency| frequency.is_finite() && *frequency >= 0.0)
+    {
         return Ok(rope);
     }
     Err(source.invalid("the RoPE settings give a frequency that is negative or not finite"))

@@ -54,6 +54,12 @@ pub struct ModelSettings {
     /// The most tokens in one sequence, prompt included.
     #[serde(deserialize_with = "at_least_one")]
     pub context: Option<usize>,
+    /// Extends the model's context this many times by YaRN.
+    #[serde(deserialize_with = "growth")]
+    pub yarn_factor: Option<f32>,
+    /// The context that YaRN extends, if it is not the one that the model's files state.
+    #[serde(deserialize_with = "at_least_one")]
+    pub yarn_original_context: Option<usize>,
     /// The number format of the KV cache.
     pub kv: Option<String>,
     /// The memory for which a quantization is chosen, if `weights` names none. It is not a key.

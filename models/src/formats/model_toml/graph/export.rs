@@ -32,7 +32,9 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
     let build = |size, logits: &dyn Fn(&Builder, &Step) -> Result<Value>| -> Result<Graph> {
         let dtype = if size == 1 { DType::F32 } else { DType::F16 };
         let page_size = 64 * size;
-        let cache = KvCacheShape { dtype, page_size, pages: size, pages_per_sequence: size };
+        // The graph is that for the longest context, where LongRoPE has its long factors.
+        let pages_per_sequence = size * model.hyperparameters().trained_context.div_ceil(64);
+        let cache = KvCacheShape { dtype, page_size, pages: size, pages_per_sequence };
         let g = Builder::new();
         g.output(LOGITS, logits(&g, &Step::declare(&g, cache)?)?)?;
         Ok(g.finish())
@@ -40,7 +42,8 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
     let graph = build(1, &|g, step| model.logits(g, step))?;
     let unused = open::unused(weights, &graph).chain(weights.copies.iter().map(String::as_str));
     let is_rearranged = |op: &Op| matches!(op, Op::ExpertMatMul { .. }) || op.is_recurrent();
-    let is_rearranged = graph.nodes().iter().any(|node| is_rearranged(&node.op));
+    let is_rearranged =
+        weights.is_renamed || graph.nodes().iter().any(|node| is_rearranged(&node.op));
     let text = format!(
         "version = {FORMAT_VERSION}\n\n{}\n[graph]\nkind = \"language-model\"\nmax_tokens = {}\n\
          unused_weights = {}\n{}{}",
@@ -68,6 +71,9 @@ fn settings_text(settings: &Settings) -> Result<String> {
     let model = &mut settings.model;
     // A written graph has no draft head.
     model.draft_weights = None;
+    // Its frequencies and its `max_tokens` include YaRN.
+    model.yarn_factor = None;
+    model.yarn_original_context = None;
     for path in [&mut model.weights, &mut model.chat_template].into_iter().flatten() {
         if hub_address(path).is_none() {
             *path = std::path::absolute(&path).map_err(Error::io(path))?;
@@ -269,11 +275,12 @@ impl<'a> TomlWriter<'a> {
             Op::TopBlocks { .. } => arguments.truncate(2),
             Op::BlockMean { .. } => arguments.truncate(1),
             Op::Convolve { .. } => arguments = arguments[1..3].to_vec(),
-            Op::DeltaRule(_) => {
+            Op::DeltaRule(_) | Op::SelectiveScan => {
                 let slot = Vec::from_iter(
                     self.graph[node.inputs[0]].ty.shape[1..].iter().map(Dim::to_string),
                 );
-                arguments = [&arguments[1..4], &[format!("shape=[{}]", slot.join(", "))]].concat();
+                let own = &arguments[1..arguments.len() - 2];
+                arguments = [own, &[format!("shape=[{}]", slot.join(", "))]].concat();
             }
             _ => {}
         }

@@ -7,8 +7,8 @@
 use std::sync::LazyLock;
 
 use strata_core::{
-    Attention, Binary, Dim, ExpertGroups, Keys, Norm, Op, Reduce, RopeStyle, Tensor, Unary,
-    reference,
+    Attention, Binary, Dim, ExpertGroups, Keys, Norm, Op, Reduce, RopeStyle, ScaleGrowth, Tensor,
+    Unary, reference,
 };
 
 use super::call::OpCall;
@@ -76,8 +76,7 @@ static TABLE: LazyLock<Vec<OpEntry>> = LazyLock::new(|| vec![
     one("pick", &["x", "ids"], |c| c.apply(Op::Pick, 2), NOTHING),
     one("expert_matmul", &["x", "w", "ids", "bias"], expert_matmul, NOTHING),
     one("mix", &["y", "weights"], |c| c.apply(Op::Mix, 2), NOTHING),
-    one("rotations", &["positions", "frequencies", "scale", "base", "len"], rotations,
-        writes!(Op::Rotations { frequencies, scale } => format!("{frequencies:?}"), format!("scale={scale:?}"))),
+    one("rotations", &["positions", "frequencies", "scale", "base", "len", "growth", "period"], rotations, write_rotations),
     one("rope", &["x", "rotations", "style"], rope,
         writes!(Op::Rope(style) => format!("style='{}'", style.name()))),
     one("attention", &["q", "k", "v", "sinks", "scale", "causal", "window", "positions", "sequences", "pages", "page_size",
@@ -264,7 +263,18 @@ fn rotations<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
         _ => return Err("rotations takes either `frequencies`, or `base` and `len`".into()),
     };
     let scale = c.optional("scale", ExprValue::float)?.unwrap_or(1.0);
-    c.apply(Op::Rotations { frequencies: frequencies.into(), scale }, 1)
+    let mut growth = None;
+    if c.has("growth") || c.has("period") {
+        let period = c.get("period", ExprValue::count)?.try_into().unwrap_or(u32::MAX);
+        growth = Some(ScaleGrowth { rate: c.get("growth", ExprValue::float)?, period });
+    }
+    c.apply(Op::Rotations { frequencies: frequencies.into(), scale, growth }, 1)
+}
+
+fn write_rotations(op: &Op) -> Vec<String> {
+    let Op::Rotations { frequencies, scale, growth } = op else { return Vec::new() };
+    let growth = growth.map(|x| format!("growth={:?}, period={}", x.rate, x.period));
+    [format!("{frequencies:?}, scale={scale:?}")].into_iter().chain(growth).collect()
 }
 
 fn rope<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
