@@ -46,6 +46,9 @@ pub struct Config {
     pub mode: Option<Mode>,
     /// The most tokens in one step.
     pub prefill_chunk: Option<usize>,
+    /// The most tokens in a step whose scratch stays allocated. A longer step borrows its scratch
+    /// from the expert cache.
+    pub reserved_chunk: Option<usize>,
     /// Whether neighbouring nodes run as one task. By default they do, except on the reference.
     pub fuse: Option<bool>,
     /// What the correctness gate does about a wrong result. By default it refuses if `mode` is
@@ -126,6 +129,7 @@ impl Default for Config {
             kv: DType::F16,
             mode: None,
             prefill_chunk: None,
+            reserved_chunk: None,
             fuse: None,
             gate: None,
             cache_folder: None,
@@ -204,6 +208,7 @@ impl Config {
             kv,
             mode,
             prefill_chunk: runtime.prefill_chunk,
+            reserved_chunk: runtime.reserved_chunk,
             fuse: runtime.fuse,
             deadline: runtime.deadline(),
             recorded_rows: runtime.recorded_rows,

@@ -142,7 +142,7 @@ pub fn costs_are_measured_and_stored_and_divide_the_misses(gpu: &Arc<dyn Device>
     }
 }
 
-/// `parity` waits after each launch, so the two products of a layer are not paired as they are in a
+/// `parity` runs one launch at a time, so the two products of a layer are not paired as they are in a
 /// whole step. It needs a device that pins experts.
 pub fn misses_are_divided_alike_whether_or_not_launches_are_paired(gpu: &Arc<dyn Device>) {
     let folder = tempfile::tempdir().unwrap();
@@ -162,12 +162,8 @@ pub fn misses_are_divided_alike_whether_or_not_launches_are_paired(gpu: &Arc<dyn
         let mut session = Session::new(g.finish(), device.clone()).unwrap();
         let program = session.prepare(&Sizes::default(), &["y"]).unwrap();
         program.write_u32("ids", 0, &[0, 1, 2, 3, 4, 5, 6, 7]).unwrap();
-        for launch in program.launches() {
-            device.launch(launch).unwrap();
-            if !is_paired {
-                program.wait().unwrap();
-            }
-        }
+        let together = if is_paired { program.launches().len() } else { 1 };
+        program.launches().chunks(together).for_each(|some| device.launch_all(some).unwrap());
         assert_eq!(program.read("y").unwrap().to_f32(), [128.0 * 256.0; 8 * 128]);
         activity(&device).sent
     };
@@ -180,6 +176,53 @@ pub fn misses_are_divided_alike_whether_or_not_launches_are_paired(gpu: &Arc<dyn
         std::fs::write(file.unwrap().path(), serde_json::to_vec(&costs).unwrap()).unwrap();
     }
     assert_eq!([sent(true), sent(false)], [4, 4]);
+}
+
+/// The first layer adds nothing, so the second one's router gives the same ids for either's input.
+/// It needs a device that pins experts.
+pub fn predicted_experts_are_streamed_ahead(gpu: &Arc<dyn Device>) {
+    let g = Builder::new();
+    let constant = |shape: &[usize], value: &dyn Fn(usize) -> f32| {
+        let values = (0..shape.iter().product()).map(value).collect();
+        g.constant("weight", Tensor::from_f32(shape, values).unwrap())
+    };
+    let mut x = g.input("x", DType::F32, dims![1, 128]).unwrap();
+    for layer in 0..2 {
+        // The first router chooses experts 0 to 3, and the second 4 to 7.
+        let router = constant(&[8, 128], &|at| (at / 128) as f32 * [-1.0, 1.0][layer]);
+        let ids = g.top_k(g.matmul(x, router).unwrap(), 4).unwrap();
+        let stack = constant(&[8, 128, 128], &|at| (layer * at / (128 * 128)) as f32);
+        let results = g.expert_matmul(x, stack, ids, None).unwrap();
+        x = g.add(x, g.mix(results, constant(&[1, 4], &|_| 1.0)).unwrap()).unwrap();
+    }
+    g.output("y", x).unwrap();
+    let device = cached(gpu, options(0.0));
+    let mut session = Session::new(g.finish(), device.clone()).unwrap();
+    let mut program = session.prepare(&Sizes::default(), &["y"]).unwrap();
+    program.write_f32("x", 0, &[1.0; 128]).unwrap();
+    for mode in [Mode::Eager, Mode::Graph] {
+        let before = activity(&device);
+        program.run(mode).unwrap();
+        assert_eq!(program.read("y").unwrap().to_f32(), [1.0 + 128.0 * 22.0; 128]);
+        let done = activity(&device) - before;
+        assert_eq!([done.sent, done.helped, done.bus_bytes], [6, 2, 6 * 4 * 128 * 128]);
+    }
+}
+
+#[test]
+fn a_long_step_borrows_from_the_cache_and_changes_no_result() {
+    let run = |reserved_rows| {
+        let device = cached(&cpu(), ExpertCacheOptions { reserved_rows, ..options(0.5) });
+        let mut engine = engine(QWEN, &device, |config| config.reserved_chunk = reserved_rows);
+        let mut found = logits(&mut engine, QWEN, [128, 128]);
+        let prefill = activity(&device);
+        found.extend(logits(&mut engine, QWEN, [128, 136]));
+        (bits(&found), prefill.hits, activity(&device).hits)
+    };
+    let (expected, prefill_hits, _) = run(None);
+    let (found, hits_on_loan, later_hits) = run(Some(64));
+    assert!(found == expected);
+    assert!(prefill_hits > 0 && hits_on_loan == 0 && later_hits > 0);
 }
 
 #[test]

@@ -106,7 +106,7 @@ impl Faulty {
 
     fn run_rightly(&self, launch: &Launch) -> Result<()> {
         let kernel = launch.kernel.handle.get::<Compiled>()?.kernel.clone();
-        self.inner.launch(&Launch { kernel, buffers: launch.buffers.clone() })
+        self.inner.launch(&Launch { kernel, ..launch.clone() })
     }
 
     fn run(&self, launch: &Launch) -> Result<()> {

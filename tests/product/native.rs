@@ -67,6 +67,7 @@ fn the_expert_cache_is_right() {
     let Some(gpu) = gpu("the expert cache") else { return };
     crate::experts::scattered_rows_land_in_their_places(gpu.clone());
     crate::experts::costs_are_measured_and_stored_and_divide_the_misses(&gpu);
+    crate::experts::predicted_experts_are_streamed_ahead(&gpu);
     crate::experts::misses_are_divided_alike_whether_or_not_launches_are_paired(&gpu);
     crate::experts::any_size_is_right_in_both_modes(gpu);
 }

@@ -127,6 +127,7 @@ impl RankWorker {
     fn launch(&self, (kernel, buffers): RemoteLaunch) -> Result<Launch> {
         let buffers = buffers.into_iter().map(|id| find(&self.buffers, id));
         Ok(Launch {
+            host_step: None,
             kernel: find(&self.kernels, kernel)?,
             buffers: buffers.collect::<Result<_>>()?,
         })

@@ -171,7 +171,7 @@ pub fn launch_with_ids_out_of_range(
             device.write(buffer, 0, bytemuck::cast_slice(&ids))?;
         }
         names.insert(kernel.name.clone());
-        device.launch(&Launch { kernel, buffers })?;
+        device.launch(&Launch::new(kernel, buffers))?;
         device.wait(DEADLINE)?;
     }
     Ok(names)

@@ -10,6 +10,7 @@ use strata_core::{
 use strata_models::{Checkpoint, WeightFiles};
 
 use super::host_input::HostRows;
+use super::loan::Loan;
 use crate::executor::bucket::most_rows;
 use crate::executor::program::LoadedProgram;
 use crate::kv_cache::{KvCache, PromptCacheOptions};
@@ -17,8 +18,9 @@ use crate::{Bucket, Bytes, Config, Error, Memory, ModelLayout, Output, Result};
 
 /// A language model on a device, with its KV cache.
 pub struct Engine {
-    session: Session,
-    programs: BTreeMap<Bucket, LoadedProgram>,
+    pub(super) session: Session,
+    pub(super) programs: BTreeMap<Bucket, LoadedProgram>,
+    pub(super) loan: Loan,
     layout: ModelLayout,
     pub(crate) kv_cache: KvCache,
     pub(crate) prompt_cache_options: PromptCacheOptions,
@@ -47,6 +49,7 @@ impl Engine {
                 usual,
             )
             .min(layout.context * layout.sequences),
+            loan: Loan::new(session.device().expert_cache().and(config.reserved_rows())),
             session,
             programs: BTreeMap::new(),
             layout,
@@ -115,7 +118,7 @@ impl Engine {
     pub(crate) fn set_chunk(&mut self, chunk: usize) {
         self.chunk = chunk;
         // The scratch of two sizes would add up.
-        self.programs.clear();
+        self.forget_buckets();
         self.session.release_scratch();
     }
 
@@ -158,26 +161,50 @@ impl Engine {
     /// Compiles, allocates and records all that steps in these buckets need.
     pub fn prepare(&mut self, buckets: impl IntoIterator<Item = Bucket>) -> Result<()> {
         let buckets = BTreeSet::from_iter(buckets);
-        let may_read_weights = buckets.iter().any(|bucket| !self.programs.contains_key(bucket));
-        let loaded = self.load(buckets);
+        let may_read_weights = buckets.iter().any(|&bucket| !self.is_prepared(bucket));
+        let (long, mut short): (BTreeSet<_>, BTreeSet<_>) =
+            buckets.into_iter().partition(|&bucket| self.loan.is_needed_by(bucket));
+        // The expert cache has nothing to lend until a program has loaded the weights.
+        short.extend(long.iter().map(|bucket| Bucket::holding(1, 1, bucket.output)));
+        let loaded = self.load(short).and_then(|()| self.load_long(long));
         if may_read_weights && let Err(changed) = self.files.check() {
             // The device may now hold wrong weights, so no program may run. A change also explains
             // any failure to load.
-            self.programs.clear();
+            self.forget_buckets();
             return Err(changed.into());
         }
         loaded
     }
 
+    pub(crate) fn is_prepared(&self, bucket: Bucket) -> bool {
+        self.programs.contains_key(&bucket) || self.loan.plans.contains_key(&bucket)
+    }
+
+    fn forget_buckets(&mut self) {
+        self.programs.clear();
+        self.loan.plans.clear();
+    }
+
+    /// Plans the new ones among `buckets`, which borrow memory, and has the gate check them.
+    fn load_long(&mut self, buckets: BTreeSet<Bucket>) -> Result<()> {
+        for bucket in buckets {
+            if !self.is_prepared(bucket) {
+                self.load_on_loan(bucket, self.plan(bucket)?)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Loads the programs that `buckets` lack, largest first, and records those that need it.
     fn load(&mut self, mut buckets: BTreeSet<Bucket>) -> Result<()> {
-        let most_rows = self.programs.keys().last().map(|largest| largest.rows);
+        let largest = self.programs.keys().rfind(|&&bucket| !self.loan.is_needed_by(bucket));
+        let most_rows = largest.map(|largest| largest.rows);
         if most_rows.is_some_and(|rows| buckets.iter().any(|bucket| bucket.rows > rows)) {
             // Scratch is never regrown, so the old has to go, or the two would add up.
-            self.drain("making room for a longer step")?;
+            self.drop_borrowers()?;
             buckets.extend(std::mem::take(&mut self.programs).into_keys());
             self.session.release_scratch();
-            buckets.insert(Bucket::holding(self.chunk, 0, Output::Nothing));
+            buckets.insert(Bucket::holding(self.reserved_chunk(), 0, Output::Nothing));
         }
         let new = buckets.iter().rev().filter(|bucket| !self.programs.contains_key(bucket));
         let new = Vec::from_iter(new.copied());
@@ -213,7 +240,13 @@ impl Engine {
         Ok(Memory::of(self.plans())?)
     }
 
-    /// Returns the program of a bucket that has been prepared.
+    /// Returns the plan of a bucket that has been prepared.
+    pub(crate) fn prepared_plan(&self, bucket: Bucket) -> Result<&Plan> {
+        self.loan.plans.get(&bucket).map_or_else(|| Ok(self.program(bucket)?.plan()), Ok)
+    }
+
+    /// Returns the program of a bucket that has been prepared. One that borrows memory from the
+    /// expert cache has a program only until a step runs in another bucket.
     pub fn program(&self, bucket: Bucket) -> Result<&Program> {
         self.programs.get(&bucket).map(|loaded| &loaded.program).ok_or_else(|| unprepared(bucket))
     }
@@ -246,7 +279,7 @@ impl Engine {
     /// Changes the session's options. Buckets have to be prepared again.
     pub(crate) fn change_options(&mut self, change: impl FnOnce(&mut Options)) {
         change(&mut self.session.options);
-        self.programs.clear();
+        self.forget_buckets();
     }
 
     /// Waits for all queued work. `step` names it in an error.

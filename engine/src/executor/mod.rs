@@ -15,6 +15,7 @@ mod engine;
 pub(crate) mod head;
 mod host_input;
 mod layout;
+mod loan;
 pub(crate) mod prefill;
 mod program;
 mod session;

@@ -8,6 +8,9 @@ use strata_models::Split;
 use super::bucket::Bucket;
 use crate::{Config, Error, Result};
 
+/// No step of up to this many rows borrows memory. That covers drafts, and the scoring of prompts.
+const MIN_RESERVED_ROWS: usize = 64;
+
 impl Config {
     /// Returns a session for `graph` on `device`, with the options that these settings choose.
     pub fn session(&self, graph: Graph, device: Arc<dyn Device>) -> Result<Session> {
@@ -25,6 +28,14 @@ impl Config {
     /// Returns whether a bucket will run from a recording.
     pub(crate) fn records(&self, bucket: Bucket) -> bool {
         self.mode != Some(Mode::Eager) && bucket.is_recorded(self.recorded_rows)
+    }
+
+    /// Returns the most rows of a bucket that borrows no memory, if there is a limit. It is a power
+    /// of two, so that every engine has such a bucket, and no recorded bucket is larger.
+    pub(crate) fn reserved_rows(&self) -> Option<usize> {
+        let recorded = self.recorded_rows.unwrap_or(0).max(self.sequences).max(MIN_RESERVED_ROWS);
+        let least = recorded.checked_next_power_of_two()?;
+        self.reserved_chunk.map(|chunk| least.max(1 << chunk.max(1).ilog2()))
     }
 
     /// Returns the placement that `homes`, `split`, `shares` and `layers` ask for. With none of

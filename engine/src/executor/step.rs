@@ -184,7 +184,7 @@ impl Engine {
         parts: &[StepPart],
         fed_by: Option<Bucket>,
     ) -> Result<QueuedStep> {
-        self.program(bucket)?;
+        self.prepared_plan(bucket)?;
         let parts = Vec::from_iter(parts.iter().filter(|part| !part.tokens.is_empty()));
         // Every slot is taken before any is released, so that no row overwrites what another reads.
         self.make_room(&parts)?;
@@ -238,6 +238,10 @@ impl Engine {
         };
         let wanted = rows.wanted.iter().map(|&row| positions[row as usize]).collect();
         let step = QueuedStep { bucket, span: [first, last], wanted };
+        // The program that feeds this step has to stay, so a loan then lasts one step longer.
+        if !fed_by.is_some_and(|source| self.loan.is_needed_by(source)) {
+            self.activate(bucket)?;
+        }
         self.write_inputs(bucket, rows, floats, fed_by).map_err(|error| match error {
             Error::Graph(cause) => step.error_context()(cause),
             error => error,

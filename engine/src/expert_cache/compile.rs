@@ -38,7 +38,9 @@ impl ExpertCache {
         let experts = stack.shape[0];
         let slots = self.options.slots(stack);
         let on_gpu = |len| self.gpu.compile(&task.with_slots(len)?, choice);
-        let Some(for_streamed) = on_gpu(self.options.batch_len(stack))? else { return Ok(None) };
+        let borrows = self.options.reserved_rows.is_some_and(|rows| task.spec(ids).rows() > rows);
+        let options = if borrows { &self.loan_options } else { &self.options };
+        let Some(for_streamed) = on_gpu(options.batch_len(stack))? else { return Ok(None) };
         let for_cached = if slots > 0 { on_gpu(slots)? } else { None };
         let streams_all = task.spec(ids).elements() >= CHOICES_TO_STREAM_ALL * experts;
         let whole = task.with_slots(experts)?;
@@ -70,6 +72,7 @@ impl ExpertCache {
             stacks: projection.weights.clone(),
             output: projection.output,
             experts,
+            borrows,
             for_cached,
             for_streamed,
             for_fallback,

@@ -23,7 +23,7 @@ struct SavedState {
 impl ExpertCacheControl for ExpertCache {
     fn snapshot(&self) -> Result<Handle> {
         let saved = |weak: &Weak<ExpertStack>| Some((weak.clone(), weak.upgrade()?.policy()));
-        let policies = self.caught_up()?.stacks.iter().filter_map(saved).collect();
+        let policies = self.state.lock().stacks.iter().filter_map(saved).collect();
         let totals = *self.totals.lock();
         Ok(Handle::new(SavedState {
             policies,
@@ -34,15 +34,19 @@ impl ExpertCacheControl for ExpertCache {
 
     fn restore(&self, snapshot: &Handle) -> Result<()> {
         let SavedState { policies, totals, fallback } = snapshot.get()?;
-        let mut state = self.caught_up()?;
+        let mut state = self.state.lock();
         let mut alive = policies.iter().filter_map(|(weak, x)| Some((weak.upgrade()?, x)));
         alive.try_for_each(|(stack, policy)| self.sync_slots(&mut state, &stack, policy))?;
         *self.totals.lock() = *totals;
         fallback.restore(&*self.fallback.device)
     }
 
-    fn flush_deferred(&self) -> Result<()> {
-        self.caught_up().map(drop)
+    fn lend(&self, bytes: usize) -> Result<()> {
+        self.in_order(|state| self.lend_slots(state, bytes))
+    }
+
+    fn reclaim(&self) -> Result<()> {
+        self.in_order(|state| self.reclaim_slots(state))
     }
 
     fn offloaded_experts(&self) -> HashMap<usize, Rounding> {
@@ -70,7 +74,7 @@ impl ExpertCacheControl for ExpertCache {
     fn save_profile(&self, path: &Path) -> Result<()> {
         // The expert caches of other devices add their stacks to the same file.
         let mut profile = ExpertProfile::read(path).unwrap_or_default();
-        for stack in self.caught_up()?.stacks.iter().filter_map(Weak::upgrade) {
+        for stack in self.state.lock().stacks.iter().filter_map(Weak::upgrade) {
             profile.0.insert(stack.fingerprint, stack.policy().usage().clone());
         }
         profile.write(path)

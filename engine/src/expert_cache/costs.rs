@@ -30,12 +30,13 @@ impl Costs {
     }
 
     /// Returns how many of the first experts to stream, so that the bus and the CPU end as early as
-    /// they can. `rows` has the number of tokens that chose each expert.
-    pub(super) fn streamed_count(&self, rows: impl Iterator<Item = u64>) -> usize {
+    /// they can. `rows` has the number of tokens that chose each expert. The bus has yet to send
+    /// `backlog` other experts.
+    pub(super) fn streamed_count(&self, rows: impl Iterator<Item = u64>, backlog: f64) -> usize {
         let times = Vec::from_iter(rows.map(|rows| self.cpu + self.cpu_row * (rows - 1) as f64));
         let mut on_cpu: f64 = times.iter().sum();
         let gains = |&(uploaded, time): &(usize, &f64)| {
-            let is_sooner = (uploaded + 1) as f64 * self.bus < on_cpu;
+            let is_sooner = (backlog + (uploaded + 1) as f64) * self.bus < on_cpu;
             on_cpu -= time;
             is_sooner
         };
@@ -59,11 +60,13 @@ mod tests {
 
     #[test]
     fn misses_are_shared_so_that_both_end_together() {
-        let streamed_count =
-            |rows: &[u64], share| Costs::of_bus_share(share).streamed_count(rows.iter().copied());
+        let streamed_count = |rows: &[u64], share| {
+            Costs::of_bus_share(share).streamed_count(rows.iter().copied(), 0.0)
+        };
         assert_eq!([0.0, 0.1, 0.5, 0.75, 1.0].map(|x| streamed_count(&[1; 8], x)), [0, 0, 4, 6, 8]);
         // One of 21 rows would take the CPU as long as 8 experts take the bus.
         assert_eq!(streamed_count(&[21, 21, 21, 1], 0.5), 3);
+        assert_eq!(Costs::of_bus_share(0.5).streamed_count([1; 8].into_iter(), 2.0), 3);
     }
 
     #[test]
@@ -78,7 +81,7 @@ mod tests {
                 let cpu: f64 = on_cpu.map(|&x| costs.cpu + costs.cpu_row * (x - 1) as f64).sum();
                 cpu.max(streamed_count as f64 * costs.bus)
             };
-            let found = end(costs.streamed_count(rows.iter().copied()));
+            let found = end(costs.streamed_count(rows.iter().copied(), 0.0));
             assert!((0..=rows.len()).all(|other| found <= end(other) + 1e-9), "{costs:?} {rows:?}");
         }
     }

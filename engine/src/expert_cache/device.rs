@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use strata_core::offload::ExpertCacheControl;
 use strata_core::task::Task;
 use strata_core::{
@@ -16,47 +16,48 @@ use super::kernel::{ExpertLaunch, WrappedKernel};
 use super::state::{ExpertCache, ExpertCacheState, Totals};
 use super::weight_copies::WeightCopies;
 
-/// A part of the expert cache's recording.
-enum RecordedSegment {
-    /// Launches without experts, which the GPU has recorded itself.
-    Recorded(Recording),
-    /// One launch of experts or a pair of them, which need a step on the host.
+/// A part of a list of launches.
+enum Segment<T> {
+    /// The GPU's own launches between two host steps, or its recording of them.
+    OnGpu(T),
+    /// The one or two launches of experts of a host step.
     Experts(Vec<Launch>),
 }
 
 impl ExpertCache {
-    /// Runs any deferred launch, and returns the locked state.
-    pub(super) fn caught_up(&self) -> Result<MutexGuard<'_, ExpertCacheState>> {
+    /// Runs `work` with the state locked, and counts the time.
+    pub(super) fn in_order<T>(
+        &self,
+        work: impl FnOnce(&mut ExpertCacheState) -> Result<T>,
+    ) -> Result<T> {
         let mut state = self.state.lock();
-        if let Some(deferred) = state.deferred.take() {
-            timed(&self.totals, || self.step(&mut state, &[deferred]))?;
-        }
-        Ok(state)
-    }
-
-    /// Runs `work` after all that was queued before it, and counts the time.
-    fn in_order<T>(&self, work: impl FnOnce(&mut ExpertCacheState) -> Result<T>) -> Result<T> {
-        let mut state = self.caught_up()?;
         timed(&self.totals, || work(&mut state))
     }
 }
 
-/// Notes the buffers that a launch changes. Returns the GPU's own launch for it, unless it is a
-/// launch of experts.
-fn unwrap_launch(weight_copies: &mut WeightCopies, launch: &Launch) -> Result<Option<Launch>> {
-    let (changed, kernel) = match launch.kernel.handle.get()? {
-        WrappedKernel::Plain(kernel, changed) => (&changed[..], Some(kernel)),
-        WrappedKernel::Experts(kernels) => (std::slice::from_ref(&kernels.output), None),
-    };
-    changed.iter().for_each(|&id| weight_copies.note_computed(&launch.buffers[id]));
-    Ok(kernel.map(|kernel| Launch { kernel: kernel.clone(), buffers: launch.buffers.clone() }))
-}
-
-/// Returns whether both are launches of experts that can share one step on the host.
-fn are_paired(first: &Launch, second: &Launch) -> bool {
-    ExpertLaunch::of(first)
-        .zip(ExpertLaunch::of(second))
-        .is_some_and(|(first, second)| first.leads_to(second))
+/// Divides launches at their host steps, and notes the buffers that they change.
+fn segments(
+    weight_copies: &mut WeightCopies,
+    launches: &[Launch],
+) -> Result<Vec<Segment<Vec<Launch>>>> {
+    let mut segments = Vec::new();
+    for launch in launches {
+        let (changed, own) = match launch.kernel.handle.get()? {
+            WrappedKernel::Plain(kernel, changed) => (&changed[..], Some(kernel)),
+            WrappedKernel::Experts(kernels) => (std::slice::from_ref(&kernels.output), None),
+        };
+        changed.iter().for_each(|&id| weight_copies.note_computed(&launch.buffers[id]));
+        let own = own.map(|kernel| Launch::new(kernel.clone(), launch.buffers.clone()));
+        match (own, segments.last_mut()) {
+            (Some(own), Some(Segment::OnGpu(earlier))) => Vec::push(earlier, own),
+            (Some(own), _) => segments.push(Segment::OnGpu(vec![own])),
+            (None, Some(Segment::Experts(earlier))) if ExpertLaunch::is_second(earlier, launch) => {
+                earlier.push(launch.clone());
+            }
+            (None, _) => segments.push(Segment::Experts(vec![launch.clone()])),
+        }
+    }
+    Ok(segments)
 }
 
 impl Device for ExpertCache {
@@ -86,7 +87,7 @@ impl Device for ExpertCache {
         if weight.shape().len() != 3 {
             return self.gpu.load_weight(weight);
         }
-        let mut state = self.caught_up()?;
+        let mut state = self.state.lock();
         // The copies and the costs may belong to a model that has been dropped.
         state.weight_copies.forget_copies();
         state.costs = None;
@@ -121,56 +122,39 @@ impl Device for ExpertCache {
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
-        let first_of_pair =
-            self.state.lock().deferred.take_if(|deferred| are_paired(deferred, launch));
+        self.launch_all(std::slice::from_ref(launch))
+    }
+
+    fn launch_all(&self, launches: &[Launch]) -> Result<()> {
         self.in_order(|state| {
-            match (unwrap_launch(&mut state.weight_copies, launch)?, first_of_pair) {
-                (Some(own), _) => self.gpu.launch(&own)?,
-                (None, Some(first)) => self.step(state, &[first, launch.clone()])?,
-                (None, None) => state.deferred = Some(launch.clone()),
-            }
-            Ok(())
+            let segments = segments(&mut state.weight_copies, launches)?;
+            segments.iter().try_for_each(|segment| match segment {
+                Segment::OnGpu(launches) => self.gpu.launch_all(launches),
+                Segment::Experts(launches) => self.step(state, launches),
+            })
         })
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
-        let mut segments = Vec::new();
-        let mut state = self.state.lock();
-        for run in
-            launches.chunk_by(|a, b| ExpertLaunch::of(a).is_some() == ExpertLaunch::of(b).is_some())
-        {
-            let own =
-                run.iter().filter_map(|x| unwrap_launch(&mut state.weight_copies, x).transpose());
-            let own = own.collect::<Result<Vec<_>>>()?;
-            if !own.is_empty() {
-                segments.push(RecordedSegment::Recorded(self.gpu.record(&own)?));
-                continue;
-            }
-            for chain in run.chunk_by(are_paired) {
-                segments
-                    .extend(chain.chunks(2).map(|pair| RecordedSegment::Experts(pair.to_vec())));
-            }
-        }
-        Ok(Recording(Handle::new(segments)))
+        let segments = segments(&mut self.state.lock().weight_copies, launches)?;
+        let recorded = segments.into_iter().map(|segment| match segment {
+            Segment::OnGpu(launches) => self.gpu.record(&launches).map(Segment::OnGpu),
+            Segment::Experts(launches) => Ok(Segment::Experts(launches)),
+        });
+        Ok(Recording(Handle::new(recorded.collect::<Result<Vec<_>>>()?)))
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
+        let segments = recording.0.get::<Vec<Segment<Recording>>>()?;
         self.in_order(|state| {
-            recording.0.get::<Vec<RecordedSegment>>()?.iter().try_for_each(
-                |segment| match segment {
-                    RecordedSegment::Recorded(recording) => self.gpu.replay(recording),
-                    RecordedSegment::Experts(launches) => self.step(state, launches),
-                },
-            )
+            segments.iter().try_for_each(|segment| match segment {
+                Segment::OnGpu(recording) => self.gpu.replay(recording),
+                Segment::Experts(launches) => self.step(state, launches),
+            })
         })
     }
 
     fn wait(&self, deadline: Duration) -> Result<()> {
-        // Another thread's step holds the state for as long as it is stuck in the GPU.
-        if self.state.is_locked() {
-            self.gpu.wait(deadline)?;
-        }
-        self.flush_deferred()?;
         self.gpu.wait(deadline)
     }
 }

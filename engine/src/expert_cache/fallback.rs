@@ -21,11 +21,14 @@ pub(super) struct FallbackWorker {
 pub(super) struct FallbackWork {
     /// The buffers to fill first, each with its bytes.
     pub writes: Vec<(Buffer, Vec<u8>)>,
-    /// The launches, each with its output and the byte ranges of it to read back.
-    pub launches: Vec<(Launch, Buffer, Vec<Range<usize>>)>,
+    pub launches: Vec<Launch>,
+    /// The result of the last launch.
+    pub output: Buffer,
+    /// The byte ranges of `output` to read back.
+    pub ranges: Vec<Range<usize>>,
 }
 
-/// The rows that one launch has computed.
+/// The rows that the fallback device has computed.
 pub(super) struct FallbackOutput {
     /// The runs of neighbouring rows, each with its byte offset.
     pub runs: Vec<(usize, Vec<u8>)>,
@@ -39,9 +42,7 @@ impl FallbackWorker {
         let own = device.clone();
         let serve = move || {
             while let Ok((work, replies)) = receive(&receiver, Duration::MAX) {
-                if let Err(error) = work.run(&*own, deadline, &replies) {
-                    _ = replies.send(Err(error));
-                }
+                _ = replies.send(work.run(&*own, deadline));
             }
         };
         let thread = std::thread::Builder::new().name("strata-experts".into()).spawn(serve);
@@ -49,7 +50,7 @@ impl FallbackWorker {
         Ok(Self { device, queue })
     }
 
-    /// Starts the work, and returns a channel that gets one reply for each launch, in order.
+    /// Starts the work, and returns the channel that gets its result.
     pub fn start(&self, work: FallbackWork) -> Receiver<Result<FallbackOutput>> {
         let (replies, receiver) = channel();
         // A thread that has gone drops `replies`, which the receiver reports.
@@ -57,8 +58,8 @@ impl FallbackWorker {
         receiver
     }
 
-    /// Waits up to `waited` for the next reply.
-    pub fn next(
+    /// Waits up to `waited` for the result.
+    pub fn finish(
         &self,
         replies: &Receiver<Result<FallbackOutput>>,
         waited: Duration,
@@ -76,29 +77,14 @@ impl FallbackWorker {
 }
 
 impl FallbackWork {
-    fn run(
-        self,
-        device: &dyn Device,
-        deadline: Duration,
-        replies: &Sender<Result<FallbackOutput>>,
-    ) -> Result<()> {
+    fn run(&self, device: &dyn Device, deadline: Duration) -> Result<FallbackOutput> {
         let started = Instant::now();
         self.writes.iter().try_for_each(|(buffer, bytes)| device.write(buffer, 0, bytes))?;
-        // A nested expert cache can pair launches only if no read comes between them.
-        let together = if device.expert_cache().is_some() { self.launches.len() } else { 1 };
-        for batch in self.launches.chunks(together) {
-            batch.iter().try_for_each(|(launch, ..)| device.launch(launch))?;
-            let reads = batch.iter().map(|(_, output, ranges)| {
-                let read = |x: &Range<usize>| Ok((x.start, device.read(output, x.start, x.len())?));
-                ranges.iter().map(read).collect()
-            });
-            for reads in reads.collect::<Result<Vec<Vec<_>>>>()? {
-                let runs = reads.into_iter().map(|(at, read)| Ok((at, read.wait(deadline)?)));
-                let runs = runs.collect::<Result<_>>()?;
-                _ = replies.send(Ok(FallbackOutput { runs, time: started.elapsed() }));
-            }
-        }
-        Ok(())
+        device.launch_all(&self.launches)?;
+        let read = |x: &Range<usize>| Ok((x.start, device.read(&self.output, x.start, x.len())?));
+        let reads = self.ranges.iter().map(read).collect::<Result<Vec<_>>>()?;
+        let runs = reads.into_iter().map(|(at, read)| Ok((at, read.wait(deadline)?)));
+        Ok(FallbackOutput { runs: runs.collect::<Result<_>>()?, time: started.elapsed() })
     }
 }
 

@@ -26,6 +26,8 @@ pub(super) struct ExpertKernels {
     pub stacks: Vec<OperandId>,
     pub output: OperandId,
     pub experts: usize,
+    /// Whether the task is of a step that borrows memory, and so streams in larger batches.
+    pub borrows: bool,
     pub for_cached: Option<Kernel>,
     pub for_streamed: Kernel,
     /// The fallback device's kernel. It is `None` where every missed expert is streamed.
@@ -66,20 +68,15 @@ impl<'a> ExpertLaunch<'a> {
         self.kernels.stacks.iter().map(|&id| ExpertStack::of(&self.buffers[id])).collect()
     }
 
-    /// Returns whether `next` takes this launch's result through the same experts, as a down
-    /// projection does. The two then need only one step on the host.
-    pub fn leads_to(self, next: Self) -> bool {
-        let own = self.kernels;
-        let other = next.kernels;
-        let is_result = |buffer: &Buffer| buffer.handle.is_same(&self.buffers[own.output].handle);
-        let wanted = |call: Self| call.kernels.wanted.map(|id| call.buffers[id].handle.identity());
-        let mut read = next.buffers.iter().enumerate().take(other.task.operands.len());
-        self.buffers[own.ids].handle.is_same(&next.buffers[other.ids].handle)
-            && (own.experts, own.task.spec(own.ids)) == (other.experts, other.task.spec(other.ids))
-            && own.task.spec(own.output) == other.task.spec(other.input)
-            && read.all(|(id, buffer)| is_result(buffer) == (id == other.input))
-            && wanted(self) == wanted(next)
-            && !Arc::ptr_eq(&own.cpu_scratch, &other.cpu_scratch)
+    /// Returns whether `launch` is the second of the host step that `earlier` has begun. Launches
+    /// that are picked out of a plan may lack their partners.
+    pub fn is_second(earlier: &[Launch], launch: &Launch) -> bool {
+        let [first] = earlier else { return false };
+        // Two tasks of the same shapes would share their buffers on the fallback device.
+        let scratch = |x| ExpertLaunch::of(x).map(|call| Arc::as_ptr(&call.kernels.cpu_scratch));
+        first.host_step.as_ref().is_some_and(|step| step.has_second)
+            && launch.host_step.is_none()
+            && scratch(first) != scratch(launch)
     }
 
     /// Returns a launch of the GPU's `kernel`, with `slot_buffers` in place of the stacks.
@@ -93,7 +90,7 @@ impl<'a> ExpertLaunch<'a> {
         let scratch = scratch.iter().take(kernel.scratch.len());
         let mut buffers = Vec::from_iter(operands.iter().chain([table]).chain(scratch).cloned());
         self.kernels.stacks.iter().zip(slot_buffers).for_each(|(&id, x)| buffers[id] = x.clone());
-        Launch { kernel: kernel.clone(), buffers }
+        Launch::new(kernel.clone(), buffers)
     }
 
     /// Returns the fallback device's buffers, and allocates them the first time.

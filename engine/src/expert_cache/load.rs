@@ -7,9 +7,8 @@ use strata_core::offload::SlotCopy;
 use strata_core::{Buffer, Handle, PADDING, Result, Tensor};
 
 use super::policy::{ExpertUsage, Policy};
-use super::stack::{ExpertStack, SlotBuffer, resized};
+use super::stack::{ExpertStack, SlotBuffer};
 use super::state::{ExpertCache, ExpertCacheState};
-use super::upload::Upload;
 use super::{options, profile};
 
 impl ExpertCache {
@@ -24,28 +23,21 @@ impl ExpertCache {
         let spec = weight.spec();
         let experts = spec.shape[0];
         let slots = options.slots(spec);
-        let batch_len = options.batch_len(spec);
         let fingerprint = profile::fingerprint(weight)?;
         let usage = self.usage(fingerprint, experts, state.stacks.is_empty())?;
-        let slot_buffer = |len| {
-            let spec = resized(spec, len);
-            bus.allocate_stack(&spec).map(|buffer| SlotBuffer { buffer, spec })
-        };
-        if !state.streamed.contains_key(spec) {
-            state.streamed.insert(spec.clone(), [slot_buffer(batch_len)?, slot_buffer(batch_len)?]);
+        state.transfers.make_room(&*self.gpu, bus, spec, options)?;
+        if let Some(transfers) = &mut state.loan {
+            transfers.make_room(&*self.gpu, bus, spec, &self.loan_options)?;
         }
-        state.upload_queue.make_room(bus, spec, options)?;
-        state.streamed_table.make_room(&*self.gpu, experts)?;
 
         let host = if options.pin { bus.pin(weight)? } else { weight.clone().into() };
         let stack = Arc::new(ExpertStack {
-            index: state.stacks.len(),
             fingerprint,
             on_fallback: self.fallback.device.load_weight(&host.tensor)?,
             host,
-            cached: (slots > 0).then(|| slot_buffer(slots)).transpose()?,
+            slots,
+            cached: Mutex::new((slots > 0).then(|| SlotBuffer::new(bus, spec, slots)).transpose()?),
             table: self.gpu.allocate(4 * experts)?,
-            streamed: state.streamed[spec].clone(),
             policy: Mutex::new(Arc::new(Policy::new(ExpertUsage::none(experts), 0, 0))),
         });
         let policy = Policy::new(usage, slots, options::part(spec, options.held_elsewhere));
@@ -75,20 +67,35 @@ impl ExpertCache {
         stack: &Arc<ExpertStack>,
         policy: &Arc<Policy>,
     ) -> Result<()> {
-        let bus = self.gpu_bus()?;
         let earlier = stack.policy();
         let slots = policy.slots();
-        let is_new = |&id: &usize| slots[id] != PADDING && slots[id] != earlier.slots()[id];
-        if let Some(slot_buffer) = stack.cached.as_ref().filter(|_| earlier.slots() != slots) {
-            let new = Vec::from_iter((0..slots.len()).filter(is_new));
-            state.upload_queue.order(Upload::in_batches(&[stack], &new));
-            for batch in new.chunks(stack.batch_len()) {
-                let moves = batch.iter().enumerate();
-                let moves = moves.map(|(index, &id)| SlotCopy { index, slot: slots[id] as usize });
-                state.upload_queue.place_next(bus, &[(slot_buffer, moves.collect())])?;
-            }
+        if earlier.slots() != slots {
+            self.fill_slots(state, stack, slots, |expert| {
+                slots[expert] != earlier.slots()[expert]
+            })?;
         }
         self.set_policy(stack, policy)
+    }
+
+    /// Uploads each expert that has one of `slots` and `is_lacking` there.
+    pub(super) fn fill_slots(
+        &self,
+        state: &mut ExpertCacheState,
+        stack: &Arc<ExpertStack>,
+        slots: &[u32],
+        is_lacking: impl Fn(usize) -> bool,
+    ) -> Result<()> {
+        let Some(slot_buffer) = stack.cached() else { return Ok(()) };
+        let transfers = &mut state.transfers;
+        let new =
+            Vec::from_iter((0..slots.len()).filter(|&x| slots[x] != PADDING && is_lacking(x)));
+        transfers.queue.order(transfers.uploads(&[stack], &new));
+        for batch in new.chunks(transfers.batch_len(&[stack])) {
+            let moves = batch.iter().enumerate();
+            let moves = moves.map(|(index, &id)| SlotCopy { index, slot: slots[id] as usize });
+            transfers.queue.place_next(self.gpu_bus()?, &[(&slot_buffer, moves.collect())])?;
+        }
+        Ok(())
     }
 
     /// Gives a stack a policy whose slots have already been filled, and updates its table on the

@@ -20,6 +20,7 @@ use strata_core::{
 use super::costs::Costs;
 use super::stack::ExpertStack;
 use super::state::{ExpertCache, ExpertCacheState};
+use super::transfers::Transfers;
 use super::upload::Upload;
 use crate::statistics::median;
 
@@ -91,7 +92,7 @@ impl ExpertCache {
     fn measure(&self, state: &mut ExpertCacheState, spec: &Spec, rounds: usize) -> Result<Costs> {
         let stacks = state.stacks.iter().filter_map(Weak::upgrade);
         let stacks = Vec::from_iter(stacks.filter(|stack| stack.spec() == spec));
-        let count = EXPERTS.min(stacks[0].batch_len());
+        let count = EXPERTS.min(state.transfers.batch_len(&[&stacks[0]]));
         // No two are neighbours, since neighbours would share a copy.
         let pick = |turn: usize| {
             let step = spec.shape[0] / count;
@@ -117,12 +118,10 @@ impl ExpertCache {
         let mut on_bus = || {
             time(|| {
                 let picks = [(); EXPERTS].map(|()| next());
-                let uploads = picks.iter().flat_map(|(i, x)| Upload::in_batches(&[&stacks[*i]], x));
-                state.upload_queue.order(uploads.collect());
-                for (stack, _) in &picks {
-                    state
-                        .upload_queue
-                        .place_next(bus, &[(&stacks[*stack].streamed[0], moves.clone())])?;
+                let Transfers { queue, streamed, .. } = &mut state.transfers;
+                queue.order(picks.iter().map(|(i, x)| Upload::new(&stacks[*i], x)).collect());
+                for _ in &picks {
+                    queue.place_next(bus, &[(&streamed[spec][0], moves.clone())])?;
                 }
                 self.gpu.wait(deadline)
             })

@@ -10,24 +10,30 @@
 //!
 //! [`ExpertCache`] passes all other work through to the GPU (`device`). At each layer of experts it
 //! runs a `step` on the host, in which the layer's [`Policy`] divides the misses by their [`Costs`],
-//! and `upload` and `fallback` carry that out. Both modes run the same host steps: a recording is
-//! the GPU's own recordings between them. [`Stacks`] tells the planner how much memory this takes.
+//! and `upload` and `fallback` carry that out. `prefetch` then starts on the next layer. Both modes
+//! run the host steps that the plan names: a recording is the GPU's own recordings between them.
+//!
+//! [`Stacks`] tells the planner how much memory this takes, and `loan` lends some to long steps.
 
 mod compile;
 mod control;
 mod costs;
 mod device;
 mod fallback;
+mod fallback_work;
 mod kernel;
 mod load;
+mod loan;
 mod measure;
 mod options;
 mod policy;
+mod prefetch;
 mod profile;
 mod sizes;
 mod stack;
 mod state;
 mod step;
+mod transfers;
 mod upload;
 mod weight_copies;
 

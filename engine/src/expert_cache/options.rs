@@ -8,6 +8,9 @@ use strata_core::{Options, Spec};
 
 /// The most staging buffers, which are enough to keep the bus busy while a layer's attention runs.
 const MAX_STAGING_BUFFERS: usize = 12;
+/// How many times as large the staging buffers are for a step that borrows memory. They should hold
+/// most of a layer, so that the bus stays busy while the GPU runs the rest of it.
+const LOAN_STAGING_FACTOR: usize = 4;
 /// The default bus share for pinned experts, a few of which upload somewhat slower than the CPU
 /// reads them.
 const PINNED_BUS_SHARE: f64 = 0.4;
@@ -30,6 +33,11 @@ pub struct ExpertCacheOptions {
     pub costs_folder: Option<PathBuf>,
     /// The bytes of device memory for staging buffers.
     pub staging_bytes: usize,
+    /// The most rows of a step that needs no [loan](strata_core::offload::ExpertCacheControl::lend).
+    /// Without a limit, none does.
+    pub reserved_rows: Option<usize>,
+    /// Whether experts may have to be read from a disk, so that it pays to ask for them ahead.
+    pub is_on_disk: bool,
     /// A saved profile of expert usage, to start from.
     pub profile: Option<PathBuf>,
     /// For an expert cache that is the fallback of another: that one's share, which it need not
@@ -47,6 +55,8 @@ impl Default for ExpertCacheOptions {
             bus_share: None,
             costs_folder: None,
             staging_bytes: 192 << 20,
+            reserved_rows: None,
+            is_on_disk: false,
             profile: None,
             held_elsewhere: 0.0,
             deadline: Options::default().deadline,
@@ -58,6 +68,11 @@ impl ExpertCacheOptions {
     /// Returns the bus share that is set, or else the default.
     pub fn bus_share(&self) -> f64 {
         self.bus_share.unwrap_or(if self.pin { PINNED_BUS_SHARE } else { STAGED_BUS_SHARE })
+    }
+
+    /// Returns options whose buffers are those that a loan adds: larger staging, and no slots.
+    pub fn for_loan(&self) -> Self {
+        Self { share: 0.0, staging_bytes: self.staging_bytes * LOAN_STAGING_FACTOR, ..self.clone() }
     }
 
     pub(super) fn holds_all(&self) -> bool {

@@ -21,6 +21,8 @@ const SAVED_PROMOTIONS: u32 = 8;
 /// while the GPU runs the rest of a layer, and at this size that lasts about as long as their
 /// upload.
 const CHOICES_TO_PREFETCH_ALL: usize = 32;
+/// The least part of an upload that must be free for it to be worth a prediction that may be wrong.
+const LEAST_HEAD_START: f64 = 0.25;
 
 /// How often each expert of a layer was chosen.
 #[derive(Clone, Debug, PartialEq)]
@@ -62,13 +64,6 @@ pub struct ExpertAssignment {
     pub choices: [u64; 3],
 }
 
-impl ExpertAssignment {
-    /// Returns all the experts to upload, in order, in batches of at most `len`.
-    pub(super) fn batches(&self, len: usize) -> impl Iterator<Item = &[usize]> {
-        self.prefetched.chunks(len).chain(self.streamed.chunks(len))
-    }
-}
-
 /// The replacement policy of one layer: its cached experts, and the score of every expert.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
@@ -77,6 +72,10 @@ pub struct Policy {
     usage: ExpertUsage,
     /// The steps that have not been spent on promotions.
     saved: u32,
+    /// The absent experts that the coming step is predicted to choose, and that are prefetched.
+    predicted: Vec<usize>,
+    /// How many of those will still be on the bus when that step begins.
+    backlog: f64,
 }
 
 impl Policy {
@@ -90,7 +89,8 @@ impl Policy {
         }
         let mean = |&count: &u64| [(count as f32 / usage.tokens.max(1) as f32).min(1.0); _];
         let means = usage.counts.iter().map(mean).collect();
-        Self { slots, means, usage, saved: SAVED_PROMOTIONS * STEPS_PER_PROMOTION }
+        let saved = SAVED_PROMOTIONS * STEPS_PER_PROMOTION;
+        Self { slots, means, usage, saved, predicted: Vec::new(), backlog: 0.0 }
     }
 
     /// Returns each expert's slot, or [`PADDING`] if it is not cached.
@@ -102,13 +102,42 @@ impl Policy {
         &self.usage
     }
 
+    /// Returns the cached experts, in rising order.
+    pub(super) fn cached(&self) -> Vec<usize> {
+        (0..self.slots.len()).filter(|&expert| self.slots[expert] != PADDING).collect()
+    }
+
+    /// Returns the absent experts among predicted `ids`, the likeliest first. Each token has `chosen`
+    /// of them, its best first.
+    pub(super) fn absent_among(&self, ids: &[u32], chosen: usize) -> Vec<usize> {
+        let mut tokens = Vec::from_iter(ids.chunks(chosen));
+        tokens.dedup();
+        let mut absent = Vec::new();
+        for id in (0..chosen).flat_map(|rank| tokens.iter().map(move |x| x[rank] as usize)) {
+            if self.slots.get(id) == Some(&PADDING) && !absent.contains(&id) {
+                absent.push(id);
+            }
+        }
+        absent
+    }
+
+    /// Has the coming step prefetch the first of `likely`, which are absent. The bus can send
+    /// `head_start` experts before that step begins, so those cost nothing if they are wrong.
+    pub(super) fn predict(&mut self, mut likely: Vec<usize>, head_start: f64) {
+        likely.truncate((head_start + 1.0 - LEAST_HEAD_START) as usize);
+        likely.sort_unstable();
+        self.backlog = (likely.len() as f64 - head_start).max(0.0);
+        self.predicted = likely;
+    }
+
     /// Returns the absent experts that a step with that many choices streams, whatever it chooses.
     pub(super) fn prefetched(&self, choices: usize, miss_handling: MissHandling) -> Vec<usize> {
         let experts = self.slots.len();
         let mut absent = Vec::from_iter((0..experts).filter(|&x| self.slots[x] == PADDING));
         let count = match miss_handling {
             MissHandling::StreamAll => return absent,
-            // Most guesses would be wrong.
+            MissHandling::ByCost(_) if !self.predicted.is_empty() => return self.predicted.clone(),
+            // Most guesses from the scores would be wrong.
             MissHandling::ByCost(_) if choices < experts => return Vec::new(),
             MissHandling::ByCost(costs) if costs.cpu == 0.0 => return Vec::new(),
             MissHandling::ByCost(_) => absent.len() * choices / (CHOICES_TO_PREFETCH_ALL * experts),
@@ -128,6 +157,8 @@ impl Policy {
         miss_handling: MissHandling,
     ) -> ExpertAssignment {
         let prefetched = self.prefetched(ids.len(), miss_handling);
+        let backlog = std::mem::take(&mut self.backlog);
+        self.predicted.clear();
         let rows = self.observe(ids, chosen);
         let scores = Vec::from_iter(self.means.iter().map(score));
         let (mut streamed, mut cached): (Vec<_>, Vec<_>) =
@@ -142,7 +173,7 @@ impl Policy {
             streamed.sort_by(|a, b| rows[*b].cmp(&rows[*a]).then(by_score(a, b)));
             let deserves_promotion = (streamed.first().zip(cached.last()))
                 .is_some_and(|(&best, &weakest)| scores[best] > scores[weakest] + MARGIN);
-            let streamed_count = costs.streamed_count(streamed.iter().map(|&expert| rows[expert]));
+            let streamed_count = costs.streamed_count(streamed.iter().map(|&x| rows[x]), backlog);
             let is_promoted =
                 streamed_count == 0 && deserves_promotion && self.saved >= STEPS_PER_PROMOTION;
             self.saved -= if is_promoted { STEPS_PER_PROMOTION } else { 0 };
@@ -214,6 +245,18 @@ mod tests {
             [assignment.prefetched, assignment.streamed, assignment.on_fallback].concat();
         missed.sort_unstable();
         assert_eq!(missed, [2, 3, 4, 5, 6, 7]);
+    }
+
+    #[test]
+    fn the_likeliest_absent_experts_of_a_prediction_are_prefetched_once() {
+        let mut policy = Policy::new(ExpertUsage::none(16), 2, 0);
+        let likely = policy.absent_among(&[1, 9, 4, 7, 9, 0], 3);
+        assert_eq!(likely, [7, 9, 4]);
+        policy.predict(likely, 1.5);
+        let miss_handling = MissHandling::ByCost(Costs::of_bus_share(0.5));
+        let assignment = policy.assign(&[9, 1, 12], 3, miss_handling);
+        assert_eq!((assignment.prefetched, assignment.on_fallback), (vec![7, 9], vec![12]));
+        assert!(policy.assign(&[9, 1, 12], 3, miss_handling).prefetched.is_empty());
     }
 
     #[test]

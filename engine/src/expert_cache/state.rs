@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use strata_core::offload::{Activity, Bus};
-use strata_core::{Device, Error, Launch, Result, Rounding, Spec};
+use strata_core::{Device, Error, Result, Rounding, Spec};
 
 use super::costs::Costs;
 use super::fallback::FallbackWorker;
 use super::kernel::SharedCpuScratch;
 use super::options::ExpertCacheOptions;
 use super::profile::ExpertProfile;
-use super::stack::{ExpertStack, STACKS_PER_TASK, SlotBuffer, StreamedTable};
-use super::upload::UploadQueue;
+use super::stack::ExpertStack;
+use super::transfers::Transfers;
 use super::weight_copies::WeightCopies;
 
 /// A GPU that holds only some of a model's experts. The [module](super) describes how it works.
@@ -22,6 +22,8 @@ pub struct ExpertCache {
     pub(super) gpu: Arc<dyn Device>,
     pub(super) fallback: FallbackWorker,
     pub(super) options: ExpertCacheOptions,
+    /// The options that size the transfers of a step that borrows memory.
+    pub(super) loan_options: ExpertCacheOptions,
     pub(super) profile: Option<ExpertProfile>,
     /// The fallback device's buffers, by the operands and the name of the kernels that share them.
     pub(super) cpu_scratch: Mutex<HashMap<(Vec<Spec>, String), SharedCpuScratch>>,
@@ -34,15 +36,12 @@ pub struct ExpertCache {
 pub(super) struct ExpertCacheState {
     /// The stacks in the order of loading. Each is owned by its buffer.
     pub(super) stacks: Vec<Weak<ExpertStack>>,
-    /// For each kind of stack, the buffers that hold its streamed experts during a launch.
-    pub(super) streamed: HashMap<Spec, [SlotBuffer; STACKS_PER_TASK]>,
-    pub(super) streamed_table: StreamedTable,
-    pub(super) upload_queue: UploadQueue,
+    pub(super) transfers: Transfers,
+    /// The larger transfers of long steps, while memory is on loan.
+    pub(super) loan: Option<Transfers>,
     /// The costs of the stacks that are loaded, once a step has needed them.
     pub(super) costs: Option<Costs>,
     pub(super) weight_copies: WeightCopies,
-    /// An eager launch of experts that waits for the next call, in case the two form a pair.
-    pub(super) deferred: Option<Launch>,
     /// The experts that the fallback device computed in the latest launch, and how it rounds.
     pub(super) on_fallback: (Vec<usize>, Rounding),
 }
@@ -83,8 +82,11 @@ impl ExpertCache {
         }
         options.pin &= bus_of(&*gpu)?.can_pin();
         options.fit_staging_buffers(gpu.info().max_buffer);
+        let mut loan_options = options.for_loan();
+        loan_options.fit_staging_buffers(gpu.info().max_buffer);
         Ok(Arc::new(Self {
             gpu,
+            loan_options,
             fallback: FallbackWorker::new(fallback, options.deadline)?,
             options,
             profile,

@@ -18,14 +18,8 @@ pub(super) struct Upload {
 }
 
 impl Upload {
-    /// Returns the uploads for one task: a batch of `experts` from each of its stacks, then the
-    /// next batch, and so on.
-    pub fn in_batches(stacks: &[&Arc<ExpertStack>], experts: &[usize]) -> Vec<Self> {
-        let batch_len = stacks.iter().map(|stack| stack.batch_len()).min().unwrap_or(1);
-        let uploads = experts.chunks(batch_len).flat_map(|experts| {
-            stacks.iter().map(|&stack| Self { stack: stack.clone(), experts: experts.to_vec() })
-        });
-        uploads.collect()
+    pub fn new(stack: &Arc<ExpertStack>, experts: &[usize]) -> Self {
+        Self { stack: stack.clone(), experts: experts.to_vec() }
     }
 
     fn is(&self, other: &Self) -> bool {
@@ -79,6 +73,11 @@ impl UploadQueue {
         self.uploads = uploads.into();
     }
 
+    /// Adds uploads that are likely to be ordered next.
+    pub fn predict(&mut self, uploads: Vec<Upload>) {
+        self.uploads.extend(uploads);
+    }
+
     /// Starts an upload in every free staging buffer.
     pub fn run(&mut self, bus: &dyn Bus) -> Result<()> {
         let started = Instant::now();
@@ -86,7 +85,7 @@ impl UploadQueue {
             self.uploads.get(self.sent.len()).zip(self.free.front())
         {
             let arrival = bus.send(&stack.host, experts, staging)?;
-            self.bytes += (experts.len() * stack.spec().bytes() / stack.spec().shape[0]) as u64;
+            self.bytes += (experts.len() * stack.expert_bytes()) as u64;
             self.sent.extend(self.free.pop_front().map(|staging| (staging, arrival)));
         }
         self.sending += started.elapsed();

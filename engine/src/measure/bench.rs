@@ -152,7 +152,13 @@ impl BenchRunner<'_> {
         };
         let mut generation = self.engine.generate(request, |_, _| {})?;
         generation.try_for_each(|token| token.map(drop))?;
-        Ok(generation.timings().prefill + generation.timings().decode)
+        let time = generation.timings().prefill + generation.timings().decode;
+        drop(generation);
+        // Giving back what a prompt has borrowed is part of its cost.
+        let started = Instant::now();
+        self.engine.repay()?;
+        self.engine.drain("refilling the expert cache")?;
+        Ok(time + started.elapsed())
     }
 
     /// Times all sequences in shared steps. `tokens` holds their prompts, one after another.

@@ -44,8 +44,10 @@ impl Assignment {
 
     /// Lets the expert cache take `more` bytes. A device with room for all its experts needs none.
     pub fn grow_expert_cache(&mut self, more: u64) {
-        let budget = self.expert_cache_bytes(self.cached_share()).saturating_add(more);
-        let is_needed = self.is_expert_only || budget < self.needs.experts;
+        let own = self.expert_cache_bytes(self.cached_share()) + self.uncovered_loan();
+        let budget = own.saturating_add(more);
+        let whole = self.needs.experts + self.needs.borrowed_scratch;
+        let is_needed = self.is_expert_only || budget < whole;
         self.set_cached_share(is_needed.then(|| self.share_within(budget)));
     }
 
@@ -69,13 +71,31 @@ impl Assignment {
 
     /// Returns what the expert cache would take with that share, staging buffers included.
     fn expert_cache_bytes(&self, share: f64) -> u64 {
-        let Some(options) = self.expert_cache.clone() else { return 0 };
+        let options = self.expert_cache.clone().map(|x| ExpertCacheOptions { share, ..x });
+        options.map_or(0, |options| self.cost_of(&options))
+    }
+
+    /// Returns what the longest step borrows: its scratch, and larger staging buffers.
+    pub fn loan(&self) -> u64 {
+        match (self.needs.borrowed_scratch, &self.expert_cache) {
+            (scratch @ 1.., Some(options)) => scratch + self.cost_of(&options.for_loan()),
+            (scratch, _) => scratch,
+        }
+    }
+
+    /// Returns the part of the loan that the cached experts cannot lend, and that must be kept free.
+    pub fn uncovered_loan(&self) -> u64 {
+        let slots = self.expert_cache_bytes(self.cached_share()) - self.expert_cache_bytes(0.0);
+        self.loan().saturating_sub(slots)
+    }
+
+    /// Returns the device memory of an expert cache with these options.
+    fn cost_of(&self, options: &ExpertCacheOptions) -> u64 {
         let cost = |(spec, count): (Spec, usize)| match spec.shape.len() {
             3 => count as u64 * self.target.weight_cost(&spec),
             _ => count as u64 * self.target.memory.cost(spec.bytes()),
         };
-        let buffers = self.expert_weights().buffers(&ExpertCacheOptions { share, ..options });
-        buffers.into_iter().map(cost).sum()
+        self.expert_weights().buffers(options).into_iter().map(cost).sum()
     }
 
     /// Returns the bytes of the device's experts that the host reads.
@@ -99,7 +119,7 @@ impl Assignment {
             ("expert cache", self.expert_cache_bytes(self.cached_share()) - staging),
             ("staging", staging),
             ("KV", needs.kv),
-            ("scratch", needs.scratch),
+            ("scratch", needs.scratch + self.uncovered_loan()),
             ("recordings", needs.recordings),
             ("driver", target.overhead()),
         ];

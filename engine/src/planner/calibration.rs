@@ -18,7 +18,7 @@ const VERSION: u32 = 1;
 const MAX_CHUNK: usize = 1 << 15;
 /// The default chunk beside an expert cache. It is large because each chunk streams the missing
 /// experts over the bus once.
-const STREAMED_CHUNK: usize = 4096;
+const STREAMED_CHUNK: usize = 8192;
 
 /// The settings that were found to be faster than the defaults. The fields are those of the file.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

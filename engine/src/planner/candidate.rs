@@ -145,7 +145,11 @@ impl CandidatePlan<'_> {
         let may_pin = experts == Residence::Ram && (ram.limit.is_some() || was_requested);
         for Assignment { target, expert_cache, is_expert_only, .. } in &mut self.assignments {
             let can_pin = !*is_expert_only && target.device.bus().is_some_and(|x| x.can_pin());
-            expert_cache.iter_mut().for_each(|options| options.pin = can_pin && may_pin);
+            if let Some(options) = expert_cache {
+                options.pin = can_pin && may_pin;
+                options.is_on_disk = experts == Residence::Disk;
+                options.reserved_rows = self.config.reserved_rows().filter(|_| !*is_expert_only);
+            }
         }
     }
 

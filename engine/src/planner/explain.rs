@@ -66,6 +66,7 @@ impl Explainer<'_> {
             self.cache_ram(),
             self.cache_disk(),
             Some(self.prefill_chunk()),
+            self.reserved_chunk(),
             self.split(),
             self.layers(),
             self.shares(),
@@ -190,6 +191,13 @@ impl Explainer<'_> {
             None => "the usual size for this device, or less where its scratch has no room",
         };
         choice("prefill_chunk", chunk, Usual, reason)
+    }
+
+    fn reserved_chunk(&self) -> Option<PlanChoice> {
+        let loan = Bytes(self.plan.sum(|x| x.loan() - x.uncovered_loan()));
+        let rows = self.plan.config.reserved_rows().filter(|_| loan.0 > 0)?;
+        let reason = format!("a longer step borrows up to {loan} from the expert cache");
+        Some(choice("reserved_chunk", rows, Usual, reason))
     }
 
     fn split(&self) -> Option<PlanChoice> {

@@ -30,6 +30,8 @@ pub(super) struct MemoryNeeds {
     /// The largest single buffer of `kv`.
     pub largest_state: usize,
     pub scratch: u64,
+    /// The scratch of the longest step, if it borrows that from an expert cache.
+    pub borrowed_scratch: u64,
     pub recordings: u64,
     /// The inputs and outputs of the programs that prompts of every length would add in time.
     pub growth: u64,
@@ -42,9 +44,15 @@ pub(super) fn count_needs(
     layout: &ModelLayout,
     config: &Config,
     targets: &[TargetDevice],
+    has_expert_cache: bool,
 ) -> Result<Vec<MemoryNeeds>> {
-    let graph = Arc::new(config.placement(&graph, targets.len())?.apply(graph, targets.len())?);
-    let chunk = config.prefill_chunk.unwrap_or(1);
+    let graph = config.placement(&graph, targets.len())?.apply(graph, targets.len())?;
+    let graph = Arc::new(if has_expert_cache { graph.for_expert_cache() } else { graph });
+    let full_chunk = config.prefill_chunk.unwrap_or(1);
+    let reserved_rows = config.reserved_rows().unwrap_or(usize::MAX);
+    let chunk = full_chunk.min(reserved_rows);
+    let mut long = expected_buckets(layout, config, full_chunk, &graph)?;
+    long.retain(|bucket| bucket.rows > reserved_rows);
     let buckets = expected_buckets(layout, config, chunk, &graph)?;
     let scratch = |device: usize, task: &Task| {
         targets[device].device.kernels().map_or(Ok(Vec::new()), |kernels| kernels.scratch(task))
@@ -56,12 +64,19 @@ pub(super) fn count_needs(
     };
     let plans =
         largest_buckets(&buckets).into_iter().rev().map(outline).collect::<Result<Vec<_>, _>>()?;
+    let long = largest_buckets(&long).into_iter().map(|bucket| Ok((bucket, outline(bucket)?)));
+    let long = long.collect::<Result<Vec<_>>>()?;
 
     let recorded = buckets.iter().filter(|&&bucket| config.records(bucket)).count() as u64;
     let each = targets.iter().enumerate().map(|(device, target)| {
         let io_bytes = |bucket: Bucket| io_bytes(&graph, layout, bucket, device, target);
         let mut needs = shared_needs(&plans, device, target)?;
         needs.scratch += buckets.iter().map(|&bucket| io_bytes(bucket)).sum::<Result<u64>>()?;
+        for (bucket, plan) in &long {
+            let slots = plan.slots_on(device).into_iter().map(|bytes| target.memory.cost(bytes));
+            let bytes = slots.sum::<u64>() + io_bytes(*bucket)?;
+            needs.borrowed_scratch = needs.borrowed_scratch.max(bytes);
+        }
         let launches = |plan: &Plan| plan.stages.iter().filter(|x| x.device == device).count();
         let launches = plans.iter().map(launches).max().unwrap_or(0) as u64;
         needs.recordings = recorded * launches * target.memory.per_launch;

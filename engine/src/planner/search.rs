@@ -17,6 +17,9 @@ use crate::{Config, ModelLayout, Result};
 
 /// The smallest prefill chunk that the planner picks. Less saves little, and slows prefill much.
 const MIN_CHUNK: usize = 256;
+/// The longest step that an expert cache does not lend memory to. Up to about here, the bus or the
+/// CPU sets the pace, so that the experts are worth more than a longer chunk would be.
+const RESERVED_CHUNK: usize = 1024;
 /// The context that a server starts with where there is room, since it cannot plan again later.
 const SERVING_CONTEXT: usize = 32_768;
 /// The scratch that a device needs to compute experts for another.
@@ -120,7 +123,11 @@ impl<'a> PlanSearch<'a> {
         let longer =
             self.shrink_to_fit(Config { context, ..requested.clone() }, targets, offload)?;
         let has_room = longer.excess() == 0 && self.kv_excess(&longer) == 0;
-        Ok((has_room && longer.config.prefill_chunk >= plan.config.prefill_chunk).then_some(longer))
+        // A longer context is worth more than the longest of the chunks that borrow memory.
+        let chunk = |x: &CandidatePlan| {
+            x.config.prefill_chunk.min(x.config.reserved_chunk.or(x.config.prefill_chunk))
+        };
+        Ok((has_room && chunk(&longer) >= chunk(plan)).then_some(longer))
     }
 
     /// Plans `config`, and then shrinks the plan as [`Self::shrink`] does.
@@ -141,7 +148,10 @@ impl<'a> PlanSearch<'a> {
         targets: &[TargetDevice],
         offload: Offload,
     ) -> Result<CandidatePlan<'a>> {
-        while let Some(cheaper) = self.smaller_kv_cache(&plan).or_else(|| self.smaller_chunk(&plan))
+        while let Some(cheaper) = (self.smaller_loan(&plan))
+            .or_else(|| self.smaller_kv_cache(&plan))
+            .or_else(|| self.smaller_reserved_chunk(&plan))
+            .or_else(|| self.smaller_chunk(&plan))
         {
             plan = self.attempt(cheaper, targets, offload)?;
         }
@@ -171,6 +181,24 @@ impl<'a> PlanSearch<'a> {
         let kept = (tokens as f64 * (1.0 - cut as f64 / kv as f64).min(0.95)) as usize;
         (cut > 0 && self.requested.cache_tokens.is_none() && tokens > context)
             .then(|| Config { cache_tokens: Some(kept.max(context)), ..config.clone() })
+    }
+
+    /// Returns the settings with half the prefill chunk, if it needs more than there is to borrow.
+    fn smaller_loan(&self, plan: &CandidatePlan) -> Option<Config> {
+        let half = plan.config.prefill_chunk?.next_power_of_two() / 2;
+        let is_too_large = plan.sum(|x| x.excess().min(x.uncovered_loan())) > 0;
+        (is_too_large && self.requested.prefill_chunk.is_none())
+            .then(|| Config { prefill_chunk: Some(half), ..plan.config.clone() })
+    }
+
+    /// Returns the settings with half the reserved chunk, if its scratch takes more than an eighth
+    /// of a memory.
+    fn smaller_reserved_chunk(&self, plan: &CandidatePlan) -> Option<Config> {
+        let rows = plan.config.reserved_chunk.filter(|&rows| rows > MIN_CHUNK)?;
+        let is_too_large = plan.excess_over_fraction(|needs| needs.scratch, 8) > 0;
+        let has_loan = plan.sum(Assignment::loan) > 0;
+        (is_too_large && has_loan && self.requested.reserved_chunk.is_none())
+            .then(|| Config { reserved_chunk: Some(rows / 2), ..plan.config.clone() })
     }
 
     /// Returns the settings with a smaller prefill chunk, if one is needed and allowed. Beside an
@@ -252,6 +280,8 @@ impl<'a> PlanSearch<'a> {
         let layout = ModelLayout::new(self.model, &config, chunk)?;
         config.context = Some(layout.context);
         config.prefill_chunk = Some(chunk.min(layout.context * layout.sequences));
+        config.reserved_chunk =
+            (offload != Offload::Nothing).then(|| config.reserved_chunk.unwrap_or(RESERVED_CHUNK));
         config.layers = self.requested.layers.clone();
         config.homes = self.requested.homes.clone();
 
@@ -303,7 +333,8 @@ impl<'a> PlanSearch<'a> {
             targets.push(self.machine.add_cpu(self.cpu_threads(busy_gpus))?);
             config.homes = Some(homes_with_cpu(&config, graph, targets.len() - 1)?);
         }
-        let mut all_needs = count_needs(graph.clone(), layout, &config, &targets)?;
+        let mut all_needs =
+            count_needs(graph.clone(), layout, &config, &targets, offload != Offload::Nothing)?;
         let expert_only_needs = MemoryNeeds {
             experts: all_needs[0].experts,
             expert_weights: all_needs[0].expert_weights.clone(),

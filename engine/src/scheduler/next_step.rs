@@ -35,7 +35,7 @@ impl Batch {
 
     /// Returns the most prompt tokens that the next step may take.
     pub(super) fn chunk(&self, engine: &Engine) -> usize {
-        let short = (engine.chunk() / CHUNK_DIVISOR).max(SHORT_CHUNK).min(engine.chunk());
+        let short = (engine.chunk() / CHUNK_DIVISOR).max(SHORT_CHUNK).min(engine.reserved_chunk());
         if self.running.iter().any(|state| state.new_tokens() > 0) { short } else { engine.chunk() }
     }
 

@@ -55,6 +55,9 @@ pub struct Graph {
     pub(crate) owners: Vec<Value>,
     pub(crate) input_named: HashMap<String, Value>,
     pub(crate) output_named: HashMap<String, Value>,
+    /// For a router's ids, the prediction of the next router's. It is `None` unless the graph is
+    /// [for an expert cache](Self::for_expert_cache).
+    pub(crate) predictions: Option<HashMap<Value, Value>>,
 }
 
 impl Graph {

@@ -4,15 +4,21 @@
 //! gives each node a device. Three run for each plan: [`fuse`](mod@fuse) groups the nodes that
 //! become one kernel launch, [`lower`](mod@lower) describes each group as a task, and [`memory`]
 //! lets values share scratch buffers. `Session::split` and `Lowered` call them in that order.
+//!
+//! For an expert cache, [`lookahead`] also predicts the routing, and [`host_steps`] marks where the
+//! host takes part.
 
 mod fold;
 mod fuse;
+mod host_steps;
+mod lookahead;
 mod lower;
 mod memory;
 mod split;
 
 pub(crate) use fold::fold_constants;
 pub(crate) use fuse::fuse;
+pub(crate) use host_steps::{ExpertLayer, add_host_steps, expert_layers, predictions};
 pub(crate) use lower::lower;
 pub(crate) use memory::SlotAllocator;
 pub(crate) use split::REDUCE;

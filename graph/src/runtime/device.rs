@@ -83,6 +83,11 @@ pub trait Device: Any + Send + Sync {
     /// Queues one kernel launch.
     fn launch(&self, launch: &Launch) -> Result<()>;
 
+    /// Queues launches in order. A device that overrides this divides them as it does in a recording.
+    fn launch_all(&self, launches: &[Launch]) -> Result<()> {
+        launches.iter().try_for_each(|launch| self.launch(launch))
+    }
+
     /// Records launches without running them. The recording keeps their buffers alive.
     fn record(&self, launches: &[Launch]) -> Result<Recording>;
 

@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use crate::passes::{self, SlotAllocator};
+use crate::offload::HostStep;
+use crate::passes::{self, ExpertLayer, SlotAllocator};
 use crate::task::{Access, Task};
 use crate::{Graph, Handle, Kernel, Op, Result, Sizes, Value};
 
@@ -48,6 +49,8 @@ pub struct Stage {
     pub nodes: Vec<Value>,
     /// Where each of the launch's buffers lives.
     pub places: Vec<Place>,
+    /// The host's step, where the stage begins a layer of experts on an expert cache.
+    pub host_step: Option<HostStep<Place>>,
 }
 
 /// Where a buffer of a plan lives, and so for how long.
@@ -87,7 +90,8 @@ impl Lowered {
     /// Fuses and lowers the nodes that `outputs` need.
     pub fn new(graph: Arc<Graph>, sizes: &Sizes, outputs: Vec<Value>, fuse: bool) -> Result<Self> {
         let blank = Kernel::named("", Handle::new(()));
-        let lower = passes::fuse(&graph, &outputs, fuse).into_iter().map(|group| {
+        let computed = [outputs.clone(), passes::predictions(&graph, &outputs, sizes)].concat();
+        let lower = passes::fuse(&graph, &computed, fuse).into_iter().map(|group| {
             let (task, values) = passes::lower(&graph, &group, sizes)?;
             let stage = Stage {
                 task,
@@ -96,6 +100,7 @@ impl Lowered {
                 choice: 0,
                 nodes: group.members,
                 places: Vec::new(),
+                host_step: None,
             };
             Ok((stage, values))
         });
@@ -111,9 +116,12 @@ impl Lowered {
     }
 
     /// Assigns memory, which depends on the scratch of the kernels.
-    pub fn finish(mut self) -> Plan {
-        self.plan.place(&self.operand_values);
-        self.plan
+    pub fn finish(self) -> Plan {
+        let Self { mut plan, operand_values: values } = self;
+        let layers = passes::expert_layers(&plan.graph, &plan.outputs, &plan.stages, &values);
+        plan.place(values.clone(), &layers);
+        passes::add_host_steps(&mut plan.stages, &layers, &values);
+        plan
     }
 }
 
@@ -137,9 +145,18 @@ impl Plan {
 
     /// Gives each computed value a slot from the stage that writes it to the last that reads it. A
     /// stage holds its small slots until its result is read, so that a device may run it in
-    /// parallel with the stages in between.
-    fn place(&mut self, operand_values: &[Vec<Value>]) {
+    /// parallel with the stages in between. All that a host step uses lasts until that step ends.
+    fn place(&mut self, mut operand_values: Vec<Vec<Value>>, layers: &[ExpertLayer]) {
         let graph = &self.graph;
+        let mut seconds = HashMap::new();
+        for &ExpertLayer { first, second, prediction, .. } in layers {
+            operand_values[first].extend(prediction);
+            if let Some(second) = second {
+                let used = operand_values[first].clone();
+                operand_values[second].extend(used);
+                seconds.insert(first, second);
+            }
+        }
         let ports: HashSet<_> = self.outputs.iter().map(|&output| graph.owner(output)).collect();
         let mut last_use = HashMap::new();
         for (index, values) in operand_values.iter().enumerate() {
@@ -149,7 +166,8 @@ impl Plan {
         let mut slots = SlotAllocator::default();
         let mut live = HashMap::new();
         let mut held: HashMap<Value, Vec<usize>> = HashMap::new();
-        for (index, (stage, values)) in self.stages.iter_mut().zip(operand_values).enumerate() {
+        let mut scratch_until: HashMap<usize, Vec<usize>> = HashMap::new();
+        for (index, (stage, values)) in self.stages.iter_mut().zip(&operand_values).enumerate() {
             let owners = || values.iter().map(|&value| graph.owner(value));
             let no_longer_held = owners().filter_map(|owner| held.remove(&owner));
             no_longer_held.flatten().for_each(|slot| slots.release(slot));
@@ -169,6 +187,9 @@ impl Plan {
                 stage.kernel.scratch.iter().map(|&len| slots.acquire(stage.device, len)),
             );
             stage.places.extend(scratch.iter().copied().map(Place::Slot));
+            let last = seconds.get(&index).copied().unwrap_or(index);
+            scratch_until.entry(last).or_default().extend(scratch);
+            let scratch = scratch_until.remove(&index).unwrap_or_default();
             let dead = owners().filter(|owner| last_use[owner] == index);
             let freed = dead.filter_map(|owner| live.remove(&owner)).chain(scratch);
             let mut results = owners().zip(&stage.task.operands);

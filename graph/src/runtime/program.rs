@@ -63,6 +63,8 @@ impl Program {
             .map(|stage| Launch {
                 kernel: stage.kernel.clone(),
                 buffers: stage.places.iter().map(|place| buffers[place].clone()).collect(),
+                host_step: (stage.host_step.as_ref())
+                    .and_then(|step| step.try_map(|x| buffers.get(x).cloned().ok_or(())).ok()),
             })
             .collect();
         let outputs = plan.outputs.iter().copied().collect();
@@ -183,7 +185,7 @@ impl Program {
         }
         match (mode, &self.recording) {
             (Mode::Graph, Some(Some(recording))) => self.device.replay(recording),
-            _ => self.launches.iter().try_for_each(|launch| self.device.launch(launch)),
+            _ => self.device.launch_all(&self.launches),
         }
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::offload::HostStep;
 use crate::{Error, Result, fingerprint};
 
 /// A reference-counted pointer to a backend's own object, of any type.
@@ -107,6 +108,15 @@ pub struct Launch {
     pub kernel: Kernel,
     /// The task's operands, then the kernel's scratch. Each may be larger than it needs to be.
     pub buffers: Vec<Buffer>,
+    /// The host's step, where the launch begins a layer of experts on an expert cache.
+    pub host_step: Option<HostStep>,
+}
+
+impl Launch {
+    /// Returns a launch that needs nothing of the host.
+    pub fn new(kernel: Kernel, buffers: Vec<Buffer>) -> Self {
+        Self { kernel, buffers, host_step: None }
+    }
 }
 
 /// A captured list of launches, which a device can replay with one call.

@@ -69,7 +69,10 @@ impl Session {
     pub fn split(graph: Graph, device: Arc<dyn Device>, placement: &Placement) -> Result<Self> {
         let graph = Arc::new(passes::fold_constants(graph)?);
         let placed = placement.split(&graph, members(&device).len())?;
-        let placed = placed.map_or_else(|| graph.clone(), Arc::new);
+        let mut placed = placed.map_or_else(|| graph.clone(), Arc::new);
+        if device.expert_cache().is_some() {
+            placed = Arc::new(placed.for_expert_cache());
+        }
         let options = Options::default();
         Ok(Self {
             graph,
@@ -167,6 +170,15 @@ impl Session {
             let lowered = Lowered::new(graph.clone(), sizes, outputs.clone(), self.options.fuse)?;
             plan = self.compile_one(lowered)?;
         }
+    }
+
+    /// Loads a plan as [`Self::load`] does, but any scratch that the session lacks for it is freed
+    /// with the program.
+    pub fn load_briefly(&mut self, plan: Plan) -> Result<Program> {
+        let shared = self.scratch.clone();
+        let program = self.load(plan);
+        self.scratch = shared;
+        program
     }
 
     fn checker(&mut self) -> GateChecker {

@@ -149,9 +149,12 @@ impl Storage for MappedFile {
 
     #[cfg(unix)]
     fn prefetch(&self, range: std::ops::Range<usize>) {
-        if let Err(error) =
-            self.map.advise_range(memmap2::Advice::WillNeed, range.start, range.len())
-        {
+        /// Linux reads no more than its read-ahead window for one call, and this is the default.
+        const WINDOW: usize = 128 << 10;
+        let advise = |start: usize| {
+            self.map.advise_range(memmap2::Advice::WillNeed, start, WINDOW.min(range.end - start))
+        };
+        if let Err(error) = range.clone().step_by(WINDOW).try_for_each(advise) {
             tracing::debug!("weights are read as they are touched: {error}");
         }
     }

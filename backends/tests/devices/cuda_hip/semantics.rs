@@ -128,7 +128,7 @@ fn check(gpu: &CudaHipDevice) {
     #[allow(unsafe_code)]
     let kernel = unsafe { gpu.compile_plan(plan, |_| false) }.unwrap();
     let buffers = [4, 256 * CASES.len()].map(|bytes| gpu.allocate(bytes).unwrap());
-    gpu.launch(&Launch { kernel, buffers: buffers.to_vec() }).unwrap();
+    gpu.launch(&Launch::new(kernel, buffers.to_vec())).unwrap();
     let read = gpu.read(&buffers[1], 0, buffers[1].bytes).unwrap();
     let words: Vec<u32> =
         bytemuck::pod_collect_to_vec(&read.wait(Duration::from_secs(600)).unwrap());

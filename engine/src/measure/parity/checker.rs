@@ -61,7 +61,7 @@ impl<'a> ParityChecker<'a> {
         let mut examples = vec![];
         let mut seen = HashSet::new();
         for &bucket in buckets {
-            for (index, stage) in engine.program(bucket)?.plan().stages.iter().enumerate() {
+            for (index, stage) in engine.prepared_plan(bucket)?.stages.iter().enumerate() {
                 let kernel = stage.kernel.name.clone();
                 let operands = operands(stage);
                 if seen.insert((kernel.clone(), operands.clone())) {
@@ -212,6 +212,7 @@ impl<'a> ParityChecker<'a> {
                 return Err(Interruption::OutOfTime);
             }
             let step = format!("a step of {} on seeded inputs", bucket.rows);
+            self.engine.activate(bucket)?;
             let audit = self.engine.program(bucket)?.audit_seeded(stage);
             let audit = audit.map_err(|cause| Error::Step { step: step.clone(), cause })?;
             self.record_audit(bucket, stage, &audit, &step)?;

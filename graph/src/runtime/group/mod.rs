@@ -40,9 +40,10 @@ enum GroupKernel {
     Transfer { len: usize, may_be_direct: bool },
 }
 
-/// A step of a recording. A segment holds all of a member's launches between two of its transfers.
-enum RecordedStep {
-    Segment { member: usize, recording: Recording },
+/// A step of a list of launches. A segment is all of a member's launches between two of its
+/// transfers, or a recording of them.
+enum GroupStep<T> {
+    Segment { member: usize, work: T },
     Transfer(Launch),
 }
 
@@ -81,6 +82,28 @@ impl Group {
         call(&*shared.members[member]).map_err(|error| shared.name_member(member, error))
     }
 
+    /// Divides launches into transfers and the members' segments.
+    fn steps(&self, launches: &[Launch]) -> Result<Vec<GroupStep<Vec<Launch>>>> {
+        let mut open: Vec<Vec<Launch>> = vec![Vec::new(); self.queues.shared.members.len()];
+        let close = |member: usize, open: &mut [Vec<Launch>]| {
+            let work = std::mem::take(&mut open[member]);
+            (!work.is_empty()).then_some(GroupStep::Segment { member, work })
+        };
+        let mut steps = Vec::new();
+        for launch in launches {
+            if let GroupKernel::OnMember { member, kernel } = launch.kernel.handle.get()? {
+                open[*member].push(member_launch(kernel, launch)?);
+                continue;
+            }
+            for buffer in &launch.buffers {
+                steps.extend(close(member_buffer(buffer)?.0, &mut open));
+            }
+            steps.push(GroupStep::Transfer(launch.clone()));
+        }
+        steps.extend((0..open.len()).filter_map(|member| close(member, &mut open)));
+        Ok(steps)
+    }
+
     /// Copies between any two buffers: directly if that is allowed and possible, or else through
     /// the host.
     fn transfer(&self, from: &Buffer, to: &Buffer, len: usize, may_be_direct: bool) -> Result<()> {
@@ -93,9 +116,7 @@ impl Group {
         if may_be_direct && queues.shared.members[target].reaches(&from) {
             // The copy enters both drivers' queues, so both threads have to be at this very point.
             [source, target].iter().for_each(|&x| queues.shared.is_coupled[x].store(true, Relaxed));
-            let ready = queues.request(source, |x| {
-                x.expert_cache().map_or(Ok(()), ExpertCacheControl::flush_deferred)
-            })?;
+            let ready = queues.request(source, |_| Ok(()))?;
             let copied = queues.request(target, move |device| {
                 ready.awaited_by(target)?;
                 device.copy(&from, &to, len)
@@ -148,8 +169,8 @@ impl Device for Group {
 
     fn launch(&self, launch: &Launch) -> Result<()> {
         match (launch.kernel.handle.get::<GroupKernel>()?, &launch.buffers[..]) {
-            (&GroupKernel::OnMember { member, ref kernel }, buffers) => {
-                let launch = member_launch(kernel, buffers)?;
+            (&GroupKernel::OnMember { member, ref kernel }, _) => {
+                let launch = member_launch(kernel, launch)?;
                 self.queues.submit(member, move |device| device.launch(&launch))
             }
             (&GroupKernel::Transfer { len, may_be_direct }, [from, to]) => {
@@ -159,37 +180,32 @@ impl Device for Group {
         }
     }
 
+    fn launch_all(&self, launches: &[Launch]) -> Result<()> {
+        self.steps(launches)?.into_iter().try_for_each(|step| match step {
+            GroupStep::Segment { member, work } => {
+                self.queues.submit(member, move |device| device.launch_all(&work))
+            }
+            GroupStep::Transfer(launch) => self.launch(&launch),
+        })
+    }
+
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
-        let mut open: Vec<Vec<Launch>> = vec![Vec::new(); self.queues.shared.members.len()];
-        let close = |member: usize, open: &mut [Vec<Launch>]| -> Result<Option<RecordedStep>> {
-            let segment = std::mem::take(&mut open[member]);
-            let recording = (!segment.is_empty()).then(|| self.on(member, |x| x.record(&segment)));
-            Ok(recording.transpose()?.map(|recording| RecordedStep::Segment { member, recording }))
-        };
-        let mut steps = Vec::new();
-        for launch in launches {
-            if let GroupKernel::OnMember { member, kernel } = launch.kernel.handle.get()? {
-                open[*member].push(member_launch(kernel, &launch.buffers)?);
-                continue;
+        let steps = self.steps(launches)?.into_iter().map(|step| match step {
+            GroupStep::Segment { member, work } => {
+                Ok(GroupStep::Segment { member, work: self.on(member, |x| x.record(&work))? })
             }
-            for buffer in &launch.buffers {
-                steps.extend(close(member_buffer(buffer)?.0, &mut open)?);
-            }
-            steps.push(RecordedStep::Transfer(launch.clone()));
-        }
-        for member in 0..open.len() {
-            steps.extend(close(member, &mut open)?);
-        }
-        Ok(Recording(Handle::new(steps)))
+            GroupStep::Transfer(launch) => Ok(GroupStep::Transfer(launch)),
+        });
+        Ok(Recording(Handle::new(steps.collect::<Result<Vec<_>>>()?)))
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
-        recording.0.get::<Vec<RecordedStep>>()?.iter().try_for_each(|step| match step {
-            RecordedStep::Segment { member, recording } => {
-                let recording = recording.clone();
+        recording.0.get::<Vec<GroupStep<Recording>>>()?.iter().try_for_each(|step| match step {
+            GroupStep::Segment { member, work } => {
+                let recording = work.clone();
                 self.queues.submit(*member, move |device| device.replay(&recording))
             }
-            RecordedStep::Transfer(launch) => self.launch(launch),
+            GroupStep::Transfer(launch) => self.launch(launch),
         })
     }
 
@@ -255,9 +271,13 @@ fn member_buffer(buffer: &Buffer) -> Result<(usize, Buffer)> {
     Ok((*member, buffer.clone()))
 }
 
-fn member_launch(kernel: &Kernel, buffers: &[Buffer]) -> Result<Launch> {
-    let buffers = buffers.iter().map(|buffer| Ok(member_buffer(buffer)?.1));
-    Ok(Launch { kernel: kernel.clone(), buffers: buffers.collect::<Result<_>>()? })
+fn member_launch(kernel: &Kernel, launch: &Launch) -> Result<Launch> {
+    let own = |buffer: &Buffer| member_buffer(buffer).map(|(_, own)| own);
+    Ok(Launch {
+        kernel: kernel.clone(),
+        buffers: launch.buffers.iter().map(own).collect::<Result<_>>()?,
+        host_step: launch.host_step.as_ref().map(|step| step.try_map(own)).transpose()?,
+    })
 }
 
 /// Describes a group, which takes the backend and the kind of its first member.

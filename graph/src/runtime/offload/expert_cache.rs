@@ -16,9 +16,15 @@ pub trait ExpertCacheControl {
     /// Restores a snapshot, so that later steps give the bits that they would have given after it.
     fn restore(&self, snapshot: &Handle) -> Result<()>;
 
-    /// Queues any launch that it has deferred. This is called before a peer's copy enters its
-    /// device's queue.
-    fn flush_deferred(&self) -> Result<()> {
+    /// Frees cached experts until `bytes` of the device's memory are on loan to a long step, or
+    /// none is left. Results stay the same. For a [`crate::Group`], ask its members.
+    fn lend(&self, _bytes: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes back all that was lent, which the borrower must have freed, and caches the same
+    /// experts again.
+    fn reclaim(&self) -> Result<()> {
         Ok(())
     }
 

@@ -71,7 +71,7 @@ impl Program {
             let restored = self.put(&state, &before).and_then(|()| snapshot.restore(device));
             seen.and_then(|seen| restored.map(|()| seen))
         };
-        let eager = || self.launches()[..stages].iter().try_for_each(|x| device.launch(x));
+        let eager = || device.launch_all(&self.launches()[..stages]);
         self.preserving(&input_regions, || {
             let mut rng = Rng::with_seed(0);
             for round in ROUNDS {

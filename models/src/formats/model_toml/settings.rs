@@ -157,6 +157,9 @@ pub struct RuntimeSettings {
     /// The most prompt tokens in one step.
     #[serde(deserialize_with = "at_least_one")]
     pub prefill_chunk: Option<usize>,
+    /// The most tokens in a step that borrows no memory from the expert cache.
+    #[serde(deserialize_with = "at_least_one")]
+    pub reserved_chunk: Option<usize>,
     /// Whether neighbouring nodes run as one kernel.
     pub fuse: Option<bool>,
     /// The most seconds that opening the device, or any wait for it, may take.

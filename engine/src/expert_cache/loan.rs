@@ -1,0 +1,56 @@
+//! Lends the memory of cached experts to a long step, and takes it back.
+//!
+//! Whole stacks give up their slots, the last loaded first. Their policies go on as before, so a
+//! loan changes no result: the experts that they count as cached are streamed instead.
+
+use std::sync::{Arc, Weak};
+
+use strata_core::Result;
+
+use super::sizes::Stacks;
+use super::stack::{ExpertStack, SlotBuffer};
+use super::state::{ExpertCache, ExpertCacheState};
+
+impl ExpertCache {
+    /// Frees at least `bytes`, and room for the larger transfers, which it then allocates.
+    pub(super) fn lend_slots(&self, state: &mut ExpertCacheState, bytes: usize) -> Result<()> {
+        let stacks = stacks(state);
+        let specs = Stacks::from_iter(stacks.iter().map(|stack| stack.spec().clone()));
+        let page = self.gpu.memory_info().page as usize;
+        let buffers = specs.buffers(&self.loan_options).into_iter();
+        let sizes = buffers.filter(|(spec, _)| spec.bytes() >= page);
+        let mut lacking = bytes + sizes.map(|(x, count)| (x.bytes() + page) * count).sum::<usize>();
+        for stack in stacks.iter().rev() {
+            if lacking > 0 {
+                *stack.cached.lock() = None;
+                lacking = lacking.saturating_sub(stack.slots * stack.expert_bytes());
+            }
+        }
+        // Some drivers free a buffer only at a wait.
+        self.gpu.wait(self.options.deadline)?;
+        let mut transfers = state.loan.take().unwrap_or_default();
+        for stack in &stacks {
+            transfers.make_room(&*self.gpu, self.gpu_bus()?, stack.spec(), &self.loan_options)?;
+        }
+        state.loan = Some(transfers);
+        Ok(())
+    }
+
+    /// Gives every stack its slots again, and fills them.
+    pub(super) fn reclaim_slots(&self, state: &mut ExpertCacheState) -> Result<()> {
+        state.loan = None;
+        self.gpu.wait(self.options.deadline)?;
+        for stack in stacks(state).iter().filter(|stack| stack.is_lent()) {
+            let slot_buffer = SlotBuffer::new(self.gpu_bus()?, stack.spec(), stack.slots)?;
+            *stack.cached.lock() = Some(slot_buffer);
+            let filled = self.fill_slots(state, stack, stack.policy().slots(), |_| true);
+            // Slots that lack their experts must not be used.
+            filled.inspect_err(|_| *stack.cached.lock() = None)?;
+        }
+        Ok(())
+    }
+}
+
+fn stacks(state: &ExpertCacheState) -> Vec<Arc<ExpertStack>> {
+    state.stacks.iter().filter_map(Weak::upgrade).collect()
+}

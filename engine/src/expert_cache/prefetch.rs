@@ -1,0 +1,75 @@
+//! Starts on the experts of the next layer before its router has run. A wrong guess costs only time.
+
+use std::sync::Arc;
+
+use strata_core::offload::NextLayer;
+use strata_core::{Result, Spec};
+
+use super::policy::{MissHandling, Policy};
+use super::stack::ExpertStack;
+use super::state::ExpertCache;
+use super::transfers::Transfers;
+
+/// About how many times as fast a GPU reads its own memory as it does the host's.
+const BANDWIDTH_RATIO: usize = 20;
+/// About what a bus sends during the overhead of one small launch.
+const BYTES_PER_LAUNCH: usize = 192 << 10;
+/// The overhead of a host step, counted in launches.
+const LAUNCHES_PER_HOST_STEP: usize = 8;
+
+impl ExpertCache {
+    /// Starts the uploads that the next layer will order first. `predicted` are its likely ids, if
+    /// the plan has any, and `ids` is their shape.
+    pub(super) fn prefetch(
+        &self,
+        transfers: &mut Transfers,
+        next: &NextLayer,
+        predicted: &[u32],
+        ids: &Spec,
+        miss_handling: MissHandling,
+    ) -> Result<()> {
+        let stacks = next.stacks.iter().map(ExpertStack::of).collect::<Result<Vec<_>>>()?;
+        let mut policy = stacks[0].policy();
+        let likely = policy.absent_among(predicted, ids.row_len());
+        self.read_ahead(&stacks, &likely)?;
+        // Experts that are not pinned would take this thread as long to copy as the CPU to compute.
+        let uses_bus = matches!(miss_handling, MissHandling::ByCost(costs) if costs.cpu > 0.0);
+        if self.options.pin && uses_bus && !likely.is_empty() {
+            let mut predicting = Policy::clone(&policy);
+            predicting.predict(likely, head_start(next, &stacks));
+            let earlier = std::mem::replace(&mut policy, Arc::new(predicting));
+            let alike = stacks.iter().filter(|stack| stack.policy().slots() == earlier.slots());
+            alike.for_each(|stack| *stack.policy.lock() = policy.clone());
+        }
+
+        let prefetched = policy.prefetched(ids.elements(), miss_handling);
+        self.read_ahead(&stacks, &prefetched)?;
+        transfers.queue.predict(transfers.uploads(&stacks, &prefetched));
+        if !uses_bus && stacks.iter().any(|stack| stack.is_lent()) {
+            transfers.queue.predict(transfers.uploads(&stacks, &policy.cached()));
+        }
+        transfers.queue.run(self.gpu_bus()?)
+    }
+
+    /// Has the system start to read experts from their file, all at once and in large pieces.
+    pub(super) fn read_ahead<'a>(
+        &self,
+        stacks: &[&Arc<ExpertStack>],
+        experts: impl IntoIterator<Item = &'a usize>,
+    ) -> Result<()> {
+        for &expert in experts.into_iter().take_while(|_| self.options.is_on_disk) {
+            for stack in stacks {
+                stack.host.expert(expert)?.prefetch();
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Estimates how many experts the bus can send while the GPU runs all that comes before the next
+/// layer's. It uses no clock, so that runs agree.
+fn head_start(next: &NextLayer, stacks: &[&Arc<ExpertStack>]) -> f64 {
+    let launches = next.launches_between + LAUNCHES_PER_HOST_STEP;
+    let bytes = next.bytes_between / BANDWIDTH_RATIO + launches * BYTES_PER_LAUNCH;
+    bytes as f64 / stacks.iter().map(|stack| stack.expert_bytes()).sum::<usize>() as f64
+}
