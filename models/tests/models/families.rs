@@ -88,7 +88,7 @@ fn the_fixtures_notice_a_wrong_setting() {
         ("families/granite4", json!({"position_embedding_type": "nope"})),
         ("families/granite4-h", json!({"position_embedding_type": "rope"})),
         ("families/minimax-m2", json!({"rotary_dim": 16})),
-        ("families/nemotron-h", json!({"layer_norm_epsilon": 1e-5})),
+        ("families/lfm2", json!({"norm_eps": 1e-5})),
         ("families/olmo3", json!({"sliding_window": 22})),
         ("families/phi3-long", json!({"original_max_position_embeddings": 256})),
         ("families/smollm3", json!({"no_rope_layers": [1, 1, 1]})),

@@ -76,7 +76,7 @@ fn keys_that_only_restate_what_a_family_does_are_accepted() {
 fn keys_and_tensors_that_would_change_the_answer_are_refused_by_name() {
     for (name, key, value) in [
         ("qwen3-moe", "expert_shared_feed_forward_length", U32(64)),
-        ("granite-moe", "expert_shared_feed_forward_length", U32(64)),
+        ("mixtral", "expert_shared_feed_forward_length", U32(64)),
         ("qwen3-moe", "expert_gating_func", U32(2)),
         ("qwen3-moe", "expert_group_count", U32(2)),
         ("qwen3-moe", "norm_top_k_prob", Bool(false)),
