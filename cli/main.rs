@@ -26,8 +26,8 @@ use clap::{CommandFactory, Parser};
 #[cfg(feature = "serve")]
 use commands::serve;
 use commands::{
-    bench, calibrate, chat, completions, devices, export, inspect, parity, perplexity, plan, run,
-    selftest,
+    bench, calibrate, chat, completions, devices, export, inspect, parity, perplexity, plan,
+    report, run, selftest,
 };
 #[cfg(feature = "download")]
 use commands::{list, pull, rm};
@@ -75,6 +75,8 @@ enum Command {
     Devices(devices::Args),
     /// Check every kernel and graph mode on a device, with no model
     Selftest(selftest::Args),
+    /// Write a Markdown file on this machine: its devices, their correctness and their speed
+    Report(report::Args),
     /// Print a script with which a shell completes commands and flags
     Completions(completions::Args),
 }
@@ -115,6 +117,7 @@ fn dispatch(command: Command) -> failure::Result {
         Command::Export(args) => export::main(args),
         Command::Devices(args) => devices::main(args),
         Command::Selftest(args) => selftest::main(args),
+        Command::Report(args) => report::main(args),
         Command::Completions(args) => completions::main(args),
     }
 }

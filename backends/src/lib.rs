@@ -8,7 +8,9 @@
 //! `native` what CUDA, HIP and Level Zero share. Drivers are loaded at run time, so a missing one
 //! is an error from [`Backend::devices`] and never a link error.
 
+mod atomic_file;
 mod auto;
+pub mod benchmark;
 #[cfg(feature = "cpu")]
 pub use strata_cpu as cpu;
 #[cfg(any(feature = "wgpu", feature = "native"))]
@@ -40,7 +42,7 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// A native backend that works, or else a real GPU through wgpu, or else the CPU.
+    /// The faster of a native backend that works and wgpu on a real GPU, or else the CPU.
     #[default]
     Auto,
     Cpu,

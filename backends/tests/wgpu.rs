@@ -15,7 +15,9 @@ use std::sync::Arc;
 
 use strata_backends::wgpu::{Tuning, WgpuDevice, WgpuOptions};
 use strata_core::compare::TASK_ERROR;
-use strata_core::{DType, Device, Result, conformance};
+use strata_core::{
+    Builder, Cost, DType, Device, Gate, Mode, Result, Session, Sizes, Tensor, conformance, dims,
+};
 
 use crate::support::{ShaderSample, Spy, conform, needed, samples};
 
@@ -110,4 +112,30 @@ fn recurrent_state_and_chosen_blocks_hold_at_length() -> Result<()> {
     assert!(drift < TASK_ERROR, "{drift:e}");
     sequences::check_cuts(&device, &[&[1; 16], &[8, 8]])?;
     sequences::check_longest_choice(&device)
+}
+
+#[test]
+fn no_submission_passes_the_limit_in_either_mode() -> Result<()> {
+    const LEN: usize = 64;
+    // Two of the products fit one submission, and three do not.
+    let limit = Cost { bytes: f64::INFINITY, flops: 2.5 * (2 * LEN * LEN) as f64 };
+    for mode in [Mode::Eager, Mode::Graph] {
+        let mut options = WgpuOptions::default();
+        options.submission_limit = Some(limit);
+        let Some(device) = needed("wgpu", WgpuDevice::open_with(0, &options)) else { break };
+        let device = Arc::new(device);
+        let g = Builder::new();
+        let twice = (0..LEN * LEN).map(|i| if i / LEN == i % LEN { 2.0 } else { 0.0 });
+        let twice = g.constant("twice", Tensor::from_f32(&[LEN, LEN], twice.collect())?);
+        let x = g.input("x", DType::F32, dims![1, LEN])?;
+        g.output("y", (0..7).try_fold(x, |x, _| g.matmul(x, twice))?)?;
+        let mut session = Session::new(g.finish(), device.clone())?;
+        session.options.gate = Gate::Open;
+        let mut program = session.prepare(&Sizes::new(), &["y"])?;
+        program.write("x", &Tensor::from_f32(&[1, LEN], vec![1.0; LEN])?)?;
+        (0..2).try_for_each(|_| program.run(mode))?;
+        assert_eq!(program.read("y")?.to_f32(), [128.0; LEN]);
+        assert_eq!(device.largest_submission(), 0.8, "{mode}");
+    }
+    Ok(())
 }

@@ -48,21 +48,12 @@ struct ListedDevice {
 }
 
 impl ListedDevice {
-    fn kind(&self) -> &'static str {
-        match self.info.kind {
-            DeviceKind::Discrete => "discrete",
-            DeviceKind::Integrated => "integrated",
-            DeviceKind::Software => "software",
-            DeviceKind::Cpu => "cpu",
-        }
-    }
-
     fn to_json(&self) -> Value {
         json!({
             "backend": self.info.backend,
             "device": self.index,
             "name": self.info.name,
-            "kind": self.kind(),
+            "kind": kind(&self.info),
             "driver": self.info.driver,
             "memory_bytes": self.info.memory,
             "features": self.info.features,
@@ -71,13 +62,27 @@ impl ListedDevice {
     }
 
     fn print(&self) -> Result {
-        let DeviceInfo { backend, name, driver, features, memory, .. } = &self.info;
+        let DeviceInfo { backend, name, .. } = &self.info;
         let suffix = if self.is_default { " (default)" } else { "" };
         print_line(format_args!("{backend} {}: {name}{suffix}", self.index))?;
-        let memory = memory.map(|bytes| Bytes(bytes).to_string()).unwrap_or_default();
-        let mut details = vec![self.kind(), &memory, driver];
-        details.extend(features.iter().map(String::as_str));
-        details.retain(|detail| !detail.is_empty());
-        print_line(format_args!("    {}", details.join(", ")))
+        print_line(format_args!("    {}", details(&self.info)))
+    }
+}
+
+/// Lists a device's kind, memory, driver and features.
+pub(super) fn details(info: &DeviceInfo) -> String {
+    let memory = info.memory.map(|bytes| Bytes(bytes).to_string()).unwrap_or_default();
+    let mut details = vec![kind(info), &memory, &info.driver];
+    details.extend(info.features.iter().map(String::as_str));
+    details.retain(|detail| !detail.is_empty());
+    details.join(", ")
+}
+
+fn kind(info: &DeviceInfo) -> &'static str {
+    match info.kind {
+        DeviceKind::Discrete => "discrete",
+        DeviceKind::Integrated => "integrated",
+        DeviceKind::Software => "software",
+        DeviceKind::Cpu => "cpu",
     }
 }

@@ -17,6 +17,7 @@ pub mod perplexity;
 pub mod plan;
 #[cfg(feature = "download")]
 pub mod pull;
+pub mod report;
 #[cfg(feature = "download")]
 pub mod rm;
 pub mod run;

@@ -43,8 +43,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result {
-    // The capture cases are the longest, so they start first.
-    let mut cases = Vec::from_iter(conformance::capture().into_iter().chain(conformance::ops()));
+    let mut cases = all_cases();
     cases.retain(|case| case.name.contains(&args.filter));
     if cases.is_empty() {
         return Err(Failure::input(format!("no case has \"{}\" in its name", args.filter)));
@@ -56,7 +55,7 @@ pub fn main(args: Args) -> Result {
         kernels.select_for(card)?;
     }
     let started = Instant::now();
-    let report = run(&cases, &device, args.fallback.into())?;
+    let report = run(&cases, &device, args.fallback.into(), None)?;
     let info = device.info();
     let seconds = started.elapsed().as_secs_f64();
 
@@ -78,9 +77,20 @@ pub fn main(args: Args) -> Result {
     report.passed().then_some(()).ok_or(Failure::Error(ErrorKind::Wrong, message))
 }
 
-/// Runs the cases on several threads. It stops if the device hangs or is lost, since each further
-/// case would wait in vain.
-fn run(cases: &[Case], device: &Arc<dyn Device>, choice: usize) -> Result<SuiteReport> {
+/// Returns every case. The capture cases are the longest, so they come first.
+pub(super) fn all_cases() -> Vec<Case> {
+    conformance::capture().into_iter().chain(conformance::ops()).collect()
+}
+
+/// Runs the cases on several threads, and starts none after `until`. It stops if the device hangs
+/// or is lost, since each further case would wait in vain.
+pub(super) fn run(
+    cases: &[Case],
+    device: &Arc<dyn Device>,
+    choice: usize,
+    until: Option<Instant>,
+) -> Result<SuiteReport> {
+    let has_time = &|| until.is_none_or(|until| Instant::now() < until);
     let workers = std::thread::available_parallelism().map_or(1, |n| n.get().min(MAX_WORKERS));
     let next = &AtomicUsize::new(0);
     let is_dead = &AtomicBool::new(false);
@@ -89,7 +99,8 @@ fn run(cases: &[Case], device: &Arc<dyn Device>, choice: usize) -> Result<SuiteR
         for sender in std::iter::repeat_n(sender, workers) {
             scope.spawn(move || {
                 let indices = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
-                for index in indices.take_while(|&i| i < cases.len() && !is_dead.load(Relaxed)) {
+                let goes_on = |&i: &usize| i < cases.len() && !is_dead.load(Relaxed) && has_time();
+                for index in indices.take_while(goes_on) {
                     let result = cases[index].run(device, choice);
                     is_dead.fetch_or(result.as_ref().is_err_and(is_fatal), Relaxed);
                     let _ = sender.send((index, result));

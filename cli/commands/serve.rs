@@ -1,4 +1,4 @@
-//! `serve`: runs the HTTP server until a signal stops it.
+//! `serve`: runs the HTTP server until a signal stops it, or its device is lost.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -254,7 +254,8 @@ fn stop_signal() -> std::io::Result<impl Future<Output = ()> + Send + 'static> {
     })
 }
 
-/// Serves until `stop` is ready, and then gives the replies under way `drain_seconds` to end.
+/// Serves until `stop` is ready or the device has failed for good, and then gives the replies under
+/// way `drain_seconds` to end.
 async fn run(
     server: Server,
     listener: TcpListener,
@@ -262,14 +263,20 @@ async fn run(
     drain_seconds: u64,
 ) -> Result {
     let (drain, draining) = oneshot::channel::<()>();
+    let fatal_failure = server.fatal_failure();
+    let mut failure = None;
     let deadline = async {
-        stop.await;
+        failure = tokio::select! {
+            () = stop => None,
+            why = fatal_failure => Some(why),
+        };
         drop(drain);
         note("stopping once the replies under way have ended");
         tokio::time::sleep(Duration::from_secs(drain_seconds)).await;
     };
-    tokio::select! {
+    let served = tokio::select! {
         served = server.run(listener, async { _ = draining.await }) => served.map_err(Failure::system),
         () = deadline => Err(Failure::system(format!("replies were still under way after {drain_seconds} s"))),
-    }
+    };
+    failure.map_or(served, |why| Err(Failure::system(why)))
 }

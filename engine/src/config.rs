@@ -58,6 +58,11 @@ pub struct Config {
     pub cache_folder: Option<PathBuf>,
     /// The longest that any wait for the device may take.
     pub deadline: Option<Duration>,
+    /// The seconds after which the driver resets a busy GPU, or 0 if it never does. Prefill chunks
+    /// shrink to stay well within it.
+    pub driver_timeout: Option<u32>,
+    /// Whether GPUs copy directly to each other. By default only those with a safe driver do.
+    pub peer_copies: Option<bool>,
     /// Steps of up to this many rows are recorded.
     pub recorded_rows: Option<usize>,
     /// Where speculative decoding gets its drafts. By default nothing is drafted.
@@ -134,6 +139,8 @@ impl Default for Config {
             gate: None,
             cache_folder: None,
             deadline: None,
+            driver_timeout: None,
+            peer_copies: None,
             recorded_rows: None,
             draft: None,
             draft_length: None,
@@ -211,6 +218,8 @@ impl Config {
             reserved_chunk: runtime.reserved_chunk,
             fuse: runtime.fuse,
             deadline: runtime.deadline(),
+            driver_timeout: runtime.driver_timeout,
+            peer_copies: runtime.peer_copies,
             recorded_rows: runtime.recorded_rows,
             draft: settings.generate.draft.or(settings
                 .model

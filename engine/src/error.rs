@@ -56,6 +56,11 @@ impl Error {
         }
     }
 
+    /// Returns whether a device has hung or is lost, so that it does no more work.
+    pub fn is_device_lost(&self) -> bool {
+        matches!(self, Self::Graph(cause) | Self::Step { cause, .. } if cause.is_device_lost())
+    }
+
     /// Returns whether the input, the machine or the results are at fault.
     pub fn kind(&self) -> ErrorKind {
         use strata_core::Error::{Device, During, Internal, ShortOfRam, Timeout, Wrong};

@@ -68,13 +68,29 @@ impl Error {
                 "the driver has hung (see the system's log), or the step is slower than the \
                  deadline (raise runtime.deadline, or lower runtime.prefill_chunk)"
             }
-            Self::Device { message, .. } if message.contains("lost") => {
+            Self::Device { .. } if self.is_device_lost() => {
                 "the driver reset the device after a fault or a long step (see the system's log, \
                  and try a lower runtime.prefill_chunk)"
             }
             _ => return None,
         };
         Some(cause.into())
+    }
+
+    /// Returns whether the device has hung or is lost, so that it does no more work.
+    pub fn is_device_lost(&self) -> bool {
+        match self {
+            Self::During { cause, .. } => cause.is_device_lost(),
+            Self::Timeout { .. } => true,
+            Self::Device { message, .. } => message.contains("lost"),
+            _ => false,
+        }
+    }
+
+    /// Returns whether a driver or a compiler declined one call, which leaves the device able to
+    /// do the same work in another way.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self, Self::Unsupported(_) | Self::Device { .. }) && !self.is_device_lost()
     }
 
     /// Returns whether a program whose recording failed in this way can still run eagerly.

@@ -30,7 +30,8 @@ pub(crate) struct PlanBuilder<'a> {
 
 impl<'a> PlanBuilder<'a> {
     pub fn new(shaders: &'a ShaderCache, target: &'a Target, task: &'a Task) -> Self {
-        Self { shaders, target, task, plan: KernelPlan::default(), verdicts: Vec::new() }
+        let plan = KernelPlan { worst_cost: task.worst_cost(), ..KernelPlan::default() };
+        Self { shaders, target, task, plan, verdicts: Vec::new() }
     }
 
     /// Returns the first of `candidates` whose needs are met, and records why.

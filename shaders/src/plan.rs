@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use strata_core::{Rounding, fingerprint};
+use strata_core::{Cost, Rounding, fingerprint};
 
 /// The dispatches that compute one task, and the buffers that they need.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +17,8 @@ pub struct KernelPlan {
     pub needs: Vec<BufferRequirement>,
     /// How the kernel rounds activations, so that the reference can round them the same way.
     pub rounding: Rounding,
+    /// The most work that the dispatches do together.
+    pub worst_cost: Cost,
 }
 
 impl KernelPlan {

@@ -145,6 +145,12 @@ impl Server {
         })
     }
 
+    /// Returns a future that is ready, with the cause, when the device has failed and loading the
+    /// model again cannot help. The server then answers 503, and its process should be restarted.
+    pub fn fatal_failure(&self) -> impl Future<Output = String> + Send + use<> {
+        self.0.monitor.fatal_failure()
+    }
+
     /// Answers requests until `stop` is ready. It then takes no more, and ends those under way.
     pub async fn run(
         self,

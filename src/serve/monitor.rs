@@ -13,6 +13,7 @@ use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
 use strata_engine::Counters;
 use strata_models::WeightFiles;
+use tokio::sync::watch;
 
 use crate::serve::error::{ApiError, Result, abbreviate, public_message};
 use crate::serve::metrics::{self, Sample};
@@ -32,6 +33,10 @@ pub struct Monitor {
     first_token: Histogram,
     embeddings: Counter,
     unknown_fields: Mutex<HashSet<String>>,
+    /// Whether a broken model is unloaded, and then loaded again.
+    is_reloaded: bool,
+    /// Why only a new process can help. A server shares it with its models.
+    fatal: watch::Sender<Option<String>>,
 }
 
 /// The counts of a model's schedulers.
@@ -64,12 +69,19 @@ impl Monitor {
             first_token: Histogram::new(exponential_buckets(0.005, 2.0, 16)),
             embeddings: Counter::default(),
             unknown_fields: Mutex::default(),
+            is_reloaded: false,
+            fatal: watch::Sender::new(None),
         }
     }
 
     /// Makes the monitor of one of this server's models. They share the time to the first token.
     pub fn for_model(&self) -> Self {
-        Self { first_token: self.first_token.clone(), ..Self::new(WeightFiles::default()) }
+        Self {
+            first_token: self.first_token.clone(),
+            is_reloaded: true,
+            fatal: self.fatal.clone(),
+            ..Self::new(WeightFiles::default())
+        }
     }
 
     /// Sets the weights files that requests depend on.
@@ -102,6 +114,9 @@ impl Monitor {
             tracing::error!("a request failed: {error}");
             self.record_fault(public_message(error));
         }
+        if error.is_device_lost() {
+            self.record_broken(&public_message(error));
+        }
     }
 
     /// Records a failure that no request has caused.
@@ -112,8 +127,33 @@ impl Monitor {
         health.failures += 1;
     }
 
+    /// Records that the model can run no more. That is fatal, unless it is loaded again or the cause
+    /// is a changed file, which a new process would find changed too.
     pub fn record_broken(&self, why: &str) {
+        self.mark_broken(why);
+        if !self.is_reloaded && self.files.lock().check().is_ok() {
+            self.record_fatal(why);
+        }
+    }
+
+    fn mark_broken(&self, why: &str) {
         self.health.lock().broken.get_or_insert_with(|| why.into());
+    }
+
+    pub fn record_fatal(&self, why: &str) {
+        self.fatal.send_modify(|first| _ = first.get_or_insert_with(|| why.into()));
+    }
+
+    /// Returns a future that is ready, with the cause, once only a new process can help.
+    pub fn fatal_failure(&self) -> impl Future<Output = String> + Send + use<> {
+        let mut fatal = self.fatal.subscribe();
+        async move {
+            let why = fatal.wait_for(Option::is_some).await.ok().and_then(|why| why.clone());
+            match why {
+                Some(why) => why,
+                None => std::future::pending().await,
+            }
+        }
     }
 
     pub fn record_counters(&self, counters: Counters) {
@@ -168,7 +208,7 @@ impl Monitor {
         // The lock is held throughout, so that the verdict cannot outlive the model.
         let files = self.files.lock();
         if let Err(changed) = files.check() {
-            self.record_broken(&public_message(&changed.into()));
+            self.mark_broken(&public_message(&changed.into()));
         }
     }
 

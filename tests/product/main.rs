@@ -32,6 +32,7 @@ mod offsets;
 mod prompt_cache;
 mod prompt_logprobs;
 mod prompts;
+mod report;
 mod rounding;
 mod samplers;
 mod sampling;
@@ -42,6 +43,7 @@ mod split;
 mod steps;
 #[cfg(target_os = "linux")]
 mod terminal;
+mod timeouts;
 mod transformers;
 mod watched;
 mod weights;

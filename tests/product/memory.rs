@@ -31,7 +31,7 @@ const MLP_BYTES: u64 = 3 * INTERMEDIATE_SIZE * HIDDEN_SIZE * 2;
 const LAYER_BYTES: u64 = MLP_BYTES + 2 * (HIDDEN_SIZE + KV_SIZE) * HIDDEN_SIZE * 2;
 
 /// A model of 13.1 GiB, of which 12 GiB are MLPs or experts.
-fn sparse_file_model(has_experts: bool) -> TempDir {
+pub fn sparse_file_model(has_experts: bool) -> TempDir {
     let experts = if has_experts { 32 } else { 1 };
     let intermediate_size = INTERMEDIATE_SIZE / experts;
     let mut shapes = vec![("model.norm".to_owned(), vec![HIDDEN_SIZE])];
@@ -164,9 +164,11 @@ impl strata_core::wrapper::Wrapper for DescribedGpu {
 
 type Devices = Vec<(String, Arc<dyn Device>)>;
 
+/// A GPU whose name starts with "Arc" is one of Level Zero's.
 fn gpu(name: &str, kind: DeviceKind, memory: Option<u64>, free: Option<u64>) -> Devices {
     let cpu = cpu();
-    let info = DeviceInfo { name: name.into(), kind, memory, ..cpu.info().clone() };
+    let backend = if name.starts_with("Arc") { "level-zero" } else { cpu.info().backend };
+    let info = DeviceInfo { backend, name: name.into(), kind, memory, ..cpu.info().clone() };
     let memory_info = MemoryInfo { free, ..MemoryInfo::default() };
     let device: Arc<dyn Device> = Arc::new(DescribedGpu { cpu, info, memory_info });
     vec![(name.into(), device)]
@@ -209,6 +211,11 @@ impl FakeRoot {
         let path = self.0.path().join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text.to_string() + "\n").unwrap();
+    }
+
+    fn add_gpu(&self, card: &str, driver: &str, slot: &str) {
+        let event = format!("DRIVER={driver}\nPCI_SLOT_NAME=0000:{slot}.0");
+        self.write(&format!("sys/class/drm/{card}/device/uevent"), event);
     }
 
     fn plan(&self, model: &Path, devices: Devices, keys: &str) -> Result<Budget> {
@@ -459,27 +466,59 @@ fn an_apu_has_the_memory_that_its_firmware_set_aside() {
 }
 
 #[test]
-fn several_xe_gpus_are_mirrored_in_ram() {
+fn xe_mirrors_only_what_peers_read() {
     let model = sparse_file_model(false);
-    let host = FakeRoot::new(32 * GIB, 30 * GIB);
-    let plan = |keys| {
-        host.plan(model.path(), [idle_gpu("Intel 0", 12), idle_gpu("Intel 1", 12)].concat(), keys)
+    let host = FakeRoot::new(8 * GIB, 6 * GIB);
+    let mirror = |keys, count| {
+        let gpus = (0..count).flat_map(|index| idle_gpu(&format!("Arc {index}"), 16));
+        let budget = host.plan(model.path(), gpus.collect(), keys).unwrap();
+        // The weights are twice the size of RAM, and none of them is left to the CPU.
+        assert_eq!(budget.ram.part("weights"), 0);
+        let scratch: u64 = budget.devices.iter().map(|gpu| gpu.part("scratch")).sum();
+        (budget.ram.part("xe's mirror"), scratch)
     };
-    let add = |gpu, slot| {
-        let event = format!("DRIVER=xe\nPCI_SLOT_NAME=0000:{slot}.0");
-        host.write(&format!("sys/class/drm/{gpu}/device/uevent"), event);
+    for (gpu, slot) in [("card0", "00:02"), ("card1", "03:00"), ("card1-DP-1", "03:00")] {
+        host.add_gpu(gpu, "xe", slot);
+    }
+    assert_eq!(mirror("peer_copies=true", 2).0, 0);
+    host.add_gpu("card2", "xe", "04:00");
+    assert_eq!([mirror("", 2).0, mirror("peer_copies=true", 1).0], [0, 0]);
+    let (mirrored, scratch) = mirror("peer_copies=true", 2);
+    assert!(mirrored > 0 && mirrored == scratch);
+}
+
+#[test]
+fn i915_is_believed_only_by_a_process_that_may_monitor_it() {
+    let model = sparse_file_model(true);
+    let host = FakeRoot::new(64 * GIB, 60 * GIB);
+    host.add_gpu("card1", "i915", "03:00");
+    let reserve = |capabilities: &str| {
+        host.write("proc/self/status", format!("CapEff:\t{capabilities}"));
+        host.plan(model.path(), idle_gpu("Arc A770", 16), "").unwrap().devices[0].reserve
     };
-    [("card0", "00:02"), ("card1", "03:00"), ("card1-DP-1", "03:00")]
-        .iter()
-        .for_each(|x| add(x.0, x.1));
-    assert_eq!(plan("ram=8GiB").unwrap().ram.part("xe's mirror"), 0);
-    add("card2", "04:00");
-    let mirrored = plan("").unwrap();
-    assert_eq!(
-        mirrored.ram.part("xe's mirror"),
-        mirrored.devices.iter().map(|x| x.total()).sum::<u64>()
-    );
-    assert_refused(plan("ram=8GiB"), &["xe driver mirrors"]);
+    assert_eq!(["0000000000000000", "0000004000000000"].map(reserve), [2 * GIB, GIB / 2]);
+}
+
+#[test]
+fn level_zero_on_an_integrated_gpu_gets_the_ttm_page_pool_too() {
+    let model = sparse_file_model(true);
+    let host = FakeRoot::new(32 * GIB, 10 * GIB);
+    host.write("sys/kernel/debug/ttm/page_pool", "total\t:  3932160 of  4194304");
+    let b390 = gpu("Arc B390", DeviceKind::Integrated, Some(30 * GIB), Some(7 * GIB));
+    assert_eq!(host.plan(model.path(), b390, "").unwrap().devices[0].part("experts"), 12 * GIB);
+}
+
+/// This is how Windows and macOS are asked, and Linux's own files tell what is right.
+#[cfg(target_os = "linux")]
+#[test]
+fn ram_is_known_without_proc() {
+    let meminfo = fs::read_to_string("/proc/meminfo").unwrap();
+    let kib: u64 = meminfo.split_whitespace().nth(1).unwrap().parse().unwrap();
+    let empty = TempDir::new().unwrap();
+    let host = SystemMemory::read(empty.path());
+    let ram = strata_core::HostMemory::ram(&host).unwrap();
+    assert!(ram.total == kib << 10 && (1..ram.total).contains(&ram.available));
+    assert!((MIB..ram.total).contains(&strata_core::HostMemory::process_ram(&host)));
 }
 
 #[test]

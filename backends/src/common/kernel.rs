@@ -3,7 +3,7 @@
 use std::any::TypeId;
 use std::sync::OnceLock;
 
-use strata_core::{Buffer, Device, Error, Handle, Kernel, Launch, Result, fingerprint};
+use strata_core::{Buffer, Cost, Device, Error, Handle, Kernel, Launch, Result, fingerprint};
 use strata_shaders::{Binding, BufferRequirement, Dispatch, KernelPlan};
 
 /// A device's copy of the IQ formats' codebooks, which is uploaded when a kernel first needs it.
@@ -39,6 +39,7 @@ impl CodebookBuffer {
 struct CompiledKernel<P> {
     dispatches: Vec<(Dispatch, P)>,
     needs: Vec<BufferRequirement>,
+    worst_cost: Cost,
 }
 
 /// Builds a [`Kernel`] from a plan. `program` compiles each dispatch into the backend's own object.
@@ -51,10 +52,10 @@ pub(crate) fn build_kernel<P: Send + Sync + 'static>(
     // Cargo gives a type another id when a dependency of its crate, such as naga, changes version.
     let backend = (env!("SOURCE_DIGEST"), TypeId::of::<P>());
     let fingerprint = fingerprint((plan.fingerprint(), backend, compiler));
-    let KernelPlan { name, dispatches, scratch, needs, rounding } = plan;
+    let KernelPlan { name, dispatches, scratch, needs, rounding, worst_cost } = plan;
     let programs = dispatches.iter().map(program).collect::<Result<Vec<_>>>()?;
     let dispatches = dispatches.into_iter().zip(programs).collect();
-    let handle = Handle::new(CompiledKernel { dispatches, needs });
+    let handle = Handle::new(CompiledKernel { dispatches, needs, worst_cost });
     Ok(Kernel { handle, name, scratch, rounding, fingerprint })
 }
 
@@ -62,6 +63,11 @@ pub(crate) fn build_kernel<P: Send + Sync + 'static>(
 #[cfg(any(feature = "hip", feature = "cuda"))]
 pub(crate) fn dispatches<P: 'static>(launch: &Launch) -> Result<&[(Dispatch, P)]> {
     Ok(&launch.kernel.handle.get::<CompiledKernel<P>>()?.dispatches)
+}
+
+/// Returns the most work that a launch can be.
+pub(super) fn worst_cost<P: 'static>(launch: &Launch) -> Result<Cost> {
+    Ok(launch.kernel.handle.get::<CompiledKernel<P>>()?.worst_cost)
 }
 
 /// One allocation of a driver. Two are equal if they are the same memory.
@@ -75,7 +81,8 @@ pub(crate) fn checked_dispatches<P: 'static, S: Allocation + 'static>(
     launch: &Launch,
     slabs: fn(&Buffer) -> Result<&[S]>,
 ) -> Result<&[(Dispatch, P)]> {
-    let CompiledKernel { dispatches, needs } = launch.kernel.handle.get::<CompiledKernel<P>>()?;
+    let CompiledKernel { dispatches, needs, .. } =
+        launch.kernel.handle.get::<CompiledKernel<P>>()?;
     let refuse = |fault| Err(Error::Input(format!("kernel \"{}\" {fault}", launch.kernel.name)));
     let buffers = launch.buffers.iter().map(slabs).collect::<Result<Vec<_>>>()?;
     if buffers.len() < needs.len() {

@@ -2,15 +2,18 @@
 //!
 //! A backend compiles a task by giving its kernel plan to [`build_kernel`], with an [`OnceMap`] so
 //! that each shader is compiled once. Before every launch it calls [`checked_dispatches`]. The
-//! functions in `transfer` cut uploads into chunks and dispatches.
+//! functions in `transfer` cut uploads into chunks and dispatches, and those in `submission` keep
+//! work within the driver's timeout.
 //!
 //! A weight that is larger than one binding is cut into slabs of whole rows or whole experts. Each
 //! slab is one [`Allocation`].
 
 mod kernel;
 mod once_map;
+mod submission;
 mod transfer;
 
 pub(crate) use self::kernel::*;
 pub(crate) use self::once_map::OnceMap;
+pub(crate) use self::submission::*;
 pub(crate) use self::transfer::*;

@@ -71,6 +71,10 @@ impl Compiler {
                 library.preload(&format!("nvrtc-builtins64_{major}{minor}.dll"))
             }
             Vendor::Nvidia => library.preload(&format!("libnvrtc-builtins.so.{major}.{minor}")),
+            Vendor::Amd if cfg!(windows) => {
+                let own = library.path.file_name().unwrap_or_default().to_string_lossy();
+                library.preload(&own.replace("hiprtc", "hiprtc-builtins"))
+            }
             Vendor::Amd => {}
         }
         tracing::debug!("compiling with {}", library.path.display());
@@ -81,16 +85,7 @@ impl Compiler {
     /// Returns the kernel as a cubin or an AMD code object. Several threads may call this at once.
     pub fn compile(&self, source: &CSource, architecture: &GpuArchitecture) -> Result<Vec<u8>> {
         let name = &architecture.name;
-        // Left to fuse multiplies and adds, a compiler would give each variant its own bits.
-        let flags = match architecture.vendor() {
-            Vendor::Amd => format!(
-                "--offload-arch={name} -O3 -ffp-contract=off \
-                 -fno-hip-fp32-correctly-rounded-divide-sqrt"
-            ),
-            Vendor::Nvidia => {
-                format!("-arch={} --fmad=false --prec-div=false", architecture.nvrtc_name())
-            }
-        } + " -std=c++17 -w";
+        let flags = architecture.flags();
         let cache: Option<&Path> = self.cache.as_deref();
         kernel_cache::cached(cache, (&self.identity, &flags, &source.text), || {
             self.run(source, &flags).map_err(|log| {

@@ -17,6 +17,12 @@ pub(super) const OUT_OF_MEMORY: DriverStatus = 2;
 const NO_DEVICE: DriverStatus = 100;
 pub(super) const NOT_READY: DriverStatus = 600;
 
+/// The targets of AMD's integrated GPUs, which ROCm does not always report as such.
+const AMD_INTEGRATED: [&str; 9] = [
+    "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152",
+    "gfx1153",
+];
+
 /// A stream, event, module, function, graph or context. The drivers let any thread use them.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
@@ -118,6 +124,9 @@ pub(super) struct GpuProperties {
     pub name: String,
     pub memory: u64,
     pub is_integrated: bool,
+    /// Whether the driver resets the GPU when a kernel runs for long. HIP does not tell, and is
+    /// taken to.
+    pub has_timeout: bool,
     /// The number of multiprocessors. Only CUDA is asked.
     pub cores: Option<usize>,
     /// The compiler's target, such as `gfx1100` or `sm_90`.
@@ -190,16 +199,17 @@ impl Driver {
         Ok(Self { vendor, call, vendor_functions, version })
     }
 
-    /// Returns the driver's GPUs. It is an error if there are none.
+    /// Returns the driver's GPUs with the discrete ones first. It is an error if there are none.
     pub fn gpus(&self) -> Result<Vec<GpuProperties>> {
         let mut count = 0;
         // SAFETY: it writes one integer.
         match unsafe { (self.call.device_count)(&mut count) } {
-            0 | NO_DEVICE if count == 0 => Err(self.vendor.no_gpu()),
-            status => self
-                .check(status)
-                .and_then(|()| (0..count).map(|i| self.gpu_properties(i)).collect()),
+            0 | NO_DEVICE if count == 0 => return Err(self.vendor.no_gpu()),
+            status => self.check(status)?,
         }
+        let mut gpus = (0..count).map(|i| self.gpu_properties(i)).collect::<Result<Vec<_>>>()?;
+        gpus.sort_by_key(|gpu| gpu.is_integrated);
+        Ok(gpus)
     }
 
     fn gpu_properties(&self, ordinal: i32) -> Result<GpuProperties> {
@@ -208,7 +218,7 @@ impl Driver {
         let mut memory = 0;
         // SAFETY: each call writes to a place of the size that it expects, and zeros are valid
         // properties.
-        let (is_integrated, cores, architecture) = unsafe {
+        let (is_integrated, has_timeout, cores, architecture) = unsafe {
             self.check((self.call.device)(&mut id, ordinal))?;
             self.check((self.call.device_name)(name.as_mut_ptr(), 255, id))?;
             self.check((self.call.device_memory)(&mut memory, id))?;
@@ -217,15 +227,17 @@ impl Driver {
                     let mut found = std::mem::zeroed();
                     self.check(properties(&mut found, id))?;
                     // Options such as `:xnack-` follow the name.
-                    let name = text(&found.architecture).split(':').take(1).collect();
-                    (found.integrated != 0, None, name)
+                    let name: String = text(&found.architecture).split(':').take(1).collect();
+                    (found.integrated != 0 || AMD_INTEGRATED.contains(&&*name), true, None, name)
                 }
                 VendorFunctions::Cuda { attribute, .. } => {
-                    let [integrated, cores, major, minor] = [18, 16, 75, 76].map(|which| {
-                        let mut value = 0;
-                        self.check(attribute(&mut value, which, id)).map(|()| value)
-                    });
-                    (integrated? != 0, Some(cores? as usize), format!("sm_{}{}", major?, minor?))
+                    let [integrated, timeout, cores, major, minor] =
+                        [18, 17, 16, 75, 76].map(|which| {
+                            let mut value = 0;
+                            self.check(attribute(&mut value, which, id)).map(|()| value)
+                        });
+                    let name = format!("sm_{}{}", major?, minor?);
+                    (integrated? != 0, timeout? != 0, Some(cores? as usize), name)
                 }
             }
         };
@@ -234,6 +246,7 @@ impl Driver {
             name: text(&name),
             memory: memory as u64,
             is_integrated,
+            has_timeout,
             cores,
             architecture,
         })

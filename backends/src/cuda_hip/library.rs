@@ -25,7 +25,7 @@ impl VendorLibrary {
         versions: RangeInclusive<u32>,
         root: Option<&Path>,
     ) -> Result<Self, String> {
-        let names = file_names(stem, versions);
+        let names = file_names(stem, versions, cfg!(windows));
         let folders = folders(vendor, root);
         let present = folders.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
         let mut why = format!("{} was not found", names[names.len() - 1]);
@@ -101,15 +101,18 @@ fn python_roots(vendor: Vendor) -> Vec<PathBuf> {
 
 /// Returns the file names that a library may have, newest first, and the one without a version
 /// last.
-fn file_names(stem: &str, versions: RangeInclusive<u32>) -> Vec<String> {
+fn file_names(stem: &str, versions: RangeInclusive<u32>, is_windows: bool) -> Vec<String> {
     let versions = versions.rev();
-    if !cfg!(windows) {
+    if !is_windows {
         let bare = format!("lib{stem}.so");
         return versions.map(|major| format!("{bare}.{major}")).chain([bare.clone()]).collect();
     }
+    let each_minor =
+        |major| (0..100).rev().map(move |minor| format!("{stem}{major:02}{minor:02}.dll"));
     let versioned = |major| match stem {
         "nvrtc" => vec![format!("nvrtc64_{major}0_0.dll")],
-        "hiprtc" => (0..10).rev().map(|minor| format!("hiprtc{major:02}{minor:02}.dll")).collect(),
+        "hiprtc" => each_minor(major).collect(),
+        "amd_comgr" => each_minor(major).chain([format!("{stem}_{major}.dll")]).collect(),
         _ => vec![format!("{stem}_{major}.dll")],
     };
     let bare = if stem == "cuda" { "nvcuda" } else { stem };
@@ -134,3 +137,16 @@ macro_rules! function_table {
 }
 
 pub(super) use function_table;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn windows_names_have_minor_versions_of_two_digits_and_the_newest_comes_first() {
+        let names = file_names("hiprtc", 6..=7, true);
+        let places = ["hiprtc0714.dll", "hiprtc0702.dll", "hiprtc0604.dll"]
+            .map(|wanted| names.iter().position(|name| name == wanted).unwrap());
+        assert!(places.is_sorted());
+    }
+}

@@ -11,6 +11,7 @@
 #![allow(unsafe_code)]
 
 mod architecture;
+mod comgr;
 mod compiler;
 mod driver;
 mod gpu;
@@ -28,8 +29,8 @@ use std::time::Duration;
 use strata_core::offload::Bus;
 use strata_core::task::{Access, Task};
 use strata_core::{
-    Buffer, Device, DeviceInfo, DeviceKind, Error, Handle, Kernel, Kernels, Launch, MemoryInfo,
-    Readback, Recording, Result, Tensor,
+    Buffer, Device, DeviceInfo, DeviceKind, DriverLimits, Error, Handle, Kernel, Kernels, Launch,
+    MemoryInfo, Readback, Recording, Result, Tensor,
 };
 use strata_shaders::{Binding, Dispatch, KernelPlan, Shader, Shaders};
 pub use strata_shaders::{Target, Tuning};
@@ -45,8 +46,8 @@ pub use self::vendor::Vendor;
 use crate::common::{self, CodebookBuffer, OnceMap};
 use crate::native::{self, RepackFn, StagingPool, WeightUploader};
 
-/// Returns a vendor's GPUs in the driver's order, or an error that says why there are none. The
-/// list includes those that [`CudaHipDevice::open`] would refuse.
+/// Returns a vendor's GPUs with the discrete ones first, or an error that says why there are none.
+/// The list includes those that [`CudaHipDevice::open`] would refuse.
 pub fn devices(vendor: Vendor, options: &CudaHipOptions) -> Result<Vec<DeviceInfo>> {
     let driver = Driver::load(vendor, options.root.as_deref())?;
     Ok(driver.gpus()?.iter().map(|properties| describe(&driver, properties)).collect())
@@ -85,6 +86,7 @@ type ModuleKey = (Arc<Shader>, Vec<u32>);
 /// One GPU, reached through CUDA or HIP.
 pub struct CudaHipDevice {
     info: DeviceInfo,
+    limits: DriverLimits,
     gpu: Arc<CudaHipGpu>,
     kernels: TunableKernels,
     codebooks: CodebookBuffer,
@@ -130,12 +132,18 @@ impl CudaHipDevice {
             || vendor.unavailable(format!("it has no device {index}, only {}", gpus.len()));
         let properties = gpus.get(index).ok_or_else(missing)?;
         let architecture = GpuArchitecture::parse(&properties.architecture)?;
-        architecture.check_runtime(driver.version)?;
+        architecture.check_runtime(driver.version, options.root.as_deref())?;
         let compiler = Compiler::for_runtime(vendor, driver.version, options)?;
         let mut target = architecture.target();
         target.tuning =
             options.tuning.clone().unwrap_or(Tuning { cores: properties.cores, ..target.tuning });
         let info = describe(&driver, properties);
+        let limits = DriverLimits {
+            submission: common::submission_limit(info.kind, &target)
+                .filter(|_| properties.has_timeout),
+            // Those of HIP have not run on a GPU.
+            has_safe_peer_copies: vendor == Vendor::Nvidia,
+        };
         let gpu = CudaHipGpu::open(driver, properties.id, info.to_string())?;
         let modules =
             CudaHipModules { gpu: gpu.clone(), architecture, compiler, loaded: OnceMap::new() };
@@ -145,6 +153,7 @@ impl CudaHipDevice {
         let weights = WeightUploader::new(&gpu, &staging_pool, &target, move |x| shared.repack(x));
         Ok(Self {
             info,
+            limits,
             gpu,
             kernels: TunableKernels::new(Shaders::new(target)),
             modules,
@@ -200,6 +209,26 @@ impl CudaHipDevice {
         Ok(())
     }
 
+    fn capture(&self, launches: &[Launch]) -> Result<CapturedGraph> {
+        let may_overlap = self.modules.architecture.overlaps_kernels();
+        let issue = |[first, second]: [DriverHandle; 2]| {
+            let mut follows_kernel = false;
+            for LaunchGroup { side, main } in self.kernels.groups(launches)? {
+                if !side.is_empty() {
+                    self.gpu.stream_wait(first, second)?;
+                    self.issue(side, second, may_overlap, false)?;
+                }
+                self.issue(main, first, may_overlap, follows_kernel)?;
+                if !side.is_empty() {
+                    self.gpu.stream_wait(second, first)?;
+                }
+                follows_kernel = side.is_empty();
+            }
+            Ok(())
+        };
+        CapturedGraph::capture(&self.gpu, launches, issue)
+    }
+
     fn address_of(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Address> {
         native::address_of(&self.gpu, buffer, offset, len)
     }
@@ -227,6 +256,10 @@ impl Device for CudaHipDevice {
             per_launch: 4 << 10,
             is_remote: false,
         }
+    }
+
+    fn driver_limits(&self) -> DriverLimits {
+        self.limits
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {
@@ -289,27 +322,13 @@ impl Device for CudaHipDevice {
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
-        let may_overlap = self.modules.architecture.overlaps_kernels();
-        let issue = |[first, second]: [DriverHandle; 2]| {
-            let mut follows_kernel = false;
-            for LaunchGroup { side, main } in self.kernels.groups(launches)? {
-                if !side.is_empty() {
-                    self.gpu.stream_wait(first, second)?;
-                    self.issue(side, second, may_overlap, false)?;
-                }
-                self.issue(main, first, may_overlap, follows_kernel)?;
-                if !side.is_empty() {
-                    self.gpu.stream_wait(second, first)?;
-                }
-                follows_kernel = side.is_empty();
-            }
-            Ok(())
-        };
-        Ok(Recording(Handle::new(CapturedGraph::capture(&self.gpu, launches, issue)?)))
+        let runs = common::submissions::<Arc<CudaHipModule>>(launches, self.limits.submission)?;
+        let graphs = runs.into_iter().map(|(run, _)| self.capture(run));
+        Ok(Recording(Handle::new(graphs.collect::<Result<Vec<_>>>()?)))
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
-        recording.0.get::<CapturedGraph>()?.replay()
+        recording.0.get::<Vec<CapturedGraph>>()?.iter().try_for_each(CapturedGraph::replay)
     }
 
     fn wait(&self, deadline: Duration) -> Result<()> {

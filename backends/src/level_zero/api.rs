@@ -22,6 +22,8 @@ pub(super) const OUT_OF_DEVICE_MEMORY: ZeResult = 0x7000_0003;
 pub(super) const BUILD_FAILURE: ZeResult = 0x7000_0004;
 pub(super) const REQUIRES_RESET: ZeResult = 0x7000_0006;
 pub(super) const DEPENDENCY_UNAVAILABLE: ZeResult = 0x7002_0000;
+/// What the loader answers for a function that the driver lacks, depending on the loader's version.
+pub(super) const MISSING_FUNCTION: [ZeResult; 2] = [0x7800_0001, 0x7800_0003];
 
 /// Any of the driver's handles. The default is null.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -100,13 +102,18 @@ macro_rules! functions {
     ($($field:ident = $name:literal ($($argument:ty),*);)*) => {
         pub(super) struct Api {
             $(pub $field: unsafe extern "C" fn($($argument),*) -> ZeResult,)*
+            /// Loaders before 1.17 lack it, and only graph mode needs it.
+            pub execute: Option<Execute>,
         }
 
         impl Api {
             /// Looks up every function. The error is the name of one that is missing.
             fn bind(library: &'static libloading::Library) -> Result<Self, &'static str> {
                 // SAFETY: the types are those of the header, and the library stays loaded.
-                unsafe { Ok(Self { $($field: *library.get($name).map_err(|_| $name)?,)* }) }
+                unsafe {
+                    let execute = library.get(EXECUTE).ok().map(|found| *found);
+                    Ok(Self { $($field: *library.get($name).map_err(|_| $name)?,)* execute })
+                }
             }
         }
     };
@@ -116,6 +123,11 @@ type In<T> = *const ZeStruct<T>;
 type Out<T> = *mut ZeStruct<T>;
 type HandleOut = *mut ZeHandle;
 type HandleList = *const ZeHandle;
+
+/// The function that appends closed command lists to an immediate one.
+const EXECUTE: &str = "zeCommandListImmediateAppendCommandListsExp";
+type Execute =
+    unsafe extern "C" fn(ZeHandle, u32, HandleList, ZeHandle, u32, HandleList) -> ZeResult;
 
 functions! {
     init = "zeInit"(u32);
@@ -143,7 +155,6 @@ functions! {
     copy = "zeCommandListAppendMemoryCopy"(ZeHandle, Address, Address, usize, ZeHandle, u32, HandleList);
     fill = "zeCommandListAppendMemoryFill"(ZeHandle, Address, *const u32, usize, usize, ZeHandle, u32, HandleList);
     launch = "zeCommandListAppendLaunchKernel"(ZeHandle, ZeHandle, *const [u32; 3], ZeHandle, u32, HandleList);
-    execute = "zeCommandListImmediateAppendCommandListsExp"(ZeHandle, u32, HandleList, ZeHandle, u32, HandleList);
 
     create_pool = "zeEventPoolCreate"(ZeHandle, In<PoolDescriptor>, u32, HandleList, HandleOut);
     destroy_pool = "zeEventPoolDestroy"(ZeHandle);
@@ -168,7 +179,7 @@ impl Api {
     pub fn get() -> Result<&'static Self> {
         static API: LazyLock<Result<Api, String>> = LazyLock::new(|| {
             let name = if cfg!(windows) { "ze_loader.dll" } else { "libze_loader.so.1" };
-            let advice = "install the Level Zero loader, 1.17 or later (libze1, or level-zero)";
+            let advice = "install the Level Zero loader (libze1, or level-zero)";
             let library = open_library(name).map_err(|why| format!("{why}; {advice}"))?;
             Api::bind(library).map_err(|missing| format!("{name} lacks {missing}; {advice}"))
         });

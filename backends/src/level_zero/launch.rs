@@ -6,10 +6,10 @@ use std::ptr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use strata_core::{Launch, Result};
+use strata_core::{Error, Launch, Result};
 use strata_shaders::{Dispatch, Shader};
 
-use super::api::{Address, KernelDescriptor, ListDescriptor, ZeFields, ZeHandle};
+use super::api::{Address, KernelDescriptor, ListDescriptor, MISSING_FUNCTION, ZeFields, ZeHandle};
 use super::compiler;
 use super::gpu::{LevelZeroGpu, ListEvent};
 use crate::native::{DEFAULT_DEADLINE, GpuEvent, QueueKind};
@@ -125,9 +125,16 @@ impl RecordedLists {
         let ClosedList { gpu, list, last_run } = &mut lists[0];
         last_run.iter().try_for_each(|event| event.wait(DEFAULT_DEADLINE))?;
         // SAFETY: the list is idle, and all that it names is alive.
-        gpu.call("replaying", |f| unsafe {
-            gpu.append(|queue| (f.execute)(queue, 1, list, ZeHandle::default(), 0, ptr::null()))
+        let status = gpu.physical.api.execute.map(|execute| unsafe {
+            gpu.append(|queue| execute(queue, 1, list, ZeHandle::default(), 0, ptr::null()))
+        });
+        let status = status.filter(|status| !MISSING_FUNCTION.contains(status)).ok_or_else(|| {
+            Error::Unsupported(format!(
+                "{} cannot replay a recording, which takes Intel's driver 24.17 and loader 1.17",
+                gpu.physical.info
+            ))
         })?;
+        gpu.call("replaying", |_| status)?;
         *last_run = Some(gpu.end_of(QueueKind::Compute)?);
         lists.swap(0, 1);
         Ok(())

@@ -91,7 +91,10 @@ fn on_device(gpu: &LevelZeroGpu, bytes: usize) -> Result<Address> {
     }
     let doing = format!("allocating {bytes} bytes");
     // Past the free memory, the xe driver livelocks the machine instead of refusing.
-    if let Some(room) = room(gpu).filter(|&room| bytes as u64 > room) {
+    let is_short = |room: &u64| bytes as u64 > *room;
+    // Counting the TTM pool is slow, so that is done only when there is no room without it.
+    let short = room(gpu, 0).filter(is_short).and_then(|_| room(gpu, pooled_bytes(gpu)));
+    if let Some(room) = short.filter(is_short) {
         return Err(gpu.out_of_memory(&format!("{doing} with {room} left")));
     }
     let plain = DeviceMemoryDescriptor::blank().tagged();
@@ -103,18 +106,20 @@ fn on_device(gpu: &LevelZeroGpu, bytes: usize) -> Result<Address> {
     Ok(address)
 }
 
-/// Returns how many bytes may still be allocated. The driver may not count memory that has not been
-/// used yet, so our own count is a bound too.
-fn room(gpu: &LevelZeroGpu) -> Option<u64> {
+/// Returns how many bytes may still be allocated, if `pooled` more are free than the driver says.
+/// The driver may not count memory that has not been used yet, so our own count is a bound too.
+fn room(gpu: &LevelZeroGpu, pooled: u64) -> Option<u64> {
     let total = gpu.physical.info.memory;
     let uncounted = total.map(|total| total.saturating_sub(gpu.allocated.load(Relaxed)));
-    Some(
-        uncounted
-            .into_iter()
-            .chain(gpu.physical.free_memory())
-            .min()?
-            .saturating_sub(headroom(total)),
-    )
+    let free = gpu.physical.free_memory().map(|free| free.saturating_add(pooled));
+    Some(uncounted.into_iter().chain(free).min()?.saturating_sub(headroom(total)))
+}
+
+/// Returns the freed pages that the kernel keeps for an integrated GPU, which the driver leaves out
+/// of its free memory.
+fn pooled_bytes(gpu: &LevelZeroGpu) -> u64 {
+    let ram = gpu.shares_memory().then(|| strata_system::read_ram("/".as_ref())).flatten();
+    ram.and_then(|ram| ram.driver_pool.bytes).unwrap_or(0)
 }
 
 /// Returns how much of a memory of `total` bytes is never allocated.

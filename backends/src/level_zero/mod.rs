@@ -21,14 +21,14 @@ mod memory;
 mod peer;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use strata_core::offload::Bus;
 use strata_core::task::Task;
 use strata_core::{
-    Buffer, Device, DeviceInfo, Handle, Kernel, Kernels, Launch, MemoryInfo, Readback, Recording,
-    Result, Tensor,
+    Buffer, Device, DeviceInfo, DriverLimits, Handle, Kernel, Kernels, Launch, MemoryInfo,
+    Readback, Recording, Result, Tensor,
 };
 use strata_shaders::{Dispatch, Shader, Shaders};
 
@@ -62,6 +62,8 @@ pub struct LevelZeroDevice {
     modules: Arc<LevelZeroModules>,
     staging_pool: Arc<StagingPool<LevelZeroGpu>>,
     weights: WeightUploader<LevelZeroGpu>,
+    /// Set once the driver has shown that it can replay a recording.
+    can_replay: OnceLock<()>,
 }
 
 /// The kernels of one GPU, each built once.
@@ -105,6 +107,7 @@ impl LevelZeroDevice {
             staging_pool,
             weights,
             codebooks: CodebookBuffer::default(),
+            can_replay: OnceLock::new(),
             gpu,
         })
     }
@@ -125,6 +128,11 @@ impl LevelZeroDevice {
         Ok(())
     }
 
+    fn record_run(&self, launches: &[Launch]) -> Result<RecordedLists> {
+        let append = |list| launches.iter().try_for_each(|launch| self.append(list, launch));
+        RecordedLists::record(&self.gpu, launches, append)
+    }
+
     fn address_of(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Address> {
         native::address_of(&self.gpu, buffer, offset, len)
     }
@@ -142,6 +150,14 @@ impl Device for LevelZeroDevice {
             working,
             page: 64 << 10,
             ..MemoryInfo::default()
+        }
+    }
+
+    fn driver_limits(&self) -> DriverLimits {
+        DriverLimits {
+            submission: common::submission_limit(self.info().kind, self.shaders.target()),
+            // Between B70s they have corrupted data and lost the device.
+            has_safe_peer_copies: false,
         }
     }
 
@@ -200,12 +216,19 @@ impl Device for LevelZeroDevice {
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
-        let append = |list| launches.iter().try_for_each(|launch| self.append(list, launch));
-        Ok(Recording(Handle::new(RecordedLists::record(&self.gpu, launches, append)?)))
+        // Only a call shows whether the driver has the function, and a failed replay is too late.
+        if self.can_replay.get().is_none() {
+            self.record_run(&[])?.run()?;
+            _ = self.can_replay.set(());
+        }
+        let limit = self.driver_limits().submission;
+        let runs = common::submissions::<Arc<LevelZeroModule>>(launches, limit)?;
+        let lists = runs.into_iter().map(|(run, _)| self.record_run(run));
+        Ok(Recording(Handle::new(lists.collect::<Result<Vec<_>>>()?)))
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
-        recording.0.get::<RecordedLists>()?.run()
+        recording.0.get::<Vec<RecordedLists>>()?.iter().try_for_each(RecordedLists::run)
     }
 
     fn wait(&self, deadline: Duration) -> Result<()> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use strata_core::task::Task;
-use strata_core::{DeviceKind, Error, MemoryInfo, Result, Rounding, Spec};
+use strata_core::{DeviceKind, DriverLimits, Error, MemoryInfo, Result, Rounding, Spec};
 
 /// The number that rank 0 has given to a buffer, a kernel or a recording on another rank.
 pub type ObjectId = u64;
@@ -104,6 +104,7 @@ pub struct RemoteInfo {
     pub memory: Option<u64>,
     pub max_buffer: usize,
     pub memory_info: MemoryInfo,
+    pub driver_limits: DriverLimits,
 }
 
 /// The name, scratch sizes, rounding and fingerprint of a kernel on another rank.

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use strata_core::task::Task;
 use strata_core::{
-    Buffer, Device, DeviceInfo, Handle, Kernel, Launch, MemoryInfo, Readback, Recording, Result,
-    Tensor,
+    Buffer, Device, DeviceInfo, DriverLimits, Handle, Kernel, Launch, MemoryInfo, Readback,
+    Recording, Result, Tensor,
 };
 
 use super::link::{Link, MAX_BYTES};
@@ -133,6 +133,7 @@ pub struct RemoteDevice {
     rank: RankClient,
     info: DeviceInfo,
     memory_info: MemoryInfo,
+    driver_limits: DriverLimits,
     /// The kernels compiled so far, by encoded task and index. Layers are alike, so most repeat.
     kernels: Mutex<HashMap<Vec<u8>, Option<Kernel>>>,
     /// A lock that keeps the chunks of two weights from mixing.
@@ -158,6 +159,7 @@ impl RemoteDevice {
             rank,
             info,
             memory_info: MemoryInfo { is_remote: true, ..found.memory_info },
+            driver_limits: found.driver_limits,
             kernels: Mutex::default(),
             loading: Mutex::default(),
         })
@@ -171,6 +173,10 @@ impl Device for RemoteDevice {
 
     fn memory_info(&self) -> MemoryInfo {
         self.memory_info
+    }
+
+    fn driver_limits(&self) -> DriverLimits {
+        self.driver_limits
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

@@ -120,6 +120,7 @@ impl RankWorker {
             memory: info.memory,
             max_buffer: info.max_buffer,
             memory_info: device.memory_info(),
+            driver_limits: device.driver_limits(),
         };
         encode(&remote_info, &[])
     }

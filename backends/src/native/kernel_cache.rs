@@ -1,10 +1,11 @@
 //! The cache of compiled kernels on disk.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use strata_core::Result;
+
+use crate::atomic_file;
 
 /// Returns `kernels` in the cache folder, beside the gate's verdicts.
 pub(crate) fn default_folder() -> Option<PathBuf> {
@@ -31,7 +32,7 @@ pub(crate) fn cached(
         }
     }
     let binary = compile()?;
-    if let Err(error) = save(folder, &path, &[&binary[..], &seal(&binary)].concat()) {
+    if let Err(error) = atomic_file::write(&path, &[&binary[..], &seal(&binary)].concat()) {
         static WARNING: std::sync::Once = std::sync::Once::new();
         WARNING.call_once(|| {
             let folder = folder.display();
@@ -39,15 +40,6 @@ pub(crate) fn cached(
         });
     }
     Ok(binary)
-}
-
-/// Writes an entry atomically.
-fn save(folder: &Path, path: &Path, entry: &[u8]) -> std::io::Result<()> {
-    std::fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(entry)?;
-    file.persist(path)?;
-    Ok(())
 }
 
 fn digest(value: impl Hash) -> u128 {

@@ -1,6 +1,6 @@
 //! The search for GPUs, and the features and limits of each.
 
-use strata_core::{DeviceInfo, DeviceKind, Error, Result};
+use strata_core::{Cost, DeviceInfo, DeviceKind, Error, Result};
 use strata_shaders::{Target, Tuning};
 use wgpu::{Adapter, CooperativeScalarType, DeviceType, Features, Limits};
 
@@ -17,6 +17,8 @@ pub struct WgpuOptions {
     pub checked: bool,
     /// A lower limit on the size of a binding.
     pub max_binding_bytes: Option<usize>,
+    /// The most estimated work in one submission. By default it follows the kind of device.
+    pub submission_limit: Option<Cost>,
     /// The kernels' tile sizes and the like. By default they follow the kind of device.
     pub tuning: Option<Tuning>,
 }
@@ -24,7 +26,13 @@ pub struct WgpuOptions {
 impl Default for WgpuOptions {
     fn default() -> Self {
         let plain = std::env::var_os("STRATA_WGPU_PLAIN").is_some_and(|value| value == "1");
-        Self { plain, checked: false, max_binding_bytes: None, tuning: None }
+        Self {
+            plain,
+            checked: false,
+            max_binding_bytes: None,
+            submission_limit: None,
+            tuning: None,
+        }
     }
 }
 
@@ -49,6 +57,7 @@ pub(super) fn open(
             count => format!("wgpu has no device {index}; it has {count}, numbered from 0"),
         }));
     };
+    warn_of_old_compiler(&adapter);
     let (required_features, required_limits) = requested(&adapter, options);
     // SAFETY: the one experimental feature is cooperative matrices, which our own kernels use
     // within workgroup memory and at a size that the adapter lists.
@@ -67,6 +76,20 @@ pub(super) fn open(
             message: error.to_string(),
         })?;
     Ok((adapter, device, queue))
+}
+
+/// Tells the user if DirectX 12 lacks DXC. wgpu then takes FXC, which knows no subgroups.
+fn warn_of_old_compiler(adapter: &Adapter) {
+    static WARNING: std::sync::Once = std::sync::Once::new();
+    let is_directx = adapter.get_info().backend == wgpu::Backend::Dx12;
+    if is_directx && !adapter.features().contains(Features::SUBGROUP) {
+        WARNING.call_once(|| {
+            tracing::warn!(
+                "DirectX 12 offers no subgroups, so kernels will be slow; put dxcompiler.dll \
+                 (DirectXShaderCompiler 1.8.2502 or later) beside this program or on the PATH"
+            );
+        });
+    }
 }
 
 /// Returns the adapters with discrete GPUs first, and Vulkan first within each kind.
@@ -118,7 +141,7 @@ pub(super) fn target(
         .min(options.max_binding_bytes.unwrap_or(usize::MAX));
     Target {
         subgroup: match features.contains(Features::SUBGROUP) {
-            true => [info.subgroup_min_size as usize, info.subgroup_max_size as usize],
+            true => subgroup_range(&info),
             false => [1, 1],
         },
         matrices: matrices.map(|shape| shape.m_size as usize).max(),
@@ -131,6 +154,15 @@ pub(super) fn target(
             DeviceKind::Software => Tuning::small(),
             _ => Tuning { cores: super::cores::count(adapter), ..Tuning::default() },
         }),
+    }
+}
+
+/// Returns the least and the most threads in a subgroup. On Metal wgpu reports 4 to 64 for every
+/// GPU, but Apple's own always have 32.
+fn subgroup_range(info: &wgpu::AdapterInfo) -> [usize; 2] {
+    match info.backend == wgpu::Backend::Metal && info.name.starts_with("Apple M") {
+        true => [32; 2],
+        false => [info.subgroup_min_size as usize, info.subgroup_max_size as usize],
     }
 }
 
@@ -158,5 +190,23 @@ fn kind(info: &wgpu::AdapterInfo) -> DeviceKind {
         DeviceType::DiscreteGpu => DeviceKind::Discrete,
         DeviceType::Cpu => DeviceKind::Software,
         _ => DeviceKind::Integrated,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_apples_own_gpus_have_subgroups_of_32_on_metal() {
+        let range = |name: &str| {
+            subgroup_range(&wgpu::AdapterInfo {
+                name: name.into(),
+                subgroup_min_size: 4,
+                subgroup_max_size: 64,
+                ..wgpu::AdapterInfo::new(DeviceType::IntegratedGpu, wgpu::Backend::Metal)
+            })
+        };
+        assert_eq!(["Apple M2 Max", "AMD Radeon Pro 5500M"].map(range), [[32, 32], [4, 64]]);
     }
 }

@@ -1,4 +1,5 @@
-//! The size and use of an adapter's memory. wgpu does not report them, so this asks Vulkan.
+//! The size and use of an adapter's memory. wgpu does not report them, so this asks Vulkan,
+//! Metal or DirectX 12 itself.
 
 use strata_core::MemoryInfo;
 use wgpu::{Adapter, MemoryHints};
@@ -33,9 +34,22 @@ pub(super) fn memory_info(adapter: &Adapter) -> MemoryInfo {
     MemoryInfo { free, context, working: WORKING, page: 64 << 10, ..MemoryInfo::default() }
 }
 
+/// Returns the adapter's memory, if its interface tells.
+pub(super) fn heap(adapter: &Adapter) -> Option<Heap> {
+    match adapter.get_info().backend {
+        #[cfg(any(windows, target_os = "linux"))]
+        wgpu::Backend::Vulkan => vulkan_heap(adapter),
+        #[cfg(windows)]
+        wgpu::Backend::Dx12 => directx_heap(adapter),
+        #[cfg(target_os = "macos")]
+        wgpu::Backend::Metal => metal_heap(adapter),
+        _ => None,
+    }
+}
+
 #[cfg(any(windows, target_os = "linux"))]
 #[allow(unsafe_code)]
-pub(super) fn heap(adapter: &Adapter) -> Option<Heap> {
+fn vulkan_heap(adapter: &Adapter) -> Option<Heap> {
     use ash::vk;
 
     // SAFETY: the handles are only asked about, and the adapter outlives their use.
@@ -61,7 +75,33 @@ pub(super) fn heap(adapter: &Adapter) -> Option<Heap> {
     Some(Heap { total: largest.size, budget: Some(budget).filter(|&(budget, _)| budget > 0) })
 }
 
-#[cfg(not(any(windows, target_os = "linux")))]
-pub(super) fn heap(_: &Adapter) -> Option<Heap> {
-    None
+#[cfg(windows)]
+#[allow(unsafe_code)]
+fn directx_heap(adapter: &Adapter) -> Option<Heap> {
+    // SAFETY: the handle is only asked about, and the adapter outlives its use.
+    let adapter = unsafe { adapter.as_hal::<wgpu::hal::api::Dx12>() }?;
+    let raw = adapter.raw_adapter();
+    // The default segment group is the local one, which on an integrated GPU is its share of RAM.
+    let local = raw.query_video_memory_info(Default::default()).ok()?;
+    // SAFETY: it only returns a description.
+    let dedicated = unsafe { raw.GetDesc1() }.ok()?.DedicatedVideoMemory as u64;
+    let heap = Heap {
+        total: dedicated.max(local.Budget),
+        budget: Some((local.Budget, local.CurrentUsage)),
+    };
+    (local.Budget > 0).then_some(heap)
+}
+
+/// Metal has no hard limit, but pages buffers out beyond its recommended working set.
+#[cfg(target_os = "macos")]
+fn metal_heap(adapter: &Adapter) -> Option<Heap> {
+    use objc2_metal::{MTLCopyAllDevices, MTLDevice};
+
+    // wgpu does not hand out an adapter's Metal device, but a process has only one for each GPU.
+    let name = adapter.get_info().name;
+    let devices = MTLCopyAllDevices();
+    let mut each = (0..devices.count()).map(|index| devices.objectAtIndex(index));
+    let device = each.find(|device| device.name().to_string() == name)?;
+    let total = device.recommendedMaxWorkingSetSize();
+    (total > 0).then(|| Heap { total, budget: Some((total, device.currentAllocatedSize() as u64)) })
 }

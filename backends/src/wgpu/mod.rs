@@ -24,8 +24,8 @@ use parking_lot::Mutex;
 use strata_core::offload::Bus;
 use strata_core::task::Task;
 use strata_core::{
-    Buffer, DeferredBytes, Device, DeviceInfo, Error, Handle, Kernel, Kernels, Launch, MemoryInfo,
-    Readback, Recording, Result, Spec, Tensor,
+    Buffer, Cost, DeferredBytes, Device, DeviceInfo, DriverLimits, Error, Handle, Kernel, Kernels,
+    Launch, MemoryInfo, Readback, Recording, Result, Spec, Tensor,
 };
 use strata_shaders::{Dispatch, Shaders, WeightLayout};
 pub use strata_shaders::{Target, Tuning};
@@ -42,12 +42,19 @@ pub struct WgpuDevice {
     info: DeviceInfo,
     adapter: wgpu::Adapter,
     queue: Arc<BatchingQueue>,
+    submission_limit: Option<Cost>,
     shaders: Shaders,
     codebooks: CodebookBuffer,
     pipelines: Pipelines,
     uploader: Mutex<Uploader>,
     /// The kernel that copies experts into slots, for each kind of stack.
     slot_copy_kernels: OnceMap<Spec, (WeightLayout, Dispatch, Pipeline)>,
+}
+
+/// A part of a recording, and the share of one submission that it may take.
+struct RecordedRun {
+    dispatches: Vec<BoundDispatch>,
+    share: f64,
 }
 
 impl WgpuDevice {
@@ -74,6 +81,8 @@ impl WgpuDevice {
         Self {
             queue: Arc::new(BatchingQueue::new(device, queue, &info)),
             adapter: adapter.clone(),
+            submission_limit: (options.submission_limit)
+                .or_else(|| common::submission_limit(info.kind, &target)),
             codebooks: CodebookBuffer::default(),
             shaders: Shaders::new(target),
             pipelines: Pipelines::new(options.checked),
@@ -98,6 +107,12 @@ impl WgpuDevice {
         self.queue.submit().map(drop)
     }
 
+    /// Returns the estimated work of the largest submission so far, as a share of the limit in
+    /// [`Device::driver_limits`].
+    pub fn largest_submission(&self) -> f64 {
+        self.queue.largest_share()
+    }
+
     /// Checks a launch's buffers, and binds them to each of its dispatches.
     fn bind(&self, launch: &Launch) -> Result<Vec<BoundDispatch>> {
         let bind = |(dispatch, pipeline): &(Dispatch, Pipeline)| {
@@ -118,6 +133,10 @@ impl Device for WgpuDevice {
 
     fn memory_info(&self) -> MemoryInfo {
         memory::memory_info(&self.adapter)
+    }
+
+    fn driver_limits(&self) -> DriverLimits {
+        DriverLimits { submission: self.submission_limit, has_safe_peer_copies: false }
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {
@@ -191,16 +210,26 @@ impl Device for WgpuDevice {
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
-        self.queue.dispatch_batched(self.bind(launch)?)
+        let bound = self.bind(launch)?;
+        let share = common::share_of_submission::<Pipeline>(launch, self.submission_limit)?;
+        self.queue.make_room(share)?;
+        self.queue.dispatch_batched(bound)
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
-        let bound: Vec<_> = launches.iter().map(|x| self.bind(x)).collect::<Result<_>>()?;
-        Ok(Recording(Handle::new(bound.concat())))
+        let record = |(run, share): (&[Launch], f64)| {
+            let bound: Vec<_> = run.iter().map(|x| self.bind(x)).collect::<Result<_>>()?;
+            Ok(RecordedRun { dispatches: bound.concat(), share })
+        };
+        let runs = common::submissions::<Pipeline>(launches, self.submission_limit)?;
+        Ok(Recording(Handle::new(runs.into_iter().map(record).collect::<Result<Vec<_>>>()?)))
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
-        self.queue.dispatch(recording.0.get::<Vec<BoundDispatch>>()?)
+        recording.0.get::<Vec<RecordedRun>>()?.iter().try_for_each(|run| {
+            self.queue.make_room(run.share)?;
+            self.queue.dispatch(&run.dispatches)
+        })
     }
 
     fn wait(&self, deadline: Duration) -> Result<()> {

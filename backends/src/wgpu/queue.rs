@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use strata_core::{DeferredBytes, DeviceInfo, DeviceKind, Error, Readback, Result};
 use wgpu::{BufferAsyncError, BufferUsages, ErrorFilter, MapMode, SubmissionIndex};
 
-/// Eager launches are submitted in batches of this many: enough to hide a submission's cost, and
-/// few enough that a long prefill does not trip the driver's watchdog.
+/// Eager launches are submitted in batches of at most this many, which is enough to hide a
+/// submission's cost.
 const BATCH: usize = 48;
 /// Reads up to this size reuse their buffers, so that decoding allocates nothing.
 const SMALL_READ: usize = 128 << 10;
@@ -47,6 +47,10 @@ struct PendingWork {
     encoder: Option<wgpu::CommandEncoder>,
     /// Dispatches that go after all that is in the encoder, and will share one pass.
     dispatches: Vec<BoundDispatch>,
+    /// The estimated work, as a share of the most that one submission may hold.
+    share: f64,
+    /// The largest share that any submission has had.
+    largest_share: f64,
 }
 
 impl BatchingQueue {
@@ -135,6 +139,21 @@ impl BatchingQueue {
         self.encode(|encoder| encoder.copy_buffer_to_buffer(from.0, source, to.0, target, len))
     }
 
+    /// Counts work that is about to be queued, as a share of one submission. If it does not fit
+    /// beside the pending work, that is submitted first.
+    pub fn make_room(&self, share: f64) -> Result<()> {
+        let pending_share = self.pending.lock().share;
+        if pending_share > 0.0 && pending_share + share > 1.0 {
+            self.submit()?;
+        }
+        self.pending.lock().share += share;
+        Ok(())
+    }
+
+    pub fn largest_share(&self) -> f64 {
+        self.pending.lock().largest_share
+    }
+
     /// Encodes dispatches in one pass, and does not submit them.
     pub fn dispatch(&self, bound: &[BoundDispatch]) -> Result<()> {
         self.encode(|encoder| pass(encoder, bound))
@@ -171,6 +190,8 @@ impl BatchingQueue {
 
     pub fn submit(&self) -> Result<SubmissionIndex> {
         let mut pending = self.pending.lock();
+        let share = std::mem::take(&mut pending.share);
+        pending.largest_share = pending.largest_share.max(share);
         let submit = |device: &_| {
             pending.close_pass(device);
             let commands = pending.encoder.take().map(wgpu::CommandEncoder::finish);

@@ -2,23 +2,22 @@
 
 use std::path::Path;
 
-use strata_core::{CarveOut, DeviceInfo, DeviceKind, MirrorLabels};
+use strata_core::{CarveOut, DeviceInfo, DeviceKind};
 
 use crate::files::{read_number, read_text};
 
-pub(crate) const XE_MIRROR: MirrorLabels = MirrorLabels {
-    part: "xe's mirror",
-    limit: "its part of RAM, where the xe driver mirrors each card's memory",
-};
-
 /// Every integrated GPU of Intel's has this PCI address.
 const INTEL_INTEGRATED_SLOT: &str = "PCI_SLOT_NAME=0000:00:02.0";
+/// The bits of `CAP_SYS_ADMIN` and `CAP_PERFMON`. Either lets a process see i915's free memory.
+const MAY_MONITOR: u64 = 1 << 21 | 1 << 38;
 
 /// The GPUs in `/sys/class/drm` whose drivers need special care in a memory plan.
 #[derive(Default)]
 pub(crate) struct GpuDrivers {
     /// The number of discrete GPUs that Intel's xe driver runs.
     xe_gpus: usize,
+    /// Whether the i915 driver runs a discrete GPU, and tells this process that all of it is free.
+    is_i915_blind: bool,
     /// The free VRAM and GTT of each AMD GPU. The VRAM of an APU is its carve-out.
     amd_gpus: Vec<CarveOut>,
 }
@@ -37,7 +36,9 @@ impl GpuDrivers {
                 let read = |part: &str| read_number(folder.join(format!("mem_info_{kind}_{part}")));
                 Some(read("total")?.saturating_sub(read("used")?))
             };
-            drivers.xe_gpus += usize::from(has("DRIVER=xe") && !has(INTEL_INTEGRATED_SLOT));
+            let is_discrete = !has(INTEL_INTEGRATED_SLOT);
+            drivers.xe_gpus += usize::from(has("DRIVER=xe") && is_discrete);
+            drivers.is_i915_blind |= has("DRIVER=i915") && is_discrete && !may_monitor(root);
             if let (Some(dedicated), Some(mappable)) = (free("vram"), free("gtt")) {
                 drivers.amd_gpus.push(CarveOut { dedicated, mappable });
             }
@@ -45,11 +46,23 @@ impl GpuDrivers {
         drivers
     }
 
-    /// Returns whether the device is one of several discrete GPUs under the xe driver, which then
-    /// pins as much RAM as is allocated on each.
+    /// Corrects the free memory that a GPU's driver has `reported`. `pooled` is the size of the TTM
+    /// page pool.
+    pub fn free_memory(&self, device: &DeviceInfo, reported: u64, pooled: u64) -> Option<u64> {
+        let is_level_zero = device.backend == "level-zero";
+        let is_intel = is_level_zero || device.name.contains("Intel");
+        match device.kind {
+            DeviceKind::Discrete if is_intel && self.is_i915_blind => None,
+            // Level Zero derives its figure from `MemAvailable`, which leaves the pool out.
+            DeviceKind::Integrated if is_level_zero => Some(reported.saturating_add(pooled)),
+            _ => Some(reported),
+        }
+    }
+
+    /// Returns whether the device is one of several discrete GPUs under the xe driver, which pins
+    /// a copy in RAM of each buffer that Level Zero lets another GPU read.
     pub fn is_mirrored(&self, device: &DeviceInfo) -> bool {
-        let is_intel = device.backend == "level-zero" || device.name.contains("Intel");
-        self.xe_gpus > 1 && is_intel && device.kind == DeviceKind::Discrete
+        self.xe_gpus > 1 && device.backend == "level-zero" && device.kind == DeviceKind::Discrete
     }
 
     /// Returns the carve-out of an AMD APU. Beside a second AMD GPU it returns `None`, since
@@ -61,4 +74,11 @@ impl GpuDrivers {
             _ => None,
         }
     }
+}
+
+fn may_monitor(root: &Path) -> bool {
+    let status = read_text(root.join("proc/self/status")).unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    let mask = mask.and_then(|digits| u64::from_str_radix(digits.trim(), 16).ok());
+    mask.is_some_and(|mask| mask & MAY_MONITOR != 0)
 }

@@ -1,9 +1,9 @@
 //! What the operating system tells of RAM and of GPU drivers, and the quirks of each vendor.
 //!
 //! The graph and the engine know only the [`HostMemory`] and [`Watchdog`] traits. [`SystemMemory`]
-//! implements the first from Linux's `/proc` and `/sys`, and makes the second. On other systems
-//! those files are missing, and every figure is unknown. [`likely_cause`] adds what is known of a
-//! vendor's driver to the advice for a failed device.
+//! implements the first from Linux's `/proc` and `/sys`, and makes the second. Other systems tell
+//! only the size of RAM, through `portable`. [`likely_cause`] adds what is known of a vendor's
+//! driver to the advice for a failed device.
 //!
 //! The files are read from below a root folder, which is `/` outside of tests.
 
@@ -11,16 +11,18 @@ mod cgroup;
 mod drivers;
 mod files;
 mod hangs;
+mod portable;
 mod ram;
 mod watchdog;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use strata_core::{CarveOut, DeviceInfo, HostMemory, MirrorLabels, Ram, Watchdog};
+use strata_core::{CarveOut, DeviceInfo, HostMemory, Ram, Watchdog};
 
 use drivers::GpuDrivers;
 pub use hangs::likely_cause;
+pub use portable::HostInfo;
 pub use ram::{peak_rss, read_ram};
 use watchdog::RamWatchdog;
 
@@ -38,7 +40,7 @@ impl SystemMemory {
         let root = root.into();
         Self {
             ram: read_ram(&root),
-            process_ram: ram::anonymous_rss(&root).unwrap_or(0),
+            process_ram: ram::process_ram(&root).unwrap_or(0),
             drivers: GpuDrivers::read(&root),
             root,
         }
@@ -58,12 +60,17 @@ impl HostMemory for SystemMemory {
         self.drivers.carve_out(device)
     }
 
+    fn free_memory(&self, device: &DeviceInfo, reported: u64) -> Option<u64> {
+        let pooled = self.ram.and_then(|ram| ram.driver_pool.bytes).unwrap_or(0);
+        self.drivers.free_memory(device, reported, pooled)
+    }
+
     fn is_mirrored(&self, device: &DeviceInfo) -> bool {
         self.drivers.is_mirrored(device)
     }
 
-    fn mirror_labels(&self) -> MirrorLabels {
-        drivers::XE_MIRROR
+    fn mirror_name(&self) -> &'static str {
+        "xe's mirror"
     }
 
     fn watchdog(&self, floor: u64) -> Arc<dyn Watchdog> {

@@ -1,11 +1,11 @@
-//! The RAM of the host and of this process, as Linux reports it.
+//! The RAM of the host and of this process.
 
 use std::path::Path;
 
 use strata_core::{DriverPool, Ram};
 
-use crate::cgroup;
 use crate::files::{field, read_number, read_text};
+use crate::{cgroup, portable};
 
 /// Where pages are larger than this, the TTM pool is undercounted, which is the safe side.
 const PAGE_BYTES: u64 = 4096;
@@ -18,8 +18,16 @@ const TTM_POOL: DriverPool = DriverPool {
     advice: "which only root can read; as root, `echo 2 > /proc/sys/vm/drop_caches` empties it",
 };
 
-/// Reads the size of RAM. Returns `None` where `root` has no `proc/meminfo`.
+/// Reads the size of RAM from `proc` and `sys` under `root`. A system without them is asked in its
+/// own way.
 pub fn read_ram(root: &Path) -> Option<Ram> {
+    read_from_files(root).or_else(|| {
+        let (total, available) = portable::total_and_available_ram()?;
+        Some(Ram { total, available, is_confined: false, driver_pool: TTM_POOL })
+    })
+}
+
+fn read_from_files(root: &Path) -> Option<Ram> {
     let report = read_text(root.join("sys/kernel/debug/ttm/page_pool"));
     let pages = report.and_then(|report| field(&report, "total"));
     let page_limit = read_number(root.join("sys/module/ttm/parameters/page_pool_size"));
@@ -53,9 +61,13 @@ pub fn peak_rss() -> Option<u64> {
     process_field("/".as_ref(), "VmHWM")
 }
 
-/// Returns the bytes of RAM that this process holds, without mapped files.
-pub(crate) fn anonymous_rss(root: &Path) -> Option<u64> {
-    process_field(root, "RssAnon")
+/// Returns the bytes of RAM that this process holds. On Linux that is without mapped files.
+pub(crate) fn process_ram(root: &Path) -> Option<u64> {
+    if root.join("proc").exists() {
+        process_field(root, "RssAnon")
+    } else {
+        portable::process_ram()
+    }
 }
 
 fn process_field(root: &Path, key: &str) -> Option<u64> {

@@ -1,5 +1,8 @@
 //! Stops work while the machine can still respond. Once RAM has run out, the kernel kills a process
 //! of its own choosing, and Intel's xe driver livelocks.
+//!
+//! It acts only on Linux. Windows and macOS page memory out instead, and Windows counts the pages
+//! of a mapped model as used, so little available RAM is no sign of danger there.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};

@@ -1,22 +1,24 @@
-//! `inspect --kernel`: the source of one GPU kernel of a step.
+//! `inspect --kernel`: the source of one GPU kernel of a step, or of all.
 //!
 //! Kernels are selected from a description of the GPU, so neither it nor its driver is needed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
+use serde_json::json;
 #[cfg(any(feature = "hip", feature = "cuda"))]
 use strata_backends::cuda_hip::GpuArchitecture;
 #[cfg(feature = "level-zero")]
 use strata_backends::level_zero::IntelGeneration;
 use strata_core::Plan;
 use strata_core::task::{Access, Task};
-use strata_shaders::{Binding, Card, Dialect, Dispatch, Shaders, Target, Verdict};
+use strata_shaders::{Binding, CSource, Card, Dialect, Dispatch, Shaders, Target, Verdict};
 
 use crate::failure::{Failure, Result};
 
 #[derive(clap::Args)]
 pub struct KernelArgs {
-    /// Print nothing but the source of this GPU kernel, such as matvec; no GPU is needed
+    /// Print nothing but the source of this GPU kernel, such as matvec; no GPU is needed. With
+    /// `all`, print each kernel of the step as a line of JSON
     #[arg(long, value_name = "NAME", conflicts_with_all = ["tensors", "graph", "plan", "time", "dot", "json"])]
     pub kernel: Option<String>,
     /// The language in which to print the kernel
@@ -99,6 +101,9 @@ impl KernelArgs {
         }
 
         let shaders = Shaders::new(target);
+        if name == "all" {
+            return every_kernel(&shaders, step, gpu, dialect);
+        }
         let mut used = BTreeSet::new();
         let mut unmet = None;
         let mut unsupported = None;
@@ -119,7 +124,9 @@ impl KernelArgs {
                 let mut text = format!("// {name} for {gpu}, in launch {launch}: {}\n", plan.name);
                 text += &format!("// grid: {x} x {y} x {z} workgroups\n");
                 text.extend(verdicts.iter().map(|verdict| format!("// {verdict}\n")));
-                return Ok(text + &translate(dispatch, &stage.task, dialect)?);
+                let printed = dialect.map(|x| translate(dispatch, &stage.task, x)).transpose()?;
+                let wgsl = || format!("{}\n", dispatch.shader.source);
+                return Ok(text + &printed.map_or_else(wgsl, |source| source.text));
             }
             used.extend(plan.dispatches.iter().map(|dispatch| dispatch.shader.name));
             unmet = unmet.or(verdicts.iter().find_map(|verdict| match *verdict {
@@ -139,9 +146,59 @@ impl KernelArgs {
     }
 }
 
-/// Returns a dispatch's shader as WGSL, or as the C that a native backend would compile.
-fn translate(dispatch: &Dispatch, task: &Task, dialect: Option<Dialect>) -> Result<String> {
-    let Some(dialect) = dialect else { return Ok(format!("{}\n", dispatch.shader.source)) };
+/// Returns a line of JSON for each distinct shader of a step, with all that it takes to compile it.
+fn every_kernel(
+    shaders: &Shaders,
+    step: &Plan,
+    gpu: &str,
+    dialect: Option<Dialect>,
+) -> Result<String> {
+    let mut seen = HashSet::new();
+    let mut lines = String::new();
+    for (launch, stage) in step.stages.iter().enumerate().filter(|(_, x)| !x.task.is_transfer()) {
+        let (plan, _) = shaders.explain(&stage.task)?;
+        for dispatch in plan.dispatches.iter().filter(|x| seen.insert(x.shader.clone())) {
+            let mut line = json!({
+                "name": dispatch.shader.name,
+                "kernel": plan.name,
+                "launch": launch,
+                "flops": plan.worst_cost.flops,
+                "source": dispatch.shader.source,
+            });
+            if let Some(dialect) = dialect {
+                let printed = translate(dispatch, &stage.task, dialect)?;
+                line["source"] = printed.text.into();
+                line["threads"] = printed.workgroup.iter().product::<u32>().into();
+                line["launch_bytes"] = printed.launch_bytes.into();
+                line["flags"] = compiler_flags(gpu, dialect, dispatch).into();
+            }
+            lines += &format!("{line}\n");
+        }
+    }
+    Ok(lines)
+}
+
+/// Returns the options that a native backend gives its compiler, if this build has that backend.
+#[allow(unused_variables, reason = "a build may lack the backends that use them")]
+fn compiler_flags(gpu: &str, dialect: Dialect, dispatch: &Dispatch) -> Option<String> {
+    match dialect {
+        #[cfg(feature = "level-zero")]
+        Dialect::OpenCl { subgroup } => {
+            let generation = if subgroup == 8 {
+                IntelGeneration::Alchemist
+            } else {
+                IntelGeneration::Battlemage
+            };
+            Some(generation.flags(&dispatch.shader).into())
+        }
+        #[cfg(any(feature = "hip", feature = "cuda"))]
+        Dialect::Cuda | Dialect::Hip => GpuArchitecture::parse(gpu).ok().map(|x| x.flags()),
+        _ => None,
+    }
+}
+
+/// Returns a dispatch's shader as the C that a native backend would compile.
+fn translate(dispatch: &Dispatch, task: &Task, dialect: Dialect) -> Result<CSource> {
     let is_weight = |binding: &Binding| {
         let operand = task.operands.get(binding.buffer);
         binding.buffer == Binding::CODEBOOKS || operand.is_some_and(|x| x.access == Access::Weight)
@@ -151,5 +208,5 @@ fn translate(dispatch: &Dispatch, task: &Task, dialect: Option<Dialect>) -> Resu
     let bindings = (0..).zip(&dispatch.bindings);
     let weights = bindings.filter(|(_, binding)| overlaps && is_weight(binding));
     let weights: Vec<u32> = weights.map(|(index, _)| index).collect();
-    Ok(strata_shaders::print(&dispatch.shader, &weights, dialect)?.text)
+    Ok(strata_shaders::print(&dispatch.shader, &weights, dialect)?)
 }

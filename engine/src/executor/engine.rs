@@ -11,6 +11,7 @@ use strata_models::{Checkpoint, WeightFiles};
 
 use super::host_input::HostRows;
 use super::loan::Loan;
+use super::timeout::LaunchLimits;
 use crate::executor::bucket::most_rows;
 use crate::executor::program::LoadedProgram;
 use crate::kv_cache::{KvCache, PromptCacheOptions};
@@ -30,6 +31,7 @@ pub struct Engine {
     recorded_rows: Option<usize>,
     is_planned: bool,
     chunk: usize,
+    launch_limits: LaunchLimits,
     logits_len: usize,
     vocabulary: usize,
 }
@@ -41,14 +43,12 @@ impl Engine {
         let usual = usual_chunk(device.info(), config)?;
         let layout = ModelLayout::new(model, config, usual)?;
         let session = config.session(layout.graph(model)?, device)?;
+        let max_buffer = session.device().info().max_buffer;
+        let chunk = fitting_chunk(session.graph(), max_buffer, config, usual)
+            .min(layout.context * layout.sequences);
         Ok(Self {
-            chunk: fitting_chunk(
-                session.graph(),
-                session.device().info().max_buffer,
-                config,
-                usual,
-            )
-            .min(layout.context * layout.sequences),
+            chunk,
+            launch_limits: LaunchLimits::new(&session, &layout, config, chunk)?,
             loan: Loan::new(session.device().expert_cache().and(config.reserved_rows())),
             session,
             programs: BTreeMap::new(),
@@ -111,6 +111,12 @@ impl Engine {
     /// Returns the most tokens of a prompt in one step.
     pub fn chunk(&self) -> usize {
         self.chunk
+    }
+
+    /// Returns the most tokens in a step that follows `depth` others of a sequence. It is less than
+    /// [`Self::chunk`] where a launch would otherwise come near the driver's timeout.
+    pub fn chunk_at(&self, depth: usize) -> usize {
+        self.launch_limits.most_rows(self.chunk, depth)
     }
 
     /// Changes the prefill chunk, which must not exceed the one that the engine was made with.

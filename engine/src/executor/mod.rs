@@ -20,6 +20,7 @@ pub(crate) mod prefill;
 mod program;
 mod session;
 mod step;
+mod timeout;
 
 pub use bucket::{Bucket, Output};
 pub use engine::{Engine, check_room};

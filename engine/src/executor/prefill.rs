@@ -5,37 +5,51 @@ use std::ops::ControlFlow;
 
 use crate::{Bucket, Engine, Output, QueuedStep, Result, StepPart};
 
-/// Cuts parts into steps of up to `rows` tokens. A step may hold the end of one part and the
-/// start of the next.
-pub(crate) fn chunks<'a>(parts: &[StepPart<'a>], rows: usize) -> Vec<Vec<StepPart<'a>>> {
-    let mut steps = Vec::new();
-    let mut room = 0;
-    for part in parts {
-        let mut rest = part.tokens;
-        while !rest.is_empty() {
-            if room == 0 {
-                steps.push(Vec::new());
-                room = rows;
-            }
-            let tokens;
-            (tokens, rest) = rest.split_at(room.min(rest.len()));
-            room -= tokens.len();
-            let wanted = part.wanted.saturating_sub(rest.len()).min(tokens.len());
-            steps
-                .last_mut()
-                .into_iter()
-                .for_each(|step| step.push(StepPart { tokens, wanted, ..*part }));
-        }
-    }
-    steps
-}
-
 /// Returns the bucket of each of `steps`.
 pub(crate) fn buckets(steps: &[Vec<StepPart>], output: Output) -> Vec<Bucket> {
     steps.iter().map(|parts| Bucket::of(parts, output)).collect()
 }
 
 impl Engine {
+    /// Cuts parts into steps of at most a chunk. Each part follows `depth` tokens of its sequence.
+    pub(crate) fn chunks<'a>(
+        &self,
+        parts: &[StepPart<'a>],
+        depth: usize,
+    ) -> Vec<Vec<StepPart<'a>>> {
+        self.chunks_of(self.chunk(), parts, depth)
+    }
+
+    /// Cuts parts into steps of up to `rows` tokens, and fewer where [`Self::chunk_at`] says so. A
+    /// step may hold the end of one part and the start of the next.
+    pub(crate) fn chunks_of<'a>(
+        &self,
+        rows: usize,
+        parts: &[StepPart<'a>],
+        depth: usize,
+    ) -> Vec<Vec<StepPart<'a>>> {
+        let mut steps = Vec::new();
+        let mut room = 0;
+        for part in parts {
+            let mut rest = part.tokens;
+            while !rest.is_empty() {
+                if room == 0 {
+                    steps.push(Vec::new());
+                    room = rows.min(self.chunk_at(depth + part.tokens.len() - rest.len()));
+                }
+                let tokens;
+                (tokens, rest) = rest.split_at(room.min(rest.len()));
+                room -= tokens.len();
+                let wanted = part.wanted.saturating_sub(rest.len()).min(tokens.len());
+                steps
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|step| step.push(StepPart { tokens, wanted, ..*part }));
+            }
+        }
+        steps
+    }
+
     /// Queues `steps` in order, and tells `progress` how many tokens are done. Returns the last
     /// step, which may still be running, or `None` if `progress` broke off.
     pub(crate) fn prefill(

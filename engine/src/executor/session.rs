@@ -17,6 +17,7 @@ impl Config {
         let placement = self.placement(&graph, members(&device).len())?;
         let mut session = Session::split(graph, device, &placement)?;
         session.options.fuse = self.fuses_on(session.device().info());
+        session.options.peer_copies = self.peer_copies;
         session.options.watchdog = self.watchdog.clone();
         let strict = (self.mode == Some(Mode::Graph)).then_some(Gate::Refuse);
         session.options.gate = self.gate.or(strict).unwrap_or_default();

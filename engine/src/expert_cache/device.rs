@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use strata_core::offload::ExpertCacheControl;
 use strata_core::task::Task;
 use strata_core::{
-    Buffer, Device, DeviceInfo, Handle, Kernel, Kernels, Launch, MemoryInfo, Readback, Recording,
-    Result, Tensor,
+    Buffer, Device, DeviceInfo, DriverLimits, Handle, Kernel, Kernels, Launch, MemoryInfo,
+    Readback, Recording, Result, Tensor,
 };
 
 use super::kernel::{ExpertLaunch, WrappedKernel};
@@ -67,6 +67,10 @@ impl Device for ExpertCache {
 
     fn memory_info(&self) -> MemoryInfo {
         self.gpu.memory_info()
+    }
+
+    fn driver_limits(&self) -> DriverLimits {
+        self.gpu.driver_limits()
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {

@@ -1,10 +1,10 @@
 //! Loads a stack of experts, and fills its slots on the GPU as a policy asks.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
-use strata_core::offload::SlotCopy;
-use strata_core::{Buffer, Handle, PADDING, Result, Tensor};
+use strata_core::offload::{Bus, HostStack, SlotCopy};
+use strata_core::{Buffer, Error, Handle, PADDING, Result, Tensor};
 
 use super::policy::{ExpertUsage, Policy};
 use super::stack::{ExpertStack, SlotBuffer};
@@ -30,7 +30,7 @@ impl ExpertCache {
             transfers.make_room(&*self.gpu, bus, spec, &self.loan_options)?;
         }
 
-        let host = if options.pin { bus.pin(weight)? } else { weight.clone().into() };
+        let host = if options.pin { pin_if_allowed(bus, weight)? } else { weight.clone().into() };
         let stack = Arc::new(ExpertStack {
             fingerprint,
             on_fallback: self.fallback.device.load_weight(&host.tensor)?,
@@ -106,5 +106,17 @@ impl ExpertCache {
             return Ok(());
         }
         self.gpu_bus()?.scatter(&[(0, bytemuck::cast_slice(policy.slots()))], &stack.table)
+    }
+}
+
+/// Pins a stack, unless the system will lock no more RAM. Windows locks at most half of it.
+fn pin_if_allowed(bus: &dyn Bus, weight: &Tensor) -> Result<HostStack> {
+    static WARNING: Once = Once::new();
+    match bus.pin(weight) {
+        Err(error @ Error::OutOfMemory { .. }) => {
+            WARNING.call_once(|| tracing::warn!("{error}; some experts stay unpinned, and slower"));
+            Ok(weight.clone().into())
+        }
+        result => result,
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use strata_core::DeviceKind;
 use strata_core::offload::Activity;
 
-use crate::executor::prefill::{buckets, chunks};
+use crate::executor::prefill::buckets;
 use crate::statistics::median;
 use crate::{Bucket, Engine, Error, Output, Request, Result, StepPart};
 
@@ -125,7 +125,7 @@ impl BenchRunner<'_> {
             sampler: self.template.sampler,
         };
         let parts: Vec<_> = (0..self.engine.sequences()).map(part).collect();
-        let steps = chunks(&parts, self.engine.chunk());
+        let steps = self.engine.chunks(&parts, 0);
         self.engine.prepare(buckets(&steps, Output::Nothing))?;
         self.engine.prefill(&steps, Output::Nothing, &mut |_| ControlFlow::Continue(()))?;
         (0..self.engine.sequences()).try_for_each(|sequence| self.engine.checkpoint(sequence))?;
@@ -175,7 +175,7 @@ impl BenchRunner<'_> {
             sequences.push((sequence, sampler));
         }
         // Decode takes its tokens from one step, which must therefore hold every sequence.
-        let steps = chunks(&parts, if new > 1 { count } else { engine.chunk() });
+        let steps = if new > 1 { vec![parts] } else { engine.chunks(&parts, self.prefix.len()) };
         let decode = (new > 1).then(|| Bucket::holding(count, count, Output::Token));
         engine.prepare(buckets(&steps, Output::Token).into_iter().chain(decode))?;
 

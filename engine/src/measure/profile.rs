@@ -4,9 +4,9 @@ use std::ops::ControlFlow;
 use std::time::Instant;
 
 use strata_core::task::{Access, Task, Work};
-use strata_core::{Device, Keys, Launch, Program, Stage};
+use strata_core::{Cost, Device, Launch, Program, Stage};
 
-use crate::executor::prefill::{buckets, chunks};
+use crate::executor::prefill::buckets;
 use crate::statistics::median;
 use crate::{Bucket, Engine, Error, Output, Result, Sampler, StepPart};
 
@@ -79,7 +79,8 @@ pub fn of_program(
         }
     }
     let timed = groups.iter().map(|(stage, launches)| {
-        let (bytes, flops) = cost(&stage.task, step);
+        let (rows, depth) = step.unwrap_or((stage.task.rows(), 0));
+        let Cost { bytes, flops } = stage.task.cost(rows, depth);
         let last = stage.nodes.last().map(|&node| program.plan().graph[node].name.clone());
         Ok(KernelTime {
             kernel: stage.kernel.name.clone(),
@@ -87,8 +88,8 @@ pub fn of_program(
             shapes: shapes(&stage.task),
             launches: launches.len(),
             seconds: time(launches, &stage.kernel.name)? / launches.len() as f64,
-            bytes: bytes as f64,
-            flops: flops as f64,
+            bytes,
+            flops,
         })
     });
     let mut kernels = timed.collect::<Result<Vec<_>>>()?;
@@ -104,7 +105,7 @@ fn run_step(engine: &mut Engine, rows: usize, depth: usize, sampler: Sampler) ->
     let tokens: Vec<_> =
         (0..depth + rows).map(|_| random.u32(..engine.vocabulary() as u32)).collect();
     let part = |tokens, wanted| StepPart { sequence: 0, tokens, wanted, sampler };
-    let mut steps = chunks(&[part(&tokens[..depth], 0)], engine.chunk());
+    let mut steps = engine.chunks(&[part(&tokens[..depth], 0)], 0);
     steps.push(vec![part(&tokens[depth..], 1)]);
     engine.prepare(buckets(&steps, Output::Token))?;
     engine.truncate(0, 0)?;
@@ -138,65 +139,4 @@ fn shapes(task: &Task) -> String {
     };
     let operands = task.operands.iter().filter(|operand| is_shown(operand.access));
     operands.map(|operand| operand.spec.to_string()).collect::<Vec<_>>().join(", ")
-}
-
-/// Returns the fewest bytes that a task must move, and its floating-point operations.
-fn cost(task: &Task, step: Option<(usize, usize)>) -> (usize, usize) {
-    let own_rows = match &task.work {
-        Work::Project(project) => task.spec(project.input).rows(),
-        Work::Attention(attend) => task.spec(attend.q).shape[0],
-        Work::Heads(heads) => task.spec(heads.transforms[0].input).shape[0],
-        Work::TopBlocks(work) => task.spec(work.q).shape[0],
-        _ => 0,
-    };
-    let (rows, depth) = step.unwrap_or((own_rows, 0));
-    let bytes = |operand| task.spec(operand).bytes();
-    let all = task.operands.iter().map(|operand| match operand.access {
-        // One slot is read and written.
-        Access::Update if task.work.recurrence().is_some() => {
-            2 * operand.spec.bytes() / operand.spec.shape[0]
-        }
-        Access::Update => operand.spec.bytes() / operand.spec.shape[0] * rows,
-        _ => operand.spec.bytes(),
-    });
-    let all: usize = all.sum();
-    match &task.work {
-        Work::Project(project) => {
-            let weights = project.projections.iter().flat_map(|projection| &projection.weights);
-            let stored: usize = weights.clone().map(|&weight| bytes(weight)).sum();
-            let elements: usize = weights.map(|&weight| task.spec(weight).elements()).sum();
-            let (chosen, experts) = project.experts.map_or((1, 1), |ids| {
-                (task.spec(ids).row_len(), task.spec(project.projections[0].weights[0]).shape[0])
-            });
-            let choices = task.spec(project.input).shape[0].min(rows) * chosen;
-            let unread = stored / experts * experts.saturating_sub(choices);
-            (all - unread, 2 * choices * elements / experts)
-        }
-        Work::Attention(attend) => {
-            let chosen = attend.selected.map(|x| x.len * task.spec(x.ids).row_len());
-            let window = attend.settings.reach().or(chosen).unwrap_or(usize::MAX);
-            let pairs: usize = (depth + 1..=depth + rows).map(|keys| keys.min(window)).sum();
-            let pairs =
-                if attend.keys == (Keys::Rows { causal: false }) { rows * rows } else { pairs };
-            let keys = (depth + 1).min(window) + rows - 1;
-            let kv_cache = bytes(attend.k) + if attend.v == attend.k { 0 } else { bytes(attend.v) };
-            let seen = kv_cache / task.spec(attend.k).shape[0] * keys;
-            let [q, output] = [attend.q, attend.output].map(|x| task.spec(x).strides()[0]);
-            (all - kv_cache + seen, 2 * (q + output) * pairs)
-        }
-        Work::DeltaRule(work) => {
-            (all, 7 * task.spec(work.output).elements() * task.spec(work.recurrence.state).shape[2])
-        }
-        Work::SelectiveScan(work) => {
-            (all, 5 * task.spec(work.output).elements() * task.spec(work.recurrence.state).shape[3])
-        }
-        Work::TopBlocks(work) => {
-            let keys = task.spec(work.keys);
-            let blocks = (depth + rows) / work.blocks.len;
-            let seen = keys.bytes() / keys.shape[0] * blocks;
-            (all - keys.bytes() + seen, 2 * rows * blocks * task.spec(work.q).strides()[0])
-        }
-        Work::BlockMean { output, .. } | Work::Gather { output, .. } => (2 * bytes(*output), 0),
-        _ => (all, 0),
-    }
 }

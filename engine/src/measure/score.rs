@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use strata_core::compare::log_softmax;
 
 use crate::executor::bucket::most_rows;
-use crate::executor::prefill::{buckets, chunks};
+use crate::executor::prefill::buckets;
 use crate::{Engine, Error, Output, Result, Sampler, StepPart};
 
 /// The most bytes of logits that one step computes. The host then holds them too.
@@ -76,18 +76,19 @@ impl Engine {
         let (before, scored) = tokens.split_at(first.min(tokens.len()));
         let part =
             |tokens, wanted| [StepPart { sequence: 0, tokens, wanted, sampler: Sampler::GREEDY }];
-        let lead_in = chunks(&part(before, 0), self.chunk());
-        let steps = chunks(&part(scored, scored.len()), rows);
+        let lead_in = self.chunks(&part(before, 0), 0);
+        let steps = self.chunks_of(rows, &part(scored, scored.len()), before.len());
         self.prepare(
             [buckets(&lead_in, Output::Nothing), buckets(&steps, Output::Logits)].concat(),
         )?;
 
         self.truncate(0, 0)?;
         self.prefill(&lead_in, Output::Nothing, &mut |_| ControlFlow::Continue(()))?;
-        for (parts, start) in steps.iter().zip((first..).step_by(rows)) {
+        let mut positions = first..;
+        for parts in &steps {
             let step = self.step(parts, Output::Logits)?;
             let logits = self.logits_later(&step)?.wait()?;
-            for (row, position) in logits.chunks(self.logits_len()).zip(start..) {
+            for (row, position) in logits.chunks(self.logits_len()).zip(&mut positions) {
                 if !row.iter().all(|logit| logit.is_finite()) {
                     return Err(Error::NonFinite { position });
                 }

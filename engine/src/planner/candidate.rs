@@ -1,6 +1,6 @@
 //! One way to run a model, held against the limits.
 
-use strata_core::{DeviceKind, Layer};
+use strata_core::Layer;
 use strata_models::Residence;
 
 use super::account::Account;
@@ -84,17 +84,10 @@ impl CandidatePlan<'_> {
         let on_cpu = |bytes: fn(&MemoryNeeds) -> u64| {
             self.sum(|x| if x.target.is_cpu() { bytes(&x.needs) } else { 0 })
         };
-        // An integrated GPU shares RAM, and a discrete one takes RAM only if it is mirrored there.
-        let taken_by_gpus = |is_discrete: bool| {
-            self.sum(|x| {
-                let is_of_kind = is_discrete == (x.target.info().kind == DeviceKind::Discrete);
-                if is_of_kind && machine.takes_ram(&x.target) {
-                    x.account().total().saturating_sub(machine.dedicated_bytes(&x.target))
-                } else {
-                    0
-                }
-            })
-        };
+        let shared_with_gpus = self.sum(|x| match machine.takes_ram(&x.target) {
+            true => x.account().total().saturating_sub(machine.dedicated_bytes(&x.target)),
+            false => 0,
+        });
         let weights = self.sum(|Assignment { target, needs, .. }| match config.cpu_weights {
             _ if !target.is_cpu() => needs.folded,
             Some(Residence::Disk) => needs.converted_weights,
@@ -113,11 +106,23 @@ impl CandidatePlan<'_> {
             ("KV", on_cpu(|needs| needs.kv)),
             ("prompt cache", if config.serves { prompt_cache } else { 0 }),
             ("scratch", on_cpu(|needs| needs.scratch)),
-            ("shared with the GPU", taken_by_gpus(false)),
-            (machine.host.mirror_labels().part, taken_by_gpus(true)),
+            ("shared with the GPU", shared_with_gpus),
+            (machine.host.mirror_name(), self.mirrored_bytes()),
             ("program", machine.process_overhead(&self.targets())),
         ];
         Account::new("RAM".into(), &machine.ram_limit(config), parts)
+    }
+
+    /// Returns the RAM in which drivers mirror what other GPUs read. A peer copy reads only scratch.
+    fn mirrored_bytes(&self) -> u64 {
+        let is_mirrored = |x: &&Assignment| {
+            let is_safe = x.target.device.driver_limits().has_safe_peer_copies;
+            self.config.peer_copies.unwrap_or(is_safe)
+                && !x.target.memory.is_remote
+                && self.machine.host.is_mirrored(x.target.info())
+        };
+        let peers = Vec::from_iter(self.devices().filter(is_mirrored).map(|x| x.needs.scratch));
+        if peers.len() > 1 { peers.iter().sum() } else { 0 }
     }
 
     /// Gives the expert caches all memory that is left, and chooses where the host keeps experts.

@@ -70,7 +70,7 @@ impl Machine {
     /// whose RAM is counted by what it holds.
     pub(super) fn takes_ram(&self, target: &TargetDevice) -> bool {
         let is_shared = matches!(target.info().kind, DeviceKind::Integrated | DeviceKind::Software);
-        (is_shared || self.host.is_mirrored(target.info())) && !target.memory.is_remote
+        is_shared && !target.memory.is_remote
     }
 
     /// Returns among how many of the devices RAM is divided. It is at least 1.
@@ -105,7 +105,11 @@ impl Machine {
             1 => String::new(),
             sharers => format!(", shared by {sharers} entries of --device"),
         };
-        let own = match (target.memory.free, target.info().memory) {
+        let free = target.memory.free.and_then(|reported| match target.memory.is_remote {
+            true => Some(reported),
+            false => self.host.free_memory(target.info(), reported),
+        });
+        let own = match (free, target.info().memory) {
             (Some(free), _) => {
                 let bytes = (free + target.memory.context) / target.sharers;
                 let basis = format!("free, as the driver tells{shared}");
@@ -145,9 +149,6 @@ impl Machine {
                 let bytes = part.min(carve_out.mappable / sharers) + carve_out.dedicated / sharers;
                 let dedicated = Bytes(carve_out.dedicated);
                 (bytes, format!("the RAM that it can map, and {dedicated} set aside for it"))
-            }
-            None if self.host.is_mirrored(target.info()) => {
-                (part, self.host.mirror_labels().limit.into())
             }
             None => (part, "the RAM that it shares with the host".into()),
         })

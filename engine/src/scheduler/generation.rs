@@ -9,7 +9,7 @@ use strata_core::offload::Activity;
 use super::batch::Batch;
 use super::event::{Event, Finish, Sampled, Timings};
 use super::request::{Cancel, Request};
-use crate::executor::prefill::{buckets, chunks};
+use crate::executor::prefill::buckets;
 use crate::{Bucket, Engine, Error, Loop, Output, Result, StepPart};
 
 /// An iterator over the tokens of one request, as they are sampled. It ends after an error.
@@ -70,7 +70,7 @@ impl Engine {
         let decode = (state.tokens_left() > 1).then(|| Bucket::holding(1, 1, Output::Token));
         let prefill = match state.request.prompt_logprobs {
             Some(_) => vec![self.layout().scoring_bucket(self.chunk()), Bucket::ending_prompt(1)],
-            None => buckets(&chunks(&[part], self.chunk()), Output::Token),
+            None => buckets(&self.chunks(&[part], self.kv_cache.len(0)), Output::Token),
         };
         let needed = prefill.into_iter().chain(decode);
         batch.buckets = match state.drafter {

@@ -90,8 +90,9 @@ impl Batch {
     /// Queues one step that takes tokens from `prompts` in order. Returns how many it took.
     fn queue_chunk(&mut self, engine: &mut Engine, prompts: &[PendingPrompt]) -> Result<usize> {
         let prompts = &prompts[..engine.layout().max_wanted(prompts.len())];
-        let mut room =
-            self.rows_for(prompts.iter().map(|x| x.1).sum::<usize>().min(self.chunk(engine)));
+        let depths = prompts.iter().map(|x| engine.kv_cache.len(self.running[x.0].sequence));
+        let chunk = self.chunk(engine).min(engine.chunk_at(depths.max().unwrap_or(0)));
+        let mut room = self.rows_for(prompts.iter().map(|x| x.1).sum::<usize>().min(chunk));
         let mut scheduled = Vec::new();
         for &(index, backlog) in prompts {
             let state = &self.running[index];

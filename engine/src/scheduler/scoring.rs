@@ -11,7 +11,8 @@ impl Batch {
     /// Queues a step that scores prompts, oldest first. Returns whether it did.
     pub(super) fn queue_scoring(&mut self, engine: &mut Engine) -> Result<bool> {
         let bucket = engine.layout().scoring_bucket(engine.chunk());
-        let rows = bucket.rows.min(engine.chunk());
+        let depths = self.running.iter().map(|state| engine.kv_cache.len(state.sequence));
+        let rows = bucket.rows.min(engine.chunk_at(depths.max().unwrap_or(0)));
         let mut room = rows;
         let mut scheduled = Vec::new();
         for state in &self.running {

@@ -12,6 +12,7 @@
 
 pub(crate) mod builder;
 pub mod codebook;
+pub(crate) mod cost;
 pub mod decoder;
 pub(crate) mod dtype;
 pub(crate) mod graph;

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::task::Task;
-use crate::{Error, Result, Spec};
+use crate::{Cost, Error, Result, Spec};
 
 /// A device's memory at one moment. Its total is in [`crate::DeviceInfo`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +31,21 @@ impl MemoryInfo {
             bytes => bytes,
         }
     }
+}
+
+/// What a device's driver can safely be asked to do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DriverLimits {
+    /// The most work to submit at once, if the driver resets a GPU that stays busy for
+    /// [`Self::TIMEOUT_SECONDS`]. See [`Cost::share_of`].
+    pub submission: Option<Cost>,
+    /// Whether its copies between GPUs are reliable enough to use without being asked.
+    pub has_safe_peer_copies: bool,
+}
+
+impl DriverLimits {
+    /// The shortest timeout among the drivers, which is that of Windows and of Linux's amdgpu.
+    pub const TIMEOUT_SECONDS: f64 = 2.0;
 }
 
 /// A device's kernels, as far as they are known without its driver.

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::offload::{Bus, ExpertCacheControl};
 use crate::task::Task;
-use crate::{Buffer, Kernel, Kernels, Launch, MemoryInfo, Readback, Recording, Result, Tensor};
+use crate::{
+    Buffer, DriverLimits, Kernel, Kernels, Launch, MemoryInfo, Readback, Recording, Result, Tensor,
+};
 
 /// A GPU, the CPU, or anything else that runs tasks. Work is queued, and takes effect in the order
 /// of the calls.
@@ -23,6 +25,10 @@ pub trait Device: Any + Send + Sync {
 
     fn memory_info(&self) -> MemoryInfo {
         MemoryInfo::default()
+    }
+
+    fn driver_limits(&self) -> DriverLimits {
+        DriverLimits::default()
     }
 
     /// Returns what the planner can learn about its kernels. Without that, weights count as they

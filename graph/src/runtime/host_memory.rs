@@ -17,11 +17,16 @@ pub trait HostMemory: Send + Sync {
     /// Returns the memory that the firmware has set aside for an integrated GPU, if that is known.
     fn carve_out(&self, device: &DeviceInfo) -> Option<CarveOut>;
 
-    /// Returns whether the driver of a discrete GPU pins as much RAM as is allocated on the GPU.
+    /// Returns a GPU's free memory, given what its driver reports, or `None` if that is known to
+    /// mean nothing.
+    fn free_memory(&self, device: &DeviceInfo, reported: u64) -> Option<u64>;
+
+    /// Returns whether the driver of a discrete GPU pins a mirror in RAM of each buffer that
+    /// another GPU reads.
     fn is_mirrored(&self, device: &DeviceInfo) -> bool;
 
-    /// Returns the words in which a memory plan speaks of RAM that is pinned in that way.
-    fn mirror_labels(&self) -> MirrorLabels;
+    /// Returns the name of that RAM in the breakdown of a plan.
+    fn mirror_name(&self) -> &'static str;
 
     /// Makes a watchdog that fails when fewer than `floor` bytes of RAM are available. Unlike the
     /// snapshot, it reads the current figures.
@@ -67,13 +72,4 @@ pub struct CarveOut {
     pub dedicated: u64,
     /// How much RAM the driver will still map for the GPU.
     pub mappable: u64,
-}
-
-/// The words for the RAM in which a driver mirrors the memory of a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MirrorLabels {
-    /// The name of that RAM in the breakdown of a plan.
-    pub part: &'static str,
-    /// The reason that is given when that RAM limits a GPU.
-    pub limit: &'static str,
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
@@ -10,11 +10,15 @@ use rayon::prelude::*;
 use crate::runtime::group::GroupMember;
 use crate::runtime::plan::Lowered;
 use crate::runtime::progress::Progress;
+use crate::task::Task;
 use crate::verify::gate::{self, GateChecker};
 use crate::{
-    Buffer, DType, Device, Error, Gate, Graph, Op, Place, Placement, Plan, Program, Result, Sizes,
-    Stage, Tensor, Value, members, passes,
+    Buffer, DType, Device, Error, Gate, Graph, Kernel, Op, Place, Placement, Plan, Program, Result,
+    Sizes, Stage, Tensor, Value, members, passes,
 };
+
+/// No device has more kernels than this for a task. It ends the search on one that refuses them all.
+const MAX_CHOICES: usize = 4;
 
 /// The settings of a [`Session`].
 #[derive(Clone, Debug)]
@@ -29,6 +33,9 @@ pub struct Options {
     /// The folder in which the gate's verdicts persist from one process to the next. By default it
     /// is `STRATA_CACHE_DIR`, or else `strata-graph` in the user's cache folder.
     pub cache: Option<PathBuf>,
+    /// Whether the members of a group copy directly to each other where they can. By default they
+    /// do only if their driver [is safe](crate::DriverLimits::has_safe_peer_copies).
+    pub peer_copies: Option<bool>,
     /// It is asked before each allocation.
     pub watchdog: Option<Arc<dyn crate::Watchdog>>,
 }
@@ -37,7 +44,8 @@ impl Default for Options {
     fn default() -> Self {
         let gate = Gate::default();
         let cache = gate::default_cache_dir();
-        Self { fuse: true, deadline: Duration::from_secs(120), gate, cache, watchdog: None }
+        let deadline = Duration::from_secs(120);
+        Self { fuse: true, deadline, gate, cache, peer_copies: None, watchdog: None }
     }
 }
 
@@ -57,6 +65,8 @@ pub struct Session {
     checker: Option<GateChecker>,
     /// For each device's tasks whose fastest kernel is wrong, the first choice that has not failed.
     choices: HashMap<(usize, u64), usize>,
+    /// The one warning about kernels that do not compile. A compiler that fails often fails on many.
+    compile_warning: Once,
 }
 
 impl Session {
@@ -83,6 +93,7 @@ impl Session {
             scratch: HashMap::new(),
             checker: None,
             choices: HashMap::new(),
+            compile_warning: Once::new(),
         })
     }
 
@@ -103,6 +114,11 @@ impl Session {
     /// Plans and compiles the work for some outputs. Changes of state always happen.
     pub fn plan(&self, sizes: &Sizes, outputs: &[&str]) -> Result<Plan> {
         self.compile_one(self.lower(sizes, outputs)?)
+    }
+
+    /// Returns the tasks of a plan, with no kernels. See [`Plan::outline`].
+    pub fn outline(&self, sizes: &Sizes, outputs: &[&str]) -> Result<Plan> {
+        Plan::outline(&self.placed, sizes, outputs, self.options.fuse, |_, _| Ok(Vec::new()))
     }
 
     /// Does as [`Self::plan`] does for each pair of sizes and outputs. It is quicker than calling
@@ -239,13 +255,46 @@ impl Session {
 
     /// Gives a stage the fastest kernel that has not failed. `key` is that of its task.
     fn compile(&self, key: u64, stage: &mut Stage) -> Result<()> {
-        let device = self.member(stage.device);
-        stage.choice = self.choices.get(&(stage.device, key)).copied().unwrap_or(0);
-        stage.kernel = device.compile(&stage.task, stage.choice)?.ok_or_else(|| {
-            let ops: Vec<_> = stage.task.definition.iter().map(|node| node.op.name()).collect();
-            Error::Unsupported(format!("{} has no kernel for {ops:?}", device.name()))
-        })?;
+        let unfailed = self.choices.get(&(stage.device, key)).copied().unwrap_or(0);
+        (stage.choice, stage.kernel) = self.compile_from(unfailed, stage.device, &stage.task)?;
         Ok(())
+    }
+
+    /// Returns the first kernel that compiles, from the choice `unfailed` on, with its choice.
+    fn compile_from(&self, unfailed: usize, device: usize, task: &Task) -> Result<(usize, Kernel)> {
+        let device = self.member(device);
+        let mut refusal = None;
+        for choice in unfailed.max(self.first_choice(device, task)).. {
+            match device.compile(task, choice) {
+                Ok(Some(kernel)) => {
+                    refusal.iter().for_each(|refusal| self.report(refusal, &kernel));
+                    return Ok((choice, kernel));
+                }
+                Ok(None) => break,
+                Err(error) if error.is_refusal() && choice < MAX_CHOICES => {
+                    refusal.get_or_insert(error);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Err(refusal.unwrap_or_else(|| {
+            let ops: Vec<_> = task.definition.iter().map(|node| node.op.name()).collect();
+            Error::Unsupported(format!("{} has no kernel for {ops:?}", device.name()))
+        }))
+    }
+
+    /// Returns 1 for a transfer that has to go through the host, and otherwise 0.
+    fn first_choice(&self, device: GroupMember, task: &Task) -> usize {
+        let is_safe = || device.device().driver_limits().has_safe_peer_copies;
+        usize::from(task.is_transfer() && !self.options.peer_copies.unwrap_or_else(is_safe))
+    }
+
+    /// Logs that `kernel` is used because a faster one did not compile.
+    fn report(&self, refusal: &Error, kernel: &Kernel) {
+        tracing::debug!("using \"{}\", since {refusal}", kernel.name);
+        self.compile_warning.call_once(|| {
+            tracing::warn!("using plainer, slower kernels where others do not compile: {refusal}");
+        });
     }
 
     /// Refuses a place that is larger than its device's largest buffer.

@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::offload::{Bus, ExpertCacheControl};
 use crate::task::Task;
 use crate::{
-    Buffer, Device, DeviceInfo, Kernel, Kernels, Launch, MemoryInfo, Readback, Recording, Result,
-    Tensor,
+    Buffer, Device, DeviceInfo, DriverLimits, Kernel, Kernels, Launch, MemoryInfo, Readback,
+    Recording, Result, Tensor,
 };
 
 /// Defines [`Wrapper`] with those methods, and the [`Device`] that calls them.
@@ -33,6 +33,7 @@ macro_rules! forward {
 forward! {
     fn info() -> &DeviceInfo;
     fn memory_info() -> MemoryInfo;
+    fn driver_limits() -> DriverLimits;
     fn kernels() -> Option<&dyn Kernels>;
     fn bus() -> Option<&dyn Bus>;
     fn expert_cache() -> Option<&dyn ExpertCacheControl>;

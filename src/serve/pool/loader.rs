@@ -173,6 +173,10 @@ impl Loader {
         let message = format!("`{name}` cannot be loaded: {}", public_message(error));
         slot.monitor.record_unload();
         slot.monitor.record_fault(public_message(error));
+        // CUDA and HIP keep a lost device lost for as long as the process lives.
+        if error.is_device_lost() {
+            slot.monitor.record_fatal(&message);
+        }
         let failure = ApiError::internal(message).with_code("model_load_failed");
         let delay = if self.has_evicted { RETRY_AFTER } else { Duration::ZERO };
         slot.failure = Some((failure.clone(), Instant::now() + delay));

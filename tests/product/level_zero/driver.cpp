@@ -2,7 +2,7 @@
 //
 // It is as lazy as the API allows: a command runs only when the host waits for an event that
 // depends on it, so a missing wait gives wrong numbers. A misuse that a GPU might survive aborts.
-// STAND_IN_FAULT injects a fault: lost, hang, memory, compiler or dpas.
+// STAND_IN_FAULT injects a fault: lost, hang, memory, compiler, dpas, or replay, which leaves that call out.
 
 #define CL_TARGET_OPENCL_VERSION 300
 #include <CL/cl.h>
@@ -412,6 +412,7 @@ TABLE(CommandList, command_list,
     };)
 
 TABLE(CommandListExp, command_list_exp,
+    if (injects("replay")) return OK;
     t->pfnImmediateAppendCommandListsExp = [](auto queue, auto list_count, auto lists, auto signal, auto count, auto waits) {
         auto list = lists[0];
         REQUIRE(list_count == 1 && queue->is_immediate && list->is_closed && !list->is_running);

@@ -196,6 +196,16 @@ fn the_gate_drops_matrices_that_multiply_nothing() {
 }
 
 #[test]
+fn a_driver_that_cannot_replay_runs_eagerly_and_says_so_once() {
+    let Some(rig) = rig() else { return };
+    let output = rig.with("STAND_IN_FAULT", "replay").cli(RUN);
+    let log = stderr(&output);
+    assert!(output.status.success() && log.matches("24.17").count() == 1, "{log}");
+    let expected = crate::support::stdout_of(&RUN.replace("--device 1", ""), &[]);
+    assert_eq!(String::from_utf8(output.stdout).unwrap(), expected);
+}
+
+#[test]
 fn each_failure_says_what_to_do() {
     let Some(bare) = Rig::find() else { return };
     let empty = tempfile::tempdir().unwrap();

@@ -52,7 +52,7 @@ impl Setup<'_> {
         let flags = flags.replace('D', self.device);
         let line = format!(
             "--backend {backend} --threads 1 --context 128 --set runtime.prefill_chunk={chunk} \
-             --greedy --ignore-eos --max-new 4 --json {flags}"
+             --set peer_copies=true --greedy --ignore-eos --max-new 4 --json {flags}"
         );
         let mut command = (self.binary)();
         command.arg("run").arg(model).args(line.split_whitespace());

@@ -20,6 +20,7 @@ fn refusal(device: &Arc<dyn Device>) -> Error {
     let mut engine = engine("gpt-oss", device, |config| {
         config.split = Some(Split::Tensor);
         config.mode = Some(Mode::Graph);
+        config.peer_copies = Some(true);
         config.cache_folder = Some(cache.path().into());
     });
     let generation = engine.generate(Request::new(vec![1, 2, 3], 2), |_, _| {});
@@ -134,8 +135,10 @@ fn a_peer_copy_that_is_wrong_is_refused_or_gives_way_to_the_host() {
     assert!(error.contains("kernel \"transfer\" is wrong on") && error.contains("#1"), "{error}");
     let cache = tempfile::tempdir().unwrap();
     let logits = |device| {
-        let mut engine =
-            engine("gpt-oss", device, |config| config.cache_folder = Some(cache.path().into()));
+        let mut engine = engine("gpt-oss", device, |config| {
+            config.cache_folder = Some(cache.path().into());
+            config.peer_copies = Some(true);
+        });
         bits(&generate(&mut engine, Request::new(vec![1, 2, 3], 3)).1)
     };
     assert!(logits(&device) == logits(&cpu()));

@@ -183,6 +183,18 @@ fn amd() {
 }
 
 #[test]
+fn amd_targets_without_tuned_kernels_compile_a_quantized_product() {
+    let Some(tools) = Tools::find(Vendor::Amd) else { return };
+    for name in ["gfx900", "gfx908", "gfx1010", "gfx1152"] {
+        let architecture = GpuArchitecture::parse(name).unwrap();
+        let samples = samples(&architecture.target(), model_tasks());
+        let sample = samples.iter().find(|x| x.shader.source.contains("dot4I8Packed(a")).unwrap();
+        let source = print(&sample.shader, &sample.weights, tools.vendor.dialect()).unwrap();
+        tools.compiler.compile(&source, &architecture).unwrap_or_else(|x| panic!("{x}"));
+    }
+}
+
+#[test]
 fn nvidia() {
     check(&["sm_75", "sm_90", "sm_120"], "sm_90");
 }

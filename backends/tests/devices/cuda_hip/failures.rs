@@ -79,14 +79,14 @@ fn an_old_or_damaged_runtime_is_named() {
 }
 
 #[test]
-fn a_gpu_without_kernels_is_listed_and_refused() {
+fn a_gpu_that_the_compiler_does_not_know_is_listed_and_refused() {
     let Some(options) = stand_in_options() else { return };
     let listed = cuda_hip::devices(Vendor::Amd, &options).unwrap();
     let unknown = stand_in::gpu_index("gfx803");
-    assert_eq!(listed[unknown].features, ["gfx803"]);
+    assert_eq!(listed[unknown].features, ["gfx803", "subgroups of 64"]);
     assert_eq!((listed[0].memory, listed[0].driver.as_str()), (Some(1 << 30), "ROCm 6.3"));
     let open = |index| CudaHipDevice::open(Vendor::Amd, index, &options);
-    assert_says(open(unknown), &["no native kernels for gfx803", "--backend wgpu"]);
+    assert_says(open(unknown), &["ROCm 6.3 cannot compile for gfx803", "--backend wgpu"]);
     assert_says(open(stand_in::gpu_index("gfx950")), &["gfx950 needs ROCm 7.0 or later, not 6.3"]);
     assert_says(open(listed.len()), &["has no device"]);
     assert_says(cuda_hip::GpuArchitecture::parse("sm_61"), &["sm_61", "sm_75 and later"]);

@@ -30,7 +30,7 @@ fn waves_of_64_conform() {
 
 #[test]
 fn the_other_generations_conform() {
-    for architecture in ["gfx1201", "gfx1030"] {
+    for architecture in ["gfx1201", "gfx1030", "gfx906"] {
         let Some(gpu) = stand_in_gpu(architecture) else { return };
         conform(&(gpu as _), 0, is_particular);
     }

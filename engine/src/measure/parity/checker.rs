@@ -8,7 +8,6 @@ use strata_core::offload::Snapshot;
 use strata_core::{Audit, Mode, Plan, Stage, Value};
 
 use super::findings::{Findings, KernelCoverage, Mismatch, Site, StepCoverage};
-use crate::executor::prefill::chunks;
 use crate::{Bucket, Engine, Error, Output, QueuedStep, Result, Sampler, StepPart};
 
 /// A probe of a recording takes about as long as this many decode steps.
@@ -93,7 +92,7 @@ impl<'a> ParityChecker<'a> {
         self.decoded = Vec::new();
         self.first_non_finite = None;
         self.engine.truncate(0, 0)?;
-        for parts in chunks(&part(prefill, sampler), self.engine.chunk()) {
+        for parts in self.engine.chunks(&part(prefill, sampler), 0) {
             let step = self.engine.load_step(&parts, Output::Token, None)?;
             self.audit_launches(&step)?;
         }

@@ -8,7 +8,7 @@ use strata_core::{Gate, Mode};
 use super::checker::{CheckResult, Interruption, ParityChecker, decode_bucket, part};
 use super::concurrent;
 use super::findings::Findings;
-use crate::executor::prefill::{buckets, chunks};
+use crate::executor::prefill::buckets;
 use crate::{Bucket, Engine, Error, Output, Result, Sampler};
 
 /// The second after loading at which a retry without fusion gives up.
@@ -101,7 +101,7 @@ fn run_checks(
     checks: &[(ParityCheck, u64)],
     prompt: &[u32],
 ) -> Result<Findings> {
-    let all = checks.iter().flat_map(|(check, _)| check.buckets(engine.chunk()));
+    let all = checks.iter().flat_map(|(check, _)| check.buckets(engine));
     let buckets = Vec::from_iter(all);
     let mut checker = ParityChecker::new(engine, &buckets)?;
     let started = Instant::now();
@@ -134,7 +134,7 @@ fn passes_unfused(
     deadline: Instant,
 ) -> Result<Option<bool>> {
     engine.change_options(|options| options.fuse = false);
-    let own = check.buckets(engine.chunk());
+    let own = check.buckets(engine);
     let buckets = if matches!(check, ParityCheck::Seeded) { buckets } else { &own };
     let outcome = ParityChecker::new(engine, buckets).map_err(Interruption::Failed);
     match outcome.and_then(|mut checker| {
@@ -153,14 +153,14 @@ fn passes_unfused(
 
 impl ParityCheck<'_> {
     /// Returns the buckets that the check runs.
-    fn buckets(&self, chunk: usize) -> Vec<Bucket> {
+    fn buckets(&self, engine: &Engine) -> Vec<Bucket> {
         let mut all = vec![decode_bucket()];
         if let Self::Sequence { tokens, sampler, .. } = *self {
             let prefill = part(&tokens[..tokens.len() - 1], sampler);
-            all.extend(buckets(&chunks(&prefill, chunk), Output::Token));
+            all.extend(buckets(&engine.chunks(&prefill, 0), Output::Token));
         }
         if let Self::Concurrent { prompts, .. } = *self {
-            all.extend(concurrent::buckets_of(prompts, chunk));
+            all.extend(concurrent::buckets_of(prompts, engine));
         }
         all
     }

@@ -8,25 +8,25 @@ use strata_core::offload::Snapshot;
 
 use super::checker::{CheckResult, ParityChecker, bits};
 use super::findings::StepCoverage;
-use crate::executor::prefill::{buckets, chunks};
-use crate::{Bucket, Output, QueuedStep, Sampler, StepPart};
+use crate::executor::prefill::buckets;
+use crate::{Bucket, Engine, Output, QueuedStep, Sampler, StepPart};
 
 /// The time for checking the launches of the last chunk. Those of a decode step get as long again.
 const AUDIT_TIME: Duration = Duration::from_secs(6);
 
 /// Returns the buckets that the check of `prompts` runs.
-pub(super) fn buckets_of(prompts: &[Vec<u32>], chunk: usize) -> Vec<Bucket> {
-    let mut all = buckets(&prefill(prompts, chunk), Output::Token);
+pub(super) fn buckets_of(prompts: &[Vec<u32>], engine: &Engine) -> Vec<Bucket> {
+    let mut all = buckets(&prefill(prompts, engine), Output::Token);
     all.push(Bucket::holding(prompts.len(), prompts.len(), Output::Token));
     all
 }
 
 /// Returns the chunks that take in all but the last token of each prompt. The longest prompt goes
 /// last, so that the last chunk is the deepest.
-fn prefill(prompts: &[Vec<u32>], chunk: usize) -> Vec<Vec<StepPart<'_>>> {
+fn prefill<'a>(prompts: &'a [Vec<u32>], engine: &Engine) -> Vec<Vec<StepPart<'a>>> {
     let mut parts = parts(prompts.iter().map(|tokens| &tokens[..tokens.len() - 1]), 0);
     parts.sort_by_key(|part| part.tokens.len());
-    chunks(&parts, chunk)
+    engine.chunks(&parts, 0)
 }
 
 fn parts<'a>(tokens: impl Iterator<Item = &'a [u32]>, wanted: usize) -> Vec<StepPart<'a>> {
@@ -39,7 +39,7 @@ impl ParityChecker<'_> {
     /// asked for this check, so it runs to its end however long that takes.
     pub(super) fn concurrent(&mut self, prompts: &[Vec<u32>], steps: usize) -> CheckResult {
         (0..prompts.len()).try_for_each(|sequence| self.engine.truncate(sequence, 0))?;
-        let chunks = prefill(prompts, self.engine.chunk());
+        let chunks = prefill(prompts, self.engine);
         let count = prompts.len();
         if let Some((last, earlier)) = chunks.split_last() {
             for parts in earlier {

@@ -5,11 +5,11 @@
 //! session uses [`GroupMember`] to allocate and compile on a particular one.
 
 mod expert_caches;
+mod peer;
 mod queue;
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use queue::Queues;
@@ -113,15 +113,8 @@ impl Group {
         if source == target {
             return queues.submit(source, move |device| device.copy(&from, &to, len));
         }
-        if may_be_direct && queues.shared.members[target].reaches(&from) {
-            // The copy enters both drivers' queues, so both threads have to be at this very point.
-            [source, target].iter().for_each(|&x| queues.shared.is_coupled[x].store(true, Relaxed));
-            let ready = queues.request(source, |_| Ok(()))?;
-            let copied = queues.request(target, move |device| {
-                ready.awaited_by(target)?;
-                device.copy(&from, &to, len)
-            })?;
-            return queues.submit(source, move |_| copied.awaited_by(source));
+        if may_be_direct && queues.may_copy_from_peer(target, &from) {
+            return queues.copy_from_peer((source, from), (target, to), len);
         }
         let read = queues.request(source, move |device| device.read(&from, 0, len))?;
         let bytes = move || read.read_by(target);

@@ -33,6 +33,8 @@ pub(super) struct QueueState {
     pub deadline: Duration,
     /// For each member, whether it waits for others inside its driver, which hides for whom.
     pub is_coupled: Vec<AtomicBool>,
+    /// Whether a driver has refused a direct copy.
+    pub has_peer_copy_failed: AtomicBool,
     /// For each member, what its thread waits for.
     awaits: Vec<Mutex<Awaited>>,
     /// The first failure. Nothing runs after it, since all later work may depend on it.
@@ -59,8 +61,14 @@ impl Queues {
     pub fn start(members: Vec<Arc<dyn Device>>, deadline: Duration) -> Result<Self> {
         let awaits = (0..members.len()).map(|member| Awaited::Device(member).into()).collect();
         let is_coupled = members.iter().map(|_| AtomicBool::new(false)).collect();
-        let failure = OnceLock::new();
-        let shared = Arc::new(QueueState { members, deadline, is_coupled, awaits, failure });
+        let shared = Arc::new(QueueState {
+            members,
+            deadline,
+            is_coupled,
+            has_peer_copy_failed: AtomicBool::new(false),
+            awaits,
+            failure: OnceLock::new(),
+        });
         let mut queues = Self { shared, calls: Vec::new(), threads: Vec::new() };
         for member in 0..queues.shared.members.len() {
             let (sender, calls) = channel::<QueuedCall>();

@@ -78,6 +78,8 @@ impl crate::wrapper::Wrapper for GuardedDevice {
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let mut choices = (choice..=choice + self.choice).rev();
-        choices.find_map(|choice| self.inner.compile(task, choice).transpose()).transpose()
+        let kernel = choices.find_map(|choice| self.inner.compile(task, choice).transpose());
+        // After a refusal a session would take the next kernel, and the case would pass with that.
+        kernel.transpose().map_err(|x| if x.is_refusal() { Error::Wrong(x.to_string()) } else { x })
     }
 }

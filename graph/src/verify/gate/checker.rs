@@ -9,7 +9,7 @@ use super::verdicts::Verdicts;
 use crate::runtime::group::GroupMember;
 use crate::runtime::progress::Progress;
 use crate::task::Task;
-use crate::{DeviceInfo, Kernel, Plan, Program, Recording, Result, Stage, fingerprint};
+use crate::{DeviceInfo, Error, Kernel, Plan, Program, Recording, Result, Stage, fingerprint};
 
 /// A recording is probed anew in every process, unless that takes longer than this.
 const QUICK_PROBE: Duration = Duration::from_millis(60);
@@ -89,8 +89,11 @@ impl GateChecker {
         let plan = program.plan();
         let device = program.device();
         let doing = |what: &str| format!("{what} the step for {}", plan.sizes);
-        let recording =
-            device.record(program.launches()).map_err(|error| error.during(doing("recording")))?;
+        let recording = device.record(program.launches()).map_err(|error| match error {
+            // Nothing has run yet, so a driver that cannot record can still launch.
+            error if error.is_refusal() => Error::Unsupported(error.to_string()),
+            error => error.during(doing("recording")),
+        })?;
         let key = fingerprint(Vec::from_iter(
             plan.stages.iter().map(|x| (kernel_key(plan, x), &x.places)),
         ));

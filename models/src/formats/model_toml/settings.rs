@@ -165,6 +165,10 @@ pub struct RuntimeSettings {
     /// The most seconds that opening the device, or any wait for it, may take.
     #[serde(deserialize_with = "at_least_one")]
     pub deadline: Option<usize>,
+    /// The seconds after which the driver resets a busy GPU, or 0 if it never does.
+    pub driver_timeout: Option<u32>,
+    /// Whether GPUs copy directly to each other where their driver offers that.
+    pub peer_copies: Option<bool>,
     /// The most memory to use on each device, the driver's own share included.
     pub vram: Option<Size>,
     /// The most RAM to use.

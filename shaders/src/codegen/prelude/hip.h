@@ -1,6 +1,6 @@
-// AMD: RDNA 2, 3 and 4 in waves of 32, and CDNA in waves of 64.
+// AMD: RDNA in waves of 32, and CDNA and GCN in waves of 64.
 
-#if defined(__GFX9__)
+#if defined(__GFX9__) || defined(__GFX8__)
 #define WGSL_LANES 64u
 #else
 #define WGSL_LANES 32u
@@ -20,6 +20,14 @@ FUNCTION vec2h wgsl_fma(vec2h a, vec2h b, vec2h c) {
 }
 FUNCTION f32 wgsl_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
 
+#if defined(WGSL_NO_DOTS)
+template <class Byte> FUNCTION u32 wgsl_dot_bytes(u32 a, u32 b, u32 sum) {
+    for (u32 shift = 0; shift < 32; shift += 8) sum += u32(i32(Byte(a >> shift)) * i32(Byte(b >> shift)));
+    return sum;
+}
+FUNCTION i32 wgsl_dot4_i8_add(u32 a, u32 b, i32 sum) { return wgsl_dot_bytes<signed char>(a, b, sum); }
+FUNCTION u32 wgsl_dot4_u8_add(u32 a, u32 b, u32 sum) { return wgsl_dot_bytes<unsigned char>(a, b, sum); }
+#else
 FUNCTION i32 wgsl_dot4_i8_add(u32 a, u32 b, i32 sum) {
 #if defined(__GFX11__) || defined(__GFX12__)
     return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
@@ -28,6 +36,7 @@ FUNCTION i32 wgsl_dot4_i8_add(u32 a, u32 b, i32 sum) {
 #endif
 }
 FUNCTION u32 wgsl_dot4_u8_add(u32 a, u32 b, u32 sum) { return __builtin_amdgcn_udot4(a, b, sum, false); }
+#endif
 
 FUNCTION u32 wgsl_lane() { return __builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0u)); }
 FUNCTION u32 wgsl_from_lane(u32 word, u32 lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, word); }

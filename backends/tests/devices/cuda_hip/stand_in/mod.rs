@@ -6,8 +6,8 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{fs, io};
 
-/// Each GPU's architecture and fault.
-const GPUS: [&str; 10] = [
+/// Each GPU's architecture and fault. The integrated one is last, as the backend lists it.
+const GPUS: [&str; 15] = [
     "gfx1100 works",
     "gfx942 works",
     "gfx1201 works",
@@ -18,6 +18,11 @@ const GPUS: [&str; 10] = [
     "gfx1102 cannot_compile",
     "gfx803 works",
     "gfx950 works",
+    "gfx1100 refuses_peers",
+    "gfx1100 cannot_record",
+    "gfx1200 rejects_matrices",
+    "gfx906 works",
+    "gfx1036 works",
 ];
 
 const SOURCES: [(&str, &str); 3] = [
@@ -74,6 +79,7 @@ fn build() -> io::Result<PathBuf> {
         gcc.current_dir(&folder).arg(format!("-DFOLDER={folder:?}"));
         let built = gcc.args(flags.split(' ')).arg(&runtime).output()?;
         assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+        fs::hard_link(&runtime, folder.join("lib/libamd_comgr.so"))?;
         fs::hard_link(runtime, compiler)?;
     }
     Ok(folder)

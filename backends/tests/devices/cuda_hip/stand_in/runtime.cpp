@@ -1,7 +1,8 @@
-// A libamdhip64 and a libhiprtc that run kernels on the CPU.
+// A libamdhip64, a libhiprtc and a libamd_comgr that run kernels on the CPU.
 //
 // Work is put off until the host has asked twice whether it is done, so a missing wait fails.
 // Device memory ends at a guard page and starts as NaN. The GPUs are those of gpus.txt.
+// All are lost while the file that STAND_IN_LOST_IF names exists.
 
 #define RUNTIME
 #include "device.h"
@@ -15,6 +16,7 @@
 #include <iterator>
 #include <map>
 #include <mutex>
+#include <sstream>
 #include <string>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -25,11 +27,12 @@ using std::string;
 using Work = std::function<void()>;
 using Graph = std::vector<Work>;
 
-enum Status { ok = 0, invalid = 1, no_memory = 2, bad_image = 200, not_ready = 600, lost = 719 };
+enum Status { ok = 0, invalid = 1, no_memory = 2, bad_image = 200, not_ready = 600, lost = 719, not_supported = 801 };
 
 struct Gpu { string architecture, fault; };
 
 struct Stream {
+    size_t device;
     std::deque<Work> queue;
     size_t finished = 0;
     Graph* capture = nullptr;
@@ -54,9 +57,18 @@ static const std::vector<Gpu> gpus = [] {
     std::vector<Gpu> all;
     std::ifstream file(FOLDER "/gpus.txt");
     for (Gpu gpu; file >> gpu.architecture >> gpu.fault;) all.push_back(gpu);
-    if (const char* visible = getenv("HIP_VISIBLE_DEVICES")) all = {all.at(atoi(visible))};
-    return all;
+    const char* list = getenv("HIP_VISIBLE_DEVICES");
+    if (!list) return all;
+    std::vector<Gpu> visible;
+    std::istringstream indices(list);
+    for (string index; std::getline(indices, index, ',');) visible.push_back(all.at(atoi(index.c_str())));
+    return visible;
 }();
+
+static bool are_all_lost() {
+    const char* sign = getenv("STAND_IN_LOST_IF");
+    return sign && access(sign, F_OK) == 0;
+}
 
 static string contents(const string& path) {
     std::ifstream file(path, std::ios::binary);
@@ -142,7 +154,7 @@ API(hipMemcpyDtoDAsync, void* to, void* from, size_t len, Stream* stream) {
 API(hipMemcpyHtoDAsync, void* to, void* from, size_t len, Stream* stream) { return hipMemcpyDtoDAsync(to, from, len, stream); }
 API(hipMemcpyDtoHAsync, void* to, void* from, size_t len, Stream* stream) { return hipMemcpyDtoDAsync(to, from, len, stream); }
 
-API(hipStreamCreateWithFlags, Stream** stream, unsigned) { *stream = new Stream; return ok; }
+API(hipStreamCreateWithFlags, Stream** stream, unsigned) { return are_all_lost() ? lost : (*stream = new Stream{device}, ok); }
 API(hipStreamDestroy, Stream* stream) { delete stream; return ok; }
 API(hipEventCreateWithFlags, Event** event, unsigned) { *event = new Event; return ok; }
 API(hipEventDestroy, Event* event) { delete event; return ok; }
@@ -163,6 +175,7 @@ static Status run_until(const Event& event) {
 }
 
 API(hipEventQuery, Event* event) {
+    if (are_all_lost()) return lost;
     LOCKED;
     const bool is_pending = event->stream && event->stream->finished < event->after;
     return is_pending && !std::exchange(event->was_asked, true) ? not_ready : run_until(*event);
@@ -171,6 +184,7 @@ API(hipEventQuery, Event* event) {
 API(hipStreamWaitEvent, Stream* stream, Event* event, unsigned) {
     LOCKED;
     Stream* other = event->stream;
+    if (other && other->device != device && gpus[device].fault == "refuses_peers") return invalid;
     if (other && other->capture && !stream->capture) return stream->capture = new Graph, other->branch = stream, ok;
     if (other && other == stream->branch) {
         // A branch runs as late as it may, so a launch that should have waited for it goes wrong.
@@ -223,7 +237,12 @@ API(hipModuleLaunchKernel, void* module, unsigned x, unsigned y, unsigned z, uns
     });
 }
 
-API(hipStreamBeginCapture, Stream* stream, int) { stream->capture = new Graph; return ok; }
+API(hipStreamBeginCapture, Stream* stream, int) {
+    if (gpus[device].fault == "cannot_record") return not_supported;
+    stream->capture = new Graph;
+    return ok;
+}
+
 API(hipStreamEndCapture, Stream* stream, Graph** graph) { *graph = std::exchange(stream->capture, nullptr); return stream->branch ? invalid : ok; }
 API(hipGraphInstantiateWithFlags, Graph** instance, Graph* graph, size_t) { *instance = new Graph(*graph); return ok; }
 API(hipGraphDestroy, Graph* graph) { delete graph; return ok; }
@@ -234,6 +253,10 @@ API(hipGraphLaunch, Graph* instance, Stream* stream) {
     return enqueue(stream, [=] { for (const Work& work : *instance) work(); });
 }
 
+static const char* const other_targets[] = {"amdgcn-amd-amdhsa--gfx906"};
+API(amd_comgr_get_isa_count, size_t* count) { *count = std::size(other_targets); return ok; }
+API(amd_comgr_get_isa_name, size_t index, const char** name) { *name = other_targets[index]; return ok; }
+
 API(hiprtcVersion, int* major, int* minor) { *major = 9, *minor = 0; return ok; }
 API(hiprtcCreateProgram, Program** program, const char* source, ...) { *program = new Program{source}; return ok; }
 API(hiprtcDestroyProgram, Program** program) { delete *program; return ok; }
@@ -242,16 +265,19 @@ API(hiprtcGetCode, Program* program, char* to) { program->result.copy(to, string
 API(hiprtcGetProgramLogSize, Program* program, size_t* len) { return hiprtcGetCodeSize(program, len); }
 API(hiprtcGetProgramLog, Program* program, char* to) { return hiprtcGetCode(program, to); }
 
-API(hiprtcCompileProgram, Program* program, int, const char** options) {
+API(hiprtcCompileProgram, Program* program, int count, const char** options) {
     const string architecture = strchr(options[0], '=') + 1, &source = program->source;
     string flags = " -D__GFX" + architecture.substr(3, architecture.size() - 5) + "__";
+    for (int i = 0; i < count; i++) if (options[i][1] == 'D') flags += string(" ") + options[i];
+    const size_t start = source.rfind("void kernel_") + 5;
+    const string entry = source.substr(start, source.find('(', start) - start);
     for (const Gpu& gpu : gpus) {
         if (gpu.architecture != architecture) continue;
+        const bool has_matrices = entry == "kernel_gemm" || entry == "kernel_flash";
+        if (gpu.fault == "rejects_matrices" && has_matrices) return program->result = "no such instruction", invalid;
         if (gpu.fault == "has_another_layout") flags += " -DOTHER_LAYOUT";
         if (gpu.fault == "cannot_compile") flags += " -D_Float16=no_such_type";
     }
-    const size_t start = source.rfind("void kernel_") + 5;
-    const string entry = source.substr(start, source.find('(', start) - start);
     const string path = temporary(source + "\nSTAND_IN_EXPORT(" + entry + ")\n");
     const string command = "g++ -x c++ -std=c++17 -w -O0 -pipe -shared -fPIC -nostdlib -fno-exceptions "
         "-fno-asynchronous-unwind-tables -fno-gnu-unique -fno-threadsafe-statics "

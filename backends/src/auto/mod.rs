@@ -1,5 +1,7 @@
 //! The choice of a backend for `--backend auto`.
 
+mod comparison;
+
 use std::sync::OnceLock;
 
 use strata_core::{DeviceKind, Error, Result, conformance};
@@ -11,8 +13,8 @@ const NATIVE: [Backend; 3] = [Backend::Cuda, Backend::Hip, Backend::LevelZero];
 /// in few kernels.
 const PROBE: &str = "project/three axes";
 
-/// Returns the first native backend that works, or else wgpu on a real GPU, or else the CPU. The
-/// choice is made once in a process.
+/// Returns the first native backend that works, unless wgpu is faster on its GPU. With none, it
+/// returns wgpu on a real GPU, or else the CPU. The choice is made once in a process.
 pub(crate) fn backend() -> Backend {
     static CHOSEN: OnceLock<Backend> = OnceLock::new();
     *CHOSEN.get_or_init(|| {
@@ -24,7 +26,7 @@ pub(crate) fn backend() -> Backend {
         NATIVE
             .into_iter()
             .find(|&native| is_worthwhile(native) && works(native))
-            .unwrap_or_else(portable)
+            .map_or_else(portable, comparison::native_or_wgpu)
     })
 }
 
