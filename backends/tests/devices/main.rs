@@ -10,3 +10,5 @@ mod cuda_hip;
 mod sequences;
 #[cfg(feature = "native")]
 mod support;
+#[cfg(feature = "native")]
+mod translations;
