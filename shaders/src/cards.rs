@@ -108,22 +108,39 @@ impl Card {
         let intel = Tuning {
             busy_threads: 1 << 15,
             matvec_threads: 256,
-            gemm_tiles: 64,
-            flash_teams: 8,
+            gemm_thread_tile: [16, 2],
+            split_tiles: 128,
+            fragment_order: true,
+            flash_depth: 64,
+            flash_thread_tile: [4, 4],
             flash_block: 16,
             flash_prefetch: false,
+            delta_lines: 8,
             ..Tuning::default()
         };
         match self {
             // Its operands take twice the registers.
-            Self::Gfx1100 => Tuning { gemm_fragments: [2, 4], ..Tuning::default() },
-            Self::A770 => Tuning { gemm_teams: [4, 2], gemm_fragments: [1, 2], ..intel },
+            Self::Gfx1100 => Tuning {
+                gemm_teams: [4, 2],
+                gemm_fragments: [2, 4],
+                flash_depth: 64,
+                ..Tuning::default()
+            },
+            Self::A770 => Tuning {
+                gemm_teams: [4, 2],
+                gemm_fragments: [1, 2],
+                flash_depth: 32,
+                attention_heads: 1,
+                ..intel
+            },
             Self::B70 => Tuning {
                 gemm_teams: [4, 4],
                 gemm_fragments: [2, 2],
                 gemm_double_buffer: false,
                 ..intel
             },
+            // Its matrices are a quarter of the size.
+            Self::Metal => Tuning { gemm_teams: [4, 2], flash_block: 32, ..Tuning::default() },
             _ => Tuning::default(),
         }
     }
@@ -132,13 +149,21 @@ impl Card {
     /// matrices stay the device's, and so does what it takes to keep the device busy.
     pub fn target_on(self, device: &Target) -> Target {
         let card = self.target();
-        let Tuning { cores, busy_threads, gemm_tiles, constant_rows, .. } = device.tuning;
+        let Tuning { cores, busy_threads, gemm_tiles, split_tiles, constant_rows, .. } =
+            device.tuning;
         Target {
             matrices: card.matrices.and(device.matrices),
             warpgroups: false,
             max_threads: card.max_threads.min(device.max_threads),
             workgroup_bytes: card.workgroup_bytes.min(device.workgroup_bytes),
-            tuning: Tuning { cores, busy_threads, gemm_tiles, constant_rows, ..card.tuning },
+            tuning: Tuning {
+                cores,
+                busy_threads,
+                gemm_tiles,
+                split_tiles,
+                constant_rows,
+                ..card.tuning
+            },
             ..device.clone()
         }
     }

@@ -69,7 +69,7 @@ pub struct Tuning {
     pub matvec_unroll: usize,
     /// The most rows for which matvec is used instead of GEMM.
     pub matvec_rows: usize,
-    /// The most rows that a thread sums at once, without matrix units.
+    /// The most rows that a thread of matvec sums at once.
     pub thread_rows: usize,
     /// The largest row count that is a constant of the shader, which saves decode a load in every
     /// launch. A larger one is a uniform, which saves a compile for every size.
@@ -78,12 +78,22 @@ pub struct Tuning {
     pub gemm_teams: [usize; 2],
     /// The matrices of each subgroup, along the rows and along the columns.
     pub gemm_fragments: [usize; 2],
-    /// How many GEMM tiles keep the device busy. Tiles shrink while there are fewer.
+    /// How many tiles of Hopper's GEMM keep the device busy. Tiles shrink while there are fewer.
     pub gemm_tiles: usize,
-    /// Whether GEMM stages the next step while it multiplies this one.
+    /// Whether GEMM stages the next step while it multiplies this one, where there is room.
     pub gemm_double_buffer: bool,
-    /// The subgroups in a tile of flash attention.
+    /// The rows of the input and of the weights that a thread multiplies, without matrix units.
+    pub gemm_thread_tile: [usize; 2],
+    /// The workgroups that GEMM and flash attention aim for, by splitting the depth or the keys.
+    pub split_tiles: usize,
+    /// Whether each staged matrix is one block of memory, which Intel's GPUs read in one load.
+    pub fragment_order: bool,
+    /// The subgroups along the queries in a tile of flash attention.
     pub flash_teams: usize,
+    /// The most elements of a head that one subgroup keeps in its registers.
+    pub flash_depth: usize,
+    /// The queries and the keys that a thread multiplies, without matrix units.
+    pub flash_thread_tile: [usize; 2],
     /// The keys in one step of flash attention.
     pub flash_block: usize,
     /// Whether flash attention loads the next keys into registers during a step.
@@ -94,6 +104,10 @@ pub struct Tuning {
     pub attention_threads: usize,
     /// The most query heads that share one load of a key.
     pub attention_heads: usize,
+    /// The lines of the delta rule's state that a thread keeps, where it goes row by row.
+    pub delta_lines: usize,
+    /// The columns of that state that a thread keeps, where it goes in chunks: 2 or 4.
+    pub delta_columns: usize,
 }
 
 impl Default for Tuning {
@@ -106,16 +120,23 @@ impl Default for Tuning {
             matvec_rows: 32,
             thread_rows: 8,
             constant_rows: 8,
-            gemm_teams: [4, 2],
+            gemm_teams: [2, 2],
             gemm_fragments: [4, 4],
             gemm_tiles: 96,
             gemm_double_buffer: true,
-            flash_teams: 4,
-            flash_block: 32,
+            gemm_thread_tile: [32, 2],
+            split_tiles: 384,
+            fragment_order: false,
+            flash_teams: 8,
+            flash_depth: 128,
+            flash_thread_tile: [8, 8],
+            flash_block: 64,
             flash_prefetch: true,
             attention_splits: 32,
             attention_threads: 256,
             attention_heads: 2,
+            delta_lines: 16,
+            delta_columns: 2,
         }
     }
 }
@@ -131,8 +152,12 @@ impl Tuning {
             matvec_rows: 8,
             thread_rows: 1,
             constant_rows: 0,
-            gemm_teams: [2, 2],
             gemm_fragments: [2, 2],
+            gemm_thread_tile: [8, 2],
+            split_tiles: 16,
+            flash_teams: 4,
+            flash_depth: 64,
+            flash_thread_tile: [4, 2],
             flash_block: 16,
             attention_splits: 2,
             attention_threads: 32,

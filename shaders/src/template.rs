@@ -54,18 +54,19 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
     templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     templates.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     for (path, source) in embed!(
-        "attention": "attention" "attention_join" "flash" "flash_blocks" "flash_hopper" "heads"
+        "attention": "attention" "attention_join" "flash" "flash_hopper" "flash_plain" "heads"
             "top_blocks",
         "elementwise": "block_mean" "concat" "gather" "map" "mix" "pick" "rotations",
-        "matmul": "gemm" "gemm_hopper" "gemm_plain" "group" "matvec" "prepare" "round",
-        "recurrent": "convolve" "delta_rule" "selective_scan",
+        "matmul": "gemm" "gemm_hopper" "gemm_join" "gemm_plain" "group" "matvec" "prepare"
+            "round",
+        "recurrent": "convolve" "delta_chunks" "delta_overlaps" "delta_rule" "selective_scan",
         "reduce": "route" "rows",
         "sample": "sample" "sample_scan",
         "weights": "gather_weight" "repack" "scatter",
         "formats": "f8" "float" "fp4" "iq1" "iq2" "iq3" "iq4" "q2_0" "q2_k" "q3_k" "q4_k_q5_k"
             "q4_q5" "q4_z" "q6_k" "q8_0",
-        "lib": "choose_bin" "codebooks" "dot" "flash" "formats" "header" "hopper" "inputs" "int8"
-            "keys" "logits" "macros" "math" "rank" "segments" "segments_main",
+        "lib": "choose_bin" "codebooks" "delta" "dot" "flash" "formats" "header" "hopper" "inputs"
+            "int8" "keys" "logits" "macros" "math" "matrices" "rank" "segments" "segments_main",
     ) {
         templates.add_template(path, source)?;
     }

@@ -1,7 +1,7 @@
 //! The search for GPUs, and the features and limits of each.
 
 use strata_core::{Cost, DeviceInfo, DeviceKind, Error, Result};
-use strata_shaders::{Target, Tuning};
+use strata_shaders::{Card, Target, Tuning};
 use wgpu::{Adapter, CooperativeScalarType, DeviceType, Features, Limits};
 
 const MATRIX_FEATURES: Features =
@@ -152,7 +152,10 @@ pub(super) fn target(
         max_binding_bytes: binding / 16 * 16,
         tuning: options.tuning.clone().unwrap_or_else(|| match kind(&info) {
             DeviceKind::Software => Tuning::small(),
-            _ => Tuning { cores: super::cores::count(adapter), ..Tuning::default() },
+            _ => Tuning {
+                cores: super::cores::count(adapter),
+                ..nearest_card(&info, features).tuning()
+            },
         }),
     }
 }
@@ -182,6 +185,19 @@ pub(super) fn describe(adapter: &Adapter, target: &Target) -> DeviceInfo {
         features: subgroups.into_iter().chain(matrices).collect(),
         memory: super::memory::heap(adapter).map(|heap| heap.total),
         max_buffer: target.max_binding_bytes,
+    }
+}
+
+/// Returns the generation whose tile sizes suit an adapter best.
+fn nearest_card(info: &wgpu::AdapterInfo, features: Features) -> Card {
+    const AMD: u32 = 0x1002;
+    const INTEL: u32 = 0x8086;
+    match info.vendor {
+        AMD if features.contains(MATRIX_FEATURES) => Card::Gfx1100,
+        AMD => Card::Gfx1030,
+        INTEL => Card::A770,
+        _ if info.backend == wgpu::Backend::Metal => Card::Metal,
+        _ => Card::Sm86,
     }
 }
 

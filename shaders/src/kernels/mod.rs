@@ -16,6 +16,7 @@ mod expression;
 mod formats;
 mod gather_weight;
 mod matmul;
+mod matrices;
 mod recurrent;
 mod reduce;
 mod sample;

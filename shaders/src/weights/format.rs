@@ -18,6 +18,12 @@ pub(crate) struct DeviceFormat {
     quantized: bool,
     /// Whether its decoded bytes are signed, and so need no shift.
     signed: bool,
+    /// The decoded byte that stands for zero, or with a minimum, the middle of the bytes.
+    centre: u8,
+    /// Whether its shift is a number of its own, rather than `centre` times the scale.
+    has_minimum: bool,
+    /// Whether the two halves of a group have scales of their own.
+    has_two_scales: bool,
     /// Its part of the device's codebooks, if it has one.
     pub codebook: Option<CodebookRange>,
 }
@@ -72,7 +78,33 @@ impl DeviceFormat {
         };
         let signed = matches!(file, "q8_0.wgsl" | "iq2.wgsl" | "iq3.wgsl" | "iq4.wgsl");
         let quantized = dtype.is_quantized();
-        let codebook = CodebookRange::of(dtype);
-        Ok(Self { name: dtype.name(), file, planes, quantized, signed, codebook })
+        let (centre, has_minimum, has_two_scales) = scaling(dtype);
+        Ok(Self {
+            name: dtype.name(),
+            file,
+            planes,
+            quantized,
+            signed,
+            centre,
+            has_minimum,
+            has_two_scales,
+            codebook: CodebookRange::of(dtype),
+        })
     }
+}
+
+/// Returns a type's `centre`, `has_minimum` and `has_two_scales`, as its decode function has them.
+fn scaling(dtype: DType) -> (u8, bool, bool) {
+    use DType::*;
+    let centre = match dtype {
+        Q2_0 => 1,
+        Q2_K => 2,
+        Q3_K | IQ1_S | IQ1_M => 4,
+        Q4_0 | Q4_1 | Q4_K | Q4_Z => 8,
+        Q5_0 | Q5_1 | Q5_K | MXFP4 | NVFP4 => 16,
+        Q6_K => 32,
+        _ => 0,
+    };
+    let has_minimum = matches!(dtype, Q4_1 | Q5_1 | Q2_K | Q4_K | Q5_K | Q4_Z | IQ1_S | IQ1_M);
+    (centre, has_minimum, matches!(dtype, Q2_K | Q3_K | Q6_K | IQ1_M | IQ2_XS | IQ2_S | NVFP4))
 }

@@ -1,17 +1,21 @@
-{# Joins the splits of attention.wgsl, in order. A thread makes one element. #}
+{# Joins the splits of an attention kernel, in order. A thread makes one element. #}
 {% include "lib/header.wgsl" %}
 {% include "lib/keys.wgsl" %}
 
 const SPLITS = {{ splits }}u;
-const BLOCK = {{ block }}u;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let index = workgroup_index(id) * THREADS + thread;
     let head = index / VALUE_DIM;
     if head >= {{ rows }} * HEADS { return; }
+    {% if block %}
+    const BLOCK = {{ block }}u;
     let end = end_of(head / HEADS);
     let used = min((end + BLOCK - 1u) / BLOCK - first_of(head / HEADS) / BLOCK, SPLITS);
+    {% else %}
+    let used = SPLITS;
+    {% endif %}
     var highest = LOWEST;
     var total = 0.0;
     var sum = 0.0;

@@ -6,6 +6,18 @@
 
 const TILE_ROWS = {{ tile_rows }}u;
 
+// Which part of the depth the workgroup has, if that is split.
+var<private> depth_split: u32;
+const SPLIT_GROUPS = {{ (groups + splits - 1) // splits }}u;
+
+fn first_group() -> u32 {
+    return {{ "depth_split * SPLIT_GROUPS" if splits > 1 else "0u" }};
+}
+
+fn end_group() -> u32 {
+    return min(first_group() + SPLIT_GROUPS, {{ groups }}u);
+}
+
 {% if experts %}
 var<private> expert: u32;
 // The expert's slot in the stack of weights.
@@ -49,13 +61,28 @@ fn value_{{ s }}(row: u32, column: u32, product_0: f32, product_1: f32) -> f32 {
     return {{ segment.value }};
 }
 
+{% set index = ("(depth_split * " ~ rows ~ " + row)" if splits > 1 else "row") ~ " * " ~ segment.row_len ~ "u + " ~ segment.first_column ~ "u + column" %}
+{% if in_quads %}
+fn store_quad_{{ s }}(row: u32, column: u32, values: vec4<f32>) {
+    if row < {{ rows }} && column < {{ segment.columns }}u {
+        {{ segment.output }}[({{ index }}) / 4u] = values;
+    }
+}
+{% else %}
 fn store_{{ s }}(row: u32, column: u32, value: f32) {
     if row < {{ rows }} && column < {{ segment.columns }}u {
-        {{ segment.output }}[row * {{ segment.row_len }}u + {{ segment.first_column }}u + column] = value;
+        {{ segment.output }}[{{ index }}] = value;
     }
+}
+
+fn store_quad_{{ s }}(row: u32, column: u32, values: vec4<f32>) {
+    {% for i in range(4) %}
+    store_{{ s }}(row, column + {{ i }}u, values[{{ i }}]);
+    {% endfor %}
 }
 
 fn finish_{{ s }}(row: u32, column: u32, product_0: f32, product_1: f32) {
     store_{{ s }}(row, column, value_{{ s }}(row, column, product_0, product_1));
 }
+{% endif %}
 {% endfor %}

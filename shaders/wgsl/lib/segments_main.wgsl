@@ -9,6 +9,9 @@ fn main(
     {% endif %}
 ) {
     let block = id.z * {{ grid_width }}u + id.y;
+    {% if splits > 1 %}
+    depth_split = id.x % {{ splits }}u;
+    {% endif %}
     {% if experts %}
     expert = expert_of(id.x);
     expert_slot = expert;
@@ -23,7 +26,7 @@ fn main(
         {% if experts %}
         if expert_slot < {{ segment.experts[0] }}u || expert_slot >= {{ segment.experts[1] }}u { return; }
         {% endif %}
-        project_{{ loop.index0 }}(id.x, block - {{ segment.first_block }}u, thread{{ ", subgroup" if matrix_size is defined }});
+        project_{{ loop.index0 }}(id.x / {{ splits }}u, block - {{ segment.first_block }}u, thread{{ ", subgroup" if matrix_size is defined }});
     }
     {% endfor %}
 }

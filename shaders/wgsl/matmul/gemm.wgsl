@@ -1,34 +1,72 @@
 {# Matrix products for many rows on the matrix units: f16 operands, f32 sums.
 
    A tile is TILE_ROWS inputs by two sides of SIDE weight rows. The sides are the two matrices of
-   a gated projection, or else neighbouring columns. Each step stages one group of depth in
-   workgroup memory, and the next step's loads are issued before this step's multiplies. #}
+   a gated projection, or else neighbouring columns. Each step multiplies one group of depth from
+   workgroup memory, while the next is decoded and the one after that is loaded. #}
+{% import "lib/matrices.wgsl" as matrices %}
 {% include "lib/header.wgsl" %}
 {% include "lib/segments.wgsl" %}
-{% set size = matrix_size %}
+{% set size, teams = matrix_size, teams_m * teams_n %}
 {% set side = teams_n * fragments_n * size %}
+{% set ms, ns = range(fragments_m), range(2 * fragments_n) %}
 {% set input_iterations = range((tile_rows * 4 + threads - 1) // threads) %}
 {% set weight_iterations = range((2 * side + threads - 1) // threads) %}
-
-alias Inputs = coop_mat{{ size }}x{{ size }}<f16, A>;
-alias Weights = coop_mat{{ size }}x{{ size }}<f16, B>;
-alias Sums = coop_mat{{ size }}x{{ size }}<f32, C>;
-
-const SIZE = {{ size }}u;
+{% set result_iterations = range((teams * size * size // 4 + threads - 1) // threads) %}
+{{ matrices.declare_types() }}
 const GROUPS = {{ groups }}u;
 const SIDE = {{ side }}u;
-const TEAMS = {{ teams_m * teams_n }}u;
-// A staged row has 8 quads, and 2 more to avoid bank conflicts.
-const PITCH = 10u;
-const STAGE = (TILE_ROWS + 2u * SIDE) * PITCH;
+const TEAMS_M = {{ teams_m }}u;
+const TEAMS_N = {{ teams_n }}u;
+const TEAMS = TEAMS_M * TEAMS_N;
+// The rows of one stage: the inputs, then the weights.
+const STAGE = TILE_ROWS + 2u * SIDE;
 
-var<workgroup> staged: array<vec4<f16>, {{ stages }}u * STAGE>;
-// Matrices have no access to their elements, so results leave through here.
-var<workgroup> results: array<f32, TEAMS * 2u * SIZE * SIZE>;
+{{ matrices.declare("staged", "f16", stages * (tile_rows + 2 * side), 8) }}
+// Matrices have no access to their elements, so results leave through here, one from each team.
+{{ matrices.declare("results", "f32", teams * size, size // 4, padding=0) }}
+
+// 32 weights. Each quad has them in the order 0, 2, 1, 3, which is the cheapest to make from bytes.
+alias Halves = array<vec4<f16>, 8>;
+
+{% for format in formats %}
+fn halves_{{ format.name }}(packed: Packed_{{ format.name }}, group: u32) -> Halves {
+    {% if format.quantized %}
+    let w = decode_{{ format.name }}(packed, group);
+    // Each byte goes into the mantissa of 1024. Its centre is subtracted exactly, and only then is
+    // it scaled, so that f16 loses no precision to cancellation.
+    const RAISE = vec2({{ "0x64806480u" if format.signed else "0x64006400u" }});
+    let centre = vec4<f16>({{ 1024 + (128 if format.signed else format.centre) }}.0);
+    let scale = vec2<f16>(w.scale);
+    let rest = vec2<f16>({{ format.centre }}.0 * w.scale - w.shift);
+    {% for i in range(8) %}
+    let word_{{ i }} = w.{{ "low" if i < 4 else "high" }}[{{ i % 4 }}];
+    let levels_{{ i }} = bitcast<vec4<f16>>((vec2(word_{{ i }}, word_{{ i }} >> 8u) & vec2(0x00ff00ffu)) ^ RAISE) - centre;
+    {% endfor %}
+    return Halves(
+        {% for i in range(8) %}
+        {% if format.has_minimum %}
+        fma(levels_{{ i }}, vec4(scale[{{ i // 4 }}]), vec4(rest[{{ i // 4 }}])),
+        {% else %}
+        levels_{{ i }} * vec4(scale[{{ i // 4 }}]),
+        {% endif %}
+        {% endfor %}
+    );
+    {% else %}
+    let w = floats_{{ format.name }}(packed, group);
+    return Halves({% for i in range(8) %}vec4<f16>(w.quads[{{ i }}].xzyw), {% endfor %});
+    {% endif %}
+}
+{% endfor %}
+
+// Returns the tile's row of which `i` is a quarter. Neighbours are four rows apart, which puts them
+// in different banks.
+fn quartered_row(i: u32) -> u32 {
+    return i / 32u * 8u + i / 4u % 2u * 4u + i / 8u % 4u;
+}
 
 // Returns where the first group of a tile's `i`th quarter row is. The others follow, 32 apart.
 fn input_start(tile: u32, i: u32) -> u32 {
-    let row = input_row(output_row(tile, i / 4u));
+    let row = input_row(output_row(tile, quartered_row(i)));
     return (row / 8u * GROUPS * 8u + row % 8u) * 4u + i % 4u;
 }
 
@@ -36,28 +74,34 @@ fn stage_inputs(stage: u32, i: u32, words: vec4<u32>) {
     {% if (tile_rows * 4) % threads != 0 %}
     if i >= TILE_ROWS * 4u { return; }
     {% endif %}
-    let at = stage + i / 4u * PITCH + i % 4u * 2u;
-    staged[at] = vec4<f16>(vec4(unpack2x16float(words.x), unpack2x16float(words.y)));
-    staged[at + 1u] = vec4<f16>(vec4(unpack2x16float(words.z), unpack2x16float(words.w)));
+    store_staged(stage + quartered_row(i), i % 4u * 2u, bitcast<vec4<f16>>(words.xy));
+    store_staged(stage + quartered_row(i), i % 4u * 2u + 1u, bitcast<vec4<f16>>(words.zw));
 }
 
-fn stage_weights(stage: u32, i: u32, weights: Floats) {
+fn stage_weights(stage: u32, i: u32, weights: Halves) {
     {% for quad in range(8) %}
-    staged[stage + (TILE_ROWS + i) * PITCH + {{ quad }}u] = vec4<f16>(weights.quads[{{ quad }}]);
+    store_staged(stage + TILE_ROWS + i, {{ quad }}u, weights[{{ quad }}]);
     {% endfor %}
 }
 
-// Returns the row and column, from the first team's fragment, of element `i` of all teams' fragments.
-fn place(i: u32) -> vec2<u32> {
-    let team = i / (SIZE * SIZE);
-    let corner = vec2(team / {{ teams_n }}u * {{ fragments_m }}u, team % {{ teams_n }}u * {{ fragments_n }}u);
-    return SIZE * corner + vec2(i / SIZE, i) % SIZE;
-}
-
-fn result_pair(i: u32) -> vec2<f32> {
-    let at = i + i / (SIZE * SIZE) * SIZE * SIZE;
-    return vec2(results[at], results[at + SIZE * SIZE]);
-}
+{# The teams take the rows of matrices in turn, so that all have work in a tile that is partly full. #}
+{% macro multiply(k) %}
+    {
+        {% for n in ns %}
+        let w_{{ n }} = coopLoad<Right>({{ matrices.at("staged", "stage + own_weights + " ~ (n % 2 * side + n // 2 * size) ~ "u", k ~ "u") }});
+        {% endfor %}
+        {% for m in ms %}
+        let x_{{ m }} = coopLoadT<Left>({{ matrices.at("staged", "stage + own_inputs + " ~ m * teams_m * size ~ "u", k ~ "u") }});
+        {% endfor %}
+        {% for m in ms %}
+        {{ "if has_rows_" ~ m ~ " " if experts and m > 0 }}{
+            {% for n in ns %}
+            sums_{{ m }}_{{ n }} = coopMultiplyAdd(x_{{ m }}, w_{{ n }}, sums_{{ m }}_{{ n }});
+            {% endfor %}
+        }
+        {% endfor %}
+    }
+{% endmacro %}
 
 {% for segment in segments %}
 {% set s, gated, format = loop.index0, segment.weights | length == 2, segment.weights[0].format.name %}
@@ -65,19 +109,21 @@ fn result_pair(i: u32) -> vec2<f32> {
 {% macro has_weights(iteration) %}{{ "" if (2 * side) % threads == 0 else "if thread + " ~ iteration * threads ~ "u < 2u * SIDE " }}{% endmacro %}
 {% macro load(group) %}
     {% for iteration in input_iterations %}
-    inputs_{{ iteration }} = {{ prepared }}[start_{{ iteration }} + 32u * {{ group }}];
+    inputs_{{ iteration }} = {{ prepared }}[start_{{ iteration }} + 32u * min({{ group }}, end - 1u)];
     {% endfor %}
     {% for iteration in weight_iterations %}
-    {{ has_weights(iteration) }}{ packed_{{ iteration }} = load_weights_{{ s }}(block, thread + {{ iteration * threads }}u, {{ group }}); }
+    {{ has_weights(iteration) }}{ packed_{{ iteration }} = load_weights_{{ s }}(block, thread + {{ iteration * threads }}u, min({{ group }}, end - 1u)); }
     {% endfor %}
 {% endmacro %}
-{% macro store_stage(stage, group) %}
+{# Moves a group from the registers to a stage, and starts to load the next. #}
+{% macro advance(stage, group) %}
     {% for iteration in input_iterations %}
     stage_inputs({{ stage }}, thread + {{ iteration * threads }}u, inputs_{{ iteration }});
     {% endfor %}
     {% for iteration in weight_iterations %}
-    {{ has_weights(iteration) }}{ stage_weights({{ stage }}, thread + {{ iteration * threads }}u, floats_{{ format }}(packed_{{ iteration }}, {{ group }})); }
+    {{ has_weights(iteration) }}{ stage_weights({{ stage }}, thread + {{ iteration * threads }}u, halves_{{ format }}(packed_{{ iteration }}, {{ group }})); }
     {% endfor %}
+{{ load(group ~ " + 1u") }}
 {% endmacro %}
 
 fn load_weights_{{ s }}(block: u32, i: u32, group: u32) -> Packed_{{ format }} {
@@ -91,11 +137,13 @@ fn load_weights_{{ s }}(block: u32, i: u32, group: u32) -> Packed_{{ format }} {
 fn project_{{ s }}(tile: u32, block: u32, thread: u32, subgroup: u32) {
     // Where subgroups are smaller than planned for, the extra ones repeat the work of others.
     let team = subgroup % TEAMS;
-    let own_inputs = team / {{ teams_n }}u * {{ fragments_m * size }}u * PITCH;
-    let own_weights = (TILE_ROWS + team % {{ teams_n }}u * {{ fragments_n * size }}u) * PITCH;
-    let has_rows = output_row(tile, team / {{ teams_n }}u * {{ fragments_m * size }}u) < {{ rows }};
-    {% for m in range(fragments_m) %}
-    {% for n in range(2 * fragments_n) %}
+    let own_inputs = team / TEAMS_N * SIZE;
+    let own_weights = TILE_ROWS + team % TEAMS_N * {{ fragments_n }}u * SIZE;
+    let first = first_group();
+    let end = end_group();
+    {% for m in ms %}
+    let has_rows_{{ m }} = output_row(tile, own_inputs + {{ m }}u * TEAMS_M * SIZE) < {{ rows }};
+    {% for n in ns %}
     var sums_{{ m }}_{{ n }} = Sums();
     {% endfor %}
     {% endfor %}
@@ -107,66 +155,63 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32, subgroup: u32) {
     var packed_{{ iteration }}: Packed_{{ format }};
     {% endfor %}
 
-{{ load("0u") }}
+{{ load("first") }}
     {% if codebook_words and segment.weights[0].format.codebook %}
     stage_codebook_{{ format }}(thread);
     workgroupBarrier();
     {% endif %}
-{{ store_stage("0u", "0u") }}
+{{ advance("first % " ~ stages ~ "u * STAGE", "first") }}
     workgroupBarrier();
-    for (var group = 0u; group < GROUPS; group++) {
-        let next = min(group + 1u, GROUPS - 1u);
-{{ load("next") }}
+    for (var group = first; group < end; group++) {
         let stage = group % {{ stages }}u * STAGE;
-        {% for k in range(0, 8, size // 4) %}
-        {{ "if has_rows " if experts }}{
-            {% for m in range(fragments_m) %}
-            let x_{{ m }} = coopLoadT<Inputs>(&staged[stage + own_inputs + {{ m * size }}u * PITCH + {{ k }}u], PITCH);
-            {% endfor %}
-            {% for n in range(2 * fragments_n) %}
-            let w_{{ n }} = coopLoad<Weights>(&staged[stage + own_weights + {{ n % 2 * side + n // 2 * size }}u * PITCH + {{ k }}u], PITCH);
-            {% for m in range(fragments_m) %}
-            sums_{{ m }}_{{ n }} = coopMultiplyAdd(x_{{ m }}, w_{{ n }}, sums_{{ m }}_{{ n }});
-            {% endfor %}
-            {% endfor %}
-        }
+{{ advance("STAGE - stage", "group + 1u") if stages == 2 }}
+        {% for k in range(32 // size) %}
+{{ multiply(k) }}
         {% endfor %}
         {% if stages == 1 %}
         workgroupBarrier();
+{{ advance("0u", "group + 1u") }}
         {% endif %}
-{{ store_stage("(group + 1u) % " ~ stages ~ "u * STAGE", "next") }}
         workgroupBarrier();
     }
 
-    {% for m in range(fragments_m) %}
-    {% for n in range(fragments_n) %}
-    coopStoreT(sums_{{ m }}_{{ 2 * n }}, &results[2u * team * SIZE * SIZE], SIZE);
-    coopStoreT(sums_{{ m }}_{{ 2 * n + 1 }}, &results[(2u * team + 1u) * SIZE * SIZE], SIZE);
-    write_{{ s }}(tile, {{ m * size }}u, block * {{ columns }}u + {{ n * size }}u, thread);
-    {% endfor %}
+    {% for m in ms %}
+    {{ "if output_row(tile, " ~ m ~ "u * TEAMS_M * SIZE) < " ~ rows ~ " " if m > 0 }}{
+        {% for n in ns %}
+        coopStoreT(sums_{{ m }}_{{ n }}, {{ matrices.at("results", "team * SIZE", "0u") }});
+        workgroupBarrier();
+        {% for i in result_iterations %}
+        let products_{{ i }}_{{ n }} = load_results((thread + {{ i * threads }}u) / QUADS % (TEAMS * SIZE), thread % QUADS);
+        {% endfor %}
+        workgroupBarrier();
+        {% endfor %}
+        {% for i in result_iterations %}
+        write_{{ s }}(tile, block, {{ m }}u, thread + {{ i * threads }}u, array({% for n in ns %}products_{{ i }}_{{ n }}, {% endfor %}));
+        {% endfor %}
+    }
     {% endfor %}
 }
 
-// Finishes one pair of fragments from each team.
-fn write_{{ s }}(tile: u32, first_row: u32, first_column: u32, thread: u32) {
-    workgroupBarrier();
-    {% set iterations = range(teams_m * teams_n * size * size // threads) %}
-    {% for iteration in iterations %}
-    let place_{{ iteration }} = place({{ iteration }}u * THREADS + thread);
-    let at_{{ iteration }} = vec2(output_row(tile, first_row + place_{{ iteration }}.x), first_column + place_{{ iteration }}.y);
-    let products_{{ iteration }} = {{ factors }}[input_row(at_{{ iteration }}.x)] * result_pair({{ iteration }}u * THREADS + thread);
-    let first_{{ iteration }} = value_{{ s }}(at_{{ iteration }}.x, at_{{ iteration }}.y, products_{{ iteration }}.x, products_{{ iteration }}.y);
-    {% if not gated %}
-    let second_{{ iteration }} = value_{{ s }}(at_{{ iteration }}.x, at_{{ iteration }}.y + SIDE, products_{{ iteration }}.y, 0.0);
+// Finishes quad `i` of `results`, for each matrix in row `m` of a team's matrices.
+fn write_{{ s }}(tile: u32, block: u32, m: u32, i: u32, products: array<vec4<f32>, {{ 2 * fragments_n }}>) {
+    let team = i / (QUADS * SIZE);
+    {% if (teams * size * size // 4) % threads != 0 %}
+    if team >= TEAMS { return; }
     {% endif %}
+    let row = output_row(tile, (m * TEAMS_M + team / TEAMS_N) * SIZE + i / QUADS % SIZE);
+    let column = block * {{ columns }}u + team % TEAMS_N * {{ fragments_n }}u * SIZE + i % QUADS * 4u;
+    let factor = {{ factors }}[input_row(row)];
+    {% for n in ns if not gated or n % 2 == 0 %}
+    let column_{{ n }} = column + {{ n % 2 * side + n // 2 * size }}u;
+    let values_{{ n }} = vec4(
+        {% for c in range(4) %}
+        value_{{ s }}(row, column_{{ n }} + {{ c }}u, factor * products[{{ n }}][{{ c }}], {{ "factor * products[" ~ (n + 1) ~ "][" ~ c ~ "]" if gated else "0.0" }}),
+        {% endfor %}
+    );
     {% endfor %}
-    {% for iteration in iterations %}
-    store_{{ s }}(at_{{ iteration }}.x, at_{{ iteration }}.y, first_{{ iteration }});
-    {% if not gated %}
-    store_{{ s }}(at_{{ iteration }}.x, at_{{ iteration }}.y + SIDE, second_{{ iteration }});
-    {% endif %}
+    {% for n in ns if not gated or n % 2 == 0 %}
+    store_quad_{{ s }}(row, column_{{ n }}, values_{{ n }});
     {% endfor %}
-    workgroupBarrier();
 }
 {% endfor %}
 

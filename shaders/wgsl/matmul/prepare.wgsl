@@ -1,6 +1,10 @@
-{# Converts the input of a GEMM once, a row to a workgroup. `form` is "halves" for matrix units,
-   else "bytes" or "floats": the groups of eight rows lie together, so that tiles load whole lines.
-   Or it is "shuffled": rows of f16 in which each four groups are interleaved, two elements at a time. #}
+{# Converts the input of a GEMM once, a row to a workgroup. `form` is one of:
+
+   - "halves": f16, each quad in the order 0, 2, 1, 3. The groups of eight rows lie together, so
+     that tiles load whole lines.
+   - "shuffled": rows of f16 in which each four groups are interleaved, two elements at a time.
+   - "bytesper32": rows of groups, each as its bytes and then its scale and sums.
+   - "floats": rows of f32. #}
 {% set shuffled = form == "shuffled" %}
 {% from "lib/macros.wgsl" import team_reduce, f16_gain %}
 {% include "lib/header.wgsl" %}
@@ -28,6 +32,20 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let factor = norm_factor({{ "row_sum(squares, thread)" if norm else "0.0" }}) / gain;
     if thread == 0u { {{ factors }}[row] = factor; }
 
+    {% if form == "bytesper32" %}
+    for (var group = thread; group < GROUPS; group += THREADS) {
+        let first = read_run(row, 2u * group);
+        let second = read_run(row, 2u * group + 1u);
+        let both = vec2(first.squares + second.squares, max(first.largest, second.largest));
+        let low = round_run(Run(first.quads, both.x, both.y));
+        let high = round_run(Run(second.quads, both.x, both.y));
+        let sums = vec2(low.scale_and_sum.y, high.scale_and_sum.y);
+        let at = (row * GROUPS + group) * 3u;
+        {{ output }}[at] = low.bytes;
+        {{ output }}[at + 1u] = high.bytes;
+        {{ output }}[at + 2u] = bitcast<vec4<u32>>(vec4(low.scale_and_sum.x, sums.x + sums.y, sums));
+    }
+    {% else %}
     for (var i = thread; i < {{ 2 * padded }}u; i += THREADS) {
         let run = read_run(row, i);
         {% if shuffled %}
@@ -37,20 +55,15 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             gain * vec4(run.quads[2].{{ two }}, run.quads[3].{{ two }}),
         );
         {% endfor %}
-        {% else %}
-        let at = ((row / 8u * GROUPS + i / 2u) * 8u + row % 8u) * {{ parts }}u;
-        {% if form == "halves" %}
-        {{ output }}[at + i % 2u * 2u] = halves(gain * run.quads[0], gain * run.quads[1]);
-        {{ output }}[at + i % 2u * 2u + 1u] = halves(gain * run.quads[2], gain * run.quads[3]);
-        {% elif form == "bytes" %}
-        let rounded = round_run(run);
-        {{ output }}[at + i % 2u] = rounded.bytes;
-        {{ output }}[at + 2u + i % 2u] = bitcast<vec4<u32>>(vec4(rounded.scale_and_sum, 0.0, 0.0));
+        {% elif form == "halves" %}
+        let at = ((row / 8u * GROUPS + i / 2u) * 8u + row % 8u) * 4u + i % 2u * 2u;
+        {{ output }}[at] = halves(gain * run.quads[0].xzyw, gain * run.quads[1].xzyw);
+        {{ output }}[at + 1u] = halves(gain * run.quads[2].xzyw, gain * run.quads[3].xzyw);
         {% else %}
         {% for quad in range(4) %}
-        {{ output }}[at + i % 2u * 4u + {{ quad }}u] = bitcast<vec4<u32>>(run.quads[{{ quad }}]);
+        {{ output }}[(row * 2u * GROUPS + i) * 4u + {{ quad }}u] = bitcast<vec4<u32>>(run.quads[{{ quad }}]);
         {% endfor %}
         {% endif %}
-        {% endif %}
     }
+    {% endif %}
 }

@@ -1,23 +1,18 @@
-{# The gated delta rule. Columns of a head's matrix are independent, so a team of threads keeps four
-   of them in registers through all rows, and a workgroup has TEAMS teams of one head.
+{# The gated delta rule, row by row. Columns of a head's matrix are independent, so a team of threads
+   keeps four of them in registers through all rows, and a workgroup has TEAMS teams of one head.
 
    Rows come in chunks. What does not depend on the matrix is made for a whole chunk at once, a
    team to each row, and the steps from row to row then wait only for workgroup memory. #}
 {% from "lib/macros.wgsl" import team_reduce %}
 {% include "lib/header.wgsl" %}
+{% include "lib/delta.wgsl" %}
 {{ team_reduce("team_sum", "sum", "vec4<f32>", team, subgroup) }}
 {% set js = range(own_quads) %}
 
-const PADDING = 0xffffffffu;
 const SLOTS = {{ slots }}u;
-const HEADS = {{ heads }}u;
-const KEY_HEADS = {{ key_heads }}u;
-const KEY_QUADS = {{ key_len // 4 }}u;
-const VALUE_QUADS = {{ value_len // 4 }}u;
 const TEAM = {{ team }}u;
 const TEAMS = THREADS / TEAM;
 const PARTS = (VALUE_QUADS + TEAMS - 1u) / TEAMS;
-const CHUNK = {{ chunk }}u;
 const PITCH = {{ own_quads }}u * TEAM;
 
 // The chunk's queries and keys, normalized and with zeros past their end.
@@ -58,15 +53,13 @@ fn key_quad(first: u32, quad: u32) -> vec4<f32> {
 
 fn stage(row: u32, at: u32, head: u32, first_quad: u32, thread: u32) {
     let lane = thread % TEAM;
-    let start = row * (2u * KEY_HEADS * KEY_QUADS + HEADS * VALUE_QUADS);
-    let query = start + {{ "head % KEY_HEADS" if tiled else "head / (HEADS / KEY_HEADS)" }} * KEY_QUADS;
     {% for j in js %}
-    let q_{{ j }} = key_quad(query, lane + {{ j * team }}u);
-    let k_{{ j }} = key_quad(query + KEY_HEADS * KEY_QUADS, lane + {{ j * team }}u);
+    let q_{{ j }} = key_quad(query_start(row, key_head_of(head)), lane + {{ j * team }}u);
+    let k_{{ j }} = key_quad(key_start(row, key_head_of(head)), lane + {{ j * team }}u);
     {% endfor %}
     for (var i = lane; i < TEAMS && at < CHUNK; i += TEAM) {
         let quad = head * VALUE_QUADS + min(first_quad + i, VALUE_QUADS - 1u);
-        values[at * TEAMS + i] = {{ qkv }}[start + 2u * KEY_HEADS * KEY_QUADS + quad];
+        values[at * TEAMS + i] = {{ qkv }}[row * ROW_QUADS + FIRST_VALUE + quad];
     }
     var sums = vec4<f32>();
     {% for j in js %}

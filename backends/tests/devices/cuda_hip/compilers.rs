@@ -10,8 +10,17 @@ use strata_shaders::print;
 use crate::support::{ShaderSample, model_tasks, needed, samples, suite_tasks};
 
 /// The kernels in which a model spends its time.
-const HOT: [&str; 7] =
-    ["matvec", "gemm", "gemm_plain", "gemm_hopper", "flash", "flash_hopper", "attention"];
+const HOT: [&str; 9] = [
+    "matvec",
+    "gemm",
+    "gemm_plain",
+    "gemm_hopper",
+    "flash",
+    "flash_hopper",
+    "flash_plain",
+    "attention",
+    "delta_chunks",
+];
 
 /// Returns an architecture's instructions for integer dot products and for matrices.
 fn instructions(architecture: &str) -> (&'static str, Option<&'static str>) {

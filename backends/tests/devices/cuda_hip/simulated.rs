@@ -50,7 +50,7 @@ fn no_call_reaches_outside_a_buffer() -> Result<()> {
     for kernel in [
         "split attention",
         "flash attention",
-        "flash attention to blocks",
+        "tiled attention",
         "top blocks",
         "heads",
         "gather q8_0",
@@ -58,6 +58,7 @@ fn no_call_reaches_outside_a_buffer() -> Result<()> {
         "expert gemm q8_0",
         "convolve",
         "delta rule",
+        "chunked delta rule",
         "sample",
     ] {
         assert!(launched.contains(kernel), "{kernel} is not among {launched:?}");

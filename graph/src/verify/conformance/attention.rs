@@ -172,13 +172,14 @@ fn paged() -> Vec<Case> {
     let chunk: Vec<_> = run(0, 200..327).chain([pad; 3]).collect();
     let mixed: Vec<_> =
         run(2, 0..11).chain([pad, (0, 300)]).chain(run(1, 25..44)).chain([(3, 7)]).collect();
+    let deep: Vec<_> = run(0, 1020..1030).chain([pad, (1, 2)]).collect();
     let windowed = |paged| PagedCase { window: Some(40), sinks: true, ..paged };
     let int8 = |paged| PagedCase { dtype: DType::Int8, size: 2e5, sharpness: 30.0, ..paged };
     let valued = |values, paged| PagedCase { values, ..paged };
     let capped = |paged| PagedCase { soft_cap: Some(5.0), sharpness: 4.0, ..paged };
     let chunked = |paged| PagedCase { chunk: Some(37), ..paged };
     let spanned = |paged| PagedCase { span: Some(28..41), window: Some(20), ..paged };
-    let cases: [(&str, &[usize], PagedCase); 24] = [
+    let cases: [(&str, &[usize], PagedCase); 26] = [
         ("shorter values", &[3, 33], valued(Values::Own(32), with([4, 2, 96], &mixed))),
         ("longer and odd values", &[3], valued(Values::Own(42), with([2, 1, 16], &batch))),
         ("heads of 512", &[1, 17], with([8, 2, 512], &mixed[12..])),
@@ -205,6 +206,16 @@ fn paged() -> Vec<Case> {
             "prefill of short heads",
             &[130],
             PagedCase { sinks: true, sharpness: 30.0, ..with([2, 1, 64], &chunk) },
+        ),
+        (
+            "prefill of long heads",
+            &[70],
+            PagedCase { sharpness: 30.0, ..with([2, 1, 256], &chunk) },
+        ),
+        (
+            "prefill of few rows at depth",
+            &[12],
+            PagedCase { sinks: true, ..with([3, 1, 80], &deep) },
         ),
         ("prefill with a window", &[130], windowed(with([3, 1, 64], &chunk))),
         ("prefill of several sequences", &[33], with([4, 2, 64], &mixed)),

@@ -34,6 +34,7 @@ fn fused() -> Vec<Case> {
             Ok(vec![product(t, x, BF16, [35, 96])?, product(t, x, Q4_0, [50, 96])?])
         }),
         case("project/q4_k/gated", &[1, 3, 130], |t| gated(t, Q4_K, [150, 256], Unary::Silu)),
+        case("project/q5_k/gated and deep", &[33], |t| gated(t, Q5_K, [72, 1280], Unary::Silu)),
         case("project/f16/gated", &[1, 8, 33], |t| gated(t, F16, [67, 128], Unary::GeluTanh)),
         case("project/q8_0/bias and residual", &[1, 33], |t| {
             let y = product(t, t.extremes(&[64])?, Q8_0, [259, 64])?;

@@ -38,6 +38,9 @@ pub(super) fn cases() -> Vec<Case> {
         gated_case("recurrent/delta rule in chunks", &[41], |t| {
             delta_rule(t, Pairing::Tiled, [72, 36])
         }),
+        gated_case("recurrent/delta rule with long keys", &[19], |t| {
+            delta_rule(t, Pairing::Grouped, [128, 8])
+        }),
         case("recurrent/selective scan", &[1, 8], |t| selective_scan(t, [20, 24])),
         gated_case("recurrent/selective scan in chunks", &[41], |t| selective_scan(t, [36, 136])),
         case("norm/grouped and gated", &[9], |t| {

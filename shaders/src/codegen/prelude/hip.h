@@ -15,9 +15,23 @@ WGSL_VECTORS(f16, h)
 
 FUNCTION vec2h wgsl_halves(u32 word) { return wgsl_bitcast<vec2h>(word); }
 FUNCTION u32 wgsl_pack2x16float(vec2f two) { return wgsl_bitcast<u32>(vec2h(f16(two.x), f16(two.y))); }
-FUNCTION vec2h wgsl_fma(vec2h a, vec2h b, vec2h c) {
-    return vec2h(__builtin_fmaf16(a.x, b.x, c.x), __builtin_fmaf16(a.y, b.y, c.y));
+
+// The compiler uses its instructions for two f16 at once only on its own vectors.
+typedef f16 wgsl_pair __attribute__((vector_size(4)));
+typedef f16 wgsl_two_pairs __attribute__((vector_size(8)));
+#define WGSL_IN_PAIRS(op) FUNCTION vec4h operator op(vec4h a, vec4h b) { \
+    return wgsl_bitcast<vec4h>(wgsl_bitcast<wgsl_two_pairs>(a) op wgsl_bitcast<wgsl_two_pairs>(b)); \
 }
+WGSL_IN_PAIRS(+) WGSL_IN_PAIRS(-) WGSL_IN_PAIRS(*)
+
+FUNCTION vec2h wgsl_fma(vec2h a, vec2h b, vec2h c) {
+#if __has_builtin(__builtin_elementwise_fma)
+    return wgsl_bitcast<vec2h>(__builtin_elementwise_fma(wgsl_bitcast<wgsl_pair>(a), wgsl_bitcast<wgsl_pair>(b), wgsl_bitcast<wgsl_pair>(c)));
+#else
+    return vec2h(__builtin_fmaf16(a.x, b.x, c.x), __builtin_fmaf16(a.y, b.y, c.y));
+#endif
+}
+
 FUNCTION f32 wgsl_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
 
 #if defined(WGSL_NO_DOTS)

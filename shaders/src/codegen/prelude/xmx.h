@@ -28,8 +28,44 @@ FUNCTION uint wgsl_place(uint row, uint column, uint stride, bool by_rows) {
 
 FUNCTION uint wgsl_column(uint side) { return side * WGSL_LANES + get_sub_group_local_id(); }
 
+// A matrix whose rows follow each other in local memory is read in blocks, where a lane gets every
+// WGSL_LANES-th element. Any other takes a load for each element.
+#ifdef cl_intel_subgroup_local_block_io
+#define WGSL_BLOCK(T, suffix, from) intel_sub_group_block_read##suffix((local const T*)(from))
+#else
+#define WGSL_LANE(T, from, i) ((local const T __attribute__((may_alias))*)(from))[wgsl_column(i)]
+#define WGSL_BLOCK(T, suffix, from) (T##8)(WGSL_LANE(T, from, 0), WGSL_LANE(T, from, 1), WGSL_LANE(T, from, 2), \
+    WGSL_LANE(T, from, 3), WGSL_LANE(T, from, 4), WGSL_LANE(T, from, 5), WGSL_LANE(T, from, 6), WGSL_LANE(T, from, 7))
+#endif
+
+FUNCTION matrix_a wgsl_block_a(local const half* from) {
+    matrix_a a = {};
+#if WGSL_LANES == 8
+    WGSL_EACH(top, 2) a.at[top] = as_int8(WGSL_BLOCK(uint, 8, from + 128 * top));
+#else
+    WGSL_EACH(top, 2) a.at[top] = as_short8(WGSL_BLOCK(ushort, _us8, from + 128 * top));
+#endif
+    return a;
+}
+
+FUNCTION matrix_b wgsl_block_b(local const half* from) {
+    ushort8 blocks[2 * WGSL_SIDES];
+    WGSL_EACH(i, 2 * WGSL_SIDES) blocks[i] = WGSL_BLOCK(ushort, _us8, from + 8 * WGSL_LANES * i);
+    matrix_b b = {};
+    WGSL_EACH(side, WGSL_SIDES) WGSL_EACH(i, 8) {
+        const uint upper = 2 * i * WGSL_SIDES + side;
+        const ushort8 block = blocks[upper / 8];
+        b.at[side][i] = as_int((ushort2)(block[upper % 8], block[upper % 8 + WGSL_SIDES]));
+    }
+    return b;
+}
+
+#define WGSL_IN_BLOCKS_local(role) if (by_rows && stride == 16) return wgsl_block_##role(from);
+#define WGSL_IN_BLOCKS_global(role)
+
 #define WGSL_MATRICES(space) \
     WGSL_OVERLOAD matrix_a wgsl_load_matrix_a(space const half* from, uint stride, bool by_rows, bool is_local) { \
+        WGSL_IN_BLOCKS_##space(a) \
         matrix_a a = {}; \
         WGSL_EACH(top, 2) WGSL_EACH(i, 8) { \
             space const half* own = from + wgsl_place(8 * top + i, WGSL_SIDES * wgsl_column(0), stride, by_rows); \
@@ -39,6 +75,7 @@ FUNCTION uint wgsl_column(uint side) { return side * WGSL_LANES + get_sub_group_
         return a; \
     } \
     WGSL_OVERLOAD matrix_b wgsl_load_matrix_b(space const half* from, uint stride, bool by_rows, bool is_local) { \
+        WGSL_IN_BLOCKS_##space(b) \
         matrix_b b = {}; \
         WGSL_EACH(side, WGSL_SIDES) { \
             space const half* own = from + wgsl_place(0, wgsl_column(side), stride, by_rows); \

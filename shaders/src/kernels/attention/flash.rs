@@ -1,156 +1,105 @@
-//! Flash attention on the matrix units: `flash` for dense attention, and `flash_blocks` for
-//! attention to selected blocks. They differ in what the rows of a matrix are, and share the rest
-//! through `lib/flash.wgsl`.
+//! Flash attention on the matrix units.
 
 use serde::Serialize;
-use strata_core::{DType, Result};
+use strata_core::Result;
 
-use super::problem::{AttentionProblem, KeysParams};
-use crate::builder::{BufferName, DispatchBuilder, PlanBuilder, linear_grid};
+use super::problem::AttentionProblem;
+use super::tiles::{self, QueryTile};
+use crate::builder::PlanBuilder;
+use crate::kernels::matrices::MatrixLayout;
 use crate::target::Target;
 use crate::template::Template;
 
-/// The sizes of one workgroup's work.
+/// With more threads than this in a workgroup, each would get too few registers.
+const MAX_THREADS: usize = 256;
+
+/// How a workgroup of `flash` divides its work.
 #[derive(Clone, Copy, Serialize)]
-pub(super) struct FlashTile {
-    /// The side of a cooperative matrix.
-    matrix_size: usize,
-    /// The number of subgroups in the workgroup.
-    teams: usize,
-    /// The number of keys in one step.
-    block: usize,
-}
-
-impl FlashTile {
-    /// Returns the largest tile of `flash` that fits the device. Each team has its own rows.
-    pub fn for_dense(target: &Target, head_dim: usize) -> Option<Self> {
-        let size = target.matrices?;
-        let subgroup = target.subgroup[1];
-        let teams = target.tuning.flash_teams.min(target.max_threads / subgroup);
-        let tiles = [(teams, target.tuning.flash_block), (teams, size), (teams.div_ceil(2), size)]
-            .map(|(teams, block)| Self { matrix_size: size, teams, block });
-        tiles.into_iter().find(|&Self { teams, block, .. }| {
-            let rows = teams * size;
-            let bytes = rows.max(2 * block) * (2 * head_dim + 16)
-                + rows * (2 * head_dim + 6 * block + 40)
-                + 64;
-            let threads_per_row = subgroup / size;
-            // The queries and the sums must stay in registers.
-            (head_dim.is_multiple_of(size) && head_dim <= 16 * size)
-                && (block == size || head_dim <= 8 * size)
-                && (1..=block / 4).contains(&threads_per_row)
-                && bytes <= target.workgroup_bytes
-        })
-    }
-
-    /// Returns the largest tile of `flash_blocks` that fits the device. Each team has its own part
-    /// of every head's elements.
-    pub fn for_blocks(target: &Target, head_dim: usize) -> Option<Self> {
-        let size = target.matrices?;
-        let subgroup = target.subgroup[1];
-        let tiles = [4, 2, 1].map(|teams| Self {
-            matrix_size: size,
-            teams,
-            block: 4 * teams * subgroup / size,
-        });
-        tiles.into_iter().find(|&Self { teams, block, .. }| {
-            let bytes = block * (4 * head_dim + 32) + size * (teams + 1) * (4 * block + 16) + 2048;
-            // The queries and the sums must stay in registers.
-            (head_dim.is_multiple_of(teams * size) && head_dim <= 8 * teams * size)
-                && (block.is_multiple_of(size) && block <= 4 * size)
-                && teams * subgroup <= target.max_threads
-                && bytes <= target.workgroup_bytes
-        })
-    }
-}
-
-/// The parameters that both kernels have.
-#[derive(Serialize)]
-struct FlashParams {
-    /// The queries, as quads.
-    q: BufferName,
-    /// The cached keys.
-    k: BufferName,
-    /// The cached values.
-    v: BufferName,
-    /// The result, as quads.
-    output: BufferName,
-    /// Whether the KV cache is int8 rather than f16.
-    int8: bool,
-    /// Which keys a row sees.
+pub(super) struct Flash {
+    /// The numbers of queries and keys.
     #[serde(flatten)]
-    keys: KeysParams,
-    /// The sizes of a workgroup's work.
+    tile: QueryTile,
+    /// The size of the matrices, and how they are staged.
     #[serde(flatten)]
-    tile: FlashTile,
-}
-
-impl FlashParams {
-    /// Starts a dispatch of either kernel, and binds all of its buffers.
-    fn bind(
-        target: &Target,
-        problem: &AttentionProblem,
-        tile: FlashTile,
-    ) -> (DispatchBuilder, Self) {
-        let work = problem.work;
-        let int8 = problem.has_kv_type(DType::Int8);
-        let kv_element = if int8 { "u32" } else { "vec4<u32>" };
-        let mut dispatch = DispatchBuilder::new(tile.teams * target.subgroup[1], problem.rows);
-        let params = Self {
-            q: dispatch.read("q", work.q, "vec4<f32>"),
-            k: dispatch.read("k", work.k, kv_element),
-            v: dispatch.read("v", work.v, kv_element),
-            output: dispatch.write("output", work.output, "vec4<f32>"),
-            int8,
-            keys: problem.bind_keys(&mut dispatch, true),
-            tile,
-        };
-        (dispatch, params)
-    }
-}
-
-#[derive(Serialize)]
-struct DenseFlashParams {
-    /// The operands and the tile.
-    #[serde(flatten)]
-    flash: FlashParams,
-    /// Whether the next keys are loaded into registers during a step.
+    layout: MatrixLayout,
+    /// The number of subgroups that share the elements of a head.
+    parts: usize,
+    /// The number of rows of the array that holds keys and values, and at first the queries.
+    staged_rows: usize,
+    /// Whether the next keys and values are loaded into registers during a step.
     prefetch: bool,
 }
 
-impl Template for DenseFlashParams {
+impl Template for Flash {
     const PATH: &'static str = "attention/flash";
 }
 
-/// Adds `flash`, with one workgroup for each head and tile of rows.
-pub(super) fn build_dense(
-    builder: &mut PlanBuilder,
-    problem: &AttentionProblem,
-    tile: FlashTile,
-) -> Result<()> {
-    let (dispatch, flash) = FlashParams::bind(builder.target, problem, tile);
-    let params = DenseFlashParams { flash, prefetch: builder.target.tuning.flash_prefetch };
-    let tiles = problem.rows.div_ceil(tile.teams * tile.matrix_size);
-    builder.name("flash attention");
-    builder.dispatch(dispatch, linear_grid(tiles * problem.heads), &params)
-}
+impl Flash {
+    /// Returns the largest tile that fits the device.
+    pub fn new(target: &Target, problem: &AttentionProblem) -> Option<Self> {
+        let &AttentionProblem { work, head_dim, value_dim, .. } = problem;
+        let tuning = &target.tuning;
+        let layout = MatrixLayout::of(target)?;
+        let size = layout.size;
+        let subgroup = target.subgroup[1];
+        if !head_dim.is_multiple_of(size) || !value_dim.is_multiple_of(size) {
+            return None;
+        }
+        // Rows that see selected blocks share no keys, so a tile has only the heads of one.
+        let (max_teams, min_parts) = match work.selected {
+            Some(_) => {
+                (problem.group().div_ceil(size).next_power_of_two(), (value_dim / size).min(4))
+            }
+            None => (tuning.flash_teams, 1),
+        };
+        // A little more than the limit is allowed, for the positional part of a latent key.
+        let depth = (head_dim + value_dim) / 2 * 8 / 9;
+        // Every query needs a thread for its softmax.
+        let parts = (depth.div_ceil(tuning.flash_depth).max(min_parts).max(size / subgroup))
+            .next_power_of_two();
+        let max_teams = max_teams.min(MAX_THREADS / (parts * subgroup)).max(1);
 
-#[derive(Serialize)]
-struct BlocksFlashParams(FlashParams);
+        let sized = |teams: usize, block: usize| {
+            let queries = teams * size;
+            let query_rows = (2 * queries * parts).div_ceil(head_dim.max(value_dim)) * size;
+            Self {
+                tile: QueryTile { queries, block, threads: teams * parts * subgroup },
+                layout,
+                parts,
+                staged_rows: query_rows.max(2 * block),
+                prefetch: tuning.flash_prefetch,
+            }
+        };
+        let blocks = [1, 2, 4].map(|divisor| (tuning.flash_block / divisor).max(size));
+        let teams = [1, 2, 4].map(|divisor| max_teams.div_ceil(divisor));
+        let mut all = teams.into_iter().flat_map(|teams| blocks.map(|block| sized(teams, block)));
+        all.find(|flash| {
+            let QueryTile { block, threads, .. } = flash.tile;
+            // A thread's part of the next block waits in what registers its sums leave.
+            let waiting = block * (head_dim + value_dim) / threads;
+            (block == size || waiting * value_dim <= 64 * tuning.flash_depth * parts)
+                && threads <= target.max_threads
+                && flash.bytes(target, problem) <= target.workgroup_bytes
+        })
+    }
 
-impl Template for BlocksFlashParams {
-    const PATH: &'static str = "attention/flash_blocks";
-}
+    /// Returns the workgroup memory that it needs.
+    fn bytes(&self, target: &Target, problem: &AttentionProblem) -> usize {
+        let QueryTile { queries, block, threads } = self.tile;
+        let staged =
+            self.layout.staged_bytes(self.staged_rows, problem.head_dim.max(problem.value_dim));
+        let scores = self.parts * queries * (4 * block + 32);
+        let exchanges = if threads / queries > target.subgroup[0] { 8 * threads } else { 0 };
+        staged
+            + scores
+            + self.layout.staged_bytes(queries, block)
+            + exchanges
+            + self.tile.bytes(problem)
+            + 16
+    }
 
-/// Adds `flash_blocks`, with one workgroup for each row and tile of heads that share a KV head.
-pub(super) fn build_blocks(
-    builder: &mut PlanBuilder,
-    problem: &AttentionProblem,
-    tile: FlashTile,
-) -> Result<()> {
-    let &AttentionProblem { rows, heads, kv_heads, .. } = problem;
-    let (dispatch, flash) = FlashParams::bind(builder.target, problem, tile);
-    let tiles = (heads / kv_heads).div_ceil(tile.matrix_size);
-    builder.name("flash attention to blocks");
-    builder.dispatch(dispatch, linear_grid(rows * kv_heads * tiles), &BlocksFlashParams(flash))
+    pub fn build(self, builder: &mut PlanBuilder, problem: &AttentionProblem) -> Result<()> {
+        builder.name("flash attention");
+        tiles::dispatch(builder, problem, self.tile, &self)
+    }
 }

@@ -1,31 +1,35 @@
 //! Attention, and the kernels that prepare its operands.
 //!
-//! [`build`] lists the candidates. The [`flash`] and [`hopper`] kernels multiply tiles of queries
-//! and keys on the matrix units, which pays in prefill. [`per_row`] needs no optional feature, and
-//! serves decode and everything else. All of them find a row's keys through [`problem`].
+//! [`build`] lists the candidates. [`hopper`], [`flash`] and [`flash_plain`] multiply tiles of
+//! queries and keys, which pays in prefill. [`per_row`] needs no optional feature, and serves decode
+//! and everything else. All of them find a row's keys through [`problem`].
 //!
 //! [`heads`] normalizes queries and keys, applies RoPE and writes the KV cache. [`top_blocks`]
 //! selects the blocks of keys that a row of sparse attention sees.
 
 mod flash;
+mod flash_plain;
 pub(super) mod heads;
 mod hopper;
+mod join;
 mod per_row;
 mod problem;
+mod tiles;
 pub(super) mod top_blocks;
 
 use strata_core::task::AttentionWork;
 use strata_core::{DType, Result};
 
-use self::flash::FlashTile;
+use self::flash::Flash;
+use self::flash_plain::FlashPlain;
 use self::problem::AttentionProblem;
 use crate::builder::{FEW_ROWS, PlanBuilder};
 use crate::candidate::{Candidate, need};
 
 enum AttentionKernel {
     FlashHopper,
-    Flash(FlashTile),
-    FlashBlocks(FlashTile),
+    Flash(Flash),
+    FlashPlain(FlashPlain),
     PerRow,
 }
 
@@ -33,7 +37,7 @@ enum AttentionKernel {
 pub(super) fn build(builder: &mut PlanBuilder, work: &AttentionWork) -> Result<()> {
     let target = builder.target;
     let problem = AttentionProblem::new(builder.task, work);
-    let AttentionProblem { rows, heads, kv_heads, head_dim, sequences, .. } = problem;
+    let AttentionProblem { rows, head_dim, sequences, .. } = problem;
 
     let prefill =
         need("more than 8 rows, and more than 4 per sequence", rows > FEW_ROWS.max(4 * sequences));
@@ -45,7 +49,6 @@ pub(super) fn build(builder: &mut PlanBuilder, work: &AttentionWork) -> Result<(
             && work.settings.chunk.is_none()
             && work.span_ends.is_none(),
     );
-    let matrix_units = need("matrix units", target.matrices.is_some());
     let kv_fits_f16 = need(
         "an f16 or int8 KV cache",
         problem.has_kv_type(DType::F16) || problem.has_kv_type(DType::Int8),
@@ -63,26 +66,26 @@ pub(super) fn build(builder: &mut PlanBuilder, work: &AttentionWork) -> Result<(
                 // Longer heads would not fit the registers.
                 need("a head_dim of 64 or 128", [64, 128].contains(&head_dim)),
                 // Two teams, each with its own query head, share a block of keys.
-                need("an even number of heads per KV head", (heads / kv_heads).is_multiple_of(2)),
+                need("an even number of heads per KV head", problem.group().is_multiple_of(2)),
             ],
             kernel: Some(AttentionKernel::FlashHopper),
         },
         Candidate {
             name: "flash",
             reason: "a tile of rows shares each load of a key, and multiplies on the matrix units",
-            needs: &[prefill, dense, plain, matrix_units, kv_fits_f16],
-            kernel: FlashTile::for_dense(target, head_dim).map(AttentionKernel::Flash),
+            needs: &[prefill, need("matrix units", target.matrices.is_some()), kv_fits_f16],
+            kernel: Flash::new(target, &problem).map(AttentionKernel::Flash),
         },
         Candidate {
-            name: "flash_blocks",
-            reason: "rows see different keys, but the query heads of one row can fill a matrix",
+            name: "flash_plain",
+            reason: "a tile of rows shares each load of a key",
             needs: &[
                 prefill,
-                need("attention to selected blocks", work.selected.is_some()),
-                matrix_units,
-                kv_fits_f16,
+                // The gate's fallback has no subgroups, and so is another kernel.
+                need("subgroups", target.subgroup[0] > 1),
+                need("keys and values of one type", problem.has_kv_type(problem.task.spec(work.k).dtype)),
             ],
-            kernel: FlashTile::for_blocks(target, head_dim).map(AttentionKernel::FlashBlocks),
+            kernel: FlashPlain::new(target, &problem).map(AttentionKernel::FlashPlain),
         },
         Candidate {
             name: "attention",
@@ -93,8 +96,8 @@ pub(super) fn build(builder: &mut PlanBuilder, work: &AttentionWork) -> Result<(
     ])?;
     match kernel {
         AttentionKernel::FlashHopper => hopper::build(builder, &problem),
-        AttentionKernel::Flash(tile) => flash::build_dense(builder, &problem, tile),
-        AttentionKernel::FlashBlocks(tile) => flash::build_blocks(builder, &problem, tile),
+        AttentionKernel::Flash(flash) => flash.build(builder, &problem),
+        AttentionKernel::FlashPlain(flash) => flash.build(builder, &problem),
         AttentionKernel::PerRow => per_row::build(builder, &problem),
     }
 }

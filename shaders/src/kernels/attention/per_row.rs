@@ -7,6 +7,7 @@ use serde::Serialize;
 use strata_core::task::OperandId;
 use strata_core::{DType, Error, Keys, Result};
 
+use super::join::SplitResults;
 use super::problem::{AttentionProblem, KeysParams};
 use crate::builder::{BufferName, DispatchBuilder, FEW_ROWS, PlanBuilder, linear_grid};
 use crate::target::Target;
@@ -143,29 +144,8 @@ impl Template for PerRowParams {
     const PATH: &'static str = "attention/attention";
 }
 
-#[derive(Serialize)]
-struct JoinParams {
-    /// Each split's sum of values.
-    split_values: BufferName,
-    /// Each split's highest score and its sum of weights.
-    split_weights: BufferName,
-    /// The result.
-    output: BufferName,
-    /// Which keys a row sees, and so which splits had any.
-    #[serde(flatten)]
-    keys: KeysParams,
-    /// The number of keys that a split takes in one step.
-    block: usize,
-    /// The number of splits.
-    splits: usize,
-}
-
-impl Template for JoinParams {
-    const PATH: &'static str = "attention/attention_join";
-}
-
 pub(super) fn build(builder: &mut PlanBuilder, problem: &AttentionProblem) -> Result<()> {
-    let &AttentionProblem { task, work, rows, heads, value_dim, .. } = problem;
+    let &AttentionProblem { task, work, rows, heads, .. } = problem;
     let tile = PerRowTile::new(builder.target, problem)?;
     let PerRowTile { splits, block, .. } = tile;
     let grid = linear_grid(rows * splits * heads / (tile.shared_heads * tile.head_teams));
@@ -190,25 +170,10 @@ pub(super) fn build(builder: &mut PlanBuilder, problem: &AttentionProblem) -> Re
     }
 
     builder.name("split attention");
-    let values = builder.scratch(4 * rows * heads * splits * value_dim);
-    let weights = builder.scratch(8 * rows * heads * splits);
-    let output = dispatch.write("split_values", values, "f32");
-    let split_weights = Some(dispatch.write("split_weights", weights, "vec2<f32>"));
-    builder.dispatch(
-        dispatch,
-        grid,
-        &PerRowParams { q, k, v, keys, output, split_weights, tile },
-    )?;
-
-    let mut join = DispatchBuilder::new(64, rows);
-    let params = JoinParams {
-        split_values: join.read("split_values", values, "f32"),
-        split_weights: join.read("split_weights", weights, "vec2<f32>"),
-        output: join.write("output", work.output, "f32"),
-        keys: problem.bind_keys(&mut join, true),
-        block,
-        splits,
-    };
-    let grid = join.grid_for_threads(rows * heads * value_dim);
-    builder.dispatch(join, grid, &params)
+    let results = SplitResults::new(builder, problem, splits);
+    let output = dispatch.write("split_values", results.values, "f32");
+    let split_weights = Some(dispatch.write("split_weights", results.weights, "vec2<f32>"));
+    let params = PerRowParams { q, k, v, keys, output, split_weights, tile };
+    builder.dispatch(dispatch, grid, &params)?;
+    results.join(builder, problem, Some(block))
 }

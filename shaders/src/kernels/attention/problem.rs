@@ -92,6 +92,11 @@ impl<'a> AttentionProblem<'a> {
         Self { task, work, rows, heads, kv_heads, head_dim, value_dim, sequences }
     }
 
+    /// Returns the number of query heads for each KV head.
+    pub fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
     /// Returns whether the values are the start of the keys, so that one load gives both.
     pub fn is_latent(&self) -> bool {
         self.work.k == self.work.v

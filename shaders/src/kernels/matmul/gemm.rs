@@ -5,8 +5,10 @@ use strata_core::Result;
 
 use super::input::{self, PreparedParams};
 use super::problem::MatmulProblem;
-use super::tiles::{self, OutputTile};
+use super::split;
+use super::tiles::OutputTile;
 use crate::builder::{DispatchBuilder, PlanBuilder};
+use crate::kernels::matrices::MatrixLayout;
 use crate::target::Target;
 use crate::template::Template;
 
@@ -17,8 +19,9 @@ struct GemmParams {
     input: PreparedParams,
     /// The words of workgroup memory for a codebook, or 0 to read it from the device's buffer.
     codebook_words: usize,
-    /// The side of a cooperative matrix.
-    matrix_size: usize,
+    /// The size of the matrices, and how they are staged.
+    #[serde(flatten)]
+    layout: MatrixLayout,
     /// The number of subgroups along the tile's rows.
     teams_m: usize,
     /// The number of subgroups along its columns.
@@ -38,17 +41,17 @@ impl Template for GemmParams {
 pub(super) fn build(
     builder: &mut PlanBuilder,
     problem: &MatmulProblem,
-    matrix_size: usize,
+    layout: MatrixLayout,
 ) -> Result<()> {
     let target = builder.target;
-    let tile = GemmTile::new(target, problem, matrix_size);
+    let tile = GemmTile::new(target, problem, layout);
     let [teams_m, teams_n] = tile.teams;
     let codebook_fits = tile.bytes() + 4 * problem.codebook_words() <= target.workgroup_bytes;
     let mut dispatch = DispatchBuilder::new(teams_m * teams_n * target.subgroup[1], problem.rows);
     let params = GemmParams {
         input: input::prepare(builder, problem, &mut dispatch, problem.groups())?,
         codebook_words: if codebook_fits { problem.codebook_words() } else { 0 },
-        matrix_size,
+        layout,
         teams_m,
         teams_n,
         fragments_m: tile.fragments[0],
@@ -56,12 +59,16 @@ pub(super) fn build(
         stages: tile.stages,
     };
     let [rows, weight_rows] = tile.extent();
-    tiles::dispatch(builder, problem, dispatch, OutputTile::of_gemm(rows, weight_rows), &params)
+    let tile = OutputTile {
+        in_quads: problem.has_whole_quads(),
+        ..OutputTile::of_gemm(rows, weight_rows)
+    };
+    split::dispatch(builder, problem, dispatch, tile, &params)
 }
 
 /// The sizes of one workgroup's work. Each array has the rows first, then the columns.
 struct GemmTile {
-    matrix_size: usize,
+    layout: MatrixLayout,
     /// The number of subgroups.
     teams: [usize; 2],
     /// The number of matrices of each subgroup.
@@ -70,22 +77,18 @@ struct GemmTile {
 }
 
 impl GemmTile {
-    /// Returns the largest tile that fits the device and still gives it enough workgroups.
-    fn new(target: &Target, problem: &MatmulProblem, matrix_size: usize) -> Self {
+    /// Returns the largest tile that fits the device, and that the rows fill more than half.
+    fn new(target: &Target, problem: &MatmulProblem, layout: MatrixLayout) -> Self {
         let tuning = &target.tuning;
         let mut tile = Self {
-            matrix_size,
+            layout,
             teams: tuning.gemm_teams,
             fragments: tuning.gemm_fragments,
             stages: 1 + usize::from(tuning.gemm_double_buffer),
         };
-        for axis in [0, 0, 1] {
-            let is_half_empty = axis == 0 && 2 * problem.rows_per_matrix() <= tile.extent()[0];
-            if is_half_empty || problem.tile_count(tile.extent()) < tuning.gemm_tiles {
-                tile.halve(axis);
-            }
-        }
-        if tile.bytes() > target.workgroup_bytes {
+        while 2 * problem.rows_per_matrix() <= tile.extent()[0] && tile.halve_rows() {}
+        // A second workgroup on the same core hides more waiting than a second stage does.
+        if 2 * tile.bytes() > target.workgroup_bytes {
             tile.stages = 1;
         }
         if tile.bytes() > target.workgroup_bytes {
@@ -95,23 +98,27 @@ impl GemmTile {
         tile
     }
 
-    /// Halves the tile along an axis, unless it is already at its smallest.
-    fn halve(&mut self, axis: usize) {
-        if self.teams[axis] > 2 {
-            self.teams[axis] /= 2;
-        } else if self.fragments[axis] > 2 {
-            self.fragments[axis] /= 2;
+    /// Halves the tile's rows, and returns whether it was not already at its smallest.
+    fn halve_rows(&mut self) -> bool {
+        if self.teams[0] > 2 {
+            self.teams[0] /= 2;
+        } else if self.fragments[0] > 1 {
+            self.fragments[0] /= 2;
+        } else {
+            return false;
         }
+        true
     }
 
     /// Returns the number of rows of the input and of the weights in the tile.
     fn extent(&self) -> [usize; 2] {
-        [0, 1].map(|axis| self.teams[axis] * self.fragments[axis] * self.matrix_size)
+        [0, 1].map(|axis| self.teams[axis] * self.fragments[axis] * self.layout.size)
     }
 
     /// Returns the workgroup memory that the tile needs, for staged operands and for results.
     fn bytes(&self) -> usize {
         let [m, n] = self.extent();
-        self.stages * (m + n) * 80 + self.teams[0] * self.teams[1] * 8 * self.matrix_size.pow(2)
+        let results = self.teams[0] * self.teams[1] * 4 * self.layout.size.pow(2);
+        self.layout.staged_bytes(self.stages * (m + n), 32) + results
     }
 }

@@ -4,8 +4,9 @@ use serde::Serialize;
 use strata_core::Result;
 
 use super::input::{self, PreparedParams};
-use super::problem::{MatmulProblem, is_narrow};
-use super::tiles::{self, OutputTile};
+use super::problem::{InputForm, MatmulProblem};
+use super::split;
+use super::tiles::OutputTile;
 use crate::builder::{DispatchBuilder, PlanBuilder};
 use crate::template::Template;
 
@@ -14,6 +15,12 @@ struct GemmPlainParams {
     /// The converted input.
     #[serde(flatten)]
     input: PreparedParams,
+    /// The words of workgroup memory for a codebook, or 0 to read it from the device's buffer.
+    codebook_words: usize,
+    /// The number of rows of weights that a thread has.
+    thread_columns: usize,
+    /// The number of groups of each row of the input that are staged at once.
+    depth: usize,
 }
 
 impl Template for GemmPlainParams {
@@ -22,11 +29,25 @@ impl Template for GemmPlainParams {
 
 pub(super) fn build(builder: &mut PlanBuilder, problem: &MatmulProblem) -> Result<()> {
     let target = builder.target;
-    // A narrow product gets shorter tiles, so that there are more of them.
-    let max_thread_rows =
-        if is_narrow(target, problem.rows, problem.weight_rows()) { 2 } else { 4 };
-    let tile = OutputTile::of_gemm(16 * target.tuning.thread_rows.min(max_thread_rows), 64);
-    let mut dispatch = DispatchBuilder::new(256, problem.rows);
-    let input = input::prepare(builder, problem, &mut dispatch, problem.groups())?;
-    tiles::dispatch(builder, problem, dispatch, tile, &GemmPlainParams { input })
+    let is_integer = problem.form == InputForm::BytesPer32;
+    let [max_rows, columns] = target.tuning.gemm_thread_tile;
+    // Float weights take four times the registers.
+    let (max_rows, thread_columns) =
+        if is_integer { (max_rows, columns) } else { (max_rows.min(32) / 2, 2) };
+    let rows = problem.rows_per_matrix().next_power_of_two().min(max_rows).max(4);
+    let threads: usize = if problem.weight_rows() > 64 * thread_columns { 128 } else { 64 };
+    // Each thread stages three quads of bytes, or two of floats.
+    let depth = if is_integer { threads / rows } else { (threads / rows).div_ceil(4) };
+    let staged_bytes = 2 * rows * depth * problem.form.group_quads() * 16;
+    let codebook_fits = staged_bytes + 4 * problem.codebook_words() <= target.workgroup_bytes;
+
+    let mut dispatch = DispatchBuilder::new(threads, problem.rows);
+    let params = GemmPlainParams {
+        input: input::prepare(builder, problem, &mut dispatch, problem.groups())?,
+        codebook_words: if codebook_fits { problem.codebook_words() } else { 0 },
+        thread_columns,
+        depth,
+    };
+    let tile = OutputTile::of_gemm(rows, threads * thread_columns);
+    split::dispatch(builder, problem, dispatch, tile, &params)
 }

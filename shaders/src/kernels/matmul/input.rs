@@ -61,8 +61,6 @@ struct PrepareParams {
     input: InputParams,
     /// What to convert it to.
     form: InputForm,
-    /// The size of a converted group, in 16-byte units.
-    parts: usize,
     /// The number of groups in a row of the input.
     groups: usize,
     /// The number of groups in a converted row, of which the extra ones are zeros.
@@ -94,7 +92,7 @@ pub(super) fn prepare(
 ) -> Result<PreparedParams> {
     let rows = problem.task.spec(problem.work.input).rows();
     let groups = problem.groups();
-    let parts = if problem.form == InputForm::Floats { 8 } else { 4 };
+    let parts = problem.form.group_quads();
     let prepared = builder.scratch(rows.next_multiple_of(8) * padded * parts * 16);
     let factors = builder.scratch(4 * rows);
     let mut dispatch = DispatchBuilder::new((2 * groups).next_power_of_two().clamp(32, 256), rows);
@@ -103,7 +101,6 @@ pub(super) fn prepare(
         factors: dispatch.write("factors", factors, "f32"),
         input: InputParams::bind(&mut dispatch, problem),
         form: problem.form,
-        parts,
         groups,
         padded,
     };

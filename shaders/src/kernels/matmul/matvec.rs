@@ -40,7 +40,7 @@ impl Template for MatvecParams {
 
 pub(super) fn build(builder: &mut PlanBuilder, problem: &MatmulProblem) -> Result<()> {
     let target = builder.target;
-    let is_integer = problem.form == InputForm::Bytes;
+    let is_integer = problem.form == InputForm::BytesPer16;
     let products = problem.segments.iter().map(|segment| segment.weights.len()).max().unwrap_or(1);
     let unroll = if is_integer { target.tuning.matvec_unroll } else { 1 };
     let (threads, slices) = threads_and_slices(target, problem, unroll);
@@ -69,7 +69,7 @@ pub(super) fn build(builder: &mut PlanBuilder, problem: &MatmulProblem) -> Resul
     let rounded = is_rounded.then(|| input::round(builder, problem, &mut dispatch)).transpose()?;
     let params = MatvecParams { input, rounded, slices, unroll, chunk, products, codebook_words };
     let columns = threads / slices;
-    let tile = OutputTile { rows: tile_rows, columns, gated_columns: columns };
+    let tile = OutputTile { gated_columns: columns, ..OutputTile::of_gemm(tile_rows, columns) };
     tiles::dispatch(builder, problem, dispatch, tile, &params)
 }
 

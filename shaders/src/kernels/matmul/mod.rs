@@ -4,7 +4,7 @@
 //! candidates, and picks a kernel for each projection. The projections that get the same kernel and
 //! the same [`InputForm`] make one [`MatmulProblem`], and share its dispatches. The kernel's module
 //! chooses its tile, [`input`] converts the activations for it, and [`tiles`] binds the weights and
-//! the outputs, which is the same for every kernel.
+//! the outputs, which is the same for every kernel. [`split`] divides the depth of a small GEMM.
 
 mod gemm;
 mod gemm_plain;
@@ -12,12 +12,14 @@ mod hopper;
 mod input;
 mod matvec;
 mod problem;
+mod split;
 mod tiles;
 
 use strata_core::task::{Access, Project, Projection};
-use strata_core::{DType, Error, Result, Rounding};
+use strata_core::{DType, Error, Result};
 
-use self::problem::{InputForm, MatmulProblem, WeightSegment, is_narrow};
+use self::problem::{InputForm, MatmulProblem, WeightSegment};
+use super::matrices::MatrixLayout;
 use super::upload;
 use crate::builder::{FEW_ROWS, PlanBuilder};
 use crate::candidate::{Candidate, need};
@@ -27,7 +29,7 @@ use crate::weights::WeightLayout;
 enum MatmulKernel {
     Matvec,
     GemmHopper,
-    Gemm { matrix_size: usize },
+    Gemm(MatrixLayout),
     GemmPlain,
 }
 
@@ -37,7 +39,6 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
     let target = builder.target;
     let weight = |projection: &Projection| task.spec(projection.weights[0]);
     let is_f32 = |projection: &Projection| weight(projection).dtype == DType::F32;
-    let is_quantized = |projection: &Projection| weight(projection).dtype.is_quantized();
     let rows = task.spec(work.projections[0].output).rows();
     let tokens = work.experts.map_or(rows / work.heads.unwrap_or(1), |ids| task.spec(ids).rows());
 
@@ -46,12 +47,6 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
         && work.experts.is_none()
         && tokens > FEW_ROWS
         && !work.projections.iter().any(is_f32);
-    // The float matrices that cannot use the matrix units share a dispatch, so they count together.
-    let float_weight_rows: usize = (work.projections.iter())
-        .filter(|x| is_f32(x) || target.matrices.is_none() && !is_quantized(x))
-        .map(|x| weight(x).rows() * x.weights.len())
-        .sum();
-
     let matrix_units = need("matrix units", target.matrices.is_some());
     // An f32 matrix may hold values that f16 cannot, and a router needs the precision.
     let fits_f16 = need("weights that are not f32", !is_f32(own));
@@ -79,19 +74,7 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
             name: "gemm",
             reason: "with many rows the time goes to arithmetic, which matrix units do fastest",
             needs: &[matrix_units, fits_f16],
-            kernel: target.matrices.map(|matrix_size| MatmulKernel::Gemm { matrix_size }),
-        },
-        Candidate {
-            name: "matvec",
-            reason: "a matrix as narrow as a router's has too few GEMM tiles to fill the device",
-            needs: &[
-                need("float weights", !is_quantized(own)),
-                need("a product without experts", work.experts.is_none()),
-                // Matvec reads the weights again for every few rows, so they must stay in the L2.
-                need("at most 512 rows of weights", float_weight_rows <= 512),
-                need("many rows but few tiles", is_narrow(target, rows, float_weight_rows)),
-            ],
-            kernel: Some(MatmulKernel::Matvec),
+            kernel: MatrixLayout::of(target).map(MatmulKernel::Gemm),
         },
         Candidate {
             name: "gemm_plain",
@@ -107,8 +90,9 @@ impl MatmulKernel {
     fn input_form(self, weights: DType) -> InputForm {
         match self {
             Self::GemmHopper => InputForm::Shuffled,
-            Self::Gemm { .. } => InputForm::Halves,
-            Self::Matvec | Self::GemmPlain if weights.is_quantized() => InputForm::Bytes,
+            Self::Gemm(_) => InputForm::Halves,
+            Self::Matvec if weights.is_quantized() => InputForm::BytesPer16,
+            Self::GemmPlain if weights.is_quantized() => InputForm::BytesPer32,
             Self::Matvec | Self::GemmPlain => InputForm::Floats,
         }
     }
@@ -118,9 +102,7 @@ impl MatmulKernel {
         match self {
             Self::Matvec => matvec::build(builder, problem).map(|()| "matvec"),
             Self::GemmHopper => hopper::build(builder, problem).map(|()| "warpgroup gemm"),
-            Self::Gemm { matrix_size } => {
-                gemm::build(builder, problem, matrix_size).map(|()| "gemm")
-            }
+            Self::Gemm(layout) => gemm::build(builder, problem, layout).map(|()| "gemm"),
             Self::GemmPlain => gemm_plain::build(builder, problem).map(|()| "tiled"),
         }
     }
@@ -144,8 +126,8 @@ pub(super) fn build(builder: &mut PlanBuilder, work: &Project) -> Result<()> {
     for (kernel, problem) in &problems {
         name.push(kernel.build(builder, problem)?);
         name.extend(problem.segments.iter().map(|segment| segment.dtype.name()));
-        if problem.form == InputForm::Bytes {
-            builder.plan.rounding = Rounding::Int8Per16;
+        if let Some(rounding) = problem.form.rounding() {
+            builder.plan.rounding = rounding;
         }
     }
     name.dedup();

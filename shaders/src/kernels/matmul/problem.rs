@@ -3,10 +3,9 @@
 use std::ops::Range;
 
 use serde::Serialize;
-use strata_core::DType;
 use strata_core::task::{Project, Projection, Task};
+use strata_core::{DType, Rounding};
 
-use crate::target::Target;
 use crate::weights::WeightLayout;
 
 /// The projections of a task that one kernel computes from one form of the input.
@@ -42,14 +41,36 @@ pub(super) struct WeightSegment<'a> {
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum InputForm {
-    /// Rounded to 8 bits, for integer dot products with quantized weights.
-    Bytes,
+    /// Rounded to 8 bits with a scale for each 16, for integer dot products with quantized weights.
+    BytesPer16,
+    /// The same with a scale for each 32, which halves the float arithmetic beside those products.
+    BytesPer32,
     /// Left as f32.
     Floats,
     /// Rounded to f16, for matrix units.
     Halves,
     /// Rounded to f16, in the order in which `gemm_hopper` decodes its weights.
     Shuffled,
+}
+
+impl InputForm {
+    /// Returns the size of a group that `prepare` has converted, in 16-byte units.
+    pub fn group_quads(self) -> usize {
+        match self {
+            Self::BytesPer16 | Self::BytesPer32 => 3,
+            Self::Floats => 8,
+            Self::Halves | Self::Shuffled => 4,
+        }
+    }
+
+    /// Returns the rounding that the reference must apply too, if there is one.
+    pub fn rounding(self) -> Option<Rounding> {
+        match self {
+            Self::BytesPer16 => Some(Rounding::Int8Per16),
+            Self::BytesPer32 => Some(Rounding::Int8Per32),
+            _ => None,
+        }
+    }
 }
 
 impl<'a> MatmulProblem<'a> {
@@ -81,6 +102,14 @@ impl<'a> MatmulProblem<'a> {
         self.segments.iter().filter(|segment| segment.experts.start == 0)
     }
 
+    /// Returns whether every segment's part of a row of the output is whole, aligned quads.
+    pub fn has_whole_quads(&self) -> bool {
+        self.segments.iter().all(|segment| {
+            let row_len = self.task.spec(segment.projection.output).row_len();
+            [row_len, segment.columns.start, segment.columns.end].iter().all(|x| x % 4 == 0)
+        })
+    }
+
     /// Returns how many rows of weights each row of the input is multiplied with.
     pub fn weight_rows(&self) -> usize {
         self.segments_per_row().map(|segment| segment.columns.len() * segment.weights.len()).sum()
@@ -97,10 +126,4 @@ impl<'a> MatmulProblem<'a> {
         let along_rows = self.rows.div_ceil(rows).max(self.experts.unwrap_or(self.heads));
         along_rows * self.weight_rows().div_ceil(weight_rows)
     }
-}
-
-/// Returns whether a product has many rows, but so few columns that tiles of 64 by 64 would leave
-/// most of the device idle.
-pub(super) fn is_narrow(target: &Target, rows: usize, weight_rows: usize) -> bool {
-    rows > 256 && rows.div_ceil(64) * weight_rows.div_ceil(64) < target.tuning.gemm_tiles
 }

@@ -4,7 +4,7 @@
 use serde::Serialize;
 use strata_core::Result;
 
-use super::problem::{InputForm, MatmulProblem, WeightSegment};
+use super::problem::{MatmulProblem, WeightSegment};
 use crate::builder::{BatchItem, BufferName, DispatchBuilder, PlanBuilder, linear_grid};
 use crate::kernels::expression;
 use crate::kernels::formats::{FormatsParams, WeightParams};
@@ -18,12 +18,27 @@ pub(super) struct OutputTile {
     pub columns: usize,
     /// The number of columns, for a gated projection, which has two matrices.
     pub gated_columns: usize,
+    /// The number of workgroups that share its depth.
+    pub splits: usize,
+    /// Whether it is stored a quad at a time.
+    pub in_quads: bool,
 }
 
 impl OutputTile {
     /// Returns a GEMM's tile, whose rows of weights a gated projection divides between its matrices.
     pub fn of_gemm(rows: usize, weight_rows: usize) -> Self {
-        Self { rows, columns: weight_rows, gated_columns: weight_rows / 2 }
+        Self {
+            rows,
+            columns: weight_rows,
+            gated_columns: weight_rows / 2,
+            splits: 1,
+            in_quads: false,
+        }
+    }
+
+    /// Returns the WGSL type of the output's elements.
+    fn element(self) -> &'static str {
+        if self.in_quads { "vec4<f32>" } else { "f32" }
     }
 }
 
@@ -48,6 +63,10 @@ struct MatmulParams<'a, K> {
     integer: bool,
     /// The number of rows in a tile.
     tile_rows: usize,
+    /// The number of workgroups that share the depth of a tile.
+    splits: usize,
+    /// Whether the outputs are bound as quads.
+    in_quads: bool,
 }
 
 impl<K: Template> Template for MatmulParams<'_, K> {
@@ -55,7 +74,7 @@ impl<K: Template> Template for MatmulParams<'_, K> {
 }
 
 #[derive(Serialize)]
-struct SegmentParams {
+pub(super) struct SegmentParams {
     /// Its one or two matrices.
     weights: Vec<WeightParams>,
     /// A WGSL expression for one element of the output, from `product_0` and `product_1`.
@@ -70,20 +89,58 @@ struct SegmentParams {
     columns: usize,
     /// The first expert in its slab, and one past the last.
     experts: [usize; 2],
+    /// For `gemm_join`, the column of the splits' products at which each matrix starts.
+    products: Vec<usize>,
 }
 
 impl SegmentParams {
-    fn bind(dispatch: &mut DispatchBuilder, problem: &MatmulProblem, of: &WeightSegment) -> Self {
-        let weight = |&buffer: &usize| WeightParams::bind(dispatch, &of.layout, buffer, of.slab);
+    /// Binds a segment's output, as an array of `element`, and what its expression reads.
+    fn bind_output(
+        dispatch: &mut DispatchBuilder,
+        problem: &MatmulProblem,
+        of: &WeightSegment,
+        element: &'static str,
+    ) -> Self {
         Self {
-            weights: of.weights.iter().map(weight).collect(),
+            weights: Vec::new(),
             value: expression::to_wgsl(&of.projection.value, dispatch),
-            output: dispatch.write("output", of.projection.output, "f32"),
+            output: dispatch.write("output", of.projection.output, element),
             row_len: problem.task.spec(of.projection.output).row_len(),
             first_column: of.columns.start,
             columns: of.columns.len(),
             experts: [of.experts.start, of.experts.end],
+            products: Vec::new(),
         }
+    }
+
+    /// Binds one matrix of a segment, whose products go to rows of `row_len` in `scratch`.
+    pub fn for_split(
+        dispatch: &mut DispatchBuilder,
+        of: &WeightSegment,
+        weight: usize,
+        tile: OutputTile,
+        [scratch, row_len, first_column]: [usize; 3],
+    ) -> Self {
+        Self {
+            weights: vec![WeightParams::bind(dispatch, &of.layout, weight, of.slab)],
+            value: "product_0".into(),
+            output: dispatch.write("products", scratch, tile.element()),
+            row_len,
+            first_column,
+            columns: of.columns.len(),
+            experts: [0, 1],
+            products: Vec::new(),
+        }
+    }
+
+    /// Binds a segment whose products are already computed, and start at those columns.
+    pub fn for_join(
+        dispatch: &mut DispatchBuilder,
+        problem: &MatmulProblem,
+        of: &WeightSegment,
+        products: Vec<usize>,
+    ) -> Self {
+        Self { products, ..Self::bind_output(dispatch, problem, of, "f32") }
     }
 }
 
@@ -107,17 +164,47 @@ struct ExpertsParams {
 pub(super) fn dispatch(
     builder: &mut PlanBuilder,
     problem: &MatmulProblem,
+    dispatch: DispatchBuilder,
+    tile: OutputTile,
+    kernel: &impl Template,
+) -> Result<()> {
+    dispatch_each(
+        builder,
+        problem,
+        dispatch,
+        tile,
+        kernel,
+        &problem.segments,
+        |dispatch, segment| {
+            let weight =
+                |&x: &usize| WeightParams::bind(dispatch, &segment.layout, x, segment.slab);
+            let weights = segment.weights.iter().map(weight).collect();
+            SegmentParams {
+                weights,
+                ..SegmentParams::bind_output(dispatch, problem, segment, tile.element())
+            }
+        },
+    )
+}
+
+/// Does as [`dispatch`] does, for the segments that `bind` makes of `items`.
+pub(super) fn dispatch_each<I>(
+    builder: &mut PlanBuilder,
+    problem: &MatmulProblem,
     mut dispatch: DispatchBuilder,
     tile: OutputTile,
     kernel: &impl Template,
+    items: &[I],
+    bind: impl Fn(&mut DispatchBuilder, &I) -> SegmentParams,
 ) -> Result<()> {
     let (tiles, experts) = bind_experts(builder, problem, &mut dispatch, tile.rows)?;
     let formats = problem.segments.iter().map(|segment| segment.layout.format);
     let formats = FormatsParams::bind(&mut dispatch, formats);
     let max_bindings = builder.target.max_bindings;
-    let batches = dispatch.batch(&problem.segments, max_bindings, |dispatch, segment| {
-        let columns = if segment.weights.len() == 1 { tile.columns } else { tile.gated_columns };
-        (segment.columns.len().div_ceil(columns), SegmentParams::bind(dispatch, problem, segment))
+    let batches = dispatch.batch(items, max_bindings, |dispatch, item| {
+        let segment = bind(dispatch, item);
+        let columns = if segment.weights.len() == 2 { tile.gated_columns } else { tile.columns };
+        (segment.columns.div_ceil(columns), segment)
     });
     for batch in batches {
         let params = MatmulParams {
@@ -127,11 +214,13 @@ pub(super) fn dispatch(
             experts: experts.as_ref(),
             heads: problem.work.heads,
             groups: problem.groups(),
-            integer: problem.form == InputForm::Bytes,
+            integer: problem.form.rounding().is_some(),
             tile_rows: tile.rows,
+            splits: tile.splits,
+            in_quads: tile.in_quads,
         };
         let [y, z, _] = linear_grid(batch.blocks);
-        builder.dispatch(batch.dispatch, [tiles, y, z], &params)?;
+        builder.dispatch(batch.dispatch, [tiles * tile.splits, y, z], &params)?;
     }
     Ok(())
 }

@@ -6,6 +6,7 @@
 //! tables for each kernel.
 
 pub(super) mod convolve;
+mod delta_chunks;
 pub(super) mod delta_rule;
 pub(super) mod selective_scan;
 mod state;

@@ -1,0 +1,97 @@
+//! Splitting the depth of a GEMM among workgroups, where its tiles are too few to fill the device.
+//!
+//! Each split stores its products in scratch, as if every matrix were a projection of its own.
+//! `gemm_join` then adds them up and applies the fused expression.
+
+use serde::Serialize;
+use strata_core::Result;
+
+use super::problem::{MatmulProblem, WeightSegment};
+use super::tiles::{self, OutputTile, SegmentParams};
+use crate::builder::{BufferName, DispatchBuilder, PlanBuilder};
+use crate::target::Target;
+use crate::template::Template;
+
+/// The fewest groups of depth that are worth a workgroup of their own.
+const MIN_GROUPS: usize = 8;
+const MAX_SPLITS: usize = 16;
+const JOIN_THREADS: usize = 256;
+
+#[derive(Serialize)]
+struct JoinParams {
+    /// The products of each split, row by row.
+    products: BufferName,
+    /// The number of products in a row.
+    width: usize,
+    /// The number of splits.
+    count: usize,
+}
+
+impl Template for JoinParams {
+    const PATH: &'static str = "matmul/gemm_join";
+}
+
+/// Returns the number of splits, none of which is empty.
+fn count(target: &Target, problem: &MatmulProblem, tile: OutputTile) -> usize {
+    // Experts and heads have tiles of their own, and so enough of them.
+    if problem.experts.is_some() || problem.work.heads.is_some() {
+        return 1;
+    }
+    let groups = problem.groups();
+    let wanted = target.tuning.split_tiles / problem.tile_count([tile.rows, tile.columns]);
+    groups.div_ceil(groups.div_ceil(wanted.min(groups / MIN_GROUPS).clamp(1, MAX_SPLITS)))
+}
+
+/// Does as [`tiles::dispatch`] does, and splits the depth if that pays.
+pub(super) fn dispatch(
+    builder: &mut PlanBuilder,
+    problem: &MatmulProblem,
+    dispatch: DispatchBuilder,
+    tile: OutputTile,
+    kernel: &impl Template,
+) -> Result<()> {
+    let count = count(builder.target, problem, tile);
+    if count == 1 {
+        return tiles::dispatch(builder, problem, dispatch, tile, kernel);
+    }
+    // Each segment, with the column of the scratch at which each of its matrices starts.
+    let mut placed: Vec<(&WeightSegment, Vec<usize>)> = Vec::new();
+    let mut width = 0;
+    for segment in &problem.segments {
+        let columns = segment.columns.len();
+        placed.push((segment, (0..segment.weights.len()).map(|i| width + i * columns).collect()));
+        width += segment.weights.len() * columns;
+    }
+    let scratch = builder.scratch(4 * count * problem.rows * width);
+
+    let matrices = placed.iter().flat_map(|(segment, starts)| {
+        segment.weights.iter().zip(starts).map(move |(&weight, &start)| (*segment, weight, start))
+    });
+    let tile = OutputTile { splits: count, ..tile };
+    let matrices = Vec::from_iter(matrices);
+    tiles::dispatch_each(
+        builder,
+        problem,
+        dispatch,
+        tile,
+        kernel,
+        &matrices,
+        |dispatch, matrix| {
+            let &(segment, weight, start) = matrix;
+            SegmentParams::for_split(dispatch, segment, weight, tile, [scratch, width, start])
+        },
+    )?;
+
+    let mut join = DispatchBuilder::new(JOIN_THREADS, problem.rows);
+    let params = JoinParams { products: join.read("products", scratch, "f32"), width, count };
+    let tile = OutputTile::of_gemm(1, JOIN_THREADS);
+    tiles::dispatch_each(
+        builder,
+        problem,
+        join,
+        tile,
+        &params,
+        &placed,
+        |join, (segment, starts)| SegmentParams::for_join(join, problem, segment, starts.clone()),
+    )
+}
