@@ -191,9 +191,14 @@ def fp8_blocks(weight: torch.Tensor) -> Packed:
 
 
 def formats() -> dict[str, Format]:
-    int4 = {"num_bits": 4, "type": "int", "strategy": "group"}
-    fp8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
-    nvfp4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+    int4: dict[str, Any] = {"num_bits": 4, "type": "int", "strategy": "group"}
+    fp8: dict[str, Any] = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    nvfp4: dict[str, Any] = {
+        "num_bits": 4,
+        "type": "float",
+        "strategy": "tensor_group",
+        "group_size": 16,
+    }
     return {
         "awq": awq(64),
         "gptq": gptq(4, 32, symmetric=False),

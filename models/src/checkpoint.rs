@@ -132,7 +132,7 @@ impl Checkpoint {
 
     fn from_gguf_contents(mut metadata: Metadata, mut weights: Weights) -> Result<Self> {
         if metadata.get("general.type")? == Some("adapter") {
-            return Err(metadata.invalid("this is an adapter; give it to its model with `--lora`"));
+            return Err(lora::is_no_model(&metadata.place));
         }
         ollama::translate(&mut metadata, &mut weights)?;
         let architecture: &str = metadata.require("general.architecture")?;
@@ -145,6 +145,9 @@ impl Checkpoint {
 
     fn from_folder(folder: &mut Folder) -> Result<Self> {
         let Some(config) = folder.find("config.json")? else {
+            if folder.find("adapter_config.json")?.is_some() {
+                return Err(lora::is_no_model(&folder.place));
+            }
             let problem =
                 format!("found no config.json; for a GGUF, give {}/FILE.gguf", folder.place);
             return Err(Error::invalid(&folder.place, problem));

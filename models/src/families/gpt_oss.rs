@@ -109,6 +109,9 @@ fn split_floats(
 ) -> Result<()> {
     let ways = to.len();
     let all = layer.take(from, &[layer.num_experts, columns, ways * rows])?;
+    if all.dtype().block_len() > 1 {
+        return Err(layer.weights.invalid(from, "has block scales, so it cannot be transposed"));
+    }
     let size = all.dtype().block_bytes();
     for (way, name) in to.iter().enumerate() {
         let source = all.clone();

@@ -192,3 +192,22 @@ impl Storage for ConvertedStorage {
         (self.release)();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_conversion_on_several_threads_puts_each_row_in_its_place() -> Result<()> {
+        const ROWS: usize = 1001;
+        let fill =
+            |row: usize, out: &mut [u8]| out.as_chunks_mut().0.fill((row as u32).to_le_bytes());
+        let tensor = converted(DType::U32, &[ROWS, 300], fill, || {})?;
+        assert!(tensor.spec().bytes() > 8 * BYTES_PER_THREAD);
+        let expected = Vec::from_iter((0..ROWS * 300).flat_map(|i| (i as u32 / 300).to_le_bytes()));
+        let mut tail = vec![0; expected.len() - 5000];
+        tensor.copy_to(5000, &mut tail);
+        assert!(tail == expected[5000..] && tensor.bytes() == expected);
+        Ok(())
+    }
+}

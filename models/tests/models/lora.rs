@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use strata_core::compare::relative_error;
-use strata_models::{Checkpoint, Lora, Result, Settings, export, read_token_ids};
+use strata_models::{Checkpoint, EncoderModel, Lora, Result, Settings, export, read_token_ids};
 
 use crate::families::BOUND;
 use crate::support::*;
@@ -114,7 +114,11 @@ fn an_adapter_that_does_not_fit_is_refused() {
     ] {
         assert_refused(adapted(model, adapter(name)), &parts);
     }
-    assert_refused(try_open(adapter("llama3/adapter.gguf")), &["an adapter", "--lora"]);
+    for name in ["llama3", "llama3/adapter.gguf"] {
+        assert_refused(try_open(adapter(name)), &["an adapter", "--lora"]);
+    }
+    let encoder = settings("encoders/bert", &[(adapter("llama3"), 1.0)]).model;
+    assert_refused(EncoderModel::open(&encoder, |_| {}).map(drop), &["an adapter on an encoder"]);
     let with_adapter = settings("llama3", &[(adapter("llama3"), 1.0)]);
     assert_refused(export(&with_adapter, |_| {}), &["an adapter on a written graph"]);
 }

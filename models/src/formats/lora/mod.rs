@@ -123,6 +123,11 @@ fn refuse_other_tensors(source: &Weights) -> Result<()> {
 
 const MERGE: &str = "merge the adapter into its model first";
 
+/// Returns the error for an adapter that was named in place of a model.
+pub(crate) fn is_no_model(place: &str) -> Error {
+    Error::invalid(place, "this is an adapter; give it to its model with `--lora`")
+}
+
 /// Returns the error for an update that no layer of the model applies.
 pub(crate) fn cannot_adapt(place: &str, matrix: &str) -> Error {
     let problem = format!(
