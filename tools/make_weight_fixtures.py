@@ -63,6 +63,23 @@ FUSED = {
     "pad_token_id": None,
     "eos_token_id": None,
 }
+# Its DeltaNet has merged matrices, whose rows are regrouped as they load.
+HYBRID = {
+    "model_type": "qwen3_next",
+    "layer_types": ["linear_attention"],
+    "hidden_size": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
 
 # These models have no tokenizer.
 CONVERT = """
@@ -212,6 +229,7 @@ def formats() -> dict[str, Format]:
         "fp8-modelopt": Format(modelopt_fp8, {"quant_method": "modelopt", "quant_algo": "FP8"}),
         "fp8-rows": compressed("float-quantized", **fp8),
         "fp8-rows-fused": compressed("float-quantized", FUSED, **fp8),
+        "fp8-rows-hybrid": compressed("float-quantized", HYBRID, **fp8),
         "fp8-blocks": Format(fp8_blocks, FineGrainedFP8Config().to_dict(), WIDE),
     }
 
@@ -224,7 +242,7 @@ def load(folder: Path, **options: Any) -> Any:
 
 def write_logits(model: Any, path: Path) -> None:
     write_ids(path.with_name("tokens.txt"), TOKENS)
-    np.save(path, model.eval()(torch.tensor([TOKENS])).logits[0].numpy())
+    np.save(path, model.eval()(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy())
 
 
 def write_quantized(kind: Format, folder: Path) -> Any:
@@ -237,7 +255,7 @@ def write_quantized(kind: Format, folder: Path) -> Any:
         model.bfloat16().save_pretrained(scratch)
         unpacked = load_file(scratch / "model.safetensors")
         stored = dict(unpacked)
-        for key in [key for key in stored if key.endswith("_proj.weight")]:
+        for key in [key for key in stored if "_proj" in key]:
             # Rows differ in size, so that a scale from the wrong row or block shows.
             weight = stored.pop(key).float()
             weight *= torch.linspace(0.5, 1.5, len(weight))[:, None]
@@ -290,6 +308,9 @@ def write_adapters(llama_cpp: Path) -> None:
         alpha_pattern={"layers.1.mlp.down_proj": 11},
     )
     phi3 = write_adapter(load(FIXTURES / "phi3"), "phi3", target_modules="all-linear")
+    write_adapter(
+        load(FIXTURES / "examples/gpt2-tiny"), "gpt2", target_modules=["c_attn", "c_proj", "c_fc"]
+    )
     for folder in (plain, phi3):
         options = ["--base", FIXTURES / folder.name, "--outfile", folder / "adapter.gguf"]
         run(sys.executable, llama_cpp / "convert_lora_to_gguf.py", folder, *options)

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use strata_core::decoder::Step;
-use strata_core::{Builder, Tensor, Unary};
+use strata_core::{Builder, Unary};
 
 use super::common::limits::MAX_SIZE;
 use super::common::{Family, Forward, ModelConfig, json_key, key};
@@ -90,20 +90,9 @@ impl Family for Gpt2 {
         for (name, tensor) in &mut weights.tensors {
             let is_float_matrix = tensor.shape().len() == 2 && tensor.dtype().block_len() == 1;
             if name.starts_with("model.layers.") && is_float_matrix {
-                *tensor = transposed(tensor.clone())?;
+                *tensor = lazy::transposed(tensor.clone())?;
             }
         }
         Ok(())
     }
-}
-
-fn transposed(matrix: Tensor) -> Result<Tensor> {
-    let dtype = matrix.dtype();
-    let shape = [matrix.spec().row_len(), matrix.spec().rows()];
-    let source = matrix.clone();
-    let fill = move |row: usize, out: &mut [u8]| {
-        let column = source.bytes().chunks(dtype.block_bytes()).skip(row).step_by(shape[0]);
-        out.chunks_mut(dtype.block_bytes()).zip(column).for_each(|(out, x)| out.copy_from_slice(x));
-    };
-    lazy::converted(dtype, &shape, fill, move || matrix.release())
 }

@@ -2,14 +2,14 @@
 //! its DeltaNet, whose rows are in groups, one for each key head.
 
 use strata_core::decoder::Step;
-use strata_core::{Builder, Pairing};
+use strata_core::{Builder, Pairing, Tensor};
 
 use super::common::{DraftHead, Family, Forward, ModelConfig, json_key};
 use super::qwen3_moe::refuse_dense_layers;
 use super::qwen35::{HybridLayers, HybridMlp, Qwen35};
 use crate::error::Result;
 use crate::formats::lazy;
-use crate::formats::weights::Weights;
+use crate::formats::weights::{Weights, scale_name};
 use crate::nn::{DeltaNet, Params, TensorNames};
 
 /// The end of a layer's name for a matrix, then for the two that it is split into.
@@ -89,6 +89,10 @@ fn split_groups(
     let group_len: usize = parts.iter().sum();
     let source = weights.get(from, &[groups * group_len, row_len])?.clone();
     weights.tensors.remove(from);
+    let scales = weights.tensors.remove(&scale_name(from)).map(|scales| scales.to_f32());
+    if let Some(scales) = scales.as_ref().filter(|scales| scales.len() != 1) {
+        weights.check_shape(&scale_name(from), &[scales.len()], &[groups * group_len])?;
+    }
     let rows_of = |part: usize| {
         let start: usize = parts[..part].iter().sum();
         let starts = (0..groups).map(move |group| group * group_len + start);
@@ -98,6 +102,11 @@ fn split_groups(
     for (name, taken) in [(first, 0..last), (second, last..last + 1)] {
         let rows = Vec::from_iter(taken.flat_map(rows_of));
         let shape = [rows.len(), row_len];
+        if let Some(scales) = &scales {
+            // A scale for the whole matrix is that of each row.
+            let own = Vec::from_iter(rows.iter().map(|row| scales[row % scales.len()]));
+            weights.insert(&scale_name(name), Tensor::from_f32(&[rows.len()], own)?)?;
+        }
         let (read, released) = (source.clone(), source.clone());
         let fill = move |row: usize, out: &mut [u8]| read.copy_to(rows[row] * out.len(), out);
         let tensor = lazy::converted(source.dtype(), &shape, fill, move || released.release())?;

@@ -40,6 +40,18 @@ pub(crate) fn converted(
     Ok(Tensor::new(dtype, shape, storage)?)
 }
 
+/// Returns the transpose of a matrix of floats.
+pub(crate) fn transposed(matrix: Tensor) -> Result<Tensor> {
+    let dtype = matrix.dtype();
+    let shape = [matrix.spec().row_len(), matrix.spec().rows()];
+    let source = matrix.clone();
+    let fill = move |row: usize, out: &mut [u8]| {
+        let column = source.bytes().chunks(dtype.block_bytes()).skip(row).step_by(shape[0]);
+        out.chunks_mut(dtype.block_bytes()).zip(column).for_each(|(out, x)| out.copy_from_slice(x));
+    };
+    converted(dtype, &shape, fill, move || matrix.release())
+}
+
 /// The bytes of several tensors of equal size, one after the other.
 struct StackedStorage {
     parts: Vec<Tensor>,

@@ -39,6 +39,8 @@ pub(crate) struct Weights {
     pub integers: BTreeMap<String, Packed>,
     /// The unreadable tensors that are 32-bit integers, in which quantized matrices are packed.
     pub words: BTreeMap<String, Packed>,
+    /// The prefixes that [`Self::rename_all`] has replaced, and their replacements, in order.
+    renamed: Vec<[String; 2]>,
     /// The keys that a GGUF has under its architecture's name.
     pub gguf_keys: Metadata,
     /// The LoRA adapters that change these weights.
@@ -79,6 +81,7 @@ impl Weights {
             packed: BTreeMap::new(),
             integers: BTreeMap::new(),
             words: BTreeMap::new(),
+            renamed: Vec::new(),
             gguf_keys: Metadata::default(),
             adapters: Vec::new(),
             table: None,
@@ -98,12 +101,20 @@ impl Weights {
     /// Gives the tensors whose names start with `old` names that start with `new`.
     pub fn rename_all(&mut self, old: &str, new: &str) -> Result<()> {
         self.is_renamed |= self.tensors.keys().any(|name| name.starts_with(old));
+        self.renamed.push([old, new].map(str::to_owned));
         let renamed =
             |name: String| name.strip_prefix(old).map(|x| [new, x].concat()).unwrap_or(name);
         self.unreadable =
             take(&mut self.unreadable).into_iter().map(|x| (renamed(x.0), x.1)).collect();
         self.integers = take(&mut self.integers).into_iter().map(|x| (renamed(x.0), x.1)).collect();
         take(&mut self.tensors).into_iter().try_for_each(|x| self.insert(&renamed(x.0), x.1))
+    }
+
+    /// Returns what [`Self::rename_all`] has made of a name in the file.
+    pub fn current_name(&self, name: String) -> String {
+        self.renamed.iter().fold(name, |name, [old, new]| {
+            name.strip_prefix(old.as_str()).map(|rest| format!("{new}{rest}")).unwrap_or(name)
+        })
     }
 
     pub fn take(&mut self, name: &str) -> Result<Tensor> {
@@ -174,4 +185,9 @@ impl Weights {
     pub fn invalid(&self, tensor: &str, problem: &str) -> Error {
         Error::invalid(&self.place, format!("tensor `{}` {problem}", excerpt(tensor)))
     }
+}
+
+/// Returns the name of the scales that the matrix `NAME.weight` may have.
+pub(crate) fn scale_name(matrix: &str) -> String {
+    format!("{}scale", matrix.trim_end_matches("weight"))
 }

@@ -43,6 +43,7 @@ fn adapters_match_peft() {
         ("llama3/model-q4_0.gguf", "llama3/adapter.gguf", "logits-q4_0.npy"),
         ("llama3", "llama3-rslora", "logits.npy"),
         ("llama3/model.gguf", "llama3-rslora", "logits.npy"),
+        ("examples/gpt2-tiny", "gpt2", "logits.npy"),
         ("phi3", "phi3", "logits.npy"),
         ("phi3/model.gguf", "phi3", "logits.npy"),
         ("phi3/model.gguf", "phi3/adapter.gguf", "logits.npy"),

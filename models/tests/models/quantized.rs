@@ -8,7 +8,7 @@ use crate::families::{BOUND, error};
 use crate::support::*;
 
 /// Each fixture, and the type in which its matrices are kept.
-const FORMATS: [(&str, DType); 11] = [
+const FORMATS: [(&str, DType); 12] = [
     ("awq", DType::Q4_Z),
     ("gptq", DType::Q5_0),
     ("gptq-8", DType::Q8_0),
@@ -19,6 +19,7 @@ const FORMATS: [(&str, DType); 11] = [
     ("fp8-modelopt", DType::F8_E4M3),
     ("fp8-rows", DType::F8_E4M3),
     ("fp8-rows-fused", DType::F8_E4M3),
+    ("fp8-rows-hybrid", DType::F8_E4M3),
     ("fp8-blocks", DType::F8_BLOCK),
 ];
 

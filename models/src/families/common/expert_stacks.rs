@@ -10,7 +10,7 @@ use strata_core::{DType, Tensor};
 use super::limits::MAX_EXPERTS;
 use crate::error::Result;
 use crate::formats::lazy;
-use crate::formats::weights::{Packed, Weights};
+use crate::formats::weights::{Packed, Weights, scale_name};
 use crate::nn::MixtureOfExperts;
 
 pub const ROUTER: &str = "ffn_gate_inp.weight";
@@ -203,7 +203,6 @@ impl ExpertTensors<'_> {
     /// Stacks the scales that go with the stack `to`, if its matrices have any. `name_of` gives the
     /// name of an expert's matrix.
     fn stack_scales(&mut self, to: &str, name_of: impl Fn(usize) -> String) -> Result<()> {
-        let scale_name = |matrix: &str| format!("{}scale", matrix.trim_end_matches("weight"));
         let first = self.weights.tensors.get(&self.name_in_file(&scale_name(&name_of(0))));
         let Some(len) = first.map(|scales| scales.spec().elements()) else { return Ok(()) };
         let mut values = Vec::new();

@@ -49,6 +49,9 @@ pub(crate) fn attach(
     };
     if source.format != weights.format {
         gguf_layout::translate(&mut adapter, architecture, &weights.gguf_keys)?;
+    } else {
+        let updates = adapter.updates.into_iter();
+        adapter.updates = updates.map(|(name, x)| (weights.current_name(name), x)).collect();
     }
     if adapter.updates.is_empty() {
         return Err(Error::invalid(&adapter.place, "the adapter changes no matrix of the model"));

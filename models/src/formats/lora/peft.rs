@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use fancy_regex::Regex;
 use serde_json::{Map, Value};
-use strata_core::Tensor;
 
 use super::{Adapter, LowRankUpdate, refuse_other_tensors, take_pairs};
 use crate::error::Result;
@@ -53,7 +52,7 @@ pub(super) fn read(folder: &mut Folder) -> Result<(Adapter, Weights)> {
     let mut pairs = take_pairs(&mut source, [".lora_A.weight", ".lora_B.weight"])?;
     for (module, [a, b]) in take_pairs(&mut source, [".lora_embedding_A", ".lora_embedding_B"])? {
         config.expect("ensure_weight_tying", false)?;
-        pairs.push((module, [transposed(a)?, b]));
+        pairs.push((module, [lazy::transposed(a)?, b]));
     }
     refuse_other_tensors(&source)?;
 
@@ -66,7 +65,7 @@ pub(super) fn read(folder: &mut Folder) -> Result<(Adapter, Weights)> {
         let alpha = own.map_or(usual_alpha, |&(_, alpha)| alpha);
         let rank = b.spec().row_len() as f32;
         let scale = alpha / if is_rank_stabilized { rank.sqrt() } else { rank };
-        // The families drop this part from the names of a multimodal model.
+        // A multimodal model's text layers go by the names that they would have alone.
         updates.insert(module.replace("language_model.", ""), LowRankUpdate { a, b, scale });
     }
     Ok((Adapter { place: folder.place.clone(), updates }, source))
@@ -99,18 +98,4 @@ fn alpha_patterns(config: &Metadata) -> Result<Vec<(Regex, f32)>> {
     };
     let patterns: Map<String, Value> = config.get("alpha_pattern")?.unwrap_or_default();
     patterns.into_iter().map(read).collect()
-}
-
-/// Returns the transpose of a matrix of floats.
-fn transposed(matrix: Tensor) -> Result<Tensor> {
-    let dtype = matrix.dtype();
-    let size = dtype.block_bytes();
-    let rows = matrix.spec().rows();
-    let columns = matrix.spec().row_len();
-    let fill = move |column: usize, out: &mut [u8]| {
-        for (row, out) in out.chunks_mut(size).enumerate() {
-            matrix.copy_to((row * columns + column) * size, out);
-        }
-    };
-    lazy::converted(dtype, &[columns, rows], fill, || {})
 }
