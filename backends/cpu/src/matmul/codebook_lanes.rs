@@ -1,4 +1,4 @@
-//! How each codebook format unpacks with a group in each lane. The quants are those of
+//! How the codebook formats and Q2_0 unpack with a group in each lane. The quants are those of
 //! [`super::codebooks`], in the order that [`super::transposed`] wants.
 
 // Indices keep the fields of a block side by side.
@@ -6,14 +6,17 @@
 
 use strata_core::codebook::{self, Codebook};
 
-use super::codebooks::{self, Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs, short};
+use super::codebooks::{
+    self, IQ2_LEVELS, Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs, level, short,
+};
+use super::formats::{BlockFormat, Q2_0, Scales};
 use super::transposed::{Transposed, WordLines};
-use crate::simd::Simd8;
+use crate::simd::{Simd8, joined_place};
 
 /// The IQ1 codebook. The second half is for IQ1_M's entries whose delta is negative, and for all of
 /// IQ1_S's.
 static IQ1: [u32; 4096] = {
-    let down = nibbles::<2048>(&codebook::IQ1);
+    let down = nibbles::<2048>(&codebook::IQ1, &[-1, 0, 1]);
     let mut table = [0; 4096];
     let mut i = 0;
     while i < 2048 {
@@ -23,21 +26,17 @@ static IQ1: [u32; 4096] = {
     }
     table
 };
-static IQ2_XXS: [u32; 256] = nibbles(&codebook::IQ2_XXS);
-static IQ2_XS: [u32; 512] = nibbles(&codebook::IQ2_XS);
-static IQ2_S: [u32; 1024] = nibbles(&codebook::IQ2_S);
+static IQ2_XXS: [u32; 256] = nibbles(&codebook::IQ2_XXS, IQ2_LEVELS);
+static IQ2_XS: [u32; 512] = nibbles(&codebook::IQ2_XS, IQ2_LEVELS);
+static IQ2_S: [u32; 1024] = nibbles(&codebook::IQ2_S, IQ2_LEVELS);
 
 /// Returns which of the three levels each weight of a codebook has. An entry's first four weights
 /// are in low nibbles, and the others in high ones.
-const fn nibbles<const LEN: usize>(book: &Codebook) -> [u32; LEN] {
+const fn nibbles<const LEN: usize>(book: &Codebook, levels: &[i8]) -> [u32; LEN] {
     let mut table = [0; LEN];
     let mut i = 0;
     while i < 8 * LEN {
-        let level = match book.weight(i / 8, i % 8) {
-            -1 | 8 => 0,
-            0 | 25 => 1,
-            _ => 2,
-        };
+        let level = level(book, levels, i / 8, i % 8);
         table[i / 8] |= level << (i % 4 * 8 + i % 8 / 4 * 4);
         i += 1;
     }
@@ -53,6 +52,12 @@ fn by_fields<N: Simd8, const LEN: usize>(table: &[u32; LEN], fields: &[u8]) -> N
         entries[group] = &table[index % LEN];
     }
     N::gather(entries)
+}
+
+/// Returns the indices as shorts, 32 at a time.
+#[inline(always)]
+fn shorts_mut(indices: &mut WordLines) -> &mut [[u16; 32]] {
+    bytemuck::cast_slice_mut(indices)
 }
 
 /// Looks up an entry for each group, by its index.
@@ -80,23 +85,13 @@ fn join<N: Simd8>(lows: N::Ints, tops: N::Ints, first: usize, count: usize, to: 
     }
 }
 
-/// Returns signs from four fields of seven bits, each given as its word and its first bit. The
-/// eighth sign is whatever makes the number of negative ones even.
+/// Adds an eighth sign to the seven in each byte, which makes the number of negative ones even.
 #[inline(always)]
-fn even_signs<N: Simd8>(fields: [(N::Ints, usize); 4]) -> N::Ints {
+fn even_signs<N: Simd8>(sevens: N::Ints) -> N::Ints {
     const ODD: i8 = i8::MIN;
-    let mut sevens = N::splat_ints(0);
-    for i in 0..4 {
-        sevens = N::xor(sevens, N::word_field(fields[i].0, fields[i].1, 7, 8 * i));
-    }
     let folded = N::xor(N::field(sevens, 0, 4, 0), N::field(sevens, 4, 4, 0));
     let parities = [0, ODD, ODD, 0, ODD, 0, 0, ODD, ODD, 0, 0, ODD, 0, ODD, ODD, 0];
     N::xor(sevens, N::look_up(parities, folded))
-}
-
-#[inline(always)]
-fn packed_even_signs<N: Simd8>(words: N::Ints) -> N::Ints {
-    even_signs::<N>([(words, 0), (words, 7), (words, 14), (words, 21)])
 }
 
 #[inline(always)]
@@ -104,17 +99,12 @@ fn iq1_quants<N: Simd8>(entries: N::Ints) -> [N::Ints; 2] {
     [N::field(entries, 0, 4, 0), N::field(entries, 4, 4, 0)]
 }
 
-/// Returns the quants of IQ2 entries. A negative weight has its level's bits flipped, and so reads
-/// the table from the end.
+/// Returns the quants of IQ2 entries. A negative weight reads the table four places on.
 #[inline(always)]
 fn iq2_quants<N: Simd8>(entries: N::Ints, signs: N::Ints, quarter: usize) -> [N::Ints; 2] {
-    let levels = [51, 68, 86, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 18, 35];
-    let mut quants = [entries, N::word_field(entries, 4, 28, 0)];
-    for half in 0..2 {
-        let signed = N::xor(quants[half], N::word_flags(signs, 8 * quarter + 4 * half));
-        quants[half] = N::look_up(levels, N::field(signed, 0, 4, 0));
-    }
-    quants
+    let levels = [51, 68, 86, 0, 35, 18, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+    let signed = N::xor(entries, N::nibble_flags(signs, quarter));
+    [N::look_up(levels, N::field(signed, 0, 4, 0)), N::look_up(levels, N::field(signed, 4, 4, 0))]
 }
 
 #[inline(always)]
@@ -125,12 +115,12 @@ fn iq3_quants<N: Simd8>(
     zero: u8,
 ) -> [N::Ints; 2] {
     [
-        N::with_signs(first, N::word_flags(signs, 8 * quarter), zero),
-        N::with_signs(second, N::word_flags(signs, 8 * quarter + 4), zero),
+        N::with_word_signs(first, signs, 8 * quarter, zero),
+        N::with_word_signs(second, signs, 8 * quarter + 4, zero),
     ]
 }
 
-// SAFETY, for each call of `by_indices` below: `join` made indices of as many bits as the table has.
+// SAFETY, for each unchecked lookup below: the indices have as many bits as their table has.
 
 impl Transposed for Iq1S {
     #[inline(always)]
@@ -152,7 +142,11 @@ impl Transposed for Iq1S {
 impl Transposed for Iq1M {
     #[inline(always)]
     fn indices<N: Simd8>(block: &[u8], indices: &mut WordLines) {
-        join::<N>(N::bytes(block), N::widen_shorts(&block[32..]), 0, 4, indices);
+        N::join_bytes(
+            N::bytes(block),
+            N::nibbles_in_order(&block[32..]),
+            &mut shorts_mut(indices)[0],
+        );
     }
 
     #[inline(always)]
@@ -162,14 +156,19 @@ impl Transposed for Iq1M {
         _: N::Ints,
         i: usize,
     ) -> [N::Ints; 2] {
-        iq1_quants::<N>(unsafe { by_indices::<N>(&IQ1, &indices[i]) })
+        let mut own = [0; 8];
+        for group in 0..8 {
+            own[group] =
+                bytemuck::cast_slice::<_, u16>(indices)[joined_place(4 * group + i)].into();
+        }
+        iq1_quants::<N>(unsafe { by_indices::<N>(&IQ1, &own) })
     }
 }
 
 impl Transposed for Iq2Xxs {
     #[inline(always)]
     fn signs<N: Simd8>(block: &[u8]) -> N::Ints {
-        packed_even_signs::<N>(N::word_pairs(&block[2..])[1])
+        even_signs::<N>(N::seven_bit_fields(N::word_pairs(&block[2..])[1]))
     }
 
     #[inline(always)]
@@ -187,7 +186,9 @@ impl Transposed for Iq2Xs {
     #[inline(always)]
     fn signs<N: Simd8>(block: &[u8]) -> N::Ints {
         let [first, second] = N::word_pairs(&block[2..]);
-        even_signs::<N>([(first, 9), (first, 25), (second, 9), (second, 25)])
+        let first = N::xor(N::word_field(first, 9, 7, 0), N::word_field(first, 25, 7, 8));
+        let second = N::xor(N::word_field(second, 9, 7, 16), N::word_field(second, 25, 7, 24));
+        even_signs::<N>(N::xor(first, second))
     }
 
     #[inline(always)]
@@ -226,7 +227,7 @@ impl Transposed for Iq2S {
 impl Transposed for Iq3Xxs {
     #[inline(always)]
     fn signs<N: Simd8>(block: &[u8]) -> N::Ints {
-        packed_even_signs::<N>(N::bytes(&block[66..]))
+        even_signs::<N>(N::seven_bit_fields(N::bytes(&block[66..])))
     }
 
     #[inline(always)]
@@ -236,19 +237,22 @@ impl Transposed for Iq3Xxs {
         signs: N::Ints,
         i: usize,
     ) -> [N::Ints; 2] {
-        let first = by_fields::<N, _>(&codebooks::IQ3_XXS, &block[2 + 2 * i..]);
-        let second = by_fields::<N, _>(&codebooks::IQ3_XXS, &block[3 + 2 * i..]);
-        iq3_quants::<N>([first, second], signs, i, 31)
+        let mut pairs = [0; 8];
+        for group in 0..8 {
+            pairs[group] = short(block, 2 + 8 * group + 2 * i) as u32;
+        }
+        let sizes = unsafe { N::gather_pairs(&codebooks::IQ3_XXS, pairs, 8) };
+        iq3_quants::<N>(sizes, signs, i, 31)
     }
 }
 
 impl Transposed for Iq3S {
     #[inline(always)]
     fn indices<N: Simd8>(block: &[u8], indices: &mut WordLines) {
-        let [first, second] = N::word_pairs(&block[2..]);
-        let tops = N::widen_bytes(&block[66..]);
-        join::<N>(first, tops, 0, 1, indices);
-        join::<N>(second, tops, 4, 1, &mut indices[4..]);
+        for half in 0..2 {
+            let tops = N::field(N::flags(&block[66 + 4 * half..]), 0, 1, 0);
+            N::join_bytes(N::bytes(&block[2 + 32 * half..]), tops, &mut shorts_mut(indices)[half]);
+        }
     }
 
     #[inline(always)]
@@ -263,8 +267,45 @@ impl Transposed for Iq3S {
         signs: N::Ints,
         i: usize,
     ) -> [N::Ints; 2] {
-        let first = unsafe { by_indices::<N>(&codebooks::IQ3_S, &indices[2 * i]) };
-        let second = unsafe { by_indices::<N>(&codebooks::IQ3_S, &indices[2 * i + 1]) };
-        iq3_quants::<N>([first, second], signs, i, 15)
+        let mut pairs = [0; 8];
+        for group in 0..8 {
+            let place = group / 4 * 32 + joined_place(group % 4 * 8 + 2 * i);
+            pairs[group] = indices.as_flattened()[place / 2];
+        }
+        let sizes = unsafe { N::gather_pairs(&codebooks::IQ3_S, pairs, 16) };
+        iq3_quants::<N>(sizes, signs, i, 15)
+    }
+}
+
+impl Transposed for Q2_0 {
+    const BY_FIELDS: bool = true;
+
+    #[inline(always)]
+    fn lane_scales<N: Simd8>(blocks: &[u8]) -> Scales<N> {
+        let mut halves = [0_u16; 8];
+        for group in 0..8 {
+            halves[group] = short(blocks, group / 2 * Self::BYTES) as u16;
+        }
+        // SAFETY: there is an f16 for each lane.
+        let scales = unsafe { N::read_f16(halves.as_ptr().cast()) };
+        Scales::whole(scales, N::zero() - scales)
+    }
+
+    #[inline(always)]
+    fn indices<N: Simd8>(blocks: &[u8], lines: &mut WordLines) {
+        let mut quants = [[0; 16]; 4];
+        for block in 0..4 {
+            quants[block].copy_from_slice(&blocks[block * Self::BYTES + 2..][..16]);
+        }
+        let words = N::word_pairs(quants.as_flattened());
+        for half in 0..2 {
+            N::from_bits(words[half]).store(bytemuck::cast_slice_mut(&mut lines[half]));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn quarter<N: Simd8>(_: &[u8], lines: &WordLines, _: N::Ints, i: usize) -> [N::Ints; 2] {
+        let words = N::bytes(bytemuck::cast_slice(&lines[i / 2]));
+        [N::field(words, i % 2 * 4, 2, 0), N::field(words, i % 2 * 4 + 2, 2, 0)]
     }
 }

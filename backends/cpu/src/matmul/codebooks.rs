@@ -25,6 +25,18 @@ static IQ2_S: [u64; 1024] = longs(&codebook::IQ2_S, 1, 0);
 pub(super) static IQ3_XXS: [u32; 256] = words(&codebook::IQ3_XXS, 2);
 pub(super) static IQ3_S: [u32; 512] = words(&codebook::IQ3_S, 1);
 
+/// The sizes that the weights of the IQ2 codebooks have.
+pub(super) const IQ2_LEVELS: &[i8] = &[8, 25, 43];
+
+/// Returns which of `levels` a weight of a codebook's entry has.
+pub(super) const fn level(book: &Codebook, levels: &[i8], entry: usize, weight: usize) -> u32 {
+    let mut level = 0;
+    while levels[level] != book.weight(entry, weight) {
+        level += 1;
+    }
+    level as u32
+}
+
 const fn longs<const LEN: usize>(book: &Codebook, gain: i8, lift: i8) -> [u64; LEN] {
     let mut table = [0; LEN];
     let mut i = 0;
@@ -87,6 +99,12 @@ fn odd<N: Simd8>(steps: u64) -> N {
     N::from_bytes(2 * steps + ONES)
 }
 
+/// Returns twice each word, plus one.
+#[inline(always)]
+fn odd_words<N: Simd8>(steps: N::Ints) -> N {
+    N::total(8, steps).mul_add(N::splat(2.0), N::splat(1.0))
+}
+
 /// Returns the groups' scales from the top nibbles of eight bytes that are `pitch` apart.
 #[inline(always)]
 fn top_steps<N: Simd8>(bytes: &[u8], pitch: usize) -> [N; 2] {
@@ -100,8 +118,8 @@ fn top_steps<N: Simd8>(bytes: &[u8], pitch: usize) -> [N; 2] {
 /// Returns the groups' scales from eight bytes, each with a nibble for either half of a group.
 #[inline(always)]
 fn paired_steps<N: Simd8>(bytes: &[u8]) -> [N; 2] {
-    let steps: u64 = pod_read_unaligned(&bytes[..8]);
-    [odd(steps & (15 * ONES)), odd((steps >> 4) & (15 * ONES))]
+    let steps = N::widen_bytes(bytes);
+    [odd_words(N::word_field(steps, 0, 4, 0)), odd_words(N::word_field(steps, 4, 4, 0))]
 }
 
 pub(super) struct Iq1S;
@@ -140,9 +158,12 @@ impl BlockFormat for Iq1M {
         let fields: u64 = pod_read_unaligned(&block[48..56]);
         // The product brings the four pieces together in the top short.
         let scale = ((fields >> 12) & (15 * SHORTS)).wrapping_mul(0x0001_0010_0100_1000) >> 48;
-        let steps = |fields: u64| (fields & (7 * SHORTS)) | ((fields << 2) & (0x700 * SHORTS));
+        let [low, high] = [word(block, 48), word(block, 52)];
+        let words = N::from_words([low, low, low, low, high, high, high, high]);
+        let first = N::lane_fields(words, [0, 6, 16, 22, 0, 6, 16, 22], 3);
+        let second = N::lane_fields(words, [3, 9, 19, 25, 3, 9, 19, 25], 3);
         let unit = N::splat_f16(&scale.to_le_bytes()) * N::splat(0.25);
-        Scales::centered(unit, [odd(steps(fields)), odd(steps(fields >> 3))], 4.5)
+        Scales::centered(unit, [odd_words(first), odd_words(second)], 4.5)
     }
 
     #[inline(always)]
@@ -238,9 +259,7 @@ impl BlockFormat for Iq3Xxs {
 
     #[inline(always)]
     fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
-        // Of the high nibbles of a word's bytes, the product keeps the last.
-        let nibbles = N::field(N::bytes(&block[66..]), 4, 4, 0);
-        let steps = N::products(4, nibbles, N::splat_ints(1 << 24)) + N::splat(0.5);
+        let steps = N::total(8, N::word_field(N::bytes(&block[66..]), 28, 4, 0)) + N::splat(0.5);
         Scales::centered(N::splat_f16(block), [steps; 2], 31.0)
     }
 
@@ -259,12 +278,9 @@ impl BlockFormat for Iq3S {
 
     #[inline(always)]
     fn scales<N: Simd8>(block: &[u8]) -> Scales<N> {
-        let nibbles = u64::from(word(block, 106));
-        let mut steps = 0;
-        for group in 0..8 {
-            steps |= ((nibbles >> (4 * group)) & 15) << (8 * group);
-        }
-        Scales::centered(N::splat_f16(block), [odd(steps); 2], 15.0)
+        let nibbles = N::splat_ints(word(block, 106));
+        let steps = N::lane_fields(nibbles, [0, 4, 8, 12, 16, 20, 24, 28], 4);
+        Scales::centered(N::splat_f16(block), [odd_words(steps); 2], 15.0)
     }
 
     #[inline(always)]

@@ -274,6 +274,9 @@ impl BlockFormat for Q6K {
     }
 }
 
+pub(super) const IQ4_LEVELS: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
 pub(super) struct Iq4Nl;
 
 impl BlockFormat for Iq4Nl {
@@ -288,8 +291,7 @@ impl BlockFormat for Iq4Nl {
 
     #[inline(always)]
     fn quants<N: Simd8>(block: &[u8], _: usize) -> N::Ints {
-        let levels = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-        N::look_up(levels, N::nibbles(&block[2..]))
+        N::look_up(IQ4_LEVELS, N::nibbles(&block[2..]))
     }
 }
 

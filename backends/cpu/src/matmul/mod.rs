@@ -9,7 +9,7 @@
 //!
 //! [`Routines`] holds both kinds of code for one weight type. It comes from [`float`], from
 //! [`quantized`] for the block formats in [`formats`], or from [`transposed`] for those in
-//! [`codebooks`].
+//! [`codebooks`]. On x86, a few formats have faster dot products in the module `x86`.
 
 mod codebook_lanes;
 mod codebooks;
@@ -18,7 +18,10 @@ mod formats;
 mod q8;
 mod quantized;
 mod row_batches;
+mod super_blocks;
 mod transposed;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use std::ops::Range;
 
@@ -121,7 +124,7 @@ pub(super) struct Routines {
 
 /// Returns the code for a weight type.
 pub(super) fn routines<S: Simd>(dtype: DType) -> Result<Routines> {
-    Ok(match dtype {
+    let routines = match dtype {
         DType::F32 => float::routines::<S, float::F32>(),
         DType::F16 => float::routines::<S, float::F16>(),
         DType::BF16 => float::routines::<S, float::BF16>(),
@@ -145,13 +148,16 @@ pub(super) fn routines<S: Simd>(dtype: DType) -> Result<Routines> {
         DType::IQ2_S => transposed::routines::<S, codebooks::Iq2S>(),
         DType::IQ3_XXS => transposed::routines::<S, codebooks::Iq3Xxs>(),
         DType::IQ3_S => transposed::routines::<S, codebooks::Iq3S>(),
-        DType::Q2_0 => quantized::routines::<S, formats::Q2_0>(),
+        DType::Q2_0 => transposed::routines::<S, formats::Q2_0>(),
         DType::F8_E4M3 => float::routines::<S, float::F8>(),
         DType::NVFP4 => quantized::routines::<S, formats::Nvfp4>(),
         DType::Q4_Z => quantized::routines::<S, formats::Q4Z>(),
         DType::F8_BLOCK => float::f8_block_routines::<S>(),
         _ => return Err(Error::Unsupported(format!("the CPU has no kernel for {dtype} weights"))),
-    })
+    };
+    #[cfg(target_arch = "x86_64")]
+    let routines = Routines { dots: x86::dots::<S>(dtype).unwrap_or(routines.dots), ..routines };
+    Ok(routines)
 }
 
 fn weight_types(task: &Task, project: &Project) -> impl Iterator<Item = DType> {

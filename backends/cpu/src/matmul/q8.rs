@@ -17,7 +17,7 @@ pub(super) const SUPER_BLOCK: usize = 8 * GROUP;
 pub(super) const TILE_ROWS: usize = 4;
 
 /// Eight groups of one row, for dot products. Their scales make one vector. A row's last
-/// super-block may have fewer groups.
+/// super-block may have fewer groups, and zeros in place of the others.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 pub(super) struct Q8SuperBlock {
@@ -60,6 +60,9 @@ macro_rules! round_into {
 
 /// Rounds a row into super-blocks.
 pub(super) fn into_super_blocks<N: Simd8>(row: &[f32], super_blocks: &mut [Q8SuperBlock]) {
+    if !row.len().is_multiple_of(SUPER_BLOCK) {
+        super_blocks[row.len() / SUPER_BLOCK] = Q8SuperBlock::zeroed();
+    }
     vectorized!(N, {
         for (group, values) in row.as_chunks().0.iter().enumerate() {
             round_into!(super_blocks[group / 8], group % 8, values);

@@ -221,10 +221,7 @@ impl<N: Simd8, const R: usize> Sums<N, R> {
 }
 
 #[inline(always)]
-pub(super) fn super_blocks_at<const R: usize>(
-    rows: [&[Q8SuperBlock]; R],
-    index: usize,
-) -> [&Q8SuperBlock; R] {
+fn super_blocks_at<const R: usize>(rows: [&[Q8SuperBlock]; R], index: usize) -> [&Q8SuperBlock; R] {
     let mut super_blocks = [&rows[0][index]; R];
     for row in 1..R {
         super_blocks[row] = &rows[row][index];

@@ -211,6 +211,73 @@ impl Simd8 for Avx2 {
             binary_op!(_mm256_blend_ps::<0xf0>, low, high).to_bits()
         }
 
+        unsafe fn gather_pairs(table: &[u32], pairs: [u32; 8], bits: u32) -> [__m256i; 2] {
+            let mut both = [Self::zero().0; 2];
+            macro_rules! lanes {
+                ($($lane:literal)*) => {$(
+                    let pair = hide_word_from_optimizer(pairs[$lane] as usize);
+                    for (all, index) in both.iter_mut().zip([pair % (1 << bits), pair >> bits]) {
+                        unsafe {
+                            let word = _mm256_set1_ps(f32::from_bits(*table.get_unchecked(index)));
+                            let word = hide_from_optimizer(word);
+                            *all = match $lane {
+                                0 => word,
+                                _ => hide_from_optimizer(_mm256_blend_ps::<{ 1 << $lane }>(*all, word)),
+                            };
+                        }
+                    }
+                )*};
+            }
+            lanes!(0 1 2 3 4 5 6 7);
+            [Self(both[0]).to_bits(), Self(both[1]).to_bits()]
+        }
+
+        fn join_bytes(lows: __m256i, highs: __m256i, to: &mut [u16; 32]) {
+            unsafe {
+                _mm256_storeu_si256(to.as_mut_ptr().cast(), _mm256_unpacklo_epi8(lows, highs));
+                _mm256_storeu_si256(to[16..].as_mut_ptr().cast(), _mm256_unpackhi_epi8(lows, highs));
+            }
+        }
+
+        fn nibbles_in_order(from: &[u8]) -> __m256i {
+            unsafe {
+                let shorts = _mm256_cvtepu8_epi16(_mm_loadu_si128(from[..16].as_ptr().cast()));
+                Self::field(_mm256_or_si256(shorts, _mm256_slli_epi16::<4>(shorts)), 0, 4, 0)
+            }
+        }
+
+        fn lane_fields(words: __m256i, from: [u32; 8], count: usize) -> __m256i {
+            Self::word_field(unsafe { _mm256_srlv_epi32(words, Self::from_words(from)) }, 0, count, 0)
+        }
+
+        /// Each short gets two fields, and adding the second to itself moves it up.
+        fn seven_bit_fields(words: __m256i) -> __m256i {
+            unsafe {
+                let shorts = _mm256_blend_epi16::<0xaa>(words, _mm256_slli_epi32::<2>(words));
+                let seconds = _mm256_and_si256(shorts, _mm256_set1_epi16(0x3f80));
+                _mm256_add_epi16(_mm256_and_si256(shorts, _mm256_set1_epi16(0x3fff)), seconds)
+            }
+        }
+
+        /// The sum carries each sign to the top of its byte, and leaves no byte zero.
+        fn with_word_signs(sizes: __m256i, words: __m256i, first: usize, zero: u8) -> __m256i {
+            let bits = Self::splat_ints(0x0804_0201 << (first % 8));
+            let carries = Self::splat_ints([0x787c_7e7f, 0x0140_6070][first % 8 / 4]);
+            unsafe {
+                let signs = _mm256_add_epi8(_mm256_and_si256(repeat_byte(words, first / 8), bits), carries);
+                _mm256_add_epi8(_mm256_sign_epi8(sizes, signs), _mm256_set1_epi8(zero as i8))
+            }
+        }
+
+        /// Each short keeps the four bits that it needs, and a product moves them to their places.
+        fn nibble_flags(words: __m256i, byte: usize) -> __m256i {
+            unsafe {
+                let bits = _mm256_and_si256(repeat_byte(words, byte), Self::splat_ints(0x00cc_0033));
+                let moved = _mm256_mullo_epi16(bits, Self::splat_ints(0x0081_0204));
+                _mm256_and_si256(moved, _mm256_set1_epi8(0x44))
+            }
+        }
+
         fn word_pairs(from: &[u8]) -> [__m256i; 2] {
             let first = Self::from_bits(Self::bytes(from));
             let second = Self::from_bits(Self::bytes(&from[32..]));
@@ -239,13 +306,8 @@ impl Simd8 for Avx2 {
         }
 
         fn word_flags(words: __m256i, first: usize) -> __m256i {
-            let byte = (first / 8) as u32 * 0x0101_0101;
-            let places = [byte, byte + 0x0404_0404, byte + 0x0808_0808, byte + 0x0c0c_0c0c];
             let bits = Self::splat_ints(0x0804_0201 << (first % 8));
-            unsafe {
-                let bytes = _mm256_shuffle_epi8(words, Self::from_words(bytemuck::cast([places; 2])));
-                _mm256_cmpeq_epi8(_mm256_and_si256(bytes, bits), bits)
-            }
+            unsafe { _mm256_cmpeq_epi8(_mm256_and_si256(repeat_byte(words, first / 8), bits), bits) }
         }
 
         fn two_bit_fields(from: &[u8]) -> __m256i {
@@ -337,6 +399,14 @@ impl Simd8 for Avx2 {
     }
 }
 
+/// Fills each word with one of its own bytes.
+#[inline(always)]
+fn repeat_byte(words: __m256i, byte: usize) -> __m256i {
+    let first = byte as u32 * 0x0101_0101;
+    let places = [first, first + 0x0404_0404, first + 0x0808_0808, first + 0x0c0c_0c0c];
+    unsafe { _mm256_shuffle_epi8(words, Avx2::from_words(bytemuck::cast([places; 2]))) }
+}
+
 /// Returns sums of two products, in 16 bits. The instruction takes unsigned weights, so signed ones
 /// hand their signs to the activations.
 #[inline(always)]
@@ -358,9 +428,16 @@ fn widen(pairs: __m256i) -> __m256i {
 /// reorders the additions of a tile until its operands no longer fit in the registers.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn keep_in_register(mut sums: __m256i) -> __m256i {
+pub fn keep_in_register(mut sums: __m256i) -> __m256i {
     unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nostack, preserves_flags)) };
     sums
+}
+
+/// A compiler barrier that hides where `x` was loaded from, so that its parts are not loaded again.
+#[inline(always)]
+fn hide_word_from_optimizer(mut x: usize) -> usize {
+    unsafe { asm!("/* {} */", inout(reg) x, options(pure, nomem, nostack, preserves_flags)) };
+    x
 }
 
 /// A compiler barrier that hides how `x` was made. Merging that into its uses would give slower

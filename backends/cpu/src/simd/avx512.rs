@@ -8,7 +8,7 @@ use std::arch::x86_64::*;
 use super::{Avx2, Simd};
 
 #[derive(Clone, Copy)]
-pub struct Avx512(__m512);
+pub struct Avx512(pub __m512);
 
 impl Avx512 {
     pub fn is_detected() -> bool {

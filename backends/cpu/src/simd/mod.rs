@@ -56,7 +56,7 @@ use std::ops::{Add, Div, Mul, Sub};
 #[cfg(target_arch = "aarch64")]
 pub(super) use neon::Neon;
 #[cfg(target_arch = "x86_64")]
-pub(super) use {avx2::Avx2, avx512::Avx512};
+pub(super) use {avx2::Avx2, avx2::keep_in_register, avx512::Avx512};
 
 /// The vector in plain Rust. It is as wide as AVX-512, so that every machine tests the kernels at
 /// that width too.
@@ -78,6 +78,13 @@ pub(super) fn prefetch(at: *const u8) {
     unsafe {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) at, options(readonly, nostack));
     }
+}
+
+/// Returns where [`Simd8::join_bytes`] writes a byte's short. The middle quarters change places,
+/// as they do in AVX2.
+#[inline(always)]
+pub(super) const fn joined_place(byte: usize) -> usize {
+    byte / 8 % 2 * 16 + byte / 16 * 8 + byte % 8
 }
 
 /// A vector of floats, which also stands for its instruction set.
@@ -232,6 +239,66 @@ pub(super) trait Simd8: Simd {
     #[inline(always)]
     fn gather(words: [&u32; 8]) -> Self::Ints {
         Self::from_words(words.map(|word| *word))
+    }
+
+    /// Looks up both halves of each pair, which have `bits` bits each. One load for two indices
+    /// suits CPUs that start only two loads in a cycle.
+    ///
+    /// # Safety
+    /// The halves are within the table.
+    #[inline(always)]
+    unsafe fn gather_pairs(table: &[u32], pairs: [u32; 8], bits: u32) -> [Self::Ints; 2] {
+        let first = pairs.map(|pair| table[(pair % (1 << bits)) as usize]);
+        let second = pairs.map(|pair| table[(pair >> bits) as usize]);
+        [Self::from_words(first), Self::from_words(second)]
+    }
+
+    /// Joins each byte of `lows` and of `highs` into a short, and writes byte `i`'s to
+    /// [`joined_place`]`(i)`.
+    #[inline(always)]
+    fn join_bytes(lows: Self::Ints, highs: Self::Ints, to: &mut [u16; 32]) {
+        let [lows, highs]: [[u8; 32]; 2] = bytemuck::cast([lows, highs].map(Self::to_words));
+        for (i, (&low, &high)) in lows.iter().zip(&highs).enumerate() {
+            to[joined_place(i)] = u16::from_le_bytes([low, high]);
+        }
+    }
+
+    /// Expands the 32 nibbles of the first 16 bytes to a byte each, in order.
+    #[inline(always)]
+    fn nibbles_in_order(from: &[u8]) -> Self::Ints {
+        let bytes: [u8; 16] = bytemuck::pod_read_unaligned(&from[..16]);
+        Self::bytes(bytes.map(|byte| [byte & 15, byte >> 4]).as_flattened())
+    }
+
+    /// Takes `count` bits of each word, from the bit that `from` has for its lane.
+    #[inline(always)]
+    fn lane_fields(words: Self::Ints, from: [u32; 8], count: usize) -> Self::Ints {
+        let words = Self::to_words(words);
+        Self::from_words(std::array::from_fn(|i| (words[i] >> from[i]) & ((1 << count) - 1)))
+    }
+
+    /// Expands the first four fields of seven bits in each word to a byte each.
+    #[inline(always)]
+    fn seven_bit_fields(words: Self::Ints) -> Self::Ints {
+        let mut bytes = Self::splat_ints(0);
+        for i in 0..4 {
+            bytes = Self::xor(bytes, Self::word_field(words, 7 * i, 7, 8 * i));
+        }
+        bytes
+    }
+
+    /// Is [`Self::with_signs`] for the signs that [`Self::word_flags`] expands.
+    #[inline(always)]
+    fn with_word_signs(sizes: Self::Ints, words: Self::Ints, first: usize, zero: u8) -> Self::Ints {
+        Self::with_signs(sizes, Self::word_flags(words, first), zero)
+    }
+
+    /// Spreads one byte of each word over the word's nibbles, as the bit of value 4 in each. The
+    /// byte's first four bits go to the low nibbles.
+    #[inline(always)]
+    fn nibble_flags(words: Self::Ints, byte: usize) -> Self::Ints {
+        let low = Self::field(Self::word_flags(words, 8 * byte), 0, 1, 2);
+        Self::xor(low, Self::field(Self::word_flags(words, 8 * byte + 4), 0, 1, 6))
     }
 
     /// Loads the first 16 words as two vectors: those at even places, and those at odd places.
