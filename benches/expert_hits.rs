@@ -3,7 +3,8 @@
 //!     cargo run --release --example expert_hits -- MODEL TEXT TRACE
 //!
 //! If the file TRACE is missing, the model reads TEXT on the CPU and its routing is saved there.
-//! Each policy then replays that one trace a token at a time, as decode would.
+//! Each policy then replays that one trace a token at a time, as decode would. For a model with no
+//! tokenizer, TEXT is a number of random tokens.
 
 use std::collections::HashMap;
 use std::error::Error;
@@ -27,7 +28,7 @@ fn main() -> Result<()> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
     let [model, text, trace] = &arguments[..] else { return Err("give MODEL TEXT TRACE".into()) };
     if !std::fs::exists(trace)? {
-        let layers = record(model, &std::fs::read_to_string(text)?)?;
+        let layers = record(model, text)?;
         std::fs::write(trace, serde_json::to_vec(&layers)?)?;
     }
     let layers: Vec<Layer> = serde_json::from_slice(&std::fs::read(trace)?)?;
@@ -109,7 +110,11 @@ fn keeping(
 
 fn record(model: &str, text: &str) -> Result<Vec<Layer>> {
     let checkpoint = Checkpoint::open(&Settings::for_model(model)?.model, |_| {})?;
-    let tokens = checkpoint.encode(text)?;
+    let mut random = fastrand::Rng::with_seed(0);
+    let tokens = match text.parse::<usize>() {
+        Ok(len) => (0..len).map(|_| random.u32(..checkpoint.vocabulary() as u32)).collect(),
+        Err(_) => checkpoint.encode(&std::fs::read_to_string(text)?)?,
+    };
     let mut config = Config::default();
     config.context = Some(tokens.len());
     config.mode = Some(Mode::Eager);
@@ -119,8 +124,42 @@ fn record(model: &str, text: &str) -> Result<Vec<Layer>> {
     Engine::new(&checkpoint, tap.clone(), &config)?.score(&tokens, 0, |_, _| {})?;
     let mut layers = std::mem::take(&mut *tap.layers.lock().unwrap());
     // The last chunk ends in padding.
-    layers.iter_mut().for_each(|(_, layer)| layer.truncate(tokens.len()));
-    Ok(layers.into_iter().map(|(_, layer)| layer).collect())
+    layers.iter_mut().for_each(|layer| layer.ids.truncate(tokens.len()));
+    if let Some(share) = foreseen_share(&checkpoint, &layers) {
+        println!("a router applied one layer early makes {:.1}% of its choices", 100.0 * share);
+    }
+    Ok(layers.into_iter().map(|layer| layer.ids).collect())
+}
+
+/// Returns the share of choices that the routers also make from the input of the layer before, for
+/// every eighth token. It needs a GGUF whose routers have no bias, and no norm fused into them.
+fn foreseen_share(checkpoint: &Checkpoint, layers: &[Recorded]) -> Option<f64> {
+    let mut foreseen = 0;
+    let mut choices = 0;
+    for (index, pair) in (1..).zip(layers.windows(2)) {
+        let name = format!("blk.{index}.ffn_gate_inp.weight");
+        let (_, router) = checkpoint.tensors().find(|(known, _)| *known == name)?;
+        let weights = router.to_f32();
+        let hidden_size = router.spec().row_len();
+        for (input, ids) in pair[0].inputs.chunks(hidden_size).zip(&pair[1].ids).step_by(8) {
+            let dot = |row: &[f32]| row.iter().zip(input).map(|(a, b)| a * b).sum::<f32>();
+            let mut scores = Vec::from_iter((0..).zip(weights.chunks(hidden_size).map(dot)));
+            scores.sort_by(|a, b| b.1.total_cmp(&a.1));
+            foreseen += scores[..ids.len()].iter().filter(|(id, _)| ids.contains(id)).count();
+            choices += ids.len();
+        }
+    }
+    (choices > 0).then(|| foreseen as f64 / choices as f64)
+}
+
+/// What one layer of experts was given.
+#[derive(Default)]
+struct Recorded {
+    /// The identity of its first stack.
+    stack: usize,
+    ids: Layer,
+    /// The router's input for each token. It is empty where a norm has yet to be applied.
+    inputs: Vec<f32>,
 }
 
 /// The CPU, noting the ids that the first task of each layer of experts is given.
@@ -128,8 +167,7 @@ struct Tap {
     cpu: Arc<dyn Device>,
     /// Each kernel and its task, by the kernel's identity.
     tasks: Mutex<HashMap<usize, (Kernel, Task)>>,
-    /// Each with the identity of its first stack.
-    layers: Mutex<Vec<(usize, Layer)>>,
+    layers: Mutex<Vec<Recorded>>,
 }
 
 impl strata_core::wrapper::Wrapper for Tap {
@@ -149,16 +187,23 @@ impl strata_core::wrapper::Wrapper for Tap {
         if let Work::Project(project) = &task.work
             && let Some(ids) = project.experts.filter(|_| task.spec(project.input).shape.len() == 2)
         {
-            let read = self.cpu.read(&launch.buffers[ids], 0, task.spec(ids).bytes())?;
-            let chosen: Vec<u32> = bytemuck::pod_collect_to_vec(&read.wait(Duration::MAX)?);
+            let read = |operand: usize| {
+                let bytes = task.spec(operand).bytes();
+                self.cpu.read(&launch.buffers[operand], 0, bytes)?.wait(Duration::MAX)
+            };
+            let chosen: Vec<u32> = bytemuck::pod_collect_to_vec(&read(ids)?);
             let stack = launch.buffers[project.projections[0].weights[0]].handle.identity();
             let mut layers = self.layers.lock().unwrap();
             let index =
-                layers.iter().position(|(known, _)| *known == stack).unwrap_or(layers.len());
+                layers.iter().position(|layer| layer.stack == stack).unwrap_or(layers.len());
             if index == layers.len() {
-                layers.push((stack, Layer::new()));
+                layers.push(Recorded { stack, ..Recorded::default() });
             }
-            layers[index].1.extend(chosen.chunks(task.spec(ids).row_len()).map(<[u32]>::to_vec));
+            let layer = &mut layers[index];
+            layer.ids.extend(chosen.chunks(task.spec(ids).row_len()).map(<[u32]>::to_vec));
+            if project.norm.is_none() {
+                layer.inputs.extend(bytemuck::pod_collect_to_vec::<_, f32>(&read(project.input)?));
+            }
         }
         self.cpu.launch(launch)
     }
