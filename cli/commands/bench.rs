@@ -5,6 +5,7 @@ use strata_backends::system::peak_rss;
 use strata_engine::bench::{self, Rates, Speeds, Workload};
 use strata_engine::planner::{Account, Budget};
 use strata_engine::{Bytes, Engine, Request};
+use strata_graph::Draft;
 
 use crate::args::{ModelArgs, SamplingArgs};
 use crate::failure::{Failure, Result};
@@ -36,22 +37,23 @@ pub struct Args {
 
 impl Args {
     /// Returns a workload for each prompt length. Only the last one decodes.
-    fn workloads(&self) -> Vec<Workload> {
+    fn workloads(&self, generates: bool) -> Vec<Workload> {
         let each = self.prompt_tokens.iter().enumerate().map(|(index, &prompt)| {
             let new = if index + 1 == self.prompt_tokens.len() { self.new_tokens } else { 0 };
-            Workload { prompt, new, depth: self.depth, repeats: self.repeats.into() }
+            Workload { prompt, new, depth: self.depth, repeats: self.repeats.into(), generates }
         });
         each.filter(|workload| workload.prompt > 0 || workload.new > 0).collect()
     }
 }
 
 pub fn main(args: Args) -> Result {
-    let workloads = args.workloads();
+    let mut settings = args.model.settings()?;
+    args.sampling.apply(&mut settings)?;
+    let workloads = args.workloads(settings.generate.draft.is_some());
+    settings.generate.draft.get_or_insert(Draft::None);
     let Some(needed) = workloads.iter().map(Workload::context).max() else {
         return Err(Failure::input("-p 0 and -n 0 leave nothing to measure"));
     };
-    let mut settings = args.model.settings()?;
-    args.sampling.apply(&mut settings)?;
     let mut setup = load::setup(&settings)?;
     let context = *setup.config.context.get_or_insert(needed);
     // Every sequence fills its context at once, so the planner must not shrink the pool.
@@ -92,6 +94,8 @@ fn print_json(engine: &Engine, budget: &Budget, workload: Workload, speeds: &Spe
         "decode_runs": speeds.decode.as_ref().map(Rates::samples),
         "prefill_experts": speeds.prefill.as_ref().and_then(Rates::experts).map(expert_stats::json),
         "decode_experts": speeds.decode.as_ref().and_then(Rates::experts).map(expert_stats::json),
+        "drafted_tokens": speeds.decode.as_ref().map(|rates| rates.drafted_tokens),
+        "accepted_tokens": speeds.decode.as_ref().map(|rates| rates.accepted_tokens),
         "prompt_tokens": workload.prompt,
         "new_tokens": workload.new,
         "depth": workload.depth,
@@ -126,6 +130,9 @@ fn print_text(engine: &Engine, budget: &Budget, workload: Workload, speeds: &Spe
     for (name, _, rates) in phases {
         let done = rates.as_ref().and_then(Rates::experts);
         done.map_or(Ok(()), |done| print_line(expert_stats::line(name, done)))?;
+    }
+    if let Some(Rates { drafted_tokens: drafted @ 1.., accepted_tokens, .. }) = &speeds.decode {
+        print_line(format_args!("{accepted_tokens} of {drafted} drafts accepted"))?;
     }
     for account in budget.devices.iter().chain([&budget.ram]) {
         print_line(format_args!("planned for {}: {}", account.name, Bytes(account.total())))?;

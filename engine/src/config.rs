@@ -65,7 +65,8 @@ pub struct Config {
     pub peer_copies: Option<bool>,
     /// Steps of up to this many rows are recorded.
     pub recorded_rows: Option<usize>,
-    /// Where speculative decoding gets its drafts. By default nothing is drafted.
+    /// Where speculative decoding gets its drafts. If it is `None`, the planner chooses, and an
+    /// engine without a plan drafts nothing.
     pub draft: Option<Draft>,
     /// The most tokens drafted for one step.
     pub draft_length: Option<usize>,

@@ -13,7 +13,7 @@ use strata_core::{
 };
 use strata_engine::Request;
 use strata_engine::calibrate::{TrialVerdict, calibrate};
-use strata_graph::{Settings, Setup};
+use strata_graph::{Draft, Settings, Setup};
 
 use crate::support::*;
 use crate::watched::Watched;
@@ -54,6 +54,36 @@ fn the_budget_is_what_a_long_prompt_allocates() {
         generate(&mut budget.engine(&setup.checkpoint).unwrap(), Request::new(vec![1; 64], 2));
         assert_eq!(watched.allocated.load(Relaxed) as u64, budget.devices[0].total(), "{keys}");
     }
+}
+
+#[test]
+fn drafts_are_on_by_default_unless_the_model_would_have_to_give_way() {
+    let budget = |model, keys: &str| {
+        let keys = format!("context=256 reserve=0 {keys}");
+        setup(model, &Watched::new(cpu()).share().1, &keys).budget().unwrap()
+    };
+    assert_eq!(budget("qwen3", "").config().draft, Some(Draft::Suffix));
+    for (source, chosen) in
+        [("auto", Some(Draft::Auto)), ("suffix", Some(Draft::Suffix)), ("none", None)]
+    {
+        let exact = budget("flash-next", &format!("draft={source}")).devices[0].total();
+        let default = budget("flash-next", &format!("vram={exact}B"));
+        assert_eq!((default.config().draft, default.devices[0].total()), (chosen, exact));
+    }
+}
+
+#[test]
+fn prompts_of_many_lengths_do_not_add_up_in_memory() {
+    let keys = "context=1024 prefill_chunk=768 vram=1GiB";
+    let setup = setup("qwen3", &Watched::new(cpu()).share().1, keys);
+    let mut engine = setup.budget().unwrap().engine(&setup.checkpoint).unwrap();
+    let mut memory_after = |len| {
+        generate(&mut engine, Request::new(vec![1; len], 2));
+        engine.memory().unwrap().total()
+    };
+    let first = memory_after(768);
+    assert!([640, 512, 384, 256].into_iter().all(|len| memory_after(len) < first));
+    assert_eq!(memory_after(768), first);
 }
 
 fn a_device_tells_its_memory_and_what_a_weight_will_take(device: Arc<dyn Device>) {

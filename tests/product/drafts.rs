@@ -1,15 +1,17 @@
 //! Drafts change how many steps a reply takes, and nothing else.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use strata_core::compare::argmax;
 use strata_core::{Device, Gate};
-use strata_engine::{Finish, Request};
+use strata_engine::{Constraint, Finish, Request};
 use strata_models::Draft;
 
 use crate::faulty::{Fault, Faulty};
 use crate::scheduler::{Answer, KINDS, Script, answer, drain, request, scheduler, simulated_gpu};
 use crate::support::*;
+use crate::watched::Watched;
 
 /// Has a model "copy" its prompt, with some tokens changed. Returns the number of steps too.
 fn copy_with_edits(
@@ -26,7 +28,7 @@ fn copy_with_edits(
     let text = expected(model).0;
     for skipped in 0..sequences {
         let mut copy = text[skipped..].to_vec();
-        copy.iter_mut().skip(20).step_by(29).for_each(|token| *token ^= 1);
+        copy.iter_mut().skip(20).step_by(30).for_each(|token| *token ^= 1);
         scheduler.submit(request(&text, copy.len()), Some(Box::new(Script(copy)))).unwrap();
     }
     (drain(&mut scheduler), scheduler.counters().steps)
@@ -159,6 +161,40 @@ fn drafting_backs_off_where_drafts_are_rejected() {
     assert!((1..40).contains(&drafted), "{drafted} drafts in 500 tokens");
 }
 
+/// Allows only the tokens of a script, and then any.
+struct Opening(Script);
+
+impl Constraint for Opening {
+    fn allow(&mut self, mask: &mut [u32]) -> Result<bool, String> {
+        if self.0.0.is_empty() { Ok(false) } else { self.0.allow(mask) }
+    }
+
+    fn accept(&mut self, token: u32) -> Result<(), String> {
+        if self.0.0.is_empty() { Ok(()) } else { self.0.accept(token) }
+    }
+}
+
+#[test]
+fn a_head_that_is_wrong_pauses_and_comes_back_once_it_is_right() {
+    let (watched, device) = Watched::new(cpu()).share();
+    let mut scheduler = scheduler("flash-next", &device, |config| config.draft = Some(Draft::Mtp));
+    let mut run = |wrong: usize, len: usize| {
+        let mut random = fastrand::Rng::with_seed(1);
+        let script = Script(Vec::from_iter((0..wrong).map(|_| random.u32(..100))));
+        // So hot that the head is right wherever the script leaves the choice to the noise.
+        let mut request = request(&[1, 2, 3], len);
+        request.sampler.sampling.temperature = 20.0;
+        let before = watched.replays.load(Relaxed);
+        scheduler.submit(request, Some(Box::new(Opening(script)))).unwrap();
+        (drain(&mut scheduler)[0].summary().timings, watched.replays.load(Relaxed) - before)
+    };
+    let (timings, replays) = run(300, 300);
+    assert!((1..8).contains(&timings.drafted_tokens), "{timings:?}");
+    assert!((300..340).contains(&replays), "the model and the head ran {replays} times");
+    let (timings, _) = run(50, 300);
+    assert!(timings.accepted_tokens > 100, "{timings:?}");
+}
+
 #[test]
 fn a_loop_is_flagged_and_its_drafts_are_not_counted() {
     let mut engine = engine("qwen3", &simulated_gpu(), |config| config.draft = Some(Draft::Suffix));
@@ -170,6 +206,14 @@ fn a_loop_is_flagged_and_its_drafts_are_not_counted() {
     assert_eq!((generation.by_ref().count(), generation.finish()), (140, Some(Finish::Length)));
     assert_eq!(generation.found_loop().map(|found| found.period), Some(1));
     assert_eq!(generation.timings().drafted_tokens, 0);
+}
+
+#[test]
+fn bench_drafts_only_when_it_is_told_to() {
+    let line = "bench flash-next -p 0 -n 40 -r 1 --temperature 20 --top-k 0 --top-p 1 --seed 1";
+    assert_eq!(json_of(line, &[])["drafted_tokens"], 0);
+    let drafted = json_of(&format!("{line} --draft mtp --set draft_cost=0"), &[]);
+    assert!(drafted["accepted_tokens"].as_u64() > Some(10), "{drafted}");
 }
 
 #[test]

@@ -40,7 +40,7 @@ impl Tuner {
     pub fn new(engine: Engine, uses_cpu: bool, started: Instant, time: Duration) -> Result<Self> {
         let context = engine.context();
         let chunk = engine.chunk();
-        let none = Workload { prompt: 0, new: 0, depth: 0, repeats: 1 };
+        let none = Workload { prompt: 0, new: 0, depth: 0, repeats: 1, generates: false };
         let mut bench = Self {
             engine,
             uses_cpu,
@@ -164,14 +164,13 @@ impl Tuner {
         let mut template = Request::new(Vec::new(), 1);
         // Varied tokens, so that a repeating output does not flatter an expert cache.
         template.sampler.sampling.temperature = 1.0;
-        template.drafts = false;
         let speeds = bench::measure(&mut self.engine, workload, &template, || {})?;
         let nothing = || Error::Input("the context is too short to calibrate with".into());
         Ok(speeds.prefill.or(speeds.decode).ok_or_else(nothing)?.samples().to_vec())
     }
 
     /// Returns the seconds that the runs of a workload should take, the warm-up included.
-    fn seconds(&self, Workload { prompt, new, depth, repeats }: Workload) -> f64 {
+    fn seconds(&self, Workload { prompt, new, depth, repeats, .. }: Workload) -> f64 {
         let [decode, prefill] = self.rates;
         depth as f64 / prefill
             + (repeats + 1) as f64 * (new as f64 / decode + prompt as f64 / prefill)

@@ -3,11 +3,13 @@
 use strata_core::Sizes;
 use strata_core::decoder::{LOGITS, SEQUENCES, TOKENS, WANTED};
 
-use crate::executor::head::{DONE, DRAFT_HIDDEN, DRAFT_ROWS, DRAFTED, SAMPLED};
+use crate::executor::head::{DONE, DRAFT_DONE, DRAFT_HIDDEN, DRAFT_ROWS, DRAFTED, SAMPLED};
 
 /// Bucket sizes double up to this many rows, and are its multiples from there on.
 const STRIDE: usize = 128;
 const MAX_RECORDED_ROWS: usize = 8;
+/// A prompt's programs of more rows than this are dropped when a later prompt needs others.
+pub(crate) const MAX_KEPT_ROWS: usize = 128;
 
 /// What a step computes for each row whose output is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,6 +22,8 @@ pub enum Output {
     Token,
     /// The step runs the MTP head in place of the model.
     Draft,
+    /// The step only fills the MTP head's layer of the KV cache.
+    DraftCache,
 }
 
 impl Output {
@@ -30,7 +34,12 @@ impl Output {
             Self::Logits => vec![DONE, LOGITS],
             Self::Token => vec![DONE, LOGITS, SAMPLED],
             Self::Draft => vec![DRAFTED, DRAFT_HIDDEN],
+            Self::DraftCache => vec![DRAFT_DONE],
         }
+    }
+
+    pub(crate) fn is_of_mtp_head(self) -> bool {
+        matches!(self, Self::Draft | Self::DraftCache)
     }
 }
 
@@ -67,7 +76,7 @@ impl Bucket {
     /// Returns the values of the graph's named sizes in this bucket.
     pub fn sizes(self, sequences: usize) -> Sizes {
         let sizes = Sizes::new().with(TOKENS, self.rows).with(WANTED, self.wanted);
-        let draft_rows = if self.output == Output::Draft { self.rows } else { 1 };
+        let draft_rows = if self.output.is_of_mtp_head() { self.rows } else { 1 };
         sizes.with(SEQUENCES, sequences).with(DRAFT_ROWS, draft_rows)
     }
 

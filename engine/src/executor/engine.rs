@@ -12,7 +12,7 @@ use strata_models::{Checkpoint, WeightFiles};
 use super::host_input::HostRows;
 use super::loan::Loan;
 use super::timeout::LaunchLimits;
-use crate::executor::bucket::most_rows;
+use crate::executor::bucket::{MAX_KEPT_ROWS, most_rows};
 use crate::executor::program::LoadedProgram;
 use crate::kv_cache::{KvCache, PromptCacheOptions};
 use crate::{Bucket, Bytes, Config, Error, Memory, ModelLayout, Output, Result};
@@ -22,6 +22,8 @@ pub struct Engine {
     pub(super) session: Session,
     pub(super) programs: BTreeMap<Bucket, LoadedProgram>,
     pub(super) loan: Loan,
+    /// The rows of the largest program that the present scratch was allocated for.
+    scratch_rows: Option<usize>,
     layout: ModelLayout,
     pub(crate) kv_cache: KvCache,
     pub(crate) prompt_cache_options: PromptCacheOptions,
@@ -52,6 +54,7 @@ impl Engine {
             loan: Loan::new(session.device().expert_cache().and(config.reserved_rows())),
             session,
             programs: BTreeMap::new(),
+            scratch_rows: None,
             layout,
             kv_cache: KvCache::new(
                 layout.kv_cache,
@@ -126,6 +129,7 @@ impl Engine {
         // The scratch of two sizes would add up.
         self.forget_buckets();
         self.session.release_scratch();
+        self.scratch_rows = None;
     }
 
     /// Returns the length of a row of logits.
@@ -201,11 +205,20 @@ impl Engine {
         Ok(())
     }
 
+    /// Drops the large programs of earlier prompts, if `needed` has a new one. Each program has
+    /// inputs and outputs of its own, which would add up over prompts of many lengths.
+    pub(crate) fn drop_other_prompts(&mut self, needed: &BTreeSet<Bucket>) -> Result<()> {
+        let is_large = |bucket: &Bucket| bucket.rows > MAX_KEPT_ROWS;
+        if needed.iter().any(|bucket| is_large(bucket) && !self.is_prepared(*bucket)) {
+            self.drain("making room for a prompt")?;
+            self.programs.retain(|bucket, _| !is_large(bucket) || needed.contains(bucket));
+        }
+        Ok(())
+    }
+
     /// Loads the programs that `buckets` lack, largest first, and records those that need it.
     fn load(&mut self, mut buckets: BTreeSet<Bucket>) -> Result<()> {
-        let largest = self.programs.keys().rfind(|&&bucket| !self.loan.is_needed_by(bucket));
-        let most_rows = largest.map(|largest| largest.rows);
-        if most_rows.is_some_and(|rows| buckets.iter().any(|bucket| bucket.rows > rows)) {
+        if self.scratch_rows.is_some_and(|rows| buckets.iter().any(|bucket| bucket.rows > rows)) {
             // Scratch is never regrown, so the old has to go, or the two would add up.
             self.drop_borrowers()?;
             buckets.extend(std::mem::take(&mut self.programs).into_keys());
@@ -231,6 +244,7 @@ impl Engine {
                     error => error.into(),
                 })?;
                 self.programs.insert(bucket, LoadedProgram::new(program));
+                self.scratch_rows = self.scratch_rows.max(Some(bucket.rows));
             }
         }
         for bucket in buckets {

@@ -25,6 +25,8 @@ pub(crate) const DRAFTED: &str = "drafted";
 /// The output `[wanted, hidden_size]` with the MTP head's own hidden states, from which it drafts
 /// one more token.
 pub(crate) const DRAFT_HIDDEN: &str = "draft_hidden";
+/// An output that only repeats [`DRAFT_INPUT`], for a step of the MTP head that has no result.
+pub(crate) const DRAFT_DONE: &str = "draft_done";
 
 /// Adds the sampler, which only picks ids below `vocabulary`. Returns the [`SETTINGS`] input.
 pub(crate) fn add_sampling(g: &Builder, logits: Value, vocabulary: usize) -> Result<Value> {
@@ -45,6 +47,7 @@ pub(crate) fn add_drafting(
 ) -> Result<()> {
     g.new_part();
     let input = g.input(DRAFT_INPUT, DType::F32, dims![DRAFT_ROWS, hidden_size])?;
+    g.output(DRAFT_DONE, input)?;
     let draft = model.draft(g, step, g.gather(input, g.iota(TOKENS)?)?)?;
     g.output(DRAFTED, g.sample(draft.logits, settings, model.vocabulary())?)?;
     if let Some(hidden) = draft.hidden {

@@ -20,6 +20,8 @@ const MAX_CACHED_TOKENS: usize = 1 << 26;
 const SMALLEST_CHUNK: usize = 16;
 /// How many prompts can end in one step of a scheduler, and how many sequences can draft in one.
 const MAX_WANTED_ROWS: usize = MAX_VERIFY_ROWS / 2;
+/// The most rows in a step of the MTP head. Its input is too wide to be kept for a whole chunk.
+const MAX_MTP_ROWS: usize = 128;
 /// The most rows in a step that scores prompts, and the most bytes in its logits. Every server
 /// keeps that much on its device, and a read of no more fits a pooled staging buffer.
 const MAX_SCORED_ROWS: usize = 64;
@@ -104,7 +106,7 @@ impl ModelLayout {
     pub fn outputs(&self, bucket: Bucket) -> Vec<&'static str> {
         let mut names = bucket.output.names();
         let feeds_mtp_head =
-            self.drafts.mtp_hidden_size.is_some() && bucket.output != Output::Draft;
+            self.drafts.mtp_hidden_size.is_some() && !bucket.output.is_of_mtp_head();
         names.extend(feeds_mtp_head.then_some(head::HIDDEN));
         names
     }
@@ -142,9 +144,13 @@ impl ModelLayout {
         all
     }
 
-    /// Returns the bucket in which the MTP head runs over `rows` tokens.
+    /// Returns the bucket in which the MTP head follows a step of `rows` tokens. After a large
+    /// step it only fills its KV cache, a part at a time.
     pub(crate) fn mtp_bucket(&self, rows: usize) -> Bucket {
-        Bucket::holding(rows, self.max_wanted(rows), Output::Draft)
+        match rows {
+            ..=MAX_VERIFY_ROWS => Bucket::holding(rows, self.max_wanted(rows), Output::Draft),
+            _ => Bucket::holding(rows.min(MAX_MTP_ROWS), 1, Output::DraftCache),
+        }
     }
 
     /// Returns how many of `rows` can give an output in a step of prompts or of the MTP head.

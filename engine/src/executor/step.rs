@@ -239,7 +239,11 @@ impl Engine {
         let wanted = rows.wanted.iter().map(|&row| positions[row as usize]).collect();
         let step = QueuedStep { bucket, span: [first, last], wanted };
         // The program that feeds this step has to stay, so a loan then lasts one step longer.
-        if !fed_by.is_some_and(|source| self.loan.is_needed_by(source)) {
+        let is_fed_on_loan = fed_by.is_some_and(|source| self.loan.is_needed_by(source));
+        // Filling the MTP head's KV cache needs no experts, so a loan lasts until the next chunk.
+        let is_between_chunks =
+            bucket.output == Output::DraftCache && !self.loan.is_needed_by(bucket);
+        if !is_fed_on_loan && !is_between_chunks {
             self.activate(bucket)?;
         }
         self.write_inputs(bucket, rows, floats, fed_by).map_err(|error| match error {

@@ -24,6 +24,9 @@ pub struct Workload {
     /// The tokens that are in the KV cache before either phase.
     pub depth: usize,
     pub repeats: usize,
+    /// Whether decode always takes in the tokens that it samples, and may draft. Otherwise it never
+    /// drafts, and takes in random tokens where there is an expert cache.
+    pub generates: bool,
 }
 
 impl Workload {
@@ -38,6 +41,9 @@ impl Workload {
 pub struct Rates {
     samples: Vec<f64>,
     experts: Option<(Activity, Duration)>,
+    /// How many tokens were drafted over all the repeats, and how many of those were accepted.
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
 }
 
 impl Rates {
@@ -76,13 +82,20 @@ pub fn measure(
     template: &Request,
     mut progress: impl FnMut(),
 ) -> Result<Speeds> {
-    let Workload { prompt, new, depth, repeats } = workload;
+    let Workload { prompt, new, depth, repeats, generates } = workload;
     if repeats == 0 {
         return Err(Error::Input("a benchmark needs at least one repeat".into()));
     }
     engine.check_fits(workload.context())?;
-    let mut bench =
-        BenchRunner { engine, template, random: fastrand::Rng::with_seed(0), prefix: Vec::new() };
+    let mut bench = BenchRunner {
+        engine,
+        template,
+        generates,
+        random: fastrand::Rng::with_seed(0),
+        prefix: Vec::new(),
+        drafted_tokens: 0,
+        accepted_tokens: 0,
+    };
     bench.fill(depth)?;
     let mut phase = |tokens: usize, prompt, steps| -> Result<Rates> {
         let total = (tokens * bench.engine.sequences()) as f64;
@@ -92,12 +105,15 @@ pub fn measure(
         while is_discrete && warm < CLOCK_RAMP {
             warm += bench.time(prompt, steps)?;
         }
+        bench.drafted_tokens = 0;
+        bench.accepted_tokens = 0;
         let before = bench.engine.activity();
         let times = (0..repeats).map(|_| run(&mut bench)).collect::<Result<Vec<_>>>()?;
         let experts =
             bench.engine.activity().zip(before).map(|(now, then)| (now - then, times.iter().sum()));
         let samples = times.iter().map(|time| total / time.as_secs_f64()).collect();
-        Ok(Rates { samples, experts })
+        let BenchRunner { drafted_tokens, accepted_tokens, .. } = bench;
+        Ok(Rates { samples, experts, drafted_tokens, accepted_tokens })
     };
     let prefill = (prompt > 0).then(|| phase(prompt, prompt, 1)).transpose()?;
     let decode = (new > 0).then(|| phase(new, 1, new)).transpose()?;
@@ -108,9 +124,12 @@ pub fn measure(
 struct BenchRunner<'a> {
     engine: &'a mut Engine,
     template: &'a Request,
+    generates: bool,
     random: fastrand::Rng,
     /// What every sequence holds before each run.
     prefix: Vec<u32>,
+    drafted_tokens: usize,
+    accepted_tokens: usize,
 }
 
 impl BenchRunner<'_> {
@@ -135,7 +154,7 @@ impl BenchRunner<'_> {
     /// Returns the time to take in `prompt` tokens and sample `new`, for each sequence.
     fn time(&mut self, prompt: usize, new: usize) -> Result<Duration> {
         let tokens = self.tokens(prompt * self.engine.sequences());
-        if new > 1 && self.engine.activity().is_some() {
+        if new > 1 && !self.generates && self.engine.activity().is_some() {
             return self.time_random_tokens(new);
         }
         if self.engine.sequences() > 1 {
@@ -147,12 +166,15 @@ impl BenchRunner<'_> {
             stop_tokens: Vec::new(),
             stop_on_loop: false,
             reuse: self.prefix.len(),
-            drafts: false,
+            drafts: self.generates,
             ..self.template.clone()
         };
         let mut generation = self.engine.generate(request, |_, _| {})?;
         generation.try_for_each(|token| token.map(drop))?;
-        let time = generation.timings().prefill + generation.timings().decode;
+        let timings = generation.timings();
+        self.drafted_tokens += timings.drafted_tokens;
+        self.accepted_tokens += timings.accepted_tokens;
+        let time = timings.prefill + timings.decode;
         drop(generation);
         // Giving back what a prompt has borrowed is part of its cost.
         let started = Instant::now();

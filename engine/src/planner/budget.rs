@@ -56,9 +56,8 @@ impl PlannedDevice {
 }
 
 impl Budget {
-    /// Plans `model` on `machine`, and keeps whatever `config` sets. A model that cannot fit gives
-    /// [`crate::Error::NoRoom`].
-    pub fn new(model: &Checkpoint, machine: &Machine, config: &Config) -> Result<Self> {
+    /// Returns the fastest plan that fits, with only the drafts that `config` names.
+    pub(super) fn search(model: &Checkpoint, machine: &Machine, config: &Config) -> Result<Self> {
         let calibration = Calibration::apply(machine.devices(), model, config)?;
         let search = PlanSearch { model, machine, requested: config, calibration: &calibration };
         let plan = search.run()?;

@@ -10,6 +10,7 @@
 //!    `limits` says how many each device and RAM may hold. An [`Account`] compares the two.
 //! 4. The first candidate that fits becomes the budget, and `explain` gives the reason for each
 //!    [`PlanChoice`]. If none fits, `refusal` says what would.
+//! 5. `drafts` repeats the search with drafts, and keeps them if nothing else has to give way.
 //!
 //! From a budget, `speed` makes a [`SpeedEstimate`].
 //!
@@ -21,6 +22,7 @@ mod budget;
 pub(crate) mod calibration;
 mod candidate;
 mod distribute;
+mod drafts;
 mod explain;
 mod limits;
 mod machine;

@@ -7,6 +7,7 @@ use strata_core::task::Task;
 use strata_core::{Backing, Graph, Op, Place, Plan, Sizes, Spec};
 
 use super::machine::TargetDevice;
+use crate::executor::bucket::MAX_KEPT_ROWS;
 use crate::memory::share_slots;
 use crate::{Bucket, Config, ModelLayout, Output, Result};
 
@@ -80,9 +81,11 @@ pub(super) fn count_needs(
         let launches = |plan: &Plan| plan.stages.iter().filter(|x| x.device == device).count();
         let launches = plans.iter().map(launches).max().unwrap_or(0) as u64;
         needs.recordings = recorded * launches * target.memory.per_launch;
-        let mut sizes = BTreeSet::from_iter((1..=chunk.min(1 << 16)).map(Bucket::ending_prompt));
+        let lengths = (1..=chunk.min(MAX_KEPT_ROWS)).chain([chunk]);
+        let mut sizes = BTreeSet::from_iter(lengths.map(Bucket::ending_prompt));
         // An engine with one sequence may become a server too.
         sizes.extend((layout.sequences == 1).then(|| layout.scoring_bucket(chunk)));
+        let sizes = layout.with_drafts(sizes, 1);
         needs.growth = sizes.into_iter().map(io_bytes).sum::<Result<u64>>()?;
         Ok(needs)
     });

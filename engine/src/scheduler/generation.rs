@@ -77,6 +77,7 @@ impl Engine {
             Some(_) => self.layout().with_drafts(needed, 1),
             None => needed.collect(),
         };
+        self.drop_other_prompts(&batch.buckets)?;
         self.prepare(batch.buckets.iter().copied())?;
         state.started = Some(std::time::Instant::now());
         Ok(())

@@ -10,7 +10,7 @@ use super::in_flight::{ScheduledRequest, StepInFlight};
 use super::request_state::{RequestState, backlog};
 use crate::executor::draft_settings::MAX_VERIFY_ROWS;
 use crate::executor::head::{HIDDEN, SAMPLED};
-use crate::speculative::Proposal;
+use crate::speculative::{Drafter, Proposal};
 use crate::{Bucket, Engine, Output, Result, StepPart};
 
 /// While any request decodes, a prefill chunk is divided by this, to bound the pause in its stream.
@@ -161,7 +161,8 @@ impl Batch {
         known.retain(|&index| has_room(engine, index));
         let mut scheduled = Vec::new();
         for &index in &known {
-            let state = &self.running[index];
+            let state = &mut self.running[index];
+            state.drafter.iter_mut().for_each(|drafter| drafter.count_misses(engine));
             let mut tokens = vec![state.tokens[state.tokens.len() - 1]];
             tokens.extend(draft(engine, state, known.len())?);
             let wanted = tokens.len();
@@ -222,6 +223,9 @@ impl Batch {
         mut scheduled: Vec<ScheduledRequest>,
         fed_by: Option<Bucket>,
     ) -> Result<()> {
+        let is_decode = !self.has_prefilled;
+        // Too many requests leave no rows for drafts, so the MTP head would only slow them down.
+        let may_draft = !is_decode || most_rows_each(scheduled.len()) > 0;
         let is_scheduled =
             |state: &&mut RequestState| scheduled.iter().any(|entry| entry.id == state.id);
         let states = Vec::from_iter(self.running.iter_mut().filter(is_scheduled));
@@ -239,8 +243,7 @@ impl Batch {
             let rows = first..first + entry.wanted + entry.scored;
             first = rows.end;
             state.pending += usize::from(entry.wanted > 0);
-            feeds_mtp_head |=
-                state.drafter.is_some() && engine.layout().drafts.mtp_hidden_size.is_some();
+            feeds_mtp_head |= may_draft && state.drafter.as_ref().is_some_and(Drafter::uses_head);
             if entry.scored > 0 || (entry.wanted > 0 && state.needs_logits()) {
                 entry.logits = Some(engine.rows_later(&step, LOGITS, rows)?);
             }
@@ -249,7 +252,6 @@ impl Batch {
         let hidden =
             feeds_mtp_head.then(|| engine.rows_later(&step, HIDDEN, 0..rows)).transpose()?;
         let blocks_look_ahead = feeds_mtp_head || scheduled.iter().any(|entry| entry.wanted > 1);
-        let is_decode = !self.has_prefilled;
         self.in_flight.push_back(StepInFlight {
             step,
             scheduled,
@@ -265,8 +267,13 @@ impl Batch {
 
 /// Returns the most drafts that a request may have in a step of `batch_size` requests.
 fn most_drafts(engine: &Engine, state: &RequestState, batch_size: usize) -> usize {
-    let rows_each = (MAX_VERIFY_ROWS / batch_size).saturating_sub(1);
-    rows_each.min(engine.layout().drafts.length).min(state.tokens_left().saturating_sub(1))
+    let length = engine.layout().drafts.length;
+    most_rows_each(batch_size).min(length).min(state.tokens_left().saturating_sub(1))
+}
+
+/// Returns the rows that a step of `batch_size` requests has for the drafts of each.
+fn most_rows_each(batch_size: usize) -> usize {
+    (MAX_VERIFY_ROWS / batch_size).saturating_sub(1)
 }
 
 /// Returns a request's drafts for the next step, or none if the KV cache has no room for them.

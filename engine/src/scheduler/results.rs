@@ -139,9 +139,6 @@ impl Batch {
                 sampler: wants_draft.then_some(state.request.sampler),
             });
         }
-        if parts.iter().all(|part| part.tokens.is_empty()) {
-            return Ok(());
-        }
         for (index, mtp_draft) in
             drafting.into_iter().zip(engine.run_mtp_head(bucket.rows, &parts)?)
         {

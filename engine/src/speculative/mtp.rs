@@ -1,14 +1,15 @@
 //! Runs the multi-token-prediction (MTP) head.
 //!
 //! At each position, the head takes the model's hidden state there and the next token, and drafts
-//! the token after that. It has a layer of its own in the KV cache, so it must see every position.
-//! A wrong entry in that layer, as where a reused prefix ends, can only lower the acceptance rate.
+//! the token after that. It has a layer of its own in the KV cache, so it should see every position.
+//! A wrong entry in that layer, as where a reused prefix ends or the head has paused, can only
+//! lower the acceptance rate.
 
 use strata_core::sampling::NON_FINITE;
 
 use crate::executor::StepInputs;
 use crate::executor::head::{DRAFT_HIDDEN, DRAFT_INPUT, DRAFTED};
-use crate::{Engine, Result, Sampler};
+use crate::{Bucket, Engine, Output, Result, Sampler};
 
 /// A token that the MTP head has drafted, and the hidden state from which it can draft the next.
 #[derive(Clone)]
@@ -18,6 +19,7 @@ pub(crate) struct MtpDraft {
 }
 
 /// The rows of one sequence in a step of the MTP head. Their positions must have their KV pages.
+#[derive(Clone, Copy)]
 pub(crate) struct MtpPart<'a> {
     pub sequence: usize,
     pub start: usize,
@@ -29,15 +31,57 @@ pub(crate) struct MtpPart<'a> {
     pub sampler: Option<Sampler>,
 }
 
+impl MtpPart<'_> {
+    /// Returns its first `len` rows, which draft nothing, and the others.
+    fn split_at(self, len: usize) -> [Self; 2] {
+        let hidden_size = self.hidden.len() / self.tokens.len().max(1);
+        let (tokens, later_tokens) = self.tokens.split_at(len);
+        let (hidden, later_hidden) = self.hidden.split_at(len * hidden_size);
+        [
+            Self { tokens, hidden, sampler: None, ..self },
+            Self { start: self.start + len, tokens: later_tokens, hidden: later_hidden, ..self },
+        ]
+    }
+}
+
 impl Engine {
-    /// Runs the head, and returns a draft for each part that has a sampler. A draft is `None` if
-    /// its logits are not finite.
+    /// Runs the head after a step in a bucket of `rows`, and returns a draft for each part that has
+    /// a sampler. A draft is `None` if its logits are not finite.
     pub(crate) fn run_mtp_head(
         &mut self,
         rows: usize,
         parts: &[MtpPart],
     ) -> Result<Vec<Option<MtpDraft>>> {
         let bucket = self.layout().mtp_bucket(rows);
+        if bucket.output == Output::Draft {
+            return self.run_mtp_step(bucket, parts);
+        }
+        let mut drafting = Vec::new();
+        let mut filling = Vec::new();
+        let mut room = bucket.rows;
+        for part in parts {
+            let [mut rest, last] =
+                part.split_at(part.tokens.len() - usize::from(part.sampler.is_some()));
+            drafting.extend(last.sampler.map(|_| last));
+            while !rest.tokens.is_empty() {
+                let [first, later] = rest.split_at(rest.tokens.len().min(room));
+                rest = later;
+                room -= first.tokens.len();
+                filling.push(first);
+                if room == 0 {
+                    self.run_mtp_step(bucket, &std::mem::take(&mut filling))?;
+                    room = bucket.rows;
+                }
+            }
+        }
+        self.run_mtp_step(bucket, &filling)?;
+        self.run_mtp_step(self.layout().mtp_bucket(drafting.len()), &drafting)
+    }
+
+    fn run_mtp_step(&mut self, bucket: Bucket, parts: &[MtpPart]) -> Result<Vec<Option<MtpDraft>>> {
+        if parts.iter().all(|part| part.tokens.is_empty()) {
+            return Ok(Vec::new());
+        }
         let mut inputs = StepInputs::default();
         for part in parts {
             let end = part.start + part.tokens.len();
