@@ -151,6 +151,13 @@ fn save_ids(tokens: &Tokens) -> io::Result<PathBuf> {
 
 /// Quotes `word` for a shell, if it needs that.
 fn quoted(word: &str) -> String {
-    let is_plain = word.chars().all(|c| c.is_alphanumeric() || "/._-:=".contains(c));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    let is_safe =
+        |c: char| c.is_alphanumeric() || "/._-:=".contains(c) || std::path::is_separator(c);
+    let is_plain = word.chars().all(is_safe);
+    match is_plain {
+        true => word.into(),
+        // cmd.exe knows only these quotes, and no path on Windows has one.
+        false if cfg!(windows) => format!("\"{word}\""),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
 }

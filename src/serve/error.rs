@@ -108,7 +108,7 @@ fn without_directory(word: &str) -> String {
     let path = word.trim_start_matches(['"', '\'', '`', '(']);
     match path.rsplit_once(is_separator) {
         // A word with a single slash, such as `/think`, shows no directory.
-        Some((directory, name)) if Path::new(path).is_absolute() && !directory.is_empty() => {
+        Some((directory, name)) if Path::new(path).has_root() && !directory.is_empty() => {
             [&word[..word.len() - path.len()], name].concat()
         }
         _ => word.into(),

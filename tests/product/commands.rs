@@ -82,8 +82,10 @@ fn a_loop_is_reported_with_a_command_that_works() {
     // This penalty makes the first token the only one.
     let line = "run qwen3 --prompt Hi --greedy --presence-penalty -100 --max-new 120 --json";
     for (flag, finish, count) in [("", "length", 120), ("--stop-on-loop", "loop", 96)] {
-        let output =
-            command(&format!("{line} {flag}"), &[]).env("TMPDIR", folder.path()).output().unwrap();
+        let output = command(&format!("{line} {flag}"), &[])
+            .envs(["TMPDIR", "TMP"].map(|name| (name, folder.path())))
+            .output()
+            .unwrap();
         let result = serde_json::from_slice::<Value>(&output.stdout).unwrap();
         let warning = stderr(&output);
         assert_eq!(result["finish_reason"], finish);

@@ -12,7 +12,7 @@ fn models() -> Vec<PathBuf> {
     let list =
         |folder: &Path| fs::read_dir(folder).into_iter().flatten().map(|x| x.unwrap().path());
     let is_first_gguf = |name: &str| {
-        let is_model = name.ends_with(".gguf") && name != "mtp.gguf";
+        let is_model = name.ends_with(".gguf") && !["mtp.gguf", "vocabulary.gguf"].contains(&name);
         is_model && (!name.contains("-of-") || name.contains("-00001-of-"))
     };
     let files = list(&fixture("")).flat_map(|folder| list(&folder).collect::<Vec<_>>());

@@ -34,7 +34,7 @@ fn a_damaged_file_is_fetched_again_and_never_cached() {
         user.assert_fails("", "does not match the file's hash");
         assert!(!blob.exists() && !blob.with_extension("part").exists());
         assert_eq!(user.reply(""), reply_of("llama3"));
-        assert!(fs::read(blob).unwrap() == good);
+        assert!(fs::read(user.snapshot(0).join(file)).unwrap() == good);
     }
 }
 
@@ -55,7 +55,7 @@ fn what_an_earlier_run_left_is_used_only_if_it_is_sound() {
         let blob = user.cache().join("blobs").join(etag("model.gguf", good));
         write(&blob.with_extension(extension), left);
         user.reply("/model.gguf");
-        assert!(fs::read(blob).unwrap() == *good);
+        assert!(fs::read(user.snapshot(0).join("model.gguf")).unwrap() == *good);
         let requests = hub.take_requests();
         let downloads = requests.iter().filter(|request| request.downloads("model.gguf"));
         let ranges = downloads.map(|x| x.headers.get("range").map_or("all", String::as_str));

@@ -92,7 +92,7 @@ fn every_supported_gguf_passes_and_is_planned_by_its_header() {
             (parts, plan["choices"]["context"]["value"].take())
         };
         let remote = parts(json_of("plan"));
-        let cached = user.cache().join("snapshots").join(commit(0)).join(&model);
+        let cached = user.snapshot(0).join(&model);
         assert!(!cached.exists(), "{model}");
         json_of("pull");
         assert!(cached.exists(), "{model}");

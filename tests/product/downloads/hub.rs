@@ -212,6 +212,11 @@ impl User {
         self.home.path().join(".cache/huggingface/hub/models--me--tiny")
     }
 
+    /// Returns the folder of that commit in the default cache.
+    pub fn snapshot(&self, index: usize) -> PathBuf {
+        self.cache().join("snapshots").join(commit(index))
+    }
+
     /// Returns the hash of each file whose bytes the cache holds, as a blob or in a snapshot.
     pub fn stored(&self) -> Vec<String> {
         let mut folders = vec![self.cache().join("blobs"), self.cache().join("snapshots")];

@@ -213,7 +213,7 @@ fn rm_follows_no_link_out_of_the_cache() {
     let own = outside.join("own-Q2_K.gguf");
     fs::create_dir(&outside).unwrap();
     fs::write(&own, "mine").unwrap();
-    let snapshot = user.cache().join("snapshots").join(commit(0));
+    let snapshot = user.snapshot(0);
     symlink(&own, snapshot.join("own-Q2_K.gguf")).unwrap();
     symlink(&outside, snapshot.join("folder")).unwrap();
     symlink(&outside, user.cache().with_file_name("models--me--linked")).unwrap();
