@@ -9,14 +9,17 @@ mod bounds;
 mod sequences;
 #[path = "devices/support.rs"]
 mod support;
+#[path = "devices/uploads.rs"]
+mod uploads;
 
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use strata_backends::wgpu::{Tuning, WgpuDevice, WgpuOptions};
+use strata_backends::wgpu::{Tuning, UploadPath, WgpuDevice, WgpuOptions};
 use strata_core::compare::TASK_ERROR;
 use strata_core::{
-    Builder, Cost, DType, Device, Gate, Mode, Result, Session, Sizes, Tensor, conformance, dims,
+    Builder, Cost, DType, Device, DeviceKind, Gate, Mode, Result, Session, Sizes, Tensor,
+    conformance, dims,
 };
 
 use crate::support::{ShaderSample, Spy, conform, needed, samples};
@@ -94,6 +97,20 @@ fn matvec_conforms_when_it_is_spread_over_the_cores() {
 fn no_call_reaches_outside_a_buffer() -> Result<()> {
     let device = needed("wgpu", WgpuDevice::open(0));
     device.map_or(Ok(()), |device| bounds::check(&(Arc::new(device) as _)))
+}
+
+#[test]
+fn uploads_keep_their_order_on_every_path() -> Result<()> {
+    for path in [UploadPath::CopyQueue, UploadPath::MainQueue, UploadPath::Staged] {
+        let mut options = WgpuOptions::default();
+        options.upload = path;
+        let Some(device) = needed("wgpu", WgpuDevice::open_with(0, &options)) else { break };
+        if device.info().kind == DeviceKind::Software && device.info().driver.contains("Vulkan") {
+            assert_eq!(device.bus().unwrap().can_pin(), path != UploadPath::Staged);
+        }
+        uploads::check(&device)?;
+    }
+    Ok(())
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use rayon::prelude::*;
 use strata_core::offload::{HostStack, SlotCopy, StagingBuffer};
 use strata_core::{Buffer, Error, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, WeightLayout};
@@ -94,4 +95,10 @@ pub(crate) fn expert_tensors(
     experts: impl Iterator<Item = usize>,
 ) -> Result<Vec<Tensor>> {
     experts.map(|expert| stack.expert(expert)).collect()
+}
+
+/// Copies experts to `bytes`, which they fill, on all threads.
+pub(crate) fn join_experts(experts: &[Tensor], bytes: &mut [u8]) {
+    let parts = bytes.par_chunks_mut(bytes.len() / experts.len()).zip(experts);
+    parts.for_each(|(to, expert)| to.copy_from_slice(&expert.read()));
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rayon::prelude::*;
 use strata_core::offload::{Bus, HostStack, SlotCopy, StagingBuffer};
 use strata_core::{Buffer, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, Shaders, Target, WeightLayout};
@@ -185,10 +184,7 @@ impl<G: NativeGpu> Bus for WeightUploader<G> {
     fn pin(&self, stack: &Tensor) -> Result<HostStack> {
         let spec = stack.spec();
         let experts = common::expert_tensors(&stack.clone().into(), 0..spec.shape[0])?;
-        let storage = self.gpu.pin(spec.bytes(), &|bytes| {
-            let parts = bytes.par_chunks_mut(spec.bytes() / experts.len()).zip(&experts);
-            parts.for_each(|(to, expert)| to.copy_from_slice(&expert.read()));
-        })?;
+        let storage = self.gpu.pin(spec.bytes(), &|bytes| common::join_experts(&experts, bytes))?;
         experts.iter().for_each(Tensor::release);
         let tensor = Tensor::view(spec.clone(), storage, 0)?;
         Ok(HostStack {

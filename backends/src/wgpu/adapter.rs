@@ -4,6 +4,8 @@ use strata_core::{Cost, DeviceInfo, DeviceKind, Error, Result};
 use strata_shaders::{Card, Target, Tuning};
 use wgpu::{Adapter, CooperativeScalarType, DeviceType, Features, Limits};
 
+use super::vulkan::CopyQueue;
+
 const MATRIX_FEATURES: Features =
     Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
 
@@ -21,17 +23,51 @@ pub struct WgpuOptions {
     pub submission_limit: Option<Cost>,
     /// The kernels' tile sizes and the like. By default they follow the kind of device.
     pub tuning: Option<Tuning>,
+    /// The fastest way that experts may take to the GPU. `STRATA_WGPU_UPLOAD` sets it.
+    pub upload: UploadPath,
+}
+
+/// A way for experts to reach the GPU. A device that lacks one takes the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UploadPath {
+    /// A queue of its own reads them from pinned memory, while kernels run.
+    CopyQueue,
+    /// The queue that runs the kernels reads them from pinned memory.
+    MainQueue,
+    /// Nothing is pinned, and threads first copy them to a mapped buffer.
+    Staged,
+}
+
+impl WgpuOptions {
+    /// Returns the way that experts take to an adapter. An integrated GPU has no bus to cross, and
+    /// pinning would take from the memory that its driver allows it.
+    pub(super) fn upload_to(&self, adapter: &Adapter) -> UploadPath {
+        let is_integrated = kind(&adapter.get_info()) == DeviceKind::Integrated;
+        if self.plain || is_integrated { UploadPath::Staged } else { self.upload }
+    }
 }
 
 impl Default for WgpuOptions {
     fn default() -> Self {
         let plain = std::env::var_os("STRATA_WGPU_PLAIN").is_some_and(|value| value == "1");
+        let upload = match std::env::var("STRATA_WGPU_UPLOAD").as_deref() {
+            Ok("staged") => UploadPath::Staged,
+            Ok("main-queue") => UploadPath::MainQueue,
+            Ok("copy-queue" | "") | Err(_) => UploadPath::CopyQueue,
+            Ok(other) => {
+                tracing::warn!(
+                    "STRATA_WGPU_UPLOAD={other} is not copy-queue, main-queue or staged"
+                );
+                UploadPath::CopyQueue
+            }
+        };
         Self {
             plain,
             checked: false,
             max_binding_bytes: None,
             submission_limit: None,
             tuning: None,
+            upload,
         }
     }
 }
@@ -49,7 +85,7 @@ pub fn adapters() -> Vec<DeviceInfo> {
 pub(super) fn open(
     index: usize,
     options: &WgpuOptions,
-) -> Result<(Adapter, wgpu::Device, wgpu::Queue)> {
+) -> Result<(Adapter, wgpu::Device, wgpu::Queue, Option<CopyQueue>)> {
     let adapters = ranked();
     let Some(adapter) = adapters.get(index).cloned() else {
         return Err(Error::Unsupported(match adapters.len() {
@@ -70,12 +106,17 @@ pub(super) fn open(
         memory_hints: super::memory::HINTS,
         ..Default::default()
     };
+    if options.upload_to(&adapter) == UploadPath::CopyQueue
+        && let Some((device, queue, copy_queue)) = CopyQueue::open(&adapter, &descriptor)
+    {
+        return Ok((adapter, device, queue, Some(copy_queue)));
+    }
     let (device, queue) =
         pollster::block_on(adapter.request_device(&descriptor)).map_err(|error| Error::Device {
             device: adapter.get_info().name,
             message: error.to_string(),
         })?;
-    Ok((adapter, device, queue))
+    Ok((adapter, device, queue, None))
 }
 
 /// Tells the user if DirectX 12 lacks DXC. wgpu then takes FXC, which knows no subgroups.

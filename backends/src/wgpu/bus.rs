@@ -1,18 +1,74 @@
-//! Uploads of single experts, for the expert cache. wgpu has one queue and reads only memory of its
-//! own, so threads first copy the experts to a mapped buffer.
+//! Uploads of single experts, for the expert cache. On Vulkan, the GPU reads them from pinned
+//! memory. Otherwise threads first copy them to a mapped buffer.
 
 use strata_core::offload::{Bus, HostStack, SlotCopy, StagingBuffer};
-use strata_core::{Buffer, Device, Handle, Readback, Result, Spec, Tensor};
-use strata_shaders::WeightLayout;
+use strata_core::{Buffer, Error, Handle, Readback, Result, Spec, Tensor};
+use strata_shaders::{Dispatch, WeightLayout};
 
 use super::WgpuDevice;
-use super::buffer::{WgpuBuffer, check_range};
+use super::buffer::{WgpuBuffer, check_range, raw};
+use super::queue::INLINE_BYTES;
+use super::schedule::SharedStaging;
+use super::vulkan::{Region, VulkanBuffer};
 use crate::common;
 
-/// Up to this many rows, writing each costs less than staging them for a kernel.
-const PLAIN_WRITES: usize = 16;
+/// The contents of a [`StagingBuffer`]'s handle.
+struct Staging {
+    buffer: wgpu::Buffer,
+    /// The same buffer, on a device with a copy queue.
+    shared: Option<SharedStaging>,
+}
+
+/// A stack of experts in memory that is pinned for one GPU.
+struct PinnedStack(VulkanBuffer, Spec);
+
+impl WgpuDevice {
+    fn owns(&self, buffer: &VulkanBuffer) -> bool {
+        self.allocator.as_ref().is_some_and(|allocator| allocator.owns(buffer))
+    }
+
+    /// Returns the contents of a staging buffer, if it has `len` bytes.
+    fn staging<'a>(&self, staging: &'a StagingBuffer, len: usize) -> Result<&'a Staging> {
+        let staging = staging.0.get::<Staging>()?;
+        if staging.shared.as_ref().is_some_and(|shared| !self.owns(&shared.buffer)) {
+            return Err(Error::Input("the staging buffer is of another device".into()));
+        }
+        check_range(&staging.buffer, 0, len).map(|()| staging)
+    }
+
+    /// Queues `work` on the main queue, between the earlier and the later uploads to `staging`.
+    fn on_main_queue(&self, staging: &Staging, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Some(shared) = &staging.shared else { return work() };
+        self.queue.order_use(shared)?;
+        let result = work();
+        // The work may have submitted a part of itself, and the signal has to follow the rest.
+        self.queue.order_use(shared).and(result)
+    }
+}
 
 impl Bus for WgpuDevice {
+    fn can_pin(&self) -> bool {
+        self.allocator.is_some()
+    }
+
+    /// A stack for which the driver has no room is left where it is.
+    fn pin(&self, stack: &Tensor) -> Result<HostStack> {
+        let spec = stack.spec();
+        let unpinned = HostStack::from(stack.clone());
+        let experts = common::expert_tensors(&unpinned, 0..spec.shape[0])?;
+        let fill = |bytes: &mut [u8]| common::join_experts(&experts, bytes);
+        let pinned = self.allocator.as_ref().filter(|_| spec.bytes() > 0);
+        let Some((buffer, storage)) = pinned.and_then(|x| x.pin(spec.bytes(), &fill)) else {
+            tracing::debug!("{} cannot pin a stack of {spec}", self.info);
+            return Ok(unpinned);
+        };
+        experts.iter().for_each(Tensor::release);
+        Ok(HostStack {
+            tensor: Tensor::view(spec.clone(), storage, 0)?,
+            pin: Some(Handle::new(PinnedStack(buffer, spec.clone()))),
+        })
+    }
+
     fn allocate_stack(&self, spec: &Spec) -> Result<Buffer> {
         let layout = WeightLayout::new(spec, self.shaders.target())?;
         let slabs = layout.slabs().map(|rows| self.queue.storage(layout.bytes(rows.len())));
@@ -21,11 +77,23 @@ impl Bus for WgpuDevice {
     }
 
     fn flush(&self) -> Result<()> {
-        self.submit()
+        self.queue.flush()
     }
 
     fn allocate_staging_buffer(&self, bytes: usize) -> Result<StagingBuffer> {
-        Ok(StagingBuffer(Handle::new(self.queue.storage(bytes)?)))
+        let Some(allocator) = self.allocator.as_ref().filter(|_| self.queue.has_copy_queue())
+        else {
+            let buffer = self.queue.storage(bytes)?;
+            return Ok(StagingBuffer(Handle::new(Staging { buffer, shared: None })));
+        };
+        let buffer = allocator.on_device(bytes).ok_or_else(|| Error::OutOfMemory {
+            device: self.info.to_string(),
+            doing: format!("allocating a staging buffer of {bytes} bytes"),
+        })?;
+        let staging =
+            Staging { buffer: buffer.wgpu().clone(), shared: Some(SharedStaging::new(buffer)) };
+        self.on_main_queue(&staging, || self.queue.clear(&staging.buffer))?;
+        Ok(StagingBuffer(Handle::new(staging)))
     }
 
     fn send(
@@ -34,19 +102,56 @@ impl Bus for WgpuDevice {
         experts: &[usize],
         to: &StagingBuffer,
     ) -> Result<Box<dyn Readback>> {
-        let experts = common::expert_tensors(from, experts.iter().copied())?;
-        let sources = Vec::from_iter(experts.iter().map(Tensor::bytes));
-        let stride = StagingBuffer::stride(from.tensor.spec());
-        check_range(to.0.get()?, 0, experts.len() * stride)?;
-        self.uploader.lock().send(&self.queue, &sources, stride, to.0.get()?)?;
+        let spec = from.tensor.spec();
+        let stride = StagingBuffer::stride(spec);
+        let staging = self.staging(to, experts.len() * stride)?;
+        if let Some(expert) = experts.iter().find(|&&expert| expert >= spec.shape[0]) {
+            return Err(Error::Input(format!("a stack of {spec} has no expert {expert}")));
+        }
+        let pinned = from.pin.as_ref().and_then(|pin| pin.get::<PinnedStack>().ok());
+        let pinned = pinned.filter(|PinnedStack(buffer, own)| self.owns(buffer) && own == spec);
+        let expert_bytes = spec.bytes() / spec.shape[0];
+        match (pinned, &staging.shared) {
+            _ if experts.is_empty() => {}
+            (Some(PinnedStack(source, _)), Some(shared)) => {
+                return self.queue.upload(source, regions(experts, expert_bytes, stride), shared);
+            }
+            // wgpu copies only whole words.
+            (Some(PinnedStack(source, _)), None) if expert_bytes.is_multiple_of(4) => {
+                for Region { from, to, len } in regions(experts, expert_bytes, stride) {
+                    self.queue.copy((source.wgpu(), from), (&staging.buffer, to), len)?;
+                }
+            }
+            _ => {
+                let experts = common::expert_tensors(from, experts.iter().copied())?;
+                let sources = Vec::from_iter(experts.iter().map(Tensor::bytes));
+                self.on_main_queue(staging, || {
+                    self.uploader.lock().send(&self.queue, &sources, stride, &staging.buffer)
+                })?;
+            }
+        }
         Ok(Box::new(Vec::new()))
     }
 
+    /// A kernel copies the rows. A few of them travel with the next submission, and need none of
+    /// their own.
     fn scatter(&self, rows: &[(usize, &[u8])], to: &Buffer) -> Result<()> {
-        if rows.len() <= PLAIN_WRITES {
-            return rows.iter().try_for_each(|&(offset, row)| self.write(to, offset, row));
+        let Some(len) = rows.first().map(|(_, row)| row.len()) else { return Ok(()) };
+        if rows.len() * (4 + len) > INLINE_BYTES {
+            let mut uploader = self.uploader.lock();
+            return uploader.scatter(&self.queue, &self.shaders, &self.pipelines, rows, to);
         }
-        self.uploader.lock().scatter(&self.queue, &self.shaders, &self.pipelines, rows, to)
+        let output = raw(to, 0, to.bytes)?;
+        let (dispatch, pipeline) = self.scatter_kernels.get_or_init(len / 4, || {
+            let dispatch = self.shaders.scatter(len / 4)?;
+            self.pipelines.get(&self.queue, &dispatch).map(|pipeline| (dispatch, pipeline))
+        })?;
+        common::for_each_scatter(dispatch, rows, to, INLINE_BYTES, |dispatch, parts| {
+            self.queue.dispatch_inline(parts, |source| {
+                let buffers = vec![source, output.as_entire_binding()];
+                self.pipelines.bind(&self.queue, &pipeline, dispatch, buffers)
+            })
+        })
     }
 
     fn place(
@@ -64,16 +169,32 @@ impl Bus for WgpuDevice {
                     .get(&self.queue, &dispatch)
                     .map(|pipeline| (layout, dispatch, pipeline))
             })?;
-        let buffer = from.0.get()?;
+        let staging =
+            self.staging(from, common::staged_bytes(copies, StagingBuffer::stride(spec)))?;
         let WgpuBuffer(slabs) = to.handle.get()?;
         common::check_stack(slabs, &layout, spec)?;
-        check_range(buffer, 0, common::staged_bytes(copies, StagingBuffer::stride(spec)))?;
-        common::for_each_slot_copy((&layout, dispatch), copies, spec, |dispatch, offset, slab| {
+        let queue_copy = |dispatch: &Dispatch, offset: usize, slab: usize| {
+            let buffer = &staging.buffer;
             let source = wgpu::BufferBinding { buffer, offset: offset as u64, size: None };
             let buffers =
                 vec![wgpu::BindingResource::Buffer(source), slabs[slab].as_entire_binding()];
             let bound = self.pipelines.bind(&self.queue, &pipeline, dispatch, buffers)?;
             self.queue.dispatch_batched(vec![bound])
+        };
+        self.on_main_queue(staging, || {
+            common::for_each_slot_copy((&layout, dispatch), copies, spec, queue_copy)
         })
     }
+}
+
+/// Returns the regions that take `experts` of `len` bytes to every `stride` bytes of a staging
+/// buffer. Neighbours share one, if no gap comes between them.
+fn regions(experts: &[usize], len: usize, stride: usize) -> Vec<Region> {
+    let mut to = 0;
+    let runs = experts.chunk_by(|a, b| len == stride && a + 1 == *b).map(|run| {
+        let region = Region { from: run[0] * len, to, len: run.len() * len };
+        to += run.len() * stride;
+        region
+    });
+    runs.collect()
 }

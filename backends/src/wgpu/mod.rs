@@ -2,7 +2,8 @@
 //!
 //! [`WgpuDevice`] runs the shared WGSL kernels as they are. `adapter` finds the GPUs and what they
 //! can do, `pipelines` compiles kernels and binds their buffers, `queue` batches and submits the
-//! work, and `upload` and `bus` send weights and single experts.
+//! work, and `upload` and `bus` send weights and single experts. `vulkan` adds pinned memory and a
+//! copy queue for the experts, and `schedule` keeps that queue in order with wgpu's.
 //!
 //! wgpu cannot submit a command buffer twice. So a recording here is a list of dispatches whose
 //! pipelines and bind groups already exist, and a replay only encodes them, while the GPU is still
@@ -15,7 +16,9 @@ mod cores;
 mod memory;
 mod pipelines;
 mod queue;
+mod schedule;
 mod upload;
+mod vulkan;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,11 +33,12 @@ use strata_core::{
 use strata_shaders::{Dispatch, Shaders, WeightLayout};
 pub use strata_shaders::{Target, Tuning};
 
-pub use self::adapter::{WgpuOptions, adapters};
+pub use self::adapter::{UploadPath, WgpuOptions, adapters};
 use self::buffer::{WgpuBuffer, check_range, raw, slabs};
 use self::pipelines::{Pipeline, Pipelines};
 use self::queue::{BatchingQueue, BoundDispatch};
 use self::upload::Uploader;
+use self::vulkan::{Allocator, CopyQueue};
 use crate::common::{self, CodebookBuffer, OnceMap};
 
 /// One GPU, reached through wgpu.
@@ -49,6 +53,10 @@ pub struct WgpuDevice {
     uploader: Mutex<Uploader>,
     /// The kernel that copies experts into slots, for each kind of stack.
     slot_copy_kernels: OnceMap<Spec, (WeightLayout, Dispatch, Pipeline)>,
+    /// The kernel that scatters rows, for each length of row.
+    scatter_kernels: OnceMap<usize, (Dispatch, Pipeline)>,
+    /// The source of pinned memory, if experts are to be pinned.
+    allocator: Option<Allocator>,
 }
 
 /// A part of a recording, and the share of one submission that it may take.
@@ -65,8 +73,8 @@ impl WgpuDevice {
 
     /// Opens the adapter at that index in [`adapters`], with the given options.
     pub fn open_with(index: usize, options: &WgpuOptions) -> Result<Self> {
-        let (adapter, device, queue) = adapter::open(index, options)?;
-        Ok(Self::on_device(&adapter, device, queue, options))
+        let (adapter, device, queue, copy_queue) = adapter::open(index, options)?;
+        Ok(Self::new(&adapter, device, queue, copy_queue, options))
     }
 
     /// Runs on a host program's own device, with whatever features and limits it was given.
@@ -76,10 +84,22 @@ impl WgpuDevice {
         queue: wgpu::Queue,
         options: &WgpuOptions,
     ) -> Self {
+        Self::new(adapter, device, queue, None, options)
+    }
+
+    fn new(
+        adapter: &wgpu::Adapter,
+        device: wgpu::Device,
+        queue: wgpu::Queue,
+        copy_queue: Option<CopyQueue>,
+        options: &WgpuOptions,
+    ) -> Self {
+        let pins = options.upload_to(adapter) != UploadPath::Staged;
+        let allocator = pins.then(|| Allocator::new(&device, copy_queue.as_ref())).flatten();
         let target = adapter::target(adapter, device.features(), &device.limits(), options);
         let info = adapter::describe(adapter, &target);
         Self {
-            queue: Arc::new(BatchingQueue::new(device, queue, &info)),
+            queue: Arc::new(BatchingQueue::new(device, queue, &info).with_copy_queue(copy_queue)),
             adapter: adapter.clone(),
             submission_limit: (options.submission_limit)
                 .or_else(|| common::submission_limit(info.kind, &target)),
@@ -88,6 +108,8 @@ impl WgpuDevice {
             pipelines: Pipelines::new(options.checked),
             uploader: Mutex::default(),
             slot_copy_kernels: OnceMap::new(),
+            scatter_kernels: OnceMap::new(),
+            allocator,
             info,
         }
     }
@@ -233,6 +255,7 @@ impl Device for WgpuDevice {
     }
 
     fn wait(&self, deadline: Duration) -> Result<()> {
-        self.queue.wait(self.queue.submit()?, deadline)
+        self.queue.wait(self.queue.submit()?, deadline)?;
+        self.queue.wait_for_uploads(None, deadline)
     }
 }

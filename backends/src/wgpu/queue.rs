@@ -1,5 +1,7 @@
 //! The submission of work to the device, and the reading of its results.
 
+mod uploads;
+
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
@@ -8,11 +10,16 @@ use parking_lot::Mutex;
 use strata_core::{DeferredBytes, DeviceInfo, DeviceKind, Error, Readback, Result};
 use wgpu::{BufferAsyncError, BufferUsages, ErrorFilter, MapMode, SubmissionIndex};
 
+pub(super) use self::uploads::INLINE_BYTES;
+use super::schedule::UploadSchedule;
+
 /// Eager launches are submitted in batches of at most this many, which is enough to hide a
 /// submission's cost.
 const BATCH: usize = 48;
-/// Reads up to this size reuse their buffers, so that decoding allocates nothing.
-const SMALL_READ: usize = 128 << 10;
+/// Reads up to this size reuse their buffers, so that decoding and short prompts allocate nothing.
+const SMALL_READ: usize = 8 << 20;
+/// The size of the smallest buffer for reads.
+const MIN_READ: usize = 128 << 10;
 /// How long a wait polls before it blocks. A driver puts a waiting thread to sleep, and waking it
 /// takes as long as a layer does.
 const SPIN: Duration = Duration::from_micros(400);
@@ -51,6 +58,11 @@ struct PendingWork {
     share: f64,
     /// The largest share that any submission has had.
     largest_share: f64,
+    /// Bytes that the commands read from `inline_buffer`, where the submission first writes them.
+    inline: Vec<u8>,
+    inline_buffer: Option<wgpu::Buffer>,
+    /// The copy queue's work. It shares this lock, so that the two queues never submit at once.
+    uploads: Option<UploadSchedule>,
 }
 
 impl BatchingQueue {
@@ -175,9 +187,10 @@ impl BatchingQueue {
         parts: &[(&wgpu::Buffer, usize, usize)],
     ) -> Result<MappedReadback> {
         let len = parts.iter().map(|(_, _, len)| len).sum::<usize>();
-        let spare = if len <= SMALL_READ { self.spare_reads.lock().pop() } else { None };
+        let size = if len <= SMALL_READ { len.next_power_of_two().max(MIN_READ) } else { len };
+        let spare = self.spare_reads.lock().extract_if(.., |x| x.size() == size as u64).next();
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
-        let buffer = spare.map_or_else(|| self.buffer(len.max(SMALL_READ), usage), Ok)?;
+        let buffer = spare.map_or_else(|| self.buffer(size, usage), Ok)?;
         parts.iter().try_fold(0, |at, &(from, offset, len)| {
             self.copy((from, offset), (&buffer, at), len).map(|()| at + len)
         })?;
@@ -189,7 +202,10 @@ impl BatchingQueue {
     }
 
     pub fn submit(&self) -> Result<SubmissionIndex> {
-        let mut pending = self.pending.lock();
+        self.submit_pending(&mut self.pending.lock())
+    }
+
+    fn submit_pending(&self, pending: &mut PendingWork) -> Result<SubmissionIndex> {
         let share = std::mem::take(&mut pending.share);
         pending.largest_share = pending.largest_share.max(share);
         let submit = |device: &_| {
@@ -198,7 +214,7 @@ impl BatchingQueue {
             for (to, bytes) in pending.arrivals.drain(..) {
                 self.queue.write_buffer(&to, 0, &bytes()?);
             }
-            self.queue.submit(commands).ok_or_else(|| self.lost())
+            self.submit_commands(pending, commands)
         };
         self.capture_errors(|| "submitting work".into(), submit)?
     }
@@ -305,6 +321,7 @@ pub(super) struct MappedReadback {
 impl Readback for MappedReadback {
     fn wait(self: Box<Self>, deadline: Duration) -> Result<Vec<u8>> {
         let Self { queue, mapping, len } = *self;
+        queue.submit_before_waiting()?;
         let buffer = mapping.wait(&queue, deadline)?;
         let bytes =
             buffer.get_mapped_range(..).map_err(|error| queue.failure(error))?[..len].to_vec();
