@@ -50,6 +50,7 @@ def arguments() -> argparse.Namespace:
     add("--kv", choices=["f16", "int8"], default="f16", help="default: f16")
     add("-p", "--prompts", type=numbers, default="64,512,8192", help="default: 64,512,8192")
     add("-n", "--new", type=int, default=64, help="new tokens (default: 64)")
+    add("-d", "--depth", type=int, default=8, help="tokens before decode (default: 8)")
     add("-r", "--repeats", type=int, default=2, help="default: 2")
     add("--threads", type=int, help="default: each engine's best use of all the cores")
     add("--ubatch", type=numbers, default="4096,8192", help="the peer's; default: 4096,8192")
@@ -79,9 +80,10 @@ def announced(result: Result) -> Result:
 def ours(path: Path, backend: str, args: argparse.Namespace) -> Result:
     flags = {"--backend": backend, "--vram": f"{args.vram}GiB", "--kv": args.kv}
     flags |= {"--threads": args.threads} if args.threads else {}
-    flags |= {"--context": max(*args.prompts, args.new)}
+    flags |= {"--context": max(*args.prompts, args.new) + args.depth}
     target = [str(path), *words(flags)]
     work = words({"-p": ",".join(map(str, args.prompts)), "-n": args.new, "-r": args.repeats})
+    work += words({"-d": args.depth})
     lines, peak = run_on_gpu([args.binary, "bench", *target, *work, "--json"], args)
     speeds = {str(line["prompt_tokens"]): line["prefill_tok_s"] for line in lines}
     result = announced(Result(f"our {backend}", speeds | {DECODE: lines[-1]["decode_tok_s"]}, peak))
@@ -98,7 +100,7 @@ def peer(
     is_probe = prompts == [1] and not new
     kv = "q8_0" if args.kv == "int8" else "f16"
     flags = {"-m": path, "-fa": 1, "-ngl": 999, "-ctk": kv, "-ctv": kv, "-b": settings["-ub"]}
-    flags |= {"-c": max(args.prompts) + max(args.new, 4), "--output-format": "jsonl"}
+    flags |= {"-c": max(*args.prompts, args.depth) + max(args.new, 4), "--output-format": "jsonl"}
     flags |= {"-t": args.threads or len(os.sched_getaffinity(0))}
     flags |= {} if is_probe else {"--load-mode": "none"}
     # The first run of each length warms up. Every run decodes a little, so that a probe's peak is
@@ -140,10 +142,10 @@ def peer_results(path: Path, args: argparse.Namespace) -> Iterator[Result]:
             yield within_cap(ubatch, room, args.prompts, 0)
     # Decode needs little scratch, which leaves more for experts.
     room = spare(512)
-    yield within_cap(512, room, [8], args.new)
+    yield within_cap(512, room, [args.depth], args.new)
     for share in args.cpu_share.split(","):
         cache = {"--moe-cache-mib": room // MIB, "--moe-cache-cpu-share": share}
-        yield peer(path, {"-ub": 512, "-ncmoe": len(layers)} | cache, [8], args.new, args)
+        yield peer(path, {"-ub": 512, "-ncmoe": len(layers)} | cache, [args.depth], args.new, args)
 
 
 def table(own: list[Result], others: list[Result], columns: list[str]) -> str:
