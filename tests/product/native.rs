@@ -146,7 +146,7 @@ fn a_refusal_by_the_compiler_or_the_driver_ends_in_a_right_answer_and_one_warnin
 
 #[test]
 fn the_selftest_fails_a_kernel_that_does_not_compile() {
-    let line = "selftest --backend hip --filter project/f16/plain";
+    let line = "selftest --backend hip --filter project/q4_k/gated";
     let Some(mut command) = command_on(&["rejects_matrices"], line, &[]) else { return };
     let output = command.output().unwrap();
     assert_eq!(output.status.code(), Some(3));

@@ -156,7 +156,7 @@ API(hipMemcpyDtoHAsync, void* to, void* from, size_t len, Stream* stream) { retu
 
 API(hipStreamCreateWithFlags, Stream** stream, unsigned) { return are_all_lost() ? lost : (*stream = new Stream{device}, ok); }
 API(hipStreamDestroy, Stream* stream) { delete stream; return ok; }
-API(hipEventCreateWithFlags, Event** event, unsigned) { *event = new Event; return ok; }
+API(hipEventCreateWithFlags, Event** event, unsigned) { return are_all_lost() ? lost : (*event = new Event, ok); }
 API(hipEventDestroy, Event* event) { delete event; return ok; }
 
 API(hipEventRecord, Event* event, Stream* stream) {
