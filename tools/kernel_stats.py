@@ -13,7 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +28,7 @@ CONTEXT = 131_072
 STEPS = {"decode": 1, "prefill": 2048}
 KV_TYPES = ("f16", "int8")
 # They belong to a hot kernel's launch, but only rearrange its input or its output.
-HELPERS = ("prepare", "round", "group", "attention_join")
+HELPERS = ("prepare", "round", "group", "gemm_join", "attention_join")
 TABLES_HEADING = "## The tables"
 
 
@@ -50,14 +50,14 @@ class Shader:
         return self.flops > 0 and self.template not in HELPERS
 
     @property
-    def kind(self) -> tuple[str, ...]:
+    def kind(self) -> Hashable:
         """What it shares with the shaders for which it may stand in."""
-        if not self.is_hot:
-            return (self.template,)
         if self.template.startswith(("matvec", "gemm")):
-            # The sizes of matrices are constants, and do not change the inner loop.
-            return (self.model, self.step, self.template, re.sub(r" \(.*", "", self.kernel))
-        return (self.source,)
+            words = self.kernel.split()
+            has_experts = words[0] == "expert"
+            has_several_types = len(words) - has_experts > 2
+            return (self.model, self.template, has_experts, has_several_types)
+        return self.source
 
 
 def shaders_of(binary: str, card: Card, folder: Path) -> Iterator[Shader]:
@@ -74,10 +74,11 @@ def shaders_of(binary: str, card: Card, folder: Path) -> Iterator[Shader]:
 
 
 def chosen(shaders: list[Shader], every: bool) -> list[Shader]:
-    """The heaviest shader of each kind, or with `every` each distinct one, in the given order."""
-    kept: dict[tuple[str, ...], Shader] = {}
+    """The heaviest hot shader of each kind, or with `every` all distinct ones, in their order."""
+    kept: dict[Hashable, Shader] = {}
     for shader in sorted(shaders, key=lambda shader: -shader.flops):
-        kept.setdefault((shader.source,) if every else shader.kind, shader)
+        if every or shader.is_hot:
+            kept.setdefault(shader.source if every else shader.kind, shader)
     return sorted(kept.values(), key=shaders.index)
 
 
@@ -110,7 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("binary", help="strata-graph")
     parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
-    parser.add_argument("--every", action="store_true", help="also kernels that are much alike")
+    parser.add_argument("--every", action="store_true", help="also cold kernels, and similar ones")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the compilers' results")
     parser.add_argument("--write", type=Path, help=f"replace what follows '{TABLES_HEADING}' here")
     args = parser.parse_args()
