@@ -109,7 +109,7 @@ impl Card {
             busy_threads: 1 << 15,
             matvec_threads: 256,
             gemm_thread_tile: [16, 2],
-            split_tiles: 128,
+            split_tiles: 64,
             fragment_order: true,
             flash_depth: 64,
             flash_thread_tile: [4, 4],
@@ -139,6 +139,7 @@ impl Card {
                 gemm_double_buffer: false,
                 ..intel
             },
+            Self::Sm86 => Tuning { delta_columns: 4, ..Tuning::default() },
             // Its matrices are a quarter of the size.
             Self::Metal => Tuning { gemm_teams: [4, 2], flash_block: 32, ..Tuning::default() },
             _ => Tuning::default(),

@@ -10,6 +10,9 @@
 {% include "lib/delta.wgsl" %}
 {% set js = range((key_len // 4 + chunk - 1) // chunk) %}
 {% set loads = range((2 * chunk * (js | length) * chunk + threads - 1) // threads) %}
+{# The rows that are unrolled together. Four columns mean few threads, which need more independent
+   work each, and have the registers for it. #}
+{% set batch = range(chunk if columns == 4 else 1) %}
 
 alias Columns = vec{{ columns }}<f32>;
 
@@ -48,33 +51,13 @@ fn staged_quad(first: u32, key_head: u32, i: u32) -> vec4<f32> {
 
 {# Runs `caller` on each of the thread's lines of the matrix, with its place in a slot. #}
 {% macro for_each_line(slot) %}
-    let first_line = ({{ slot }} * HEADS + head) * KEY_QUADS + lane;
+    let first_line = 4u * (({{ slot }} * HEADS + head) * KEY_QUADS + lane) * PER_VALUE + column;
     {% for j in js %}
-    if lane + {{ j * chunk }}u < KEY_QUADS {
+    {{ "if lane + " ~ j * chunk ~ "u < KEY_QUADS " if 4 * (j + 1) * chunk > key_len }}{
         {% for c in "xyzw" %}
-        {{ caller("m_" ~ j ~ c, "(4u * (first_line + " ~ j * chunk ~ "u) + " ~ loop.index0 ~ "u) * PER_VALUE + column") }}
+        {{ caller("m_" ~ j ~ c, "first_line + " ~ (4 * j * chunk + loop.index0) ~ "u * PER_VALUE") }}
         {% endfor %}
     }
-    {% endfor %}
-{% endmacro %}
-
-{# Declares `NAME_0`, the product of the matrix with the staged row `first + lane`. Each thread takes
-   the rows in an order of its own, so that what it keeps and what it hands on are always in the
-   same registers. #}
-{% macro multiply(name, first) %}
-    {% for i in [0, 4, 2, 6, 1, 5, 3, 7] %}
-    var {{ name }}_{{ i }} = Columns();
-    {% for j in js %}
-    {
-        let quad = staged[({{ first }} + (lane ^ {{ i }}u)) * PITCH + lane + {{ j * chunk }}u];
-        {% for c in "xyzw" %}
-        {{ name }}_{{ i }} = fma(Columns(quad.{{ c }}), m_{{ j }}{{ c }}, {{ name }}_{{ i }});
-        {% endfor %}
-    }
-    {% endfor %}
-    {% for distance in [4, 2, 1] if i >= 8 - distance %}
-    {{ name }}_{{ i % distance }} += subgroupShuffleXor({{ name }}_{{ i % distance + distance }}, {{ distance }}u);
-    {% endfor %}
     {% endfor %}
 {% endmacro %}
 
@@ -107,9 +90,9 @@ fn main(
     for (var first = 0u; first < {{ rows }}; first += CHUNK) {
         workgroupBarrier();
         {% for i in loads %}
-        staged[thread + {{ i * threads }}u] = next_quad_{{ i }};
+        staged[thread + {{ i * threads }}u] = next_quad_{{ i }}.xyzw;
         {% endfor %}
-        if thread < CHUNK * CHUNK { overlaps[thread] = next_overlap; }
+        if thread < CHUNK * CHUNK { overlaps[thread] = next_overlap.xyzw; }
         let value = next_value;
         let beta = next_beta;
         let place = next_place;
@@ -136,12 +119,37 @@ fn main(
                     {% call(line, index) for_each_line("from_slot") %}{{ line }} = {{ state }}[{{ index }}];{% endcall %}
                 }
             }
-{{ multiply("recalled", "CHUNK") }}
-{{ multiply("answer", "0u") }}
+            // Each thread multiplies its lines with a partner's row, and gets its own row's from that partner.
+            var recalled = Columns();
+            var answer = Columns();
+            // There are always more rows than CHUNK. Intel's compiler would unroll a constant count, and spill.
+            for (var partner = 0u; partner < {{ "CHUNK" if batch | length == chunk else "min(CHUNK, " ~ rows ~ ")" }}; partner += {{ batch | length }}u) {
+                {% for name, first in [["recalled", "CHUNK"], ["answer", "0u"]] %}
+                {% for i in batch %}
+                var {{ name }}_{{ i }} = Columns();
+                {% endfor %}
+                {% for j in js %}
+                {
+                    {% for i in batch %}
+                    let quad_{{ i }} = staged[({{ first }} + (lane ^ (partner + {{ i }}u))) * PITCH + lane + {{ j * chunk }}u];
+                    {% endfor %}
+                    {% for c in "xyzw" %}
+                    {% for i in batch %}
+                    {{ name }}_{{ i }} = fma(Columns(quad_{{ i }}.{{ c }}), m_{{ j }}{{ c }}, {{ name }}_{{ i }});
+                    {% endfor %}
+                    {% endfor %}
+                }
+                {% endfor %}
+                {% endfor %}
+                {% for i in batch %}
+                recalled += subgroupShuffleXor(recalled_{{ i }}, partner + {{ i }}u);
+                answer += subgroupShuffleXor(answer_{{ i }}, partner + {{ i }}u);
+                {% endfor %}
+            }
             let diagonal = overlaps[lane * CHUNK + lane];
             let remains = overlaps[start * CHUNK + lane].w;
-            var change = beta * fma(Columns(-remains * diagonal.z), recalled_0, value);
-            var result = remains * diagonal.x * answer_0;
+            var change = beta * fma(Columns(-remains * diagonal.z), recalled, value);
+            var result = remains * diagonal.x * answer;
             let remains_at_last = overlaps[start * CHUNK + last].w;
             {% for j in js %}
             {% for c in "xyzw" %}
@@ -149,19 +157,30 @@ fn main(
             {% endfor %}
             {% endfor %}
 
-            var solved = subgroupShuffle(change, first_lane + start);
-            for (var row = start; row <= last; row++) {
-                let overlap = overlaps[row * CHUNK + lane];
-                let added = overlaps[row * CHUNK + last].z * solved;
-                // A later row may be padding and hold NaN, which must not reach the earlier ones.
-                result = select(result, fma(Columns(overlap.y), solved, result), lane >= row);
-                change = fma(Columns(-overlap.x), solved, change);
-                solved = subgroupShuffle(change, first_lane + (row + 1u) % CHUNK);
-                {% for j in js %}
-                let key_{{ j }} = staged[(CHUNK + row) * PITCH + lane + {{ j * chunk }}u];
-                {% for c in "xyzw" %}
-                m_{{ j }}{{ c }} = fma(Columns(key_{{ j }}.{{ c }}), added, m_{{ j }}{{ c }});
+            for (var row = start; row <= last; row += {{ batch | length }}u) {
+                // Rows past the part may be padding and hold NaN, so its last row stands in for them.
+                {% for i in batch %}
+                let row_{{ i }} = min(row + {{ i }}u, last);
+                let overlap_{{ i }} = overlaps[row_{{ i }} * CHUNK + lane].xy;
+                let weight_{{ i }} = overlaps[row_{{ i }} * CHUNK + last].z;
                 {% endfor %}
+                {% for i in batch %}
+                let solved_{{ i }} = select(Columns(), subgroupShuffle(change, first_lane + row_{{ i }}), row + {{ i }}u <= last);
+                result = select(result, fma(Columns(overlap_{{ i }}.y), solved_{{ i }}, result), lane >= row_{{ i }});
+                change = fma(Columns(-overlap_{{ i }}.x), solved_{{ i }}, change);
+                {% endfor %}
+                {% for i in batch %}
+                {
+                    let added = weight_{{ i }} * solved_{{ i }};
+                    {% for j in js %}
+                    let key_{{ j }} = staged[(CHUNK + row_{{ i }}) * PITCH + lane + {{ j * chunk }}u];
+                    {% endfor %}
+                    {% for j in js %}
+                    {% for c in "xyzw" %}
+                    m_{{ j }}{{ c }} = fma(Columns(key_{{ j }}.{{ c }}), added, m_{{ j }}{{ c }});
+                    {% endfor %}
+                    {% endfor %}
+                }
                 {% endfor %}
             }
             if is_real && lane >= start && lane <= last {
