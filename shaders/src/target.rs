@@ -67,7 +67,7 @@ pub struct Tuning {
     pub matvec_threads: usize,
     /// How many groups of 32 weights a thread loads at once.
     pub matvec_unroll: usize,
-    /// The most rows for which matvec is used instead of GEMM.
+    /// The most tokens for which experts use matvec instead of GEMM. Other products take half.
     pub matvec_rows: usize,
     /// The most rows that a thread of matvec sums at once.
     pub thread_rows: usize,
@@ -84,7 +84,8 @@ pub struct Tuning {
     pub gemm_double_buffer: bool,
     /// The rows of the input and of the weights that a thread multiplies, without matrix units.
     pub gemm_thread_tile: [usize; 2],
-    /// The workgroups that GEMM and flash attention aim for, by splitting the depth or the keys.
+    /// How many workgroups of 128 threads with large tiles the device holds at once. With fewer
+    /// tiles, GEMM splits its depth and flash attention its keys.
     pub split_tiles: usize,
     /// Whether each staged matrix is one block of memory, which Intel's GPUs read in one load.
     pub fragment_order: bool,
@@ -125,7 +126,7 @@ impl Default for Tuning {
             gemm_tiles: 96,
             gemm_double_buffer: true,
             gemm_thread_tile: [32, 2],
-            split_tiles: 384,
+            split_tiles: 256,
             fragment_order: false,
             flash_teams: 8,
             flash_depth: 128,

@@ -3,19 +3,16 @@
 {% include "lib/keys.wgsl" %}
 
 const SPLITS = {{ splits }}u;
+const BLOCK = {{ block }}u;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let index = workgroup_index(id) * THREADS + thread;
     let head = index / VALUE_DIM;
     if head >= {{ rows }} * HEADS { return; }
-    {% if block %}
-    const BLOCK = {{ block }}u;
     let end = end_of(head / HEADS);
-    let used = min((end + BLOCK - 1u) / BLOCK - first_of(head / HEADS) / BLOCK, SPLITS);
-    {% else %}
-    let used = SPLITS;
-    {% endif %}
+    let start = {{ "first_of(head / HEADS)" if first_block == "of_row" else "0u" }};
+    let used = min((end + BLOCK - 1u) / BLOCK - start / BLOCK, SPLITS);
     var highest = LOWEST;
     var total = 0.0;
     var sum = 0.0;

@@ -143,7 +143,7 @@ fn main(
     // Where subgroups are smaller than planned for, the extra ones repeat the work of others.
     let part = subgroup % PARTS;
     let team_query = subgroup % TEAMS / PARTS * SIZE;
-    stage_places(tile, thread);
+    if !stage_places(tile, thread) { return; }
     if thread == 0u { atomicStore(&rescale_at[0], 0u); }
     let gain = query_gain(head_of(tile, own), thread);
     {% for d in ds %}

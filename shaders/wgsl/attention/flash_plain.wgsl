@@ -68,8 +68,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let tile = tile_at(workgroup_index(id));
     let own = thread / LANES * OWN;
     let lane = thread % LANES;
-    stage_places(tile, thread);
-    workgroupBarrier();
+    if !stage_places(tile, thread) { return; }
     {% for i in qs %}
     var highest_{{ i }} = vec4(LOWEST);
     var total_{{ i }} = vec4<f32>();

@@ -33,13 +33,23 @@ fn tile_at(index: u32) -> Tile {
     return Tile(index % KV_HEADS, index / KV_HEADS % SPLITS, (tile_count() - 1u - index / (KV_HEADS * SPLITS)) * QUERIES);
 }
 
-fn stage_places(tile: Tile, thread: u32) {
+// Fills `places`. Returns whether the tile has a result to give, which a split past the end of all
+// its rows has not.
+fn stage_places(tile: Tile, thread: u32) -> bool {
     for (var i = thread; i < TILE_ROWS; i += THREADS) {
         let row = tile.first_query / ROW_QUERIES + i;
         var place = vec4<u32>();
         if row < {{ rows }} { place = vec4(sequence_of(row), first_of(row), end_of(row), 0u); }
         places[i] = place;
     }
+    workgroupBarrier();
+    {% if splits > 1 %}
+    var end = 0u;
+    for (var i = 0u; i < TILE_ROWS; i++) { end = max(end, places[i].z); }
+    return tile.split * BLOCK < end;
+    {% else %}
+    return true;
+    {% endif %}
 }
 
 // Neighbouring rows of one sequence whose keys leave no gap. Most tiles are a single run.

@@ -48,7 +48,7 @@ impl Flash {
         // Rows that see selected blocks share no keys, so a tile has only the heads of one.
         let (max_teams, min_parts) = match work.selected {
             Some(_) => {
-                (problem.group().div_ceil(size).next_power_of_two(), (value_dim / size).min(4))
+                (problem.group().div_ceil(size).next_power_of_two(), (value_dim / size).min(2))
             }
             None => (tuning.flash_teams, 1),
         };

@@ -17,6 +17,15 @@ pub(super) struct SplitResults {
     pub weights: usize,
 }
 
+/// From where a row's blocks of keys are counted. As many splits have a result as there are blocks
+/// from there to the row's end.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum FirstBlock {
+    OfRow,
+    OfSequence,
+}
+
 #[derive(Serialize)]
 struct JoinParams {
     /// Each split's sum of values.
@@ -28,8 +37,10 @@ struct JoinParams {
     /// Which keys a row sees, and so which splits had any.
     #[serde(flatten)]
     keys: KeysParams,
-    /// The number of keys that a split takes in one step, if one without keys writes nothing.
-    block: Option<usize>,
+    /// The number of keys that a split takes in one step.
+    block: usize,
+    /// From where the blocks are counted.
+    first_block: FirstBlock,
     /// The number of splits.
     splits: usize,
 }
@@ -45,12 +56,13 @@ impl SplitResults {
         Self { splits, values, weights: builder.scratch(8 * count) }
     }
 
-    /// Adds the dispatch that joins them. Without a `block`, every split must have written its own.
+    /// Adds the dispatch that joins them.
     pub fn join(
         self,
         builder: &mut PlanBuilder,
         problem: &AttentionProblem,
-        block: Option<usize>,
+        block: usize,
+        first_block: FirstBlock,
     ) -> Result<()> {
         let mut join = DispatchBuilder::new(64, problem.rows);
         let params = JoinParams {
@@ -59,6 +71,7 @@ impl SplitResults {
             output: join.write("output", problem.work.output, "f32"),
             keys: problem.bind_keys(&mut join, true),
             block,
+            first_block,
             splits: self.splits,
         };
         let grid = join.grid_for_threads(problem.rows * problem.heads * problem.value_dim);

@@ -7,7 +7,7 @@ use serde::Serialize;
 use strata_core::task::OperandId;
 use strata_core::{DType, Error, Keys, Result};
 
-use super::join::SplitResults;
+use super::join::{FirstBlock, SplitResults};
 use super::problem::{AttentionProblem, KeysParams};
 use crate::builder::{BufferName, DispatchBuilder, FEW_ROWS, PlanBuilder, linear_grid};
 use crate::target::Target;
@@ -175,5 +175,5 @@ pub(super) fn build(builder: &mut PlanBuilder, problem: &AttentionProblem) -> Re
     let split_weights = Some(dispatch.write("split_weights", results.weights, "vec2<f32>"));
     let params = PerRowParams { q, k, v, keys, output, split_weights, tile };
     builder.dispatch(dispatch, grid, &params)?;
-    results.join(builder, problem, Some(block))
+    results.join(builder, problem, block, FirstBlock::OfRow)
 }

@@ -4,7 +4,7 @@
 use serde::Serialize;
 use strata_core::{DType, Result};
 
-use super::join::SplitResults;
+use super::join::{FirstBlock, SplitResults};
 use super::problem::{AttentionProblem, KeysParams};
 use crate::builder::{BufferName, DispatchBuilder, PlanBuilder, linear_grid};
 use crate::template::Template;
@@ -81,8 +81,8 @@ pub(super) fn dispatch(
     let keys = task.spec(work.k).shape[0].min(work.settings.reach().unwrap_or(usize::MAX));
     // The two results of a split may take a ninth binding.
     let max_splits = if target.max_bindings < 9 { 1 } else { MAX_SPLITS };
-    let splits =
-        (target.tuning.split_tiles / tiles).min(keys.div_ceil(MIN_SPLIT_KEYS)).clamp(1, max_splits);
+    let wanted = target.tuning.split_tiles * 128 / (tiles * tile.threads);
+    let splits = wanted.min(keys.div_ceil(MIN_SPLIT_KEYS)).clamp(1, max_splits);
     // Each count is another shader to compile, so there are few.
     let splits = 1 << splits.ilog2();
     let results = (splits > 1).then(|| SplitResults::new(builder, problem, splits));
@@ -104,5 +104,7 @@ pub(super) fn dispatch(
         row_queries,
     };
     builder.dispatch(dispatch, linear_grid(tiles * splits), &params)?;
-    results.map_or(Ok(()), |results| results.join(builder, problem, None))
+    results.map_or(Ok(()), |results| {
+        results.join(builder, problem, tile.block, FirstBlock::OfSequence)
+    })
 }

@@ -47,6 +47,11 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
         && work.experts.is_none()
         && tokens > FEW_ROWS
         && !work.projections.iter().any(is_f32);
+    // With so few rows the time goes to decoding, which `gemm` does twice as fast from a codebook.
+    let is_lookup_bound = task.expert_count(work).is_some_and(|experts| rows <= 64 * experts)
+        && WeightLayout::new(weight(own), target)?.format.codebook.is_some();
+    // Tokens seldom share an expert, so there GEMM starts to pay later.
+    let matvec_rows = target.tuning.matvec_rows >> usize::from(work.experts.is_none());
     let matrix_units = need("matrix units", target.matrices.is_some());
     // An f32 matrix may hold values that f16 cannot, and a router needs the precision.
     let fits_f16 = need("weights that are not f32", !is_f32(own));
@@ -55,7 +60,7 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
             name: "matvec",
             reason: "with few rows the time goes to reading the weights, which it does at full speed",
             needs: &[
-                need("few rows", tokens <= target.tuning.matvec_rows.max(FEW_ROWS)),
+                need("few rows", tokens <= matvec_rows.max(FEW_ROWS)),
                 need("at most 8 rows where gemm_hopper can run", !suits_hopper),
             ],
             kernel: Some(MatmulKernel::Matvec),
@@ -67,6 +72,7 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
                 need("Hopper's warpgroup instructions", target.warpgroups),
                 matrix_units,
                 fits_f16,
+                need("more than 64 rows for each expert, if they have a codebook", !is_lookup_bound),
             ],
             kernel: Some(MatmulKernel::GemmHopper),
         },

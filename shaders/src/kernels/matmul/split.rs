@@ -14,6 +14,8 @@ use crate::template::Template;
 
 /// The fewest groups of depth that are worth a workgroup of their own.
 const MIN_GROUPS: usize = 8;
+/// The most outputs of a tile that counts as small.
+const SMALL_TILE: usize = 64 * 128;
 const MAX_SPLITS: usize = 16;
 const JOIN_THREADS: usize = 256;
 
@@ -38,7 +40,10 @@ fn count(target: &Target, problem: &MatmulProblem, tile: OutputTile) -> usize {
         return 1;
     }
     let groups = problem.groups();
-    let wanted = target.tuning.split_tiles / problem.tile_count([tile.rows, tile.columns]);
+    // Small tiles wait for memory most of the time, so more of them share a core.
+    let crowding: usize = if tile.rows * tile.columns <= SMALL_TILE { 3 } else { 1 };
+    let wanted =
+        crowding * target.tuning.split_tiles / problem.tile_count([tile.rows, tile.columns]);
     groups.div_ceil(groups.div_ceil(wanted.min(groups / MIN_GROUPS).clamp(1, MAX_SPLITS)))
 }
 
