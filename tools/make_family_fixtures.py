@@ -357,9 +357,8 @@ def write_model(name: str, scratch: Path, target: Path, converter: Path) -> None
         shutil.copy(scratch / file, target)
 
 
-def main() -> None:
-    names = list(FAMILIES)
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(doc: str, names: list[str], write: Callable[[str, Path, Path, Path], None]) -> None:
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     parser.add_argument("--converter", type=Path, required=True, help="convert_hf_to_gguf.py")
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="what to write")
     args = parser.parse_args()
@@ -370,8 +369,8 @@ def main() -> None:
         shutil.rmtree(target, ignore_errors=True)
         target.mkdir(parents=True)
         with tempfile.TemporaryDirectory() as scratch:
-            write_model(name, Path(scratch), target, args.converter)
+            write(name, Path(scratch), target, args.converter)
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, list(FAMILIES), write_model)

@@ -116,7 +116,12 @@ fn after_a_reused_prefix() {
 
 #[test]
 fn heads_draft_what_transformers_does() {
-    for folder in ["families/glm4-moe", "families/qwen3-next", "families/nemotron-h-moe"] {
+    for folder in [
+        "families/glm4-moe",
+        "families/glm4-moe-lite",
+        "families/qwen3-next",
+        "families/nemotron-h-moe",
+    ] {
         let mut scheduler =
             scheduler(&gguf(folder), &simulated_gpu(), |config| config.draft = Some(Draft::Mtp));
         let tokens = expected(folder).0;
@@ -159,13 +164,41 @@ fn long_rope_has_its_short_factors_in_a_short_context() {
     }
 }
 
+/// Returns the ops of each task of a decode step.
+fn tasks(model: &str) -> Vec<String> {
+    let engine = engine(model, &cpu(), |_| {});
+    let plan = engine.plan(Bucket::holding(1, 1, Output::Token)).unwrap();
+    Vec::from_iter(plan.stages.iter().map(|stage| {
+        Vec::from_iter(stage.task.definition.iter().map(|node| node.op.name())).join(" ")
+    }))
+}
+
 #[test]
 fn routing_with_a_bias_and_groups_is_one_task() {
-    let engine = engine("families/glm4-moe", &cpu(), |_| {});
-    let plan = engine.plan(Bucket::holding(1, 1, Output::Token)).unwrap();
-    let ops = plan.stages.iter().map(|stage| {
-        Vec::from_iter(stage.task.definition.iter().map(|node| node.op.name())).join(" ")
-    });
+    let ops = tasks("families/glm4-moe").into_iter();
     let routes = Vec::from_iter(ops.filter(|ops| ops.contains("top_k")));
     assert_eq!(routes, ["add top_k pick sum add div"]);
+}
+
+#[test]
+fn latent_attention_is_seven_tasks_and_one_cache() {
+    let ops = tasks("families/glm4-moe-lite").into_iter();
+    let ops = Vec::from_iter(ops.skip_while(|ops| !ops.contains("matmul")).take(7));
+    let expected = [
+        "rms_norm matmul matmul matmul",
+        "rms_norm matmul matmul",
+        "head_matmul",
+        "rms_norm rope concat rope concat scatter",
+        "attention",
+        "head_matmul",
+        "matmul add",
+    ];
+    assert_eq!(ops, expected);
+}
+
+#[test]
+fn layers_that_share_a_kv_cache_add_none() {
+    let engine = engine("families/gemma4-shared", &cpu(), |_| {});
+    let count = |name| engine.graph().nodes().iter().filter(|x| x.op.name() == name).count();
+    assert_eq!([count("attention"), count("state")], [5, 2 * 3]);
 }

@@ -4,9 +4,8 @@
 use serde_json::json;
 use strata_core::ScaleGrowth;
 
-use super::common::{CausalLm, Family, ModelConfig, json_key, key};
+use super::common::{CausalLm, Family, ModelConfig, json_key, keep_language_model, key};
 use crate::error::Result;
-use crate::formats::weights::Weights;
 use crate::nn::{DecoderLayer, Rope};
 
 pub(super) fn build(config: &mut ModelConfig) -> Result<Box<dyn Family>> {
@@ -46,14 +45,4 @@ fn rope(config: &mut ModelConfig) -> Result<Rope> {
         rope.query_growth = Some(ScaleGrowth { rate: rate as f32, period: period as u32 });
     }
     Ok(rope)
-}
-
-/// Drops the vision tower, and gives the language model's tensors their usual names.
-fn keep_language_model(weights: &mut Weights) -> Result<()> {
-    weights.split_off(|name| {
-        let name = name.strip_prefix("model.").unwrap_or(name);
-        name.starts_with("vision_tower.") || name.starts_with("multi_modal_projector.")
-    });
-    weights.rename_all("model.language_model.", "model.")?;
-    weights.rename_all("language_model.", "")
 }

@@ -11,7 +11,10 @@
 
 pub(crate) mod bert;
 mod common;
+mod deepseek2;
 mod flash_next;
+mod gemma3;
+mod gemma4;
 mod glm4_moe;
 mod gpt2;
 mod gpt_oss;
@@ -22,6 +25,7 @@ mod minimax_m2;
 mod mistral;
 mod mistral3;
 mod mixtral;
+mod muse_glimmer;
 mod nemotron_h;
 mod olmo2;
 mod phi3;
@@ -58,6 +62,10 @@ const REGISTRY: &[Registration] = &[
     Registration(&["qwen4_exp"], &["qwen4exp"], flash_next::build),
     Registration(&["phi3"], &["phi3"], phi3::build),
     Registration(&["glm4_moe"], &["glm4moe"], glm4_moe::build),
+    Registration(&["gemma3"], &["gemma3"], gemma3::build),
+    Registration(&["gemma4", "gemma4_unified"], &["gemma4"], gemma4::build),
+    Registration(&["muse_glimmer"], &["muse-glimmer"], muse_glimmer::build),
+    Registration(&["deepseek_v3", "glm4_moe_lite", "kimi_k2"], &["deepseek2"], deepseek2::build),
     Registration(&["qwen3_next"], &["qwen3next"], qwen3_next::build),
     Registration(&["mistral3", "ministral3"], &["mistral3"], mistral3::build),
     Registration(&["nemotron_h"], &["nemotron_h", "nemotron_h_moe"], nemotron_h::build),
@@ -107,15 +115,18 @@ pub(crate) fn from_gguf(file: &Metadata, weights: &Weights) -> Result<BuiltInMod
 
 /// Returns the language model's settings, which multimodal releases keep under `text_config`.
 pub(crate) fn text_settings(config: Metadata) -> Result<Metadata> {
-    let is_known = config.get("model_type")?.and_then(by_model_type).is_some();
+    let model_type = config.get("model_type")?;
+    let is_known = model_type.and_then(by_model_type).is_some();
+    let defaults = matches!(model_type, Some("gemma3" | "gemma3_text")).then(gemma3::defaults);
+    let defaults = defaults.unwrap_or_default();
     let Some(mut text) = config.nested("text_config")?.filter(|_| is_known) else {
-        return Ok(config);
+        return Ok(config.with_defaults(defaults));
     };
     for key in ["model_type", "tie_word_embeddings"] {
         let outer = config.values.get(key).filter(|value| !value.is_null() && **value != false);
         text.values.extend(outer.map(|value| (key.to_owned(), value.clone())));
     }
-    Ok(text)
+    Ok(text.with_defaults(defaults))
 }
 
 fn refuse_encoder(file: &Metadata, architecture: &str) -> Result<()> {

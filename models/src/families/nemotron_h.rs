@@ -77,6 +77,7 @@ pub(super) fn build(config: &mut ModelConfig) -> Result<Box<dyn Family>> {
         decoder,
         tensor_names: TENSOR_NAMES,
         prepare: use_usual_names,
+        convert: Box::new(|_| Ok(())),
         experts: experts.map(|experts| (experts, stack_experts as ExpertLayout)),
         dense_layers: (0..kinds.len()).filter(|&index| kinds[index] != Kind::Experts).collect(),
         draft_block: draft_block.map(|block| Arc::new(block) as _),

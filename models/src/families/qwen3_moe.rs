@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::common::expert_stacks::{DOWN, ExpertTensors, ROUTER};
+use super::common::expert_stacks::{ExpertTensors, ROUTER};
 use super::common::{CausalLm, Family, ModelConfig, json_key};
 use crate::error::Result;
 use crate::nn::DecoderLayer;
@@ -37,11 +37,6 @@ pub(super) fn refuse_dense_layers(config: &ModelConfig) -> Result<()> {
 /// Stacks one layer's experts from safetensors. Qwen's later releases, and transformers 5 if asked
 /// to, save them already stacked.
 pub(super) fn stack_experts(layer: &mut ExpertTensors) -> Result<()> {
-    if layer.has("mlp.experts.gate_up_proj") {
-        layer.split_gate_up("mlp.experts.gate_up_proj")?;
-        layer.rename("mlp.experts.down_proj", DOWN)?;
-    } else {
-        layer.stack_each("mlp.experts", ["gate_proj", "up_proj", "down_proj"])?;
-    }
+    layer.stack_either("mlp.experts")?;
     layer.rename("mlp.gate.weight", ROUTER)
 }

@@ -10,7 +10,7 @@ use crate::error::{Error, Result, excerpt};
 use crate::formats::text_file::read_text;
 
 /// The keys and values of one file, or of one object in it.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Metadata {
     /// The file, for messages.
     pub place: String,

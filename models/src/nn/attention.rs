@@ -94,7 +94,7 @@ impl SelfAttention {
     }
 
     /// Returns the projections to queries, keys and values. A query head has `query_dim` outputs.
-    fn projections(&self, query_dim: usize) -> [Linear; 3] {
+    pub(crate) fn projections(&self, query_dim: usize) -> [Linear; 3] {
         let kv_size = self.num_kv_heads * self.head_dim;
         Linear::fused("attn_qkv", self.hidden_size, [self.num_heads * query_dim, kv_size, kv_size])
             .map(|linear| linear.with_bias(self.qkv_bias))
@@ -132,16 +132,14 @@ impl SelfAttention {
         Ok(context.step.attend(g, qkv, sinks, settings)?)
     }
 
-    /// Joins the heads, and projects them back to `hidden_size`.
-    fn project_output(&self, g: &Builder, w: &Params, heads: Value) -> Result<Value> {
-        let size = self.num_heads * self.head_dim;
-        let output = Linear::new(size, self.hidden_size).with_bias(self.output_bias);
-        output.forward(g, w, "attn_output", g.reshape(heads, dims![TOKENS, size])?)
-    }
-}
-
-impl SequenceModule for SelfAttention {
-    fn forward(&self, g: &Builder, w: &Params, x: Value, context: &StepContext) -> Result<Value> {
+    /// Adds all but the output projection, and returns `[tokens, num_heads, head_dim]`.
+    pub(crate) fn heads(
+        &self,
+        g: &Builder,
+        w: &Params,
+        x: Value,
+        context: &StepContext,
+    ) -> Result<Value> {
         let Self { num_heads, num_kv_heads, head_dim, .. } = *self;
         let [q, k, v] = self.projections(head_dim);
         let normed_heads = |linear: Linear, name: &str, heads: usize| {
@@ -155,7 +153,20 @@ impl SequenceModule for SelfAttention {
         let k = normed_heads(k, "attn_k", num_kv_heads)?;
         let v = split_heads(g, v.forward(g, w, "attn_v", x)?, num_kv_heads, head_dim)?;
         let qkv = self.normalize_and_rotate(g, w, [q, k, v], context)?;
-        self.project_output(g, w, self.attend(g, w, qkv, context)?)
+        self.attend(g, w, qkv, context)
+    }
+
+    /// Joins the heads, and projects them back to `hidden_size`.
+    pub(crate) fn project_output(&self, g: &Builder, w: &Params, heads: Value) -> Result<Value> {
+        let size = self.num_heads * self.head_dim;
+        let output = Linear::new(size, self.hidden_size).with_bias(self.output_bias);
+        output.forward(g, w, "attn_output", g.reshape(heads, dims![TOKENS, size])?)
+    }
+}
+
+impl SequenceModule for SelfAttention {
+    fn forward(&self, g: &Builder, w: &Params, x: Value, context: &StepContext) -> Result<Value> {
+        self.project_output(g, w, self.heads(g, w, x, context)?)
     }
 
     fn rope(&self) -> Option<&Rope> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use strata_core::decoder::Step;
-use strata_core::{Builder, Value};
+use strata_core::{Builder, Unary, Value};
 
 use super::linear::Linear;
 use super::lora::adapt_embedding;
@@ -149,19 +149,23 @@ pub struct TokenEmbedding {
     pub hidden_size: usize,
     /// A factor on the rows.
     pub scale: f32,
+    /// If set, the rows then go through an RMS norm that has this `eps` and no weight.
+    pub norm_eps: Option<f32>,
 }
 
 impl TokenEmbedding {
     /// Returns an embedding whose rows are used as they are.
     pub fn new(vocab_size: usize, hidden_size: usize) -> Self {
-        Self { vocab_size, hidden_size, scale: 1.0 }
+        Self { vocab_size, hidden_size, scale: 1.0, norm_eps: None }
     }
 
     /// Adds the lookup of `ids [tokens]` to `g`.
     pub fn forward(&self, g: &Builder, w: &Params, ids: Value) -> Result<Value> {
         let shape = [self.vocab_size, self.hidden_size];
         let rows = g.gather(w.weight("token_embd", &shape)?, ids)?;
-        scaled(g, adapt_embedding(g, w, "token_embd", shape, [ids, rows])?, self.scale)
+        let rows = scaled(g, adapt_embedding(g, w, "token_embd", shape, [ids, rows])?, self.scale)?;
+        let norm = self.norm_eps.map(|eps| RmsNorm::new(self.hidden_size, eps));
+        norm.map_or(Ok(rows), |norm| norm.unweighted(g, rows))
     }
 }
 
@@ -180,12 +184,14 @@ pub struct LmHead {
     pub bias: bool,
     /// A factor on the logits.
     pub scale: f32,
+    /// If set, each logit `x` then becomes `soft_cap * tanh(x / soft_cap)` (arXiv:2408.00118).
+    pub soft_cap: Option<f32>,
 }
 
 impl LmHead {
     /// Returns a head that may be tied, and has no bias.
     pub fn new(hidden_size: usize, vocab_size: usize) -> Self {
-        Self { hidden_size, vocab_size, tied: true, bias: false, scale: 1.0 }
+        Self { hidden_size, vocab_size, tied: true, bias: false, scale: 1.0, soft_cap: None }
     }
 
     /// Adds the projection of `x [rows, hidden_size]` to `g`.
@@ -195,7 +201,8 @@ impl LmHead {
         if self.bias {
             logits = g.add(logits, w.bias("output", &[self.vocab_size])?)?;
         }
-        scaled(g, logits, self.scale)
+        let Some(cap) = self.soft_cap else { return scaled(g, logits, self.scale) };
+        scaled(g, g.unary(Unary::Tanh, scaled(g, logits, self.scale / cap)?)?, cap)
     }
 }
 

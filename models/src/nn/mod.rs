@@ -8,7 +8,7 @@
 //! |---|---|
 //! | [`Linear`], [`RmsNorm`], [`LayerNorm`], [`Rope`], [`CausalConv1d`] | the parts of other layers |
 //! | [`Mlp`], [`MixtureOfExperts`] | a [`Module`] transforms each token by itself |
-//! | [`SelfAttention`], [`GatedAttention`], [`DeltaNet`], [`Mamba2`] | a [`SequenceModule`] also reads earlier tokens |
+//! | [`SelfAttention`], [`GatedAttention`], [`LatentAttention`], [`DeltaNet`], [`Mamba2`] | a [`SequenceModule`] also reads earlier tokens |
 //! | [`DecoderLayer`] | one of each kind, with norms and residual connections |
 //! | [`Decoder`] | a [`TokenEmbedding`], a list of layers, a norm and an [`LmHead`] |
 //!
@@ -21,6 +21,7 @@ mod decoder;
 mod delta_net;
 mod encoder;
 mod experts;
+mod latent_attention;
 mod linear;
 mod lora;
 mod mamba2;
@@ -39,6 +40,7 @@ pub use conv::CausalConv1d;
 pub use decoder::{Decoder, DecoderLayer, LmHead, TokenEmbedding};
 pub use delta_net::DeltaNet;
 pub use experts::{MixtureOfExperts, SigmoidRouting};
+pub use latent_attention::LatentAttention;
 pub use linear::Linear;
 pub use mamba2::Mamba2;
 pub use mlp::{GatedActivation, Mlp};

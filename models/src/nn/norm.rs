@@ -1,6 +1,6 @@
 //! RMS normalization and layer normalization.
 
-use strata_core::{Builder, Value};
+use strata_core::{Builder, Tensor, Value};
 
 use super::params::Params;
 use crate::error::Result;
@@ -43,6 +43,12 @@ impl RmsNorm {
     pub fn forward(&self, g: &Builder, w: &Params, name: &str, x: Value) -> Result<Value> {
         let _scope = g.scope(name);
         Ok(g.rms_norm(x, self.weight(g, w, name, &[self.size])?, self.eps)?)
+    }
+
+    /// Adds the norm to `g` with no weight.
+    pub fn unweighted(&self, g: &Builder, x: Value) -> Result<Value> {
+        let ones = g.constant("ones", Tensor::from_f32(&[self.size], vec![1.0; self.size])?);
+        Ok(g.rms_norm(x, ones, self.eps)?)
     }
 
     /// Adds a norm of `x [.., groups, size]` in which each group has weights of its own.

@@ -111,6 +111,11 @@ impl<'a> Params<'a> {
         self.constant(self.name_in_file(name, ".weight"), shape)
     }
 
+    /// Accepts a tensor `NAME.weight` that a file may have though the model does not use it.
+    pub(crate) fn skip_weight(&self, name: &str) {
+        self.used.borrow_mut().insert(self.name_in_file(name, ".weight"));
+    }
+
     /// Returns the tensor `NAME.bias`.
     pub fn bias(&self, name: &str, shape: &[usize]) -> Result<Value> {
         self.constant(self.name_in_file(name, ".bias"), shape)
@@ -144,6 +149,13 @@ impl<'a> Params<'a> {
         let matrices = [per_row[..per_row.len() - 1].iter().product::<usize>()];
         let shape = if found.shape() == per_row { per_row } else { &matrices[..] };
         self.constant(name, shape).map(Some)
+    }
+
+    /// Returns whether a scale or an adapter changes the matrix `name`.
+    pub(super) fn is_modified(&self, name: &str) -> bool {
+        let matrix = self.name_in_file(name, "");
+        self.weights.contains(&format!("{matrix}.scale"))
+            || self.weights.adapters.iter().any(|adapter| adapter.updates.contains_key(&matrix))
     }
 
     /// Returns every adapter's update of the matrix `name`, which has that many outputs. `a_shape`

@@ -55,7 +55,12 @@ const ENDINGS: &[&str] = &[
     "<|im_end|>",
     "<|return|>",
     "<|call|>",
+    "<eos>",
+    "<end_of_turn>",
+    "<turn|>",
 ];
+/// Gemma 4 stops at this token after its tool calls. The converter does not mark it as special.
+const GEMMA4_AWAITS_TOOLS: &str = "<|tool_response>";
 
 /// A token such as `bos_token`, in either of the forms that tokenizer_config.json uses.
 #[derive(Deserialize)]
@@ -120,6 +125,9 @@ impl GenerationConfig {
         if let Some(tokenizer) = &tokenizer {
             let endings = ENDINGS.iter().filter_map(|name| tokenizer.token_id(name));
             stop_tokens.extend(endings.filter(|&id| tokenizer.is_special(id)));
+            if file.get("tokenizer.ggml.model")? == Some("gemma4") {
+                stop_tokens.extend(tokenizer.token_id(GEMMA4_AWAITS_TOOLS));
+            }
             for (name, role) in ROLES {
                 let text = |id| String::from_utf8_lossy(tokenizer.token_bytes(id)).into_owned();
                 named_tokens.extend(id_of(role)?.map(|id| (name.to_owned(), text(id))));

@@ -109,6 +109,8 @@ fn draft_heads_match_transformers() {
     for (folder, model, chunk) in [
         ("families/glm4-moe", open("families/glm4-moe"), 150),
         ("families/glm4-moe", open("families/glm4-moe/model.gguf"), 150),
+        ("families/glm4-moe-lite", open("families/glm4-moe-lite"), 150),
+        ("families/glm4-moe-lite", open("families/glm4-moe-lite/model.gguf"), 3),
         ("families/qwen3-next", open("families/qwen3-next"), 150),
         ("families/qwen3-next", open("families/qwen3-next/model.gguf"), 150),
         ("families/nemotron-h-moe", open("families/nemotron-h-moe"), 150),

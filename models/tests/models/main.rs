@@ -3,6 +3,7 @@
 mod chat;
 mod families;
 mod files;
+mod gemma_deepseek;
 mod gguf;
 mod gguf_layouts;
 mod histories;

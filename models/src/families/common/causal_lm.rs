@@ -12,6 +12,9 @@ use crate::error::Result;
 use crate::formats::weights::{WeightFormat, Weights};
 use crate::nn::{Decoder, MixtureOfExperts, Params, SequenceModule, TensorNames};
 
+/// A function that replaces tensors of either format with those that the layers read.
+type Convert = dyn Fn(&mut Weights) -> Result<()> + Send + Sync;
+
 /// A family that is just a [`Decoder`], with what it takes to find its tensors in safetensors.
 pub(crate) struct CausalLm {
     pub decoder: Decoder,
@@ -19,6 +22,8 @@ pub(crate) struct CausalLm {
     pub tensor_names: &'static TensorNames,
     /// Drops or renames tensors from safetensors, before experts are stacked.
     pub prepare: fn(&mut Weights) -> Result<()>,
+    /// Replaces tensors that the layers cannot read as they are stored. It may run twice.
+    pub convert: Box<Convert>,
     /// The experts, and the way in which safetensors store them.
     pub experts: Option<(MixtureOfExperts, ExpertLayout)>,
     /// The layers that do not have those experts.
@@ -34,6 +39,7 @@ impl CausalLm {
             decoder,
             tensor_names: &[],
             prepare: |_| Ok(()),
+            convert: Box::new(|_| Ok(())),
             experts: None,
             dense_layers: Vec::new(),
             draft_block: None,
@@ -60,12 +66,17 @@ impl Family for CausalLm {
 
     fn arrange(&self, weights: &mut Weights) -> Result<()> {
         (self.prepare)(weights)?;
+        (self.convert)(weights)?;
         let Some((experts, layout)) = &self.experts else { return Ok(()) };
         for index in (0..self.decoder.layers.len()).filter(|x| !self.dense_layers.contains(x)) {
             let prefix = format!("model.layers.{index}.");
             expert_stacks::stack_layer(weights, &prefix, experts, *layout)?;
         }
         Ok(())
+    }
+
+    fn arrange_gguf(&self, weights: &mut Weights) -> Result<()> {
+        (self.convert)(weights)
     }
 
     fn draft_head(&self) -> Option<&dyn DraftHead> {
@@ -79,10 +90,11 @@ impl DraftHead for CausalLm {
     }
 
     fn take_weights(&self, weights: &mut Weights) -> Result<Option<Weights>> {
+        // A head in a file of its own has not been through `arrange`.
+        (self.convert)(weights)?;
         if weights.format == WeightFormat::Gguf {
             return mtp::take_head(weights);
         }
-        // A head in a file of its own has not been through `arrange`.
         (self.prepare)(weights)?;
         mtp::rename_extra_layers(weights, self.decoder.layers.len())?;
         let Some(mut head) = mtp::take_head(weights)? else { return Ok(None) };

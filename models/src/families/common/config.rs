@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt::Display;
+use std::rc::Rc;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -38,6 +39,7 @@ pub(crate) const fn gguf_key(name: &'static str) -> ConfigKey {
 ///
 /// A value of the wrong type is an error that names the file and the key. Every key of a GGUF
 /// describes the computation, so this notes which ones the family reads, and the rest are refused.
+#[derive(Clone)]
 pub(crate) struct ModelConfig<'a> {
     /// The `model_type` or the GGUF architecture.
     pub architecture: String,
@@ -50,7 +52,7 @@ pub(crate) struct ModelConfig<'a> {
     pub(super) keys: Metadata,
     /// The tensors of a GGUF, in which some settings show only by a tensor being there.
     pub(super) gguf_weights: Option<&'a Weights>,
-    read_keys: RefCell<Vec<&'static str>>,
+    read_keys: Rc<RefCell<Vec<&'static str>>>,
 }
 
 impl<'a> ModelConfig<'a> {
@@ -64,7 +66,7 @@ impl<'a> ModelConfig<'a> {
             context_length: config.require_size("max_position_embeddings", MAX_CONTEXT)?,
             keys: config,
             gguf_weights: None,
-            read_keys: RefCell::default(),
+            read_keys: Rc::default(),
         })
     }
 
@@ -80,7 +82,7 @@ impl<'a> ModelConfig<'a> {
             context_length: keys.require_size("context_length", MAX_CONTEXT)?,
             keys,
             gguf_weights: Some(weights),
-            read_keys: RefCell::new(read_keys),
+            read_keys: Rc::new(RefCell::new(read_keys)),
         })
     }
 
@@ -101,6 +103,16 @@ impl<'a> ModelConfig<'a> {
         if self.is_gguf() {
             self.keys = self.keys.with_defaults(defaults);
         }
+    }
+
+    /// Returns the settings with other values for the keys of the object `json` or `gguf`, such as
+    /// those of one kind of layer. Keys that are read from the result count as read from the file.
+    pub fn with(&self, json: Value, gguf: Value) -> Self {
+        let mut changed = self.clone();
+        if let Value::Object(values) = if self.is_gguf() { gguf } else { json } {
+            changed.keys.values.extend(values);
+        }
+        changed
     }
 
     /// Returns whether the file has the key, even if it is null.

@@ -157,6 +157,16 @@ impl ExpertTensors<'_> {
         Ok(())
     }
 
+    /// Stacks the experts under `scope`, which transformers saves one by one or already stacked.
+    pub fn stack_either(&mut self, scope: &str) -> Result<()> {
+        let stacked = format!("{scope}.gate_up_proj");
+        if !self.has(&stacked) {
+            return self.stack_each(scope, ["gate_proj", "up_proj", "down_proj"]);
+        }
+        self.split_gate_up(&stacked)?;
+        self.rename(&format!("{scope}.down_proj"), DOWN)
+    }
+
     /// Stacks the tensors `SCOPE.EXPERT.NAME.weight`. `matrices` names the gate, up and down.
     pub fn stack_each(&mut self, scope: &str, matrices: [&str; 3]) -> Result<()> {
         self.stack_named(matrices, |matrix, expert| format!("{scope}.{expert}.{matrix}.weight"))

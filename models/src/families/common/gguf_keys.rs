@@ -100,6 +100,8 @@ pub fn settings(file: &Metadata, architecture: &str, weights: &Weights) -> Resul
         let is_for_absent_experts = !has_experts && key.starts_with("expert_");
         // `KEY_swa` replaces `KEY` in the layers that have a window.
         let is_repeated = key.strip_suffix("_swa").is_some_and(|x| all.get(x) == Some(&*value));
+        // Gemma's windows have a base of their own even where the file gives none.
+        let is_repeated = is_repeated && !architecture.starts_with("gemma");
         let is_irrelevant = IRRELEVANT.iter().any(|start| key.starts_with(start));
         let is_second_eps = key == "attention.layer_norm_epsilon"
             && all.contains_key("attention.layer_norm_rms_epsilon");
@@ -111,6 +113,10 @@ pub fn settings(file: &Metadata, architecture: &str, weights: &Weights) -> Resul
     });
 
     let mut defaults = json!({"rope.scaling.original_context_length": all.get("context_length")});
+    // The converter writes this key of DeepSeek's only if it is true.
+    if architecture == "deepseek2" {
+        defaults["expert_weights_norm"] = all.contains_key("expert_weights_norm").into();
+    }
     // Ollama's converter gives the size of a dense MLP in place of the experts', or none.
     if let Some(down) = weights.tensors.get("blk.0.ffn_down_exps.weight").filter(|_| has_experts) {
         defaults["expert_feed_forward_length"] = down.spec().row_len().into();
