@@ -12,6 +12,8 @@ import pexpect
 
 INTERRUPTED = 130
 ENDLESS = "--ignore-eos --temperature 2 --seed 0 --context 131072"
+# A model with random weights soon writes a broken character, and nothing else does.
+REPLY = "\ufffd"
 MODEL, PROGRAM, *PREFIX = sys.argv[1:]
 
 
@@ -28,8 +30,7 @@ def expect_exit(child: pexpect.spawn, code: int) -> None:
 
 def ctrl_c_ends_a_reply() -> None:
     child = start("run", f"--prompt Hi {ENDLESS}")
-    child.expect("kernels")
-    child.expect(r"(?s).{20000}")
+    child.expect(REPLY)
     child.sendintr()
     child.expect("tok/s")
     expect_exit(child, INTERRUPTED)
@@ -39,11 +40,9 @@ def chat_edits_and_outlives_ctrl_c() -> None:
     child = start("chat", ENDLESS)
     child.expect("Ctrl-D")
     child.expect(">")
-    child.send("mistake")
-    child.expect("e")
-    child.sendintr()
-    child.send("Zoë 王x\x7f\r")
-    child.expect(r"(?s).{20000}")
+    # Ctrl-U clears the line here, because Wine passes no Ctrl-C to a line editor.
+    child.send("mistake\x15Zoë 王x\x7f\r")
+    child.expect(REPLY)
     child.sendintr()
     child.expect("tok/s")
     child.expect(">")

@@ -5,6 +5,7 @@
 #include <string.h>
 
 enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, MULTIPROCESSORS = 16 };
+enum { NOT_SUPPORTED = 801 };
 
 int cuDriverGetVersion(int *version) {
     *version = MAJOR * 1000 + 80;
@@ -44,4 +45,9 @@ int cuMemGetInfo_v2(size_t *free, size_t *total) {
 int cuMemHostAlloc(void **memory, size_t bytes, unsigned flags) {
     *memory = calloc(bytes, 1);
     return 0;
+}
+
+// NVRTC asks a driver for its cache of compiled code.
+int cuGetExportTable(const void **table, const void *id) {
+    return NOT_SUPPORTED;
 }

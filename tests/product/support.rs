@@ -59,7 +59,8 @@ pub fn cpu() -> Arc<dyn Device> {
 }
 
 pub fn fixture(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(path)
+    // Tests that were built on Linux for Windows have no drive in that path.
+    std::path::absolute(env!("CARGO_MANIFEST_DIR")).unwrap().join("tests/fixtures").join(path)
 }
 
 pub fn checkpoint(path: impl AsRef<Path>) -> Checkpoint {
