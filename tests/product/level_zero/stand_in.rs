@@ -52,7 +52,10 @@ fn conforms_at_subgroup_32() {
 
 #[test]
 fn matrices_conform_at_subgroup_8() {
-    in_child(|| assert!(conform(SUBGROUP_8, "project/q8_0", 0).contains("gemm")));
+    in_child(|| {
+        assert!(conform(SUBGROUP_8, "project/q8_0", 0).contains("gemm"));
+        assert!(conform(SUBGROUP_8, "prefill of several", 0).contains("flash"));
+    });
 }
 
 #[test]

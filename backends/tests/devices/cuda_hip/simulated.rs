@@ -12,7 +12,7 @@ use crate::support::{conform, suite_tasks};
 /// matrices.
 fn is_particular(case: &str) -> bool {
     ["project/q4_k/gated", "project/qkv of mixed types"].contains(&case)
-        || case == "attention/paged/prefill"
+        || ["attention/paged/prefill", "blocks/attention from int8"].contains(&case)
 }
 
 #[test]
