@@ -9,7 +9,6 @@ STRATA_TEST_INTEL. With --write it also puts a table for each card at the end of
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 import tempfile
