@@ -55,7 +55,11 @@ impl IntelGeneration {
 
     /// Returns the compiler's options for a kernel.
     pub fn flags(self, shader: &Shader) -> &'static str {
-        match shader.source.contains("coop_mat") {
+        // These spill from the small register file. Local memory already limits attention to the
+        // half of a core's threads that the large one leaves.
+        let would_spill =
+            self == Self::Battlemage && ["attention", "delta_chunks"].contains(&shader.name);
+        match would_spill || shader.source.contains("coop_mat") {
             true => "-cl-std=CL3.0 -cl-intel-256-GRF-per-thread",
             false => "-cl-std=CL3.0",
         }
