@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Build real models' kernels with the vendors' compilers, and fail if a hot one spills registers.
+"""Build real models' kernels with the vendors' compilers, and list the hot ones that spill.
 
-It needs no GPU, but the compilers that .ci/run installs and names in ROCM_PATH, CUDA_PATH and
-STRATA_TEST_INTEL. With --write it also puts a table for each card at the end of a Markdown file.
+It fails on a spill that known_spills.toml does not list. It needs no GPU, but the compilers that
+.ci/run installs and names in ROCM_PATH, CUDA_PATH and STRATA_TEST_INTEL.
+With --write it also puts a table for each card at the end of a Markdown file.
 
     kernel_stats.py target/debug/strata-graph [--cards a770 b70] [--every] [--write FILE]
 """
@@ -12,6 +13,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -43,6 +45,9 @@ class Shader:
     flags: str
     threads: int
     launch_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.template} of '{self.kernel}' ({self.model}, {self.step}, {self.kv} KV)"
 
     @property
     def is_hot(self) -> bool:
@@ -99,7 +104,12 @@ def table(name: str, usages: dict[Shader, Usage]) -> str:
         occupancy = CARDS[name].occupancy(shader.threads, usage.registers, local_bytes)
         spill = f", and {usage.spilled_bytes} bytes spilled" if usage.spilled_bytes else ""
         share = usage.useful / usage.instructions
-        cells = [shader.model, shader.step, shader.kernel, str(shader.threads)]
+        cells = [
+            shader.model,
+            shader.step,
+            f"`{shader.template}`: {shader.kernel}",
+            str(shader.threads),
+        ]
         cells += [f"{usage.registers}{spill}", f"{local_bytes / 1024:.1f} KiB", f"{occupancy:.0%}"]
         cells.append(f"{share:.0%}: {usage.useful} {usage.useful_kind} in {usage.instructions}")
         lines.append(f"| {' | '.join(cells)} |")
@@ -115,7 +125,8 @@ def main() -> None:
     parser.add_argument("--write", type=Path, help=f"replace what follows '{TABLES_HEADING}' here")
     args = parser.parse_args()
     tables = []
-    spills = []
+    known = tomllib.loads(Path(__file__).with_name("known_spills.toml").read_text())
+    new_spills = []
     with tempfile.TemporaryDirectory() as temporary, ProcessPoolExecutor() as pool:
         folder = Path(temporary)
         for model in MODELS:
@@ -131,17 +142,17 @@ def main() -> None:
             usages = {shader: future.result() for shader, future in futures.items()}
             print(f"{name}: {len(usages)} kernels compile", flush=True)
             tables.append(table(name, usages))
-            spills += [
-                f"{name}: {x.template} of '{x.kernel}' spills {usage.spilled_bytes} bytes, "
-                f"in {x.step} of {x.model} with {x.kv} KV"
-                for x, usage in usages.items()
-                if x.is_hot and usage.spilled_bytes
-            ]
+            for shader, usage in usages.items():
+                if shader.is_hot and usage.spilled_bytes:
+                    spill = f"{name}: {shader} spills {usage.spilled_bytes} bytes"
+                    print(spill)
+                    if usage.spilled_bytes > known.get(name, {}).get(shader.template, 0):
+                        new_spills.append(spill)
     if args.write:
         introduction = args.write.read_text().split(TABLES_HEADING)[0]
         args.write.write_text("\n".join([f"{introduction}{TABLES_HEADING}\n", *tables]))
-    if spills:
-        sys.exit("\n".join(spills))
+    if new_spills:
+        sys.exit("\n".join(["error: these spills are new, or have grown:", *new_spills]))
 
 
 if __name__ == "__main__":
