@@ -126,6 +126,9 @@ impl Card {
                 flash_depth: 64,
                 ..Tuning::default()
             },
+            Self::Gfx1201 => {
+                Tuning { gemm_teams: [4, 2], gemm_fragments: [2, 4], ..Tuning::default() }
+            }
             Self::A770 => Tuning {
                 gemm_teams: [4, 2],
                 gemm_fragments: [1, 2],

@@ -137,14 +137,17 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32) {
             {% endif %}
             {% endfor %}
             let at = stage + (group - first) * PARTS;
-            {% for m in ms %}
-            {% if experts and m > 0 and m % 4 == 0 %}
-            if used_rows <= {{ m }}u { continue; }
-            {% endif %}
-            let x_{{ m }} = staged_inputs(at + {{ m }}u * DEPTH * PARTS);
-            {% for n in ns %}
-            sum_{{ m }}_{{ n }} = add_dot{{ "_" ~ format if integer }}(w_{{ n }}, x_{{ m }}, sum_{{ m }}_{{ n }});
-            {% endfor %}
+            {# Floats go in small blocks, so that a compiler does not load more rows than its registers
+               hold. With `continue` instead of `if`, AMD's would merge the blocks. #}
+            {% for some in ms | batch(4 if integer else 2) %}
+            {{ "if used_rows > " ~ some[0] ~ "u " if (experts or not integer) and not loop.first }}{
+                {% for m in some %}
+                let x_{{ m }} = staged_inputs(at + {{ m }}u * DEPTH * PARTS);
+                {% for n in ns %}
+                sum_{{ m }}_{{ n }} = add_dot{{ "_" ~ format if integer }}(w_{{ n }}, x_{{ m }}, sum_{{ m }}_{{ n }});
+                {% endfor %}
+                {% endfor %}
+            }
             {% endfor %}
         }
         stage = STAGE - stage;

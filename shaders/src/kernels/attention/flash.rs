@@ -1,7 +1,7 @@
 //! Flash attention on the matrix units.
 
 use serde::Serialize;
-use strata_core::Result;
+use strata_core::{DType, Result};
 
 use super::problem::AttentionProblem;
 use super::tiles::{self, QueryTile};
@@ -67,7 +67,8 @@ impl Flash {
                 layout,
                 parts,
                 staged_rows: query_rows.max(2 * block),
-                prefetch: tuning.flash_prefetch,
+                // Widening int8 takes the registers in which the next block would wait.
+                prefetch: tuning.flash_prefetch && !problem.has_kv_type(DType::Int8),
             }
         };
         let blocks = [1, 2, 4].map(|divisor| (tuning.flash_block / divisor).max(size));

@@ -1,7 +1,7 @@
 //! Flash attention without matrix units.
 
 use serde::Serialize;
-use strata_core::Result;
+use strata_core::{DType, Result};
 
 use super::problem::AttentionProblem;
 use super::tiles::{self, QueryTile};
@@ -43,8 +43,11 @@ impl FlashPlain {
             return None;
         }
         let [own_queries, own_keys] = target.tuning.flash_thread_tile;
-        // A thread has two quads of each value.
-        let lanes = (value_dim / 8).next_power_of_two().max(8);
+        // Keys in f32 take twice the registers while they wait to be staged.
+        let own_keys = if problem.has_kv_type(DType::F32) { own_keys.min(4) } else { own_keys };
+        // A thread has two quads of each value. With fewer than 16 threads, each would have too
+        // many queries to stage.
+        let lanes = (value_dim / 8).next_power_of_two().max(16);
         // Rows that see selected blocks share no keys, so a tile has only the heads of one.
         let (queries, own_queries) = match work.selected {
             Some(_) => (problem.group().min(MAX_QUERIES), 4),
