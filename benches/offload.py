@@ -22,8 +22,8 @@ from cost import MIB, expert_bytes_by_layer
 from measure import Failure, run
 
 DECODE = "decode"
-# llama.cpp allocates a little more once it runs a long prompt.
-MARGIN = 128 * MIB
+# llama.cpp allocates a little more once it runs a long prompt, or has an expert cache.
+MARGIN = 256 * MIB
 
 
 @dataclass
@@ -144,8 +144,14 @@ def peer_results(path: Path, args: argparse.Namespace) -> Iterator[Result]:
     room = spare(512)
     yield within_cap(512, room, [args.depth], args.new)
     for share in args.cpu_share.split(","):
-        cache = {"--moe-cache-mib": room // MIB, "--moe-cache-cpu-share": share}
-        yield peer(path, {"-ub": 512, "-ncmoe": len(layers)} | cache, [args.depth], args.new, args)
+        while room >= MIB:
+            cache = {"--moe-cache-mib": room // MIB, "--moe-cache-cpu-share": share}
+            settings = {"-ub": 512, "-ncmoe": len(layers)} | cache
+            result = peer(path, settings, [args.depth], args.new, args)
+            if (excess := result.peak - (args.vram << 30)) <= 0:
+                yield result
+                break
+            room -= excess + MIB
 
 
 def table(own: list[Result], others: list[Result], columns: list[str]) -> str:

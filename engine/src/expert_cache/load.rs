@@ -93,7 +93,7 @@ impl ExpertCache {
         for batch in new.chunks(transfers.batch_len(&[stack])) {
             let moves = batch.iter().enumerate();
             let moves = moves.map(|(index, &id)| SlotCopy { index, slot: slots[id] as usize });
-            transfers.queue.place_next(self.gpu_bus()?, &[(&slot_buffer, moves.collect())])?;
+            transfers.queue.place_next(self.gpu_bus()?, &Vec::from_iter(moves), &slot_buffer)?;
         }
         Ok(())
     }

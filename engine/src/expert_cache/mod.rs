@@ -10,7 +10,7 @@
 //!
 //! [`ExpertCache`] passes all other work through to the GPU (`device`). At each layer of experts it
 //! runs a `step` on the host, in which the layer's [`Policy`] divides the misses by their [`Costs`],
-//! and `upload` and `fallback` carry that out. `prefetch` then starts on the next layer. Both modes
+//! and `stream` and `fallback` carry that out. `prefetch` then starts on the next layer. Both modes
 //! run the host steps that the plan names: a recording is the GPU's own recordings between them.
 //!
 //! [`Stacks`] tells the planner how much memory this takes, and `loan` lends some to long steps.
@@ -33,6 +33,7 @@ mod sizes;
 mod stack;
 mod state;
 mod step;
+mod stream;
 mod transfers;
 mod upload;
 mod weight_copies;

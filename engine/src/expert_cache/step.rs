@@ -4,12 +4,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use strata_core::offload::{Activity, NextLayer, SlotCopy};
+use strata_core::offload::{Activity, NextLayer};
 use strata_core::{Error, Launch, Readback, Result};
 
 use super::kernel::ExpertLaunch;
-use super::policy::{ExpertAssignment, MissHandling, Policy};
-use super::stack::ExpertStack;
+use super::policy::{MissHandling, Policy};
 use super::state::{ExpertCache, ExpertCacheState};
 use super::transfers::Transfers;
 
@@ -52,20 +51,25 @@ impl ExpertCache {
             None => MissHandling::StreamAll,
         };
 
-        // The cached experts need nothing from the host, so they run while the routing is read.
+        // The cached and the prefetched experts do not depend on the routing, so the host queues
+        // them while it would otherwise wait for that.
         let read = self.read_routing(first, next)?;
         let is_lent = stacks.iter().any(|stack| stack.is_lent());
         if !is_lent {
             calls.iter().try_for_each(|&call| self.launch_cached(call))?;
         }
+        let transfers = state.transfers_for(first)?;
+        let mut done =
+            Activity { transfer: transfers.queue.catch_up(deadline)?, ..Activity::default() };
+        let bytes_before = transfers.queue.bytes;
+        let ids = first.kernels.task.spec(first.kernels.ids);
+        let prefetched = before.prefetched(ids.elements(), miss_handling);
+        let early = self.stream_early(transfers, &calls, &stacks, &prefetched)?;
         bus.flush()?;
-        let mut done = Activity::default();
-        let queue = &mut state.transfers_for(first)?.queue;
-        done.transfer = queue.catch_up(deadline)?;
-        let (bytes_before, sending_before) = (queue.bytes, queue.sending);
+        let sending_before = transfers.queue.sending;
+
         let mut routing = Routing::parse(read.wait(deadline)?, first, next);
         let predicted = std::mem::take(&mut routing.predicted);
-        let ids = first.kernels.task.spec(first.kernels.ids);
         let mut policy = Policy::clone(&before);
         let mut assignment = policy.assign(&routing.ids, ids.row_len(), miss_handling);
         if is_lent {
@@ -79,7 +83,7 @@ impl ExpertCache {
             .then(|| self.fallback_work(state, &calls, routing, &assignment));
         let reply = work.transpose()?.map(|work| self.fallback.start(work));
         let transfers = state.transfers_for(first)?;
-        self.stream(transfers, &calls, &stacks, &assignment, &Arc::new(policy))?;
+        self.stream(transfers, &calls, &stacks, early, &assignment, &Arc::new(policy))?;
         if let Some(next) = next {
             self.prefetch(transfers, next, &predicted, ids, miss_handling)?;
         }
@@ -126,61 +130,6 @@ impl ExpertCache {
         let stacks = call.stacks()?;
         let cached = Vec::from_iter(stacks.iter().filter_map(|stack| stack.cached()));
         self.gpu.launch(&call.on_gpu(kernel, cached.iter().map(|x| &x.buffer), &stacks[0].table))
-    }
-
-    /// Queues the uploads of a step and the GPU's work on them, after which the stacks hold what
-    /// `policy` says.
-    fn stream(
-        &self,
-        transfers: &mut Transfers,
-        calls: &[ExpertLaunch],
-        stacks: &[&Arc<ExpertStack>],
-        assignment: &ExpertAssignment,
-        policy: &Arc<Policy>,
-    ) -> Result<()> {
-        let lists = [&assignment.prefetched, &assignment.streamed];
-        transfers.queue.order(lists.iter().flat_map(|x| transfers.uploads(stacks, x)).collect());
-        transfers.queue.run(self.gpu_bus()?)?;
-        // The tables change while the GPU would wait for the uploads anyway.
-        stacks.iter().try_for_each(|stack| self.set_policy(stack, policy))?;
-        let batch_len = transfers.batch_len(stacks);
-        for batch in lists.iter().flat_map(|experts| experts.chunks(batch_len)) {
-            for &call in calls {
-                self.launch_streamed(transfers, call, batch, assignment)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Places one batch of streamed experts, caches those that were admitted, and computes the
-    /// batch.
-    fn launch_streamed(
-        &self,
-        transfers: &mut Transfers,
-        call: ExpertLaunch,
-        batch: &[usize],
-        assignment: &ExpertAssignment,
-    ) -> Result<()> {
-        let bus = self.gpu_bus()?;
-        let Transfers { streamed, table, queue } = transfers;
-        let stacks = call.stacks()?;
-        let table = table.set(bus, call.kernels.experts, batch)?;
-        let to_streamed =
-            Vec::from_iter((0..batch.len()).map(|index| SlotCopy { index, slot: index }));
-        let admit = |&(expert, slot): &_| {
-            Some(SlotCopy { index: batch.iter().position(|&x| x == expert)?, slot })
-        };
-        let to_cached = Vec::from_iter(assignment.admitted.iter().filter_map(admit));
-        let own = Vec::from_iter((0..).zip(&stacks).map(|(at, x)| &streamed[x.spec()][at]));
-        for (stack, &slot_buffer) in stacks.iter().zip(&own) {
-            let cached = stack.cached();
-            let mut slot_buffers = vec![(slot_buffer, to_streamed.clone())];
-            slot_buffers.extend(cached.iter().map(|cached| (cached, to_cached.clone())));
-            queue.place_next(bus, &slot_buffers)?;
-        }
-        let buffers = own.iter().map(|slot_buffer| &slot_buffer.buffer);
-        self.gpu.launch(&call.on_gpu(&call.kernels.for_streamed, buffers, &table))?;
-        queue.run(bus)
     }
 }
 

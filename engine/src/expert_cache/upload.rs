@@ -92,13 +92,13 @@ impl UploadQueue {
         Ok(())
     }
 
-    /// Queues the copies that take the next upload's experts from its staging buffer to their
-    /// slots.
-    pub fn place_next(
-        &mut self,
-        bus: &dyn Bus,
-        slot_buffers: &[(&SlotBuffer, Vec<SlotCopy>)],
-    ) -> Result<()> {
+    /// Returns how many staging buffers there are, apart from any that have been taken.
+    pub fn staging_buffers(&self) -> usize {
+        self.free.len() + self.sent.len()
+    }
+
+    /// Returns the staging buffer of the next upload, which the caller must [release](Self::release).
+    pub fn take_next(&mut self, bus: &dyn Bus) -> Result<StagingBuffer> {
         if self.sent.is_empty() {
             self.run(bus)?;
         }
@@ -106,11 +106,18 @@ impl UploadQueue {
         let (staging, arrival) = self.sent.pop_front().ok_or_else(empty)?;
         self.uploads.pop_front();
         self.awaited = Some(arrival);
-        self.free.push_back(staging.clone());
-        let mut filled = slot_buffers.iter().filter(|(_, moves)| !moves.is_empty());
-        filled.try_for_each(|(slot_buffer, moves)| {
-            bus.place(&staging, moves, &slot_buffer.buffer, &slot_buffer.spec)
-        })
+        Ok(staging)
+    }
+
+    pub fn release(&mut self, staging: StagingBuffer) {
+        self.free.push_back(staging);
+    }
+
+    /// Queues the copies that take the next upload's experts to their slots.
+    pub fn place_next(&mut self, bus: &dyn Bus, moves: &[SlotCopy], to: &SlotBuffer) -> Result<()> {
+        let staging = self.take_next(bus)?;
+        self.release(staging.clone());
+        bus.place(&staging, moves, &to.buffer, &to.spec)
     }
 
     /// Waits until every upload that was placed has arrived, and returns how long that took.
