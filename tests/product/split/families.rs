@@ -1,10 +1,10 @@
 //! A layer split gives one device's bits, a tensor split is within tolerance of them, and eager
 //! mode equals graph mode in both.
 //!
-//! Emulated GPUs take seconds over each shape of each kernel, so they get one model of each
-//! family, a token at a time. `STRATA_TEST_ALL_SPLITS=1` gives them every model, and prompts in chunks.
+//! Emulated GPUs take seconds over each shape of each kernel, so they get a dense model, one
+//! with experts and a hybrid, a token at a time. `STRATA_TEST_ALL_SPLITS=1` gives them every model,
+//! and prompts in chunks.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -23,6 +23,7 @@ const TENSOR_4: &str = "--device D,D,D,D --split tensor";
 const SPLITS: [&str; 3] = [LAYERS, TENSOR_2, TENSOR_4];
 /// It has experts, biases, sinks, a window, blocks that do not divide, and too few KV heads for 4.
 const HARDEST: &str = "gpt-oss/model.gguf";
+const KINDS: [&str; 3] = ["llama", "gpt-oss", "flash-next"];
 
 /// Starts the binary with the drivers of a backend.
 struct Setup<'a> {
@@ -84,13 +85,13 @@ impl Setup<'_> {
         }
     }
 
-    fn check_each_family(&self) {
+    fn check_each_kind(&self) {
         match std::env::var_os("STRATA_TEST_ALL_SPLITS") {
             Some(_) => {
                 let setup = Self { tokens: CPU.tokens, chunk: CPU.chunk, ..*self };
                 every_model().iter().for_each(|model| setup.check(model, &SPLITS));
             }
-            None => one_of_each_family().for_each(|model| self.check(&model, &SPLITS)),
+            None => KINDS.iter().for_each(|model| self.check(&fixture(model), &SPLITS)),
         }
     }
 }
@@ -103,15 +104,6 @@ fn every_model() -> Vec<PathBuf> {
     models.sort();
     models.extend([HARDEST, "llama3/model-q4_0.gguf"].map(fixture));
     models
-}
-
-fn one_of_each_family() -> impl Iterator<Item = PathBuf> {
-    let family = |model: &PathBuf| {
-        let config = std::fs::read(model.join("config.json")).ok()?;
-        Some(serde_json::from_slice::<Value>(&config).unwrap()["model_type"].to_string())
-    };
-    let mut seen = HashSet::new();
-    every_model().into_iter().filter(move |model| family(model).is_some_and(|x| seen.insert(x)))
 }
 
 #[test]
@@ -185,7 +177,7 @@ fn bound(model: &Checkpoint) -> f64 {
 fn on_wgpu_alone_and_beside_the_cpu() {
     if open_or_skip("wgpu", "splits").is_some() {
         let setup = Setup { backend: "wgpu", tokens: 3, chunk: 1, ..CPU };
-        setup.check_each_family();
+        setup.check_each_kind();
         setup.check(&fixture(HARDEST), &["--device wgpu:0,cpu --split tensor"]);
     }
 }
@@ -200,7 +192,7 @@ fn on_the_stand_in_for_rocm() {
         command
     };
     let setup = Setup { backend: "hip", binary: &binary, tokens: 3, chunk: 1, ..CPU };
-    setup.check_each_family();
+    setup.check_each_kind();
     // These GPUs are peers, also under an expert cache. All misses are streamed, so every expert
     // is rounded alike.
     let cached = format!("{LAYERS} --set expert_cache=50% --set bus_share=1");
@@ -214,5 +206,5 @@ fn on_the_stand_in_for_level_zero() {
     let Some(rig) = Rig::find().map(Rig::with_test_driver) else { return };
     let binary = || rig.command(env!("CARGO_BIN_EXE_strata-graph"));
     let setup = Setup { backend: "level-zero", device: "1", binary: &binary, tokens: 3, chunk: 1 };
-    setup.check_each_family();
+    setup.check_each_kind();
 }
