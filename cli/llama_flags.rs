@@ -12,7 +12,7 @@ const DEFAULTS: [(&str, &str); 5] =
 /// Returns the process's arguments, with the value of `-m` in the model's place.
 pub fn arguments(mut root: Command) -> Result<Vec<OsString>, clap::Error> {
     root.build();
-    let mut words = std::env::args_os();
+    let mut words = std::env::args_os().peekable();
     let mut rewritten = Vec::from_iter(words.by_ref().take(2));
     let command = rewritten.get(1).and_then(|name| root.find_subcommand(name));
     let Some(command) = command.filter(|command| flag(command, "--context").is_some()) else {
@@ -34,15 +34,21 @@ pub fn arguments(mut root: Command) -> Result<Vec<OsString>, clap::Error> {
         } else if let Some(model) = name.strip_prefix("--model=") {
             models.push(model.into());
         } else if let Some(arg) = flag(command, name) {
-            let value = if arg.get_action().takes_values() { words.next() } else { None };
+            let mut value = if arg.get_action().takes_values() { words.next() } else { None };
+            // Older versions of llama.cpp take the scale as a word of its own.
+            if let Some(path) = value.as_mut().filter(|_| name == "--lora-scaled")
+                && let Some(scale) = words.next_if(is_number)
+            {
+                path.extend([":".into(), scale]);
+            }
             let given = (name, value.as_ref().and_then(|x| x.to_str()).unwrap_or_default());
             // The `-n` of `bench` is another flag, which has a default of its own.
             if !(DEFAULTS.contains(&given) && arg.get_default_values().is_empty()) {
                 rewritten.push(name.into());
                 rewritten.extend(value);
             }
-        } else if is_word_after_one_dash(name) {
-            // Otherwise `-fa` would be read as `-f a`.
+        } else if is_word_after_one_dash(name) || is_rope_flag(name) {
+            // Otherwise `-fa` would be read as `-f a`, and clap would suggest an unrelated flag.
             let advice = "docs/from-llama-cpp.md lists what replaces llama.cpp's flags";
             return Err(error(
                 ErrorKind::UnknownArgument,
@@ -71,4 +77,12 @@ fn flag<'a>(command: &'a Command, word: &str) -> Option<&'a Arg> {
 fn is_word_after_one_dash(word: &str) -> bool {
     let is_word = |name: &str| name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-');
     word.strip_prefix('-').is_some_and(|x| x.len() > 1 && !x.starts_with('-') && is_word(x))
+}
+
+fn is_rope_flag(word: &str) -> bool {
+    word.starts_with("--rope-") || word.starts_with("--yarn-")
+}
+
+fn is_number(word: &OsString) -> bool {
+    word.to_str().is_some_and(|word| word.parse().is_ok_and(f32::is_finite))
 }

@@ -66,7 +66,8 @@ def write_licenses(folder: Path, crates: list[Crate]) -> None:
 def pack_archive(folder: Path, binary: Path, completer: Path, out: Path) -> Path:
     """Add the binary and what comes with it to a folder, and pack that."""
     shutil.copy(binary, folder)
-    shutil.copy(ROOT / "README.md", folder)
+    for page in ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"]:
+        shutil.copy(ROOT / page, folder)
     shutil.copytree(ROOT / "docs", folder / "docs")
     (folder / "completions").mkdir()
     for shell, file in COMPLETIONS.items():

@@ -8,7 +8,7 @@ use strata_graph::{Chat, ErrorKind, Finish, Model};
 
 use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
 use crate::failure::{Failure, Result};
-use crate::io::chat_input::{HELP, Input};
+use crate::io::chat_input::{HELP, Input, command_like};
 use crate::io::console::note;
 use crate::io::reasoning::ReasoningStyle;
 use crate::io::saved_chat;
@@ -104,8 +104,13 @@ impl Conversation {
             Input::Help => note(HELP),
             Input::Clear => self.clear(),
             Input::Drop => self.drop_oldest_turns()?,
-            Input::Retry => self.retry().map_err(with_way_on)?,
-            Input::Message(text) => self.send(text).map_err(with_way_on)?,
+            Input::Retry => self.retry().map_err(|failure| self.with_way_on(failure))?,
+            Input::Message(text) => {
+                if let Some(word) = command_like(&text) {
+                    note(format_args!("`{word}` goes to the model as text; see /help"));
+                }
+                self.send(text).map_err(|failure| self.with_way_on(failure))?
+            }
             Input::Load(path) => self.load(&path)?,
             Input::Save(path) => {
                 saved_chat::write(&path, &self.chat.messages)?;
@@ -207,17 +212,19 @@ impl Conversation {
         self.chat = chat;
         Ok(())
     }
-}
 
-/// Adds the way on to the error of a prompt that the context cannot hold.
-fn with_way_on(failure: Failure) -> Failure {
-    match failure {
-        Failure::Error(ErrorKind::Input, why) if why.contains("context") => {
-            Failure::input(format!(
-                "{why}\n  /drop forgets the oldest turns, and /retry then sends the message again"
-            ))
+    /// Adds the way on to the error of a prompt that the context cannot hold.
+    fn with_way_on(&self, failure: Failure) -> Failure {
+        let advice = match self.turn_starts().len() + usize::from(self.refused.is_some()) {
+            0 | 1 => "shorten the message, or start again with a larger --context",
+            _ => "/drop forgets the oldest turns, and /retry then sends the message again",
+        };
+        match failure {
+            Failure::Error(ErrorKind::Input, why) if why.contains("context") => {
+                Failure::input(format!("{why}\n  {advice}"))
+            }
+            failure => failure,
         }
-        failure => failure,
     }
 }
 

@@ -14,10 +14,15 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result {
-    let commit = strata_graph::pull(&args.model.settings()?, load::download_bar())?;
+    let mut show = load::download_bar();
+    let mut state = "is up to date";
+    let commit = strata_graph::pull(&args.model.settings()?, |download| {
+        state = "has been downloaded";
+        show(download);
+    })?;
     let name = args.model.model.to_string_lossy();
     match args.model.json {
         true => print_line(json!({"name": name, "commit": commit})),
-        false => print_line(format_args!("{name} is up to date, at commit {commit}")),
+        false => print_line(format_args!("{name} {state}, at commit {commit}")),
     }
 }

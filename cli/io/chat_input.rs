@@ -37,7 +37,7 @@ impl Input {
             _ if line.contains('\n') => Self::Message(text),
             ("", _) => Self::Blank,
             ("/help" | "/?", "") => Self::Help,
-            ("/bye" | "/exit", "") => Self::Bye,
+            ("/bye" | "/exit" | "/quit", "") => Self::Bye,
             ("/clear", "") => Self::Clear,
             ("/drop", "") => Self::Drop,
             ("/retry", "") => Self::Retry,
@@ -49,6 +49,13 @@ impl Input {
             _ => Self::Message(text),
         })
     }
+}
+
+/// Returns the first word of a message if it has the form of a command, as `/set` does.
+pub fn command_like(message: &str) -> Option<&str> {
+    let word = message.split_whitespace().next()?;
+    let name = word.strip_prefix('/')?;
+    (!name.is_empty() && name.bytes().all(|byte| byte.is_ascii_lowercase())).then_some(word)
 }
 
 /// Reads a path that may be in quotes, or start with `~/`.

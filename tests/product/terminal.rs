@@ -144,6 +144,7 @@ fn keys_edit_clear_recall_and_continue_a_message() {
     let sent = ["sea", "seas", "one\ntwo", "three\n\n/bye", "/usr/bin is what?", "/help me"];
     assert_eq!(said_by("user", &folder.path().join("chat.json")), sent);
     assert!(notes.contains("/load FILE"), "{notes}");
+    assert_eq!(notes.matches("goes to the model as text").count(), 1, "{notes}");
 }
 
 #[test]
@@ -266,6 +267,14 @@ fn a_full_context_keeps_the_conversation_and_offers_to_drop_turns() {
     assert_eq!(said_by("assistant", &folder.path().join("kept")), ["Yes", "No"]);
     assert_eq!(said_by("system", &folder.path().join("short")), ["Brief"]);
     assert_eq!(said_by("user", &folder.path().join("short")), ["Fog", "Sea"]);
+}
+
+#[test]
+fn a_first_message_that_is_too_long_asks_for_a_larger_context() {
+    let folder = tempfile::tempdir().unwrap();
+    let (turns, notes) = converse("-n 1 -c 4", "the harbour at noon\r", folder.path());
+    assert!(turns.is_empty());
+    assert!(notes.contains("a larger --context") && !notes.contains("/drop forgets"), "{notes}");
 }
 
 #[test]

@@ -182,7 +182,10 @@ fn choose_context(model: &Checkpoint, config: &Config) -> Result<usize> {
     let sequences = config.sequences;
     let context = config.context.unwrap_or(trained.min(DEFAULT_CONTEXT));
     let problem = if !(1..=trained).contains(&context) {
-        format!("a context of {context} tokens is outside the model's range of 1 to {trained}")
+        let advice = if context > trained { "; `--set yarn_factor=N` extends it" } else { "" };
+        format!(
+            "a context of {context} tokens is outside the model's range of 1 to {trained}{advice}"
+        )
     } else if !(1..=MAX_SEQUENCES).contains(&sequences) {
         format!("{sequences} sequences are outside the range of 1 to {MAX_SEQUENCES}")
     } else if context.saturating_mul(sequences) > MAX_CACHED_TOKENS {

@@ -4,6 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use crate::error::{Error, Result};
 pub(crate) use crate::formats::hub_name::hub_address;
+use crate::formats::hub_name::is_ollama_name;
 use crate::formats::metadata::Metadata;
 pub use crate::formats::source::{Download, Room};
 use crate::formats::source::{FileSource, HubAddress};
@@ -53,6 +54,11 @@ impl<'a> Folder<'a> {
     ) -> Result<(Self, Option<String>)> {
         if let Some(name) = hub_address(location) {
             return on_hub(HubAddress::parse(&name)?, room, true, progress);
+        }
+        if is_ollama_name(location) {
+            let problem = "there is no such file; name a model on the Hugging Face Hub with its \
+                           owner, as in owner/name:Q4_K_M";
+            return Err(Error::invalid(location.display(), problem));
         }
         if location.metadata().map_err(Error::io(location))?.is_dir() {
             return Ok((Self::on_disk(location), None));

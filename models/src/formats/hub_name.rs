@@ -29,9 +29,18 @@ pub(crate) fn hub_address(location: &Path) -> Option<String> {
 fn bare_name(model: &Path) -> Option<String> {
     let text = model.to_str()?;
     let (owner, _) = text.split_once('/')?;
-    let is_file = FILE_ENDINGS.iter().any(|ending| text.to_lowercase().ends_with(ending));
-    let is_path = is_file || text.ends_with('/') || is_on_disk(Path::new(owner));
+    let is_path = is_file_name(text) || text.ends_with('/') || is_on_disk(Path::new(owner));
     (!is_path && HubAddress::parse(text).ok()?.file.is_none()).then(|| text.to_owned())
+}
+
+/// Returns whether a name is like `llama3.2:3b`: it has no owner, and is no file.
+pub(super) fn is_ollama_name(model: &Path) -> bool {
+    let is_bare = |text: &str| !text.contains(std::path::is_separator) && !is_file_name(text);
+    model.to_str().is_some_and(is_bare) && !is_on_disk(model)
+}
+
+fn is_file_name(text: &str) -> bool {
+    FILE_ENDINGS.iter().any(|ending| text.to_lowercase().ends_with(ending))
 }
 
 fn is_on_disk(path: &Path) -> bool {

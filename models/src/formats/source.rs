@@ -85,8 +85,8 @@ impl HubAddress {
             && revision.is_none_or(|revision| revision.split('/').all(is_name))
             && tag.is_none_or(|tag| is_name(tag) && file.is_empty());
         if !is_valid {
-            let expected = "expected hf:owner/name[@revision][:QUANT or /file.gguf]";
-            return Err(Error::invalid(format!("hf:{name}"), expected));
+            let expected = "expected owner/name[@revision][:QUANT or /file.gguf]";
+            return Err(Error::invalid(name, expected));
         }
         Ok(Self {
             repository: repository.to_owned(),

@@ -58,6 +58,7 @@ const ENDINGS: &[&str] = &[
     "<eos>",
     "<end_of_turn>",
     "<turn|>",
+    "<|observation|>",
 ];
 /// Gemma 4 stops at this token after its tool calls. The converter does not mark it as special.
 const GEMMA4_AWAITS_TOOLS: &str = "<|tool_response>";

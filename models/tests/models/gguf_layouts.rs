@@ -215,3 +215,12 @@ fn a_llama_3_that_names_no_pre_tokenizer_is_known_by_its_vocabulary() {
     file.extend_list("tokenizer.ggml.token_type", &vec![U32(5); more.len()]);
     assert_eq!(file.open().unwrap().encode(text).unwrap(), expected);
 }
+
+#[test]
+fn a_gguf_that_names_no_eom_token_stops_where_glm_awaits_a_tool() {
+    let mut file = Gguf::of("llama3");
+    file.extend_list("tokenizer.ggml.tokens", &[Text("<|observation|>")]);
+    // Type 3 marks a control token.
+    file.extend_list("tokenizer.ggml.token_type", &[U32(3)]);
+    assert!(file.open().unwrap().stop_tokens().contains(&384));
+}

@@ -139,7 +139,7 @@ fn a_revision_is_fetched_and_cached_apart_from_main() {
     let hub = two_commits().serve();
     let mut user = User::of(&hub);
     user.assert_fails("@v2", "no such revision");
-    user.assert_fails("@../up", "expected hf:owner/name[@revision]");
+    user.assert_fails("@../up", "expected owner/name[@revision]");
     let old_gguf = reply_of("llama/model.gguf");
     let cases = [
         ("@v1".to_owned(), reply_of("llama")),
