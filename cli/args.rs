@@ -36,6 +36,9 @@ pub struct ModelArgs {
     /// A file that holds the multi-token-prediction head
     #[arg(long, value_name = "FILE")]
     draft_weights: Option<PathBuf>,
+    /// The GGUF that holds the vision tower [default: the mmproj file beside the model]
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
     /// A LoRA adapter, as a PEFT folder or a GGUF; repeat the flag or use commas for more
     #[arg(long, alias = "lora-scaled", value_name = "PATH[:SCALE]", value_delimiter = ',')]
     lora: Option<Vec<Lora>>,
@@ -165,6 +168,7 @@ impl ModelArgs {
         override_with(&mut settings.runtime.device, &self.device);
         override_with(&mut settings.runtime.split, &self.split);
         override_with(&mut settings.model.draft_weights, &self.draft_weights);
+        override_with(&mut settings.model.mmproj, &self.mmproj);
         override_with(&mut settings.model.lora, &self.lora);
         override_with(&mut settings.runtime.mode, &self.mode);
         override_with(&mut settings.runtime.threads, &self.threads);

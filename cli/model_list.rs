@@ -136,7 +136,7 @@ fn model_started_by(stem: &str) -> Option<&str> {
 }
 
 fn is_projector(stem: &str) -> bool {
-    stem.starts_with("mmproj")
+    stem.contains("mmproj")
 }
 
 /// Returns a GGUF's stem without its shard numbers, and whether it is its model's first file.

@@ -87,6 +87,7 @@ pub fn show(
             "prefill_tok_s": timings.prefill_rate(),
             "decode_tok_s": timings.decode_rate(),
             "reused_tokens": timings.reused_tokens,
+            "encoded_tiles": timings.encoded_tiles,
             "drafted_tokens": timings.drafted_tokens,
             "accepted_tokens": timings.accepted_tokens,
             "prefill_experts": prefill.map(expert_stats::json),

@@ -38,8 +38,8 @@ pub use model::{Model, Options, Prompt};
 pub use strata_core::offload::Activity;
 pub use strata_engine::{Cancel, Error, ErrorKind, Finish, Loop, Result, Timings};
 pub use strata_models::{
-    Amount, Chat, Download, Draft, GenerateSettings, Lora, ModelSettings, Reasoning, Residence,
-    RuntimeSettings, Settings, Size, Split,
+    Amount, Chat, Download, Draft, GenerateSettings, Image, Lora, ModelSettings, Reasoning,
+    Residence, RuntimeSettings, Settings, Size, Split, VisionDevice,
 };
 pub use tokens::{Token, Tokens};
 

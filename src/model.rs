@@ -8,7 +8,7 @@ use std::sync::Arc;
 use strata_core::{Device, DeviceInfo, Mode};
 use strata_engine::planner::{Budget, Machine};
 use strata_engine::{Config, Engine, Request};
-use strata_models::Checkpoint;
+use strata_models::{Checkpoint, EncodedPrompt};
 
 use crate::{Cancel, Chat, Download, GenerateSettings, Result, Settings, Setup, Tokens};
 
@@ -25,7 +25,8 @@ pub enum Prompt {
     Text(String),
     /// Token ids, taken as they are.
     Tokens(Vec<u32>),
-    /// A conversation. What it shares with the previous prompt and reply is not computed again.
+    /// A conversation, which may have images. What it shares with the previous prompt and reply is
+    /// not computed again.
     Chat(Chat),
 }
 
@@ -149,8 +150,9 @@ impl Model {
     ) -> Result<Tokens<'_>> {
         let prompt = prompt.into();
         let reuse = if matches!(prompt, Prompt::Chat(_)) { usize::MAX } else { 0 };
-        let mut request =
-            Request::from_settings(self.encode(prompt)?, &self.settings, &self.checkpoint);
+        let EncodedPrompt { tokens, images } = self.encode_with_images(prompt)?;
+        let mut request = Request::from_settings(tokens, &self.settings, &self.checkpoint);
+        request.images = images;
         request.reuse = reuse;
         request.logits = options.logits;
         request.cancel = options.cancel.clone();
@@ -163,13 +165,17 @@ impl Model {
 
     /// Returns the token ids that a prompt stands for.
     pub fn encode(&self, prompt: impl Into<Prompt>) -> Result<Vec<u32>> {
-        let mut chat = match prompt.into() {
-            Prompt::Tokens(tokens) => return Ok(tokens),
+        Ok(self.encode_with_images(prompt.into())?.tokens)
+    }
+
+    fn encode_with_images(&self, prompt: Prompt) -> Result<EncodedPrompt> {
+        let mut chat = match prompt {
+            Prompt::Tokens(tokens) => return Ok(tokens.into()),
             Prompt::Text(text) if self.takes_raw_text() => {
                 if self.settings.system.is_some() {
                     tracing::warn!("a raw prompt has no system message, so `system` is not used");
                 }
-                return Ok(self.checkpoint.encode(&text)?);
+                return Ok(self.checkpoint.encode(&text)?.into());
             }
             Prompt::Text(text) => std::mem::take(Chat::default().push("user", &text)),
             Prompt::Chat(chat) => chat,
@@ -179,7 +185,7 @@ impl Model {
             chat.push("system", system).messages.rotate_right(1);
         }
         chat.reasoning = chat.reasoning.or(self.settings.reasoning);
-        Ok(self.checkpoint.encode_chat(&chat)?)
+        Ok(self.checkpoint.encode_chat_with_images(&chat)?)
     }
 
     /// Returns how many replies it can generate at once.

@@ -1,5 +1,7 @@
 //! `bench`: measures the speed of prefill and decode.
 
+use std::path::PathBuf;
+
 use serde_json::json;
 use strata_backends::system::peak_rss;
 use strata_engine::bench::{self, Rates, Speeds, Workload};
@@ -7,6 +9,7 @@ use strata_engine::planner::{Account, Budget};
 use strata_engine::{Bytes, Engine, Request};
 use strata_graph::Draft;
 
+use super::bench_image;
 use crate::args::{ModelArgs, SamplingArgs};
 use crate::failure::{Failure, Result};
 use crate::io::console::{Progress, print_line, print_table};
@@ -31,6 +34,12 @@ pub struct Args {
     /// The sequences that share each step
     #[arg(long, value_name = "N", default_value_t = 1)]
     sequences: usize,
+    /// Measure the time to encode this image instead
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt_tokens", "new_tokens", "depth", "sequences"])]
+    image: Option<PathBuf>,
+    /// Write the image's embeddings, as a row of f32 for each token
+    #[arg(long, value_name = "FILE.npy", requires = "image")]
+    embeddings_out: Option<PathBuf>,
     #[command(flatten)]
     sampling: SamplingArgs,
 }
@@ -49,6 +58,10 @@ impl Args {
 pub fn main(args: Args) -> Result {
     let mut settings = args.model.settings()?;
     args.sampling.apply(&mut settings)?;
+    if let Some(image) = &args.image {
+        let output = args.embeddings_out.as_deref();
+        return bench_image::main(&settings, image, output, args.repeats, args.model.json);
+    }
     let workloads = args.workloads(settings.generate.draft.is_some());
     settings.generate.draft.get_or_insert(Draft::None);
     let Some(needed) = workloads.iter().map(Workload::context).max() else {

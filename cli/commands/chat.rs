@@ -3,8 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use serde_json::Value;
-use strata_graph::{Chat, ErrorKind, Finish, Model};
+use strata_graph::{Chat, ErrorKind, Finish, Image, Model};
 
 use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
 use crate::failure::{Failure, Result};
@@ -43,6 +42,7 @@ pub fn main(args: Args) -> Result {
         style,
         given_seed: settings.generate.seed,
         chat: Chat::default(),
+        attached: Vec::new(),
         refused: None,
         is_full: false,
     };
@@ -60,8 +60,10 @@ struct Conversation {
     style: Option<ReasoningStyle>,
     given_seed: Option<u64>,
     chat: Chat,
-    /// The latest message, if it got no reply. `/retry` sends it again.
-    refused: Option<String>,
+    /// The images for the next message.
+    attached: Vec<Image>,
+    /// The latest message and its images, if it got no reply. `/retry` sends it again.
+    refused: Option<(String, Vec<Image>)>,
     /// Whether the end of the context has cut a reply short, and the user is yet to be told.
     is_full: bool,
 }
@@ -73,6 +75,7 @@ impl Conversation {
             match line.trim() {
                 "" => {}
                 "/clear" => self.clear(),
+                command if command.starts_with("/image ") => self.act_on(Input::parse(line)?)?,
                 _ => self.send(line)?,
             }
         }
@@ -111,9 +114,10 @@ impl Conversation {
                 }
                 self.send(text).map_err(|failure| self.with_way_on(failure))?
             }
+            Input::Image(path) => self.attach(&path)?,
             Input::Load(path) => self.load(&path)?,
             Input::Save(path) => {
-                saved_chat::write(&path, &self.chat.messages)?;
+                saved_chat::write(&path, &self.chat)?;
                 let count = self.chat.messages.len();
                 note(format_args!("saved {count} messages to {}", path.display()));
             }
@@ -122,26 +126,39 @@ impl Conversation {
     }
 
     fn clear(&mut self) {
-        self.chat = self.chat_of(Vec::new());
+        self.chat = self.chat_of(Chat::default());
+        self.attached.clear();
         self.refused = None;
         self.model.settings_mut().seed = self.given_seed;
     }
 
-    /// Returns a chat of these messages. It gets the system message of the settings if it has none.
-    fn chat_of(&mut self, messages: Vec<Value>) -> Chat {
+    /// Returns a chat with the settings' effort, and their system message if it has none.
+    fn chat_of(&mut self, mut chat: Chat) -> Chat {
         let settings = self.model.settings_mut();
-        let has_system = messages.first().is_some_and(|first| first["role"] == "system");
-        let mut chat = Chat { messages, reasoning: settings.reasoning, ..Chat::default() };
+        let has_system = chat.messages.first().is_some_and(|first| first["role"] == "system");
+        chat.reasoning = settings.reasoning;
         if let Some(system) = settings.system.as_ref().filter(|_| !has_system) {
             chat.push("system", system).messages.rotate_right(1);
         }
         chat
     }
 
+    fn attach(&mut self, path: &Path) -> Result {
+        self.model.checkpoint().vision()?;
+        self.attached.push(Image::open(path)?);
+        note(format_args!("{} goes with the next message", path.display()));
+        Ok(())
+    }
+
     fn send(&mut self, message: String) -> Result {
+        let images = std::mem::take(&mut self.attached);
+        self.send_with(message, images)
+    }
+
+    fn send_with(&mut self, message: String, images: Vec<Image>) -> Result {
         let mut chat = self.chat.clone();
-        chat.push("user", &message);
-        self.refused = Some(message);
+        chat.push_with_images("user", &images, &message);
+        self.refused = Some((message, images));
         self.answer(&mut chat)?;
         self.refused = None;
         self.chat = chat;
@@ -159,8 +176,8 @@ impl Conversation {
 
     /// Answers the latest message again. The earlier reply stays unless the new one is completed.
     fn retry(&mut self) -> Result {
-        if let Some(message) = self.refused.take() {
-            return self.send(message);
+        if let Some((message, images)) = self.refused.take() {
+            return self.send_with(message, images);
         }
         let latest = self.turn_starts().pop();
         let latest = latest.ok_or_else(|| Failure::input("there is no message to answer again"))?;
@@ -188,7 +205,10 @@ impl Conversation {
         if count == 0 {
             return Err(Failure::input("there is no earlier turn to drop; /clear starts again"));
         }
-        self.chat.messages.drain(starts[0]..starts[count]);
+        let Chat { messages, images, .. } = &mut self.chat;
+        messages.drain(starts[0]..starts[count]);
+        let texts = Vec::from_iter(messages.iter().filter_map(|x| x["content"].as_str()));
+        images.retain(|image| texts.iter().any(|text| text.contains(&image.marker())));
         note(format_args!("dropped the oldest {count} of {} turns", starts.len()));
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use strata_graph::{Encoder, Finish, Prompt, Settings};
+use strata_graph::{Chat, Encoder, Finish, Image, Prompt, Settings};
 use strata_models::{read_text, read_token_ids};
 
 use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
@@ -49,6 +49,9 @@ struct PromptArgs {
     /// A file of token ids, separated by commas, spaces or lines
     #[arg(long, value_name = "FILE", group = "source", conflicts_with = "system")]
     tokens_file: Option<PathBuf>,
+    /// A PNG, JPEG or WebP file to show before the message; repeat the flag for more
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["tokens_file", "raw"])]
+    image: Vec<PathBuf>,
     /// Continue the text without a chat template, reading special tokens in it as such
     #[arg(long, conflicts_with = "system")]
     raw: bool,
@@ -121,7 +124,17 @@ impl PromptArgs {
         };
         let separator = if is_raw { "" } else { "\n\n" };
         let text = piped.into_iter().chain(given).reduce(|piped, given| piped + separator + &given);
-        Ok(text.map(Prompt::Text))
+        if self.image.is_empty() {
+            return Ok(text.map(Prompt::Text));
+        }
+        if is_raw || !settings.is_language_model() {
+            return Err(Failure::input("--image needs a language model and its chat template"));
+        }
+        let images =
+            self.image.iter().map(Image::open).collect::<strata_models::Result<Vec<_>>>()?;
+        let mut chat = Chat::default();
+        chat.push_with_images("user", &images, &text.unwrap_or_default());
+        Ok(Some(Prompt::Chat(chat)))
     }
 }
 

@@ -70,6 +70,9 @@ struct ServerArgs {
     /// The largest body of a request; a larger one gets 413 [default: 32MiB]
     #[arg(long, value_name = "SIZE")]
     max_body: Option<Size>,
+    /// The folder whose images a request may name by a file: URL [default: none]
+    #[arg(long, value_name = "FOLDER")]
+    media_path: Option<PathBuf>,
     /// The memory for responses that /v1/responses can continue; 0 stores none [default: 64MiB]
     #[arg(long, value_name = "SIZE")]
     response_store: Option<Size>,
@@ -201,6 +204,10 @@ impl ServerArgs {
         }
         options.origins = self.allow_origin.clone();
         options.max_queue = self.max_queue;
+        if let Some(folder) = self.media_path.as_ref().filter(|folder| !folder.is_dir()) {
+            return Err(Failure::input(format!("--media-path: {} is no folder", folder.display())));
+        }
+        options.media_path = self.media_path.clone();
         options.hosts = self.allow_host.iter().chain([&self.host]).cloned().collect();
         options.client_timeout = Duration::from_secs(self.client_timeout);
         options.max_body = self.max_body.map_or(options.max_body, |size| size.0 as usize);

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use crate::failure::{Failure, Result};
 
-pub const HELP: &str = r#"/retry       answer the latest message again
+pub const HELP: &str = r#"/image FILE  attach an image to the next message
+/retry       answer the latest message again
 /drop        forget the older half of the turns
 /clear       start a new conversation
 /save FILE   save the conversation
@@ -24,6 +25,7 @@ pub enum Input {
     Clear,
     Drop,
     Retry,
+    Image(PathBuf),
     Save(PathBuf),
     Load(PathBuf),
 }
@@ -44,6 +46,8 @@ impl Input {
             ("/save" | "/load", "") => {
                 return Err(Failure::input(format!("name a file, as in `{name} chat.json`")));
             }
+            ("/image", "") => return Err(Failure::input("name a file, as in `/image a.png`")),
+            ("/image", file) => Self::Image(path_of(file)),
             ("/save", file) => Self::Save(path_of(file)),
             ("/load", file) => Self::Load(path_of(file)),
             _ => Self::Message(text),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use strata_core::{DType, DeviceInfo, Gate, Home, Mode, Watchdog};
-use strata_models::{Amount, Draft, Residence, Settings, Split};
+use strata_models::{Amount, Draft, Residence, Settings, Split, VisionDevice};
 
 use crate::kv_cache::PromptCacheOptions;
 use crate::{Error, Result};
@@ -96,6 +96,8 @@ pub struct Config {
     pub expert_profile: Option<PathBuf>,
     /// Where the weights of the model's [host input](strata_models::HostInput) are kept.
     pub ngram_table: Option<Residence>,
+    /// Where the vision tower runs.
+    pub vision_device: Option<VisionDevice>,
     /// How many layers keep their KV in RAM, and attend on the CPU.
     pub kv_in_ram: Option<usize>,
     /// Whether the KV cache may be 8-bit where `kv` does not fit.
@@ -158,6 +160,7 @@ impl Default for Config {
             bus_share: None,
             expert_profile: None,
             ngram_table: None,
+            vision_device: None,
             kv_in_ram: None,
             may_round_kv: false,
             cpu_weights: None,
@@ -248,6 +251,7 @@ impl Config {
             bus_share: runtime.bus_share,
             expert_profile: runtime.expert_profile.clone(),
             ngram_table: runtime.ngram_table,
+            vision_device: runtime.vision_device,
             kv_in_ram: runtime.kv_in_ram,
             may_round_kv: settings.model.kv.is_none(),
             cpu_weights: runtime.cpu_weights,

@@ -11,6 +11,7 @@ mod config;
 mod error;
 mod executor;
 pub mod expert_cache;
+mod images;
 mod kv_cache;
 mod measure;
 mod memory;
@@ -25,6 +26,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use executor::{
     Bucket, Engine, ModelLayout, Output, PendingRead, QueuedStep, StepPart, check_room,
 };
+pub use images::ImageEncoding;
 pub use measure::{Perplexity, bench, parity, profile};
 pub use memory::{Bytes, Memory};
 pub use sampling::{Dry, Logprobs, Loop, Penalties, Sampler, SamplerChain, SamplerStage};

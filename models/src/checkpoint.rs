@@ -19,10 +19,14 @@ use crate::host_input::HostInput;
 use crate::text::chat::{Chat, ChatTemplate};
 use crate::text::generation_config::{GenerationConfig, SamplingDefaults};
 use crate::text::tokenizer::Tokenizer;
+use crate::vision::open::{TextModel, take_tower};
+use crate::vision::{EncodedPrompt, Vision};
 
 /// The KV cache of the graphs that are only built to check a model, and never run.
 const PLACEHOLDER_KV_CACHE: KvCacheShape =
     KvCacheShape { dtype: DType::F32, page_size: 64, pages: 1, pages_per_sequence: 1 };
+
+const NO_TOWER: &str = "it has no vision tower of a supported kind";
 
 /// A language model, checked and ready to be built into a graph. Its weights are mapped, not read.
 pub struct Checkpoint {
@@ -31,6 +35,8 @@ pub struct Checkpoint {
     /// The weights of the draft head.
     head: Option<Weights>,
     generation: GenerationConfig,
+    /// The part that sees, or the reason that there is none.
+    vision: Result<Arc<Vision>, String>,
 }
 
 /// Where a model's graph comes from: a built-in family, or the text of a model.toml.
@@ -65,7 +71,7 @@ impl Checkpoint {
                 let (graph, weights, generation) =
                     LanguageGraph::open(file, settings, &mut progress)?;
                 let source = GraphSource::Written(graph);
-                Self { source, weights, head: None, generation }
+                Self { source, weights, head: None, generation, vision: Err(NO_TOWER.into()) }
             }
             (None, Some(location)) => {
                 match Folder::locate_within(location, settings.room, &mut progress)? {
@@ -74,9 +80,12 @@ impl Checkpoint {
                         if settings.draft_weights.is_none() {
                             checkpoint.take_head_from(&mut folder, &file);
                         }
+                        if settings.mmproj.is_none() && settings.vision != Some(false) {
+                            checkpoint.take_projector_from(&mut folder, &file, settings)?;
+                        }
                         checkpoint
                     }
-                    (mut folder, None) => Self::from_folder(&mut folder)?,
+                    (mut folder, None) => Self::from_folder(&mut folder, settings)?,
                 }
             }
             (None, None) => return Err(Error::invalid("[model]", "`weights` is missing")),
@@ -87,6 +96,7 @@ impl Checkpoint {
             lora::attach(adapter, &mut checkpoint.weights, &architecture, &mut progress)?;
         }
 
+        checkpoint.choose_vision(settings, &mut progress)?;
         checkpoint.extend_context(settings)?;
         checkpoint.check_graph()?;
         if let Some(location) = &settings.draft_weights {
@@ -99,12 +109,12 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    /// Refuses a chat template, draft weights or an adapter that [`Self::open`] could not read. It
-    /// downloads nothing.
+    /// Refuses a chat template, draft weights, a projector or an adapter that [`Self::open`] could
+    /// not read. It downloads nothing.
     pub fn check_extra_files(settings: &ModelSettings) -> Result<()> {
         settings.chat_template.as_deref().map(ChatTemplate::read).transpose()?;
         let adapters = settings.adapters().iter().map(|lora| &lora.path);
-        let paths = settings.draft_weights.iter().chain(adapters);
+        let paths = settings.draft_weights.iter().chain(&settings.mmproj).chain(adapters);
         for path in paths.filter(|path| hub_address(path).is_none()) {
             path.metadata().map_err(Error::io(path))?;
         }
@@ -140,10 +150,11 @@ impl Checkpoint {
         let family = families::from_gguf(&metadata, &weights)?;
         let head = family.arrange(&mut weights)?;
         let generation = GenerationConfig::from_gguf(&metadata)?;
-        Ok(Self { source: GraphSource::BuiltIn(family), weights, head, generation })
+        let vision = Err(NO_TOWER.into());
+        Ok(Self { source: GraphSource::BuiltIn(family), weights, head, generation, vision })
     }
 
-    fn from_folder(folder: &mut Folder) -> Result<Self> {
+    fn from_folder(folder: &mut Folder, settings: &ModelSettings) -> Result<Self> {
         let Some(config) = folder.find("config.json")? else {
             if folder.find("adapter_config.json")?.is_some() {
                 return Err(lora::is_no_model(&folder.place));
@@ -152,16 +163,97 @@ impl Checkpoint {
                 format!("found no config.json; for a GGUF, give {}/FILE.gguf", folder.place);
             return Err(Error::invalid(&folder.place, problem));
         };
-        let config = families::text_settings(Metadata::read_json(&config)?)?;
+        let whole = Metadata::read_json(&config)?;
+        let config = families::text_settings(whole.clone())?;
         let family = families::from_config(&config)?;
-        let generation = GenerationConfig::from_folder(folder, &config)?;
+        let mut generation = GenerationConfig::from_folder(folder, &config)?;
         let mut weights = safetensors::read(folder)?;
+        let tower = take_tower(&mut weights)?;
         let head = family.arrange(&mut weights)?;
         weights.refuse_unreadable()?;
         if config.get("tie_word_embeddings")? == Some(true) {
             weights.remove_if_copy("lm_head.weight", "model.embed_tokens.weight");
         }
-        Ok(Self { source: GraphSource::BuiltIn(family), weights, head, generation })
+        let tokenizer = generation.tokenizer.as_ref().filter(|_| !tower.tensors.is_empty());
+        let model_type = whole.require("model_type")?;
+        let mut vision = Err(NO_TOWER.into());
+        if let Some(text) =
+            TextModel::of_folder(model_type, &config, tokenizer, settings.max_image_tokens)?
+        {
+            generation.read_processor_template(folder)?;
+            if settings.vision != Some(false) {
+                vision =
+                    text.read_folder(folder, &whole, tower).map(Arc::new).map_err(warn_of_tower);
+            }
+        }
+        Ok(Self { source: GraphSource::BuiltIn(family), weights, head, generation, vision })
+    }
+
+    /// Describes a GGUF model for its projector, if its family can have one.
+    fn text_model(&self, settings: &ModelSettings) -> Result<Option<TextModel>> {
+        let architecture = &self.hyperparameters().architecture;
+        TextModel::of_gguf(architecture, &self.weights, self.tokenizer(), settings.max_image_tokens)
+    }
+
+    /// Takes the first projector beside the GGUF `model` that suits it.
+    fn take_projector_from(
+        &mut self,
+        folder: &mut Folder,
+        model: &str,
+        settings: &ModelSettings,
+    ) -> Result<()> {
+        let Some(text) = self.text_model(settings)? else { return Ok(()) };
+        let mut failure = None;
+        for file in folder.projectors(model) {
+            let vision = match (folder.needs_download(&file), folder.needs_download(model)) {
+                (false, _) => {
+                    gguf::read(folder, &file).and_then(|x| text.read_gguf(x.0, x.1)).map(Some)
+                }
+                // The model too is known only by its header, for a plan.
+                (true, true) => preview::judge(folder, &file, |keys, x| text.read_gguf(keys, x)),
+                (true, false) => Ok(None),
+            };
+            match vision {
+                Ok(Some(vision)) => {
+                    tracing::info!("taking the vision tower from {file}");
+                    self.vision = Ok(Arc::new(vision));
+                    return Ok(());
+                }
+                Ok(None) => {}
+                Err(error) => _ = failure.get_or_insert(error),
+            }
+        }
+        let absent = || "no mmproj file lies beside it; name one with `--mmproj`".into();
+        self.vision = Err(failure.map_or_else(absent, warn_of_tower));
+        Ok(())
+    }
+
+    /// Applies the settings `vision` and `mmproj`, and lets the chat template write images.
+    fn choose_vision(
+        &mut self,
+        settings: &ModelSettings,
+        progress: &mut dyn FnMut(Download),
+    ) -> Result<()> {
+        let adapters = &self.weights.adapters;
+        if settings.vision == Some(false) {
+            self.vision = Err("`vision` is turned off".into());
+        } else if let Some(adapter) = adapters.iter().find(|adapter| adapter.changes_vision) {
+            let place = &adapter.place;
+            self.vision = Err(format!("{place} changes its vision tower, which is not supported"));
+        } else if let Some(location) = &settings.mmproj {
+            let refusal = |problem| Error::invalid(location.display(), problem);
+            let text = self.text_model(settings).ok().flatten();
+            let text =
+                text.ok_or_else(|| refusal("the model is not a GGUF of a family that sees"))?;
+            let (mut folder, file) = Folder::locate(location, progress)?;
+            let file = file.ok_or_else(|| refusal("`mmproj` must name a GGUF file"))?;
+            let (keys, weights) = gguf::read(&mut folder, &file)?;
+            self.vision = Ok(Arc::new(text.read_gguf(keys, weights)?));
+        }
+        if let (Some(template), Ok(vision)) = (&mut self.generation.template, &self.vision) {
+            template.image_processor = Some(vision.processor.clone());
+        }
+        Ok(())
     }
 
     /// Takes the draft head that came along with the GGUF `model`, if that lacks one and can use it.
@@ -275,10 +367,17 @@ impl Checkpoint {
         self.weights.table.as_ref()
     }
 
-    /// Returns the files that hold the weights, those of the draft head included.
+    /// Returns the part of the model that sees, or an error that says why it takes no images.
+    pub fn vision(&self) -> Result<&Arc<Vision>> {
+        let refusal = |why| Error::invalid(&self.weights.place, format!("takes no images: {why}"));
+        self.vision.as_ref().map_err(refusal)
+    }
+
+    /// Returns the files that hold the weights, with those of the draft head and the vision tower.
     pub fn files(&self) -> WeightFiles {
         let mut files = self.weights.files.clone();
         self.head.iter().for_each(|head| files.extend(&head.files));
+        self.vision.iter().for_each(|vision| files.extend(vision.files()));
         files
     }
 
@@ -298,7 +397,7 @@ impl Checkpoint {
 
     /// Returns the weights under the names that the files give them, except that experts always
     /// have their GGUF names.
-    /// The host table and the draft head are not among them.
+    /// The host table, the draft head and the vision tower are not among them.
     pub fn tensors(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         self.weights.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }
@@ -340,17 +439,32 @@ impl Checkpoint {
 
     /// Returns the token ids of a conversation. See [`ChatTemplate::encode`].
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
+        Ok(self.encode_chat_with_images(chat)?.tokens)
+    }
+
+    /// Returns the token ids of a conversation, and the places of its images among them.
+    pub fn encode_chat_with_images(&self, chat: &Chat) -> Result<EncodedPrompt> {
+        if !chat.images.is_empty() {
+            self.vision()?;
+        }
         let tokenizer = self.require_tokenizer()?;
         let advice = "the model has no chat template; give it one, or use a raw prompt";
         let template =
             self.chat_template().ok_or_else(|| Error::invalid(&self.weights.place, advice))?;
-        template.encode(chat, tokenizer)
+        template.encode_with_images(chat, tokenizer)
     }
 
     fn require_tokenizer(&self) -> Result<&Tokenizer> {
         let advice = "the model has no tokenizer (in a folder, tokenizer.json); give token ids";
         self.tokenizer().ok_or_else(|| Error::invalid(&self.weights.place, advice))
     }
+}
+
+/// Warns of a fault in a vision tower that nobody asked for, and returns it as text. The model
+/// still reads text.
+fn warn_of_tower(error: Error) -> String {
+    tracing::warn!("{error}; going on without the vision tower");
+    error.to_string()
 }
 
 impl std::fmt::Debug for Checkpoint {

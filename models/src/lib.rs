@@ -26,6 +26,7 @@ mod formats;
 mod host_input;
 pub mod nn;
 mod text;
+mod vision;
 
 pub use checkpoint::Checkpoint;
 pub use encoder::{EncoderInput, EncoderModel, EncoderPipeline};
@@ -40,7 +41,7 @@ pub use formats::model_toml::graph::{GraphModel, PromptInput, export};
 pub use formats::model_toml::settings::{
     GenerateSettings, ModelSettings, RuntimeSettings, Settings,
 };
-pub use formats::model_toml::values::{Amount, Draft, Lora, Residence, Size, Split};
+pub use formats::model_toml::values::{Amount, Draft, Lora, Residence, Size, Split, VisionDevice};
 pub use formats::text_file::{read_text, read_text_from, read_token_ids};
 pub use host_input::{HOST_INPUT, HostInput};
 pub use text::chat::{
@@ -50,3 +51,4 @@ pub use text::chat::{
 pub use text::fim::{FimFile, FimFormat};
 pub use text::generation_config::SamplingDefaults;
 pub use text::tokenizer::{TextStream, Tokenizer};
+pub use vision::{EncodedPrompt, Image, ImageDigest, ImageSpan, Pixels, Vision};

@@ -1,6 +1,7 @@
 //! The settings of a server.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
@@ -23,6 +24,8 @@ pub struct Options {
     /// The names, besides the local ones, under which a server on loopback with no key may be
     /// called. `*` stands for all.
     pub hosts: Vec<String>,
+    /// The folder whose images a request may name by a `file:` URL. By default there is none.
+    pub media_path: Option<PathBuf>,
     /// How long a client may stay idle, stall in a request, or not read its reply.
     pub client_timeout: Duration,
     /// The largest body of a request, in bytes.
@@ -54,6 +57,7 @@ impl Default for Options {
             api_key: None,
             origins: Vec::new(),
             hosts: Vec::new(),
+            media_path: None,
             client_timeout: Duration::from_secs(30),
             max_body: 32 << 20,
             max_queue: 256,

@@ -21,6 +21,7 @@ mod generation;
 mod graph_files;
 #[cfg(feature = "wgpu")]
 mod host;
+mod images;
 #[cfg(all(feature = "level-zero", target_os = "linux", target_arch = "x86_64"))]
 mod level_zero;
 mod library;

@@ -14,6 +14,7 @@ use super::loan::Loan;
 use super::timeout::LaunchLimits;
 use crate::executor::bucket::{MAX_KEPT_ROWS, most_rows};
 use crate::executor::program::LoadedProgram;
+use crate::images::Images;
 use crate::kv_cache::{KvCache, PromptCacheOptions};
 use crate::{Bucket, Bytes, Config, Error, Memory, ModelLayout, Output, Result};
 
@@ -28,6 +29,7 @@ pub struct Engine {
     pub(crate) kv_cache: KvCache,
     pub(crate) prompt_cache_options: PromptCacheOptions,
     pub(crate) host_rows: HostRows,
+    pub(crate) images: Option<Images>,
     files: WeightFiles,
     mode: Mode,
     recorded_rows: Option<usize>,
@@ -52,6 +54,7 @@ impl Engine {
             chunk,
             launch_limits: LaunchLimits::new(&session, &layout, config, chunk)?,
             loan: Loan::new(session.device().expert_cache().and(config.reserved_rows())),
+            images: Images::of(model, session.graph(), session.device(), config),
             session,
             programs: BTreeMap::new(),
             scratch_rows: None,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use strata_models::{Checkpoint, HOST_INPUT, HostInput};
 
+use crate::images::{Images, is_image_key};
 use crate::kv_cache::{KvCache, SlotMapping};
 
 /// A model's [`HostInput`], if it has one.
@@ -30,11 +31,16 @@ impl HostRows {
         &self,
         kv_cache: &KvCache,
         rows: &SlotMapping,
+        images: Option<&Images>,
     ) -> Option<(&'static str, Vec<f32>)> {
         let input = self.0.as_ref()?;
+        let row_token = images.map_or(0, Images::row_token);
         let so_far = rows.sequences.iter().zip(&rows.positions).map(|(&sequence, &position)| {
-            &kv_cache.tokens(sequence as usize)[..=position as usize]
+            let ids = &kv_cache.tokens(sequence as usize)[..=position as usize];
+            let latest = ids[ids.len().saturating_sub(input.history())..].iter();
+            Vec::from_iter(latest.map(|&id| if is_image_key(id) { row_token } else { id }))
         });
-        Some((HOST_INPUT, input.rows(&Vec::from_iter(so_far))))
+        let so_far = Vec::from_iter(so_far);
+        Some((HOST_INPUT, input.rows(&Vec::from_iter(so_far.iter().map(Vec::as_slice)))))
     }
 }

@@ -92,6 +92,7 @@ impl ModelLayout {
         let mut step = Step::declare(&g, self.kv_cache)?;
         step.window_pool = self.window_pool;
         step.state_slots = self.state_slots;
+        step.images = model.vision().ok().map(|vision| vision.rows());
         let forward = model.forward(&g, &step)?;
         g.output(LOGITS, forward.logits)?;
         let settings = head::add_sampling(&g, forward.logits, model.vocabulary())?;

@@ -72,6 +72,13 @@ impl Engine {
         Ok(())
     }
 
+    /// Borrows `bytes` from the first device's expert cache, until the next step.
+    pub(crate) fn borrow_on_first_device(&mut self, bytes: usize) -> Result<()> {
+        self.drop_borrowers()?;
+        self.loan.is_taken = true;
+        Ok(members(self.device())[0].expert_cache().map_or(Ok(()), |cache| cache.lend(bytes))?)
+    }
+
     /// Gives the expert cache back any memory that it has lent.
     pub(crate) fn repay(&mut self) -> Result<()> {
         if self.loan.is_taken {

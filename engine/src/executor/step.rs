@@ -12,6 +12,7 @@ use strata_core::{Mode, PADDING, Pending, Tensor};
 use strata_models::WeightFiles;
 
 use crate::executor::head::{DONE, SAMPLED, SETTINGS};
+use crate::images::ImageInputs;
 use crate::kv_cache::SlotMapping;
 use crate::{Bucket, Engine, Error, Output, Result, Sampler};
 
@@ -200,7 +201,9 @@ impl Engine {
                 rows.want(row, part.sampler, rows.mapping.positions[row]);
             }
         }
-        let (floats, values) = self.host_rows.compute(&self.kv_cache, &rows.mapping).unzip();
+        let images = self.images.as_ref();
+        let (floats, values) =
+            self.host_rows.compute(&self.kv_cache, &rows.mapping, images).unzip();
         rows.floats = values.unwrap_or_default();
         self.load_inputs(bucket, rows, floats, fed_by)
     }
@@ -260,7 +263,12 @@ impl Engine {
         floats: Option<&str>,
         fed_by: Option<Bucket>,
     ) -> Result<()> {
+        let mut images = match &self.images {
+            Some(images) => images.inputs(&self.kv_cache, &rows.mapping, &mut rows.tokens)?,
+            None => ImageInputs::default(),
+        };
         let (loaded, kv_cache) = self.loaded_with_kv_cache(bucket)?;
+        images.write_embeddings(&loaded.program)?;
         let SlotMapping { positions, sequences, slots, window_slots, from, to } = rows.mapping;
         let per_row = [
             (TOKENS, if fed_by.is_none() { rows.tokens } else { Vec::new() }, 0),
@@ -271,7 +279,8 @@ impl Engine {
             (STATE_FROM, from, PADDING),
             (STATE_TO, to, PADDING),
         ];
-        for (input, mut ids, padding) in per_row.into_iter().filter(|x| !x.1.is_empty()) {
+        let per_row = per_row.into_iter().chain(images.ids.drain(..));
+        for (input, mut ids, padding) in per_row.filter(|x| !x.1.is_empty()) {
             ids.resize(bucket.rows, padding);
             loaded.set(input, &ids)?;
         }

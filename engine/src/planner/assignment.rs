@@ -7,6 +7,7 @@ use super::account::Account;
 use super::limits::MemoryLimit;
 use super::machine::TargetDevice;
 use super::needs::MemoryNeeds;
+use super::vision::VISION_PART;
 use crate::expert_cache::{ExpertCacheOptions, Stacks};
 
 /// A device, with what its part of the model needs and what it may use.
@@ -120,6 +121,7 @@ impl Assignment {
             ("staging", staging),
             ("KV", needs.kv),
             ("scratch", needs.scratch + self.uncovered_loan()),
+            (VISION_PART, needs.vision),
             ("recordings", needs.recordings),
             ("driver", target.overhead()),
         ];

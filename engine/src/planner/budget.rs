@@ -12,6 +12,7 @@ use super::candidate::CandidatePlan;
 use super::explain::{Explainer, PlanChoice, Severity};
 use super::machine::{Machine, TargetDevice};
 use super::search::{PlanSearch, concurrent_gpus};
+use super::vision::{TowerPlan, VisionBytes};
 use crate::expert_cache::{ExpertCache, ExpertCacheOptions};
 use crate::{Config, Engine, Result};
 
@@ -36,6 +37,7 @@ pub struct Budget {
     expert_only: Vec<PlannedDevice>,
     /// The CPU, if it has any work.
     cpu: Option<Arc<dyn Device>>,
+    tower: Option<TowerPlan>,
 }
 
 /// A device of a [`Budget`], with the options of its expert cache if it has one.
@@ -59,8 +61,14 @@ impl Budget {
     /// Returns the fastest plan that fits, with only the drafts that `config` names.
     pub(super) fn search(model: &Checkpoint, machine: &Machine, config: &Config) -> Result<Self> {
         let calibration = Calibration::apply(machine.devices(), model, config)?;
-        let search = PlanSearch { model, machine, requested: config, calibration: &calibration };
-        let plan = search.run()?;
+        let search = PlanSearch {
+            model,
+            machine,
+            requested: config,
+            calibration: &calibration,
+            vision: VisionBytes::default(),
+        };
+        let (plan, tower) = search.run_with_tower()?;
         let added_gpus = plan.devices().skip(machine.named.len());
         Calibration::apply(added_gpus.map(|x| &x.target.device), model, config)?;
 
@@ -87,16 +95,20 @@ impl Budget {
         };
         let all = || plan.assignments.iter();
         let has_account = |x: &&Assignment| !x.target.is_cpu() || x.limit.bytes.is_some();
+        let mut choices =
+            Explainer { plan: &plan, requested: config, calibration: &calibration }.all();
+        choices.extend(tower.as_ref().map(|tower| tower.choice.clone()));
         Ok(Self {
             devices: all().filter(has_account).map(Assignment::account).collect(),
             ram: plan.ram(),
-            choices: Explainer { plan: &plan, requested: config, calibration: &calibration }.all(),
+            choices,
             remark: machine.driver_pool_remark(),
             usage: all().map(|x| (x.target.clone(), x.account().total())).collect(),
             config: final_config(&plan),
             group: all().filter(|x| !x.is_expert_only).map(planned).collect(),
             expert_only: all().filter(|x| x.is_expert_only).map(planned).collect(),
             cpu,
+            tower,
         })
     }
 
@@ -121,7 +133,8 @@ impl Budget {
         let members = self.group.iter().map(|planned| planned.with_expert_cache(fallback.clone()));
         let deadline = self.config.deadline.unwrap_or_else(|| Options::default().deadline);
         let device = Group::of(members.collect::<Result<_>>()?, deadline)?;
-        let engine = Engine::new(model, device, &self.config)?;
+        let mut engine = Engine::new(model, device, &self.config)?;
+        self.tower.iter().for_each(|tower| tower.apply(&mut engine));
         if self.config.ngram_table == Some(Residence::Ram) {
             model.host_input().iter().try_for_each(|table| table.load())?;
         }

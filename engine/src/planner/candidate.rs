@@ -7,6 +7,7 @@ use super::account::Account;
 use super::assignment::Assignment;
 use super::machine::{Machine, TargetDevice};
 use super::needs::MemoryNeeds;
+use super::vision::VISION_PART;
 use crate::Config;
 use crate::kv_cache::PromptCacheOptions;
 
@@ -30,6 +31,8 @@ pub(super) struct CandidatePlan<'a> {
     pub assignments: Vec<Assignment>,
     /// The size of the table whose rows the host looks up for each token, or 0 if there is none.
     pub lookup_table_bytes: u64,
+    /// The RAM for the embeddings of images, and for a vision tower on the CPU.
+    pub vision_ram: u64,
 }
 
 impl CandidatePlan<'_> {
@@ -106,6 +109,7 @@ impl CandidatePlan<'_> {
             ("KV", on_cpu(|needs| needs.kv)),
             ("prompt cache", if config.serves { prompt_cache } else { 0 }),
             ("scratch", on_cpu(|needs| needs.scratch)),
+            (VISION_PART, self.vision_ram),
             ("shared with the GPU", shared_with_gpus),
             (machine.host.mirror_name(), self.mirrored_bytes()),
             ("program", machine.process_overhead(&self.targets())),

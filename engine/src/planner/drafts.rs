@@ -39,7 +39,9 @@ impl Budget {
         let sizes = |budget: &Self| (budget.config().prefill_chunk, budget.config().cache_tokens);
         let cached =
             |budget: &Self| budget.first_device().expert_cache.as_ref().map_or(0.0, |x| x.share);
+        let tower = |budget: &Self| budget.choice("vision_device").map(|x| x.value.clone());
         self.is_placed_like(other)
+            && tower(self) == tower(other)
             && sizes(self) == sizes(other)
             && cached(self) >= KEPT_EXPERT_CACHE * cached(other)
     }

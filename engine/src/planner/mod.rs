@@ -10,7 +10,8 @@
 //!    `limits` says how many each device and RAM may hold. An [`Account`] compares the two.
 //! 4. The first candidate that fits becomes the budget, and `explain` gives the reason for each
 //!    [`PlanChoice`]. If none fits, `refusal` says what would.
-//! 5. `drafts` repeats the search with drafts, and keeps them if nothing else has to give way.
+//! 5. `vision` finds room for a vision tower beside it.
+//! 6. `drafts` repeats the search with drafts, and keeps them if nothing else has to give way.
 //!
 //! From a budget, `speed` makes a [`SpeedEstimate`].
 //!
@@ -31,6 +32,7 @@ mod refusal;
 mod search;
 mod sharing;
 mod speed;
+mod vision;
 
 pub use account::Account;
 pub use budget::{Budget, NOTICE};

@@ -34,6 +34,8 @@ pub(super) struct MemoryNeeds {
     /// The scratch of the longest step, if it borrows that from an expert cache.
     pub borrowed_scratch: u64,
     pub recordings: u64,
+    /// The vision tower, if it stays on the device.
+    pub vision: u64,
     /// The inputs and outputs of the programs that prompts of every length would add in time.
     pub growth: u64,
 }
@@ -126,7 +128,11 @@ fn largest_buckets(buckets: &BTreeSet<Bucket>) -> BTreeSet<Bucket> {
 
 /// Counts the weights, state and scratch that plans share on a device, when they are loaded in
 /// this order.
-fn shared_needs(plans: &[Plan], device: usize, target: &TargetDevice) -> Result<MemoryNeeds> {
+pub(super) fn shared_needs(
+    plans: &[Plan],
+    device: usize,
+    target: &TargetDevice,
+) -> Result<MemoryNeeds> {
     let mut needs = MemoryNeeds::default();
     let mut counted = HashSet::new();
     let mut slots = Vec::new();

@@ -12,7 +12,9 @@ use super::distribute::{
 use super::machine::{Machine, TargetDevice};
 use super::needs::{MemoryNeeds, count_needs};
 use super::refusal::refusal;
+use super::vision::VisionBytes;
 use crate::executor::{fitting_chunk, usual_chunk};
+use crate::images::least_chunk;
 use crate::{Config, ModelLayout, Result};
 
 /// The smallest prefill chunk that the planner picks. Less saves little, and slows prefill much.
@@ -32,6 +34,7 @@ pub(super) struct PlanSearch<'a> {
     /// The settings as the user gave them.
     pub requested: &'a Config,
     pub calibration: &'a Calibration,
+    pub vision: VisionBytes,
 }
 
 impl<'a> PlanSearch<'a> {
@@ -187,7 +190,7 @@ impl<'a> PlanSearch<'a> {
     fn smaller_loan(&self, plan: &CandidatePlan) -> Option<Config> {
         let half = plan.config.prefill_chunk?.next_power_of_two() / 2;
         let is_too_large = plan.sum(|x| x.excess().min(x.uncovered_loan())) > 0;
-        (is_too_large && self.requested.prefill_chunk.is_none())
+        (is_too_large && self.requested.prefill_chunk.is_none() && half >= least_chunk(self.model))
             .then(|| Config { prefill_chunk: Some(half), ..plan.config.clone() })
     }
 
@@ -208,8 +211,9 @@ impl<'a> PlanSearch<'a> {
         let scratch = plan.sum(|x| x.needs.scratch);
         let cut = plan.excess().max(plan.excess_over_fraction(|needs| needs.scratch, 8));
         let smaller = if cut > scratch { 0 } else { chunk.next_power_of_two() / 2 };
-        (cut > 0 && self.requested.prefill_chunk.is_none() && chunk > MIN_CHUNK)
-            .then(|| Config { prefill_chunk: Some(smaller.max(MIN_CHUNK)), ..plan.config.clone() })
+        let least = least_chunk(self.model).max(MIN_CHUNK);
+        (cut > 0 && self.requested.prefill_chunk.is_none() && chunk > least)
+            .then(|| Config { prefill_chunk: Some(smaller.max(least)), ..plan.config.clone() })
     }
 
     /// Returns a plan that keeps the KV of as few layers in RAM as will do.
@@ -243,6 +247,7 @@ impl<'a> PlanSearch<'a> {
         targets: &[TargetDevice],
     ) -> Result<CandidatePlan<'a>> {
         let chunk = self.first_chunk(&config, targets, Offload::Nothing)?.min(2 * MIN_CHUNK);
+        let chunk = chunk.max(least_chunk(self.model));
         config.prefill_chunk.get_or_insert(chunk);
         if config.sequences > 1 && config.cache_tokens.is_none() {
             config.cache_tokens = Some(ModelLayout::new(self.model, &config, chunk)?.context);
@@ -259,7 +264,7 @@ impl<'a> PlanSearch<'a> {
     ) -> Result<usize> {
         let is_streamed = offload == Offload::Experts && !targets[0].is_cpu();
         let usual = self.calibration.usual_chunk(targets[0].info(), config, is_streamed)?;
-        let usual = usual << config.chunk_doublings;
+        let usual = (usual << config.chunk_doublings).max(least_chunk(self.model));
         let layout = ModelLayout::new(self.model, config, usual)?;
         let largest =
             targets.iter().map(|target| target.info().max_buffer).min().unwrap_or(usize::MAX);
@@ -335,6 +340,7 @@ impl<'a> PlanSearch<'a> {
         }
         let mut all_needs =
             count_needs(graph.clone(), layout, &config, &targets, offload != Offload::Nothing)?;
+        all_needs[0].vision = self.vision.device;
         let expert_only_needs = MemoryNeeds {
             experts: all_needs[0].experts,
             expert_weights: all_needs[0].expert_weights.clone(),
@@ -367,7 +373,15 @@ impl<'a> PlanSearch<'a> {
         });
         let assignments = assignments.collect();
         let lookup_table_bytes = self.model.host_input().map_or(0, |table| table.bytes() as u64);
-        Ok(CandidatePlan { machine: self.machine, config, layers, assignments, lookup_table_bytes })
+        let vision_ram = self.vision.ram;
+        Ok(CandidatePlan {
+            machine: self.machine,
+            config,
+            layers,
+            assignments,
+            lookup_table_bytes,
+            vision_ram,
+        })
     }
 
     /// Returns the threads for a CPU that the planner adds, or `None` for the default. Each GPU

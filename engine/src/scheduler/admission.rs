@@ -54,14 +54,14 @@ impl Batch {
     /// Returns the longest prefix that `state` gains by waiting for. A prompt that fits in one chunk
     /// never waits for a longer one.
     fn find_prefix(&self, engine: &Engine, state: &RequestState) -> Option<AwaitedPrefix> {
-        let reusable = &state.tokens[..state.reuse_limit()];
+        let reusable = &state.cache_keys[..state.reuse_limit()];
         let cached = engine.kv_cache.cached_prefix(reusable);
         let tokens_left = state.tokens.len() - cached;
         let is_long = tokens_left > self.chunk(engine);
         let sources =
             self.running.iter().filter(|other| is_long || backlog(engine, other) <= tokens_left);
         let prefixes = sources.map(|other| {
-            let shared = other.tokens.iter().zip(reusable).take_while(|(a, b)| a == b).count();
+            let shared = other.cache_keys.iter().zip(reusable).take_while(|(a, b)| a == b).count();
             AwaitedPrefix { source: other.id, len: shared / PAGE_SIZE * PAGE_SIZE }
         });
         prefixes

@@ -91,9 +91,9 @@ impl Batch {
         let len = state.tokens.len();
         let most = state.reuse_limit();
         if self.is_single_request {
-            kv_cache.rewind(sequence, &state.tokens, most);
+            kv_cache.rewind(sequence, &state.cache_keys, most);
         } else {
-            kv_cache.resume(sequence, &state.tokens, most);
+            kv_cache.resume(sequence, &state.cache_keys, most);
             // Leave a page for each running request, or the next step might preempt this one.
             let fits = kv_cache.has_pages_for(sequence, len, self.running.len());
             if !(fits && kv_cache.take_pages(sequence, len)) {
@@ -111,6 +111,7 @@ impl Batch {
             self.totals.reused_tokens += reused as u64;
             self.events.push((state.id, Event::Prefill { done: 0, total: len - reused }));
         }
+        engine.attach_images(sequence, &state.request.images, &state.cache_keys);
         self.running.push(state);
         true
     }
@@ -149,13 +150,14 @@ impl Batch {
         outcome: Result<Finish, Arc<Error>>,
     ) {
         let state = self.running.remove(index);
+        engine.attach_images(state.sequence, &[], &[]);
         match &outcome {
             Err(error) if !matches!(**error, Error::Input(_) | Error::NoRoom(_)) => {
                 // The fault may lie in a page that it has shared.
                 engine.kv_cache.clear(state.sequence);
                 engine.kv_cache.drop_cached();
                 if matches!(**error, Error::NonFinite { .. }) {
-                    engine.kv_cache.forget_offloaded(&state.tokens);
+                    engine.kv_cache.forget_offloaded(&state.cache_keys);
                 }
             }
             _ if self.is_single_request => {}

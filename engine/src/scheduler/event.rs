@@ -83,6 +83,8 @@ pub struct Timings {
     pub reused_tokens: usize,
     /// The tokens of the prompt that had to be computed.
     pub prefill_tokens: usize,
+    /// The tiles of images that went through the vision tower. Most images are one tile.
+    pub encoded_tiles: usize,
     /// The time until the first token reached the host.
     pub prefill: Duration,
     /// The generated tokens after the first.

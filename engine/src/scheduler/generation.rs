@@ -72,7 +72,10 @@ impl Engine {
             Some(_) => vec![self.layout().scoring_bucket(self.chunk()), Bucket::ending_prompt(1)],
             None => buckets(&self.chunks(&[part], self.kv_cache.len(0)), Output::Token),
         };
-        let needed = prefill.into_iter().chain(decode);
+        // The steps end between images, so any of them may have up to a whole chunk.
+        let has_cuts = self.attends_both_ways() && !state.request.images.is_empty();
+        let largest = has_cuts.then(|| Bucket::ending_prompt(tokens.len().min(self.chunk())));
+        let needed = prefill.into_iter().chain(decode).chain(largest);
         batch.buckets = match state.drafter {
             Some(_) => self.layout().with_drafts(needed, 1),
             None => needed.collect(),

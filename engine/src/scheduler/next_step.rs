@@ -95,14 +95,27 @@ impl Batch {
         let mut room = self.rows_for(prompts.iter().map(|x| x.1).sum::<usize>().min(chunk));
         let mut scheduled = Vec::new();
         for &(index, backlog) in prompts {
-            let state = &self.running[index];
-            let count = backlog.min(room);
+            let state = &mut self.running[index];
             let start = engine.kv_cache.len(state.sequence);
+            let mut count = backlog.min(room);
+            if engine.attends_both_ways() {
+                count =
+                    state.end_between_images(start, start + count, scheduled.is_empty()) - start;
+            }
             if count > 0 && engine.kv_cache.make_room(state.sequence, count) {
-                let tokens = state.tokens[start..][..count].to_vec();
+                match engine.embed_images(state.sequence, start..start + count) {
+                    Ok(tiles) => state.timings.encoded_tiles += tiles,
+                    Err(error) if error.is_device_lost() => return Err(error),
+                    // The other requests go on, in a step that is chosen afresh.
+                    Err(error) => {
+                        self.end(engine, index, Err(error.into()));
+                        return Ok(count);
+                    }
+                }
+                let tokens = state.cache_keys[start..][..count].to_vec();
                 let wanted = usize::from(count == backlog);
                 scheduled.push(ScheduledRequest::new(state, start, tokens, wanted));
-                room -= count;
+                room = room.saturating_sub(count);
             }
         }
         let rows = scheduled.iter().map(|entry| entry.tokens.len()).sum();
@@ -188,6 +201,7 @@ impl Batch {
         let fits = Bucket::holding(count, count, Output::Token).rows == source.wanted;
         if engine.host_rows.is_needed()
             || !fits
+            || engine.program(source).is_err()
             || !sampling.eq(states().map(|state| state.id))
             || states().any(must_wait)
         {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use strata_core::sampling::Sampling;
-use strata_models::{Checkpoint, GenerateSettings};
+use strata_models::{Checkpoint, GenerateSettings, ImageSpan};
 
 use crate::{Dry, Engine, Error, Penalties, Result, Sampler, SamplerChain};
 
@@ -41,6 +41,8 @@ pub trait Constraint: Send {
 #[non_exhaustive]
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// The runs of the prompt's tokens that stand for images.
+    pub images: Vec<ImageSpan>,
     /// The most tokens to generate. The end of the context stops it too.
     pub max_new: usize,
     pub sampler: Sampler,
@@ -73,6 +75,7 @@ impl Request {
     pub fn new(prompt: Vec<u32>, max_new: usize) -> Self {
         Self {
             prompt,
+            images: Vec::new(),
             max_new,
             sampler: Sampler::GREEDY,
             chain: None,
@@ -151,6 +154,8 @@ impl Request {
         } else if self.prompt_logprobs.is_some() && self.max_new == 0 {
             "the prompt's log-probabilities come with the first token, so max_new cannot be 0"
                 .into()
+        } else if self.prompt_logprobs.is_some() && !self.images.is_empty() {
+            "a prompt with images has no log-probabilities".into()
         } else if let Some(id) = scored.find(|&&id| id as usize >= vocabulary) {
             format!("token id {id} has no probability: the vocabulary's ids are below {vocabulary}")
         } else if let Some((id, bias)) = self.logit_bias.iter().find(is_bad) {
@@ -158,6 +163,7 @@ impl Request {
                 "a logit bias needs an id below {ids} and a value within ±1e6, not {id} and {bias}"
             )
         } else {
+            engine.check_images(&self.images, len)?;
             return engine.check_tokens(&self.prompt);
         };
         Err(Error::Input(problem))

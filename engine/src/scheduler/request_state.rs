@@ -16,6 +16,8 @@ pub(crate) struct RequestState {
     pub request: Request,
     /// The prompt, and then the output.
     pub tokens: Vec<u32>,
+    /// The same as the KV cache knows them, with other ids at the positions of each image.
+    pub cache_keys: Vec<u32>,
     /// Its row of the page table, while it runs.
     pub sequence: usize,
     /// What it is waiting for another request to compute, before it starts.
@@ -83,6 +85,7 @@ impl RequestState {
         Self {
             id,
             tokens: prompt.clone(),
+            cache_keys: engine.cache_keys(prompt, &request.images),
             sequence: 0,
             awaited: None,
             restores: 0,
@@ -122,6 +125,17 @@ impl RequestState {
         let all =
             if self.is_scoring() { self.prompt_logprobs.len() } else { self.tokens.len() - 1 };
         if self.started.is_some() { all } else { self.request.reuse.min(all) }
+    }
+
+    /// Returns where a step from `start` ends, if it should end at `end` but must not cut an image.
+    /// It ends before that image, or after it if it would otherwise be empty and `may_grow`.
+    pub fn end_between_images(&self, start: usize, end: usize, may_grow: bool) -> usize {
+        let mut spans = self.request.images.iter().map(|span| span.positions());
+        match spans.find(|span| span.start < end && end < span.end) {
+            None => end,
+            Some(span) if span.start <= start && may_grow => span.end,
+            Some(span) => span.start.max(start),
+        }
     }
 
     fn is_scoring(&self) -> bool {
@@ -270,6 +284,7 @@ impl RequestState {
             timings.decode = elapsed - timings.prefill;
         }
         self.tokens.push(id);
+        self.cache_keys.push(id);
         self.penalties.iter_mut().for_each(|penalties| penalties.push(&self.tokens));
         self.dry.iter_mut().for_each(|dry| dry.push(&self.tokens));
         self.drafter.iter_mut().for_each(|drafter| drafter.push(&self.tokens));

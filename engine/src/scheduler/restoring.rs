@@ -20,14 +20,14 @@ impl Batch {
     /// Begins to restore the prefix of the request at `index` of the queue, if that saves prefill.
     pub(super) fn try_restore(&mut self, engine: &mut Engine, index: usize) -> RestoreAttempt {
         let state = &mut self.waiting[index];
-        let plan = engine.kv_cache.plan_restore(&state.tokens[..state.reuse_limit()]);
+        let plan = engine.kv_cache.plan_restore(&state.cache_keys[..state.reuse_limit()]);
         let Some(plan) = plan.filter(|_| state.restores < MAX_RESTORES) else {
             return RestoreAttempt::Declined;
         };
         if self.restoring.is_some() {
             return RestoreAttempt::Busy;
         }
-        if !engine.kv_cache.begin_restore(plan, &state.tokens, self.running.len()) {
+        if !engine.kv_cache.begin_restore(plan, &state.cache_keys, self.running.len()) {
             return RestoreAttempt::Declined;
         }
         state.restores += 1;

@@ -41,7 +41,7 @@ use crate::formats::metadata::Metadata;
 use crate::formats::weights::Weights;
 use common::{Constructor, ModelConfig};
 
-pub(crate) use common::limits::MAX_CONTEXT;
+pub(crate) use common::limits::{self, MAX_CONTEXT};
 pub(crate) use common::{BuiltInModel, ollama, warn_of_draft_head};
 pub use common::{Forward, Hyperparameters};
 
@@ -116,6 +116,11 @@ pub(crate) fn from_gguf(file: &Metadata, weights: &Weights) -> Result<BuiltInMod
 /// Returns the language model's settings, which multimodal releases keep under `text_config`.
 pub(crate) fn text_settings(config: Metadata) -> Result<Metadata> {
     let model_type = config.get("model_type")?;
+    // These only add a vision tower to a language model of another type.
+    if matches!(model_type, Some("idefics3" | "smolvlm")) {
+        let text = config.nested("text_config")?.ok_or_else(|| config.missing("text_config"))?;
+        return Ok(text.with_defaults(serde_json::json!({"model_type": "llama"})));
+    }
     let is_known = model_type.and_then(by_model_type).is_some();
     let defaults = matches!(model_type, Some("gemma3" | "gemma3_text")).then(gemma3::defaults);
     let defaults = defaults.unwrap_or_default();

@@ -143,9 +143,8 @@ impl HybridLayers {
         DecoderLayer { mlp_norm_name: "post_attention_norm", ..block }
     }
 
-    /// Drops the vision model that the released safetensors include, and stacks the experts.
+    /// Gives the language model's tensors their usual names, and stacks the experts.
     pub fn arrange(&self, weights: &mut Weights) -> Result<()> {
-        weights.split_off(|name| name.starts_with("model.visual.") || name.starts_with("visual."));
         weights.rename_all("model.language_model.", "model.")?;
         let HybridMlp::Experts(experts) = &self.mlp else { return Ok(()) };
         expert_stacks::stack_all_layers(weights, self.is_recurrent.len(), experts, stack_experts)

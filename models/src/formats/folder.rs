@@ -8,6 +8,7 @@ use crate::formats::hub_name::is_ollama_name;
 use crate::formats::metadata::Metadata;
 pub use crate::formats::source::{Download, Room};
 use crate::formats::source::{FileSource, HubAddress};
+use crate::vision::projector;
 
 /// The files of one model, on disk or on the Hub. Files are fetched as they are asked for, so a
 /// model that we would refuse for its config.json is refused before its weights are downloaded.
@@ -25,6 +26,11 @@ impl FileSource for Directory {
         let path = self.0.join(name);
         // A dangling link counts as present, so that reading it reports the damage.
         Ok(path.symlink_metadata().is_ok().then_some(path))
+    }
+
+    fn projectors(&self, model: &str) -> Vec<String> {
+        let entries = self.0.join(".").read_dir().into_iter().flatten().flatten();
+        projector::candidates(model, entries.filter_map(|x| x.file_name().into_string().ok()))
     }
 }
 
@@ -101,6 +107,11 @@ impl<'a> Folder<'a> {
     /// Returns the name of the one among them that holds a draft head.
     pub fn draft_head(&self) -> Option<String> {
         self.source.draft_head()
+    }
+
+    /// Returns the names of the files that may hold the vision tower of the GGUF `model`.
+    pub fn projectors(&self, model: &str) -> Vec<String> {
+        self.source.projectors(model)
     }
 
     /// Fetches the start of a file that must exist, as [`FileSource::peek`] does.

@@ -46,6 +46,10 @@ pub(super) trait FileSource {
         None
     }
 
+    /// Returns the names of the files that may hold the vision tower of the GGUF `model`, likeliest
+    /// first.
+    fn projectors(&self, model: &str) -> Vec<String>;
+
     /// Extends `start` to the first `len` bytes of a file on the Hub, and returns the file's size.
     fn peek(&mut self, _name: &str, _len: usize, _start: &mut Vec<u8>) -> Result<Option<u64>> {
         Ok(None)

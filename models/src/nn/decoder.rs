@@ -74,7 +74,7 @@ impl Decoder {
         for rope in self.layers.iter().filter_map(|layer| layer.rope()) {
             context.rotations(g, rope)?;
         }
-        let mut x = self.embedding.forward(g, w, step.tokens)?;
+        let mut x = step.with_image_embeddings(g, self.embedding.forward(g, w, step.tokens)?)?;
         for (index, layer) in self.layers.iter().enumerate() {
             let _scope = g.layer(format!("block.{index}"));
             x = layer.forward(g, &w.layer(index), x, &context)?;

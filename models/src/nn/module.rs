@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use strata_core::decoder::Step;
+use strata_core::decoder::{AXIS_POSITIONS, Step};
 use strata_core::{Builder, Runs, Value};
 
 use super::params::Params;
@@ -54,12 +54,30 @@ impl<'a> StepContext<'a> {
         }
         let Step { cache, paging, .. } = self.step;
         let chosen = rope.for_context(cache.pages_per_sequence.saturating_mul(cache.page_size));
-        let mut rotations = [chosen.rotations(g, paging.positions)?; 2];
+        let mut rotations = match self.rotations_on_axes(g, &chosen, AXIS_POSITIONS)? {
+            Some(rotations) => [rotations; 2],
+            None => [chosen.rotations(g, paging.positions)?; 2],
+        };
         if rope.query_growth.is_some() {
             rotations[0] = chosen.query_rotations(g, paging.positions)?;
         }
         known.push((rope.clone(), rotations));
         Ok(rotations)
+    }
+
+    /// Returns the rotations at the positions in the inputs `names`, if the model has positions on
+    /// three axes. The axes take turns at the pairs, until each has had its section.
+    pub(crate) fn rotations_on_axes(
+        &self,
+        g: &Builder,
+        rope: &Rope,
+        names: [&str; 3],
+    ) -> Result<Option<Value>> {
+        let Some(sections) = self.step.images.and_then(|images| images.rope_sections) else {
+            return Ok(None);
+        };
+        let axis_of = |pair: usize| if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 };
+        rope.rotations_on_axes(g, &self.step.axis_positions(g, names)?, axis_of).map(Some)
     }
 
     /// Returns where each sequence's recurrent state is read from and written to.

@@ -96,6 +96,11 @@ impl<'a> Params<'a> {
         self.weights.tensors.get(&self.name_in_file(name, ".weight")).map(Tensor::shape)
     }
 
+    /// Returns the shape of a tensor whose name does not end in `.weight`, if there is one.
+    pub(crate) fn tensor_shape(&self, name: &str) -> Option<&[usize]> {
+        self.weights.tensors.get(&self.name_in_file(name, "")).map(Tensor::shape)
+    }
+
     /// Returns whether there is a tensor `NAME.weight`.
     pub fn has_weight(&self, name: &str) -> bool {
         self.weight_shape(name).is_some()

@@ -105,6 +105,16 @@ impl GenerationConfig {
         Ok(Self { tokenizer, template, named_tokens, stop_tokens, sampling })
     }
 
+    /// Takes the template of a model that sees from its processor's own file, if it has that.
+    pub fn read_processor_template(&mut self, folder: &mut Folder) -> Result<()> {
+        if folder.find("chat_template.jinja")?.is_none() {
+            let keys = folder.optional_json("chat_template.json")?;
+            let own = keys.get("chat_template")?.map(|x| ChatTemplate::new(&keys.place, x));
+            self.template = own.or(self.template.take());
+        }
+        Ok(())
+    }
+
     /// Takes `own` in place of the model's template if it is given, and makes the template's
     /// end-of-turn token a stop token.
     pub fn choose_template(&mut self, own: Option<ChatTemplate>) {

@@ -1,42 +1,58 @@
 //! Turns the content of a message, in either API, into the text that the model reads.
 //!
 //! An agent sends its whole history with every request, so one refused part would end its
-//! conversation for good. A part that is not text therefore becomes a note to the model.
+//! conversation for good. A part that is not text therefore becomes a note to the model. If the
+//! model sees, its images have already become text: see [`crate::serve::request::images`].
 
 use serde_json::Value;
+use strata_models::Image;
 
 use crate::serve::error::{Result, abbreviate};
 use crate::serve::request::fields::JsonFields;
 
-/// Refuses an image or a file that the user has just attached, since the reply would be about
-/// something that the model has not seen. A request with tools is exempt, because agents put
-/// their tools' images in a user's message, and join a refused message to the next one.
-pub fn refuse_new_attachment(request: &JsonFields, key: &str) -> Result<()> {
+/// Returns the index of the message that the user has just written. A request with tools has none,
+/// because agents put their tools' images in a user's message, and join a refused message to the
+/// next one.
+pub fn newest_message(request: &JsonFields, key: &str) -> Option<usize> {
     let has_tools = request.peek("tools").as_array().is_some_and(|tools| !tools.is_empty());
-    let messages = request.peek(key).as_array().map_or(&[][..], Vec::as_slice);
-    let Some((last, earlier)) = messages.split_last() else { return Ok(()) };
+    let (last, earlier) = request.peek(key).as_array()?.split_last()?;
     let loads_tools = earlier.iter().any(|item| item["type"] == "additional_tools");
-    if has_tools || loads_tools || last["role"] != "user" {
-        return Ok(());
-    }
-    for (index, part) in last["content"].as_array().into_iter().flatten().enumerate() {
+    (!has_tools && !loads_tools && last["role"] == "user").then_some(earlier.len())
+}
+
+/// Refuses an image or a file in the [`newest_message`], since the reply would be about something
+/// that the model has not seen.
+pub fn refuse_new_attachment(request: &JsonFields, key: &str) -> Result<()> {
+    let Some(newest) = newest_message(request, key) else { return Ok(()) };
+    let parts = request.peek(key)[newest]["content"].as_array();
+    for (index, part) in parts.into_iter().flatten().enumerate() {
         let kind = part["type"].as_str().unwrap_or("text");
         if kind != "tool_result" && text_of_part(part).is_none() && kind != "text" {
-            let param = format!("{key}[{}].content[{index}].type", earlier.len());
-            let problem = format!("this server takes only text, and no `{kind}`");
+            let param = format!("{key}[{newest}].content[{index}].type");
+            let problem = format!("this model takes no `{kind}`");
             return Err(request.invalid(&param, problem).with_code("unsupported_content"));
         }
     }
     Ok(())
 }
 
-/// Takes a string, or a list of parts, which are joined by line breaks.
+/// Joins the texts of parts by line breaks. An image has none beside it, as in transformers.
+pub fn join(parts: &[String]) -> String {
+    let mut joined = parts.first().cloned().unwrap_or_default();
+    for pair in parts.windows(2) {
+        joined.extend((!pair.iter().any(|part| Image::is_marker(part))).then_some('\n'));
+        joined += &pair[1];
+    }
+    joined
+}
+
+/// Takes a string, or a list of parts, which it [joins](join).
 pub fn text(fields: &mut JsonFields, key: &str) -> Result<String> {
     match fields.peek(key) {
         Value::Null | Value::String(_) => Ok(fields.take(key)?.unwrap_or_default()),
         Value::Array(_) => {
             let parts = fields.objects(key)?.into_iter().filter(|part| !is_reasoning(part));
-            Ok(parts.map(text_or_note).collect::<Result<Vec<_>>>()?.join("\n"))
+            Ok(join(&parts.map(text_or_note).collect::<Result<Vec<_>>>()?))
         }
         _ => Err(fields.invalid(key, "expected a string, or a list of parts")),
     }
@@ -54,7 +70,7 @@ pub fn tool_result(fields: &mut JsonFields) -> String {
     };
     match fields.value("content").unwrap_or_default() {
         Value::Array(parts) if parts.iter().all(|part| part["type"].is_string()) => {
-            parts.iter().map(text).collect::<Vec<_>>().join("\n")
+            join(&Vec::from_iter(parts.iter().map(text)))
         }
         value => text(&value),
     }
@@ -90,7 +106,7 @@ fn text_of_part(part: &Value) -> Option<String> {
     let inner = |part: &Value| {
         text_of_part(part).unwrap_or_else(|| note(part["type"].as_str().unwrap_or_default()))
     };
-    Some(parts.iter().map(inner).collect::<Vec<_>>().join("\n"))
+    Some(join(&Vec::from_iter(parts.iter().map(inner))))
 }
 
 /// Tells an image or a file from a tool's own data that happens to have a `type`.

@@ -29,7 +29,7 @@ pub fn tokenize(fields: &mut JsonFields, generator: &Generator) -> Result<Respon
     let tokens = if fields.peek("messages").is_null() {
         encode_text(fields, generator, tokenizer)?
     } else {
-        let conversation = request::conversation(fields)?;
+        let conversation = request::conversation(fields, generator)?;
         conversation.check_size()?;
         generator.chat_prompt(conversation.chat, conversation.continues_last_message)?.tokens
     };

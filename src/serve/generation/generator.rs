@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use serde_json::{Map, Value};
 use strata_engine::{Constraint, Engine, Request, SamplerChain, Scheduler};
-use strata_models::{ChatFormat, ChatPrompt, Checkpoint, ReplyParser, Tokenizer};
+use strata_models::{ChatFormat, ChatPrompt, Checkpoint, ImageSpan, ReplyParser, Tokenizer};
 
 use crate::serve::error::{ApiError, Result, abbreviate};
 use crate::serve::generation::constraints::{GrammarCompiler, GrammarConstraint, MinTokens};
@@ -20,6 +20,7 @@ use crate::serve::monitor::Monitor;
 use crate::serve::options::Options;
 use crate::serve::request::conversation::Conversation;
 use crate::serve::request::fields::{JsonFields, TextOrTokens};
+use crate::serve::request::images::ImageReader;
 use crate::serve::request::limits;
 use crate::serve::stats::Stats;
 use crate::{Chat, Error, GenerateSettings, Reasoning};
@@ -38,6 +39,7 @@ pub struct Generator {
     pub capacity: usize,
     pub scheduler_thread: SchedulerThread,
     pub stats: Arc<Stats>,
+    pub image_reader: ImageReader,
     chat_format: Option<ChatFormat>,
     stop_tokens: Vec<u32>,
     /// A tokenizer that gives up early on a text that is far longer than the context.
@@ -50,6 +52,8 @@ pub struct Generator {
 /// replies to each prompt.
 pub struct GenerationParams {
     pub prompts: Vec<Vec<u32>>,
+    /// The images of a conversation, which is then the only prompt.
+    images: Vec<ImageSpan>,
     pub choices_per_prompt: usize,
     pub settings: GenerateSettings,
     pub logprobs: Option<usize>,
@@ -107,6 +111,7 @@ impl Generator {
             capacity,
             scheduler_thread,
             stats,
+            image_reader: ImageReader::new(options.media_path.clone()),
             chat_format,
             stop_tokens,
             tokenizer,
@@ -133,6 +138,7 @@ impl Generator {
             self.grammar(fields, min_tokens > 0 || settings.ignore_eos == Some(true))?;
         Ok(GenerationParams {
             prompts: Vec::new(),
+            images: Vec::new(),
             choices_per_prompt: 1,
             settings,
             logprobs: None,
@@ -365,6 +371,7 @@ impl Generator {
             params.thinking_budget = ThinkingBudget::new(tokens, &chat_prompt, tokenizer)?;
         }
         params.prompts.push(chat_prompt.tokens.clone());
+        params.images.clone_from(&chat_prompt.images);
         params.chat_prompt = (!params.has_grammar).then_some(chat_prompt);
         params.single_call = constraints.single_call;
         Ok(())
@@ -447,6 +454,7 @@ impl Generator {
         let mut request = Request::from_settings(prompt, &params.settings, &self.checkpoint);
         // Randomness is keyed by seed and position, so replies with one seed would share it.
         request.sampler.seed = request.sampler.seed.wrapping_add(index as u64);
+        request.images = params.images.clone();
         request.stop_tokens = params.stop_tokens.clone();
         request.logit_bias = params.logit_bias.clone();
         request.logprobs = params.logprobs;

@@ -4,10 +4,10 @@ use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 
-/// The page may load only its own files, and call only its own server. The last two rules make the
-/// browser refuse every call that would parse a string as HTML.
+/// The page may load only its own files and attached images, and call only its own server. The last
+/// two rules make the browser refuse every call that would parse a string as HTML.
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
-    img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; \
+    img-src 'self' data:; connect-src 'self'; base-uri 'none'; form-action 'none'; \
     frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
 const HTML: &str = "text/html; charset=utf-8";
@@ -43,6 +43,7 @@ const FILES: &[File] = &[
     embed!("styles/markdown.css", CSS),
     embed!("styles/monitor.css", CSS),
     embed!("scripts/api.js", JAVASCRIPT),
+    embed!("scripts/attachments.js", JAVASCRIPT),
     embed!("scripts/bottleneck.js", JAVASCRIPT),
     embed!("scripts/charts.js", JAVASCRIPT),
     embed!("scripts/chat.js", JAVASCRIPT),

@@ -6,6 +6,7 @@
 
 pub mod conversation;
 pub mod fields;
+pub mod images;
 pub mod json;
 pub mod limits;
 pub mod truncation;

@@ -61,7 +61,7 @@ impl Form {
     fn prompt(&self, messages: &Value, variables: Value) -> ChatPrompt {
         let variables = variables.as_object().unwrap().clone();
         let tools = self.tools.clone();
-        let chat = Chat { messages: list(messages), tools, variables, reasoning: None };
+        let chat = Chat { messages: list(messages), tools, variables, ..Chat::default() };
         self.format.prompt(chat).unwrap()
     }
 

@@ -14,6 +14,7 @@ mod fuzz;
 mod grammars;
 mod history;
 pub mod http;
+mod images;
 mod limits;
 mod page;
 mod pool;

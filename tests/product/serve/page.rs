@@ -44,7 +44,9 @@ fn the_page_works_in_chromium() {
         options.names = vec!["first".into(), "second".into()];
     });
     let (experts, _server) = host(model(&fixture("qwen3-moe"), &[], expert_cache()), |_| {});
+    let (vision, _server) = host(model(&fixture("vision/gemma3"), &["max_new=4"], cpu()), |_| {});
     let mut script = Command::new(python);
+    script.env("STRATA_VISION_URL", format!("http://{}", vision.0));
     script.arg(folder.join("browser.py")).env("NO_PROXY", "127.0.0.1");
     script.env("STRATA_URL", format!("http://{}", chat.0));
     script.env("STRATA_EXPERTS_URL", format!("http://{}", experts.0));

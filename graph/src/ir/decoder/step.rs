@@ -1,5 +1,6 @@
 //! The inputs and outputs of one forward pass, and the state that its layers reach through them.
 
+use super::images::ImageRows;
 use crate::{Attention, Builder, DType, Dim, Error, Paging, Result, Value, dims};
 
 /// The size for the rows of a step, and the input `[tokens]` with their token ids.
@@ -52,13 +53,19 @@ pub struct KvLayer {
     keys: Value,
     values: Value,
     paging: Paging,
+    span_ends: Option<Value>,
     settings: Attention,
 }
 
 impl KvLayer {
     /// Attends to the layer with the queries `q [tokens, heads, head_dim]`.
     pub fn attend(&self, g: &Builder, q: Value, sinks: Option<Value>) -> Result<Value> {
-        g.paged_attention([q, self.keys, self.values], self.paging, sinks, self.settings)
+        let qkv = [q, self.keys, self.values];
+        match (self.span_ends, sinks) {
+            (None, _) => g.paged_attention(qkv, self.paging, sinks, self.settings),
+            (Some(ends), None) => g.span_attention(qkv, self.paging, ends, self.settings),
+            (Some(_), Some(_)) => Err(Error::Input("two-way attention cannot have sinks".into())),
+        }
     }
 }
 
@@ -75,6 +82,8 @@ pub struct Step {
     pub window_pool: Option<WindowPool>,
     /// How many versions of each recurrent state there is room for.
     pub state_slots: usize,
+    /// How the rows of images are treated. Without it, the graph takes only text.
+    pub images: Option<ImageRows>,
 }
 
 impl Step {
@@ -90,7 +99,16 @@ impl Step {
         let wanted = g.input(WANTED, DType::U32, dims![WANTED])?;
         let tokens = per_row(TOKENS)?;
         let slots = per_row(SLOTS)?;
-        Ok(Self { tokens, slots, wanted, paging, cache, window_pool: None, state_slots: 1 })
+        Ok(Self {
+            tokens,
+            slots,
+            wanted,
+            paging,
+            cache,
+            window_pool: None,
+            state_slots: 1,
+            images: None,
+        })
     }
 
     /// Stores `k` and `v` (`[tokens, kv_heads, head_dim]`) in a new layer of the KV cache, and
@@ -116,7 +134,8 @@ impl Step {
         let step = self.for_window(g, settings.reach())?;
         let keys = step.store(g, "keys", k)?;
         let values = if v == k { keys } else { step.store(g, "values", v)? };
-        Ok(KvLayer { keys, values, paging: step.paging, settings })
+        let span_ends = self.span_ends(g, &settings)?;
+        Ok(KvLayer { keys, values, paging: step.paging, span_ends, settings })
     }
 
     /// Adds a layer to the KV cache, and writes `entries` to this step's slots in it.
@@ -163,6 +182,6 @@ impl Step {
 }
 
 /// Returns an input that the first layer to need it declares, so that other models do not have it.
-fn shared_ids(g: &Builder, name: &str, shape: Vec<Dim>) -> Result<Value> {
+pub(super) fn shared_ids(g: &Builder, name: &str, shape: Vec<Dim>) -> Result<Value> {
     g.find_input(name).map_or_else(|| g.input(name, DType::U32, shape), Ok)
 }

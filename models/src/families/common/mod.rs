@@ -13,7 +13,7 @@ mod family;
 pub(super) mod gguf_keys;
 pub(super) mod latent;
 mod layers;
-pub(super) mod limits;
+pub(crate) mod limits;
 pub(super) mod mtp;
 mod multimodal;
 pub(crate) mod ollama;

@@ -3,7 +3,7 @@
 use crate::error::Result;
 use crate::formats::weights::Weights;
 
-/// Drops the towers for images and sound, and gives the language model's tensors their usual names.
+/// Drops any tower that is left, such as one for sound, and gives the language model's tensors their usual names.
 pub fn keep_language_model(weights: &mut Weights) -> Result<()> {
     let is_text = |name: &str| name.contains("language_model.");
     if weights.tensors.keys().any(|name| is_text(name)) {

@@ -52,7 +52,7 @@ impl ModelConfig<'_> {
             let keys = self.gguf_rope_keys();
             return from_gguf(&keys, weights, checked(keys.require("dimension_count")?)?);
         }
-        // The sections are for the axes of images, and text has the same position on all.
+        // The sections are for the axes of images, and are read with the vision tower.
         let keys = json_rope_keys(&self.keys)?.without(&["mrope_section", "mrope_interleaved"]);
         let factor = keys.positive(PARTIAL_FACTOR)?.or(self.keys.positive(PARTIAL_FACTOR)?);
         let rotary_dim = (head_dim as f64 * factor.unwrap_or(default_factor)) as usize;

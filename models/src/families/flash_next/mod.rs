@@ -122,7 +122,8 @@ impl Family for FlashNext {
         let Self { layers, attention, streams, .. } = self;
         let context = StepContext::new(step);
         let blocks = attention.blocks(g, &context)?;
-        let mut x = streams.repeat(g, self.embedding.forward(g, w, step.tokens)?)?;
+        let x = step.with_image_embeddings(g, self.embedding.forward(g, w, step.tokens)?)?;
+        let mut x = streams.repeat(g, x)?;
         for (index, &is_recurrent) in layers.is_recurrent.iter().enumerate() {
             let _scope = g.layer(format!("block.{index}"));
             let w = &w.layer(index);

@@ -1,6 +1,6 @@
 //! Sparse attention, in which an indexer chooses the blocks of positions that a token sees.
 
-use strata_core::decoder::Blocks;
+use strata_core::decoder::{BLOCK_POSITIONS, Blocks};
 use strata_core::{Builder, Value};
 
 use crate::error::Result;
@@ -67,7 +67,10 @@ impl SparseAttention {
         let rope = &self.attention.0.rope;
         context.rotations(g, rope)?;
         let blocks = Blocks::new(context.step, self.block_size)?;
-        let rotations = blocks.rotations(g, &rope.frequencies, rope.scale as f32)?;
+        let rotations = match context.rotations_on_axes(g, rope, BLOCK_POSITIONS)? {
+            Some(rotations) => rotations,
+            None => blocks.rotations(g, &rope.frequencies, rope.scale as f32)?,
+        };
         Ok(IndexerBlocks { blocks, rotations })
     }
 

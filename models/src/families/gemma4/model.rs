@@ -62,7 +62,7 @@ impl Family for Gemma4 {
         for block in &self.blocks {
             context.rotations(g, &block.attention.heads.rope)?;
         }
-        let mut x = self.embedding.forward(g, w, step.tokens)?;
+        let mut x = step.with_image_embeddings(g, self.embedding.forward(g, w, step.tokens)?)?;
         let per_layer = self.per_layer_size.map(|size| self.per_layer_inputs(g, w, x, step, size));
         let per_layer = per_layer.transpose()?.zip(self.per_layer_size);
 

@@ -8,7 +8,7 @@ use super::quantization::{Files, bits_of, file_name, label_in, stem_and_count};
 #[derive(Clone, Default)]
 pub(crate) struct Companions {
     pub head: Option<String>,
-    projector: Option<String>,
+    pub projector: Option<String>,
 }
 
 impl Companions {

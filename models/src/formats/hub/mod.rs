@@ -105,6 +105,14 @@ impl<'a> HubRepository<'a> {
         self.describe(file)
     }
 
+    /// Returns the files that come along with the model, by the Hub's listing or else by the cache.
+    fn known_companions(&self) -> Option<Companions> {
+        self.companions.clone().or_else(|| {
+            let files = self.cache.files_at(self.commit.as_ref()?);
+            Some(Companions::of(self.address.file.as_ref()?, &files))
+        })
+    }
+
     /// Asks the Hub which commit the revision is at now.
     fn newest_commit(&mut self) -> Result<String> {
         let file = self.address.file.as_deref().unwrap_or("config.json");
@@ -169,11 +177,11 @@ impl FileSource for HubRepository<'_> {
     }
 
     fn draft_head(&self) -> Option<String> {
-        let cached = || {
-            let files = self.cache.files_at(self.commit.as_ref()?);
-            Some(Companions::of(self.address.file.as_ref()?, &files))
-        };
-        self.companions.clone().or_else(cached)?.head
+        self.known_companions()?.head
+    }
+
+    fn projectors(&self, _model: &str) -> Vec<String> {
+        self.known_companions().and_then(|companions| companions.projector).into_iter().collect()
     }
 
     /// Fetches the start of a file. These bytes cannot be checked against the file's hash, so they

@@ -22,6 +22,8 @@ pub(crate) struct Adapter {
     pub place: String,
     /// The update of each matrix, by the matrix's name without `.weight`.
     pub updates: BTreeMap<String, LowRankUpdate>,
+    /// Whether it also changes the vision tower, to which it cannot be applied.
+    pub changes_vision: bool,
 }
 
 /// The change `scale * b * a` to one matrix.
@@ -94,7 +96,7 @@ fn read_gguf(
         updates.insert(matrix, LowRankUpdate { a, b, scale });
     }
     refuse_other_tensors(&source)?;
-    Ok((Adapter { place: file.place, updates }, source))
+    Ok((Adapter { place: file.place, updates, changes_vision: false }, source))
 }
 
 /// Takes out each pair of matrices whose names differ only in these endings.

@@ -34,10 +34,18 @@ const VARIANTS: &[&str] = &[
 /// adapter for changed weights.
 const INITIALIZATIONS: &[&str] = &["gaussian", "eva", "orthogonal"];
 
-/// Parts of the names of tensors that have no effect on text: those for images and audio, and the
-/// copy of a frozen embedding or output head that PEFT saves.
-const SKIPPED: &[&str] =
-    &[".audio_tower.", ".base_layer.", ".multi_modal_projector.", ".vision_tower.", ".visual."];
+/// Parts of the names of tensors that have no effect: those for audio, and the copy of a frozen
+/// embedding or output head that PEFT saves.
+const SKIPPED: &[&str] = &[".audio_tower.", ".base_layer."];
+/// Parts of the names of tensors that have an effect only on images.
+const VISION: &[&str] = &[
+    ".connector.",
+    ".embed_vision.",
+    ".multi_modal_projector.",
+    ".vision_model.",
+    ".vision_tower.",
+    ".visual.",
+];
 
 /// Reads an adapter, with the names and layouts of safetensors. It also returns what is left of its
 /// file.
@@ -47,6 +55,10 @@ pub(super) fn read(folder: &mut Folder) -> Result<(Adapter, Weights)> {
     refuse_variants(&config)?;
     let mut source = safetensors::read_one(folder, tensors)?;
     source.split_off(|name| SKIPPED.iter().any(|part| name.contains(part)));
+    let vision = source.split_off(|name| VISION.iter().any(|part| name.contains(part)));
+    // An update whose second factor is still zero was never trained.
+    let changes_vision = (vision.tensors.iter())
+        .any(|(name, x)| !name.contains(".lora_A.") && x.to_f32().iter().any(|&x| x != 0.0));
     source.rename_all("base_model.model.", "")?;
 
     let mut pairs = take_pairs(&mut source, [".lora_A.weight", ".lora_B.weight"])?;
@@ -66,9 +78,12 @@ pub(super) fn read(folder: &mut Folder) -> Result<(Adapter, Weights)> {
         let rank = b.spec().row_len() as f32;
         let scale = alpha / if is_rank_stabilized { rank.sqrt() } else { rank };
         // A multimodal model's text layers go by the names that they would have alone.
-        updates.insert(module.replace("language_model.", ""), LowRankUpdate { a, b, scale });
+        updates.insert(
+            module.replace("language_model.", "").replace("text_model.", ""),
+            LowRankUpdate { a, b, scale },
+        );
     }
-    Ok((Adapter { place: folder.place.clone(), updates }, source))
+    Ok((Adapter { place: folder.place.clone(), updates, changes_vision }, source))
 }
 
 fn refuse_variants(config: &Metadata) -> Result<()> {

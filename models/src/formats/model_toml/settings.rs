@@ -14,7 +14,7 @@ use crate::formats::folder::{Room, hub_address};
 use crate::formats::hub_name::hub_name;
 use crate::formats::model_toml::graph::{GraphFile, TABLES};
 use crate::formats::model_toml::values::{
-    Amount, Draft, Lora, Residence, Size, Split, adapters, counts, named_counts,
+    Amount, Draft, Lora, Residence, Size, Split, VisionDevice, adapters, counts, named_counts,
 };
 use crate::formats::text_file::{normalize_text, read_text_up_to};
 use crate::text::chat::Reasoning;
@@ -46,6 +46,13 @@ pub struct ModelSettings {
     pub weights: Option<PathBuf>,
     /// A file that holds the multi-token-prediction head, where `weights` lacks it.
     pub draft_weights: Option<PathBuf>,
+    /// The GGUF that holds the vision tower, if it is not the `mmproj` file beside `weights`.
+    pub mmproj: Option<PathBuf>,
+    /// Whether a model that can see takes images. By default it does.
+    pub vision: Option<bool>,
+    /// The most tokens for one image. A larger image is scaled down.
+    #[serde(deserialize_with = "at_least_one")]
+    pub max_image_tokens: Option<usize>,
     /// LoRA adapters to apply to the weights. The file may give one, or a list.
     #[serde(deserialize_with = "adapters")]
     pub lora: Option<Vec<Lora>>,
@@ -194,6 +201,8 @@ pub struct RuntimeSettings {
     pub expert_profile: Option<PathBuf>,
     /// Where a model's table of n-grams is kept.
     pub ngram_table: Option<Residence>,
+    /// Where the vision tower runs.
+    pub vision_device: Option<VisionDevice>,
     /// How many layers keep their KV in RAM, and attend on the CPU.
     pub kv_in_ram: Option<usize>,
     /// Where the CPU's weights other than experts are kept.
@@ -284,6 +293,7 @@ impl Settings {
         let paths = [
             ("weights", &mut self.model.weights),
             ("draft_weights", &mut self.model.draft_weights),
+            ("mmproj", &mut self.model.mmproj),
             ("chat_template", &mut self.model.chat_template),
             ("expert_profile", &mut self.runtime.expert_profile),
             (CACHE_FOLDER_KEY, &mut self.runtime.prompt_cache_dir),

@@ -127,6 +127,18 @@ pub enum Residence {
     Disk,
 }
 
+/// Where a model's vision tower runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum VisionDevice {
+    /// On the model's first device, where it stays.
+    Main,
+    /// On that device, in memory that the expert cache lends while it runs.
+    Borrowed,
+    /// On the CPU.
+    Cpu,
+}
+
 /// A LoRA adapter and its strength, written as `PATH` or `PATH:SCALE`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lora {

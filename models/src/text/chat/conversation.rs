@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Result, suggestion};
+use crate::vision::Image;
 
 /// How long a model that can think should do so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +45,9 @@ pub struct Chat {
     pub reasoning: Option<Reasoning>,
     /// More variables for the template. They override ours, such as `add_generation_prompt`.
     pub variables: Map<String, Value>,
+    /// The images of the messages. Each is shown wherever a message's text has its
+    /// [`Image::marker`].
+    pub images: Vec<Image>,
 }
 
 impl Chat {
@@ -51,6 +55,12 @@ impl Chat {
     pub fn push(&mut self, role: &str, content: &str) -> &mut Self {
         self.messages.push(json!({"role": role, "content": content}));
         self
+    }
+
+    /// Appends a message in which `images` come before the text.
+    pub fn push_with_images(&mut self, role: &str, images: &[Image], text: &str) -> &mut Self {
+        self.images.extend_from_slice(images);
+        self.push(role, &(images.iter().map(Image::marker).collect::<String>() + text))
     }
 
     /// Returns the variables that a template is rendered with.

@@ -17,6 +17,7 @@ use super::template::ChatTemplate;
 use super::tools::Tool;
 use crate::error::Result;
 use crate::text::tokenizer::Tokenizer;
+use crate::vision::EncodedPrompt;
 
 /// The way in which a model writes reasoning and tool calls, as detected from its chat template. If
 /// the template has no known format for calls, the tools are described in the system message.
@@ -71,7 +72,7 @@ impl ChatFormat {
             }
             (prompt, _) => prompt?,
         };
-        let start = if continues { ReplyStart::InAnswer } else { self.reply_start(&prompt) };
+        let start = if continues { ReplyStart::InAnswer } else { self.reply_start(&prompt.tokens) };
         Ok(self.chat_prompt(start, prompt, tools))
     }
 
@@ -108,13 +109,21 @@ impl ChatFormat {
     fn chat_prompt(
         &self,
         reply_start: ReplyStart,
-        tokens: Vec<u32>,
+        EncodedPrompt { tokens, images }: EncodedPrompt,
         tools: Vec<Tool>,
     ) -> ChatPrompt {
         let call_format = self.call_format();
         let tokenizer = self.tokenizer.clone();
         let markup = self.markup.clone();
-        ChatPrompt { tokens, call_format, markup, reply_start, tools: tools.into(), tokenizer }
+        ChatPrompt {
+            tokens,
+            images,
+            call_format,
+            markup,
+            reply_start,
+            tools: tools.into(),
+            tokenizer,
+        }
     }
 
     /// Returns where the reply starts, judged by the tags at the end of the prompt.

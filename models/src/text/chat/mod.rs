@@ -13,6 +13,7 @@ mod end_of_turn;
 mod format;
 mod grammar;
 mod history;
+mod images;
 mod jinja;
 mod markup;
 mod pattern;

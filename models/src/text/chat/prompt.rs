@@ -6,6 +6,7 @@ use super::markup::{Markup, ToolCallFormat};
 use super::tools::Tool;
 use crate::error::Result;
 use crate::text::tokenizer::Tokenizer;
+use crate::vision::ImageSpan;
 
 /// The point in the assistant's message at which the prompt ends and the reply starts.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,6 +22,8 @@ pub(super) enum ReplyStart {
 pub struct ChatPrompt {
     /// The token ids.
     pub tokens: Vec<u32>,
+    /// The runs of those tokens that stand for images.
+    pub images: Vec<ImageSpan>,
     pub(super) call_format: ToolCallFormat,
     pub(super) markup: Arc<Markup>,
     pub(super) reply_start: ReplyStart,

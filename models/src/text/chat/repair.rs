@@ -13,6 +13,7 @@ use super::history::{
 use super::jinja::RenderError;
 use super::{Chat, ChatTemplate};
 use crate::text::tokenizer::Tokenizer;
+use crate::vision::EncodedPrompt;
 
 /// The repairs, mildest first. Each is kept when the next is tried.
 const REPAIRS: [fn(&mut Chat); 8] = [
@@ -32,7 +33,7 @@ pub(super) fn encode(
     mut chat: Chat,
     tokenizer: &Tokenizer,
     continues_last_message: bool,
-) -> Result<Vec<u32>, RenderError> {
+) -> Result<EncodedPrompt, RenderError> {
     let refusal = match template.try_encode(&chat, tokenizer, continues_last_message) {
         Err(failure) if failure.is_refusal => failure,
         outcome => return outcome,

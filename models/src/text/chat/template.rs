@@ -2,16 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde_json::Value;
 
 use super::conversation::Chat;
 use super::history::drop_empty_content;
+use super::images::ChatImages;
 use super::jinja::{self, JinjaTemplate, RenderError};
 use super::special_tokens;
 use crate::error::{Error, Result};
 use crate::formats::text_file::read_text_up_to;
 use crate::text::tokenizer::Tokenizer;
+use crate::vision::EncodedPrompt;
+use crate::vision::processor::ImageProcessor;
 
 /// A model's Jinja chat template, rendered as Hugging Face transformers renders it.
 #[derive(Clone, Debug)]
@@ -23,6 +27,8 @@ pub struct ChatTemplate {
     pub(super) named_tokens: BTreeMap<String, String>,
     /// Whether a message with calls and no text is encoded with null content, rather than empty.
     pub(super) needs_null_content: bool,
+    /// What writes the images of a chat, for a model that sees.
+    pub(crate) image_processor: Option<Arc<ImageProcessor>>,
 }
 
 impl ChatTemplate {
@@ -34,6 +40,7 @@ impl ChatTemplate {
             with_tools: None,
             named_tokens: BTreeMap::new(),
             needs_null_content: false,
+            image_processor: None,
         }
     }
 
@@ -68,6 +75,11 @@ impl ChatTemplate {
     /// typed in a message stays text. If a GGUF asks for BOS and the template has none, it is
     /// added.
     pub fn encode(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        Ok(self.encode_with_images(chat, tokenizer)?.tokens)
+    }
+
+    /// Returns the ids that [`Self::encode`] gives, and the places of the chat's images among them.
+    pub fn encode_with_images(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<EncodedPrompt> {
         Ok(self.try_encode(chat, tokenizer, false)?)
     }
 
@@ -78,7 +90,7 @@ impl ChatTemplate {
         chat: &Chat,
         tokenizer: &Tokenizer,
         continues_last_message: bool,
-    ) -> Result<Vec<u32>, RenderError> {
+    ) -> Result<EncodedPrompt, RenderError> {
         const CUT: &str = "\u{fffc}cut\u{fffc}";
         let jinja_template = self.jinja_template(chat);
         let mut context = self.context(chat);
@@ -96,14 +108,25 @@ impl ChatTemplate {
         if self.needs_null_content {
             context["messages"].as_array_mut().into_iter().flatten().for_each(drop_empty_content);
         }
-        let mut prompt = jinja_template.render(&self.named_tokens, &context)?;
+        let images = match &self.image_processor {
+            _ if chat.images.is_empty() => None,
+            Some(processor) => Some(ChatImages::new(processor, &chat.images)),
+            None => return Err(Error::invalid("chat", "the model takes no images").into()),
+        };
+        let render = |context: &Value| jinja_template.render(&self.named_tokens, context);
+        let with_parts =
+            images.as_ref().and_then(|x| x.render_as_parts(&context, |x| render(x).ok()));
+        let mut prompt = with_parts.map_or_else(|| render(&context), Ok)?;
         if continues_last_message {
             let problem = "the template leaves the last message out, so it cannot be continued";
             let end = prompt.rfind(CUT).ok_or(Error::invalid("chat", problem))?;
             prompt.truncate(end);
         }
         let restore = |character| placeholders.get(&character).copied().unwrap_or(character);
-        Ok(tokenizer.encode_chat(&prompt, restore)?)
+        Ok(match images {
+            Some(images) => images.encode(&prompt, tokenizer, restore)?,
+            None => tokenizer.encode_chat(&prompt, restore)?.into(),
+        })
     }
 
     fn context(&self, chat: &Chat) -> Value {

@@ -22,6 +22,11 @@ impl Tokenizer {
         Self(self.0.clone(), Some(tokens))
     }
 
+    /// Returns whether a prompt has over twice as many tokens as the limit.
+    pub(crate) fn is_far_past_limit(&self, tokens: usize) -> bool {
+        self.1.is_some_and(|limit| tokens / 2 > limit)
+    }
+
     /// Refuses a text that is past the limit. `count` gives the number of tokens in a piece of it.
     pub(super) fn check_limit(
         &self,

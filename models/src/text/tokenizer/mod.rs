@@ -103,11 +103,20 @@ impl Tokenizer {
         text: &str,
         restore: impl Fn(char) -> char,
     ) -> Result<Vec<u32>> {
-        self.check_limit(text, |piece| Ok(self.chat_ids(piece, &restore)?.len()))?;
-        let ids = self.chat_ids(text, &restore)?;
+        let ids = self.encode_chat_part(text, restore)?;
         let first = ids.iter().find(|&&id| !self.token_bytes(id).trim_ascii().is_empty());
         let missing_bos = self.0.bos_eos[0].filter(|bos| first != Some(bos));
         Ok(missing_bos.into_iter().chain(ids).collect())
+    }
+
+    /// Encodes a later part of a rendered chat template, before which no BOS goes.
+    pub(crate) fn encode_chat_part(
+        &self,
+        text: &str,
+        restore: impl Fn(char) -> char,
+    ) -> Result<Vec<u32>> {
+        self.check_limit(text, |piece| Ok(self.chat_ids(piece, &restore)?.len()))?;
+        self.chat_ids(text, &restore)
     }
 
     /// Encodes a piece of a chat's markup, and adds nothing around it.

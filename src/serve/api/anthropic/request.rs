@@ -11,6 +11,7 @@ use crate::serve::error::Result;
 use crate::serve::generation::generator::Generator;
 use crate::serve::request::conversation::Conversation;
 use crate::serve::request::fields::JsonFields;
+use crate::serve::request::images;
 use crate::serve::request::limits::{self, MAX_TOOLS};
 use crate::{Chat, Reasoning};
 
@@ -21,12 +22,13 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 /// Reads the system prompt, the messages, the tools and the output format.
 pub fn conversation(fields: &mut JsonFields, generator: &Generator) -> Result<Conversation> {
     ["mcp_servers", "container"].iter().try_for_each(|x| fields.refuse_unless(x, &Value::Null))?;
+    let images = images::take(fields, "messages", generator)?;
     content::refuse_new_attachment(fields, "messages")?;
     if let Some(Value::Array(blocks)) = fields.values.get_mut("system") {
         blocks
             .retain(|block| !block["text"].as_str().is_some_and(|x| x.starts_with(BILLING_HEADER)));
     }
-    let mut chat = Chat::default();
+    let mut chat = Chat { images, ..Chat::default() };
     let system = text(fields, "system")?;
     for message in fields.objects("messages")? {
         add_message(&mut chat.messages, message)?;
@@ -93,7 +95,7 @@ fn add_message(messages: &mut Vec<Value>, mut fields: JsonFields) -> Result<()> 
     }
     limits::check(fields.path("content"), calls.len(), MAX_TOOLS, "tool calls")?;
     if messages.len() == before || !texts.is_empty() {
-        message["content"] = texts.join("\n").into();
+        message["content"] = content::join(&texts).into();
         if !reasoning.is_empty() {
             message["reasoning_content"] = reasoning.join("\n").into();
         }

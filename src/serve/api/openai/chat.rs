@@ -52,7 +52,7 @@ impl Endpoint for ChatCompletions {
         }
         params.logprobs = has_logprobs.then_some(others);
         let custom_tools = custom_tools::names(fields.peek("tools"));
-        generator.add_conversation(&mut params, request::conversation(fields)?)?;
+        generator.add_conversation(&mut params, request::conversation(fields, generator)?)?;
         generator.limit_response(&mut params, envelope.returns_token_ids)?;
         let calls = vec![ReplyCalls::default(); params.choices_per_prompt];
         Ok((params, Self { envelope, calls, custom_tools, has_logprobs }))

@@ -8,14 +8,17 @@ use strata_models::{ReplyConstraints, ToolChoice};
 use crate::serve::api::content::{self, text};
 use crate::serve::api::openai::custom_tools::{self, name_of};
 use crate::serve::error::{ApiError, Result, abbreviate};
+use crate::serve::generation::generator::Generator;
 use crate::serve::request::conversation::Conversation;
 use crate::serve::request::fields::JsonFields;
+use crate::serve::request::images;
 use crate::serve::request::json::replace_lone_surrogates;
 use crate::serve::request::limits::MAX_TOOLS;
 use crate::{Chat, Reasoning};
 
 /// Reads the messages, the tools and the response format.
-pub fn conversation(fields: &mut JsonFields) -> Result<Conversation> {
+pub fn conversation(fields: &mut JsonFields, generator: &Generator) -> Result<Conversation> {
+    let images = images::take(fields, "messages", generator)?;
     content::refuse_new_attachment(fields, "messages")?;
     let messages = fields.objects("messages")?.into_iter().map(message);
     let messages: Vec<Value> = messages.collect::<Result<_>>()?;
@@ -31,7 +34,7 @@ pub fn conversation(fields: &mut JsonFields) -> Result<Conversation> {
         variables.extend(fields.take::<bool>(key)?.map(|flag| (key.into(), flag.into())));
     }
     let continues_last_message = fields.flag("continue_final_message")?;
-    let chat = Chat { messages, tools, reasoning: reasoning(fields)?, variables };
+    let chat = Chat { messages, tools, reasoning: reasoning(fields)?, variables, images };
     Ok(Conversation { chat, continues_last_message, constraints })
 }
 

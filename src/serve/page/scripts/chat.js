@@ -1,6 +1,7 @@
 // The open conversation: shows it, sends what the user writes, and streams the replies.
 
 import { streamChat } from "./api.js";
+import { attachedImages, attachmentEvents, setAttachedImages } from "./attachments.js";
 import { byId } from "./dom.js";
 import { replyView, userMessage } from "./message.js";
 import { chosenModel, loadModels } from "./models.js";
@@ -81,11 +82,13 @@ function showProgressSoon() {
   }, RENDER_INTERVAL_MS);
 }
 
+const isEmpty = () => prompt.value.trim() === "" && attachedImages().length === 0;
+
 function showControls() {
   const isStreaming = streams.has(current.id);
   byId("stop").hidden = !isStreaming;
   byId("send").hidden = isStreaming;
-  byId("send").disabled = prompt.value.trim() === "";
+  byId("send").disabled = isEmpty();
   prompt.style.height = "auto";
   prompt.style.height = `${prompt.scrollHeight}px`;
 }
@@ -99,9 +102,11 @@ function save(conversation) {
 }
 
 function send() {
-  if (streams.has(current.id) || prompt.value.trim() === "") return;
-  current.messages.push({ role: "user", content: prompt.value });
+  if (streams.has(current.id) || isEmpty()) return;
+  const images = attachedImages().length > 0 ? attachedImages() : undefined;
+  current.messages.push({ role: "user", content: prompt.value, images });
   prompt.value = "";
+  setAttachedImages([]);
   history.replaceState(null, "", `#${current.id}`);
   generateReply(current);
 }
@@ -110,11 +115,18 @@ function regenerate() {
   generateReply(current, current.messages.pop());
 }
 
+/** Returns a message as the server takes it, with any images before the text. */
+function forServer({ role, content, images }) {
+  if (!images) return { role, content };
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role, content: [...parts, { type: "text", text: content }] };
+}
+
 /** Adds a reply to a conversation. `replaced` stays in storage until a reply has taken its place. */
 async function generateReply(conversation, replaced = null) {
   const messages = conversation.messages
-    .filter(({ content }, index, all) => content !== "" && !all[index + 1]?.isRefusal)
-    .map(({ role, content }) => ({ role, content }));
+    .filter(({ content, images }, index, all) => (content || images) && !all[index + 1]?.isRefusal)
+    .map(forServer);
   // It counts as stopped until it ends, since the tab may be closed at any time.
   const reply = { role: "assistant", content: "", reasoning: "", finish: "stopped" };
   const controller = new AbortController();
@@ -176,6 +188,7 @@ function restoreIfBetter({ messages }, replaced) {
 function takeBackMessage() {
   const [message] = current.messages.splice(-2);
   prompt.value = [message.content, prompt.value].filter(Boolean).join("\n\n");
+  setAttachedImages([...(message.images ?? []), ...attachedImages()]);
 }
 
 /** Adds each chunk to `reply`, and measures the speed from its first text to its end. */
@@ -207,6 +220,8 @@ export function focusPrompt() {
   if (!isTouchScreen()) prompt.focus();
 }
 
+attachmentEvents.addEventListener("change", showControls);
+attachmentEvents.addEventListener("error", ({ detail }) => showNotice(detail));
 prompt.oninput = showControls;
 prompt.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouchScreen()) return;

@@ -1,7 +1,7 @@
 // Shows one message.
 //
-// A message is `{role, content}`. A reply also has `model` and `reasoning`, and may have `tokens`,
-// `speed`, `finish`, `error` and `isRefusal`.
+// A message is `{role, content}`, and the user's may have `images`, as data URLs. A reply also has
+// `model` and `reasoning`, and may have `tokens`, `speed`, `finish`, `error` and `isRefusal`.
 
 import { copyButton } from "./clipboard.js";
 import { element, icon, patchChildren } from "./dom.js";
@@ -10,8 +10,9 @@ import { renderMarkdown } from "./markdown.js";
 
 const FINISH_NOTES = { stopped: "stopped", length: "cut off at the token limit" };
 
-export function userMessage({ content }) {
-  return element("article", { className: "message user", ariaLabel: "You" }, content);
+export function userMessage({ content, images = [] }) {
+  const pictures = images.map((src) => element("img", { src, alt: "Attached image" }));
+  return element("article", { className: "message user", ariaLabel: "You" }, pictures, content);
 }
 
 /** Returns the `node` that shows a reply, and `update(isStreaming)` for when the reply changes. */

@@ -1,7 +1,8 @@
-"""The web page in Chromium, against the two servers that page.rs starts.
+"""The web page in Chromium, against the servers that page.rs starts.
 
 The model at STRATA_URL needs a key, and answers with reply.txt. The one at STRATA_EXPERTS_URL has
-an expert cache. If STRATA_TEST_SCREENSHOTS names a folder, screenshots are saved there.
+an expert cache, and the one at STRATA_VISION_URL takes images. If STRATA_TEST_SCREENSHOTS names a
+folder, screenshots are saved there.
 """
 
 import json
@@ -15,6 +16,7 @@ from playwright.sync_api import Locator, expect, sync_playwright
 
 URL = os.environ["STRATA_URL"]
 EXPERTS_URL = os.environ["STRATA_EXPERTS_URL"]
+VISION_URL = os.environ["STRATA_VISION_URL"]
 FOLDER = Path(__file__).parent
 SCRIPT = (FOLDER / "reply.txt").read_text(encoding="utf-8")
 ANSWER = SCRIPT.split("</think>")[1].strip()
@@ -255,6 +257,23 @@ class WebPage(unittest.TestCase):
         expect(self.card("Expert cache")).to_contain_text(f"{int(100 * rate + 0.5)}%hits")
         expect(self.card("Memory")).to_contain_text("of 16 pages")
         self.screenshot("experts")
+
+    def test_images_are_attached_sent_and_kept(self) -> None:
+        self.visit(VISION_URL)
+        pictures = [FOLDER / f"../../../fixtures/vision/{x}" for x in ["wide.png", "photo.jpg"]]
+        with self.page.expect_file_chooser() as chooser:
+            self.button("Attach images").click()
+        chooser.value.set_files([*pictures, FOLDER / "reply.txt"])
+        expect(self.page.get_by_role("alert")).to_contain_text("reply.txt was not attached")
+        self.screenshot("attachments")
+        self.button("Remove image 1").click()
+        self.ask("What is this?")
+        image, text = self.last_chat()["messages"][0]["content"]
+        self.assertRegex(image["image_url"]["url"], "^data:image/jpeg;base64,")
+        self.assertEqual(text["text"], "What is this?")
+        expect(self.reply).to_contain_text("tokens")
+        self.page.reload()
+        expect(self.page.get_by_alt_text("Attached image")).to_have_js_property("naturalWidth", 37)
 
     def test_a_phone_in_the_dark(self) -> None:
         self.log_in({**PHONE, "color_scheme": "dark"})

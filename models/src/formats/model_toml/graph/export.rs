@@ -71,6 +71,7 @@ fn settings_text(settings: &Settings) -> Result<String> {
     let model = &mut settings.model;
     // A written graph has no draft head.
     model.draft_weights = None;
+    model.mmproj = None;
     // Its frequencies and its `max_tokens` include YaRN.
     model.yarn_factor = None;
     model.yarn_original_context = None;

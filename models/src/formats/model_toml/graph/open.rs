@@ -186,6 +186,7 @@ pub(super) fn open_files(
     if stacks_experts {
         let config =
             families::text_settings(Metadata::read_json(&folder.require("config.json")?)?)?;
+        crate::vision::open::take_tower(&mut weights)?;
         families::from_config(&config)?.arrange(&mut weights)?;
     }
     let generation = for_text.then(|| {

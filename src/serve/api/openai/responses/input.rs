@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use crate::Image;
 use crate::serve::api::content::{self, text};
 use crate::serve::api::openai::envelope::serialized;
 use crate::serve::api::openai::request::tool_call;
@@ -27,6 +28,9 @@ pub struct History {
     pub messages: Vec<Value>,
     /// The tools that items have added to those of the request.
     pub loaded_tools: Vec<Value>,
+    /// The images whose markers the messages hold. The store keeps them apart.
+    #[serde(skip)]
+    pub images: Vec<Image>,
 }
 
 impl History {
@@ -62,6 +66,7 @@ impl History {
         })?;
         let mut history: Self =
             serde_json::from_str(previous.history.get()).map_err(ApiError::internal)?;
+        history.images.clone_from(&previous.images);
         previous.output.iter().try_for_each(|item| history.add_stored(item))?;
         Ok(history)
     }

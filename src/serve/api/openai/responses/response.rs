@@ -9,6 +9,7 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::Image;
 use crate::serve::api::content;
 use crate::serve::api::endpoint::Endpoint;
 use crate::serve::api::openai::envelope::{Serialized, refuse_unsupported, serialized};
@@ -23,6 +24,7 @@ use crate::serve::generation::reader::{FinishReason, ReplyDelta};
 use crate::serve::generation::replies::TokenUsage;
 use crate::serve::ids::{new_id, unix_time};
 use crate::serve::request::fields::JsonFields;
+use crate::serve::request::images;
 use crate::serve::request::limits::{self, MAX_TEXT_BYTES};
 
 /// Fields that agents send with every request, and that leave the reply as it is.
@@ -43,8 +45,8 @@ pub struct Responses {
     id: String,
     body: Body,
     output: Output,
-    /// The store and the conversation so far, unless the request has `store: false`.
-    to_store: Option<(Arc<ResponseStore>, Serialized)>,
+    /// The store, the conversation so far and its images, unless the request has `store: false`.
+    to_store: Option<(Arc<ResponseStore>, Serialized, Vec<Image>)>,
     reasoning_tokens: usize,
     is_cut: bool,
     events_sent: usize,
@@ -133,10 +135,12 @@ impl Responses {
         params: &mut GenerationParams,
         store: Arc<ResponseStore>,
     ) -> Result<()> {
+        let images = images::take(fields, "input", generator)?;
         content::refuse_new_attachment(fields, "input")?;
-        let history = History::read(fields, &store)?;
+        let mut history = History::read(fields, &store)?;
+        history.images.extend(images);
         self.output.tools = ClientTools::rewrite(fields, &history.loaded_tools)?;
-        let mut conversation = request::conversation(fields)?;
+        let mut conversation = request::conversation(fields, generator)?;
         let format = output_schema(fields.object("text")?.object("format")?)?;
         conversation.constraints.schema = format.or(conversation.constraints.schema);
         let instructions = content::text(fields, "instructions")?;
@@ -144,8 +148,9 @@ impl Responses {
             conversation.chat.push("system", &instructions);
         }
         if fields.take("store")? != Some(false) {
-            self.to_store = Some((store, serialized(&history)));
+            self.to_store = Some((store, serialized(&history), history.images.clone()));
         }
+        conversation.chat.images.extend(history.images);
         conversation.chat.messages.extend(history.messages);
         generator.add_conversation(params, conversation).map_err(with_own_field_names)
     }
@@ -173,9 +178,9 @@ impl Responses {
                 "total_tokens": usage.prompt + usage.generated,
             },
         }));
-        if let Some((store, history)) = self.to_store.take() {
+        if let Some((store, history, images)) = self.to_store.take() {
             let output = self.output.items.iter().map(serialized).collect();
-            let stored = StoredResponse { body: serialized(&self.body), history, output };
+            let stored = StoredResponse { body: serialized(&self.body), history, images, output };
             let is_stored = store.insert(&self.id, stored);
             self.set(json!({"store": is_stored}));
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::Image;
 use crate::serve::api::openai::envelope::Serialized;
 
 /// About what an entry or an item takes besides its text: pointers, keys and the allocator's share.
@@ -16,13 +17,15 @@ pub struct StoredResponse {
     pub body: Serialized,
     /// The [`History`](super::input::History) that the model has replied to.
     pub history: Serialized,
+    pub images: Vec<Image>,
     pub output: Vec<Serialized>,
 }
 
 impl StoredResponse {
     fn bytes(&self) -> usize {
         let texts = [&self.body, &self.history].into_iter().chain(&self.output);
-        texts.map(|text| text.get().len() + OVERHEAD_BYTES).sum()
+        let images = self.images.iter().map(|image| image.bytes().len());
+        texts.map(|text| text.get().len()).chain(images).map(|len| len + OVERHEAD_BYTES).sum()
     }
 }
 
