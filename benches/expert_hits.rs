@@ -21,8 +21,10 @@ use strata_models::{Checkpoint, Settings};
 type Result<T, E = Box<dyn Error>> = std::result::Result<T, E>;
 /// The experts that each token chose in one layer.
 type Layer = Vec<Vec<u32>>;
-/// A policy's hits and loads, for a layer with that many experts and slots.
-type Replay = dyn Fn(&Layer, usize, usize) -> [usize; 2];
+/// For each token, how many of its experts were missed, and how many of those entered the cache.
+type Misses = Vec<[usize; 2]>;
+/// A policy's misses in a layer with that many experts and slots.
+type Replay = dyn Fn(&Layer, usize, usize) -> Misses;
 
 fn main() -> Result<()> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
@@ -44,68 +46,77 @@ fn main() -> Result<()> {
         ("ours, `bus_share` 0.4", &|layer, experts, slots| ours(layer, experts, slots, 0.4)),
         ("offline optimum", &optimum),
     ];
-    println!(
-        "| policy | hits at a quarter | loads | hits at half | loads |\n|---|---|---|---|---|"
-    );
+    println!("| policy | hits at a quarter | loads | time at 0.1 | time at 0.4 | hits at half |");
+    println!("|---|---|---|---|---|---|");
     for (name, replay) in policies {
-        let cells = [experts / 4, experts / 2].map(|slots| {
-            let each = Vec::from_iter(layers.iter().map(|layer| replay(layer, experts, slots)));
-            let total = |i: usize| each.iter().map(|counts| counts[i]).sum::<usize>() as f64;
-            let [hits, loads] = [0, 1].map(|i| 100.0 * total(i) / choices().count() as f64);
-            format!("{hits:.1}% | {loads:.1}%")
+        let [quarter, half] = [experts / 4, experts / 2].map(|slots| {
+            Misses::from_iter(layers.iter().flat_map(|layer| replay(layer, experts, slots)))
         });
+        let percent = |misses: &Misses, part: &dyn Fn([usize; 2]) -> f64| {
+            100.0 * misses.iter().copied().map(part).sum::<f64>() / choices().count() as f64
+        };
+        let hits = |misses| 100.0 - percent(misses, &|[missed, _]| missed as f64);
+        let loads = percent(&quarter, &|[_, loaded]| loaded as f64);
+        let [slow, fast] = [0.1, 0.4].map(|share| percent(&quarter, &|token| time(token, share)));
+        let cells = [hits(&quarter), loads, slow, fast, hits(&half)].map(|x| format!("{x:.1}%"));
         println!("| {name} | {} |", cells.join(" | "));
     }
     Ok(())
 }
 
-fn ours(layer: &Layer, experts: usize, slots: usize, bus_share: f64) -> [usize; 2] {
+/// Returns how long a token's misses take, in units of the CPU's time for one. The bus carries
+/// those that are loaded, and any more that let the token end sooner.
+fn time([missed, loaded]: [usize; 2], bus_share: f64) -> f64 {
+    let upload = (1.0 - bus_share) / bus_share;
+    let end = |sent: usize| (sent as f64 * upload).max((missed - sent) as f64);
+    (loaded..=missed).map(end).fold(f64::INFINITY, f64::min)
+}
+
+fn ours(layer: &Layer, experts: usize, slots: usize, bus_share: f64) -> Misses {
     let mut policy = Policy::new(ExpertUsage::none(experts), slots, 0);
-    layer.iter().fold([0; 2], |[hits, loads], ids| {
-        let assignment =
-            policy.assign(ids, ids.len(), MissHandling::ByCost(Costs::of_bus_share(bus_share)));
-        [hits + assignment.choices[0] as usize, loads + assignment.admitted.len()]
-    })
+    let miss_handling = MissHandling::ByCost(Costs::of_bus_share(bus_share));
+    let misses = layer.iter().map(|ids| {
+        let assignment = policy.assign(ids, ids.len(), miss_handling);
+        [ids.len() - assignment.choices[0] as usize, assignment.admitted.len()]
+    });
+    misses.collect()
 }
 
-fn fixed(layer: &Layer, holds: impl Fn(usize) -> bool) -> [usize; 2] {
-    [layer.iter().flatten().filter(|&&id| holds(id as usize)).count(), 0]
+fn fixed(layer: &Layer, holds: impl Fn(usize) -> bool) -> Misses {
+    layer.iter().map(|ids| [ids.iter().filter(|&&id| !holds(id as usize)).count(), 0]).collect()
 }
 
-fn most_used(layer: &Layer, experts: usize, slots: usize) -> [usize; 2] {
+fn most_used(layer: &Layer, experts: usize, slots: usize) -> Misses {
+    let mut counts = vec![0_usize; experts];
+    layer.iter().flatten().for_each(|&id| counts[id as usize] += 1);
     let mut order = Vec::from_iter(0..experts);
-    order.sort_by_cached_key(|&expert| usize::MAX - fixed(layer, |id| id == expert)[0]);
+    order.sort_by_key(|&expert| std::cmp::Reverse(counts[expert]));
     fixed(layer, |id| order[..slots].contains(&id))
 }
 
 /// Loads every miss. A token's hits are counted first, so that it never evicts its own.
-fn lru(layer: &Layer, _: usize, slots: usize) -> [usize; 2] {
+fn lru(layer: &Layer, _: usize, slots: usize) -> Misses {
     let last_use = |token: usize, id| (0..=token).rev().position(|at| layer[at].contains(&id));
     keeping(layer, slots, last_use)
 }
 
 /// Belady's rule, with leave to pass over a miss: keep those that are next used soonest.
-fn optimum(layer: &Layer, _: usize, slots: usize) -> [usize; 2] {
+fn optimum(layer: &Layer, _: usize, slots: usize) -> Misses {
     keeping(layer, slots, |token, id| layer[token + 1..].iter().position(|ids| ids.contains(&id)))
 }
 
 /// After each token it keeps the nearest by `distance`, of those that it held and that were chosen.
-fn keeping(
-    layer: &Layer,
-    slots: usize,
-    distance: impl Fn(usize, u32) -> Option<usize>,
-) -> [usize; 2] {
+fn keeping(layer: &Layer, slots: usize, distance: impl Fn(usize, u32) -> Option<usize>) -> Misses {
     let mut held = Vec::from_iter(0..slots as u32);
-    let mut counts = [0; 2];
+    let mut misses = Vec::new();
     for (token, ids) in layer.iter().enumerate() {
         let missed = Vec::from_iter(ids.iter().copied().filter(|id| !held.contains(id)));
         held.extend(&missed);
         held.sort_by_cached_key(|&id| distance(token, id).unwrap_or(usize::MAX));
         held.truncate(slots);
-        counts[0] += ids.len() - missed.len();
-        counts[1] += missed.iter().filter(|id| held.contains(id)).count();
+        misses.push([missed.len(), missed.iter().filter(|id| held.contains(id)).count()]);
     }
-    counts
+    misses
 }
 
 fn record(model: &str, text: &str) -> Result<Vec<Layer>> {

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 /// What each row after the first adds to the CPU's time for an expert, unless that is measured.
 const USUAL_ROW_COST: f64 = 0.35;
+/// A miss counts as at least this part of an upload, so that the cache follows the routing even
+/// where the bus is to carry nothing.
+const LEAST_MISS_COST: f64 = 1.0 / 9.0;
 
 /// The time that one expert takes in each place. Only the ratios matter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -32,8 +35,8 @@ impl Costs {
     /// Returns how many of the first experts to stream, so that the bus and the CPU end as early as
     /// they can. `rows` has the number of tokens that chose each expert. The bus has yet to send
     /// `backlog` other experts.
-    pub(super) fn streamed_count(&self, rows: impl Iterator<Item = u64>, backlog: f64) -> usize {
-        let times = Vec::from_iter(rows.map(|rows| self.cpu + self.cpu_row * (rows - 1) as f64));
+    fn streamed_count(&self, rows: impl Iterator<Item = u64>, backlog: f64) -> usize {
+        let times = Vec::from_iter(rows.map(|rows| self.on_cpu(rows)));
         let mut on_cpu: f64 = times.iter().sum();
         let gains = |&(uploaded, time): &(usize, &f64)| {
             let is_sooner = (backlog + (uploaded + 1) as f64) * self.bus < on_cpu;
@@ -41,6 +44,28 @@ impl Costs {
             is_sooner
         };
         times.iter().enumerate().take_while(gains).count()
+    }
+
+    /// Returns [`Self::streamed_count`], plus the further experts that are worth the delay. `saved`
+    /// has the later misses that each expert should save once it is cached.
+    pub(super) fn uploaded_count(
+        &self,
+        rows: &[u64],
+        backlog: f64,
+        saved: impl Iterator<Item = f64>,
+    ) -> usize {
+        let end = |count: usize| {
+            let on_cpu: f64 = rows[count..].iter().map(|&rows| self.on_cpu(rows)).sum();
+            on_cpu.max((backlog + count as f64) * self.bus)
+        };
+        let miss = self.cpu.max(LEAST_MISS_COST * self.bus);
+        let streamed = self.streamed_count(rows.iter().copied(), backlog);
+        let pays = |&(index, saved): &(usize, f64)| saved * miss > end(index + 1) - end(index);
+        streamed + saved.enumerate().skip(streamed).take_while(pays).count()
+    }
+
+    fn on_cpu(&self, rows: u64) -> f64 {
+        self.cpu + self.cpu_row * (rows - 1) as f64
     }
 }
 

@@ -9,14 +9,11 @@ use super::costs::Costs;
 /// An expert's score is a blend of how often it was chosen lately and over a long stretch. Each
 /// pair is the weight of the newest token in a running mean, and that mean's part of the blend.
 const MEANS: [(f32, f32); 2] = [(1.0 / 16.0, 0.7), (1.0 / 256.0, 0.3)];
-/// By how much a missed expert must outscore the weakest cached one to be *promoted*: uploaded in
-/// order to be cached, in a step that would otherwise stream nothing.
-const MARGIN: f32 = 0.15;
-/// One promotion is allowed in this many steps. It may hold its step up, and chance alone makes
-/// some experts look better.
-const STEPS_PER_PROMOTION: u32 = 16;
-/// How many unused promotions may be saved up for a change of subject.
-const SAVED_PROMOTIONS: u32 = 8;
+/// An expert is *promoted*, which means uploaded although that delays its step, if the misses that
+/// this should save over so many tokens would take longer.
+const PAYBACK_TOKENS: f64 = 32.0;
+/// Only steps of up to this many tokens tell how well the scores predict the next token.
+const MAX_PREDICTED_TOKENS: usize = 8;
 /// A step with this many choices for each expert prefetches all the absent ones. The bus would idle
 /// while the GPU runs the rest of a layer, and at this size that lasts about as long as their
 /// upload.
@@ -70,8 +67,9 @@ pub struct Policy {
     slots: Vec<u32>,
     means: Vec<[f32; MEANS.len()]>,
     usage: ExpertUsage,
-    /// The steps that have not been spent on promotions.
-    saved: u32,
+    /// Running sums for [`Self::trust`]: the covariance of the scores with the choices that followed
+    /// them, and the variance of the scores.
+    moments: [f64; 2],
     /// The absent experts that the coming step is predicted to choose, and that are prefetched.
     predicted: Vec<usize>,
     /// How many of those will still be on the bus when that step begins.
@@ -89,8 +87,7 @@ impl Policy {
         }
         let mean = |&count: &u64| [(count as f32 / usage.tokens.max(1) as f32).min(1.0); _];
         let means = usage.counts.iter().map(mean).collect();
-        let saved = SAVED_PROMOTIONS * STEPS_PER_PROMOTION;
-        Self { slots, means, usage, saved, predicted: Vec::new(), backlog: 0.0 }
+        Self { slots, means, usage, moments: [0.0; 2], predicted: Vec::new(), backlog: 0.0 }
     }
 
     /// Returns each expert's slot, or [`PADDING`] if it is not cached.
@@ -171,14 +168,12 @@ impl Policy {
         let mut on_fallback = Vec::new();
         if let MissHandling::ByCost(costs) = miss_handling {
             streamed.sort_by(|a, b| rows[*b].cmp(&rows[*a]).then(by_score(a, b)));
-            let deserves_promotion = (streamed.first().zip(cached.last()))
-                .is_some_and(|(&best, &weakest)| scores[best] > scores[weakest] + MARGIN);
-            let streamed_count = costs.streamed_count(streamed.iter().map(|&x| rows[x]), backlog);
-            let is_promoted =
-                streamed_count == 0 && deserves_promotion && self.saved >= STEPS_PER_PROMOTION;
-            self.saved -= if is_promoted { STEPS_PER_PROMOTION } else { 0 };
-            self.saved = (self.saved + 1).min(SAVED_PROMOTIONS * STEPS_PER_PROMOTION);
-            on_fallback = streamed.split_off(streamed_count + usize::from(is_promoted));
+            let weakest = cached.iter().rev().skip(prefetched.len());
+            let leads = streamed.iter().zip(weakest).map(|(&new, &old)| scores[new] - scores[old]);
+            let saved = leads.map(|lead| f64::from(lead) * self.trust() * PAYBACK_TOKENS);
+            let tokens = Vec::from_iter(streamed.iter().map(|&expert| rows[expert]));
+            let count = costs.uploaded_count(&tokens, backlog, saved);
+            on_fallback = streamed.split_off(count);
         }
         let mut uploaded = [&prefetched[..], &streamed].concat();
         uploaded.sort_by(by_score);
@@ -192,6 +187,25 @@ impl Policy {
         streamed.sort_unstable();
         let choices = [count(&cached), count(&uploaded), count(&on_fallback)];
         ExpertAssignment { prefetched, streamed, admitted, on_fallback, choices }
+    }
+
+    /// Returns how much of a lead in score has lately shown up in the choices, as the slope of a
+    /// regression. It is near 0 where routing is even, and only chance makes an expert look better.
+    fn trust(&self) -> f64 {
+        let [covariance, variance] = self.moments;
+        if variance > 0.0 { (covariance / variance).clamp(0.0, 1.0) } else { 0.0 }
+    }
+
+    /// Compares the scores with the number of `tokens` that went on to choose each expert.
+    fn update_trust(&mut self, rows: &[u64], tokens: usize) {
+        let scores = || self.means.iter().map(|means| f64::from(score(means)));
+        let mean = scores().sum::<f64>() / rows.len() as f64;
+        let mut moments = self.moments.map(|sum| sum * f64::from(1.0 - MEANS[1].0));
+        for (score, &count) in scores().zip(rows) {
+            moments[0] += (score - mean) * count as f64 / tokens as f64;
+            moments[1] += (score - mean) * (score - mean);
+        }
+        self.moments = moments;
     }
 
     /// Updates the running means and the usage, and returns the number of tokens that chose each
@@ -209,6 +223,9 @@ impl Policy {
                 gains[expert] = std::array::from_fn(|i| gains[expert][i] + left[i] * MEANS[i].0);
             }
             left = std::array::from_fn(|i| flush_to_zero(left[i] * (1.0 - MEANS[i].0)));
+        }
+        if (1..=MAX_PREDICTED_TOKENS).contains(&tokens.len()) {
+            self.update_trust(&rows, tokens.len());
         }
         for (expert, means) in self.means.iter_mut().enumerate() {
             *means = std::array::from_fn(|i| flush_to_zero(means[i] * left[i]) + gains[expert][i]);
@@ -265,9 +282,30 @@ mod tests {
         let mut step = |ids: [u32; 2]| {
             policy.assign(&ids, 2, MissHandling::ByCost(Costs::of_bus_share(0.0))).choices[0]
         };
-        assert_eq!(Vec::from_iter((0..50).map(|_| step([4, 5])))[5..], [2; 45]);
+        assert_eq!(Vec::from_iter((0..50).map(|_| step([4, 5])))[10..], [2; 40]);
         assert_eq!([step([6, 7]), step([4, 5])], [0, 2]);
         assert_eq!((0..50).map(|_| step([6, 7])).last(), Some(2));
+    }
+
+    /// Returns the hits and the uploads in 1,000 tokens that each choose 8 of 512 experts. They
+    /// choose among `among` neighbouring ones, which move on by one every fourth token.
+    fn replay(among: u32, bus_share: f64) -> [u64; 2] {
+        let mut policy = Policy::new(ExpertUsage::none(512), 128, 0);
+        let mut random = fastrand::Rng::with_seed(0);
+        let miss_handling = MissHandling::ByCost(Costs::of_bus_share(bus_share));
+        (0..1000).fold([0; 2], |[hits, sent], token| {
+            let ids = random.choose_multiple((0..among).map(|x| (200 + token / 4 + x) % 512), 8);
+            let choices = policy.assign(&ids, 8, miss_handling).choices;
+            [hits + choices[0], sent + choices[1]]
+        })
+    }
+
+    #[test]
+    fn a_slow_bus_follows_a_drifting_topic_but_uploads_next_to_nothing_if_routing_is_even() {
+        let [hits, _] = replay(40, 0.1);
+        assert!(hits > 8000 * 3 / 5, "{hits}");
+        let [_, sent] = replay(512, 0.1);
+        assert!(sent < 8000 / 100, "{sent}");
     }
 
     #[test]
