@@ -156,3 +156,32 @@ fn no_submission_passes_the_limit_in_either_mode() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_kernel_reads_ram_and_that_counts_for_more_of_a_submission() -> Result<()> {
+    let mut options = WgpuOptions::default();
+    options.upload = UploadPath::MainQueue;
+    options.submission_limit = Some(Cost { bytes: 1e6, flops: f64::INFINITY });
+    let Some(device) = needed("wgpu", WgpuDevice::open_with(0, &options)) else { return Ok(()) };
+    if !device.memory_info().can_bind_ram {
+        return Ok(());
+    }
+    let device = Arc::new(device);
+    let g = Builder::new();
+    let x = g.input("x", DType::F32, dims![1, 64])?;
+    g.output("y", g.add(x, x)?)?;
+    let mut session = Session::new(g.finish(), device.clone())?;
+    session.options.gate = Gate::Open;
+    let mut program = session.prepare(&Sizes::new(), &["y"])?;
+    program.run(Mode::Eager)?;
+    program.wait()?;
+    let on_device = device.largest_submission();
+
+    let mut launch = program.launches()[0].clone();
+    launch.buffers[0] = device.allocate_in_ram(256)?;
+    device.write(&launch.buffers[0], 4, &3.0_f32.to_le_bytes())?;
+    device.launch(&launch)?;
+    assert_eq!(program.read("y")?.to_f32()[..3], [0.0, 6.0, 0.0]);
+    assert!(on_device > 0.0 && device.largest_submission() > 9.0 * on_device);
+    Ok(())
+}

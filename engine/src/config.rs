@@ -8,6 +8,7 @@ use std::time::Duration;
 use strata_core::{DType, DeviceInfo, Gate, Home, Mode, Watchdog};
 use strata_models::{Amount, Draft, Residence, Settings, Split, VisionDevice};
 
+use crate::executor::KvSize;
 use crate::kv_cache::PromptCacheOptions;
 use crate::{Error, Result};
 
@@ -49,6 +50,8 @@ pub struct Config {
     /// The most tokens in a step whose scratch stays allocated. A longer step borrows its scratch
     /// from the expert cache.
     pub reserved_chunk: Option<usize>,
+    /// The tokens that the KV cache has room for at the start, where the planner lets it grow.
+    pub reserved_tokens: Option<usize>,
     /// Whether neighbouring nodes run as one task. By default they do, except on the reference.
     pub fuse: Option<bool>,
     /// What the correctness gate does about a wrong result. By default it refuses if `mode` is
@@ -98,7 +101,7 @@ pub struct Config {
     pub ngram_table: Option<Residence>,
     /// Where the vision tower runs.
     pub vision_device: Option<VisionDevice>,
-    /// How many layers keep their KV in RAM, and attend on the CPU.
+    /// How many layers keep their KV in RAM.
     pub kv_in_ram: Option<usize>,
     /// Whether the KV cache may be 8-bit where `kv` does not fit.
     pub may_round_kv: bool,
@@ -118,6 +121,10 @@ pub struct Config {
     pub calibration: bool,
     /// How often to double the chunk that the planner starts from.
     pub(crate) chunk_doublings: u32,
+    /// Whether the CPU attends to the KV in RAM, even if the devices could.
+    pub(crate) attends_on_cpu: bool,
+    /// The sizes that the KV cache may have, in rising order, if it grows or has layers in RAM.
+    pub(crate) kv_sizes: Vec<KvSize>,
     pub(crate) watchdog: Option<Arc<dyn Watchdog>>,
     /// Whether the planner has found room for all this.
     pub(crate) is_planned: bool,
@@ -138,6 +145,7 @@ impl Default for Config {
             mode: None,
             prefill_chunk: None,
             reserved_chunk: None,
+            reserved_tokens: None,
             fuse: None,
             gate: None,
             cache_folder: None,
@@ -171,6 +179,8 @@ impl Default for Config {
             tuning: BTreeMap::new(),
             calibration: true,
             chunk_doublings: 0,
+            attends_on_cpu: false,
+            kv_sizes: Vec::new(),
             watchdog: None,
             is_planned: false,
         }
@@ -220,6 +230,7 @@ impl Config {
             mode,
             prefill_chunk: runtime.prefill_chunk,
             reserved_chunk: runtime.reserved_chunk,
+            reserved_tokens: runtime.reserved_tokens,
             fuse: runtime.fuse,
             deadline: runtime.deadline(),
             driver_timeout: runtime.driver_timeout,

@@ -40,6 +40,7 @@ pub use runtime::program::{Mode, Pending, Program};
 pub use runtime::progress::PROGRESS;
 pub use runtime::resources::{Buffer, Handle, Kernel, Launch, Readback, Recording, Rounding};
 pub use runtime::session::{Options, Session};
+pub use runtime::states::StateLayout;
 pub use runtime::{offload, wrapper};
 pub use verify::gate::{Audit, Gate};
 pub use verify::{compare, conformance, reference};

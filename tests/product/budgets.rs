@@ -18,7 +18,7 @@ use strata_graph::{Draft, Settings, Setup};
 use crate::support::*;
 use crate::watched::Watched;
 
-fn setup(model: &str, device: &Arc<dyn Device>, keys: &str) -> Setup {
+pub fn setup(model: &str, device: &Arc<dyn Device>, keys: &str) -> Setup {
     let mut settings = Settings::for_model(fixture(model)).unwrap();
     keys.split_whitespace().for_each(|key| settings.set(key).unwrap());
     Setup::on(&settings, device).unwrap()

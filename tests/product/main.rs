@@ -22,10 +22,12 @@ mod graph_files;
 #[cfg(feature = "wgpu")]
 mod host;
 mod images;
+mod kv_memory;
 #[cfg(all(feature = "level-zero", target_os = "linux", target_arch = "x86_64"))]
 mod level_zero;
 mod library;
 mod memory;
+mod metered;
 #[cfg(feature = "hip")]
 mod native;
 #[cfg(feature = "wgpu")]

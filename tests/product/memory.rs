@@ -104,6 +104,45 @@ fn sparse_file_gpt_oss() -> TempDir {
     sparse_file_folder(shapes.into_iter(), config)
 }
 
+/// The tiny Qwen3.8-Flash-Next without its MTP head, and with 576 MiB of experts that are a hole.
+fn sparse_file_flash_next() -> TempDir {
+    let [experts, width] = [1024, 1024];
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("model.safetensors");
+    let bytes = fs::read(fixture("flash-next/model.safetensors")).unwrap();
+    let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    let mut header: Map<String, Value> = serde_json::from_slice(&bytes[8..start]).unwrap();
+    header.retain(|name, _| !name.starts_with("mtp.") && name != "__metadata__");
+    let wider = |name: &str| match name.split_once(".mlp.")?.1 {
+        "experts.down_proj" => Some(vec![experts, 32, width]),
+        "experts.gate_up_proj" => Some(vec![experts, 2 * width, 32]),
+        "gate.weight" => Some(vec![experts, 32]),
+        _ => None,
+    };
+    let mut data = Vec::new();
+    for (_, tensor) in header.iter_mut().filter(|(name, _)| wider(name).is_none()) {
+        let [from, to] = [0, 1].map(|at| tensor["data_offsets"][at].as_u64().unwrap() as usize);
+        tensor["data_offsets"] = json!([data.len(), data.len() + to - from]);
+        data.extend(&bytes[start + from..start + to]);
+    }
+    let mut end = data.len() as u64;
+    for (shape, tensor) in header.iter_mut().filter_map(|(name, x)| Some((wider(name)?, x))) {
+        let offsets = [end, end + 2 * shape.iter().product::<u64>()];
+        end = offsets[1];
+        *tensor = json!({"dtype": "BF16", "shape": shape, "data_offsets": offsets});
+    }
+    let header = serde_json::to_vec(&header).unwrap();
+    fs::write(&path, [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat()).unwrap();
+    let file = fs::File::options().write(true).open(path).unwrap();
+    file.set_len(8 + header.len() as u64 + end).unwrap();
+    let config = fs::read(fixture("flash-next/config.json")).unwrap();
+    let mut config: Value = serde_json::from_slice(&config).unwrap();
+    config["text_config"]["num_experts"] = experts.into();
+    config["text_config"]["moe_intermediate_size"] = width.into();
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
+}
+
 /// `own` has the keys of config.json that differ between the models.
 fn sparse_file_folder(shapes: impl Iterator<Item = (String, Vec<u64>)>, own: Value) -> TempDir {
     let mut header = Map::new();
@@ -164,12 +203,13 @@ impl strata_core::wrapper::Wrapper for DescribedGpu {
 
 type Devices = Vec<(String, Arc<dyn Device>)>;
 
-/// A GPU whose name starts with "Arc" is one of Level Zero's.
+/// A GPU whose name starts with "Arc" is one of Level Zero's. One with "DirectX" cannot bind RAM.
 fn gpu(name: &str, kind: DeviceKind, memory: Option<u64>, free: Option<u64>) -> Devices {
     let cpu = cpu();
     let backend = if name.starts_with("Arc") { "level-zero" } else { cpu.info().backend };
     let info = DeviceInfo { backend, name: name.into(), kind, memory, ..cpu.info().clone() };
-    let memory_info = MemoryInfo { free, ..MemoryInfo::default() };
+    let memory_info =
+        MemoryInfo { free, can_bind_ram: !name.contains("DirectX"), ..MemoryInfo::default() };
     let device: Arc<dyn Device> = Arc::new(DescribedGpu { cpu, info, memory_info });
     vec![(name.into(), device)]
 }
@@ -276,8 +316,12 @@ fn a_dense_model_is_offloaded_step_by_step() {
     // 13.1 GiB of weights, with 3 GiB of KV and then 8.
     assert_eq!(plan(16, "context=98304").config().kv, DType::Int8);
     let long = plan(16, "context=262144");
-    assert_eq!((value(&long, "kv"), value(&long, "kv_in_ram")), ("int8", "4"));
-    assert_eq!(long.ram.part("KV"), 262_144 * KV_BYTES * 36 / 64 / 2);
+    assert_eq!((value(&long, "kv"), value(&long, "kv_in_ram")), ("int8", "6"));
+    // RAM also has room to resize the keys of one layer.
+    assert_eq!(long.ram.part("KV"), 262_144 * KV_BYTES * 36 / 64 * 13 / 16);
+    let on_cpu = host.plan(model.path(), idle_gpu("DirectX", 16), "context=262144").unwrap();
+    assert!(on_cpu.choice("kv_in_ram").unwrap().reason.contains("attend on the CPU"));
+    assert_eq!(on_cpu.ram.part("KV"), 262_144 * KV_BYTES * 36 / 64 / 2);
     assert_eq!(long.choice("kv_in_ram").unwrap().severity, Severity::Costly);
     assert_eq!(plan(16, "context=262144 kv=f16").config().kv, DType::F16);
 
@@ -345,6 +389,42 @@ fn experts_get_all_that_is_left_and_stay_on_disk_when_ram_is_short() {
         assert_refused(plan(60, all), &["experts 12.0 GiB", "`expert_cache`"]);
     }
     assert_refused(plan(10, "experts=ram"), &["of RAM", "experts 12.0 GiB", "`experts`"]);
+}
+
+#[test]
+fn beside_an_expert_cache_a_long_context_costs_nothing_until_it_is_used() {
+    let model = sparse_file_model(true);
+    let host = FakeRoot::new(64 * GIB, 60 * GIB);
+    for sequences in [1, 4] {
+        let plan = |keys| {
+            host.plan_with(model.path(), idle_gpu("card", 12), Vec::new(), keys, sequences).unwrap()
+        };
+        let short = plan("context=8192 cache_tokens=8192");
+        let default = plan("");
+        // The model's own context would take 32 GiB.
+        assert!((131_072..=262_144).contains(&default.config().context.unwrap()));
+        assert_eq!(value(&default, "reserved_tokens"), "8192");
+        for key in ["kv", "kv_in_ram", "prefill_chunk", "experts", "draft"] {
+            assert_eq!(value(&default, key), value(&short, key), "{key}");
+        }
+        let [short, default] = [short, default].map(|x| x.devices[0].part("expert cache"));
+        assert!(default + LAYERS * MLP_BYTES / 32 >= short, "{default} of {short}");
+    }
+}
+
+#[test]
+fn sparse_kv_goes_to_ram_before_the_chunk_is_shortened() {
+    let model = sparse_file_flash_next();
+    let host = FakeRoot::new(64 * GIB, 60 * GIB);
+    let plan = |mib: u64, keys| {
+        let keys = format!("context=262144 draft=none vram={mib}MiB {keys}");
+        let budget = host.plan(model.path(), idle_gpu("card", 1), &keys).unwrap();
+        ["prefill_chunk", "kv_in_ram"].map(|key| value(&budget, key).to_owned())
+    };
+    let sizes = Vec::from_iter((150..560).step_by(4));
+    let enough = sizes.partition_point(|&mib| plan(mib, "kv_in_ram=0")[0] != "8192");
+    assert_eq!(plan(sizes[enough], ""), ["8192", ""]);
+    assert_eq!(plan(sizes[enough - 1], ""), ["8192", "1"]);
 }
 
 #[test]

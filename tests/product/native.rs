@@ -81,6 +81,12 @@ fn the_expert_cache_is_right() {
 }
 
 #[test]
+fn kv_in_ram_is_right() {
+    let Some(gpu) = gpu("KV in RAM") else { return };
+    crate::kv_memory::a_gpu_attends_to_kv_in_ram_beside_its_expert_cache(gpu);
+}
+
+#[test]
 fn drafts_change_no_token_of_a_hybrid() {
     let Some(gpu) = gpu("drafts") else { return };
     crate::drafts::assert_drafts_change_nothing(&gpu, &["flash-next"], 1);

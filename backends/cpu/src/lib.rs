@@ -128,6 +128,7 @@ impl Device for CpuDevice {
     fn memory_info(&self) -> MemoryInfo {
         MemoryInfo {
             free: strata_system::read_ram("/".as_ref()).map(|ram| ram.available),
+            can_bind_ram: true,
             ..MemoryInfo::default()
         }
     }
@@ -146,6 +147,10 @@ impl Device for CpuDevice {
             doing: format!("allocating {} MiB", bytes.div_ceil(1 << 20)),
         })?;
         Ok(Buffer { handle: Handle::new(memory), bytes })
+    }
+
+    fn allocate_in_ram(&self, bytes: usize) -> Result<Buffer> {
+        self.allocate(bytes)
     }
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {

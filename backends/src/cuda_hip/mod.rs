@@ -255,6 +255,7 @@ impl Device for CudaHipDevice {
             page: 2 << 20,
             per_launch: 4 << 10,
             is_remote: false,
+            can_bind_ram: true,
         }
     }
 
@@ -277,6 +278,10 @@ impl Device for CudaHipDevice {
             return Err(Error::Unsupported(message));
         }
         native::allocate(&self.gpu, bytes)
+    }
+
+    fn allocate_in_ram(&self, bytes: usize) -> Result<Buffer> {
+        native::allocate_in_ram(&self.gpu, bytes)
     }
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
@@ -322,7 +327,9 @@ impl Device for CudaHipDevice {
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
-        let runs = common::submissions::<Arc<CudaHipModule>>(launches, self.limits.submission)?;
+        let limit = self.limits.submission;
+        let is_in_ram = native::is_in_ram::<CudaHipGpu>;
+        let runs = common::submissions::<Arc<CudaHipModule>>(launches, limit, is_in_ram)?;
         let graphs = runs.into_iter().map(|(run, _)| self.capture(run));
         Ok(Recording(Handle::new(graphs.collect::<Result<Vec<_>>>()?)))
     }

@@ -149,6 +149,7 @@ impl Device for LevelZeroDevice {
             free: self.gpu.physical.free_memory(),
             working,
             page: 64 << 10,
+            can_bind_ram: true,
             ..MemoryInfo::default()
         }
     }
@@ -171,6 +172,10 @@ impl Device for LevelZeroDevice {
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         native::allocate(&self.gpu, bytes)
+    }
+
+    fn allocate_in_ram(&self, bytes: usize) -> Result<Buffer> {
+        native::allocate_in_ram(&self.gpu, bytes)
     }
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
@@ -222,7 +227,8 @@ impl Device for LevelZeroDevice {
             _ = self.can_replay.set(());
         }
         let limit = self.driver_limits().submission;
-        let runs = common::submissions::<Arc<LevelZeroModule>>(launches, limit)?;
+        let is_in_ram = native::is_in_ram::<LevelZeroGpu>;
+        let runs = common::submissions::<Arc<LevelZeroModule>>(launches, limit, is_in_ram)?;
         let lists = runs.into_iter().map(|(run, _)| self.record_run(run));
         Ok(Recording(Handle::new(lists.collect::<Result<Vec<_>>>()?)))
     }

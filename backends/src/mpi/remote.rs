@@ -158,7 +158,7 @@ impl RemoteDevice {
         Ok(Self {
             rank,
             info,
-            memory_info: MemoryInfo { is_remote: true, ..found.memory_info },
+            memory_info: MemoryInfo { is_remote: true, can_bind_ram: false, ..found.memory_info },
             driver_limits: found.driver_limits,
             kernels: Mutex::default(),
             loading: Mutex::default(),

@@ -83,6 +83,20 @@ pub(crate) fn allocate<G: NativeGpu>(gpu: &Arc<G>, bytes: usize) -> Result<Buffe
     })
 }
 
+/// Allocates a buffer of zeros in pinned memory, which has the same address for the GPU as for the
+/// host.
+pub(crate) fn allocate_in_ram<G: NativeGpu>(gpu: &Arc<G>, bytes: usize) -> Result<Buffer> {
+    let memory = NativeAllocation::new(gpu, MemoryKind::Pinned, bytes)?;
+    // SAFETY: that is the whole of the memory, which nothing else uses yet.
+    unsafe { memory.start().write_bytes(0, memory.bytes) };
+    Ok(Buffer { handle: Handle::new(NativeBuffer(vec![memory])), bytes })
+}
+
+/// Returns whether a buffer is from [`allocate_in_ram`].
+pub(crate) fn is_in_ram<G: NativeGpu>(buffer: &Buffer) -> bool {
+    slabs::<G>(buffer).is_ok_and(|slabs| slabs.iter().any(|x| x.kind == MemoryKind::Pinned))
+}
+
 /// Returns the address of `len` bytes at `offset` in a buffer of `gpu`.
 pub(crate) fn address_of<G: NativeGpu>(
     gpu: &Arc<G>,

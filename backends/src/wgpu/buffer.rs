@@ -7,6 +7,9 @@ use crate::common::Allocation;
 /// The contents of a [`Buffer`]'s handle: one wgpu buffer, or one for each slab of a large weight.
 pub(super) struct WgpuBuffer(pub Vec<wgpu::Buffer>);
 
+/// The contents of the handle of a buffer in the host's RAM.
+pub(super) struct RamBuffer(pub wgpu::Buffer);
+
 impl Allocation for wgpu::Buffer {
     fn bytes(&self) -> usize {
         self.size() as usize
@@ -15,7 +18,14 @@ impl Allocation for wgpu::Buffer {
 
 /// Returns the wgpu buffers behind a buffer.
 pub(super) fn slabs(buffer: &Buffer) -> Result<&[wgpu::Buffer]> {
-    Ok(&buffer.handle.get::<WgpuBuffer>()?.0)
+    match buffer.handle.get() {
+        Ok(WgpuBuffer(slabs)) => Ok(slabs),
+        Err(_) => Ok(std::slice::from_ref(&buffer.handle.get::<RamBuffer>()?.0)),
+    }
+}
+
+pub(super) fn is_in_ram(buffer: &Buffer) -> bool {
+    buffer.handle.get::<WgpuBuffer>().is_err() && buffer.handle.get::<RamBuffer>().is_ok()
 }
 
 /// Returns the wgpu buffer behind a buffer, if it has `len` bytes at `offset`.

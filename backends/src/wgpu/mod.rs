@@ -34,7 +34,7 @@ use strata_shaders::{Dispatch, Shaders, WeightLayout};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::adapter::{UploadPath, WgpuOptions, adapters};
-use self::buffer::{WgpuBuffer, check_range, raw, slabs};
+use self::buffer::{RamBuffer, WgpuBuffer, check_range, is_in_ram, raw, slabs};
 use self::pipelines::{Pipeline, Pipelines};
 use self::queue::{BatchingQueue, BoundDispatch};
 use self::upload::Uploader;
@@ -154,7 +154,7 @@ impl Device for WgpuDevice {
     }
 
     fn memory_info(&self) -> MemoryInfo {
-        memory::memory_info(&self.adapter)
+        MemoryInfo { can_bind_ram: self.allocator.is_some(), ..memory::memory_info(&self.adapter) }
     }
 
     fn driver_limits(&self) -> DriverLimits {
@@ -176,6 +176,16 @@ impl Device for WgpuDevice {
             return Err(Error::Unsupported(message));
         }
         Ok(Buffer { handle: Handle::new(WgpuBuffer(vec![self.queue.storage(bytes)?])), bytes })
+    }
+
+    fn allocate_in_ram(&self, bytes: usize) -> Result<Buffer> {
+        let unable = || Error::Unsupported(format!("kernels on {} cannot read RAM", self.info));
+        let buffer = self.allocator.as_ref().ok_or_else(unable)?.in_ram(bytes);
+        let buffer = buffer.ok_or_else(|| Error::OutOfMemory {
+            device: self.info.to_string(),
+            doing: format!("pinning {bytes} bytes of the host's memory"),
+        })?;
+        Ok(Buffer { handle: Handle::new(RamBuffer(buffer.wgpu().clone())), bytes })
     }
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
@@ -233,7 +243,8 @@ impl Device for WgpuDevice {
 
     fn launch(&self, launch: &Launch) -> Result<()> {
         let bound = self.bind(launch)?;
-        let share = common::share_of_submission::<Pipeline>(launch, self.submission_limit)?;
+        let share =
+            common::share_of_submission::<Pipeline>(launch, self.submission_limit, is_in_ram)?;
         self.queue.make_room(share)?;
         self.queue.dispatch_batched(bound)
     }
@@ -243,7 +254,7 @@ impl Device for WgpuDevice {
             let bound: Vec<_> = run.iter().map(|x| self.bind(x)).collect::<Result<_>>()?;
             Ok(RecordedRun { dispatches: bound.concat(), share })
         };
-        let runs = common::submissions::<Pipeline>(launches, self.submission_limit)?;
+        let runs = common::submissions::<Pipeline>(launches, self.submission_limit, is_in_ram)?;
         Ok(Recording(Handle::new(runs.into_iter().map(record).collect::<Result<Vec<_>>>()?)))
     }
 

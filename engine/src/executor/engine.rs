@@ -10,6 +10,7 @@ use strata_core::{
 use strata_models::{Checkpoint, WeightFiles};
 
 use super::host_input::HostRows;
+use super::kv_resize::KvResizing;
 use super::loan::Loan;
 use super::timeout::LaunchLimits;
 use crate::executor::bucket::{MAX_KEPT_ROWS, most_rows};
@@ -23,6 +24,7 @@ pub struct Engine {
     pub(super) session: Session,
     pub(super) programs: BTreeMap<Bucket, LoadedProgram>,
     pub(super) loan: Loan,
+    pub(super) resizing: KvResizing,
     /// The rows of the largest program that the present scratch was allocated for.
     scratch_rows: Option<usize>,
     layout: ModelLayout,
@@ -50,11 +52,12 @@ impl Engine {
         let max_buffer = session.device().info().max_buffer;
         let chunk = fitting_chunk(session.graph(), max_buffer, config, usual)
             .min(layout.context * layout.sequences);
-        Ok(Self {
+        let mut engine = Self {
             chunk,
             launch_limits: LaunchLimits::new(&session, &layout, config, chunk)?,
             loan: Loan::new(session.device().expert_cache().and(config.reserved_rows())),
             images: Images::of(model, session.graph(), session.device(), config),
+            resizing: KvResizing::default(),
             session,
             programs: BTreeMap::new(),
             scratch_rows: None,
@@ -73,7 +76,9 @@ impl Engine {
             is_planned: config.is_planned,
             logits_len: model.hyperparameters().vocabulary_rows,
             vocabulary: model.vocabulary(),
-        })
+        };
+        engine.set_kv_sizes(&config.kv_sizes)?;
+        Ok(engine)
     }
 
     pub fn layout(&self) -> &ModelLayout {
@@ -173,6 +178,7 @@ impl Engine {
 
     /// Compiles, allocates and records all that steps in these buckets need.
     pub fn prepare(&mut self, buckets: impl IntoIterator<Item = Bucket>) -> Result<()> {
+        self.allocate_pages()?;
         let buckets = BTreeSet::from_iter(buckets);
         let may_read_weights = buckets.iter().any(|&bucket| !self.is_prepared(bucket));
         let (long, mut short): (BTreeSet<_>, BTreeSet<_>) =
@@ -196,6 +202,7 @@ impl Engine {
     fn forget_buckets(&mut self) {
         self.programs.clear();
         self.loan.plans.clear();
+        self.resizing.stale.clear();
     }
 
     /// Plans the new ones among `buckets`, which borrow memory, and has the gate check them.
@@ -293,6 +300,10 @@ impl Engine {
     /// Returns whether a bucket runs from a recording in graph mode.
     pub(crate) fn records(&self, bucket: Bucket) -> bool {
         bucket.is_recorded(self.recorded_rows)
+    }
+
+    pub(crate) fn session(&self) -> &Session {
+        &self.session
     }
 
     pub(crate) fn options(&self) -> &Options {

@@ -16,7 +16,7 @@ const MAX_SEQUENCES: usize = 1024;
 const MAX_CHECKPOINTS: usize = 4096;
 /// The most tokens in the KV cache, over all sequences. It keeps slot numbers within 32 bits, and
 /// the page table small.
-const MAX_CACHED_TOKENS: usize = 1 << 26;
+pub(crate) const MAX_CACHED_TOKENS: usize = 1 << 26;
 const SMALLEST_CHUNK: usize = 16;
 /// How many prompts can end in one step of a scheduler, and how many sequences can draft in one.
 const MAX_WANTED_ROWS: usize = MAX_VERIFY_ROWS / 2;

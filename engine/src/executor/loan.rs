@@ -18,7 +18,7 @@ pub(super) struct Loan {
     pub reserved_rows: Option<usize>,
     /// The plans of the prepared buckets that are larger. Their kernels have passed the gate.
     pub plans: BTreeMap<Bucket, Plan>,
-    is_taken: bool,
+    pub is_taken: bool,
 }
 
 impl Loan {

@@ -26,7 +26,8 @@ pub struct StepPart<'a> {
     pub sampler: Sampler,
 }
 
-/// A step that has been queued on the device. Its outputs last until its bucket runs again.
+/// A step that has been queued on the device. Its outputs last until its bucket runs again, or
+/// until a later step resizes the KV cache.
 #[derive(Clone, Debug)]
 pub struct QueuedStep {
     bucket: Bucket,
@@ -185,7 +186,9 @@ impl Engine {
         parts: &[StepPart],
         fed_by: Option<Bucket>,
     ) -> Result<QueuedStep> {
-        self.prepared_plan(bucket)?;
+        if !self.resizing.stale.contains(&bucket) {
+            self.prepared_plan(bucket)?;
+        }
         let parts = Vec::from_iter(parts.iter().filter(|part| !part.tokens.is_empty()));
         // Every slot is taken before any is released, so that no row overwrites what another reads.
         self.make_room(&parts)?;
@@ -231,9 +234,9 @@ impl Engine {
     pub(crate) fn load_inputs(
         &mut self,
         bucket: Bucket,
-        rows: StepInputs,
+        mut rows: StepInputs,
         floats: Option<&str>,
-        fed_by: Option<Bucket>,
+        mut fed_by: Option<Bucket>,
     ) -> Result<QueuedStep> {
         let positions = &rows.mapping.positions;
         let (Some(&first), Some(&last)) = (positions.first(), positions.last()) else {
@@ -241,6 +244,12 @@ impl Engine {
         };
         let wanted = rows.wanted.iter().map(|&row| positions[row as usize]).collect();
         let step = QueuedStep { bucket, span: [first, last], wanted };
+        self.allocate_pages()?;
+        if let Some(tokens) = fed_by.and_then(|source| self.resizing.sampled.get(&source)) {
+            rows.tokens = tokens.clone();
+            fed_by = None;
+        }
+        self.reload(bucket)?;
         // The program that feeds this step has to stay, so a loan then lasts one step longer.
         let is_fed_on_loan = fed_by.is_some_and(|source| self.loan.is_needed_by(source));
         // Filling the MTP head's KV cache needs no experts, so a loan lasts until the next chunk.

@@ -36,7 +36,7 @@ impl ExpertCache {
         };
         let stack = task.spec(projection.weights[0]);
         let experts = stack.shape[0];
-        let slots = self.options.slots(stack);
+        let slots = self.slots(stack);
         let on_gpu = |len| self.gpu.compile(&task.with_slots(len)?, choice);
         let borrows = self.options.reserved_rows.is_some_and(|rows| task.spec(ids).rows() > rows);
         let options = if borrows { &self.loan_options } else { &self.options };

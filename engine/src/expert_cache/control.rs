@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use strata_core::offload::{Activity, ExpertCacheControl, Snapshot};
-use strata_core::{Handle, Result, Rounding};
+use strata_core::{Error, Handle, Result, Rounding};
 
 use super::policy::Policy;
 use super::profile::ExpertProfile;
@@ -35,14 +35,22 @@ impl ExpertCacheControl for ExpertCache {
     fn restore(&self, snapshot: &Handle) -> Result<()> {
         let SavedState { policies, totals, fallback } = snapshot.get()?;
         let mut state = self.state.lock();
-        let mut alive = policies.iter().filter_map(|(weak, x)| Some((weak.upgrade()?, x)));
-        alive.try_for_each(|(stack, policy)| self.sync_slots(&mut state, &stack, policy))?;
+        for (stack, policy) in policies.iter().filter_map(|(weak, x)| Some((weak.upgrade()?, x))) {
+            if policy.capacity() != stack.slots() {
+                return Err(Error::Input("the expert cache was resized after its snapshot".into()));
+            }
+            self.sync_slots(&mut state, &stack, policy)?;
+        }
         *self.totals.lock() = *totals;
         fallback.restore(&*self.fallback.device)
     }
 
     fn lend(&self, bytes: usize) -> Result<()> {
         self.in_order(|state| self.lend_slots(state, bytes))
+    }
+
+    fn resize(&self, share: f64) -> Result<()> {
+        self.in_order(|state| self.resize_slots(state, share))
     }
 
     fn reclaim(&self) -> Result<()> {

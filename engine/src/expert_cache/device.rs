@@ -87,6 +87,10 @@ impl Device for ExpertCache {
             .inspect(|buffer| self.state.lock().weight_copies.note_allocated(buffer))
     }
 
+    fn allocate_in_ram(&self, bytes: usize) -> Result<Buffer> {
+        self.gpu.allocate_in_ram(bytes)
+    }
+
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
         if weight.shape().len() != 3 {
             return self.gpu.load_weight(weight);

@@ -22,7 +22,7 @@ impl ExpertCache {
         let options = &self.options;
         let spec = weight.spec();
         let experts = spec.shape[0];
-        let slots = options.slots(spec);
+        let slots = self.slots(spec);
         let fingerprint = profile::fingerprint(weight)?;
         let usage = self.usage(fingerprint, experts, state.stacks.is_empty())?;
         state.transfers.make_room(&*self.gpu, bus, spec, options)?;
@@ -35,7 +35,6 @@ impl ExpertCache {
             fingerprint,
             on_fallback: self.fallback.device.load_weight(&host.tensor)?,
             host,
-            slots,
             cached: Mutex::new((slots > 0).then(|| SlotBuffer::new(bus, spec, slots)).transpose()?),
             table: self.gpu.allocate(4 * experts)?,
             policy: Mutex::new(Arc::new(Policy::new(ExpertUsage::none(experts), 0, 0))),

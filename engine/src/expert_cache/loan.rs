@@ -1,7 +1,8 @@
-//! Lends the memory of cached experts to a long step, and takes it back.
+//! Lends the memory of cached experts to a long step or to the KV cache, and takes it back.
 //!
-//! Whole stacks give up their slots, the last loaded first. Their policies go on as before, so a
+//! For a step, whole stacks give up their slots, the last loaded first. Their policies go on as before, so a
 //! loan changes no result: the experts that they count as cached are streamed instead.
+//! The KV cache keeps its memory for long, so for that every stack gives up its weakest experts.
 
 use std::sync::{Arc, Weak};
 
@@ -9,7 +10,7 @@ use strata_core::Result;
 
 use super::sizes::Stacks;
 use super::stack::{ExpertStack, SlotBuffer};
-use super::state::{ExpertCache, ExpertCacheState};
+use super::state::{ExpertCache, ExpertCacheState, check_share};
 
 impl ExpertCache {
     /// Frees at least `bytes`, and room for the larger transfers, which it then allocates.
@@ -23,7 +24,7 @@ impl ExpertCache {
         for stack in stacks.iter().rev() {
             if lacking > 0 {
                 *stack.cached.lock() = None;
-                lacking = lacking.saturating_sub(stack.slots * stack.expert_bytes());
+                lacking = lacking.saturating_sub(stack.slots() * stack.expert_bytes());
             }
         }
         // Some drivers free a buffer only at a wait.
@@ -36,12 +37,24 @@ impl ExpertCache {
         Ok(())
     }
 
+    /// Frees all slots, and cuts or extends each policy to `share`.
+    pub(super) fn resize_slots(&self, state: &mut ExpertCacheState, share: f64) -> Result<()> {
+        check_share(share)?;
+        *self.share.lock() = share;
+        state.loan = None;
+        for stack in stacks(state) {
+            *stack.cached.lock() = None;
+            self.set_policy(&stack, &Arc::new(stack.policy().resized(self.slots(stack.spec()))))?;
+        }
+        self.gpu.wait(self.options.deadline)
+    }
+
     /// Gives every stack its slots again, and fills them.
     pub(super) fn reclaim_slots(&self, state: &mut ExpertCacheState) -> Result<()> {
         state.loan = None;
         self.gpu.wait(self.options.deadline)?;
         for stack in stacks(state).iter().filter(|stack| stack.is_lent()) {
-            let slot_buffer = SlotBuffer::new(self.gpu_bus()?, stack.spec(), stack.slots)?;
+            let slot_buffer = SlotBuffer::new(self.gpu_bus()?, stack.spec(), stack.slots())?;
             *stack.cached.lock() = Some(slot_buffer);
             let filled = self.fill_slots(state, stack, stack.policy().slots(), |_| true);
             // Slots that lack their experts must not be used.

@@ -65,6 +65,7 @@ pub struct ExpertAssignment {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
     slots: Vec<u32>,
+    capacity: usize,
     means: Vec<[f32; MEANS.len()]>,
     usage: ExpertUsage,
     /// Running sums for [`Self::trust`]: the covariance of the scores with the choices that followed
@@ -87,7 +88,29 @@ impl Policy {
         }
         let mean = |&count: &u64| [(count as f32 / usage.tokens.max(1) as f32).min(1.0); _];
         let means = usage.counts.iter().map(mean).collect();
-        Self { slots, means, usage, moments: [0.0; 2], predicted: Vec::new(), backlog: 0.0 }
+        Self {
+            slots,
+            capacity,
+            means,
+            usage,
+            moments: [0.0; 2],
+            predicted: Vec::new(),
+            backlog: 0.0,
+        }
+    }
+
+    /// Returns the policy with another number of slots, which the highest scores take.
+    pub(super) fn resized(&self, capacity: usize) -> Self {
+        let mut order = Vec::from_iter(0..self.slots.len());
+        order.sort_by(|&a, &b| score(&self.means[b]).total_cmp(&score(&self.means[a])));
+        let mut slots = vec![PADDING; order.len()];
+        (0..).zip(&order[..capacity]).for_each(|(slot, &expert)| slots[expert] = slot);
+        Self { slots, capacity, predicted: Vec::new(), backlog: 0.0, ..self.clone() }
+    }
+
+    /// Returns the number of cached experts.
+    pub(super) fn capacity(&self) -> usize {
+        self.capacity
     }
 
     /// Returns each expert's slot, or [`PADDING`] if it is not cached.
@@ -306,6 +329,13 @@ mod tests {
         assert!(hits > 8000 * 3 / 5, "{hits}");
         let [_, sent] = replay(512, 0.1);
         assert!(sent < 8000 / 100, "{sent}");
+    }
+
+    #[test]
+    fn a_resized_policy_keeps_the_highest_scores() {
+        let usage = ExpertUsage { tokens: 10, counts: vec![1, 8, 2, 7, 3] };
+        let smaller = Policy::new(usage, 3, 0).resized(1);
+        assert_eq!([smaller.cached(), smaller.resized(4).cached()], [vec![1], vec![1, 2, 3, 4]]);
     }
 
     #[test]

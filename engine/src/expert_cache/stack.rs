@@ -19,8 +19,6 @@ pub(super) struct ExpertStack {
     pub host: HostStack,
     /// All its experts, as a weight of the fallback device.
     pub on_fallback: Buffer,
-    /// The number of experts that it caches.
-    pub slots: usize,
     /// The cached experts on the GPU. It is `None` if there are no slots, or their memory is lent.
     pub cached: Mutex<Option<SlotBuffer>>,
     /// A copy of [`Policy::slots`] on the GPU.
@@ -62,8 +60,13 @@ impl ExpertStack {
         self.cached.lock().clone()
     }
 
+    /// Returns the number of experts that it caches.
+    pub fn slots(&self) -> usize {
+        self.policy.lock().capacity()
+    }
+
     pub fn is_lent(&self) -> bool {
-        self.slots > 0 && self.cached.lock().is_none()
+        self.slots() > 0 && self.cached.lock().is_none()
     }
 
     pub fn policy(&self) -> Arc<Policy> {

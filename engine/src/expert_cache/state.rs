@@ -11,7 +11,7 @@ use strata_core::{Device, Error, Result, Rounding, Spec};
 use super::costs::Costs;
 use super::fallback::FallbackWorker;
 use super::kernel::SharedCpuScratch;
-use super::options::ExpertCacheOptions;
+use super::options::{ExpertCacheOptions, part};
 use super::profile::ExpertProfile;
 use super::stack::ExpertStack;
 use super::transfers::Transfers;
@@ -24,6 +24,8 @@ pub struct ExpertCache {
     pub(super) options: ExpertCacheOptions,
     /// The options that size the transfers of a step that borrows memory.
     pub(super) loan_options: ExpertCacheOptions,
+    /// The part of each stack that is cached. It starts as the options say.
+    pub(super) share: Mutex<f64>,
     pub(super) profile: Option<ExpertProfile>,
     /// The fallback device's buffers, by the operands and the name of the kernels that share them.
     pub(super) cpu_scratch: Mutex<HashMap<(Vec<Spec>, String), SharedCpuScratch>>,
@@ -71,11 +73,8 @@ impl ExpertCache {
         fallback: Arc<dyn Device>,
         mut options: ExpertCacheOptions,
     ) -> Result<Arc<dyn Device>> {
-        let mut shares =
-            [options.share, options.held_elsewhere].into_iter().chain(options.bus_share);
-        if let Some(share) = shares.find(|share| !(0.0..=1.0).contains(share)) {
-            return Err(Error::Input(format!("a share must be from 0 to 1, not {share}")));
-        }
+        let shares = [options.share, options.held_elsewhere];
+        shares.into_iter().chain(options.bus_share).try_for_each(check_share)?;
         let profile = options.profile.as_deref().map(ExpertProfile::read).transpose()?;
         if options.holds_all() {
             return Ok(gpu);
@@ -87,6 +86,7 @@ impl ExpertCache {
         Ok(Arc::new(Self {
             gpu,
             loan_options,
+            share: Mutex::new(options.share),
             fallback: FallbackWorker::new(fallback, options.deadline)?,
             options,
             profile,
@@ -96,9 +96,19 @@ impl ExpertCache {
         }))
     }
 
+    /// Returns how many experts of a stack are cached.
+    pub(super) fn slots(&self, stack: &Spec) -> usize {
+        part(stack, *self.share.lock())
+    }
+
     pub(super) fn gpu_bus(&self) -> Result<&dyn Bus> {
         bus_of(&*self.gpu)
     }
+}
+
+pub(super) fn check_share(share: f64) -> Result<()> {
+    let outside = || Error::Input(format!("a share must be from 0 to 1, not {share}"));
+    (0.0..=1.0).contains(&share).then_some(()).ok_or_else(outside)
 }
 
 fn bus_of(gpu: &dyn Device) -> Result<&dyn Bus> {

@@ -16,6 +16,10 @@ use crate::{Error, Result};
 pub(crate) struct KvCache {
     pub(super) pools: KvPools,
     pub(super) pages_per_sequence: usize,
+    /// The numbers of pages that the main pool may have, in rising order.
+    pub(super) sizes: Vec<usize>,
+    /// For how many steps in a row a smaller size would have done.
+    pub(super) oversized_steps: usize,
     /// The sequence in each row of the page tables.
     pub(super) running: Vec<KvSequence>,
     /// Sequences that have ended, kept for prefix reuse until their room is needed. The least
@@ -66,6 +70,8 @@ impl KvCache {
                 is_recurrent: state_slots > 0,
             },
             pages_per_sequence,
+            sizes: vec![shape.pages],
+            oversized_steps: 0,
             running: (0..sequences).map(|_| KvSequence::default()).collect(),
             cached: VecDeque::new(),
             window_page_table: window_pool.map_or_else(Vec::new, |_| page_table.clone()),
@@ -225,7 +231,7 @@ impl KvCache {
     /// Takes the main pool's pages for `len` positions. Returns false if there are too few.
     pub fn take_pages(&mut self, sequence: usize, len: usize) -> bool {
         for page in self.running[sequence].pages.len()..len.div_ceil(PAGE_SIZE) {
-            let Some(id) = self.take(|pools| &mut pools.pages, Self::shrink_oldest) else {
+            let Some(id) = self.take(|pools| &mut pools.pages, Self::free_a_page) else {
                 return false;
             };
             self.running[sequence].pages.push(id);

@@ -10,20 +10,28 @@
 //! can find. Recurrent state and windows cannot be cut back to just any length, so a sequence keeps
 //! *checkpoints* at the lengths to which it may have to return.
 //!
+//! The main pool may start small. `growth` then chooses its size, and the engine resizes the
+//! `paged_states` on the devices to match.
+//!
 //! A scheduler may add a [`PromptCache`]. `offload` then copies cached sequences to RAM or to disk
 //! before they are evicted, and `restore` brings them back.
 //!
 //! The device runs steps in order, so a page that a queued step still reads can be given to a later
 //! step at once.
 
+mod buffers;
+mod growth;
 mod manager;
 mod offload;
+mod paged_states;
 mod pool;
 mod prompt_cache;
 mod restore;
 mod reuse;
 mod sequence;
 
+pub(crate) use buffers::KvBuffers;
 pub(crate) use manager::{KvCache, SlotMapping};
+pub(crate) use paged_states::{PagedState, paged_states};
 pub(crate) use pool::PAGE_SIZE;
 pub(crate) use prompt_cache::{PromptCache, PromptCacheOptions};

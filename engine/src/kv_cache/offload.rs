@@ -5,9 +5,10 @@
 
 use std::time::SystemTime;
 
+use super::buffers::READ_BATCH_BYTES;
 use super::manager::KvCache;
 use super::pool::{PAGE_SIZE, Pool};
-use super::prompt_cache::{DeviceBlock, PromptCache, READ_BATCH_BYTES, now};
+use super::prompt_cache::{DeviceBlock, PromptCache, now};
 use super::sequence::KvSequence;
 use crate::{Counters, Result};
 

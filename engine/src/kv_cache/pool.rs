@@ -24,15 +24,40 @@ impl Pool {
     }
 }
 
-/// A fixed number of page or slot ids, each with a reference count.
+/// A number of page or slot ids, each with a reference count.
 pub(super) struct IdPool {
     ref_counts: Vec<u32>,
     free: Vec<u32>,
+    /// The most ids that it may grow to.
+    most: usize,
 }
 
 impl IdPool {
     pub fn new(len: usize) -> Self {
-        Self { ref_counts: vec![0; len], free: (0..len as u32).rev().collect() }
+        Self { ref_counts: vec![0; len], free: (0..len as u32).rev().collect(), most: len }
+    }
+
+    /// Returns how many ids it has now.
+    pub fn len(&self) -> usize {
+        self.ref_counts.len()
+    }
+
+    /// Returns how many ids have a reference.
+    pub fn held(&self) -> usize {
+        self.len() - self.free.len()
+    }
+
+    /// Keeps the ids below `len`, which must be at least [`Self::held`]. Returns each held id beyond
+    /// them, with the free one that takes its references.
+    pub fn resize(&mut self, len: usize) -> Vec<[u32; 2]> {
+        let counts = &mut self.ref_counts;
+        let beyond = (len..counts.len()).filter(|&id| counts[id] > 0);
+        let vacant = (0..len).filter(|&id| counts[id] == 0);
+        let moves = Vec::from_iter(beyond.zip(vacant).map(|(from, to)| [from as u32, to as u32]));
+        moves.iter().for_each(|&[from, to]| counts.swap(from as usize, to as usize));
+        counts.resize(len, 0);
+        self.free = (0..len as u32).rev().filter(|&id| counts[id as usize] == 0).collect();
+        moves
     }
 
     /// Returns a free id with one reference, if there is any.
@@ -71,7 +96,7 @@ impl IdPool {
         let mut is_new = |id: &u32| !std::mem::replace(&mut seen[*id as usize], true);
         let in_use = running.filter(&mut is_new).count();
         let cached = cached.filter(&mut is_new).count();
-        PoolUsage { total: self.ref_counts.len(), in_use, cached, free: self.free.len() }
+        PoolUsage { total: self.most, in_use, cached, free: self.most - self.held() }
     }
 }
 

@@ -79,7 +79,7 @@ impl KvCache {
     /// Takes the id for a block, and adds it to the sequence that is being restored.
     fn take_for_restore(&mut self, key: &BlockKey) -> Option<u32> {
         let id = match key.pool {
-            Pool::Pages => self.take(|pools| &mut pools.pages, Self::shrink_oldest),
+            Pool::Pages => self.take(|pools| &mut pools.pages, Self::free_a_page),
             Pool::Windows => self.take(|pools| &mut pools.windows, Self::evict),
             Pool::States => self.take(|pools| &mut pools.states, Self::evict),
         }?;

@@ -158,7 +158,7 @@ impl KvCache {
     }
 
     /// Writes a sequence's pages into its row of the page tables.
-    fn fill_tables(&mut self, sequence: usize) {
+    pub(super) fn fill_tables(&mut self, sequence: usize) {
         let own = &self.running[sequence];
         let start = sequence * self.pages_per_sequence;
         self.page_table[start..][..own.pages.len()].copy_from_slice(&own.pages);

@@ -98,7 +98,10 @@ pub fn measure(
     };
     bench.fill(depth)?;
     let mut phase = |tokens: usize, prompt, steps| -> Result<Rates> {
-        let total = (tokens * bench.engine.sequences()) as f64;
+        let sequences = bench.engine.sequences();
+        let total = (tokens * sequences) as f64;
+        (0..sequences).for_each(|x| bench.engine.kv_cache.rewind(x, &bench.prefix, depth));
+        bench.engine.size_kv_cache(sequences, depth + tokens)?;
         let is_discrete = bench.engine.device().info().kind == DeviceKind::Discrete;
         let mut run = |bench: &mut BenchRunner| bench.time(prompt, steps).inspect(|_| progress());
         let mut warm = run(&mut bench)?;
@@ -136,6 +139,7 @@ impl BenchRunner<'_> {
     /// Fills every sequence with the same `depth` random tokens, and saves a checkpoint there.
     fn fill(&mut self, depth: usize) -> Result<()> {
         (0..self.engine.sequences()).try_for_each(|sequence| self.engine.truncate(sequence, 0))?;
+        self.engine.size_kv_cache(self.engine.sequences(), depth)?;
         self.prefix = self.tokens(depth);
         let part = |sequence| StepPart {
             sequence,

@@ -20,6 +20,9 @@ pub(super) struct Assignment {
     pub expert_cache: Option<ExpertCacheOptions>,
     /// Whether the device runs no layer, and only caches more of the first device's experts.
     pub is_expert_only: bool,
+    /// The part of the KV cache's memory that holds further experts at the start. The options of the
+    /// expert cache are those beside a full KV cache.
+    pub unused_kv: u64,
 }
 
 impl Assignment {
@@ -63,6 +66,19 @@ impl Assignment {
         self.expert_cache.as_ref().map_or(1.0, |options| options.share)
     }
 
+    /// Returns the fraction that it holds if the expert cache gets `more` bytes.
+    pub fn share_with(&self, more: u64) -> f64 {
+        match self.cached_share() {
+            share if more == 0 => share,
+            share => self.share_within(self.expert_cache_bytes(share) + more),
+        }
+    }
+
+    /// Returns the bytes of the cached experts.
+    pub fn slot_bytes(&self) -> u64 {
+        self.expert_cache_bytes(self.cached_share()) - self.expert_cache_bytes(0.0)
+    }
+
     /// Returns the largest share, short of all, whose expert cache takes no more than `budget`.
     fn share_within(&self, budget: u64) -> f64 {
         let most = self.needs.expert_weights.iter().map(|spec| spec.shape[0]).max().unwrap_or(1);
@@ -86,8 +102,7 @@ impl Assignment {
 
     /// Returns the part of the loan that the cached experts cannot lend, and that must be kept free.
     pub fn uncovered_loan(&self) -> u64 {
-        let slots = self.expert_cache_bytes(self.cached_share()) - self.expert_cache_bytes(0.0);
-        self.loan().saturating_sub(slots)
+        self.loan().saturating_sub(self.slot_bytes())
     }
 
     /// Returns the device memory of an expert cache with these options.
@@ -113,13 +128,12 @@ impl Assignment {
     /// Returns how the device's memory is divided.
     pub fn account(&self) -> Account {
         let Self { target, needs, .. } = self;
-        let staging = self.expert_cache_bytes(0.0);
         let parts = vec![
             ("weights", needs.weights),
             ("experts", if self.expert_cache.is_none() { needs.experts } else { 0 }),
-            ("expert cache", self.expert_cache_bytes(self.cached_share()) - staging),
-            ("staging", staging),
-            ("KV", needs.kv),
+            ("expert cache", self.slot_bytes() + self.unused_kv),
+            ("staging", self.expert_cache_bytes(0.0)),
+            ("KV", needs.kv - self.unused_kv),
             ("scratch", needs.scratch + self.uncovered_loan()),
             (VISION_PART, needs.vision),
             ("recordings", needs.recordings),

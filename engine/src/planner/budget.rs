@@ -11,10 +11,10 @@ use super::calibration::Calibration;
 use super::candidate::CandidatePlan;
 use super::explain::{Explainer, PlanChoice, Severity};
 use super::machine::{Machine, TargetDevice};
-use super::search::{PlanSearch, concurrent_gpus};
+use super::search::{PlanSearch, SERVING_CONTEXT, concurrent_gpus};
 use super::vision::{TowerPlan, VisionBytes};
 use crate::expert_cache::{ExpertCache, ExpertCacheOptions};
-use crate::{Config, Engine, Result};
+use crate::{Config, DEFAULT_CONTEXT, Engine, Result};
 
 /// The `tracing` target of what a user should be told, though nothing is amiss.
 pub const NOTICE: &str = "strata::notice";
@@ -31,6 +31,10 @@ pub struct Budget {
     /// Each device, with the total of its account.
     pub(super) usage: Vec<(TargetDevice, u64)>,
     config: Config,
+    /// The `context` and `cache_tokens` by which it is compared with other plans.
+    pub(super) usual_sizes: [Option<usize>; 2],
+    /// How many layers have their KV in RAM, unless that costs little because they are sparse.
+    slow_kv_layers: Option<usize>,
     /// The devices that run layers.
     pub(super) group: Vec<PlannedDevice>,
     /// The devices that only extend the expert cache of the first.
@@ -91,7 +95,9 @@ impl Budget {
         };
         let planned = |x: &Assignment| PlannedDevice {
             device: x.target.device.clone(),
-            expert_cache: x.expert_cache.clone().map(complete),
+            expert_cache: (x.expert_cache.clone()).map(|own| {
+                complete(ExpertCacheOptions { share: x.share_with(x.unused_kv), ..own })
+            }),
         };
         let all = || plan.assignments.iter();
         let has_account = |x: &&Assignment| !x.target.is_cpu() || x.limit.bytes.is_some();
@@ -105,6 +111,9 @@ impl Budget {
             remark: machine.driver_pool_remark(),
             usage: all().map(|x| (x.target.clone(), x.account().total())).collect(),
             config: final_config(&plan),
+            usual_sizes: usual_sizes(&plan),
+            slow_kv_layers: (plan.config.kv_in_ram)
+                .filter(|_| plan.has_added_cpu() || !plan.has_sparse_kv()),
             group: all().filter(|x| !x.is_expert_only).map(planned).collect(),
             expert_only: all().filter(|x| x.is_expert_only).map(planned).collect(),
             cpu,
@@ -144,10 +153,10 @@ impl Budget {
     /// Returns whether both have the same context and KV type, and keep each part in the same place.
     pub(super) fn is_placed_like(&self, other: &Self) -> bool {
         let placement = |budget: &Self| {
-            let Config { context, kv, kv_in_ram, experts, .. } = budget.config;
+            let Config { kv, experts, .. } = budget.config;
             let cpu_layers = budget.cpu.as_ref().map(|_| budget.config.layers.clone());
             let caches = Vec::from_iter(budget.group.iter().map(|x| x.expert_cache.is_some()));
-            (context, kv, kv_in_ram, experts, cpu_layers, caches)
+            (budget.usual_sizes[0], kv, budget.slow_kv_layers, experts, cpu_layers, caches)
         };
         placement(self) == placement(other)
     }
@@ -178,6 +187,15 @@ impl Budget {
             tracing::warn!("{remark}");
         }
     }
+}
+
+/// Returns a plan's `context` and `cache_tokens`, without what only the expert cache makes room for.
+/// That is worth less than drafts, or than another model beside it.
+fn usual_sizes(plan: &CandidatePlan) -> [Option<usize>; 2] {
+    let Config { context, cache_tokens, sequences, .. } = plan.config;
+    let usual = if sequences > 1 { SERVING_CONTEXT } else { DEFAULT_CONTEXT };
+    let context = if plan.has_borrowed_context { context.min(Some(usual)) } else { context };
+    [context, cache_tokens.filter(|_| plan.sum(|x| x.unused_kv) == 0)]
 }
 
 /// Returns the settings of the chosen plan, with its watchdog.

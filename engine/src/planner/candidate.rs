@@ -33,12 +33,28 @@ pub(super) struct CandidatePlan<'a> {
     pub lookup_table_bytes: u64,
     /// The RAM for the embeddings of images, and for a vision tower on the CPU.
     pub vision_ram: u64,
+    /// The numbers of pages that the KV cache may have, in rising order. The last is counted.
+    pub page_counts: Vec<usize>,
+    /// How many layers of a full KV cache are in RAM while their attention stays on the devices.
+    pub layers_in_ram: usize,
+    /// Whether the context is the longest that the expert cache can make room for.
+    pub has_borrowed_context: bool,
 }
 
 impl CandidatePlan<'_> {
     /// Returns the assignments of all devices but a CPU that the planner has added.
     pub fn devices(&self) -> impl Iterator<Item = &Assignment> {
         self.assignments.iter().filter(|x| !x.target.is_added_cpu)
+    }
+
+    pub fn has_added_cpu(&self) -> bool {
+        self.assignments.iter().any(|x| x.target.is_added_cpu)
+    }
+
+    /// Returns the size of the KV cache that all sequences share.
+    pub fn cache_tokens(&self) -> usize {
+        let config = &self.config;
+        config.cache_tokens.unwrap_or(config.context.unwrap_or(0) * config.sequences)
     }
 
     fn targets(&self) -> Vec<TargetDevice> {
@@ -106,7 +122,7 @@ impl CandidatePlan<'_> {
             ("weights", weights),
             ("experts", experts),
             (LOOKUP_TABLE_PART, if is_table_in_ram { self.lookup_table_bytes } else { 0 }),
-            ("KV", on_cpu(|needs| needs.kv)),
+            ("KV", on_cpu(|needs| needs.kv) + self.sum(|x| x.needs.kv_in_ram)),
             ("prompt cache", if config.serves { prompt_cache } else { 0 }),
             ("scratch", on_cpu(|needs| needs.scratch)),
             (VISION_PART, self.vision_ram),
@@ -170,7 +186,8 @@ impl CandidatePlan<'_> {
             [self.config.experts, self.config.cpu_weights].contains(&Some(Residence::Disk));
         let spare = ram.left() / if is_paging { 16 } else { 4 };
         let most = if ram.limit.is_some() { MAX_CACHE_RAM } else { BLIND_CACHE_RAM };
-        let useful = self.sum(|x| x.needs.kv).saturating_mul(MAX_CACHE_RAM_PER_KV);
+        let useful =
+            self.sum(|x| x.needs.kv + x.needs.kv_in_ram).saturating_mul(MAX_CACHE_RAM_PER_KV);
         if self.config.serves {
             self.config.cache_ram.get_or_insert(spare.min(most).min(useful));
         }

@@ -34,11 +34,8 @@ pub(super) fn homes_with_cpu(config: &Config, graph: &Graph, cpu: usize) -> Resu
         return Err(Error::Input(advice.into()));
     };
     let layers = graph.layers();
-    let moved = config.kv_in_ram.unwrap_or(0);
-    let order = layers_by_state(&layers);
-    let too_many =
-        || Error::Input(format!("kv_in_ram is {moved}, but {} layers have KV", order.len()));
-    order.get(..moved).ok_or_else(too_many)?.iter().for_each(|&at| homes[at].attention = cpu);
+    let moved = layers_by_state(&layers).into_iter().take(config.kv_in_ram.unwrap_or(0));
+    moved.for_each(|at| homes[at].attention = cpu);
     if !layers[0].is_block() {
         homes[0] = Home::on(cpu);
     }

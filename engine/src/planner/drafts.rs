@@ -36,7 +36,7 @@ impl Budget {
 
     /// Returns whether it has given up nothing that `other` has, but for a few cached experts.
     fn is_as_large_as(&self, other: &Self) -> bool {
-        let sizes = |budget: &Self| (budget.config().prefill_chunk, budget.config().cache_tokens);
+        let sizes = |budget: &Self| (budget.config().prefill_chunk, budget.usual_sizes);
         let cached =
             |budget: &Self| budget.first_device().expert_cache.as_ref().map_or(0.0, |x| x.share);
         let tower = |budget: &Self| budget.choice("vision_device").map(|x| x.value.clone());

@@ -6,7 +6,7 @@ use strata_models::{Residence, Split};
 use super::assignment::Assignment;
 use super::calibration::Calibration;
 use super::candidate::CandidatePlan;
-use crate::kv_cache::PromptCacheOptions;
+use crate::kv_cache::{PAGE_SIZE, PromptCacheOptions};
 use crate::{Bytes, Config, DEFAULT_CONTEXT};
 
 /// The value that a plan has for a key of model.toml, and why.
@@ -48,6 +48,10 @@ fn comma_list(items: impl IntoIterator<Item = impl ToString>) -> String {
     Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(",")
 }
 
+fn percentages(shares: impl Iterator<Item = f64>) -> String {
+    comma_list(shares.map(|share| format!("{:.1}%", 100.0 * share)))
+}
+
 /// Explains a plan by comparing it with what was requested. Most methods return the choice for one
 /// key, or `None` where that key plays no part.
 pub(super) struct Explainer<'a> {
@@ -63,6 +67,7 @@ impl Explainer<'_> {
             Some(self.context()),
             Some(self.kv()),
             self.cache_tokens(),
+            self.reserved_tokens(),
             self.cache_ram(),
             self.cache_disk(),
             Some(self.prefill_chunk()),
@@ -101,6 +106,7 @@ impl Explainer<'_> {
         let unsupported = unsupported.then_some("this backend cannot have an expert cache");
         let no_folder =
             requested.prompt_cache_dir.is_none().then_some("`prompt_cache_dir` is not set");
+        let fixed_kv = (plan.config.kv_sizes.len() < 2).then_some("the KV cache does not grow");
         let keys = [
             ("cache_disk", requested.cache_disk.is_some(), no_folder),
             ("split", requested.split.is_some(), one_device),
@@ -109,6 +115,7 @@ impl Explainer<'_> {
             ("experts", requested.experts.is_some(), no_host_experts),
             ("bus_share", requested.bus_share.is_some(), uncached),
             ("expert_profile", requested.expert_profile.is_some(), uncached),
+            ("reserved_tokens", requested.reserved_tokens.is_some(), fixed_kv),
             ("ngram_table", requested.ngram_table.is_some(), no_table),
         ];
         let unused = keys.into_iter().filter(|&(_, is_set, _)| is_set);
@@ -119,6 +126,9 @@ impl Explainer<'_> {
         let context = self.plan.config.context.unwrap_or(0);
         let reason = match self.requested.context {
             Some(_) => AS_REQUESTED,
+            None if self.plan.has_borrowed_context => {
+                "as long as the model and the memory allow, since KV takes memory only as it fills"
+            }
             None if context < DEFAULT_CONTEXT => "the longest that the model was made for",
             None if context > DEFAULT_CONTEXT => {
                 "the default for several sequences, since there is room"
@@ -152,12 +162,26 @@ impl Explainer<'_> {
         let (severity, reason) = match (self.requested.cache_tokens, config.cache_tokens) {
             (Some(_), _) => (Usual, AS_REQUESTED.into()),
             (None, None) => (Usual, "a whole context for each sequence".into()),
+            _ if self.plan.has_borrowed_context => (Usual, "at least one whole context".into()),
             _ => {
                 (Notable, format!("there is no room for {full}, so long requests may have to wait"))
             }
         };
         let tokens = config.cache_tokens.unwrap_or(full);
         (config.sequences > 1).then(|| choice("cache_tokens", tokens, severity, reason))
+    }
+
+    fn reserved_tokens(&self) -> Option<PlanChoice> {
+        let [first, .., last] = &self.plan.config.kv_sizes[..] else { return None };
+        let reason = match self.plan.sum(|x| x.unused_kv) {
+            0 => "the KV cache grows from there as it fills".into(),
+            lent => format!(
+                "the KV cache grows from there, and takes up to {} from the expert cache, which then holds {}",
+                Bytes(lent),
+                percentages(last.expert_shares.iter().copied().take(self.plan.devices().count())),
+            ),
+        };
+        Some(choice("reserved_tokens", first.pages * PAGE_SIZE, Usual, reason))
     }
 
     fn cache_ram(&self) -> Option<PlanChoice> {
@@ -243,21 +267,30 @@ impl Explainer<'_> {
 
     fn kv_in_ram(&self) -> Option<PlanChoice> {
         let moved = self.plan.config.kv_in_ram.filter(|&moved| moved > 0)?;
-        let cause = self.requested.kv_in_ram.map_or("the KV cache does not fit", |_| AS_REQUESTED);
-        let reason = format!(
-            "{cause}: that many layers keep their KV in RAM and attend on the CPU, which grows \
-             slow as the context fills, above all in prefill"
-        );
-        Some(choice("kv_in_ram", moved, Costly, reason))
+        let cause =
+            self.requested.kv_in_ram.map_or("a full KV cache is too large", |_| AS_REQUESTED);
+        let (severity, cost) = if self.plan.has_added_cpu() {
+            (
+                Costly,
+                "attend on the CPU, which grows slow as the context fills, above all in prefill",
+            )
+        } else if self.plan.has_sparse_kv() {
+            (Notable, "each token reads the blocks that it chose over the bus")
+        } else {
+            (Costly, "each token reads all of it over the bus, which grows slow")
+        };
+        let mut sizes = self.plan.config.kv_sizes.iter();
+        let when = match sizes.rfind(|size| size.layers_in_ram == 0) {
+            Some(size) => format!("past {} tokens, up to ", size.pages * PAGE_SIZE),
+            None => String::new(),
+        };
+        let reason = format!("{cause}: {when}that many layers keep their KV in RAM, and {cost}");
+        Some(choice("kv_in_ram", moved, severity, reason))
     }
 
     fn expert_cache(&self) -> Option<PlanChoice> {
         let has_experts = self.plan.has_experts();
-        let shares = comma_list(
-            self.plan
-                .devices()
-                .map(|assignment| format!("{:.1}%", 100.0 * assignment.cached_share())),
-        );
+        let shares = percentages(self.plan.devices().map(|x| x.share_with(x.unused_kv)));
         let all = Bytes(self.plan.sum(Assignment::experts_on_host));
         let (severity, reason) = match self.requested.expert_cache {
             Some(_) => (Usual, AS_REQUESTED.into()),

@@ -9,7 +9,8 @@
 //! 3. `needs` counts a candidate's bytes from the very plans that an engine would make, and
 //!    `limits` says how many each device and RAM may hold. An [`Account`] compares the two.
 //! 4. The first candidate that fits becomes the budget, and `explain` gives the reason for each
-//!    [`PlanChoice`]. If none fits, `refusal` says what would.
+//!    [`PlanChoice`]. If none fits, `refusal` says what would. A candidate has room for a full KV
+//!    cache, and `kv_sizes` gives the expert caches whatever a smaller one leaves.
 //! 5. `vision` finds room for a vision tower beside it.
 //! 6. `drafts` repeats the search with drafts, and keeps them if nothing else has to give way.
 //!
@@ -25,6 +26,7 @@ mod candidate;
 mod distribute;
 mod drafts;
 mod explain;
+mod kv_sizes;
 mod limits;
 mod machine;
 mod needs;

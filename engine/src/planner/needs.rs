@@ -8,6 +8,7 @@ use strata_core::{Backing, Graph, Op, Place, Plan, Sizes, Spec};
 
 use super::machine::TargetDevice;
 use crate::executor::bucket::MAX_KEPT_ROWS;
+use crate::kv_cache::{PagedState, paged_states};
 use crate::memory::share_slots;
 use crate::{Bucket, Config, ModelLayout, Output, Result};
 
@@ -28,6 +29,10 @@ pub(super) struct MemoryNeeds {
     pub folded: u64,
     /// The KV cache and the recurrent state.
     pub kv: u64,
+    /// The part of the KV cache that the device keeps in RAM, and that is not in `kv`.
+    pub kv_in_ram: u64,
+    /// The buffers of the KV cache's main pool, if they can be resized.
+    pub paged: Vec<PagedState>,
     /// The largest single buffer of `kv`.
     pub largest_state: usize,
     pub scratch: u64,
@@ -71,9 +76,11 @@ pub(super) fn count_needs(
     let long = long.collect::<Result<Vec<_>>>()?;
 
     let recorded = buckets.iter().filter(|&&bucket| config.records(bucket)).count() as u64;
+    let paged = paged_states(&graph, layout.kv_cache.pages);
     let each = targets.iter().enumerate().map(|(device, target)| {
         let io_bytes = |bucket: Bucket| io_bytes(&graph, layout, bucket, device, target);
         let mut needs = shared_needs(&plans, device, target)?;
+        needs.paged = paged.iter().filter(|x| x.device == device).cloned().collect();
         needs.scratch += buckets.iter().map(|&bucket| io_bytes(bucket)).sum::<Result<u64>>()?;
         for (bucket, plan) in &long {
             let slots = plan.slots_on(device).into_iter().map(|bytes| target.memory.cost(bytes));

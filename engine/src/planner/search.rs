@@ -9,13 +9,15 @@ use super::candidate::CandidatePlan;
 use super::distribute::{
     Offload, distribute_layers, homes_with_cpu, layers_by_state, tensor_shares,
 };
+use super::kv_sizes::rising_sizes;
 use super::machine::{Machine, TargetDevice};
 use super::needs::{MemoryNeeds, count_needs};
 use super::refusal::refusal;
 use super::vision::VisionBytes;
-use crate::executor::{fitting_chunk, usual_chunk};
+use crate::executor::{MAX_CACHED_TOKENS, fitting_chunk, usual_chunk};
 use crate::images::least_chunk;
-use crate::{Config, ModelLayout, Result};
+use crate::kv_cache::{PAGE_SIZE, paged_states};
+use crate::{Config, DEFAULT_CONTEXT, Error, ModelLayout, Result};
 
 /// The smallest prefill chunk that the planner picks. Less saves little, and slows prefill much.
 const MIN_CHUNK: usize = 256;
@@ -23,7 +25,7 @@ const MIN_CHUNK: usize = 256;
 /// CPU sets the pace, so that the experts are worth more than a longer chunk would be.
 const RESERVED_CHUNK: usize = 1024;
 /// The context that a server starts with where there is room, since it cannot plan again later.
-const SERVING_CONTEXT: usize = 32_768;
+pub(super) const SERVING_CONTEXT: usize = 32_768;
 /// The scratch that a device needs to compute experts for another.
 const EXPERT_ONLY_SCRATCH: u64 = 64 << 20;
 
@@ -87,6 +89,11 @@ impl<'a> PlanSearch<'a> {
         if is_short(&best) && may_move_kv && best.sum(Assignment::excess) <= best.device_kv() {
             let kv = if can_quantize() { quantized.kv } else { requested.kv };
             best = self.offload_kv(Config { kv, ..best.config }, &targets)?;
+            // That also frees the embedding, any recurrent state and the room to copy a layer.
+            if is_short(&best) && best.layers_in_ram > 0 {
+                let config = Config { attends_on_cpu: true, kv_in_ram: None, ..best.config };
+                best = self.offload_kv(config, &targets)?;
+            }
         }
         if is_short(&best) && !is_placed {
             best = self.offload_layers(requested.clone(), &targets)?;
@@ -99,8 +106,55 @@ impl<'a> PlanSearch<'a> {
         }
         let mut best = self.with_longer_context(&best, &targets)?.unwrap_or(best);
         best.fill_expert_caches();
+        let mut best = self.with_borrowed_context(&best, &targets)?.unwrap_or(best);
+        best.plan_kv_sizes(requested);
         best.size_prompt_cache();
         Ok(best)
+    }
+
+    /// Returns a plan with the longest context whose KV cache the expert caches can lend, without
+    /// giving up anything else.
+    fn with_borrowed_context(
+        &self,
+        plan: &CandidatePlan,
+        targets: &[TargetDevice],
+    ) -> Result<Option<CandidatePlan<'a>>> {
+        let requested = self.requested;
+        let Config { context: usual, kv, prefill_chunk, reserved_chunk, .. } = plan.config;
+        let is_free = requested.context.is_none() && requested.expert_cache.is_none();
+        let uses_ram = plan.has_added_cpu() || plan.layers_in_ram > 0;
+        if !is_free || requested.scores || !plan.has_expert_cache() || uses_ram {
+            return Ok(None);
+        }
+        let most = (self.model.hyperparameters().trained_context)
+            .min(requested.cache_tokens.unwrap_or(usize::MAX))
+            .min(MAX_CACHED_TOKENS / requested.sequences);
+        let sizes = rising_sizes(DEFAULT_CONTEXT / PAGE_SIZE, most.div_ceil(PAGE_SIZE));
+        let contexts = sizes.into_iter().rev().map(|pages| most.min(pages * PAGE_SIZE));
+        for context in contexts.take_while(|&context| Some(context) > usual) {
+            let tokens = context.max(plan.cache_tokens());
+            if !plan.could_lend(tokens.div_ceil(PAGE_SIZE)) {
+                continue;
+            }
+            let config = Config {
+                context: Some(context),
+                cache_tokens: Some(tokens),
+                kv,
+                prefill_chunk,
+                reserved_chunk,
+                ..requested.clone()
+            };
+            let mut longer = self.attempt(config, targets, Offload::Experts)?;
+            let binds = |x: &Assignment| x.needs.largest_state <= x.target.info().max_buffer;
+            if longer.excess() == 0 && longer.kv_grows() && longer.assignments.iter().all(binds) {
+                longer.has_borrowed_context = true;
+                longer.fill_expert_caches();
+                if longer.config.experts == plan.config.experts {
+                    return Ok(Some(longer));
+                }
+            }
+        }
+        Ok(None)
     }
 
     /// Returns a plan with a longer context for several sequences, if that takes nothing else off
@@ -118,14 +172,16 @@ impl<'a> PlanSearch<'a> {
             requested.sequences > 1 && requested.context.is_none() && context > plan.config.context;
         if !may_lengthen
             || plan.config.kv != requested.kv
-            || plan.assignments.iter().any(|x| x.target.is_added_cpu)
+            || plan.has_added_cpu()
+            || plan.layers_in_ram > 0
         {
             return Ok(None);
         }
         let offload = if plan.has_expert_cache() { Offload::Experts } else { Offload::Nothing };
         let longer =
             self.shrink_to_fit(Config { context, ..requested.clone() }, targets, offload)?;
-        let has_room = longer.excess() == 0 && self.kv_excess(&longer) == 0;
+        let has_room =
+            longer.excess() == 0 && self.kv_excess(&longer) == 0 && longer.layers_in_ram == 0;
         // A longer context is worth more than the longest of the chunks that borrow memory.
         let chunk = |x: &CandidatePlan| {
             x.config.prefill_chunk.min(x.config.reserved_chunk.or(x.config.prefill_chunk))
@@ -151,7 +207,10 @@ impl<'a> PlanSearch<'a> {
         targets: &[TargetDevice],
         offload: Offload,
     ) -> Result<CandidatePlan<'a>> {
-        while let Some(cheaper) = (self.smaller_loan(&plan))
+        let is_kv_large = |plan: &CandidatePlan| plan.excess_over_fraction(|x| x.kv, 4) > 0;
+        while let Some(cheaper) = (self.smaller_kv_cache(&plan).filter(|_| is_kv_large(&plan)))
+            .or_else(|| self.more_sparse_kv_in_ram(&plan))
+            .or_else(|| self.smaller_loan(&plan))
             .or_else(|| self.smaller_kv_cache(&plan))
             .or_else(|| self.smaller_reserved_chunk(&plan))
             .or_else(|| self.smaller_chunk(&plan))
@@ -180,10 +239,31 @@ impl<'a> PlanSearch<'a> {
         let kv = plan.device_kv();
         let cut = self.kv_excess(plan);
         let context = config.context?;
-        let tokens = config.cache_tokens.unwrap_or(context * config.sequences);
+        let tokens = plan.cache_tokens();
         let kept = (tokens as f64 * (1.0 - cut as f64 / kv as f64).min(0.95)) as usize;
         (cut > 0 && self.requested.cache_tokens.is_none() && tokens > context)
             .then(|| Config { cache_tokens: Some(kept.max(context)), ..config.clone() })
+    }
+
+    /// Returns the settings with more layers of KV in RAM, if attention is sparse and that makes
+    /// the plan fit. A token reads only a few blocks of such a layer, which costs less than a
+    /// shorter chunk would.
+    fn more_sparse_kv_in_ram(&self, plan: &CandidatePlan) -> Option<Config> {
+        let reaches_ram =
+            |x: &Assignment| x.target.memory.can_bind_ram && !self.machine.takes_ram(&x.target);
+        let is_allowed = self.requested.kv_in_ram.is_none()
+            && plan.kv_grows()
+            && plan.has_sparse_kv()
+            && !plan.has_added_cpu()
+            && plan.assignments.iter().all(reaches_ram)
+            && plan.ram().left() >= plan.sum(Assignment::experts_on_host) + plan.device_kv();
+        let on_device = |layers| plan.sum(|x| x.paged_bytes(plan.pages(), layers, true));
+        let states = plan.assignments.iter().flat_map(|x| &x.needs.paged);
+        let all = states.filter_map(|paged| paged.ram_order).max().filter(|_| is_allowed)? + 1;
+        let freed = |layers| on_device(plan.layers_in_ram).saturating_sub(on_device(layers));
+        let excess = Some(plan.excess()).filter(|&excess| excess > 0)?;
+        let layers = (plan.layers_in_ram + 1..=all).find(|&layers| freed(layers) >= excess)?;
+        Some(Config { kv_in_ram: Some(layers), ..plan.config.clone() })
     }
 
     /// Returns the settings with half the prefill chunk, if it needs more than there is to borrow.
@@ -222,8 +302,8 @@ impl<'a> PlanSearch<'a> {
         mut config: Config,
         targets: &[TargetDevice],
     ) -> Result<CandidatePlan<'a>> {
-        // The embedding moves with the first layer, which may free enough.
-        let mut moved = 1;
+        // If the CPU attends, the embedding moves with the first layer, which may free enough.
+        let mut moved = config.kv_in_ram.unwrap_or(1);
         loop {
             config.kv_in_ram = Some(moved);
             let plan = self.attempt(config.clone(), targets, Offload::Experts)?;
@@ -289,6 +369,7 @@ impl<'a> PlanSearch<'a> {
             (offload != Offload::Nothing).then(|| config.reserved_chunk.unwrap_or(RESERVED_CHUNK));
         config.layers = self.requested.layers.clone();
         config.homes = self.requested.homes.clone();
+        config.kv_sizes.clear();
 
         let graph = layout.graph(self.model)?;
         let usable =
@@ -326,7 +407,20 @@ impl<'a> PlanSearch<'a> {
             config.layers.as_ref().is_some_and(|counts| counts.len() == targets.len());
         let has_cpu_layers =
             offload == Offload::Layers || (assigned < blocks && lists_every_device);
-        if has_cpu_layers || config.kv_in_ram.unwrap_or(0) > 0 {
+        let kv_in_ram = config.kv_in_ram.unwrap_or(0);
+        let most = layers_by_state(&layers).len();
+        if kv_in_ram > most {
+            return Err(Error::Input(format!(
+                "kv_in_ram is {kv_in_ram}, but {most} layers have KV"
+            )));
+        }
+        let can_attend_to_ram = || {
+            !config.attends_on_cpu
+                && group.iter().all(|target| target.memory.can_bind_ram)
+                && !paged_states(graph, layout.kv_cache.pages).is_empty()
+        };
+        let needs_cpu = has_cpu_layers || (kv_in_ram > 0 && !can_attend_to_ram());
+        if needs_cpu {
             config.layers = config.layers.or((targets.len() == 1).then(|| vec![blocks]));
             let has_expert_cache =
                 offload != Offload::Nothing && layers.iter().any(|x| x.experts > 0);
@@ -365,6 +459,7 @@ impl<'a> PlanSearch<'a> {
                 needs,
                 expert_cache: None,
                 is_expert_only,
+                unused_kv: 0,
             };
             if may_cache && offload != Offload::Nothing {
                 assignment.start_expert_cache(config.expert_cache);
@@ -373,15 +468,19 @@ impl<'a> PlanSearch<'a> {
         });
         let assignments = assignments.collect();
         let lookup_table_bytes = self.model.host_input().map_or(0, |table| table.bytes() as u64);
-        let vision_ram = self.vision.ram;
-        Ok(CandidatePlan {
+        let mut plan = CandidatePlan {
             machine: self.machine,
             config,
             layers,
             assignments,
             lookup_table_bytes,
-            vision_ram,
-        })
+            vision_ram: self.vision.ram,
+            page_counts: Vec::new(),
+            layers_in_ram: if needs_cpu { 0 } else { kv_in_ram },
+            has_borrowed_context: false,
+        };
+        plan.count_pages(layout.kv_cache.pages);
+        Ok(plan)
     }
 
     /// Returns the threads for a CPU that the planner adds, or `None` for the default. Each GPU

@@ -65,7 +65,12 @@ impl Batch {
             && self.queue_next(engine)?
         {}
         match self.in_flight.pop_front() {
-            Some(queued) => self.finish_step(engine, queued),
+            Some(queued) => {
+                self.finish_step(engine, queued)?;
+                // An idle server has nothing to gain, and its next request may be long.
+                let pages = (!self.running.is_empty()).then(|| engine.kv_cache.count_step());
+                pages.flatten().map_or(Ok(()), |pages| engine.shrink_kv_cache(pages))
+            }
             None if self.running.is_empty() || self.restoring.is_some() => {
                 engine.kv_cache.wait_for_disk();
                 Ok(())
@@ -92,6 +97,8 @@ impl Batch {
         let most = state.reuse_limit();
         if self.is_single_request {
             kv_cache.rewind(sequence, &state.cache_keys, most);
+            // A KV cache that grows then does so once, before the buckets are prepared.
+            kv_cache.take_pages(sequence, len);
         } else {
             kv_cache.resume(sequence, &state.cache_keys, most);
             // Leave a page for each running request, or the next step might preempt this one.

@@ -37,6 +37,7 @@ impl Batch {
 
     /// Moves a bounded amount to and from the prompt cache, between two steps.
     pub(super) fn advance_prompt_cache(&mut self, engine: &mut Engine) -> Result<()> {
+        engine.allocate_pages()?;
         let kv_cache = &mut engine.kv_cache;
         kv_cache.advance_offload(self.running.iter().any(|state| state.new_tokens() > 0))?;
         let Some(id) = self.restoring else { return Ok(()) };

@@ -1,6 +1,6 @@
 //! The graph and its nodes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::{Error, Op, Result, Type};
@@ -58,6 +58,8 @@ pub struct Graph {
     /// For a router's ids, the prediction of the next router's. It is `None` unless the graph is
     /// [for an expert cache](Self::for_expert_cache).
     pub(crate) predictions: Option<HashMap<Value, Value>>,
+    /// The states that a session keeps in the host's RAM. See [`crate::StateLayout`].
+    pub(crate) states_in_ram: HashSet<Value>,
 }
 
 impl Graph {

@@ -21,6 +21,8 @@ pub struct MemoryInfo {
     pub per_launch: u64,
     /// Whether another process has the device, so that it takes none of this one's RAM.
     pub is_remote: bool,
+    /// Whether it has [`crate::Device::allocate_in_ram`].
+    pub can_bind_ram: bool,
 }
 
 impl MemoryInfo {

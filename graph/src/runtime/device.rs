@@ -50,6 +50,12 @@ pub trait Device: Any + Send + Sync {
     /// Allocates a buffer of zeros.
     fn allocate(&self, bytes: usize) -> Result<Buffer>;
 
+    /// Allocates a buffer of zeros in the host's RAM. It serves wherever one from
+    /// [`Self::allocate`] does, and kernels reach it over the bus.
+    fn allocate_in_ram(&self, _bytes: usize) -> Result<Buffer> {
+        Err(crate::Error::Unsupported(format!("kernels on {} cannot read RAM", self.info())))
+    }
+
     /// Uploads a matrix, or a stack of them, for [`crate::task::Access::Weight`] operands. The
     /// device may choose any layout.
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer>;

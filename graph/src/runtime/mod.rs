@@ -4,6 +4,7 @@
 //! the weights, state and scratch. For each set of sizes it makes a [`plan::Plan`]: the kernels to
 //! launch, and where each buffer lives. Loading the plan gives a [`program::Program`], which
 //! either launches the kernels one by one (eager mode) or replays a recording of them (graph mode).
+//! [`states`] resizes a KV cache or moves it to RAM, from where [`staged_attention`] fetches it.
 //!
 //! A [`group::Group`] presents several devices as one. [`offload`] and [`capabilities`] define what
 //! a device may offer to the expert cache and to the memory planner.
@@ -20,4 +21,6 @@ pub(crate) mod program;
 pub(crate) mod progress;
 pub(crate) mod resources;
 pub(crate) mod session;
+pub(crate) mod staged_attention;
+pub(crate) mod states;
 pub mod wrapper;

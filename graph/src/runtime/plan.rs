@@ -214,6 +214,11 @@ impl Plan {
         }
     }
 
+    /// Returns whether a place is a state that is kept in the host's RAM.
+    pub(crate) fn is_in_ram(&self, place: Place) -> bool {
+        matches!(place, Place::State(state) if self.graph.states_in_ram.contains(&state))
+    }
+
     /// Returns the sizes of one device's scratch slots.
     pub fn slots_on(&self, device: usize) -> Vec<usize> {
         let slots = self.slots.iter().zip(&self.slot_devices);

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::staged_attention::StagedAttention;
 use crate::task::Access;
 use crate::{
     Buffer, DType, Device, Error, Launch, PADDING, Place, Plan, Readback, Recording, Result, Spec,
@@ -44,6 +45,8 @@ pub struct Program {
     limits: HashMap<String, usize>,
     outputs: HashSet<Value>,
     launches: Vec<Launch>,
+    /// The launches that an eager run replaces, in order.
+    pub(super) staged: Vec<StagedAttention>,
     /// The recording, made at the first use of graph mode. It holds `None` if the gate chose eager
     /// mode.
     recording: Option<Option<Recording>>,
@@ -81,6 +84,7 @@ impl Program {
             limits,
             outputs,
             launches,
+            staged: Vec::new(),
             recording: None,
             deadline,
             recorder,
@@ -185,7 +189,7 @@ impl Program {
         }
         match (mode, &self.recording) {
             (Mode::Graph, Some(Some(recording))) => self.device.replay(recording),
-            _ => self.device.launch_all(&self.launches),
+            _ => self.launch_with_staging(),
         }
     }
 

@@ -54,11 +54,13 @@ impl Default for Options {
 pub struct Session {
     graph: Arc<Graph>,
     /// The same graph, with each node on a device.
-    placed: Arc<Graph>,
+    pub(super) placed: Arc<Graph>,
     device: Arc<dyn Device>,
     pub options: Options,
     /// The buffers of weights, constants and state.
-    persistent: HashMap<Place, Buffer>,
+    pub(super) persistent: HashMap<Place, Buffer>,
+    /// Each device's buffers for copies of the keys and the values that are in RAM.
+    pub(super) kv_staging: HashMap<usize, [Buffer; 2]>,
     /// Each device's scratch buffers. None is ever regrown, and each program keeps alive those that
     /// its recording points at. Programs may share them because the device runs one after another.
     scratch: HashMap<usize, Vec<Buffer>>,
@@ -90,6 +92,7 @@ impl Session {
             device,
             options,
             persistent: HashMap::new(),
+            kv_staging: HashMap::new(),
             scratch: HashMap::new(),
             checker: None,
             choices: HashMap::new(),
@@ -100,6 +103,11 @@ impl Session {
     /// Returns the graph with its constants folded. That of a [`Plan`] is also split.
     pub fn graph(&self) -> &Graph {
         &self.graph
+    }
+
+    /// Returns the graph that new plans will have, with each node on a device.
+    pub fn placed_graph(&self) -> &Graph {
+        &self.placed
     }
 
     pub fn device(&self) -> &Arc<dyn Device> {
@@ -241,7 +249,10 @@ impl Session {
             buffers.insert(place, buffer);
         }
         let recorder = Box::new(move |program: &Program| checker.record(program));
-        Ok(Program::new(self.device.clone(), plan, buffers, self.options.deadline, recorder))
+        let mut program =
+            Program::new(self.device.clone(), plan, buffers, self.options.deadline, recorder);
+        program.staged = self.stage_attention(&program)?;
+        Ok(program)
     }
 
     /// Releases the scratch. Programs that are loaded keep theirs for as long as they live.
@@ -249,7 +260,7 @@ impl Session {
         self.scratch.clear();
     }
 
-    fn member(&self, device: usize) -> GroupMember<'_> {
+    pub(super) fn member(&self, device: usize) -> GroupMember<'_> {
         GroupMember(&*self.device, device)
     }
 
@@ -333,6 +344,9 @@ impl Session {
                     _ => self.device.write(&buffer, 0, bytemuck::cast_slice(&tensor.to_f32()))?,
                 }
                 buffer
+            }
+            Place::State(state) if self.placed.states_in_ram.contains(&state) => {
+                device.allocate_in_ram(plan.bytes(place)?.next_multiple_of(4))?
             }
             _ => device.allocate(plan.bytes(place)?.next_multiple_of(4))?,
         };

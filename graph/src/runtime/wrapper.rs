@@ -38,6 +38,7 @@ forward! {
     fn bus() -> Option<&dyn Bus>;
     fn expert_cache() -> Option<&dyn ExpertCacheControl>;
     fn allocate(bytes: usize) -> Result<Buffer>;
+    fn allocate_in_ram(bytes: usize) -> Result<Buffer>;
     fn load_weight(weight: &Tensor) -> Result<Buffer>;
     fn write(to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
     fn copy(from: &Buffer, to: &Buffer, len: usize) -> Result<()>;

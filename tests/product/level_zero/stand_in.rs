@@ -93,6 +93,13 @@ fn the_expert_cache_is_right() {
 }
 
 #[test]
+fn kv_in_ram_is_right() {
+    in_child(|| {
+        crate::kv_memory::a_gpu_attends_to_kv_in_ram_beside_its_expert_cache(open(SUBGROUP_16));
+    });
+}
+
+#[test]
 fn drafts_change_no_token_of_a_hybrid() {
     in_child(|| {
         crate::drafts::assert_drafts_change_nothing(&open(SUBGROUP_16), &["flash-next"], 1)

@@ -27,6 +27,10 @@ impl Allocator {
         match *self {}
     }
 
+    pub fn in_ram(&self, _: usize) -> Option<VulkanBuffer> {
+        match *self {}
+    }
+
     pub fn pin(&self, _: usize, _: &dyn Fn(&mut [u8])) -> Option<(VulkanBuffer, Arc<dyn Storage>)> {
         match *self {}
     }

@@ -121,6 +121,18 @@ impl Allocator {
         Some(self.share(allocation, len, BufferUsages::STORAGE | BufferUsages::COPY_DST))
     }
 
+    /// Allocates a storage buffer of zeros in pinned memory. Returns `None` if the driver has no
+    /// room.
+    pub fn in_ram(&self, bytes: usize) -> Option<VulkanBuffer> {
+        let len = bytes.max(1).checked_next_multiple_of(16)?;
+        let usage = vk::BufferUsageFlags::STORAGE_BUFFER
+            | vk::BufferUsageFlags::TRANSFER_SRC
+            | vk::BufferUsageFlags::TRANSFER_DST;
+        let (allocation, _) = self.map(len, usage, &|bytes| bytes.fill(0))?;
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        Some(self.share(allocation, len, usage))
+    }
+
     /// Allocates pinned memory that the CPU caches, and has `fill` write its bytes. Returns `None`
     /// if the driver has no room.
     pub fn pin(
@@ -128,7 +140,8 @@ impl Allocator {
         bytes: usize,
         fill: &dyn Fn(&mut [u8]),
     ) -> Option<(VulkanBuffer, Arc<dyn Storage>)> {
-        let (allocation, address) = self.import(bytes, fill).or_else(|| self.map(bytes, fill))?;
+        let map = || self.map(bytes, vk::BufferUsageFlags::TRANSFER_SRC, fill);
+        let (allocation, address) = self.import(bytes, fill).or_else(map)?;
         let buffer = self.share(allocation, bytes, BufferUsages::COPY_SRC);
         let storage = PinnedBytes { address, len: bytes, _buffer: buffer.clone() };
         Some((buffer, Arc::new(storage) as _))
@@ -166,9 +179,13 @@ impl Allocator {
     }
 
     /// Allocates the driver's own pinned memory, and returns its address too.
-    fn map(&self, bytes: usize, fill: &dyn Fn(&mut [u8])) -> Option<(Allocation, usize)> {
-        let (mut allocation, needs) =
-            self.create(bytes, vk::BufferUsageFlags::TRANSFER_SRC, false)?;
+    fn map(
+        &self,
+        bytes: usize,
+        usage: vk::BufferUsageFlags,
+        fill: &dyn Fn(&mut [u8]),
+    ) -> Option<(Allocation, usize)> {
+        let (mut allocation, needs) = self.create(bytes, usage, false)?;
         let kind = self.memory_type(needs.memory_type_bits, COHERENT | Flags::HOST_CACHED)?;
         self.reserve(&mut allocation, needs.size, kind)?;
         allocation.bind(vk::MemoryAllocateInfo::default().allocation_size(needs.size), kind)?;

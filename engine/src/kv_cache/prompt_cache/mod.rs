@@ -4,11 +4,10 @@
 //! A block's key is a digest of the model and of every token up to its end (`key`, `identity`). So
 //! sequences share the blocks of a common prefix, and a chat's next turn adds only its own.
 //!
-//! A [`PromptCache`] copies blocks from and to the device (`buffers`), and keeps them in two tiers,
+//! A [`PromptCache`] copies blocks from and to the device, and keeps them in two tiers,
 //! each within its limit (`lru`): RAM, and a folder if the user names one (`disk`, `folder`). It
 //! knows nothing of sequences. The KV cache's `offload` and `restore` say which blocks to move.
 
-mod buffers;
 mod disk;
 mod folder;
 mod identity;
@@ -21,9 +20,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::buffers::{KvBuffers, READ_BATCH_BYTES};
 use super::pool::{PAGE_SIZE, Pool};
 use crate::{Config, Counters, Engine, Error, Result};
-use buffers::KvBuffers;
 use disk::{DiskTier, PendingBlock, WRITE_QUEUE_BYTES};
 use folder::BlockFolder;
 use key::Digest;
@@ -31,8 +30,6 @@ pub(super) use key::{BlockKey, HashChain};
 use lru::Lru;
 pub(super) use lru::now;
 
-/// The most bytes that are read from the device at once, unless one block is larger.
-pub(super) const READ_BATCH_BYTES: usize = 16 << 20;
 /// The most bytes that go to the device between two steps, and that are read ahead from the disk.
 const UPLOAD_BATCH_BYTES: usize = 128 << 20;
 /// The RAM that a block takes beyond its contents.
@@ -92,7 +89,7 @@ pub(super) enum UploadStatus {
 
 /// Blocks of the KV cache in RAM and on disk.
 pub(crate) struct PromptCache {
-    buffers: KvBuffers,
+    pub buffers: KvBuffers,
     model: Digest,
     ram: Lru<Block>,
     disk: Option<DiskTier>,
@@ -134,7 +131,11 @@ impl PromptCache {
 
     /// Returns whether a tier could hold a block together with the pages before it.
     pub(super) fn could_hold(&self, key: &BlockKey) -> bool {
-        (key.end / PAGE_SIZE) as u64 * self.block_bytes(Pool::Pages) as u64 <= self.capacity
+        self.could_hold_pages(key.end / PAGE_SIZE)
+    }
+
+    pub(super) fn could_hold_pages(&self, pages: usize) -> bool {
+        pages as u64 * self.block_bytes(Pool::Pages) as u64 <= self.capacity
     }
 
     pub(super) fn contains(&self, key: &BlockKey) -> bool {
@@ -169,7 +170,7 @@ impl PromptCache {
     fn copy(&mut self, blocks: &[DeviceBlock], used_at: SystemTime, must: bool) -> Result<()> {
         for pool in Pool::ALL {
             let own = Vec::from_iter(blocks.iter().filter(|(key, _)| key.pool == pool));
-            for batch in own.chunks((READ_BATCH_BYTES / self.block_bytes(pool).max(1)).max(1)) {
+            for batch in own.chunks(self.buffers.batch_len(pool)) {
                 let ids = Vec::from_iter(batch.iter().map(|block| block.1));
                 for (block, bytes) in batch.iter().zip(self.buffers.read(pool, &ids)?) {
                     self.insert(block.0, Arc::new(bytes), used_at, must);

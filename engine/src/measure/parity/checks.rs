@@ -9,6 +9,7 @@ use super::checker::{CheckResult, Interruption, ParityChecker, decode_bucket, pa
 use super::concurrent;
 use super::findings::Findings;
 use crate::executor::prefill::buckets;
+use crate::kv_cache::PAGE_SIZE;
 use crate::{Bucket, Engine, Error, Output, Result, Sampler};
 
 /// The second after loading at which a retry without fusion gives up.
@@ -84,6 +85,11 @@ pub fn check_nodes_with(
     checks.extend(
         (!prompts.is_empty()).then_some((ParityCheck::Concurrent { prompts: &prompts, steps }, 0)),
     );
+    // A resize between the two modes would leave them with different expert caches.
+    engine.truncate(0, 0)?;
+    let concurrent = lengths.iter().map(|len| (len + steps).next_multiple_of(PAGE_SIZE)).sum();
+    let longest = prompt.len().saturating_add(steps).max(long.len() + 2).min(context);
+    engine.size_kv_cache(1, longest.max(concurrent))?;
     let options = engine.options().clone();
     let mode = engine.mode();
     engine.change_options(|options| options.gate = Gate::Open);

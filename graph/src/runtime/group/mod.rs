@@ -229,6 +229,10 @@ impl<'a> GroupMember<'a> {
         self.buffer(|device| device.allocate(bytes))
     }
 
+    pub fn allocate_in_ram(self, bytes: usize) -> Result<Buffer> {
+        self.buffer(|device| device.allocate_in_ram(bytes))
+    }
+
     pub fn load_weight(self, weight: &Tensor) -> Result<Buffer> {
         self.buffer(|device| device.load_weight(weight))
     }

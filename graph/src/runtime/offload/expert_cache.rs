@@ -22,6 +22,13 @@ pub trait ExpertCacheControl {
         Ok(())
     }
 
+    /// Frees all cached experts, and has [`Self::reclaim`] cache this share of each stack from now
+    /// on. Earlier kernels of experts and earlier snapshots no longer fit. For a [`crate::Group`],
+    /// ask its members.
+    fn resize(&self, _share: f64) -> Result<()> {
+        Ok(())
+    }
+
     /// Takes back all that was lent, which the borrower must have freed, and caches the same
     /// experts again.
     fn reclaim(&self) -> Result<()> {

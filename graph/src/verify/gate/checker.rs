@@ -120,9 +120,10 @@ pub(crate) fn task_key(task: &Task) -> u64 {
 }
 
 /// Returns the key of a kernel's verdict. It includes the devices, so each member of a group is
-/// checked, and each pair that a transfer joins.
+/// checked, and each pair that a transfer joins. A kernel that binds RAM is checked on that too.
 fn kernel_key(plan: &Plan, stage: &Stage) -> u64 {
-    let devices = (plan.device_of(stage.places[0]), stage.device);
+    let binds_ram = stage.places.iter().any(|&place| plan.is_in_ram(place));
+    let devices = (plan.device_of(stage.places[0]), stage.device, binds_ram);
     let Kernel { handle: _, name, scratch, rounding, fingerprint: code } = &stage.kernel;
     fingerprint((devices, task_key(&stage.task), stage.choice, name, scratch, rounding, code))
 }

@@ -167,6 +167,9 @@ pub struct RuntimeSettings {
     /// The most tokens in a step that borrows no memory from the expert cache.
     #[serde(deserialize_with = "at_least_one")]
     pub reserved_chunk: Option<usize>,
+    /// The tokens that a KV cache which grows has room for at the start.
+    #[serde(deserialize_with = "at_least_one")]
+    pub reserved_tokens: Option<usize>,
     /// Whether neighbouring nodes run as one kernel.
     pub fuse: Option<bool>,
     /// The most seconds that opening the device, or any wait for it, may take.
@@ -203,7 +206,7 @@ pub struct RuntimeSettings {
     pub ngram_table: Option<Residence>,
     /// Where the vision tower runs.
     pub vision_device: Option<VisionDevice>,
-    /// How many layers keep their KV in RAM, and attend on the CPU.
+    /// How many layers keep their KV in RAM.
     pub kv_in_ram: Option<usize>,
     /// Where the CPU's weights other than experts are kept.
     pub cpu_weights: Option<Residence>,

@@ -1,15 +1,17 @@
 //! Copies blocks between the host and the devices' buffers of KV and recurrent state.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use strata_core::decoder::WINDOW_SLOTS;
-use strata_core::{Buffer, Device, Graph, Op, Place, Value};
+use strata_core::{Buffer, Device, Sizes};
 use strata_models::WeightFiles;
 
-use crate::kv_cache::pool::Pool;
+use super::paged_states::pools;
+use super::pool::Pool;
 use crate::{Engine, Error, Result};
+
+/// The most bytes that are read from the device at once, unless one block is larger.
+pub(super) const READ_BATCH_BYTES: usize = 16 << 20;
 
 /// One layer's keys, values or state, or one device's shard of them.
 struct StateBuffer {
@@ -21,7 +23,7 @@ struct StateBuffer {
 
 /// All the state of an engine's graph. A block is one id's part of each buffer of its pool, in the
 /// order of the graph.
-pub(super) struct KvBuffers {
+pub(crate) struct KvBuffers {
     device: Arc<dyn Device>,
     deadline: Duration,
     files: WeightFiles,
@@ -29,29 +31,26 @@ pub(super) struct KvBuffers {
 }
 
 impl KvBuffers {
-    /// Finds the buffers in the engine's prepared programs. It goes by what the graph does with
-    /// them, so it needs to know no family, and no split.
+    /// Finds the buffers that the engine's programs have loaded.
     pub fn of(engine: &Engine) -> Result<Self> {
         let layout = engine.layout();
-        let mut buffers = BTreeMap::new();
-        for program in engine.programs() {
-            let plan = program.plan();
-            for (state, pool) in pools(&plan.graph) {
-                let Some(buffer) = program.buffer(Place::State(state)) else { continue };
-                let ids = match pool {
-                    Pool::Pages => layout.kv_cache.pages,
-                    Pool::Windows => layout.window_pool.map_or(1, |pool| pool.pages),
-                    Pool::States => layout.state_slots,
-                };
-                let stride = plan.bytes(Place::State(state))? / ids;
-                buffers.insert(state, StateBuffer { buffer: buffer.clone(), pool, stride });
-            }
+        let graph = engine.session().placed_graph();
+        let mut buffers = Vec::new();
+        for (state, pool) in pools(graph) {
+            let Some(buffer) = engine.session().state(state) else { continue };
+            let ids = match pool {
+                Pool::Pages => engine.allocated_pages(),
+                Pool::Windows => layout.window_pool.map_or(1, |pool| pool.pages),
+                Pool::States => layout.state_slots,
+            };
+            let stride = graph[state].ty.resolve(&Sizes::new())?.bytes() / ids;
+            buffers.push(StateBuffer { buffer: buffer.clone(), pool, stride });
         }
         Ok(Self {
             device: engine.device().clone(),
             deadline: engine.options().deadline,
             files: engine.files_in_use(),
-            buffers: buffers.into_values().collect(),
+            buffers,
         })
     }
 
@@ -91,6 +90,27 @@ impl KvBuffers {
         Ok(())
     }
 
+    /// Copies each first page to the second.
+    pub fn copy_pages(&self, moves: &[[u32; 2]]) -> Result<()> {
+        for batch in moves.chunks(self.batch_len(Pool::Pages)) {
+            let sources = Vec::from_iter(batch.iter().map(|&[from, _]| from));
+            for (&[_, to], block) in batch.iter().zip(self.read(Pool::Pages, &sources)?) {
+                self.write(Pool::Pages, to, &block)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns how many blocks of a pool to read at once.
+    pub fn batch_len(&self, pool: Pool) -> usize {
+        (READ_BATCH_BYTES / self.block_bytes(pool).max(1)).max(1)
+    }
+
+    /// Lets go of the buffers, so that they can be freed.
+    pub fn clear(&mut self) {
+        self.buffers.clear();
+    }
+
     /// Waits for the queued writes, so that their staging buffers do not pile up.
     pub fn flush(&self) -> Result<()> {
         self.device.wait(self.deadline).map_err(failed)
@@ -102,27 +122,5 @@ impl KvBuffers {
 }
 
 fn failed(cause: strata_core::Error) -> Error {
-    Error::Step { step: "a copy for the prompt cache".into(), cause }
-}
-
-/// Returns each state of a graph, and the pool whose ids index it.
-fn pools(graph: &Graph) -> impl Iterator<Item = (Value, Pool)> {
-    graph.nodes().iter().filter(|node| node.op.changes_state()).map(|node| {
-        let pool = if node.op.is_recurrent() {
-            Pool::States
-        } else if is_window_slots(graph, node.inputs[2]) {
-            Pool::Windows
-        } else {
-            Pool::Pages
-        };
-        (graph.owner(node.inputs[0]), pool)
-    })
-}
-
-/// Returns whether a value is the input [`WINDOW_SLOTS`], or a copy of it on another device.
-fn is_window_slots(graph: &Graph, mut slots: Value) -> bool {
-    while let Some(&source) = graph[slots].inputs.first() {
-        slots = source;
-    }
-    matches!(graph[slots].op, Op::Input) && graph[slots].name == WINDOW_SLOTS
+    Error::Step { step: "a copy of KV pages".into(), cause }
 }
