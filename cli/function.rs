@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use strata_core::{DType, Dim, Gate, Graph, Mode, Sizes, Tensor};
+use strata_core::{DType, Dim, Gate, Graph, Mode, Op, Sizes, Tensor};
 use strata_graph::graph::Function;
 use strata_graph::{ErrorKind, GenerateSettings, Prompt, Settings};
 
@@ -33,7 +33,7 @@ pub struct RunArgs {
     output: Vec<(String, PathBuf)>,
 }
 
-/// The input flags of `parity` and `inspect`, which make up any input that is not given.
+/// The input flags of `parity`, `inspect` and `bench`, which make up any input that is not given.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Graphs that are not language models")]
 pub struct InputArgs {
@@ -46,13 +46,13 @@ pub struct InputArgs {
 }
 
 /// Parses a flag's `NAME=VALUE`.
-fn named<T: std::str::FromStr>(text: &str) -> std::result::Result<(String, T), &'static str> {
+pub fn named<T: std::str::FromStr>(text: &str) -> std::result::Result<(String, T), &'static str> {
     let pair = text.split_once('=').filter(|(name, value)| !name.is_empty() && !value.is_empty());
     let pair = pair.and_then(|(name, value)| Some((name.to_owned(), value.parse().ok()?)));
     pair.ok_or("expected a name, `=` and a value")
 }
 
-fn refuse_if(given: bool, flags: &str) -> Result {
+pub fn refuse_if(given: bool, flags: &str) -> Result {
     let problem = || Failure::input(format!("{flags} are for graphs that are not language models"));
     if given { Err(problem()) } else { Ok(()) }
 }
@@ -186,7 +186,8 @@ impl InputArgs {
                 "first_non_finite": parity.non_finite,
             }))?;
         } else {
-            print_line(format_args!("{device}, {sizes}\n{parity}"))?;
+            let verdict = if parity.passed() { "passed" } else { "FAILED" };
+            print_line(format_args!("{device}, {sizes}\n{parity}\nverdict: {verdict}"))?;
         }
         let wrong =
             || Failure::Error(ErrorKind::Wrong, format!("{device} computes this graph wrongly"));
@@ -220,8 +221,8 @@ impl InputArgs {
     }
 }
 
-/// Returns `inputs` with made-up values for those that are missing: floats from 0 to 1, and ids
-/// that fit their tables.
+/// Returns `inputs` with made-up values for those that are missing: floats from 0 to 1, ids that
+/// fit their tables, and ones for a mask.
 pub fn complete(graph: &Graph, mut inputs: Inputs, sizes: &Sizes) -> Result<Inputs> {
     let lookups = graph.lookups();
     for (name, input) in graph.inputs() {
@@ -240,8 +241,12 @@ pub fn complete(graph: &Graph, mut inputs: Inputs, sizes: &Sizes) -> Result<Inpu
                 lookups.iter().filter(|x| x.ids == input).flat_map(|x| x.capacity(sizes));
             let table_len = table_lens.min().unwrap_or(usize::MAX).max(1);
             let is_distinct = lookups.iter().any(|x| x.ids == input && x.distinct);
+            let is_mask = table_len == usize::MAX
+                && (graph.nodes().iter())
+                    .any(|x| matches!(x.op, Op::ToFloat) && graph.owner(x.inputs[0]) == input);
             let id = |index: usize| match is_distinct && index >= table_len {
                 true => strata_core::PADDING,
+                false if is_mask => 1,
                 false => (index % table_len) as u32,
             };
             Tensor::from_u32(&spec.shape, indices.map(id).collect())

@@ -55,7 +55,7 @@ impl Function {
         Ok(Self { session, programs: Vec::new(), prompt: None, files, mode, cap })
     }
 
-    /// Opens a model.toml whose graph is not a language model.
+    /// Opens an ONNX file, or a model.toml whose graph is not a language model.
     pub fn load(model: impl AsRef<Path>) -> Result<Self> {
         Self::load_with(&Settings::for_model(model)?, |_| {})
     }

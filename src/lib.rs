@@ -69,8 +69,8 @@ pub mod graph {
     pub use strata_core::{
         Attention, Binary, Buffer, Builder, DType, Device, DeviceInfo, DeviceKind, Dim, Error,
         Gate, Graph, Group, Home, Keys, Mode, Node, Norm, Op, PADDING, Paging, Placement, Plan,
-        Program, Reduce, Result, RopeStyle, Session, Sizes, Spec, Tensor, Type, Unary, Value,
-        compare, dims,
+        Program, Reduce, Result, RopeStyle, Session, SizeExpr, Sizes, Spec, Tensor, Type, Unary,
+        Value, Window, compare, dims,
     };
 
     pub use crate::function::Function;

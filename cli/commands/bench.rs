@@ -1,4 +1,4 @@
-//! `bench`: measures the speed of prefill and decode.
+//! `bench`: measures the speed of prefill and decode, or of any other graph.
 
 use std::path::PathBuf;
 
@@ -9,11 +9,12 @@ use strata_engine::planner::{Account, Budget};
 use strata_engine::{Bytes, Engine, Request};
 use strata_graph::Draft;
 
+use super::bench_graph;
 use super::bench_image;
 use crate::args::{ModelArgs, SamplingArgs};
 use crate::failure::{Failure, Result};
 use crate::io::console::{Progress, print_line, print_table};
-use crate::{expert_stats, load};
+use crate::{expert_stats, function, load};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,6 +43,11 @@ pub struct Args {
     embeddings_out: Option<PathBuf>,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    inputs: function::InputArgs,
+    /// Write an output to a NumPy file
+    #[arg(long, value_name = "NAME=FILE.npy", value_parser = function::named::<PathBuf>)]
+    output: Vec<(String, PathBuf)>,
 }
 
 impl Args {
@@ -62,6 +68,17 @@ pub fn main(args: Args) -> Result {
         let output = args.embeddings_out.as_deref();
         return bench_image::main(&settings, image, output, args.repeats, args.model.json);
     }
+    if !settings.is_language_model() {
+        let is_default = (&args.prompt_tokens[..], args.new_tokens, args.depth, args.sequences)
+            == (&[512], 128, 0, 1);
+        if !is_default || function::sets_generation(&settings) {
+            return Err(Failure::input("the graph is not a language model; use --size NAME=N"));
+        }
+        let repeats = args.repeats.into();
+        return bench_graph::main(&settings, &args.inputs, &args.output, repeats, args.model.json);
+    }
+    args.inputs.refuse_for_language_model()?;
+    function::refuse_if(!args.output.is_empty(), "--input and --output")?;
     let workloads = args.workloads(settings.generate.draft.is_some());
     settings.generate.draft.get_or_insert(Draft::None);
     let Some(needed) = workloads.iter().map(Workload::context).max() else {

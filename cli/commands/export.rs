@@ -1,4 +1,4 @@
-//! `export`: writes a built-in model's graph as a model.toml.
+//! `export`: writes the graph of a built-in or an ONNX model as a model.toml.
 
 use crate::args::ModelArgs;
 use crate::failure::{Failure, Result};

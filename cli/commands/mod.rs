@@ -4,6 +4,7 @@
 //! and prints the result as text or JSON. Flags that several commands share are in `crate::args`.
 
 pub mod bench;
+mod bench_graph;
 mod bench_image;
 pub mod calibrate;
 pub mod chat;

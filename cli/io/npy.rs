@@ -17,7 +17,8 @@ type Decoded<T> = std::result::Result<T, Box<dyn Error>>;
 /// Far more than a plain array needs. Parsing a header takes time and stack.
 const MAX_HEADER_BYTES: u32 = 4096;
 
-/// Reads floats of any width for an `F32` input, and integers of any width for a `U32` one.
+/// Reads floats of any width for an `F32` input, and booleans or integers of any width for a `U32`
+/// one.
 pub fn read(path: &Path, dtype: DType) -> Result<Tensor> {
     decode(path, dtype).map_err(|problem| Failure::input(format!("{}: {problem}", path.display())))
 }
@@ -53,6 +54,9 @@ fn decode(path: &Path, dtype: DType) -> Decoded<Tensor> {
                 _ => elements(file, &spec, id::<u64>),
             };
             Tensor::from_u32(shape, ids?)
+        }
+        (DType::U32, TypeChar::Bool, _) => {
+            Tensor::from_u32(shape, elements(file, &spec, id::<bool>)?)
         }
         (_, kind, bytes) => {
             let needs = if dtype == DType::F32 { "float32" } else { "uint32" };

@@ -28,7 +28,9 @@ pub use ir::op::{
     Reduce, RopeStyle, ScaleGrowth, Unary,
 };
 pub use ir::shape::{Dim, Sizes, Spec, Type};
+pub use ir::size_expr::SizeExpr;
 pub use ir::tensor::{Backing, Storage, Tensor};
+pub use ir::window::Window;
 pub use ir::{codebook, decoder, sampling, task};
 pub use passes::{Home, Placement};
 pub use runtime::capabilities::{DriverLimits, Kernels, Knob, MemoryInfo};

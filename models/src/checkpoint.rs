@@ -73,6 +73,11 @@ impl Checkpoint {
                 let source = GraphSource::Written(graph);
                 Self { source, weights, head: None, generation, vision: Err(NO_TOWER.into()) }
             }
+            (None, Some(location)) if settings.is_onnx() => {
+                let problem =
+                    "an ONNX model generates no text; `run` takes its inputs with --input";
+                return Err(Error::invalid(location.display(), problem));
+            }
             (None, Some(location)) => {
                 match Folder::locate_within(location, settings.room, &mut progress)? {
                     (mut folder, Some(file)) => {

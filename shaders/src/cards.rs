@@ -109,6 +109,7 @@ impl Card {
             busy_threads: 1 << 15,
             matvec_threads: 256,
             gemm_thread_tile: [16, 2],
+            sgemm_rows: 4,
             split_tiles: 64,
             fragment_order: true,
             flash_depth: 64,

@@ -84,6 +84,8 @@ pub struct Tuning {
     pub gemm_double_buffer: bool,
     /// The rows of the input and of the weights that a thread multiplies, without matrix units.
     pub gemm_thread_tile: [usize; 2],
+    /// The rows that a thread of `sgemm` sums in its largest tile: 4 or 8.
+    pub sgemm_rows: usize,
     /// How many workgroups of 128 threads with large tiles the device holds at once. With fewer
     /// tiles, GEMM splits its depth and flash attention its keys.
     pub split_tiles: usize,
@@ -126,6 +128,7 @@ impl Default for Tuning {
             gemm_tiles: 96,
             gemm_double_buffer: true,
             gemm_thread_tile: [32, 2],
+            sgemm_rows: 8,
             split_tiles: 256,
             fragment_order: false,
             flash_teams: 8,

@@ -56,6 +56,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
     for (path, source) in embed!(
         "attention": "attention" "attention_join" "flash" "flash_hopper" "flash_plain" "heads"
             "top_blocks",
+        "batched": "batch_attention" "direct" "sgemm" "sgemm_join",
         "elementwise": "block_mean" "concat" "gather" "map" "mix" "pick" "rotations",
         "matmul": "gemm" "gemm_hopper" "gemm_join" "gemm_plain" "group" "matvec" "prepare"
             "round",
@@ -66,7 +67,8 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "formats": "f8" "float" "fp4" "iq1" "iq2" "iq3" "iq4" "q2_0" "q2_k" "q3_k" "q4_k_q5_k"
             "q4_q5" "q4_z" "q6_k" "q8_0",
         "lib": "choose_bin" "codebooks" "delta" "dot" "flash" "formats" "header" "hopper" "inputs"
-            "int8" "keys" "logits" "macros" "math" "matrices" "rank" "segments" "segments_main",
+            "int8" "keys" "logits" "macros" "math" "matrices" "rank" "segments" "segments_main"
+            "window",
     ) {
         templates.add_template(path, source)?;
     }

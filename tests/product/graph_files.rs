@@ -48,6 +48,21 @@ fn expressions_mean_what_the_reference_page_says() {
         ("concat(slice(x, 1, 1, 2), x, axis=1)", &[2.0, 1.0, 2.0, 4.0, 3.0, 4.0]),
         ("gather(reshape(x, [-1, 2, 1]), ids([1]))", &[3.0, 4.0]),
         ("gather(tensor([[5], [6], [7]]), iota(shape(x)[0]))", &[5.0, 6.0]),
+        ("where(less(x, 3), pow(x, 2), -equal(x, 4))", &[1.0, 4.0, 0.0, -1.0]),
+        ("round(x + 0.5) + floor(-x / 2)", &[1.0, 1.0, 2.0, 2.0]),
+        ("to_float(argmax(x * tensor([-1, 1]), axis=0))", &[0.0, 1.0]),
+        ("softmax(where(less(x, 3), -infinity, x), axis=0)", &[0.0, 0.0, 1.0, 1.0]),
+        ("narrow(reshape(x, [rows * 2]), 0, start=1, len=rows, step=2)", &[2.0, 4.0]),
+        ("narrow(concat(x, -x, 0), 0, (rows + 1) / 2, 2 * rows - 2)", &[3.0, 4.0, -1.0, -2.0]),
+        ("sum(expand(x, [rows + 1, rows, 2]), 0)", &[3.0, 6.0, 9.0, 12.0]),
+        ("batch_matmul(x, tensor([[1, 0, 2], [0, 1, 3]]))", &[1.0, 2.0, 8.0, 3.0, 4.0, 18.0]),
+        (
+            "conv(image(x), reshape(tensor([1, 10]), [1, 2, 1, 1]), padding=[0, 1, 0, 0])",
+            &[10.0, 21.0, 30.0, 43.0],
+        ),
+        ("pool(image(x), 'mean', size=2, padding=[0, 1])", &[2.0, 2.5, 3.0]),
+        // A block hides the op of its name.
+        ("sin(x)", &[2.0, 3.0, 4.0, 5.0]),
         ("repeat(3, step, x, first=1)", &[19.0, 27.0, 35.0, 43.0]),
         ("repeat(2, both, [x, 0])[1]", &[3.0, 6.0, 9.0, 12.0]),
         ("apply([both, step][-1], i=5)", &[7.0, 9.0, 11.0, 13.0]),
@@ -57,6 +72,8 @@ fn expressions_mean_what_the_reference_page_says() {
             outputs.y = "{expression}"
             [blocks]
             "step(x, i)" = "2 * x + i"
+            "image(x)" = "reshape(x, [1, rows, 2, 1])"
+            "sin(x)" = "x + 1"
             "both(pair, i)" = "[2 * pair[0], pair[0] + pair[1]]"
             "apply(block, i)" = "block(x, i)""#
         );
@@ -267,6 +284,9 @@ fn a_language_model_that_would_depend_on_its_chunks_is_refused() {
         ("gather(x, positions)", "gather here works across"),
         ("gather(table, iota('tokens'))", "iota here works across"),
         ("matmul(x, x)", "matmul here works across"),
+        ("concat(x, x, 0)", "concat here works across"),
+        ("softmax(x, axis=0)", "softmax here works across"),
+        ("narrow(x, 0, 1, 'tokens')", "narrow here works across"),
         ("attention(heads, heads, heads, causal=true)", "attention(q, cache(k), cache(v))"),
         ("state([2, 2])", "cache(entries)"),
         ("convolve(x, table, to=positions)", "the engine gives convolve its `to`"),

@@ -32,6 +32,8 @@ mod metered;
 mod native;
 #[cfg(feature = "wgpu")]
 mod offsets;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod prompt_cache;
 mod prompt_logprobs;
 mod prompts;

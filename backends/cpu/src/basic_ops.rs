@@ -1,7 +1,7 @@
 //! The ops that take little of a model's time: reductions, norms, softmax, gather and the like.
 
 use strata_core::task::{Expr, OperandId};
-use strata_core::{Norm, Reduce, Result, ScaleGrowth};
+use strata_core::{DType, Norm, PADDING, Reduce, Result, ScaleGrowth};
 
 use super::expression::{ElementRun, RUN};
 use super::memory::Operands;
@@ -11,6 +11,19 @@ use super::{math, matmul};
 
 pub(super) fn iota(x: &Operands, pool: &mut ThreadPool, output: OperandId) {
     pool.fill(x.output(output), 1, 1, |i, out, _| out[0] = i as u32);
+}
+
+/// Converts ids to floats, or floats to ids.
+pub(super) fn convert(x: &Operands, pool: &mut ThreadPool, [input, output]: [OperandId; 2]) {
+    if x.spec(output).dtype == DType::U32 {
+        let values = x.floats(input);
+        pool.fill(x.output(output), 1, 1, |i, out, _| {
+            out[0] = if values[i] >= 0.0 { values[i] as u32 } else { PADDING };
+        });
+    } else {
+        let ids = x.ids(input);
+        pool.fill(x.output(output), 1, 1, |i, out, _| out[0] = ids[i] as f32);
+    }
 }
 
 pub(super) fn reduce(

@@ -11,6 +11,7 @@
 
 mod attention;
 mod basic_ops;
+mod batched;
 mod bus;
 mod expression;
 mod heads;
@@ -197,6 +198,11 @@ impl Device for CpuDevice {
             }
             Work::Convolve(_) => ("convolve".into(), Vec::new(), false),
             Work::Norm { kind, .. } => (kind.name().into(), Vec::new(), false),
+            Work::Gemm(work) => (
+                if work.window.is_some() { "conv" } else { "batch_matmul" }.into(),
+                Vec::new(),
+                false,
+            ),
             Work::Heads(_) => ("heads".into(), Vec::new(), false),
             Work::Route(_) => ("route".into(), Vec::new(), false),
             Work::Mix { .. } => ("mix".into(), Vec::new(), false),
@@ -295,6 +301,12 @@ fn run<S: Simd>(operands: &Operands, pool: &mut ThreadPool) -> Result<()> {
         Work::Mix { input, weights, ref value, output } => {
             routing::mix(x, pool, math::unary::<S>, value, [input, weights, output]);
         }
+        Work::Gemm(ref work) => batched::gemm::run::<S>(x, pool, work),
+        Work::Pool { kind, window, input, output } => {
+            batched::windows::pool::<S>(x, pool, kind, window, [input, output]);
+        }
+        Work::BatchAttention(ref work) => batched::attention::run::<S>(x, pool, work),
+        Work::Convert { input, output } => basic_ops::convert(x, pool, [input, output]),
         Work::Iota { output } => basic_ops::iota(x, pool, output),
         Work::Reduce { kind, axis, input, output } => {
             basic_ops::reduce(x, pool, kind, axis, [input, output]);

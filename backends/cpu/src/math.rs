@@ -1,6 +1,6 @@
 //! Vectorized functions of runs of floats.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E};
 
 use strata_core::Unary;
 
@@ -75,16 +75,29 @@ fn gated<S: Simd>(x: S, gate: S) -> S {
     x / (S::splat(1.0) + exp(S::zero() - gate))
 }
 
-/// Returns the exact GELU. The error function is formula 7.1.26 of Abramowitz and Stegun, good to
-/// 1.5e-7.
+/// Returns one less the error function of `z`, which is not negative. It is formula 7.1.26 of
+/// Abramowitz and Stegun, good to 1.5e-7.
 #[inline(always)]
-fn gelu<S: Simd>(x: S) -> S {
+fn erfc<S: Simd>(z: S) -> S {
     let one = S::splat(1.0);
-    let z = x.abs() * S::splat(FRAC_1_SQRT_2);
     let t = one / z.mul_add(S::splat(0.327_591_1), one);
     let series = [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6, 0.0];
-    let tail = S::splat(0.5) * polynomial(t, series) * exp(S::zero() - z * z);
-    x * x.if_below(S::zero(), tail, one - tail)
+    polynomial(t, series) * exp(S::zero() - z * z)
+}
+
+/// Returns the error function. Near 0 it is Taylor's series, which keeps small values accurate.
+#[inline(always)]
+fn erf<S: Simd>(x: S) -> S {
+    let near = x * S::splat(FRAC_2_SQRT_PI) * polynomial(x * x, [0.1, -1.0 / 3.0, 1.0]);
+    let far = S::splat(1.0) - erfc(x.abs());
+    x.abs().if_below(S::splat(0.1), near, x.if_below(S::zero(), S::zero() - far, far))
+}
+
+/// Returns the exact GELU.
+#[inline(always)]
+fn gelu<S: Simd>(x: S) -> S {
+    let tail = S::splat(0.5) * erfc(x.abs() * S::splat(FRAC_1_SQRT_2));
+    x * x.if_below(S::zero(), tail, S::splat(1.0) - tail)
 }
 
 pub(super) fn unary<S: Simd>(op: Unary, values: &mut [f32]) {
@@ -101,6 +114,14 @@ pub(super) fn unary<S: Simd>(op: Unary, values: &mut [f32]) {
         Unary::Relu => each(values, |x| x.max(0.0)),
         Unary::Relu2 => each(values, |x| x.max(0.0) * x.max(0.0)),
         Unary::Softplus => each(values, |x| if x > 20.0 { x } else { x.exp().ln_1p() }),
+        Unary::Sin => each(values, f32::sin),
+        Unary::Cos => each(values, f32::cos),
+        Unary::Floor => vectorized!(S, { values.iter_mut().for_each(|x| *x = x.floor()) }),
+        Unary::Round => {
+            vectorized!(S, { values.iter_mut().for_each(|x| *x = x.round_ties_even()) })
+        }
+        Unary::IsNan => each(values, |x| x.is_nan().into()),
+        Unary::Erf => vectorized!(S, { map_vectors!(S, values, |x| erf(x)) }),
         Unary::Exp => vectorized!(S, { map_vectors!(S, values, |x| exp(x)) }),
         Unary::Sigmoid => vectorized!(S, { map_vectors!(S, values, |x| gated(S::splat(1.0), x)) }),
         Unary::Silu => vectorized!(S, { map_vectors!(S, values, |x| gated(x, x)) }),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::infer;
 use crate::{
     Attention, Binary, DType, DeltaRule, Dim, Error, Graph, Keys, Node, Norm, Op, Reduce, Result,
-    RopeStyle, Tensor, Type, Unary, Value,
+    RopeStyle, Tensor, Type, Unary, Value, Window,
 };
 
 /// Builds a [`Graph`], checking each node as it is added. [`Op`] defines what each one means.
@@ -254,6 +254,19 @@ impl Builder {
         self.binary(Binary::Mul, a, b)
     }
 
+    /// Adds an [`Op::Where`].
+    pub fn select(&self, condition: Value, a: Value, b: Value) -> Result<Value> {
+        self.apply(Op::Where, &[condition, a, b])
+    }
+
+    pub fn to_float(&self, ids: Value) -> Result<Value> {
+        self.apply(Op::ToFloat, &[ids])
+    }
+
+    pub fn to_ids(&self, x: Value) -> Result<Value> {
+        self.apply(Op::ToIds, &[x])
+    }
+
     pub fn reduce(&self, kind: Reduce, x: Value, axis: usize) -> Result<Value> {
         self.apply(Op::Reduce { kind, axis }, &[x])
     }
@@ -289,6 +302,14 @@ impl Builder {
         self.apply(Op::Slice { axis, range }, &[x])
     }
 
+    pub fn narrow(&self, x: Value, axis: usize, start: Dim, len: Dim) -> Result<Value> {
+        self.apply(Op::Narrow { axis, start, len, step: 1 }, &[x])
+    }
+
+    pub fn expand(&self, x: Value, shape: Vec<Dim>) -> Result<Value> {
+        self.apply(Op::Expand(shape), &[x])
+    }
+
     pub fn concat(&self, a: Value, b: Value, axis: usize) -> Result<Value> {
         self.apply(Op::Concat { axis }, &[a, b])
     }
@@ -303,6 +324,28 @@ impl Builder {
 
     pub fn matmul(&self, x: Value, w: Value) -> Result<Value> {
         self.apply(Op::MatMul, &[x, w])
+    }
+
+    pub fn batch_matmul(&self, a: Value, b: Value) -> Result<Value> {
+        self.apply(Op::BatchMatMul, &[a, b])
+    }
+
+    pub fn conv(&self, x: Value, w: Value, window: Window, groups: usize) -> Result<Value> {
+        self.apply(Op::Conv { window, groups }, &[x, w])
+    }
+
+    pub fn pool(&self, kind: Reduce, x: Value, window: Window) -> Result<Value> {
+        self.apply(Op::Pool { kind, window }, &[x])
+    }
+
+    pub fn batch_attention(
+        &self,
+        qkv: [Value; 3],
+        bias: Option<Value>,
+        scale: f32,
+    ) -> Result<Value> {
+        let inputs = Vec::from_iter(qkv.into_iter().chain(bias));
+        self.apply(Op::BatchAttention { scale, bias: bias.is_some() }, &inputs)
     }
 
     pub fn head_matmul(&self, x: Value, w: Value) -> Result<Value> {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Keys;
-use crate::task::{Access, AttentionWork, OperandId, Project, Task, Work};
+use crate::task::{Access, AttentionWork, GemmShape, OperandId, Project, Task, Work};
 
 /// An amount of work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -89,6 +89,14 @@ impl Task {
                 let blocks = (depth.saturating_add(rows) / work.blocks.len) as f64;
                 let flops = 2.0 * rows as f64 * blocks * self.spec(work.q).strides()[0] as f64;
                 (unread(work.keys, blocks), flops)
+            }
+            Work::Gemm(work) => {
+                let depth = GemmShape::new(self, work).depth as f64;
+                (0.0, 2.0 * self.spec(work.output).elements() as f64 * depth)
+            }
+            Work::BatchAttention(work) => {
+                let [q, output] = [work.q, work.output].map(|x| self.spec(x).elements());
+                (0.0, 2.0 * (q + output) as f64 * self.spec(work.k).shape[1] as f64)
             }
             Work::BlockMean { output, .. } | Work::Gather { output, .. } => {
                 return Cost { bytes: 2.0 * self.bytes(*output), flops: 0.0 };

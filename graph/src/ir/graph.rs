@@ -3,7 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use crate::{Error, Op, Result, Type};
+use super::infer::is_within;
+use crate::{Error, Op, Result, Sizes, Type};
+
+/// Floats count exactly up to this number.
+pub(crate) const MAX_EXACT: usize = 1 << 24;
 
 /// The result of a node, and so the node's identity within its graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -91,6 +95,57 @@ impl Graph {
     /// Returns the value whose memory `value` shares, since a reshape and a scatter make no copy.
     pub fn owner(&self, value: Value) -> Value {
         self.owners[value.0]
+    }
+
+    /// Returns the graph without the nodes that nothing depends on. Inputs stay, and values get new
+    /// indices.
+    pub fn without_unused(self) -> Self {
+        let needed = self.needed_for(&Vec::from_iter(self.outputs.iter().map(|(_, x)| *x)));
+        let mut graph = Self::default();
+        let mut moved = Vec::new();
+        for (mut node, is_needed) in self.nodes.into_iter().zip(needed) {
+            moved.push(Value(graph.nodes.len()));
+            if is_needed || matches!(node.op, Op::Input) {
+                node.inputs.iter_mut().for_each(|input| *input = moved[input.0]);
+                graph.push(node);
+            }
+        }
+        graph.outputs = self.outputs.into_iter().map(|(name, x)| (name, moved[x.0])).collect();
+        graph.output_named = graph.outputs.iter().cloned().collect();
+        graph
+    }
+
+    /// Returns a node's op at these sizes, after the checks that had to wait for their numbers.
+    pub(crate) fn op_at(&self, node: &Node, sizes: &Sizes) -> Result<Op> {
+        let input = || self[node.inputs[0]].ty.resolve(sizes);
+        let refuse = |message| Err(Error::Node { node: node.name.clone(), message });
+        match &node.op {
+            &Op::Narrow { axis, ref start, ref len, step } => {
+                let [start, len] = [sizes.of(start)?, sizes.of(len)?];
+                let whole = input()?.shape[axis];
+                if !is_within(start, len, step, whole) {
+                    return refuse(format!(
+                        "at {sizes} it takes {len} entries from {start} on, but there are {whole}"
+                    ));
+                }
+                return Ok(Op::Narrow { axis, start: start.into(), len: len.into(), step });
+            }
+            Op::Expand(_) => {
+                let [from, to] = [input()?, node.ty.resolve(sizes)?];
+                let mut axes = from.shape.iter().rev().zip(to.shape.iter().rev());
+                if !axes.all(|(from, to)| *from == 1 || from == to) {
+                    return refuse(format!("at {sizes}, {from} does not broadcast to {to}"));
+                }
+            }
+            Op::Gather | Op::Pick if matches!(self[self.owner(node.inputs[1])].op, Op::ToIds) => {
+                let len = input()?.shape[usize::from(matches!(node.op, Op::Pick))];
+                if len > MAX_EXACT {
+                    return refuse(format!("ids that were floats cannot tell {len} entries apart"));
+                }
+            }
+            _ => {}
+        }
+        Ok(node.op.clone())
     }
 
     pub(crate) fn push(&mut self, node: Node) -> Value {

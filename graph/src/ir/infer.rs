@@ -2,7 +2,9 @@
 
 use crate::ir::shape::bracketed;
 use crate::sampling::SETTINGS_WORDS;
-use crate::{Attention, DType, Dim, ExpertGroups, Keys, Node, Op, PagedBlocks, Type};
+use crate::{
+    Attention, DType, Dim, ExpertGroups, Keys, Node, Op, PagedBlocks, SizeExpr, Type, Window,
+};
 
 /// A result whose error is a message, to which the builder adds the node's name.
 type Inferred<T> = Result<T, String>;
@@ -18,11 +20,13 @@ const MAX_KEY_LEN: usize = 512;
 /// The limit on an indexer's query, because selecting blocks keeps a row's heads in workgroup
 /// memory.
 const MAX_INDEX_QUERY: usize = 2048;
+/// The limit on the heads of attention in a batch, which a team of threads keeps in registers.
+const MAX_BATCH_HEAD: usize = 256;
 
 /// Returns the type of `op` applied to `inputs`, or says why they do not suit it.
 pub(crate) fn result_type(op: &Op, inputs: &[&Node]) -> Inferred<Type> {
     check_kinds(op, inputs)?;
-    if let Op::Reshape(to) = op {
+    if let Op::Reshape(to) | Op::Expand(to) = op {
         check_shape(to)?;
     }
     let shapes: Vec<&[Dim]> = inputs.iter().map(|input| &input.ty.shape[..]).collect();
@@ -38,7 +42,7 @@ pub(crate) fn result_type(op: &Op, inputs: &[&Node]) -> Inferred<Type> {
     }
     let dtype = match op {
         Op::Iota(_) | Op::TopK { .. } | Op::Sample { .. } => DType::U32,
-        Op::BlockIds { .. } | Op::TopBlocks { .. } => DType::U32,
+        Op::BlockIds { .. } | Op::TopBlocks { .. } | Op::ToIds => DType::U32,
         Op::Scatter => inputs[0].ty.dtype,
         Op::Reshape(_) if inputs[0].ty.dtype == DType::U32 => DType::U32,
         _ => DType::F32,
@@ -76,14 +80,18 @@ fn expected_kinds(op: &Op) -> Vec<InputKind> {
         Op::Transpose { .. } | Op::Slice { .. } => vec![Floats],
         Op::Binary(_) | Op::Norm { .. } | Op::Concat { .. } => vec![Floats, Floats],
         Op::MatMul | Op::HeadMatMul | Op::Mix | Op::Rope(_) => vec![Floats, Floats],
-        Op::TopK { .. } => vec![Floats],
+        Op::TopK { .. } | Op::ToIds | Op::Pool { .. } => vec![Floats],
+        Op::Narrow { .. } | Op::Expand(_) => vec![Floats],
+        Op::BatchMatMul | Op::Conv { .. } => vec![Floats, Floats],
+        Op::Where => vec![Floats; 3],
+        Op::BatchAttention { bias, .. } => vec![Floats; 3 + usize::from(*bias)],
         Op::ExpertMatMul { bias } => {
             [Floats, Constant, Ids, Floats][..3 + usize::from(*bias)].to_vec()
         }
         Op::Reshape(_) | Op::Transfer => vec![FloatsOrIds],
         Op::Gather => vec![FloatsOrState, Ids],
         Op::Scatter => vec![State, Floats, Ids],
-        Op::Rotations { .. } | Op::BlockIds { .. } => vec![Ids],
+        Op::Rotations { .. } | Op::BlockIds { .. } | Op::ToFloat => vec![Ids],
         Op::Convolve { .. } => vec![FullState, Floats, Floats, Ids, Ids],
         Op::DeltaRule(_) => vec![FullState, Floats, Floats, Floats, Ids, Ids],
         Op::SelectiveScan => vec![FullState, Floats, Floats, Floats, Floats, Ids, Ids],
@@ -136,7 +144,10 @@ fn check_kinds(op: &Op, inputs: &[&Node]) -> Inferred<()> {
 fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Inferred<Vec<Dim>> {
     match (op, shapes) {
         (Op::Iota(len), _) => Ok(vec![len.clone()]),
-        (Op::Unary(_), [x]) => Ok(x.to_vec()),
+        (Op::Unary(_) | Op::ToFloat | Op::ToIds, [x]) => Ok(x.to_vec()),
+        (Op::Where, [condition, a, b]) => broadcast(a, b)
+            .and_then(|shape| broadcast(condition, &shape))
+            .ok_or("shapes that broadcast".into()),
         (Op::Binary(_), [a, b]) => broadcast(a, b).ok_or("shapes that broadcast".into()),
         (Op::Reduce { axis, .. }, [x]) => with_axis(x, *axis, 1),
         (Op::Softmax, [x]) => shape_if(x, !x.is_empty(), "at least one axis"),
@@ -146,7 +157,8 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Inferred<Vec<Dim>> {
         }
         (Op::Reshape(to), [x]) => {
             let needs = format!("as many elements as {}", bracketed(to));
-            shape_if(to, factors(x) == factors(to), &needs)
+            let [from, count] = [x, &to[..]].map(|shape| SizeExpr::product(shape).ok());
+            shape_if(to, from.is_some() && from == count, &needs)
         }
         (Op::Transpose { axes }, [x]) => {
             let each_once = axes.len() == x.len() && (0..x.len()).all(|axis| axes.contains(&axis));
@@ -161,12 +173,12 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Inferred<Vec<Dim>> {
             with_axis(x, *axis, range.len())
         }
         (Op::Concat { axis }, [a, b]) => {
-            let len = |shape: &[Dim]| shape.get(*axis).and_then(Dim::fixed);
-            match (len(a), len(b)) {
+            match (a.get(*axis), b.get(*axis)) {
                 (Some(m), Some(n)) if with_axis(a, *axis, 1) == with_axis(b, *axis, 1) => {
-                    with_axis(a, *axis, m + n)
+                    let len = SizeExpr::from(m).plus(&n.into()).and_then(Dim::try_from);
+                    with_axis(a, *axis, len.map_err(|error| error.to_string())?)
                 }
-                _ => Err(format!("shapes that differ only in a fixed axis {axis}")),
+                _ => Err(format!("shapes that differ only in axis {axis}")),
             }
         }
         (Op::Gather, [[_, entry @ ..], ids]) if !entry.is_empty() => Ok([*ids, entry].concat()),
@@ -263,8 +275,82 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Inferred<Vec<Dim>> {
         (Op::Sample { vocabulary }, _) => {
             Err(format!("[R, V] and [R, {SETTINGS_WORDS}] with V >= {vocabulary} > 0"))
         }
+        (Op::Narrow { axis, start, len, step }, [x]) => {
+            let fits = match [Some(start), Some(len), x.get(*axis)].map(|x| x.and_then(Dim::fixed)) {
+                [Some(start), Some(len), Some(whole)] => is_within(start, len, *step, whole),
+                _ => *step > 0,
+            };
+            require(fits, || format!("{len} entries from {start}, {step} apart, in axis {axis}"))?;
+            with_axis(x, *axis, len.clone())
+        }
+        (Op::Expand(to), [x]) => {
+            let may_fit = |(from, to): (&Dim, &Dim)| {
+                from.fixed().zip(to.fixed()).is_none_or(|(from, to)| from == 1 || from == to)
+            };
+            let fits = x.len() <= to.len() && x.iter().rev().zip(to.iter().rev()).all(may_fit);
+            shape_if(to, fits, &format!("a shape that broadcasts to {}", bracketed(to)))
+        }
+        (Op::BatchMatMul, [a @ [batch @ .., _, k], [b_batch @ .., depth, n]])
+            if k == depth && (b_batch.is_empty() || batch == b_batch) =>
+        {
+            with_axis(a, a.len() - 1, n.clone())
+        }
+        (Op::BatchMatMul, _) => Err("[.., M, K] x [.., K, N] or [K, N]".into()),
+        (Op::Conv { window, groups }, [x, w]) => conv(window, *groups, [x, w]),
+        (Op::Pool { window, .. }, [x]) => windowed(window, x),
+        (Op::BatchAttention { scale, .. }, [q, k, v, bias @ ..]) => {
+            require(scale.is_finite(), || "a finite scale".into())?;
+            batch_attention([q, k, v], bias.first().copied())
+        }
         _ => Err("a declared type".into()),
     }
+}
+
+/// Returns whether `len` entries that are `step` apart from `start` on lie within `whole`.
+pub(super) fn is_within(start: usize, len: usize, step: usize, whole: usize) -> bool {
+    step > 0 && start.saturating_add(len.saturating_sub(1).saturating_mul(step)) < whole
+}
+
+fn windowed(window: &Window, x: &[Dim]) -> Inferred<Vec<Dim>> {
+    let [batch, height, width, channels] = x else { return Err("[B, H, W, C]".into()) };
+    let places = |axis, len| window.places(axis, len).map_err(|error| error.to_string());
+    Ok(vec![batch.clone(), places(0, height)?, places(1, width)?, channels.clone()])
+}
+
+fn conv(window: &Window, groups: usize, [x, w]: [&[Dim]; 2]) -> Inferred<Vec<Dim>> {
+    use Dim::Fixed;
+    match (x, w) {
+        (&[_, _, _, Fixed(channels)], &[Fixed(height), Fixed(width), Fixed(depth), Fixed(len)])
+            if [height, width] == window.size
+                && depth.checked_mul(groups) == Some(channels)
+                && len.is_multiple_of(groups) =>
+        {
+            with_axis(&windowed(window, x)?, 3, len)
+        }
+        _ => {
+            let [height, width] = window.size;
+            Err(format!("[B, H, W, C] and [{height}, {width}, C / G, N] with G = {groups} groups"))
+        }
+    }
+}
+
+fn batch_attention([q, k, v]: [&[Dim]; 3], bias: Option<&[Dim]>) -> Inferred<Vec<Dim>> {
+    let needs = || "q [B, T, H, D], k [B, S, H, D] and v [B, S, H, Dv]".into();
+    let ([batch, queries, heads, len], [_, keys, _, value_len]) = (q, v) else {
+        return Err(needs());
+    };
+    require(k == with_axis(q, 1, keys.clone())? && k[..3] == v[..3], needs)?;
+    let is_short = |len: &Dim| len.fixed().is_some_and(|x| x % 4 == 0 && x <= MAX_BATCH_HEAD);
+    require(is_short(len) && is_short(value_len), || {
+        format!("D and Dv that divide by 4, up to {MAX_BATCH_HEAD}")
+    })?;
+    let scores = [batch, heads, queries, keys].map(Dim::clone);
+    let fits =
+        |bias: &[Dim]| bias.len() == 4 && broadcast(bias, &scores).is_some_and(|x| x == scores);
+    require(bias.is_none_or(fits), || {
+        "a bias of four axes that broadcasts to [B, H, T, S]".into()
+    })?;
+    with_axis(q, 3, value_len.clone())
 }
 
 fn attention(
@@ -400,14 +486,7 @@ fn broadcast(a: &[Dim], b: &[Dim]) -> Option<Vec<Dim>> {
     Some(shape)
 }
 
-/// Returns the product of a shape, as its fixed part and its sorted names.
-fn factors(shape: &[Dim]) -> (usize, Vec<&Dim>) {
-    let mut names: Vec<_> = shape.iter().filter(|dim| dim.fixed().is_none()).collect();
-    names.sort();
-    (shape.iter().filter_map(Dim::fixed).product(), names)
-}
-
-fn with_axis(shape: &[Dim], axis: usize, len: usize) -> Inferred<Vec<Dim>> {
+fn with_axis(shape: &[Dim], axis: usize, len: impl Into<Dim>) -> Inferred<Vec<Dim>> {
     let mut shape = shape.to_vec();
     *shape.get_mut(axis).ok_or_else(|| format!("an axis {axis}"))? = len.into();
     Ok(shape)

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::graph::MAX_EXACT;
 use crate::{Dim, Error, Graph, Keys, Op, PADDING, Result, Sizes, Tensor, Value};
 
 /// One node's use of ids as indices into a table.
@@ -117,6 +118,16 @@ impl Graph {
             let capacity = lookup.capacity(&sizes)?;
             if checked.insert((lookup.ids, capacity, lookup.allows_padding, lookup.distinct)) {
                 self.check_ids(&lookup, capacity, given[lookup.ids.0], &sizes)?;
+            }
+        }
+        for node in self.nodes.iter().filter(|node| matches!(node.op, Op::ToFloat)) {
+            let input = self.owner(node.inputs[0]);
+            let ids = given[input.0].map(Tensor::to_u32).transpose()?.unwrap_or_default();
+            if let Some(id) = ids.into_iter().find(|&id| id as usize > MAX_EXACT) {
+                let name = &self[input].name;
+                return Err(Error::Input(format!(
+                    "\"{name}\" has {id}, but is used as floats, which are exact up to {MAX_EXACT}"
+                )));
             }
         }
         Ok(sizes)

@@ -12,6 +12,7 @@
 
 pub(crate) mod builder;
 pub mod codebook;
+mod composites;
 pub(crate) mod cost;
 pub mod decoder;
 pub(crate) mod dtype;
@@ -24,6 +25,8 @@ pub(crate) mod quant;
 pub mod sampling;
 mod serde_arc;
 pub(crate) mod shape;
+pub(crate) mod size_expr;
 mod strided;
 pub mod task;
 pub(crate) mod tensor;
+pub(crate) mod window;

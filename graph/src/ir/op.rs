@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Dim, Tensor};
+use crate::{Dim, Tensor, Window};
 
 /// The position and the slot of a padding row, which only fills a step up to its planned size.
 pub const PADDING: u32 = u32::MAX;
@@ -141,6 +141,46 @@ pub enum Op {
     Sample {
         vocabulary: usize,
     },
+    /// `condition, a, b`, broadcast as in NumPy: `a` where the condition is not 0, and `b` elsewhere.
+    Where,
+    /// The ids as floats, which are exact up to 2^24.
+    ToFloat,
+    /// Gives ids: each float rounded down, or [`PADDING`] if it is negative or too large.
+    ToIds,
+    /// `len` entries of an axis, `step` apart from `start` on. Unlike [`Op::Slice`] it takes any
+    /// sizes, and a plan is refused if they lead past the end.
+    Narrow {
+        axis: usize,
+        start: Dim,
+        len: Dim,
+        step: usize,
+    },
+    /// Broadcasts to a shape. A plan is refused if a named size turns out to be neither 1 nor the
+    /// length that it is broadcast to.
+    Expand(Vec<Dim>),
+    /// `a [.., M, K], b [.., K, N]` gives `[.., M, N]`. Either the leading axes are the same, or
+    /// `b` has none.
+    BatchMatMul,
+    /// `x [B, H, W, C], w [KH, KW, C / groups, N]` gives `[B, OH, OW, N]`: a convolution with zeros
+    /// as padding. Each group of outputs sees its own group of channels.
+    Conv {
+        window: Window,
+        groups: usize,
+    },
+    /// `x [B, H, W, C]` gives `[B, OH, OW, C]`: the reduction of the pixels in each window. Padding
+    /// does not count, and a window with nothing else gives 0.
+    Pool {
+        kind: Reduce,
+        window: Window,
+    },
+    /// `q [B, T, H, D], k [B, S, H, D], v [B, S, H, Dv]` gives `[B, T, H, Dv]`: attention within
+    /// each of a batch of sequences. If `bias` is set, a fourth input of four axes is broadcast to
+    /// `[B, H, T, S]` and added to the scaled scores. A row with no score above minus infinity
+    /// gives zeros.
+    BatchAttention {
+        scale: f32,
+        bias: bool,
+    },
     /// The input, brought from another device. Only a [`crate::Placement`] adds it.
     Transfer,
 }
@@ -181,6 +221,15 @@ impl Op {
             Self::TopBlocks { .. } => "top_blocks",
             Self::BlockAttention { .. } => "block_attention",
             Self::Sample { .. } => "sample",
+            Self::Where => "where",
+            Self::ToFloat => "to_float",
+            Self::ToIds => "to_ids",
+            Self::Narrow { .. } => "narrow",
+            Self::Expand(_) => "expand",
+            Self::BatchMatMul => "batch_matmul",
+            Self::Conv { .. } => "conv",
+            Self::Pool { .. } => "pool",
+            Self::BatchAttention { .. } => "batch_attention",
             Self::Transfer => "transfer",
         }
     }
@@ -195,6 +244,11 @@ impl Op {
     /// Returns whether the op changes its first input in place.
     pub fn changes_state(&self) -> bool {
         matches!(self, Self::Scatter) || self.is_recurrent()
+    }
+
+    /// Returns whether each element of the result depends only on the same element of the inputs.
+    pub fn is_elementwise(&self) -> bool {
+        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Where)
     }
 
     /// Returns whether the value is given rather than computed.
@@ -239,6 +293,15 @@ named_choices!(
         /// The exact form, with the error function.
         Gelu = "gelu",
         GeluTanh = "gelu_tanh",
+        /// The error function.
+        Erf = "erf",
+        Sin = "sin",
+        Cos = "cos",
+        Floor = "floor",
+        /// To the nearest whole number, with ties to the even one.
+        Round = "round",
+        /// 1 for NaN, and otherwise 0.
+        IsNan = "is_nan",
     }
 );
 
@@ -251,6 +314,11 @@ named_choices!(
         Div = "div",
         Maximum = "maximum",
         Minimum = "minimum",
+        /// A negative base needs a whole exponent.
+        Pow = "pow",
+        /// This and `Equal` give 1 for true, and 0 for false.
+        Less = "less",
+        Equal = "equal",
     }
 );
 

@@ -6,20 +6,23 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Result, SizeExpr};
 
-/// The length of an axis: a number, or a name that gets its number when a plan is made.
+/// The length of an axis: a number, a name that gets its number when a plan is made, or an
+/// expression of such names.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Dim {
     Fixed(usize),
     Named(#[serde(with = "crate::ir::serde_arc")] Arc<str>),
+    /// Make one with `Dim::try_from`, which gives another variant where that says the same.
+    Derived(Box<SizeExpr>),
 }
 
 impl Dim {
     pub fn fixed(&self) -> Option<usize> {
         match self {
             Self::Fixed(len) => Some(*len),
-            Self::Named(_) => None,
+            Self::Named(_) | Self::Derived(_) => None,
         }
     }
 }
@@ -41,6 +44,7 @@ impl fmt::Display for Dim {
         match self {
             Self::Fixed(len) => len.fmt(f),
             Self::Named(name) => name.fmt(f),
+            Self::Derived(size) => size.fmt(f),
         }
     }
 }
@@ -75,6 +79,8 @@ impl Sizes {
             Dim::Named(name) => {
                 self.get(name).ok_or_else(|| Error::Input(format!("size \"{name}\" is not given")))
             }
+            Dim::Derived(size) => usize::try_from(size.at(self)?)
+                .map_err(|_| Error::Input(format!("the size {size} is negative at {self}"))),
         }
     }
 }

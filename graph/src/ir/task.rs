@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Attention, Binary, DType, DeltaRule, Error, ExpertGroups, Keys, Norm, Op, PagedBlocks, Pairing,
-    Reduce, Result, RopeStyle, ScaleGrowth, Spec, Unary, fingerprint,
+    Reduce, Result, RopeStyle, ScaleGrowth, Spec, Unary, Window, fingerprint,
 };
 
 /// An index into [`Task::operands`].
@@ -221,6 +221,20 @@ pub enum Work {
         settings: OperandId,
         output: OperandId,
     },
+    /// An [`Op::ToFloat`] or an [`Op::ToIds`], as the output's type says.
+    Convert {
+        input: OperandId,
+        output: OperandId,
+    },
+    /// An [`Op::BatchMatMul`] or an [`Op::Conv`].
+    Gemm(Gemm),
+    Pool {
+        kind: Reduce,
+        window: Window,
+        input: OperandId,
+        output: OperandId,
+    },
+    BatchAttention(BatchAttentionWork),
 }
 
 /// An elementwise expression that gives one element of an output. After a product, it is the
@@ -236,6 +250,8 @@ pub enum Expr {
     ExpertBias(OperandId),
     Unary(Unary, Box<Expr>),
     Binary(Binary, Box<Expr>, Box<Expr>),
+    /// The second where the first is not 0, and the third elsewhere.
+    Where(Box<Expr>, Box<Expr>, Box<Expr>),
 }
 
 impl Expr {
@@ -246,6 +262,7 @@ impl Expr {
             Self::Load(view) => vec![view],
             Self::Unary(_, x) => x.views(),
             Self::Binary(_, a, b) => [a.views(), b.views()].concat(),
+            Self::Where(condition, a, b) => [condition.views(), a.views(), b.views()].concat(),
         }
     }
 }
@@ -287,6 +304,51 @@ pub struct Projection {
     /// The epilogue: bias, activation, gating, residual. If it has views, the output has exactly
     /// two axes.
     pub value: Expr,
+    pub output: OperandId,
+}
+
+/// A product of plain `F32` matrices. In a convolution, a row of `a` is the taps of one window.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Gemm {
+    pub a: OperandId,
+    pub b: OperandId,
+    /// Present in a convolution.
+    pub window: Option<Window>,
+    /// The groups of a convolution, or else 1.
+    pub groups: usize,
+    /// The epilogue, in which the product is product 0.
+    pub value: Expr,
+    pub output: OperandId,
+}
+
+/// The sizes of a [`Gemm`]: `batches` products of `[rows, depth]` and `[depth, columns]`. With
+/// groups, `depth` is that of one group, and `columns` are those of all.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct GemmShape {
+    pub batches: usize,
+    pub rows: usize,
+    pub depth: usize,
+    pub columns: usize,
+}
+
+impl GemmShape {
+    pub fn new(task: &Task, work: &Gemm) -> Self {
+        let b = task.spec(work.b);
+        let depth = if work.window.is_some() { b.rows() } else { b.shape[b.shape.len() - 2] };
+        let batches = b.rows() / depth;
+        Self { batches, rows: task.spec(work.output).rows() / batches, depth, columns: b.row_len() }
+    }
+}
+
+/// The settings and operands of an [`Op::BatchAttention`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BatchAttentionWork {
+    pub scale: f32,
+    pub q: OperandId,
+    pub k: OperandId,
+    pub v: OperandId,
+    /// The bias, as a view with the axes `[B, H, T, S]`.
+    pub bias: Option<View>,
     pub output: OperandId,
 }
 

@@ -2,7 +2,8 @@
 
 use rayon::prelude::*;
 
-use crate::{Graph, Node, Op, Result, Sizes, Tensor, reference};
+use crate::verify::random::encode;
+use crate::{DType, Graph, Node, Op, Result, Sizes, Tensor, reference};
 
 /// How many elements a result may have beyond its inputs. Larger results are left to the device, so
 /// that a broadcast cannot fill the host's memory.
@@ -31,9 +32,9 @@ pub(crate) fn fold_constants(mut graph: Graph) -> Result<Graph> {
 /// Returns a node's result, if it is constant and fits in the `budget` of elements.
 fn fold(graph: &Graph, node: &Node, budget: &mut usize) -> Result<Option<Tensor>> {
     let inputs: Option<Vec<_>> = node.inputs.iter().map(|&x| constant(&graph[x])).collect();
-    let (Some(inputs), Ok(spec)) = (inputs, node.ty.resolve(&Sizes::new())) else {
-        return Ok(None);
-    };
+    let sizes = Sizes::new();
+    let (Some(inputs), Ok(spec)) = (inputs, node.ty.resolve(&sizes)) else { return Ok(None) };
+    let Ok(op) = graph.op_at(node, &sizes) else { return Ok(None) };
     let view = match &node.op {
         Op::Reshape(_) => inputs[0].reshape(&spec.shape).ok(),
         Op::Slice { axis: 0, range } => inputs[0].narrow(range.clone()).ok(),
@@ -47,8 +48,10 @@ fn fold(graph: &Graph, node: &Node, budget: &mut usize) -> Result<Option<Tensor>
         return Ok(view);
     }
     *budget -= spec.elements();
-    match &node.op {
+    match &op {
         Op::Transpose { axes } if axes == &[1, 0] => transposed(inputs[0]).map(Some),
+        // The reference would be slow over these, however small their results are.
+        op if reference::batched::is_batched(op) => Ok(None),
         op => reference::evaluate(op, &inputs, &spec).map(Some),
     }
 }
@@ -72,5 +75,7 @@ fn transposed(matrix: &Tensor) -> Result<Tensor> {
             column.for_each(|(column, &value)| result[column * rows + row] = value);
         }
     });
-    Tensor::from_f32(&[columns, rows], result)
+    // A matrix of f16 stays one, for the kernels that are faster with those.
+    let dtype = if matrix.dtype() == DType::F16 { DType::F16 } else { DType::F32 };
+    encode(dtype, &[columns, rows], result)
 }

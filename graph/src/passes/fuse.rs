@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::{Binary, Graph, Node, Norm, Op, Reduce, Value};
+use crate::{Binary, Graph, Node, Norm, Op, Reduce, Unary, Value};
 
 /// An expression reads at most this many buffers, which keeps it within WebGPU's 8 bindings.
 const MAX_LOADS: usize = 3;
@@ -66,12 +66,13 @@ impl<'a> Fuser<'a> {
     /// reads.
     fn expression(&mut self, value: Value) {
         let node = &self.graph[value];
-        if !is_elementwise(&node.op) {
+        if !node.op.is_elementwise() {
             return;
         }
         let is_fusable = |&input: &Value| {
             let Node { op, ty, .. } = &self.graph[input];
-            (is_elementwise(op) || is_view(op) || is_product(op) || has_epilogue(op))
+            let is_computed = op.is_elementwise() || is_product(op) || has_epilogue(op);
+            (is_view(op) || is_computed && !has_steps(&node.op))
                 && ty.shape == node.ty.shape
                 && self.is_read_once(input)
         };
@@ -91,7 +92,7 @@ impl<'a> Fuser<'a> {
     fn is_one_expression(&self, members: &[Value], rank: usize) -> bool {
         let graph = self.graph;
         let (parts, products): (Vec<Value>, Vec<Value>) = (members.iter())
-            .partition(|&&member| is_elementwise(&graph[member].op) || is_view(&graph[member].op));
+            .partition(|&&member| graph[member].op.is_elementwise() || is_view(&graph[member].op));
         let loads = parts.into_iter().flat_map(|part| {
             let is_load = move |input: &&Value| {
                 !members.contains(input)
@@ -102,7 +103,11 @@ impl<'a> Fuser<'a> {
         let loads = loads.count();
         let products_fit = match products[..] {
             [] => true,
-            [one] if matches!(graph[one].op, Op::Norm { .. }) => true,
+            [one]
+                if matches!(graph[one].op, Op::Norm { .. } | Op::BatchMatMul | Op::Conv { .. }) =>
+            {
+                true
+            }
             // A convolution already binds seven buffers.
             [one] if matches!(graph[one].op, Op::Convolve { .. }) => loads <= 1,
             [_] => rank == 2 || loads == 0,
@@ -312,8 +317,10 @@ pub(super) fn literal(graph: &Graph, value: Value) -> Option<f32> {
     }
 }
 
-pub(super) fn is_elementwise(op: &Op) -> bool {
-    matches!(op, Op::Unary(_) | Op::Binary(_))
+/// Returns whether an op's result jumps. The last bit of a fused input could then decide it, and no
+/// check against the reference would be reliable.
+fn has_steps(op: &Op) -> bool {
+    matches!(op, Op::Unary(Unary::Floor | Unary::Round) | Op::Binary(Binary::Less | Binary::Equal))
 }
 
 pub(super) fn is_product(op: &Op) -> bool {
@@ -323,11 +330,14 @@ pub(super) fn is_product(op: &Op) -> bool {
 /// Returns whether an op's kernel can end in an elementwise expression, as that of a matrix product
 /// can. It is false for the products themselves.
 pub(super) fn has_epilogue(op: &Op) -> bool {
-    matches!(op, Op::Mix | Op::Norm { .. } | Op::Convolve { .. })
+    matches!(
+        op,
+        Op::Mix | Op::Norm { .. } | Op::Convolve { .. } | Op::BatchMatMul | Op::Conv { .. }
+    )
 }
 
 fn is_view(op: &Op) -> bool {
-    matches!(op, Op::Slice { .. } | Op::Transpose { .. })
+    matches!(op, Op::Slice { .. } | Op::Transpose { .. } | Op::Narrow { .. } | Op::Expand(_))
 }
 
 fn is_rms_norm(op: &Op) -> bool {

@@ -1,13 +1,14 @@
 //! Lowering: describes a group of fused nodes, at given sizes, as a task.
 
-use super::fuse::{FusionGroup, has_epilogue, is_elementwise, is_product, literal};
+use super::fuse::{FusionGroup, has_epilogue, is_product, literal};
 use crate::task::{
-    Access, AttentionWork, Convolve, Definition, DeltaRuleWork, Expr, FusedRmsNorm, FusedRope,
-    HeadTransform, Heads, NodeInput, Operand, OperandId, PageTable, Project, Projection,
-    Recurrence, Route, ScanWork, SelectedBlocks, Task, TopBlocksWork, View, Weighting, Work,
+    Access, AttentionWork, BatchAttentionWork, Convolve, Definition, DeltaRuleWork, Expr,
+    FusedRmsNorm, FusedRope, Gemm, HeadTransform, Heads, NodeInput, Operand, OperandId, PageTable,
+    Project, Projection, Recurrence, Route, ScanWork, SelectedBlocks, Task, TopBlocksWork, View,
+    Weighting, Work,
 };
 use crate::{
-    Attention, Binary, DType, Error, ExpertGroups, Graph, Keys, Op, Result, Sizes, Spec, Value,
+    Attention, Binary, DType, Dim, Error, ExpertGroups, Graph, Keys, Op, Result, Sizes, Spec, Value,
 };
 
 /// Returns the task for a group, and the value that each of its operands holds.
@@ -39,7 +40,8 @@ impl Lowering<'_> {
         let inputs = inputs.collect::<Result<_>>()?;
         let stored = self.group.results.contains(&member).then(|| self.output(member));
         let spec = node.ty.resolve(self.sizes)?;
-        Ok(Definition { op: node.op.clone(), inputs, spec, stored: stored.transpose()? })
+        let op = self.graph.op_at(node, self.sizes)?;
+        Ok(Definition { op, inputs, spec, stored: stored.transpose()? })
     }
 
     fn source(&mut self, member: Value, place: usize) -> Result<NodeInput> {
@@ -49,7 +51,7 @@ impl Lowering<'_> {
             return Ok(NodeInput::Result(index));
         }
         match literal(self.graph, input) {
-            Some(value) if is_elementwise(&node.op) => Ok(NodeInput::Literal(value)),
+            Some(value) if node.op.is_elementwise() => Ok(NodeInput::Literal(value)),
             _ => self.input(member, place).map(NodeInput::Operand),
         }
     }
@@ -111,6 +113,9 @@ impl Lowering<'_> {
         Ok(match graph[x].op.clone() {
             Op::Unary(_)
             | Op::Binary(_)
+            | Op::Where
+            | Op::Narrow { .. }
+            | Op::Expand(_)
             | Op::Slice { .. }
             | Op::Transpose { .. }
             | Op::Transfer => Work::Map { value: self.expression(x, &mut Vec::new())?, output },
@@ -198,6 +203,16 @@ impl Lowering<'_> {
                 let [logits, settings] = self.inputs(x, 0)?;
                 Work::Sample { vocabulary, logits, settings, output }
             }
+            Op::ToFloat | Op::ToIds => Work::Convert { input: self.input(x, 0)?, output },
+            Op::Pool { kind, window } => {
+                Work::Pool { kind, window, input: self.input(x, 0)?, output }
+            }
+            Op::BatchAttention { scale, bias } => {
+                let [q, k, v] = self.inputs(x, 0)?;
+                let bias = bias.then(|| self.input(x, 3)).transpose()?;
+                let bias = bias.map(|bias| broadcast(bias, &self.operands[bias].spec, 4));
+                Work::BatchAttention(BatchAttentionWork { scale, q, k, v, bias, output })
+            }
             op @ (Op::Input
             | Op::State
             | Op::Constant(_)
@@ -209,6 +224,8 @@ impl Lowering<'_> {
             | Op::ExpertMatMul { .. }
             | Op::Norm { .. }
             | Op::Convolve { .. }
+            | Op::BatchMatMul
+            | Op::Conv { .. }
             | Op::Mix) => {
                 return Err(Error::Internal(format!("{} is not a task of its own", op.name())));
             }
@@ -228,6 +245,14 @@ impl Lowering<'_> {
                 let [state, input, weight, from, to] = self.inputs(head, 0)?;
                 let recurrence = Recurrence { state, from, to };
                 Work::Convolve(Convolve { dilation, recurrence, input, weight, value, output })
+            }
+            Op::BatchMatMul => {
+                let [a, b] = self.inputs(head, 0)?;
+                Work::Gemm(Gemm { a, b, window: None, groups: 1, value, output })
+            }
+            Op::Conv { window, groups } => {
+                let [a, b] = self.inputs(head, 0)?;
+                Work::Gemm(Gemm { a, b, window: Some(window), groups, value, output })
             }
             _ => {
                 let [input, weights] = self.inputs(head, 0)?;
@@ -330,6 +355,9 @@ impl Lowering<'_> {
         match op {
             Op::Unary(op) => Ok(Expr::Unary(*op, argument(self, 0)?)),
             Op::Binary(op) => Ok(Expr::Binary(*op, argument(self, 0)?, argument(self, 1)?)),
+            Op::Where => {
+                Ok(Expr::Where(argument(self, 0)?, argument(self, 1)?, argument(self, 2)?))
+            }
             op if has_epilogue(op) => Ok(Expr::Product(0)),
             op if is_product(op) => {
                 weights.push(self.input(member, 1)?);
@@ -342,7 +370,8 @@ impl Lowering<'_> {
             }
             _ => {
                 let operand = self.input(member, 0)?;
-                Ok(Expr::Load(view(op, operand, &self.operands[operand].spec)))
+                let op = self.graph.op_at(&self.graph[member], self.sizes)?;
+                Ok(Expr::Load(view(&op, operand, &self.operands[operand].spec)))
             }
         }
     }
@@ -357,22 +386,34 @@ impl Lowering<'_> {
             NodeInput::Result(index) => self.expression(self.group.members[index], weights)?,
             NodeInput::Literal(value) => Expr::Literal(value),
             NodeInput::Operand(operand) => {
-                let spec = &self.operands[operand].spec;
-                let mut strides = vec![0; self.graph[member].ty.shape.len() - spec.shape.len()];
-                let axes = spec.shape.iter().zip(spec.strides());
-                strides.extend(axes.map(|(&len, stride)| if len == 1 { 0 } else { stride }));
-                Expr::Load(View { operand, offset: 0, strides })
+                let rank = self.graph[member].ty.shape.len();
+                Expr::Load(broadcast(operand, &self.operands[operand].spec, rank))
             }
         }))
     }
 }
 
-/// Returns the view of an operand that a slice or a transpose reads.
+/// Returns the view that broadcasts an operand to a result with `rank` axes.
+fn broadcast(operand: OperandId, spec: &Spec, rank: usize) -> View {
+    let mut strides = vec![0; rank - spec.shape.len()];
+    let axes = spec.shape.iter().zip(spec.strides());
+    strides.extend(axes.map(|(&len, stride)| if len == 1 { 0 } else { stride }));
+    View { operand, offset: 0, strides }
+}
+
+/// Returns the view of an operand that a layout op reads.
 fn view(op: &Op, operand: OperandId, spec: &Spec) -> View {
-    let strides = spec.strides();
+    let mut strides = spec.strides();
     let (offset, strides) = match op {
         Op::Transpose { axes } => (0, axes.iter().map(|&axis| strides[axis]).collect()),
         Op::Slice { axis, range } => (range.start * strides[*axis], strides),
+        &Op::Narrow { axis, start: Dim::Fixed(start), step, .. } => {
+            let offset = start * strides[axis];
+            // A longer step is never taken.
+            strides[axis] *= step.min(spec.shape[axis]);
+            (offset, strides)
+        }
+        Op::Expand(shape) => return broadcast(operand, spec, shape.len()),
         _ => (0, strides),
     };
     View { operand, offset, strides }

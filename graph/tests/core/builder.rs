@@ -35,7 +35,16 @@ fn shapes_that_do_not_suit_an_op_are_refused() {
     assert_refused(g.transpose(x, &[1, 1]), "each axis once");
     assert_refused(g.slice(x, 1, 4..7), "within a fixed axis 1");
     assert_refused(g.slice(x, 0, 0..2), "within a fixed axis 0");
-    assert_refused(g.concat(x, x, 0), "differ only in a fixed axis 0");
+    assert_refused(g.concat(x, floats(&g, dims!["more", 6]), 1), "differ only in axis 1");
+    assert_refused(g.narrow(x, 1, 4.into(), 3.into()), "3 entries from 4");
+    assert_refused(g.expand(x, dims!["tokens", 12]), "broadcasts to [tokens, 12]");
+    assert_refused(g.batch_matmul(x, x), "[.., M, K] x [.., K, N]");
+    let image = floats(&g, dims!["tokens", 2, 5, 6]);
+    let window = strata_core::Window::new([3, 3]);
+    let w = floats(&g, dims![3, 3, 6, 4]);
+    assert_refused(g.conv(image, w, window, 1), "as large as the window");
+    assert_refused(g.conv(image, w, window, 2), "2 groups");
+    assert_refused(g.batch_attention([image; 3], None, 1.0), "divide by 4");
 
     let q = floats(&g, dims!["tokens", 3, 8]);
     let k = floats(&g, dims!["tokens", 2, 8]);

@@ -1,4 +1,5 @@
 mod builder;
 mod layers;
 mod plans;
+mod sizes;
 mod suite;

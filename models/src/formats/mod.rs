@@ -5,7 +5,8 @@
 //! the same two things: [`weights::Weights`], the tensors by name, and [`metadata::Metadata`], the
 //! keys of a GGUF header or of a config.json. [`model_toml`] reads this project's own file, which
 //! names the weights, holds the settings and may describe a graph. [`quantized`] turns the matrices
-//! of quantized safetensors into block formats, and [`lora`] reads adapters.
+//! of quantized safetensors into block formats, and [`lora`] reads adapters. [`onnx`] reads a
+//! model that brings its own graph.
 
 #[cfg(unix)]
 mod bus_error;
@@ -19,6 +20,8 @@ pub(crate) mod lora;
 pub(crate) mod mapped;
 pub(crate) mod metadata;
 pub(crate) mod model_toml;
+#[cfg_attr(not(feature = "onnx"), path = "no_onnx.rs")]
+pub(crate) mod onnx;
 pub(crate) mod preview;
 pub(crate) mod quantized;
 pub(crate) mod safetensors;

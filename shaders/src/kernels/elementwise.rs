@@ -32,7 +32,7 @@ impl<T: Template> Template for ElementwiseParams<T> {
 }
 
 /// Adds a dispatch with one thread for each index of `shape`. `bind` binds the op's inputs.
-fn for_each_index<T: Template>(
+pub(super) fn for_each_index<T: Template>(
     builder: &mut PlanBuilder,
     shape: &[usize],
     output: OperandId,
@@ -76,6 +76,22 @@ pub(super) fn iota(builder: &mut PlanBuilder, output: OperandId) -> Result<()> {
     let params = MapParams { value: "index".into() };
     for_each_index(builder, &task.spec(output).shape, output, |_| params)?;
     builder.name("iota");
+    Ok(())
+}
+
+/// Converts ids to floats, or floats to ids.
+pub(super) fn convert(
+    builder: &mut PlanBuilder,
+    input: OperandId,
+    output: OperandId,
+) -> Result<()> {
+    let spec = builder.task.spec(input);
+    for_each_index(builder, &[spec.elements()], output, |dispatch| {
+        let function = if spec.dtype == DType::U32 { "f32" } else { "to_id" };
+        let input = dispatch.read("input", input, spec.dtype.name());
+        MapParams { value: format!("{function}({input}[index])") }
+    })?;
+    builder.name("convert");
     Ok(())
 }
 

@@ -43,7 +43,14 @@ pub(super) fn to_wgsl(expression: &Expr, dispatch: &mut DispatchBuilder) -> Stri
                 Binary::Div => format!("({a} / {b})"),
                 Binary::Maximum => format!("max({a}, {b})"),
                 Binary::Minimum => format!("min({a}, {b})"),
+                Binary::Pow => format!("signed_pow({a}, {b})"),
+                Binary::Less => format!("select(0.0f, 1.0f, ({a}) < ({b}))"),
+                Binary::Equal => format!("select(0.0f, 1.0f, {a} == {b})"),
             }
+        }
+        Expr::Where(condition, a, b) => {
+            let [condition, a, b] = [condition, a, b].map(|x| to_wgsl(x, dispatch));
+            format!("select({b}, {a}, {condition} != 0.0)")
         }
     }
 }

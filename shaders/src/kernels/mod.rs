@@ -11,6 +11,7 @@
 //! neighbouring weights of a row, or the 32 activations that they are multiplied with.
 
 mod attention;
+mod batched;
 mod elementwise;
 mod expression;
 mod formats;
@@ -54,6 +55,12 @@ pub(crate) fn build(builder: &mut PlanBuilder) -> Result<()> {
         }
         Work::Gather { table, ids, output } => elementwise::gather(builder, table, ids, output),
         Work::Map { ref value, output } => elementwise::map(builder, value, output),
+        Work::Gemm(ref work) => batched::gemm::build(builder, work),
+        Work::Pool { kind, window, input, output } => {
+            batched::direct::pool(builder, kind, window, input, output)
+        }
+        Work::BatchAttention(ref work) => batched::attention::build(builder, work),
+        Work::Convert { input, output } => elementwise::convert(builder, input, output),
         Work::Iota { output } => elementwise::iota(builder, output),
         Work::Concat { axis, inputs, output } => elementwise::concat(builder, axis, inputs, output),
         Work::Pick { input, ids, output } => elementwise::pick(builder, input, ids, output),

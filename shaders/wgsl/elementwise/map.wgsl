@@ -1,6 +1,7 @@
 {# Any op in which a thread can make one element alone: `value` of the indices i0, i1 and so on. #}
 {% include "lib/header.wgsl" %}
 {% include "lib/math.wgsl" %}
+{% block functions %}{% endblock %}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {

@@ -45,11 +45,16 @@ fn maps() -> Vec<Case> {
 /// Adds an input of three rows: near 0, ordinary, and as far out as the result of `op` stays
 /// finite.
 fn domain(t: &CaseBuilder, op: Unary) -> Result<Value> {
-    let farthest = if op == Unary::Exp { 45.0 } else { 3e5 };
+    let farthest = if matches!(op, Unary::Exp | Unary::Sin | Unary::Cos) { 45.0 } else { 3e5 };
     let row = |scale| floats(&mut t.rng(), 67, scale);
     let mut values = [0.05, 3.0, farthest].map(row).concat();
     if matches!(op, Unary::Log | Unary::Sqrt | Unary::Rsqrt) {
         values.iter_mut().for_each(|x| *x = x.abs() + 1e-6);
+    }
+    match op {
+        Unary::Round => values[67..71].copy_from_slice(&[0.5, 1.5, 2.5, -2.5]),
+        Unary::IsNan => values[..3].copy_from_slice(&[f32::NAN, -f32::NAN, f32::INFINITY]),
+        _ => {}
     }
     t.per_row(Tensor::from_f32(&[3, 67], values)?)
 }

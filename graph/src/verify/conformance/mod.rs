@@ -14,6 +14,7 @@
 
 mod attention;
 mod basic;
+mod batched;
 mod blocks;
 mod capture;
 mod case;
@@ -40,6 +41,7 @@ pub fn ops() -> Vec<Case> {
         .flatten()
         .chain(recurrent::cases())
         .chain(blocks::cases())
+        .chain(batched::cases())
         .collect()
 }
 

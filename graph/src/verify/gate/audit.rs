@@ -110,6 +110,14 @@ impl StageAuditor<'_> {
             let [result, state] = pairs.map(|[a, b]| self.compare(&target, &a, &b, &[1.0]));
             return Ok(result?.or_worse(state?));
         }
+        if let (Work::Gemm(_) | Work::Pool { .. } | Work::BatchAttention(_), Some(result)) =
+            (&self.stage.task.work, stored.clone().next())
+        {
+            let (value, node, operand) = result;
+            let target = AuditTarget { value, node, operand, rows: None, before: None };
+            let [found, expected] = self.launch_batched((node, operand), rng)?;
+            return self.compare(&target, &found, &expected, &[1.0]);
+        }
         let targets =
             stored.map(|(value, node, operand)| self.prepare_target(value, node, operand, rng));
         let targets: Vec<_> = targets.collect::<Result<_>>()?;

@@ -87,7 +87,7 @@ impl StageAuditor<'_> {
             }
             Op::Gather => return self.gather(node, subset),
             Op::Attention { .. } => return self.attention(node, subset.rows),
-            Op::Unary(_) | Op::Binary(_) => {
+            Op::Unary(_) | Op::Binary(_) | Op::Where => {
                 let of_input = |&input: &NodeInput| subset.of_broadcast(self.shape(input), shape);
                 (subset, node.inputs.iter().map(of_input).collect())
             }
@@ -96,7 +96,9 @@ impl StageAuditor<'_> {
             Op::TopK { .. } | Op::Pick | Op::Mix | Op::Transfer => (rows, vec![rows; 2]),
             Op::Reduce { axis: 1.., .. }
             | Op::Concat { axis: 1.. }
+            | Op::Narrow { axis: 1.., .. }
             | Op::Slice { axis: 1.., .. } => (rows, vec![rows; 2]),
+            Op::Transpose { axes } if axes.first() == Some(&0) => (rows, vec![rows]),
             _ => (Subset::ALL, vec![Subset::ALL; node.inputs.len()]),
         };
         let inputs =

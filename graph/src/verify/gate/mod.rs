@@ -11,6 +11,7 @@
 
 mod audit;
 mod auditor;
+mod batched;
 mod checker;
 mod recurrent;
 mod regions;

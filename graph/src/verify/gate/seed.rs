@@ -163,7 +163,10 @@ fn values(task: &Task, operand: OperandId, len: usize, round: Round, rng: &mut R
 /// Returns whether an op needs positive inputs, to stay in its domain or to avoid cancellation.
 fn wants_one_sign(op: &Op) -> bool {
     use Unary::{Log, Rsqrt, Sqrt};
-    matches!(op, Op::Unary(Log | Sqrt | Rsqrt) | Op::Binary(Binary::Div) | Op::Reduce { .. })
+    matches!(
+        op,
+        Op::Unary(Log | Sqrt | Rsqrt) | Op::Binary(Binary::Div | Binary::Pow) | Op::Reduce { .. }
+    )
 }
 
 fn ids(task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32> {

@@ -32,7 +32,8 @@ impl<'a> Interpreter<'a> {
             let result = match &node.op {
                 Op::Input => given(&node.name, &spec, inputs)?,
                 Op::State => self.state.get(&value).cloned().map_or_else(|| zeros(&spec), Ok)?,
-                op => {
+                _ => {
+                    let op = &graph.op_at(node, sizes)?;
                     let inputs: Vec<_> = node.inputs.iter().map(|x| &results[x.0]).collect();
                     let (result, new_state) = step(op, &inputs, &spec)?;
                     self.state.extend(new_state.map(|state| (graph.owner(node.inputs[0]), state)));

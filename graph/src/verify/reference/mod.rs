@@ -5,6 +5,7 @@
 //! graph with it, [`run_task`] runs one task, and [`ReferenceDevice`] offers that as a device.
 
 mod attention;
+pub(crate) mod batched;
 mod blocks;
 mod device;
 mod experts;

@@ -7,9 +7,10 @@ use rayon::prelude::*;
 
 use super::math::{dot, softmax, to_f64};
 use super::recurrent::advance;
-use super::{attention, blocks, experts, sample};
+use super::{attention, batched, blocks, experts, sample};
 use crate::{
-    Binary, DType, Error, Norm, Op, Reduce, Result, RopeStyle, ScaleGrowth, Spec, Tensor, Unary,
+    Binary, DType, Dim, Error, Norm, Op, PADDING, Reduce, Result, RopeStyle, ScaleGrowth, Spec,
+    Tensor, Unary,
 };
 
 /// Computes the result of one node. The inputs must be as the builder would accept them.
@@ -72,6 +73,26 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
         (Op::Attention { settings, keys, spans, sinks }, _) => {
             attention::attention(settings, *keys, *spans, *sinks, inputs)?
         }
+        (Op::Where, [condition, a, b]) => {
+            let pairs = broadcast(a, spec).into_iter().zip(broadcast(b, spec));
+            let conditions = broadcast(condition, spec);
+            pairs.zip(conditions).map(|((a, b), holds)| if holds != 0.0 { a } else { b }).collect()
+        }
+        (Op::ToFloat, [ids]) => ids.to_u32()?.into_iter().map(f64::from).collect(),
+        (Op::ToIds, [x]) => {
+            let id = |x: f64| if x >= 0.0 { x as u32 } else { PADDING };
+            return Tensor::from_u32(&spec.shape, to_f64(x).into_iter().map(id).collect());
+        }
+        (&Op::Narrow { axis, start: Dim::Fixed(start), step, .. }, [x]) => {
+            let mut strides = x.spec().strides();
+            let offset = start * strides[axis];
+            strides[axis] = strides[axis].saturating_mul(step);
+            strided(x, spec, offset, &strides)
+        }
+        (Op::Expand(_), [x]) => broadcast(x, spec),
+        _ if batched::is_batched(op) => {
+            batched::rows(op, inputs, spec, &Vec::from_iter(0..spec.rows()))
+        }
         _ => return Err(Error::Input(format!("{} cannot be evaluated", op.name()))),
     };
     Tensor::from_f32(&spec.shape, values.into_iter().map(|value| value as f32).collect())
@@ -93,6 +114,12 @@ fn unary(op: Unary, x: f64) -> f64 {
         Unary::Silu => x / (1.0 + (-x).exp()),
         Unary::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
         Unary::GeluTanh => 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()),
+        Unary::Erf => libm::erf(x),
+        Unary::Sin => x.sin(),
+        Unary::Cos => x.cos(),
+        Unary::Floor => x.floor(),
+        Unary::Round => x.round_ties_even(),
+        Unary::IsNan => x.is_nan().into(),
     }
 }
 
@@ -104,6 +131,9 @@ fn binary(op: Binary, a: f64, b: f64) -> f64 {
         Binary::Div => a / b,
         Binary::Maximum => a.max(b),
         Binary::Minimum => a.min(b),
+        Binary::Pow => a.powf(b),
+        Binary::Less => (a < b).into(),
+        Binary::Equal => (a == b).into(),
     }
 }
 
@@ -115,7 +145,8 @@ fn strided(x: &Tensor, result: &Spec, offset: usize, strides: &[usize]) -> Vec<f
         let axes = result_strides.iter().zip(&result.shape).zip(strides);
         offset + axes.map(|((step, len), stride)| flat / step % len * stride).sum::<usize>()
     };
-    (0..result.elements()).map(|flat| f64::from(values[source(flat)])).collect()
+    let elements = (0..result.elements()).into_par_iter().with_min_len(1 << 16);
+    elements.map(|flat| f64::from(values[source(flat)])).collect()
 }
 
 fn broadcast(x: &Tensor, result: &Spec) -> Vec<f64> {

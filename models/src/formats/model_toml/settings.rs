@@ -42,7 +42,7 @@ pub struct Settings {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ModelSettings {
-    /// A GGUF file, a Hugging Face folder, or `hf:owner/name[/file.gguf]`.
+    /// A GGUF or ONNX file, a Hugging Face folder, or `hf:owner/name[/file.gguf]`.
     pub weights: Option<PathBuf>,
     /// A file that holds the multi-token-prediction head, where `weights` lacks it.
     pub draft_weights: Option<PathBuf>,
@@ -235,6 +235,12 @@ pub struct RuntimeSettings {
 }
 
 impl ModelSettings {
+    /// Returns whether `weights` names an ONNX file.
+    pub(crate) fn is_onnx(&self) -> bool {
+        let ending = self.weights.as_deref().and_then(Path::extension);
+        ending.is_some_and(|ending| ending.eq_ignore_ascii_case("onnx"))
+    }
+
     /// Returns the LoRA adapters, in the order given.
     pub(crate) fn adapters(&self) -> &[Lora] {
         self.lora.as_deref().unwrap_or_default()
@@ -305,9 +311,10 @@ impl Settings {
         paths.into_iter().filter_map(|(key, path)| Some((key, path.as_mut()?))).chain(adapters)
     }
 
-    /// Returns whether the model generates text. Only a graph that the file spells out may not.
+    /// Returns whether the model generates text. An ONNX model does not, and a graph that the file
+    /// spells out may not.
     pub fn is_language_model(&self) -> bool {
-        self.model.graph.as_ref().is_none_or(|graph| graph.is_language_model())
+        self.model.graph.as_ref().map_or(!self.model.is_onnx(), |graph| graph.is_language_model())
     }
 
     /// Applies `KEY=VALUE`, where the key is `table.key` or just `key`. Text needs no quotes.

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use strata_core::decoder::{POSITIONS, SEQUENCES, Step, TOKENS, WANTED};
-use strata_core::{Builder, DType, Dim, Op, Type, Value, dims};
+use strata_core::{Builder, DType, Dim, Op, SizeExpr, Type, Value, dims};
 
 use super::call::{self, Argument};
 use super::syntax::{Expression, LineResult};
@@ -18,6 +18,8 @@ const MAX_NODES: usize = 100_000;
 const MAX_STEPS: usize = 2_000_000;
 /// A call of a block takes about as long as this many.
 const BLOCK_STEPS: usize = 8;
+/// And arithmetic on named sizes as this many.
+const SIZE_STEPS: usize = 32;
 /// Expressions within expressions, through blocks too. It bounds the stack.
 const MAX_DEPTH: usize = 96;
 const MAX_TEXT_BYTES: usize = 1024;
@@ -153,7 +155,7 @@ impl<'a> Evaluator<'a> {
                 }
                 expr => self.evaluate(expr)?.dim()?,
             };
-            if dim.fixed().is_none() && !self.sizes.contains(&dim) {
+            if matches!(dim, Dim::Named(_)) && !self.sizes.contains(&dim) {
                 self.sizes.push(dim.clone());
             }
             if self.sizes.len() > MAX_SIZES {
@@ -248,8 +250,37 @@ impl<'a> Evaluator<'a> {
                 result if result.is_finite() => Ok(ExprValue::Number(result)),
                 _ => Err(format!("{a:?} {operator} {b:?} is not a finite number")),
             },
+            (Some(_), a, b) if [&a, &b].into_iter().any(|x| self.is_size(x)) => {
+                self.charge(SIZE_STEPS)?;
+                let combine = match operator {
+                    '+' => SizeExpr::plus,
+                    '-' => SizeExpr::minus,
+                    '*' => SizeExpr::times,
+                    _ => SizeExpr::over,
+                };
+                let size = combine(&a.size()?, &b.size()?).map_err(message)?;
+                Ok(size
+                    .constant()
+                    .map_or(ExprValue::Size(size.into()), |x| ExprValue::Number(x as f64)))
+            }
             (Some(op), left, right) => self.call(op, vec![(None, left), (None, right)]),
             (None, ..) => Err(format!("`{operator}` takes two numbers")),
+        }
+    }
+
+    fn is_size(&self, item: &ExprValue) -> bool {
+        match item {
+            ExprValue::Text(name) => self.sizes.contains(&Dim::Named(name.clone())),
+            item => matches!(item, ExprValue::Size(_)),
+        }
+    }
+
+    /// Refuses a size with a name that no input has.
+    pub fn check_known(&self, dim: &Dim) -> LineResult<()> {
+        let known = Vec::from_iter(self.sizes.iter().map(Dim::to_string));
+        match SizeExpr::from(dim).names().into_iter().find(|&x| !self.sizes.contains(&x.into())) {
+            Some(name) => Err(unknown("size", name, known.iter().map(String::as_str))),
+            None => Ok(()),
         }
     }
 
@@ -312,7 +343,9 @@ impl<'a> Evaluator<'a> {
             "none" => Some(ExprValue::None),
             "true" | "false" => Some(ExprValue::Flag(name == "true")),
             _ => (self.visible().find_map(|frame| frame.names.get(name).cloned()))
-                .or_else(|| self.file.blocks.get(name).map(ExprValue::Block)),
+                .or_else(|| self.file.blocks.get(name).map(ExprValue::Block))
+                .or_else(|| (name == "infinity").then_some(ExprValue::Number(f64::INFINITY)))
+                .or_else(|| (name == "NaN").then_some(ExprValue::Number(f64::NAN))),
         }
     }
 

@@ -7,7 +7,8 @@ use std::path::Path;
 use strata_core::decoder::{KvCacheShape, LOGITS, SLOTS, Step};
 use strata_core::{Builder, DType, Dim, Graph, Node, Op, Tensor, Value};
 
-use super::{RETURN, language, open, ops};
+use super::syntax::identifier;
+use super::{RETURN, export_onnx, language, open, ops};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::formats::folder::{Download, hub_address};
@@ -22,9 +23,12 @@ type NamedExpressions = Vec<(String, String)>;
 
 /// Returns the text of a model.toml with `settings` and the graph of the model that they name. It
 /// is read back and compared with the model first. `progress` is called as files download.
-pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<String> {
+pub fn export(settings: &Settings, mut progress: impl FnMut(Download)) -> Result<String> {
     if let Some(file) = &settings.model.graph {
         return Err(file.invalid("the file holds its graph already"));
+    }
+    if settings.model.is_onnx() {
+        return export_onnx::export(settings, &mut progress);
     }
     settings.model.refuse_adapters("a written graph")?;
     let model = Checkpoint::open(&settings.model, progress)?;
@@ -66,7 +70,7 @@ pub fn export(settings: &Settings, progress: impl FnMut(Download)) -> Result<Str
 }
 
 /// Returns the settings, with paths that hold wherever the file is saved.
-fn settings_text(settings: &Settings) -> Result<String> {
+pub(super) fn settings_text(settings: &Settings) -> Result<String> {
     let mut settings = settings.clone();
     let model = &mut settings.model;
     // A written graph has no draft head.
@@ -89,7 +93,7 @@ fn settings_text(settings: &Settings) -> Result<String> {
 }
 
 /// Returns what a graph computes, and in which order, without its names.
-fn outline(graph: &Graph) -> Vec<String> {
+pub(super) fn outline(graph: &Graph) -> Vec<String> {
     let mut lines = Vec::new();
     let mut labels = Vec::<String>::new();
     for node in graph.nodes() {
@@ -97,7 +101,7 @@ fn outline(graph: &Graph) -> Vec<String> {
             Op::Constant(x) if x.spec().bytes() <= 1 << 16 => format!("{x:?} {:?}", x.bytes()),
             Op::Constant(x) => format!("{x:?} {}", node.name),
             // A file makes these where it first needs them.
-            Op::Input => node.name.clone(),
+            Op::Input => identifier(&node.name),
             Op::State => node.ty.to_string(),
             op if is_implied(graph, node) => format!("{op:?}"),
             op => {
@@ -126,17 +130,17 @@ struct ExportedLayer {
 }
 
 /// Writes the nodes of a graph as the lines and blocks of a model.toml.
-struct TomlWriter<'a> {
+pub(super) struct TomlWriter<'a> {
     graph: &'a Graph,
     weights: &'a Weights,
     /// For each node, the places of its readers.
     readers: Vec<Vec<usize>>,
-    names: HashMap<Value, String>,
+    pub names: HashMap<Value, String>,
     blocks: Vec<NamedExpressions>,
 }
 
 impl<'a> TomlWriter<'a> {
-    fn new(graph: &'a Graph, weights: &'a Weights) -> Self {
+    pub fn new(graph: &'a Graph, weights: &'a Weights) -> Self {
         let mut readers = vec![Vec::new(); graph.nodes().len()];
         for (place, node) in graph.nodes().iter().enumerate() {
             node.inputs.iter().for_each(|input| readers[input.index()].push(place));
@@ -263,7 +267,7 @@ impl<'a> TomlWriter<'a> {
         Ok(())
     }
 
-    fn expression(&self, node: &Node, layer: Option<usize>) -> Result<String> {
+    pub fn expression(&self, node: &Node, layer: Option<usize>) -> Result<String> {
         let mut arguments: Vec<_> = node.inputs.iter().map(|&x| self.argument(x, layer)).collect();
         if let Some(operator) = infix(node) {
             return Ok(arguments.join(operator));
@@ -307,7 +311,7 @@ impl<'a> TomlWriter<'a> {
         }
     }
 
-    fn argument(&self, value: Value, layer: Option<usize>) -> String {
+    pub fn argument(&self, value: Value, layer: Option<usize>) -> String {
         let Node { name, op, .. } = &self.graph[value];
         match op {
             Op::Constant(_) if self.weights.contains(name) => {
@@ -352,13 +356,14 @@ fn block_name(index: usize) -> String {
 }
 
 fn literal(tensor: &Tensor) -> String {
+    let number = |value: &f32| format!("{value:?}").replace("inf", "infinity");
     let values = tensor.to_f32();
     if tensor.dtype() == DType::F32 && values.len() > 4 && values.iter().all(|x| *x == values[0]) {
-        return format!("full({:?}, {:?})", tensor.shape(), values[0]);
+        return format!("full({:?}, {})", tensor.shape(), number(&values[0]));
     }
     let (op, mut parts): (_, Vec<_>) = match tensor.to_u32() {
         Ok(ids) => ("ids", ids.iter().map(u32::to_string).collect()),
-        Err(_) => ("tensor", tensor.to_f32().iter().map(|value| format!("{value:?}")).collect()),
+        Err(_) => ("tensor", tensor.to_f32().iter().map(number).collect()),
     };
     for &len in tensor.shape().iter().rev() {
         parts = parts.chunks(len).map(|row| format!("[{}]", row.join(", "))).collect();
@@ -369,7 +374,7 @@ fn literal(tensor: &Tensor) -> String {
     }
 }
 
-fn table(heading: &str, lines: &NamedExpressions) -> String {
+pub(super) fn table(heading: &str, lines: &NamedExpressions) -> String {
     let line = |(name, text): &(String, String)| match wrapped(text) {
         rows if rows.len() == 1 => format!("{name} = \"{text}\"\n"),
         rows => format!("{name} = \"\"\"{}\"\"\"\n", rows.join("\n    ")),

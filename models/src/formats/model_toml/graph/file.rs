@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue, ValueDeserializer};
 
-use super::ops;
 use super::syntax::{Expression, LineResult, check_name};
 use crate::error::{Error, Result, excerpt, suggestion};
 use crate::formats::model_toml::settings::{FORMAT_VERSION, explain};
@@ -16,6 +15,8 @@ use crate::formats::model_toml::settings::{FORMAT_VERSION, explain};
 pub(crate) const TABLES: [&str; 6] = ["graph", "constants", "inputs", "nodes", "outputs", "blocks"];
 /// The line of a block that gives its result.
 pub(super) const RETURN: &str = "return";
+/// The ops that operators stand for. A block may hide any other op, so that a new op breaks no file.
+const OPERATORS: [&str; 5] = ["add", "sub", "mul", "div", "neg"];
 const MAX_PARAMETERS: usize = 64;
 
 /// A graph as it is written, not yet built.
@@ -184,7 +185,7 @@ impl TableReader {
             if lines.last().is_none_or(|line| line.name != RETURN) {
                 return Err(error_at(format!("block `{name}` must end with `{RETURN} = \"...\"`")));
             }
-            if ops::find(&name).is_some() || blocks.contains_key(&name) {
+            if OPERATORS.contains(&name.as_str()) || blocks.contains_key(&name) {
                 return Err(error_at(format!("there is already an op or a block named `{name}`")));
             }
             blocks.insert(name.clone(), Block { name, parameters, lines });

@@ -3,11 +3,12 @@
 //! A [`GraphFile`] holds the file's lines, each parsed into an expression ([`syntax`]). The
 //! evaluator ([`eval`]) runs them in order, and each call of one of the [`ops`] adds a node to the
 //! graph. [`LanguageGraph`] opens a graph that generates text, and [`GraphModel`] any other.
-//! [`export()`] goes the other way, and writes a built-in family as such a file.
+//! [`export()`] goes the other way, and writes a built-in family or an ONNX model as such a file.
 
 mod call;
 mod eval;
 mod export;
+mod export_onnx;
 mod file;
 mod language;
 mod open;

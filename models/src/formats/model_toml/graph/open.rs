@@ -13,12 +13,13 @@ use crate::formats::mapped::WeightFiles;
 use crate::formats::metadata::Metadata;
 use crate::formats::model_toml::settings::ModelSettings;
 use crate::formats::weights::{WeightFormat, Weights};
-use crate::formats::{gguf, safetensors};
+use crate::formats::{gguf, onnx, safetensors};
 use crate::nn::EncoderBatch;
 use crate::text::generation_config::GenerationConfig;
 use crate::text::tokenizer::Tokenizer;
 
-/// A graph from a model.toml that is not a language model. Its weights are mapped, not read.
+/// A graph from an ONNX file, or from a model.toml that is not a language model. Its weights are
+/// mapped, not read.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct GraphModel {
@@ -42,6 +43,10 @@ pub struct PromptInput {
 impl GraphModel {
     /// Builds the graph in `settings`. `progress` is called as files download.
     pub fn open(settings: &ModelSettings, mut progress: impl FnMut(Download)) -> Result<Self> {
+        if settings.graph.is_none() && settings.is_onnx() {
+            let (graph, weights) = onnx::read(settings, &mut progress)?;
+            return Ok(Self { graph, prompt: None, files: weights.files });
+        }
         let Some(file) = settings.graph.as_deref().filter(|file| !file.is_language_model()) else {
             let problem = "this is a language model: it takes a prompt, not inputs and outputs";
             return Err(Error::invalid("[model]", problem));
@@ -171,6 +176,7 @@ pub(super) fn open_files(
     let stacks_experts = settings.graph.as_ref().is_some_and(|file| file.header.stack_experts);
     let mut weights = match file {
         Some(file) if file.ends_with(".safetensors") => safetensors::read_one(&mut folder, &file)?,
+        Some(file) if settings.is_onnx() => onnx::read_weights(&mut folder, &file)?,
         Some(file) => {
             let (mut metadata, mut weights) = gguf::read(&mut folder, &file)?;
             if stacks_experts {

@@ -19,15 +19,24 @@ pub(super) fn check_rows_apart(
         Op::Scatter => true,
         Op::Iota(_) => has_rows(result),
         Op::Gather => has_rows(&inputs[0]) && !picks_wanted,
+        Op::Narrow { axis, start, len, .. } => {
+            [&inputs[0].shape[*axis], start, len].into_iter().any(is_named)
+        }
+        Op::Concat { axis } => is_named(&result.shape[*axis]),
+        Op::Expand(_) => has_rows(&inputs[0]) && inputs[0].shape[0] != result.shape[0],
         Op::Softmax | Op::Norm { .. } => result.shape.last().is_some_and(is_named),
         _ => inputs.iter().any(has_rows) && !has_rows(result),
     };
-    if mixes || result.shape.iter().skip(1).any(is_named) {
-        return Err(format!(
-            "{} here works across the rows of a step; in a language model, tokens stay on the \
-             first axis, know their place by `positions`, and meet only in attention and recurrent ops",
-            op.name()
-        ));
+    let is_merged = matches!(result.shape.first(), Some(Dim::Derived(_)));
+    if mixes || is_merged || result.shape.iter().skip(1).any(is_named) {
+        return Err(refusal(op.name()));
     }
     Ok(())
+}
+
+pub(super) fn refusal(op: &str) -> String {
+    format!(
+        "{op} here works across the rows of a step; in a language model, tokens stay on the \
+         first axis, know their place by `positions`, and meet only in attention and recurrent ops"
+    )
 }

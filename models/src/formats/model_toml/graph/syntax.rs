@@ -65,6 +65,14 @@ pub(super) fn check_name(name: &str) -> LineResult<()> {
     Ok(())
 }
 
+/// Returns the nearest thing to `text` that is a name with no dots.
+pub(super) fn identifier(text: &str) -> String {
+    let words = text.split(|character: char| !character.is_ascii_alphanumeric());
+    let mut name = Vec::from_iter(words.filter(|word| !word.is_empty())).join("_");
+    name.truncate(MAX_NAME_BYTES / 2);
+    if check_name(&name).is_ok() { name } else { format!("_{name}") }
+}
+
 fn starts_name(character: char) -> bool {
     character.is_alphabetic() || character == '_'
 }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use strata_core::{Dim, Value};
+use strata_core::{Dim, SizeExpr, Value};
 
 use super::Block;
 use super::syntax::LineResult;
@@ -22,6 +22,8 @@ pub(super) enum ExprValue<'a> {
     Number(f64),
     /// Also a named size.
     Text(Arc<str>),
+    /// An expression of named sizes.
+    Size(Rc<SizeExpr>),
     List {
         items: Rc<[ExprValue<'a>]>,
         depth: usize,
@@ -57,7 +59,11 @@ impl<'a> ExprValue<'a> {
 
     pub fn float(&self) -> LineResult<f32> {
         let float = self.number()? as f32;
-        if float.is_finite() { Ok(float) } else { Err(self.is_not("a number that fits an f32")) }
+        if float.is_finite() || !self.number()?.is_finite() {
+            Ok(float)
+        } else {
+            Err(self.is_not("a number that fits an f32"))
+        }
     }
 
     pub fn count(&self) -> LineResult<usize> {
@@ -78,8 +84,17 @@ impl<'a> ExprValue<'a> {
     pub fn dim(&self) -> LineResult<Dim> {
         match self {
             Self::Text(name) => Ok(Dim::Named(name.clone())),
+            Self::Size(size) => Dim::try_from((**size).clone()).map_err(|error| error.to_string()),
             Self::Tensor(_) => Err(self.is_not("a size (quote one that shares an input's name)")),
             _ => self.count().map(Dim::Fixed),
+        }
+    }
+
+    /// Returns a size or a whole number as a term of an expression of sizes.
+    pub fn size(&self) -> LineResult<SizeExpr> {
+        match self {
+            Self::Number(x) if x.fract() == 0.0 && x.abs() <= MAX_WHOLE => Ok((*x as i64).into()),
+            _ => Ok((&self.dim()?).into()),
         }
     }
 
@@ -90,6 +105,7 @@ impl<'a> ExprValue<'a> {
             Self::Flag(flag) => flag.to_string(),
             Self::Number(number) => excerpt(&number.to_string()),
             Self::Text(text) => format!("'{}'", excerpt(text)),
+            Self::Size(size) => format!("the size {}", excerpt(&size.to_string())),
             Self::List { items, .. } => format!("a list of {}", items.len()),
             Self::Block(block) => format!("the block `{}`", block.name),
             Self::Tensor(_) => "a tensor".into(),
@@ -103,6 +119,7 @@ impl From<&Dim> for ExprValue<'_> {
         match dim {
             Dim::Fixed(len) => Self::Number(*len as f64),
             Dim::Named(name) => Self::Text(name.clone()),
+            Dim::Derived(size) => Self::Size(Rc::new((**size).clone())),
         }
     }
 }

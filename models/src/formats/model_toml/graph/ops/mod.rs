@@ -1,22 +1,23 @@
 //! All that a file can call. An op's entry says both how it is read and how it is written, so
 //! an op that is added here can be exported too.
 //!
-//! [`TABLE`] has an [`OpEntry`] for each op. [`sources`] reads weights, literals and state, and
-//! [`sequences`] the recurrent and block-sparse ops.
+//! [`TABLE`] has an [`OpEntry`] for each op. [`sources`] reads weights, literals and state,
+//! [`sequences`] the recurrent and block-sparse ops, and [`batched`] those on images and batches.
 
 use std::sync::LazyLock;
 
 use strata_core::{
-    Attention, Binary, Dim, ExpertGroups, Keys, Norm, Op, Reduce, RopeStyle, ScaleGrowth, Tensor,
-    Unary, reference,
+    Attention, Binary, Builder, Dim, ExpertGroups, Keys, Norm, Op, Reduce, RopeStyle, ScaleGrowth,
+    SizeExpr, Tensor, Unary, Value, reference,
 };
 
 use super::call::OpCall;
 use super::eval::message;
 use super::syntax::LineResult;
-use super::unknown;
 use super::value::ExprValue;
+use super::{row_check, unknown};
 
+mod batched;
 mod sequences;
 mod sources;
 
@@ -59,18 +60,32 @@ static TABLE: LazyLock<Vec<OpEntry>> = LazyLock::new(|| vec![
     each(Binary::ALL, Binary::name, &["a", "b"], binary, NOTHING),
     each(Reduce::ALL, Reduce::name, &["x", "axis"], reduce,
         writes!(Op::Reduce { axis, .. } => format!("axis={axis}"))),
-    one("softmax", &["x"], |c| c.apply(Op::Softmax, 1), NOTHING),
+    one("where", &["condition", "a", "b"], |c| c.apply(Op::Where, 3), NOTHING),
+    one("to_float", &["ids"], |c| c.apply(Op::ToFloat, 1), NOTHING),
+    one("to_ids", &["x"], |c| c.apply(Op::ToIds, 1), NOTHING),
+    one("argmax", &["x", "axis"], |c| along_axis(c, Builder::argmax), NOTHING),
+    one("softmax", &["x", "axis"], softmax, NOTHING),
     each(Norm::ALL, Norm::name, &["x", "weight", "eps"], norm,
         writes!(Op::Norm { eps, .. } => format!("eps={eps:?}"))),
     one("reshape", &["x", "shape"], reshape,
-        writes!(Op::Reshape(shape) => format!("[{}]", Vec::from_iter(shape.iter().map(dim)).join(", ")))),
+        writes!(Op::Reshape(shape) => dims(shape))),
     one("transpose", &["x", "axes"], transpose, writes!(Op::Transpose { axes } => format!("{axes:?}"))),
     one("slice", &["x", "axis", "start", "end"], slice,
         writes!(Op::Slice { axis, range } => format!("axis={axis}, start={}, end={}", range.start, range.end))),
+    one("narrow", &["x", "axis", "start", "len", "step"], batched::narrow,
+        writes!(Op::Narrow { axis, start, len, step } => format!("axis={axis}, start={}, len={}, step={step}", dim(start), dim(len)))),
+    one("expand", &["x", "shape"], batched::expand, writes!(Op::Expand(shape) => dims(shape))),
     one("concat", &["a", "b", "axis"], concat, writes!(Op::Concat { axis } => format!("axis={axis}"))),
     one("gather", &["table", "ids"], |c| c.apply(Op::Gather, 2), NOTHING),
     one("scatter", &["state", "entries", "slots"], |c| c.apply(Op::Scatter, 3), NOTHING),
     one("matmul", &["x", "w"], |c| c.apply(Op::MatMul, 2), NOTHING),
+    one("batch_matmul", &["a", "b"], |c| c.apply(Op::BatchMatMul, 2), NOTHING),
+    one("conv", &["x", "w", "stride", "padding", "dilation", "groups"], batched::conv,
+        writes!(Op::Conv { window, groups } => batched::write_window(window), format!("groups={groups}"))),
+    one("pool", &["x", "kind", "size", "stride", "padding", "dilation"], batched::pool,
+        writes!(Op::Pool { kind, window } => format!("'{}', {:?}", kind.name(), window.size), batched::write_window(window))),
+    one("batch_attention", &["q", "k", "v", "bias", "scale"], batched::attention,
+        writes!(Op::BatchAttention { scale, .. } => format!("scale={scale:?}"))),
     one("head_matmul", &["x", "w"], |c| c.apply(Op::HeadMatMul, 2), NOTHING),
     one("top_k", &["scores", "k", "groups", "kept_groups"], top_k, write_top_k),
     one("pick", &["x", "ids"], |c| c.apply(Op::Pick, 2), NOTHING),
@@ -129,16 +144,17 @@ fn choice<T: Copy>(all: &[T], name: fn(T) -> &'static str, wanted: &str) -> Line
 }
 
 fn dim(dim: &Dim) -> String {
-    dim.fixed().map_or_else(|| format!("'{dim}'"), |len| len.to_string())
+    SizeExpr::from(dim).formula("'")
+}
+
+/// Writes a shape as a list.
+pub(super) fn dims(shape: &[Dim]) -> String {
+    format!("[{}]", Vec::from_iter(shape.iter().map(dim)).join(", "))
 }
 
 fn iota<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let len = c.get("len", ExprValue::dim)?;
-    let sizes = &c.evaluator.sizes;
-    if len.fixed().is_none() && !sizes.contains(&len) {
-        let sizes = Vec::from_iter(sizes.iter().map(Dim::to_string));
-        return Err(unknown("size", &len.to_string(), sizes.iter().map(String::as_str)));
-    }
+    c.evaluator.check_known(&len)?;
     c.apply(Op::Iota(len), 0)
 }
 
@@ -177,6 +193,26 @@ fn reduce<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     c.apply(op, 1)
 }
 
+fn softmax<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
+    if c.has("axis") && c.axis()? + 1 < c.shape("x")?.len() {
+        return along_axis(c, Builder::softmax_along);
+    }
+    c.apply(Op::Softmax, 1)
+}
+
+/// Calls a function of the builder that adds several nodes.
+fn along_axis<'a>(
+    c: &mut OpCall<'a, '_>,
+    add: fn(&Builder, Value, usize) -> strata_core::Result<Value>,
+) -> LineResult<ExprValue<'a>> {
+    let (x, axis) = (c.tensor("x")?, c.axis()?);
+    if c.evaluator.step.is_some() && c.shape("x")?[axis].fixed().is_none() {
+        return Err(row_check::refusal(c.name));
+    }
+    let _scope = c.evaluator.g.scope(c.evaluator.name());
+    c.evaluator.added(add(c.evaluator.g, x, axis)).map(ExprValue::Tensor)
+}
+
 fn norm<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     let kind = choice(Norm::ALL, Norm::name, c.name)?;
     let eps = c.get("eps", ExprValue::float)?;
@@ -190,7 +226,7 @@ fn reshape<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
     })?;
     let rest = match shape.iter().filter(|dim| dim.is_none()).count() {
         0 => Dim::Fixed(1),
-        1 => remainder(c.shape("x")?, shape.iter().flatten()),
+        1 => remainder(&c.shape("x")?, &Vec::from_iter(shape.iter().flatten().cloned())),
         _ => return Err("reshape can work out only one -1".into()),
     };
     c.apply(Op::Reshape(shape.into_iter().map(|dim| dim.unwrap_or(rest.clone())).collect()), 1)
@@ -198,14 +234,13 @@ fn reshape<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
 
 /// Returns the length that `taken` leaves of `shape`. If there is none, the builder refuses this
 /// guess.
-fn remainder<'d>(shape: Vec<Dim>, taken: impl Iterator<Item = &'d Dim>) -> Dim {
-    let mut fixed: usize = shape.iter().filter_map(Dim::fixed).product();
-    let mut named: Vec<_> = shape.into_iter().filter(|dim| dim.fixed().is_none()).collect();
-    for dim in taken {
-        fixed = fixed.div_ceil(dim.fixed().unwrap_or(1).max(1));
-        named.iter().position(|other| other == dim).map(|index| named.remove(index));
-    }
-    named.pop().unwrap_or(Dim::Fixed(fixed))
+fn remainder(shape: &[Dim], taken: &[Dim]) -> Dim {
+    let rest = || {
+        let [all, taken] = [SizeExpr::product(shape).ok()?, SizeExpr::product(taken).ok()?];
+        let rest = all.over(&taken).ok().filter(|rest| rest.times(&taken).is_ok_and(|x| x == all));
+        rest?.try_into().ok()
+    };
+    rest().or(shape.first().cloned()).unwrap_or(Dim::Fixed(1))
 }
 
 fn transpose<'a>(c: &mut OpCall<'a, '_>) -> LineResult<ExprValue<'a>> {
