@@ -34,7 +34,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use strata_core::reference::ReferenceDevice;
-use strata_core::{Device, DeviceInfo, Error, Group, Options, Result};
+use strata_core::{Device, DeviceInfo, DeviceKind, Error, Group, Options, Result};
 
 const MAX_THREADS: usize = 1024;
 
@@ -242,6 +242,19 @@ pub fn open_list(
     let mut list = Selection::parse_list(backend, devices, threads)?;
     list.iter_mut().for_each(|selection| selection.deadline = deadline);
     Group::of(open_all(&list)?, deadline.unwrap_or_else(|| Options::default().deadline))
+}
+
+/// Makes a GPU, or each GPU of a group, select the kernels that `card` would get.
+pub fn select_kernels_for(device: &Arc<dyn Device>, card: &str) -> Result<()> {
+    let members = strata_core::members(device).iter();
+    let gpus = Vec::from_iter(members.filter(|x| x.info().kind != DeviceKind::Cpu));
+    if gpus.is_empty() {
+        let device = device.info();
+        return Err(Error::Input(format!(
+            "the kernels for `{card}` need a GPU, but the device is {device}; give --backend"
+        )));
+    }
+    gpus.iter().filter_map(|gpu| gpu.kernels()).try_for_each(|kernels| kernels.select_for(card))
 }
 
 /// Opens a device on the calling thread, with no deadline.

@@ -51,8 +51,8 @@ pub fn main(args: Args) -> Result {
     let selection =
         Selection::parse(args.backend.as_deref(), args.device.as_deref(), args.threads)?;
     let device = strata_backends::open(selection)?;
-    if let (Some(card), Some(kernels)) = (&args.kernels_for, device.kernels()) {
-        kernels.select_for(card)?;
+    if let Some(card) = &args.kernels_for {
+        strata_backends::select_kernels_for(&device, card)?;
     }
     let started = Instant::now();
     let report = run(&cases, &device, args.fallback.into(), None)?;
@@ -67,6 +67,7 @@ pub fn main(args: Args) -> Result {
             "device": info.name,
             "driver": info.driver,
             "features": info.features,
+            "kernels_for": args.kernels_for,
             "seconds": seconds,
             "cases": Vec::from_iter(report.results.iter().map(case_json)),
         }))?;

@@ -178,9 +178,13 @@ impl FromStr for Card {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.iter().copied().find(|card| card.name() == name).ok_or_else(|| {
-            let names = Vec::from_iter(Self::ALL.iter().map(|card| card.name())).join(", ");
-            Error::Input(format!("there are no kernels for the card `{name}`; use one of {names}"))
-        })
+        Self::ALL.iter().copied().find(|card| card.name().eq_ignore_ascii_case(name)).ok_or_else(
+            || {
+                let names = Vec::from_iter(Self::ALL.iter().map(|card| card.name())).join(", ");
+                Error::Input(format!(
+                    "there are no kernels for the card `{name}`; use one of {names}"
+                ))
+            },
+        )
     }
 }

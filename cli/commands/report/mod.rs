@@ -45,14 +45,15 @@ pub fn main(args: Args) -> Result {
         .map_err(|why| Failure::input(format!("cannot write {path}: {why}")))?;
     let host = HostInfo::read();
     let redactor = privacy::Redactor::new(&host);
-    // Each part is written at once, so that a driver's crash leaves those before it.
+    // Each part is written at once, so that after a driver's crash the file ends at that part's title.
     let mut section = |title: &str, body: &dyn Fn() -> Result<String>| {
         note(format_args!("report: {title}"));
+        write!(file, "## {title}\n\n").map_err(Failure::writing(&path))?;
         let body = match body() {
             Err(Failure::Error(_, why)) => format!("This failed:\n\n{}", indented(&why)),
             body => body?,
         };
-        let text = redactor.redact(&format!("## {title}\n\n{body}\n\n"));
+        let text = redactor.redact(&format!("{body}\n\n"));
         file.write_all(text.as_bytes()).map_err(Failure::writing(&path))
     };
 

@@ -27,7 +27,11 @@ pub fn kernels(device: &Arc<dyn Device>) -> Result<String> {
         Some(Peak { gigabytes, teraflops }) => {
             format!("the card's nominal {gigabytes} GB/s and {teraflops} TFLOP/s")
         }
-        None => "that rate, since the nominal peak of this device is not known".into(),
+        None => {
+            "that rate, since the nominal peak of this device is not known. Data that stays in \
+                 a cache can pass 100%"
+                .into()
+        }
     };
     let mut lines = vec![
         format!("A copy reads and writes {copied:.1} GB/s. Shares are of {basis}.\n"),

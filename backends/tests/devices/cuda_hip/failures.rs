@@ -55,10 +55,7 @@ fn a_missing_library_is_named() {
     );
     assert_says(cuda_hip::devices(Vendor::Nvidia, &nowhere), &["cuda", "install NVIDIA's driver"]);
     assert_says(cuda_hip::Compiler::load(Vendor::Amd, &nowhere), &["hiprtc", "ROCM_PATH"]);
-    assert_says(
-        cuda_hip::Compiler::load(Vendor::Nvidia, &nowhere),
-        &["nvidia-cuda-nvrtc", "CUDA_PATH"],
-    );
+    assert_says(cuda_hip::Compiler::load(Vendor::Nvidia, &nowhere), &["`cuda` extra", "CUDA_PATH"]);
 }
 
 #[test]
