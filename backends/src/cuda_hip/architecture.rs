@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use strata_core::{Error, Result};
-use strata_shaders::{Card, Target};
+use strata_shaders::{Card, Target, Tuning};
 
 use super::comgr;
 use super::vendor::Vendor;
@@ -65,7 +65,12 @@ impl GpuArchitecture {
             GpuFamily::Rdna4 => Card::Gfx1201.target(),
             GpuFamily::Cdna => Card::Gfx942.target(),
             GpuFamily::OtherAmd(lanes) => Target { subgroup: [lanes; 2], ..Card::Gfx1030.target() },
-            GpuFamily::Nvidia(..80) => Target { workgroup_bytes: 64 << 10, ..nvidia },
+            // Turing spills registers unless more subgroups share the GEMM's tile.
+            GpuFamily::Nvidia(..80) => Target {
+                workgroup_bytes: 64 << 10,
+                tuning: Tuning { gemm_teams: [4, 2], gemm_fragments: [2, 4], ..nvidia.tuning },
+                ..nvidia
+            },
             GpuFamily::Nvidia(capability) => Target { warpgroups: capability == 90, ..nvidia },
         }
     }

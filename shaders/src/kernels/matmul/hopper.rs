@@ -46,9 +46,9 @@ pub(super) fn build(builder: &mut PlanBuilder, problem: &MatmulProblem) -> Resul
         BLOCK * row_blocks < 2 * problem.rows_per_matrix() && tile_count(row_blocks) >= enough_tiles
     };
     let row_blocks = [4, 2].into_iter().find(is_filled).unwrap_or(1);
-    // IQ4_XS's table and scales together need more registers than four teams would each get.
-    let has_iq4_xs = problem.segments.iter().any(|segment| segment.dtype == DType::IQ4_XS);
-    let max_teams = if has_iq4_xs { 2 } else { 4 };
+    let has = |dtype| problem.segments.iter().any(|segment| segment.dtype == dtype);
+    // These formats and their scales need more registers than four teams would each get.
+    let max_teams = if has(DType::IQ4_XS) || has(DType::F8_BLOCK) { 2 } else { 4 };
     let (teams, slices) = if row_blocks > 1 || tile_count(1) >= 2 * enough_tiles {
         (2, 1)
     } else {
@@ -58,7 +58,10 @@ pub(super) fn build(builder: &mut PlanBuilder, problem: &MatmulProblem) -> Resul
     let is_compact = problem.segments.iter().all(|segment| segment.layout.row_bytes < 48 * groups);
     let ahead = if row_blocks == 1 && is_compact { 2 } else { 1 };
     let steps = groups.div_ceil(STEP * slices).next_multiple_of(ahead);
-    let resident = if row_blocks <= 2 && slices <= 2 && is_compact { max_teams / 2 } else { 1 };
+    // With slices, IQ4_NL's table leaves too few registers for a second workgroup.
+    let max_slices = if has(DType::IQ4_NL) { 1 } else { 2 };
+    let resident =
+        if row_blocks <= 2 && slices <= max_slices && is_compact { max_teams / 2 } else { 1 };
 
     let mut dispatch = DispatchBuilder::new(128 * teams * slices, problem.rows);
     let input = input::prepare(builder, problem, &mut dispatch, STEP * slices * steps)?;
