@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use strata_core::compare::relative_error;
+use strata_core::task::Work;
 use strata_core::{DType, Device, Group, Mode};
 use strata_engine::{Config, Engine, Request, Scheduler};
 use strata_graph::{Chat, Image, Model, Settings, Setup};
@@ -16,6 +17,7 @@ use tempfile::tempdir;
 
 use crate::scheduler::{answer, drain, simulated_gpu};
 use crate::support::*;
+use crate::timeouts::Limited;
 use crate::watched::Watched;
 
 const MODELS: [&str; 6] = ["smolvlm", "qwen35", "flash-next", "gemma3", "gemma4", "gemma4-causal"];
@@ -118,8 +120,13 @@ fn a_gguf_with_its_mmproj_gives_what_transformers_does() {
 
 on_backends!(eager_and_graph_give_what_transformers_does: cpu, wgpu);
 
-fn eager_and_graph_give_what_transformers_does(device: Arc<dyn Device>) {
-    let runs_all = !is_slow(&device) || std::env::var_os("STRATA_TEST_ALL_FAMILIES").is_some();
+/// Returns whether the emulated GPUs run every model, which takes minutes.
+pub fn runs_all_families() -> bool {
+    std::env::var_os("STRATA_TEST_ALL_FAMILIES").is_some()
+}
+
+pub fn eager_and_graph_give_what_transformers_does(device: Arc<dyn Device>) {
+    let runs_all = !is_slow(&device) || runs_all_families();
     for name in MODELS.into_iter().filter(|&name| runs_all || name == "gemma3") {
         let model = open(name);
         let [eager, graph] = [Mode::Eager, Mode::Graph].map(|mode| {
@@ -159,6 +166,24 @@ fn chunks_batches_and_splits_do_not_change_the_reply() {
             scheduler.submit(request, None).unwrap();
         }
         assert!(worst_error(&drain(&mut scheduler)[2].logits, &expected) < 1e-4, "{name}");
+    }
+}
+
+#[test]
+fn attention_is_divided_to_stay_within_the_drivers_timeout() {
+    // A head's attention among the 16,384 patches of the largest image takes 1.7e10 operations.
+    for (flops, heads) in [(4e10, 2), (2e10, 1)] {
+        let (watched, device) = Watched::new(Arc::new(Limited(cpu(), flops))).share();
+        let model = open("qwen35");
+        let mut engine = start(&model, &device, |config| config.kv = DType::F32);
+        let (errors, _) = against_transformers("qwen35", &model, &mut engine);
+        assert!(errors.iter().all(|&error| error < 1e-4), "{errors:?}");
+        let tasks = watched.compiled.lock().unwrap();
+        let each = tasks.iter().filter_map(|task| match &task.work {
+            Work::Attention(attention) => Some(task.spec(attention.q).shape[1]),
+            _ => None,
+        });
+        assert_eq!(each.min(), Some(heads));
     }
 }
 

@@ -12,6 +12,7 @@ use strata_backends::cuda_hip::{CudaHipDevice, CudaHipOptions, Vendor};
 use strata_core::{Device, Gate, Mode};
 use strata_engine::Request;
 
+use crate::images;
 use crate::support::*;
 
 const RUN: &str = "run llama3/model-q8_0.gguf --tokens-file llama3/tokens.txt --context 256 \
@@ -68,6 +69,12 @@ fn gpu(test: &str) -> Option<Arc<dyn Device>> {
     Some(Arc::new(
         CudaHipDevice::open(Vendor::Amd, stand_in::gpu_index("gfx1100"), &options).unwrap(),
     ))
+}
+
+#[test]
+fn models_that_see_are_right() {
+    let wanted = images::runs_all_families().then(|| gpu("models that see"));
+    wanted.flatten().into_iter().for_each(images::eager_and_graph_give_what_transformers_does);
 }
 
 #[test]

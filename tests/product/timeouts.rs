@@ -9,7 +9,7 @@ use crate::memory::sparse_file_model;
 use crate::support::*;
 
 /// The CPU, as if its driver allowed this many operations in one submission.
-struct Limited(Arc<dyn Device>, f64);
+pub struct Limited(pub Arc<dyn Device>, pub f64);
 
 impl strata_core::wrapper::Wrapper for Limited {
     fn inner(&self) -> &dyn Device {

@@ -31,3 +31,4 @@ pub(crate) use layout::MAX_CACHED_TOKENS;
 pub use layout::ModelLayout;
 pub(crate) use step::StepInputs;
 pub use step::{PendingRead, QueuedStep, StepPart};
+pub(crate) use timeout::limit_of;

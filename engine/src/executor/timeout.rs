@@ -56,7 +56,7 @@ impl LaunchLimits {
 }
 
 /// Returns the most work in one launch on a device, under the timeout that `config` sets.
-fn limit_of(device: &dyn Device, config: &Config) -> Option<Cost> {
+pub(crate) fn limit_of(device: &dyn Device, config: &Config) -> Option<Cost> {
     let seconds = config.driver_timeout.map_or(DriverLimits::TIMEOUT_SECONDS, f64::from);
     let usual = device.driver_limits().submission.filter(|_| seconds > 0.0)?;
     Some(usual.times(seconds / DriverLimits::TIMEOUT_SECONDS))

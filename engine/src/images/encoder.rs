@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use strata_core::{DType, Device, Mode, Program, Session};
+use strata_core::{DType, Device, Graph, Mode, Program, Session};
 use strata_models::{ImageDigest, ImageSpan, Pixels, Vision};
 
+use crate::executor::limit_of;
 use crate::{Config, Error, Result};
 
 /// A vision tower, which reaches its device with the first image.
@@ -19,10 +20,11 @@ pub(super) struct ImageEncoder {
     tiles: Option<(ImageDigest, Vec<Pixels>)>,
 }
 
-/// Returns the type of the tower's keys and values. They last for one layer, so 8 bits would save
-/// next to nothing.
-pub(crate) fn tower_kv(config: &Config) -> DType {
-    if config.kv == DType::F32 { DType::F32 } else { DType::F16 }
+/// Builds a tower whose launches stay within the timeout of a device's driver.
+pub(crate) fn tower_graph(vision: &Vision, device: &dyn Device, config: &Config) -> Result<Graph> {
+    // The keys and values last for one layer, so 8 bits would save next to nothing.
+    let kv = if config.kv == DType::F32 { DType::F32 } else { DType::F16 };
+    Ok(vision.graph(kv, limit_of(device, config).map(|limit| limit.flops))?)
 }
 
 impl ImageEncoder {
@@ -91,7 +93,7 @@ impl ImageEncoder {
         let session = match &mut self.session {
             Some(session) => session,
             absent => {
-                let graph = self.vision.graph(tower_kv(&self.config))?;
+                let graph = tower_graph(&self.vision, &*self.device, &self.config)?;
                 absent.insert(self.config.session(graph, self.device.clone())?)
             }
         };

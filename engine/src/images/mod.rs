@@ -24,7 +24,7 @@ use crate::{Config, Engine, Error, Result};
 use cache::EmbeddingCache;
 pub(crate) use cache::capacity_bytes;
 use encoder::ImageEncoder;
-pub(crate) use encoder::tower_kv;
+pub(crate) use encoder::tower_graph;
 pub(crate) use keys::is_image_key;
 pub(crate) use rows::ImageInputs;
 use rows::SequenceImage;

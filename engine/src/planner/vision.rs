@@ -11,7 +11,7 @@ use super::explain::{PlanChoice, Severity};
 use super::machine::TargetDevice;
 use super::needs::shared_needs;
 use super::search::PlanSearch;
-use crate::images::{capacity_bytes, tower_kv};
+use crate::images::{capacity_bytes, tower_graph};
 use crate::{Bytes, Config, Engine, Error, Result};
 
 /// The name by which users know the tower, as a part of an account.
@@ -141,7 +141,8 @@ fn is_as_fast(plan: &CandidatePlan, other: &CandidatePlan) -> bool {
 /// Returns what the tower takes of a device for its largest tile, or `None` if one of its values
 /// would not fit in a buffer there. The CPU reads weights from their file.
 fn tower_bytes(vision: &Vision, config: &Config, target: &TargetDevice) -> Result<Option<u64>> {
-    let graph = Arc::new(Placement::default().apply(vision.graph(tower_kv(config))?, 1)?);
+    let graph = tower_graph(vision, &*target.device, config)?;
+    let graph = Arc::new(Placement::default().apply(graph, 1)?);
     let scratch = |_, task: &Task| {
         target.device.kernels().map_or(Ok(Vec::new()), |kernels| kernels.scratch(task))
     };

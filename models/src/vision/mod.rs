@@ -113,9 +113,10 @@ impl Vision {
         Ok(self.processor.tiles(image.decode()?))
     }
 
-    /// Builds the tower, with keys and values of the type `kv`.
-    pub fn graph(&self, kv: DType) -> Result<Graph> {
-        self.tower.graph(&self.weights, self.max_tile_tokens(), kv)
+    /// Builds the tower, with keys and values of the type `kv`. Its attention is divided into
+    /// launches of about `launch_flops` or less, if that is given.
+    pub fn graph(&self, kv: DType, launch_flops: Option<f64>) -> Result<Graph> {
+        self.tower.graph(&self.weights, self.max_tile_tokens(), kv, launch_flops)
     }
 
     /// Returns the tower's named sizes, for tiles of up to `tokens` tokens.

@@ -306,7 +306,7 @@ impl TextModel {
         let row_token = if kind == Kind::Gemma4 { pad_token } else { token };
         let processor = Arc::new(processor);
         let vision = Vision { processor, tower, weights, rows: self.rows, row_token };
-        vision.graph(DType::F32)?;
+        vision.graph(DType::F32, None)?;
         Ok(vision)
     }
 

@@ -48,8 +48,29 @@ struct Shared {
     rotations: Option<[Value; 2]>,
     slots: Value,
     paging: Paging,
-    /// The latest keys and values. No layer needs an earlier one's, so all use one cache.
-    cache: [Value; 2],
+    /// The latest keys and values of each group of heads that attends in one launch. No layer needs
+    /// an earlier one's, so all use the same caches.
+    caches: Vec<[Value; 2]>,
+}
+
+impl Shared {
+    /// Adds attention among all patches, with a launch for each group of heads.
+    fn attend(&mut self, g: &Builder, qkv: [Value; 3], heads: usize, scale: f32) -> Result<Value> {
+        let each = heads / self.caches.len();
+        let mut results = Vec::new();
+        for (group, cache) in self.caches.iter_mut().enumerate() {
+            let own = |x| match each == heads {
+                true => Ok(x),
+                false => g.slice(x, 1, group * each..(group + 1) * each),
+            };
+            let q = own(qkv[0])?;
+            let k = g.scatter(cache[0], own(qkv[1])?, self.slots)?;
+            let v = g.scatter(cache[1], own(qkv[2])?, self.slots)?;
+            *cache = [k, v];
+            results.push(g.paged_attention([q, k, v], self.paging, None, Attention::new(scale))?);
+        }
+        Ok(results[1..].iter().try_fold(results[0], |all, &more| g.concat(all, more, 1))?)
+    }
 }
 
 impl Tower {
@@ -77,10 +98,16 @@ impl Tower {
     }
 
     /// Builds the graph, and refuses weights that it lacks or has no use for.
-    pub fn graph(&self, weights: &Weights, max_tokens: usize, kv: DType) -> Result<Graph> {
+    pub fn graph(
+        &self,
+        weights: &Weights,
+        max_tokens: usize,
+        kv: DType,
+        launch_flops: Option<f64>,
+    ) -> Result<Graph> {
         let g = Builder::new();
         let w = Params::of_files(&g, weights, &[]);
-        let mut shared = self.shared(&g, self.pages(max_tokens), kv)?;
+        let mut shared = self.shared(&g, self.pages(max_tokens), kv, launch_flops)?;
         let mut x = self.embed(&g, &w)?;
         for index in 0..self.num_layers {
             let _scope = g.layer(format!("vision.{index}"));
@@ -100,7 +127,22 @@ impl Tower {
         self.head_dim().next_multiple_of(HEAD_MULTIPLE).min(2 * self.head_dim())
     }
 
-    fn shared(&self, g: &Builder, pages: usize, kv: DType) -> Result<Shared> {
+    /// Returns the most heads that attend among `patches` within `launch_flops`. They divide the
+    /// number of all heads.
+    fn heads_per_launch(&self, patches: usize, launch_flops: Option<f64>) -> usize {
+        let per_head = 4.0 * (patches as f64).powi(2) * self.padded_head_dim() as f64;
+        let fits = |heads: usize| launch_flops.is_none_or(|most| heads as f64 * per_head <= most);
+        let divisors = (1..=self.num_heads).filter(|&heads| self.num_heads.is_multiple_of(heads));
+        divisors.filter(|&heads| fits(heads)).max().unwrap_or(1)
+    }
+
+    fn shared(
+        &self,
+        g: &Builder,
+        pages: usize,
+        kv: DType,
+        launch_flops: Option<f64>,
+    ) -> Result<Shared> {
         let per_patch = |name| g.input(name, DType::U32, dims![PATCHES]);
         let rotations = |theta| -> Result<_> {
             let rope = Rope::new(theta, self.head_dim() / 2);
@@ -111,7 +153,9 @@ impl Tower {
         if let (Kind::Qwen, Some([rows, columns])) = (self.kind, rotations) {
             rotations = Some([g.concat(rows, columns, 2)?; 2]);
         }
-        let shape = [pages * PAGE_SIZE, self.num_heads, self.padded_head_dim()];
+        let heads = self.heads_per_launch(pages * PAGE_SIZE, launch_flops);
+        let shape = [pages * PAGE_SIZE, heads, self.padded_head_dim()];
+        let cache = |_| Ok([g.state("keys", kv, &shape)?, g.state("values", kv, &shape)?]);
         Ok(Shared {
             rotations,
             slots: per_patch(inputs::SLOTS)?,
@@ -121,7 +165,7 @@ impl Tower {
                 pages: g.input(inputs::PAGES, DType::U32, dims![1, pages])?,
                 page_size: PAGE_SIZE,
             },
-            cache: [g.state("keys", kv, &shape)?, g.state("values", kv, &shape)?],
+            caches: (0..self.num_heads / heads).map(cache).collect::<Result<_>>()?,
         })
     }
 
@@ -208,11 +252,7 @@ impl Tower {
         for x in qkv.iter_mut().filter(|_| padding > 0) {
             *x = g.concat(*x, g.mul(g.slice(*x, 2, 0..padding)?, g.scalar(0.0))?, 2)?;
         }
-        let [q, k, v] = qkv;
-        let k = g.scatter(shared.cache[0], k, shared.slots)?;
-        let v = g.scatter(shared.cache[1], v, shared.slots)?;
-        shared.cache = [k, v];
-        let mut y = g.paged_attention([q, k, v], shared.paging, None, Attention::new(scale))?;
+        let mut y = shared.attend(g, qkv, num_heads, scale)?;
         if padding > 0 {
             y = g.slice(y, 2, 0..head_dim)?;
         }

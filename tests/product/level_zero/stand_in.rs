@@ -7,6 +7,7 @@ use strata_core::conformance::{self, random};
 use strata_core::{Builder, DType, DeviceKind, Error, Mode, Session, Sizes, Tensor};
 
 use super::rig::{Rig, open};
+use crate::images;
 use crate::support::stderr;
 use crate::transformers;
 use crate::watched::Watched;
@@ -66,6 +67,13 @@ fn each_family_at_subgroup_16() {
 #[test]
 fn each_family_at_subgroup_32() {
     in_child(|| transformers::each_family(open(SUBGROUP_32)));
+}
+
+#[test]
+fn models_that_see_at_subgroup_16() {
+    if images::runs_all_families() {
+        in_child(|| images::eager_and_graph_give_what_transformers_does(open(SUBGROUP_16)));
+    }
 }
 
 /// As a software GPU it would be given only the first of them, so it poses as a GPU.
