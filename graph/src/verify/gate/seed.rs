@@ -149,7 +149,7 @@ fn values(task: &Task, operand: OperandId, len: usize, round: Round, rng: &mut R
         }
         // An activation that saturates would turn the rounding of a huge sum into a wrong sign.
         Work::Project(project) if operand == project.input && round == Round::Near => {
-            if project.norm.is_none() && has(|op| matches!(op, Op::Unary(_))) { 1.0 } else { HUGE }
+            if project.norm.is_none() && has(may_saturate) { 1.0 } else { HUGE }
         }
         _ => 1.0,
     };
@@ -158,6 +158,11 @@ fn values(task: &Task, operand: OperandId, len: usize, round: Round, rng: &mut R
         values.iter_mut().for_each(|x| *x = x.abs() + 0.5);
     }
     values
+}
+
+/// Returns whether an op is an activation or a clamp.
+fn may_saturate(op: &Op) -> bool {
+    matches!(op, Op::Unary(_) | Op::Binary(Binary::Maximum | Binary::Minimum))
 }
 
 /// Returns whether an op needs positive inputs, to stay in its domain or to avoid cancellation.
