@@ -12,7 +12,7 @@ export function showConversations() {
 }
 
 function entry({ id, messages }) {
-  const title = messages[0].content.trim().slice(0, TITLE_LENGTH);
+  const title = messages[0].content.trim().slice(0, TITLE_LENGTH) || "Image";
   const ariaCurrent = id === currentId() ? "page" : null;
   const link = element("a", { href: `#${id}`, title, ariaCurrent, onclick: goToChat }, title);
   const remove = element(
