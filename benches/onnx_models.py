@@ -88,6 +88,16 @@ def export(name: str, path: Path) -> None:
         )
 
 
+def prepare(name: str, path: Path, binary: str, backends: list[str], batches: list[int]) -> None:
+    """Exports a model, and has its GPU kernels compiled and checked, which later runs reuse."""
+    if not path.exists():
+        export(name, path)
+    command = [binary, "bench", str(path), "--repeats", "1", "--backend"]
+    lines = [[*command, gpu, "--size", f"batch={n}"] for gpu in backends for n in batches]
+    for process in [subprocess.Popen(line, stdout=subprocess.DEVNULL) for line in lines]:
+        process.wait()
+
+
 def timed(run: Callable[[], Any], seconds: float) -> tuple[float, int, Any]:
     """Returns the median milliseconds after a run to warm up, the number of runs, and a result."""
     result = run()
@@ -110,7 +120,6 @@ def onnxruntime_runner(path: Path, threads: int) -> Callable[[Inputs], Callable[
 
 def pytorch_runner(model: Any) -> Callable[[Inputs], Callable[[], Any]]:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    model.cuda()
 
     def for_inputs(inputs: Inputs) -> Callable[[], Any]:
         on_gpu = [torch.from_numpy(x).cuda() for x in inputs.values()]
@@ -153,9 +162,11 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         paths = {name: folder / f"{name}.onnx" for name in args.models}
         with multiprocessing.get_context("fork").Pool(len(paths)) as pool:
-            exports = pool.starmap_async(export, [x for x in paths.items() if not x[1].exists()])
-            models = {name: build(name) for name in paths if args.backends != ["cpu"]}
-            exports.get()
+            gpus = [backend for backend in args.backends if backend != "cpu"]
+            jobs = [(name, path, args.binary, gpus, args.batches) for name, path in paths.items()]
+            prepared = pool.starmap_async(prepare, jobs)
+            models = {name: build(name).cuda() for name in paths if gpus}
+            prepared.get()
 
         print("| model | batch | backend | ours, ms | beside | theirs, ms | speedup | error |")
         print("|---" * 8 + "|", flush=True)

@@ -46,7 +46,11 @@ pub(crate) fn build(builder: &mut PlanBuilder, work: &BatchAttentionWork) -> Res
     let team = len.max(value_len).div_ceil(THREAD_DEPTH).next_power_of_two();
     let tiles = |each: usize| batches * heads * queries.div_ceil(THREADS / team * each);
     // Two queries share each load of a key, if that leaves enough workgroups.
-    let team_queries = if tiles(2) >= target.tuning.split_tiles { 2 } else { 1 };
+    let team_queries = if tiles(2) >= target.tuning.split_tiles {
+        target.tuning.attention_heads.min(2)
+    } else {
+        1
+    };
     // Without subgroups, a team adds up its scores through a quad for each thread.
     let room = (target.workgroup_bytes - 16 * THREADS) / (4 * (len + value_len));
 

@@ -124,14 +124,15 @@ impl Emitter {
 
     /// Returns an array's elements with its axes in `order`, as floats of `shape`.
     pub fn arranged(&self, x: &Array, order: &[usize], shape: Vec<Dim>) -> Imported<Value> {
+        let wanted = runs(x, order);
         let value = match &x.data {
+            Data::Known(items) if wanted.len() <= 1 => self.literal(items, &shape)?,
             Data::Known(items) => self.literal(items, &x.shape)?,
             Data::Stored { value, .. } if self.ids(x).is_some() => {
                 self.emit(Op::ToFloat, &[*value])?
             }
             Data::Stored { value, .. } => *value,
         };
-        let wanted = runs(x, order);
         let stored = x.order();
         let place = |run: &Vec<usize>| stored.iter().position(|&axis| axis == run[0]);
         if wanted.is_sorted_by_key(place) {
