@@ -137,6 +137,6 @@ fn a_model_that_is_not_there_is_named() {
     assert_refused(try_open(fixture("absent.gguf")), &["absent.gguf"]);
     assert_refused(try_open(fixture("blocks")), &["blocks", "no config.json"]);
     assert_refused(try_open(fixture("llama/model.safetensors")), &["not a GGUF", "folder"]);
-    assert_refused(try_open("hf:gpt2"), &["hf:owner/name"]);
-    assert_refused(try_open("hf:../name"), &["hf:owner/name"]);
+    assert_refused(try_open("hf:gpt2"), &["expected owner/name"]);
+    assert_refused(try_open("hf:../name"), &["expected owner/name"]);
 }
