@@ -95,6 +95,35 @@ fn a_computed_index_past_the_end_gives_nan() {
 }
 
 #[test]
+fn an_integer_that_floats_would_round_gives_nan() {
+    use Field::{Message, Number};
+    let node = |op, [a, b]: [&str; 2], output| {
+        (1, Message(vec![(1, text(a)), (1, text(b)), (2, text(output)), (4, text(op))]))
+    };
+    // A list of two int64.
+    let shape = Message(vec![(1, Message(vec![(1, Number(2))]))]);
+    let ty = Message(vec![(1, Message(vec![(1, Number(7)), (2, shape)]))]);
+    let graph = vec![
+        node("Mul", ["x", "x"], "square"),
+        node("Sub", ["square", "x"], "y"),
+        (11, Message(vec![(1, text("x")), (2, ty)])),
+        (12, Message(vec![(1, text("y"))])),
+    ];
+    let file = vec![(7, Message(graph)), (8, Message(vec![(2, Number(17))]))];
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.onnx");
+    fs::write(&path, protobuf::encode(&file)).unwrap();
+    let mut function = open(&path).unwrap();
+    let mut y = |x| {
+        let inputs = [("x", Tensor::from_u32(&[2], vec![3, x]).unwrap())];
+        function.run(&inputs).unwrap()["y"].to_f32()
+    };
+    assert_eq!(y(4095), [6.0, 16_764_930.0]);
+    // The square is 16,785,409, which has no f32.
+    assert!(y(4097).iter().all(|y| y.is_nan()));
+}
+
+#[test]
 fn nodes_may_come_in_any_order() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("Model.ONNX");

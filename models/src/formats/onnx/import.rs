@@ -8,6 +8,7 @@ use strata_core::{Dim, Graph};
 use super::array::{Array, Elem, Emitter, MAX_RANK};
 use super::call::Call;
 use super::file::{Constant, Node, OnnxFile};
+use super::overflow::OverflowCheck;
 use super::{Imported, Refusal, ops, patterns, proto, refuse, require};
 use crate::error::{Error, Result, excerpt};
 
@@ -26,6 +27,7 @@ pub(super) struct Importer<'a> {
     aliases: HashMap<&'a str, &'a str>,
     /// The names that a node or the caller reads.
     read: HashSet<&'a str>,
+    overflow: OverflowCheck,
     /// Each problem, with the nodes or tensors that have it.
     problems: BTreeMap<String, Vec<String>>,
 }
@@ -41,6 +43,7 @@ impl OnnxFile {
             producers: HashMap::new(),
             aliases: HashMap::new(),
             read: read.map(String::as_str).collect(),
+            overflow: OverflowCheck::default(),
             problems: BTreeMap::new(),
         };
         let invalid = |problem| Error::invalid(&self.weights.place, problem);
@@ -51,7 +54,8 @@ impl OnnxFile {
             importer.note(&excerpt(&node.op), &node.name, added);
         }
         for name in &self.outputs {
-            let added = importer.values.get(name.as_str()).map(|x| importer.g.output(name, x));
+            let Importer { g, values, overflow, .. } = &importer;
+            let added = values.get(name.as_str()).map(|x| g.output(name, &overflow.apply(g, x)?));
             importer.note("output", name, added.unwrap_or(Ok(())));
         }
         match importer.problems.is_empty() {
@@ -180,6 +184,7 @@ impl<'a> Importer<'a> {
             self.aliases.insert(output, self.original(input));
         }
         for (name, result) in node.outputs.iter().zip(results).filter(|(x, _)| !x.is_empty()) {
+            self.overflow.add(&self.g, &node.op, &result)?;
             self.values.insert(name, result);
             self.producers.insert(name, node);
         }

@@ -11,6 +11,7 @@ mod call;
 mod file;
 mod import;
 mod ops;
+mod overflow;
 mod patterns;
 mod proto;
 
