@@ -232,7 +232,7 @@ pub(crate) fn open_device(settings: &Settings) -> Result<Arc<dyn Device>> {
     let device = runtime.device.as_deref();
     let opened = strata_backends::open_list(backend, device, runtime.threads, runtime.deadline())?;
     if let Some(card) = &runtime.kernels_for {
-        strata_backends::select_kernels_for(&opened, card)?;
+        strata_backends::select_kernels_for(strata_core::members(&opened), card)?;
     }
     Ok(opened)
 }

@@ -39,6 +39,9 @@ impl Setup {
         let config = Config::from_settings(settings)?;
         let list = selections(runtime)?;
         let opened = strata_backends::open_all(&list)?;
+        if let Some(card) = &runtime.kernels_for {
+            strata_backends::select_kernels_for(&opened, card)?;
+        }
         let model = with_room(settings, &opened);
         let devices = list.iter().map(label).zip(opened).collect();
         let first = runtime.device.is_none().then_some(list[0]);

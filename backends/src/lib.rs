@@ -244,14 +244,12 @@ pub fn open_list(
     Group::of(open_all(&list)?, deadline.unwrap_or_else(|| Options::default().deadline))
 }
 
-/// Makes a GPU, or each GPU of a group, select the kernels that `card` would get.
-pub fn select_kernels_for(device: &Arc<dyn Device>, card: &str) -> Result<()> {
-    let members = strata_core::members(device).iter();
-    let gpus = Vec::from_iter(members.filter(|x| x.info().kind != DeviceKind::Cpu));
+/// Makes each GPU among `devices` select the kernels that `card` would get.
+pub fn select_kernels_for(devices: &[Arc<dyn Device>], card: &str) -> Result<()> {
+    let gpus = Vec::from_iter(devices.iter().filter(|x| x.info().kind != DeviceKind::Cpu));
     if gpus.is_empty() {
-        let device = device.info();
         return Err(Error::Input(format!(
-            "the kernels for `{card}` need a GPU, but the device is {device}; give --backend"
+            "the kernels for `{card}` need a GPU, but this would run on the CPU; give --backend"
         )));
     }
     gpus.iter().filter_map(|gpu| gpu.kernels()).try_for_each(|kernels| kernels.select_for(card))

@@ -52,7 +52,7 @@ pub fn main(args: Args) -> Result {
         Selection::parse(args.backend.as_deref(), args.device.as_deref(), args.threads)?;
     let device = strata_backends::open(selection)?;
     if let Some(card) = &args.kernels_for {
-        strata_backends::select_kernels_for(&device, card)?;
+        strata_backends::select_kernels_for(strata_core::members(&device), card)?;
     }
     let started = Instant::now();
     let report = run(&cases, &device, args.fallback.into(), None)?;
