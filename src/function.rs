@@ -130,7 +130,8 @@ impl Function {
     }
 
     pub(crate) fn prompt_input(&self) -> Result<&PromptInput> {
-        let advice = "the graph takes no text: it names no `prompt_input` under [graph]";
+        let advice = "the graph takes no text: give its tensors by name, as with --input, or \
+                      name a `prompt_input` under [graph] in a model.toml";
         self.prompt.as_ref().ok_or_else(|| Error::Input(advice.into()))
     }
 

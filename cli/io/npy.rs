@@ -59,11 +59,9 @@ fn decode(path: &Path, dtype: DType) -> Decoded<Tensor> {
             Tensor::from_u32(shape, elements(file, &spec, id::<bool>)?)
         }
         (_, kind, bytes) => {
-            let needs = if dtype == DType::F32 { "float32" } else { "uint32" };
+            let needs = if dtype == DType::F32 { "floats" } else { "whole numbers" };
             let found = format!("{kind:?}{} ('{found}')", 8 * bytes).to_lowercase();
-            Err(format!(
-                "holds {found}, but the input is {dtype}; save it with .astype('{needs}')"
-            ))?
+            Err(format!("holds {found}, but the input is {dtype}; save it as an array of {needs}"))?
         }
     }?)
 }

@@ -11,11 +11,14 @@
 
 mod adapter;
 mod buffer;
+// Without Vulkan, the types of its copy queue have no values.
+#[cfg_attr(not(any(windows, target_os = "linux")), allow(unreachable_code, unused_variables))]
 mod bus;
 mod cores;
 mod memory;
 mod pipelines;
 mod queue;
+#[cfg_attr(not(any(windows, target_os = "linux")), allow(unreachable_code, unused_variables))]
 mod schedule;
 mod upload;
 mod vulkan;
