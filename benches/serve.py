@@ -5,7 +5,8 @@
 
 Prompts are random token ids, so no prefix is reused. The decode rate is that of all the streams
 together, from when the last has begun until the first has ended. It compares with `decode_tok_s`
-of `strata-graph bench --sequences N`.
+of `strata-graph bench --sequences N`. The output rate is all new tokens over the whole time, with
+the prompts. The percentiles are of the time to a stream's first token, and between its tokens.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 
 # Made once, since making one may read the system's certificates, which would be timed.
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -33,6 +35,11 @@ def arrivals(url: str, new_tokens: int, prompt: list[int]) -> list[float]:
     return times
 
 
+def percentiles(name: str, seconds: list[float]) -> dict[str, float]:
+    ordered = sorted(seconds)
+    return {f"{name}_p{p}": 1e3 * ordered[len(ordered) * p // 100] for p in (50, 90, 99)}
+
+
 def measure(url: str, args: argparse.Namespace) -> dict[str, float]:
     prompts = [random.choices(range(256), k=args.prompt_tokens) for _ in range(args.clients)]
     started = time.perf_counter()
@@ -42,10 +49,14 @@ def measure(url: str, args: argparse.Namespace) -> dict[str, float]:
     if ended <= begun:
         raise SystemExit("the streams never ran all at once; raise --sequences or --new-tokens")
     decoded = sum(begun < at <= ended for times in streams for at in times)
+    total = max(times[-1] for times in streams) - started
+    gaps = [later - earlier for times in streams for earlier, later in pairwise(times)]
     return {
         "decode_tok_s": decoded / (ended - begun),
-        "last_first_token_s": begun - started,
-        "total_s": max(times[-1] for times in streams) - started,
+        "output_tok_s": args.clients * args.new_tokens / total,
+        "total_s": total,
+        **percentiles("first_token_ms", [times[0] - started for times in streams]),
+        **percentiles("between_tokens_ms", gaps),
     }
 
 

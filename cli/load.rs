@@ -71,3 +71,12 @@ pub fn download_bar() -> impl FnMut(Download) {
     let mut progress = Progress::bytes();
     move |file| progress.show(&format!("downloading {}", file.file), file.done, file.total)
 }
+
+/// Sets up for `sequences` that all fill their context at once, so that the planner does not shrink
+/// the KV cache. The context is `tokens`, unless one is set.
+pub fn reserve_sequences(config: &mut strata_engine::Config, sequences: usize, tokens: usize) {
+    let context = *config.context.get_or_insert(tokens);
+    let each = context.checked_next_multiple_of(64).unwrap_or(context);
+    config.cache_tokens.get_or_insert(each.saturating_mul(sequences.max(1)));
+    config.sequences = sequences;
+}

@@ -85,11 +85,7 @@ pub fn main(args: Args) -> Result {
         return Err(Failure::input("-p 0 and -n 0 leave nothing to measure"));
     };
     let mut setup = load::setup(&settings)?;
-    let context = *setup.config.context.get_or_insert(needed);
-    // Every sequence fills its context at once, so the planner must not shrink the pool.
-    let each = context.checked_next_multiple_of(64).unwrap_or(context);
-    setup.config.cache_tokens.get_or_insert(each.saturating_mul(args.sequences.max(1)));
-    setup.config.sequences = args.sequences;
+    load::reserve_sequences(&mut setup.config, args.sequences, needed);
     let budget = setup.budget()?;
     let model = &setup.checkpoint;
     let mut engine = budget.engine(model)?;
@@ -118,6 +114,7 @@ fn print_json(engine: &Engine, budget: &Budget, workload: Workload, speeds: &Spe
         "backend": device.backend,
         "device": device.name,
         "mode": engine.mode().to_string(),
+        "kernels_for": budget.config().kernels_for,
         "prefill_tok_s": speeds.prefill.as_ref().map(Rates::median),
         "decode_tok_s": speeds.decode.as_ref().map(Rates::median),
         "prefill_runs": speeds.prefill.as_ref().map(Rates::samples),

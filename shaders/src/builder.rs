@@ -118,6 +118,8 @@ struct CommonParams<'a, T> {
     grid_width: usize,
     /// The least number of threads that a subgroup may have, which is 1 without subgroups.
     subgroup: usize,
+    /// Whether the functions of `lib/ptx.wgsl` are single instructions.
+    ptx: bool,
     /// The template's own parameters.
     #[serde(flatten)]
     own: &'a T,
@@ -216,6 +218,7 @@ impl DispatchBuilder {
             rows_vary,
             grid_width: GRID_WIDTH,
             subgroup: target.subgroup[0],
+            ptx: target.tuning.ptx,
             own: params,
         })?;
         let rows = rows_vary.then_some(self.rows as u32);

@@ -98,7 +98,7 @@ impl Card {
                 Self::A770 | Self::B70 => u32::MAX as usize / 4096 * 4096,
                 _ => u32::MAX as usize / 16 * 16,
             },
-            tuning: self.tuning(),
+            tuning: Tuning { ptx: self == Self::Sm86, ..self.tuning() },
         }
     }
 
@@ -167,6 +167,7 @@ impl Card {
                 gemm_tiles,
                 split_tiles,
                 constant_rows,
+                ptx: card.tuning.ptx && device.tuning.ptx,
                 ..card.tuning
             },
             ..device.clone()

@@ -42,7 +42,7 @@ impl Target {
     pub fn plain(&self) -> Self {
         Self {
             max_binding_bytes: self.max_binding_bytes,
-            tuning: self.tuning.clone(),
+            tuning: Tuning { ptx: false, ..self.tuning.clone() },
             ..Self::default()
         }
     }
@@ -89,6 +89,9 @@ pub struct Tuning {
     /// How many workgroups of 128 threads with large tiles the device holds at once. With fewer
     /// tiles, GEMM splits its depth and flash attention its keys.
     pub split_tiles: usize,
+    /// Whether kernels use the PTX instructions of `lib/ptx.wgsl`. Only CUDA has them. Any other
+    /// backend emulates them slowly, which serves tests.
+    pub ptx: bool,
     /// Whether each staged matrix is one block of memory, which Intel's GPUs read in one load.
     pub fragment_order: bool,
     /// The subgroups along the queries in a tile of flash attention.
@@ -130,6 +133,7 @@ impl Default for Tuning {
             gemm_thread_tile: [32, 2],
             sgemm_rows: 8,
             split_tiles: 256,
+            ptx: false,
             fragment_order: false,
             flash_teams: 8,
             flash_depth: 128,

@@ -58,17 +58,17 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
             "top_blocks",
         "batched": "batch_attention" "direct" "sgemm" "sgemm_join",
         "elementwise": "block_mean" "concat" "gather" "map" "mix" "pick" "rotations",
-        "matmul": "gemm" "gemm_hopper" "gemm_join" "gemm_plain" "group" "matvec" "prepare"
-            "round",
+        "matmul": "gemm" "gemm_hopper" "gemm_join" "gemm_plain" "gemm_skinny" "group" "matvec"
+            "prepare" "round",
         "recurrent": "convolve" "delta_chunks" "delta_overlaps" "delta_rule" "selective_scan",
         "reduce": "route" "rows",
-        "sample": "sample" "sample_scan",
+        "sample": "edit_logits" "sample" "sample_scan",
         "weights": "gather_weight" "repack" "scatter",
         "formats": "f8" "float" "fp4" "iq1" "iq2" "iq3" "iq4" "q2_0" "q2_k" "q3_k" "q4_k_q5_k"
             "q4_q5" "q4_z" "q6_k" "q8_0",
-        "lib": "choose_bin" "codebooks" "delta" "dot" "flash" "formats" "header" "hopper" "inputs"
-            "int8" "keys" "logits" "macros" "math" "matrices" "rank" "segments" "segments_main"
-            "window",
+        "lib": "choose_bin" "codebooks" "delta" "dot" "flash" "formats" "halves" "header" "hopper"
+            "inputs" "int8" "keys" "logits" "macros" "math" "matrices" "ptx" "rank" "segments"
+            "segments_main" "window",
     ) {
         templates.add_template(path, source)?;
     }

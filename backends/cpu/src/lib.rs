@@ -322,6 +322,9 @@ fn run<S: Simd>(operands: &Operands, pool: &mut ThreadPool) -> Result<()> {
         Work::Rotations { ref frequencies, scale, growth, positions, output } => {
             basic_ops::rotations(x, pool, frequencies, scale, growth, [positions, output]);
         }
+        Work::EditLogits { logits, settings, edits, output } => {
+            sample::edit(x, pool, [logits, settings, edits, output]);
+        }
         Work::Sample { vocabulary, logits, settings, output } => {
             sample::sample::<S>(x, pool, vocabulary, [logits, settings, output]);
         }

@@ -2,13 +2,27 @@
 
 use std::f32::consts::LN_2;
 
-use strata_core::sampling::{NON_FINITE, SETTINGS_WORDS, Sampling, random_bits};
+use strata_core::sampling::{BANNED, Edits, NON_FINITE, SETTINGS_WORDS, Sampling, random_bits};
 use strata_core::task::OperandId;
 
 use super::math;
 use super::memory::{Operands, Workspace};
 use super::simd::Simd;
 use super::thread_pool::ThreadPool;
+
+pub(super) fn edit(
+    x: &Operands,
+    pool: &mut ThreadPool,
+    [logits, settings, edits, output]: [OperandId; 4],
+) {
+    let [len, words] = [logits, edits].map(|operand| x.spec(operand).row_len());
+    let (logits, edits) = (x.floats(logits), x.ids(edits));
+    let settings = x.ids(settings).as_chunks::<SETTINGS_WORDS>().0;
+    pool.fill(x.output(output), len, len, |row, out, _| {
+        let edits = Edits::from_words(&settings[row], &edits[row * words..][..words], len);
+        edits.apply(&logits[row * len..][..len], out, BANNED);
+    });
+}
 
 pub(super) fn sample<S: Simd>(
     x: &Operands,

@@ -48,6 +48,9 @@ pub struct Args {
     /// The tokens already in the cache when the step is timed
     #[arg(short, long, value_name = "N", default_value_t = 0)]
     depth: usize,
+    /// The sequences in the step, each with those tokens
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    sequences: u16,
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
@@ -72,6 +75,10 @@ pub fn main(args: Args) -> Result {
     let needed = args.depth.saturating_add(rows);
     let mut setup = load::setup(&settings)?;
     let default_context = DEFAULT_CONTEXT.min(setup.checkpoint.hyperparameters().trained_context);
+    let sequences = usize::from(args.sequences);
+    if sequences > 1 {
+        load::reserve_sequences(&mut setup.config, sequences, needed);
+    }
     setup.config.context.get_or_insert(needed.max(default_context));
     let first = setup.machine.devices().next();
     let mut engine = match (setup.engine(), first) {
@@ -88,7 +95,7 @@ pub fn main(args: Args) -> Result {
     }
     engine.check_fits(needed)?;
 
-    let plan = engine.plan(Bucket::holding(rows, 1, Output::Token))?;
+    let plan = engine.plan(Bucket::holding(rows * sequences, sequences, Output::Token))?;
     if let Some(name) = &args.source.kernel {
         return print(args.source.render(name, &plan)?);
     }
@@ -113,7 +120,7 @@ pub fn main(args: Args) -> Result {
 
 /// Inspects a graph file that is not a language model.
 fn inspect_function(args: &Args, settings: &Settings) -> Result {
-    if args.tokens != 1 || args.depth != 0 {
+    if (args.tokens, args.depth, args.sequences) != (1, 0, 1) {
         return Err(Failure::input("the graph is not a language model; use --size NAME=N"));
     }
     let mut function = Function::load_with(settings, load::download_bar())?;
@@ -149,7 +156,9 @@ fn inspect_function(args: &Args, settings: &Settings) -> Result {
     tables.extend(args.plan.then(|| launches(&plan)));
     if args.time {
         function.run(&function::complete(graph, given, &sizes)?)?;
-        let profile = profile::of_program(&*device, function.program(&sizes)?, None)?;
+        let profile = profile::of_program(&*device, function.program(&sizes)?, |task| {
+            task.cost(task.rows(), 0)
+        })?;
         summary.insert("step_us".into(), rounded(1e6 * profile.step_seconds));
         tables.push(kernels(&profile));
     }

@@ -42,8 +42,9 @@ pub fn kernels(device: &Arc<dyn Device>) -> Result<String> {
     for layers in [Layers::Dense, Layers::Experts, Layers::DeltaRule] {
         let mut benchmark = Benchmark::new(device, layers)?;
         for rows in [benchmark.prefill_rows, 1] {
-            let step = Some((rows, benchmark.depth));
-            let timed = profile::of_program(&**device, &benchmark.step(rows)?, step)?;
+            let depth = benchmark.depth;
+            let timed =
+                profile::of_program(&**device, &benchmark.step(rows)?, |x| x.cost(rows, depth))?;
             let is_hot = |x: &&KernelTime| {
                 x.flops > 0.0 && x.seconds * x.launches as f64 >= LEAST_SHARE * timed.step_seconds
             };

@@ -1,7 +1,7 @@
 //! What the engine adds to a model's graph: the sampler, and the multi-token-prediction (MTP) head.
 
 use strata_core::decoder::{Step, TOKENS, WANTED};
-use strata_core::sampling::SETTINGS_WORDS;
+use strata_core::sampling::{Edits, SETTINGS_WORDS};
 use strata_core::{Builder, DType, Value, dims};
 use strata_models::Checkpoint;
 
@@ -9,6 +9,10 @@ use crate::Result;
 
 /// The input `[wanted, 8]` with each row's settings, as [`strata_core::sampling`] defines them.
 pub(crate) const SETTINGS: &str = "sampling";
+/// The input with each row's penalties, bias and mask, as [`Edits::words`] encodes them.
+pub(crate) const EDITS: &str = "logit_edits";
+/// The most tokens of one row whose logits the device can edit.
+pub(crate) const MAX_EDITS: usize = 16_384;
 /// The output `[wanted]` with the sampled tokens.
 pub(crate) const SAMPLED: &str = "sampled";
 /// An output that only repeats an input, so that a step with no result can be waited for.
@@ -28,12 +32,20 @@ pub(crate) const DRAFT_HIDDEN: &str = "draft_hidden";
 /// An output that only repeats [`DRAFT_INPUT`], for a step of the MTP head that has no result.
 pub(crate) const DRAFT_DONE: &str = "draft_done";
 
-/// Adds the sampler, which only picks ids below `vocabulary`. Returns the [`SETTINGS`] input.
-pub(crate) fn add_sampling(g: &Builder, logits: Value, vocabulary: usize) -> Result<Value> {
+/// Returns the length of a row of [`EDITS`], for rows of `logits_len` logits.
+pub(crate) fn edits_len(logits_len: usize) -> usize {
+    Edits::row_len(logits_len, MAX_EDITS.min(logits_len))
+}
+
+/// Adds the sampler, and the edits before it. Returns the [`SETTINGS`] input.
+pub(crate) fn add_sampling(g: &Builder, model: &Checkpoint, logits: Value) -> Result<Value> {
     let _scope = g.scope("sampling");
     let settings = g.input(SETTINGS, DType::U32, dims![WANTED, SETTINGS_WORDS])?;
     g.output(DONE, settings)?;
-    g.output(SAMPLED, g.sample(logits, settings, vocabulary)?)?;
+    let words = edits_len(model.hyperparameters().vocabulary_rows);
+    let edits = g.input(EDITS, DType::U32, dims![WANTED, words])?;
+    let edited = g.edit_logits(logits, settings, edits)?;
+    g.output(SAMPLED, g.sample(edited, settings, model.vocabulary())?)?;
     Ok(settings)
 }
 

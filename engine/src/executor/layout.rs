@@ -95,7 +95,7 @@ impl ModelLayout {
         step.images = model.vision().ok().map(|vision| vision.rows());
         let forward = model.forward(&g, &step)?;
         g.output(LOGITS, forward.logits)?;
-        let settings = head::add_sampling(&g, forward.logits, model.vocabulary())?;
+        let settings = head::add_sampling(&g, model, forward.logits)?;
         if let Some((hidden_size, hidden)) = self.drafts.mtp_hidden_size.zip(forward.hidden) {
             g.output(head::HIDDEN, hidden)?;
             head::add_drafting(&g, model, &step, settings, hidden_size)?;

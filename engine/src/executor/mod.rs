@@ -19,6 +19,7 @@ mod layout;
 mod loan;
 pub(crate) mod prefill;
 mod program;
+mod resample;
 mod session;
 mod step;
 mod timeout;

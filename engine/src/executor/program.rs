@@ -36,6 +36,11 @@ impl LoadedProgram {
         Ok(())
     }
 
+    /// Returns what an input was last set to.
+    pub fn written(&self, input: &str) -> &[u32] {
+        self.written.get(input).map_or(&[], Vec::as_slice)
+    }
+
     /// Drops the copy of an input, because the device is about to write that input itself.
     pub fn forget(&mut self, input: &str) {
         self.written.remove(input);

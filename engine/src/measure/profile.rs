@@ -1,6 +1,6 @@
 //! Measures the time that each kernel of a step takes.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::time::Instant;
 
 use strata_core::task::{Access, Task, Work};
@@ -44,7 +44,8 @@ pub struct Profile {
     pub step_seconds: f64,
 }
 
-/// Profiles a step of `rows` random tokens that follow `depth` others.
+/// Profiles a step in which each of the engine's sequences has `rows` random tokens that follow
+/// `depth` others.
 pub fn measure(
     engine: &mut Engine,
     rows: usize,
@@ -52,18 +53,20 @@ pub fn measure(
     sampler: Sampler,
 ) -> Result<Profile> {
     let bucket = run_step(engine, rows, depth, sampler)?;
-    let profile = of_program(&**engine.device(), engine.program(bucket)?, Some((rows, depth)))?;
+    let sequences = engine.sequences();
+    let cost = |task: &Task| task.cost_of_sequences(rows * sequences, depth, sequences);
+    let profile = of_program(&**engine.device(), engine.program(bucket)?, cost)?;
     // Launches out of their order have filled the KV cache with nonsense.
-    engine.truncate(0, 0)?;
+    (0..sequences).try_for_each(|sequence| engine.truncate(sequence, 0))?;
     Ok(profile)
 }
 
-/// Profiles a program whose inputs are written, and leaves nonsense in its state. `step` is a
-/// language model's rows and depth.
+/// Profiles a program whose inputs are written, and leaves nonsense in its state. `cost` gives the
+/// least work of a launch.
 pub fn of_program(
     device: &dyn Device,
     program: &Program,
-    step: Option<(usize, usize)>,
+    cost: impl Fn(&Task) -> Cost,
 ) -> Result<Profile> {
     let time = |launches: &[Launch], name: &str| time(device, program, launches, name);
     let step_seconds = time(program.launches(), "the whole step")?;
@@ -79,8 +82,7 @@ pub fn of_program(
         }
     }
     let timed = groups.iter().map(|(stage, launches)| {
-        let (rows, depth) = step.unwrap_or((stage.task.rows(), 0));
-        let Cost { bytes, flops } = stage.task.cost(rows, depth);
+        let Cost { bytes, flops } = cost(&stage.task);
         let last = stage.nodes.last().map(|&node| program.plan().graph[node].name.clone());
         Ok(KernelTime {
             kernel: stage.kernel.name.clone(),
@@ -102,16 +104,26 @@ pub fn of_program(
 fn run_step(engine: &mut Engine, rows: usize, depth: usize, sampler: Sampler) -> Result<Bucket> {
     engine.check_fits(depth.saturating_add(rows))?;
     let mut random = fastrand::Rng::with_seed(0);
-    let tokens: Vec<_> =
-        (0..depth + rows).map(|_| random.u32(..engine.vocabulary() as u32)).collect();
-    let part = |tokens, wanted| StepPart { sequence: 0, tokens, wanted, sampler };
-    let mut steps = engine.chunks(&[part(&tokens[..depth], 0)], 0);
-    steps.push(vec![part(&tokens[depth..], 1)]);
+    let sequences = engine.sequences();
+    let len = depth + rows;
+    let tokens =
+        Vec::from_iter((0..len * sequences).map(|_| random.u32(..engine.vocabulary() as u32)));
+    let parts = |range: Range<usize>, wanted| {
+        let each = tokens.chunks(len).map(|own| &own[range.clone()]).enumerate();
+        Vec::from_iter(each.map(|(sequence, tokens)| StepPart {
+            sequence,
+            tokens,
+            wanted,
+            sampler,
+        }))
+    };
+    let mut steps = engine.chunks(&parts(0..depth, 0), 0);
+    steps.push(parts(depth..len, 1));
     engine.prepare(buckets(&steps, Output::Token))?;
-    engine.truncate(0, 0)?;
+    (0..sequences).try_for_each(|sequence| engine.truncate(sequence, 0))?;
     engine.prefill(&steps, Output::Token, &mut |_| ControlFlow::Continue(()))?;
     engine.drain("the step to profile")?;
-    Ok(Bucket::holding(rows, 1, Output::Token))
+    Ok(Bucket::holding(rows * sequences, sequences, Output::Token))
 }
 
 /// Returns the seconds that one pass over `launches` takes.

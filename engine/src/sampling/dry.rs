@@ -78,11 +78,12 @@ impl DryState {
         self.unbroken = if self.dry.ends_in_breaker(tokens) { 0 } else { self.unbroken + 1 };
     }
 
-    /// Lowers the logits of the tokens that would extend a repeat at the end of `tokens`.
-    pub fn apply(&self, tokens: &[u32], logits: &mut [f32]) {
+    /// Returns the tokens that would extend a repeat at the end of `tokens`, each with what is added
+    /// to its logit.
+    pub fn offsets(&self, tokens: &[u32]) -> Vec<(u32, f32)> {
         let Dry { multiplier, base, allowed_length, window, .. } = self.dry;
         if self.unbroken < allowed_length {
-            return;
+            return Vec::new();
         }
         let backwards = Vec::from_iter(tokens.iter().rev().take(window).copied());
         let mut longest = HashMap::new();
@@ -92,11 +93,9 @@ impl DryState {
                 *known = excess.max(*known);
             }
         }
-        for (token, excess) in longest {
-            if !self.dry.ends_in_breaker(&[token]) {
-                logits[token as usize] -= (multiplier * base.powi(excess as i32)).min(MAX_PENALTY);
-            }
-        }
+        let penalty = |excess: usize| (multiplier * base.powi(excess as i32)).min(MAX_PENALTY);
+        let penalized = longest.into_iter().filter(|x| !self.dry.ends_in_breaker(&[x.0]));
+        penalized.map(|(token, excess)| (token, -penalty(excess))).collect()
     }
 }
 

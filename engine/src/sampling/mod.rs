@@ -1,10 +1,10 @@
 //! The host's part in choosing a token.
 //!
 //! The device samples each step's tokens with a [`Sampler`]'s settings. Its random noise is keyed by
-//! seed and position, so a token does not depend on how steps are batched. A request with
-//! [`Penalties`], [`Dry`], a logit bias or a constraint reads the logits back instead, changes them,
-//! and calls [`sample`], which follows the same definition as the device. A [`SamplerChain`] has
-//! filters that only the host can run.
+//! seed and position, so a token does not depend on how steps are batched. [`Penalties`], [`Dry`],
+//! a logit bias and a constraint become edits to the logits, which the device applies too. Where it
+//! cannot, the host reads the logits back and calls [`sample`], which follows the same definition. A
+//! [`SamplerChain`] has filters that only the host can run.
 //!
 //! [`Logprobs`] are computed from the unchanged logits. A [`LoopDetector`] watches the output for a
 //! [`Loop`].

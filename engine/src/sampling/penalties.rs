@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
+use strata_core::sampling::Edit;
+
 /// Penalties that make repeated tokens less likely. The repetition penalty is defined as in
 /// transformers, and the other two as in OpenAI's API.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,12 +61,14 @@ impl PenaltyState {
         }
     }
 
-    pub fn apply(&self, logits: &mut [f32]) {
+    /// Returns the edit of each token that is penalized.
+    pub fn edits(&self) -> impl Iterator<Item = Edit> {
         let Penalties { repetition, presence, frequency, .. } = self.penalties;
-        for (&token, &count) in &self.counts {
-            let logit = &mut logits[token as usize];
-            *logit = if *logit < 0.0 { *logit * repetition } else { *logit / repetition };
-            *logit -= count as f32 * frequency + count.min(1) as f32 * presence;
-        }
+        let edits = self.counts.iter().map(move |(&id, &count)| Edit {
+            id,
+            is_repeated: repetition != 1.0,
+            offset: -(count as f32 * frequency + count.min(1) as f32 * presence),
+        });
+        edits.filter(|edit| edit.is_repeated || edit.offset != 0.0)
     }
 }

@@ -61,12 +61,16 @@ impl Batch {
         self.cancel(engine, |state| state.request.cancel.is_cancelled());
         self.advance_prompt_cache(engine)?;
         while self.in_flight.len() <= engine.look_ahead()
-            && !self.in_flight.iter().any(|queued| queued.blocks_look_ahead)
+            && !self
+                .in_flight
+                .iter()
+                .any(|queued| queued.blocks_look_ahead || queued.sampled.is_none())
             && self.queue_next(engine)?
         {}
         match self.in_flight.pop_front() {
             Some(queued) => {
                 self.finish_step(engine, queued)?;
+                self.send_edits(engine)?;
                 // An idle server has nothing to gain, and its next request may be long.
                 let pages = (!self.running.is_empty()).then(|| engine.kv_cache.count_step());
                 pages.flatten().map_or(Ok(()), |pages| engine.shrink_kv_cache(pages))

@@ -11,7 +11,8 @@ pub(super) struct StepInFlight {
     pub is_decode: bool,
     /// Whether the host must see its results before another step is queued.
     pub blocks_look_ahead: bool,
-    pub sampled: PendingRead<Vec<u32>>,
+    /// Its tokens. It is `None` while the step waits for the edits to its logits.
+    pub sampled: Option<PendingRead<Vec<u32>>>,
     /// The model's hidden states, if the MTP head needs them.
     pub hidden: Option<PendingRead<Vec<f32>>>,
 }
@@ -27,11 +28,13 @@ pub(super) struct ScheduledRequest {
     pub wanted: usize,
     /// How many rows score the prompt's next token. Either all do, or none.
     pub scored: usize,
+    /// Whether the host samples its tokens, from the `logits`.
+    pub is_on_host: bool,
     pub logits: Option<PendingRead<Vec<f32>>>,
 }
 
 impl ScheduledRequest {
     pub fn new(state: &RequestState, start: usize, tokens: Vec<u32>, wanted: usize) -> Self {
-        Self { id: state.id, start, tokens, wanted, scored: 0, logits: None }
+        Self { id: state.id, start, tokens, wanted, scored: 0, is_on_host: false, logits: None }
     }
 }

@@ -11,6 +11,7 @@
 
 mod admission;
 mod batch;
+mod edits;
 mod event;
 mod generation;
 mod in_flight;

@@ -196,11 +196,12 @@ impl Batch {
         let must_wait = |state: &RequestState| {
             let most = most_drafts(engine, state, count);
             let drafts = state.drafter.as_ref().is_some_and(|drafter| drafter.is_promising(most));
-            state.pending > 1 || state.samples_on_host() || drafts
+            state.pending > 1 || drafts
         };
         let fits = Bucket::holding(count, count, Output::Token).rows == source.wanted;
         if engine.host_rows.is_needed()
             || !fits
+            || latest.scheduled.iter().any(|entry| entry.is_on_host)
             || engine.program(source).is_err()
             || !sampling.eq(states().map(|state| state.id))
             || states().any(must_wait)
@@ -250,7 +251,7 @@ impl Batch {
             sampler: state.request.sampler,
         });
         let step = engine.queue(bucket, &Vec::from_iter(parts), fed_by)?;
-        let sampled = engine.ids_later(&step, SAMPLED)?;
+        let mut awaits_edits = false;
         let mut first = 0;
         let mut feeds_mtp_head = false;
         for (state, entry) in states.into_iter().zip(&mut scheduled) {
@@ -258,10 +259,19 @@ impl Batch {
             first = rows.end;
             state.pending += usize::from(entry.wanted > 0);
             feeds_mtp_head |= may_draft && state.drafter.as_ref().is_some_and(Drafter::uses_head);
-            if entry.scored > 0 || (entry.wanted > 0 && state.needs_logits()) {
+            if entry.wanted > 0 {
+                // The edits for a row of drafts depend on the token of the row before.
+                let can_resample = entry.wanted == 1 && engine.can_resample();
+                entry.is_on_host =
+                    state.request.chain.is_some() || (state.edits_logits() && !can_resample);
+                awaits_edits |= state.edits_logits() && !entry.is_on_host;
+            }
+            if entry.scored > 0 || entry.is_on_host || (entry.wanted > 0 && state.reports_logits())
+            {
                 entry.logits = Some(engine.rows_later(&step, LOGITS, rows)?);
             }
         }
+        let sampled = (!awaits_edits).then(|| engine.ids_later(&step, SAMPLED)).transpose()?;
         let rows = scheduled.iter().map(|entry| entry.tokens.len()).sum();
         let hidden =
             feeds_mtp_head.then(|| engine.rows_later(&step, HIDDEN, 0..rows)).transpose()?;
@@ -275,7 +285,7 @@ impl Batch {
             hidden,
         });
         self.totals.steps += 1;
-        Ok(())
+        self.send_edits(engine)
     }
 }
 

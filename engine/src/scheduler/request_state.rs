@@ -1,8 +1,9 @@
 //! One request while it waits or runs: its tokens so far, and how it chooses the next.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
-use strata_core::sampling::NON_FINITE;
+use strata_core::sampling::{Edit, Edits, NON_FINITE};
 
 use super::event::{Finish, RequestId, Sampled, Summary, Timings};
 use super::request::{Constraint, Request};
@@ -31,11 +32,14 @@ pub(crate) struct RequestState {
     /// The length of `tokens` at which it ends, if nothing stops it earlier.
     end: usize,
     vocabulary: usize,
+    logits_len: usize,
     /// The entries for the prompt so far, until the first token takes them along.
     prompt_logprobs: Vec<Logprobs>,
     penalties: Option<PenaltyState>,
     dry: Option<DryState>,
-    constrained: Option<ConstraintState>,
+    constraint: Option<Box<dyn Constraint>>,
+    /// The edits for the next token, if they were made in advance.
+    edits: Option<Result<Edits, String>>,
     detector: LoopDetector,
     pub found_loop: Option<Loop>,
     /// For each verification of drafts: the position of the first, their number, and how many were
@@ -52,25 +56,6 @@ pub(super) struct AwaitedPrefix {
     pub len: usize,
 }
 
-/// A request's constraint, with its mask for the next token.
-struct ConstraintState {
-    constraint: Box<dyn Constraint>,
-    mask: Vec<u32>,
-    /// What [`Constraint::allow`] returned for the next token, if it was called in advance.
-    is_masked: Option<Result<bool, String>>,
-}
-
-impl ConstraintState {
-    /// Fills the mask for the next token, unless that was done in advance. Returns whether it
-    /// applies.
-    fn compute_mask(&mut self) -> Result<bool, String> {
-        self.is_masked.take().unwrap_or_else(|| {
-            self.mask.fill(0);
-            self.constraint.allow(&mut self.mask)
-        })
-    }
-}
-
 impl RequestState {
     pub fn new(
         id: RequestId,
@@ -80,7 +65,6 @@ impl RequestState {
     ) -> Self {
         let prompt = &request.prompt;
         let vocabulary = engine.vocabulary();
-        let mask = || vec![0; vocabulary.div_ceil(32)];
         let drafts = request.drafts && engine.layout().drafts.length > 0;
         Self {
             id,
@@ -94,17 +78,15 @@ impl RequestState {
             // The last token is sampled but never run, so it needs no place in the KV cache.
             end: prompt.len().saturating_add(request.max_new).min(engine.context() + 1),
             vocabulary,
+            logits_len: engine.logits_len(),
             prompt_logprobs: Vec::new(),
             penalties: request
                 .penalties
                 .have_effect()
                 .then(|| PenaltyState::new(request.penalties, prompt)),
             dry: request.dry.clone().map(|dry| DryState::new(dry, prompt)),
-            constrained: constraint.map(|constraint| ConstraintState {
-                constraint,
-                mask: mask(),
-                is_masked: None,
-            }),
+            constraint,
+            edits: None,
             detector: LoopDetector::new(prompt.len()),
             found_loop: None,
             verifications: Vec::new(),
@@ -165,51 +147,42 @@ impl RequestState {
         self.tokens.len() - self.request.prompt.len()
     }
 
-    /// Returns whether the host may change the logits, and so sample another token than the device.
-    pub fn samples_on_host(&self) -> bool {
-        self.constrained.is_some() || self.adjusts_logits()
-    }
-
-    /// Returns whether anything but a constraint changes the logits.
-    fn adjusts_logits(&self) -> bool {
-        self.penalties.is_some()
+    /// Returns whether anything may change the logits before a token is sampled from them.
+    pub fn edits_logits(&self) -> bool {
+        self.constraint.is_some()
+            || self.penalties.is_some()
             || self.dry.is_some()
-            || self.request.chain.is_some()
             || !self.request.logit_bias.is_empty()
     }
 
-    pub fn needs_logits(&self) -> bool {
-        self.samples_on_host() || self.request.logits || self.request.logprobs.is_some()
+    /// Returns whether it reports logits or log-probabilities.
+    pub fn reports_logits(&self) -> bool {
+        self.request.logits || self.request.logprobs.is_some()
     }
 
-    /// Computes the next token's mask in advance, while the device is busy.
-    pub fn prepare_mask(&mut self) {
-        self.constrained
-            .iter_mut()
-            .for_each(|constrained| constrained.is_masked = Some(constrained.compute_mask()));
+    /// Makes the edits for the next token, and returns them. An error is kept for [`Self::take`].
+    pub fn prepare_edits(&mut self) -> Option<&Edits> {
+        let edits = self.edits.take().unwrap_or_else(|| self.make_edits());
+        self.edits.insert(edits).as_ref().ok()
     }
 
-    /// Appends the next token: the one that the device `sampled`, or one from the adjusted logits.
-    pub fn take(&mut self, sampled: u32, logits: &[f32]) -> Result<Sampled> {
+    /// Appends the next token. It is the one that the device `sampled`, unless the host is to sample
+    /// it from the `logits`.
+    pub fn take(&mut self, sampled: u32, logits: &[f32], is_on_host: bool) -> Result<Sampled> {
         let position = self.tokens.len() - 1;
         if sampled == NON_FINITE {
             return Err(Error::NonFinite { position });
         }
-        let id = match self.adjusted_logits(logits).map_err(Error::Input)? {
-            None => sampled,
-            Some(mut logits) => {
-                let sampler = self.request.sampler;
-                let id = match &self.request.chain {
-                    Some(chain) => chain.sample(&mut logits, sampler, position as u32),
-                    None => sample(&logits, sampler, position as u32),
-                };
-                id.ok_or_else(|| {
-                    Error::Input(format!("no token is allowed at position {}", position + 1))
-                })?
-            }
+        let edits = self.edits.take().unwrap_or_else(|| self.make_edits()).map_err(Error::Input)?;
+        let id = match is_on_host {
+            true => self.sample_on_host(logits, &edits, position as u32),
+            false => Some(sampled).filter(|&id| edits.allows(id as usize)),
         };
-        if let Some(constrained) = &mut self.constrained {
-            constrained.constraint.accept(id).map_err(Error::Input)?;
+        let id = id.ok_or_else(|| {
+            Error::Input(format!("no token is allowed at position {}", position + 1))
+        })?;
+        if let Some(constraint) = &mut self.constraint {
+            constraint.accept(id).map_err(Error::Input)?;
         }
         self.push(id);
         let logprobs = self.request.logprobs;
@@ -250,26 +223,32 @@ impl RequestState {
         }
     }
 
-    /// Returns the logits after penalties, bias and mask, or `None` if none of those applies.
-    fn adjusted_logits(&mut self, logits: &[f32]) -> Result<Option<Vec<f32>>, String> {
-        let is_masked =
-            self.constrained.as_mut().map_or(Ok(false), ConstraintState::compute_mask)?;
-        if !is_masked && !self.adjusts_logits() {
-            return Ok(None);
+    /// Returns the penalties, the bias and the mask for the next token.
+    fn make_edits(&mut self) -> Result<Edits, String> {
+        let mut mask = None;
+        if let Some(constraint) = &mut self.constraint {
+            let mut words = vec![0; self.logits_len.div_ceil(32)];
+            mask = constraint.allow(&mut words[..self.vocabulary.div_ceil(32)])?.then_some(words);
         }
-        let mut logits = logits.to_vec();
-        self.penalties.iter().for_each(|penalties| penalties.apply(&mut logits));
-        self.dry.iter().for_each(|dry| dry.apply(&self.tokens, &mut logits));
-        self.request.logit_bias.iter().for_each(|&(id, bias)| logits[id as usize] += bias);
-        logits.truncate(self.vocabulary);
-        if let Some(constrained) = self.constrained.as_ref().filter(|_| is_masked) {
-            for (logits, word) in logits.chunks_mut(32).zip(&constrained.mask) {
-                for (bit, logit) in logits.iter_mut().enumerate() {
-                    *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
-                }
-            }
+        let penalized = self.penalties.iter().flat_map(PenaltyState::edits);
+        let mut entries: HashMap<_, _> = penalized.map(|edit| (edit.id, edit)).collect();
+        let repeats = self.dry.iter().flat_map(|dry| dry.offsets(&self.tokens));
+        for (id, offset) in repeats.chain(self.request.logit_bias.iter().copied()) {
+            entries.entry(id).or_insert(Edit { id, is_repeated: false, offset: 0.0 }).offset +=
+                offset;
         }
-        Ok(Some(logits))
+        let repetition = self.request.penalties.repetition;
+        Ok(Edits { repetition, entries: entries.into_values().collect(), mask })
+    }
+
+    /// Samples a token from the edited logits, or returns `None` if all are banned.
+    fn sample_on_host(&self, logits: &[f32], edits: &Edits, position: u32) -> Option<u32> {
+        let mut edited = vec![0.0; self.vocabulary];
+        edits.apply(&logits[..self.vocabulary], &mut edited, f32::NEG_INFINITY);
+        match &self.request.chain {
+            Some(chain) => chain.sample(&mut edited, self.request.sampler, position),
+            None => sample(&edited, self.request.sampler, position),
+        }
     }
 
     fn push(&mut self, id: u32) {

@@ -8,7 +8,7 @@ use super::event::{Event, Finish};
 use super::in_flight::{ScheduledRequest, StepInFlight};
 use super::request_state::RequestState;
 use crate::speculative::MtpPart;
-use crate::{Bucket, Engine, PendingRead, Result};
+use crate::{Bucket, Engine, Error, PendingRead, Result};
 
 /// The result of one step for one request.
 struct StepResult {
@@ -28,10 +28,11 @@ impl Batch {
     /// Waits for a step, and hands each request its results.
     pub(super) fn finish_step(&mut self, engine: &mut Engine, queued: StepInFlight) -> Result<()> {
         let StepInFlight { step, scheduled, sampled, hidden, .. } = queued;
-        let is_waiting =
-            |state: &&mut RequestState| scheduled.iter().any(|x| x.id == state.id && x.wanted > 0);
-        self.running.iter_mut().filter(is_waiting).for_each(RequestState::prepare_mask);
-        let sampled = sampled.wait()?;
+        // The host makes the edits that it needs itself while the device is still busy.
+        for entry in scheduled.iter().filter(|entry| entry.is_on_host) {
+            self.running.iter_mut().find(|x| x.id == entry.id).map(RequestState::prepare_edits);
+        }
+        let sampled = sampled.ok_or_else(|| Error::internal("a step got no edits"))?.wait()?;
         let mut results = Vec::new();
         let mut row = 0;
         let mut first = 0;
@@ -90,7 +91,8 @@ impl Batch {
         let drafts = &entry.tokens[rows + 1 - sampled.len()..];
         let mut accepted = 0;
         let end = loop {
-            let token = match state.take(sampled[accepted], logits.next().unwrap_or_default()) {
+            let own = logits.next().unwrap_or_default();
+            let token = match state.take(sampled[accepted], own, entry.is_on_host) {
                 Ok(token) => token,
                 Err(error) => break Some(Err(error)),
             };

@@ -445,6 +445,10 @@ impl Builder {
         self.apply(Op::SelectiveScan, &[&[state], &inputs[..], &[runs.from, runs.to]].concat())
     }
 
+    pub fn edit_logits(&self, logits: Value, settings: Value, edits: Value) -> Result<Value> {
+        self.apply(Op::EditLogits, &[logits, settings, edits])
+    }
+
     pub fn sample(&self, logits: Value, settings: Value, vocabulary: usize) -> Result<Value> {
         self.apply(Op::Sample { vocabulary }, &[logits, settings])
     }

@@ -62,7 +62,8 @@ impl Task {
         self.cost_of_sequences(rows, depth, pages.rows().min(rows))
     }
 
-    fn cost_of_sequences(&self, rows: usize, depth: usize, sequences: usize) -> Cost {
+    /// Returns the cost when the rows are those of several sequences, each at that depth.
+    pub fn cost_of_sequences(&self, rows: usize, depth: usize, sequences: usize) -> Cost {
         let bytes = self.operand_bytes(rows);
         // What is read of a KV cache, less the whole of it, which `bytes` includes.
         let unread = |cache: OperandId, entries: f64| {

@@ -99,6 +99,7 @@ fn expected_kinds(op: &Op) -> Vec<InputKind> {
         Op::TopBlocks { .. } => vec![Floats, FloatState, Ids, Ids, Ids],
         Op::BlockAttention { .. } => vec![Floats, State, State, Ids, Ids, Ids, Ids],
         Op::Pick | Op::Sample { .. } => vec![Floats, Ids],
+        Op::EditLogits => vec![Floats, Ids, Ids],
         Op::Attention { keys, spans, sinks, .. } => {
             let mut kinds = match keys {
                 Keys::Rows { .. } => vec![Floats; 3],
@@ -268,6 +269,15 @@ fn result_shape(op: &Op, shapes: &[&[Dim]]) -> Inferred<Vec<Dim>> {
             let fits = k == v && matches!(chosen, [rows, Dim::Fixed(_)] if *rows == q[0]);
             shape_if(&shape, fits, "k and v of one shape, and chosen [T, count]")
         }
+        (
+            Op::EditLogits,
+            [
+                logits @ [rows, Dim::Fixed(len)],
+                [second, Dim::Fixed(SETTINGS_WORDS)],
+                [third, Dim::Fixed(words)],
+            ],
+        ) if rows == second && rows == third && 32 * words >= *len => Ok(logits.to_vec()),
+        (Op::EditLogits, _) => Err(format!("[R, V], [R, {SETTINGS_WORDS}] and [R, W] with 32 W >= V")),
         (
             Op::Sample { vocabulary },
             [[rows, Dim::Fixed(len)], [same, Dim::Fixed(SETTINGS_WORDS)]],

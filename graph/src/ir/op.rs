@@ -136,6 +136,9 @@ pub enum Op {
         blocks: PagedBlocks,
         scale: f32,
     },
+    /// `logits [R, V], settings [R, 8], edits [R, W]` gives the logits after penalties, bias and a
+    /// mask. See [`crate::sampling::Edits`].
+    EditLogits,
     /// `logits [R, V], settings [R, 8]` gives an id for each row, below `vocabulary`. See
     /// [`crate::sampling`].
     Sample {
@@ -220,6 +223,7 @@ impl Op {
             Self::BlockMean { .. } => "block_mean",
             Self::TopBlocks { .. } => "top_blocks",
             Self::BlockAttention { .. } => "block_attention",
+            Self::EditLogits => "edit_logits",
             Self::Sample { .. } => "sample",
             Self::Where => "where",
             Self::ToFloat => "to_float",

@@ -215,6 +215,12 @@ pub enum Work {
         positions: OperandId,
         output: OperandId,
     },
+    EditLogits {
+        logits: OperandId,
+        settings: OperandId,
+        edits: OperandId,
+        output: OperandId,
+    },
     Sample {
         vocabulary: usize,
         logits: OperandId,

@@ -199,6 +199,10 @@ impl Lowering<'_> {
                 let positions = self.input(x, 0)?;
                 Work::Rotations { frequencies, scale, growth, positions, output }
             }
+            Op::EditLogits => {
+                let [logits, settings, edits] = self.inputs(x, 0)?;
+                Work::EditLogits { logits, settings, edits, output }
+            }
             Op::Sample { vocabulary } => {
                 let [logits, settings] = self.inputs(x, 0)?;
                 Work::Sample { vocabulary, logits, settings, output }

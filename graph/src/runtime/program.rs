@@ -10,7 +10,7 @@ use super::staged_attention::StagedAttention;
 use crate::task::Access;
 use crate::{
     Buffer, DType, Device, Error, Launch, PADDING, Place, Plan, Readback, Recording, Result, Spec,
-    Tensor, Value,
+    Stage, Tensor, Value,
 };
 
 /// How a plan reaches the device. Both give the same bits, since both run the same launches.
@@ -191,6 +191,13 @@ impl Program {
             (Mode::Graph, Some(Some(recording))) => self.device.replay(recording),
             _ => self.launch_with_staging(),
         }
+    }
+
+    /// Queues again the stages of the latest run that `is_chosen` accepts. What they read must come
+    /// from inputs, from outputs or from each other, since other buffers are reused during a run.
+    pub fn rerun(&self, is_chosen: impl Fn(&Stage) -> bool) -> Result<()> {
+        let chosen = self.plan.stages.iter().zip(&self.launches).filter(|x| is_chosen(x.0));
+        self.device.launch_all(&Vec::from_iter(chosen.map(|(_, launch)| launch.clone())))
     }
 
     /// Waits for all that is queued on the device.

@@ -4,6 +4,7 @@ pub use fastrand::Rng;
 use half::{bf16, f16};
 
 use crate::ir::quant;
+use crate::sampling::{Edit, Edits, HEADER_START};
 use crate::{DType, Error, Result, Spec, Tensor};
 
 /// Returns values spread evenly around 0, with a root mean square of `scale`.
@@ -96,4 +97,26 @@ fn scale_fields(dtype: DType) -> &'static [(usize, f32)] {
         DType::MXFP4 | DType::NVFP4 | DType::F8_BLOCK | DType::IQ1_M | DType::Int8 => &[],
         DType::F8_E4M3 | DType::F32 | DType::F16 | DType::BF16 | DType::U32 => &[],
     }
+}
+
+/// Returns the settings and the edits for `rows` rows of `len` logits, with `words` of edits each.
+/// The first row is full, and each later one has half as many entries. Some ids repeat, and some
+/// are past the end.
+pub(crate) fn logit_edits(rows: usize, [len, words]: [usize; 2], is_masked: bool) -> [Vec<u32>; 2] {
+    let mut rng = Rng::with_seed(0);
+    let [mut settings, mut all] = [Vec::new(), Vec::new()];
+    for row in 0..rows {
+        let edit = |_| Edit {
+            id: rng.u32(..len as u32 + 9),
+            is_repeated: rng.bool(),
+            offset: 8.0 * rng.f32() - 4.0,
+        };
+        let entries = (0..Edits::capacity(len, words) >> (row % 16)).map(edit).collect();
+        let mask = is_masked.then(|| (0..len.div_ceil(32)).map(|_| rng.u32(..)).collect());
+        let edits = Edits { repetition: 1.5, entries, mask };
+        settings.extend([0; HEADER_START].into_iter().chain(edits.header()));
+        all.extend(edits.words());
+        all.resize((row + 1) * words, u32::MAX);
+    }
+    [settings, all]
 }

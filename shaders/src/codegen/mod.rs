@@ -19,8 +19,8 @@
 //! | matrices | `matrix_a`, `matrix_b`, `matrix_c` |
 //! | built-ins | `wgsl_max`, `wgsl_workgroup_id`, `wgsl_load_matrix_a` and so on |
 //!
-//! A function whose name starts with `native_` is not printed: it is the prelude's function of that
-//! name, less any number at its end.
+//! For CUDA, a function whose name starts with `native_` is not printed: it is the prelude's function
+//! of that name, less any number at its end.
 //!
 //! Subgroup operations need every thread of the subgroup. Workgroup memory is not zeroed.
 
@@ -62,13 +62,13 @@ pub enum Dialect {
 
 impl Dialect {
     /// Returns the definitions that go before a kernel's own code.
-    fn prelude(self, has_matrices: bool, has_natives: bool) -> String {
+    fn prelude(self, has_matrices: bool, has_warpgroups: bool) -> String {
         let in_cpp = |vendor| {
             [include_str!("prelude/vectors.h"), vendor, include_str!("prelude/builtins.h")]
         };
         match self {
             Self::Cuda => {
-                let hopper = if has_natives { include_str!("prelude/hopper.h") } else { "" };
+                let hopper = if has_warpgroups { include_str!("prelude/hopper.h") } else { "" };
                 in_cpp(include_str!("prelude/cuda.h")).join("\n") + hopper
             }
             Self::Hip => in_cpp(include_str!("prelude/hip.h")).join("\n"),

@@ -10,7 +10,7 @@ use naga::{
 use super::names::Identifiers;
 use super::types::{TypeNames, literal, qualifier};
 use super::waits::WaitPoints;
-use super::{Printed, unprintable};
+use super::{Dialect, Printed, unprintable};
 
 /// A module that is being printed, with the C names of everything that its functions share.
 pub(super) struct TranslationUnit<'a> {
@@ -25,7 +25,12 @@ pub(super) struct TranslationUnit<'a> {
 }
 
 impl<'a> TranslationUnit<'a> {
-    pub fn new(module: &'a Module, info: &'a ModuleInfo, weights: &[u32]) -> Self {
+    pub fn new(
+        module: &'a Module,
+        info: &'a ModuleInfo,
+        weights: &[u32],
+        dialect: Dialect,
+    ) -> Self {
         let mut names = Identifiers::new();
         let types = TypeNames::new(module, &mut names);
         let mut fresh = |prefix: &str, name: &Option<String>| {
@@ -33,7 +38,8 @@ impl<'a> TranslationUnit<'a> {
         };
         let globals = module.global_variables.iter().map(|(_, x)| fresh("", &x.name)).collect();
         // The prefix keeps them apart from the hundreds of functions that each dialect has.
-        let name = |(_, x)| native_name(x).map_or_else(|| fresh("fn_", &x.name), String::from);
+        let name =
+            |(_, x)| native_name(x, dialect).map_or_else(|| fresh("fn_", &x.name), String::from);
         let functions = module.functions.iter().map(name).collect();
         let waits = WaitPoints::find(module, info, weights);
         let constants = HashMap::new();
@@ -100,7 +106,8 @@ impl<'a> TranslationUnit<'a> {
 }
 
 /// Returns the name of the prelude's function that stands in for this one, if it is `native_`.
-pub(super) fn native_name(function: &Function) -> Option<&str> {
-    let name = function.name.as_deref().filter(|name| name.starts_with("native_"))?;
+pub(super) fn native_name(function: &Function, dialect: Dialect) -> Option<&str> {
+    let is_native = |name: &&str| dialect == Dialect::Cuda && name.starts_with("native_");
+    let name = function.name.as_deref().filter(is_native)?;
     Some(name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_'))
 }

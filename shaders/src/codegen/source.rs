@@ -21,17 +21,18 @@ pub(super) fn print(
     let [main] = &module.entry_points[..] else {
         return unprintable("several entry points, or none");
     };
-    let mut unit = TranslationUnit::new(module, info, weights);
+    let mut unit = TranslationUnit::new(module, info, weights, dialect);
     let uses = info.get_entry_point(0);
     let [x, y, z] = main.workgroup_size;
     let is_matrix =
         |(_, ty): (_, &naga::Type)| matches!(ty.inner, TypeInner::CooperativeMatrix { .. });
-    let has_natives = module.functions.iter().any(|(_, x)| native_name(x).is_some());
-    let prelude = dialect.prelude(module.types.iter().any(is_matrix), has_natives);
+    let has_warpgroups = unit.functions.iter().any(|name| name == "native_dot_rows");
+    let prelude = dialect.prelude(module.types.iter().any(is_matrix), has_warpgroups);
     let mut text = format!("{prelude}\n// ---- {name}.wgsl ----\n\n");
     text += &unit.types.definitions()?;
     text += &unit.define_constants()?;
-    for (handle, function) in module.functions.iter().filter(|(_, x)| native_name(x).is_none()) {
+    let printed = module.functions.iter().filter(|(_, x)| native_name(x, dialect).is_none());
+    for (handle, function) in printed {
         text += &print_function(&unit, handle, function)?;
     }
 

@@ -39,6 +39,9 @@ pub(crate) fn build(builder: &mut PlanBuilder) -> Result<()> {
         Work::Convolve(ref work) => recurrent::convolve::build(builder, work),
         Work::DeltaRule(ref work) => recurrent::delta_rule::build(builder, work),
         Work::SelectiveScan(ref work) => recurrent::selective_scan::build(builder, work),
+        Work::EditLogits { logits, settings, edits, output } => {
+            sample::edit(builder, [logits, settings, edits, output])
+        }
         Work::Sample { vocabulary, logits, settings, output } => {
             sample::build(builder, vocabulary, logits, settings, output)
         }

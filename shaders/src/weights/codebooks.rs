@@ -49,7 +49,7 @@ fn words(owner: DType) -> usize {
 /// A word is four weights. Where entries have eight, all the first halves come before all the
 /// second, which spreads them over the banks of workgroup memory. IQ1 has both halves in one word,
 /// as nibbles of 4 * (weight + 1). IQ4 has a word for each byte, with the level of its low nibble
-/// in byte 0 and that of its high one in byte 2.
+/// in byte 0 and that of its high one in byte 1.
 pub fn codebooks() -> Vec<u8> {
     let of_owner = |(owner, book): (DType, &'static Codebook)| {
         (0..4 * words(owner)).map(move |at| {
@@ -63,6 +63,6 @@ pub fn codebooks() -> Vec<u8> {
         })
     };
     let books = OWNERS.into_iter().filter_map(|owner| Some((owner, Codebook::of(owner)?)));
-    let pairs = IQ4_LEVELS.map(|high| IQ4_LEVELS.map(|low| [low as u8, 0, high as u8, 0]));
+    let pairs = IQ4_LEVELS.map(|high| IQ4_LEVELS.map(|low| [low as u8, high as u8, 0, 0]));
     books.flat_map(of_owner).chain(pairs.into_iter().flatten().flatten()).collect()
 }

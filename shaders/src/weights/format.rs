@@ -4,6 +4,7 @@ use serde::Serialize;
 use strata_core::{DType, Error, Result};
 
 use super::codebooks::CodebookRange;
+use crate::target::Target;
 
 /// A type of weight as the templates see it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -39,7 +40,7 @@ pub(super) struct Plane {
 
 impl DeviceFormat {
     /// Returns the format of a type, or an error if no kernel reads that type.
-    pub(super) fn of(dtype: DType) -> Result<Self> {
+    pub(super) fn of(dtype: DType, target: &Target) -> Result<Self> {
         const fn quad(groups: usize) -> Plane {
             Plane { words: 4, groups }
         }
@@ -79,6 +80,8 @@ impl DeviceFormat {
         let signed = matches!(file, "q8_0.wgsl" | "iq2.wgsl" | "iq3.wgsl" | "iq4.wgsl");
         let quantized = dtype.is_quantized();
         let (centre, has_minimum, has_two_scales) = scaling(dtype);
+        // With PTX, the 16 levels of IQ4 are looked up in registers.
+        let has_levels_inline = target.tuning.ptx && file == "iq4.wgsl";
         Ok(Self {
             name: dtype.name(),
             file,
@@ -88,7 +91,7 @@ impl DeviceFormat {
             centre,
             has_minimum,
             has_two_scales,
-            codebook: CodebookRange::of(dtype),
+            codebook: CodebookRange::of(dtype).filter(|_| !has_levels_inline),
         })
     }
 }

@@ -61,7 +61,7 @@ impl WeightLayout {
     /// Returns the layout of a weight, or an error if the target cannot read or bind it.
     pub fn new(spec: &Spec, target: &Target) -> Result<Self> {
         let mut layout = Self {
-            format: DeviceFormat::of(spec.dtype)?,
+            format: DeviceFormat::of(spec.dtype, target)?,
             groups: spec.row_len().div_ceil(GROUP),
             row_bytes: spec.dtype.bytes(spec.row_len()),
             rows: spec.rows(),

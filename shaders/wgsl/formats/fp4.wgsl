@@ -1,8 +1,18 @@
 {# MXFP4 and NVFP4. Planes: nibbles; the exponents of four groups, or for NVFP4 the four scales of two. #}
 {% if part == "decode" %}
-// A byte is 16 plus twice the 4-bit float. Doubled, the magnitudes are 0, 1, 2, 3, 4, 6, 8 and 12,
-// which fit a nibble, so each operation serves eight weights and no table is read.
+// A byte is 16 plus twice the 4-bit float. Doubled, the magnitudes are 0, 1, 2, 3, 4, 6, 8 and 12.
 fn decode_{{ format.name }}(packed: Packed_{{ format.name }}, group: u32) -> Bytes {
+    {% if ptx %}
+    const SIZES = vec2(0x03020100u, 0x0c080604u);
+    {% for i in range(4) %}
+    let found_{{ i }} = by_nibble(packed.p0[{{ i }}], SIZES, SIZES);
+    let bytes_{{ i }} = 0x10101010u + found_{{ i }}[0] - found_{{ i }}[1];
+    {% endfor %}
+    {% for half, selectors in [["low", "0x6420u"], ["high", "0x7531u"]] %}
+    let {{ half }} = vec4({% for i in range(4) %}native_permute(bytes_{{ i }}.x, bytes_{{ i }}.y, {{ selectors }}), {% endfor %});
+    {% endfor %}
+    {% else %}
+    // The magnitudes fit a nibble, so each operation serves eight weights and no table is read.
     const ONES = vec4(0x11111111u);
     let codes = packed.p0 & (7u * ONES);
     let past_four = codes & (3u * ((codes >> vec4(2u)) & ONES));
@@ -11,6 +21,7 @@ fn decode_{{ format.name }}(packed: Packed_{{ format.name }}, group: u32) -> Byt
     let negative = sizes & (15u * ((packed.p0 >> vec4(3u)) & ONES));
     let low = ((sizes & vec4(NIBBLES)) | vec4(0x10101010u)) - 2u * (negative & vec4(NIBBLES));
     let high = (((sizes >> vec4(4u)) & vec4(NIBBLES)) | vec4(0x10101010u)) - ((negative >> vec4(3u)) & vec4(2u * NIBBLES));
+    {% endif %}
     {% if format.name == "nvfp4" %}
     // In the place of an f16's fields, those of an E4M3 scale give a 256th of its value.
     let two = packed.p1 >> (group % 2u * 16u);

@@ -31,6 +31,10 @@ fn dequantize(word: u32, scale: f32, shift: f32) -> vec4<f32> {
     return fma(raised - 32768.0, vec4(scale), vec4(-shift));
 }
 
+{% if ptx %}
+{% from "lib/ptx.wgsl" import permute %}
+{{ permute() }}
+{% endif %}
 {% if codebooks %}
 {% include "lib/codebooks.wgsl" %}
 {% endif %}

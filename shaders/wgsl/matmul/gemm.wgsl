@@ -1,19 +1,21 @@
 {# Matrix products for many rows on the matrix units: f16 operands, f32 sums.
 
    A tile is TILE_ROWS inputs by two sides of SIDE weight rows. The sides are the two matrices of
-   a gated projection, or else neighbouring columns. Each step multiplies one group of depth from
+   a gated projection, or else neighbouring columns. Each step multiplies DEPTH groups from
    workgroup memory, while the next is decoded and the one after that is loaded. #}
 {% import "lib/matrices.wgsl" as matrices %}
 {% include "lib/header.wgsl" %}
 {% include "lib/segments.wgsl" %}
+{% include "lib/halves.wgsl" %}
 {% set size, teams = matrix_size, teams_m * teams_n %}
 {% set side = teams_n * fragments_n * size %}
-{% set ms, ns = range(fragments_m), range(2 * fragments_n) %}
+{% set ms, ns, ds = range(fragments_m), range(2 * fragments_n), range(depth) %}
 {% set input_iterations = range((tile_rows * 4 + threads - 1) // threads) %}
 {% set weight_iterations = range((2 * side + threads - 1) // threads) %}
 {% set result_iterations = range((teams * size * size // 4 + threads - 1) // threads) %}
 {{ matrices.declare_types() }}
 const GROUPS = {{ groups }}u;
+const DEPTH = {{ depth }}u;
 const SIDE = {{ side }}u;
 const TEAMS_M = {{ teams_m }}u;
 const TEAMS_N = {{ teams_n }}u;
@@ -21,42 +23,9 @@ const TEAMS = TEAMS_M * TEAMS_N;
 // The rows of one stage: the inputs, then the weights.
 const STAGE = TILE_ROWS + 2u * SIDE;
 
-{{ matrices.declare("staged", "f16", stages * (tile_rows + 2 * side), 8) }}
+{{ matrices.declare("staged", "f16", stages * (tile_rows + 2 * side), 8 * depth) }}
 // Matrices have no access to their elements, so results leave through here, one from each team.
 {{ matrices.declare("results", "f32", teams * size, size // 4, padding=0) }}
-
-// 32 weights. Each quad has them in the order 0, 2, 1, 3, which is the cheapest to make from bytes.
-alias Halves = array<vec4<f16>, 8>;
-
-{% for format in formats %}
-fn halves_{{ format.name }}(packed: Packed_{{ format.name }}, group: u32) -> Halves {
-    {% if format.quantized %}
-    let w = decode_{{ format.name }}(packed, group);
-    // Each byte goes into the mantissa of 1024. Its centre is subtracted exactly, and only then is
-    // it scaled, so that f16 loses no precision to cancellation.
-    const RAISE = vec2({{ "0x64806480u" if format.signed else "0x64006400u" }});
-    let centre = vec4<f16>({{ 1024 + (128 if format.signed else format.centre) }}.0);
-    let scale = vec2<f16>(w.scale);
-    let rest = vec2<f16>({{ format.centre }}.0 * w.scale - w.shift);
-    {% for i in range(8) %}
-    let word_{{ i }} = w.{{ "low" if i < 4 else "high" }}[{{ i % 4 }}];
-    let levels_{{ i }} = bitcast<vec4<f16>>((vec2(word_{{ i }}, word_{{ i }} >> 8u) & vec2(0x00ff00ffu)) ^ RAISE) - centre;
-    {% endfor %}
-    return Halves(
-        {% for i in range(8) %}
-        {% if format.has_minimum %}
-        fma(levels_{{ i }}, vec4(scale[{{ i // 4 }}]), vec4(rest[{{ i // 4 }}])),
-        {% else %}
-        levels_{{ i }} * vec4(scale[{{ i // 4 }}]),
-        {% endif %}
-        {% endfor %}
-    );
-    {% else %}
-    let w = floats_{{ format.name }}(packed, group);
-    return Halves({% for i in range(8) %}vec4<f16>(w.quads[{{ i }}].xzyw), {% endfor %});
-    {% endif %}
-}
-{% endfor %}
 
 // Returns the tile's row of which `i` is a quarter. Neighbours are four rows apart, which puts them
 // in different banks.
@@ -70,17 +39,17 @@ fn input_start(tile: u32, i: u32) -> u32 {
     return (row / 8u * GROUPS * 8u + row % 8u) * 4u + i % 4u;
 }
 
-fn stage_inputs(stage: u32, i: u32, words: vec4<u32>) {
+fn stage_inputs(stage: u32, i: u32, group: u32, words: vec4<u32>) {
     {% if (tile_rows * 4) % threads != 0 %}
     if i >= TILE_ROWS * 4u { return; }
     {% endif %}
-    store_staged(stage + quartered_row(i), i % 4u * 2u, bitcast<vec4<f16>>(words.xy));
-    store_staged(stage + quartered_row(i), i % 4u * 2u + 1u, bitcast<vec4<f16>>(words.zw));
+    store_staged(stage + quartered_row(i), 8u * group + i % 4u * 2u, bitcast<vec4<f16>>(words.xy));
+    store_staged(stage + quartered_row(i), 8u * group + i % 4u * 2u + 1u, bitcast<vec4<f16>>(words.zw));
 }
 
-fn stage_weights(stage: u32, i: u32, weights: Halves) {
+fn stage_weights(stage: u32, i: u32, group: u32, weights: Halves) {
     {% for quad in range(8) %}
-    store_staged(stage + TILE_ROWS + i, {{ quad }}u, weights[{{ quad }}]);
+    store_staged(stage + TILE_ROWS + i, 8u * group + {{ quad }}u, weights[{{ quad }}]);
     {% endfor %}
 }
 
@@ -108,22 +77,27 @@ fn stage_weights(stage: u32, i: u32, weights: Halves) {
 {% set columns = side if gated else 2 * side %}
 {% macro has_weights(iteration) %}{{ "" if (2 * side) % threads == 0 else "if thread + " ~ iteration * threads ~ "u < 2u * SIDE " }}{% endmacro %}
 {% macro load(group) %}
+    {% for d in ds %}
+    {% set own = "min(" ~ group ~ " + " ~ d ~ "u, end - 1u)" %}
     {% for iteration in input_iterations %}
-    inputs_{{ iteration }} = {{ prepared }}[start_{{ iteration }} + 32u * min({{ group }}, end - 1u)];
+    inputs_{{ iteration }}_{{ d }} = {{ prepared }}[start_{{ iteration }} + 32u * {{ own }}];
     {% endfor %}
     {% for iteration in weight_iterations %}
-    {{ has_weights(iteration) }}{ packed_{{ iteration }} = load_weights_{{ s }}(block, thread + {{ iteration * threads }}u, min({{ group }}, end - 1u)); }
+    {{ has_weights(iteration) }}{ packed_{{ iteration }}_{{ d }} = load_weights_{{ s }}(block, thread + {{ iteration * threads }}u, {{ own }}); }
+    {% endfor %}
     {% endfor %}
 {% endmacro %}
-{# Moves a group from the registers to a stage, and starts to load the next. #}
+{# Moves a step from the registers to a stage, and starts to load the next. #}
 {% macro advance(stage, group) %}
+    {% for d in ds %}
     {% for iteration in input_iterations %}
-    stage_inputs({{ stage }}, thread + {{ iteration * threads }}u, inputs_{{ iteration }});
+    stage_inputs({{ stage }}, thread + {{ iteration * threads }}u, {{ d }}u, inputs_{{ iteration }}_{{ d }});
     {% endfor %}
     {% for iteration in weight_iterations %}
-    {{ has_weights(iteration) }}{ stage_weights({{ stage }}, thread + {{ iteration * threads }}u, halves_{{ format }}(packed_{{ iteration }}, {{ group }})); }
+    {{ has_weights(iteration) }}{ stage_weights({{ stage }}, thread + {{ iteration * threads }}u, {{ d }}u, halves_{{ format }}(packed_{{ iteration }}_{{ d }}, {{ group }} + {{ d }}u)); }
     {% endfor %}
-{{ load(group ~ " + 1u") }}
+    {% endfor %}
+{{ load(group ~ " + DEPTH") }}
 {% endmacro %}
 
 fn load_weights_{{ s }}(block: u32, i: u32, group: u32) -> Packed_{{ format }} {
@@ -149,10 +123,14 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32, subgroup: u32) {
     {% endfor %}
     {% for iteration in input_iterations %}
     let start_{{ iteration }} = input_start(tile, thread + {{ iteration * threads }}u);
-    var inputs_{{ iteration }}: vec4<u32>;
+    {% endfor %}
+    {% for d in ds %}
+    {% for iteration in input_iterations %}
+    var inputs_{{ iteration }}_{{ d }}: vec4<u32>;
     {% endfor %}
     {% for iteration in weight_iterations %}
-    var packed_{{ iteration }}: Packed_{{ format }};
+    var packed_{{ iteration }}_{{ d }}: Packed_{{ format }};
+    {% endfor %}
     {% endfor %}
 
 {{ load("first") }}
@@ -160,17 +138,21 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32, subgroup: u32) {
     stage_codebook_{{ format }}(thread);
     workgroupBarrier();
     {% endif %}
-{{ advance("first % " ~ stages ~ "u * STAGE", "first") }}
+{{ advance("first / DEPTH % " ~ stages ~ "u * STAGE", "first") }}
     workgroupBarrier();
-    for (var group = first; group < end; group++) {
-        let stage = group % {{ stages }}u * STAGE;
-{{ advance("STAGE - stage", "group + 1u") if stages == 2 }}
-        {% for k in range(32 // size) %}
-{{ multiply(k) }}
+    for (var group = first; group < end; group += DEPTH) {
+        let stage = group / DEPTH % {{ stages }}u * STAGE;
+{{ advance("STAGE - stage", "group + DEPTH") if stages == 2 }}
+        {% for d in ds %}
+        {{ "if group + " ~ d ~ "u < end " if d > 0 and (splits > 1 or groups % depth != 0) }}{
+            {% for k in range(32 // size) %}
+{{ multiply(d * 32 // size + k) }}
+            {% endfor %}
+        }
         {% endfor %}
         {% if stages == 1 %}
         workgroupBarrier();
-{{ advance("0u", "group + 1u") }}
+{{ advance("0u", "group + DEPTH") }}
         {% endif %}
         workgroupBarrier();
     }

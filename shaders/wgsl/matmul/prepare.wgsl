@@ -2,6 +2,7 @@
 
    - "halves": f16, each quad in the order 0, 2, 1, 3. The groups of eight rows lie together, so
      that tiles load whole lines.
+   - "interleaved": rows of such quads, in which each four groups are interleaved, two quads at a time.
    - "shuffled": rows of f16 in which each four groups are interleaved, two elements at a time.
    - "bytesper32": rows of groups, each as its bytes and then its scale and sums.
    - "floats": rows of f32. #}
@@ -28,7 +29,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         squares += run.squares;
         largest = max(largest, run.largest);
     }
-    let gain = {{ "f16_gain(row_max(largest, thread))" if form == "halves" or shuffled else "1.0" }};
+    let gain = {{ "f16_gain(row_max(largest, thread))" if form in ["halves", "interleaved", "shuffled"] else "1.0" }};
     let factor = norm_factor({{ "row_sum(squares, thread)" if norm else "0.0" }}) / gain;
     if thread == 0u { {{ factors }}[row] = factor; }
 
@@ -55,10 +56,14 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             gain * vec4(run.quads[2].{{ two }}, run.quads[3].{{ two }}),
         );
         {% endfor %}
-        {% elif form == "halves" %}
+        {% elif form in ["halves", "interleaved"] %}
+        {% if form == "halves" %}
         let at = ((row / 8u * GROUPS + i / 2u) * 8u + row % 8u) * 4u + i % 2u * 2u;
+        {% else %}
+        let at = row * {{ 4 * padded }}u + i / 8u * 16u + i % 2u * 8u + i / 2u % 4u;
+        {% endif %}
         {{ output }}[at] = halves(gain * run.quads[0].xzyw, gain * run.quads[1].xzyw);
-        {{ output }}[at + 1u] = halves(gain * run.quads[2].xzyw, gain * run.quads[3].xzyw);
+        {{ output }}[at + {{ 1 if form == "halves" else 4 }}u] = halves(gain * run.quads[2].xzyw, gain * run.quads[3].xzyw);
         {% else %}
         {% for quad in range(4) %}
         {{ output }}[(row * 2u * GROUPS + i) * 4u + {{ quad }}u] = bitcast<vec4<u32>>(run.quads[{{ quad }}]);

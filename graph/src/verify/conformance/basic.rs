@@ -1,9 +1,9 @@
 //! Cases for the elementwise, layout, reducing and sampling ops.
 
 use super::case::Case;
-use super::op_case::{CaseBuilder, ROWS, case};
-use crate::sampling::{SETTINGS_WORDS, Sampling};
-use crate::verify::random::floats;
+use super::op_case::{CaseBuilder, ROWS, case, gated_case};
+use crate::sampling::{Edits, SETTINGS_WORDS, Sampling};
+use crate::verify::random::{floats, logit_edits};
 use crate::{Binary, DType, Op, PADDING, Reduce, Result, ScaleGrowth, Tensor, Unary, Value, dims};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -160,6 +160,9 @@ fn samples() -> Vec<Case> {
         case(format!("sample/{name}"), &[rows], move |t| sample(t, vocabulary, sampling))
     };
     let mut cases = Vec::from(settings.map(|(name, sampling)| named(name, 33, 1003, sampling)));
+    for (name, is_masked) in [("sample/penalties", false), ("sample/mask", true)] {
+        cases.push(gated_case(name, &[5], move |t| edit_logits(t, is_masked)));
+    }
     cases.push(named("large vocabulary", 3, 50_021, setting(1.0, 0, 0.95, 0.0)));
     cases.push(named("top-k of a large vocabulary", 3, 50_021, setting(9.0, 40, 0.8, 0.0)));
     cases
@@ -186,4 +189,14 @@ fn sample(t: &CaseBuilder, vocabulary: usize, sampling: Sampling) -> Result<Vec<
     let words = (0..t.rows as u32).flat_map(|row| sampling.words(7, row)).collect();
     let settings = t.per_row(Tensor::from_u32(&[t.rows, SETTINGS_WORDS], words)?)?;
     Ok(vec![t.sample(logits, settings, vocabulary)?])
+}
+
+fn edit_logits(t: &CaseBuilder, is_masked: bool) -> Result<Vec<Value>> {
+    let len = 5003;
+    let words = Edits::row_len(len, 700);
+    let [settings, edits] = logit_edits(t.rows, [len, words], is_masked);
+    let logits = Tensor::from_f32(&[t.rows, len], floats(&mut t.rng(), t.rows * len, 3.0))?;
+    let settings = t.per_row(Tensor::from_u32(&[t.rows, SETTINGS_WORDS], settings)?)?;
+    let edits = t.per_row(Tensor::from_u32(&[t.rows, words], edits)?)?;
+    Ok(vec![t.edit_logits(t.per_row(logits)?, settings, edits)?])
 }

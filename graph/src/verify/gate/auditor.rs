@@ -93,6 +93,7 @@ impl StageAuditor<'_> {
             }
             Op::Norm { .. } | Op::Softmax if shape.len() > 1 => (rows, vec![rows, Subset::ALL]),
             Op::Rope(_) | Op::Rotations { .. } | Op::Sample { .. } => (rows, vec![rows; 2]),
+            Op::EditLogits => (rows, vec![rows; 3]),
             Op::TopK { .. } | Op::Pick | Op::Mix | Op::Transfer => (rows, vec![rows; 2]),
             Op::Reduce { axis: 1.., .. }
             | Op::Concat { axis: 1.. }

@@ -12,7 +12,7 @@ use crate::sampling::{SETTINGS_WORDS, Sampling};
 use crate::task::{
     Access, AttentionWork, OperandId, PageTable, Recurrence, Task, TopBlocksWork, Work,
 };
-use crate::verify::random::{encode, floats};
+use crate::verify::random::{encode, floats, logit_edits};
 use crate::{Binary, DType, Error, Keys, Op, PADDING, Place, Program, Result, Spec, Unary};
 
 /// One of the two sets of seeded inputs, named after its positions.
@@ -198,6 +198,11 @@ fn ids(task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32>
         }
         Work::Pick { input, .. } => {
             expert_ids(task.spec(*input).row_len(), task.spec(operand), round, rng)
+        }
+        &Work::EditLogits { logits, settings, edits, .. } => {
+            let lens = [logits, edits].map(|x| task.spec(x).row_len());
+            let [headers, words] = logit_edits(task.spec(logits).rows(), lens, round == Round::Far);
+            if operand == settings { headers } else { words }
         }
         Work::Sample { .. } => {
             let drawn = Sampling { temperature: 0.8, top_k: 40, top_p: 0.9, min_p: 0.02 };

@@ -26,6 +26,7 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], spec: &Spec) -> Result<Tensor> {
         (Op::Sample { vocabulary }, [logits, settings]) => {
             return sample::sample(logits, settings, *vocabulary);
         }
+        (Op::EditLogits, [logits, settings, edits]) => sample::edit(logits, settings, edits)?,
         (Op::TopK { k, groups }, [scores]) => return experts::top_k(scores, *k, *groups),
         (Op::Convolve { .. } | Op::DeltaRule(_) | Op::SelectiveScan, _) => {
             return advance(op, inputs, spec).map(|[result, _]| result);

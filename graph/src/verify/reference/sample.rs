@@ -1,9 +1,34 @@
-//! The sampler, as [`crate::sampling`] defines it.
+//! The sampler and the edits before it, as [`crate::sampling`] defines them.
+
+use std::collections::HashMap;
 
 use super::math::softmax;
 use crate::compare::argmax;
-use crate::sampling::{NON_FINITE, Sampling, random_bits};
+use crate::sampling::{BANNED, Edits, NON_FINITE, Sampling, random_bits};
 use crate::{Result, Tensor};
+
+pub(super) fn edit(logits: &Tensor, settings: &Tensor, edits: &Tensor) -> Result<Vec<f64>> {
+    let len = logits.spec().row_len();
+    let (settings, words) = (settings.to_u32()?, edits.to_u32()?);
+    let rows = settings.as_chunks().0.iter().zip(words.chunks(edits.spec().row_len()));
+    let mut results = Vec::new();
+    for (row, (settings, words)) in logits.to_f32().chunks(len).zip(rows) {
+        let edits = Edits::from_words(settings, words, len);
+        let by_id: HashMap<_, _> = edits.entries.iter().map(|x| (x.id as usize, x)).collect();
+        results.extend(row.iter().map(|&logit| f64::from(logit)).enumerate().map(|(id, logit)| {
+            let power = if logit < 0.0 { 1 } else { -1 };
+            match by_id.get(&id) {
+                _ if logit.is_finite() && !edits.allows(id) => f64::from(BANNED),
+                Some(edit) if edit.is_repeated => {
+                    logit * f64::from(edits.repetition).powi(power) + f64::from(edit.offset)
+                }
+                Some(edit) => logit + f64::from(edit.offset),
+                None => logit,
+            }
+        }));
+    }
+    Ok(results)
+}
 
 pub(super) fn sample(logits: &Tensor, settings: &Tensor, vocabulary: usize) -> Result<Tensor> {
     let values = logits.to_f32();

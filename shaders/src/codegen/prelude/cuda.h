@@ -129,22 +129,37 @@ FUNCTION matrix_b wgsl_load_matrix_b(const f16* from, u32 stride, bool by_rows, 
 FUNCTION u32 wgsl_sum_row(u32 i) { return wgsl_lane() / 4 + i / 2 % 2 * 8; }
 FUNCTION u32 wgsl_sum_column(u32 i) { return wgsl_lane() % 4 * 2 + i % 2 + i / 4 * 8; }
 
-FUNCTION matrix_c wgsl_multiply_add(matrix_a a, matrix_b b, matrix_c c) {
-#pragma unroll
-    for (u32 side = 0; side < 2; side++) {
-        f32* const sums = c.at + 4 * side;
+// Adds the product of a 16x16 and a 16x8 matrix to four sums of each lane.
+FUNCTION void wgsl_mma(f32* sums, const u32* a, const u32* b) {
 #if __CUDA_ARCH__ >= 800
-        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-            : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[2 * side]), "r"(b.at[2 * side + 1]));
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 #else
 #pragma unroll
-        for (u32 k = 0; k < 2; k++) {
-            asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                : "r"(a.at[2 * k]), "r"(a.at[2 * k + 1]), "r"(b.at[2 * side + k]));
-        }
-#endif
+    for (u32 k = 0; k < 2; k++) {
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[k]));
     }
+#endif
+}
+
+FUNCTION matrix_c wgsl_multiply_add(matrix_a a, matrix_b b, matrix_c c) {
+    wgsl_mma(c.at, a.at, b.at);
+    wgsl_mma(c.at + 4, a.at, b.at + 2);
     return c;
+}
+
+// The functions of lib/ptx.wgsl.
+
+FUNCTION u32 native_permute(u32 low, u32 high, u32 selectors) {
+    u32 word;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selectors));
+    return word;
+}
+
+FUNCTION vec4f native_multiply_add(vec4u left, vec2u right, vec4f sums, u32 lane) {
+    wgsl_mma((f32*)&sums, (const u32*)&left, (const u32*)&right);
+    return sums;
 }

@@ -37,7 +37,7 @@ impl Template for Flash {
 impl Flash {
     /// Returns the largest tile that fits the device.
     pub fn new(target: &Target, problem: &AttentionProblem) -> Option<Self> {
-        let &AttentionProblem { work, head_dim, value_dim, .. } = problem;
+        let &AttentionProblem { head_dim, value_dim, .. } = problem;
         let tuning = &target.tuning;
         let layout = MatrixLayout::of(target)?;
         let size = layout.size;
@@ -45,12 +45,12 @@ impl Flash {
         if !head_dim.is_multiple_of(size) || !value_dim.is_multiple_of(size) {
             return None;
         }
-        // Rows that see selected blocks share no keys, so a tile has only the heads of one.
-        let (max_teams, min_parts) = match work.selected {
-            Some(_) => {
+        // Where rows share no keys, a tile has only the heads of one.
+        let (max_teams, min_parts) = match problem.rows_share_keys() {
+            true => (tuning.flash_teams, 1),
+            false => {
                 (problem.group().div_ceil(size).next_power_of_two(), (value_dim / size).min(2))
             }
-            None => (tuning.flash_teams, 1),
         };
         // A little more than the limit is allowed, for the positional part of a latent key.
         let depth = (head_dim + value_dim) / 2 * 8 / 9;

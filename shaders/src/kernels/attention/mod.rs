@@ -37,10 +37,13 @@ enum AttentionKernel {
 pub(super) fn build(builder: &mut PlanBuilder, work: &AttentionWork) -> Result<()> {
     let target = builder.target;
     let problem = AttentionProblem::new(builder.task, work);
-    let AttentionProblem { rows, head_dim, sequences, .. } = problem;
+    let AttentionProblem { rows, head_dim, .. } = problem;
 
-    let prefill =
-        need("more than 8 rows, and more than 4 per sequence", rows > FEW_ROWS.max(4 * sequences));
+    let prefill = need("more than 8 rows, and more than 4 per sequence", problem.is_prefill());
+    let shares_keys = need(
+        "prefill, or more than 8 rows with 4 or more heads per KV head",
+        problem.is_prefill() || rows > FEW_ROWS && problem.group() >= 4,
+    );
     let dense = need("attention to all keys, not to selected blocks", work.selected.is_none());
     let plain = need(
         "values as long as keys, and no soft cap, chunks or two-way spans",
@@ -73,7 +76,7 @@ pub(super) fn build(builder: &mut PlanBuilder, work: &AttentionWork) -> Result<(
         Candidate {
             name: "flash",
             reason: "a tile of rows shares each load of a key, and multiplies on the matrix units",
-            needs: &[prefill, need("matrix units", target.matrices.is_some()), kv_fits_f16],
+            needs: &[shares_keys, need("matrix units", target.matrices.is_some()), kv_fits_f16],
             kernel: Flash::new(target, &problem).map(AttentionKernel::Flash),
         },
         Candidate {

@@ -4,7 +4,7 @@ use serde::Serialize;
 use strata_core::task::{AttentionWork, Task};
 use strata_core::{DType, Keys};
 
-use crate::builder::{BufferName, DispatchBuilder};
+use crate::builder::{BufferName, DispatchBuilder, FEW_ROWS};
 use crate::template::Float;
 
 /// An attention task with its sizes.
@@ -95,6 +95,16 @@ impl<'a> AttentionProblem<'a> {
     /// Returns the number of query heads for each KV head.
     pub fn group(&self) -> usize {
         self.heads / self.kv_heads
+    }
+
+    /// Returns whether sequences have several rows each, as in a prompt.
+    pub fn is_prefill(&self) -> bool {
+        self.rows > FEW_ROWS.max(4 * self.sequences)
+    }
+
+    /// Returns whether neighbouring rows mostly see the same keys, so that a tile may have several.
+    pub fn rows_share_keys(&self) -> bool {
+        self.is_prefill() && self.work.selected.is_none()
     }
 
     /// Returns whether the values are the start of the keys, so that one load gives both.

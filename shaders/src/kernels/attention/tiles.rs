@@ -75,7 +75,7 @@ pub(super) fn dispatch(
 ) -> Result<()> {
     let &AttentionProblem { task, work, rows, kv_heads, .. } = problem;
     let target = builder.target;
-    let padding = if work.selected.is_some() { tile.queries } else { 1 };
+    let padding = if problem.rows_share_keys() { 1 } else { tile.queries };
     let row_queries = problem.group().next_multiple_of(padding);
     let tiles = kv_heads * (rows * row_queries).div_ceil(tile.queries);
     let keys = task.spec(work.k).shape[0].min(work.settings.reach().unwrap_or(usize::MAX));

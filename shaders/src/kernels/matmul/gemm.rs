@@ -30,6 +30,8 @@ struct GemmParams {
     fragments_m: usize,
     /// The number of matrices that it has along the columns, in each half of the tile.
     fragments_n: usize,
+    /// The number of groups in a step.
+    depth: usize,
     /// The number of steps that workgroup memory holds: 2 with double buffering, or else 1.
     stages: usize,
 }
@@ -56,6 +58,7 @@ pub(super) fn build(
         teams_n,
         fragments_m: tile.fragments[0],
         fragments_n: tile.fragments[1] / 2,
+        depth: tile.depth,
         stages: tile.stages,
     };
     let [rows, weight_rows] = tile.extent();
@@ -73,6 +76,7 @@ struct GemmTile {
     teams: [usize; 2],
     /// The number of matrices of each subgroup.
     fragments: [usize; 2],
+    depth: usize,
     stages: usize,
 }
 
@@ -84,6 +88,7 @@ impl GemmTile {
             layout,
             teams: tuning.gemm_teams,
             fragments: tuning.gemm_fragments,
+            depth: 1,
             stages: 1 + usize::from(tuning.gemm_double_buffer),
         };
         while 2 * problem.rows_per_matrix() <= tile.extent()[0] && tile.halve_rows() {}
@@ -119,6 +124,6 @@ impl GemmTile {
     fn bytes(&self) -> usize {
         let [m, n] = self.extent();
         let results = self.teams[0] * self.teams[1] * 4 * self.layout.size.pow(2);
-        self.layout.staged_bytes(self.stages * (m + n), 32) + results
+        self.layout.staged_bytes(self.stages * (m + n), 32 * self.depth) + results
     }
 }

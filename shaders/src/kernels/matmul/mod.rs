@@ -12,6 +12,7 @@ mod hopper;
 mod input;
 mod matvec;
 mod problem;
+mod skinny;
 mod split;
 mod tiles;
 
@@ -27,6 +28,7 @@ use crate::weights::WeightLayout;
 
 #[derive(Clone, Copy, PartialEq)]
 enum MatmulKernel {
+    GemmSkinny,
     Matvec,
     GemmHopper,
     Gemm(MatrixLayout),
@@ -42,11 +44,9 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
     let rows = task.spec(work.projections[0].output).rows();
     let tokens = work.experts.map_or(rows / work.heads.unwrap_or(1), |ids| task.spec(ids).rows());
 
-    // `gemm_hopper` decodes each weight once for 64 rows, where matvec does so for every 8.
-    let suits_hopper = target.warpgroups
-        && work.experts.is_none()
-        && tokens > FEW_ROWS
-        && !work.projections.iter().any(is_f32);
+    let matrices = task.expert_count(work).or(work.heads).unwrap_or(1);
+    // Until experts have a row each, there are few loads of weights to share.
+    let is_skinny = tokens > FEW_ROWS && (matrices..=skinny::MAX_ROWS * matrices).contains(&rows);
     // With so few rows the time goes to decoding, which `gemm` does twice as fast from a codebook.
     let is_lookup_bound = task.expert_count(work).is_some_and(|experts| rows <= 64 * experts)
         && WeightLayout::new(weight(own), target)?.format.codebook.is_some();
@@ -57,12 +57,19 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
     let fits_f16 = need("weights that are not f32", !is_f32(own));
     builder.select([
         Candidate {
+            name: "gemm_skinny",
+            reason: "it streams the weights as matvec does, and multiplies on the matrix units",
+            needs: &[
+                need("CUDA", target.tuning.ptx),
+                need("more than 8 tokens, and 1 to 32 rows for each matrix", is_skinny),
+                fits_f16,
+            ],
+            kernel: Some(MatmulKernel::GemmSkinny),
+        },
+        Candidate {
             name: "matvec",
             reason: "with few rows the time goes to reading the weights, which it does at full speed",
-            needs: &[
-                need("few rows", tokens <= matvec_rows.max(FEW_ROWS)),
-                need("at most 8 rows where gemm_hopper can run", !suits_hopper),
-            ],
+            needs: &[need("few rows", tokens <= matvec_rows.max(FEW_ROWS))],
             kernel: Some(MatmulKernel::Matvec),
         },
         Candidate {
@@ -95,6 +102,7 @@ impl MatmulKernel {
     /// Returns the form in which this kernel wants the input, for weights of that type.
     fn input_form(self, weights: DType) -> InputForm {
         match self {
+            Self::GemmSkinny => InputForm::Interleaved,
             Self::GemmHopper => InputForm::Shuffled,
             Self::Gemm(_) => InputForm::Halves,
             Self::Matvec if weights.is_quantized() => InputForm::BytesPer16,
@@ -107,6 +115,7 @@ impl MatmulKernel {
     fn build(self, builder: &mut PlanBuilder, problem: &MatmulProblem) -> Result<&'static str> {
         match self {
             Self::Matvec => matvec::build(builder, problem).map(|()| "matvec"),
+            Self::GemmSkinny => skinny::build(builder, problem).map(|()| "skinny gemm"),
             Self::GemmHopper => hopper::build(builder, problem).map(|()| "warpgroup gemm"),
             Self::Gemm(layout) => gemm::build(builder, problem, layout).map(|()| "gemm"),
             Self::GemmPlain => gemm_plain::build(builder, problem).map(|()| "tiled"),

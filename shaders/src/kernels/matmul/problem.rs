@@ -49,6 +49,8 @@ pub(super) enum InputForm {
     Floats,
     /// Rounded to f16, for matrix units.
     Halves,
+    /// Rounded to f16, in the order in which `gemm_skinny` decodes its weights.
+    Interleaved,
     /// Rounded to f16, in the order in which `gemm_hopper` decodes its weights.
     Shuffled,
 }
@@ -59,7 +61,7 @@ impl InputForm {
         match self {
             Self::BytesPer16 | Self::BytesPer32 => 3,
             Self::Floats => 8,
-            Self::Halves | Self::Shuffled => 4,
+            Self::Halves | Self::Interleaved | Self::Shuffled => 4,
         }
     }
 

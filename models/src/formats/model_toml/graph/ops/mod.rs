@@ -110,6 +110,7 @@ static TABLE: LazyLock<Vec<OpEntry>> = LazyLock::new(|| vec![
     one("block_attention", &["q", "k", "v", "chosen", "block", "scale", "positions", "sequences", "pages", "page_size"],
         sequences::block_attention,
         writes!(Op::BlockAttention { blocks, scale } => format!("block={}, scale={scale:?}", blocks.len))),
+    one("edit_logits", &["logits", "settings", "edits"], |c| c.apply(Op::EditLogits, 3), NOTHING),
     one("sample", &["logits", "settings", "vocabulary"], sample,
         writes!(Op::Sample { vocabulary } => format!("vocabulary={vocabulary}"))),
 ]);

@@ -1,0 +1,44 @@
+//! Sends the device the penalties, the bias and the masks for the step that it is running.
+
+use strata_core::decoder::LOGITS;
+
+use super::batch::Batch;
+use crate::executor::head::{MAX_EDITS, SAMPLED};
+use crate::{Engine, Result};
+
+impl Batch {
+    /// Has the latest step sample with its requests' edits, if it waits for them and all the tokens
+    /// before its own are known.
+    pub(super) fn send_edits(&mut self, engine: &mut Engine) -> Result<()> {
+        let Some(queued) = self.in_flight.back_mut().filter(|x| x.sampled.is_none()) else {
+            return Ok(());
+        };
+        if self.running.iter().any(|state| state.pending > 1 && state.edits_logits()) {
+            return Ok(());
+        }
+        let mut rows = Vec::new();
+        for state in self.running.iter_mut().filter(|state| state.edits_logits()) {
+            let mut row = 0;
+            let own = queued.scheduled.iter_mut().find(|entry| {
+                row += if entry.id == state.id { 0 } else { entry.wanted };
+                entry.id == state.id
+            });
+            let Some(entry) = own.filter(|x| x.wanted > 0 && !x.is_on_host) else { continue };
+            match state.prepare_edits() {
+                Some(edits) if edits.entries.len() > MAX_EDITS => {
+                    entry.is_on_host = true;
+                    entry.logits = Some(engine.rows_later(&queued.step, LOGITS, row..row + 1)?);
+                }
+                Some(edits) if edits.mask.is_some() || !edits.entries.is_empty() => {
+                    rows.push((row, edits));
+                }
+                _ => {}
+            }
+        }
+        if !rows.is_empty() {
+            engine.resample(&queued.step, &rows)?;
+        }
+        queued.sampled = Some(engine.ids_later(&queued.step, SAMPLED)?);
+        Ok(())
+    }
+}
