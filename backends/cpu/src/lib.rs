@@ -198,6 +198,9 @@ impl Device for CpuDevice {
             }
             Work::Convolve(_) => ("convolve".into(), Vec::new(), false),
             Work::Norm { kind, .. } => (kind.name().into(), Vec::new(), false),
+            Work::Gemm(work) if batched::winograd::suits(task, work) => {
+                ("winograd conv".into(), batched::winograd::scratch(task, work), false)
+            }
             Work::Gemm(work) => (
                 if work.window.is_some() { "conv" } else { "batch_matmul" }.into(),
                 Vec::new(),
@@ -300,6 +303,9 @@ fn run<S: Simd>(operands: &Operands, pool: &mut ThreadPool) -> Result<()> {
         Work::Pick { input, ids, output } => routing::pick(x, pool, [input, ids, output]),
         Work::Mix { input, weights, ref value, output } => {
             routing::mix(x, pool, math::unary::<S>, value, [input, weights, output]);
+        }
+        Work::Gemm(ref work) if batched::winograd::suits(x.task, work) => {
+            batched::winograd::run::<S>(x, pool, work);
         }
         Work::Gemm(ref work) => batched::gemm::run::<S>(x, pool, work),
         Work::Pool { kind, window, input, output } => {

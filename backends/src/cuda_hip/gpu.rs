@@ -135,7 +135,8 @@ impl CudaHipGpu {
                     self.is_stalled.store(true, Ordering::Relaxed);
                     return Err(Error::Timeout { device: self.name.clone(), waited: deadline });
                 }
-                waited if waited < SPIN => std::thread::yield_now(),
+                // On a busy machine, a thread that yields loses its core for milliseconds.
+                waited if waited < SPIN => std::hint::spin_loop(),
                 _ => std::thread::sleep(Duration::from_micros(100)),
             }
         }

@@ -300,7 +300,7 @@ impl PendingMap {
             if let Ok(mapped) = self.done.try_recv() {
                 return mapped.map(|()| self.buffer).map_err(|_| queue.lost());
             }
-            std::thread::yield_now();
+            std::hint::spin_loop();
         }
         queue.wait(self.submission, deadline)?;
         match self.done.recv_timeout(deadline) {

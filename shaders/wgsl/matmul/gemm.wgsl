@@ -1,7 +1,7 @@
 {# Matrix products for many rows on the matrix units: f16 operands, f32 sums.
 
    A tile is TILE_ROWS inputs by two sides of SIDE weight rows. The sides are the two matrices of
-   a gated projection, or else neighbouring columns. Each step multiplies DEPTH groups from
+   a gated projection, or else neighbouring columns. Each step multiplies one group of depth from
    workgroup memory, while the next is decoded and the one after that is loaded. #}
 {% import "lib/matrices.wgsl" as matrices %}
 {% include "lib/header.wgsl" %}
@@ -9,13 +9,12 @@
 {% include "lib/halves.wgsl" %}
 {% set size, teams = matrix_size, teams_m * teams_n %}
 {% set side = teams_n * fragments_n * size %}
-{% set ms, ns, ds = range(fragments_m), range(2 * fragments_n), range(depth) %}
+{% set ms, ns = range(fragments_m), range(2 * fragments_n) %}
 {% set input_iterations = range((tile_rows * 4 + threads - 1) // threads) %}
 {% set weight_iterations = range((2 * side + threads - 1) // threads) %}
 {% set result_iterations = range((teams * size * size // 4 + threads - 1) // threads) %}
 {{ matrices.declare_types() }}
 const GROUPS = {{ groups }}u;
-const DEPTH = {{ depth }}u;
 const SIDE = {{ side }}u;
 const TEAMS_M = {{ teams_m }}u;
 const TEAMS_N = {{ teams_n }}u;
@@ -23,7 +22,7 @@ const TEAMS = TEAMS_M * TEAMS_N;
 // The rows of one stage: the inputs, then the weights.
 const STAGE = TILE_ROWS + 2u * SIDE;
 
-{{ matrices.declare("staged", "f16", stages * (tile_rows + 2 * side), 8 * depth) }}
+{{ matrices.declare("staged", "f16", stages * (tile_rows + 2 * side), 8) }}
 // Matrices have no access to their elements, so results leave through here, one from each team.
 {{ matrices.declare("results", "f32", teams * size, size // 4, padding=0) }}
 
@@ -39,17 +38,17 @@ fn input_start(tile: u32, i: u32) -> u32 {
     return (row / 8u * GROUPS * 8u + row % 8u) * 4u + i % 4u;
 }
 
-fn stage_inputs(stage: u32, i: u32, group: u32, words: vec4<u32>) {
+fn stage_inputs(stage: u32, i: u32, words: vec4<u32>) {
     {% if (tile_rows * 4) % threads != 0 %}
     if i >= TILE_ROWS * 4u { return; }
     {% endif %}
-    store_staged(stage + quartered_row(i), 8u * group + i % 4u * 2u, bitcast<vec4<f16>>(words.xy));
-    store_staged(stage + quartered_row(i), 8u * group + i % 4u * 2u + 1u, bitcast<vec4<f16>>(words.zw));
+    store_staged(stage + quartered_row(i), i % 4u * 2u, bitcast<vec4<f16>>(words.xy));
+    store_staged(stage + quartered_row(i), i % 4u * 2u + 1u, bitcast<vec4<f16>>(words.zw));
 }
 
-fn stage_weights(stage: u32, i: u32, group: u32, weights: Halves) {
+fn stage_weights(stage: u32, i: u32, weights: Halves) {
     {% for quad in range(8) %}
-    store_staged(stage + TILE_ROWS + i, 8u * group + {{ quad }}u, weights[{{ quad }}]);
+    store_staged(stage + TILE_ROWS + i, {{ quad }}u, weights[{{ quad }}]);
     {% endfor %}
 }
 
@@ -77,27 +76,22 @@ fn stage_weights(stage: u32, i: u32, group: u32, weights: Halves) {
 {% set columns = side if gated else 2 * side %}
 {% macro has_weights(iteration) %}{{ "" if (2 * side) % threads == 0 else "if thread + " ~ iteration * threads ~ "u < 2u * SIDE " }}{% endmacro %}
 {% macro load(group) %}
-    {% for d in ds %}
-    {% set own = "min(" ~ group ~ " + " ~ d ~ "u, end - 1u)" %}
     {% for iteration in input_iterations %}
-    inputs_{{ iteration }}_{{ d }} = {{ prepared }}[start_{{ iteration }} + 32u * {{ own }}];
+    inputs_{{ iteration }} = {{ prepared }}[start_{{ iteration }} + 32u * min({{ group }}, end - 1u)];
     {% endfor %}
     {% for iteration in weight_iterations %}
-    {{ has_weights(iteration) }}{ packed_{{ iteration }}_{{ d }} = load_weights_{{ s }}(block, thread + {{ iteration * threads }}u, {{ own }}); }
-    {% endfor %}
+    {{ has_weights(iteration) }}{ packed_{{ iteration }} = load_weights_{{ s }}(block, thread + {{ iteration * threads }}u, min({{ group }}, end - 1u)); }
     {% endfor %}
 {% endmacro %}
-{# Moves a step from the registers to a stage, and starts to load the next. #}
+{# Moves a group from the registers to a stage, and starts to load the next. #}
 {% macro advance(stage, group) %}
-    {% for d in ds %}
     {% for iteration in input_iterations %}
-    stage_inputs({{ stage }}, thread + {{ iteration * threads }}u, {{ d }}u, inputs_{{ iteration }}_{{ d }});
+    stage_inputs({{ stage }}, thread + {{ iteration * threads }}u, inputs_{{ iteration }});
     {% endfor %}
     {% for iteration in weight_iterations %}
-    {{ has_weights(iteration) }}{ stage_weights({{ stage }}, thread + {{ iteration * threads }}u, {{ d }}u, halves_{{ format }}(packed_{{ iteration }}_{{ d }}, {{ group }} + {{ d }}u)); }
+    {{ has_weights(iteration) }}{ stage_weights({{ stage }}, thread + {{ iteration * threads }}u, halves_{{ format }}(packed_{{ iteration }}, {{ group }})); }
     {% endfor %}
-    {% endfor %}
-{{ load(group ~ " + DEPTH") }}
+{{ load(group ~ " + 1u") }}
 {% endmacro %}
 
 fn load_weights_{{ s }}(block: u32, i: u32, group: u32) -> Packed_{{ format }} {
@@ -123,14 +117,10 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32, subgroup: u32) {
     {% endfor %}
     {% for iteration in input_iterations %}
     let start_{{ iteration }} = input_start(tile, thread + {{ iteration * threads }}u);
-    {% endfor %}
-    {% for d in ds %}
-    {% for iteration in input_iterations %}
-    var inputs_{{ iteration }}_{{ d }}: vec4<u32>;
+    var inputs_{{ iteration }}: vec4<u32>;
     {% endfor %}
     {% for iteration in weight_iterations %}
-    var packed_{{ iteration }}_{{ d }}: Packed_{{ format }};
-    {% endfor %}
+    var packed_{{ iteration }}: Packed_{{ format }};
     {% endfor %}
 
 {{ load("first") }}
@@ -138,21 +128,17 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32, subgroup: u32) {
     stage_codebook_{{ format }}(thread);
     workgroupBarrier();
     {% endif %}
-{{ advance("first / DEPTH % " ~ stages ~ "u * STAGE", "first") }}
+{{ advance("first % " ~ stages ~ "u * STAGE", "first") }}
     workgroupBarrier();
-    for (var group = first; group < end; group += DEPTH) {
-        let stage = group / DEPTH % {{ stages }}u * STAGE;
-{{ advance("STAGE - stage", "group + DEPTH") if stages == 2 }}
-        {% for d in ds %}
-        {{ "if group + " ~ d ~ "u < end " if d > 0 and (splits > 1 or groups % depth != 0) }}{
-            {% for k in range(32 // size) %}
-{{ multiply(d * 32 // size + k) }}
-            {% endfor %}
-        }
+    for (var group = first; group < end; group++) {
+        let stage = group % {{ stages }}u * STAGE;
+{{ advance("STAGE - stage", "group + 1u") if stages == 2 }}
+        {% for k in range(32 // size) %}
+{{ multiply(k) }}
         {% endfor %}
         {% if stages == 1 %}
         workgroupBarrier();
-{{ advance("0u", "group + DEPTH") }}
+{{ advance("0u", "group + 1u") }}
         {% endif %}
         workgroupBarrier();
     }

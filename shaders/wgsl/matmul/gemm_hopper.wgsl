@@ -25,13 +25,13 @@ var<workgroup> row_info: array<vec2<u32>, TILE_ROWS>;
 // Returns where the `i`th quad of the first slot comes from.
 fn input_start(tile: u32, i: u32) -> u32 {
     let row = output_row(tile, i / 8u % TILE_ROWS);
-    let start = (input_row(row) * STEPS * SLICES + i / 8u / TILE_ROWS) * 16u + i % 8u;
+    let start = ((input_row(row) * {{ splits }}u + depth_split) * STEPS * SLICES + i / 8u / TILE_ROWS) * 16u + i % 8u;
     return select(ABSENT, start, row < {{ rows }});
 }
 
 // Past the end of the depth the input is zeros, so any weights will do.
 fn group_of(step: u32, own: u32) -> u32 {
-    return min(4u * SLICES * step + own, GROUPS - 1u);
+    return min(4u * SLICES * (depth_split * STEPS + step) + own, GROUPS - 1u);
 }
 
 // Sixteen weights as pairs of f16.

@@ -11,6 +11,8 @@ const K = {{ k }}u;
 var<workgroup> tallies: array<atomic<u32>, TALLIES + 1u>;
 // A rank and its expert. Their order varies, and decides nothing.
 var<workgroup> candidates: array<vec2<u32>, EXPERTS>;
+// The Kth best tally, or 0 if there is none.
+var<workgroup> least: u32;
 var<workgroup> chosen: array<f32, K>;
 
 // Returns a rank that is never 0, which stands for an expert that cannot be chosen.
@@ -73,19 +75,25 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if !is_in_kept_group(thread + {{ iteration * threads }}u) { rank_{{ iteration }} = 0u; }
     {% endfor %}
     {% endif %}
+    if thread == 0u { least = 0u; }
     for (var i = thread; i <= TALLIES; i += THREADS) { atomicStore(&tallies[i], 0u); }
     workgroupBarrier();
     {% for iteration in iterations %}
     atomicMax(&tallies[thread % TALLIES], rank_{{ iteration }});
     {% endfor %}
     workgroupBarrier();
-    {% for iteration in iterations %}
-    if rank_{{ iteration }} != 0u {
+    if thread < TALLIES && TALLIES >= K {
+        let own = atomicLoad(&tallies[thread]);
         var ahead = 0u;
-        for (var i = 0u; i < TALLIES; i++) {
-            ahead += u32(atomicLoad(&tallies[i]) > rank_{{ iteration }});
-        }
-        if ahead < K { candidates[atomicAdd(&tallies[TALLIES], 1u)] = vec2(rank_{{ iteration }}, thread + {{ iteration * threads }}u); }
+        {% for i in range([experts, 32] | min) %}
+        ahead += u32(atomicLoad(&tallies[{{ i }}]) > select(own, max(own, 1u) - 1u, {{ i }}u < thread));
+        {% endfor %}
+        if ahead == K - 1u && own > 0u { least = own; }
+    }
+    workgroupBarrier();
+    {% for iteration in iterations %}
+    if rank_{{ iteration }} >= max(least, 1u) {
+        candidates[atomicAdd(&tallies[TALLIES], 1u)] = vec2(rank_{{ iteration }}, thread + {{ iteration * threads }}u);
     }
     {% endfor %}
     workgroupBarrier();

@@ -63,6 +63,13 @@ impl<'a> Windows<'a> {
         Some(&self.values[pixel * self.channels..])
     }
 
+    /// Returns the 4 by 4 pixels that the windows of a tile of 2 by 2 see, with `zeros` for padding.
+    /// `corner` is the tile's first row and column in an image of the output.
+    pub fn patch(&self, image: usize, corner: [usize; 2], zeros: &'a [f32]) -> [[&'a [f32]; 4]; 4] {
+        let pixel = |row, column| self.tap(Place { image, corner }, [row, column]).unwrap_or(zeros);
+        std::array::from_fn(|row| std::array::from_fn(|column| pixel(row, column)))
+    }
+
     /// Calls `visit` with each tap of a pixel's window that is inside the image, and what it sees.
     #[inline(always)]
     fn visit(&self, pixel: usize, mut visit: impl FnMut(usize, &[f32])) {

@@ -89,7 +89,7 @@ impl BatchingQueue {
             self.submit_before_waiting()?;
             let started = Instant::now();
             while started.elapsed() < self.spin.min(deadline) && !copied.has_reached(batch) {
-                std::thread::yield_now();
+                std::hint::spin_loop();
             }
             if !copied.wait(batch, deadline).map_err(|error| self.failure(error))? {
                 return Err(self.timeout(deadline));

@@ -37,6 +37,12 @@ pub(super) fn cases() -> Vec<Case> {
             let y = t.add(t.add(y, t.weight(DType::F32, &[36], 1.0)?)?, x)?;
             Ok(vec![t.unary(Unary::Relu, y)?])
         }),
+        case("conv/many tiles of 3 by 3", &[2], |t| {
+            let window = Window { before: [1, 2], after: [1, 0], ..Window::new([3, 3]) };
+            let w = t.weight(DType::F32, &[3, 3, 200, 35], 0.1)?;
+            let y = t.conv(t.floats(&[15, 13, 200], 1.0)?, w, window, 1)?;
+            Ok(vec![t.unary(Unary::Relu, t.add(y, t.floats(&[15, 13, 35], 1.0)?)?)?])
+        }),
         case("conv/three channels", &[3], move |t| {
             let w = t.weight(DType::F16, &[2, 3, 3, 17], 1.0)?;
             Ok(vec![t.conv(t.extremes(&[8, 11, 3])?, w, uneven, 1)?])

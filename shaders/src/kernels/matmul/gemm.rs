@@ -30,8 +30,6 @@ struct GemmParams {
     fragments_m: usize,
     /// The number of matrices that it has along the columns, in each half of the tile.
     fragments_n: usize,
-    /// The number of groups in a step.
-    depth: usize,
     /// The number of steps that workgroup memory holds: 2 with double buffering, or else 1.
     stages: usize,
 }
@@ -58,7 +56,6 @@ pub(super) fn build(
         teams_n,
         fragments_m: tile.fragments[0],
         fragments_n: tile.fragments[1] / 2,
-        depth: tile.depth,
         stages: tile.stages,
     };
     let [rows, weight_rows] = tile.extent();
@@ -66,7 +63,7 @@ pub(super) fn build(
         in_quads: problem.has_whole_quads(),
         ..OutputTile::of_gemm(rows, weight_rows)
     };
-    split::dispatch(builder, problem, dispatch, tile, &params)
+    split::dispatch(builder, problem, dispatch, split::fill(target, problem, tile), &params)
 }
 
 /// The sizes of one workgroup's work. Each array has the rows first, then the columns.
@@ -76,7 +73,6 @@ struct GemmTile {
     teams: [usize; 2],
     /// The number of matrices of each subgroup.
     fragments: [usize; 2],
-    depth: usize,
     stages: usize,
 }
 
@@ -88,7 +84,6 @@ impl GemmTile {
             layout,
             teams: tuning.gemm_teams,
             fragments: tuning.gemm_fragments,
-            depth: 1,
             stages: 1 + usize::from(tuning.gemm_double_buffer),
         };
         while 2 * problem.rows_per_matrix() <= tile.extent()[0] && tile.halve_rows() {}
@@ -124,6 +119,6 @@ impl GemmTile {
     fn bytes(&self) -> usize {
         let [m, n] = self.extent();
         let results = self.teams[0] * self.teams[1] * 4 * self.layout.size.pow(2);
-        self.layout.staged_bytes(self.stages * (m + n), 32 * self.depth) + results
+        self.layout.staged_bytes(self.stages * (m + n), 32) + results
     }
 }

@@ -49,5 +49,5 @@ pub(super) fn build(builder: &mut PlanBuilder, problem: &MatmulProblem) -> Resul
         depth,
     };
     let tile = OutputTile::of_gemm(rows, threads * thread_columns);
-    split::dispatch(builder, problem, dispatch, tile, &params)
+    split::dispatch(builder, problem, dispatch, split::fill(target, problem, tile), &params)
 }

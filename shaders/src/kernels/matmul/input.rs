@@ -95,7 +95,10 @@ pub(super) fn prepare(
     let parts = problem.form.group_quads();
     let prepared = builder.scratch(rows.next_multiple_of(8) * padded * parts * 16);
     let factors = builder.scratch(4 * rows);
-    let mut dispatch = DispatchBuilder::new((2 * groups).next_power_of_two().clamp(32, 256), rows);
+    // A row is one workgroup, so a few long rows need large ones.
+    let max_threads = if rows <= 256 { builder.target.max_threads } else { 256 };
+    let threads = (2 * groups).next_power_of_two().clamp(32, max_threads);
+    let mut dispatch = DispatchBuilder::new(threads, rows);
     let params = PrepareParams {
         output: dispatch.write("output", prepared, "vec4<u32>"),
         factors: dispatch.write("factors", factors, "f32"),

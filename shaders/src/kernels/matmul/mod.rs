@@ -52,6 +52,10 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
         && WeightLayout::new(weight(own), target)?.format.codebook.is_some();
     // Tokens seldom share an expert, so there GEMM starts to pay later.
     let matvec_rows = target.tuning.matvec_rows >> usize::from(work.experts.is_none());
+    // A router has too few columns to fill the device with a GEMM's tiles.
+    let is_small = is_f32(own)
+        && matrices == 1
+        && rows * weight(own).shape[0] <= target.tuning.busy_threads / 4;
     let matrix_units = need("matrix units", target.matrices.is_some());
     // An f32 matrix may hold values that f16 cannot, and a router needs the precision.
     let fits_f16 = need("weights that are not f32", !is_f32(own));
@@ -69,7 +73,7 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
         Candidate {
             name: "matvec",
             reason: "with few rows the time goes to reading the weights, which it does at full speed",
-            needs: &[need("few rows", tokens <= matvec_rows.max(FEW_ROWS))],
+            needs: &[need("few rows, or a router", tokens <= matvec_rows.max(FEW_ROWS) || is_small)],
             kernel: Some(MatmulKernel::Matvec),
         },
         Candidate {

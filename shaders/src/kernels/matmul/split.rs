@@ -33,21 +33,32 @@ impl Template for JoinParams {
     const PATH: &'static str = "matmul/gemm_join";
 }
 
-/// Returns the number of splits, none of which is empty.
-fn count(target: &Target, problem: &MatmulProblem, tile: OutputTile) -> usize {
+/// Returns the number of splits that makes up to `workgroups` of them, each with a depth of at least
+/// `min_groups`. None is empty.
+pub(super) fn count(
+    problem: &MatmulProblem,
+    tile: OutputTile,
+    workgroups: usize,
+    min_groups: usize,
+) -> usize {
     // Experts and heads have tiles of their own, and so enough of them.
     if problem.experts.is_some() || problem.work.heads.is_some() {
         return 1;
     }
     let groups = problem.groups();
-    // Small tiles wait for memory most of the time, so more of them share a core.
-    let crowding: usize = if tile.rows * tile.columns <= SMALL_TILE { 3 } else { 1 };
-    let wanted =
-        crowding * target.tuning.split_tiles / problem.tile_count([tile.rows, tile.columns]);
-    groups.div_ceil(groups.div_ceil(wanted.min(groups / MIN_GROUPS).clamp(1, MAX_SPLITS)))
+    let wanted = workgroups / problem.tile_count([tile.rows, tile.columns]);
+    groups.div_ceil(groups.div_ceil(wanted.min(groups / min_groups).clamp(1, MAX_SPLITS)))
 }
 
-/// Does as [`tiles::dispatch`] does, and splits the depth if that pays.
+/// Returns the tile with as many splits as fill the device, for a workgroup of about 128 threads.
+pub(super) fn fill(target: &Target, problem: &MatmulProblem, tile: OutputTile) -> OutputTile {
+    // Small tiles wait for memory most of the time, so more of them share a core.
+    let crowding: usize = if tile.rows * tile.columns <= SMALL_TILE { 3 } else { 1 };
+    let splits = count(problem, tile, crowding * target.tuning.split_tiles, MIN_GROUPS);
+    OutputTile { splits, ..tile }
+}
+
+/// Does as [`tiles::dispatch`] does, and joins the tile's splits if it has several.
 pub(super) fn dispatch(
     builder: &mut PlanBuilder,
     problem: &MatmulProblem,
@@ -55,7 +66,7 @@ pub(super) fn dispatch(
     tile: OutputTile,
     kernel: &impl Template,
 ) -> Result<()> {
-    let count = count(builder.target, problem, tile);
+    let count = tile.splits;
     if count == 1 {
         return tiles::dispatch(builder, problem, dispatch, tile, kernel);
     }
@@ -72,7 +83,6 @@ pub(super) fn dispatch(
     let matrices = placed.iter().flat_map(|(segment, starts)| {
         segment.weights.iter().zip(starts).map(move |(&weight, &start)| (*segment, weight, start))
     });
-    let tile = OutputTile { splits: count, ..tile };
     let matrices = Vec::from_iter(matrices);
     tiles::dispatch_each(
         builder,
