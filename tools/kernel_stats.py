@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Build real models' kernels with the vendors' compilers, and list the hot ones that spill.
 
-It fails on a spill that known_spills.toml does not list. It needs no GPU, but the compilers that
-.ci/run installs and names in ROCM_PATH, CUDA_PATH and STRATA_TEST_INTEL.
+It fails if one does. It needs no GPU, but the compilers that .ci/run installs and names in
+ROCM_PATH, CUDA_PATH and STRATA_TEST_INTEL.
 With --write it also puts a table for each card at the end of a Markdown file.
 
     kernel_stats.py target/debug/strata-graph [--cards a770 b70] [--every] [--write FILE]
@@ -13,7 +13,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import tomllib
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ MODELS = ("llama-8b", "gpt-oss-20b", "qwen3.8-flash-next")
 # Every kind of layer, and both weight types of a mix, are among the first four.
 LAYERS = 4
 CONTEXT = 131_072
-STEPS = {"decode": 1, "prefill": 2048}
+STEPS = {"decode": 1, "16 tokens": 16, "prefill": 2048}
 KV_TYPES = ("f16", "int8")
 # They belong to a hot kernel's launch, but only rearrange its input or its output.
 HELPERS = ("prepare", "round", "group", "gemm_join", "attention_join")
@@ -125,8 +124,7 @@ def main() -> None:
     parser.add_argument("--write", type=Path, help=f"replace what follows '{TABLES_HEADING}' here")
     args = parser.parse_args()
     tables = []
-    known = tomllib.loads(Path(__file__).with_name("known_spills.toml").read_text())
-    new_spills = []
+    spills = []
     with tempfile.TemporaryDirectory() as temporary, ProcessPoolExecutor() as pool:
         folder = Path(temporary)
         for model in MODELS:
@@ -144,15 +142,12 @@ def main() -> None:
             tables.append(table(name, usages))
             for shader, usage in usages.items():
                 if shader.is_hot and usage.spilled_bytes:
-                    spill = f"{name}: {shader} spills {usage.spilled_bytes} bytes"
-                    print(spill)
-                    if usage.spilled_bytes > known.get(name, {}).get(shader.template, 0):
-                        new_spills.append(spill)
+                    spills.append(f"{name}: {shader} spills {usage.spilled_bytes} bytes")
     if args.write:
         introduction = args.write.read_text().split(TABLES_HEADING)[0]
         args.write.write_text("\n".join([f"{introduction}{TABLES_HEADING}\n", *tables]))
-    if new_spills:
-        sys.exit("\n".join(["error: these spills are new, or have grown:", *new_spills]))
+    if spills:
+        sys.exit("\n".join(["error: these hot kernels spill registers:", *spills]))
 
 
 if __name__ == "__main__":

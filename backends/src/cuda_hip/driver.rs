@@ -84,6 +84,7 @@ pub(super) enum VendorFunctions {
         attribute: unsafe extern "C" fn(*mut i32, i32, i32) -> DriverStatus,
         retain_context: unsafe extern "C" fn(*mut DriverHandle, i32) -> DriverStatus,
         set_context: unsafe extern "C" fn(DriverHandle) -> DriverStatus,
+        set_limit: unsafe extern "C" fn(i32, usize) -> DriverStatus,
         enable_peer: unsafe extern "C" fn(DriverHandle, u32) -> DriverStatus,
         set_function_attribute: unsafe extern "C" fn(DriverHandle, i32, i32) -> DriverStatus,
         launch: unsafe extern "C" fn(
@@ -179,6 +180,7 @@ impl Driver {
                     attribute: library.function("cuDeviceGetAttribute")?,
                     retain_context: library.function("cuDevicePrimaryCtxRetain")?,
                     set_context: library.function("cuCtxSetCurrent")?,
+                    set_limit: library.function("cuCtxSetLimit")?,
                     enable_peer: library.function("cuCtxEnablePeerAccess")?,
                     set_function_attribute: library.function("cuFuncSetAttribute")?,
                     launch: library.function("cuLaunchKernelEx")?,

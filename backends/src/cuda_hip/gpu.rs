@@ -13,6 +13,10 @@ use super::driver::{
 };
 use crate::native::{DEFAULT_DEADLINE, QueueKind};
 
+/// CUDA reserves a stack of 1 KiB for every thread that the GPU can hold. Our kernels need less, and
+/// the driver enlarges it for one that does not.
+const STACK_BYTES: usize = 128;
+const STACK_SIZE_LIMIT: i32 = 0;
 /// A wait spins this long before it sleeps, which covers a step of decoding.
 const SPIN: Duration = Duration::from_millis(20);
 /// After one of these, a GPU does no more work for this process.
@@ -50,11 +54,14 @@ impl CudaHipGpu {
             peers: Mutex::default(),
             is_stalled: true.into(),
         };
-        if let VendorFunctions::Cuda { retain_context, .. } = gpu.driver.vendor_functions {
+        if let VendorFunctions::Cuda { retain_context, set_limit, .. } = gpu.driver.vendor_functions
+        {
             // It is never released, since making it again takes a large part of a second.
             // SAFETY: it writes one handle.
             let status = unsafe { retain_context(&mut gpu.context, id) };
             gpu.check("starting", status)?;
+            // SAFETY: it takes no pointer. If it fails, the stacks only stay as large as they were.
+            gpu.status(|_| unsafe { set_limit(STACK_SIZE_LIMIT, STACK_BYTES) });
         }
         // SAFETY: it writes one handle.
         let create =

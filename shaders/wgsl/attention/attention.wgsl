@@ -7,6 +7,8 @@
 {% include "lib/keys.wgsl" %}
 {{ team_reduce("team_sum", "sum", "vec4<f32>", team, subgroup) }}
 {% set hs, cs, vs = range(shared_heads), range(octets), range(value_octets) %}
+{# Long int8 values would fill the registers once widened, so they are loaded a key at a time. #}
+{% set by_key = v and v.int8 and value_octets > 1 %}
 
 const SHARED = {{ shared_heads }}u;
 const SPLITS = {{ splits }}u;
@@ -29,7 +31,7 @@ struct Octet {
 {% from "lib/int8.wgsl" import int8_reader, int8_quad %}
 {{ int8_reader("stored_key", k.name) if k.int8 }}
 {{ int8_reader("stored_value", v.name) if v and v.int8 }}
-{{ int8_quad() }}
+{{ int8_quad(subgroup) }}
 {% endif %}
 {% for name, source in [["query", q], ["key", k], ["value", v]] if source %}
 // Returns eight elements of a head, with zeros past its end.
@@ -110,7 +112,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         {% for c in cs %}
         let k_{{ j }}_{{ c }} = key_octet(head_{{ j }}, lane + {{ c * team }}u);
         {% endfor %}
-        {% for c in vs %}
+        {% for c in vs if not by_key %}
         let v_{{ j }}_{{ c }} = {% if v %}value_octet(head_{{ j }}, lane + {{ c * team }}u){% else %}k_{{ j }}_{{ c }}{% endif %};
         {% endfor %}
         {% endfor %}
@@ -128,10 +130,18 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             total_{{ h }} = fma(total_{{ h }}, decay, (weights.x + weights.y) + (weights.z + weights.w));
             {% for c in vs %}
             sum_{{ h }}_{{ c }} = Octet(decay * sum_{{ h }}_{{ c }}.a, decay * sum_{{ h }}_{{ c }}.b);
-            {% for j in range(4) %}
+            {% for j in range(4) if not by_key %}
             sum_{{ h }}_{{ c }} = add_scaled(sum_{{ h }}_{{ c }}, weights[{{ j }}], v_{{ j }}_{{ c }});
             {% endfor %}
             {% endfor %}
+            {% if by_key %}
+            for (var j = 0u; j < 4u && block + j * TEAMS < end; j++) {
+                let head = vec4(head_0, head_1, head_2, head_3)[j];
+                {% for c in vs %}
+                sum_{{ h }}_{{ c }} = add_scaled(sum_{{ h }}_{{ c }}, weights[j], value_octet(head, lane + {{ c * team }}u));
+                {% endfor %}
+            }
+            {% endif %}
         }
         {% endfor %}
     }

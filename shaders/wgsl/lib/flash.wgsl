@@ -2,9 +2,9 @@
    see, and where their results go.
 
    The queries of one KV head are numbered row by row, and a tile is QUERIES neighbours among them.
-   Rows that see selected blocks share no keys, so each is padded to whole tiles. The workgroup meets
-   the keys BLOCK at a time, with a running softmax. With several SPLITS, that many workgroups take
-   the blocks in turn, and attention_join.wgsl joins their results. #}
+   Where rows share no keys, as with selected blocks or when many sequences decode, each is padded to
+   whole tiles. The workgroup meets the keys BLOCK at a time, with a running softmax. With several
+   SPLITS, that many workgroups take the blocks in turn, and attention_join.wgsl joins their results. #}
 {% include "lib/keys.wgsl" %}
 
 const GROUP = HEADS / KV_HEADS;
@@ -119,7 +119,7 @@ fn store_result(tile: Tile, query: u32, quad: u32, factor: f32, sums: vec4<f32>)
 alias Stored = {{ {"f32": "array<vec4<u32>, 2>", "f16": "vec4<u32>", "int8": "vec3<u32>"}[kv_type] }};
 
 {% from "lib/int8.wgsl" import int8_reader, int8_quad %}
-{{ int8_quad() if kv_type == "int8" }}
+{{ int8_quad(subgroup) if kv_type == "int8" }}
 {% for name, cache, len in [["key", k, head_dim], ["value", v, stored_value_dim]] %}
 {{ int8_reader("int8_" ~ name, cache) if kv_type == "int8" }}
 fn stored_{{ name }}(head: u32, octet: u32) -> Stored {

@@ -148,6 +148,10 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32) {
         let row = output_row(tile, thread);
         row_info[thread] = vec2(row, bitcast<u32>({{ factors }}[input_row(row)]));
     }
+    {% if codebook_words and segment.weights[0].format.codebook %}
+    stage_codebook_{{ format }}(thread);
+    workgroupBarrier();
+    {% endif %}
     var left_0: Left;
     var left_1: Left;
     {% for p in range(row_blocks) %}

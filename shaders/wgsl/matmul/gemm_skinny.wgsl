@@ -24,7 +24,7 @@ var<workgroup> partial: array<vec4<f32>, {{ fragments * tile_rows // 8 }}u * THR
 
 // Past the end of the depth the input is zeros, so any weights will do.
 fn group_of(step: u32, lane: u32) -> u32 {
-    return min(4u * (depth_split * STEPS + step) + lane % 4u, GROUPS - 1u);
+    return min(4u * step + lane % 4u, GROUPS - 1u);
 }
 
 fn left_operand(first: vec4<f16>, second: vec4<f16>) -> vec4<u32> {
@@ -59,7 +59,7 @@ fn project_{{ s }}(tile: u32, block: u32, thread: u32) {
 {{ load(u, "slice + " ~ u ~ "u * SLICES") }}
     {% endfor %}
     {% for n in ns %}
-    let start_{{ n }} = (input_row(output_row(tile, {{ 8 * n }}u + lane / 4u)) * {{ splits }}u + depth_split) * 16u * STEPS + lane % 4u;
+    let start_{{ n }} = input_row(output_row(tile, {{ 8 * n }}u + lane / 4u)) * 16u * STEPS + lane % 4u;
     let has_rows_{{ n }} = {{ "output_row(tile, " ~ 8 * n ~ "u) < " ~ rows if experts and n > 0 else "true" }};
     {% for f in fs %}
     var sums_{{ f }}_{{ n }} = vec4<f32>();

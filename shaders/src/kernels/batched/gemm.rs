@@ -75,7 +75,10 @@ impl Tile {
     /// Returns the largest tile that gives the device enough workgroups, with the splits of the
     /// depth that it needs for that.
     fn choose(target: &Target, shape: GemmShape) -> (Self, usize) {
-        let wanted = target.tuning.split_tiles;
+        let large_tiles = shape.batches * shape.rows.div_ceil(64) * shape.columns.div_ceil(128);
+        // A small product waits for memory most of the time, so more workgroups share a core.
+        let crowding = if large_tiles < target.tuning.split_tiles { 3 } else { 1 };
+        let wanted = crowding * target.tuning.split_tiles;
         let tile = |threads_across, thread_rows, thread_quads| {
             let tile = Self { threads_across, thread_rows, thread_quads, step: 16 };
             let [rows, columns] = tile.extent();

@@ -15,13 +15,15 @@ const BLOCK: usize = 64;
 /// The number of groups of depth in one step.
 const STEP: usize = 4;
 /// The fewest groups of depth that are worth a workgroup of their own.
-const MIN_SPLIT_GROUPS: usize = 32;
+const MIN_SPLIT_GROUPS: usize = 16;
 
 #[derive(Serialize)]
 struct GemmHopperParams {
     /// The converted input.
     #[serde(flatten)]
     input: PreparedParams,
+    /// The words of workgroup memory for a codebook, or 0 if no format has one.
+    codebook_words: usize,
     /// The number of blocks of 64 rows in a tile.
     row_blocks: usize,
     /// The number of teams along the tile's columns.
@@ -75,7 +77,17 @@ pub(super) fn build(builder: &mut PlanBuilder, problem: &MatmulProblem) -> Resul
 
     let mut dispatch = DispatchBuilder::new(128 * teams * slices, problem.rows);
     let input = input::prepare(builder, problem, &mut dispatch, STEP * slices * steps * splits)?;
-    let params = GemmHopperParams { input, row_blocks, teams, slices, ahead, steps, resident };
+    let codebook_words = problem.codebook_words();
+    let params = GemmHopperParams {
+        input,
+        codebook_words,
+        row_blocks,
+        teams,
+        slices,
+        ahead,
+        steps,
+        resident,
+    };
     let tile = OutputTile { splits, ..OutputTile::of_gemm(BLOCK * row_blocks, BLOCK * teams) };
     split::dispatch(builder, problem, dispatch, tile, &params)
 }

@@ -26,6 +26,9 @@ use crate::builder::{FEW_ROWS, PlanBuilder};
 use crate::candidate::{Candidate, need};
 use crate::weights::WeightLayout;
 
+/// From this many weights, `gemm_hopper` is quicker than `gemm_skinny` with more than 16 rows.
+const LARGE_WEIGHTS: usize = 1 << 24;
+
 #[derive(Clone, Copy, PartialEq)]
 enum MatmulKernel {
     GemmSkinny,
@@ -45,8 +48,11 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
     let tokens = work.experts.map_or(rows / work.heads.unwrap_or(1), |ids| task.spec(ids).rows());
 
     let matrices = task.expert_count(work).or(work.heads).unwrap_or(1);
-    // Until experts have a row each, there are few loads of weights to share.
-    let is_skinny = tokens > FEW_ROWS && (matrices..=skinny::MAX_ROWS * matrices).contains(&rows);
+    // Its teams each load all the inputs, which a tiled GEMM shares once there is enough to multiply.
+    let weights: usize = work.projections.iter().map(|x| weight(x).elements()).sum();
+    let is_large = work.experts.is_some() || (target.warpgroups && weights >= LARGE_WEIGHTS);
+    let skinny_rows = skinny::MAX_ROWS >> usize::from(is_large);
+    let is_skinny = tokens > FEW_ROWS && rows <= skinny_rows * matrices;
     // With so few rows the time goes to decoding, which `gemm` does twice as fast from a codebook.
     let is_lookup_bound = task.expert_count(work).is_some_and(|experts| rows <= 64 * experts)
         && WeightLayout::new(weight(own), target)?.format.codebook.is_some();
@@ -65,7 +71,7 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
             reason: "it streams the weights as matvec does, and multiplies on the matrix units",
             needs: &[
                 need("CUDA", target.tuning.ptx),
-                need("more than 8 tokens, and 1 to 32 rows for each matrix", is_skinny),
+                need("more than 8 tokens, and few rows for each matrix", is_skinny),
                 fits_f16,
             ],
             kernel: Some(MatmulKernel::GemmSkinny),
