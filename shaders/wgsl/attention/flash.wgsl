@@ -96,11 +96,18 @@ fn stage_{{ name }}(i: u32, stored: Stored) {
 {# Stages the keys or values of the block at `first`. With `prefetch` they wait in registers
    already, and those of the next block take their place. #}
 {% macro stage(cache, first) %}
+    {% if subgroup == 8 and kv_type == "int8" and block * cache[1] // 8 > 4 * threads %}
+    // Intel's threads have no registers to widen so many at once.
+    for (var i = thread; i < {{ block * cache[1] // 8 }}u; i += THREADS) {
+        stage_{{ cache[0] }}(i, load_{{ cache[0] }}(tile, run, {{ first }}, i));
+    }
+    {% else %}
 {{ load(cache, first) if not prefetch }}
     {% for i in range(0, block * cache[1] // 8, threads) %}
     stage_{{ cache[0] }}(thread + {{ i }}u, {{ cache[0] }}_{{ i }});
     {% endfor %}
 {{ load(cache, first ~ " + SPLITS * BLOCK") if prefetch }}
+    {% endif %}
 {% endmacro %}
 
 {# The team's `d`th column of matrices. Past the end of the head, any other serves. #}

@@ -87,6 +87,10 @@ impl GemmTile {
             stages: 1 + usize::from(tuning.gemm_double_buffer),
         };
         while 2 * problem.rows_per_matrix() <= tile.extent()[0] && tile.halve_rows() {}
+        // Lookups in a codebook wait less among the many workgroups of a smaller tile.
+        if problem.experts.is_some() && problem.codebook_words() > 0 && tile.extent()[0] > 64 {
+            tile.halve_rows();
+        }
         // A second workgroup on the same core hides more waiting than a second stage does.
         if 2 * tile.bytes() > target.workgroup_bytes {
             tile.stages = 1;

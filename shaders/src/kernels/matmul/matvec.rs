@@ -93,7 +93,7 @@ fn threads_and_slices(target: &Target, problem: &MatmulProblem, unroll: usize) -
         slices *= 2;
     }
     // A deep matrix of few rows would otherwise be left to a handful of workgroups.
-    let max_slices = if groups >= 256 && problem.weight_rows() <= 512 { 64 } else { 32 };
+    let max_slices = if groups >= 256 && problem.weight_rows() <= 512 { 128 } else { 32 };
     let slices = (slices.min(groups.div_ceil(unroll).next_power_of_two()))
         .min(threads / 8)
         .min(max_slices)

@@ -53,15 +53,13 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
     let is_large = work.experts.is_some() || (target.warpgroups && weights >= LARGE_WEIGHTS);
     let skinny_rows = skinny::MAX_ROWS >> usize::from(is_large);
     let is_skinny = tokens > FEW_ROWS && rows <= skinny_rows * matrices;
-    // With so few rows the time goes to decoding, which `gemm` does twice as fast from a codebook.
-    let is_lookup_bound = task.expert_count(work).is_some_and(|experts| rows <= 64 * experts)
-        && WeightLayout::new(weight(own), target)?.format.codebook.is_some();
     // Tokens seldom share an expert, so there GEMM starts to pay later.
     let matvec_rows = target.tuning.matvec_rows >> usize::from(work.experts.is_none());
     // A router has too few columns to fill the device with a GEMM's tiles.
-    let is_small = is_f32(own)
-        && matrices == 1
-        && rows * weight(own).shape[0] <= target.tuning.busy_threads / 4;
+    let f32_columns: usize =
+        work.projections.iter().filter(|x| is_f32(x)).map(|x| weight(x).shape[0]).sum();
+    let is_small =
+        is_f32(own) && matrices == 1 && rows * f32_columns <= target.tuning.busy_threads / 4;
     let matrix_units = need("matrix units", target.matrices.is_some());
     // An f32 matrix may hold values that f16 cannot, and a router needs the precision.
     let fits_f16 = need("weights that are not f32", !is_f32(own));
@@ -89,7 +87,6 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
                 need("Hopper's warpgroup instructions", target.warpgroups),
                 matrix_units,
                 fits_f16,
-                need("more than 64 rows for each expert, if they have a codebook", !is_lookup_bound),
             ],
             kernel: Some(MatmulKernel::GemmHopper),
         },
