@@ -1,10 +1,13 @@
 //! Sampling from the logits, and the penalties.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use strata_core::DType;
 use strata_core::compare::argmax;
 use strata_engine::{Penalties, Request};
 use strata_models::Settings;
 
+use crate::scheduler::{drain, request, scheduler};
 use crate::support::*;
 use crate::watched::Watched;
 
@@ -108,5 +111,46 @@ fn penalties_follow_their_definitions(device: std::sync::Arc<dyn strata_core::De
         };
         assert_eq!(tokens, (0..40).map(due).collect::<Vec<_>>(), "{:?}", request.penalties);
         assert_ne!(tokens, plain, "{:?}", request.penalties);
+    }
+}
+
+on_backends!(each_request_of_a_batch_gets_its_own_edits: cpu, wgpu);
+fn each_request_of_a_batch_gets_its_own_edits(device: std::sync::Arc<dyn strata_core::Device>) {
+    let mut scheduler = scheduler("llama", &Watched::new(device).share().1, |x| x.sequences = 4);
+    let prompt = &expected("llama").0[..20];
+    let vocabulary = expected("llama").1[0].len() as u32;
+    // The third has more edits than the device takes, and the second's row moves when the first ends.
+    let requests = [(0.0, 0, 9), (-2.0, 5, 24), (0.7, vocabulary - 9, 6), (1.5, 0, 24)];
+    let requests = requests.map(|(presence, biased, max_new)| {
+        let mut request = request(prompt, max_new);
+        request.drafts = false;
+        request.penalties = Penalties { presence, ..Penalties::NONE };
+        request.logit_bias = (0..biased).map(|id| (id, (id % 7) as f32)).collect();
+        scheduler.submit(request.clone(), None).unwrap();
+        request
+    });
+    for (request, answer) in requests.iter().zip(drain(&mut scheduler)) {
+        let due = |step: usize| {
+            let output = &answer.tokens[..step];
+            let mut logits = penalized(&answer.logits[step], prompt, output, request.penalties);
+            request.logit_bias.iter().for_each(|&(id, bias)| logits[id as usize] += bias);
+            argmax(&logits) as u32
+        };
+        assert_eq!(answer.tokens, Vec::from_iter((0..request.max_new).map(due)));
+    }
+}
+
+#[test]
+fn a_penalty_does_not_stop_steps_from_being_queued_ahead() {
+    let (watched, device) = Watched::new(cpu()).share();
+    let mut engine = engine("qwen3", &device, |_| {});
+    let mut request = Request::new(vec![9; 10], 20);
+    request.penalties = Penalties { presence: 1.5, ..Penalties::NONE };
+    let mut generation = engine.generate(request, |_, _| {}).unwrap();
+    watched.replays.store(1, Relaxed);
+    generation.next();
+    for given in 2..20 {
+        generation.next().unwrap().unwrap();
+        assert_eq!(watched.replays.load(Relaxed), given);
     }
 }

@@ -11,8 +11,6 @@ use crate::Result;
 pub(crate) const SETTINGS: &str = "sampling";
 /// The input with each row's penalties, bias and mask, as [`Edits::words`] encodes them.
 pub(crate) const EDITS: &str = "logit_edits";
-/// The most tokens of one row whose logits the device can edit.
-pub(crate) const MAX_EDITS: usize = 16_384;
 /// The output `[wanted]` with the sampled tokens.
 pub(crate) const SAMPLED: &str = "sampled";
 /// An output that only repeats an input, so that a step with no result can be waited for.
@@ -32,9 +30,15 @@ pub(crate) const DRAFT_HIDDEN: &str = "draft_hidden";
 /// An output that only repeats [`DRAFT_INPUT`], for a step of the MTP head that has no result.
 pub(crate) const DRAFT_DONE: &str = "draft_done";
 
+/// Returns the most tokens whose logits the device can edit in a row of `logits_len`. Each takes two
+/// words, and the edits should be no larger than the logits.
+pub(crate) fn max_edits(logits_len: usize) -> usize {
+    (logits_len / 2).min(16_384)
+}
+
 /// Returns the length of a row of [`EDITS`], for rows of `logits_len` logits.
 pub(crate) fn edits_len(logits_len: usize) -> usize {
-    Edits::row_len(logits_len, MAX_EDITS.min(logits_len))
+    Edits::row_len(logits_len, max_edits(logits_len))
 }
 
 /// Adds the sampler, and the edits before it. Returns the [`SETTINGS`] input.

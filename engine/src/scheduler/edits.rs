@@ -3,7 +3,7 @@
 use strata_core::decoder::LOGITS;
 
 use super::batch::Batch;
-use crate::executor::head::{MAX_EDITS, SAMPLED};
+use crate::executor::head::{SAMPLED, max_edits};
 use crate::{Engine, Result};
 
 impl Batch {
@@ -25,7 +25,7 @@ impl Batch {
             });
             let Some(entry) = own.filter(|x| x.wanted > 0 && !x.is_on_host) else { continue };
             match state.prepare_edits() {
-                Some(edits) if edits.entries.len() > MAX_EDITS => {
+                Some(edits) if edits.entries.len() > max_edits(engine.logits_len()) => {
                     entry.is_on_host = true;
                     entry.logits = Some(engine.rows_later(&queued.step, LOGITS, row..row + 1)?);
                 }

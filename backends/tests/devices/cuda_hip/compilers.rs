@@ -10,8 +10,9 @@ use strata_shaders::print;
 use crate::support::{ShaderSample, model_tasks, needed, samples, suite_tasks};
 
 /// The kernels in which a model spends its time.
-const HOT: [&str; 9] = [
+const HOT: [&str; 10] = [
     "matvec",
+    "gemm_skinny",
     "gemm",
     "gemm_plain",
     "gemm_hopper",

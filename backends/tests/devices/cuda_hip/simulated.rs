@@ -1,10 +1,15 @@
 //! The suites through the backend that CUDA and HIP share, on the stand-in for HIP's runtime.
 
+use std::sync::Arc;
+
+use strata_backends::cuda_hip::{CudaHipDevice, Vendor};
 use strata_core::{
     Builder, DType, Device, Gate, Graph, Mode, Result, Session, Sizes, Tensor, dims,
 };
 
-use super::{stand_in, stand_in_gpu};
+use strata_shaders::Tuning;
+
+use super::{stand_in, stand_in_gpu, stand_in_options};
 use crate::bounds;
 use crate::support::{conform, suite_tasks};
 
@@ -34,6 +39,19 @@ fn the_other_generations_conform() {
         let Some(gpu) = stand_in_gpu(architecture) else { return };
         conform(&(gpu as _), 0, is_particular);
     }
+}
+
+/// CUDA has no stand-in, so its own kernels run here, on the WGSL that stands for its instructions.
+#[test]
+fn the_kernels_with_ptx_conform() -> Result<()> {
+    let Some(mut options) = stand_in_options() else { return Ok(()) };
+    options.tuning = Some(Tuning { ptx: true, ..Tuning::default() });
+    let gpu = CudaHipDevice::open(Vendor::Amd, stand_in::gpu_index("gfx1100"), &options)?;
+    let has_skinny = |task| gpu.compile(task, 0).unwrap().unwrap().name.contains("skinny");
+    assert!(suite_tasks().iter().any(has_skinny));
+    let parts = ["iq4_", "fp4", "iq3_xxs", "gated", "deep", "beside"];
+    conform(&(Arc::new(gpu) as _), 0, |case| parts.iter().any(|part| case.contains(part)));
+    Ok(())
 }
 
 #[test]
