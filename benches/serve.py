@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--repeats", type=int, default=3, help="after one run to warm up")
+    parser.add_argument("--repeats", type=int, default=3, help="after one request to warm up")
     parser.add_argument("command", nargs="+", help="the server's, without a port")
     args = parser.parse_args()
     command = [*args.command, "--port", "0", "--json"]
@@ -74,7 +74,9 @@ def main() -> None:
             line = server.stdout.readline() if server.stdout else b""
             if not line:
                 raise SystemExit("the server did not start")
-            runs = [measure(json.loads(line)["url"], args) for _ in range(args.repeats + 1)][1:]
+            url = json.loads(line)["url"]
+            arrivals(url, args.new_tokens, random.choices(range(256), k=args.prompt_tokens))
+            runs = [measure(url, args) for _ in range(args.repeats)]
         finally:
             server.terminate()
     medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}

@@ -51,15 +51,15 @@ def bench(path: Path, flags: list[str], args: argparse.Namespace) -> list[dict[s
     return [json.loads(line) for line in run(command, args.timeout)[0].splitlines()]
 
 
-def decode_speeds(path: Path, args: argparse.Namespace) -> list[float]:
-    """Returns our tokens per second, and llama.cpp's."""
+def decode_speeds(paths: list[Path], args: argparse.Namespace) -> list[list[float]]:
+    """Returns our tokens per second and llama.cpp's, for each model."""
     flags = ["-p", "0", "-n", "128", "-r", "3"]
-    [ours] = bench(path, flags, args)
-    peer = [args.peer, "-m", str(path), "-fa", "1", "-o", "json", *flags]
-    [theirs] = json.loads(run(peer, args.timeout)[0])
-    if args.backend != "cpu" and not theirs["gpu_info"]:
+    ours = [bench(path, flags, args)[0]["decode_tok_s"] for path in paths]
+    peer = [args.peer, "-m", ",".join(map(str, paths)), "-fa", "1", "-o", "json", *flags]
+    tests = json.loads(run(peer, args.timeout)[0])
+    if args.backend != "cpu" and not tests[0]["gpu_info"]:
         raise Failure("llama-bench found no GPU")
-    return [ours["decode_tok_s"], statistics.median(theirs["samples_ts"])]
+    return [[own, statistics.median(x["samples_ts"])] for own, x in zip(ours, tests, strict=True)]
 
 
 def sweep_types(args: argparse.Namespace) -> dict[str, dict[str, list[float]]]:
@@ -67,8 +67,9 @@ def sweep_types(args: argparse.Namespace) -> dict[str, dict[str, list[float]]]:
     for shape in SHAPES:
         with tempfile.TemporaryDirectory() as folder:
             with ThreadPoolExecutor(os.cpu_count()) as pool:
-                jobs = {x: pool.submit(prepare, shape, x, Path(folder), args) for x in args.types}
-            speeds[shape] = {name: decode_speeds(job.result(), args) for name, job in jobs.items()}
+                jobs = [pool.submit(prepare, shape, x, Path(folder), args) for x in args.types]
+            timed = decode_speeds([job.result() for job in jobs], args)
+            speeds[shape] = dict(zip(args.types, timed, strict=True))
         print(shape, speeds[shape], file=sys.stderr)
     return speeds
 

@@ -28,7 +28,8 @@ fn copy_with_edits(
     let text = expected(model).0;
     for skipped in 0..sequences {
         let mut copy = text[skipped..].to_vec();
-        copy.iter_mut().skip(20).step_by(30).for_each(|token| *token ^= 1);
+        // The gaps differ, so that some change falls within a step's drafts.
+        [20, 50, 81, 113].into_iter().for_each(|place| copy[place] ^= 1);
         scheduler.submit(request(&text, copy.len()), Some(Box::new(Script(copy)))).unwrap();
     }
     (drain(&mut scheduler), scheduler.counters().steps)

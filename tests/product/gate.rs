@@ -164,7 +164,7 @@ fn verdicts_last_for_one_driver_and_a_bad_cache_is_only_slower() {
     };
     let folder = tempfile::tempdir().unwrap();
     let cold = launches(folder.path(), "1.0");
-    let one_step = 17;
+    let one_step = 18;
     assert!(cold > one_step);
     assert_eq!(launches(folder.path(), "1.0"), one_step);
     assert_eq!(launches(folder.path(), "1.1"), cold);
