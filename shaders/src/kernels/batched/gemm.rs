@@ -77,10 +77,13 @@ impl Tile {
     fn choose(target: &Target, shape: GemmShape) -> (Self, usize) {
         let large_tiles = shape.batches * shape.rows.div_ceil(64) * shape.columns.div_ceil(128);
         // A small product waits for memory most of the time, so more workgroups share a core.
-        let crowding = if large_tiles < target.tuning.split_tiles { 3 } else { 1 };
+        let crowding = if 2 * large_tiles < target.tuning.split_tiles { 4 } else { 1 };
         let wanted = crowding * target.tuning.split_tiles;
         let tile = |threads_across, thread_rows, thread_quads| {
-            let tile = Self { threads_across, thread_rows, thread_quads, step: 16 };
+            // The smallest tile has so little to do in a step that it takes a deeper one.
+            let is_deep = thread_rows * thread_quads == 4 && target.workgroup_bytes >= 48 << 10;
+            let step = if is_deep { 32 } else { 16 };
+            let tile = Self { threads_across, thread_rows, thread_quads, step };
             let [rows, columns] = tile.extent();
             let fits = 2 * 4 * tile.step * (rows + columns) <= target.workgroup_bytes;
             let most_splits = (shape.depth / SPLIT_DEPTH).max(1);

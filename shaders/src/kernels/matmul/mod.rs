@@ -55,11 +55,13 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
     let is_skinny = tokens > FEW_ROWS && rows <= skinny_rows * matrices;
     // Tokens seldom share an expert, so there GEMM starts to pay later.
     let matvec_rows = target.tuning.matvec_rows >> usize::from(work.experts.is_none());
-    // A router has too few columns to fill the device with a GEMM's tiles.
+    // A router is deep, and has too few columns to fill the device with a GEMM's tiles.
     let f32_columns: usize =
         work.projections.iter().filter(|x| is_f32(x)).map(|x| weight(x).shape[0]).sum();
-    let is_small =
-        is_f32(own) && matrices == 1 && rows * f32_columns <= target.tuning.busy_threads / 4;
+    let is_small = is_f32(own)
+        && matrices == 1
+        && weight(own).row_len() >= 1024
+        && rows * f32_columns <= target.tuning.busy_threads / 4;
     let matrix_units = need("matrix units", target.matrices.is_some());
     // An f32 matrix may hold values that f16 cannot, and a router needs the precision.
     let fits_f16 = need("weights that are not f32", !is_f32(own));
@@ -70,6 +72,7 @@ fn select(builder: &mut PlanBuilder, work: &Project, own: &Projection) -> Result
             needs: &[
                 need("CUDA", target.tuning.ptx),
                 need("more than 8 tokens, and few rows for each matrix", is_skinny),
+                need("a depth of at least 128", weight(own).row_len() >= 128),
                 fits_f16,
             ],
             kernel: Some(MatmulKernel::GemmSkinny),

@@ -50,10 +50,10 @@ pub(super) fn build(builder: &mut PlanBuilder, problem: &MatmulProblem) -> Resul
     // A second fragment halves the loads of inputs, which outweigh those of weights with many rows.
     let fragments =
         if is_compact && rows > 16 && team_count(2) * MAX_SLICES >= busy_teams { 2 } else { 1 };
-    let slices = (busy_teams / team_count(fragments)).clamp(1, MAX_SLICES).min(steps);
+    let slices = (busy_teams / team_count(fragments)).min(steps / 2).clamp(1, MAX_SLICES);
     let slices = 1 << slices.ilog2();
     let teams = MIN_TEAMS.div_ceil(slices);
-    let ahead = if is_compact && fragments == 1 { 2 } else { 1 };
+    let ahead = if is_compact && fragments == 1 && steps >= 4 { 2 } else { 1 };
 
     let mut dispatch = DispatchBuilder::new(TEAM_THREADS * teams * slices, problem.rows);
     let input = input::prepare(builder, problem, &mut dispatch, STEP * steps)?;
