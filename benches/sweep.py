@@ -7,7 +7,8 @@ Each block type is timed beside llama.cpp in a dense model and an expert model, 
 matrix but the router has that type. They are a quarter of llama-8b and half of qwen3-30b-a3b, by
 layers and by vocabulary, and the second keeps 16 of its experts. The rows are timed on MODELS.
 
-Writes OUT.json and OUT.svg. Exits with 1 if a run fails, or fails parity. Needs matplotlib.
+Writes OUT.json and OUT.svg. A type that fails parity is not timed, and makes it exit with 1.
+Needs matplotlib.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from compare import ROOT, model_file
+from matplotlib import rcParams
 from matplotlib.figure import Figure
 from measure import Failure, run
 
@@ -36,13 +38,17 @@ SHAPES = {
 ROWS = [1 << power for power in range(10)]
 
 
-def prepare(shape: str, block_type: str, folder: Path, args: argparse.Namespace) -> Path:
-    """Writes a model and runs parity on it, which also leaves its kernels compiled."""
+def prepare(shape: str, block_type: str, folder: Path, args: argparse.Namespace) -> Path | None:
+    """Writes a model, and returns it if it passes parity, which also compiles its kernels."""
     path = folder / f"{shape}-{block_type}.gguf"
     model = replace(SHAPES[shape], block_type=block_type)
     synth_gguf.write(shape, model, str(path), model.layers, seed=0, mtp=False, is_lifelike=False)
     flags = ["--backend", args.backend, "--lengths", "1", "--max-new", "2", "--context", "128"]
-    run([args.binary, "parity", str(path), *flags], args.timeout)
+    try:
+        run([args.binary, "parity", str(path), *flags], args.timeout)
+    except Failure as failure:
+        print(f"error: {path.stem} fails parity: {failure}", file=sys.stderr)
+        return None
     return path
 
 
@@ -67,9 +73,10 @@ def sweep_types(args: argparse.Namespace) -> dict[str, dict[str, list[float]]]:
     for shape in SHAPES:
         with tempfile.TemporaryDirectory() as folder:
             with ThreadPoolExecutor(os.cpu_count()) as pool:
-                jobs = [pool.submit(prepare, shape, x, Path(folder), args) for x in args.types]
-            timed = decode_speeds([job.result() for job in jobs], args)
-            speeds[shape] = dict(zip(args.types, timed, strict=True))
+                jobs = {x: pool.submit(prepare, shape, x, Path(folder), args) for x in args.types}
+            paths = {name: path for name, job in jobs.items() if (path := job.result())}
+            timed = decode_speeds(list(paths.values()), args) if paths else []
+            speeds[shape] = dict(zip(paths, timed, strict=True))
         print(shape, speeds[shape], file=sys.stderr)
     return speeds
 
@@ -81,12 +88,13 @@ def step_times(model: str, args: argparse.Namespace) -> list[float]:
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
+    rcParams["svg.fonttype"] = "none"
     figure = Figure(figsize=(11, 4), layout="constrained")
     types, rows = figure.subplots(1, 2, width_ratios=[2, 1])
     for side, (shape, speeds) in enumerate(results["decode_tok_s"].items()):
-        places = [index + 0.4 * side - 0.2 for index in range(len(speeds))]
+        places = [TYPES.index(name) + 0.4 * side - 0.2 for name in speeds]
         types.bar(places, [ours / theirs for ours, theirs in speeds.values()], 0.4, label=shape)
-        types.set_xticks(range(len(speeds)), speeds, rotation=90)
+    types.set_xticks(range(len(TYPES)), TYPES, rotation=90)
     types.set(ylabel="decode speed, as a multiple of llama.cpp's")
     for model, times in results["step_ms"].items():
         rows.loglog(ROWS, times, marker="o", label=Path(model).name.removesuffix(".gguf"))
@@ -116,11 +124,13 @@ def main() -> None:
     try:
         steps = {model: step_times(model, args) for model in args.models}
         print(steps, file=sys.stderr)
-        results = {"rows": ROWS, "step_ms": steps, "decode_tok_s": sweep_types(args)}
+        speeds = sweep_types(args)
     except Failure as failure:
         sys.exit(f"error: {failure}")
+    results = {"rows": ROWS, "step_ms": steps, "decode_tok_s": speeds}
     args.out.with_suffix(".json").write_text(json.dumps(results, indent=1))
     draw(results, args.out.with_suffix(".svg"))
+    sys.exit(any(len(timed) < len(args.types) for timed in speeds.values()))
 
 
 if __name__ == "__main__":

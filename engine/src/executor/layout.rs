@@ -117,7 +117,7 @@ impl ModelLayout {
         let doubling = |from: usize, to: usize| {
             (0..).map(move |shift| from << shift).take_while(move |&rows| rows < to).chain([to])
         };
-        let decode = doubling(1, self.sequences).map(|n| Bucket::holding(n, n, Output::Token));
+        let decode = (1..=self.sequences).map(|n| Bucket::holding(n, n, Output::Token));
         let prefill = doubling(SMALLEST_CHUNK, chunk)
             .map(|rows| Bucket::holding(rows, self.max_wanted(rows), Output::Token));
         self.with_drafts(decode.chain(prefill).chain([self.scoring_bucket(chunk)]), self.sequences)
