@@ -6,7 +6,7 @@ use serde_json::json;
 use strata_backends::system::peak_rss;
 use strata_engine::bench::{self, Rates, Speeds, Workload};
 use strata_engine::planner::{Account, Budget};
-use strata_engine::{Bytes, Engine, Request};
+use strata_engine::{Bytes, Engine, Penalties, Request};
 use strata_graph::Draft;
 
 use super::bench_graph;
@@ -91,6 +91,9 @@ pub fn main(args: Args) -> Result {
     let mut engine = budget.engine(model)?;
 
     let template = Request::from_settings(Vec::new(), &settings.generate, model);
+    if args.sequences > 1 && (template.penalties != Penalties::NONE || template.dry.is_some()) {
+        tracing::warn!("several sequences are timed without penalties");
+    }
     let print = if args.model.json { print_json } else { print_text };
     for workload in workloads {
         let phases = u64::from(workload.prompt > 0) + u64::from(workload.new > 0);

@@ -460,7 +460,8 @@ impl Checkpoint {
     }
 
     fn require_tokenizer(&self) -> Result<&Tokenizer> {
-        let advice = "the model has no tokenizer (in a folder, tokenizer.json); give token ids";
+        let advice = "the model has no tokenizer (in a folder, tokenizer.json); give token ids, \
+                      as with `run --tokens-file`";
         self.tokenizer().ok_or_else(|| Error::invalid(&self.weights.place, advice))
     }
 }
