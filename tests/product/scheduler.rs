@@ -442,12 +442,12 @@ fn a_hung_device_fails_every_request_from_then_on() {
 fn any_number_of_requests_up_to_the_limit_can_decode_together() {
     // Above 256 rows, buckets no longer double.
     let mut scheduler = scheduler("llama", &cpu(), |config| {
-        config.context = Some(64);
+        config.context = Some(128);
         config.sequences = 400;
         config.prefill_chunk = Some(1024);
     });
-    for _ in 0..300 {
-        scheduler.submit(Request::new(vec![1], 3), None).unwrap();
+    for token in 0..300 {
+        scheduler.submit(Request::new(vec![token], 3), None).unwrap();
     }
     let answers = drain(&mut scheduler);
     assert!(answers.len() == 300 && answers.iter().all(|x| x.summary().new_tokens == 3));
