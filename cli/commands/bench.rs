@@ -6,7 +6,7 @@ use serde_json::json;
 use strata_backends::system::peak_rss;
 use strata_engine::bench::{self, Rates, Speeds, Workload};
 use strata_engine::planner::{Account, Budget};
-use strata_engine::{Bytes, Engine, Penalties, Request};
+use strata_engine::{Bytes, Engine, Request};
 use strata_graph::Draft;
 
 use super::bench_graph;
@@ -91,7 +91,7 @@ pub fn main(args: Args) -> Result {
     let mut engine = budget.engine(model)?;
 
     let template = Request::from_settings(Vec::new(), &settings.generate, model);
-    if args.sequences > 1 && (template.penalties != Penalties::NONE || template.dry.is_some()) {
+    if args.sequences > 1 && (template.penalties.have_effect() || template.dry.is_some()) {
         tracing::warn!("several sequences are timed without penalties");
     }
     let print = if args.model.json { print_json } else { print_text };

@@ -47,6 +47,12 @@ impl Target {
         }
     }
 
+    /// Returns the size of a workgroup for that many independent `threads`. A device starts only so
+    /// many workgroups a second, so a large number gets larger ones than the `usual`.
+    pub(crate) fn workgroup_size(&self, threads: usize, usual: usize) -> usize {
+        if threads > 1 << 17 { self.max_threads.min(512) } else { usual }
+    }
+
     /// Returns how many threads should share `work` items. They stay within a subgroup where there
     /// are subgroups, so that they can exchange results cheaply.
     pub(crate) fn team_size(&self, work: usize) -> usize {

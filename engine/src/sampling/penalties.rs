@@ -25,7 +25,7 @@ impl Penalties {
     pub const NONE: Self = Self { repetition: 1.0, presence: 0.0, frequency: 0.0, window: None };
 
     /// Returns whether they can change a logit.
-    pub(crate) fn have_effect(self) -> bool {
+    pub fn have_effect(self) -> bool {
         self.window != Some(0) && Self { window: None, ..self } != Self::NONE
     }
 }

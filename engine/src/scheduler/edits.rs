@@ -1,5 +1,7 @@
 //! Sends the device the penalties, the bias and the masks for the step that it is running.
 
+use std::collections::BTreeMap;
+
 use strata_core::decoder::LOGITS;
 
 use super::batch::Batch;
@@ -16,14 +18,16 @@ impl Batch {
         if self.running.iter().any(|state| state.pending > 1 && state.edits_logits()) {
             return Ok(());
         }
+        let editing = self.running.iter_mut().filter(|state| state.edits_logits());
+        let mut editing = BTreeMap::from_iter(editing.map(|state| (state.id, state)));
         let mut rows = Vec::new();
-        for state in self.running.iter_mut().filter(|state| state.edits_logits()) {
-            let mut row = 0;
-            let own = queued.scheduled.iter_mut().find(|entry| {
-                row += if entry.id == state.id { 0 } else { entry.wanted };
-                entry.id == state.id
-            });
-            let Some(entry) = own.filter(|x| x.wanted > 0 && !x.is_on_host) else { continue };
+        let mut next_row = 0;
+        for entry in queued.scheduled.iter_mut().filter(|entry| entry.wanted > 0) {
+            let row = next_row;
+            next_row += entry.wanted;
+            let Some(state) = editing.remove(&entry.id).filter(|_| !entry.is_on_host) else {
+                continue;
+            };
             match state.prepare_edits() {
                 Some(edits) if edits.entries.len() > max_edits(engine.logits_len()) => {
                     entry.is_on_host = true;

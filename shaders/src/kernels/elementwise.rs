@@ -40,9 +40,7 @@ pub(super) fn for_each_index<T: Template>(
 ) -> Result<()> {
     let shape = if shape.is_empty() { &[1] } else { shape };
     let indices = Spec { dtype: DType::F32, shape: shape.to_vec() };
-    // A device starts only so many workgroups a second, so a large output gets larger ones.
-    let is_large = indices.elements() > 1 << 17;
-    let threads = if is_large { builder.target.max_threads.min(512) } else { THREADS };
+    let threads = builder.target.workgroup_size(indices.elements(), THREADS);
     let mut dispatch = DispatchBuilder::new(threads, shape[0]);
     let params = ElementwiseParams {
         output: dispatch.write("output", output, builder.task.spec(output).dtype.name()),

@@ -102,9 +102,10 @@ fn for_each_run(
         _ => builder.target.team_size(len),
     };
     let per_thread = len.div_ceil(team);
-    // A device starts only so many workgroups a second, so many short runs get larger ones.
-    let is_large = team == 1 && outer * stride > 1 << 17;
-    let threads = if is_large { builder.target.max_threads.min(512) } else { THREADS.max(team) };
+    let threads = match team {
+        1 => builder.target.workgroup_size(outer * stride, THREADS),
+        _ => THREADS.max(team),
+    };
     let mut dispatch = DispatchBuilder::new(threads, outer * stride);
     let params = RowsParams {
         op,

@@ -40,7 +40,7 @@ pub(super) fn build(builder: &mut PlanBuilder, work: &AttentionWork) -> Result<(
     let AttentionProblem { rows, head_dim, .. } = problem;
 
     let prefill = need("more than 8 rows, and more than 4 per sequence", problem.is_prefill());
-    let shares_keys = need(
+    let fills_tiles = need(
         "prefill, or more than 8 rows with 4 or more heads per KV head",
         problem.is_prefill() || rows > FEW_ROWS && problem.group() >= 4,
     );
@@ -76,7 +76,7 @@ pub(super) fn build(builder: &mut PlanBuilder, work: &AttentionWork) -> Result<(
         Candidate {
             name: "flash",
             reason: "a tile of rows shares each load of a key, and multiplies on the matrix units",
-            needs: &[shares_keys, need("matrix units", target.matrices.is_some()), kv_fits_f16],
+            needs: &[fills_tiles, need("matrix units", target.matrices.is_some()), kv_fits_f16],
             kernel: Flash::new(target, &problem).map(AttentionKernel::Flash),
         },
         Candidate {

@@ -137,10 +137,9 @@ pub(super) fn round(
     matvec: &mut DispatchBuilder,
 ) -> Result<BufferName> {
     let groups = problem.groups();
-    let rows = problem.task.spec(problem.work.input).rows();
-    let runs = 2 * rows * groups;
+    let runs = 2 * problem.rows * groups;
     let rounded = builder.scratch(32 * runs);
-    let mut dispatch = DispatchBuilder::new(64, rows);
+    let mut dispatch = DispatchBuilder::new(64, problem.rows);
     let params = RoundParams {
         output: dispatch.write("output", rounded, "vec4<u32>"),
         input: InputParams::bind(&mut dispatch, problem),
