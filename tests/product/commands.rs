@@ -281,3 +281,13 @@ fn the_default_device_is_never_a_software_gpu() {
     let result = json_of("run qwen3 --prompt Hi --max-new 1 --backend auto", &[]);
     assert_eq!(result["backend"], defaults[0]["backend"]);
 }
+
+#[test]
+fn inspect_times_the_sequences_that_its_flag_asks_for() {
+    for (flags, sampled) in [("--set runtime.sequences=4", "u32 [1]"), ("--sequences 4", "u32 [4]")]
+    {
+        let report = json_of(&format!("inspect llama --time {flags}"), &[]);
+        let mut kernels = report["kernels"].as_array().unwrap().iter();
+        assert_eq!(kernels.find(|x| x["node"] == "sampling.sample").unwrap()["shapes"], sampled);
+    }
+}

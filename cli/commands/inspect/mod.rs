@@ -107,7 +107,7 @@ pub fn main(args: Args) -> Result {
     tables.extend(args.plan.then(|| launches(&plan)));
     if args.time {
         let sampler = Request::from_settings(Vec::new(), &settings.generate, &model).sampler;
-        let profile = profile::measure(&mut engine, rows, args.depth, sampler)?;
+        let profile = profile::measure(&mut engine, sequences, rows, args.depth, sampler)?;
         summary.insert("step_us".into(), rounded(1e6 * profile.step_seconds));
         tables.push(kernels(&profile));
     }

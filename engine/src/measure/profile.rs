@@ -44,16 +44,16 @@ pub struct Profile {
     pub step_seconds: f64,
 }
 
-/// Profiles a step in which each of the engine's sequences has `rows` random tokens that follow
+/// Profiles a step in which each of the first `sequences` has `rows` random tokens that follow
 /// `depth` others.
 pub fn measure(
     engine: &mut Engine,
+    sequences: usize,
     rows: usize,
     depth: usize,
     sampler: Sampler,
 ) -> Result<Profile> {
-    let bucket = run_step(engine, rows, depth, sampler)?;
-    let sequences = engine.sequences();
+    let bucket = run_step(engine, sequences, rows, depth, sampler)?;
     let cost = |task: &Task| task.cost_of_sequences(rows * sequences, depth, sequences);
     let profile = of_program(&**engine.device(), engine.program(bucket)?, cost)?;
     // Launches out of their order have filled the KV cache with nonsense.
@@ -101,10 +101,15 @@ pub fn of_program(
 }
 
 /// Runs the step once, to leave real inputs in its program and real keys in the KV cache.
-fn run_step(engine: &mut Engine, rows: usize, depth: usize, sampler: Sampler) -> Result<Bucket> {
+fn run_step(
+    engine: &mut Engine,
+    sequences: usize,
+    rows: usize,
+    depth: usize,
+    sampler: Sampler,
+) -> Result<Bucket> {
     engine.check_fits(depth.saturating_add(rows))?;
     let mut random = fastrand::Rng::with_seed(0);
-    let sequences = engine.sequences();
     let len = depth + rows;
     let tokens =
         Vec::from_iter((0..len * sequences).map(|_| random.u32(..engine.vocabulary() as u32)));
