@@ -7,6 +7,8 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from cost import MIB
 
 # Engines allocate before they start timing, so a slow poll finds the peak and disturbs little.
 POLL_SECONDS = 0.25
+CGROUPS = Path("/sys/fs/cgroup")
 
 
 class Failure(Exception):
@@ -45,6 +48,31 @@ def anonymous_bytes(pid: int) -> int | None:
         return int(status.split("RssAnon:")[1].split()[0]) * 1024
     except (OSError, IndexError):
         return None
+
+
+@contextmanager
+def ram_limit(limit: int) -> Iterator[None]:
+    """Puts this process and its children in a control group (v2) with so many bytes and no swap."""
+    original = CGROUPS / Path("/proc/self/cgroup").read_text().split("0::/")[1].strip()
+    group = CGROUPS / f"strata-graph-bench-{os.getpid()}"
+    (CGROUPS / "cgroup.subtree_control").write_text("+memory")
+    group.mkdir()
+    try:
+        (group / "memory.max").write_text(str(limit))
+        if (swap := group / "memory.swap.max").exists():
+            swap.write_text("0")
+        (group / "cgroup.procs").write_text("0")
+        yield
+    finally:
+        (original / "cgroup.procs").write_text("0")
+        group.rmdir()
+
+
+def drop_pages(path: Path) -> None:
+    """Removes a file from the system's cache."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def run(command: list[str], timeout: float, on_gpu: bool = False) -> tuple[str, Peaks]:

@@ -6,6 +6,9 @@
 strata-graph runs once for each backend, with its defaults. llama.cpp runs with several settings,
 and each column takes the best of those that stayed under the cap. Prints a table, and exits with
 1 if strata-graph fails, fails parity or passes the cap. Needs Linux and nvidia-smi.
+
+With --ram, both engines run in a control group of that size, and each starts with none of the file
+in memory. That needs root, and a model on a real disk.
 """
 
 import argparse
@@ -14,12 +17,13 @@ import os
 import statistics
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from compare import ROOT, model_file, words
 from cost import MIB, expert_bytes_by_layer
-from measure import Failure, run
+from measure import Failure, drop_pages, ram_limit, run
 
 DECODE = "decode"
 # llama.cpp allocates a little more once it runs a long prompt, or has an expert cache.
@@ -35,7 +39,7 @@ class Result:
 
 
 def numbers(text: str) -> list[int]:
-    return [int(word) for word in text.split(",")]
+    return [number for number in map(int, text.split(",")) if number > 0]
 
 
 def arguments() -> argparse.Namespace:
@@ -45,10 +49,17 @@ def arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a .gguf, or a name from tools/synth_gguf.py")
     add("--vram", type=int, required=True, metavar="GIB", help="the cap for both engines")
+    add("--ram", type=int, metavar="GIB", help="a cap on RAM too, with the file's pages in it")
     add("--peer", required=True, metavar="PATH", help="a llama-batched-bench")
     add("--backend", action="append", help="a backend of ours; repeatable (default: cuda)")
     add("--kv", choices=["f16", "int8"], default="f16", help="default: f16")
-    add("-p", "--prompts", type=numbers, default="64,512,8192", help="default: 64,512,8192")
+    add(
+        "-p",
+        "--prompts",
+        type=numbers,
+        default="64,512,8192",
+        help="0 skips them; default: 64,512,8192",
+    )
     add("-n", "--new", type=int, default=64, help="new tokens (default: 64)")
     add("-d", "--depth", type=int, default=8, help="tokens before decode (default: 8)")
     add("-r", "--repeats", type=int, default=2, help="default: 2")
@@ -63,8 +74,12 @@ def arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def run_on_gpu(command: list[str], args: argparse.Namespace) -> tuple[list[dict[str, float]], int]:
-    """Each line of JSON that the command printed, and its peak VRAM."""
+def run_on_gpu(
+    command: list[str], path: Path, args: argparse.Namespace
+) -> tuple[list[dict[str, float]], int]:
+    """Each line of JSON that a command printed for the model at `path`, and its peak VRAM."""
+    if args.ram:
+        drop_pages(path)
     text, peaks = run(command, args.timeout, on_gpu=True)
     if not peaks.gpu:
         raise Failure(f"{command[0]} used no GPU that nvidia-smi shows")
@@ -80,11 +95,11 @@ def announced(result: Result) -> Result:
 def ours(path: Path, backend: str, args: argparse.Namespace) -> Result:
     flags = {"--backend": backend, "--vram": f"{args.vram}GiB", "--kv": args.kv}
     flags |= {"--threads": args.threads} if args.threads else {}
-    flags |= {"--context": max(*args.prompts, args.new) + args.depth}
+    flags |= {"--context": max([*args.prompts, args.new]) + args.depth}
     target = [str(path), *words(flags)]
-    work = words({"-p": ",".join(map(str, args.prompts)), "-n": args.new, "-r": args.repeats})
+    work = words({"-p": ",".join(map(str, args.prompts)) or 0, "-n": args.new, "-r": args.repeats})
     work += words({"-d": args.depth})
-    lines, peak = run_on_gpu([args.binary, "bench", *target, *work, "--json"], args)
+    lines, peak = run_on_gpu([args.binary, "bench", *target, *work, "--json"], path, args)
     speeds = {str(line["prompt_tokens"]): line["prefill_tok_s"] for line in lines}
     result = announced(Result(f"our {backend}", speeds | {DECODE: lines[-1]["decode_tok_s"]}, peak))
     if not args.skip_parity:
@@ -100,14 +115,15 @@ def peer(
     is_probe = prompts == [1] and not new
     kv = "q8_0" if args.kv == "int8" else "f16"
     flags = {"-m": path, "-fa": 1, "-ngl": 999, "-ctk": kv, "-ctv": kv, "-b": settings["-ub"]}
-    flags |= {"-c": max(*args.prompts, args.depth) + max(args.new, 4), "--output-format": "jsonl"}
+    flags |= {"-c": max([*args.prompts, args.depth]) + max(args.new, 4), "--output-format": "jsonl"}
     flags |= {"-t": args.threads or len(os.sched_getaffinity(0))}
-    flags |= {} if is_probe else {"--load-mode": "none"}
+    # Experts that do not fit RAM have to stay in their mapped file.
+    flags |= {} if is_probe or args.ram else {"--load-mode": "none"}
     # The first run of each length warms up. Every run decodes a little, so that a probe's peak is
     # seen, and since llama.cpp prints invalid JSON for a speed of no tokens.
     runs = ",".join(["1"] * (args.repeats + 1))
     flags |= {"-npp": ",".join(map(str, prompts)), "-ntg": max(new, 4), "-npl": runs}
-    lines, peak = run_on_gpu([args.peer, *words(flags | settings)], args)
+    lines, peak = run_on_gpu([args.peer, *words(flags | settings)], path, args)
 
     def median(key: str, prompt: int) -> float:
         return statistics.median([line[key] for line in lines if line["pp"] == prompt][1:])
@@ -137,7 +153,7 @@ def peer_results(path: Path, args: argparse.Namespace) -> Iterator[Result]:
                 break
         return result
 
-    for ubatch in args.ubatch:
+    for ubatch in args.ubatch if args.prompts else []:
         if (room := spare(ubatch)) >= 0:
             yield within_cap(ubatch, room, args.prompts, 0)
     # Decode needs little scratch, which leaves more for experts.
@@ -174,8 +190,9 @@ def main() -> int:
     cap = args.vram << 30
     try:
         path = model_file(args.model, args)
-        own = [ours(path, backend, args) for backend in args.backend or ["cuda"]]
-        others = [result for result in peer_results(path, args) if result.peak <= cap]
+        with ram_limit(args.ram << 30) if args.ram else nullcontext():
+            own = [ours(path, backend, args) for backend in args.backend or ["cuda"]]
+            others = [result for result in peer_results(path, args) if result.peak <= cap]
         print(table(own, others, [DECODE, *map(str, args.prompts)]))
     except (Failure, OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)

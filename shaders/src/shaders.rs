@@ -88,9 +88,9 @@ impl Shaders {
         upload::repack(&self.rendered, &self.target, layout, rows, [0, 1])
     }
 
-    /// Returns a dispatch that repacks experts from a staging buffer into neighbouring slots of one
-    /// slab of a stack. Set [`Dispatch::rows`] to the first of those slots, and the grid's last axis
-    /// to their number.
+    /// Returns a dispatch that repacks experts from a staging buffer into one slab of a stack. Buffer
+    /// 2 lists each expert's index and slot. Set [`Dispatch::rows`] to the first entry to use, and
+    /// the grid's last axis to the number of entries.
     pub fn place(&self, layout: &WeightLayout, stack: &Spec) -> Result<Dispatch> {
         upload::repack_experts(&self.rendered, &self.target, layout, stack)
     }
@@ -99,6 +99,11 @@ impl Shaders {
     /// follows its destination offset. Set the grid's second axis to the number of rows.
     pub fn scatter(&self, words: usize) -> Result<Dispatch> {
         upload::scatter(&self.rendered, &self.target, words)
+    }
+
+    /// Returns a dispatch that copies so many `words` of each of its first buffers to the last one.
+    pub fn join(&self, words: &[usize]) -> Result<Dispatch> {
+        upload::join(&self.rendered, &self.target, words)
     }
 }
 

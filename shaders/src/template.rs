@@ -63,7 +63,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "recurrent": "convolve" "delta_chunks" "delta_overlaps" "delta_rule" "selective_scan",
         "reduce": "route" "rows",
         "sample": "edit_logits" "sample" "sample_scan",
-        "weights": "gather_weight" "repack" "scatter",
+        "weights": "gather_weight" "join" "repack" "scatter",
         "formats": "f8" "float" "fp4" "iq1" "iq2" "iq3" "iq4" "q2_0" "q2_k" "q3_k" "q4_k_q5_k"
             "q4_q5" "q4_z" "q6_k" "q8_0",
         "lib": "choose_bin" "codebooks" "delta" "dot" "flash" "formats" "halves" "header" "hopper"

@@ -74,7 +74,7 @@ fn an_expert_cache_in_several_slabs_is_right() {
     small.max_binding_bytes = Some(8192);
     small.checked = true;
     let gpu = Arc::new(WgpuDevice::open_with(0, &small).unwrap());
-    let options = ExpertCacheOptions { share: 0.75, bus_share: Some(0.7), ..Default::default() };
+    let options = ExpertCacheOptions { share: 0.75, bus_share: Some(0.6), ..Default::default() };
     let graph = g.finish();
     let cache = ExpertCache::wrap(gpu, cpu(), options).unwrap();
     let mut programs = [cache.clone(), Arc::new(ReferenceDevice::default())].map(|device| {

@@ -17,9 +17,9 @@ use super::memory::{SharedSlice, Workspace};
 
 /// After this many looks at a flag, a waiting thread offers its core to others.
 const SPINS: usize = 256;
-/// How long an idle thread stays awake. It is longer than the host's work between two steps, so
-/// that decoding never has to wake a thread.
-const IDLE_SPIN: Duration = Duration::from_millis(2);
+/// How long an idle thread stays awake. Beside a GPU, the CPU may get no work for most of a step,
+/// and waking the threads can take milliseconds.
+const IDLE_SPIN: Duration = Duration::from_millis(20);
 /// Fewer elements than this are not worth handing to another thread.
 pub(super) const GRAIN: usize = 8192;
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use rayon::prelude::*;
-use strata_core::offload::{HostStack, SlotCopy, StagingBuffer};
+use strata_core::offload::{HostStack, SlotCopy};
 use strata_core::{Buffer, Error, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, WeightLayout};
 
@@ -40,28 +40,39 @@ pub(crate) fn staged_bytes(copies: &[SlotCopy], stride: usize) -> usize {
     copies.iter().map(|x| x.index.saturating_add(1).saturating_mul(stride)).max().unwrap_or(0)
 }
 
-/// Calls `queue` for each dispatch that copies experts from a staging buffer to their slots, with
-/// its offset in the staging buffer and the index of its slab. Neighbouring experts share a
-/// dispatch. `place` is the dispatch of the kernel that does so.
-pub(crate) fn for_each_slot_copy(
-    (layout, mut place): (&WeightLayout, Dispatch),
-    copies: &[SlotCopy],
-    stack: &Spec,
-    mut queue: impl FnMut(&Dispatch, usize, usize) -> Result<()>,
-) -> Result<()> {
-    if let Some(SlotCopy { slot, .. }) = copies.iter().find(|x| x.slot >= stack.shape[0]) {
-        return Err(Error::Input(format!("a stack of {stack} has no slot {slot}")));
+/// The dispatches that copy experts from a staging buffer to their slots, and the list that they read.
+pub(crate) struct SlotCopies {
+    /// For each expert, its index in the staging buffer and its slot within its slab.
+    pub list: Vec<[u32; 2]>,
+    /// One dispatch for each slab that gets experts, with the index of that slab.
+    pub dispatches: Vec<(Dispatch, usize)>,
+}
+
+impl SlotCopies {
+    /// `place` is from [`strata_shaders::Shaders::place`].
+    pub fn new(
+        layout: &WeightLayout,
+        place: &Dispatch,
+        copies: &[SlotCopy],
+        stack: &Spec,
+    ) -> Result<Self> {
+        if let Some(SlotCopy { slot, .. }) = copies.iter().find(|x| x.slot >= stack.shape[0]) {
+            return Err(Error::Input(format!("a stack of {stack} has no slot {slot}")));
+        }
+        let located = copies.iter().map(|x| (layout.locate(x.slot, stack.shape[1]), x.index));
+        let mut located = Vec::from_iter(located);
+        located.sort_unstable();
+        let mut list = Vec::new();
+        let mut dispatches = Vec::new();
+        for run in located.chunk_by(|((a, _), _), ((b, _), _)| a == b) {
+            let mut dispatch = Dispatch { rows: Some(list.len() as u32), ..place.clone() };
+            dispatch.grid[2] = run.len() as u32;
+            let ((slab, _), _) = run[0];
+            dispatches.push((dispatch, slab));
+            list.extend(run.iter().map(|&((_, slot), index)| [index as u32, slot as u32]));
+        }
+        Ok(Self { list, dispatches })
     }
-    let locate = |x: &SlotCopy| layout.locate(x.slot, stack.shape[1]);
-    let are_neighbours = |a: &SlotCopy, b: &SlotCopy| {
-        (a.index + 1, a.slot + 1, locate(a).0) == (b.index, b.slot, locate(b).0)
-    };
-    copies.chunk_by(are_neighbours).try_for_each(|run| {
-        let (slab, within) = locate(&run[0]);
-        place.rows = Some(within as u32);
-        place.grid[2] = run.len() as u32;
-        queue(&place, run[0].index * StagingBuffer::stride(stack), slab)
-    })
 }
 
 /// Calls `queue` for each dispatch that scatters `rows` to a buffer, with the parts of its source,
@@ -79,13 +90,17 @@ pub(crate) fn for_each_scatter(
         let words = u32::try_from(offset / 4).ok().filter(|_| fits).map(u32::to_le_bytes);
         words.ok_or_else(|| Error::Input(format!("a row at {offset} does not fit its buffer")))
     };
-    let rows_at_once = (most_bytes / (4 + len)).clamp(1, u16::MAX.into());
-    rows.chunks(rows_at_once).try_for_each(|rows| {
+    rows.chunks(rows_in_scatter(len, most_bytes)).try_for_each(|rows| {
         let offsets = rows.iter().map(word_offset).collect::<Result<Vec<_>>>()?;
         let parts = offsets.iter().zip(rows).flat_map(|(offset, &(_, row))| [&offset[..], row]);
         scatter.grid[1] = rows.len() as u32;
         queue(&scatter, &Vec::from_iter(parts))
     })
+}
+
+/// Returns how many rows of `len` bytes one dispatch scatters.
+pub(crate) fn rows_in_scatter(len: usize, most_bytes: usize) -> usize {
+    (most_bytes / (4 + len)).clamp(1, u16::MAX.into())
 }
 
 /// Returns each of these experts as a tensor of its own, since a stack may be made of tensors that

@@ -53,21 +53,27 @@ impl CudaHipModule {
         }))
     }
 
-    /// Launches the kernel with `buffers`, the addresses of the dispatch's bindings. A kernel that
-    /// `overlaps` may start while the one before it runs, and waits for it in its own code.
+    /// Launches the kernel with `buffers`, the addresses of the dispatch's bindings. With an
+    /// `overlap`, it may start while the one before it runs, and waits for it in its own code.
+    /// Meanwhile it prefetches so many bytes of each binding.
     pub fn launch(
         &self,
         dispatch: &Dispatch,
         buffers: &[Address],
         stream: DriverHandle,
-        overlaps: bool,
+        overlap: Option<&[u32]>,
     ) -> Result<()> {
         if dispatch.grid.contains(&0) {
             return Ok(());
         }
         let buffers = buffers.iter().map(|address| ptr::from_ref(address).cast::<c_void>());
         let rows = dispatch.rows.iter().map(|rows| ptr::from_ref(rows).cast());
-        let mut parameters: Vec<_> = buffers.chain(rows).map(<*const _>::cast_mut).collect();
+        // Only a kernel for CUDA has these last parameters, and HIP does not look past the others.
+        let prefetched = (0..buffers.len()).map(|index| {
+            ptr::from_ref(overlap.and_then(|bytes| bytes.get(index)).unwrap_or(&0)).cast()
+        });
+        let mut parameters: Vec<_> =
+            buffers.chain(rows).chain(prefetched).map(<*const _>::cast_mut).collect();
         let parameters = parameters.as_mut_ptr();
         let none = ptr::null_mut();
         let Self { function, workgroup, workgroup_bytes, .. } = self;
@@ -75,7 +81,7 @@ impl CudaHipModule {
         // SAFETY: the parameters are those that the printer declares, and the driver copies them.
         self.gpu.call(&self.doing, |f| unsafe {
             match self.gpu.driver.vendor_functions {
-                VendorFunctions::Cuda { launch, .. } if overlaps => {
+                VendorFunctions::Cuda { launch, .. } if overlap.is_some() => {
                     let workgroup = *workgroup;
                     let workgroup_bytes = *workgroup_bytes;
                     let attributes = ptr::from_ref(&OVERLAP);

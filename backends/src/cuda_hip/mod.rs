@@ -20,6 +20,7 @@ mod library;
 mod memory;
 mod options;
 mod peer;
+mod prefetch;
 mod second_queue;
 mod vendor;
 
@@ -83,6 +84,12 @@ const MAX_CONTEXT: u64 = 560 << 20;
 /// A shader, and those of its bindings that are weights.
 type ModuleKey = (Arc<Shader>, Vec<u32>);
 
+/// A dispatch's kernel, and the bytes that it prefetches of each binding when it overlaps another.
+struct LoadedDispatch {
+    module: Arc<CudaHipModule>,
+    prefetched: Vec<u32>,
+}
+
 /// One GPU, reached through CUDA or HIP.
 pub struct CudaHipDevice {
     info: DeviceInfo,
@@ -119,7 +126,7 @@ impl CudaHipModules {
     fn repack(&self, dispatch: &Dispatch) -> Result<RepackFn> {
         let module = self.get(dispatch, Vec::new())?;
         let stream = self.gpu.stream;
-        Ok(Arc::new(move |dispatch, buffers| module.launch(dispatch, &buffers, stream, false)))
+        Ok(Arc::new(move |dispatch, buffers| module.launch(dispatch, buffers, stream, None)))
     }
 }
 
@@ -174,12 +181,22 @@ impl CudaHipDevice {
         plan: KernelPlan,
         is_weight: impl Fn(usize) -> bool,
     ) -> Result<Kernel> {
+        self.build(plan, is_weight, |_| Vec::new())
+    }
+
+    fn build(
+        &self,
+        plan: KernelPlan,
+        is_weight: impl Fn(usize) -> bool,
+        prefetched: impl Fn(&Dispatch) -> Vec<u32>,
+    ) -> Result<Kernel> {
         self.codebooks.load_for(self, &plan)?;
         common::build_kernel(plan, &self.modules.compiler.identity, |dispatch| {
             let bindings = (0..).zip(&dispatch.bindings);
             let weights =
                 bindings.filter(|(_, x)| x.buffer == Binding::CODEBOOKS || is_weight(x.buffer));
-            self.modules.get(dispatch, weights.map(|(index, _)| index).collect())
+            let module = self.modules.get(dispatch, weights.map(|(index, _)| index).collect())?;
+            Ok(LoadedDispatch { module, prefetched: prefetched(dispatch) })
         })
     }
 
@@ -195,14 +212,14 @@ impl CudaHipDevice {
     ) -> Result<()> {
         let mut overlaps = may_overlap && follows_kernel;
         for launch in launches {
-            let dispatches = common::checked_dispatches::<Arc<CudaHipModule>, _>(
+            let dispatches = common::checked_dispatches::<LoadedDispatch, _>(
                 launch,
                 native::slabs::<CudaHipGpu>,
             )?;
-            for (dispatch, module) in dispatches {
+            for (dispatch, LoadedDispatch { module, prefetched }) in dispatches {
                 let buffers =
                     native::binding_addresses(&self.gpu, &self.codebooks, launch, dispatch)?;
-                module.launch(dispatch, &buffers, stream, overlaps)?;
+                module.launch(dispatch, &buffers, stream, overlaps.then_some(prefetched))?;
                 overlaps = may_overlap;
             }
         }
@@ -308,16 +325,20 @@ impl Device for CudaHipDevice {
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        self.staging_pool.read(self.address_of(from, offset, len)?, len)
+        self.staging_pool.read(&[(self.address_of(from, offset, len)?, len)])
+    }
+
+    fn read_starts(&self, starts: &[(&Buffer, usize)]) -> Result<Box<dyn Readback>> {
+        self.weights.read_starts(starts)
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         let is_weight =
             |at: usize| task.operands.get(at).is_some_and(|x| x.access == Access::Weight);
-        // SAFETY: the kernels are our own, and stay within what their plans need.
-        let compile = |mut plan: KernelPlan| unsafe {
+        let compile = |mut plan: KernelPlan| {
             plan.name += &self.kernels.suffix();
-            self.compile_plan(plan, is_weight)
+            let needs = plan.needs.clone();
+            self.build(plan, is_weight, |dispatch| prefetch::bytes(task, &needs, dispatch))
         };
         self.kernels.shaders.select(task, choice)?.map(compile).transpose()
     }
@@ -329,7 +350,7 @@ impl Device for CudaHipDevice {
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
         let limit = self.limits.submission;
         let is_in_ram = native::is_in_ram::<CudaHipGpu>;
-        let runs = common::submissions::<Arc<CudaHipModule>>(launches, limit, is_in_ram)?;
+        let runs = common::submissions::<LoadedDispatch>(launches, limit, is_in_ram)?;
         let graphs = runs.into_iter().map(|(run, _)| self.capture(run));
         Ok(Recording(Handle::new(graphs.collect::<Result<Vec<_>>>()?)))
     }

@@ -1,7 +1,6 @@
 //! The `second_queue` knob, which runs a launch that its successors do not need, such as a shared
 //! expert, on a second stream.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,7 +8,7 @@ use strata_core::task::Task;
 use strata_core::{Kernels, Knob, Launch, Result, Spec};
 use strata_shaders::{Binding, Shaders};
 
-use super::launch::CudaHipModule;
+use super::LoadedDispatch;
 use crate::common;
 
 const KNOB: &str = "second_queue";
@@ -76,7 +75,7 @@ struct BufferUse {
 }
 
 fn uses(launch: &Launch) -> Result<Vec<BufferUse>> {
-    let dispatches = common::dispatches::<Arc<CudaHipModule>>(launch)?;
+    let dispatches = common::dispatches::<LoadedDispatch>(launch)?;
     let bindings = dispatches.iter().flat_map(|(dispatch, _)| &dispatch.bindings);
     let used = |&Binding { buffer, writable, .. }| {
         Some(BufferUse { buffer: launch.buffers.get(buffer)?.handle.identity(), writes: writable })

@@ -83,7 +83,7 @@ impl LevelZeroModules {
         let module = self.get(dispatch)?;
         let gpu = self.gpu.clone();
         Ok(Arc::new(move |dispatch, buffers| {
-            gpu.append(|queue| module.append(queue, dispatch, &buffers))
+            gpu.append(|queue| module.append(queue, dispatch, buffers))
         }))
     }
 }
@@ -207,7 +207,11 @@ impl Device for LevelZeroDevice {
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        self.staging_pool.read(self.address_of(from, offset, len)?, len)
+        self.staging_pool.read(&[(self.address_of(from, offset, len)?, len)])
+    }
+
+    fn read_starts(&self, starts: &[(&Buffer, usize)]) -> Result<Box<dyn Readback>> {
+        self.weights.read_starts(starts)
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {

@@ -11,6 +11,7 @@
 mod driver;
 pub(crate) mod kernel_cache;
 mod memory;
+mod rows;
 mod staging;
 mod weights;
 

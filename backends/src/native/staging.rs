@@ -129,11 +129,24 @@ impl<G: NativeGpu> StagingPool<G> {
         Ok(())
     }
 
-    /// Queues a read. `from` must have `len` bytes.
-    pub fn read(self: &Arc<Self>, from: Address, len: usize) -> Result<Box<dyn Readback>> {
+    /// Queues one read that joins `parts`. Each is an address, and a length that it must have.
+    pub fn read(self: &Arc<Self>, parts: &[(Address, usize)]) -> Result<Box<dyn Readback>> {
+        self.read_with(parts.iter().map(|&(_, len)| len).sum(), |start| {
+            // SAFETY: the buffer is long enough, and is not touched before its event.
+            let download =
+                |to, &(from, len)| unsafe { self.gpu.download(to, from, len).map(|()| to + len) };
+            parts.iter().try_fold(start, download).map(drop)
+        })
+    }
+
+    /// Returns a read of `len` bytes, which the work that `fill` queues writes at the given address.
+    pub(super) fn read_with(
+        self: &Arc<Self>,
+        len: usize,
+        fill: impl FnOnce(Address) -> Result<()>,
+    ) -> Result<Box<dyn Readback>> {
         let mut buffer = self.take(len)?;
-        // SAFETY: the buffer is long enough, and is not touched before its event.
-        unsafe { self.gpu.download(buffer.memory.address, from, len) }?;
+        fill(buffer.memory.address)?;
         buffer.last_use = Some(self.gpu.record_event(QueueKind::Compute)?);
         Ok(Box::new(PinnedReadback { pool: self.clone(), buffer: Some(buffer), len }))
     }

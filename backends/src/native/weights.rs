@@ -11,25 +11,34 @@ use strata_core::{Buffer, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, Shaders, Target, WeightLayout};
 
 use super::driver::{Address, GpuEvent, MemoryKind, NativeGpu, QueueKind};
-use super::memory::{NativeAllocation, NativeBuffer, address_of};
+use super::memory::{NativeAllocation, NativeBuffer, address_of, allocate};
 use super::staging::StagingPool;
-use crate::common::{self, OnceMap};
+use crate::common::{self, OnceMap, SlotCopies};
 
-/// A function that queues a loaded kernel, which reads the first address and writes the second.
-pub(crate) type RepackFn = Arc<dyn Fn(&Dispatch, [Address; 2]) -> Result<()> + Send + Sync>;
+/// How many of a staging buffer's events are let go at once, since asking about one takes time.
+const EVENTS_AT_ONCE: usize = 8;
+/// The room for a list of slots at first, which is enough for 1,024 experts.
+const SLOT_LIST_BYTES: usize = 8 << 10;
+
+/// A function that queues a loaded kernel, with the address of each binding.
+pub(crate) type RepackFn = Arc<dyn Fn(&Dispatch, &[Address]) -> Result<()> + Send + Sync>;
 /// A function that compiles and loads the kernel of a dispatch.
 type LoadFn = Box<dyn Fn(&Dispatch) -> Result<RepackFn> + Send + Sync>;
 
 /// The uploader of one GPU's weights. It is also that GPU's [`Bus`], for the expert cache.
 pub(crate) struct WeightUploader<G: NativeGpu> {
-    gpu: Arc<G>,
-    staging_pool: Arc<StagingPool<G>>,
-    shaders: Shaders,
-    load: LoadFn,
+    pub(super) gpu: Arc<G>,
+    pub(super) staging_pool: Arc<StagingPool<G>>,
+    pub(super) shaders: Shaders,
+    pub(super) load: LoadFn,
     /// The kernel that copies experts into slots, for each kind of stack.
     slot_copy_kernels: OnceMap<Spec, (WeightLayout, Dispatch, RepackFn)>,
     /// The kernel that scatters rows, for each length of row.
-    scatter_kernels: OnceMap<usize, (Dispatch, RepackFn)>,
+    pub(super) scatter_kernels: OnceMap<usize, (Dispatch, RepackFn)>,
+    /// The kernel that joins buffers, for each list of their lengths.
+    pub(super) join_kernels: OnceMap<Vec<usize>, (Dispatch, RepackFn)>,
+    /// The latest list of slots, and its copy on the device. The stacks of a layer use the same one.
+    slot_list: Mutex<Option<(Vec<[u32; 2]>, Buffer)>>,
     /// Two staging buffers, which the chunks of whole weights use alternately.
     device_staging: Mutex<VecDeque<DeviceStaging<G>>>,
 }
@@ -78,8 +87,8 @@ impl<G: NativeGpu> DeviceStaging<G> {
         }
         work(address)?;
         let end = Arc::new(gpu.record_event(queue)?);
-        while uses.len() > 3 && uses[1].1.is_complete() {
-            uses.pop_front();
+        if uses.len() > EVENTS_AT_ONCE + 2 && uses[EVENTS_AT_ONCE].1.is_complete() {
+            uses.drain(..EVENTS_AT_ONCE);
         }
         uses.push_back((queue, end.clone()));
         Ok(end)
@@ -104,6 +113,8 @@ impl<G: NativeGpu> WeightUploader<G> {
             load,
             slot_copy_kernels: OnceMap::new(),
             scatter_kernels: OnceMap::new(),
+            join_kernels: OnceMap::new(),
+            slot_list: Mutex::default(),
             device_staging: Mutex::default(),
         }
     }
@@ -127,7 +138,7 @@ impl<G: NativeGpu> WeightUploader<G> {
             let dispatch = self.shaders.repack(layout, rows.len())?;
             let repack = (self.load)(&dispatch)?;
             let to = memory.address + layout.bytes(rows.start);
-            self.with_staged(&chunk.read(), |from| repack(&dispatch, [from, to]))?;
+            self.with_staged(&chunk.read(), |from| repack(&dispatch, &[from, to]))?;
             chunk.release();
         }
         Ok(memory)
@@ -156,6 +167,25 @@ impl<G: NativeGpu> WeightUploader<G> {
         staging.enqueue(gpu, (QueueKind::Compute, len), work)?;
         self.device_staging.lock().push_back(staging);
         Ok(())
+    }
+
+    /// Puts `list` where the kernels that `work` queues can read it.
+    fn with_slot_list(
+        &self,
+        list: Vec<[u32; 2]>,
+        work: impl FnOnce(Address) -> Result<()>,
+    ) -> Result<()> {
+        let mut latest = self.slot_list.lock();
+        let bytes = size_of_val(&list[..]);
+        let (held, buffer) = match latest.take().filter(|(_, buffer)| buffer.bytes >= bytes) {
+            Some(latest) => latest,
+            None => (Vec::new(), allocate(&self.gpu, bytes.max(SLOT_LIST_BYTES))?),
+        };
+        if held != list {
+            let entries = (0..).step_by(8).zip(list.iter().map(|x| bytemuck::bytes_of(x)));
+            self.scatter_rows(&Vec::from_iter(entries), &buffer)?;
+        }
+        work(address_of(&self.gpu, &latest.insert((list, buffer)).1, 0, bytes)?)
     }
 
     /// Uploads experts straight from a pinned stack, in one copy for each run of neighbours.
@@ -231,26 +261,8 @@ impl<G: NativeGpu> Bus for WeightUploader<G> {
         Ok(Box::new(UploadDone(end)))
     }
 
-    /// A kernel reads the rows from pinned memory. A GPU has one engine for all uploads, so a copy
-    /// would wait behind experts.
     fn scatter(&self, rows: &[(usize, &[u8])], to: &Buffer) -> Result<()> {
-        let Some(words) = rows.first().map(|(_, row)| row.len() / 4) else { return Ok(()) };
-        let (dispatch, launch) = self.scatter_kernels.get_or_init(words, || {
-            let dispatch = self.shaders.scatter(words)?;
-            (self.load)(&dispatch).map(|launch| (dispatch, launch))
-        })?;
-        let output = address_of(&self.gpu, to, 0, to.bytes)?;
-        common::for_each_scatter(
-            dispatch,
-            rows,
-            to,
-            self.staging_pool.chunk_bytes(),
-            |dispatch, parts| {
-                self.staging_pool.with_staged(QueueKind::Compute, parts, |source, _| {
-                    launch(dispatch, [source, output])
-                })
-            },
-        )
+        self.scatter_rows(rows, to)
     }
 
     fn place(
@@ -267,22 +279,17 @@ impl<G: NativeGpu> Bus for WeightUploader<G> {
                 (self.load)(&dispatch).map(|repack| (layout, dispatch, repack))
             })?;
         let NativeBuffer::<G>(slabs) = to.handle.get()?;
-        let stride = StagingBuffer::stride(spec);
-        let len = common::staged_bytes(copies, stride);
+        let staging = from.0.get::<DeviceStaging<G>>()?;
+        let len = common::staged_bytes(copies, StagingBuffer::stride(spec));
         common::check_stack(slabs, &layout, spec)?;
-        let queue_copies = |start: Address| {
-            common::for_each_slot_copy(
-                (&layout, dispatch),
-                copies,
-                spec,
-                |dispatch, offset, slab| {
-                    repack(dispatch, [start + offset, slabs[slab].address_of(&self.gpu, 0, 0)?])
-                },
-            )
-        };
-        from.0
-            .get::<DeviceStaging<G>>()?
-            .enqueue(&self.gpu, (QueueKind::Compute, len), queue_copies)
-            .map(drop)
+        let SlotCopies { list, dispatches } = SlotCopies::new(&layout, &dispatch, copies, spec)?;
+        self.with_slot_list(list, |list| {
+            let queue_copies = |source: Address| {
+                dispatches.iter().try_for_each(|(dispatch, slab)| {
+                    repack(dispatch, &[source, slabs[*slab].address_of(&self.gpu, 0, 0)?, list])
+                })
+            };
+            staging.enqueue(&self.gpu, (QueueKind::Compute, len), queue_copies).map(drop)
+        })
     }
 }

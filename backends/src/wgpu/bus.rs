@@ -1,16 +1,16 @@
 //! Uploads of single experts, for the expert cache. On Vulkan, the GPU reads them from pinned
 //! memory. Otherwise threads first copy them to a mapped buffer.
 
-use strata_core::offload::{Bus, HostStack, SlotCopy, StagingBuffer};
+use strata_core::offload::{Bus, DeferredRows, HostStack, SlotCopy, StagingBuffer};
 use strata_core::{Buffer, Error, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, WeightLayout};
 
 use super::WgpuDevice;
 use super::buffer::{WgpuBuffer, check_range, raw};
-use super::queue::INLINE_BYTES;
+use super::queue::{INLINE_BYTES, InlineFill};
 use super::schedule::SharedStaging;
 use super::vulkan::{Region, VulkanBuffer};
-use crate::common;
+use crate::common::{self, SlotCopies};
 
 /// The contents of a [`StagingBuffer`]'s handle.
 struct Staging {
@@ -43,6 +43,28 @@ impl WgpuDevice {
         let result = work();
         // The work may have submitted a part of itself, and the signal has to follow the rest.
         self.queue.order_use(shared).and(result)
+    }
+
+    /// Scatters at least one row, and no more than travel with a submission. `fill` may rewrite their
+    /// records just before that.
+    fn scatter_inline(
+        &self,
+        rows: &[(usize, &[u8])],
+        to: &Buffer,
+        mut fill: Option<InlineFill>,
+    ) -> Result<()> {
+        let output = raw(to, 0, to.bytes)?;
+        let words = rows[0].1.len() / 4;
+        let (dispatch, pipeline) = self.scatter_kernels.get_or_init(words, || {
+            let dispatch = self.shaders.scatter(words)?;
+            self.pipelines.get(&self.queue, &dispatch).map(|pipeline| (dispatch, pipeline))
+        })?;
+        common::for_each_scatter(dispatch, rows, to, INLINE_BYTES, |dispatch, parts| {
+            self.queue.dispatch_inline(parts, fill.take(), |source| {
+                let buffers = vec![source, output.as_entire_binding()];
+                self.pipelines.bind(&self.queue, &pipeline, dispatch, buffers)
+            })
+        })
     }
 }
 
@@ -141,17 +163,29 @@ impl Bus for WgpuDevice {
             let mut uploader = self.uploader.lock();
             return uploader.scatter(&self.queue, &self.shaders, &self.pipelines, rows, to);
         }
-        let output = raw(to, 0, to.bytes)?;
-        let (dispatch, pipeline) = self.scatter_kernels.get_or_init(len / 4, || {
-            let dispatch = self.shaders.scatter(len / 4)?;
-            self.pipelines.get(&self.queue, &dispatch).map(|pipeline| (dispatch, pipeline))
-        })?;
-        common::for_each_scatter(dispatch, rows, to, INLINE_BYTES, |dispatch, parts| {
-            self.queue.dispatch_inline(parts, |source| {
-                let buffers = vec![source, output.as_entire_binding()];
-                self.pipelines.bind(&self.queue, &pipeline, dispatch, buffers)
+        self.scatter_inline(rows, to, None)
+    }
+
+    /// Encoding the next layer takes about as long as the CPU's experts do, so the wait for them is
+    /// left to the submission.
+    fn scatter_on_arrival(&self, rows: DeferredRows, to: &Buffer) -> Result<()> {
+        let record_bytes = 4 + rows.row_bytes;
+        if !(1..=common::rows_in_scatter(rows.row_bytes, INLINE_BYTES))
+            .contains(&rows.offsets.len())
+            || record_bytes > INLINE_BYTES
+        {
+            return rows.wait(|rows| self.scatter(rows, to));
+        }
+        let zeros = vec![0; rows.row_bytes];
+        let blanks = Vec::from_iter(rows.offsets.iter().map(|&offset| (offset, &zeros[..])));
+        let fill = move |records: &mut [u8]| {
+            rows.wait(|rows| {
+                let each = records.chunks_mut(record_bytes).zip(rows);
+                each.for_each(|(record, (_, row))| record[4..].copy_from_slice(row));
+                Ok(())
             })
-        })
+        };
+        self.scatter_inline(&blanks, to, Some(Box::new(fill)))
     }
 
     fn place(
@@ -173,17 +207,18 @@ impl Bus for WgpuDevice {
             self.staging(from, common::staged_bytes(copies, StagingBuffer::stride(spec)))?;
         let WgpuBuffer(slabs) = to.handle.get()?;
         common::check_stack(slabs, &layout, spec)?;
-        let queue_copy = |dispatch: &Dispatch, offset: usize, slab: usize| {
-            let buffer = &staging.buffer;
-            let source = wgpu::BufferBinding { buffer, offset: offset as u64, size: None };
-            let buffers =
-                vec![wgpu::BindingResource::Buffer(source), slabs[slab].as_entire_binding()];
-            let bound = self.pipelines.bind(&self.queue, &pipeline, dispatch, buffers)?;
-            self.queue.dispatch_batched(vec![bound])
+        let SlotCopies { list, dispatches } = SlotCopies::new(&layout, &dispatch, copies, spec)?;
+        let queue_copy = |(dispatch, slab): &(Dispatch, usize)| {
+            self.queue.dispatch_inline(&[bytemuck::cast_slice(&list)], None, |list| {
+                let buffers = vec![
+                    staging.buffer.as_entire_binding(),
+                    slabs[*slab].as_entire_binding(),
+                    list,
+                ];
+                self.pipelines.bind(&self.queue, &pipeline, dispatch, buffers)
+            })
         };
-        self.on_main_queue(staging, || {
-            common::for_each_slot_copy((&layout, dispatch), copies, spec, queue_copy)
-        })
+        self.on_main_queue(staging, || dispatches.iter().try_for_each(queue_copy))
     }
 }
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use strata_core::{DeferredBytes, DeviceInfo, DeviceKind, Error, Readback, Result};
 use wgpu::{BufferAsyncError, BufferUsages, ErrorFilter, MapMode, SubmissionIndex};
 
-pub(super) use self::uploads::INLINE_BYTES;
+pub(super) use self::uploads::{INLINE_BYTES, InlineFill};
 use super::schedule::UploadSchedule;
 
 /// Eager launches are submitted in batches of at most this many, which is enough to hide a
@@ -61,6 +61,8 @@ struct PendingWork {
     /// Bytes that the commands read from `inline_buffer`, where the submission first writes them.
     inline: Vec<u8>,
     inline_buffer: Option<wgpu::Buffer>,
+    /// The parts of `inline` whose bytes come from another device, each with its offset.
+    inline_arrivals: Vec<(usize, InlineFill)>,
     /// The copy queue's work. It shares this lock, so that the two queues never submit at once.
     uploads: Option<UploadSchedule>,
 }

@@ -1,19 +1,20 @@
 //! The fallback device, which computes the missed experts that are not streamed. It is the CPU, or
 //! a second GPU's expert cache.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, TryRecvError, channel};
 use std::time::{Duration, Instant};
 
+use strata_core::offload::DeferredRows;
 use strata_core::{Buffer, Device, Error, Launch, Result};
 
-/// Waking a thread takes about as long as an expert does, so a wait spins for this long first.
-const SPIN: Duration = Duration::from_millis(3);
+/// Waking a thread can take milliseconds, so a wait spins for as long as a token of decoding lasts.
+const SPIN: Duration = Duration::from_millis(20);
 
 /// The fallback device with a thread of its own, so that the caller can feed the GPU meanwhile.
 pub(super) struct FallbackWorker {
     pub device: Arc<dyn Device>,
+    deadline: Duration,
     queue: Sender<(FallbackWork, Sender<Result<FallbackOutput>>)>,
 }
 
@@ -24,16 +25,21 @@ pub(super) struct FallbackWork {
     pub launches: Vec<Launch>,
     /// The result of the last launch.
     pub output: Buffer,
-    /// The byte ranges of `output` to read back.
-    pub ranges: Vec<Range<usize>>,
+    /// The byte offset of each row of `output` to read back, in rising order.
+    pub offsets: Vec<usize>,
+    pub row_bytes: usize,
 }
 
-/// The rows that the fallback device has computed.
-pub(super) struct FallbackOutput {
-    /// The runs of neighbouring rows, each with its byte offset.
-    pub runs: Vec<(usize, Vec<u8>)>,
-    /// The time since the work began.
-    pub time: Duration,
+/// The rows that the fallback device has computed, end to end, and the time that it took.
+type FallbackOutput = (Vec<u8>, Duration);
+
+/// Work that the fallback device has been given.
+pub(super) struct RunningWork {
+    device: Arc<dyn Device>,
+    deadline: Duration,
+    offsets: Vec<usize>,
+    row_bytes: usize,
+    reply: Receiver<Result<FallbackOutput>>,
 }
 
 impl FallbackWorker {
@@ -47,32 +53,42 @@ impl FallbackWorker {
         };
         let thread = std::thread::Builder::new().name("strata-experts".into()).spawn(serve);
         thread.map_err(|error| Error::Internal(format!("cannot start a thread: {error}")))?;
-        Ok(Self { device, queue })
+        Ok(Self { device, deadline, queue })
     }
 
-    /// Starts the work, and returns the channel that gets its result.
-    pub fn start(&self, work: FallbackWork) -> Receiver<Result<FallbackOutput>> {
-        let (replies, receiver) = channel();
+    pub fn start(&self, work: FallbackWork) -> RunningWork {
+        let (replies, reply) = channel();
+        let (offsets, row_bytes) = (work.offsets.clone(), work.row_bytes);
         // A thread that has gone drops `replies`, which the receiver reports.
         _ = self.queue.send((work, replies));
-        receiver
+        RunningWork {
+            device: self.device.clone(),
+            deadline: self.deadline,
+            offsets,
+            row_bytes,
+            reply,
+        }
     }
+}
 
-    /// Waits up to `waited` for the result.
-    pub fn finish(
-        &self,
-        replies: &Receiver<Result<FallbackOutput>>,
-        waited: Duration,
-    ) -> Result<FallbackOutput> {
-        receive(replies, waited).map_err(|error| match error {
-            RecvTimeoutError::Timeout => {
-                Error::Timeout { device: self.device.info().to_string(), waited }
-            }
-            RecvTimeoutError::Disconnected => Error::Device {
-                device: self.device.info().to_string(),
-                message: "its thread crashed".into(),
-            },
-        })?
+impl RunningWork {
+    /// Returns the rows that it computes. Once they have arrived, `count` gets the time it took.
+    pub fn rows(self, count: impl FnOnce(Duration) + Send + 'static) -> DeferredRows {
+        let Self { device, deadline, offsets, row_bytes, reply } = self;
+        let wait = move || {
+            let (bytes, time) = receive(&reply, deadline).map_err(|error| {
+                let device = device.info().to_string();
+                match error {
+                    RecvTimeoutError::Timeout => Error::Timeout { device, waited: deadline },
+                    RecvTimeoutError::Disconnected => {
+                        Error::Device { device, message: "its thread crashed".into() }
+                    }
+                }
+            })??;
+            count(time);
+            Ok(bytes)
+        };
+        DeferredRows { offsets, row_bytes, bytes: Box::new(wait) }
     }
 }
 
@@ -81,10 +97,13 @@ impl FallbackWork {
         let started = Instant::now();
         self.writes.iter().try_for_each(|(buffer, bytes)| device.write(buffer, 0, bytes))?;
         device.launch_all(&self.launches)?;
-        let read = |x: &Range<usize>| Ok((x.start, device.read(&self.output, x.start, x.len())?));
-        let reads = self.ranges.iter().map(read).collect::<Result<Vec<_>>>()?;
-        let runs = reads.into_iter().map(|(at, read)| Ok((at, read.wait(deadline)?)));
-        Ok(FallbackOutput { runs: runs.collect::<Result<_>>()?, time: started.elapsed() })
+        let runs = self.offsets.chunk_by(|a, b| a + self.row_bytes == *b);
+        let reads = runs.map(|run| device.read(&self.output, run[0], run.len() * self.row_bytes));
+        let mut bytes = Vec::with_capacity(self.offsets.len() * self.row_bytes);
+        for read in reads.collect::<Result<Vec<_>>>()? {
+            bytes.extend(read.wait(deadline)?);
+        }
+        Ok((bytes, started.elapsed()))
     }
 }
 

@@ -1,7 +1,5 @@
 //! Prepares the fallback device's part of a host step.
 
-use std::ops::Range;
-
 use strata_core::offload::HostStep;
 use strata_core::task::OperandId;
 use strata_core::{Buffer, Error, Launch, PADDING, Result};
@@ -56,14 +54,15 @@ impl ExpertCache {
         };
         launches[0].host_step = Some(HostStep { has_second: calls.len() > 1, next: None });
         let last = calls[calls.len() - 1].kernels;
-        let ranges = runs(&rows, 4 * last.task.spec(last.output).row_len());
+        let row_bytes = 4 * last.task.spec(last.output).row_len();
+        let offsets = rows.iter().map(|row| row * row_bytes).collect();
         let bytes = |words: &[u32]| bytemuck::cast_slice(words).to_vec();
         let writes = vec![
             (shared_scratch.ids.clone(), bytes(&routing.ids)),
             (shared_scratch.table.clone(), bytes(&table)),
             (shared_scratch.input.clone(), routing.input),
         ];
-        Ok(FallbackWork { writes, launches, output: output.clone(), ranges })
+        Ok(FallbackWork { writes, launches, output: output.clone(), offsets, row_bytes })
     }
 
     /// Returns the fallback device's copy of an operand, which is a stack, a bias or a norm.
@@ -85,10 +84,4 @@ impl ExpertCache {
             fallback.write(&copy, 0, &bytes).map(|()| copy)
         })
     }
-}
-
-/// Returns the byte ranges of `rows`, which are in rising order. Neighbouring rows share a range.
-fn runs(rows: &[usize], row_bytes: usize) -> Vec<Range<usize>> {
-    let runs = rows.chunk_by(|a, b| a + 1 == *b);
-    runs.map(|run| run[0] * row_bytes..(run[0] + run.len()) * row_bytes).collect()
 }

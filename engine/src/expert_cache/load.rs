@@ -4,11 +4,12 @@ use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 use strata_core::offload::{Bus, HostStack, SlotCopy};
-use strata_core::{Buffer, Error, Handle, PADDING, Result, Tensor};
+use strata_core::{Buffer, Error, Handle, Result, Tensor};
 
 use super::policy::{ExpertUsage, Policy};
 use super::stack::{ExpertStack, SlotBuffer};
 use super::state::{ExpertCache, ExpertCacheState};
+use super::transfers::Transfers;
 use super::{options, profile};
 
 impl ExpertCache {
@@ -36,7 +37,6 @@ impl ExpertCache {
             on_fallback: self.fallback.device.load_weight(&host.tensor)?,
             host,
             cached: Mutex::new((slots > 0).then(|| SlotBuffer::new(bus, spec, slots)).transpose()?),
-            table: self.gpu.allocate(4 * experts)?,
             policy: Mutex::new(Arc::new(Policy::new(ExpertUsage::none(experts), 0, 0))),
         });
         let policy = Policy::new(usage, slots, options::part(spec, options.held_elsewhere));
@@ -67,44 +67,38 @@ impl ExpertCache {
         policy: &Arc<Policy>,
     ) -> Result<()> {
         let earlier = stack.policy();
-        let slots = policy.slots();
-        if earlier.slots() != slots {
-            self.fill_slots(state, stack, slots, |expert| {
-                slots[expert] != earlier.slots()[expert]
-            })?;
-        }
-        self.set_policy(stack, policy)
-    }
-
-    /// Uploads each expert that has one of `slots` and `is_lacking` there.
-    pub(super) fn fill_slots(
-        &self,
-        state: &mut ExpertCacheState,
-        stack: &Arc<ExpertStack>,
-        slots: &[u32],
-        is_lacking: impl Fn(usize) -> bool,
-    ) -> Result<()> {
-        let Some(slot_buffer) = stack.cached() else { return Ok(()) };
-        let transfers = &mut state.transfers;
-        let new =
-            Vec::from_iter((0..slots.len()).filter(|&x| slots[x] != PADDING && is_lacking(x)));
-        transfers.queue.order(transfers.uploads(&[stack], &new));
-        for batch in new.chunks(transfers.batch_len(&[stack])) {
-            let moves = batch.iter().enumerate();
-            let moves = moves.map(|(index, &id)| SlotCopy { index, slot: slots[id] as usize });
-            transfers.queue.place_next(self.gpu_bus()?, &Vec::from_iter(moves), &slot_buffer)?;
+        if !Arc::ptr_eq(&earlier, policy) {
+            let mut lacking = policy.placements();
+            lacking.retain(|&(expert, slot)| earlier.slots()[expert] != slot as u32);
+            self.fill_slots(&mut state.transfers, &[stack], &lacking)?;
+            stack.set_policy(policy);
         }
         Ok(())
     }
 
-    /// Gives a stack a policy whose slots have already been filled, and updates its table on the
-    /// GPU.
-    pub(super) fn set_policy(&self, stack: &ExpertStack, policy: &Arc<Policy>) -> Result<()> {
-        let earlier = std::mem::replace(&mut *stack.policy.lock(), policy.clone());
-        if earlier.slots() == policy.slots() {
+    /// Uploads experts, each to its slot, in those of `stacks` that have their slots.
+    pub(super) fn fill_slots(
+        &self,
+        transfers: &mut Transfers,
+        stacks: &[&Arc<ExpertStack>],
+        placements: &[(usize, usize)],
+    ) -> Result<()> {
+        let with_slots = stacks.iter().filter_map(|&stack| Some((stack, stack.cached()?)));
+        let (stacks, slot_buffers): (Vec<_>, Vec<_>) = with_slots.unzip();
+        if placements.is_empty() || stacks.is_empty() {
             return Ok(());
         }
-        self.gpu_bus()?.scatter(&[(0, bytemuck::cast_slice(policy.slots()))], &stack.table)
+        let experts = Vec::from_iter(placements.iter().map(|&(expert, _)| expert));
+        transfers.queue.order(transfers.uploads(&stacks, &experts));
+        for batch in placements.chunks(transfers.batch_len(&stacks)) {
+            let moves =
+                batch.iter().enumerate().map(|(index, &(_, slot))| SlotCopy { index, slot });
+            let moves = Vec::from_iter(moves);
+            for slot_buffer in &slot_buffers {
+                transfers.queue.place_next(self.gpu_bus()?, &[(&moves, slot_buffer)])?;
+            }
+        }
+        Ok(())
     }
 }
 

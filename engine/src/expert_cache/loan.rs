@@ -44,7 +44,7 @@ impl ExpertCache {
         state.loan = None;
         for stack in stacks(state) {
             *stack.cached.lock() = None;
-            self.set_policy(&stack, &Arc::new(stack.policy().resized(self.slots(stack.spec()))))?;
+            stack.set_policy(&Arc::new(stack.policy().resized(self.slots(stack.spec()))));
         }
         self.gpu.wait(self.options.deadline)
     }
@@ -56,7 +56,8 @@ impl ExpertCache {
         for stack in stacks(state).iter().filter(|stack| stack.is_lent()) {
             let slot_buffer = SlotBuffer::new(self.gpu_bus()?, stack.spec(), stack.slots())?;
             *stack.cached.lock() = Some(slot_buffer);
-            let filled = self.fill_slots(state, stack, stack.policy().slots(), |_| true);
+            let filled =
+                self.fill_slots(&mut state.transfers, &[stack], &stack.policy().placements());
             // Slots that lack their experts must not be used.
             filled.inspect_err(|_| *stack.cached.lock() = None)?;
         }

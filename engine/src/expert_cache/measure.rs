@@ -121,7 +121,7 @@ impl ExpertCache {
                 let Transfers { queue, streamed, .. } = &mut state.transfers;
                 queue.order(picks.iter().map(|(i, x)| Upload::new(&stacks[*i], x)).collect());
                 for _ in &picks {
-                    queue.place_next(bus, &moves, &streamed[spec][0])?;
+                    queue.place_next(bus, &[(&moves, &streamed[spec][0])])?;
                 }
                 self.gpu.wait(deadline)
             })

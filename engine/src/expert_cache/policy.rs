@@ -2,6 +2,8 @@
 //!
 //! It sees only expert ids, so the same tokens always give the same decisions.
 
+use std::cmp::Reverse;
+
 use strata_core::PADDING;
 
 use super::costs::Costs;
@@ -18,6 +20,9 @@ const MAX_PREDICTED_TOKENS: usize = 8;
 /// while the GPU runs the rest of a layer, and at this size that lasts about as long as their
 /// upload.
 const CHOICES_TO_PREFETCH_ALL: usize = 32;
+/// Uploads that would fill no more than one in this many slots are all cached, whatever their scores.
+/// Losing so few of the weakest costs little, and the GPU then lays each upload out only once.
+const SLOTS_PER_FORCED_ADMISSION: usize = 8;
 /// The least part of an upload that must be free for it to be worth a prediction that may be wrong.
 const LEAST_HEAD_START: f64 = 0.25;
 
@@ -81,7 +86,7 @@ impl Policy {
     /// Starts with the `capacity` most used experts, once the first `skipped` are left out.
     pub fn new(usage: ExpertUsage, capacity: usize, skipped: usize) -> Self {
         let mut order = Vec::from_iter(0..usage.counts.len());
-        order.sort_by_key(|&expert| std::cmp::Reverse(usage.counts[expert]));
+        order.sort_by_key(|&expert| Reverse(usage.counts[expert]));
         let mut slots = vec![PADDING; order.len()];
         for (slot, &expert) in (0..).zip(order.iter().cycle().skip(skipped).take(capacity)) {
             slots[expert] = slot;
@@ -102,7 +107,7 @@ impl Policy {
     /// Returns the policy with another number of slots, which the highest scores take.
     pub(super) fn resized(&self, capacity: usize) -> Self {
         let mut order = Vec::from_iter(0..self.slots.len());
-        order.sort_by(|&a, &b| score(&self.means[b]).total_cmp(&score(&self.means[a])));
+        order.sort_by_key(|&expert| self.rank(expert));
         let mut slots = vec![PADDING; order.len()];
         (0..).zip(&order[..capacity]).for_each(|(slot, &expert)| slots[expert] = slot);
         Self { slots, capacity, predicted: Vec::new(), backlog: 0.0, ..self.clone() }
@@ -124,7 +129,50 @@ impl Policy {
 
     /// Returns the cached experts, in rising order.
     pub(super) fn cached(&self) -> Vec<usize> {
-        (0..self.slots.len()).filter(|&expert| self.slots[expert] != PADDING).collect()
+        (0..self.slots.len()).filter(|&expert| self.is_cached(expert)).collect()
+    }
+
+    /// Returns the cached experts in rising order, each with its slot.
+    pub(super) fn placements(&self) -> Vec<(usize, usize)> {
+        self.cached().into_iter().map(|expert| (expert, self.slots[expert] as usize)).collect()
+    }
+
+    fn is_cached(&self, expert: usize) -> bool {
+        self.slots[expert] != PADDING
+    }
+
+    fn score(&self, expert: usize) -> f32 {
+        score(&self.means[expert])
+    }
+
+    /// Returns a key that sorts the experts with the highest scores first.
+    fn rank(&self, expert: usize) -> (Reverse<u32>, usize) {
+        // Floats that are not negative sort as their bits do.
+        (Reverse(self.score(expert).to_bits()), expert)
+    }
+
+    /// Returns up to `count` cached experts with the lowest scores, the lowest first.
+    fn weakest(&self, count: usize) -> Vec<usize> {
+        if count == 0 {
+            return Vec::new();
+        }
+        let mut ranks = Vec::from_iter(self.cached().into_iter().map(|x| Reverse(self.rank(x))));
+        if count < ranks.len() {
+            ranks.select_nth_unstable(count);
+            ranks.truncate(count);
+        }
+        ranks.sort_unstable();
+        ranks.into_iter().map(|Reverse((_, expert))| expert).collect()
+    }
+
+    fn admits_all(&self, uploads: usize) -> bool {
+        uploads * SLOTS_PER_FORCED_ADMISSION <= self.capacity
+    }
+
+    /// Gives an absent expert the slot of a cached one, and returns it with that slot.
+    fn replace(&mut self, (new, old): (usize, usize)) -> (usize, usize) {
+        self.slots.swap(new, old);
+        (new, self.slots[new] as usize)
     }
 
     /// Returns the absent experts among predicted `ids`, the likeliest first. Each token has `chosen`
@@ -150,22 +198,35 @@ impl Policy {
         self.predicted = likely;
     }
 
+    /// Caches the predicted experts if they are few, before it is known whether they are chosen.
+    /// Returns them in rising order, each with its slot.
+    pub(super) fn admit_predicted(&mut self) -> Vec<(usize, usize)> {
+        let absent = self.predicted_absent();
+        let weakest = self.weakest(if self.admits_all(absent.len()) { absent.len() } else { 0 });
+        absent.into_iter().zip(weakest).map(|pair| self.replace(pair)).collect()
+    }
+
+    fn predicted_absent(&self) -> Vec<usize> {
+        self.predicted.iter().copied().filter(|&expert| !self.is_cached(expert)).collect()
+    }
+
     /// Returns the absent experts that a step with that many choices streams, whatever it chooses.
     pub(super) fn prefetched(&self, choices: usize, miss_handling: MissHandling) -> Vec<usize> {
         let experts = self.slots.len();
-        let mut absent = Vec::from_iter((0..experts).filter(|&x| self.slots[x] == PADDING));
-        let count = match miss_handling {
-            MissHandling::StreamAll => return absent,
-            MissHandling::ByCost(_) if !self.predicted.is_empty() => return self.predicted.clone(),
-            // Most guesses from the scores would be wrong.
-            MissHandling::ByCost(_) if choices < experts => return Vec::new(),
-            MissHandling::ByCost(costs) if costs.cpu == 0.0 => return Vec::new(),
-            MissHandling::ByCost(_) => absent.len() * choices / (CHOICES_TO_PREFETCH_ALL * experts),
-        };
-        absent.sort_by(|&a, &b| score(&self.means[b]).total_cmp(&score(&self.means[a])));
-        absent.truncate(count);
-        absent.sort_unstable();
-        absent
+        let absent = || Vec::from_iter((0..experts).filter(|&expert| !self.is_cached(expert)));
+        match miss_handling {
+            MissHandling::StreamAll => absent(),
+            MissHandling::ByCost(_) if !self.predicted.is_empty() => self.predicted_absent(),
+            // With fewer choices, most guesses from the scores would be wrong.
+            MissHandling::ByCost(costs) if choices < experts || costs.cpu == 0.0 => Vec::new(),
+            MissHandling::ByCost(_) => {
+                let mut best = absent();
+                best.sort_by_key(|&expert| self.rank(expert));
+                best.truncate(best.len() * choices / (CHOICES_TO_PREFETCH_ALL * experts));
+                best.sort_unstable();
+                best
+            }
+        }
     }
 
     /// Updates the scores and the slots for a step, and returns where its missed experts run. Each
@@ -177,38 +238,40 @@ impl Policy {
         miss_handling: MissHandling,
     ) -> ExpertAssignment {
         let prefetched = self.prefetched(ids.len(), miss_handling);
+        let predicted = std::mem::take(&mut self.predicted);
         let backlog = std::mem::take(&mut self.backlog);
-        self.predicted.clear();
         let rows = self.observe(ids, chosen);
-        let scores = Vec::from_iter(self.means.iter().map(score));
-        let (mut streamed, mut cached): (Vec<_>, Vec<_>) =
-            (0..rows.len()).partition(|&expert| self.slots[expert] == PADDING);
-        let count = |experts: &[usize]| experts.iter().map(|&expert| rows[expert]).sum::<u64>();
-        let by_score = |a: &usize, b: &usize| scores[*b].total_cmp(&scores[*a]);
-        cached.sort_by(by_score);
-        streamed.retain(|expert| rows[*expert] > 0 && prefetched.binary_search(expert).is_err());
+        let mut choices = [0; 3];
+        let mut streamed = Vec::new();
+        for (expert, &tokens) in rows.iter().enumerate().filter(|&(_, &tokens)| tokens > 0) {
+            let is_hit = self.is_cached(expert) && !predicted.contains(&expert);
+            choices[usize::from(!is_hit)] += tokens;
+            if !self.is_cached(expert) && prefetched.binary_search(&expert).is_err() {
+                streamed.push(expert);
+            }
+        }
+        let weakest = self.weakest(prefetched.len() + streamed.len());
 
         let mut on_fallback = Vec::new();
         if let MissHandling::ByCost(costs) = miss_handling {
-            streamed.sort_by(|a, b| rows[*b].cmp(&rows[*a]).then(by_score(a, b)));
-            let weakest = cached.iter().rev().skip(prefetched.len());
-            let leads = streamed.iter().zip(weakest).map(|(&new, &old)| scores[new] - scores[old]);
+            streamed.sort_by_key(|&expert| (Reverse(rows[expert]), self.rank(expert)));
+            let pairs = streamed.iter().zip(weakest.iter().skip(prefetched.len()));
+            let leads = pairs.map(|(&new, &old)| self.score(new) - self.score(old));
             let saved = leads.map(|lead| f64::from(lead) * self.trust() * PAYBACK_TOKENS);
             let tokens = Vec::from_iter(streamed.iter().map(|&expert| rows[expert]));
             let count = costs.uploaded_count(&tokens, backlog, saved);
             on_fallback = streamed.split_off(count);
         }
+        choices[2] = on_fallback.iter().map(|&expert| rows[expert]).sum();
+        choices[1] -= choices[2];
+
         let mut uploaded = [&prefetched[..], &streamed].concat();
-        uploaded.sort_by(by_score);
-        let swaps = uploaded.iter().zip(cached.iter().rev());
-        let admitted = swaps.take_while(|(new, old)| scores[**new] > scores[**old]);
-        let admitted = admitted.map(|(&new, &old)| {
-            self.slots.swap(new, old);
-            (new, self.slots[new] as usize)
-        });
-        let admitted = admitted.collect();
+        uploaded.sort_by_key(|&expert| self.rank(expert));
+        let admits_all = self.admits_all(uploaded.len());
+        let gains = |&(new, old): &(usize, usize)| admits_all || self.score(new) > self.score(old);
+        let pairs = Vec::from_iter(uploaded.into_iter().zip(weakest).take_while(gains));
+        let admitted = pairs.into_iter().map(|pair| self.replace(pair)).collect();
         streamed.sort_unstable();
-        let choices = [count(&cached), count(&uploaded), count(&on_fallback)];
         ExpertAssignment { prefetched, streamed, admitted, on_fallback, choices }
     }
 
@@ -237,22 +300,24 @@ impl Policy {
         // The rows that pad a step are all alike, and must not pass for a trend.
         let mut tokens = Vec::from_iter(ids.chunks(chosen));
         tokens.dedup();
-        let mut rows = vec![0; self.slots.len()];
-        let mut left = [1.0; MEANS.len()];
-        let mut gains = vec![[0.0; MEANS.len()]; rows.len()];
-        for token in tokens.iter().rev() {
-            for expert in token.iter().map(|&id| id as usize).filter(|&id| id < self.slots.len()) {
-                rows[expert] += 1;
-                gains[expert] = std::array::from_fn(|i| gains[expert][i] + left[i] * MEANS[i].0);
-            }
-            left = std::array::from_fn(|i| flush_to_zero(left[i] * (1.0 - MEANS[i].0)));
-        }
+        let experts = self.slots.len();
+        let known = |&id: &u32| Some(id as usize).filter(|&id| id < experts);
+        let mut rows = vec![0; experts];
+        tokens.iter().copied().flatten().filter_map(known).for_each(|expert| rows[expert] += 1);
         if (1..=MAX_PREDICTED_TOKENS).contains(&tokens.len()) {
             self.update_trust(&rows, tokens.len());
         }
-        for (expert, means) in self.means.iter_mut().enumerate() {
-            *means = std::array::from_fn(|i| flush_to_zero(means[i] * left[i]) + gains[expert][i]);
-            self.usage.counts[expert] = self.usage.counts[expert].saturating_add(rows[expert]);
+        let kept = MEANS.map(|(weight, _)| flush_to_zero((1.0 - weight).powi(tokens.len() as i32)));
+        for means in &mut self.means {
+            *means = std::array::from_fn(|i| flush_to_zero(means[i] * kept[i]));
+        }
+        let mut weights = MEANS.map(|(weight, _)| weight);
+        for token in tokens.iter().rev() {
+            for expert in token.iter().filter_map(known) {
+                self.means[expert] = std::array::from_fn(|i| self.means[expert][i] + weights[i]);
+                self.usage.counts[expert] = self.usage.counts[expert].saturating_add(1);
+            }
+            weights = std::array::from_fn(|i| flush_to_zero(weights[i] * (1.0 - MEANS[i].0)));
         }
         self.usage.tokens = self.usage.tokens.saturating_add(tokens.len() as u64);
         rows
@@ -297,6 +362,20 @@ mod tests {
         let assignment = policy.assign(&[9, 1, 12], 3, miss_handling);
         assert_eq!((assignment.prefetched, assignment.on_fallback), (vec![7, 9], vec![12]));
         assert!(policy.assign(&[9, 1, 12], 3, miss_handling).prefetched.is_empty());
+    }
+
+    #[test]
+    fn a_few_uploads_take_the_weakest_slots_and_a_predicted_expert_is_no_hit() {
+        let counts =
+            Vec::from_iter((0..32).map(|expert| if expert < 16 { 99 - expert } else { 0 }));
+        let mut policy = Policy::new(ExpertUsage { tokens: 100, counts }, 16, 0);
+        policy.predict(vec![21, 20], 2.0);
+        assert_eq!(policy.admit_predicted(), [(20, 15), (21, 14)]);
+        let assignment =
+            policy.assign(&[0, 20, 30], 3, MissHandling::ByCost(Costs::of_bus_share(1.0)));
+        // The wrong prediction is the first to go.
+        assert_eq!((assignment.choices, assignment.admitted), ([1, 2, 0], vec![(30, 14)]));
+        assert!(assignment.prefetched.is_empty());
     }
 
     #[test]

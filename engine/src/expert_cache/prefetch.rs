@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use rayon::prelude::*;
 use strata_core::offload::NextLayer;
-use strata_core::{Result, Spec};
+use strata_core::{Result, Spec, Tensor};
 
 use super::policy::{MissHandling, Policy};
 use super::stack::ExpertStack;
@@ -39,7 +40,7 @@ impl ExpertCache {
             predicting.predict(likely, head_start(next, &stacks));
             let earlier = std::mem::replace(&mut policy, Arc::new(predicting));
             let alike = stacks.iter().filter(|stack| stack.policy().slots() == earlier.slots());
-            alike.for_each(|stack| *stack.policy.lock() = policy.clone());
+            alike.for_each(|stack| stack.set_policy(&policy));
         }
 
         let prefetched = policy.prefetched(ids.elements(), miss_handling);
@@ -57,11 +58,12 @@ impl ExpertCache {
         stacks: &[&Arc<ExpertStack>],
         experts: impl IntoIterator<Item = &'a usize>,
     ) -> Result<()> {
-        for &expert in experts.into_iter().take_while(|_| self.options.is_on_disk) {
-            for stack in stacks {
-                stack.host.expert(expert)?.prefetch();
-            }
+        if !self.options.is_on_disk {
+            return Ok(());
         }
+        let each = experts.into_iter().flat_map(|&x| stacks.iter().map(move |y| y.host.expert(x)));
+        // Making room for the pages takes one thread about as long as a fast disk takes to fill them.
+        each.collect::<Result<Vec<_>>>()?.par_iter().for_each(Tensor::prefetch);
         Ok(())
     }
 }

@@ -36,7 +36,7 @@ impl Stacks {
         self.0.iter().map(Spec::bytes).sum()
     }
 
-    /// Returns the device memory for the cached experts, the streamed ones and the slot tables.
+    /// Returns the device memory for the cached experts, the streamed ones and the table of slots.
     pub fn device_bytes(&self, options: &ExpertCacheOptions) -> usize {
         self.buffers(options).iter().map(|(spec, count)| spec.bytes() * count).sum()
     }
@@ -54,12 +54,12 @@ impl Stacks {
         for stack in &self.0 {
             let slots = options.slots(stack);
             let batch_len = options.batch_len(stack);
-            buffers.push((words(stack.shape[0]), 1));
             buffers.extend((slots > 0).then(|| (resized(stack, slots), 1)));
             buffers
                 .extend(kinds.insert(stack).then(|| (resized(stack, batch_len), STACKS_PER_TASK)));
             staging_len = staging_len.max(batch_len * StagingBuffer::stride(stack));
         }
+        buffers.extend(self.0.iter().map(|stack| stack.shape[0]).max().map(|len| (words(len), 1)));
         buffers.extend(
             (staging_len > 0)
                 .then(|| (words(staging_len / 4), options.staging_buffers(staging_len))),

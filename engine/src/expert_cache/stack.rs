@@ -21,8 +21,6 @@ pub(super) struct ExpertStack {
     pub on_fallback: Buffer,
     /// The cached experts on the GPU. It is `None` if there are no slots, or their memory is lent.
     pub cached: Mutex<Option<SlotBuffer>>,
-    /// A copy of [`Policy::slots`] on the GPU.
-    pub table: Buffer,
     /// The policy, which always describes `cached` as it will be once the queued work has run.
     pub policy: Mutex<Arc<Policy>>,
 }
@@ -71,6 +69,11 @@ impl ExpertStack {
 
     pub fn policy(&self) -> Arc<Policy> {
         self.policy.lock().clone()
+    }
+
+    /// Sets a policy whose slots have been filled, or will be by work that is queued next.
+    pub fn set_policy(&self, policy: &Arc<Policy>) {
+        *self.policy.lock() = policy.clone();
     }
 }
 

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use strata_core::offload::{Activity, NextLayer};
-use strata_core::{Error, Launch, Readback, Result};
+use strata_core::{DeviceKind, Error, Launch, Readback, Result};
 
 use super::kernel::ExpertLaunch;
 use super::policy::{MissHandling, Policy};
+use super::stack::ExpertStack;
 use super::state::{ExpertCache, ExpertCacheState};
 use super::transfers::Transfers;
 
@@ -51,29 +52,33 @@ impl ExpertCache {
             None => MissHandling::StreamAll,
         };
 
-        // The cached and the prefetched experts do not depend on the routing, so the host queues
+        // The cached and the predicted experts do not depend on the routing, so the host queues
         // them while it would otherwise wait for that.
         let read = self.read_routing(first, next)?;
-        let is_lent = stacks.iter().any(|stack| stack.is_lent());
-        if !is_lent {
-            calls.iter().try_for_each(|&call| self.launch_cached(call))?;
-        }
         let transfers = state.transfers_for(first)?;
         let mut done =
             Activity { transfer: transfers.queue.catch_up(deadline)?, ..Activity::default() };
         let bytes_before = transfers.queue.bytes;
-        let ids = first.kernels.task.spec(first.kernels.ids);
-        let prefetched = before.prefetched(ids.elements(), miss_handling);
-        let early = self.stream_early(transfers, &calls, &stacks, &prefetched)?;
+        let mut policy = Policy::clone(&before);
+        let predicted = policy.admit_predicted();
+        if !predicted.is_empty() {
+            set_policy(&stacks, policy.clone());
+            self.fill_slots(transfers, &stacks, &predicted)?;
+        }
+        let cached = policy.placements();
+        let is_lent = stacks.iter().any(|stack| stack.is_lent());
+        if !is_lent {
+            calls.iter().try_for_each(|&call| self.launch_cached(transfers, call, &cached))?;
+        }
         bus.flush()?;
         let sending_before = transfers.queue.sending;
 
         let mut routing = Routing::parse(read.wait(deadline)?, first, next);
         let predicted = std::mem::take(&mut routing.predicted);
-        let mut policy = Policy::clone(&before);
+        let ids = first.kernels.task.spec(first.kernels.ids);
         let mut assignment = policy.assign(&routing.ids, ids.row_len(), miss_handling);
         if is_lent {
-            assignment.streamed.extend(before.cached());
+            assignment.streamed.extend(cached.iter().map(|&(expert, _)| expert));
             assignment.choices[1] += std::mem::take(&mut assignment.choices[0]);
         }
 
@@ -81,24 +86,34 @@ impl ExpertCache {
         self.read_ahead(&stacks, assignment.on_fallback.iter().chain(&assignment.streamed))?;
         let work = (!assignment.on_fallback.is_empty())
             .then(|| self.fallback_work(state, &calls, routing, &assignment));
-        let reply = work.transpose()?.map(|work| self.fallback.start(work));
+        let running = work.transpose()?.map(|work| self.fallback.start(work));
         let transfers = state.transfers_for(first)?;
-        self.stream(transfers, &calls, &stacks, early, &assignment, &Arc::new(policy))?;
+        self.start_uploads(transfers, &stacks, &assignment)?;
+        set_policy(&stacks, policy);
+        self.stream(transfers, &calls, &stacks, &assignment)?;
         if let Some(next) = next {
             self.prefetch(transfers, next, &predicted, ids, miss_handling)?;
         }
         bus.flush()?;
-        if let Some(reply) = reply {
-            let rows = self.fallback.finish(&reply, deadline)?;
-            let len = 4 * last.kernels.task.spec(last.kernels.output).row_len();
-            let each = rows.runs.iter().flat_map(|(at, x)| (*at..).step_by(len).zip(x.chunks(len)));
-            bus.scatter(&Vec::from_iter(each), &last.buffers[last.kernels.output])?;
-            done.cpu = rows.time;
-        }
 
-        let unhidden = started.elapsed().saturating_sub(done.cpu);
-        done.transfer += unhidden.min(transfers.queue.sending - sending_before);
+        let sending = transfers.queue.sending - sending_before;
         done.bus_bytes = transfers.queue.bytes - bytes_before;
+        match running {
+            Some(running) => {
+                let totals = self.totals.clone();
+                let rows = running.rows(move |cpu| {
+                    let transfer = sending.min(started.elapsed().saturating_sub(cpu));
+                    totals.lock().add(Activity { cpu, transfer, ..Activity::default() });
+                });
+                let output = &last.buffers[last.kernels.output];
+                // A GPU as the fallback may share the queue that would wait for it.
+                match self.fallback.device.info().kind {
+                    DeviceKind::Cpu => bus.scatter_on_arrival(rows, output)?,
+                    _ => rows.wait(|rows| bus.scatter(rows, output))?,
+                }
+            }
+            None => done.transfer += sending,
+        }
         // A choice is counted at the first task of its layer.
         if first.kernels.task.spec(first.kernels.input).shape.len() == 2 {
             [done.hits, done.sent, done.helped] = assignment.choices;
@@ -124,13 +139,11 @@ impl ExpertCache {
         self.gpu
             .read_starts(&Vec::from_iter(starts.chain(predicted.map(|x| (x, bytes(kernels.ids))))))
     }
+}
 
-    fn launch_cached(&self, call: ExpertLaunch) -> Result<()> {
-        let Some(kernel) = &call.kernels.for_cached else { return Ok(()) };
-        let stacks = call.stacks()?;
-        let cached = Vec::from_iter(stacks.iter().filter_map(|stack| stack.cached()));
-        self.gpu.launch(&call.on_gpu(kernel, cached.iter().map(|x| &x.buffer), &stacks[0].table))
-    }
+fn set_policy(stacks: &[&Arc<ExpertStack>], policy: Policy) {
+    let policy = Arc::new(policy);
+    stacks.iter().for_each(|stack| stack.set_policy(&policy));
 }
 
 impl Routing {

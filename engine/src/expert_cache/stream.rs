@@ -1,109 +1,96 @@
-//! Streams a host step's experts to the GPU in batches, and computes them there.
+//! The GPU's part of a host step: it computes the cached experts, and then the streamed ones in batches.
 
 use std::sync::Arc;
 
 use strata_core::Result;
-use strata_core::offload::{SlotCopy, StagingBuffer};
+use strata_core::offload::SlotCopy;
 
 use super::kernel::ExpertLaunch;
-use super::policy::{ExpertAssignment, Policy};
+use super::policy::ExpertAssignment;
 use super::stack::ExpertStack;
 use super::state::ExpertCache;
 use super::transfers::Transfers;
 
-/// One batch of experts that has been computed, and is still in a staging buffer for each stack.
-pub(super) type Staged<'a> = Vec<(&'a Arc<ExpertStack>, StagingBuffer)>;
-
 impl ExpertCache {
-    /// Queues the GPU's work on the `prefetched` experts, if they are few enough to stay in their
-    /// staging buffers until the routing tells which of them to cache.
-    pub(super) fn stream_early<'a>(
+    /// Computes the experts of `placements` from their slots in the cache.
+    pub(super) fn launch_cached(
         &self,
         transfers: &mut Transfers,
-        calls: &[ExpertLaunch<'a>],
-        stacks: &[&Arc<ExpertStack>],
-        prefetched: &[usize],
-    ) -> Result<Staged<'a>> {
-        let is_one_batch = (1..=transfers.batch_len(stacks)).contains(&prefetched.len());
-        if !is_one_batch || transfers.queue.staging_buffers() < stacks.len() {
-            return Ok(Vec::new());
-        }
-        transfers.queue.order(transfers.uploads(stacks, prefetched));
-        let staged = calls.iter().map(|&call| self.launch_streamed(transfers, call, prefetched));
-        Ok(staged.collect::<Result<Vec<_>>>()?.concat())
+        call: ExpertLaunch,
+        placements: &[(usize, usize)],
+    ) -> Result<()> {
+        let Some(kernel) = &call.kernels.for_cached else { return Ok(()) };
+        let placements = placements.iter().copied();
+        let table = transfers.table.set(self.gpu_bus()?, call.kernels.experts, placements)?;
+        let cached = Vec::from_iter(call.stacks()?.iter().filter_map(|stack| stack.cached()));
+        self.gpu.launch(&call.on_gpu(kernel, cached.iter().map(|x| &x.buffer), &table))
     }
 
-    /// Queues the rest of a step's uploads and the GPU's work on them, after which the stacks hold
-    /// what `policy` says. `early` is from [`Self::stream_early`].
+    /// Starts the uploads of a step's streamed experts.
+    pub(super) fn start_uploads(
+        &self,
+        transfers: &mut Transfers,
+        stacks: &[&Arc<ExpertStack>],
+        assignment: &ExpertAssignment,
+    ) -> Result<()> {
+        let lists = [&assignment.prefetched, &assignment.streamed];
+        transfers.queue.order(lists.iter().flat_map(|x| transfers.uploads(stacks, x)).collect());
+        transfers.queue.run(self.gpu_bus()?)
+    }
+
+    /// Queues the GPU's work on the uploads of [`Self::start_uploads`].
     pub(super) fn stream(
         &self,
         transfers: &mut Transfers,
         calls: &[ExpertLaunch],
         stacks: &[&Arc<ExpertStack>],
-        early: Staged,
         assignment: &ExpertAssignment,
-        policy: &Arc<Policy>,
     ) -> Result<()> {
-        let lists = [&assignment.prefetched, &assignment.streamed];
-        let lists = &lists[usize::from(!early.is_empty())..];
-        transfers.queue.order(lists.iter().flat_map(|x| transfers.uploads(stacks, x)).collect());
-        transfers.queue.run(self.gpu_bus()?)?;
-        // The slots and their tables change while the GPU would wait for the uploads anyway.
-        self.admit(transfers, early, &assignment.prefetched, assignment)?;
-        stacks.iter().try_for_each(|stack| self.set_policy(stack, policy))?;
         let batch_len = transfers.batch_len(stacks);
+        let lists = [&assignment.prefetched, &assignment.streamed];
         for batch in lists.iter().flat_map(|experts| experts.chunks(batch_len)) {
+            let copy = |&(expert, slot): &_| {
+                Some(SlotCopy { index: batch.iter().position(|&x| x == expert)?, slot })
+            };
+            let admitted = Vec::from_iter(assignment.admitted.iter().filter_map(copy));
             for &call in calls {
-                let staged = self.launch_streamed(transfers, call, batch)?;
-                self.admit(transfers, staged, batch, assignment)?;
+                self.launch_batch(transfers, call, batch, &admitted)?;
+                transfers.queue.run(self.gpu_bus()?)?;
             }
         }
         Ok(())
     }
 
     /// Places the next uploads, which are one batch of experts for `call`, and computes the batch.
-    fn launch_streamed<'a>(
+    /// If all of it is `admitted` to the cache, it is computed there and placed nowhere else.
+    fn launch_batch(
         &self,
         transfers: &mut Transfers,
-        call: ExpertLaunch<'a>,
+        call: ExpertLaunch,
         batch: &[usize],
-    ) -> Result<Staged<'a>> {
-        let bus = self.gpu_bus()?;
-        let Transfers { streamed, table, queue } = transfers;
-        let table = table.set(bus, call.kernels.experts, batch)?;
-        let moves = Vec::from_iter((0..batch.len()).map(|index| SlotCopy { index, slot: index }));
-        let mut staged = Vec::new();
-        let mut buffers = Vec::new();
-        for (index, stack) in call.stacks()?.into_iter().enumerate() {
-            let slot_buffer = &streamed[stack.spec()][index];
-            let staging = queue.take_next(bus)?;
-            bus.place(&staging, &moves, &slot_buffer.buffer, &slot_buffer.spec)?;
-            staged.push((stack, staging));
-            buffers.push(&slot_buffer.buffer);
-        }
-        self.gpu.launch(&call.on_gpu(&call.kernels.for_streamed, buffers.into_iter(), &table))?;
-        Ok(staged)
-    }
-
-    /// Caches those experts of a batch that were admitted, and reuses its staging buffers.
-    fn admit(
-        &self,
-        transfers: &mut Transfers,
-        staged: Staged,
-        batch: &[usize],
-        assignment: &ExpertAssignment,
+        admitted: &[SlotCopy],
     ) -> Result<()> {
         let bus = self.gpu_bus()?;
-        let copy = |&(expert, slot): &_| {
-            Some(SlotCopy { index: batch.iter().position(|&x| x == expert)?, slot })
-        };
-        let moves = Vec::from_iter(assignment.admitted.iter().filter_map(copy));
-        for (stack, staging) in staged {
-            if let Some(cached) = stack.cached().filter(|_| !moves.is_empty()) {
-                bus.place(&staging, &moves, &cached.buffer, &cached.spec)?;
-            }
-            transfers.queue.release(staging);
+        let stacks = call.stacks()?;
+        let Transfers { streamed, table, queue } = transfers;
+        let is_cached = admitted.len() == batch.len() && !stacks.iter().any(|x| x.is_lent());
+        let in_order =
+            Vec::from_iter((0..batch.len()).map(|index| SlotCopy { index, slot: index }));
+        let slots = if is_cached { admitted } else { &in_order };
+        // The table changes while the GPU would wait for the uploads anyway.
+        let placements = slots.iter().map(|copy| (batch[copy.index], copy.slot));
+        let table = table.set(bus, call.kernels.experts, placements)?;
+
+        let mut buffers = Vec::new();
+        for (index, stack) in stacks.into_iter().enumerate() {
+            let cached = stack.cached().filter(|_| !admitted.is_empty());
+            let mut targets = Vec::from_iter(cached.as_ref().map(|cached| (admitted, cached)));
+            targets.extend((!is_cached).then(|| (slots, &streamed[stack.spec()][index])));
+            queue.place_next(bus, &targets)?;
+            buffers.extend(targets.last().map(|(_, slot_buffer)| slot_buffer.buffer.clone()));
         }
-        transfers.queue.run(bus)
+        let kernel = call.kernels.for_cached.as_ref().filter(|_| is_cached);
+        let kernel = kernel.unwrap_or(&call.kernels.for_streamed);
+        self.gpu.launch(&call.on_gpu(kernel, buffers.iter(), &table))
     }
 }

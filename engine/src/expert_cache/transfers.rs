@@ -15,7 +15,7 @@ use super::upload::{Upload, UploadQueue};
 pub(super) struct Transfers {
     /// For each kind of stack, the buffers that hold its streamed experts during a launch.
     pub streamed: HashMap<Spec, [SlotBuffer; STACKS_PER_TASK]>,
-    pub table: StreamedTable,
+    pub table: SlotTable,
     pub queue: UploadQueue,
 }
 
@@ -50,14 +50,14 @@ impl Transfers {
     }
 }
 
-/// The table on the GPU that gives each streamed expert of one launch its slot.
+/// The table on the GPU that gives each expert of one launch its slot.
 #[derive(Default)]
-pub(super) struct StreamedTable {
+pub(super) struct SlotTable {
     buffer: Option<Buffer>,
     holds: Vec<u32>,
 }
 
-impl StreamedTable {
+impl SlotTable {
     pub fn make_room(&mut self, gpu: &dyn Device, experts: usize) -> Result<()> {
         if self.buffer.as_ref().is_none_or(|buffer| buffer.bytes < 4 * experts) {
             *self = Self { buffer: Some(gpu.allocate(4 * experts)?), holds: Vec::new() };
@@ -65,12 +65,18 @@ impl StreamedTable {
         Ok(())
     }
 
-    /// Gives the experts of `batch` the first slots, and returns the table's buffer.
-    pub fn set(&mut self, bus: &dyn Bus, experts: usize, batch: &[usize]) -> Result<Buffer> {
+    /// Gives each expert of `placements` its slot and the others none, and returns the table's
+    /// buffer.
+    pub fn set(
+        &mut self,
+        bus: &dyn Bus,
+        experts: usize,
+        placements: impl IntoIterator<Item = (usize, usize)>,
+    ) -> Result<Buffer> {
         let unloaded = || Error::Internal("the expert cache has no weights".into());
         let buffer = self.buffer.clone().ok_or_else(unloaded)?;
         let mut slots = vec![PADDING; experts];
-        (0..).zip(batch).for_each(|(slot, &expert)| slots[expert] = slot);
+        placements.into_iter().for_each(|(expert, slot)| slots[expert] = slot as u32);
         if slots != self.holds {
             bus.scatter(&[(0, bytemuck::cast_slice(&slots))], &buffer)?;
             self.holds = slots;

@@ -92,13 +92,12 @@ impl UploadQueue {
         Ok(())
     }
 
-    /// Returns how many staging buffers there are, apart from any that have been taken.
-    pub fn staging_buffers(&self) -> usize {
-        self.free.len() + self.sent.len()
-    }
-
-    /// Returns the staging buffer of the next upload, which the caller must [release](Self::release).
-    pub fn take_next(&mut self, bus: &dyn Bus) -> Result<StagingBuffer> {
+    /// Queues the copies that take the next upload's experts to their slots in each of `targets`.
+    pub fn place_next(
+        &mut self,
+        bus: &dyn Bus,
+        targets: &[(&[SlotCopy], &SlotBuffer)],
+    ) -> Result<()> {
         if self.sent.is_empty() {
             self.run(bus)?;
         }
@@ -106,18 +105,8 @@ impl UploadQueue {
         let (staging, arrival) = self.sent.pop_front().ok_or_else(empty)?;
         self.uploads.pop_front();
         self.awaited = Some(arrival);
-        Ok(staging)
-    }
-
-    pub fn release(&mut self, staging: StagingBuffer) {
-        self.free.push_back(staging);
-    }
-
-    /// Queues the copies that take the next upload's experts to their slots.
-    pub fn place_next(&mut self, bus: &dyn Bus, moves: &[SlotCopy], to: &SlotBuffer) -> Result<()> {
-        let staging = self.take_next(bus)?;
-        self.release(staging.clone());
-        bus.place(&staging, moves, &to.buffer, &to.spec)
+        self.free.push_back(staging.clone());
+        targets.iter().try_for_each(|(moves, to)| bus.place(&staging, moves, &to.buffer, &to.spec))
     }
 
     /// Waits until every upload that was placed has arrived, and returns how long that took.

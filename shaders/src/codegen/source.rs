@@ -47,7 +47,16 @@ pub(super) fn print(
     bound.retain(|(_, global)| global.binding.is_some());
     bound.sort_by_key(|(_, global)| global.binding);
     let parameters = bound.iter().map(|&(global, _)| unit.parameter(global));
-    let parameters = parameters.collect::<Printed<Vec<_>>>()?.join(",\n    ");
+    let mut parameters = parameters.collect::<Printed<Vec<_>>>()?;
+    if dialect == Dialect::Cuda {
+        let buffers = bound.iter().filter(|(_, x)| matches!(x.space, AddressSpace::Storage { .. }));
+        for (index, (global, _)) in buffers.enumerate() {
+            parameters.push(format!("const u32 wgsl_prefetched_{index}"));
+            let name = &unit.globals[global.index()];
+            body.line(format!("wgsl_prefetch({name}, wgsl_prefetched_{index});"));
+        }
+    }
+    let parameters = parameters.join(",\n    ");
     let entry = format!("kernel_{name}");
     text += &format!("\nKERNEL({x}, {y}, {z}) void {entry}(\n    {parameters}) {{\n");
     text += &body.finish()?;

@@ -1,4 +1,5 @@
-//! The kernels that put uploaded data in its place on the device. They belong to no task.
+//! The kernels that put uploaded data in its place on the device, or gather data for the host. They
+//! belong to no task.
 
 use serde::Serialize;
 use strata_core::offload::StagingBuffer;
@@ -33,6 +34,8 @@ struct StagedExpertsParams {
     rows: usize,
     /// The bytes from one expert to the next in the staging buffer.
     stride: usize,
+    /// For each expert, its index in the staging buffer and its slot.
+    copies: BufferName,
 }
 
 impl Template for RepackParams {
@@ -70,7 +73,11 @@ pub(crate) fn repack_experts(
     let params = RepackParams {
         source: dispatch.read("source", 0, "u32"),
         output: dispatch.write("output", 1, "u32"),
-        experts: Some(StagedExpertsParams { rows, stride: StagingBuffer::stride(stack) }),
+        experts: Some(StagedExpertsParams {
+            rows,
+            stride: StagingBuffer::stride(stack),
+            copies: dispatch.read("copies", 2, "vec2<u32>"),
+        }),
         layout: layout.params(),
     };
     // An expert that is not whole tiles of 8 rows may begin in the middle of one.
@@ -100,4 +107,28 @@ pub(crate) fn scatter(shaders: &ShaderCache, target: &Target, words: usize) -> R
     };
     let dispatch = dispatch.finish(shaders, target, [words.div_ceil(THREADS), 1, 1], &params)?;
     Ok(Dispatch { rows: Some(words as u32), ..dispatch })
+}
+
+#[derive(Serialize)]
+struct JoinParams {
+    /// Each buffer that is copied, and how many of its words.
+    sources: Vec<(BufferName, usize)>,
+    /// The buffer that gets them.
+    output: BufferName,
+}
+
+impl Template for JoinParams {
+    const PATH: &'static str = "weights/join";
+}
+
+/// Returns the dispatch of [`crate::Shaders::join`].
+pub(crate) fn join(shaders: &ShaderCache, target: &Target, words: &[usize]) -> Result<Dispatch> {
+    let mut dispatch = DispatchBuilder::new(THREADS, 1);
+    let sources = words.iter().enumerate();
+    let params = JoinParams {
+        sources: sources.map(|(i, &words)| (dispatch.read("source", i, "u32"), words)).collect(),
+        output: dispatch.write("output", words.len(), "u32"),
+    };
+    let grid = dispatch.grid_for_threads(words.iter().sum());
+    dispatch.finish(shaders, target, grid, &params)
 }

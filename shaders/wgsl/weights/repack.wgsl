@@ -1,5 +1,6 @@
 {# Converts rows from the file's layout to the device's. A thread makes one word. With `experts`, each
-   `id.z` converts one expert, and the uniform is the slot of the first. #}
+   `id.z` converts one expert. The list `copies` has its index in the source and its slot, and the
+   uniform is where in that list the dispatch begins. #}
 {% include "lib/header.wgsl" %}
 
 const ROW_BYTES = {{ row_bytes }}u;
@@ -74,7 +75,10 @@ fn signs_and_subscale(at: u32) -> u32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let first = {{ "(row_count + id.z) * " ~ experts.rows ~ "u" if experts else "0u" }};
+    {% if experts %}
+    let copy = {{ experts.copies }}[row_count + id.z];
+    {% endif %}
+    let first = {{ "copy.y * " ~ experts.rows ~ "u" if experts else "0u" }};
     let count = {{ experts.rows ~ "u" if experts else rows }};
     let index = first / 8u * {{ 4 * tile_quads }}u + workgroup_index(id) * THREADS + thread;
     let first_row = index / {{ 4 * tile_quads }}u * 8u;
@@ -96,6 +100,6 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     // The tiles at either end may hold rows of its neighbours.
     if row < first || row >= first + count { return; }
     {% endif %}
-    row_start = min(row - first, count - 1u) * ROW_BYTES{{ " + id.z * " ~ experts.stride ~ "u" if experts }};
+    row_start = min(row - first, count - 1u) * ROW_BYTES{{ " + copy.x * " ~ experts.stride ~ "u" if experts }};
     {{ output }}[index] = repacked(plane, place / 8u, (within - start) % words);
 }

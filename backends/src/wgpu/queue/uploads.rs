@@ -15,6 +15,9 @@ pub(in crate::wgpu) const INLINE_BYTES: usize = 1 << 20;
 /// Any device can bind a buffer at multiples of this.
 const BINDING_ALIGNMENT: usize = 256;
 
+/// A function that waits for bytes from another device, and writes them into inline data.
+pub(in crate::wgpu) type InlineFill = Box<dyn FnOnce(&mut [u8]) -> Result<()> + Send>;
+
 /// An empty read that ends when a batch of uploads has.
 struct UploadDone(Arc<BatchingQueue>, u64);
 
@@ -71,7 +74,8 @@ impl BatchingQueue {
     /// Submits the pending commands before the host waits, so that the device runs them meanwhile.
     /// A submission can itself wait for a read, so this never waits for the lock or for arrivals.
     pub(super) fn submit_before_waiting(&self) -> Result<()> {
-        match self.pending.try_lock().filter(|x| x.has_commands() && x.arrivals.is_empty()) {
+        let is_ready = |x: &PendingWork| x.arrivals.is_empty() && x.inline_arrivals.is_empty();
+        match self.pending.try_lock().filter(|x| x.has_commands() && is_ready(x)) {
             Some(mut pending) => self.submit_pending(&mut pending).map(drop),
             None => Ok(()),
         }
@@ -106,10 +110,11 @@ impl BatchingQueue {
     }
 
     /// Queues a dispatch that reads `parts`, which come to at most [`INLINE_BYTES`]. `bind` is given
-    /// the place where they will lie, one after another.
+    /// the place where they will lie, one after another. `fill` may rewrite them at the submission.
     pub fn dispatch_inline(
         &self,
         parts: &[&[u8]],
+        fill: Option<InlineFill>,
         bind: impl FnOnce(wgpu::BindingResource) -> Result<BoundDispatch>,
     ) -> Result<()> {
         let len = parts.iter().map(|part| part.len()).sum::<usize>();
@@ -128,6 +133,7 @@ impl BatchingQueue {
         pending.dispatches.push(bound);
         parts.iter().for_each(|part| pending.inline.extend_from_slice(part));
         pending.inline.resize(offset + len, 0);
+        pending.inline_arrivals.extend(fill.map(|fill| (offset, fill)));
         Ok(())
     }
 
@@ -137,6 +143,9 @@ impl BatchingQueue {
         pending: &mut PendingWork,
         commands: Option<wgpu::CommandBuffer>,
     ) -> Result<wgpu::SubmissionIndex> {
+        for (offset, fill) in pending.inline_arrivals.drain(..) {
+            fill(&mut pending.inline[offset..])?;
+        }
         if let Some(buffer) = pending.inline_buffer.as_ref().filter(|_| !pending.inline.is_empty())
         {
             self.queue.write_buffer(buffer, 0, &pending.inline);

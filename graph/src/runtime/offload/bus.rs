@@ -1,6 +1,6 @@
 //! Uploads of single experts from the host to a device.
 
-use crate::{Buffer, Handle, Readback, Result, Spec, Tensor};
+use crate::{Buffer, DeferredBytes, Handle, Readback, Result, Spec, Tensor};
 
 /// Moves single experts from the host into a stack on the device, in two stages. A copy queue
 /// uploads them to a staging buffer in the file's layout, in parallel with other work. The device's
@@ -31,7 +31,7 @@ pub trait Bus {
         to: &StagingBuffer,
     ) -> Result<Box<dyn Readback>>;
 
-    /// Queues copies from a staging buffer to a stack of that `spec`.
+    /// Queues copies from a staging buffer to a stack of that `spec`. No two may have the same slot.
     fn place(
         &self,
         from: &StagingBuffer,
@@ -44,9 +44,32 @@ pub trait Bus {
     /// this is one operation for all the rows, and it does not wait for uploads of experts.
     fn scatter(&self, rows: &[(usize, &[u8])], to: &Buffer) -> Result<()>;
 
+    /// Scatters rows that another device is still computing. A device may defer the wait for them,
+    /// as in [`crate::Device::write_on_arrival`].
+    fn scatter_on_arrival(&self, rows: DeferredRows, to: &Buffer) -> Result<()> {
+        rows.wait(|rows| self.scatter(rows, to))
+    }
+
     /// Submits the queued work, on a device that would otherwise batch more first.
     fn flush(&self) -> Result<()> {
         Ok(())
+    }
+}
+
+/// Rows that are on their way from another device.
+pub struct DeferredRows {
+    /// The byte offset at which each row belongs.
+    pub offsets: Vec<usize>,
+    pub row_bytes: usize,
+    /// The rows, end to end.
+    pub bytes: DeferredBytes,
+}
+
+impl DeferredRows {
+    /// Waits for the rows, and hands them to `take`, each with its offset.
+    pub fn wait(self, take: impl FnOnce(&[(usize, &[u8])]) -> Result<()>) -> Result<()> {
+        let bytes = (self.bytes)()?;
+        take(&Vec::from_iter(self.offsets.into_iter().zip(bytes.chunks_exact(self.row_bytes))))
     }
 }
 

@@ -9,7 +9,7 @@ mod expert_cache;
 mod host_step;
 mod snapshot;
 
-pub use bus::{Bus, HostStack, SlotCopy, StagingBuffer};
+pub use bus::{Bus, DeferredRows, HostStack, SlotCopy, StagingBuffer};
 pub use expert_cache::{Activity, ExpertCacheControl};
 pub use host_step::{HostStep, NextLayer};
 pub use snapshot::Snapshot;

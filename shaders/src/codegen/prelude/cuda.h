@@ -9,10 +9,24 @@ extern __shared__ __attribute__((aligned(16))) char wgsl_workgroup_memory[];
 #define INPUT(T) const T*
 FUNCTION void wgsl_begin() { asm volatile("griddepcontrol.launch_dependents;"); }
 FUNCTION void wgsl_await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Starts to load the first `bytes` of a buffer into the L2 cache, in pieces that the first workgroups share.
+FUNCTION void wgsl_prefetch(const void* buffer, u32 bytes) {
+    const u32 PIECE = 8192, WORKGROUPS = 128;
+    if (bytes == 0) return;
+    const u32 workgroup = blockIdx.y * gridDim.x + blockIdx.x, workgroups = min(gridDim.x * gridDim.y, WORKGROUPS);
+    if (workgroup >= workgroups || threadIdx.x >= 32) return;
+#pragma unroll 1
+    for (u32 at = (threadIdx.x * workgroups + workgroup) * PIECE; at < bytes; at += 32 * workgroups * PIECE) {
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+            :: "l"(__cvta_generic_to_global(buffer) + at), "r"(min(bytes - at, PIECE)));
+    }
+}
 #else
 #define INPUT(T) const T* __restrict__
 FUNCTION void wgsl_begin() {}
 FUNCTION void wgsl_await_inputs() {}
+FUNCTION void wgsl_prefetch(const void*, u32) {}
 #endif
 
 struct f16 {

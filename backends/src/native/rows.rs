@@ -1,0 +1,46 @@
+//! Small transfers of the expert cache, in which a kernel reads or writes pinned memory. A copy would
+//! take several times as long to start, and an upload would also wait behind the experts.
+
+use strata_core::{Buffer, Readback, Result};
+
+use super::driver::{NativeGpu, QueueKind};
+use super::memory::address_of;
+use super::weights::WeightUploader;
+use crate::common;
+
+/// The most bytes that a kernel writes to the host. Copies are quicker for more.
+const MAX_JOINED_BYTES: usize = 256 << 10;
+
+impl<G: NativeGpu> WeightUploader<G> {
+    /// Does what [`strata_core::offload::Bus::scatter`] describes.
+    pub(super) fn scatter_rows(&self, rows: &[(usize, &[u8])], to: &Buffer) -> Result<()> {
+        let Some(words) = rows.first().map(|(_, row)| row.len() / 4) else { return Ok(()) };
+        let (dispatch, launch) = self.scatter_kernels.get_or_init(words, || {
+            let dispatch = self.shaders.scatter(words)?;
+            (self.load)(&dispatch).map(|launch| (dispatch, launch))
+        })?;
+        let output = address_of(&self.gpu, to, 0, to.bytes)?;
+        let pool = &self.staging_pool;
+        common::for_each_scatter(dispatch, rows, to, pool.chunk_bytes(), |dispatch, parts| {
+            let launch = |source, _| launch(dispatch, &[source, output]);
+            pool.with_staged(QueueKind::Compute, parts, launch)
+        })
+    }
+
+    /// Does what [`strata_core::Device::read_starts`] describes.
+    pub fn read_starts(&self, starts: &[(&Buffer, usize)]) -> Result<Box<dyn Readback>> {
+        let sources = starts.iter().map(|&(buffer, len)| address_of(&self.gpu, buffer, 0, len));
+        let sources = sources.collect::<Result<Vec<_>>>()?;
+        let lens = || starts.iter().map(|&(_, len)| len);
+        if lens().sum::<usize>() > MAX_JOINED_BYTES {
+            return self.staging_pool.read(&Vec::from_iter(sources.into_iter().zip(lens())));
+        }
+        let words = Vec::from_iter(lens().map(|len| len / 4));
+        let (dispatch, launch) = self.join_kernels.get_or_init(words.clone(), || {
+            let dispatch = self.shaders.join(&words)?;
+            (self.load)(&dispatch).map(|launch| (dispatch, launch))
+        })?;
+        self.staging_pool
+            .read_with(lens().sum(), |to| launch(&dispatch, &[sources, vec![to]].concat()))
+    }
+}
