@@ -93,8 +93,23 @@ pub(super) enum VendorFunctions {
             Parameters,
             Parameters,
         ) -> DriverStatus,
+        /// Drivers before CUDA 13 lack it.
+        copy_batch: Option<CopyBatch>,
     },
 }
+
+/// CUDA's `cuMemcpyBatchAsync`. It takes the targets, sources and lengths and their number, then
+/// attributes, the first copy that each applies to and their number, and then the stream.
+type CopyBatch = unsafe extern "C" fn(
+    *const Address,
+    *const Address,
+    *const usize,
+    usize,
+    *const [u32; 6],
+    *const usize,
+    usize,
+    DriverHandle,
+) -> DriverStatus;
 
 /// HIP's `hipDeviceProp_tR0600`, with the fields that are not read left as padding.
 #[repr(C, align(8))]
@@ -184,6 +199,7 @@ impl Driver {
                     enable_peer: library.function("cuCtxEnablePeerAccess")?,
                     set_function_attribute: library.function("cuFuncSetAttribute")?,
                     launch: library.function("cuLaunchKernelEx")?,
+                    copy_batch: library.function("cuMemcpyBatchAsync_v2").ok(),
                 },
             }
         };

@@ -7,11 +7,13 @@ use std::time::Duration;
 use memmap2::MmapMut;
 use strata_core::{Result, Storage};
 
-use super::driver::DriverHandle;
+use super::driver::{DriverHandle, VendorFunctions};
 use super::gpu::{CudaHipGpu, NO_TIMING};
 use crate::native::{Address, GpuEvent, MemoryKind, NativeGpu, QueueKind};
 
 const HUGE_PAGE: usize = 2 << 20;
+/// CUDA's `CUmemcpyAttributes`, for sources that are read in the order of the stream.
+const IN_STREAM_ORDER: [u32; 6] = [1, 0, 0, 0, 0, 0];
 
 impl NativeGpu for CudaHipGpu {
     type Event = StreamEvent;
@@ -65,6 +67,33 @@ impl NativeGpu for CudaHipGpu {
     ) -> Result<()> {
         let from = with_exposed_provenance(from);
         self.call("writing", |f| unsafe { (f.upload)(to, from, len, self.stream_of(queue)) })
+    }
+
+    /// In a batch, the bus does not pause between copies, which gains a fifth for small experts.
+    unsafe fn upload_all(&self, copies: &[[usize; 3]]) -> Result<()> {
+        if let VendorFunctions::Cuda { copy_batch: Some(copy), .. } = self.driver.vendor_functions {
+            let [to, from, lens] = [0, 1, 2].map(|i| Vec::from_iter(copies.iter().map(|x| x[i])));
+            let stream = self.stream_of(QueueKind::Copy);
+            let status = self.status(|_| unsafe {
+                copy(
+                    to.as_ptr(),
+                    from.as_ptr(),
+                    lens.as_ptr(),
+                    lens.len(),
+                    &IN_STREAM_ORDER,
+                    &0,
+                    1,
+                    stream,
+                )
+            });
+            // Where a batch is refused, the single copies work or tell why.
+            if status == 0 {
+                return Ok(());
+            }
+        }
+        copies
+            .iter()
+            .try_for_each(|&[to, from, len]| unsafe { self.upload(QueueKind::Copy, to, from, len) })
     }
 
     unsafe fn download(&self, to: Address, from: Address, len: usize) -> Result<()> {

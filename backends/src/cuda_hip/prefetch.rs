@@ -4,37 +4,35 @@
 //! already started by then, and can use that time. A prefetch never changes a result.
 
 use strata_core::task::{Access, Task, Work};
-use strata_shaders::{BufferRequirement, Dispatch};
+use strata_shaders::{Binding, BufferRequirement, Dispatch};
 
-/// The most bytes of weights that one dispatch prefetches. More would push each other out of the cache.
-const WEIGHT_BYTES: usize = 16 << 20;
+/// The most bytes of weights that one dispatch prefetches. More delay the kernels ahead of it.
+const WEIGHT_BYTES: usize = 8 << 20;
+/// A dispatch with more weights than this prefetches none. In such a model memory is seldom idle.
+const LARGEST_WEIGHTS: usize = 24 << 20;
 /// The largest other input that is prefetched, such as the weights of a norm.
 const INPUT_BYTES: usize = 256 << 10;
-/// The largest state that is prefetched.
-const STATE_BYTES: usize = 0;
+/// The largest recurrent state that is prefetched.
+const STATE_BYTES: usize = 16 << 20;
 
 /// Returns how many of its first bytes to prefetch, for each binding of a dispatch.
 pub(super) fn bytes(task: &Task, needs: &[BufferRequirement], dispatch: &Dispatch) -> Vec<u32> {
-    let access = |buffer: usize| task.operands.get(buffer).map(|operand| operand.access);
-    let weights = dispatch.bindings.iter().filter(|x| access(x.buffer) == Some(Access::Weight));
-    let weights = weights.count();
+    // Only a step of a few rows has its row count as a constant.
+    let operand = |x: &Binding| task.operands.get(x.buffer).filter(|_| dispatch.rows.is_none());
+    let access = |x: &Binding| operand(x).map(|operand| operand.access);
+    let len = |x: &Binding| needs[x.buffer].slabs[x.slab];
+    let weights = dispatch.bindings.iter().filter(|x| access(x) == Some(Access::Weight));
+    let weight_bytes: usize = weights.map(len).sum();
     // Of experts and of an embedding, a step reads only a part that is not known yet.
-    let reads_whole_weights = matches!(&task.work, Work::Project(work) if work.experts.is_none());
-    let each = dispatch.bindings.iter().map(|binding| {
-        let len = || needs[binding.buffer].slabs[binding.slab];
-        let bytes = match access(binding.buffer).filter(|_| dispatch.rows.is_none()) {
-            Some(Access::Weight) if reads_whole_weights => len().min(WEIGHT_BYTES / weights),
-            Some(Access::Read) if len() <= INPUT_BYTES => len(),
-            Some(Access::Update)
-                if matches!(task.work, Work::DeltaRule(_) | Work::Convolve(_))
-                    && len() <= STATE_BYTES =>
-            {
-                len()
-            }
-            _ => 0,
-        };
-        // The instruction takes whole vectors of 16 bytes.
-        bytes as u32 / 16 * 16
+    let is_dense = matches!(&task.work, Work::Project(work) if work.experts.is_none());
+    let each = dispatch.bindings.iter().map(|x| match access(x) {
+        Some(Access::Weight) if is_dense && weight_bytes <= LARGEST_WEIGHTS => {
+            len(x) * WEIGHT_BYTES / weight_bytes.max(WEIGHT_BYTES)
+        }
+        Some(Access::Read) if len(x) <= INPUT_BYTES => len(x),
+        Some(Access::Update) if task.work.recurrence().is_some() && len(x) <= STATE_BYTES => len(x),
+        _ => 0,
     });
-    each.collect()
+    // The instruction takes whole vectors of 16 bytes.
+    each.map(|bytes| bytes as u32 / 16 * 16).collect()
 }

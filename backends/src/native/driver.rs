@@ -59,6 +59,17 @@ pub(crate) trait NativeGpu: Send + Sync + Sized + 'static {
     unsafe fn upload(&self, queue: QueueKind, to: Address, from: Address, len: usize)
     -> Result<()>;
 
+    /// Queues several uploads on the copy queue, in any order. Each is its target, source and length.
+    ///
+    /// # Safety
+    /// As for [`Self::upload`].
+    unsafe fn upload_all(&self, copies: &[[usize; 3]]) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        copies
+            .iter()
+            .try_for_each(|&[to, from, len]| unsafe { self.upload(QueueKind::Copy, to, from, len) })
+    }
+
     /// Queues a copy from the device to the host, on the compute queue.
     ///
     /// # Safety

@@ -8,9 +8,11 @@
 
 #![allow(unsafe_code)]
 
+mod device_staging;
 mod driver;
 pub(crate) mod kernel_cache;
 mod memory;
+mod progress;
 mod rows;
 mod staging;
 mod weights;

@@ -11,6 +11,7 @@ use strata_core::{Readback, Result};
 
 use super::driver::{Address, DEFAULT_DEADLINE, GpuEvent, MemoryKind, NativeGpu, QueueKind};
 use super::memory::NativeAllocation;
+use super::progress::{Milestone, Position, QueueProgress};
 use crate::common::{BYTES_PER_THREAD, SERIAL_COPY_BYTES};
 
 /// The size of a large pinned buffer. A longer write is cut into chunks of this size.
@@ -18,16 +19,16 @@ const CHUNK_BYTES: usize = 16 << 20;
 /// The size of a small pinned buffer, for the inputs and results of a step.
 const SMALL_BYTES: usize = 64 << 10;
 
-/// A pinned buffer, and the event that ends its last use.
+/// A pinned buffer, and the end of its last use.
 struct PinnedBuffer<G: NativeGpu> {
     memory: NativeAllocation<G>,
-    last_use: Option<G::Event>,
+    last_use: LastUse<G>,
 }
 
-impl<G: NativeGpu> PinnedBuffer<G> {
-    fn wait(&self, deadline: Duration) -> Result<()> {
-        self.last_use.as_ref().map_or(Ok(()), |event| event.wait(deadline))
-    }
+enum LastUse<G: NativeGpu> {
+    /// A small use on the compute queue, which is not worth an event.
+    Before(Position),
+    Event(G::Event),
 }
 
 /// The reusable pinned buffers of one size, the oldest first.
@@ -40,18 +41,20 @@ struct SizeClass<G: NativeGpu> {
 /// A pool of pinned buffers, and the writes and reads that pass through them.
 pub(crate) struct StagingPool<G: NativeGpu> {
     gpu: Arc<G>,
+    pub(super) progress: Arc<QueueProgress<G>>,
     classes: [SizeClass<G>; 2],
 }
 
 impl<G: NativeGpu> StagingPool<G> {
     pub fn new(gpu: &Arc<G>, max_buffer: usize) -> Arc<Self> {
-        let sizes = [(SMALL_BYTES, 64), (CHUNK_BYTES.min(max_buffer), 2)];
+        let sizes = [(SMALL_BYTES, 256), (CHUNK_BYTES.min(max_buffer), 2)];
         let class = |(bytes, most_in_flight)| SizeClass {
             bytes,
             most_in_flight,
             buffers: Mutex::default(),
         };
-        Arc::new(Self { gpu: gpu.clone(), classes: sizes.map(class) })
+        let progress = Arc::new(QueueProgress::new(gpu));
+        Arc::new(Self { gpu: gpu.clone(), progress, classes: sizes.map(class) })
     }
 
     pub(super) fn chunk_bytes(&self) -> usize {
@@ -124,7 +127,10 @@ impl<G: NativeGpu> StagingPool<G> {
             parts.iter().for_each(copy)
         }
         work(buffer.memory.address, len)?;
-        buffer.last_use = Some(self.gpu.record_event(queue)?);
+        buffer.last_use = match queue {
+            QueueKind::Compute if len <= SMALL_BYTES => LastUse::Before(self.progress.position()),
+            _ => LastUse::Event(self.gpu.record_event(queue)?),
+        };
         self.keep(buffer);
         Ok(())
     }
@@ -147,8 +153,9 @@ impl<G: NativeGpu> StagingPool<G> {
     ) -> Result<Box<dyn Readback>> {
         let mut buffer = self.take(len)?;
         fill(buffer.memory.address)?;
-        buffer.last_use = Some(self.gpu.record_event(QueueKind::Compute)?);
-        Ok(Box::new(PinnedReadback { pool: self.clone(), buffer: Some(buffer), len }))
+        buffer.last_use = LastUse::Before(self.progress.position());
+        let end = self.progress.record()?;
+        Ok(Box::new(PinnedReadback { pool: self.clone(), buffer: Some(buffer), end, len }))
     }
 
     /// Returns an idle pinned buffer of at least `len` bytes. It waits for the oldest if too many
@@ -158,17 +165,30 @@ impl<G: NativeGpu> StagingPool<G> {
         let oldest = class.and_then(|class| {
             let mut buffers = class.buffers.lock();
             let is_full = buffers.len() >= class.most_in_flight;
-            buffers
-                .pop_front_if(|oldest| is_full || oldest.last_use.iter().all(GpuEvent::is_complete))
+            buffers.pop_front_if(|oldest| is_full || self.has_ended(&oldest.last_use))
         });
         if let Some(buffer) = oldest {
-            return buffer.wait(DEFAULT_DEADLINE).map(|()| buffer);
+            match &buffer.last_use {
+                LastUse::Event(event) => event.wait(DEFAULT_DEADLINE)?,
+                LastUse::Before(position) if self.progress.has_passed(*position) => {}
+                LastUse::Before(_) => {
+                    self.progress.wait(&self.progress.record()?, DEFAULT_DEADLINE)?
+                }
+            }
+            return Ok(buffer);
         }
         let bytes = class.map_or(len, |class| class.bytes);
         Ok(PinnedBuffer {
             memory: NativeAllocation::new(&self.gpu, MemoryKind::Pinned, bytes)?,
-            last_use: None,
+            last_use: LastUse::Before(Position::default()),
         })
+    }
+
+    fn has_ended(&self, last_use: &LastUse<G>) -> bool {
+        match last_use {
+            LastUse::Before(position) => self.progress.has_passed(*position),
+            LastUse::Event(event) => event.is_complete(),
+        }
     }
 
     /// Puts a buffer back for reuse, unless it has a size that the pool does not keep.
@@ -192,13 +212,14 @@ fn parts<'a>(sources: &[&'a [u8]], stride: usize, most: usize) -> Vec<CopyPart<'
 struct PinnedReadback<G: NativeGpu> {
     pool: Arc<StagingPool<G>>,
     buffer: Option<PinnedBuffer<G>>,
+    end: Milestone<G>,
     len: usize,
 }
 
 impl<G: NativeGpu> Readback for PinnedReadback<G> {
     fn wait(self: Box<Self>, deadline: Duration) -> Result<Vec<u8>> {
         let Some(buffer) = &self.buffer else { return Ok(Vec::new()) };
-        buffer.wait(deadline)?;
+        self.pool.progress.wait(&self.end, deadline)?;
         // SAFETY: the copy of that many bytes has ended.
         Ok(unsafe { std::slice::from_raw_parts(buffer.memory.start(), self.len) }.to_vec())
     }

@@ -10,13 +10,12 @@ use strata_core::offload::{Bus, HostStack, SlotCopy, StagingBuffer};
 use strata_core::{Buffer, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, Shaders, Target, WeightLayout};
 
+use super::device_staging::DeviceStaging;
 use super::driver::{Address, GpuEvent, MemoryKind, NativeGpu, QueueKind};
 use super::memory::{NativeAllocation, NativeBuffer, address_of, allocate};
 use super::staging::StagingPool;
 use crate::common::{self, OnceMap, SlotCopies};
 
-/// How many of a staging buffer's events are let go at once, since asking about one takes time.
-const EVENTS_AT_ONCE: usize = 8;
 /// The room for a list of slots at first, which is enough for 1,024 experts.
 const SLOT_LIST_BYTES: usize = 8 << 10;
 
@@ -43,14 +42,6 @@ pub(crate) struct WeightUploader<G: NativeGpu> {
     device_staging: Mutex<VecDeque<DeviceStaging<G>>>,
 }
 
-/// A staging buffer in device memory. The copy queue fills it, and kernels then read it.
-struct DeviceStaging<G: NativeGpu> {
-    /// Dropping this waits for both queues, so it is declared before the events.
-    memory: NativeAllocation<G>,
-    /// The event at the end of each use. One is kept until the use that waits for it has ended.
-    uses: Mutex<VecDeque<(QueueKind, Arc<G::Event>)>>,
-}
-
 /// A stack of experts in memory that is pinned for one GPU.
 struct PinnedStack<G>(Arc<G>, Tensor);
 
@@ -60,38 +51,6 @@ struct UploadDone<M>(Arc<M>);
 impl<M: GpuEvent> Readback for UploadDone<M> {
     fn wait(self: Box<Self>, deadline: Duration) -> Result<Vec<u8>> {
         self.0.wait(deadline).map(|()| Vec::new())
-    }
-}
-
-impl<G: NativeGpu> DeviceStaging<G> {
-    fn new(gpu: &Arc<G>, bytes: usize) -> Result<Self> {
-        Ok(Self {
-            memory: NativeAllocation::new(gpu, MemoryKind::Device, bytes)?,
-            uses: Mutex::default(),
-        })
-    }
-
-    /// Queues `work` on the first `len` bytes, after all earlier uses. Returns the event that ends
-    /// it.
-    fn enqueue(
-        &self,
-        gpu: &Arc<G>,
-        (queue, len): (QueueKind, usize),
-        work: impl FnOnce(Address) -> Result<()>,
-    ) -> Result<Arc<G::Event>> {
-        let address = self.memory.address_of(gpu, 0, len)?;
-        let mut uses = self.uses.lock();
-        if let Some((_, last)) = uses.back().filter(|(other, _)| *other != queue) {
-            // SAFETY: it stays in `uses` until the next event has passed.
-            unsafe { gpu.wait_for_event(queue, last) }?;
-        }
-        work(address)?;
-        let end = Arc::new(gpu.record_event(queue)?);
-        if uses.len() > EVENTS_AT_ONCE + 2 && uses[EVENTS_AT_ONCE].1.is_complete() {
-            uses.drain(..EVENTS_AT_ONCE);
-        }
-        uses.push_back((queue, end.clone()));
-        Ok(end)
     }
 }
 
@@ -156,15 +115,18 @@ impl<G: NativeGpu> WeightUploader<G> {
         let oldest = {
             let mut device_staging = self.device_staging.lock();
             let both_exist = device_staging.len() >= 2;
-            device_staging
-                .pop_front_if(|_| both_exist)
-                .filter(|staging| staging.memory.bytes >= len)
+            device_staging.pop_front_if(|_| both_exist).filter(|staging| staging.bytes() >= len)
         };
-        let create = || DeviceStaging::new(gpu, len.max(self.staging_pool.chunk_bytes()));
+        let create = || {
+            DeviceStaging::new(
+                &self.staging_pool.progress,
+                len.max(self.staging_pool.chunk_bytes()),
+            )
+        };
         let staging = oldest.map_or_else(create, Ok)?;
         let upload = |to| self.staging_pool.write_spaced(QueueKind::Copy, to, &[bytes], 0);
-        staging.enqueue(gpu, (QueueKind::Copy, len), upload)?;
-        staging.enqueue(gpu, (QueueKind::Compute, len), work)?;
+        staging.fill(len, upload)?;
+        staging.read(len, work)?;
         self.device_staging.lock().push_back(staging);
         Ok(())
     }
@@ -192,17 +154,15 @@ impl<G: NativeGpu> WeightUploader<G> {
     fn upload(&self, stack: &Tensor, experts: &[usize], to: Address) -> Result<()> {
         let stride = StagingBuffer::stride(stack.spec());
         let is_dense = stride * stack.shape()[0] == stack.spec().bytes();
+        let mut copies = Vec::new();
         let mut to = to;
         for run in experts.chunk_by(|a, b| is_dense && a + 1 == *b) {
             let part = stack.narrow(run[0]..run[0] + run.len())?;
-            let from = part.bytes().as_ptr().expose_provenance();
-            let len = part.bytes().len();
-            // SAFETY: the staging buffer is checked, and neither place is freed before the queues
-            // are idle.
-            unsafe { self.gpu.upload(QueueKind::Copy, to, from, len) }?;
+            copies.push([to, part.bytes().as_ptr().expose_provenance(), part.bytes().len()]);
             to += run.len() * stride;
         }
-        Ok(())
+        // SAFETY: the staging buffer is checked, and neither place is freed before the queues are idle.
+        unsafe { self.gpu.upload_all(&copies) }
     }
 }
 
@@ -233,7 +193,7 @@ impl<G: NativeGpu> Bus for WeightUploader<G> {
     }
 
     fn allocate_staging_buffer(&self, bytes: usize) -> Result<StagingBuffer> {
-        Ok(StagingBuffer(Handle::new(DeviceStaging::new(&self.gpu, bytes)?)))
+        Ok(StagingBuffer(Handle::new(DeviceStaging::new(&self.staging_pool.progress, bytes)?)))
     }
 
     fn send(
@@ -242,7 +202,7 @@ impl<G: NativeGpu> Bus for WeightUploader<G> {
         experts: &[usize],
         to: &StagingBuffer,
     ) -> Result<Box<dyn Readback>> {
-        let staging = to.0.get::<DeviceStaging<G>>()?;
+        let staging = DeviceStaging::of(to, &self.gpu)?;
         let stride = StagingBuffer::stride(from.tensor.spec());
         let pinned = from.pin.as_ref().and_then(|pin| pin.get::<PinnedStack<G>>().ok());
         let upload = |to| match pinned {
@@ -257,7 +217,7 @@ impl<G: NativeGpu> Bus for WeightUploader<G> {
                 self.staging_pool.write_spaced(QueueKind::Copy, to, &sources, stride)
             }
         };
-        let end = staging.enqueue(&self.gpu, (QueueKind::Copy, experts.len() * stride), upload)?;
+        let end = staging.fill(experts.len() * stride, upload)?;
         Ok(Box::new(UploadDone(end)))
     }
 
@@ -279,7 +239,7 @@ impl<G: NativeGpu> Bus for WeightUploader<G> {
                 (self.load)(&dispatch).map(|repack| (layout, dispatch, repack))
             })?;
         let NativeBuffer::<G>(slabs) = to.handle.get()?;
-        let staging = from.0.get::<DeviceStaging<G>>()?;
+        let staging = DeviceStaging::of(from, &self.gpu)?;
         let len = common::staged_bytes(copies, StagingBuffer::stride(spec));
         common::check_stack(slabs, &layout, spec)?;
         let SlotCopies { list, dispatches } = SlotCopies::new(&layout, &dispatch, copies, spec)?;
@@ -289,7 +249,7 @@ impl<G: NativeGpu> Bus for WeightUploader<G> {
                     repack(dispatch, &[source, slabs[*slab].address_of(&self.gpu, 0, 0)?, list])
                 })
             };
-            staging.enqueue(&self.gpu, (QueueKind::Compute, len), queue_copies).map(drop)
+            staging.read(len, queue_copies)
         })
     }
 }

@@ -1,15 +1,17 @@
 //! Uploads of single experts, for the expert cache. On Vulkan, the GPU reads them from pinned
 //! memory. Otherwise threads first copy them to a mapped buffer.
 
+use std::time::Duration;
+
 use strata_core::offload::{Bus, DeferredRows, HostStack, SlotCopy, StagingBuffer};
-use strata_core::{Buffer, Error, Handle, Readback, Result, Spec, Tensor};
+use strata_core::{Buffer, Error, Handle, Readback, Recording, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, WeightLayout};
 
-use super::WgpuDevice;
 use super::buffer::{WgpuBuffer, check_range, raw};
 use super::queue::{INLINE_BYTES, InlineFill};
 use super::schedule::SharedStaging;
 use super::vulkan::{Region, VulkanBuffer};
+use super::{RecordedRun, WgpuDevice};
 use crate::common::{self, SlotCopies};
 
 /// The contents of a [`StagingBuffer`]'s handle.
@@ -98,6 +100,17 @@ impl Bus for WgpuDevice {
         Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(spec.rows()) })
     }
 
+    fn prepare(&self, recording: &Recording) -> Result<()> {
+        for run in recording.0.get::<Vec<RecordedRun>>()? {
+            *run.encoded.lock() = Some(self.queue.encode_ahead(&run.dispatches)?);
+        }
+        Ok(())
+    }
+
+    fn launch_time(&self) -> Duration {
+        Duration::from_micros(8)
+    }
+
     fn flush(&self) -> Result<()> {
         self.queue.flush()
     }
@@ -166,8 +179,7 @@ impl Bus for WgpuDevice {
         self.scatter_inline(rows, to, None)
     }
 
-    /// Encoding the next layer takes about as long as the CPU's experts do, so the wait for them is
-    /// left to the submission.
+    /// The wait for the rows is left to the submission, so that the host encodes meanwhile.
     fn scatter_on_arrival(&self, rows: DeferredRows, to: &Buffer) -> Result<()> {
         let record_bytes = 4 + rows.row_bytes;
         if !(1..=common::rows_in_scatter(rows.row_bytes, INLINE_BYTES))

@@ -66,6 +66,8 @@ pub struct WgpuDevice {
 struct RecordedRun {
     dispatches: Vec<BoundDispatch>,
     share: f64,
+    /// The dispatches for the next replay, if they have been encoded ahead of it.
+    encoded: Mutex<Option<wgpu::CommandBuffer>>,
 }
 
 impl WgpuDevice {
@@ -255,7 +257,7 @@ impl Device for WgpuDevice {
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
         let record = |(run, share): (&[Launch], f64)| {
             let bound: Vec<_> = run.iter().map(|x| self.bind(x)).collect::<Result<_>>()?;
-            Ok(RecordedRun { dispatches: bound.concat(), share })
+            Ok(RecordedRun { dispatches: bound.concat(), share, encoded: Mutex::default() })
         };
         let runs = common::submissions::<Pipeline>(launches, self.submission_limit, is_in_ram)?;
         Ok(Recording(Handle::new(runs.into_iter().map(record).collect::<Result<Vec<_>>>()?)))
@@ -264,7 +266,10 @@ impl Device for WgpuDevice {
     fn replay(&self, recording: &Recording) -> Result<()> {
         recording.0.get::<Vec<RecordedRun>>()?.iter().try_for_each(|run| {
             self.queue.make_room(run.share)?;
-            self.queue.dispatch(&run.dispatches)
+            match run.encoded.lock().take() {
+                Some(commands) => self.queue.push(commands),
+                None => self.queue.dispatch(&run.dispatches),
+            }
         })
     }
 

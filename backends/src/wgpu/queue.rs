@@ -49,8 +49,10 @@ pub(super) struct BatchingQueue {
 /// The work that has not been submitted yet.
 #[derive(Default)]
 struct PendingWork {
-    /// Writes whose bytes come from another device. They go before all that is in the encoder.
+    /// Writes whose bytes come from another device. They go before all commands.
     arrivals: Vec<(wgpu::Buffer, DeferredBytes)>,
+    /// Commands that go before all that is in the encoder.
+    finished: Vec<wgpu::CommandBuffer>,
     encoder: Option<wgpu::CommandEncoder>,
     /// Dispatches that go after all that is in the encoder, and will share one pass.
     dispatches: Vec<BoundDispatch>,
@@ -173,6 +175,24 @@ impl BatchingQueue {
         self.encode(|encoder| pass(encoder, bound))
     }
 
+    /// Encodes dispatches in one pass, for a later [`Self::push`].
+    pub fn encode_ahead(&self, bound: &[BoundDispatch]) -> Result<wgpu::CommandBuffer> {
+        let encode = |device: &wgpu::Device| {
+            let mut encoder = device.create_command_encoder(&Default::default());
+            pass(&mut encoder, bound);
+            encoder.finish()
+        };
+        self.capture_errors(|| "encoding work".into(), encode)
+    }
+
+    /// Queues commands that are already encoded, and does not submit them.
+    pub fn push(&self, commands: wgpu::CommandBuffer) -> Result<()> {
+        let mut pending = self.pending.lock();
+        self.capture_errors(|| "encoding work".into(), |device| pending.finish(device))?;
+        pending.finished.push(commands);
+        Ok(())
+    }
+
     /// Queues dispatches, and submits them once a batch is full, so that the device stays busy.
     pub fn dispatch_batched(&self, bound: Vec<BoundDispatch>) -> Result<()> {
         let is_full = {
@@ -211,8 +231,8 @@ impl BatchingQueue {
         let share = std::mem::take(&mut pending.share);
         pending.largest_share = pending.largest_share.max(share);
         let submit = |device: &_| {
-            pending.close_pass(device);
-            let commands = pending.encoder.take().map(wgpu::CommandEncoder::finish);
+            pending.finish(device);
+            let commands = std::mem::take(&mut pending.finished);
             for (to, bytes) in pending.arrivals.drain(..) {
                 self.queue.write_buffer(&to, 0, &bytes()?);
             }
@@ -271,11 +291,17 @@ impl BatchingQueue {
 
 impl PendingWork {
     fn has_commands(&self) -> bool {
-        self.encoder.is_some() || !self.dispatches.is_empty()
+        !self.finished.is_empty() || self.encoder.is_some() || !self.dispatches.is_empty()
     }
 
     fn encoder(&mut self, device: &wgpu::Device) -> &mut wgpu::CommandEncoder {
         self.encoder.get_or_insert_with(|| device.create_command_encoder(&Default::default()))
+    }
+
+    /// Moves all commands to `finished`.
+    fn finish(&mut self, device: &wgpu::Device) {
+        self.close_pass(device);
+        self.finished.extend(self.encoder.take().map(wgpu::CommandEncoder::finish));
     }
 
     fn close_pass(&mut self, device: &wgpu::Device) {

@@ -75,9 +75,8 @@ impl Uploader {
         let pipeline = pipelines.get(queue, &dispatch)?;
         let most_bytes = CHUNK_BYTES.min(shaders.target().max_binding_bytes / 2);
         common::for_each_scatter(dispatch, rows, to, most_bytes, |dispatch, parts| {
-            let source = parts.concat();
-            let device_staging = self.device_staging(queue, source.len())?;
-            self.send(queue, &[&source], source.len(), &device_staging)?;
+            let device_staging = self.device_staging(queue, parts.iter().map(|x| x.len()).sum())?;
+            self.send(queue, parts, 0, &device_staging)?;
             let buffers = vec![device_staging.as_entire_binding(), output.as_entire_binding()];
             queue.dispatch(&[pipelines.bind(queue, &pipeline, dispatch, buffers)?])
         })
@@ -92,7 +91,7 @@ impl Uploader {
         Ok(self.device_staging.insert(device_staging).clone())
     }
 
-    /// Submits the copy of `sources` to the start of a buffer, one in every `stride` bytes.
+    /// Submits the copy of `sources` to the start of a buffer, each padded to `stride` bytes.
     pub fn send(
         &mut self,
         queue: &BatchingQueue,
@@ -100,7 +99,7 @@ impl Uploader {
         stride: usize,
         to: &wgpu::Buffer,
     ) -> Result<()> {
-        let len = (sources.len() * stride).next_multiple_of(4);
+        let len = sources.iter().map(|x| stride.max(x.len())).sum::<usize>().next_multiple_of(4);
         let staging = self.mapped_staging(queue, len)?;
         {
             let mut view =
@@ -110,7 +109,7 @@ impl Uploader {
             for source in sources {
                 let own = source.chunks(BYTES_PER_THREAD);
                 parts.extend(own.filter_map(|part| Some((rest.split_off(..part.len())?, part))));
-                _ = rest.split_off(..stride - source.len());
+                _ = rest.split_off(..stride.saturating_sub(source.len()));
             }
             if len > SERIAL_COPY_BYTES {
                 parts.into_par_iter().for_each(|(mut to, from)| to.copy_from_slice(from));

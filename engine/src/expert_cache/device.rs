@@ -138,7 +138,7 @@ impl Device for ExpertCache {
             let segments = segments(&mut state.weight_copies, launches)?;
             segments.iter().try_for_each(|segment| match segment {
                 Segment::OnGpu(launches) => self.gpu.launch_all(launches),
-                Segment::Experts(launches) => self.step(state, launches),
+                Segment::Experts(launches) => self.step(state, launches, None),
             })
         })
     }
@@ -155,9 +155,14 @@ impl Device for ExpertCache {
     fn replay(&self, recording: &Recording) -> Result<()> {
         let segments = recording.0.get::<Vec<Segment<Recording>>>()?;
         self.in_order(|state| {
-            segments.iter().try_for_each(|segment| match segment {
-                Segment::OnGpu(recording) => self.gpu.replay(recording),
-                Segment::Experts(launches) => self.step(state, launches),
+            (1..).zip(segments).try_for_each(|(next, segment)| {
+                match (segment, segments.get(next)) {
+                    (Segment::OnGpu(recording), _) => self.gpu.replay(recording),
+                    (Segment::Experts(launches), Some(Segment::OnGpu(following))) => {
+                        self.step(state, launches, Some(following))
+                    }
+                    (Segment::Experts(launches), _) => self.step(state, launches, None),
+                }
             })
         })
     }

@@ -30,8 +30,8 @@ pub(super) struct FallbackWork {
     pub row_bytes: usize,
 }
 
-/// The rows that the fallback device has computed, end to end, and the time that it took.
-type FallbackOutput = (Vec<u8>, Duration);
+/// The rows that the fallback device has computed, in runs of neighbours, and the time it took.
+type FallbackOutput = (Vec<Vec<u8>>, Duration);
 
 /// Work that the fallback device has been given.
 pub(super) struct RunningWork {
@@ -76,7 +76,7 @@ impl RunningWork {
     pub fn rows(self, count: impl FnOnce(Duration) + Send + 'static) -> DeferredRows {
         let Self { device, deadline, offsets, row_bytes, reply } = self;
         let wait = move || {
-            let (bytes, time) = receive(&reply, deadline).map_err(|error| {
+            let (runs, time) = receive(&reply, deadline).map_err(|error| {
                 let device = device.info().to_string();
                 match error {
                     RecvTimeoutError::Timeout => Error::Timeout { device, waited: deadline },
@@ -86,9 +86,9 @@ impl RunningWork {
                 }
             })??;
             count(time);
-            Ok(bytes)
+            Ok(runs)
         };
-        DeferredRows { offsets, row_bytes, bytes: Box::new(wait) }
+        DeferredRows { offsets, row_bytes, parts: Box::new(wait) }
     }
 }
 
@@ -99,11 +99,8 @@ impl FallbackWork {
         device.launch_all(&self.launches)?;
         let runs = self.offsets.chunk_by(|a, b| a + self.row_bytes == *b);
         let reads = runs.map(|run| device.read(&self.output, run[0], run.len() * self.row_bytes));
-        let mut bytes = Vec::with_capacity(self.offsets.len() * self.row_bytes);
-        for read in reads.collect::<Result<Vec<_>>>()? {
-            bytes.extend(read.wait(deadline)?);
-        }
-        Ok((bytes, started.elapsed()))
+        let runs = reads.collect::<Result<Vec<_>>>()?.into_iter().map(|read| read.wait(deadline));
+        Ok((runs.collect::<Result<_>>()?, started.elapsed()))
     }
 }
 

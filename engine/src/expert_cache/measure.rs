@@ -49,13 +49,16 @@ impl ExpertCache {
         }
         let mut by_kind = HashMap::new();
         let mut parts = Vec::new();
-        for stack in Vec::from_iter(state.stacks.iter().filter_map(Weak::upgrade)) {
+        let stacks = Vec::from_iter(state.stacks.iter().filter_map(Weak::upgrade));
+        for stack in &stacks {
             parts.push(match by_kind.entry(stack.spec().clone()) {
                 Entry::Occupied(known) => *known.get(),
                 Entry::Vacant(new) => *new.insert(self.stored_costs(state, stack.spec())?),
             });
         }
         let measured: Option<Costs> = parts.into_iter().sum();
+        let bytes: usize = stacks.iter().map(|stack| stack.expert_bytes()).sum();
+        state.bus_rate = measured.map(|costs| bytes as f64 / costs.bus);
         let costs = measured.unwrap_or_else(|| Costs::of_bus_share(self.options.bus_share()));
         Ok(*state.costs.insert(costs))
     }

@@ -13,8 +13,8 @@ use super::transfers::Transfers;
 
 /// About how many times as fast a GPU reads its own memory as it does the host's.
 const BANDWIDTH_RATIO: usize = 20;
-/// About what a bus sends during the overhead of one small launch.
-const BYTES_PER_LAUNCH: usize = 192 << 10;
+/// The bytes that a bus sends in a second, unless that is measured. This is PCIe 4.0 with 16 lanes.
+const USUAL_BUS_RATE: f64 = 24e9;
 /// The overhead of a host step, counted in launches.
 const LAUNCHES_PER_HOST_STEP: usize = 8;
 
@@ -28,6 +28,7 @@ impl ExpertCache {
         predicted: &[u32],
         ids: &Spec,
         miss_handling: MissHandling,
+        bus_rate: Option<f64>,
     ) -> Result<()> {
         let stacks = next.stacks.iter().map(ExpertStack::of).collect::<Result<Vec<_>>>()?;
         let mut policy = stacks[0].policy();
@@ -37,7 +38,9 @@ impl ExpertCache {
         let uses_bus = matches!(miss_handling, MissHandling::ByCost(costs) if costs.cpu > 0.0);
         if self.options.pin && uses_bus && !likely.is_empty() {
             let mut predicting = Policy::clone(&policy);
-            predicting.predict(likely, head_start(next, &stacks));
+            let launch_time = self.gpu_bus()?.launch_time().as_secs_f64();
+            let launch_bytes = launch_time * bus_rate.unwrap_or(USUAL_BUS_RATE);
+            predicting.predict(likely, head_start(next, &stacks, launch_bytes as usize));
             let earlier = std::mem::replace(&mut policy, Arc::new(predicting));
             let alike = stacks.iter().filter(|stack| stack.policy().slots() == earlier.slots());
             alike.for_each(|stack| stack.set_policy(&policy));
@@ -69,9 +72,9 @@ impl ExpertCache {
 }
 
 /// Estimates how many experts the bus can send while the GPU runs all that comes before the next
-/// layer's. It uses no clock, so that runs agree.
-fn head_start(next: &NextLayer, stacks: &[&Arc<ExpertStack>]) -> f64 {
+/// layer's, if it sends `launch_bytes` during each launch. It uses no clock, so that runs agree.
+fn head_start(next: &NextLayer, stacks: &[&Arc<ExpertStack>], launch_bytes: usize) -> f64 {
     let launches = next.launches_between + LAUNCHES_PER_HOST_STEP;
-    let bytes = next.bytes_between / BANDWIDTH_RATIO + launches * BYTES_PER_LAUNCH;
+    let bytes = next.bytes_between / BANDWIDTH_RATIO + launches * launch_bytes;
     bytes as f64 / stacks.iter().map(|stack| stack.expert_bytes()).sum::<usize>() as f64
 }

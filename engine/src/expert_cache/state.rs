@@ -43,6 +43,8 @@ pub(super) struct ExpertCacheState {
     pub(super) loan: Option<Transfers>,
     /// The costs of the stacks that are loaded, once a step has needed them.
     pub(super) costs: Option<Costs>,
+    /// The bytes that the bus sends in a second, if the costs were measured.
+    pub(super) bus_rate: Option<f64>,
     pub(super) weight_copies: WeightCopies,
     /// The experts that the fallback device computed in the latest launch, and how it rounds.
     pub(super) on_fallback: (Vec<usize>, Rounding),

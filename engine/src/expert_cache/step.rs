@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use strata_core::offload::{Activity, NextLayer};
-use strata_core::{DeviceKind, Error, Launch, Readback, Result};
+use strata_core::{DeviceKind, Error, Launch, Readback, Recording, Result};
 
 use super::kernel::ExpertLaunch;
 use super::policy::{MissHandling, Policy};
@@ -36,8 +36,13 @@ impl ExpertCacheState {
 }
 
 impl ExpertCache {
-    /// Runs the one or two launches of a host step.
-    pub(super) fn step(&self, state: &mut ExpertCacheState, launches: &[Launch]) -> Result<()> {
+    /// Runs the one or two launches of a host step. In graph mode, the GPU replays `following` next.
+    pub(super) fn step(
+        &self,
+        state: &mut ExpertCacheState,
+        launches: &[Launch],
+        following: Option<&Recording>,
+    ) -> Result<()> {
         let bus = self.gpu_bus()?;
         let deadline = self.options.deadline;
         let calls = Vec::from_iter(launches.iter().filter_map(ExpertLaunch::of));
@@ -71,6 +76,7 @@ impl ExpertCache {
             calls.iter().try_for_each(|&call| self.launch_cached(transfers, call, &cached))?;
         }
         bus.flush()?;
+        following.map(|recording| bus.prepare(recording)).transpose()?;
         let sending_before = transfers.queue.sending;
 
         let mut routing = Routing::parse(read.wait(deadline)?, first, next);
@@ -87,12 +93,13 @@ impl ExpertCache {
         let work = (!assignment.on_fallback.is_empty())
             .then(|| self.fallback_work(state, &calls, routing, &assignment));
         let running = work.transpose()?.map(|work| self.fallback.start(work));
+        let bus_rate = state.bus_rate;
         let transfers = state.transfers_for(first)?;
         self.start_uploads(transfers, &stacks, &assignment)?;
         set_policy(&stacks, policy);
         self.stream(transfers, &calls, &stacks, &assignment)?;
         if let Some(next) = next {
-            self.prefetch(transfers, next, &predicted, ids, miss_handling)?;
+            self.prefetch(transfers, next, &predicted, ids, miss_handling, bus_rate)?;
         }
         bus.flush()?;
 

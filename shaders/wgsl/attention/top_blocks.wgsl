@@ -1,5 +1,6 @@
 {# Scores the blocks of a row if there is `scoring`, and selects the best if there is an `output`. With
-   both, a workgroup does one row after another, so only the rows in progress need room for scores.
+   both, a workgroup does TOGETHER rows at a time, which share each load of a key. Only the rows in
+   progress need room for scores.
 
    Each of LANES threads owns a stretch of blocks, which makes the order of the result a prefix sum
    over threads. Their scores are interleaved in memory. #}
@@ -10,6 +11,7 @@ const COUNT = {{ count }}u;
 const LANES = {{ lanes }}u;
 const PAGES = {{ pages_per_sequence }}u;
 const PER_PAGE = {{ per_page }}u;
+const TOGETHER = {{ together }}u;
 const ROOM = (PAGES * PER_PAGE + LANES - 1u) / LANES * LANES;
 
 // Returns the number of complete blocks up to a row. For a padding row the sum wraps to 0.
@@ -17,16 +19,30 @@ fn whole_blocks(row: u32) -> u32 {
     return min(({{ positions }}[row] + 1u) / {{ block }}u, PAGES * PER_PAGE);
 }
 
+// Returns row `i` of those from `first` on. The last row stands in for any past the end.
+fn row_at(first: u32, i: u32) -> u32 {
+    return min(first + i, {{ rows }} - 1u);
+}
+
+// Returns how many blocks a thread owns for the rows from `first` on, or 0 if all blocks are selected.
+fn stretch_of(first: u32) -> u32 {
+    var most = 0u;
+    for (var i = 0u; i < TOGETHER; i++) { most = max(most, whole_blocks(row_at(first, i))); }
+    return select((most + LANES - 1u) / LANES, 0u, most <= COUNT);
+}
+
 {% if scoring %}
 const OCTETS = {{ scoring.head_dim // 8 }}u;
-var<workgroup> queries: array<vec4<f32>, {{ scoring.heads * scoring.head_dim // 4 }}>;
+const QUERY_QUADS = {{ scoring.heads * scoring.head_dim // 4 }}u;
+{% set heads = range(together * scoring.heads) %}
+var<workgroup> queries: array<vec4<f32>, TOGETHER * QUERY_QUADS>;
 
-// Returns a block's score as an integer. Scores are never negative, so their bits order as they do.
-// 0 is kept for blocks past the end.
-fn rank_of(sequence: u32, block: u32) -> u32 {
+// Returns a block's score for each row, as an integer. Scores are never negative, so their bits order
+// as they do. 0 is kept for blocks past the end.
+fn ranks_of(sequence: u32, block: u32) -> array<u32, TOGETHER> {
     let page = {{ scoring.pages }}[sequence * PAGES + block / PER_PAGE];
     let entry = min(page * PER_PAGE + block % PER_PAGE, {{ scoring.last_entry }}u);
-    {% for h in range(scoring.heads) %}
+    {% for h in heads %}
     var sums_{{ h }} = vec4<f32>();
     {% endfor %}
     for (var octet = 0u; octet < OCTETS; octet += {{ scoring.batch }}u) {
@@ -42,34 +58,55 @@ fn rank_of(sequence: u32, block: u32) -> u32 {
         {% if scoring.half %}
         let k_{{ i }} = vec4(unpack2x16float(words_{{ i // 2 }}[{{ i % 2 * 2 }}]), unpack2x16float(words_{{ i // 2 }}[{{ i % 2 * 2 + 1 }}]));
         {% endif %}
-        {% for h in range(scoring.heads) %}
+        {% for h in heads %}
         sums_{{ h }} = fma(queries[2u * ({{ h }}u * OCTETS + octet) + {{ i }}u], k_{{ i }}, sums_{{ h }});
         {% endfor %}
         {% endfor %}
     }
-    var score = 0.0;
-    {% for h in range(scoring.heads) %}
-    let product_{{ h }} = (sums_{{ h }}.x + sums_{{ h }}.y) + (sums_{{ h }}.z + sums_{{ h }}.w);
-    score += select(0.0, product_{{ h }}, product_{{ h }} > 0.0);
+    var result: array<u32, TOGETHER>;
+    {% for own in heads | batch(scoring.heads) %}
+    {
+        var score = 0.0;
+        {% for h in own %}
+        let product_{{ h }} = (sums_{{ h }}.x + sums_{{ h }}.y) + (sums_{{ h }}.z + sums_{{ h }}.w);
+        score += select(0.0, product_{{ h }}, product_{{ h }} > 0.0);
+        {% endfor %}
+        result[{{ loop.index0 }}] = bitcast<u32>(score) + 1u;
+    }
     {% endfor %}
-    return bitcast<u32>(score) + 1u;
+    return result;
 }
 
-fn score_blocks(row: u32, room: u32, first: u32, step: u32, thread: u32) {
-    let whole = whole_blocks(row);
-    let stretch = (whole + LANES - 1u) / LANES;
-    if whole <= COUNT || first >= stretch * LANES { return; }
+fn sequence_of(row: u32) -> u32 {
+    return min({{ scoring.sequences }}[row], {{ scoring.last_sequence }}u);
+}
+
+fn score_blocks(first_row: u32, room: u32, first: u32, step: u32, thread: u32) {
+    let stretch = stretch_of(first_row);
+    if first >= stretch * LANES { return; }
     workgroupBarrier();
-    for (var i = thread; i < {{ scoring.heads * scoring.head_dim // 4 }}u; i += THREADS) {
-        queries[i] = {{ scoring.q }}[row * {{ scoring.heads * scoring.head_dim // 4 }}u + i];
+    for (var i = thread; i < TOGETHER * QUERY_QUADS; i += THREADS) {
+        queries[i] = {{ scoring.q }}[row_at(first_row, i / QUERY_QUADS) * QUERY_QUADS + i % QUERY_QUADS];
     }
     workgroupBarrier();
-    let sequence = min({{ scoring.sequences }}[row], {{ scoring.last_sequence }}u);
-    for (var i = first + thread; i < stretch * LANES; i += step) {
-        let block = i % LANES * stretch + i / LANES;
-        var rank = 0u;
-        if block < whole { rank = rank_of(sequence, block); }
-        {{ ranks }}[room + i] = rank;
+    // Each pass is for the rows of one sequence.
+    for (var leader = 0u; leader < TOGETHER; leader++) {
+        let sequence = sequence_of(row_at(first_row, leader));
+        if leader > 0u && sequence == sequence_of(row_at(first_row, leader - 1u)) { continue; }
+        var longest = 0u;
+        {% for r in range(together) %}
+        let is_own_{{ r }} = sequence_of(row_at(first_row, {{ r }}u)) == sequence;
+        let whole_{{ r }} = select(0u, whole_blocks(row_at(first_row, {{ r }}u)), is_own_{{ r }});
+        longest = max(longest, whole_{{ r }});
+        {% endfor %}
+        for (var i = first + thread; i < stretch * LANES; i += step) {
+            let block = i % LANES * stretch + i / LANES;
+            var found: array<u32, TOGETHER>;
+            if block < longest { found = ranks_of(sequence, block); }
+            {% for r in range(together) %}
+            if is_own_{{ r }} { {{ ranks }}[room + {{ r }}u * ROOM + i] = select(0u, found[{{ r }}], block < whole_{{ r }}); }
+            {% endfor %}
+        }
     }
 }
 {% endif %}
@@ -118,7 +155,7 @@ fn sum_of_earlier_threads(own: vec2<u32>, thread: u32) -> vec2<u32> {
     return sum - own;
 }
 
-fn select_blocks(row: u32, room: u32, thread: u32) {
+fn select_blocks(row: u32, room: u32, stretch: u32, thread: u32) {
     let whole = whole_blocks(row);
     if whole <= COUNT {
         for (var i = thread; i < COUNT; i += LANES) {
@@ -126,7 +163,6 @@ fn select_blocks(row: u32, room: u32, thread: u32) {
         }
         return;
     }
-    let stretch = (whole + LANES - 1u) / LANES;
     let cut = find_cut(room, stretch, thread);
     // The blocks above the cut, and those on it.
     var counts = vec2(0u);
@@ -145,13 +181,16 @@ fn select_blocks(row: u32, room: u32, thread: u32) {
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     {% if scoring and output %}
     // A thread reads only the scores that it wrote.
-    for (var row = id.x; row < {{ rows }}; row += {{ scoring.workgroups }}u) {
-        score_blocks(row, id.x * ROOM, 0u, LANES, thread);
-        select_blocks(row, id.x * ROOM, thread);
+    let room = id.x * TOGETHER * ROOM;
+    for (var first = id.x * TOGETHER; first < {{ rows }}; first += {{ scoring.workgroups }}u * TOGETHER) {
+        score_blocks(first, room, 0u, LANES, thread);
+        for (var i = 0u; i < min(TOGETHER, {{ rows }} - first); i++) {
+            select_blocks(first + i, room + i * ROOM, stretch_of(first), thread);
+        }
     }
     {% elif scoring %}
     score_blocks(id.y, id.y * ROOM, id.x * THREADS, {{ scoring.workgroups }}u * THREADS, thread);
     {% else %}
-    select_blocks(id.x, id.x * ROOM, thread);
+    select_blocks(id.x, id.x * ROOM, stretch_of(id.x), thread);
     {% endif %}
 }

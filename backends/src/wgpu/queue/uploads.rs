@@ -141,7 +141,7 @@ impl BatchingQueue {
     pub(super) fn submit_commands(
         &self,
         pending: &mut PendingWork,
-        commands: Option<wgpu::CommandBuffer>,
+        commands: Vec<wgpu::CommandBuffer>,
     ) -> Result<wgpu::SubmissionIndex> {
         for (offset, fill) in pending.inline_arrivals.drain(..) {
             fill(&mut pending.inline[offset..])?;

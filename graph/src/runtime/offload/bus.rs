@@ -1,6 +1,8 @@
 //! Uploads of single experts from the host to a device.
 
-use crate::{Buffer, DeferredBytes, Handle, Readback, Result, Spec, Tensor};
+use std::time::Duration;
+
+use crate::{Buffer, Handle, Readback, Recording, Result, Spec, Tensor};
 
 /// Moves single experts from the host into a stack on the device, in two stages. A copy queue
 /// uploads them to a staging buffer in the file's layout, in parallel with other work. The device's
@@ -50,6 +52,16 @@ pub trait Bus {
         rows.wait(|rows| self.scatter(rows, to))
     }
 
+    /// Hints that a recording is the next to be replayed, while the host has time to get it ready.
+    fn prepare(&self, _recording: &Recording) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns about how long one small launch takes. More experts are prefetched where that is long.
+    fn launch_time(&self) -> Duration {
+        Duration::from_micros(3)
+    }
+
     /// Submits the queued work, on a device that would otherwise batch more first.
     fn flush(&self) -> Result<()> {
         Ok(())
@@ -61,15 +73,16 @@ pub struct DeferredRows {
     /// The byte offset at which each row belongs.
     pub offsets: Vec<usize>,
     pub row_bytes: usize,
-    /// The rows, end to end.
-    pub bytes: DeferredBytes,
+    /// A function that waits for the rows, and returns them in order. A part may hold several.
+    pub parts: Box<dyn FnOnce() -> Result<Vec<Vec<u8>>> + Send>,
 }
 
 impl DeferredRows {
     /// Waits for the rows, and hands them to `take`, each with its offset.
     pub fn wait(self, take: impl FnOnce(&[(usize, &[u8])]) -> Result<()>) -> Result<()> {
-        let bytes = (self.bytes)()?;
-        take(&Vec::from_iter(self.offsets.into_iter().zip(bytes.chunks_exact(self.row_bytes))))
+        let parts = (self.parts)()?;
+        let rows = parts.iter().flat_map(|part| part.chunks_exact(self.row_bytes));
+        take(&Vec::from_iter(self.offsets.into_iter().zip(rows)))
     }
 }
 

@@ -5,7 +5,12 @@ use super::regions::{entries, start_of};
 use super::subset::{Subset, renumber, sorted_unique};
 use crate::reference::evaluate;
 use crate::task::{Definition, NodeInput, OperandId};
-use crate::{DeviceKind, Error, Keys, Launch, Op, PADDING, Place, Program, Result, Stage, Tensor};
+use crate::{
+    DeviceKind, Error, Keys, Launch, Op, PADDING, Place, Program, Result, Spec, Stage, Tensor,
+};
+
+/// About how much of an operand is read at once, where only some columns are kept.
+const PART_BYTES: usize = 4 << 20;
 
 /// One stage of a program, with the means to read its operands and compute what it should give.
 #[derive(Clone, Copy)]
@@ -38,6 +43,23 @@ impl StageAuditor<'_> {
         Tensor::new(spec.dtype, &spec.shape, bytes)
     }
 
+    /// Reads rows of an operand a few at a time, and joins what `sample` keeps of each part. All the
+    /// rows of a long chunk would take hundreds of megabytes, and seconds to allocate.
+    pub fn operand_in_parts(
+        &self,
+        operand: OperandId,
+        rows: &[usize],
+        sample: impl Fn(Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let spec = self.stage.task.spec(operand);
+        let part_rows = (PART_BYTES * spec.shape[0]).div_ceil(spec.bytes());
+        let parts = rows.chunks(part_rows).map(|rows| sample(self.operand(operand, Some(rows))?));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let first = parts.first().ok_or_else(|| Error::Internal("a sample has no rows".into()))?;
+        let Spec { dtype, shape } = Subset::rows(Some(rows)).spec(first.spec());
+        Tensor::new(dtype, &shape, Vec::from_iter(parts.iter().map(Tensor::bytes)).concat())
+    }
+
     fn weight(&self, operand: OperandId) -> Option<&Tensor> {
         let Place::Weight(value) = self.stage.places[operand] else { return None };
         let Op::Constant(weight) = &self.program.plan().graph[value].op else { return None };
@@ -58,7 +80,11 @@ impl StageAuditor<'_> {
         match source {
             NodeInput::Literal(value) => Ok(Tensor::scalar(value)),
             NodeInput::Operand(operand) => {
-                Subset { rows: None, ..subset }.take(self.operand(operand, subset.rows)?)
+                let columns = |rows| Subset { rows: None, ..subset }.take(rows);
+                match subset.rows.filter(|_| subset.columns.is_some()) {
+                    Some(rows) => self.operand_in_parts(operand, rows, columns),
+                    None => columns(self.operand(operand, subset.rows)?),
+                }
             }
             NodeInput::Result(index) => self.node(&self.stage.task.definition[index], subset),
         }

@@ -10,7 +10,8 @@ use super::regions::start_of;
 use super::subset::{Subset, renumber, sample_indices, sorted_unique};
 use crate::reference::advance;
 use crate::task::{
-    Definition, DeltaRuleWork, DeltaShape, OperandId, Recurrence, ScanShape, ScanWork, Work,
+    Definition, DeltaRuleWork, DeltaShape, NodeInput, OperandId, Recurrence, ScanShape, ScanWork,
+    Work,
 };
 use crate::{DType, DeltaRule, Error, Op, PADDING, Pairing, Result, Spec, Tensor};
 
@@ -44,12 +45,11 @@ impl StageAuditor<'_> {
         let runs = self.sample_runs(recurrence)?;
         self.program.poison(&start_of(&self.launch.buffers[output], result.spec.bytes()))?;
         self.program.device().launch(self.launch)?;
-        let found = self.operand(output, Some(&runs.rows))?;
         let after = self.operand(recurrence.state, Some(&runs.slots))?;
         match &self.stage.task.work {
-            Work::DeltaRule(work) => self.check_heads(work, &runs, [found, after], rng),
-            Work::SelectiveScan(work) => self.check_scan(work, &runs, [found, after], rng),
-            _ => self.check_channels(result, &runs, [found, after], rng),
+            Work::DeltaRule(work) => self.check_heads(work, &runs, (output, after), rng),
+            Work::SelectiveScan(work) => self.check_scan(work, &runs, (output, after), rng),
+            _ => self.check_channels(result, &runs, (output, after), rng),
         }
     }
 
@@ -83,12 +83,17 @@ impl StageAuditor<'_> {
         })
     }
 
+    /// Reads some heads of an operand, in the rows of `runs`.
+    fn heads_of(&self, operand: OperandId, runs: &SampledRuns, heads: &[usize]) -> Result<Tensor> {
+        self.operand_in_parts(operand, &runs.rows, |rows| select_heads(&rows, heads))
+    }
+
     /// Runs some channels of a convolution on the reference.
     fn check_channels(
         &self,
         result: &Definition,
         runs: &SampledRuns,
-        [found, after]: [Tensor; 2],
+        (output, after): (OperandId, Tensor),
         rng: &mut Rng,
     ) -> Result<FoundAndExpected> {
         let node = self.stage.task.definition.iter().find(|node| node.op.is_recurrent());
@@ -104,7 +109,8 @@ impl StageAuditor<'_> {
         let inputs = [&columns.take(runs.before.clone())?, &x, &weight, &runs.from, &runs.to];
         let [sums, state] = advance(&node.op, &inputs, x.spec())?;
         let expected = StageAuditor { known: &[(node, sums)], ..*self }.node(result, subset)?;
-        Ok([[columns.take(found)?, expected], [columns.take(after)?, state]])
+        let found = self.value(NodeInput::Operand(output), subset)?;
+        Ok([[found, expected], [columns.take(after)?, state]])
     }
 
     /// Runs some heads of a delta rule on the reference. Each gets a key head of its own.
@@ -112,7 +118,7 @@ impl StageAuditor<'_> {
         &self,
         work: &DeltaRuleWork,
         runs: &SampledRuns,
-        [found, after]: [Tensor; 2],
+        (output, after): (OperandId, Tensor),
         rng: &mut Rng,
     ) -> Result<FoundAndExpected> {
         let shape = DeltaShape::new(after.spec(), self.stage.task.spec(work.qkv));
@@ -120,8 +126,8 @@ impl StageAuditor<'_> {
         let heads = sample_indices(rng, shape.heads, (SAMPLE_COST / cost).max(3));
         let columns = columns_of(&heads, |head| shape.parts(head, work.settings.pairing));
         let input = |operand, columns: &[usize]| {
-            let rows = self.operand(operand, Some(&runs.rows))?;
-            Subset { rows: None, columns: Some(columns) }.take(rows)
+            let subset = Subset { rows: Some(&runs.rows), columns: Some(columns) };
+            self.value(NodeInput::Operand(operand), subset)
         };
         let inputs = [
             &select_heads(&runs.before, &heads)?,
@@ -134,7 +140,8 @@ impl StageAuditor<'_> {
         let op = Op::DeltaRule(DeltaRule { pairing: Pairing::Grouped, ..work.settings });
         let spec = Spec::new(DType::F32, vec![runs.rows.len(), heads.len(), shape.value_len])?;
         let [expected, state] = advance(&op, &inputs, &spec)?;
-        Ok([[select_heads(&found, &heads)?, expected], [select_heads(&after, &heads)?, state]])
+        let found = self.heads_of(output, runs, &heads)?;
+        Ok([[found, expected], [select_heads(&after, &heads)?, state]])
     }
 
     /// Runs some heads of a selective scan on the reference. Each gets a group of its own.
@@ -142,26 +149,27 @@ impl StageAuditor<'_> {
         &self,
         work: &ScanWork,
         runs: &SampledRuns,
-        [found, after]: [Tensor; 2],
+        (output, after): (OperandId, Tensor),
         rng: &mut Rng,
     ) -> Result<FoundAndExpected> {
         let shape = ScanShape::new(after.spec(), self.stage.task.spec(work.xbc));
         let cost = runs.rows.len() * shape.head_dim * shape.state_size;
         let heads = sample_indices(rng, shape.heads, (SAMPLE_COST / cost).max(3));
         let columns = columns_of(&heads, |head| shape.parts(head));
-        let rows = |operand| self.operand(operand, Some(&runs.rows));
-        let gate = select_heads(&rows(work.gate)?, &heads)?;
+        let subset = Subset { rows: Some(&runs.rows), columns: Some(&columns) };
+        let gate = self.heads_of(work.gate, runs, &heads)?;
         let inputs = [
             &select_heads(&runs.before, &heads)?,
-            &Subset { rows: None, columns: Some(&columns) }.take(rows(work.xbc)?)?,
-            &select_heads(&rows(work.dt)?, &heads)?,
+            &self.value(NodeInput::Operand(work.xbc), subset)?,
+            &self.heads_of(work.dt, runs, &heads)?,
             &gate,
             &select_heads(&self.operand(work.ad, None)?, &heads)?,
             &runs.from,
             &runs.to,
         ];
         let [expected, state] = advance(&Op::SelectiveScan, &inputs, gate.spec())?;
-        Ok([[select_heads(&found, &heads)?, expected], [select_heads(&after, &heads)?, state]])
+        let found = self.heads_of(output, runs, &heads)?;
+        Ok([[found, expected], [select_heads(&after, &heads)?, state]])
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The template has two phases, scoring every block and selecting the best. With few rows they are
 //! two dispatches, so that many workgroups can share the scoring. With many rows, one dispatch does
-//! both for a row at a time, which bounds the scratch for the scores.
+//! both for a few rows at a time, which bounds the scratch for the scores.
 
 use serde::Serialize;
 use strata_core::task::TopBlocksWork;
@@ -14,6 +14,10 @@ use crate::template::Template;
 /// Up to this many rows, scoring is a dispatch of its own.
 const MAX_TWO_PASS_ROWS: usize = 64;
 const SCORING_THREADS: usize = 128;
+/// The most query heads, over all of its rows, that a thread scores at once.
+const MAX_THREAD_HEADS: usize = 16;
+/// Rows share a workgroup only in a step that has this many for each, since they multiply the scratch.
+const MIN_WORKGROUP_ROUNDS: usize = 4;
 
 #[derive(Serialize)]
 struct TopBlocksParams {
@@ -35,6 +39,8 @@ struct TopBlocksParams {
     per_page: usize,
     /// The number of threads that select for one row.
     lanes: usize,
+    /// The number of rows that a workgroup scores at once.
+    together: usize,
 }
 
 impl Template for TopBlocksParams {
@@ -79,7 +85,12 @@ pub(crate) fn build(builder: &mut PlanBuilder, work: &TopBlocksWork) -> Result<(
     let lanes = max_blocks.div_ceil(4).next_power_of_two().clamp(64, max_lanes);
     let busy_workgroups = (target.tuning.busy_threads / 512).max(2);
     let concurrent_rows = if is_two_pass { rows } else { rows.min(busy_workgroups) };
-    let ranks = builder.scratch(4 * concurrent_rows * max_blocks.next_multiple_of(lanes));
+    let together = (rows / (MIN_WORKGROUP_ROUNDS * concurrent_rows))
+        .min(MAX_THREAD_HEADS / heads)
+        .min(target.workgroup_bytes / 2 / (4 * heads * head_dim))
+        .max(1);
+    let ranks =
+        builder.scratch(4 * concurrent_rows * together * max_blocks.next_multiple_of(lanes));
 
     let bind_scoring = |dispatch: &mut DispatchBuilder, workgroups| ScoringParams {
         q: dispatch.read("q", work.q, "vec4<f32>"),
@@ -89,7 +100,7 @@ pub(crate) fn build(builder: &mut PlanBuilder, work: &TopBlocksWork) -> Result<(
         last_sequence: task.spec(work.table.pages).shape[0] - 1,
         last_entry: task.spec(work.keys).shape[0] - 1,
         half: task.spec(work.keys).dtype == DType::F16,
-        batch: 1 << (head_dim / 8).trailing_zeros().min(3),
+        batch: 1 << (head_dim / 8).trailing_zeros().min(if together > 1 { 1 } else { 3 }),
         workgroups,
         heads,
         head_dim,
@@ -107,6 +118,7 @@ pub(crate) fn build(builder: &mut PlanBuilder, work: &TopBlocksWork) -> Result<(
             pages_per_sequence,
             per_page,
             lanes,
+            together,
         };
         builder.dispatch(dispatch, grid, &params)
     };
