@@ -26,8 +26,10 @@ from cost import MIB, expert_bytes_by_layer
 from measure import Failure, drop_pages, ram_limit, run
 
 DECODE = "decode"
-# llama.cpp allocates a little more once it runs a long prompt, or has an expert cache.
-MARGIN = 256 * MIB
+# llama.cpp allocates a little more once it runs a long prompt, and more again with an expert cache.
+MARGIN, CACHE_MARGIN = 256 * MIB, 128 * MIB
+# Decode needs little scratch, which leaves more for experts.
+DECODE_UBATCH = 512
 
 
 @dataclass
@@ -65,7 +67,8 @@ def arguments() -> argparse.Namespace:
     add("-r", "--repeats", type=int, default=2, help="default: 2")
     add("--threads", type=int, help="default: each engine's best use of all the cores")
     add("--ubatch", type=numbers, default="4096,8192", help="the peer's; default: 4096,8192")
-    add("--cpu-share", default="0.2,0.4,0.6", help="the peer's; default: 0.2,0.4,0.6")
+    shares = "none,0.2,0.4,0.6"
+    add("--cpu-share", default=shares, help=f"the peer's; none has no cache; default: {shares}")
     add("--layers", type=int, help="fewer layers in a synthetic model")
     add("--skip-parity", action="store_true", help="for tuning")
     add("--timeout", type=float, default=600, help="seconds for each process (default: 600)")
@@ -74,12 +77,8 @@ def arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def run_on_gpu(
-    command: list[str], path: Path, args: argparse.Namespace
-) -> tuple[list[dict[str, float]], int]:
-    """Each line of JSON that a command printed for the model at `path`, and its peak VRAM."""
-    if args.ram:
-        drop_pages(path)
+def run_on_gpu(command: list[str], args: argparse.Namespace) -> tuple[list[dict[str, float]], int]:
+    """Each line of JSON that the command printed, and its peak VRAM."""
     text, peaks = run(command, args.timeout, on_gpu=True)
     if not peaks.gpu:
         raise Failure(f"{command[0]} used no GPU that nvidia-smi shows")
@@ -99,9 +98,16 @@ def ours(path: Path, backend: str, args: argparse.Namespace) -> Result:
     target = [str(path), *words(flags)]
     work = words({"-p": ",".join(map(str, args.prompts)) or 0, "-n": args.new, "-r": args.repeats})
     work += words({"-d": args.depth})
-    lines, peak = run_on_gpu([args.binary, "bench", *target, *work, "--json"], path, args)
+    if args.ram:
+        drop_pages(path)
+    lines, peak = run_on_gpu([args.binary, "bench", *target, *work, "--json"], args)
     speeds = {str(line["prompt_tokens"]): line["prefill_tok_s"] for line in lines}
+    speeds = {length: speed for length, speed in speeds.items() if speed}
     result = announced(Result(f"our {backend}", speeds | {DECODE: lines[-1]["decode_tok_s"]}, peak))
+    for line in lines:
+        for phase in ("prefill", "decode"):
+            if experts := line[f"{phase}_experts"]:
+                print(f"  {phase} experts: {experts}", file=sys.stderr, flush=True)
     if not args.skip_parity:
         run([args.binary, "parity", *target], args.timeout)
         print(f"{result.label}: parity passed", file=sys.stderr, flush=True)
@@ -123,7 +129,9 @@ def peer(
     # seen, and since llama.cpp prints invalid JSON for a speed of no tokens.
     runs = ",".join(["1"] * (args.repeats + 1))
     flags |= {"-npp": ",".join(map(str, prompts)), "-ntg": max(new, 4), "-npl": runs}
-    lines, peak = run_on_gpu([args.peer, *words(flags | settings)], path, args)
+    if args.ram and not is_probe:
+        drop_pages(path)
+    lines, peak = run_on_gpu([args.peer, *words(flags | settings)], args)
 
     def median(key: str, prompt: int) -> float:
         return statistics.median([line[key] for line in lines if line["pp"] == prompt][1:])
@@ -136,13 +144,16 @@ def peer(
     return announced(Result(label, {str(x): median("speed_pp", x) for x in prompts}, peak))
 
 
-def peer_results(path: Path, args: argparse.Namespace) -> Iterator[Result]:
-    layers = expert_bytes_by_layer(path)
+def spare_vram(path: Path, args: argparse.Namespace) -> dict[int, int]:
+    """For each ubatch, the VRAM that llama.cpp leaves with all the experts in RAM."""
+    layers = len(expert_bytes_by_layer(path))
+    ubatches = {DECODE_UBATCH, *(args.ubatch if args.prompts else [])}
+    probes = {x: peer(path, {"-ub": x, "-ncmoe": layers}, [1], 0, args) for x in ubatches}
+    return {x: (args.vram << 30) - probe.peak - MARGIN for x, probe in probes.items()}
 
-    def spare(ubatch: int) -> int:
-        """The VRAM that is left with all the experts in RAM."""
-        probe = peer(path, {"-ub": ubatch, "-ncmoe": len(layers)}, [1], 0, args)
-        return (args.vram << 30) - probe.peak - MARGIN
+
+def peer_results(path: Path, spare: dict[int, int], args: argparse.Namespace) -> Iterator[Result]:
+    layers = expert_bytes_by_layer(path)
 
     def within_cap(ubatch: int, room: int, prompts: list[int], new: int) -> Result:
         """With as few layers' experts in RAM as the cap allows."""
@@ -154,15 +165,16 @@ def peer_results(path: Path, args: argparse.Namespace) -> Iterator[Result]:
         return result
 
     for ubatch in args.ubatch if args.prompts else []:
-        if (room := spare(ubatch)) >= 0:
-            yield within_cap(ubatch, room, args.prompts, 0)
-    # Decode needs little scratch, which leaves more for experts.
-    room = spare(512)
-    yield within_cap(512, room, [args.depth], args.new)
+        if spare[ubatch] >= 0:
+            yield within_cap(ubatch, spare[ubatch], args.prompts, 0)
+    room = spare[DECODE_UBATCH] - CACHE_MARGIN
     for share in args.cpu_share.split(","):
+        if share == "none":
+            yield within_cap(DECODE_UBATCH, spare[DECODE_UBATCH], [args.depth], args.new)
+            continue
         while room >= MIB:
             cache = {"--moe-cache-mib": room // MIB, "--moe-cache-cpu-share": share}
-            settings = {"-ub": 512, "-ncmoe": len(layers)} | cache
+            settings = {"-ub": DECODE_UBATCH, "-ncmoe": len(layers)} | cache
             result = peer(path, settings, [args.depth], args.new, args)
             if (excess := result.peak - (args.vram << 30)) <= 0:
                 yield result
@@ -190,9 +202,10 @@ def main() -> int:
     cap = args.vram << 30
     try:
         path = model_file(args.model, args)
+        spare = spare_vram(path, args)
         with ram_limit(args.ram << 30) if args.ram else nullcontext():
             own = [ours(path, backend, args) for backend in args.backend or ["cuda"]]
-            others = [result for result in peer_results(path, args) if result.peak <= cap]
+            others = [x for x in peer_results(path, spare, args) if x.peak <= cap]
         print(table(own, others, [DECODE, *map(str, args.prompts)]))
     except (Failure, OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -42,6 +42,7 @@ use self::driver::{Address, Driver, DriverHandle, GpuProperties};
 use self::gpu::CudaHipGpu;
 use self::launch::{CapturedGraph, CudaHipModule};
 pub use self::options::CudaHipOptions;
+use self::prefetch::Prefetch;
 use self::second_queue::{LaunchGroup, TunableKernels};
 pub use self::vendor::Vendor;
 use crate::common::{self, CodebookBuffer, OnceMap};
@@ -84,10 +85,18 @@ const MAX_CONTEXT: u64 = 560 << 20;
 /// A shader, and those of its bindings that are weights.
 type ModuleKey = (Arc<Shader>, Vec<u32>);
 
-/// A dispatch's kernel, and the bytes that it prefetches of each binding when it overlaps another.
+/// A dispatch's kernel, and what it may prefetch when it overlaps another.
 struct LoadedDispatch {
     module: Arc<CudaHipModule>,
-    prefetched: Vec<u32>,
+    prefetch: Prefetch,
+}
+
+/// Whether a kernel may start before the one ahead of it has ended, and what it does meanwhile.
+#[derive(Clone, Copy)]
+enum Overlap {
+    None,
+    Start,
+    Prefetch,
 }
 
 /// One GPU, reached through CUDA or HIP.
@@ -181,14 +190,14 @@ impl CudaHipDevice {
         plan: KernelPlan,
         is_weight: impl Fn(usize) -> bool,
     ) -> Result<Kernel> {
-        self.build(plan, is_weight, |_| Vec::new())
+        self.build(plan, is_weight, |_| Prefetch::default())
     }
 
     fn build(
         &self,
         plan: KernelPlan,
         is_weight: impl Fn(usize) -> bool,
-        prefetched: impl Fn(&Dispatch) -> Vec<u32>,
+        prefetch: impl Fn(&Dispatch) -> Prefetch,
     ) -> Result<Kernel> {
         self.codebooks.load_for(self, &plan)?;
         common::build_kernel(plan, &self.modules.compiler.identity, |dispatch| {
@@ -196,46 +205,57 @@ impl CudaHipDevice {
             let weights =
                 bindings.filter(|(_, x)| x.buffer == Binding::CODEBOOKS || is_weight(x.buffer));
             let module = self.modules.get(dispatch, weights.map(|(index, _)| index).collect())?;
-            Ok(LoadedDispatch { module, prefetched: prefetched(dispatch) })
+            Ok(LoadedDispatch { module, prefetch: prefetch(dispatch) })
         })
     }
 
-    /// Checks launches and puts them on a stream. With `may_overlap`, a kernel may start before the
-    /// one ahead of it has ended. The first does so only if it `follows_kernel`, and so waits for
-    /// nothing else.
+    /// Checks launches and puts them on a stream. The first has its `overlap` only if it
+    /// `follows_kernel`, and so waits for nothing else.
     fn issue(
         &self,
         launches: &[Launch],
         stream: DriverHandle,
-        may_overlap: bool,
+        overlap: Overlap,
         follows_kernel: bool,
     ) -> Result<()> {
-        let mut overlaps = may_overlap && follows_kernel;
+        let mut next = if follows_kernel { overlap } else { Overlap::None };
         for launch in launches {
             let dispatches = common::checked_dispatches::<LoadedDispatch, _>(
                 launch,
                 native::slabs::<CudaHipGpu>,
             )?;
-            for (dispatch, LoadedDispatch { module, prefetched }) in dispatches {
+            for (dispatch, LoadedDispatch { module, prefetch }) in dispatches {
                 let buffers =
                     native::binding_addresses(&self.gpu, &self.codebooks, launch, dispatch)?;
-                module.launch(dispatch, &buffers, stream, overlaps.then_some(prefetched))?;
-                overlaps = may_overlap;
+                let prefetched = match std::mem::replace(&mut next, overlap) {
+                    Overlap::None => None,
+                    Overlap::Start => Some(&[][..]),
+                    Overlap::Prefetch => Some(&prefetch.bytes[..]),
+                };
+                module.launch(dispatch, &buffers, stream, prefetched)?;
             }
         }
         Ok(())
     }
 
     fn capture(&self, launches: &[Launch]) -> Result<CapturedGraph> {
-        let may_overlap = self.modules.architecture.overlaps_kernels();
+        let dispatches = launches.iter().map(common::dispatches::<LoadedDispatch>);
+        let dispatches = dispatches.collect::<Result<Vec<_>>>()?.into_iter().flatten();
+        let overlap = match self.modules.architecture.overlaps_kernels() {
+            false => Overlap::None,
+            true if prefetch::pays(&Vec::from_iter(dispatches.map(|(_, x)| &x.prefetch))) => {
+                Overlap::Prefetch
+            }
+            true => Overlap::Start,
+        };
         let issue = |[first, second]: [DriverHandle; 2]| {
             let mut follows_kernel = false;
             for LaunchGroup { side, main } in self.kernels.groups(launches)? {
                 if !side.is_empty() {
                     self.gpu.stream_wait(first, second)?;
-                    self.issue(side, second, may_overlap, false)?;
+                    self.issue(side, second, overlap, false)?;
                 }
-                self.issue(main, first, may_overlap, follows_kernel)?;
+                self.issue(main, first, overlap, follows_kernel)?;
                 if !side.is_empty() {
                     self.gpu.stream_wait(second, first)?;
                 }
@@ -338,13 +358,13 @@ impl Device for CudaHipDevice {
         let compile = |mut plan: KernelPlan| {
             plan.name += &self.kernels.suffix();
             let needs = plan.needs.clone();
-            self.build(plan, is_weight, |dispatch| prefetch::bytes(task, &needs, dispatch))
+            self.build(plan, is_weight, |dispatch| Prefetch::new(task, &needs, dispatch))
         };
         self.kernels.shaders.select(task, choice)?.map(compile).transpose()
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
-        self.issue(std::slice::from_ref(launch), self.gpu.stream, false, false)
+        self.issue(std::slice::from_ref(launch), self.gpu.stream, Overlap::None, false)
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Recording> {

@@ -107,8 +107,9 @@ impl Bus for WgpuDevice {
         Ok(())
     }
 
+    /// It includes the host's time to bind, encode and submit.
     fn launch_time(&self) -> Duration {
-        Duration::from_micros(8)
+        Duration::from_micros(13)
     }
 
     fn flush(&self) -> Result<()> {
