@@ -144,7 +144,7 @@ impl<G: NativeGpu> WeightUploader<G> {
             None => (Vec::new(), allocate(&self.gpu, bytes.max(SLOT_LIST_BYTES))?),
         };
         if held != list {
-            let entries = (0..).step_by(8).zip(list.iter().map(|x| bytemuck::bytes_of(x)));
+            let entries = (0..).step_by(8).zip(list.iter().map(bytemuck::bytes_of));
             self.scatter_rows(&Vec::from_iter(entries), &buffer)?;
         }
         work(address_of(&self.gpu, &latest.insert((list, buffer)).1, 0, bytes)?)
