@@ -14,6 +14,7 @@ mod uploads;
 
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::time::Duration;
 
 use strata_backends::wgpu::{Tuning, UploadPath, WgpuDevice, WgpuOptions};
 use strata_core::compare::TASK_ERROR;
@@ -183,5 +184,30 @@ fn a_kernel_reads_ram_and_that_counts_for_more_of_a_submission() -> Result<()> {
     device.launch(&launch)?;
     assert_eq!(program.read("y")?.to_f32()[..3], [0.0, 6.0, 0.0]);
     assert!(on_device > 0.0 && device.largest_submission() > 9.0 * on_device);
+    Ok(())
+}
+
+#[test]
+fn a_buffer_that_was_bound_is_freed_when_it_is_dropped() -> Result<()> {
+    const BYTES: usize = 32 << 20;
+    let Some(_) = needed("wgpu", WgpuDevice::open(0)) else { return Ok(()) };
+    let adapter =
+        pollster::block_on(wgpu::Instance::default().request_adapter(&Default::default()));
+    let adapter = adapter.unwrap();
+    let (raw, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
+    let device = WgpuDevice::on_device(&adapter, raw.clone(), queue, &WgpuOptions::default());
+    let allocated = || {
+        device.wait(Duration::from_secs(60)).unwrap();
+        raw.generate_allocator_report().map(|report| report.total_allocated_bytes as usize)
+    };
+    let buffer = device.allocate(BYTES)?;
+    for row in [[1, 2, 3, 4], [5, 6, 7, 8]] {
+        device.bus().unwrap().scatter(&[(4, &row)], &buffer)?;
+        assert_eq!(device.read(&buffer, 4, 4)?.wait(Duration::from_secs(60))?, row);
+    }
+    // Only Vulkan and DirectX 12 report their memory.
+    let Some(before) = allocated() else { return Ok(()) };
+    drop(buffer);
+    assert!(allocated().unwrap() + BYTES <= before);
     Ok(())
 }

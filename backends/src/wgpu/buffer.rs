@@ -2,13 +2,16 @@
 
 use strata_core::{Buffer, Error, Result};
 
+use super::bind_groups::Unbinder;
 use crate::common::Allocation;
 
-/// The contents of a [`Buffer`]'s handle: one wgpu buffer, or one for each slab of a large weight.
-pub(super) struct WgpuBuffer(pub Vec<wgpu::Buffer>);
-
-/// The contents of the handle of a buffer in the host's RAM.
-pub(super) struct RamBuffer(pub wgpu::Buffer);
+/// The contents of a [`Buffer`]'s handle.
+pub(super) struct WgpuBuffer {
+    /// One wgpu buffer, or one for each slab of a large weight.
+    pub slabs: Vec<wgpu::Buffer>,
+    pub is_in_ram: bool,
+    pub _unbinder: Unbinder,
+}
 
 impl Allocation for wgpu::Buffer {
     fn bytes(&self) -> usize {
@@ -18,14 +21,11 @@ impl Allocation for wgpu::Buffer {
 
 /// Returns the wgpu buffers behind a buffer.
 pub(super) fn slabs(buffer: &Buffer) -> Result<&[wgpu::Buffer]> {
-    match buffer.handle.get() {
-        Ok(WgpuBuffer(slabs)) => Ok(slabs),
-        Err(_) => Ok(std::slice::from_ref(&buffer.handle.get::<RamBuffer>()?.0)),
-    }
+    Ok(&buffer.handle.get::<WgpuBuffer>()?.slabs)
 }
 
 pub(super) fn is_in_ram(buffer: &Buffer) -> bool {
-    buffer.handle.get::<WgpuBuffer>().is_err() && buffer.handle.get::<RamBuffer>().is_ok()
+    buffer.handle.get::<WgpuBuffer>().is_ok_and(|buffer| buffer.is_in_ram)
 }
 
 /// Returns the wgpu buffer behind a buffer, if it has `len` bytes at `offset`.

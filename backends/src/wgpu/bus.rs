@@ -7,7 +7,8 @@ use strata_core::offload::{Bus, DeferredRows, HostStack, SlotCopy, StagingBuffer
 use strata_core::{Buffer, Error, Handle, Readback, Recording, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, WeightLayout};
 
-use super::buffer::{WgpuBuffer, check_range, raw};
+use super::bind_groups::Unbinder;
+use super::buffer::{check_range, raw, slabs};
 use super::queue::{INLINE_BYTES, InlineFill};
 use super::schedule::SharedStaging;
 use super::vulkan::{Region, VulkanBuffer};
@@ -19,6 +20,7 @@ struct Staging {
     buffer: wgpu::Buffer,
     /// The same buffer, on a device with a copy queue.
     shared: Option<SharedStaging>,
+    _unbinder: Unbinder,
 }
 
 /// A stack of experts in memory that is pinned for one GPU.
@@ -63,8 +65,8 @@ impl WgpuDevice {
         })?;
         common::for_each_scatter(dispatch, rows, to, INLINE_BYTES, |dispatch, parts| {
             self.queue.dispatch_inline(parts, fill.take(), |source| {
-                let buffers = vec![source, output.as_entire_binding()];
-                self.pipelines.bind(&self.queue, &pipeline, dispatch, buffers)
+                let buffers = [source, output.as_entire_buffer_binding()];
+                self.pipelines.bind_cached(&self.queue, &pipeline, dispatch, &buffers)
             })
         })
     }
@@ -96,8 +98,7 @@ impl Bus for WgpuDevice {
     fn allocate_stack(&self, spec: &Spec) -> Result<Buffer> {
         let layout = WeightLayout::new(spec, self.shaders.target())?;
         let slabs = layout.slabs().map(|rows| self.queue.storage(layout.bytes(rows.len())));
-        let slabs = WgpuBuffer(slabs.collect::<Result<_>>()?);
-        Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(spec.rows()) })
+        Ok(self.buffer(layout.bytes(spec.rows()), slabs.collect::<Result<_>>()?, false))
     }
 
     fn prepare(&self, recording: &Recording) -> Result<()> {
@@ -117,17 +118,21 @@ impl Bus for WgpuDevice {
     }
 
     fn allocate_staging_buffer(&self, bytes: usize) -> Result<StagingBuffer> {
+        let _unbinder = self.pipelines.unbinder();
         let Some(allocator) = self.allocator.as_ref().filter(|_| self.queue.has_copy_queue())
         else {
             let buffer = self.queue.storage(bytes)?;
-            return Ok(StagingBuffer(Handle::new(Staging { buffer, shared: None })));
+            return Ok(StagingBuffer(Handle::new(Staging { buffer, shared: None, _unbinder })));
         };
         let buffer = allocator.on_device(bytes).ok_or_else(|| Error::OutOfMemory {
             device: self.info.to_string(),
             doing: format!("allocating a staging buffer of {bytes} bytes"),
         })?;
-        let staging =
-            Staging { buffer: buffer.wgpu().clone(), shared: Some(SharedStaging::new(buffer)) };
+        let staging = Staging {
+            buffer: buffer.wgpu().clone(),
+            shared: Some(SharedStaging::new(buffer)),
+            _unbinder,
+        };
         self.on_main_queue(&staging, || self.queue.clear(&staging.buffer))?;
         Ok(StagingBuffer(Handle::new(staging)))
     }
@@ -218,17 +223,17 @@ impl Bus for WgpuDevice {
             })?;
         let staging =
             self.staging(from, common::staged_bytes(copies, StagingBuffer::stride(spec)))?;
-        let WgpuBuffer(slabs) = to.handle.get()?;
+        let slabs = slabs(to)?;
         common::check_stack(slabs, &layout, spec)?;
         let SlotCopies { list, dispatches } = SlotCopies::new(&layout, &dispatch, copies, spec)?;
         let queue_copy = |(dispatch, slab): &(Dispatch, usize)| {
             self.queue.dispatch_inline(&[bytemuck::cast_slice(&list)], None, |list| {
-                let buffers = vec![
-                    staging.buffer.as_entire_binding(),
-                    slabs[*slab].as_entire_binding(),
+                let buffers = [
+                    staging.buffer.as_entire_buffer_binding(),
+                    slabs[*slab].as_entire_buffer_binding(),
                     list,
                 ];
-                self.pipelines.bind(&self.queue, &pipeline, dispatch, buffers)
+                self.pipelines.bind_cached(&self.queue, &pipeline, dispatch, &buffers)
             })
         };
         self.on_main_queue(staging, || dispatches.iter().try_for_each(queue_copy))

@@ -10,6 +10,7 @@
 //! on the step before.
 
 mod adapter;
+mod bind_groups;
 mod buffer;
 // Without Vulkan, the types of its copy queue have no values.
 #[cfg_attr(not(any(windows, target_os = "linux")), allow(unreachable_code, unused_variables))]
@@ -37,7 +38,7 @@ use strata_shaders::{Dispatch, Shaders, WeightLayout};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::adapter::{UploadPath, WgpuOptions, adapters};
-use self::buffer::{RamBuffer, WgpuBuffer, check_range, is_in_ram, raw, slabs};
+use self::buffer::{WgpuBuffer, check_range, is_in_ram, raw, slabs};
 use self::pipelines::{Pipeline, Pipelines};
 use self::queue::{BatchingQueue, BoundDispatch};
 use self::upload::Uploader;
@@ -121,7 +122,12 @@ impl WgpuDevice {
 
     /// Wraps a host program's buffer, so that [`Device::copy`] can copy to or from it.
     pub fn adopt(&self, buffer: wgpu::Buffer) -> Buffer {
-        Buffer { bytes: buffer.size() as usize, handle: Handle::new(WgpuBuffer(vec![buffer])) }
+        self.buffer(buffer.size() as usize, vec![buffer], false)
+    }
+
+    fn buffer(&self, bytes: usize, slabs: Vec<wgpu::Buffer>, is_in_ram: bool) -> Buffer {
+        let contents = WgpuBuffer { slabs, is_in_ram, _unbinder: self.pipelines.unbinder() };
+        Buffer { handle: Handle::new(contents), bytes }
     }
 
     /// Returns the features and limits that this device's kernels are generated for.
@@ -145,9 +151,14 @@ impl WgpuDevice {
         let bind = |(dispatch, pipeline): &(Dispatch, Pipeline)| {
             let buffers = dispatch.bindings.iter().map(|binding| {
                 Ok(slabs(self.codebooks.buffer_for(launch, binding)?)?[binding.slab]
-                    .as_entire_binding())
+                    .as_entire_buffer_binding())
             });
-            self.pipelines.bind(&self.queue, pipeline, dispatch, buffers.collect::<Result<_>>()?)
+            self.pipelines.bind_cached(
+                &self.queue,
+                pipeline,
+                dispatch,
+                &buffers.collect::<Result<Vec<_>>>()?,
+            )
         };
         common::checked_dispatches(launch, slabs)?.iter().map(bind).collect()
     }
@@ -180,7 +191,7 @@ impl Device for WgpuDevice {
             let message = format!("{} binds at most {most} bytes, not {bytes}", self.info);
             return Err(Error::Unsupported(message));
         }
-        Ok(Buffer { handle: Handle::new(WgpuBuffer(vec![self.queue.storage(bytes)?])), bytes })
+        Ok(self.buffer(bytes, vec![self.queue.storage(bytes)?], false))
     }
 
     fn allocate_in_ram(&self, bytes: usize) -> Result<Buffer> {
@@ -190,7 +201,7 @@ impl Device for WgpuDevice {
             device: self.info.to_string(),
             doing: format!("pinning {bytes} bytes of the host's memory"),
         })?;
-        Ok(Buffer { handle: Handle::new(RamBuffer(buffer.wgpu().clone())), bytes })
+        Ok(self.buffer(bytes, vec![buffer.wgpu().clone()], true))
     }
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
@@ -200,8 +211,7 @@ impl Device for WgpuDevice {
             .cut(weight)?
             .into_iter()
             .map(|slab| uploader.load(&self.queue, &self.shaders, &self.pipelines, &layout, &slab));
-        let slabs = WgpuBuffer(slabs.collect::<Result<_>>()?);
-        Ok(Buffer { handle: Handle::new(slabs), bytes: layout.bytes(weight.spec().rows()) })
+        Ok(self.buffer(layout.bytes(weight.spec().rows()), slabs.collect::<Result<_>>()?, false))
     }
 
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {

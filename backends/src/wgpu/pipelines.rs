@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use strata_core::Result;
 use strata_shaders::{Dispatch, Shader};
 
+use super::bind_groups::{BindGroups, Unbinder};
 use super::queue::{BatchingQueue, BoundDispatch};
 use crate::common::OnceMap;
 
@@ -23,11 +24,17 @@ pub(super) struct Pipelines {
     by_shader: OnceMap<Arc<Shader>, Pipeline>,
     /// A uniform buffer for each row count that a dispatch has been given.
     row_counts: Mutex<HashMap<u32, wgpu::Buffer>>,
+    bind_groups: BindGroups,
 }
 
 impl Pipelines {
     pub fn new(checked: bool) -> Self {
-        Self { checked, by_shader: OnceMap::new(), row_counts: Mutex::default() }
+        Self {
+            checked,
+            by_shader: OnceMap::new(),
+            row_counts: Mutex::default(),
+            bind_groups: BindGroups::default(),
+        }
     }
 
     /// Returns the pipeline for a dispatch's shader, and compiles it on first use.
@@ -43,22 +50,52 @@ impl Pipelines {
         queue: &BatchingQueue,
         pipeline: &Pipeline,
         dispatch: &Dispatch,
-        storage: Vec<wgpu::BindingResource>,
+        storage: &[wgpu::BufferBinding],
     ) -> Result<BoundDispatch> {
+        let bindings = self.create_bind_group(queue, pipeline, dispatch, storage)?;
+        Ok(BoundDispatch { pipeline: pipeline.pipeline.clone(), bindings, grid: dispatch.grid })
+    }
+
+    /// Binds as [`Self::bind`] does, but keeps the bind group for the next time. Each buffer must have
+    /// an [`Unbinder`], or live as long as the device.
+    pub fn bind_cached(
+        &self,
+        queue: &BatchingQueue,
+        pipeline: &Pipeline,
+        dispatch: &Dispatch,
+        storage: &[wgpu::BufferBinding],
+    ) -> Result<BoundDispatch> {
+        let create = || self.create_bind_group(queue, pipeline, dispatch, storage);
+        let bindings = self.bind_groups.get(&pipeline.layout, storage, dispatch.rows, create)?;
+        Ok(BoundDispatch { pipeline: pipeline.pipeline.clone(), bindings, grid: dispatch.grid })
+    }
+
+    pub fn unbinder(&self) -> Unbinder {
+        self.bind_groups.unbinder()
+    }
+
+    fn create_bind_group(
+        &self,
+        queue: &BatchingQueue,
+        pipeline: &Pipeline,
+        dispatch: &Dispatch,
+        storage: &[wgpu::BufferBinding],
+    ) -> Result<wgpu::BindGroup> {
         let doing = || format!("binding kernel {}", dispatch.shader.name);
-        let bindings = queue.capture_errors(doing, |device| {
+        queue.capture_errors(doing, |device| {
             let rows = dispatch.rows.map(|rows| self.row_count(queue, rows));
-            let resources = storage.into_iter().chain(rows.as_ref().map(|x| x.as_entire_binding()));
-            let entries = (0..)
-                .zip(resources)
-                .map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource });
+            let buffers =
+                storage.iter().cloned().chain(rows.as_ref().map(|x| x.as_entire_buffer_binding()));
+            let entries = (0..).zip(buffers).map(|(binding, buffer)| wgpu::BindGroupEntry {
+                binding,
+                resource: wgpu::BindingResource::Buffer(buffer),
+            });
             device.create_bind_group(&wgpu::BindGroupDescriptor {
                 label: None,
                 layout: &pipeline.layout,
                 entries: &entries.collect::<Vec<_>>(),
             })
-        })?;
-        Ok(BoundDispatch { pipeline: pipeline.pipeline.clone(), bindings, grid: dispatch.grid })
+        })
     }
 
     fn row_count(&self, queue: &BatchingQueue, rows: u32) -> wgpu::Buffer {

@@ -53,10 +53,9 @@ impl Uploader {
                 offset: layout.bytes(first) as u64,
                 size: None,
             };
-            let buffers =
-                vec![device_staging.as_entire_binding(), wgpu::BindingResource::Buffer(part)];
+            let buffers = [device_staging.as_entire_buffer_binding(), part];
             let pipeline = pipelines.get(queue, &repack)?;
-            queue.dispatch(&[pipelines.bind(queue, &pipeline, &repack, buffers)?])?;
+            queue.dispatch(&[pipelines.bind(queue, &pipeline, &repack, &buffers)?])?;
         }
         Ok(buffer)
     }
@@ -77,8 +76,9 @@ impl Uploader {
         common::for_each_scatter(dispatch, rows, to, most_bytes, |dispatch, parts| {
             let device_staging = self.device_staging(queue, parts.iter().map(|x| x.len()).sum())?;
             self.send(queue, parts, 0, &device_staging)?;
-            let buffers = vec![device_staging.as_entire_binding(), output.as_entire_binding()];
-            queue.dispatch(&[pipelines.bind(queue, &pipeline, dispatch, buffers)?])
+            let buffers =
+                [device_staging.as_entire_buffer_binding(), output.as_entire_buffer_binding()];
+            queue.dispatch(&[pipelines.bind(queue, &pipeline, dispatch, &buffers)?])
         })
     }
 

@@ -115,7 +115,7 @@ impl BatchingQueue {
         &self,
         parts: &[&[u8]],
         fill: Option<InlineFill>,
-        bind: impl FnOnce(wgpu::BindingResource) -> Result<BoundDispatch>,
+        bind: impl FnOnce(wgpu::BufferBinding) -> Result<BoundDispatch>,
     ) -> Result<()> {
         let len = parts.iter().map(|part| part.len()).sum::<usize>();
         let len = len.next_multiple_of(BINDING_ALIGNMENT);
@@ -125,11 +125,11 @@ impl BatchingQueue {
         }
         let buffer = pending.inline_buffer.take().map_or_else(|| self.storage(INLINE_BYTES), Ok)?;
         let offset = pending.inline.len();
-        let bound = bind(wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+        let bound = bind(wgpu::BufferBinding {
             buffer: pending.inline_buffer.insert(buffer),
             offset: offset as u64,
             size: wgpu::BufferSize::new(len as u64),
-        }))?;
+        })?;
         pending.dispatches.push(bound);
         parts.iter().for_each(|part| pending.inline.extend_from_slice(part));
         pending.inline.resize(offset + len, 0);
