@@ -50,7 +50,7 @@ pub struct Request {
     pub chain: Option<SamplerChain>,
     pub penalties: Penalties,
     pub dry: Option<Dry>,
-    /// Added to the logits of these tokens, after the penalties.
+    /// Added to the logits of these tokens, after the penalties. [`Self::BAN`] forbids a token.
     pub logit_bias: Vec<(u32, f32)>,
     pub stop_tokens: Vec<u32>,
     pub stop_on_loop: bool,
@@ -71,6 +71,9 @@ pub struct Request {
 }
 
 impl Request {
+    /// The lowest logit bias. A request fails rather than give a token that has it.
+    pub const BAN: f32 = -1e6;
+
     /// Makes a greedy request that only `max_new` stops.
     pub fn new(prompt: Vec<u32>, max_new: usize) -> Self {
         Self {
@@ -126,8 +129,9 @@ impl Request {
         let len = self.prompt.len();
         let context = engine.context();
         let ids = engine.logits_len();
-        let is_bad =
-            |&&(id, bias): &&(u32, f32)| id as usize >= ids || !(-1e6..=1e6).contains(&bias);
+        let is_bad = |&&(id, bias): &&(u32, f32)| {
+            id as usize >= ids || !(Self::BAN..=-Self::BAN).contains(&bias)
+        };
         let is_bad_dry =
             |dry: &&Dry| !(0.0..=1e6).contains(&dry.multiplier) || !(1.0..=1e6).contains(&dry.base);
         let vocabulary = engine.vocabulary();

@@ -178,6 +178,8 @@ impl RequestState {
             true => self.sample_on_host(logits, &edits, position as u32),
             false => Some(sampled).filter(|&id| edits.allows(id as usize)),
         };
+        // A banned token has the highest logit only if every other is banned or masked.
+        let id = id.filter(|&id| !self.request.logit_bias.contains(&(id, Request::BAN)));
         let id = id.ok_or_else(|| {
             Error::Input(format!("no token is allowed at position {}", position + 1))
         })?;

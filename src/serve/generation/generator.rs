@@ -27,8 +27,6 @@ use crate::{Chat, Error, GenerateSettings, Reasoning};
 
 /// A request that sets no `max_tokens` is refused if its replies would have fewer than this.
 const LEAST_IMPLIED_MAX_TOKENS: usize = 4096;
-/// The bias of a token that a request bans.
-const BAN: f32 = -1e6;
 
 /// A language model, and the thread that runs it.
 pub struct Generator {
@@ -236,7 +234,7 @@ impl Generator {
         let mut given = fields.object("logit_bias")?;
         let mut biases = BTreeMap::new();
         for (key, bias) in std::mem::take(&mut given.values) {
-            let ban = (bias == false).then_some(f64::from(BAN));
+            let ban = (bias == false).then_some(f64::from(Request::BAN));
             let bias = bias.as_f64().filter(|bias| bias.abs() <= 100.0).or(ban);
             let bias =
                 bias.ok_or_else(|| given.invalid(&abbreviate(&key), "must be from -100 to 100"))?;

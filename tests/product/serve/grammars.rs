@@ -52,6 +52,18 @@ fn replies_are_all_that_the_grammar_allows_and_no_more() {
 }
 
 #[test]
+fn a_grammar_does_not_lift_a_ban() {
+    let (client, _server) = host(model(&fixture("qwen3"), &[], cpu()), |_| {});
+    let post = |tokens: &str| {
+        let grammar = format!("root ::= <[{tokens}]>");
+        let request = json!({"prompt": "a", "grammar": grammar, "logit_bias": {"70": false}});
+        client.post(COMPLETIONS, &request)
+    };
+    assert_eq!(post("70-71").json(200)["choices"][0]["text"], "h");
+    assert!(post("70").json(400)["error"].to_string().contains("no token is allowed"));
+}
+
+#[test]
 fn a_bad_or_huge_grammar_is_refused_with_its_cause() {
     let (client, _server) = host(model(&fixture("qwen3"), &[], cpu()), |_| {});
     let refuses = |more: Value, cause: &str| {
