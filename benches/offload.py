@@ -5,7 +5,7 @@
 
 strata-graph runs once for each backend, with its defaults. llama.cpp runs with several settings,
 and each column takes the best of those that stayed under the cap. Prints a table, and exits with
-1 if strata-graph fails, fails parity or passes the cap. Needs Linux and nvidia-smi.
+1 if strata-graph fails, fails parity or exceeds the cap. Needs Linux and nvidia-smi.
 
 With --ram, both engines run in a control group of that size, and each starts with none of the file
 in memory. That needs root, and a model on a real disk.
@@ -52,7 +52,7 @@ def arguments() -> argparse.Namespace:
     add("model", metavar="MODEL", help="a .gguf, or a name from tools/synth_gguf.py")
     add("--vram", type=int, required=True, metavar="GIB", help="the cap for both engines")
     add("--ram", type=int, metavar="GIB", help="a cap on RAM too, with the file's pages in it")
-    add("--peer", required=True, metavar="PATH", help="a llama-batched-bench")
+    add("--peer", required=True, metavar="PATH", help="a llama-batched-bench with --moe-cache-mib")
     add("--backend", action="append", help="a backend of ours; repeatable (default: cuda)")
     add("--kv", choices=["f16", "int8"], default="f16", help="default: f16")
     add(
@@ -68,7 +68,11 @@ def arguments() -> argparse.Namespace:
     add("--threads", type=int, help="default: each engine's best use of all the cores")
     add("--ubatch", type=numbers, default="4096,8192", help="the peer's; default: 4096,8192")
     shares = "none,0.2,0.4,0.6"
-    add("--cpu-share", default=shares, help=f"the peer's; none has no cache; default: {shares}")
+    add(
+        "--cpu-share",
+        default=shares,
+        help=f"llama.cpp's --moe-cache-cpu-share values, or none for no cache (default: {shares})",
+    )
     add("--layers", type=int, help="fewer layers in a synthetic model")
     add("--skip-parity", action="store_true", help="for tuning")
     add("--timeout", type=float, default=600, help="seconds for each process (default: 600)")

@@ -4,8 +4,9 @@
     benches/sweep.py --backend cuda --peer LLAMA_BENCH --models llama-8b qwen3-30b-a3b
 
 Each block type is timed beside llama.cpp in a dense model and an expert model, in which every
-matrix but the router has that type. They are a quarter of llama-8b and half of qwen3-30b-a3b, by
-layers and by vocabulary, and the second keeps 16 of its experts. The rows are timed on MODELS.
+matrix but the router has that type. The dense one is llama-8b with a quarter of its layers and
+vocabulary. The other is qwen3-30b-a3b with half of them, and 16 experts.
+The rows are timed on MODELS.
 
 Writes OUT.json and OUT.svg. A type that fails parity is not timed, and makes it exit with 1.
 Needs matplotlib.
@@ -114,7 +115,12 @@ def main() -> None:
     add("--backend", required=True)
     add("--peer", required=True, help="a llama-bench")
     add("--types", nargs="+", choices=TYPES, default=TYPES)
-    add("--models", nargs="+", default=["llama-8b", "qwen3-30b-a3b"], help="as for compare.py")
+    add(
+        "--models",
+        nargs="+",
+        default=["llama-8b", "qwen3-30b-a3b"],
+        help="each a .gguf, or a name from tools/synth_gguf.py",
+    )
     add("--layers", type=int, help="fewer layers in those models")
     add("--timeout", type=float, default=600, help="seconds for each process (default: 600)")
     add("--binary", default=str(ROOT / "target/release/strata-graph"))
