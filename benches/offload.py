@@ -105,8 +105,7 @@ def ours(path: Path, backend: str, args: argparse.Namespace) -> Result:
     if args.ram:
         drop_pages(path)
     lines, peak = run_on_gpu([args.binary, "bench", *target, *work, "--json"], args)
-    speeds = {str(line["prompt_tokens"]): line["prefill_tok_s"] for line in lines}
-    speeds = {length: speed for length, speed in speeds.items() if speed}
+    speeds = {str(line["prompt_tokens"]): line["prefill_tok_s"] for line in lines if args.prompts}
     result = announced(Result(f"our {backend}", speeds | {DECODE: lines[-1]["decode_tok_s"]}, peak))
     for line in lines:
         for phase in ("prefill", "decode"):

@@ -130,7 +130,7 @@ fn dense(scale: usize) -> TinyDecoder {
     }
 }
 
-/// At a `scale` of 8, these are Qwen3-30B-A3B's shapes.
+/// A product of experts. At a `scale` of 8, each is 768 by 2,048, as in a real model.
 fn experts(scale: usize) -> Result<Builder> {
     let g = Builder::new();
     let shape = [Benchmark::EXPERTS, 96 * scale, 256 * scale];
@@ -141,7 +141,7 @@ fn experts(scale: usize) -> Result<Builder> {
     Ok(g)
 }
 
-/// At a `scale` of 8, these are Qwen3.8-Flash-Next's shapes.
+/// A delta rule. At a `scale` of 8 it has 48 heads of 128, as in a real model.
 fn delta_rule(scale: usize) -> Result<Builder> {
     let g = Builder::new();
     let key_heads = 2 * scale;

@@ -70,30 +70,17 @@ impl NativeGpu for CudaHipGpu {
     }
 
     /// In a batch, the bus does not pause between copies, which gains a fifth for small experts.
-    unsafe fn upload_all(&self, copies: &[[usize; 3]]) -> Result<()> {
-        if let VendorFunctions::Cuda { copy_batch: Some(copy), .. } = self.driver.vendor_functions {
-            let [to, from, lens] = [0, 1, 2].map(|i| Vec::from_iter(copies.iter().map(|x| x[i])));
-            let stream = self.stream_of(QueueKind::Copy);
-            let status = self.status(|_| unsafe {
-                copy(
-                    to.as_ptr(),
-                    from.as_ptr(),
-                    lens.as_ptr(),
-                    lens.len(),
-                    &IN_STREAM_ORDER,
-                    &0,
-                    1,
-                    stream,
-                )
-            });
-            // Where a batch is refused, the single copies work or tell why.
-            if status == 0 {
-                return Ok(());
-            }
-        }
-        copies
-            .iter()
-            .try_for_each(|&[to, from, len]| unsafe { self.upload(QueueKind::Copy, to, from, len) })
+    unsafe fn upload_batch(&self, copies: &[[usize; 3]]) -> bool {
+        let VendorFunctions::Cuda { copy_batch: Some(copy), .. } = self.driver.vendor_functions
+        else {
+            return false;
+        };
+        let [to, from, lens] = [0, 1, 2].map(|i| Vec::from_iter(copies.iter().map(|x| x[i])));
+        let [to, from, lens] = [to.as_ptr(), from.as_ptr(), lens.as_ptr()];
+        let stream = self.stream_of(QueueKind::Copy);
+        self.status(|_| unsafe {
+            copy(to, from, lens, copies.len(), &IN_STREAM_ORDER, &0, 1, stream)
+        }) == 0
     }
 
     unsafe fn download(&self, to: Address, from: Address, len: usize) -> Result<()> {

@@ -59,15 +59,13 @@ pub(crate) trait NativeGpu: Send + Sync + Sized + 'static {
     unsafe fn upload(&self, queue: QueueKind, to: Address, from: Address, len: usize)
     -> Result<()>;
 
-    /// Queues several uploads on the copy queue, in any order. Each is its target, source and length.
+    /// Queues several uploads on the copy queue in one call, and returns whether the driver could.
+    /// Each is its target, source and length. They may run in any order.
     ///
     /// # Safety
     /// As for [`Self::upload`].
-    unsafe fn upload_all(&self, copies: &[[usize; 3]]) -> Result<()> {
-        // SAFETY: the caller vouches for the memory.
-        copies
-            .iter()
-            .try_for_each(|&[to, from, len]| unsafe { self.upload(QueueKind::Copy, to, from, len) })
+    unsafe fn upload_batch(&self, _copies: &[[usize; 3]]) -> bool {
+        false
     }
 
     /// Queues a copy from the device to the host, on the compute queue.

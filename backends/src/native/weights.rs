@@ -162,7 +162,15 @@ impl<G: NativeGpu> WeightUploader<G> {
             to += run.len() * stride;
         }
         // SAFETY: the staging buffer is checked, and neither place is freed before the queues are idle.
-        unsafe { self.gpu.upload_all(&copies) }
+        unsafe {
+            if self.gpu.upload_batch(&copies) {
+                return Ok(());
+            }
+            // Where a batch is refused, the single copies work or tell why.
+            copies
+                .iter()
+                .try_for_each(|&[to, from, len]| self.gpu.upload(QueueKind::Copy, to, from, len))
+        }
     }
 }
 

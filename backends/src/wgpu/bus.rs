@@ -49,8 +49,7 @@ impl WgpuDevice {
         self.queue.order_use(shared).and(result)
     }
 
-    /// Scatters at least one row, and no more than travel with a submission. `fill` may rewrite their
-    /// records just before that.
+    /// Scatters rows for which [`fits_inline`] holds. `fill` may rewrite their records at the submission.
     fn scatter_inline(
         &self,
         rows: &[(usize, &[u8])],
@@ -178,7 +177,7 @@ impl Bus for WgpuDevice {
     /// their own.
     fn scatter(&self, rows: &[(usize, &[u8])], to: &Buffer) -> Result<()> {
         let Some(len) = rows.first().map(|(_, row)| row.len()) else { return Ok(()) };
-        if rows.len() * (4 + len) > INLINE_BYTES {
+        if !fits_inline(rows.len(), len) {
             let mut uploader = self.uploader.lock();
             return uploader.scatter(&self.queue, &self.shaders, &self.pipelines, rows, to);
         }
@@ -188,10 +187,7 @@ impl Bus for WgpuDevice {
     /// The wait for the rows is left to the submission, so that the host encodes meanwhile.
     fn scatter_on_arrival(&self, rows: DeferredRows, to: &Buffer) -> Result<()> {
         let record_bytes = 4 + rows.row_bytes;
-        if !(1..=common::rows_in_scatter(rows.row_bytes, INLINE_BYTES))
-            .contains(&rows.offsets.len())
-            || record_bytes > INLINE_BYTES
-        {
+        if !fits_inline(rows.offsets.len(), rows.row_bytes) {
             return rows.wait(|rows| self.scatter(rows, to));
         }
         let zeros = vec![0; rows.row_bytes];
@@ -238,6 +234,12 @@ impl Bus for WgpuDevice {
         };
         self.on_main_queue(staging, || dispatches.iter().try_for_each(queue_copy))
     }
+}
+
+/// Returns whether one dispatch can scatter so many rows of `len` bytes, from data that travels with a
+/// submission.
+fn fits_inline(rows: usize, len: usize) -> bool {
+    4 + len <= INLINE_BYTES && (1..=common::rows_in_scatter(len, INLINE_BYTES)).contains(&rows)
 }
 
 /// Returns the regions that take `experts` of `len` bytes to every `stride` bytes of a staging

@@ -52,37 +52,8 @@ impl Pipelines {
         dispatch: &Dispatch,
         storage: &[wgpu::BufferBinding],
     ) -> Result<BoundDispatch> {
-        let bindings = self.create_bind_group(queue, pipeline, dispatch, storage)?;
-        Ok(BoundDispatch { pipeline: pipeline.pipeline.clone(), bindings, grid: dispatch.grid })
-    }
-
-    /// Binds as [`Self::bind`] does, but keeps the bind group for the next time. Each buffer must have
-    /// an [`Unbinder`], or live as long as the device.
-    pub fn bind_cached(
-        &self,
-        queue: &BatchingQueue,
-        pipeline: &Pipeline,
-        dispatch: &Dispatch,
-        storage: &[wgpu::BufferBinding],
-    ) -> Result<BoundDispatch> {
-        let create = || self.create_bind_group(queue, pipeline, dispatch, storage);
-        let bindings = self.bind_groups.get(&pipeline.layout, storage, dispatch.rows, create)?;
-        Ok(BoundDispatch { pipeline: pipeline.pipeline.clone(), bindings, grid: dispatch.grid })
-    }
-
-    pub fn unbinder(&self) -> Unbinder {
-        self.bind_groups.unbinder()
-    }
-
-    fn create_bind_group(
-        &self,
-        queue: &BatchingQueue,
-        pipeline: &Pipeline,
-        dispatch: &Dispatch,
-        storage: &[wgpu::BufferBinding],
-    ) -> Result<wgpu::BindGroup> {
         let doing = || format!("binding kernel {}", dispatch.shader.name);
-        queue.capture_errors(doing, |device| {
+        let bindings = queue.capture_errors(doing, |device| {
             let rows = dispatch.rows.map(|rows| self.row_count(queue, rows));
             let buffers =
                 storage.iter().cloned().chain(rows.as_ref().map(|x| x.as_entire_buffer_binding()));
@@ -95,7 +66,26 @@ impl Pipelines {
                 layout: &pipeline.layout,
                 entries: &entries.collect::<Vec<_>>(),
             })
-        })
+        })?;
+        Ok(BoundDispatch { pipeline: pipeline.pipeline.clone(), bindings, grid: dispatch.grid })
+    }
+
+    /// Binds as [`Self::bind`] does, but keeps the bind group for the next time. Each buffer must have
+    /// an [`Unbinder`], or live as long as the device.
+    pub fn bind_cached(
+        &self,
+        queue: &BatchingQueue,
+        pipeline: &Pipeline,
+        dispatch: &Dispatch,
+        storage: &[wgpu::BufferBinding],
+    ) -> Result<BoundDispatch> {
+        let create = || Ok(self.bind(queue, pipeline, dispatch, storage)?.bindings);
+        let bindings = self.bind_groups.get(&pipeline.layout, storage, dispatch.rows, create)?;
+        Ok(BoundDispatch { pipeline: pipeline.pipeline.clone(), bindings, grid: dispatch.grid })
+    }
+
+    pub fn unbinder(&self) -> Unbinder {
+        self.bind_groups.unbinder()
     }
 
     fn row_count(&self, queue: &BatchingQueue, rows: u32) -> wgpu::Buffer {

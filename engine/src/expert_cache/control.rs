@@ -82,7 +82,7 @@ impl ExpertCacheControl for ExpertCache {
     fn save_profile(&self, path: &Path) -> Result<()> {
         // The expert caches of other devices add their stacks to the same file.
         let mut profile = ExpertProfile::read(path).unwrap_or_default();
-        for stack in self.state.lock().stacks.iter().filter_map(Weak::upgrade) {
+        for stack in self.state.lock().live_stacks() {
             profile.0.insert(stack.fingerprint, stack.policy().usage().clone());
         }
         profile.write(path)

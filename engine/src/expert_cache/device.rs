@@ -24,6 +24,15 @@ enum Segment<T> {
     Experts(Vec<Launch>),
 }
 
+impl<T> Segment<T> {
+    fn on_gpu(&self) -> Option<&T> {
+        match self {
+            Self::OnGpu(work) => Some(work),
+            Self::Experts(_) => None,
+        }
+    }
+}
+
 impl ExpertCache {
     /// Runs `work` with the state locked, and counts the time.
     pub(super) fn in_order<T>(
@@ -155,13 +164,10 @@ impl Device for ExpertCache {
     fn replay(&self, recording: &Recording) -> Result<()> {
         let segments = recording.0.get::<Vec<Segment<Recording>>>()?;
         self.in_order(|state| {
-            (1..).zip(segments).try_for_each(|(next, segment)| {
-                match (segment, segments.get(next)) {
-                    (Segment::OnGpu(recording), _) => self.gpu.replay(recording),
-                    (Segment::Experts(launches), Some(Segment::OnGpu(following))) => {
-                        self.step(state, launches, Some(following))
-                    }
-                    (Segment::Experts(launches), _) => self.step(state, launches, None),
+            (1..).zip(segments).try_for_each(|(next, segment)| match segment {
+                Segment::OnGpu(recording) => self.gpu.replay(recording),
+                Segment::Experts(launches) => {
+                    self.step(state, launches, segments.get(next).and_then(Segment::on_gpu))
                 }
             })
         })

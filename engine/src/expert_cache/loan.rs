@@ -4,18 +4,18 @@
 //! loan changes no result: the experts that they count as cached are streamed instead.
 //! The KV cache keeps its memory for long, so for that every stack gives up its weakest experts.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use strata_core::Result;
 
 use super::sizes::Stacks;
-use super::stack::{ExpertStack, SlotBuffer};
+use super::stack::SlotBuffer;
 use super::state::{ExpertCache, ExpertCacheState, check_share};
 
 impl ExpertCache {
     /// Frees at least `bytes`, and room for the larger transfers, which it then allocates.
     pub(super) fn lend_slots(&self, state: &mut ExpertCacheState, bytes: usize) -> Result<()> {
-        let stacks = stacks(state);
+        let stacks = state.live_stacks();
         let specs = Stacks::from_iter(stacks.iter().map(|stack| stack.spec().clone()));
         let page = self.gpu.memory_info().page as usize;
         let buffers = specs.buffers(&self.loan_options).into_iter();
@@ -42,7 +42,7 @@ impl ExpertCache {
         check_share(share)?;
         *self.share.lock() = share;
         state.loan = None;
-        for stack in stacks(state) {
+        for stack in state.live_stacks() {
             *stack.cached.lock() = None;
             stack.set_policy(&Arc::new(stack.policy().resized(self.slots(stack.spec()))));
         }
@@ -53,7 +53,7 @@ impl ExpertCache {
     pub(super) fn reclaim_slots(&self, state: &mut ExpertCacheState) -> Result<()> {
         state.loan = None;
         self.gpu.wait(self.options.deadline)?;
-        for stack in stacks(state).iter().filter(|stack| stack.is_lent()) {
+        for stack in state.live_stacks().iter().filter(|stack| stack.is_lent()) {
             let slot_buffer = SlotBuffer::new(self.gpu_bus()?, stack.spec(), stack.slots())?;
             *stack.cached.lock() = Some(slot_buffer);
             let filled =
@@ -63,8 +63,4 @@ impl ExpertCache {
         }
         Ok(())
     }
-}
-
-fn stacks(state: &ExpertCacheState) -> Vec<Arc<ExpertStack>> {
-    state.stacks.iter().filter_map(Weak::upgrade).collect()
 }

@@ -8,8 +8,8 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use strata_core::offload::SlotCopy;
@@ -49,7 +49,7 @@ impl ExpertCache {
         }
         let mut by_kind = HashMap::new();
         let mut parts = Vec::new();
-        let stacks = Vec::from_iter(state.stacks.iter().filter_map(Weak::upgrade));
+        let stacks = state.live_stacks();
         for stack in &stacks {
             parts.push(match by_kind.entry(stack.spec().clone()) {
                 Entry::Occupied(known) => *known.get(),
@@ -93,7 +93,7 @@ impl ExpertCache {
     /// Times one kind of expert. It goes through all the stacks of that kind, so that no expert is
     /// in the CPU's caches.
     fn measure(&self, state: &mut ExpertCacheState, spec: &Spec, rounds: usize) -> Result<Costs> {
-        let stacks = state.stacks.iter().filter_map(Weak::upgrade);
+        let stacks = state.live_stacks().into_iter();
         let stacks = Vec::from_iter(stacks.filter(|stack| stack.spec() == spec));
         let count = EXPERTS.min(state.transfers.batch_len(&[&stacks[0]]));
         // No two are neighbours, since neighbours would share a copy.

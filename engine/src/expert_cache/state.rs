@@ -50,6 +50,13 @@ pub(super) struct ExpertCacheState {
     pub(super) on_fallback: (Vec<usize>, Rounding),
 }
 
+impl ExpertCacheState {
+    /// Returns the stacks that have not been dropped, in the order of loading.
+    pub(super) fn live_stacks(&self) -> Vec<Arc<ExpertStack>> {
+        self.stacks.iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
 /// The running totals behind [`Activity`].
 #[derive(Clone, Copy, Default)]
 pub(super) struct Totals {

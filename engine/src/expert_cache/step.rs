@@ -65,10 +65,10 @@ impl ExpertCache {
             Activity { transfer: transfers.queue.catch_up(deadline)?, ..Activity::default() };
         let bytes_before = transfers.queue.bytes;
         let mut policy = Policy::clone(&before);
-        let predicted = policy.admit_predicted();
-        if !predicted.is_empty() {
+        let admitted = policy.admit_predicted();
+        if !admitted.is_empty() {
             set_policy(&stacks, policy.clone());
-            self.fill_slots(transfers, &stacks, &predicted)?;
+            self.fill_slots(transfers, &stacks, &admitted)?;
         }
         let cached = policy.placements();
         let is_lent = stacks.iter().any(|stack| stack.is_lent());
