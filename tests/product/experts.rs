@@ -326,6 +326,22 @@ fn parity_runs_both_modes_from_one_state() {
 }
 
 #[test]
+fn padding_rows_choose_no_experts_of_their_own() {
+    // In a recurrent layer, each padding row differs from the one before.
+    for model in [QWEN, "qwen35-moe", "flash-next"] {
+        let activity_of = |chunk| {
+            let device = cached(&cpu(), options(0.0));
+            let mut engine = engine(model, &device, |config| config.prefill_chunk = Some(chunk));
+            score(&mut engine, &tokens_of(model).0[..5], 0);
+            activity(&device)
+        };
+        // There are fewer if the last two tokens choose alike, as the second then passes for padding.
+        let [padded, unpadded] = [8, 1].map(|chunk| activity_of(chunk).choices());
+        assert!((1..=unpadded).contains(&padded), "{model}: {padded} of {unpadded}");
+    }
+}
+
+#[test]
 fn a_streamed_chunk_sends_each_missing_expert_once() {
     let device = cached(&cpu(), options(0.5));
     let mut engine = engine(QWEN, &device, |_| {});

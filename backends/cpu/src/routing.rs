@@ -13,10 +13,13 @@ pub(super) fn route(x: &Operands, pool: &mut ThreadPool, work: &Route) {
     let len = x.spec(work.scores).row_len();
     let k = x.spec(work.ids).row_len();
     let scores = x.floats(work.scores);
+    let rows = work.rows.map(|rows| x.ids(rows));
+    let zeros = vec![0.0; len];
     let bias = work.bias.map(|bias| x.floats(bias));
     let weights = work.weights.map(|(weighting, output)| (weighting, x.output::<f32>(output)));
     pool.fill(x.output(work.ids), k, len, |row, best: &mut [u32], _| {
-        let scores = &scores[row * len..][..len];
+        let source = rows.map_or(row, |rows| rows[row] as usize);
+        let scores = scores.chunks(len).nth(source).unwrap_or(&zeros);
         let ranked = |id: usize| bias.map_or(scores[id], |bias| scores[id] + bias[id]);
         match work.groups {
             Some(groups) => choose_in_groups(best, groups, len, ranked),

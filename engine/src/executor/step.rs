@@ -4,8 +4,8 @@ use std::fmt;
 use std::ops::Range;
 
 use strata_core::decoder::{
-    LOGITS, PAGES, POSITIONS, SEQUENCES, SLOTS, STATE_FROM, STATE_TO, TOKENS, WANTED, WINDOW_PAGES,
-    WINDOW_SLOTS,
+    LOGITS, PAGES, POSITIONS, ROUTED_ROWS, SEQUENCES, SLOTS, STATE_FROM, STATE_TO, TOKENS, WANTED,
+    WINDOW_PAGES, WINDOW_SLOTS,
 };
 use strata_core::sampling::{NON_FINITE, SETTINGS_WORDS};
 use strata_core::{Mode, PADDING, Pending, Tensor};
@@ -276,6 +276,8 @@ impl Engine {
             Some(images) => images.inputs(&self.kv_cache, &rows.mapping, &mut rows.tokens)?,
             None => ImageInputs::default(),
         };
+        let real_rows = rows.mapping.positions.len() as u32;
+        let is_routed = self.graph().input(ROUTED_ROWS).is_ok();
         let (loaded, kv_cache) = self.loaded_with_kv_cache(bucket)?;
         images.write_embeddings(&loaded.program)?;
         let SlotMapping { positions, sequences, slots, window_slots, from, to } = rows.mapping;
@@ -287,6 +289,7 @@ impl Engine {
             (WINDOW_SLOTS, window_slots, PADDING),
             (STATE_FROM, from, PADDING),
             (STATE_TO, to, PADDING),
+            (ROUTED_ROWS, (0..real_rows).filter(|_| is_routed).collect(), real_rows - 1),
         ];
         let per_row = per_row.into_iter().chain(images.ids.drain(..));
         for (input, mut ids, padding) in per_row.filter(|x| !x.1.is_empty()) {

@@ -254,6 +254,8 @@ impl Policy {
 
         let mut on_fallback = Vec::new();
         if let MissHandling::ByCost(costs) = miss_handling {
+            // Padding rows cost the CPU as much as any others.
+            let rows = self.counts(ids);
             streamed.sort_by_key(|&expert| (Reverse(rows[expert]), self.rank(expert)));
             let pairs = streamed.iter().zip(weakest.iter().skip(prefetched.len()));
             let leads = pairs.map(|(&new, &old)| self.score(new) - self.score(old));
@@ -294,16 +296,26 @@ impl Policy {
         self.moments = moments;
     }
 
+    /// Returns how often each expert is among `ids`.
+    fn counts<'a>(&self, ids: impl IntoIterator<Item = &'a u32>) -> Vec<u64> {
+        let mut counts = vec![0; self.slots.len()];
+        for &id in ids {
+            counts.get_mut(id as usize).into_iter().for_each(|count| *count += 1);
+        }
+        counts
+    }
+
     /// Updates the running means and the usage, and returns the number of tokens that chose each
     /// expert.
     fn observe(&mut self, ids: &[u32], chosen: usize) -> Vec<u64> {
-        // The rows that pad a step are all alike, and must not pass for a trend.
+        // The rows that pad a step choose as its last token does, and must not pass for a trend.
         let mut tokens = Vec::from_iter(ids.chunks(chosen));
-        tokens.dedup();
+        while matches!(tokens[..], [.., before, last] if before == last) {
+            tokens.pop();
+        }
         let experts = self.slots.len();
         let known = |&id: &u32| Some(id as usize).filter(|&id| id < experts);
-        let mut rows = vec![0; experts];
-        tokens.iter().copied().flatten().filter_map(known).for_each(|expert| rows[expert] += 1);
+        let rows = self.counts(tokens.iter().copied().flatten());
         if (1..=MAX_PREDICTED_TOKENS).contains(&tokens.len()) {
             self.update_trust(&rows, tokens.len());
         }
@@ -418,9 +430,17 @@ mod tests {
     }
 
     #[test]
+    fn the_expert_that_padding_repeats_is_streamed_first() {
+        let mut policy = Policy::new(ExpertUsage::none(32), 0, 0);
+        let ids = [[0, 1, 0, 2].as_slice(), &[3; 12]].concat();
+        let assignment = policy.assign(&ids, 1, MissHandling::ByCost(Costs::of_bus_share(0.2)));
+        assert_eq!((assignment.streamed, assignment.choices), (vec![3], [0, 1, 4]));
+    }
+
+    #[test]
     fn padding_counts_once_and_a_profile_chooses_the_start() {
         let mut policy = Policy::new(ExpertUsage::none(4), 1, 0);
-        policy.assign(&[3, 1, 3, 2, 2, 2, 2, 2], 1, MissHandling::StreamAll);
+        policy.assign(&[1, 3, 3, 2, 2, 2, 2, 2], 1, MissHandling::StreamAll);
         assert_eq!(policy.usage().counts, [0, 1, 1, 2]);
         let slots = |skipped| Policy::new(policy.usage().clone(), 1, skipped).slots;
         assert_eq!([slots(0)[3], slots(1)[1]], [0, 0]);

@@ -103,11 +103,12 @@ impl DraftCosts {
         self.counted = activity;
     }
 
-    /// Returns the cost of one more row. Rows share most weights, but few of their experts.
-    pub fn row(&self) -> f32 {
-        let bytes =
-            self.shared_row_cost * self.model.shared + NEW_EXPERTS * self.experts(self.model);
-        self.set_row_cost.unwrap_or(bytes / self.total(self.model))
+    /// Returns the cost of so many more `rows`, of which `drafts` are not padding. Rows share most
+    /// weights, but few of their experts. Padding has no experts of its own.
+    pub fn rows(&self, rows: usize, drafts: usize) -> f32 {
+        let bytes = rows as f32 * self.shared_row_cost * self.model.shared
+            + drafts as f32 * NEW_EXPERTS * self.experts(self.model);
+        self.set_row_cost.map_or(bytes / self.total(self.model), |cost| rows as f32 * cost)
     }
 
     /// Returns the cost of one run of the MTP head.

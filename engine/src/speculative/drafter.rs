@@ -125,9 +125,7 @@ impl Drafter {
 
     /// Returns the cost of a step that verifies `count` drafts, in plain steps.
     fn step_cost(&self, count: usize) -> f32 {
-        // Rows that only fill the bucket cost as much as the others.
-        let rows = ((count + 1).next_power_of_two() - 1) as f32;
-        1.0 + self.costs.verify + self.costs.row() * rows
+        1.0 + self.costs.verify + self.costs.rows((count + 1).next_power_of_two() - 1, count)
     }
 
     /// Returns whether drafts are likely to follow the token in flight, so that it is worth waiting

@@ -369,6 +369,8 @@ pub struct FusedRmsNorm {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Route {
     pub scores: OperandId,
+    /// If present, the scores are gathered by these ids first. An id past the end gives zeros.
+    pub rows: Option<OperandId>,
     /// A term `[E]` that is added to the scores for the choice, and not for the weights.
     pub bias: Option<OperandId>,
     pub groups: Option<ExpertGroups>,

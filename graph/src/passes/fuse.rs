@@ -25,9 +25,14 @@ pub(crate) fn fuse(graph: &Graph, outputs: &[Value], enabled: bool) -> Vec<Fusio
         graph.values().filter(|x| needed[x.0] && !graph[*x].op.is_leaf()).collect();
     let mut fuser = Fuser::new(graph, &computed, outputs);
     if enabled {
-        for rule in
-            [Fuser::route, Fuser::expression, Fuser::siblings, Fuser::input_norm, Fuser::heads]
-        {
+        for rule in [
+            Fuser::route,
+            Fuser::gathered_scores,
+            Fuser::expression,
+            Fuser::siblings,
+            Fuser::input_norm,
+            Fuser::heads,
+        ] {
             computed.iter().for_each(|&value| rule(&mut fuser, value));
         }
     }
@@ -187,6 +192,27 @@ impl<'a> Fuser<'a> {
             let bias = (ranked != scores).then_some(ranked);
             let weighting = self.weighting(picked).unwrap_or_default();
             bias.into_iter().chain([picked]).chain(weighting).for_each(|x| self.merge(x, ids));
+        }
+    }
+
+    /// Fuses a gather among the rows of a router's scores into the top-k that alone reads it.
+    fn gathered_scores(&mut self, value: Value) {
+        let graph = self.graph;
+        let (Op::Gather, &[table, _]) = (&graph[value].op, &graph[value].inputs[..]) else {
+            return;
+        };
+        let table = &graph[table];
+        let is_plain = !matches!(table.op, Op::Constant(_)) && !table.is_state();
+        let group = |reader: &Option<Value>| reader.map(|reader| self.leader[reader.0]);
+        let readers = &self.readers[value.0];
+        if let Some(top_k) = readers.first().and_then(group)
+            && matches!(graph[top_k].op, Op::TopK { .. })
+            && readers.iter().all(|reader| group(reader) == Some(top_k))
+            && is_plain
+            && table.ty == graph[value].ty
+            && table.ty.shape.len() == 2
+        {
+            self.merge(value, top_k);
         }
     }
 

@@ -59,7 +59,7 @@ fn routed_layers(graph: &Graph) -> impl Iterator<Item = RoutedLayer> {
 }
 
 /// Returns the nodes that compute the ids of `next` from its input, in order, if they need nothing
-/// else but constants and could read the input of `layer` instead.
+/// else but constants and the graph's inputs, and could read the input of `layer` instead.
 fn router(graph: &Graph, layer: RoutedLayer, next: RoutedLayer) -> Option<Vec<Value>> {
     let is_alike =
         |a: Value, b: Value| (&graph[a].ty, graph[a].device) == (&graph[b].ty, graph[b].device);
@@ -70,7 +70,10 @@ fn router(graph: &Graph, layer: RoutedLayer, next: RoutedLayer) -> Option<Vec<Va
     let mut open = vec![next.ids];
     while let Some(value) = open.pop() {
         let Node { op, inputs, .. } = &graph[value];
-        if value == next.input || matches!(op, Op::Constant(_)) || nodes.contains(&value) {
+        if value == next.input
+            || matches!(op, Op::Constant(_) | Op::Input)
+            || nodes.contains(&value)
+        {
             continue;
         }
         if op.is_leaf() || op.changes_state() || nodes.len() == MAX_ROUTER_NODES {

@@ -267,12 +267,18 @@ impl Lowering<'_> {
 
     fn route(&mut self, top_k: Value, groups: Option<ExpertGroups>) -> Result<Route> {
         let graph = self.graph;
-        let ranked = graph[top_k].inputs[0];
-        let (scores, bias) = match self.group.members.contains(&ranked) {
-            true => (self.input(ranked, 0)?, Some(self.input(ranked, 1)?)),
-            false => (self.input(top_k, 0)?, None),
+        // The members before the top-k are a gather, the addition of a bias, or both in that order.
+        let earlier = self.group.members.iter().copied().take_while(|&member| member != top_k);
+        let (gathers, sums): (Vec<_>, Vec<_>) =
+            earlier.partition(|&x| matches!(graph[x].op, Op::Gather));
+        let mut route = Route {
+            scores: self.input(self.group.members[0], 0)?,
+            rows: gathers.first().map(|&gather| self.input(gather, 1)).transpose()?,
+            bias: sums.first().map(|&sum| self.input(sum, 1)).transpose()?,
+            groups,
+            ids: self.output(top_k)?,
+            weights: None,
         };
-        let mut route = Route { scores, bias, groups, ids: self.output(top_k)?, weights: None };
         if let Some(&weights) = self.group.results.get(1) {
             let weighting = match graph[weights].op {
                 Op::Pick => Weighting::Unchanged,

@@ -126,6 +126,8 @@ fn for_each_run(
 struct RouteParams {
     /// The router's score for each row and expert, as bits.
     scores: BufferName,
+    /// For each row, the row whose scores it takes, if the task gathers them.
+    sources: Option<BufferName>,
     /// The chosen experts, best first.
     ids: BufferName,
     /// What is added to each expert's score for the choice.
@@ -150,13 +152,14 @@ impl Template for RouteParams {
 
 /// Adds the top-k of a router, with one workgroup for each row.
 pub(super) fn route(builder: &mut PlanBuilder, work: &Route) -> Result<()> {
-    let Route { scores, bias, groups, ids, weights } = *work;
+    let Route { scores, rows: sources, bias, groups, ids, weights } = *work;
     let rows = builder.task.spec(scores).rows();
     let experts = builder.task.spec(scores).row_len();
     let threads = experts.next_power_of_two().clamp(32, builder.target.max_threads);
     let mut dispatch = DispatchBuilder::new(threads, rows);
     let params = RouteParams {
         scores: dispatch.read("scores", scores, "u32"),
+        sources: sources.map(|sources| dispatch.read("sources", sources, "u32")),
         ids: dispatch.write("ids", ids, "u32"),
         bias: bias.map(|bias| dispatch.read("bias", bias, "f32")),
         groups,

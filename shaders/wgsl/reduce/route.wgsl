@@ -20,9 +20,19 @@ fn rank_with_nan(bits: u32) -> u32 {
     return select(rank(bits), 0xffffffffu, (bits & 0x7fffffffu) > 0x7f800000u);
 }
 
+fn score_bits(row: u32, expert: u32) -> u32 {
+    {% if sources %}
+    // With one row, the clamp lets the two loads start together.
+    let source = {{ sources }}[row];
+    return select(0u, {{ scores }}[min(source, {{ rows }} - 1u) * EXPERTS + expert], source < {{ rows }});
+    {% else %}
+    return {{ scores }}[row * EXPERTS + expert];
+    {% endif %}
+}
+
 fn score_rank(row: u32, expert: u32) -> u32 {
     let own = min(expert, EXPERTS - 1u);
-    var bits = {{ scores }}[row * EXPERTS + own];
+    var bits = score_bits(row, own);
     {% if bias %}
     bits = bitcast<u32>(bitcast<f32>(bits) + {{ bias }}[own]);
     {% endif %}
@@ -108,7 +118,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         }
         if place < K {
             {{ ids }}[row * K + place] = expert;
-            chosen[place] = {{ "bitcast<f32>(" ~ scores ~ "[row * EXPERTS + expert])" if bias else "unrank(own)" }};
+            chosen[place] = {{ "bitcast<f32>(score_bits(row, expert))" if bias else "unrank(own)" }};
         }
     }
     {% if weights %}

@@ -2,7 +2,7 @@
 
 use super::case::Case;
 use super::op_case::{CaseBuilder, case, gated_case};
-use crate::{Binary, DType, ExpertGroups, Op, Reduce, Result, Tensor, Unary, Value};
+use crate::{Binary, DType, ExpertGroups, Op, PADDING, Reduce, Result, Tensor, Unary, Value};
 
 pub(super) fn cases() -> Vec<Case> {
     let mut cases = routing();
@@ -44,6 +44,7 @@ fn routing() -> Vec<Case> {
             let total = t.add(t.reduce(Reduce::Sum, picked, 1)?, t.scalar(0.25))?;
             Ok(vec![ids, t.binary(Binary::Div, picked, total)?])
         }),
+        gated_case("route/gathered rows, and one past the end", &[1, 33], gathered_rows),
         case("route/tied groups that just hold the choice", &[9], |t| {
             let scores = (0..t.rows * 320).map(|_| t.rng().i8(-3..0).into()).collect();
             let scores = t.per_row(Tensor::from_f32(&[t.rows, 320], scores)?)?;
@@ -66,6 +67,16 @@ fn routing() -> Vec<Case> {
             Ok(vec![t.add(t.extremes(&[67])?, t.mul(mixed, t.scalar(0.22))?)?])
         }),
     ]
+}
+
+/// Adds a plain router and a biased one, whose rows take the scores of other rows.
+fn gathered_rows(t: &CaseBuilder) -> Result<Vec<Value>> {
+    let sources = (0..t.rows as u32).map(|row| if row == 5 { PADDING } else { row / 2 });
+    let sources = t.per_row(Tensor::from_u32(&[t.rows], sources.collect())?)?;
+    let [plain, scores] = [(); 2].map(|()| t.gather(t.floats(&[37], 3.0)?, sources));
+    let scores = scores?;
+    let ids = t.top_k(t.add(scores, t.weight(DType::F32, &[37], 0.5)?)?, 4)?;
+    Ok(vec![t.top_k(plain?, 3)?, ids, t.softmax(t.pick(scores, ids)?)?])
 }
 
 /// Adds an input with `k` distinct expert ids for each row.

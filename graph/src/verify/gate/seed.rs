@@ -10,7 +10,7 @@ use super::auditor::StageAuditor;
 use super::regions::{Region, start_of};
 use crate::sampling::{SETTINGS_WORDS, Sampling};
 use crate::task::{
-    Access, AttentionWork, OperandId, PageTable, Recurrence, Task, TopBlocksWork, Work,
+    Access, AttentionWork, OperandId, PageTable, Recurrence, Route, Task, TopBlocksWork, Work,
 };
 use crate::verify::random::{encode, floats, logit_edits};
 use crate::{Binary, DType, Error, Keys, Op, PADDING, Place, Program, Result, Spec, Unary};
@@ -187,7 +187,7 @@ fn ids(task: &Task, operand: OperandId, round: Round, rng: &mut Rng) -> Vec<u32>
         Work::Heads(_) | Work::BlockMean { .. } | Work::BlockIds { .. } => {
             with_padding((1..=len as u32).rev().collect(), round)
         }
-        Work::Gather { table, .. } => {
+        Work::Gather { table, .. } | Work::Route(Route { scores: table, .. }) => {
             let last = task.spec(*table).shape[0] as u32 - 1;
             let id = |i| if i == 0 && round == Round::Far { last } else { rng.u32(..=last) };
             (0..len).map(id).collect()
