@@ -2,11 +2,12 @@
 //! and keeps the GPU, the bus and the fallback device busy at once.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use strata_core::offload::{Activity, NextLayer};
 use strata_core::{DeviceKind, Error, Launch, Readback, Recording, Result};
 
+use super::fallback::RunningWork;
 use super::kernel::ExpertLaunch;
 use super::policy::{MissHandling, Policy};
 use super::stack::ExpertStack;
@@ -106,19 +107,7 @@ impl ExpertCache {
         let sending = transfers.queue.sending - sending_before;
         done.bus_bytes = transfers.queue.bytes - bytes_before;
         match running {
-            Some(running) => {
-                let totals = self.totals.clone();
-                let rows = running.rows(move |cpu| {
-                    let transfer = sending.min(started.elapsed().saturating_sub(cpu));
-                    totals.lock().add(Activity { cpu, transfer, ..Activity::default() });
-                });
-                let output = &last.buffers[last.kernels.output];
-                // A GPU as the fallback may share the queue that would wait for it.
-                match self.fallback.device.info().kind {
-                    DeviceKind::Cpu => bus.scatter_on_arrival(rows, output)?,
-                    _ => rows.wait(|rows| bus.scatter(rows, output))?,
-                }
-            }
+            Some(running) => self.join_fallback(running, last, started, sending)?,
             None => done.transfer += sending,
         }
         // A choice is counted at the first task of its layer.
@@ -129,6 +118,29 @@ impl ExpertCache {
         let rounding = last.kernels.for_fallback.as_ref().map(|kernel| kernel.rounding);
         state.on_fallback = (assignment.on_fallback, rounding.unwrap_or_default());
         Ok(())
+    }
+
+    /// Copies the fallback device's rows into the output of `last`. Since that device `started`,
+    /// the host has spent `sending` on uploads, which counts only as far as it took longer.
+    fn join_fallback(
+        &self,
+        running: RunningWork,
+        last: ExpertLaunch,
+        started: Instant,
+        sending: Duration,
+    ) -> Result<()> {
+        let bus = self.gpu_bus()?;
+        let totals = self.totals.clone();
+        let rows = running.rows(move |cpu| {
+            let transfer = sending.min(started.elapsed().saturating_sub(cpu));
+            totals.lock().add(Activity { cpu, transfer, ..Activity::default() });
+        });
+        let output = &last.buffers[last.kernels.output];
+        // A GPU as the fallback may share the queue that would wait for it.
+        match self.fallback.device.info().kind {
+            DeviceKind::Cpu => bus.scatter_on_arrival(rows, output),
+            _ => rows.wait(|rows| bus.scatter(rows, output)),
+        }
     }
 
     /// Queues the read of all that [`Routing::parse`] takes.
