@@ -298,6 +298,23 @@ fn a_stream_keeps_flowing_through_a_long_prompt() {
     assert!(answers[&stream].tokens.len() >= 3 + 10 && watched.replays.load(Relaxed) >= 9);
 }
 
+#[test]
+fn beside_a_stream_each_prompt_adds_a_quarter_to_the_chunk() {
+    for (prompts, chunk) in [(1, 128), (2, 256), (3, 256), (4, 512), (8, 512)] {
+        let mut scheduler = scheduler("qwen3", &cpu(), |config| {
+            config.sequences = 9;
+            config.prefill_chunk = Some(512);
+        });
+        scheduler.submit(request(&[1, 2], 99), None).unwrap();
+        (0..2).for_each(|_| _ = scheduler.step());
+        for token in 0..prompts {
+            scheduler.submit(request(&[3 + token; 640], 1), None).unwrap();
+        }
+        scheduler.step();
+        assert_eq!(scheduler.counters().prefill_tokens, 2 + chunk, "{prompts}");
+    }
+}
+
 /// Returns how many steps it takes until a request has a token.
 fn steps_to_token(scheduler: &mut Scheduler, answers: &mut Answers, id: RequestId) -> usize {
     let mut steps = 0;

@@ -33,10 +33,16 @@ impl Batch {
         Ok(kinds[0](self, engine)? || kinds[1](self, engine)?)
     }
 
-    /// Returns the most prompt tokens that the next step may take.
+    /// Returns the most prompt tokens that the next step may take. Beside a stream that is a short
+    /// chunk for each prompt, since a burst of prompts is read sooner in fewer steps.
     pub(super) fn chunk(&self, engine: &Engine) -> usize {
-        let short = (engine.chunk() / CHUNK_DIVISOR).max(SHORT_CHUNK).min(engine.reserved_chunk());
-        if self.running.iter().any(|state| state.new_tokens() > 0) { short } else { engine.chunk() }
+        if self.running.iter().all(|state| state.new_tokens() == 0) {
+            return engine.chunk();
+        }
+        let short = (engine.chunk() / CHUNK_DIVISOR).max(SHORT_CHUNK);
+        let prompts = self.running.iter().filter(|state| backlog(engine, state) > 1).count();
+        // The buckets for prompts double in size.
+        (short << prompts.max(1).ilog2()).min(engine.reserved_chunk())
     }
 
     /// Queues a step for prompts, if any request has one left. Those that are scored take turns
