@@ -187,15 +187,54 @@ fn a_kernel_reads_ram_and_that_counts_for_more_of_a_submission() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn a_buffer_that_was_bound_is_freed_when_it_is_dropped() -> Result<()> {
-    const BYTES: usize = 32 << 20;
-    let Some(_) = needed("wgpu", WgpuDevice::open(0)) else { return Ok(()) };
+/// Returns a device, and the wgpu device and queue that it runs on.
+fn shared_device() -> Option<(WgpuDevice, wgpu::Device, wgpu::Queue)> {
+    needed("wgpu", WgpuDevice::open(0))?;
     let adapter =
         pollster::block_on(wgpu::Instance::default().request_adapter(&Default::default()));
     let adapter = adapter.unwrap();
     let (raw, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
-    let device = WgpuDevice::on_device(&adapter, raw.clone(), queue, &WgpuOptions::default());
+    let options = WgpuOptions::default();
+    Some((WgpuDevice::on_device(&adapter, raw.clone(), queue.clone(), &options), raw, queue))
+}
+
+#[test]
+fn an_idle_device_starts_on_a_long_recording_before_all_of_it_is_encoded() -> Result<()> {
+    let Some((device, raw, queue)) = shared_device() else { return Ok(()) };
+    let device = Arc::new(device);
+    let g = Builder::new();
+    let x = g.input("x", DType::F32, dims![1, 64])?;
+    let ones = g.constant("ones", Tensor::from_f32(&[1, 64], vec![1.0; 64])?);
+    g.output("y", (0..400).try_fold(x, |x, _| g.add(x, ones))?)?;
+    let mut session = Session::new(g.finish(), device.clone())?;
+    session.options.gate = Gate::Open;
+    session.options.fuse = false;
+    let program = session.prepare(&Sizes::new(), &["y"])?;
+    program.wait()?;
+
+    // A read through wgpu itself sees only what has been submitted.
+    let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC;
+    let descriptor =
+        wgpu::BufferDescriptor { label: None, size: 256, usage, mapped_at_creation: false };
+    let output = raw.create_buffer(&descriptor);
+    let mut launches = program.launches().to_vec();
+    launches.insert(0, launches[0].clone());
+    *launches[0].buffers.last_mut().unwrap() = device.adopt(output.clone());
+    device.replay(&device.record(&launches)?)?;
+    let (sender, seen) = std::sync::mpsc::channel();
+    wgpu::util::DownloadBuffer::read_buffer(&raw, &queue, &output.slice(..), move |bytes| {
+        sender.send(bytes.unwrap()[..4].to_vec()).unwrap();
+    });
+    raw.poll(wgpu::PollType::wait_indefinitely()).unwrap();
+    assert_eq!(seen.recv().unwrap(), 1.0_f32.to_le_bytes());
+    assert_eq!(program.read("y")?.to_f32(), [400.0; 64]);
+    Ok(())
+}
+
+#[test]
+fn a_buffer_that_was_bound_is_freed_when_it_is_dropped() -> Result<()> {
+    const BYTES: usize = 32 << 20;
+    let Some((device, raw, _)) = shared_device() else { return Ok(()) };
     let allocated = || {
         device.wait(Duration::from_secs(60)).unwrap();
         raw.generate_allocator_report().map(|report| report.total_allocated_bytes as usize)

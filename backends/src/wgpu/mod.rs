@@ -7,7 +7,7 @@
 //!
 //! wgpu cannot submit a command buffer twice. So a recording here is a list of dispatches whose
 //! pipelines and bind groups already exist, and a replay only encodes them, while the GPU is still
-//! on the step before.
+//! on the step before, or on the first part of this one.
 
 mod adapter;
 mod bind_groups;
@@ -275,10 +275,9 @@ impl Device for WgpuDevice {
 
     fn replay(&self, recording: &Recording) -> Result<()> {
         recording.0.get::<Vec<RecordedRun>>()?.iter().try_for_each(|run| {
-            self.queue.make_room(run.share)?;
             match run.encoded.lock().take() {
-                Some(commands) => self.queue.push(commands),
-                None => self.queue.dispatch(&run.dispatches),
+                Some(commands) => self.queue.push(commands, run.share),
+                None => self.queue.replay(&run.dispatches, run.share),
             }
         })
     }

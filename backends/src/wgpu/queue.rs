@@ -175,6 +175,31 @@ impl BatchingQueue {
         self.encode(|encoder| pass(encoder, bound))
     }
 
+    /// Queues the dispatches of a recording, which are `share` of a submission.
+    ///
+    /// An idle device would wait until all are encoded, so it gets them in parts. A part takes about
+    /// twice as long to run as to encode, so each is twice as long as the one before.
+    pub fn replay(&self, mut bound: &[BoundDispatch], share: f64) -> Result<()> {
+        self.make_room(share)?;
+        let mut len = if bound.len() > 2 * BATCH && self.is_idle()? { BATCH } else { bound.len() };
+        while len < bound.len() {
+            let (part, rest) = bound.split_at(len);
+            self.dispatch(part)?;
+            self.submit()?;
+            self.make_room(share)?;
+            bound = rest;
+            len *= 2;
+        }
+        self.dispatch(bound)
+    }
+
+    /// Returns whether the device has run all its submissions, and the next need not wait for
+    /// another device.
+    fn is_idle(&self) -> Result<bool> {
+        let has_arrivals = self.pending.lock().has_arrivals();
+        Ok(!has_arrivals && self.poll(wgpu::PollType::Poll, Duration::ZERO)?.is_queue_empty())
+    }
+
     /// Encodes dispatches in one pass, for a later [`Self::push`].
     pub fn encode_ahead(&self, bound: &[BoundDispatch]) -> Result<wgpu::CommandBuffer> {
         let encode = |device: &wgpu::Device| {
@@ -186,7 +211,8 @@ impl BatchingQueue {
     }
 
     /// Queues commands that are already encoded, and does not submit them.
-    pub fn push(&self, commands: wgpu::CommandBuffer) -> Result<()> {
+    pub fn push(&self, commands: wgpu::CommandBuffer, share: f64) -> Result<()> {
+        self.make_room(share)?;
         let mut pending = self.pending.lock();
         self.capture_errors(|| "encoding work".into(), |device| pending.finish(device))?;
         pending.finished.push(commands);
@@ -253,16 +279,16 @@ impl BatchingQueue {
     pub fn wait(&self, submission: SubmissionIndex, deadline: Duration) -> Result<()> {
         let submission_index = Some(submission);
         let timeout = Some(deadline);
-        self.poll(wgpu::PollType::Wait { submission_index, timeout }, deadline)
+        self.poll(wgpu::PollType::Wait { submission_index, timeout }, deadline).map(drop)
     }
 
-    fn poll(&self, wait: wgpu::PollType, deadline: Duration) -> Result<()> {
+    fn poll(&self, wait: wgpu::PollType, deadline: Duration) -> Result<wgpu::PollStatus> {
         let poll = |device: &wgpu::Device| {
             // wgpu reports a device that is lost during a wait by panicking.
             std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| device.poll(wait)))
         };
         match self.capture_errors(|| "waiting".into(), poll)? {
-            Ok(Ok(_)) => Ok(()),
+            Ok(Ok(status)) => Ok(status),
             Ok(Err(wgpu::PollError::Timeout)) => Err(self.timeout(deadline)),
             Ok(Err(error)) => Err(self.failure(error)),
             Err(_) => Err(self.lost()),
@@ -292,6 +318,10 @@ impl BatchingQueue {
 impl PendingWork {
     fn has_commands(&self) -> bool {
         !self.finished.is_empty() || self.encoder.is_some() || !self.dispatches.is_empty()
+    }
+
+    fn has_arrivals(&self) -> bool {
+        !self.arrivals.is_empty() || !self.inline_arrivals.is_empty()
     }
 
     fn encoder(&mut self, device: &wgpu::Device) -> &mut wgpu::CommandEncoder {

@@ -74,8 +74,7 @@ impl BatchingQueue {
     /// Submits the pending commands before the host waits, so that the device runs them meanwhile.
     /// A submission can itself wait for a read, so this never waits for the lock or for arrivals.
     pub(super) fn submit_before_waiting(&self) -> Result<()> {
-        let is_ready = |x: &PendingWork| x.arrivals.is_empty() && x.inline_arrivals.is_empty();
-        match self.pending.try_lock().filter(|x| x.has_commands() && is_ready(x)) {
+        match self.pending.try_lock().filter(|x| x.has_commands() && !x.has_arrivals()) {
             Some(mut pending) => self.submit_pending(&mut pending).map(drop),
             None => Ok(()),
         }
