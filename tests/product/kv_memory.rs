@@ -111,11 +111,11 @@ fn a_server_gives_memory_back_to_the_experts_and_loses_no_conversation() {
         assert_close(&found.logits, &expected.logits, model);
         (found.summary().timings.reused_tokens, growing.engine().allocated_tokens())
     };
-    let long = random_tokens(1, 1200);
-    assert_eq!(ask(&long[..1100], 1), (0, 1536));
+    let long = random_tokens(1, 1400);
+    assert_eq!(ask(&long[..1300], 1), (0, 1536));
     // Its pages lie behind those of the first, so they have to move.
     assert_eq!(ask(&random_tokens(2, 20), 560), (0, 1024));
-    assert_eq!(ask(&long, 2), (1100, 1536));
+    assert_eq!(ask(&long, 2), (1300, 1536));
     assert_within(&meter, &budget);
 }
 
@@ -177,7 +177,9 @@ fn kv_moves_to_ram_only_once_it_outgrows_the_device() {
     let keys = short_of_memory(model, &device, &keys);
     let (budget, mut engine) = start(model, &device, &keys);
     let mut plain = start(model, &cpu(), &format!("{GROWING} context=1024 draft=none")).1;
-    for (len, is_in_ram) in [(128, false), (1008, true)] {
+    // The device has room for two of the four buffers at full size. That holds all four at 384
+    // tokens, and a fifth for the resize.
+    for (len, is_in_ram) in [(128, false), (368, false), (1008, true)] {
         let request = || Request::new(random_tokens(4, 1008)[..len].to_vec(), 3);
         let found = generate(&mut engine, request());
         assert!(bits(&found.1) == bits(&generate(&mut plain, request()).1));

@@ -15,7 +15,12 @@ const LARGEST_STEP: usize = 65_536 / PAGE_SIZE;
 /// Returns the sizes from `first` to `last` pages. It leaves out one that is close to the last.
 pub(super) fn rising_sizes(first: usize, last: usize) -> Vec<usize> {
     let sizes = successors(Some(first), |&pages| Some(pages + pages.min(LARGEST_STEP)));
-    sizes.take_while(|&pages| pages + pages / 8 < last).chain([last]).collect()
+    sizes.take_while(|&pages| are_apart(pages, last)).chain([last]).collect()
+}
+
+/// Returns whether two sizes differ by enough for a resize between them.
+fn are_apart(smaller: usize, larger: usize) -> bool {
+    smaller + smaller / 8 < larger
 }
 
 impl Assignment {
@@ -94,19 +99,15 @@ impl CandidatePlan<'_> {
         if self.layers_in_ram == 0 && !(can_borrow && grows) {
             return;
         }
-        // The bytes by which a size is below the full one, which is what the plan has room for.
-        let unused = |x: &Assignment, pages, layers_in_ram| {
-            let full = x.paged_bytes(self.pages(), self.layers_in_ram, grows);
-            full.checked_sub(x.paged_bytes(pages, layers_in_ram, grows))
-        };
+        let may_choose = requested.kv_in_ram.is_none();
+        if grows && may_choose && self.layers_in_ram > 0 && !self.has_sparse_kv() {
+            self.page_counts = self.sizes_that_fill_devices();
+        }
         let size = |&pages: &usize| {
-            let fits =
-                |&x: &usize| self.assignments.iter().all(|own| unused(own, pages, x).is_some());
-            let fewest = (0..self.layers_in_ram).find(fits);
-            let may_choose = requested.kv_in_ram.is_none();
+            let fewest = (0..self.layers_in_ram).find(|&layers| self.fits(pages, layers));
             let layers_in_ram = fewest.filter(|_| may_choose).unwrap_or(self.layers_in_ram);
             let lent = |x: &Assignment| match x.expert_cache.is_some() && can_borrow {
-                true => unused(x, pages, layers_in_ram).unwrap_or(0),
+                true => self.unused(x, pages, layers_in_ram).unwrap_or(0),
                 false => 0,
             };
             let expert_shares = self.assignments.iter().map(|x| x.share_with(lent(x))).collect();
@@ -116,5 +117,34 @@ impl CandidatePlan<'_> {
         let (sizes, lent): (Vec<_>, Vec<_>) = self.page_counts.iter().map(size).unzip();
         self.assignments.iter_mut().zip(&lent[0]).for_each(|(x, &bytes)| x.unused_kv = bytes);
         self.config.kv_sizes = sizes;
+    }
+
+    /// Returns sizes that fill the devices: with no layer in RAM, and then with a few more at each.
+    /// Dense attention reads all of such a layer for every token, so none goes there much earlier
+    /// than it must.
+    fn sizes_that_fill_devices(&self) -> Vec<usize> {
+        let first = self.page_counts[0];
+        let counts = Vec::from_iter(first..self.pages());
+        let largest = |layers| {
+            counts[..counts.partition_point(|&pages| self.fits(pages, layers))].last().copied()
+        };
+        let mut sizes = rising_sizes(first, largest(0).unwrap_or(first));
+        for pages in (1..self.layers_in_ram).filter_map(largest) {
+            if are_apart(sizes[sizes.len() - 1], pages) && are_apart(pages, self.pages()) {
+                sizes.push(pages);
+            }
+        }
+        sizes.push(self.pages());
+        sizes
+    }
+
+    fn fits(&self, pages: usize, layers_in_ram: usize) -> bool {
+        self.assignments.iter().all(|x| self.unused(x, pages, layers_in_ram).is_some())
+    }
+
+    /// Returns the bytes by which a size is below the full one, which is what the plan has room for.
+    fn unused(&self, device: &Assignment, pages: usize, layers_in_ram: usize) -> Option<u64> {
+        let full = device.paged_bytes(self.pages(), self.layers_in_ram, self.kv_grows());
+        full.checked_sub(device.paged_bytes(pages, layers_in_ram, self.kv_grows()))
     }
 }
