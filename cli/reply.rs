@@ -32,6 +32,7 @@ pub fn show(
 ) -> Result<ShownReply> {
     let device = model.device().clone();
     let max_new = model.settings_mut().max_new;
+    let has_text = model.checkpoint().tokenizer().is_some();
     let mut options = Options::default();
     options.logits = logits_out.is_some();
     let _ctrl_c = CancelOnInterrupt::with(&options.cancel);
@@ -57,7 +58,8 @@ pub fn show(
             Some(_) if tokens.finish() == Some(Finish::Stop) => {}
             Some(printer) => printer.push(token.id)?,
             None if args.json => {}
-            None => print(&token.text)?,
+            None if has_text => print(&token.text)?,
+            None => print(&format!("{} ", token.id))?,
         }
         text += &token.text;
         if let Some(found) = tokens.found_loop().filter(|_| !warned) {

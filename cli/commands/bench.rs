@@ -79,6 +79,9 @@ pub fn main(args: Args) -> Result {
     }
     args.inputs.refuse_for_language_model()?;
     function::refuse_if(!args.output.is_empty(), "--input and --output")?;
+    if args.sequences > 1 && settings.generate.draft.is_some_and(|draft| draft != Draft::None) {
+        tracing::warn!("several sequences are timed without drafts");
+    }
     let workloads = args.workloads(settings.generate.draft.is_some());
     settings.generate.draft.get_or_insert(Draft::None);
     let Some(needed) = workloads.iter().map(Workload::context).max() else {

@@ -32,6 +32,15 @@ fn run_gives_its_tokens_and_their_logits() {
 }
 
 #[test]
+fn run_prints_ids_for_a_model_with_no_tokenizer() {
+    let folder = copy_of("qwen3");
+    fs::remove_file(folder.path().join("tokenizer.json")).unwrap();
+    let printed =
+        stdout_of("run {} --tokens-file qwen3/tokens.txt --greedy -n 1", &[folder.path()]);
+    assert_eq!(printed.trim_end(), argmax(&expected("qwen3").1[149]).to_string());
+}
+
+#[test]
 fn run_ends_at_the_models_stop_token() {
     let result = json_of("run qwen3 --prompt Hello --temperature 50 --seed 0", &[]);
     assert_eq!(result["finish_reason"], "stop");
@@ -238,6 +247,7 @@ fn inspect_prints_a_kernel_as_wgsl() {
 fn inspect_prints_a_kernel_for_an_absent_gpu() {
     for (flags, expected) in [
         ("--language cuda", "mma.sync"),
+        ("--language cuda --target sm89", "mma.sync"),
         ("--language hip", "__builtin_amdgcn"),
         ("--language opencl", "#define WGSL_LANES 16"),
     ] {
