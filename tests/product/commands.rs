@@ -258,6 +258,8 @@ fn inspect_prints_a_kernel_for_an_absent_gpu() {
     let source =
         stdout_of("inspect qwen3 --kernel matvec --language opencl --target alchemist", &[]);
     assert!(source.contains("#define WGSL_LANES 8"));
+    let all = stdout_of("inspect qwen3 --kernel all --language cuda --target sm89", &[]);
+    assert!(all.contains("=sm_89"), "the compiler's flags do not name the architecture");
 }
 
 #[cfg(feature = "wgpu")]

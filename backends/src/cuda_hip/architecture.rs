@@ -39,9 +39,10 @@ enum GpuFamily {
 }
 
 impl GpuArchitecture {
-    /// Reads a name such as `sm_90`, and refuses one that has no native kernels.
+    /// Reads a name such as `sm_90` or `sm90`, and refuses one that has no native kernels.
     pub fn parse(name: &str) -> Result<Self> {
-        let capability = name.strip_prefix("sm_").and_then(|number| number.parse().ok());
+        let number = name.strip_prefix("sm_").or(name.strip_prefix("sm"));
+        let capability = number.and_then(|number| number.parse().ok());
         let nvidia = capability.filter(|&capability| capability >= 75).map(GpuFamily::Nvidia);
         let family = nvidia.or_else(|| amd_family(name)).ok_or_else(|| {
             Error::Unsupported(format!(
@@ -49,7 +50,8 @@ impl GpuArchitecture {
                  sm_75 and later; use --backend wgpu"
             ))
         })?;
-        Ok(Self { name: name.into(), family })
+        let name = capability.map_or_else(|| name.into(), |number| format!("sm_{number}"));
+        Ok(Self { name, family })
     }
 
     pub fn vendor(&self) -> Vendor {

@@ -56,11 +56,8 @@ impl Language {
 fn describe_gpu(name: &str) -> Result<(Target, Option<Dialect>)> {
     #[cfg(feature = "level-zero")]
     let intel = |generation: IntelGeneration| (generation.target(), Some(generation.dialect()));
-    // `sm89` is spelled as the card `sm86` is.
     #[cfg(any(feature = "hip", feature = "cuda"))]
-    if let Ok(architecture) =
-        GpuArchitecture::parse(&name.replace("sm_", "sm").replace("sm", "sm_"))
-    {
+    if let Ok(architecture) = GpuArchitecture::parse(name) {
         return Ok((architecture.target(), Some(architecture.vendor().dialect())));
     }
     if let Ok(card) = name.parse::<Card>() {
