@@ -97,9 +97,9 @@ def model_file(model: str, args: argparse.Namespace) -> Path:
         args.model_dir.mkdir(parents=True, exist_ok=True)
         # The file has its full size from the start, so an interrupted one would look complete.
         partial = path.with_suffix(".partial")
-        name = model.removesuffix("-lifelike")
+        name = model.removesuffix("-lifelike").removesuffix("-mtp")
         synth = [sys.executable, str(ROOT / "tools/synth_gguf.py"), name, str(partial)]
-        synth += ["--lifelike"] if name != model else []
+        synth += ["-" + model.removeprefix(name)] if name != model else []
         run(synth + (["--layers", str(args.layers)] if args.layers else []), args.timeout)
         partial.rename(path)
     return path

@@ -43,6 +43,12 @@ def read_cost(path: Path) -> Cost:
         raise ValueError(f"{path}: {error}") from None
 
 
+def vocabulary(path: Path) -> int:
+    with path.open("rb") as file:
+        _, table = read_header(file)
+    return next(dims[1] for _, name, dims in table if name == "token_embd.weight")
+
+
 def expert_bytes_by_layer(path: Path) -> list[int]:
     with path.open("rb") as file:
         _, table = read_header(file)

@@ -7,6 +7,8 @@ strata-graph runs once for each backend, with its defaults. llama.cpp runs with 
 and each column takes the best of those that stayed under the cap. Prints a table, and exits with
 1 if strata-graph fails, fails parity or exceeds the cap. Needs Linux and nvidia-smi.
 
+--drafts and --long add a second table, which compares strata-graph with itself.
+
 With --ram, both engines run in a control group of that size, and each starts with none of the file
 in memory. That needs root, and a model on a real disk.
 """
@@ -14,15 +16,18 @@ in memory. That needs root, and a model on a real disk.
 import argparse
 import json
 import os
+import random
 import statistics
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from compare import ROOT, model_file, words
-from cost import MIB, expert_bytes_by_layer
+from cost import MIB, expert_bytes_by_layer, vocabulary
 from measure import Failure, drop_pages, ram_limit, run
 
 DECODE = "decode"
@@ -30,6 +35,8 @@ DECODE = "decode"
 MARGIN, CACHE_MARGIN = 256 * MIB, 128 * MIB
 # Decode needs little scratch, which leaves more for experts.
 DECODE_UBATCH = 512
+# The prompt that a long one is compared with.
+BASE_PROMPT = 8192
 
 
 @dataclass
@@ -37,6 +44,16 @@ class Result:
     label: str
     # Tokens per second, for decode and for each length of prompt.
     speeds: dict[str, float]
+    peak: int
+
+
+@dataclass
+class Change:
+    """Our tokens per second with a feature or a load, and without it."""
+
+    label: str
+    speed: float
+    base: float
     peak: int
 
 
@@ -65,6 +82,8 @@ def arguments() -> argparse.Namespace:
     add("-n", "--new", type=int, default=64, help="new tokens (default: 64)")
     add("-d", "--depth", type=int, default=8, help="tokens before decode (default: 8)")
     add("-r", "--repeats", type=int, default=2, help="default: 2")
+    add("--drafts", choices=["greedy", "sampled"], help="also time such a reply with drafts")
+    add("--long", type=int, metavar="TOKENS", help=f"also time this prompt beside {BASE_PROMPT}")
     add("--threads", type=int, help="default: each engine's best use of all the cores")
     add("--ubatch", type=numbers, default="4096,8192", help="the peer's; default: 4096,8192")
     shares = "none,0.2,0.4,0.6"
@@ -81,7 +100,7 @@ def arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def run_on_gpu(command: list[str], args: argparse.Namespace) -> tuple[list[dict[str, float]], int]:
+def run_on_gpu(command: list[str], args: argparse.Namespace) -> tuple[list[dict[str, Any]], int]:
     """Each line of JSON that the command printed, and its peak VRAM."""
     text, peaks = run(command, args.timeout, on_gpu=True)
     if not peaks.gpu:
@@ -95,26 +114,86 @@ def announced(result: Result) -> Result:
     return result
 
 
+@dataclass
+class Setup:
+    """strata-graph with one model, backend and context."""
+
+    path: Path
+    backend: str
+    context: int
+    args: argparse.Namespace
+
+    def command(self, name: str) -> list[str]:
+        args = self.args
+        flags = {"--backend": self.backend, "--vram": f"{args.vram}GiB", "--kv": args.kv}
+        flags |= {"--threads": args.threads} if args.threads else {}
+        return [args.binary, name, str(self.path), *words(flags | {"--context": self.context})]
+
+    def time(self, name: str, work: list[str]) -> tuple[list[dict[str, Any]], int]:
+        if self.args.ram:
+            drop_pages(self.path)
+        return run_on_gpu([*self.command(name), *work, "--json"], self.args)
+
+    def check_parity(self) -> None:
+        if not self.args.skip_parity:
+            run(self.command("parity"), self.args.timeout)
+            print(f"our {self.backend}: parity passed", file=sys.stderr, flush=True)
+
+
 def ours(path: Path, backend: str, args: argparse.Namespace) -> Result:
-    flags = {"--backend": backend, "--vram": f"{args.vram}GiB", "--kv": args.kv}
-    flags |= {"--threads": args.threads} if args.threads else {}
-    flags |= {"--context": max([*args.prompts, args.new]) + args.depth}
-    target = [str(path), *words(flags)]
-    work = words({"-p": ",".join(map(str, args.prompts)) or 0, "-n": args.new, "-r": args.repeats})
-    work += words({"-d": args.depth})
-    if args.ram:
-        drop_pages(path)
-    lines, peak = run_on_gpu([args.binary, "bench", *target, *work, "--json"], args)
+    setup = Setup(path, backend, max([*args.prompts, args.new]) + args.depth, args)
+    work = {"-p": ",".join(map(str, args.prompts)) or 0, "-n": args.new, "-d": args.depth}
+    lines, peak = setup.time("bench", words(work | {"-r": args.repeats}))
     speeds = {str(line["prompt_tokens"]): line["prefill_tok_s"] for line in lines if args.prompts}
     result = announced(Result(f"our {backend}", speeds | {DECODE: lines[-1]["decode_tok_s"]}, peak))
     for line in lines:
         for phase in ("prefill", "decode"):
             if experts := line[f"{phase}_experts"]:
                 print(f"  {phase} experts: {experts}", file=sys.stderr, flush=True)
-    if not args.skip_parity:
-        run([args.binary, "parity", *target], args.timeout)
-        print(f"{result.label}: parity passed", file=sys.stderr, flush=True)
+    setup.check_parity()
     return result
+
+
+def with_drafts(path: Path, backend: str, args: argparse.Namespace) -> Change:
+    """Both runs decode their own reply, where the first table feeds random tokens."""
+    setup = Setup(path, backend, max([*args.prompts, args.new]) + args.depth, args)
+    work = words({"-p": 0, "-n": args.new, "-d": args.depth, "-r": args.repeats, "--seed": 0})
+    work += ["--greedy"] if args.drafts == "greedy" else []
+    [plain], plain_peak = setup.time("bench", [*work, "--draft", "none"])
+    [drafted], peak = setup.time("bench", [*work, "--draft", "auto"])
+    accepted = f"{drafted['accepted_tokens']} of {drafted['drafted_tokens']} accepted"
+    label = f"{backend}, decode with drafts ({accepted}), beside none"
+    return Change(label, drafted["decode_tok_s"], plain["decode_tok_s"], max(peak, plain_peak))
+
+
+def with_long_prompt(path: Path, backend: str, args: argparse.Namespace) -> list[Change]:
+    """Each prompt is the first of its process, so the time includes the growth of the KV cache."""
+    setup = Setup(path, backend, max(args.long, BASE_PROMPT) + args.new, args)
+
+    def reply(length: int) -> tuple[dict[str, Any], int]:
+        with tempfile.NamedTemporaryFile("w") as file:
+            print(
+                *random.Random(0).choices(range(vocabulary(path)), k=length), file=file, flush=True
+            )
+            work = {"--tokens-file": file.name, "-n": args.new, "--draft": "none", "--seed": 0}
+            [line], peak = setup.time("run", [*words(work), "--ignore-eos"])
+        return line, peak
+
+    (base, base_peak), (long, peak) = reply(BASE_PROMPT), reply(args.long)
+    setup.check_parity()
+    lengths = f"{args.long:,} tokens, beside {BASE_PROMPT:,}"
+    phases = {"prefill_tok_s": "a prompt of", "decode_tok_s": "decode after"}
+    return [
+        Change(f"{backend}, {phase} {lengths}", long[key], base[key], max(peak, base_peak))
+        for key, phase in phases.items()
+    ]
+
+
+def our_changes(path: Path, backend: str, args: argparse.Namespace) -> Iterator[Change]:
+    if args.drafts:
+        yield with_drafts(path, backend, args)
+    if args.long:
+        yield from with_long_prompt(path, backend, args)
 
 
 def peer(
@@ -185,9 +264,21 @@ def peer_results(path: Path, spare: dict[int, int], args: argparse.Namespace) ->
             room -= excess + MIB
 
 
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def change_table(changes: list[Change]) -> str:
+    def row(x: Change) -> list[str]:
+        speed = f"{x.speed:,.1f} ({x.speed / x.base:.2f}x)"
+        return [x.label, speed, f"{x.base:,.1f}", f"{x.peak // MIB:,}"]
+
+    return markdown(["tokens/s", "ours", "beside", "peak VRAM, MiB"], list(map(row, changes)))
+
+
 def table(own: list[Result], others: list[Result], columns: list[str]) -> str:
     header = ["tokens/s", *(x.label for x in own), "llama.cpp", "its best setting"]
-    rows = [header, ["---"] * len(header)]
+    rows = []
     for column in columns:
         timed = [x for x in others if column in x.speeds]
         if not timed:
@@ -197,7 +288,7 @@ def table(own: list[Result], others: list[Result], columns: list[str]) -> str:
         name = column if column == DECODE else f"prompt of {column}"
         rows.append([name, *cells, f"{speed:,.1f}", f"`{label.removeprefix('llama.cpp ')}`"])
     rows.append(["peak VRAM, MiB", *(f"{x.peak // MIB:,}" for x in own), "", ""])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown(header, rows)
 
 
 def main() -> int:
@@ -207,13 +298,17 @@ def main() -> int:
         path = model_file(args.model, args)
         spare = spare_vram(path, args)
         with ram_limit(args.ram << 30) if args.ram else nullcontext():
-            own = [ours(path, backend, args) for backend in args.backend or ["cuda"]]
+            backends = args.backend or ["cuda"]
+            own = [ours(path, backend, args) for backend in backends]
             others = [x for x in peer_results(path, spare, args) if x.peak <= cap]
-        print(table(own, others, [DECODE, *map(str, args.prompts)]))
+            print(table(own, others, [DECODE, *map(str, args.prompts)]), flush=True)
+            changes = [x for backend in backends for x in our_changes(path, backend, args)]
+        if changes:
+            print("\n" + change_table(changes))
     except (Failure, OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    return int(any(result.peak > cap for result in own))
+    return int(max([x.peak for x in own] + [x.peak for x in changes]) > cap)
 
 
 if __name__ == "__main__":

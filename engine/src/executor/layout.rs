@@ -2,10 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use strata_core::decoder::{
-    KvCacheShape, LOGITS, ROUTED_ROWS, STATE_FROM, Step, TOKENS, WINDOW_PAGES, WindowPool,
-};
-use strata_core::{Builder, DType, Graph, Op, dims};
+use strata_core::decoder::{KvCacheShape, LOGITS, STATE_FROM, Step, WINDOW_PAGES, WindowPool};
+use strata_core::{Builder, Graph, Op};
 use strata_models::Checkpoint;
 
 use super::bucket::most_rows;
@@ -46,7 +44,6 @@ pub struct ModelLayout {
     pub(crate) drafts: DraftSettings,
     /// The most rows in a step that scores prompts.
     scored_rows: usize,
-    has_experts: bool,
 }
 
 impl ModelLayout {
@@ -86,7 +83,6 @@ impl ModelLayout {
             state_slots: if is_recurrent { sequences + checkpoints + unverified } else { 0 },
             drafts,
             scored_rows: most_rows(MAX_SCORED_ROWS, |rows| rows * row_bytes <= MAX_SCORED_BYTES),
-            has_experts: outline.nodes().iter().any(|x| matches!(x.op, Op::ExpertMatMul { .. })),
         })
     }
 
@@ -97,9 +93,6 @@ impl ModelLayout {
         step.window_pool = self.window_pool;
         step.state_slots = self.state_slots;
         step.images = model.vision().ok().map(|vision| vision.rows());
-        if self.has_experts {
-            g.input(ROUTED_ROWS, DType::U32, dims![TOKENS])?;
-        }
         let forward = model.forward(&g, &step)?;
         g.output(LOGITS, forward.logits)?;
         let settings = head::add_sampling(&g, model, forward.logits)?;

@@ -1,6 +1,5 @@
 //! The sparse mixture of experts.
 
-use strata_core::decoder::routed_scores;
 use strata_core::{Binary, Builder, ExpertGroups, Op, Reduce, Unary, Value, dims};
 
 use super::decoder::scaled;
@@ -106,15 +105,14 @@ impl MixtureOfExperts {
         let router = Linear::new(self.hidden_size, self.num_experts).with_bias(self.bias);
         let logits = router.forward(g, w, "ffn_gate_inp", x)?;
         let Some(SigmoidRouting { selection_bias, groups, eps }) = self.sigmoid else {
-            let scores = routed_scores(g, logits)?;
-            let ids = g.top_k(scores, self.top_k)?;
+            let ids = g.top_k(logits, self.top_k)?;
             let weights = match self.normalize_top_k {
-                true => g.softmax(g.pick(scores, ids)?)?,
+                true => g.softmax(g.pick(logits, ids)?)?,
                 false => g.pick(g.softmax(logits)?, ids)?,
             };
             return Ok([ids, weights]);
         };
-        let scores = routed_scores(g, g.unary(Unary::Sigmoid, logits)?)?;
+        let scores = g.unary(Unary::Sigmoid, logits)?;
         let ranked = match selection_bias {
             true => g.add(scores, w.tensor("exp_probs_b.bias", &[self.num_experts])?)?,
             false => scores,
