@@ -1,5 +1,6 @@
 //! Each model of tests/fixtures/families, through all that the engine can do with it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use strata_backends::open_list;
@@ -174,10 +175,15 @@ fn tasks(model: &str) -> Vec<String> {
 }
 
 #[test]
-fn routing_with_a_bias_and_groups_is_one_task() {
-    let ops = tasks("families/glm4-moe").into_iter();
-    let routes = Vec::from_iter(ops.filter(|ops| ops.contains("top_k")));
-    assert_eq!(routes, ["add top_k pick sum add div"]);
+fn routing_is_one_task() {
+    for (model, expected) in [
+        ("families/glm4-moe", "gather add top_k pick sum add div"),
+        // Its bias is part of the router's product.
+        ("gpt-oss", "gather top_k pick softmax"),
+    ] {
+        let routes = BTreeSet::from_iter(tasks(model).into_iter().filter(|x| x.contains("top_k")));
+        assert_eq!(Vec::from_iter(routes), [expected]);
+    }
 }
 
 #[test]

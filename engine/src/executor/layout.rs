@@ -100,7 +100,7 @@ impl ModelLayout {
             g.output(head::HIDDEN, hidden)?;
             head::add_drafting(&g, model, &step, settings, hidden_size)?;
         }
-        Ok(g.finish())
+        Ok(g.finish().with_routed_rows())
     }
 
     /// Returns the outputs of the graph that a bucket computes.

@@ -184,9 +184,7 @@ impl<'a> Fuser<'a> {
             return;
         };
         let (Op::TopK { .. }, &[ranked]) = (&graph[ids].op, &graph[ids].inputs[..]) else { return };
-        let is_biased = matches!((&graph[ranked].op, &graph[ranked].inputs[..]),
-            (Op::Binary(Binary::Add), &[x, bias])
-            if x == scores && graph[bias].ty.shape == graph[x].ty.shape[1..]);
+        let is_biased = adds_bias(graph, ranked) && graph[ranked].inputs[0] == scores;
         let is_their_top = ranked == scores || is_biased && self.is_read_once(ranked);
         if is_their_top && self.members[ids.0] == [ids] {
             let bias = (ranked != scores).then_some(ranked);
@@ -364,6 +362,13 @@ pub(super) fn has_epilogue(op: &Op) -> bool {
 
 fn is_view(op: &Op) -> bool {
     matches!(op, Op::Slice { .. } | Op::Transpose { .. } | Op::Narrow { .. } | Op::Expand(_))
+}
+
+/// Returns whether a value is the sum of its first input and a term that is the same for each row.
+pub(super) fn adds_bias(graph: &Graph, value: Value) -> bool {
+    matches!((&graph[value].op, &graph[value].inputs[..]),
+        (Op::Binary(Binary::Add), &[x, bias])
+        if graph[x].ty.shape.get(1..) == Some(&graph[bias].ty.shape))
 }
 
 fn is_rms_norm(op: &Op) -> bool {

@@ -6,7 +6,7 @@
 //! lets values share scratch buffers. `Session::split` and `Lowered` call them in that order.
 //!
 //! For an expert cache, [`lookahead`] also predicts the routing, and [`host_steps`] marks where the
-//! host takes part.
+//! host takes part. In a language model, [`routed_rows`] gives padding the experts of a real row.
 
 mod fold;
 mod fuse;
@@ -14,6 +14,7 @@ mod host_steps;
 mod lookahead;
 mod lower;
 mod memory;
+mod routed_rows;
 mod split;
 
 pub(crate) use fold::fold_constants;

@@ -27,8 +27,8 @@ pub const STATE_FROM: &str = "state_from";
 pub const STATE_TO: &str = "state_to";
 /// The value in [`STATE_FROM`] for a row that starts a sequence.
 pub const FROM_ZEROS: u32 = crate::PADDING - 1;
-/// Input `[tokens]`, which a graph with experts may have: the row whose experts each row goes
-/// through. That is the row itself, unless it is padding. See [`routed_scores`].
+/// Input `[tokens]`, which [`crate::Graph::with_routed_rows`] adds: the row whose experts each row
+/// goes through. That is the row itself, unless it is padding.
 pub const ROUTED_ROWS: &str = "routed_rows";
 /// Output `[wanted, vocabulary]`.
 pub const LOGITS: &str = "logits";
@@ -181,18 +181,6 @@ impl Step {
             cache: KvCacheShape { pages: pool.pages, ..self.cache },
             ..*self
         })
-    }
-}
-
-/// Returns the scores by which each row chooses its experts, given a router's `[rows, experts]`.
-///
-/// If the graph has the input [`ROUTED_ROWS`], padding rows take the scores of a real row. They would
-/// otherwise choose experts of their own, which would be read, uploaded and cached in vain.
-pub fn routed_scores(g: &Builder, scores: Value) -> Result<Value> {
-    let has_all_tokens = g.type_of(scores)?.shape.first() == Some(&Dim::from(TOKENS));
-    match g.find_input(ROUTED_ROWS) {
-        Some(rows) if has_all_tokens => g.gather(scores, rows),
-        _ => Ok(scores),
     }
 }
 
