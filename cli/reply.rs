@@ -59,7 +59,7 @@ pub fn show(
             Some(printer) => printer.push(token.id)?,
             None if args.json => {}
             None if has_text => print(&token.text)?,
-            None => print(&format!("{} ", token.id))?,
+            None => print(format!("{} ", token.id))?,
         }
         text += &token.text;
         if let Some(found) = tokens.found_loop().filter(|_| !warned) {
