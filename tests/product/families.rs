@@ -1,6 +1,5 @@
 //! Each model of tests/fixtures/families, through all that the engine can do with it.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use strata_backends::open_list;
@@ -176,13 +175,13 @@ fn tasks(model: &str) -> Vec<String> {
 
 #[test]
 fn routing_is_one_task() {
-    for (model, expected) in [
-        ("families/glm4-moe", "gather add top_k pick sum add div"),
+    for (model, layers, expected) in [
+        ("families/glm4-moe", 1, "gather add top_k pick sum add div"),
         // Its bias is part of the router's product.
-        ("gpt-oss", "gather top_k pick softmax"),
+        ("gpt-oss", 2, "gather top_k pick softmax"),
     ] {
-        let routes = BTreeSet::from_iter(tasks(model).into_iter().filter(|x| x.contains("top_k")));
-        assert_eq!(Vec::from_iter(routes), [expected]);
+        let routes = Vec::from_iter(tasks(model).into_iter().filter(|x| x.contains("top_k")));
+        assert_eq!(routes, vec![expected; layers]);
     }
 }
 
