@@ -29,6 +29,7 @@ from typing import Any
 from compare import ROOT, model_file, words
 from cost import MIB, expert_bytes_by_layer, vocabulary
 from measure import Failure, drop_pages, ram_limit, run
+from report import markdown_table
 
 DECODE = "decode"
 # llama.cpp allocates a little more once it runs a long prompt, and more again with an expert cache.
@@ -140,8 +141,12 @@ class Setup:
             print(f"our {self.backend}: parity passed", file=sys.stderr, flush=True)
 
 
+def bench_setup(path: Path, backend: str, args: argparse.Namespace) -> Setup:
+    return Setup(path, backend, max([*args.prompts, args.new]) + args.depth, args)
+
+
 def ours(path: Path, backend: str, args: argparse.Namespace) -> Result:
-    setup = Setup(path, backend, max([*args.prompts, args.new]) + args.depth, args)
+    setup = bench_setup(path, backend, args)
     work = {"-p": ",".join(map(str, args.prompts)) or 0, "-n": args.new, "-d": args.depth}
     lines, peak = setup.time("bench", words(work | {"-r": args.repeats}))
     speeds = {str(line["prompt_tokens"]): line["prefill_tok_s"] for line in lines if args.prompts}
@@ -156,7 +161,7 @@ def ours(path: Path, backend: str, args: argparse.Namespace) -> Result:
 
 def with_drafts(path: Path, backend: str, args: argparse.Namespace) -> Change:
     """Both runs decode their own reply, where the first table feeds random tokens."""
-    setup = Setup(path, backend, max([*args.prompts, args.new]) + args.depth, args)
+    setup = bench_setup(path, backend, args)
     work = words({"-p": 0, "-n": args.new, "-d": args.depth, "-r": args.repeats, "--seed": 0})
     work += ["--greedy"] if args.drafts == "greedy" else []
     [plain], plain_peak = setup.time("bench", [*work, "--draft", "none"])
@@ -264,16 +269,12 @@ def peer_results(path: Path, spare: dict[int, int], args: argparse.Namespace) ->
             room -= excess + MIB
 
 
-def markdown(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
 def change_table(changes: list[Change]) -> str:
     def row(x: Change) -> list[str]:
         speed = f"{x.speed:,.1f} ({x.speed / x.base:.2f}x)"
         return [x.label, speed, f"{x.base:,.1f}", f"{x.peak // MIB:,}"]
 
-    return markdown(["tokens/s", "ours", "beside", "peak VRAM, MiB"], list(map(row, changes)))
+    return markdown_table(["tokens/s", "ours", "beside", "peak VRAM, MiB"], list(map(row, changes)))
 
 
 def table(own: list[Result], others: list[Result], columns: list[str]) -> str:
@@ -288,7 +289,7 @@ def table(own: list[Result], others: list[Result], columns: list[str]) -> str:
         name = column if column == DECODE else f"prompt of {column}"
         rows.append([name, *cells, f"{speed:,.1f}", f"`{label.removeprefix('llama.cpp ')}`"])
     rows.append(["peak VRAM, MiB", *(f"{x.peak // MIB:,}" for x in own), "", ""])
-    return markdown(header, rows)
+    return markdown_table(header, rows)
 
 
 def main() -> int:

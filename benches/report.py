@@ -81,6 +81,10 @@ def mebibytes(size: int | None) -> str:
     return "-" if size is None else f"{size / MIB:,.0f}"
 
 
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
 def markdown(rows: list[Row], settings: dict[str, Any]) -> str:
     def cells(row: Row) -> list[str]:
         out = [row.model, row.label]
@@ -93,9 +97,8 @@ def markdown(rows: list[Row], settings: dict[str, Any]) -> str:
 
     head = ["model", "engine", "decode", "against", "prefill", "against"]
     head += ["RSS", "anonymous", "GPU", "bound", "parity"]
-    table = [head, ["---"] * len(head), *map(cells, rows)]
-    lines = ["| " + " | ".join(line) + " |" for line in table]
-    lines += [
+    lines = [
+        markdown_table(head, list(map(cells, rows))),
         "",
         "Speeds are median tokens/s, with the share of the ceiling in brackets where one is given.",
         "Memory is the peak in MiB; the bound is weights + KV + 10% + 512 MiB.",

@@ -176,8 +176,7 @@ impl Builder {
         if graph.output_named.contains_key(name) {
             return Err(node_error(name, "there is already an output of that name"));
         }
-        graph.output_named.insert(name.into(), value);
-        graph.outputs.push((name.into(), value));
+        graph.push_output(name, value);
         Ok(())
     }
 

@@ -110,8 +110,7 @@ impl Graph {
                 graph.push(node);
             }
         }
-        graph.outputs = self.outputs.into_iter().map(|(name, x)| (name, moved[x.0])).collect();
-        graph.output_named = graph.outputs.iter().cloned().collect();
+        self.outputs.iter().for_each(|(name, x)| graph.push_output(name, moved[x.0]));
         graph
     }
 
@@ -157,6 +156,11 @@ impl Graph {
         }
         self.nodes.push(node);
         value
+    }
+
+    pub(crate) fn push_output(&mut self, name: &str, value: Value) {
+        self.output_named.insert(name.into(), value);
+        self.outputs.push((name.into(), value));
     }
 
     /// Returns for each node whether `outputs`, or a change of state in their parts, depends on it.

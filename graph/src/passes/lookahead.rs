@@ -41,8 +41,7 @@ impl Graph {
             }
         }
         let GraphCopy { to: mut graph, values, .. } = copy;
-        graph.outputs = self.outputs.iter().map(|(name, x)| (name.clone(), values[x])).collect();
-        graph.output_named = graph.outputs.iter().cloned().collect();
+        self.outputs().for_each(|(name, x)| graph.push_output(name, values[&x]));
         graph.predictions = Some(predictions);
         graph
     }

@@ -45,8 +45,7 @@ impl Graph {
             }
             moved.push(graph.push(node));
         }
-        graph.outputs = self.outputs.into_iter().map(|(name, x)| (name, moved[x.0])).collect();
-        graph.output_named = graph.outputs.iter().cloned().collect();
+        self.outputs.iter().for_each(|(name, x)| graph.push_output(name, moved[x.0]));
         graph
     }
 }

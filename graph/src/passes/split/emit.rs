@@ -16,8 +16,7 @@ pub(super) fn emit(plan: &SplitPlan) -> Result<Graph> {
     }
     for (name, output) in plan.graph.outputs() {
         let value = emitter.made[&plan.at_home(output)];
-        emitter.to.output_named.insert(name.into(), value);
-        emitter.to.outputs.push((name.into(), value));
+        emitter.to.push_output(name, value);
     }
     Ok(emitter.to)
 }
