@@ -6,6 +6,8 @@ mod bounds;
 mod cpu;
 #[cfg(any(feature = "hip", feature = "cuda"))]
 mod cuda_hip;
+#[cfg(feature = "native")]
+mod selection;
 #[cfg(feature = "cpu")]
 mod sequences;
 #[cfg(feature = "native")]

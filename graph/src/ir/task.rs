@@ -296,7 +296,8 @@ pub struct Project {
     /// views.
     pub heads: Option<usize>,
     /// A table `[E]` of each expert's place in the weights, which then need not hold them all.
-    /// The rows of an expert whose place is [`crate::PADDING`] keep what they had.
+    /// The rows of an expert whose place is [`crate::PADDING`] keep what they had. No two experts
+    /// may have the same place.
     pub slots: Option<OperandId>,
     pub projections: Vec<Projection>,
 }
@@ -450,6 +451,8 @@ pub struct PageTable {
     pub positions: OperandId,
     pub sequences: OperandId,
     pub pages: OperandId,
+    /// The most sequences that the rows are likely to be of. It only guides the choice of a kernel.
+    pub likely_sequences: usize,
 }
 
 /// The settings and operands of an [`Op::TopBlocks`].

@@ -1,6 +1,7 @@
 //! Lowering: describes a group of fused nodes, at given sizes, as a task.
 
 use super::fuse::{FusionGroup, has_epilogue, is_product, literal};
+use crate::decoder::WANTED;
 use crate::task::{
     Access, AttentionWork, BatchAttentionWork, Convolve, Definition, DeltaRuleWork, Expr,
     FusedRmsNorm, FusedRope, Gemm, HeadTransform, Heads, NodeInput, Operand, OperandId, PageTable,
@@ -295,7 +296,11 @@ impl Lowering<'_> {
 
     fn table(&mut self, member: Value, first: usize) -> Result<PageTable> {
         let [positions, sequences, pages] = self.inputs(member, first)?;
-        Ok(PageTable { positions, sequences, pages })
+        // The table has a row for every sequence that may run, but a step seldom has more than it
+        // has outputs.
+        let wanted = self.sizes.get(WANTED).unwrap_or(usize::MAX);
+        let likely_sequences = self.operands[pages].spec.shape[0].min(wanted);
+        Ok(PageTable { positions, sequences, pages, likely_sequences })
     }
 
     fn inputs<const N: usize>(&mut self, member: Value, first: usize) -> Result<[OperandId; N]> {

@@ -18,8 +18,6 @@ pub(super) struct AttentionProblem<'a> {
     pub head_dim: usize,
     /// The length of a head of the result. A stored head of values may be longer.
     pub value_dim: usize,
-    /// The number of rows of the page table, or 1 if there is none.
-    pub sequences: usize,
 }
 
 /// The parameters of `lib/keys.wgsl`.
@@ -87,9 +85,8 @@ impl<'a> AttentionProblem<'a> {
     pub fn new(task: &'a Task, work: &'a AttentionWork) -> Self {
         let [rows, heads, head_dim] = task.spec(work.q).around(1);
         let kv_heads = task.spec(work.k).shape[1];
-        let sequences = work.table.map_or(1, |table| task.spec(table.pages).shape[0]);
         let value_dim = task.spec(work.output).row_len();
-        Self { task, work, rows, heads, kv_heads, head_dim, value_dim, sequences }
+        Self { task, work, rows, heads, kv_heads, head_dim, value_dim }
     }
 
     /// Returns the number of query heads for each KV head.
@@ -99,7 +96,8 @@ impl<'a> AttentionProblem<'a> {
 
     /// Returns whether sequences have several rows each, as in a prompt.
     pub fn is_prefill(&self) -> bool {
-        self.rows > FEW_ROWS.max(4 * self.sequences)
+        let sequences = self.work.table.map_or(1, |table| table.likely_sequences);
+        self.rows > FEW_ROWS.max(4 * sequences)
     }
 
     /// Returns whether neighbouring rows mostly see the same keys, so that a tile may have several.
@@ -158,7 +156,7 @@ impl<'a> AttentionProblem<'a> {
             sequences: dispatch.read("sequences", table.sequences, "u32"),
             pages: dispatch.read("pages", table.pages, "u32"),
             pages_per_sequence,
-            last_sequence: self.sequences - 1,
+            last_sequence: task.spec(table.pages).shape[0] - 1,
             last_slot: task.spec(work.k).shape[0].min(task.spec(work.v).shape[0]) - 1,
             // The limit leaves room for a loop over the keys to count past the end.
             context: pages_per_sequence.saturating_mul(page_size).min(i32::MAX as usize),
