@@ -210,8 +210,8 @@ impl Device for LevelZeroDevice {
         self.staging_pool.read(&[(self.address_of(from, offset, len)?, len)])
     }
 
-    fn read_starts(&self, starts: &[(&Buffer, usize)]) -> Result<Box<dyn Readback>> {
-        self.weights.read_starts(starts)
+    fn read_parts(&self, parts: &[(&Buffer, usize, usize)]) -> Result<Box<dyn Readback>> {
+        self.weights.read_parts(parts)
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {

@@ -10,6 +10,8 @@ use crate::common;
 
 /// The most bytes that a kernel writes to the host. Copies are quicker for more.
 const MAX_JOINED_BYTES: usize = 256 << 10;
+/// The most parts that such a kernel joins. Each list of their lengths is a kernel of its own.
+const MAX_JOINED_PARTS: usize = 4;
 
 impl<G: NativeGpu> WeightUploader<G> {
     /// Does what [`strata_core::offload::Bus::scatter`] describes.
@@ -27,12 +29,12 @@ impl<G: NativeGpu> WeightUploader<G> {
         })
     }
 
-    /// Does what [`strata_core::Device::read_starts`] describes.
-    pub fn read_starts(&self, starts: &[(&Buffer, usize)]) -> Result<Box<dyn Readback>> {
-        let sources = starts.iter().map(|&(buffer, len)| address_of(&self.gpu, buffer, 0, len));
+    /// Does what [`strata_core::Device::read_parts`] describes.
+    pub fn read_parts(&self, parts: &[(&Buffer, usize, usize)]) -> Result<Box<dyn Readback>> {
+        let sources = parts.iter().map(|&(from, at, len)| address_of(&self.gpu, from, at, len));
         let sources = sources.collect::<Result<Vec<_>>>()?;
-        let lens = || starts.iter().map(|&(_, len)| len);
-        if lens().sum::<usize>() > MAX_JOINED_BYTES {
+        let lens = || parts.iter().map(|&(.., len)| len);
+        if parts.len() > MAX_JOINED_PARTS || lens().sum::<usize>() > MAX_JOINED_BYTES {
             return self.staging_pool.read(&Vec::from_iter(sources.into_iter().zip(lens())));
         }
         let words = Vec::from_iter(lens().map(|len| len / 4));

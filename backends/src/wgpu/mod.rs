@@ -243,9 +243,9 @@ impl Device for WgpuDevice {
         Ok(Box::new(self.queue.read(&[(raw(from, offset, len)?, offset, len)])?))
     }
 
-    /// Reads all the buffers in one submission, where separate reads would take one each.
-    fn read_starts(&self, starts: &[(&Buffer, usize)]) -> Result<Box<dyn Readback>> {
-        let parts = starts.iter().map(|&(buffer, len)| Ok((raw(buffer, 0, len)?, 0, len)));
+    /// Reads all the parts in one submission, where separate reads would take one each.
+    fn read_parts(&self, parts: &[(&Buffer, usize, usize)]) -> Result<Box<dyn Readback>> {
+        let parts = parts.iter().map(|&(from, at, len)| Ok((raw(from, at, len)?, at, len)));
         Ok(Box::new(self.queue.read(&parts.collect::<Result<Vec<_>>>()?)?))
     }
 

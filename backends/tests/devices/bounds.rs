@@ -129,8 +129,15 @@ fn check_transfers(device: &dyn Device) -> Result<()> {
     assert!(is_refused(device.copy(&large, &small, 64)));
     assert!(is_refused(device.copy(&small, &large, 64)));
     assert!(is_refused(device.read(&small, usize::MAX - 3, 8)));
-    assert!(is_refused(device.read_starts(&[(&large, 64), (&small, 64)])));
+    assert!(is_refused(device.read_parts(&[(&large, 0, 64), (&small, 16, 32)])));
     assert_eq!(device.read(&small, 0, 32)?.wait(DEADLINE)?, [7; 32], "queued work was lost");
+    device.write(&large, 0, &Vec::from_iter(0..64))?;
+    let parts = [(&large, 60, 4), (&small, 8, 4), (&large, 4, 4)];
+    let joined = [60, 61, 62, 63, 7, 7, 7, 7, 4, 5, 6, 7];
+    for repeats in [1, 9] {
+        let read = device.read_parts(&parts.repeat(repeats))?;
+        assert_eq!(read.wait(DEADLINE)?, joined.repeat(repeats));
+    }
     Ok(())
 }
 

@@ -134,6 +134,10 @@ impl Device for ExpertCache {
         Ok(Box::new(TimedRead(read, self.totals.clone())))
     }
 
+    fn read_parts(&self, parts: &[(&Buffer, usize, usize)]) -> Result<Box<dyn Readback>> {
+        self.gpu.read_parts(parts)
+    }
+
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
         self.compile_task(task, choice)
     }

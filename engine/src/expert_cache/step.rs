@@ -154,9 +154,9 @@ impl ExpertCache {
         let input = kernels.for_fallback.as_ref().map(|_| kernels.input);
         let operands = input.into_iter().chain(kernels.wanted).chain([kernels.ids]);
         let predicted = next.and_then(|next| next.predicted_ids.as_ref());
-        let starts = operands.map(|id| (&call.buffers[id], bytes(id)));
-        self.gpu
-            .read_starts(&Vec::from_iter(starts.chain(predicted.map(|x| (x, bytes(kernels.ids))))))
+        let mut parts = Vec::from_iter(operands.map(|id| (&call.buffers[id], 0, bytes(id))));
+        parts.extend(predicted.map(|ids| (ids, 0, bytes(kernels.ids))));
+        self.gpu.read_parts(&parts)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rayon::prelude::*;
 use strata_core::{Buffer, Device, Sizes};
 use strata_models::WeightFiles;
 
@@ -12,6 +13,8 @@ use crate::{Engine, Error, Result};
 
 /// The most bytes that are read from the device at once, unless one block is larger.
 pub(super) const READ_BATCH_BYTES: usize = 16 << 20;
+/// The parts of several layers share a read of up to this size, for which devices keep a buffer.
+const JOINED_READ_BYTES: usize = 8 << 20;
 
 /// One layer's keys, values or state, or one device's shard of them.
 struct StateBuffer {
@@ -63,21 +66,36 @@ impl KvBuffers {
     pub fn read(&self, pool: Pool, ids: &[u32]) -> Result<Vec<Vec<u8>>> {
         let bytes = self.block_bytes(pool);
         let mut blocks = Vec::from_iter(ids.iter().map(|_| Vec::with_capacity(bytes)));
-        let mut sorted = Vec::from_iter(ids.iter().copied().zip(0_usize..));
+        let mut sorted = ids.to_vec();
         sorted.sort_unstable();
-        for StateBuffer { buffer, stride, .. } in self.of_pool(pool) {
-            // One read at a time, since each holds a staging buffer until it has been waited for.
-            for run in sorted.chunk_by(|a, b| a.0 + 1 == b.0) {
-                let read = self.device.read(buffer, run[0].0 as usize * stride, run.len() * stride);
-                let bytes = read.and_then(|read| read.wait(self.deadline)).map_err(failed)?;
-                for (&(_, index), part) in run.iter().zip(bytes.chunks(*stride)) {
-                    blocks[index].extend_from_slice(part);
+        let states = Vec::from_iter(self.of_pool(pool));
+        let largest = states.iter().map(|state| state.stride * ids.len()).fold(1, usize::max);
+        // One read at a time, since each holds a staging buffer until it has been waited for.
+        for states in states.chunks((JOINED_READ_BYTES / largest).max(1)) {
+            let joined = self.read_joined(states, &sorted)?;
+            // Touching new pages of RAM takes longer than the read, so threads share it.
+            blocks.par_iter_mut().zip(ids).for_each(|(block, id)| {
+                let index = sorted.partition_point(|other| other < id);
+                let mut rest = &joined[..];
+                for &&StateBuffer { stride, .. } in states {
+                    block.extend_from_slice(&rest[index * stride..][..stride]);
+                    rest = &rest[ids.len() * stride..];
                 }
-            }
+            });
         }
         // The steps may have read weights that were changing.
         self.files.check()?;
         Ok(blocks)
+    }
+
+    /// Returns what the first of `states` has for the rising `ids`, then the second, and so on.
+    fn read_joined(&self, states: &[&StateBuffer], ids: &[u32]) -> Result<Vec<u8>> {
+        let parts = states.iter().flat_map(|StateBuffer { buffer, stride, .. }| {
+            let runs = ids.chunk_by(|a, b| a + 1 == *b);
+            runs.map(move |run| (buffer, run[0] as usize * stride, run.len() * stride))
+        });
+        let read = self.device.read_parts(&Vec::from_iter(parts));
+        read.and_then(|read| read.wait(self.deadline)).map_err(failed)
     }
 
     /// Queues the write of a block, which must have the size of its pool's blocks.

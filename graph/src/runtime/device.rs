@@ -81,9 +81,9 @@ pub trait Device: Any + Send + Sync {
     /// Queues a read. Work that is queued later does not change its result.
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>>;
 
-    /// Queues reads of the first bytes of several buffers, and joins them.
-    fn read_starts(&self, starts: &[(&Buffer, usize)]) -> Result<Box<dyn Readback>> {
-        let reads = starts.iter().map(|&(buffer, len)| self.read(buffer, 0, len));
+    /// Queues one read that joins several parts. Each is a buffer, an offset and a length.
+    fn read_parts(&self, parts: &[(&Buffer, usize, usize)]) -> Result<Box<dyn Readback>> {
+        let reads = parts.iter().map(|&(buffer, offset, len)| self.read(buffer, offset, len));
         Ok(Box::new(Joined(reads.collect::<Result<_>>()?)))
     }
 

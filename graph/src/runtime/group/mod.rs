@@ -5,6 +5,7 @@
 //! session uses [`GroupMember`] to allocate and compile on a particular one.
 
 mod expert_caches;
+mod joined_read;
 mod peer;
 mod queue;
 
@@ -12,6 +13,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
+use joined_read::JoinedRead;
 use queue::Queues;
 
 use crate::offload::ExpertCacheControl;
@@ -154,6 +156,10 @@ impl Device for Group {
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
         let (member, from) = member_buffer(from)?;
         Ok(Box::new(self.queues.request(member, move |device| device.read(&from, offset, len))?))
+    }
+
+    fn read_parts(&self, parts: &[(&Buffer, usize, usize)]) -> Result<Box<dyn Readback>> {
+        Ok(Box::new(JoinedRead::queue(&self.queues, parts)?))
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
