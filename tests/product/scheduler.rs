@@ -469,3 +469,18 @@ fn any_number_of_requests_up_to_the_limit_can_decode_together() {
     let answers = drain(&mut scheduler);
     assert!(answers.len() == 300 && answers.iter().all(|x| x.summary().new_tokens == 3));
 }
+
+#[test]
+fn as_many_conversations_stay_cached_as_can_run_at_once() {
+    let mut scheduler = scheduler("llama", &cpu(), |config| {
+        config.context = Some(128);
+        config.sequences = 300;
+    });
+    let ask_all = |scheduler: &mut Scheduler, len| {
+        (0..300).for_each(|x| _ = scheduler.submit(request(&vec![x; len], 1), None).unwrap());
+        drain(scheduler)
+    };
+    ask_all(&mut scheduler, 2);
+    let answers = ask_all(&mut scheduler, 3);
+    assert!(answers.iter().all(|answer| answer.summary().timings.reused_tokens == 2));
+}

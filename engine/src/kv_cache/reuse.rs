@@ -5,7 +5,8 @@ use super::manager::KvCache;
 use super::pool::{PAGE_SIZE, PoolUsage};
 use super::sequence::KvSequence;
 
-/// The most ended sequences that stay cached. Each new request is compared with all of them.
+/// The most ended sequences that stay cached, unless more can run at once. Each new request is
+/// compared with all of them.
 const MAX_CACHED_SEQUENCES: usize = 256;
 /// A chat template may end a prompt with this many tokens that the next turn renders differently.
 const TEMPLATE_TAIL: usize = 16;
@@ -74,7 +75,7 @@ impl KvCache {
         own.truncate(&mut self.pools, len);
         own.reset_offload();
         self.cached.extend((len > 0).then_some(own));
-        while self.cached.len() > MAX_CACHED_SEQUENCES {
+        while self.cached.len() > MAX_CACHED_SEQUENCES.max(self.running.len()) {
             self.shrink_oldest();
         }
     }
