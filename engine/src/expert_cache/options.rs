@@ -10,7 +10,11 @@ use strata_core::{Options, Spec};
 const MAX_STAGING_BUFFERS: usize = 12;
 /// How many times as large the staging buffers are for a step that borrows memory. They should hold
 /// most of a layer, so that the bus stays busy while the GPU runs the rest of it.
-const LOAN_STAGING_FACTOR: usize = 4;
+const LOAN_STAGING_FACTOR: usize = 5;
+/// The bytes of staging buffers for any other step, by default.
+const STAGING_BYTES: usize = 192 << 20;
+/// With this many batches in a stack, the staging buffers hold all three stacks of a layer.
+const BATCHES_PER_STACK: usize = MAX_STAGING_BUFFERS / 3;
 /// The default bus share for pinned experts, a few of which upload somewhat slower than the CPU
 /// reads them.
 const PINNED_BUS_SHARE: f64 = 0.4;
@@ -54,7 +58,7 @@ impl Default for ExpertCacheOptions {
             pin: true,
             bus_share: None,
             costs_folder: None,
-            staging_bytes: 192 << 20,
+            staging_bytes: STAGING_BYTES,
             reserved_rows: None,
             is_on_disk: false,
             profile: None,
@@ -84,10 +88,13 @@ impl ExpertCacheOptions {
         part(stack, self.share)
     }
 
-    /// Returns the most experts of a stack in one upload.
+    /// Returns the most experts of a stack in one upload. Uploads run at most a layer ahead, so the
+    /// staging buffers outgrow the default only until they hold one.
     pub(super) fn batch_len(&self, stack: &Spec) -> usize {
-        (self.staging_bytes / MAX_STAGING_BUFFERS / StagingBuffer::stride(stack))
-            .clamp(1, stack.shape[0])
+        let experts = stack.shape[0];
+        let fitting = |bytes: usize| bytes / MAX_STAGING_BUFFERS / StagingBuffer::stride(stack);
+        let useful = experts.div_ceil(BATCHES_PER_STACK).max(fitting(STAGING_BYTES));
+        fitting(self.staging_bytes).min(useful).clamp(1, experts)
     }
 
     /// Returns how many staging buffers of `bytes` each to allocate.

@@ -22,6 +22,10 @@ fn halves(a: vec4<f32>, b: vec4<f32>) -> vec4<u32> {
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let row = workgroup_index(id);
     if row >= {{ rows }} { return; }
+    {% if experts %}
+    // No tile has the rows of an expert without a slot.
+    if {{ experts.slots }}[min({{ experts.ids }}[row], {{ experts.count - 1 }}u)] == 0xffffffffu { return; }
+    {% endif %}
     var squares = 0.0;
     var largest = 0.0;
     for (var i = thread; i < {{ 2 * padded }}u; i += THREADS) {

@@ -53,15 +53,19 @@ fn byte_at(at: u32) -> u32 {
     return short(at) & 255u;
 }
 
+// Exchanges each bit of `mask` with the one that is `distance` above it.
+fn swap_bits(bits: u32, mask: u32, distance: u32) -> u32 {
+    let differing = ((bits >> distance) ^ bits) & mask;
+    return bits ^ differing ^ (differing << distance);
+}
+
 // Returns the signs of a group, from four fields of `count` bits. Bit 8 * j + 4 * h + l belongs to weight
 // 8 * l + 4 * h + j, so fields of seven leave the top four bits free.
 fn sign_bits(fields: u32, count: u32) -> u32 {
-    var bits = 0u;
-    for (var k = 0u; k < 4u * count; k++) {
-        let place = k % count;
-        bits |= ((fields >> k) & 1u) << (place % 4u * 8u + place / 4u * 4u + k / count);
-    }
-    return bits;
+    let each = (vec4(fields) >> (vec4(0u, 1u, 2u, 3u) * count)) & vec4((1u << count) - 1u);
+    let by_weight = each.x | (each.y << 8u) | (each.z << 16u) | (each.w << 24u);
+    // This exchanges `l` and `j`, a bit of each at a time.
+    return swap_bits(swap_bits(by_weight, 0x00aa00aau, 7u), 0x0000ccccu, 14u);
 }
 
 // Returns a word with 28 signs in its low bits, and a subscale above them.

@@ -65,6 +65,18 @@ struct PrepareParams {
     groups: usize,
     /// The number of groups in a converted row, of which the extra ones are zeros.
     padded: usize,
+    /// Present if each row goes to one expert, which the weights may lack.
+    experts: Option<RowExpertsParams>,
+}
+
+#[derive(Serialize)]
+struct RowExpertsParams {
+    /// The expert of each row.
+    ids: BufferName,
+    /// The slot of each expert.
+    slots: BufferName,
+    /// The number of experts to choose from.
+    count: usize,
 }
 
 impl Template for PrepareParams {
@@ -99,6 +111,7 @@ pub(super) fn prepare(
     let max_threads = if rows <= 256 { builder.target.max_threads } else { 256 };
     let threads = (2 * groups).next_power_of_two().clamp(32, max_threads);
     let mut dispatch = DispatchBuilder::new(threads, rows);
+    let experts = problem.work.experts.zip(problem.work.slots).filter(|_| rows == problem.rows);
     let params = PrepareParams {
         output: dispatch.write("output", prepared, "vec4<u32>"),
         factors: dispatch.write("factors", factors, "f32"),
@@ -106,6 +119,11 @@ pub(super) fn prepare(
         form: problem.form,
         groups,
         padded,
+        experts: experts.map(|(ids, slots)| RowExpertsParams {
+            ids: dispatch.read("ids", ids, "u32"),
+            slots: dispatch.read("slots", slots, "u32"),
+            count: problem.task.spec(slots).elements(),
+        }),
     };
     builder.dispatch(dispatch, linear_grid(rows), &params)?;
     Ok(PreparedParams {

@@ -8,6 +8,7 @@
 
 mod gemm;
 mod gemm_plain;
+mod group;
 mod hopper;
 mod input;
 mod matvec;

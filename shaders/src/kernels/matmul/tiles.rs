@@ -4,6 +4,7 @@
 use serde::Serialize;
 use strata_core::Result;
 
+use super::group::group_by_expert;
 use super::problem::{MatmulProblem, WeightSegment};
 use crate::builder::{BatchItem, BufferName, DispatchBuilder, PlanBuilder, linear_grid};
 use crate::kernels::expression;
@@ -238,13 +239,7 @@ fn bind_experts(
     };
     let (tile_count, table) = match tile_rows {
         1 => (rows, None),
-        _ => {
-            // Each expert's last tile may be only partly full.
-            let tiles = rows / tile_rows + count.min(rows);
-            let table = builder.scratch(4 * tiles * (tile_rows + 1));
-            group_by_expert(builder, [ids, table], rows, tile_rows, count)?;
-            (tiles, Some(table))
-        }
+        _ => group_by_expert(builder, problem, ids, tile_rows, count).map(|(x, y)| (x, Some(y)))?,
     };
     let params = ExpertsParams {
         ids: table.is_none().then(|| dispatch.read("ids", ids, "u32")),
@@ -254,38 +249,4 @@ fn bind_experts(
         choices_per_input: rows / task.spec(work.input).rows(),
     };
     Ok((tile_count, Some(params)))
-}
-
-#[derive(Serialize)]
-struct GroupParams {
-    /// The expert of each row.
-    ids: BufferName,
-    /// For each tile, its expert and then its rows.
-    output: BufferName,
-    /// The number of rows in a tile.
-    tile_rows: usize,
-    /// The number of experts to choose from.
-    experts: usize,
-}
-
-impl Template for GroupParams {
-    const PATH: &'static str = "matmul/group";
-}
-
-/// Adds the dispatch that sorts rows into tiles of one expert each, and lists them in `table`.
-fn group_by_expert(
-    builder: &mut PlanBuilder,
-    [ids, table]: [usize; 2],
-    rows: usize,
-    tile_rows: usize,
-    experts: usize,
-) -> Result<()> {
-    let mut dispatch = DispatchBuilder::new(builder.target.max_threads, rows);
-    let params = GroupParams {
-        ids: dispatch.read("ids", ids, "u32"),
-        output: dispatch.write("tiles", table, "u32"),
-        tile_rows,
-        experts,
-    };
-    builder.dispatch(dispatch, [1; 3], &params)
 }
