@@ -1,7 +1,6 @@
-//! Shows a bar on a terminal while kernels are compiled and checked.
+//! Shows progress while kernels are compiled and checked.
 
 use std::fmt;
-use std::io::{self, IsTerminal};
 
 use parking_lot::Mutex;
 use strata_core::PROGRESS;
@@ -16,8 +15,7 @@ use crate::io::console::Progress;
 
 /// Returns the layer that turns the library's events into a bar.
 pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> impl Layer<S> {
-    let shown = io::stderr().is_terminal().then_some((PROGRESS, Level::TRACE));
-    KernelBar::default().with_filter(Targets::new().with_targets(shown))
+    KernelBar::default().with_filter(Targets::new().with_target(PROGRESS, Level::TRACE))
 }
 
 #[derive(Default)]
