@@ -50,12 +50,14 @@ def vocabulary(path: Path) -> int:
 
 
 def expert_bytes_by_layer(path: Path) -> list[int]:
+    """The layer of an MTP head is left out, since llama.cpp's benchmarks do not load it."""
     with path.open("rb") as file:
         _, table = read_header(file)
         ends = [offset for offset, _, _ in table[1:]] + [path.stat().st_size - file.tell()]
+    of_head = {name.split(".")[1] for _, name, _ in table if ".nextn." in name}
     layers: Counter[int] = Counter()
     for (offset, name, _), end in zip(table, ends, strict=True):
-        if "_exps." in name:
+        if "_exps." in name and name.split(".")[1] not in of_head:
             layers[int(name.split(".")[1])] += end - offset
     if not layers:
         raise ValueError(f"{path} has no experts")

@@ -85,7 +85,7 @@ def arguments() -> argparse.Namespace:
     add("-r", "--repeats", type=int, default=2, help="default: 2")
     add("--drafts", choices=["greedy", "sampled"], help="also time such a reply with drafts")
     add("--long", type=int, metavar="TOKENS", help=f"also time this prompt beside {BASE_PROMPT}")
-    add("--threads", type=int, help="default: each engine's best use of all the cores")
+    add("--threads", type=int, help="for each engine in all (default: its best use of the cores)")
     add("--ubatch", type=numbers, default="4096,8192", help="the peer's; default: 4096,8192")
     shares = "none,0.2,0.4,0.6"
     add(
@@ -127,7 +127,8 @@ class Setup:
     def command(self, name: str) -> list[str]:
         args = self.args
         flags = {"--backend": self.backend, "--vram": f"{args.vram}GiB", "--kv": args.kv}
-        flags |= {"--threads": args.threads} if args.threads else {}
+        # The thread that feeds the GPU is not among those of our --threads.
+        flags |= {"--threads": max(args.threads - 1, 1)} if args.threads else {}
         return [args.binary, name, str(self.path), *words(flags | {"--context": self.context})]
 
     def time(self, name: str, work: list[str]) -> tuple[list[dict[str, Any]], int]:
@@ -174,6 +175,8 @@ def with_drafts(path: Path, backend: str, args: argparse.Namespace) -> Change:
 def with_long_prompt(path: Path, backend: str, args: argparse.Namespace) -> list[Change]:
     """Each prompt is the first of its process, so the time includes the growth of the KV cache."""
     setup = Setup(path, backend, max(args.long, BASE_PROMPT) + args.new, args)
+    # The shorter reply would otherwise be the one that pauses for the KV cache to grow.
+    reserved = ["--set", f"runtime.reserved_tokens={BASE_PROMPT + args.new}"]
 
     def reply(length: int) -> tuple[dict[str, Any], int]:
         with tempfile.NamedTemporaryFile("w") as file:
@@ -181,7 +184,7 @@ def with_long_prompt(path: Path, backend: str, args: argparse.Namespace) -> list
                 *random.Random(0).choices(range(vocabulary(path)), k=length), file=file, flush=True
             )
             work = {"--tokens-file": file.name, "-n": args.new, "--draft": "none", "--seed": 0}
-            [line], peak = setup.time("run", [*words(work), "--ignore-eos"])
+            [line], peak = setup.time("run", [*words(work), *reserved, "--ignore-eos"])
         return line, peak
 
     (base, base_peak), (long, peak) = reply(BASE_PROMPT), reply(args.long)
