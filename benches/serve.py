@@ -49,7 +49,9 @@ async def arrivals(url: str, args: argparse.Namespace) -> list[float]:
     writer.close()
     if len(times) != args.new_tokens:
         last_words = (rest or lines).decode(errors="replace").strip()
-        raise Failure(f"a stream ended after {len(times)} tokens with: {last_words}")
+        hint = "; is the server's --context too short?" if '"length"' in last_words else ""
+        ending = hint or f" with: {last_words}"
+        raise Failure(f"a stream ended after {len(times)} tokens{ending}")
     return times
 
 
@@ -99,7 +101,7 @@ def main() -> None:
         finally:
             server.terminate()
     keys = [key for key in runs[0] if all(key in run for run in runs)]
-    medians = {key: statistics.median(run[key] for run in runs) for key in keys}
+    medians = {key: round(statistics.median(run[key] for run in runs), 2) for key in keys}
     print(json.dumps({"clients": args.clients, **medians}))
 
 

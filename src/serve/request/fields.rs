@@ -148,7 +148,7 @@ impl JsonFields {
             return Ok(());
         }
         let advice = if neutral.is_null() { String::new() } else { format!(" or give {neutral}") };
-        let problem = format!("this server does not support it; leave it out{advice}");
+        let problem = format!("this route does not support it; leave it out{advice}");
         Err(self.invalid(key, problem).with_code("unsupported_parameter"))
     }
 }
