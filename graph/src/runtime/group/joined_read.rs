@@ -7,9 +7,12 @@ use super::member_buffer;
 use super::queue::Queues;
 use crate::{Buffer, Device, Readback, Result};
 
+/// The offset of a part in the result, and its length.
+type Place = [usize; 2];
+
 pub(super) struct JoinedRead {
-    /// Each member's read, and for each of its parts the offset in the result and the length.
-    reads: Vec<(Box<dyn Readback>, Vec<[usize; 2]>)>,
+    /// Each member's read, and the places of its parts.
+    reads: Vec<(Box<dyn Readback>, Vec<Place>)>,
     len: usize,
 }
 
