@@ -240,7 +240,7 @@ impl Device for WgpuDevice {
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        Ok(Box::new(self.queue.read(&[(raw(from, offset, len)?, offset, len)])?))
+        self.read_parts(&[(from, offset, len)])
     }
 
     /// Reads all the parts in one submission, where separate reads would take one each.

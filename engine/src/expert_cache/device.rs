@@ -42,6 +42,14 @@ impl ExpertCache {
         let mut state = self.state.lock();
         timed(&self.totals, || work(&mut state))
     }
+
+    /// Queues one of the GPU's reads in order, and counts the wait for it too.
+    fn timed_read(
+        &self,
+        read: impl FnOnce() -> Result<Box<dyn Readback>>,
+    ) -> Result<Box<dyn Readback>> {
+        Ok(Box::new(TimedRead(self.in_order(|_| read())?, self.totals.clone())))
+    }
 }
 
 /// Divides launches at their host steps, and notes the buffers that they change.
@@ -130,12 +138,11 @@ impl Device for ExpertCache {
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        let read = self.in_order(|_| self.gpu.read(from, offset, len))?;
-        Ok(Box::new(TimedRead(read, self.totals.clone())))
+        self.timed_read(|| self.gpu.read(from, offset, len))
     }
 
     fn read_parts(&self, parts: &[(&Buffer, usize, usize)]) -> Result<Box<dyn Readback>> {
-        self.gpu.read_parts(parts)
+        self.timed_read(|| self.gpu.read_parts(parts))
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {

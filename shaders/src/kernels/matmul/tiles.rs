@@ -237,10 +237,8 @@ fn bind_experts(
     let (Some(ids), Some(count)) = (work.experts, problem.experts) else {
         return Ok(((rows / heads).div_ceil(tile_rows) * heads, None));
     };
-    let (tile_count, table) = match tile_rows {
-        1 => (rows, None),
-        _ => group_by_expert(builder, problem, ids, tile_rows, count).map(|(x, y)| (x, Some(y)))?,
-    };
+    let grouped = (tile_rows > 1).then(|| group_by_expert(builder, problem, ids, tile_rows, count));
+    let (tile_count, table) = grouped.transpose()?.unzip();
     let params = ExpertsParams {
         ids: table.is_none().then(|| dispatch.read("ids", ids, "u32")),
         tiles: table.map(|table| dispatch.read("tiles", table, "u32")),
@@ -248,5 +246,5 @@ fn bind_experts(
         count,
         choices_per_input: rows / task.spec(work.input).rows(),
     };
-    Ok((tile_count, Some(params)))
+    Ok((tile_count.unwrap_or(rows), Some(params)))
 }
