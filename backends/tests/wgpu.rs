@@ -19,7 +19,7 @@ use std::time::Duration;
 use strata_backends::wgpu::{Tuning, UploadPath, WgpuDevice, WgpuOptions};
 use strata_core::compare::TASK_ERROR;
 use strata_core::{
-    Builder, Cost, DType, Device, DeviceKind, Gate, Mode, Result, Session, Sizes, Tensor,
+    Builder, Cost, DType, Device, DeviceKind, Gate, Launch, Mode, Result, Session, Sizes, Tensor,
     conformance, dims,
 };
 
@@ -72,6 +72,32 @@ fn in_its_own_process(test: impl FnOnce()) {
     assert!(output.status.success() && printed.contains("1 passed"), "{printed}");
 }
 
+/// Software Vulkan runs its commands one by one, so only this layer can show a missing barrier.
+#[test]
+fn vulkans_validation_layer_finds_no_fault() {
+    const VARIABLE: &str = "STRATA_TEST_VULKAN_VALIDATION";
+    let prefix = std::env::var(VARIABLE).map_err(|error| format!("{VARIABLE}: {error}"));
+    let Some(prefix) = needed("validation", prefix) else { return };
+    let tests = ["no_call_reaches", "uploads_keep", "random_graphs", "writes_of_any_size"];
+    let libraries = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
+    let output = Command::new(std::env::current_exe().unwrap())
+        .args(tests)
+        .env("LD_LIBRARY_PATH", format!("{libraries}:{prefix}/lib"))
+        .env("VK_LAYER_PATH", format!("{prefix}/share/vulkan/explicit_layer.d"))
+        .env("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
+        .env("VK_LAYER_REPORT_FLAGS", "error,info")
+        .env("VK_LAYER_VALIDATE_SYNC", "1")
+        .env("VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
+        // naga gives every array a stride, also where SPIR-V wants none. Drivers ignore it there.
+        .env("VK_LAYER_MESSAGE_ID_FILTER", "VUID-StandaloneSpirv-None-10684")
+        .output()
+        .unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(printed.contains(&format!("ok. {} passed", tests.len())), "{printed}");
+    assert!(printed.contains("SYNCHRONIZATION"), "the layer was not active: {printed}");
+    assert!(!printed.contains("Validation Error"), "{printed}");
+}
+
 #[test]
 fn matvec_conforms_when_it_is_spread_over_the_cores() {
     let mut options = WgpuOptions::default();
@@ -112,6 +138,43 @@ fn uploads_keep_their_order_on_every_path() -> Result<()> {
         uploads::check(&device)?;
     }
     Ok(())
+}
+
+#[test]
+fn writes_of_any_size_arrive_in_order() -> Result<()> {
+    const BYTES: usize = 1 << 20;
+    let Some(device) = device(false) else { return Ok(()) };
+    let [buffer, copy] = [device.allocate(BYTES)?, device.allocate(BYTES)?];
+    let mut expected = vec![0; BYTES];
+    for (index, len) in [300 << 10, 128 << 10, (64 << 10) + 4, 4, 0].into_iter().enumerate() {
+        let bytes = Vec::from_iter((0..len).map(|at| (1 + index + at % 251) as u8));
+        expected[12 * index..][..len].copy_from_slice(&bytes);
+        device.write(&buffer, 12 * index, &bytes)?;
+    }
+    device.copy(&buffer, &copy, BYTES)?;
+    device.write(&buffer, 0, &[0; 64])?;
+    assert!(device.read(&copy, 0, BYTES)?.wait(Duration::from_secs(60))? == expected);
+    Ok(())
+}
+
+#[test]
+fn what_another_device_made_is_refused() -> Result<()> {
+    let Some((own, other)) = device(false).zip(device(false)) else { return Ok(()) };
+    let launch = |device: &Arc<dyn Device>| -> Result<Launch> {
+        let g = Builder::new();
+        let x = g.input("x", DType::F32, dims![1, 64])?;
+        g.output("y", g.add(x, x)?)?;
+        let mut session = Session::new(g.finish(), device.clone())?;
+        session.options.gate = Gate::Open;
+        Ok(session.prepare(&Sizes::new(), &["y"])?.launches()[0].clone())
+    };
+    let (ours, theirs) = (launch(&own)?, launch(&other)?);
+    assert!(own.write(&theirs.buffers[0], 0, &[0; 4]).is_err());
+    assert!(own.launch(&Launch { buffers: theirs.buffers.clone(), ..ours.clone() }).is_err());
+    assert!(own.launch(&Launch { kernel: theirs.kernel.clone(), ..ours.clone() }).is_err());
+    let wait = |()| own.wait(Duration::from_secs(60));
+    assert!(own.replay(&other.record(&[theirs])?).and_then(wait).is_err());
+    own.launch(&ours).and_then(wait)
 }
 
 #[test]

@@ -4,7 +4,7 @@ use strata_core::{Cost, DeviceInfo, DeviceKind, Error, Result};
 use strata_shaders::{Card, Target, Tuning};
 use wgpu::{Adapter, CooperativeScalarType, DeviceType, Features, Limits};
 
-use super::vulkan::CopyQueue;
+use super::vulkan;
 
 const MATRIX_FEATURES: Features =
     Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
@@ -30,7 +30,8 @@ pub struct WgpuOptions {
 /// A way for experts to reach the GPU. A device that lacks one takes the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UploadPath {
-    /// A queue of its own reads them from pinned memory, while kernels run.
+    /// A queue of its own reads them from pinned memory, while kernels run. Only on this path are
+    /// all commands sent to Vulkan directly, which takes the host less time.
     CopyQueue,
     /// The queue that runs the kernels reads them from pinned memory.
     MainQueue,
@@ -82,10 +83,12 @@ pub fn adapters() -> Vec<DeviceInfo> {
     ranked().iter().map(info).collect()
 }
 
+/// Opens an adapter. If it can be driven through Vulkan directly, this also returns the family of
+/// its copy queue.
 pub(super) fn open(
     index: usize,
     options: &WgpuOptions,
-) -> Result<(Adapter, wgpu::Device, wgpu::Queue, Option<CopyQueue>)> {
+) -> Result<(Adapter, wgpu::Device, wgpu::Queue, Option<u32>)> {
     let adapters = ranked();
     let Some(adapter) = adapters.get(index).cloned() else {
         return Err(Error::Unsupported(match adapters.len() {
@@ -107,9 +110,9 @@ pub(super) fn open(
         ..Default::default()
     };
     if options.upload_to(&adapter) == UploadPath::CopyQueue
-        && let Some((device, queue, copy_queue)) = CopyQueue::open(&adapter, &descriptor)
+        && let Some((device, queue, family)) = vulkan::open(&adapter, &descriptor)
     {
-        return Ok((adapter, device, queue, Some(copy_queue)));
+        return Ok((adapter, device, queue, Some(family)));
     }
     let (device, queue) =
         pollster::block_on(adapter.request_device(&descriptor)).map_err(|error| Error::Device {

@@ -12,14 +12,15 @@ use strata_core::Result;
 /// The most that are kept, which is several times what a large model needs.
 const MAX_GROUPS: usize = 1 << 15;
 
-/// A layout, the buffer, offset and size of each binding, and the row count if there is one.
-type Key = (wgpu::BindGroupLayout, Vec<(wgpu::Buffer, u64, Option<wgpu::BufferSize>)>, Option<u32>);
+/// A layout, and the buffer, offset and size of each binding.
+type Key = (wgpu::BindGroupLayout, Vec<(wgpu::Buffer, u64, Option<wgpu::BufferSize>)>);
 type Groups = Mutex<HashMap<Key, wgpu::BindGroup>>;
 
 #[derive(Default)]
 pub(super) struct BindGroups(Arc<Groups>);
 
 /// A part of each buffer that may be bound. Dropping it lets go of the bind groups.
+#[derive(Default)]
 pub(super) struct Unbinder(Weak<Groups>);
 
 impl BindGroups {
@@ -31,12 +32,11 @@ impl BindGroups {
     pub fn get(
         &self,
         layout: &wgpu::BindGroupLayout,
-        storage: &[wgpu::BufferBinding],
-        rows: Option<u32>,
+        buffers: &[wgpu::BufferBinding],
         create: impl FnOnce() -> Result<wgpu::BindGroup>,
     ) -> Result<wgpu::BindGroup> {
-        let bindings = storage.iter().map(|x| (x.buffer.clone(), x.offset, x.size));
-        let key = (layout.clone(), bindings.collect(), rows);
+        let bindings = buffers.iter().map(|x| (x.buffer.clone(), x.offset, x.size));
+        let key = (layout.clone(), bindings.collect());
         if let Some(group) = self.0.lock().get(&key) {
             return Ok(group.clone());
         }

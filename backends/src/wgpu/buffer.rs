@@ -2,13 +2,17 @@
 
 use strata_core::{Buffer, Error, Result};
 
+use super::WgpuDevice;
 use super::bind_groups::Unbinder;
+use super::driver::foreign;
 use crate::common::Allocation;
 
 /// The contents of a [`Buffer`]'s handle.
 pub(super) struct WgpuBuffer {
     /// One wgpu buffer, or one for each slab of a large weight.
     pub slabs: Vec<wgpu::Buffer>,
+    /// The device that may use them. It is `None` if they are known to be of another.
+    pub device: Option<wgpu::Device>,
     pub is_in_ram: bool,
     pub _unbinder: Unbinder,
 }
@@ -19,7 +23,7 @@ impl Allocation for wgpu::Buffer {
     }
 }
 
-/// Returns the wgpu buffers behind a buffer.
+/// Returns the wgpu buffers behind a buffer of any device.
 pub(super) fn slabs(buffer: &Buffer) -> Result<&[wgpu::Buffer]> {
     Ok(&buffer.handle.get::<WgpuBuffer>()?.slabs)
 }
@@ -28,10 +32,24 @@ pub(super) fn is_in_ram(buffer: &Buffer) -> bool {
     buffer.handle.get::<WgpuBuffer>().is_ok_and(|buffer| buffer.is_in_ram)
 }
 
-/// Returns the wgpu buffer behind a buffer, if it has `len` bytes at `offset`.
-pub(super) fn raw(buffer: &Buffer, offset: usize, len: usize) -> Result<&wgpu::Buffer> {
-    let raw = &slabs(buffer)?[0];
-    check_range(raw, offset, len).map(|()| raw)
+impl WgpuDevice {
+    /// Returns the wgpu buffers behind a buffer, if it is this device's.
+    pub(super) fn slabs<'a>(&self, buffer: &'a Buffer) -> Result<&'a [wgpu::Buffer]> {
+        let WgpuBuffer { slabs, device, .. } = buffer.handle.get()?;
+        let is_own = device.as_ref() == Some(&self.queue.gpu.device);
+        is_own.then_some(&slabs[..]).ok_or_else(|| foreign("buffer"))
+    }
+
+    /// Returns the wgpu buffer behind a buffer, if it has `len` bytes at `offset`.
+    pub(super) fn raw<'a>(
+        &self,
+        buffer: &'a Buffer,
+        offset: usize,
+        len: usize,
+    ) -> Result<&'a wgpu::Buffer> {
+        let raw = &self.slabs(buffer)?[0];
+        check_range(raw, offset, len).map(|()| raw)
+    }
 }
 
 /// Checks that a buffer has `len` bytes at `offset`. wgpu would notice a bad copy only at the next

@@ -4,22 +4,23 @@
 use std::time::Duration;
 
 use strata_core::offload::{Bus, DeferredRows, HostStack, SlotCopy, StagingBuffer};
-use strata_core::{Buffer, Error, Handle, Readback, Recording, Result, Spec, Tensor};
+use strata_core::{Buffer, Error, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, WeightLayout};
 
+use super::WgpuDevice;
 use super::bind_groups::Unbinder;
-use super::buffer::{check_range, raw, slabs};
+use super::buffer::check_range;
+use super::driver::{Region, foreign};
 use super::queue::{INLINE_BYTES, InlineFill};
-use super::schedule::SharedStaging;
-use super::vulkan::{Region, VulkanBuffer};
-use super::{RecordedRun, WgpuDevice};
+use super::schedule::StagingUses;
+use super::vulkan::VulkanBuffer;
 use crate::common::{self, SlotCopies};
 
 /// The contents of a [`StagingBuffer`]'s handle.
 struct Staging {
     buffer: wgpu::Buffer,
-    /// The same buffer, on a device with a copy queue.
-    shared: Option<SharedStaging>,
+    device: wgpu::Device,
+    uses: StagingUses,
     _unbinder: Unbinder,
 }
 
@@ -34,19 +35,18 @@ impl WgpuDevice {
     /// Returns the contents of a staging buffer, if it has `len` bytes.
     fn staging<'a>(&self, staging: &'a StagingBuffer, len: usize) -> Result<&'a Staging> {
         let staging = staging.0.get::<Staging>()?;
-        if staging.shared.as_ref().is_some_and(|shared| !self.owns(&shared.buffer)) {
-            return Err(Error::Input("the staging buffer is of another device".into()));
+        if staging.device != self.queue.gpu.device {
+            return Err(foreign("staging buffer"));
         }
         check_range(&staging.buffer, 0, len).map(|()| staging)
     }
 
     /// Queues `work` on the main queue, between the earlier and the later uploads to `staging`.
     fn on_main_queue(&self, staging: &Staging, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Some(shared) = &staging.shared else { return work() };
-        self.queue.order_use(shared)?;
+        self.queue.order_use(&staging.uses)?;
         let result = work();
         // The work may have submitted a part of itself, and the signal has to follow the rest.
-        self.queue.order_use(shared).and(result)
+        self.queue.order_use(&staging.uses).and(result)
     }
 
     /// Scatters rows for which [`fits_inline`] holds. `fill` may rewrite their records at the submission.
@@ -56,16 +56,16 @@ impl WgpuDevice {
         to: &Buffer,
         mut fill: Option<InlineFill>,
     ) -> Result<()> {
-        let output = raw(to, 0, to.bytes)?;
+        let output = self.raw(to, 0, to.bytes)?;
         let words = rows[0].1.len() / 4;
         let (dispatch, pipeline) = self.scatter_kernels.get_or_init(words, || {
             let dispatch = self.shaders.scatter(words)?;
-            self.pipelines.get(&self.queue, &dispatch).map(|pipeline| (dispatch, pipeline))
+            self.pipelines.get(&dispatch).map(|pipeline| (dispatch, pipeline))
         })?;
         common::for_each_scatter(dispatch, rows, to, INLINE_BYTES, |dispatch, parts| {
             self.queue.dispatch_inline(parts, fill.take(), |source| {
                 let buffers = [source, output.as_entire_buffer_binding()];
-                self.pipelines.bind_cached(&self.queue, &pipeline, dispatch, &buffers)
+                self.pipelines.bind(&pipeline, dispatch, &buffers)
             })
         })
     }
@@ -100,16 +100,8 @@ impl Bus for WgpuDevice {
         Ok(self.buffer(layout.bytes(spec.rows()), slabs.collect::<Result<_>>()?, false))
     }
 
-    fn prepare(&self, recording: &Recording) -> Result<()> {
-        for run in recording.0.get::<Vec<RecordedRun>>()? {
-            *run.encoded.lock() = Some(self.queue.encode_ahead(&run.dispatches)?);
-        }
-        Ok(())
-    }
-
-    /// It includes the host's time to bind, encode and submit.
     fn launch_time(&self) -> Duration {
-        Duration::from_micros(13)
+        self.queue.driver.launch_time()
     }
 
     fn flush(&self) -> Result<()> {
@@ -117,22 +109,22 @@ impl Bus for WgpuDevice {
     }
 
     fn allocate_staging_buffer(&self, bytes: usize) -> Result<StagingBuffer> {
-        let _unbinder = self.pipelines.unbinder();
-        let Some(allocator) = self.allocator.as_ref().filter(|_| self.queue.has_copy_queue())
-        else {
-            let buffer = self.queue.storage(bytes)?;
-            return Ok(StagingBuffer(Handle::new(Staging { buffer, shared: None, _unbinder })));
+        let staging = |buffer| Staging {
+            buffer,
+            device: self.queue.gpu.device.clone(),
+            uses: StagingUses::default(),
+            _unbinder: self.pipelines.unbinder(),
+        };
+        let Some((vulkan, allocator)) = self.vulkan.as_ref().zip(self.allocator.as_ref()) else {
+            return Ok(StagingBuffer(Handle::new(staging(self.queue.storage(bytes)?))));
         };
         let buffer = allocator.on_device(bytes).ok_or_else(|| Error::OutOfMemory {
             device: self.info.to_string(),
             doing: format!("allocating a staging buffer of {bytes} bytes"),
         })?;
-        let staging = Staging {
-            buffer: buffer.wgpu().clone(),
-            shared: Some(SharedStaging::new(buffer)),
-            _unbinder,
-        };
-        self.on_main_queue(&staging, || self.queue.clear(&staging.buffer))?;
+        let staging = staging(buffer.wgpu().clone());
+        vulkan.clear(&staging.buffer);
+        self.queue.order_use(&staging.uses)?;
         Ok(StagingBuffer(Handle::new(staging)))
     }
 
@@ -151,16 +143,15 @@ impl Bus for WgpuDevice {
         let pinned = from.pin.as_ref().and_then(|pin| pin.get::<PinnedStack>().ok());
         let pinned = pinned.filter(|PinnedStack(buffer, own)| self.owns(buffer) && own == spec);
         let expert_bytes = spec.bytes() / spec.shape[0];
-        match (pinned, &staging.shared) {
+        let regions = || regions(experts, expert_bytes, stride);
+        match pinned.map(|PinnedStack(source, _)| source.wgpu()) {
             _ if experts.is_empty() => {}
-            (Some(PinnedStack(source, _)), Some(shared)) => {
-                return self.queue.upload(source, regions(experts, expert_bytes, stride), shared);
+            Some(source) if self.vulkan.is_some() => {
+                return self.queue.upload([source, &staging.buffer], regions(), &staging.uses);
             }
             // wgpu copies only whole words.
-            (Some(PinnedStack(source, _)), None) if expert_bytes.is_multiple_of(4) => {
-                for Region { from, to, len } in regions(experts, expert_bytes, stride) {
-                    self.queue.copy((source.wgpu(), from), (&staging.buffer, to), len)?;
-                }
+            Some(source) if expert_bytes.is_multiple_of(4) => {
+                self.queue.copy(source, &staging.buffer, regions());
             }
             _ => {
                 let experts = common::expert_tensors(from, experts.iter().copied())?;
@@ -179,6 +170,7 @@ impl Bus for WgpuDevice {
         let Some(len) = rows.first().map(|(_, row)| row.len()) else { return Ok(()) };
         if !fits_inline(rows.len(), len) {
             let mut uploader = self.uploader.lock();
+            let to = (to, self.raw(to, 0, to.bytes)?);
             return uploader.scatter(&self.queue, &self.shaders, &self.pipelines, rows, to);
         }
         self.scatter_inline(rows, to, None)
@@ -213,13 +205,11 @@ impl Bus for WgpuDevice {
             self.slot_copy_kernels.get_or_init(spec.clone(), || {
                 let layout = WeightLayout::new(spec, self.shaders.target())?;
                 let dispatch = self.shaders.place(&layout, spec)?;
-                self.pipelines
-                    .get(&self.queue, &dispatch)
-                    .map(|pipeline| (layout, dispatch, pipeline))
+                self.pipelines.get(&dispatch).map(|pipeline| (layout, dispatch, pipeline))
             })?;
         let staging =
             self.staging(from, common::staged_bytes(copies, StagingBuffer::stride(spec)))?;
-        let slabs = slabs(to)?;
+        let slabs = self.slabs(to)?;
         common::check_stack(slabs, &layout, spec)?;
         let SlotCopies { list, dispatches } = SlotCopies::new(&layout, &dispatch, copies, spec)?;
         let queue_copy = |(dispatch, slab): &(Dispatch, usize)| {
@@ -229,7 +219,7 @@ impl Bus for WgpuDevice {
                     slabs[*slab].as_entire_buffer_binding(),
                     list,
                 ];
-                self.pipelines.bind_cached(&self.queue, &pipeline, dispatch, &buffers)
+                self.pipelines.bind(&pipeline, dispatch, &buffers)
             })
         };
         self.on_main_queue(staging, || dispatches.iter().try_for_each(queue_copy))

@@ -1,23 +1,25 @@
 //! The backend for any GPU that Vulkan, Metal or DirectX 12 reaches.
 //!
 //! [`WgpuDevice`] runs the shared WGSL kernels as they are. `adapter` finds the GPUs and what they
-//! can do, `pipelines` compiles kernels and binds their buffers, `queue` batches and submits the
-//! work, and `upload` and `bus` send weights and single experts. `vulkan` adds pinned memory and a
-//! copy queue for the experts, and `schedule` keeps that queue in order with wgpu's.
+//! can do, `pipelines` keeps the compiled kernels, `queue` batches the work, and `upload` and `bus`
+//! send weights and single experts.
 //!
-//! wgpu cannot submit a command buffer twice. So a recording here is a list of dispatches whose
-//! pipelines and bind groups already exist, and a replay only encodes them, while the GPU is still
-//! on the step before, or on the first part of this one.
+//! A `driver` compiles, encodes and submits. The `portable` one uses wgpu's API, which cannot submit
+//! a command buffer twice, so it encodes a recording again at every replay. The `vulkan` one encodes
+//! it once. It also has a copy queue for experts, which `schedule` keeps in order with the kernels.
 
 mod adapter;
 mod bind_groups;
 mod buffer;
-// Without Vulkan, the types of its copy queue have no values.
+// Without Vulkan, the types of its driver have no values.
 #[cfg_attr(not(any(windows, target_os = "linux")), allow(unreachable_code, unused_variables))]
 mod bus;
 mod cores;
+mod driver;
+mod gpu;
 mod memory;
 mod pipelines;
+mod portable;
 mod queue;
 #[cfg_attr(not(any(windows, target_os = "linux")), allow(unreachable_code, unused_variables))]
 mod schedule;
@@ -38,11 +40,15 @@ use strata_shaders::{Dispatch, Shaders, WeightLayout};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::adapter::{UploadPath, WgpuOptions, adapters};
-use self::buffer::{WgpuBuffer, check_range, is_in_ram, raw, slabs};
-use self::pipelines::{Pipeline, Pipelines};
-use self::queue::{BatchingQueue, BoundDispatch};
+use self::buffer::{WgpuBuffer, check_range, is_in_ram, slabs};
+use self::driver::{BoundDispatch, Command, Pipeline, Region};
+use self::gpu::Gpu;
+use self::pipelines::Pipelines;
+use self::portable::PortableDriver;
+use self::queue::BatchingQueue;
+use self::schedule::UploadSchedule;
 use self::upload::Uploader;
-use self::vulkan::{Allocator, CopyQueue};
+use self::vulkan::{Allocator, VulkanDriver};
 use crate::common::{self, CodebookBuffer, OnceMap};
 
 /// One GPU, reached through wgpu.
@@ -61,14 +67,14 @@ pub struct WgpuDevice {
     scatter_kernels: OnceMap<usize, (Dispatch, Pipeline)>,
     /// The source of pinned memory, if experts are to be pinned.
     allocator: Option<Allocator>,
+    /// The queue's driver, if that is Vulkan's.
+    vulkan: Option<Arc<VulkanDriver>>,
 }
 
 /// A part of a recording, and the share of one submission that it may take.
 struct RecordedRun {
-    dispatches: Vec<BoundDispatch>,
+    commands: Vec<Command>,
     share: f64,
-    /// The dispatches for the next replay, if they have been encoded ahead of it.
-    encoded: Mutex<Option<wgpu::CommandBuffer>>,
 }
 
 impl WgpuDevice {
@@ -79,8 +85,11 @@ impl WgpuDevice {
 
     /// Opens the adapter at that index in [`adapters`], with the given options.
     pub fn open_with(index: usize, options: &WgpuOptions) -> Result<Self> {
-        let (adapter, device, queue, copy_queue) = adapter::open(index, options)?;
-        Ok(Self::new(&adapter, device, queue, copy_queue, options))
+        let (adapter, device, queue, copy_family) = adapter::open(index, options)?;
+        let gpu = Gpu::new(&adapter, device, queue);
+        let driver = |family| VulkanDriver::new(gpu.clone(), family, options.checked).map(Arc::new);
+        let vulkan = copy_family.map(driver).transpose()?;
+        Ok(Self::new(&adapter, gpu, vulkan, options))
     }
 
     /// Runs on a host program's own device, with whatever features and limits it was given.
@@ -90,44 +99,58 @@ impl WgpuDevice {
         queue: wgpu::Queue,
         options: &WgpuOptions,
     ) -> Self {
-        Self::new(adapter, device, queue, None, options)
+        Self::new(adapter, Gpu::new(adapter, device, queue), None, options)
     }
 
     fn new(
         adapter: &wgpu::Adapter,
-        device: wgpu::Device,
-        queue: wgpu::Queue,
-        copy_queue: Option<CopyQueue>,
+        gpu: Arc<Gpu>,
+        vulkan: Option<Arc<VulkanDriver>>,
         options: &WgpuOptions,
     ) -> Self {
+        let device = &gpu.device;
         let pins = options.upload_to(adapter) != UploadPath::Staged;
-        let allocator = pins.then(|| Allocator::new(&device, copy_queue.as_ref())).flatten();
+        let allocator = pins.then(|| Allocator::new(device, vulkan.as_deref())).flatten();
         let target = adapter::target(adapter, device.features(), &device.limits(), options);
         let info = adapter::describe(adapter, &target);
+        let driver = match &vulkan {
+            Some(vulkan) => vulkan.shared(),
+            None => Arc::new(PortableDriver::new(gpu.clone(), options.checked)),
+        };
+        let uploads = vulkan.clone().map(UploadSchedule::new);
         Self {
-            queue: Arc::new(BatchingQueue::new(device, queue, &info).with_copy_queue(copy_queue)),
+            queue: Arc::new(BatchingQueue::new(gpu, driver.clone(), uploads, info.kind)),
             adapter: adapter.clone(),
             submission_limit: (options.submission_limit)
                 .or_else(|| common::submission_limit(info.kind, &target)),
             codebooks: CodebookBuffer::default(),
             shaders: Shaders::new(target),
-            pipelines: Pipelines::new(options.checked),
+            pipelines: Pipelines::new(driver),
             uploader: Mutex::default(),
             slot_copy_kernels: OnceMap::new(),
             scatter_kernels: OnceMap::new(),
             allocator,
+            vulkan,
             info,
         }
     }
 
     /// Wraps a host program's buffer, so that [`Device::copy`] can copy to or from it.
     pub fn adopt(&self, buffer: wgpu::Buffer) -> Buffer {
-        self.buffer(buffer.size() as usize, vec![buffer], false)
+        let bytes = buffer.size() as usize;
+        let mut contents = self.contents(vec![buffer], false);
+        // A device that we drive ourselves is no host program's, and wgpu would not check for us.
+        contents.device.take_if(|_| self.vulkan.is_some());
+        Buffer { handle: Handle::new(contents), bytes }
     }
 
     fn buffer(&self, bytes: usize, slabs: Vec<wgpu::Buffer>, is_in_ram: bool) -> Buffer {
-        let contents = WgpuBuffer { slabs, is_in_ram, _unbinder: self.pipelines.unbinder() };
-        Buffer { handle: Handle::new(contents), bytes }
+        Buffer { handle: Handle::new(self.contents(slabs, is_in_ram)), bytes }
+    }
+
+    fn contents(&self, slabs: Vec<wgpu::Buffer>, is_in_ram: bool) -> WgpuBuffer {
+        let device = Some(self.queue.gpu.device.clone());
+        WgpuBuffer { slabs, device, is_in_ram, _unbinder: self.pipelines.unbinder() }
     }
 
     /// Returns the features and limits that this device's kernels are generated for.
@@ -150,15 +173,10 @@ impl WgpuDevice {
     fn bind(&self, launch: &Launch) -> Result<Vec<BoundDispatch>> {
         let bind = |(dispatch, pipeline): &(Dispatch, Pipeline)| {
             let buffers = dispatch.bindings.iter().map(|binding| {
-                Ok(slabs(self.codebooks.buffer_for(launch, binding)?)?[binding.slab]
+                Ok(self.slabs(self.codebooks.buffer_for(launch, binding)?)?[binding.slab]
                     .as_entire_buffer_binding())
             });
-            self.pipelines.bind_cached(
-                &self.queue,
-                pipeline,
-                dispatch,
-                &buffers.collect::<Result<Vec<_>>>()?,
-            )
+            self.pipelines.bind(pipeline, dispatch, &buffers.collect::<Result<Vec<_>>>()?)
         };
         common::checked_dispatches(launch, slabs)?.iter().map(bind).collect()
     }
@@ -215,19 +233,19 @@ impl Device for WgpuDevice {
     }
 
     fn write(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.queue.write(raw(to, offset, bytes.len())?, offset, bytes)
+        self.queue.write(self.raw(to, offset, bytes.len())?, offset, bytes)
     }
 
     fn write_on_arrival(&self, to: &Buffer, bytes: DeferredBytes) -> Result<()> {
-        let to = raw(to, 0, 0)?;
+        let to = self.raw(to, 0, 0)?;
         let target = to.clone();
         let checked = move || bytes().and_then(|x| check_range(&target, 0, x.len()).map(|()| x));
         self.queue.write_on_arrival(to, Box::new(checked))
     }
 
     fn copy(&self, from: &Buffer, to: &Buffer, len: usize) -> Result<()> {
-        let from = raw(from, 0, len)?;
-        let to = raw(to, 0, len)?;
+        let from = self.raw(from, 0, len)?;
+        let to = self.raw(to, 0, len)?;
         // Only a host program's buffer can lack these, and wgpu would drop all queued work for it.
         if !from.usage().contains(wgpu::BufferUsages::COPY_SRC)
             || !to.usage().contains(wgpu::BufferUsages::COPY_DST)
@@ -236,7 +254,11 @@ impl Device for WgpuDevice {
                 "a copy goes from a COPY_SRC buffer to a COPY_DST one".into(),
             ));
         }
-        self.queue.copy((from, 0), (to, 0), len)
+        if from == to {
+            return Err(Error::Input("a copy needs two buffers".into()));
+        }
+        self.queue.copy(from, to, vec![Region { from: 0, to: 0, len }]);
+        Ok(())
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
@@ -245,15 +267,15 @@ impl Device for WgpuDevice {
 
     /// Reads all the parts in one submission, where separate reads would take one each.
     fn read_parts(&self, parts: &[(&Buffer, usize, usize)]) -> Result<Box<dyn Readback>> {
-        let parts = parts.iter().map(|&(from, at, len)| Ok((raw(from, at, len)?, at, len)));
-        Ok(Box::new(self.queue.read(&parts.collect::<Result<Vec<_>>>()?)?))
+        let parts = parts.iter().map(|&(from, at, len)| Ok((self.raw(from, at, len)?, at, len)));
+        self.queue.read(&parts.collect::<Result<Vec<_>>>()?)
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {
-        let pipeline = |dispatch: &Dispatch| self.pipelines.get(&self.queue, dispatch);
+        let pipeline = |dispatch: &Dispatch| self.pipelines.get(dispatch);
         let Some(plan) = self.shaders.select(task, choice)? else { return Ok(None) };
         self.codebooks.load_for(self, &plan)?;
-        common::build_kernel(plan, "", pipeline).map(Some)
+        common::build_kernel(plan, self.queue.driver.name(), pipeline).map(Some)
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
@@ -267,23 +289,20 @@ impl Device for WgpuDevice {
     fn record(&self, launches: &[Launch]) -> Result<Recording> {
         let record = |(run, share): (&[Launch], f64)| {
             let bound: Vec<_> = run.iter().map(|x| self.bind(x)).collect::<Result<_>>()?;
-            Ok(RecordedRun { dispatches: bound.concat(), share, encoded: Mutex::default() })
+            let commands = bound.into_iter().flatten().map(Command::Dispatch).collect();
+            Ok(RecordedRun { commands: self.queue.driver.record(commands)?, share })
         };
         let runs = common::submissions::<Pipeline>(launches, self.submission_limit, is_in_ram)?;
         Ok(Recording(Handle::new(runs.into_iter().map(record).collect::<Result<Vec<_>>>()?)))
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
-        recording.0.get::<Vec<RecordedRun>>()?.iter().try_for_each(|run| {
-            match run.encoded.lock().take() {
-                Some(commands) => self.queue.push(commands, run.share),
-                None => self.queue.replay(&run.dispatches, run.share),
-            }
-        })
+        let runs = recording.0.get::<Vec<RecordedRun>>()?;
+        runs.iter().try_for_each(|run| self.queue.replay(&run.commands, run.share))
     }
 
     fn wait(&self, deadline: Duration) -> Result<()> {
-        self.queue.wait(self.queue.submit()?, deadline)?;
+        self.queue.wait(&self.queue.submit()?, deadline)?;
         self.queue.wait_for_uploads(None, deadline)
     }
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 use rayon::prelude::*;
 use strata_core::{Buffer, Result, Tensor};
 use strata_shaders::{Shaders, WeightLayout};
-use wgpu::{BufferUsages, MapMode};
+use wgpu::BufferUsages;
 
-use super::buffer::raw;
+use super::bind_groups::Unbinder;
+use super::driver::{Command, Region, Submission};
 use super::pipelines::Pipelines;
-use super::queue::{BatchingQueue, PendingMap};
+use super::queue::BatchingQueue;
 use crate::common::{self, BYTES_PER_THREAD, SERIAL_COPY_BYTES};
 
 const CHUNK_BYTES: usize = 32 << 20;
@@ -22,9 +23,10 @@ const DEADLINE: Duration = Duration::from_secs(120);
 /// copy.
 #[derive(Default)]
 pub(super) struct Uploader {
-    staging: VecDeque<PendingMap>,
+    /// The buffers that the host has filled, each with the submission that reads it.
+    staging: VecDeque<(wgpu::Buffer, Submission)>,
     /// The device buffer in which a chunk arrives, still as the file has it.
-    device_staging: Option<wgpu::Buffer>,
+    device_staging: Option<(wgpu::Buffer, Unbinder)>,
 }
 
 impl Uploader {
@@ -37,13 +39,16 @@ impl Uploader {
         layout: &WeightLayout,
         slab: &Tensor,
     ) -> Result<wgpu::Buffer> {
+        // These bindings are never needed again.
+        let _unbinder = pipelines.unbinder();
         let rows = slab.spec().rows();
         let buffer = queue.storage(layout.bytes(rows))?;
         for rows in common::row_chunks(layout, rows, CHUNK_BYTES) {
             let first = rows.start;
             let chunk = slab.narrow(rows)?;
             let bytes = chunk.read();
-            let device_staging = self.device_staging(queue, bytes.len().next_multiple_of(4))?;
+            let device_staging =
+                self.device_staging(queue, pipelines, bytes.len().next_multiple_of(4))?;
             self.send(queue, &[&bytes], bytes.len(), &device_staging)?;
             chunk.release();
 
@@ -54,41 +59,47 @@ impl Uploader {
                 size: None,
             };
             let buffers = [device_staging.as_entire_buffer_binding(), part];
-            let pipeline = pipelines.get(queue, &repack)?;
-            queue.dispatch(&[pipelines.bind(queue, &pipeline, &repack, &buffers)?])?;
+            let pipeline = pipelines.get(&repack)?;
+            queue.push(&[Command::Dispatch(pipelines.bind(&pipeline, &repack, &buffers)?)]);
         }
         Ok(buffer)
     }
 
-    /// Writes at least one row to a buffer, each at its offset.
+    /// Writes at least one row to a buffer, each at its offset. `output` is wgpu's buffer behind it.
     pub fn scatter(
         &mut self,
         queue: &BatchingQueue,
         shaders: &Shaders,
         pipelines: &Pipelines,
         rows: &[(usize, &[u8])],
-        to: &Buffer,
+        (to, output): (&Buffer, &wgpu::Buffer),
     ) -> Result<()> {
-        let output = raw(to, 0, to.bytes)?;
         let dispatch = shaders.scatter(rows[0].1.len() / 4)?;
-        let pipeline = pipelines.get(queue, &dispatch)?;
+        let pipeline = pipelines.get(&dispatch)?;
         let most_bytes = CHUNK_BYTES.min(shaders.target().max_binding_bytes / 2);
         common::for_each_scatter(dispatch, rows, to, most_bytes, |dispatch, parts| {
-            let device_staging = self.device_staging(queue, parts.iter().map(|x| x.len()).sum())?;
+            let device_staging =
+                self.device_staging(queue, pipelines, parts.iter().map(|x| x.len()).sum())?;
             self.send(queue, parts, 0, &device_staging)?;
             let buffers =
                 [device_staging.as_entire_buffer_binding(), output.as_entire_buffer_binding()];
-            queue.dispatch(&[pipelines.bind(queue, &pipeline, dispatch, &buffers)?])
+            queue.push(&[Command::Dispatch(pipelines.bind(&pipeline, dispatch, &buffers)?)]);
+            Ok(())
         })
     }
 
     /// Returns the staging buffer on the device, grown to at least `len` bytes.
-    fn device_staging(&mut self, queue: &BatchingQueue, len: usize) -> Result<wgpu::Buffer> {
-        let device_staging =
-            self.device_staging.take().filter(|device_staging| device_staging.size() >= len as u64);
-        let device_staging =
-            device_staging.map_or_else(|| queue.storage(len.next_power_of_two()), Ok)?;
-        Ok(self.device_staging.insert(device_staging).clone())
+    fn device_staging(
+        &mut self,
+        queue: &BatchingQueue,
+        pipelines: &Pipelines,
+        len: usize,
+    ) -> Result<wgpu::Buffer> {
+        let staging = match self.device_staging.take().filter(|(x, _)| x.size() >= len as u64) {
+            Some(large_enough) => large_enough,
+            None => (queue.storage(len.next_power_of_two())?, pipelines.unbinder()),
+        };
+        Ok(self.device_staging.insert(staging).0.clone())
     }
 
     /// Submits the copy of `sources` to the start of a buffer, each padded to `stride` bytes.
@@ -103,7 +114,7 @@ impl Uploader {
         let staging = self.mapped_staging(queue, len)?;
         {
             let mut view =
-                staging.get_mapped_range_mut(..).map_err(|error| queue.failure(error))?;
+                staging.get_mapped_range_mut(..).map_err(|error| queue.gpu.failure(error))?;
             let mut rest = view.slice(..len);
             let mut parts = Vec::new();
             for source in sources {
@@ -117,9 +128,9 @@ impl Uploader {
                 parts.into_iter().for_each(|(mut to, from)| to.copy_from_slice(from));
             }
         }
-        queue.capture_errors(|| "sending weights".into(), |_| staging.unmap())?;
-        queue.copy((&staging, 0), (to, 0), len)?;
-        self.staging.push_back(queue.submit_and_map(staging, MapMode::Write)?);
+        queue.driver.unmap(&staging)?;
+        queue.copy(&staging, to, vec![Region { from: 0, to: 0, len }]);
+        self.staging.push_back((staging, queue.submit()?));
         Ok(())
     }
 
@@ -127,14 +138,13 @@ impl Uploader {
     /// older.
     fn mapped_staging(&mut self, queue: &BatchingQueue, len: usize) -> Result<wgpu::Buffer> {
         let both_in_use = self.staging.len() == 2;
-        if let Some(oldest) = self.staging.pop_front_if(|_| both_in_use) {
-            let buffer = oldest.wait(queue, DEADLINE)?;
-            if buffer.size() >= len as u64 {
-                return Ok(buffer);
-            }
-        }
+        let oldest = self.staging.pop_front_if(|_| both_in_use);
+        oldest.iter().try_for_each(|(_, submission)| queue.wait(submission, DEADLINE))?;
         let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
-        let buffer = queue.buffer(len.next_power_of_two(), usage)?;
-        queue.submit_and_map(buffer, MapMode::Write)?.wait(queue, DEADLINE)
+        let buffer = match oldest.filter(|(buffer, _)| buffer.size() >= len as u64) {
+            Some((buffer, _)) => buffer,
+            None => queue.driver.allocate(len.next_power_of_two(), usage)?,
+        };
+        queue.driver.map(&buffer).map(|()| buffer)
     }
 }

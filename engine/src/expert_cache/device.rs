@@ -24,15 +24,6 @@ enum Segment<T> {
     Experts(Vec<Launch>),
 }
 
-impl<T> Segment<T> {
-    fn on_gpu(&self) -> Option<&T> {
-        match self {
-            Self::OnGpu(work) => Some(work),
-            Self::Experts(_) => None,
-        }
-    }
-}
-
 impl ExpertCache {
     /// Runs `work` with the state locked, and counts the time.
     pub(super) fn in_order<T>(
@@ -158,7 +149,7 @@ impl Device for ExpertCache {
             let segments = segments(&mut state.weight_copies, launches)?;
             segments.iter().try_for_each(|segment| match segment {
                 Segment::OnGpu(launches) => self.gpu.launch_all(launches),
-                Segment::Experts(launches) => self.step(state, launches, None),
+                Segment::Experts(launches) => self.step(state, launches),
             })
         })
     }
@@ -175,11 +166,9 @@ impl Device for ExpertCache {
     fn replay(&self, recording: &Recording) -> Result<()> {
         let segments = recording.0.get::<Vec<Segment<Recording>>>()?;
         self.in_order(|state| {
-            (1..).zip(segments).try_for_each(|(next, segment)| match segment {
+            segments.iter().try_for_each(|segment| match segment {
                 Segment::OnGpu(recording) => self.gpu.replay(recording),
-                Segment::Experts(launches) => {
-                    self.step(state, launches, segments.get(next).and_then(Segment::on_gpu))
-                }
+                Segment::Experts(launches) => self.step(state, launches),
             })
         })
     }

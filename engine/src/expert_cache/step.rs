@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use strata_core::offload::{Activity, NextLayer};
-use strata_core::{DeviceKind, Error, Launch, Readback, Recording, Result};
+use strata_core::{DeviceKind, Error, Launch, Readback, Result};
 
 use super::fallback::RunningWork;
 use super::kernel::ExpertLaunch;
@@ -37,13 +37,8 @@ impl ExpertCacheState {
 }
 
 impl ExpertCache {
-    /// Runs the one or two launches of a host step. In graph mode, the GPU replays `following` next.
-    pub(super) fn step(
-        &self,
-        state: &mut ExpertCacheState,
-        launches: &[Launch],
-        following: Option<&Recording>,
-    ) -> Result<()> {
+    /// Runs the one or two launches of a host step.
+    pub(super) fn step(&self, state: &mut ExpertCacheState, launches: &[Launch]) -> Result<()> {
         let bus = self.gpu_bus()?;
         let deadline = self.options.deadline;
         let calls = Vec::from_iter(launches.iter().filter_map(ExpertLaunch::of));
@@ -77,7 +72,6 @@ impl ExpertCache {
             calls.iter().try_for_each(|&call| self.launch_cached(transfers, call, &cached))?;
         }
         bus.flush()?;
-        following.map(|recording| bus.prepare(recording)).transpose()?;
         let sending_before = transfers.queue.sending;
 
         let mut routing = Routing::parse(read.wait(deadline)?, first, next);

@@ -3,19 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use strata_core::Storage;
+use strata_core::{Error, Result, Storage};
 
 use super::CopyBatch;
+use crate::wgpu::driver::Driver;
+use crate::wgpu::gpu::Gpu;
 
 pub enum Allocator {}
-pub enum CopyQueue {}
-pub enum Timeline {}
+pub enum VulkanDriver {}
 
 #[derive(Clone)]
 pub enum VulkanBuffer {}
 
 impl Allocator {
-    pub fn new(_: &wgpu::Device, _: Option<&CopyQueue>) -> Option<Self> {
+    pub fn new(_: &wgpu::Device, _: Option<&VulkanDriver>) -> Option<Self> {
         None
     }
 
@@ -42,41 +43,43 @@ impl VulkanBuffer {
     }
 }
 
-impl CopyQueue {
-    pub fn open(
-        _: &wgpu::Adapter,
-        _: &wgpu::DeviceDescriptor,
-    ) -> Option<(wgpu::Device, wgpu::Queue, Self)> {
-        None
-    }
-
-    pub fn copied(&self) -> &Arc<Timeline> {
-        match *self {}
-    }
-
-    pub fn used(&self) -> &Timeline {
-        match *self {}
-    }
-
-    pub fn submit(&mut self, _: Vec<CopyBatch>) -> Result<(), String> {
-        match *self {}
-    }
-
-    pub fn around_main<T>(&self, _: &wgpu::Queue, _: [u64; 2], _: impl FnOnce() -> T) -> (T, bool) {
-        match *self {}
-    }
-
-    pub fn retire(&mut self) {
-        match *self {}
-    }
+pub fn open(
+    _: &wgpu::Adapter,
+    _: &wgpu::DeviceDescriptor,
+) -> Option<(wgpu::Device, wgpu::Queue, u32)> {
+    None
 }
 
-impl Timeline {
-    pub fn has_reached(&self, _: u64) -> bool {
+impl VulkanDriver {
+    pub fn new(_: Arc<Gpu>, _: u32, _: bool) -> Result<Self> {
+        Err(Error::Unsupported("this system has no Vulkan".into()))
+    }
+
+    pub fn shared(self: &Arc<Self>) -> Arc<dyn Driver> {
+        match **self {}
+    }
+
+    pub fn clear(&self, _: &wgpu::Buffer) {
         match *self {}
     }
 
-    pub fn wait(&self, _: u64, _: Duration) -> Result<bool, String> {
+    pub fn submitted(&self) -> u64 {
+        match *self {}
+    }
+
+    pub fn has_computed(&self, _: u64) -> Result<bool> {
+        match *self {}
+    }
+
+    pub fn await_upload(&self, _: u64) {
+        match *self {}
+    }
+
+    pub fn submit_uploads(&self, _: Vec<CopyBatch>) -> Result<()> {
+        match *self {}
+    }
+
+    pub fn wait_for_upload(&self, _: u64, _: Duration) -> Result<bool> {
         match *self {}
     }
 }

@@ -12,7 +12,7 @@ use strata_core::Storage;
 use wgpu::BufferUsages;
 use wgpu::hal::api::Vulkan;
 
-use super::CopyQueue;
+use super::VulkanDriver;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// Pinning leaves this much of the driver's heap in RAM for other uses, or an eighth of a small one.
@@ -68,7 +68,7 @@ struct PinnedBytes {
 
 impl Allocator {
     /// Returns `None` unless the device is of Vulkan 1.1 or later.
-    pub fn new(device: &wgpu::Device, copy_queue: Option<&CopyQueue>) -> Option<Self> {
+    pub fn new(device: &wgpu::Device, driver: Option<&VulkanDriver>) -> Option<Self> {
         // SAFETY: nothing of wgpu's is destroyed, and `self.device` keeps the handles valid.
         let hal = unsafe { device.as_hal::<Vulkan>() }?;
         let instance = hal.shared_instance().raw_instance();
@@ -92,7 +92,7 @@ impl Allocator {
             instance.get_physical_device_memory_properties(gpu)
         };
         let mut families = vec![hal.queue_family_index()];
-        families.extend(copy_queue.map(CopyQueue::family));
+        families.extend(driver.map(VulkanDriver::copy_family));
         families.dedup();
         let alignment = (host.min_imported_host_pointer_alignment as usize).max(4096);
         let functions = || external_memory_host::Device::new(instance, hal.raw_device());
@@ -108,7 +108,7 @@ impl Allocator {
     }
 
     pub fn owns(&self, buffer: &VulkanBuffer) -> bool {
-        buffer.is_on(&self.raw)
+        buffer.allocation.device.handle() == self.raw.handle()
     }
 
     /// Allocates a storage buffer in the device's memory, which the caller must clear.
@@ -269,14 +269,6 @@ impl Allocator {
 impl VulkanBuffer {
     pub fn wgpu(&self) -> &wgpu::Buffer {
         &self.buffer
-    }
-
-    pub(super) fn raw(&self) -> vk::Buffer {
-        self.allocation.buffer
-    }
-
-    pub(super) fn is_on(&self, device: &ash::Device) -> bool {
-        self.allocation.device.handle() == device.handle()
     }
 }
 

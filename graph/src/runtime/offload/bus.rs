@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Buffer, Handle, Readback, Recording, Result, Spec, Tensor};
+use crate::{Buffer, Handle, Readback, Result, Spec, Tensor};
 
 /// Moves single experts from the host into a stack on the device, in two stages. A copy queue
 /// uploads them to a staging buffer in the file's layout, in parallel with other work. The device's
@@ -50,11 +50,6 @@ pub trait Bus {
     /// as in [`crate::Device::write_on_arrival`].
     fn scatter_on_arrival(&self, rows: DeferredRows, to: &Buffer) -> Result<()> {
         rows.wait(|rows| self.scatter(rows, to))
-    }
-
-    /// Hints that a recording is the next to be replayed, while the host has time to get it ready.
-    fn prepare(&self, _recording: &Recording) -> Result<()> {
-        Ok(())
     }
 
     /// Returns about how long one small launch takes. More experts are prefetched where that is long.
