@@ -345,11 +345,12 @@ impl Device for CudaHipDevice {
     }
 
     fn read(&self, from: &Buffer, offset: usize, len: usize) -> Result<Box<dyn Readback>> {
-        self.staging_pool.read(&[(self.address_of(from, offset, len)?, len)])
+        self.read_parts(&[(from, offset, len)])
     }
 
     fn read_parts(&self, parts: &[(&Buffer, usize, usize)]) -> Result<Box<dyn Readback>> {
-        self.weights.read_parts(parts)
+        let parts = parts.iter().map(|&(from, at, len)| Ok((self.address_of(from, at, len)?, len)));
+        self.staging_pool.read(&parts.collect::<Result<Vec<_>>>()?)
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {

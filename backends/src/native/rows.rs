@@ -29,14 +29,17 @@ impl<G: NativeGpu> WeightUploader<G> {
         })
     }
 
-    /// Does what [`strata_core::Device::read_parts`] describes.
-    pub fn read_parts(&self, parts: &[(&Buffer, usize, usize)]) -> Result<Box<dyn Readback>> {
-        let sources = parts.iter().map(|&(from, at, len)| address_of(&self.gpu, from, at, len));
-        let sources = sources.collect::<Result<Vec<_>>>()?;
+    /// Does what [`strata_core::offload::Bus::read_quickly`] describes.
+    pub(super) fn join_parts(
+        &self,
+        parts: &[(&Buffer, usize, usize)],
+    ) -> Result<Option<Box<dyn Readback>>> {
         let lens = || parts.iter().map(|&(.., len)| len);
         if parts.len() > MAX_JOINED_PARTS || lens().sum::<usize>() > MAX_JOINED_BYTES {
-            return self.staging_pool.read(&Vec::from_iter(sources.into_iter().zip(lens())));
+            return Ok(None);
         }
+        let sources = parts.iter().map(|&(from, at, len)| address_of(&self.gpu, from, at, len));
+        let sources = sources.collect::<Result<Vec<_>>>()?;
         let words = Vec::from_iter(lens().map(|len| len / 4));
         let (dispatch, launch) = self.join_kernels.get_or_init(words.clone(), || {
             let dispatch = self.shaders.join(&words)?;
@@ -44,5 +47,6 @@ impl<G: NativeGpu> WeightUploader<G> {
         })?;
         self.staging_pool
             .read_with(lens().sum(), |to| launch(&dispatch, &[sources, vec![to]].concat()))
+            .map(Some)
     }
 }

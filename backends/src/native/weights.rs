@@ -233,6 +233,10 @@ impl<G: NativeGpu> Bus for WeightUploader<G> {
         self.scatter_rows(rows, to)
     }
 
+    fn read_quickly(&self, parts: &[(&Buffer, usize, usize)]) -> Result<Option<Box<dyn Readback>>> {
+        self.join_parts(parts)
+    }
+
     fn place(
         &self,
         from: &StagingBuffer,

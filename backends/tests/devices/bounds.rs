@@ -138,6 +138,10 @@ fn check_transfers(device: &dyn Device) -> Result<()> {
         let read = device.read_parts(&parts.repeat(repeats))?;
         assert_eq!(read.wait(DEADLINE)?, joined.repeat(repeats));
     }
+    if let Some(read) = device.bus().unwrap().read_quickly(&parts)? {
+        assert_eq!(read.wait(DEADLINE)?, joined);
+        assert!(is_refused(device.bus().unwrap().read_quickly(&[(&small, 16, 32)])));
+    }
     Ok(())
 }
 

@@ -150,7 +150,7 @@ impl ExpertCache {
         let predicted = next.and_then(|next| next.predicted_ids.as_ref());
         let mut parts = Vec::from_iter(operands.map(|id| (&call.buffers[id], 0, bytes(id))));
         parts.extend(predicted.map(|ids| (ids, 0, bytes(kernels.ids))));
-        self.gpu.read_parts(&parts)
+        self.gpu_bus()?.read_quickly(&parts)?.map_or_else(|| self.gpu.read_parts(&parts), Ok)
     }
 }
 

@@ -52,6 +52,15 @@ pub trait Bus {
         rows.wait(|rows| self.scatter(rows, to))
     }
 
+    /// Does what [`crate::Device::read_parts`] does, in a way that is quicker for a few small parts.
+    /// It may compile a kernel for their lengths. Returns `None` if the device has no such way.
+    fn read_quickly(
+        &self,
+        _parts: &[(&Buffer, usize, usize)],
+    ) -> Result<Option<Box<dyn Readback>>> {
+        Ok(None)
+    }
+
     /// Returns about how long one small launch takes. More experts are prefetched where that is long.
     fn launch_time(&self) -> Duration {
         Duration::from_micros(3)
