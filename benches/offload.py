@@ -87,7 +87,7 @@ def arguments() -> argparse.Namespace:
     add("--long", type=int, metavar="TOKENS", help=f"also time this prompt beside {BASE_PROMPT}")
     add("--threads", type=int, help="for each engine in all (default: its best use of the cores)")
     add("--ubatch", type=numbers, default="4096,8192", help="the peer's; default: 4096,8192")
-    shares = "none,0.2,0.4,0.6"
+    shares = "none,0,0.2,0.4,0.6"
     add(
         "--cpu-share",
         default=shares,
