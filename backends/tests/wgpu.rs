@@ -294,6 +294,26 @@ fn an_idle_device_starts_on_a_long_recording_before_all_of_it_is_encoded() -> Re
     Ok(())
 }
 
+/// Software Vulkan's memory is the process's own, so the peak shows how many buffers lived at once.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_dropped_buffer_is_freed_before_the_next_is_allocated() {
+    const BYTES: usize = 100 << 20;
+    in_its_own_process(|| {
+        let Some(device) = device(false).filter(|x| x.info().kind == DeviceKind::Software) else {
+            return;
+        };
+        let before = strata_system::peak_rss().unwrap();
+        for _ in 0..4 {
+            drop(device.bus().unwrap().allocate_staging_buffer(BYTES).unwrap());
+            device.write(&device.allocate(BYTES).unwrap(), 0, &[1; 4]).unwrap();
+        }
+        device.wait(Duration::from_secs(60)).unwrap();
+        let growth = strata_system::peak_rss().unwrap() - before;
+        assert!(growth < 2 * BYTES as u64, "{growth}");
+    });
+}
+
 #[test]
 fn a_buffer_that_was_bound_is_freed_when_it_is_dropped() -> Result<()> {
     const BYTES: usize = 32 << 20;

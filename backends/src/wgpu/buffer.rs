@@ -1,10 +1,14 @@
-//! The wgpu buffers behind a [`Buffer`], and the checks on their ranges.
+//! The wgpu buffers behind a [`Buffer`], their freeing, and the checks on their ranges.
 
-use strata_core::{Buffer, Error, Result};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::WgpuDevice;
+use strata_core::{Buffer, Device, Error, Result};
+
 use super::bind_groups::Unbinder;
 use super::driver::foreign;
+use super::{DEADLINE, WgpuDevice};
 use crate::common::Allocation;
 
 /// The contents of a [`Buffer`]'s handle.
@@ -14,7 +18,19 @@ pub(super) struct WgpuBuffer {
     /// The device that may use them. It is `None` if they are known to be of another.
     pub device: Option<wgpu::Device>,
     pub is_in_ram: bool,
-    pub _unbinder: Unbinder,
+    pub _guard: DropGuard,
+}
+
+/// A part of each buffer that a caller holds, which tells the device when the buffer is dropped.
+pub(super) struct DropGuard {
+    has_dropped: Arc<AtomicBool>,
+    _unbinder: Unbinder,
+}
+
+impl Drop for DropGuard {
+    fn drop(&mut self) {
+        self.has_dropped.store(true, Relaxed);
+    }
 }
 
 impl Allocation for wgpu::Buffer {
@@ -33,6 +49,16 @@ pub(super) fn is_in_ram(buffer: &Buffer) -> bool {
 }
 
 impl WgpuDevice {
+    pub(super) fn drop_guard(&self) -> DropGuard {
+        DropGuard { has_dropped: self.has_dropped.clone(), _unbinder: self.pipelines.unbinder() }
+    }
+
+    /// Frees the buffers that were dropped, so that a new one never needs room beside them. Queued
+    /// work keeps them until it has run, even if it only clears them.
+    pub(super) fn free_dropped(&self) -> Result<()> {
+        if self.has_dropped.swap(false, Relaxed) { self.wait(DEADLINE) } else { Ok(()) }
+    }
+
     /// Returns the wgpu buffers behind a buffer, if it is this device's.
     pub(super) fn slabs<'a>(&self, buffer: &'a Buffer) -> Result<&'a [wgpu::Buffer]> {
         let WgpuBuffer { slabs, device, .. } = buffer.handle.get()?;

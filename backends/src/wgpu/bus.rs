@@ -8,8 +8,7 @@ use strata_core::{Buffer, Error, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, WeightLayout};
 
 use super::WgpuDevice;
-use super::bind_groups::Unbinder;
-use super::buffer::check_range;
+use super::buffer::{DropGuard, check_range};
 use super::driver::{Region, foreign};
 use super::queue::{INLINE_BYTES, InlineFill};
 use super::schedule::StagingUses;
@@ -21,7 +20,7 @@ struct Staging {
     buffer: wgpu::Buffer,
     device: wgpu::Device,
     uses: StagingUses,
-    _unbinder: Unbinder,
+    _guard: DropGuard,
 }
 
 /// A stack of experts in memory that is pinned for one GPU.
@@ -96,6 +95,7 @@ impl Bus for WgpuDevice {
 
     fn allocate_stack(&self, spec: &Spec) -> Result<Buffer> {
         let layout = WeightLayout::new(spec, self.shaders.target())?;
+        self.free_dropped()?;
         let slabs = layout.slabs().map(|rows| self.queue.storage(layout.bytes(rows.len())));
         Ok(self.buffer(layout.bytes(spec.rows()), slabs.collect::<Result<_>>()?, false))
     }
@@ -109,11 +109,12 @@ impl Bus for WgpuDevice {
     }
 
     fn allocate_staging_buffer(&self, bytes: usize) -> Result<StagingBuffer> {
+        self.free_dropped()?;
         let staging = |buffer| Staging {
             buffer,
             device: self.queue.gpu.device.clone(),
             uses: StagingUses::default(),
-            _unbinder: self.pipelines.unbinder(),
+            _guard: self.drop_guard(),
         };
         let Some((vulkan, allocator)) = self.vulkan.as_ref().zip(self.allocator.as_ref()) else {
             return Ok(StagingBuffer(Handle::new(staging(self.queue.storage(bytes)?))));

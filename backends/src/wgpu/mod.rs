@@ -27,6 +27,7 @@ mod upload;
 mod vulkan;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -51,6 +52,9 @@ use self::upload::Uploader;
 use self::vulkan::{Allocator, VulkanDriver};
 use crate::common::{self, CodebookBuffer, OnceMap};
 
+/// The deadline of a wait for which the caller gives none.
+const DEADLINE: Duration = Duration::from_secs(120);
+
 /// One GPU, reached through wgpu.
 pub struct WgpuDevice {
     info: DeviceInfo,
@@ -69,6 +73,8 @@ pub struct WgpuDevice {
     allocator: Option<Allocator>,
     /// The queue's driver, if that is Vulkan's.
     vulkan: Option<Arc<VulkanDriver>>,
+    /// Whether a buffer has been dropped since the last allocation.
+    has_dropped: Arc<AtomicBool>,
 }
 
 /// A part of a recording, and the share of one submission that it may take.
@@ -131,6 +137,7 @@ impl WgpuDevice {
             scatter_kernels: OnceMap::new(),
             allocator,
             vulkan,
+            has_dropped: Arc::default(),
             info,
         }
     }
@@ -150,7 +157,7 @@ impl WgpuDevice {
 
     fn contents(&self, slabs: Vec<wgpu::Buffer>, is_in_ram: bool) -> WgpuBuffer {
         let device = Some(self.queue.gpu.device.clone());
-        WgpuBuffer { slabs, device, is_in_ram, _unbinder: self.pipelines.unbinder() }
+        WgpuBuffer { slabs, device, is_in_ram, _guard: self.drop_guard() }
     }
 
     /// Returns the features and limits that this device's kernels are generated for.
@@ -209,10 +216,12 @@ impl Device for WgpuDevice {
             let message = format!("{} binds at most {most} bytes, not {bytes}", self.info);
             return Err(Error::Unsupported(message));
         }
+        self.free_dropped()?;
         Ok(self.buffer(bytes, vec![self.queue.storage(bytes)?], false))
     }
 
     fn allocate_in_ram(&self, bytes: usize) -> Result<Buffer> {
+        self.free_dropped()?;
         let unable = || Error::Unsupported(format!("kernels on {} cannot read RAM", self.info));
         let buffer = self.allocator.as_ref().ok_or_else(unable)?.in_ram(bytes);
         let buffer = buffer.ok_or_else(|| Error::OutOfMemory {
@@ -224,6 +233,7 @@ impl Device for WgpuDevice {
 
     fn load_weight(&self, weight: &Tensor) -> Result<Buffer> {
         let layout = WeightLayout::new(weight.spec(), self.shaders.target())?;
+        self.free_dropped()?;
         let mut uploader = self.uploader.lock();
         let slabs = layout
             .cut(weight)?

@@ -2,13 +2,13 @@
 //! the device's layout.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use rayon::prelude::*;
 use strata_core::{Buffer, Result, Tensor};
 use strata_shaders::{Shaders, WeightLayout};
 use wgpu::BufferUsages;
 
+use super::DEADLINE;
 use super::bind_groups::Unbinder;
 use super::driver::{Command, Region, Submission};
 use super::pipelines::Pipelines;
@@ -16,7 +16,6 @@ use super::queue::BatchingQueue;
 use crate::common::{self, BYTES_PER_THREAD, SERIAL_COPY_BYTES};
 
 const CHUNK_BYTES: usize = 32 << 20;
-const DEADLINE: Duration = Duration::from_secs(120);
 
 /// An uploader that sends a weight in chunks. Threads fill one mapped buffer while the device
 /// repacks the other. The host gives up each chunk's pages as it goes, so it never holds a second

@@ -4,6 +4,7 @@
 //! loan changes no result: the experts that they count as cached are streamed instead.
 //! The KV cache keeps its memory for long, so for that every stack gives up its weakest experts.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use strata_core::Result;
@@ -15,7 +16,7 @@ use super::state::{ExpertCache, ExpertCacheState, check_share};
 impl ExpertCache {
     /// Frees at least `bytes`, and room for the larger transfers, which it then allocates.
     pub(super) fn lend_slots(&self, state: &mut ExpertCacheState, bytes: usize) -> Result<()> {
-        let stacks = state.live_stacks();
+        let mut stacks = state.live_stacks();
         let specs = Stacks::from_iter(stacks.iter().map(|stack| stack.spec().clone()));
         let page = self.gpu.memory_info().page as usize;
         let buffers = specs.buffers(&self.loan_options).into_iter();
@@ -30,6 +31,8 @@ impl ExpertCache {
         // Some drivers free a buffer only at a wait.
         self.gpu.wait(self.options.deadline)?;
         let mut transfers = state.loan.take().unwrap_or_default();
+        // The largest batch goes first, so that the staging buffers are allocated only once.
+        stacks.sort_by_key(|stack| Reverse(self.loan_options.batch_bytes(stack.spec())));
         for stack in &stacks {
             transfers.make_room(&*self.gpu, self.gpu_bus()?, stack.spec(), &self.loan_options)?;
         }

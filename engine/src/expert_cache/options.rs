@@ -97,6 +97,11 @@ impl ExpertCacheOptions {
         fitting(self.staging_bytes).min(useful).clamp(1, experts)
     }
 
+    /// Returns the size of a staging buffer that holds one upload from a stack.
+    pub(super) fn batch_bytes(&self, stack: &Spec) -> usize {
+        self.batch_len(stack) * StagingBuffer::stride(stack)
+    }
+
     /// Returns how many staging buffers of `bytes` each to allocate.
     pub(super) fn staging_buffers(&self, bytes: usize) -> usize {
         (self.staging_bytes / bytes).clamp(2, MAX_STAGING_BUFFERS)

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use strata_core::offload::StagingBuffer;
 use strata_core::{Graph, Op, Spec};
 
 use super::options::ExpertCacheOptions;
@@ -57,7 +56,7 @@ impl Stacks {
             buffers.extend((slots > 0).then(|| (resized(stack, slots), 1)));
             buffers
                 .extend(kinds.insert(stack).then(|| (resized(stack, batch_len), STACKS_PER_TASK)));
-            staging_len = staging_len.max(batch_len * StagingBuffer::stride(stack));
+            staging_len = staging_len.max(options.batch_bytes(stack));
         }
         buffers.extend(self.0.iter().map(|stack| stack.shape[0]).max().map(|len| (words(len), 1)));
         buffers.extend(

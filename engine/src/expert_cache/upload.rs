@@ -54,7 +54,7 @@ impl UploadQueue {
         stack: &Spec,
         options: &ExpertCacheOptions,
     ) -> Result<()> {
-        let bytes = options.batch_len(stack) * StagingBuffer::stride(stack);
+        let bytes = options.batch_bytes(stack);
         if bytes > self.staging_len {
             *self = Self { bytes: self.bytes, sending: self.sending, ..Self::default() };
             let staging_buffers =
