@@ -1,6 +1,7 @@
 """Run one process, and record its output and its peak memory."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -8,14 +9,18 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from cost import MIB
 
-# Engines allocate before they start timing, so a slow poll finds the peak and disturbs little.
+# Engines take their RAM before they start timing, so a slow poll finds the peak.
 POLL_SECONDS = 0.25
+# A long prompt allocates on the GPU while it runs, and a peak there can be brief.
+GPU_POLL_MS = 20
+# The whole card, because nvidia-smi does not list processes inside a container.
+GPU_QUERY = ["nvidia-smi", "--query-gpu=index,memory.used", "--format=csv,noheader,nounits"]
 CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -35,11 +40,27 @@ class Peaks:
     gpu: int | None = None
 
 
-def gpu_bytes() -> int | None:
-    # The whole card, because nvidia-smi does not list processes inside a container.
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    used = subprocess.run(query, capture_output=True, text=True).stdout.split()
-    return sum(map(int, used)) * MIB if used and all(map(str.isdigit, used)) else None
+def gpu_totals(listing: str) -> Iterator[int]:
+    """The bytes in use on all the cards, after each line that `GPU_QUERY` printed."""
+    latest = {}
+    for card, used in re.findall(r"^(\d+), (\d+)\n", listing, re.MULTILINE):
+        latest[card] = int(used) * MIB
+        yield sum(latest.values())
+
+
+@contextmanager
+def gpu_peak(peaks: Peaks) -> Iterator[None]:
+    """Polls the cards meanwhile, and then sets `peaks.gpu`."""
+    idle = subprocess.run(GPU_QUERY, capture_output=True, text=True).stdout
+    with tempfile.TemporaryFile("w+") as listing:
+        with subprocess.Popen([*GPU_QUERY, "-lms", str(GPU_POLL_MS)], stdout=listing) as poller:
+            try:
+                yield
+            finally:
+                poller.terminate()
+        listing.seek(0)
+        if totals := list(gpu_totals(idle + listing.read())):
+            peaks.gpu = max(totals) - max(gpu_totals(idle), default=0)
 
 
 def anonymous_bytes(pid: int) -> int | None:
@@ -77,7 +98,6 @@ def drop_pages(path: Path) -> None:
 
 def run(command: list[str], timeout: float, on_gpu: bool = False) -> tuple[str, Peaks]:
     """The standard output and peaks of a command that succeeds; otherwise raises `Failure`."""
-    idle = gpu_bytes() if on_gpu and shutil.which("nvidia-smi") else None
     peaks, done = Peaks(), threading.Event()
     deadline = time.monotonic() + timeout
 
@@ -87,10 +107,12 @@ def run(command: list[str], timeout: float, on_gpu: bool = False) -> tuple[str, 
                 os.kill(pid, signal.SIGKILL)
             if (anonymous := anonymous_bytes(pid)) is not None:
                 peaks.anonymous = max(peaks.anonymous or 0, anonymous)
-            if idle is not None and (used := gpu_bytes()) is not None:
-                peaks.gpu = max(peaks.gpu or 0, used - idle)
 
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+", errors="replace") as err:
+    with (
+        tempfile.TemporaryFile("w+") as out,
+        tempfile.TemporaryFile("w+", errors="replace") as err,
+        gpu_peak(peaks) if on_gpu and shutil.which("nvidia-smi") else nullcontext(),
+    ):
         try:
             child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
         except OSError as error:
