@@ -172,9 +172,12 @@ fn what_another_device_made_is_refused() -> Result<()> {
     assert!(own.write(&theirs.buffers[0], 0, &[0; 4]).is_err());
     assert!(own.launch(&Launch { buffers: theirs.buffers.clone(), ..ours.clone() }).is_err());
     assert!(own.launch(&Launch { kernel: theirs.kernel.clone(), ..ours.clone() }).is_err());
-    let wait = |()| own.wait(Duration::from_secs(60));
-    assert!(own.replay(&other.record(&[theirs])?).and_then(wait).is_err());
-    own.launch(&ours).and_then(wait)
+    own.write(&ours.buffers[0], 0, &1.5_f32.to_le_bytes())?;
+    own.launch(&ours)?;
+    assert!(own.replay(&other.record(&[theirs])?).is_err());
+    let sum = own.read(&ours.buffers[1], 0, 4)?.wait(Duration::from_secs(60))?;
+    assert_eq!(sum, 3.0_f32.to_le_bytes(), "queued work was lost");
+    Ok(())
 }
 
 #[test]

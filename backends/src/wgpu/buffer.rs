@@ -18,12 +18,12 @@ pub(super) struct WgpuBuffer {
     /// The device that may use them. It is `None` if they are known to be of another.
     pub device: Option<wgpu::Device>,
     pub is_in_ram: bool,
-    pub _guard: DropGuard,
+    pub guard: DropGuard,
 }
 
 /// A part of each buffer that a caller holds, which tells the device when the buffer is dropped.
 pub(super) struct DropGuard {
-    has_dropped: Arc<AtomicBool>,
+    pub has_dropped: Arc<AtomicBool>,
     _unbinder: Unbinder,
 }
 

@@ -42,7 +42,7 @@ pub use strata_shaders::{Target, Tuning};
 
 pub use self::adapter::{UploadPath, WgpuOptions, adapters};
 use self::buffer::{WgpuBuffer, check_range, is_in_ram, slabs};
-use self::driver::{BoundDispatch, Command, Pipeline, Region};
+use self::driver::{BoundDispatch, Command, Pipeline, Region, foreign};
 use self::gpu::Gpu;
 use self::pipelines::Pipelines;
 use self::portable::PortableDriver;
@@ -75,6 +75,12 @@ pub struct WgpuDevice {
     vulkan: Option<Arc<VulkanDriver>>,
     /// Whether a buffer has been dropped since the last allocation.
     has_dropped: Arc<AtomicBool>,
+}
+
+/// The contents of a [`Recording`]'s handle.
+struct Recorded {
+    device: wgpu::Device,
+    runs: Vec<RecordedRun>,
 }
 
 /// A part of a recording, and the share of one submission that it may take.
@@ -148,6 +154,8 @@ impl WgpuDevice {
         let mut contents = self.contents(vec![buffer], false);
         // A device that we drive ourselves is no host program's, and wgpu would not check for us.
         contents.device.take_if(|_| self.vulkan.is_some());
+        // The host program keeps the memory, so a drop frees nothing that is worth a wait.
+        contents.guard.has_dropped = Arc::default();
         Buffer { handle: Handle::new(contents), bytes }
     }
 
@@ -157,7 +165,7 @@ impl WgpuDevice {
 
     fn contents(&self, slabs: Vec<wgpu::Buffer>, is_in_ram: bool) -> WgpuBuffer {
         let device = Some(self.queue.gpu.device.clone());
-        WgpuBuffer { slabs, device, is_in_ram, _guard: self.drop_guard() }
+        WgpuBuffer { slabs, device, is_in_ram, guard: self.drop_guard() }
     }
 
     /// Returns the features and limits that this device's kernels are generated for.
@@ -303,11 +311,15 @@ impl Device for WgpuDevice {
             Ok(RecordedRun { commands: self.queue.driver.record(commands)?, share })
         };
         let runs = common::submissions::<Pipeline>(launches, self.submission_limit, is_in_ram)?;
-        Ok(Recording(Handle::new(runs.into_iter().map(record).collect::<Result<Vec<_>>>()?)))
+        let runs = runs.into_iter().map(record).collect::<Result<_>>()?;
+        Ok(Recording(Handle::new(Recorded { device: self.queue.gpu.device.clone(), runs })))
     }
 
     fn replay(&self, recording: &Recording) -> Result<()> {
-        let runs = recording.0.get::<Vec<RecordedRun>>()?;
+        let Recorded { device, runs } = recording.0.get()?;
+        if *device != self.queue.gpu.device {
+            return Err(foreign("recording"));
+        }
         runs.iter().try_for_each(|run| self.queue.replay(&run.commands, run.share))
     }
 

@@ -1,7 +1,9 @@
 //! The pipelines of one device, and the binding of buffers to them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use strata_core::Result;
 use strata_shaders::{Dispatch, Shader};
 use wgpu::{BufferBinding, BufferUsages};
@@ -15,12 +17,12 @@ pub(super) struct Pipelines {
     driver: Arc<dyn Driver>,
     by_shader: OnceMap<Arc<Shader>, Pipeline>,
     /// A uniform buffer for each row count that a dispatch has been given.
-    row_counts: OnceMap<u32, wgpu::Buffer>,
+    row_counts: Mutex<HashMap<u32, wgpu::Buffer>>,
 }
 
 impl Pipelines {
     pub fn new(driver: Arc<dyn Driver>) -> Self {
-        Self { driver, by_shader: OnceMap::new(), row_counts: OnceMap::new() }
+        Self { driver, by_shader: OnceMap::new(), row_counts: Mutex::default() }
     }
 
     /// Returns the pipeline for a dispatch's shader, and compiles it on first use.
@@ -47,9 +49,12 @@ impl Pipelines {
     }
 
     fn row_count(&self, rows: u32) -> Result<wgpu::Buffer> {
-        self.row_counts.get_or_init(rows, || {
-            let buffer = self.driver.allocate(4, BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
-            self.driver.write(&buffer, 0, &rows.to_le_bytes()).map(|()| buffer)
-        })
+        let mut known = self.row_counts.lock();
+        if let Some(buffer) = known.get(&rows) {
+            return Ok(buffer.clone());
+        }
+        let buffer = self.driver.allocate(4, BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
+        self.driver.write(&buffer, 0, &rows.to_le_bytes())?;
+        Ok(known.entry(rows).or_insert(buffer).clone())
     }
 }

@@ -1,6 +1,8 @@
 //! The driver that uses only wgpu's own API, and so serves any GPU and a host program's device.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
 use strata_core::{Handle, Result};
@@ -29,6 +31,13 @@ struct Bound {
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
     grid: [u32; 3],
+}
+
+/// The contents of a [`Submission`].
+struct Submitted {
+    index: wgpu::SubmissionIndex,
+    /// Whether a poll has seen it end.
+    has_ended: Arc<AtomicBool>,
 }
 
 impl PortableDriver {
@@ -107,11 +116,19 @@ impl Driver for PortableDriver {
             self.gpu.queue.submit(encoded).ok_or_else(|| self.gpu.lost())
         };
         let index = self.gpu.capture_errors(|| "submitting work".into(), submit)??;
-        Ok(Submission(Handle::new(index)))
+        let has_ended = Arc::new(AtomicBool::new(false));
+        let flag = has_ended.clone();
+        self.gpu.queue.on_submitted_work_done(move || flag.store(true, Release));
+        Ok(Submission(Handle::new(Submitted { index, has_ended })))
     }
 
     fn wait(&self, submission: &Submission, timeout: Duration) -> Result<bool> {
-        let submission_index = Some(submission.0.get::<wgpu::SubmissionIndex>()?.clone());
+        let Submitted { index, has_ended } = submission.0.get()?;
+        // On DirectX 12, even a wait of no time would create an event.
+        if timeout.is_zero() {
+            return self.gpu.poll(PollType::Poll).map(|_| has_ended.load(Acquire));
+        }
+        let submission_index = Some(index.clone());
         Ok(self.gpu.poll(PollType::Wait { submission_index, timeout: Some(timeout) })?.is_some())
     }
 

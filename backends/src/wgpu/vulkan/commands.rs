@@ -18,11 +18,12 @@ use crate::wgpu::driver::{Command, Region};
 const MAX_UPDATE: usize = 64 << 10;
 
 /// One piece of work for a queue. It keeps its buffers alive.
+#[derive(Clone)]
 pub enum Work {
     Command(Command),
     Clear(wgpu::Buffer),
     /// Bytes that travel in the command buffer, and the offset to which they go.
-    Write(wgpu::Buffer, usize, Vec<u8>),
+    Write(wgpu::Buffer, usize, Arc<[u8]>),
 }
 
 /// The command buffers of one queue family.
@@ -93,12 +94,6 @@ impl Drop for CommandPool {
     fn drop(&mut self) {
         // SAFETY: each buffer that is in use keeps the pool.
         unsafe { self.device.raw.destroy_command_pool(self.state.get_mut().0, None) };
-    }
-}
-
-impl Encoded {
-    pub fn is_on(&self, device: &Arc<RawDevice>) -> bool {
-        Arc::ptr_eq(&self.pool.device, device)
     }
 }
 

@@ -10,7 +10,6 @@ use ash::vk;
 use parking_lot::Mutex;
 use strata_core::{Error, Handle, Result};
 use strata_shaders::Dispatch;
-use wgpu::util::{BufferInitDescriptor, DeviceExt};
 use wgpu::{BufferBinding, BufferUsages};
 
 use super::CopyBatch;
@@ -175,12 +174,11 @@ impl Driver for VulkanDriver {
         }
         let work = match len {
             0 => return Ok(()),
-            1..=SMALL_WRITE => Work::Write(to.clone(), offset, bytes.to_vec()),
+            1..=SMALL_WRITE => Work::Write(to.clone(), offset, bytes.into()),
             _ => {
-                let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
-                let source = BufferInitDescriptor { label: None, contents: bytes, usage };
-                let create = |device: &wgpu::Device| device.create_buffer_init(&source);
-                let from = self.device.gpu.capture_errors(|| "writing".into(), create)?;
+                let from = self.allocate(len, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?;
+                let view = from.get_mapped_range_mut(..len as u64);
+                view.map_err(|error| self.device.gpu.failure(error))?.copy_from_slice(bytes);
                 let regions = vec![Region { from: 0, to: offset, len }];
                 Work::Command(Command::Copy { from, to: to.clone(), regions })
             }
@@ -196,10 +194,12 @@ impl Driver for VulkanDriver {
     ) -> Result<Submission> {
         last_writes()?;
         let Queues { main, writes, awaited, .. } = &mut *self.queues.lock();
-        let work = writes.drain(..).chain(commands.into_iter().map(Work::Command)).collect();
+        let work = writes.iter().cloned().chain(commands.into_iter().map(Work::Command)).collect();
         let signal = self.submitted() + 1;
         main.submit(vec![Batch { wait: *awaited, signal, work }])?;
         self.submitted.store(signal, Relaxed);
+        // These outlast a submission that fails, since later work relies on them.
+        writes.clear();
         *awaited = 0;
         Ok(Submission(Handle::new(signal)))
     }

@@ -12,7 +12,7 @@ use strata_core::{Handle, Result};
 
 use super::commands::{CommandPool, Encoded, Work};
 use super::device::RawDevice;
-use crate::wgpu::driver::{Command, foreign};
+use crate::wgpu::driver::Command;
 
 /// How long a drop waits for queued work, before it leaks what that work uses.
 const DROP_DEADLINE: Duration = Duration::from_secs(10);
@@ -104,9 +104,6 @@ impl Queue {
                 run.push(work);
                 continue;
             };
-            if !recording.get::<Encoded>()?.is_on(&self.pool.device) {
-                return Err(foreign("recording"));
-            }
             parts.extend(encode(std::mem::take(&mut run))?);
             parts.push(recording);
         }
