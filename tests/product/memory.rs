@@ -413,6 +413,16 @@ fn beside_an_expert_cache_a_long_context_costs_nothing_until_it_is_used() {
 }
 
 #[test]
+fn the_plan_names_no_depth_for_layers_that_always_attend_on_the_cpu() {
+    let model = sparse_file_model(true);
+    let host = FakeRoot::new(64 * GIB, 60 * GIB);
+    let keys = "context=65536 kv_in_ram=2";
+    let budget = host.plan(model.path(), idle_gpu("DirectX", 12), keys).unwrap();
+    let reason = &budget.choice("kv_in_ram").unwrap().reason;
+    assert!(reason.contains("attend on the CPU") && !reason.contains("past "), "{reason}");
+}
+
+#[test]
 fn sparse_kv_goes_to_ram_before_the_chunk_is_shortened() {
     let model = sparse_file_flash_next();
     let host = FakeRoot::new(64 * GIB, 60 * GIB);

@@ -280,7 +280,8 @@ impl Explainer<'_> {
             (Costly, "each token reads all of it over the bus, which grows slow")
         };
         let mut sizes = self.plan.config.kv_sizes.iter();
-        let when = match sizes.rfind(|size| size.layers_in_ram == 0) {
+        // Layers that attend on the CPU do so from the first token on.
+        let when = match sizes.rfind(|size| size.layers_in_ram == 0 && !self.plan.has_added_cpu()) {
             Some(size) => format!("past {} tokens, up to ", size.pages * PAGE_SIZE),
             None => String::new(),
         };
