@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use strata_core::{Buffer, Device, Error, Result};
 
+use super::api::foreign;
 use super::bind_groups::Unbinder;
-use super::driver::foreign;
 use super::{DEADLINE, WgpuDevice};
 use crate::common::Allocation;
 

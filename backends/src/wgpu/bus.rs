@@ -8,8 +8,8 @@ use strata_core::{Buffer, Error, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, WeightLayout};
 
 use super::WgpuDevice;
+use super::api::{Region, foreign};
 use super::buffer::{DropGuard, check_range};
-use super::driver::{Region, foreign};
 use super::queue::{INLINE_BYTES, InlineFill};
 use super::schedule::StagingUses;
 use super::vulkan::VulkanBuffer;
@@ -101,7 +101,7 @@ impl Bus for WgpuDevice {
     }
 
     fn launch_time(&self) -> Duration {
-        self.queue.driver.launch_time()
+        self.queue.api.launch_time()
     }
 
     fn flush(&self) -> Result<()> {

@@ -4,27 +4,27 @@
 //! can do, `pipelines` keeps the compiled kernels, `queue` batches the work, and `upload` and `bus`
 //! send weights and single experts.
 //!
-//! A `driver` compiles, encodes and submits. The `portable` one uses wgpu's API, which cannot submit
-//! a command buffer twice, so it encodes a recording again at every replay. The `vulkan` one encodes
-//! it once. It also has a copy queue for experts, which `schedule` keeps in order with the kernels.
+//! An `api` compiles, encodes and submits. `wgpu_api` cannot submit a command buffer twice, so it
+//! encodes a recording again at every replay. `vulkan` encodes it once. That also has a copy queue
+//! for experts, which `schedule` keeps in order with the kernels.
 
 mod adapter;
 mod bind_groups;
 mod buffer;
-// Without Vulkan, the types of its driver have no values.
+// Without Vulkan, its types have no values.
+mod api;
 #[cfg_attr(not(any(windows, target_os = "linux")), allow(unreachable_code, unused_variables))]
 mod bus;
 mod cores;
-mod driver;
 mod gpu;
 mod memory;
 mod pipelines;
-mod portable;
 mod queue;
 #[cfg_attr(not(any(windows, target_os = "linux")), allow(unreachable_code, unused_variables))]
 mod schedule;
 mod upload;
 mod vulkan;
+mod wgpu_api;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -41,15 +41,15 @@ use strata_shaders::{Dispatch, Shaders, WeightLayout};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::adapter::{UploadPath, WgpuOptions, adapters};
+use self::api::{BoundDispatch, Command, Pipeline, Region, foreign};
 use self::buffer::{WgpuBuffer, check_range, is_in_ram, slabs};
-use self::driver::{BoundDispatch, Command, Pipeline, Region, foreign};
 use self::gpu::Gpu;
 use self::pipelines::Pipelines;
-use self::portable::PortableDriver;
 use self::queue::BatchingQueue;
 use self::schedule::UploadSchedule;
 use self::upload::Uploader;
-use self::vulkan::{Allocator, VulkanDriver};
+use self::vulkan::{Allocator, VulkanApi};
+use self::wgpu_api::WgpuApi;
 use crate::common::{self, CodebookBuffer, OnceMap};
 
 /// The deadline of a wait for which the caller gives none.
@@ -71,8 +71,8 @@ pub struct WgpuDevice {
     scatter_kernels: OnceMap<usize, (Dispatch, Pipeline)>,
     /// The source of pinned memory, if experts are to be pinned.
     allocator: Option<Allocator>,
-    /// The queue's driver, if that is Vulkan's.
-    vulkan: Option<Arc<VulkanDriver>>,
+    /// The queue's API, if that is Vulkan's.
+    vulkan: Option<Arc<VulkanApi>>,
     /// Whether a buffer has been dropped since the last allocation.
     has_dropped: Arc<AtomicBool>,
 }
@@ -99,8 +99,8 @@ impl WgpuDevice {
     pub fn open_with(index: usize, options: &WgpuOptions) -> Result<Self> {
         let (adapter, device, queue, copy_family) = adapter::open(index, options)?;
         let gpu = Gpu::new(&adapter, device, queue);
-        let driver = |family| VulkanDriver::new(gpu.clone(), family, options.checked).map(Arc::new);
-        let vulkan = copy_family.map(driver).transpose()?;
+        let api = |family| VulkanApi::new(gpu.clone(), family, options.checked).map(Arc::new);
+        let vulkan = copy_family.map(api).transpose()?;
         Ok(Self::new(&adapter, gpu, vulkan, options))
     }
 
@@ -117,7 +117,7 @@ impl WgpuDevice {
     fn new(
         adapter: &wgpu::Adapter,
         gpu: Arc<Gpu>,
-        vulkan: Option<Arc<VulkanDriver>>,
+        vulkan: Option<Arc<VulkanApi>>,
         options: &WgpuOptions,
     ) -> Self {
         let device = &gpu.device;
@@ -125,19 +125,19 @@ impl WgpuDevice {
         let allocator = pins.then(|| Allocator::new(device, vulkan.as_deref())).flatten();
         let target = adapter::target(adapter, device.features(), &device.limits(), options);
         let info = adapter::describe(adapter, &target);
-        let driver = match &vulkan {
+        let api = match &vulkan {
             Some(vulkan) => vulkan.shared(),
-            None => Arc::new(PortableDriver::new(gpu.clone(), options.checked)),
+            None => Arc::new(WgpuApi::new(gpu.clone(), options.checked)),
         };
         let uploads = vulkan.clone().map(UploadSchedule::new);
         Self {
-            queue: Arc::new(BatchingQueue::new(gpu, driver.clone(), uploads, info.kind)),
+            queue: Arc::new(BatchingQueue::new(gpu, api.clone(), uploads, info.kind)),
             adapter: adapter.clone(),
             submission_limit: (options.submission_limit)
                 .or_else(|| common::submission_limit(info.kind, &target)),
             codebooks: CodebookBuffer::default(),
             shaders: Shaders::new(target),
-            pipelines: Pipelines::new(driver),
+            pipelines: Pipelines::new(api),
             uploader: Mutex::default(),
             slot_copy_kernels: OnceMap::new(),
             scatter_kernels: OnceMap::new(),
@@ -152,7 +152,7 @@ impl WgpuDevice {
     pub fn adopt(&self, buffer: wgpu::Buffer) -> Buffer {
         let bytes = buffer.size() as usize;
         let mut contents = self.contents(vec![buffer], false);
-        // A device that we drive ourselves is no host program's, and wgpu would not check for us.
+        // A device that we opened is no host program's, and wgpu would not check for us.
         contents.device.take_if(|_| self.vulkan.is_some());
         // The host program keeps the memory, so a drop frees nothing that is worth a wait.
         contents.guard.has_dropped = Arc::default();
@@ -293,7 +293,7 @@ impl Device for WgpuDevice {
         let pipeline = |dispatch: &Dispatch| self.pipelines.get(dispatch);
         let Some(plan) = self.shaders.select(task, choice)? else { return Ok(None) };
         self.codebooks.load_for(self, &plan)?;
-        common::build_kernel(plan, self.queue.driver.name(), pipeline).map(Some)
+        common::build_kernel(plan, self.queue.api.name(), pipeline).map(Some)
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
@@ -308,7 +308,7 @@ impl Device for WgpuDevice {
         let record = |(run, share): (&[Launch], f64)| {
             let bound: Vec<_> = run.iter().map(|x| self.bind(x)).collect::<Result<_>>()?;
             let commands = bound.into_iter().flatten().map(Command::Dispatch).collect();
-            Ok(RecordedRun { commands: self.queue.driver.record(commands)?, share })
+            Ok(RecordedRun { commands: self.queue.api.record(commands)?, share })
         };
         let runs = common::submissions::<Pipeline>(launches, self.submission_limit, is_in_ram)?;
         let runs = runs.into_iter().map(record).collect::<Result<_>>()?;

@@ -13,7 +13,7 @@ use wgpu::BufferUsages;
 
 use self::inline::InlineData;
 pub(super) use self::inline::{INLINE_BYTES, InlineFill};
-use super::driver::{BoundDispatch, Command, Driver, Region, Submission};
+use super::api::{Api, BoundDispatch, Command, Region, Submission};
 use super::gpu::Gpu;
 use super::schedule::UploadSchedule;
 
@@ -30,7 +30,7 @@ const DISCRETE_SPIN: Duration = Duration::from_millis(4);
 /// A queue that gathers commands until something needs them submitted.
 pub(super) struct BatchingQueue {
     pub gpu: Arc<Gpu>,
-    pub driver: Arc<dyn Driver>,
+    pub api: Arc<dyn Api>,
     spin: Duration,
     pending: Mutex<PendingWork>,
     spare_reads: Mutex<Vec<wgpu::Buffer>>,
@@ -62,18 +62,18 @@ impl PendingWork {
 impl BatchingQueue {
     pub fn new(
         gpu: Arc<Gpu>,
-        driver: Arc<dyn Driver>,
+        api: Arc<dyn Api>,
         uploads: Option<UploadSchedule>,
         kind: DeviceKind,
     ) -> Self {
         let spin = if kind == DeviceKind::Discrete { DISCRETE_SPIN } else { SPIN };
         let pending = Mutex::new(PendingWork { uploads, ..PendingWork::default() });
-        Self { gpu, driver, spin, pending, spare_reads: Mutex::default() }
+        Self { gpu, api, spin, pending, spare_reads: Mutex::default() }
     }
 
     pub fn storage(&self, bytes: usize) -> Result<wgpu::Buffer> {
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        self.driver.allocate(bytes, usage)
+        self.api.allocate(bytes, usage)
     }
 
     pub fn write(&self, to: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
@@ -82,7 +82,7 @@ impl BatchingQueue {
         if !pending.arrivals.is_empty() || !pending.commands.is_empty() {
             self.submit_pending(&mut pending)?;
         }
-        self.driver.write(to, offset, bytes)
+        self.api.write(to, offset, bytes)
     }
 
     /// Queues a write of bytes that another device is still computing. The wait for them is left
@@ -154,7 +154,7 @@ impl BatchingQueue {
     /// another device.
     fn is_idle(&self) -> Result<bool> {
         let has_arrivals = self.pending.lock().has_arrivals();
-        Ok(!has_arrivals && self.driver.is_idle()?)
+        Ok(!has_arrivals && self.api.is_idle()?)
     }
 
     pub fn submit(&self) -> Result<Submission> {
@@ -168,12 +168,12 @@ impl BatchingQueue {
         let PendingWork { arrivals, inline, commands, uploads, .. } = pending;
         let mut last_writes = || {
             for (to, bytes) in arrivals.drain(..) {
-                self.driver.write(&to, 0, &bytes()?)?;
+                self.api.write(&to, 0, &bytes()?)?;
             }
-            inline.write(&*self.driver)
+            inline.write(&*self.api)
         };
         uploads.iter_mut().for_each(UploadSchedule::before_main);
-        let submission = self.driver.submit(std::mem::take(commands), &mut last_writes)?;
+        let submission = self.api.submit(std::mem::take(commands), &mut last_writes)?;
         uploads.as_mut().map(UploadSchedule::submit_uploads).transpose()?;
         Ok(submission)
     }
@@ -188,7 +188,7 @@ impl BatchingQueue {
     }
 
     pub fn wait(&self, submission: &Submission, deadline: Duration) -> Result<()> {
-        self.wait_until(deadline, |timeout| self.driver.wait(submission, timeout))
+        self.wait_until(deadline, |timeout| self.api.wait(submission, timeout))
     }
 
     /// Polls for a while, and then blocks. `has_ended` is given the time that it may wait.

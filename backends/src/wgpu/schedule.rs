@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use strata_core::{Error, Result};
 
-use super::driver::{Command, Region};
-use super::vulkan::{CopyBatch, VulkanDriver};
+use super::api::{Command, Region};
+use super::vulkan::{CopyBatch, VulkanApi};
 
 /// Uploads join a batch until it has this many bytes. A batch costs the driver some microseconds,
 /// but a use of one upload waits for all of its batch.
@@ -28,7 +28,7 @@ pub(super) struct StagingUses {
 
 /// What each queue has yet to submit.
 pub(super) struct UploadSchedule {
-    pub driver: Arc<VulkanDriver>,
+    pub api: Arc<VulkanApi>,
     /// The batches that have not been submitted.
     batches: Vec<CopyBatch>,
     /// The value of the newest batch, and its bytes.
@@ -39,8 +39,8 @@ pub(super) struct UploadSchedule {
 }
 
 impl UploadSchedule {
-    pub fn new(driver: Arc<VulkanDriver>) -> Self {
-        Self { driver, batches: Vec::new(), last_upload: 0, batch_bytes: 0, awaited: None }
+    pub fn new(api: Arc<VulkanApi>) -> Self {
+        Self { api, batches: Vec::new(), last_upload: 0, batch_bytes: 0, awaited: None }
     }
 
     pub fn last_upload(&self) -> u64 {
@@ -57,7 +57,7 @@ impl UploadSchedule {
         let wait = uses.last_use.load(Relaxed);
         let bytes = regions.iter().map(|region| region.len).sum::<usize>();
         let copy = Command::Copy { from: from.clone(), to: to.clone(), regions };
-        let is_free = self.driver.has_computed(wait)?;
+        let is_free = self.api.has_computed(wait)?;
         let can_join = |batch: &&mut CopyBatch| {
             self.batch_bytes < BATCH_BYTES && (wait <= batch.wait || is_free)
         };
@@ -76,7 +76,7 @@ impl UploadSchedule {
 
     /// Returns whether a queued upload waits for the main queue's pending work.
     pub fn waits_for_main(&self) -> bool {
-        self.batches.iter().any(|batch| batch.wait > self.driver.submitted())
+        self.batches.iter().any(|batch| batch.wait > self.api.submitted())
     }
 
     /// Returns whether a new use of a staging buffer would hold up pending work that needs only
@@ -84,19 +84,19 @@ impl UploadSchedule {
     pub fn would_delay_main(&self, uses: &StagingUses) -> Result<bool> {
         let upload = uses.last_upload.load(Relaxed);
         Ok(self.awaited.is_some_and(|awaited| awaited < upload)
-            && !self.driver.wait_for_upload(upload, Duration::ZERO)?)
+            && !self.api.wait_for_upload(upload, Duration::ZERO)?)
     }
 
     /// Notes that the main queue's pending work uses a staging buffer, whose upload has been
     /// submitted.
     pub fn note_use(&mut self, uses: &StagingUses) {
         self.awaited = self.awaited.max(Some(uses.last_upload.load(Relaxed)));
-        uses.last_use.store(self.driver.submitted() + 1, Relaxed);
+        uses.last_use.store(self.api.submitted() + 1, Relaxed);
     }
 
     /// Has the main queue's pending work, which is about to be submitted, wait for its uploads.
     pub fn before_main(&mut self) {
-        self.awaited.take().into_iter().for_each(|batch| self.driver.await_upload(batch));
+        self.awaited.take().into_iter().for_each(|batch| self.api.await_upload(batch));
     }
 
     /// Submits the queued uploads, none of which may wait for pending work.
@@ -107,6 +107,6 @@ impl UploadSchedule {
         if self.batches.is_empty() {
             return Ok(());
         }
-        self.driver.submit_uploads(std::mem::take(&mut self.batches))
+        self.api.submit_uploads(std::mem::take(&mut self.batches))
     }
 }

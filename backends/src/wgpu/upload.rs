@@ -9,8 +9,8 @@ use strata_shaders::{Shaders, WeightLayout};
 use wgpu::BufferUsages;
 
 use super::DEADLINE;
+use super::api::{Command, Region, Submission};
 use super::bind_groups::Unbinder;
-use super::driver::{Command, Region, Submission};
 use super::pipelines::Pipelines;
 use super::queue::BatchingQueue;
 use crate::common::{self, BYTES_PER_THREAD, SERIAL_COPY_BYTES};
@@ -127,7 +127,7 @@ impl Uploader {
                 parts.into_iter().for_each(|(mut to, from)| to.copy_from_slice(from));
             }
         }
-        queue.driver.unmap(&staging)?;
+        queue.api.unmap(&staging)?;
         queue.copy(&staging, to, vec![Region { from: 0, to: 0, len }]);
         self.staging.push_back((staging, queue.submit()?));
         Ok(())
@@ -142,8 +142,8 @@ impl Uploader {
         let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
         let buffer = match oldest.filter(|(buffer, _)| buffer.size() >= len as u64) {
             Some((buffer, _)) => buffer,
-            None => queue.driver.allocate(len.next_power_of_two(), usage)?,
+            None => queue.api.allocate(len.next_power_of_two(), usage)?,
         };
-        queue.driver.map(&buffer).map(|()| buffer)
+        queue.api.map(&buffer).map(|()| buffer)
     }
 }

@@ -3,7 +3,7 @@
 use strata_core::Result;
 
 use super::BatchingQueue;
-use crate::wgpu::driver::{BoundDispatch, Command, Driver};
+use crate::wgpu::api::{Api, BoundDispatch, Command};
 
 /// The most bytes that travel with one submission.
 pub(in crate::wgpu) const INLINE_BYTES: usize = 1 << 20;
@@ -28,13 +28,13 @@ impl InlineData {
         !self.arrivals.is_empty()
     }
 
-    /// Waits for the arrivals, and hands all the bytes to the driver.
-    pub fn write(&mut self, driver: &dyn Driver) -> Result<()> {
+    /// Waits for the arrivals, and queues the write of all the bytes.
+    pub fn write(&mut self, api: &dyn Api) -> Result<()> {
         for (offset, fill) in self.arrivals.drain(..) {
             fill(&mut self.bytes[offset..])?;
         }
         if let Some(buffer) = self.buffer.as_ref().filter(|_| !self.bytes.is_empty()) {
-            driver.write(buffer, 0, &self.bytes)?;
+            api.write(buffer, 0, &self.bytes)?;
             self.bytes.clear();
         }
         Ok(())

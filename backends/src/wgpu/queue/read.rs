@@ -7,7 +7,7 @@ use strata_core::{Readback, Result};
 use wgpu::BufferUsages;
 
 use super::BatchingQueue;
-use crate::wgpu::driver::{Region, Submission};
+use crate::wgpu::api::{Region, Submission};
 
 /// Reads up to this size reuse their buffers, so that decoding and short prompts allocate nothing.
 const SMALL_READ: usize = 8 << 20;
@@ -32,7 +32,7 @@ impl BatchingQueue {
         let size = if len <= SMALL_READ { len.next_power_of_two().max(MIN_READ) } else { len };
         let spare = self.spare_reads.lock().extract_if(.., |x| x.size() == size as u64).next();
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
-        let buffer = spare.map_or_else(|| self.driver.allocate(size, usage), Ok)?;
+        let buffer = spare.map_or_else(|| self.api.allocate(size, usage), Ok)?;
         let mut to = 0;
         for &(source, from, len) in parts {
             self.copy(source, &buffer, vec![Region { from, to, len }]);
@@ -48,11 +48,11 @@ impl Readback for MappedReadback {
         let Self { queue, buffer, submission, len } = *self;
         queue.submit_before_waiting()?;
         queue.wait(&submission, deadline)?;
-        queue.driver.map(&buffer)?;
+        queue.api.map(&buffer)?;
         let bytes =
             buffer.get_mapped_range(..).map_err(|error| queue.gpu.failure(error))?[..len].to_vec();
         if len <= SMALL_READ {
-            queue.driver.unmap(&buffer)?;
+            queue.api.unmap(&buffer)?;
             queue.spare_reads.lock().push(buffer);
         }
         Ok(bytes)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use strata_core::{Error, Readback, Result};
 
 use super::{BatchingQueue, PendingWork};
-use crate::wgpu::driver::Region;
+use crate::wgpu::api::Region;
 use crate::wgpu::schedule::StagingUses;
 
 /// An empty read that ends when a batch of uploads has.
@@ -58,15 +58,15 @@ impl BatchingQueue {
     pub fn wait_for_uploads(&self, batch: Option<u64>, deadline: Duration) -> Result<()> {
         let mut pending = self.pending.lock();
         let Some(uploads) = &pending.uploads else { return Ok(()) };
-        let driver = uploads.driver.clone();
+        let api = uploads.api.clone();
         let batch = batch.unwrap_or(uploads.last_upload());
-        if driver.wait_for_upload(batch, Duration::ZERO)? {
+        if api.wait_for_upload(batch, Duration::ZERO)? {
             return Ok(());
         }
         self.start_uploads(&mut pending)?;
         drop(pending);
         self.submit_before_waiting()?;
-        self.wait_until(deadline, |timeout| driver.wait_for_upload(batch, timeout))
+        self.wait_until(deadline, |timeout| api.wait_for_upload(batch, timeout))
     }
 
     /// Submits the queued uploads, after any pending work that they wait for.

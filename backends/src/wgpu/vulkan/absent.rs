@@ -6,17 +6,17 @@ use std::time::Duration;
 use strata_core::{Error, Result, Storage};
 
 use super::CopyBatch;
-use crate::wgpu::driver::Driver;
+use crate::wgpu::api::Api;
 use crate::wgpu::gpu::Gpu;
 
 pub enum Allocator {}
-pub enum VulkanDriver {}
+pub enum VulkanApi {}
 
 #[derive(Clone)]
 pub enum VulkanBuffer {}
 
 impl Allocator {
-    pub fn new(_: &wgpu::Device, _: Option<&VulkanDriver>) -> Option<Self> {
+    pub fn new(_: &wgpu::Device, _: Option<&VulkanApi>) -> Option<Self> {
         None
     }
 
@@ -50,12 +50,12 @@ pub fn open(
     None
 }
 
-impl VulkanDriver {
+impl VulkanApi {
     pub fn new(_: Arc<Gpu>, _: u32, _: bool) -> Result<Self> {
         Err(Error::Unsupported("this system has no Vulkan".into()))
     }
 
-    pub fn shared(self: &Arc<Self>) -> Arc<dyn Driver> {
+    pub fn shared(self: &Arc<Self>) -> Arc<dyn Api> {
         match **self {}
     }
 

@@ -12,7 +12,7 @@ use strata_core::Storage;
 use wgpu::BufferUsages;
 use wgpu::hal::api::Vulkan;
 
-use super::VulkanDriver;
+use super::VulkanApi;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// Pinning leaves this much of the driver's heap in RAM for other uses, or an eighth of a small one.
@@ -68,7 +68,7 @@ struct PinnedBytes {
 
 impl Allocator {
     /// Returns `None` unless the device is of Vulkan 1.1 or later.
-    pub fn new(device: &wgpu::Device, driver: Option<&VulkanDriver>) -> Option<Self> {
+    pub fn new(device: &wgpu::Device, api: Option<&VulkanApi>) -> Option<Self> {
         // SAFETY: nothing of wgpu's is destroyed, and `self.device` keeps the handles valid.
         let hal = unsafe { device.as_hal::<Vulkan>() }?;
         let instance = hal.shared_instance().raw_instance();
@@ -92,7 +92,7 @@ impl Allocator {
             instance.get_physical_device_memory_properties(gpu)
         };
         let mut families = vec![hal.queue_family_index()];
-        families.extend(driver.map(VulkanDriver::copy_family));
+        families.extend(api.map(VulkanApi::copy_family));
         families.dedup();
         let alignment = (host.min_imported_host_pointer_alignment as usize).max(4096);
         let functions = || external_memory_host::Device::new(instance, hal.raw_device());

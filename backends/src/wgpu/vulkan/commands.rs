@@ -12,7 +12,7 @@ use wgpu::BufferUsages;
 use super::device::{MAIN_FAMILY, RawDevice, raw_buffer};
 use super::hazards::{Access, Hazards};
 use super::pipeline::Bound;
-use crate::wgpu::driver::{Command, Region};
+use crate::wgpu::api::{Command, Region};
 
 /// The most bytes that Vulkan writes from a command buffer in one command.
 const MAX_UPDATE: usize = 64 << 10;
@@ -140,7 +140,7 @@ impl Encoder<'_> {
                 let target = access(buffer, *offset, bytes.len(), true)?;
                 self.order(std::slice::from_ref(&target));
                 for (at, part) in target.bytes.step_by(MAX_UPDATE).zip(bytes.chunks(MAX_UPDATE)) {
-                    // SAFETY: the part lies in the buffer, and the driver checked its alignment.
+                    // SAFETY: the part lies in the buffer, and `VulkanApi::write` checked its alignment.
                     unsafe { raw.cmd_update_buffer(self.commands, target.buffer, at, part) };
                 }
             }

@@ -57,7 +57,7 @@ pub fn raw_buffer(buffer: &wgpu::Buffer) -> Result<vk::Buffer> {
     raw.ok_or_else(|| Error::Input("the buffer is not one of Vulkan".into()))
 }
 
-/// Opens a device for [`super::VulkanDriver`], and returns the family of its copy queue too. Returns
+/// Opens a device for [`super::VulkanApi`], and returns the family of its copy queue too. Returns
 /// `None` if the GPU cannot be driven in that way.
 pub fn open(
     adapter: &wgpu::Adapter,

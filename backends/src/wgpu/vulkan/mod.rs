@@ -5,11 +5,11 @@ mod absent;
 #[cfg(any(windows, target_os = "linux"))]
 mod allocator;
 #[cfg(any(windows, target_os = "linux"))]
+mod api;
+#[cfg(any(windows, target_os = "linux"))]
 mod commands;
 #[cfg(any(windows, target_os = "linux"))]
 mod device;
-#[cfg(any(windows, target_os = "linux"))]
-mod driver;
 #[cfg(any(windows, target_os = "linux"))]
 mod hazards;
 #[cfg(any(windows, target_os = "linux"))]
@@ -20,8 +20,8 @@ mod queue;
 #[cfg(not(any(windows, target_os = "linux")))]
 pub(super) use self::absent::*;
 #[cfg(any(windows, target_os = "linux"))]
-pub(super) use self::{allocator::*, device::open, driver::VulkanDriver};
-use super::driver::Command;
+pub(super) use self::{allocator::*, api::VulkanApi, device::open};
+use super::api::Command;
 
 /// Copies that the copy queue runs together.
 #[cfg_attr(not(any(windows, target_os = "linux")), allow(dead_code))]

@@ -15,7 +15,7 @@ use wgpu::{BufferBinding, Features};
 
 use super::device::{RawDevice, raw_buffer};
 use super::hazards::Access;
-use crate::wgpu::driver::{Pipeline, foreign};
+use crate::wgpu::api::{Pipeline, foreign};
 
 /// The SPIR-V capabilities that our kernels may use, each with the features that it needs. Vulkan
 /// 1.3 has the integer dot product everywhere.

@@ -12,7 +12,7 @@ use strata_core::{Handle, Result};
 
 use super::commands::{CommandPool, Encoded, Work};
 use super::device::RawDevice;
-use crate::wgpu::driver::Command;
+use crate::wgpu::api::Command;
 
 /// How long a drop waits for queued work, before it leaks what that work uses.
 const DROP_DEADLINE: Duration = Duration::from_secs(10);

@@ -1,4 +1,4 @@
-//! The driver that uses only wgpu's own API, and so serves any GPU and a host program's device.
+//! Commands through wgpu's own API, which serves any GPU and a host program's device.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -9,11 +9,11 @@ use strata_core::{Handle, Result};
 use strata_shaders::Dispatch;
 use wgpu::{BufferBinding, BufferUsages, PollType};
 
+use super::api::{Api, BoundDispatch, Command, Pipeline, Region, Submission, foreign};
 use super::bind_groups::{BindGroups, Unbinder};
-use super::driver::{BoundDispatch, Command, Driver, Pipeline, Region, Submission, foreign};
 use super::gpu::Gpu;
 
-pub(super) struct PortableDriver {
+pub(super) struct WgpuApi {
     gpu: Arc<Gpu>,
     /// Whether kernels keep naga's bounds checks.
     checked: bool,
@@ -40,13 +40,13 @@ struct Submitted {
     has_ended: Arc<AtomicBool>,
 }
 
-impl PortableDriver {
+impl WgpuApi {
     pub fn new(gpu: Arc<Gpu>, checked: bool) -> Self {
         Self { gpu, checked, bind_groups: BindGroups::default() }
     }
 }
 
-impl Driver for PortableDriver {
+impl Api for WgpuApi {
     fn name(&self) -> &'static str {
         "wgpu"
     }

@@ -16,7 +16,7 @@ pub(super) struct Pipeline(pub Handle);
 #[derive(Clone)]
 pub(super) struct BoundDispatch(pub Handle);
 
-/// The commands of one call to [`Driver::submit`], which can be waited for.
+/// The commands of one call to [`Api::submit`], which can be waited for.
 pub(super) struct Submission(pub Handle);
 
 /// One piece of work for the GPU.
@@ -29,7 +29,7 @@ pub(super) enum Command {
         to: wgpu::Buffer,
         regions: Vec<Region>,
     },
-    /// Runs what the driver encoded in [`Driver::record`].
+    /// Runs what was encoded in [`Api::record`].
     #[cfg_attr(not(any(windows, target_os = "linux")), allow(dead_code))]
     Replay(Handle),
 }
@@ -43,7 +43,7 @@ pub(super) struct Region {
 }
 
 /// Compiles kernels and runs commands, in order. All the buffers that it is given are its device's.
-pub(super) trait Driver: Send + Sync {
+pub(super) trait Api: Send + Sync {
     /// Returns a name for the way that it compiles, which is part of a kernel's fingerprint.
     fn name(&self) -> &'static str;
 
@@ -69,12 +69,12 @@ pub(super) trait Driver: Send + Sync {
         buffers: &[BufferBinding],
     ) -> Result<BoundDispatch>;
 
-    /// Returns what each buffer must hold, so that dropping it makes the driver let go of it.
+    /// Returns what each buffer must hold, so that dropping it releases its bind groups.
     fn unbinder(&self) -> Unbinder {
         Unbinder::default()
     }
 
-    /// Returns commands that do what these do, and are as quick to submit as the driver can make them.
+    /// Returns commands that do what these do, and are as quick to submit as this API allows.
     fn record(&self, commands: Vec<Command>) -> Result<Vec<Command>> {
         Ok(commands)
     }

@@ -1,5 +1,5 @@
-//! The driver that encodes and submits Vulkan's commands itself. wgpu only opens the device and
-//! allocates the buffers.
+//! Commands that we encode and submit to Vulkan ourselves. wgpu only opens the device and allocates
+//! the buffers.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -17,14 +17,14 @@ use super::commands::{CommandPool, Work};
 use super::device::{MAIN_FAMILY, RawDevice};
 use super::pipeline::{Bound, Compiled};
 use super::queue::{Batch, Queue, Timeline};
-use crate::wgpu::driver::{BoundDispatch, Command, Driver, Pipeline, Region, Submission};
+use crate::wgpu::api::{Api, BoundDispatch, Command, Pipeline, Region, Submission};
 use crate::wgpu::gpu::Gpu;
 
 /// Writes up to this size travel in the command buffer. A larger one gets a buffer of its own.
 const SMALL_WRITE: usize = 128 << 10;
 
 /// A GPU with a main queue for kernels, and a copy queue for uploads that run beside them.
-pub struct VulkanDriver {
+pub struct VulkanApi {
     device: Arc<RawDevice>,
     /// Whether kernels keep naga's bounds checks.
     checked: bool,
@@ -47,7 +47,7 @@ struct Queues {
     awaited: u64,
 }
 
-impl VulkanDriver {
+impl VulkanApi {
     /// Drives a device that [`super::open`] returned with that family.
     pub fn new(gpu: Arc<Gpu>, copy_family: u32, checked: bool) -> Result<Self> {
         let device = Arc::new(RawDevice::new(gpu)?);
@@ -70,7 +70,7 @@ impl VulkanDriver {
         })
     }
 
-    pub fn shared(self: &Arc<Self>) -> Arc<dyn Driver> {
+    pub fn shared(self: &Arc<Self>) -> Arc<dyn Api> {
         self.clone()
     }
 
@@ -117,7 +117,7 @@ impl VulkanDriver {
     }
 }
 
-impl Driver for VulkanDriver {
+impl Api for VulkanApi {
     fn name(&self) -> &'static str {
         "vulkan"
     }
