@@ -8,6 +8,7 @@ mod budgets;
 #[cfg(unix)]
 mod changed_files;
 mod commands;
+mod described_machine;
 mod downloads;
 mod drafts;
 mod encoders;
@@ -44,6 +45,7 @@ mod sampling;
 mod scheduler;
 #[cfg(feature = "serve")]
 mod serve;
+mod sparse_files;
 mod split;
 mod steps;
 #[cfg(target_os = "linux")]

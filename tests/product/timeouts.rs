@@ -5,7 +5,7 @@ use std::sync::Arc;
 use strata_core::{Cost, Device, DriverLimits};
 use strata_engine::{Config, Engine, Event, Request, Scheduler};
 
-use crate::memory::sparse_file_model;
+use crate::sparse_files::sparse_file_model;
 use crate::support::*;
 
 /// The CPU, as if its driver allowed this many operations in one submission.
