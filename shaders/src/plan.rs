@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 use strata_core::{Cost, Rounding, fingerprint};
 
 /// The dispatches that compute one task, and the buffers that they need.
@@ -57,6 +58,16 @@ pub struct Shader {
     /// The name of the template that it was rendered from, such as `matvec`.
     pub name: &'static str,
     pub source: String,
+}
+
+impl Shader {
+    /// Parses and validates the source. An error is naga's report on it.
+    pub fn parse(&self) -> Result<(naga::Module, ModuleInfo), String> {
+        let source = &self.source;
+        let module = naga::front::wgsl::parse_str(source).map_err(|x| x.emit_to_string(source))?;
+        let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
+        Ok((module, info.map_err(|error| error.emit_to_string(source))?))
+    }
 }
 
 /// The buffer that one binding of a shader refers to.

@@ -13,7 +13,19 @@ mod once_map;
 mod submission;
 mod transfer;
 
+use std::time::Duration;
+
+use strata_core::Error;
+
 pub(crate) use self::kernel::*;
 pub(crate) use self::once_map::OnceMap;
 pub(crate) use self::submission::*;
 pub(crate) use self::transfer::*;
+
+/// The deadline of a wait for which the caller gives none.
+pub(crate) const DEFAULT_DEADLINE: Duration = Duration::from_secs(120);
+
+/// Returns the error for an object, such as a buffer, that another device made.
+pub(crate) fn foreign(object: &str) -> Error {
+    Error::Input(format!("a {object} was given to a device that did not make it"))
+}

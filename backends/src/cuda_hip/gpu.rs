@@ -11,7 +11,8 @@ use strata_core::{Error, Result};
 use super::driver::{
     Driver, DriverHandle, DriverStatus, Functions, NOT_READY, OUT_OF_MEMORY, VendorFunctions,
 };
-use crate::native::{DEFAULT_DEADLINE, QueueKind};
+use crate::common::DEFAULT_DEADLINE;
+use crate::native::QueueKind;
 
 /// CUDA reserves a stack of 1 KiB for every thread that the GPU can hold. Our kernels need less, and
 /// the driver enlarges it for one that does not.

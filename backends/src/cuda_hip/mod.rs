@@ -349,8 +349,7 @@ impl Device for CudaHipDevice {
     }
 
     fn read_parts(&self, parts: &[(&Buffer, usize, usize)]) -> Result<Box<dyn Readback>> {
-        let parts = parts.iter().map(|&(from, at, len)| Ok((self.address_of(from, at, len)?, len)));
-        self.staging_pool.read(&parts.collect::<Result<Vec<_>>>()?)
+        self.staging_pool.read(parts)
     }
 
     fn compile(&self, task: &Task, choice: usize) -> Result<Option<Kernel>> {

@@ -17,7 +17,8 @@ use super::api::{
 };
 use super::context::SharedContext;
 use super::discovery::PhysicalDevice;
-use crate::native::{DEFAULT_DEADLINE, GpuEvent, QueueKind};
+use crate::common::DEFAULT_DEADLINE;
+use crate::native::{GpuEvent, QueueKind};
 
 const IN_ORDER: u32 = 2;
 const ASYNCHRONOUS: u32 = 2;

@@ -12,7 +12,8 @@ use strata_shaders::{Dispatch, Shader};
 use super::api::{Address, KernelDescriptor, ListDescriptor, MISSING_FUNCTION, ZeFields, ZeHandle};
 use super::compiler;
 use super::gpu::{LevelZeroGpu, ListEvent};
-use crate::native::{DEFAULT_DEADLINE, GpuEvent, QueueKind};
+use crate::common::DEFAULT_DEADLINE;
+use crate::native::{GpuEvent, QueueKind};
 
 const IN_ORDER: u32 = 8;
 

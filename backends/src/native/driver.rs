@@ -8,9 +8,6 @@ use strata_core::{Result, Storage};
 /// The address of device memory or of pinned host memory.
 pub(crate) type Address = usize;
 
-/// The deadline of a wait for which the caller gives none.
-pub(crate) const DEFAULT_DEADLINE: Duration = Duration::from_secs(120);
-
 /// One of a GPU's two queues (streams, in CUDA and HIP). Each runs its work in order, and only
 /// events order one against the other.
 #[derive(Clone, Copy, PartialEq)]

@@ -6,7 +6,7 @@ use strata_core::{Buffer, Error, Handle, Launch, Result};
 use strata_shaders::Dispatch;
 
 use super::driver::{Address, MemoryKind, NativeGpu};
-use crate::common::{Allocation, CodebookBuffer};
+use crate::common::{Allocation, CodebookBuffer, foreign};
 
 /// An allocation that is freed when it is dropped. Its contents are undefined at first.
 pub(crate) struct NativeAllocation<G: NativeGpu> {
@@ -33,7 +33,7 @@ impl<G: NativeGpu> NativeAllocation<G> {
     /// allocation and it belongs to `gpu`.
     pub(super) fn address_of(&self, gpu: &Arc<G>, offset: usize, len: usize) -> Result<Address> {
         if !Arc::ptr_eq(gpu, &self.gpu) {
-            return Err(Error::Input("a buffer was given to a device that did not make it".into()));
+            return Err(foreign("buffer"));
         }
         if offset.saturating_add(len) > self.bytes {
             let bytes = self.bytes;

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rayon::prelude::*;
-use strata_core::{Readback, Result};
+use strata_core::{Buffer, Readback, Result};
 
-use super::driver::{Address, DEFAULT_DEADLINE, GpuEvent, MemoryKind, NativeGpu, QueueKind};
-use super::memory::NativeAllocation;
+use super::driver::{Address, GpuEvent, MemoryKind, NativeGpu, QueueKind};
+use super::memory::{NativeAllocation, address_of};
 use super::progress::{Milestone, Position, QueueProgress};
-use crate::common::{BYTES_PER_THREAD, SERIAL_COPY_BYTES};
+use crate::common::{BYTES_PER_THREAD, DEFAULT_DEADLINE, SERIAL_COPY_BYTES};
 
 /// The size of a large pinned buffer. A longer write is cut into chunks of this size.
 const CHUNK_BYTES: usize = 16 << 20;
@@ -135,8 +135,10 @@ impl<G: NativeGpu> StagingPool<G> {
         Ok(())
     }
 
-    /// Queues one read that joins `parts`. Each is an address, and a length that it must have.
-    pub fn read(self: &Arc<Self>, parts: &[(Address, usize)]) -> Result<Box<dyn Readback>> {
+    /// Queues one read that joins `parts`. Each is a buffer, an offset and a length.
+    pub fn read(self: &Arc<Self>, parts: &[(&Buffer, usize, usize)]) -> Result<Box<dyn Readback>> {
+        let located = |&(from, at, len): &_| Ok((address_of(&self.gpu, from, at, len)?, len));
+        let parts = parts.iter().map(located).collect::<Result<Vec<_>>>()?;
         self.read_with(parts.iter().map(|&(_, len)| len).sum(), |start| {
             // SAFETY: the buffer is long enough, and is not touched before its event.
             let download =

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use strata_core::{Error, Handle, Result};
+use strata_core::{Handle, Result};
 use strata_shaders::Dispatch;
 use wgpu::{BufferBinding, BufferUsages};
 
@@ -94,9 +94,4 @@ pub(super) trait Api: Send + Sync {
 
     /// Returns whether all submissions have ended.
     fn is_idle(&self) -> Result<bool>;
-}
-
-/// Returns the error for an object that another device made.
-pub(super) fn foreign(object: &str) -> Error {
-    Error::Input(format!("the {object} is of another device"))
 }

@@ -6,10 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use strata_core::{Buffer, Device, Error, Result};
 
-use super::api::foreign;
+use super::WgpuDevice;
 use super::bind_groups::Unbinder;
-use super::{DEADLINE, WgpuDevice};
-use crate::common::Allocation;
+use crate::common::{Allocation, DEFAULT_DEADLINE, foreign};
 
 /// The contents of a [`Buffer`]'s handle.
 pub(super) struct WgpuBuffer {
@@ -56,7 +55,7 @@ impl WgpuDevice {
     /// Frees the buffers that were dropped, so that a new one never needs room beside them. Queued
     /// work keeps them until it has run, even if it only clears them.
     pub(super) fn free_dropped(&self) -> Result<()> {
-        if self.has_dropped.swap(false, Relaxed) { self.wait(DEADLINE) } else { Ok(()) }
+        if self.has_dropped.swap(false, Relaxed) { self.wait(DEFAULT_DEADLINE) } else { Ok(()) }
     }
 
     /// Returns the wgpu buffers behind a buffer, if it is this device's.

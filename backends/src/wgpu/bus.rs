@@ -8,12 +8,12 @@ use strata_core::{Buffer, Error, Handle, Readback, Result, Spec, Tensor};
 use strata_shaders::{Dispatch, WeightLayout};
 
 use super::WgpuDevice;
-use super::api::{Region, foreign};
+use super::api::Region;
 use super::buffer::{DropGuard, check_range};
 use super::queue::{INLINE_BYTES, InlineFill};
 use super::schedule::StagingUses;
 use super::vulkan::VulkanBuffer;
-use crate::common::{self, SlotCopies};
+use crate::common::{self, SlotCopies, foreign};
 
 /// The contents of a [`StagingBuffer`]'s handle.
 struct Staging {

@@ -9,10 +9,10 @@
 //! for experts, which `schedule` keeps in order with the kernels.
 
 mod adapter;
+mod api;
 mod bind_groups;
 mod buffer;
 // Without Vulkan, its types have no values.
-mod api;
 #[cfg_attr(not(any(windows, target_os = "linux")), allow(unreachable_code, unused_variables))]
 mod bus;
 mod cores;
@@ -41,7 +41,7 @@ use strata_shaders::{Dispatch, Shaders, WeightLayout};
 pub use strata_shaders::{Target, Tuning};
 
 pub use self::adapter::{UploadPath, WgpuOptions, adapters};
-use self::api::{BoundDispatch, Command, Pipeline, Region, foreign};
+use self::api::{BoundDispatch, Command, Pipeline, Region};
 use self::buffer::{WgpuBuffer, check_range, is_in_ram, slabs};
 use self::gpu::Gpu;
 use self::pipelines::Pipelines;
@@ -50,10 +50,7 @@ use self::schedule::UploadSchedule;
 use self::upload::Uploader;
 use self::vulkan::{Allocator, VulkanApi};
 use self::wgpu_api::WgpuApi;
-use crate::common::{self, CodebookBuffer, OnceMap};
-
-/// The deadline of a wait for which the caller gives none.
-const DEADLINE: Duration = Duration::from_secs(120);
+use crate::common::{self, CodebookBuffer, OnceMap, foreign};
 
 /// One GPU, reached through wgpu.
 pub struct WgpuDevice {

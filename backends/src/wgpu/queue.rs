@@ -172,7 +172,6 @@ impl BatchingQueue {
             }
             inline.write(&*self.api)
         };
-        uploads.iter_mut().for_each(UploadSchedule::before_main);
         let submission = self.api.submit(std::mem::take(commands), &mut last_writes)?;
         uploads.as_mut().map(UploadSchedule::submit_uploads).transpose()?;
         Ok(submission)

@@ -34,13 +34,11 @@ pub(super) struct UploadSchedule {
     /// The value of the newest batch, and its bytes.
     last_upload: u64,
     batch_bytes: usize,
-    /// The batch that the main queue's pending work waits for, if it uses a staging buffer.
-    awaited: Option<u64>,
 }
 
 impl UploadSchedule {
     pub fn new(api: Arc<VulkanApi>) -> Self {
-        Self { api, batches: Vec::new(), last_upload: 0, batch_bytes: 0, awaited: None }
+        Self { api, batches: Vec::new(), last_upload: 0, batch_bytes: 0 }
     }
 
     pub fn last_upload(&self) -> u64 {
@@ -57,11 +55,10 @@ impl UploadSchedule {
         let wait = uses.last_use.load(Relaxed);
         let bytes = regions.iter().map(|region| region.len).sum::<usize>();
         let copy = Command::Copy { from: from.clone(), to: to.clone(), regions };
-        let is_free = self.api.has_computed(wait)?;
-        let can_join = |batch: &&mut CopyBatch| {
-            self.batch_bytes < BATCH_BYTES && (wait <= batch.wait || is_free)
-        };
-        if let Some(batch) = self.batches.last_mut().filter(can_join) {
+        if let Some(batch) = self.batches.last_mut()
+            && self.batch_bytes < BATCH_BYTES
+            && (wait <= batch.wait || self.api.has_computed(wait)?)
+        {
             batch.wait = batch.wait.max(wait);
             batch.copies.push(copy);
             self.batch_bytes += bytes;
@@ -83,20 +80,15 @@ impl UploadSchedule {
     /// earlier uploads. The bus would then stand idle while that work caught up.
     pub fn would_delay_main(&self, uses: &StagingUses) -> Result<bool> {
         let upload = uses.last_upload.load(Relaxed);
-        Ok(self.awaited.is_some_and(|awaited| awaited < upload)
+        Ok(self.api.awaited_upload().is_some_and(|awaited| awaited < upload)
             && !self.api.wait_for_upload(upload, Duration::ZERO)?)
     }
 
     /// Notes that the main queue's pending work uses a staging buffer, whose upload has been
     /// submitted.
-    pub fn note_use(&mut self, uses: &StagingUses) {
-        self.awaited = self.awaited.max(Some(uses.last_upload.load(Relaxed)));
+    pub fn note_use(&self, uses: &StagingUses) {
+        self.api.await_upload(uses.last_upload.load(Relaxed));
         uses.last_use.store(self.api.submitted() + 1, Relaxed);
-    }
-
-    /// Has the main queue's pending work, which is about to be submitted, wait for its uploads.
-    pub fn before_main(&mut self) {
-        self.awaited.take().into_iter().for_each(|batch| self.api.await_upload(batch));
     }
 
     /// Submits the queued uploads, none of which may wait for pending work.

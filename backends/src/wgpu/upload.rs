@@ -8,12 +8,11 @@ use strata_core::{Buffer, Result, Tensor};
 use strata_shaders::{Shaders, WeightLayout};
 use wgpu::BufferUsages;
 
-use super::DEADLINE;
 use super::api::{Command, Region, Submission};
 use super::bind_groups::Unbinder;
 use super::pipelines::Pipelines;
 use super::queue::BatchingQueue;
-use crate::common::{self, BYTES_PER_THREAD, SERIAL_COPY_BYTES};
+use crate::common::{self, BYTES_PER_THREAD, DEFAULT_DEADLINE, SERIAL_COPY_BYTES};
 
 const CHUNK_BYTES: usize = 32 << 20;
 
@@ -138,7 +137,7 @@ impl Uploader {
     fn mapped_staging(&mut self, queue: &BatchingQueue, len: usize) -> Result<wgpu::Buffer> {
         let both_in_use = self.staging.len() == 2;
         let oldest = self.staging.pop_front_if(|_| both_in_use);
-        oldest.iter().try_for_each(|(_, submission)| queue.wait(submission, DEADLINE))?;
+        oldest.iter().try_for_each(|(_, submission)| queue.wait(submission, DEFAULT_DEADLINE))?;
         let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
         let buffer = match oldest.filter(|(buffer, _)| buffer.size() >= len as u64) {
             Some((buffer, _)) => buffer,

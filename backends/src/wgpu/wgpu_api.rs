@@ -9,9 +9,10 @@ use strata_core::{Handle, Result};
 use strata_shaders::Dispatch;
 use wgpu::{BufferBinding, BufferUsages, PollType};
 
-use super::api::{Api, BoundDispatch, Command, Pipeline, Region, Submission, foreign};
+use super::api::{Api, BoundDispatch, Command, Pipeline, Region, Submission};
 use super::bind_groups::{BindGroups, Unbinder};
 use super::gpu::Gpu;
+use crate::common::foreign;
 
 pub(super) struct WgpuApi {
     gpu: Arc<Gpu>,

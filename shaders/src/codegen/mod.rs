@@ -33,7 +33,6 @@ mod statement;
 mod types;
 mod waits;
 
-use naga::valid::{Capabilities, ValidationFlags, Validator};
 use strata_core::{Error, Result};
 
 use crate::plan::Shader;
@@ -105,12 +104,9 @@ pub struct CSource {
 ///
 /// `weights` lists the bindings that no kernel writes, which may be read while earlier kernels run.
 pub fn print(shader: &Shader, weights: &[u32], dialect: Dialect) -> Result<CSource> {
-    let Shader { name, source } = shader;
+    let name = shader.name;
     let broken = |why: String| Error::Internal(format!("kernel {name} is broken: {why}"));
-    let module = naga::front::wgsl::parse_str(source);
-    let module = module.map_err(|error| broken(error.emit_to_string(source)))?;
-    let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
-    let info = info.map_err(|error| broken(error.emit_to_string(source)))?;
+    let (module, info) = shader.parse().map_err(broken)?;
     source::print(&module, &info, name, weights, dialect).map_err(|Unprintable(what)| {
         Error::Unsupported(format!("kernel {name} uses {what}, which cannot be printed as C"))
     })

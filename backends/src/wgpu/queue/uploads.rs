@@ -41,7 +41,7 @@ impl BatchingQueue {
             self.submit_pending(&mut pending)?;
         }
         self.start_uploads(&mut pending)?;
-        pending.uploads.iter_mut().for_each(|uploads| uploads.note_use(uses));
+        pending.uploads.iter().for_each(|uploads| uploads.note_use(uses));
         Ok(())
     }
 

@@ -75,6 +75,10 @@ impl VulkanApi {
         match *self {}
     }
 
+    pub fn awaited_upload(&self) -> Option<u64> {
+        match *self {}
+    }
+
     pub fn submit_uploads(&self, _: Vec<CopyBatch>) -> Result<()> {
         match *self {}
     }

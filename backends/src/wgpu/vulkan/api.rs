@@ -43,8 +43,8 @@ struct Queues {
     copy: Queue,
     /// The work that goes ahead of the main queue's next submission.
     writes: Vec<Work>,
-    /// The upload that the next submission waits for.
-    awaited: u64,
+    /// The upload that the next submission waits for, if it uses a staging buffer.
+    awaited: Option<u64>,
 }
 
 impl VulkanApi {
@@ -56,7 +56,7 @@ impl VulkanApi {
             main: Queue::new(&device, MAIN_FAMILY, [&computed, &copied])?,
             copy: Queue::new(&device, copy_family, [&copied, &computed])?,
             writes: Vec::new(),
-            awaited: 0,
+            awaited: None,
         };
         Ok(Self {
             recordings: CommandPool::new(device.clone(), MAIN_FAMILY)?,
@@ -96,7 +96,11 @@ impl VulkanApi {
     /// Makes the main queue's next submission wait for a batch of uploads.
     pub fn await_upload(&self, batch: u64) {
         let awaited = &mut self.queues.lock().awaited;
-        *awaited = batch.max(*awaited);
+        *awaited = Some(batch).max(*awaited);
+    }
+
+    pub fn awaited_upload(&self) -> Option<u64> {
+        self.queues.lock().awaited
     }
 
     /// Submits to the copy queue. The signals must rise, and what they wait for must have been
@@ -196,11 +200,11 @@ impl Api for VulkanApi {
         let Queues { main, writes, awaited, .. } = &mut *self.queues.lock();
         let work = writes.iter().cloned().chain(commands.into_iter().map(Work::Command)).collect();
         let signal = self.submitted() + 1;
-        main.submit(vec![Batch { wait: *awaited, signal, work }])?;
+        main.submit(vec![Batch { wait: awaited.unwrap_or(0), signal, work }])?;
         self.submitted.store(signal, Relaxed);
         // These outlast a submission that fails, since later work relies on them.
         writes.clear();
-        *awaited = 0;
+        *awaited = None;
         Ok(Submission(Handle::new(signal)))
     }
 

@@ -69,13 +69,13 @@ impl CommandPool {
         let raw = &self.device.raw;
         let failed = |error| self.device.error(error, "encoding work");
         let (pool, spare) = &mut *self.state.lock();
-        if spare.is_empty() {
-            let one = vk::CommandBufferAllocateInfo::default().command_pool(*pool);
+        let one =
+            vk::CommandBufferAllocateInfo::default().command_pool(*pool).command_buffer_count(1);
+        let commands = match spare.pop() {
+            Some(commands) => commands,
             // SAFETY: the pool is locked.
-            *spare = unsafe { raw.allocate_command_buffers(&one.command_buffer_count(1)) }
-                .map_err(failed)?;
-        }
-        let commands = spare.swap_remove(spare.len() - 1);
+            None => unsafe { raw.allocate_command_buffers(&one) }.map_err(failed)?[0],
+        };
         let begin = vk::CommandBufferBeginInfo::default().flags(usage);
         // SAFETY: the pool is locked, and a spare buffer has ended, so beginning it resets it.
         unsafe { raw.begin_command_buffer(commands, &begin) }.map_err(failed)?;

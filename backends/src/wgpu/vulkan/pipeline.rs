@@ -8,14 +8,14 @@ use std::sync::Arc;
 use ash::vk;
 use naga::back::spv::{self, Capability};
 use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy};
-use naga::valid::{Capabilities, ValidationFlags, Validator};
 use strata_core::{Error, Result};
 use strata_shaders::{Dispatch, Shader};
 use wgpu::{BufferBinding, Features};
 
 use super::device::{RawDevice, raw_buffer};
 use super::hazards::Access;
-use crate::wgpu::api::{Pipeline, foreign};
+use crate::common::foreign;
+use crate::wgpu::api::Pipeline;
 
 /// The SPIR-V capabilities that our kernels may use, each with the features that it needs. Vulkan
 /// 1.3 has the integer dot product everywhere.
@@ -100,7 +100,7 @@ impl Compiled {
         if features.contains(Features::SUBGROUP) {
             stage.flags = vk::PipelineShaderStageCreateFlags::ALLOW_VARYING_SUBGROUP_SIZE;
         }
-        // SAFETY: naga has validated the code against the device's features and limits. The kernels
+        // SAFETY: the code was validated, and checked against the device's features and limits. The kernels
         // are our own, and have the bindings that their dispatch lists.
         unsafe {
             self.set_layout = raw.create_descriptor_set_layout(&set, None)?;
@@ -209,10 +209,7 @@ fn spirv(
     limits: &wgpu::Limits,
     checked: bool,
 ) -> Result<Vec<u32>, String> {
-    let source = &shader.source;
-    let module = naga::front::wgsl::parse_str(source).map_err(|x| x.emit_to_string(source))?;
-    let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
-    let info = info.map_err(|error| error.emit_to_string(source))?;
+    let (module, info) = shader.parse()?;
     check_workgroup(&module, limits)?;
 
     let usable = CAPABILITIES.iter().filter(|(needs, _)| features.contains(*needs));
