@@ -4,15 +4,12 @@ use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use strata_core::DeviceKind;
 use strata_core::offload::Activity;
 
+use super::clock_ramp;
 use crate::executor::prefill::buckets;
 use crate::statistics::median;
 use crate::{Bucket, Engine, Error, Output, Request, Result, StepPart};
-
-/// A GPU that has been idle may take this long to reach its full clocks.
-const CLOCK_RAMP: Duration = Duration::from_millis(500);
 
 /// What to time, for each of the engine's sequences. A phase with 0 tokens is skipped.
 #[derive(Clone, Copy, Debug)]
@@ -102,10 +99,9 @@ pub fn measure(
         let total = (tokens * sequences) as f64;
         (0..sequences).for_each(|x| bench.engine.kv_cache.rewind(x, &bench.prefix, depth));
         bench.engine.size_kv_cache(sequences, depth + tokens)?;
-        let is_discrete = bench.engine.device().info().kind == DeviceKind::Discrete;
         let mut run = |bench: &mut BenchRunner| bench.time(prompt, steps).inspect(|_| progress());
         let mut warm = run(&mut bench)?;
-        while is_discrete && warm < CLOCK_RAMP {
+        while warm < clock_ramp(&**bench.engine.device()) {
             warm += bench.time(prompt, steps)?;
         }
         bench.drafted_tokens = 0;

@@ -9,4 +9,16 @@ pub mod parity;
 pub mod profile;
 pub(crate) mod score;
 
+use std::time::Duration;
+
+use strata_core::{Device, DeviceKind};
+
 pub use score::Perplexity;
+
+/// Returns how long a device that has been idle may take to reach its full clocks.
+fn clock_ramp(device: &dyn Device) -> Duration {
+    match device.info().kind {
+        DeviceKind::Discrete => Duration::from_millis(500),
+        _ => Duration::ZERO,
+    }
+}

@@ -6,6 +6,7 @@ use std::time::Instant;
 use strata_core::task::{Access, Task, Work};
 use strata_core::{Cost, Device, Launch, Program, Stage};
 
+use super::clock_ramp;
 use crate::executor::prefill::buckets;
 use crate::statistics::median;
 use crate::{Bucket, Engine, Error, Output, Result, Sampler, StepPart};
@@ -69,7 +70,12 @@ pub fn of_program(
     cost: impl Fn(&Task) -> Cost,
 ) -> Result<Profile> {
     let time = |launches: &[Launch], name: &str| time(device, program, launches, name);
-    let step_seconds = time(program.launches(), "the whole step")?;
+    let time_step = || time(program.launches(), "the whole step");
+    let started = Instant::now();
+    while started.elapsed() < clock_ramp(device) {
+        time_step()?;
+    }
+    let step_seconds = time_step()?;
 
     let mut groups: Vec<(&Stage, Vec<Launch>)> = Vec::new();
     for (stage, launch) in program.plan().stages.iter().zip(program.launches()) {
