@@ -22,11 +22,12 @@ pub enum Error {
     OutOfMemory { device: String, doing: String },
     /// The [`crate::Watchdog`] stopped the work.
     #[error(
-        "stopped before {whose} runs out of RAM: {} MiB are left, and ram_floor is {} MiB",
+        "stopped before {whose} runs out of RAM: {} MiB are left{}, and ram_floor is {} MiB",
         available >> 20,
+        if wanted >> 20 > 0 { format!(", the next buffer takes {} MiB", wanted >> 20) } else { String::new() },
         floor >> 20
     )]
-    ShortOfRam { whose: &'static str, available: u64, floor: u64 },
+    ShortOfRam { whose: &'static str, available: u64, wanted: u64, floor: u64 },
     /// The driver reported a failure, or the device was lost.
     #[error("{device} failed: {message}")]
     Device { device: String, message: String },

@@ -52,5 +52,6 @@ mod steps;
 mod terminal;
 mod timeouts;
 mod transformers;
+mod watchdog;
 mod watched;
 mod weights;

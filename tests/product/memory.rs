@@ -5,7 +5,7 @@ use std::fs;
 use strata_backends::system::{SystemMemory, read_ram};
 use strata_core::{DType, DeviceKind, Ram};
 use strata_engine::planner::{Budget, Severity};
-use strata_engine::{ErrorKind, Request, Result};
+use strata_engine::{ErrorKind, Result};
 use tempfile::TempDir;
 
 use crate::described_machine::*;
@@ -135,6 +135,16 @@ fn beside_an_expert_cache_a_long_context_costs_nothing_until_it_is_used() {
         let [short, default] = [short, default].map(|x| x.devices[0].part("expert cache"));
         assert!(default + LAYERS * MLP_BYTES / 32 >= short, "{default} of {short}");
     }
+}
+
+#[test]
+fn the_plan_shows_no_expert_cache_that_is_larger_than_the_experts() {
+    let model = sparse_file_model(true);
+    let host = FakeRoot::new(64 * GIB, 60 * GIB);
+    // The 13.1 GiB of weights fit beside 8,192 tokens, but not beside these 8 GiB of KV.
+    let budget = host.plan(model.path(), idle_gpu("card", 18), "context=262144 kv=f16").unwrap();
+    assert_eq!(budget.devices[0].part("expert cache"), LAYERS * MLP_BYTES);
+    assert!(budget.choice("expert_cache").unwrap().reason.contains("beside the KV cache"));
 }
 
 #[test]
@@ -373,31 +383,6 @@ fn control_groups_limit_ram_and_their_cached_files_count_as_free() {
         ])
     };
     assert_eq!([v1(gib(8)), v1("9223372036854771712".into())], [(8, 5, true), (64, 60, false)]);
-}
-
-#[test]
-fn the_watchdog_stops_loading_and_decoding_before_ram_runs_out() {
-    let model = fixture("qwen3");
-    let host = FakeRoot::new(32 * GIB, 30 * GIB);
-    let start = || {
-        let budget = host.plan(&model, vec![("cpu".into(), cpu())], "").unwrap();
-        budget.engine(&checkpoint(&model)).unwrap()
-    };
-    let mut unloaded = start();
-    let mut running = start();
-    let mut tokens = running.generate(Request::new(vec![1, 2], 100), |_, _| {}).unwrap();
-    tokens.next().unwrap().unwrap();
-    host.set_ram(32 * GIB, 200 * MIB);
-    std::thread::sleep(std::time::Duration::from_millis(60));
-    let loading = unloaded.generate(Request::new(vec![1], 1), |_, _| {}).err();
-    for error in [loading.unwrap(), tokens.find_map(Result::err).unwrap()] {
-        assert_eq!(error.kind(), ErrorKind::Failed);
-        assert!(error.to_string().contains("200 MiB are left"), "{error}");
-        assert!(error.likely_cause().unwrap().contains("--ram"));
-    }
-    drop(tokens);
-    host.set_ram(32 * GIB, GIB);
-    assert_eq!(generate(&mut running, Request::new(vec![1, 2], 3)).0.len(), 3);
 }
 
 #[test]

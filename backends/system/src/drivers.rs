@@ -12,7 +12,7 @@ const INTEL_INTEGRATED_SLOT: &str = "PCI_SLOT_NAME=0000:00:02.0";
 const MAY_MONITOR: u64 = 1 << 21 | 1 << 38;
 
 /// The GPUs in `/sys/class/drm` whose drivers need special care in a memory plan.
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct GpuDrivers {
     /// The number of discrete GPUs that Intel's xe driver runs.
     xe_gpus: usize,

@@ -74,6 +74,6 @@ impl HostMemory for SystemMemory {
     }
 
     fn watchdog(&self, floor: u64) -> Arc<dyn Watchdog> {
-        Arc::new(RamWatchdog::new(self.root.clone(), floor))
+        Arc::new(RamWatchdog::new(self.root.clone(), floor, self.drivers.clone()))
     }
 }

@@ -165,7 +165,11 @@ impl Engine {
 
     /// Launches a step whose inputs have been written.
     pub(crate) fn launch(&mut self, step: &QueuedStep) -> Result<()> {
-        self.options().watchdog.iter().try_for_each(|x| x.check()).map_err(step.error_context())?;
+        self.options()
+            .watchdog
+            .iter()
+            .try_for_each(|x| x.check(0))
+            .map_err(step.error_context())?;
         let mode = if self.records(step.bucket) { self.mode() } else { Mode::Eager };
         self.loaded_mut(step.bucket)?.program.run(mode).map_err(step.error_context())
     }

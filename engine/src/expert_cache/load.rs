@@ -7,7 +7,7 @@ use strata_core::offload::{Bus, HostStack, SlotCopy};
 use strata_core::{Buffer, Error, Handle, Result, Tensor};
 
 use super::policy::{ExpertUsage, Policy};
-use super::stack::{ExpertStack, SlotBuffer};
+use super::stack::{ExpertStack, SlotBuffer, resized};
 use super::state::{ExpertCache, ExpertCacheState};
 use super::transfers::Transfers;
 use super::{options, profile};
@@ -31,6 +31,11 @@ impl ExpertCache {
             transfers.make_room(&*self.gpu, bus, spec, &self.loan_options)?;
         }
 
+        if let Some(watchdog) = &options.watchdog {
+            let cached = if watchdog.takes_ram(&*self.gpu) { slots } else { 0 };
+            let pinned = if options.pin { experts } else { 0 };
+            watchdog.check(resized(spec, cached + pinned).bytes())?;
+        }
         let host = if options.pin { pin_if_allowed(bus, weight)? } else { weight.clone().into() };
         let stack = Arc::new(ExpertStack {
             fingerprint,

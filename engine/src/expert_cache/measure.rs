@@ -68,11 +68,11 @@ impl ExpertCache {
         let gpu = self.gpu.info();
         let cpu = self.fallback.device.info();
         // The cost model has the bus work beside the CPU, which it cannot if the CPU stages each expert.
-        let is_measurable = self.options.bus_share.is_none()
+        let is_measured = self.options.bus_share.is_none()
             && self.options.pin
             && cpu.kind == DeviceKind::Cpu
-            && spec.bytes() / spec.shape[0] >= LEAST_EXPERT_BYTES;
-        let Some(folder) = self.options.costs_folder.as_ref().filter(|_| is_measurable) else {
+            && is_measurable(spec);
+        let Some(folder) = self.options.costs_folder.as_ref().filter(|_| is_measured) else {
             return Ok(None);
         };
         let knobs = self.fallback.device.kernels().map(|kernels| kernels.knobs());
@@ -167,6 +167,11 @@ impl ExpertCache {
         };
         stacks.iter().map(program).collect()
     }
+}
+
+/// Returns whether the experts of a stack are large enough to be timed.
+pub(crate) fn is_measurable(stack: &Spec) -> bool {
+    stack.bytes() / stack.shape[0] >= LEAST_EXPERT_BYTES
 }
 
 /// Returns the median time of `work` in seconds, over at least three runs.

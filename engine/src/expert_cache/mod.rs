@@ -39,6 +39,7 @@ mod upload;
 mod weight_copies;
 
 pub use costs::Costs;
+pub(crate) use measure::is_measurable;
 pub use options::ExpertCacheOptions;
 pub use policy::{ExpertAssignment, ExpertUsage, MissHandling, Policy};
 pub use sizes::Stacks;

@@ -1,10 +1,11 @@
 //! The options of an expert cache, and the sizes that follow from them.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use strata_core::offload::StagingBuffer;
-use strata_core::{Options, Spec};
+use strata_core::{Options, Spec, Watchdog};
 
 /// The most staging buffers, which are enough to keep the bus busy while a layer's attention runs.
 const MAX_STAGING_BUFFERS: usize = 12;
@@ -49,6 +50,8 @@ pub struct ExpertCacheOptions {
     pub held_elsewhere: f64,
     /// The longest that a wait for either device may take.
     pub deadline: Duration,
+    /// What stops a stack from loading if it would leave too little RAM.
+    pub watchdog: Option<Arc<dyn Watchdog>>,
 }
 
 impl Default for ExpertCacheOptions {
@@ -64,6 +67,7 @@ impl Default for ExpertCacheOptions {
             profile: None,
             held_elsewhere: 0.0,
             deadline: Options::default().deadline,
+            watchdog: None,
         }
     }
 }

@@ -74,6 +74,11 @@ impl Assignment {
         }
     }
 
+    /// Returns the part of the unused KV that there are experts to fill.
+    pub fn lent_kv(&self) -> u64 {
+        self.unused_kv.min(self.needs.experts.saturating_sub(self.slot_bytes()))
+    }
+
     /// Returns the bytes of the cached experts.
     pub fn slot_bytes(&self) -> u64 {
         self.expert_cache_bytes(self.cached_share()) - self.expert_cache_bytes(0.0)
@@ -131,9 +136,9 @@ impl Assignment {
         let parts = vec![
             ("weights", needs.weights),
             ("experts", if self.expert_cache.is_none() { needs.experts } else { 0 }),
-            ("expert cache", self.slot_bytes() + self.unused_kv),
+            ("expert cache", self.slot_bytes() + self.lent_kv()),
             ("staging", self.expert_cache_bytes(0.0)),
-            ("KV", needs.kv - self.unused_kv),
+            ("KV", needs.kv - self.lent_kv()),
             ("scratch", needs.scratch + self.uncovered_loan()),
             (VISION_PART, needs.vision),
             ("recordings", needs.recordings),

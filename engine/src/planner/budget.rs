@@ -86,11 +86,13 @@ impl Budget {
             }
             cpu => cpu.map(|x| x.target.device.clone()),
         };
+        let planned_config = final_config(&plan);
         let complete = |options: ExpertCacheOptions| ExpertCacheOptions {
             bus_share: config.bus_share.map(f64::from).or(calibration.bus_share(options.pin)),
             costs_folder: config.cache_folder().map(|folder| folder.join("expert-costs")),
             profile: config.expert_profile.clone(),
             deadline: config.deadline.unwrap_or(options.deadline),
+            watchdog: planned_config.watchdog.clone(),
             ..options
         };
         let planned = |x: &Assignment| PlannedDevice {
@@ -110,7 +112,7 @@ impl Budget {
             choices,
             remark: machine.driver_pool_remark(),
             usage: all().map(|x| (x.target.clone(), x.account().total())).collect(),
-            config: final_config(&plan),
+            config: planned_config.clone(),
             usual_sizes: usual_sizes(&plan),
             slow_kv_layers: (plan.config.kv_in_ram)
                 .filter(|_| plan.has_added_cpu() || !plan.has_sparse_kv()),
@@ -144,8 +146,9 @@ impl Budget {
         let device = Group::of(members.collect::<Result<_>>()?, deadline)?;
         let mut engine = Engine::new(model, device, &self.config)?;
         self.tower.iter().for_each(|tower| tower.apply(&mut engine));
-        if self.config.ngram_table == Some(Residence::Ram) {
-            model.host_input().iter().try_for_each(|table| table.load())?;
+        if let Some((table, Residence::Ram)) = model.host_input().zip(self.config.ngram_table) {
+            self.config.watchdog.iter().try_for_each(|watchdog| watchdog.check(table.bytes()))?;
+            table.load()?;
         }
         Ok(engine)
     }

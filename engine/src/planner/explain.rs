@@ -6,6 +6,7 @@ use strata_models::{Residence, Split};
 use super::assignment::Assignment;
 use super::calibration::Calibration;
 use super::candidate::CandidatePlan;
+use crate::expert_cache::is_measurable;
 use crate::kv_cache::{PAGE_SIZE, PromptCacheOptions};
 use crate::{Bytes, Config, DEFAULT_CONTEXT};
 
@@ -173,7 +174,7 @@ impl Explainer<'_> {
 
     fn reserved_tokens(&self) -> Option<PlanChoice> {
         let [first, .., last] = &self.plan.config.kv_sizes[..] else { return None };
-        let reason = match self.plan.sum(|x| x.unused_kv) {
+        let reason = match self.plan.sum(Assignment::lent_kv) {
             0 => "the KV cache grows from there as it fills".into(),
             lent => format!(
                 "the KV cache grows from there, and takes up to {} from the expert cache, which then holds {}",
@@ -295,6 +296,10 @@ impl Explainer<'_> {
         let all = Bytes(self.plan.sum(Assignment::experts_on_host));
         let (severity, reason) = match self.requested.expert_cache {
             Some(_) => (Usual, AS_REQUESTED.into()),
+            None if self.plan.devices().any(|x| x.lent_kv() < x.unused_kv) => (
+                Notable,
+                format!("the {all} of experts do not fit beside the KV cache of a full context"),
+            ),
             None if self.plan.has_expert_cache() => (
                 Notable,
                 format!("the {all} of experts do not fit, so the cache has all that is left"),
@@ -340,11 +345,14 @@ impl Explainer<'_> {
     }
 
     fn bus_share(&self) -> Option<PlanChoice> {
-        let options =
-            self.plan.devices().find_map(|assignment| assignment.expert_cache.as_ref())?;
+        let (options, needs) =
+            self.plan.devices().find_map(|x| Some((x.expert_cache.as_ref()?, &x.needs)))?;
         Some(match (self.requested.bus_share, self.calibration.bus_share(options.pin)) {
             (Some(share), _) => choice("bus_share", share, Usual, AS_REQUESTED),
             (None, Some(share)) => choice("bus_share", format!("{share:.2}"), Usual, "calibrated"),
+            (None, None) if options.pin && !needs.expert_weights.iter().all(is_measurable) => {
+                choice("bus_share", options.bus_share(), Usual, "the experts are too small to time")
+            }
             (None, None) if options.pin => {
                 choice("bus_share", "auto", Usual, "measured when the model starts")
             }

@@ -4,7 +4,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use crate::{DeviceInfo, Result};
+use crate::{Device, DeviceInfo, Result};
 
 /// A snapshot of the host's RAM, and of how the GPU drivers use it. Sizes are in bytes.
 pub trait HostMemory: Send + Sync {
@@ -35,9 +35,12 @@ pub trait HostMemory: Send + Sync {
 
 /// A check that stops work before the host runs out of RAM.
 pub trait Watchdog: Debug + Send + Sync {
-    /// Fails with [`crate::Error::ShortOfRam`] if too little RAM is left. It must be cheap enough
-    /// to call before every allocation and every step.
-    fn check(&self) -> Result<()>;
+    /// Fails with [`crate::Error::ShortOfRam`] if too little RAM would be left once `bytes` more are
+    /// taken. It must be cheap enough to call before every allocation and every step.
+    fn check(&self, bytes: usize) -> Result<()>;
+
+    /// Returns whether every buffer of a device comes out of the host's RAM.
+    fn takes_ram(&self, device: &dyn Device) -> bool;
 }
 
 /// The size of RAM in bytes, within the limits of this process's control groups.

@@ -11,6 +11,7 @@
 //!
 //! Start with [`device`], then follow `Session::prepare`.
 
+mod buffers;
 pub(crate) mod capabilities;
 pub(crate) mod device;
 pub(crate) mod group;

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
@@ -13,8 +13,8 @@ use crate::runtime::progress::Progress;
 use crate::task::Task;
 use crate::verify::gate::{self, GateChecker};
 use crate::{
-    Buffer, DType, Device, Error, Gate, Graph, Kernel, Op, Place, Placement, Plan, Program, Result,
-    Sizes, Stage, Tensor, Value, members, passes,
+    Buffer, Device, Error, Gate, Graph, Kernel, Place, Placement, Plan, Program, Result, Sizes,
+    Stage, members, passes,
 };
 
 /// No device has more kernels than this for a task. It ends the search on one that refuses them all.
@@ -55,7 +55,7 @@ pub struct Session {
     graph: Arc<Graph>,
     /// The same graph, with each node on a device.
     pub(super) placed: Arc<Graph>,
-    device: Arc<dyn Device>,
+    pub(super) device: Arc<dyn Device>,
     pub options: Options,
     /// The buffers of weights, constants and state.
     pub(super) persistent: HashMap<Place, Buffer>,
@@ -63,7 +63,9 @@ pub struct Session {
     pub(super) kv_staging: HashMap<usize, [Buffer; 2]>,
     /// Each device's scratch buffers. None is ever regrown, and each program keeps alive those that
     /// its recording points at. Programs may share them because the device runs one after another.
-    scratch: HashMap<usize, Vec<Buffer>>,
+    pub(super) scratch: HashMap<usize, Vec<Buffer>>,
+    /// For each device, whether its buffers come out of RAM. Asking a device is slow.
+    pub(super) takes_ram: OnceLock<Vec<bool>>,
     checker: Option<GateChecker>,
     /// For each device's tasks whose fastest kernel is wrong, the first choice that has not failed.
     choices: HashMap<(usize, u64), usize>,
@@ -94,6 +96,7 @@ impl Session {
             persistent: HashMap::new(),
             kv_staging: HashMap::new(),
             scratch: HashMap::new(),
+            takes_ram: OnceLock::new(),
             checker: None,
             choices: HashMap::new(),
             compile_warning: Once::new(),
@@ -231,30 +234,6 @@ impl Session {
         Ok(())
     }
 
-    /// Gives each place of a plan a buffer.
-    fn bind(&mut self, plan: Plan, checker: GateChecker) -> Result<Program> {
-        let mut buffers = HashMap::new();
-        for device in 0..members(&self.device).len() {
-            buffers.extend(self.assign_scratch(&plan, device)?);
-        }
-        for place in plan.places() {
-            self.options.watchdog.iter().try_for_each(|watchdog| watchdog.check())?;
-            let buffer = match place {
-                Place::Slot(_) => continue,
-                Place::Port(_) => {
-                    self.member(plan.device_of(place)).allocate(plan.bytes(place)?)?
-                }
-                _ => self.persistent(&plan, place)?,
-            };
-            buffers.insert(place, buffer);
-        }
-        let recorder = Box::new(move |program: &Program| checker.record(program));
-        let mut program =
-            Program::new(self.device.clone(), plan, buffers, self.options.deadline, recorder);
-        program.staged = self.stage_attention(&program)?;
-        Ok(program)
-    }
-
     /// Releases the scratch. Programs that are loaded keep theirs for as long as they live.
     pub fn release_scratch(&mut self) {
         self.scratch.clear();
@@ -326,61 +305,5 @@ impl Session {
             device.name(),
             device.max_buffer() >> 20
         )))
-    }
-
-    /// Returns the buffer of a weight, a constant or state, loading it at the first use.
-    fn persistent(&mut self, plan: &Plan, place: Place) -> Result<Buffer> {
-        if let Some(buffer) = self.persistent.get(&place) {
-            return Ok(buffer.clone());
-        }
-        let device = self.member(plan.device_of(place));
-        let buffer = match place {
-            Place::Weight(value) => device.load_weight(&self.constant(value)?.contiguous()?)?,
-            Place::Constant(value) => {
-                let tensor = self.constant(value)?.contiguous()?;
-                let buffer = device.allocate(plan.bytes(place)?)?;
-                match tensor.dtype() {
-                    DType::U32 => self.device.write(&buffer, 0, tensor.bytes())?,
-                    _ => self.device.write(&buffer, 0, bytemuck::cast_slice(&tensor.to_f32()))?,
-                }
-                buffer
-            }
-            Place::State(state) if self.placed.states_in_ram.contains(&state) => {
-                device.allocate_in_ram(plan.bytes(place)?.next_multiple_of(4))?
-            }
-            _ => device.allocate(plan.bytes(place)?.next_multiple_of(4))?,
-        };
-        self.persistent.insert(place, buffer.clone());
-        Ok(buffer)
-    }
-
-    fn constant(&self, value: Value) -> Result<&Tensor> {
-        match &self.placed[value].op {
-            Op::Constant(tensor) => Ok(tensor),
-            _ => Err(Error::Internal(format!("\"{}\" is not a constant", self.placed[value].name))),
-        }
-    }
-
-    /// Gives each slot a distinct buffer, largest first so that small slots take no large buffer.
-    fn assign_scratch(&mut self, plan: &Plan, device: usize) -> Result<HashMap<Place, Buffer>> {
-        let mut order: Vec<_> = plan.slots.iter().copied().enumerate().collect();
-        order.retain(|&(slot, _)| plan.device_of(Place::Slot(slot)) == device);
-        order.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
-        let scratch = self.scratch.entry(device).or_default();
-        let mut unused = scratch.clone();
-        unused.sort_by_key(|buffer| buffer.bytes);
-        let mut assigned = HashMap::new();
-        for (slot, bytes) in order {
-            let buffer = match unused.pop_if(|buffer| buffer.bytes >= bytes) {
-                Some(buffer) => buffer,
-                None => {
-                    let buffer = GroupMember(&*self.device, device).allocate(bytes)?;
-                    scratch.push(buffer.clone());
-                    buffer
-                }
-            };
-            assigned.insert(Place::Slot(slot), buffer);
-        }
-        Ok(assigned)
     }
 }

@@ -58,7 +58,7 @@ impl Session {
         for state in states.filter(|state| graph.states_in_ram.contains(state)) {
             bytes = graph[state].ty.resolve(&Sizes::new())?.bytes().next_multiple_of(4).max(bytes);
         }
-        let buffers = [self.member(device).allocate(bytes)?, self.member(device).allocate(bytes)?];
+        let buffers = [self.allocate(device, bytes)?, self.allocate(device, bytes)?];
         self.kv_staging.insert(device, buffers.clone());
         Ok(buffers)
     }

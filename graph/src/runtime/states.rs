@@ -82,10 +82,7 @@ impl Session {
         // Those that free memory on their device go first.
         changes.sort_unstable();
         for (_, state, bytes, is_in_ram) in changes {
-            self.options.watchdog.iter().try_for_each(|watchdog| watchdog.check())?;
-            let device = self.member(graph[state].device);
-            let new =
-                if is_in_ram { device.allocate_in_ram(bytes) } else { device.allocate(bytes) }?;
+            let new = self.allocate_state(graph[state].device, bytes, is_in_ram)?;
             if let Some(old) = self.state(state) {
                 self.device().copy(old, &new, bytes.min(old.bytes))?;
             }
