@@ -148,6 +148,32 @@ fn the_plan_shows_no_expert_cache_that_is_larger_than_the_experts() {
 }
 
 #[test]
+fn a_chunk_that_is_set_borrows_nothing_before_layers_go_to_the_cpu() {
+    let model = sparse_file_model(true);
+    let host = FakeRoot::new(64 * GIB, 60 * GIB);
+    let mut offloads = Vec::new();
+    for mib in (2048..4096).step_by(128) {
+        let is_offloaded = |keys| {
+            let keys = format!("context=8192 prefill_chunk=8192 vram={mib}MiB {keys}");
+            let plan = host.plan(model.path(), idle_gpu("card", 8), &keys);
+            plan.ok().is_none_or(|budget| budget.choice("layers").is_some())
+        };
+        let [default, unlent, lent] =
+            ["", "reserved_chunk=8192", "reserved_chunk=1024"].map(is_offloaded);
+        assert_eq!(default, unlent && lent, "in {mib} MiB");
+        offloads.push([unlent, lent]);
+    }
+    assert!(offloads.contains(&[false, true]), "no size has room only without a loan");
+}
+
+#[test]
+fn a_refusal_names_a_ram_floor_that_leaves_no_room() {
+    let host = FakeRoot::new(32 * GIB, 30 * GIB);
+    let plan = host.plan(&fixture("qwen3"), vec![("cpu".into(), cpu())], "ram_floor=30GiB");
+    assert_refused(plan, &["leave `ram_floor` to the planner"]);
+}
+
+#[test]
 fn the_plan_names_no_depth_for_layers_that_always_attend_on_the_cpu() {
     let model = sparse_file_model(true);
     let host = FakeRoot::new(64 * GIB, 60 * GIB);

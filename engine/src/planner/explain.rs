@@ -210,8 +210,8 @@ impl Explainer<'_> {
             None if config.context.map(|x| x * config.sequences) == Some(chunk) => {
                 "the whole context"
             }
-            None if has_expert_cache => {
-                "missing experts cross the bus once a chunk, so it is as large as scratch allows"
+            None if has_expert_cache && !self.plan.assignments[0].target.is_cpu() => {
+                "missing experts cross the bus once a chunk, so it is as large as the device allows"
             }
             None => "the usual size for this device, or less where its scratch has no room",
         };

@@ -64,6 +64,10 @@ fn suggestions(plan: &CandidatePlan, short: &Account, requested: &Config) -> Vec
         unset("prefill_chunk", requested.prefill_chunk.is_some() && helps("scratch")),
         unset("cache_tokens", requested.cache_tokens.is_some() && helps("KV")),
         unset("reserve", requested.reserve.is_some() && !is_ram && short.reserve >= excess),
+        unset(
+            "ram_floor",
+            is_ram && requested.ram_floor.is_some_and(|x| (excess..=short.reserve).contains(&x)),
+        ),
         unset("experts", requested.experts == Some(Residence::Ram) && is_ram),
         unset("ngram_table", short.part(LOOKUP_TABLE_PART) > 0),
         (is_ram

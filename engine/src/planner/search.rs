@@ -213,6 +213,7 @@ impl<'a> PlanSearch<'a> {
             .or_else(|| self.smaller_loan(&plan))
             .or_else(|| self.smaller_kv_cache(&plan))
             .or_else(|| self.smaller_reserved_chunk(&plan))
+            .or_else(|| self.without_loan(&plan))
             .or_else(|| self.smaller_chunk(&plan))
         {
             plan = self.attempt(cheaper, targets, offload)?;
@@ -282,6 +283,17 @@ impl<'a> PlanSearch<'a> {
         let has_loan = plan.sum(Assignment::loan) > 0;
         (is_too_large && has_loan && self.requested.reserved_chunk.is_none())
             .then(|| Config { reserved_chunk: Some(rows / 2), ..plan.config.clone() })
+    }
+
+    /// Returns the settings under which a prefill chunk that the user set borrows nothing, if there
+    /// is too little to borrow. Its scratch alone is less than a loan, which adds staging buffers.
+    fn without_loan(&self, plan: &CandidatePlan) -> Option<Config> {
+        let rows = self.requested.prefill_chunk?.checked_next_power_of_two()?;
+        let is_too_large = plan.sum(|x| x.excess().min(x.uncovered_loan())) > 0;
+        let is_free =
+            self.requested.reserved_chunk.is_none() && plan.config.reserved_chunk < Some(rows);
+        (is_too_large && is_free)
+            .then(|| Config { reserved_chunk: Some(rows), ..plan.config.clone() })
     }
 
     /// Returns the settings with a smaller prefill chunk, if one is needed and allowed. Beside an
