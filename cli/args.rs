@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use strata_graph::{Draft, Lora, Reasoning, Settings, Size, Split};
 
 use crate::failure::Result;
@@ -257,4 +258,13 @@ impl PromptCacheArgs {
 /// Replaces a setting with the flag's value, if the flag was given.
 fn override_with<T: Clone>(setting: &mut Option<T>, flag: &Option<T>) {
     *setting = flag.clone().or(setting.take());
+}
+
+/// Parses the path of a file to write. A missing folder is refused before the work, whose result
+/// would otherwise be lost.
+pub fn output_file() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| {
+        let folder = path.parent().filter(|x| !x.as_os_str().is_empty() && !x.is_dir());
+        folder.map_or(Ok(path.clone()), |x| Err(format!("there is no folder {}", x.display())))
+    })
 }

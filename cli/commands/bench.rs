@@ -11,7 +11,7 @@ use strata_graph::Draft;
 
 use super::bench_graph;
 use super::bench_image;
-use crate::args::{ModelArgs, SamplingArgs};
+use crate::args::{ModelArgs, SamplingArgs, output_file};
 use crate::failure::{Failure, Result};
 use crate::io::console::{Progress, print_line, print_table};
 use crate::{expert_stats, function, load};
@@ -39,7 +39,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt_tokens", "new_tokens", "depth", "sequences"])]
     image: Option<PathBuf>,
     /// Write the image's embeddings, as a row of f32 for each token
-    #[arg(long, value_name = "FILE.npy", requires = "image")]
+    #[arg(long, value_name = "FILE.npy", requires = "image", value_parser = output_file())]
     embeddings_out: Option<PathBuf>,
     #[command(flatten)]
     sampling: SamplingArgs,

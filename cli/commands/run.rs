@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use strata_graph::{Chat, Encoder, Finish, Image, Prompt, Settings};
 use strata_models::{read_text, read_token_ids};
 
-use crate::args::{ModelArgs, ReplyArgs, SamplingArgs};
+use crate::args::{ModelArgs, ReplyArgs, SamplingArgs, output_file};
 use crate::failure::{Failure, Result};
 use crate::io::stdin;
 use crate::load::Loaded;
@@ -16,10 +16,10 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
     /// Write the logits of each generated token, as a row of f32
-    #[arg(long, value_name = "FILE.npy")]
+    #[arg(long, value_name = "FILE.npy", value_parser = output_file())]
     logits_out: Option<PathBuf>,
     /// Write how much each expert was used, for runtime.expert_profile
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = output_file())]
     save_expert_profile: Option<PathBuf>,
     #[command(flatten)]
     prompt: PromptArgs,

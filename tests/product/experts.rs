@@ -426,3 +426,13 @@ fn run_and_bench_say_what_the_cache_did() {
     let words = stderr(&command(&run, &[&profile]).output().unwrap());
     assert!(words.contains("decode experts: ") && words.contains("% hits"), "{words}");
 }
+
+#[test]
+fn a_missing_folder_for_a_profile_or_logits_is_refused_before_the_run() {
+    for flag in ["--save-expert-profile", "--logits-out"] {
+        let line = format!("run {QWEN} --tokens-file qwen3-moe/tokens.txt {flag} absent/file");
+        let output = command(&line, &[]).output().unwrap();
+        assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0));
+        assert!(stderr(&output).contains("there is no folder absent"), "{}", stderr(&output));
+    }
+}

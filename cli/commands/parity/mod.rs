@@ -18,7 +18,7 @@ use strata_engine::{Config, DEFAULT_CONTEXT, Engine, Error, ErrorKind};
 use strata_graph::Settings;
 use strata_models::{Checkpoint, read_token_ids};
 
-use crate::args::ModelArgs;
+use crate::args::{ModelArgs, output_file};
 use crate::failure::{Failure, Result};
 use crate::io::console::{Progress, print_line};
 use crate::{function, load};
@@ -59,7 +59,7 @@ pub struct Args {
     #[arg(long)]
     drill: bool,
     /// Draw KL divergence and top-1 agreement by position
-    #[arg(long, value_name = "FILE.svg")]
+    #[arg(long, value_name = "FILE.svg", value_parser = output_file())]
     plot: Option<PathBuf>,
     #[command(flatten)]
     inputs: function::InputArgs,

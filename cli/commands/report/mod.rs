@@ -19,6 +19,7 @@ use strata_core::{Device, DeviceKind};
 use strata_engine::Bytes;
 
 use super::{devices, selftest};
+use crate::args::output_file;
 use crate::failure::{Failure, Result};
 use crate::io::console::{note, print_line};
 
@@ -31,7 +32,7 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     device: Option<String>,
     /// The file to write
-    #[arg(long, short, value_name = "FILE", default_value = "strata-graph-report.md")]
+    #[arg(long, short, value_name = "FILE", default_value = "strata-graph-report.md", value_parser = output_file())]
     output: PathBuf,
     /// The selftest starts no case after this long
     #[arg(long, value_name = "SECONDS", default_value_t = 70)]
