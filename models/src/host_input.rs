@@ -24,6 +24,9 @@ pub trait HostInput: Debug + Send + Sync {
     /// Copies the weights to RAM. Until then they are read from the disk as they are needed.
     fn load(&self) -> Result<()>;
 
+    /// Returns whether [`Self::load`] has copied the weights.
+    fn is_loaded(&self) -> bool;
+
     /// Returns one row for the last token of each of `sequences`, one after another.
     fn rows(&self, sequences: &[&[u32]]) -> Vec<f32>;
 }

@@ -94,3 +94,17 @@ fn the_watchdog_counts_pinned_experts() {
     let loads = |pin| loads_experts(posing_as(Discrete, gpu.clone()), pin, 0.5);
     assert_eq!([loads(true), loads(false)], [!can_pin, true]);
 }
+
+#[test]
+fn the_watchdog_counts_the_ngram_table_only_until_it_is_in_ram() {
+    let folder = fixture("flash-next");
+    let model = checkpoint(&folder);
+    let starts = |spare: u64| {
+        let host = FakeRoot::new(32 * GIB, 30 * GIB);
+        let budget = host.plan(&folder, vec![("cpu".into(), cpu())], "ngram_table=ram").unwrap();
+        host.set_ram(32 * GIB, (256 + spare) * MIB);
+        budget.engine(&model).is_ok()
+    };
+    // The last is a second engine for the same model, as `run` makes for a long prompt.
+    assert_eq!([0, 64, 0].map(starts), [false, true, true]);
+}

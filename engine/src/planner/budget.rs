@@ -146,7 +146,9 @@ impl Budget {
         let device = Group::of(members.collect::<Result<_>>()?, deadline)?;
         let mut engine = Engine::new(model, device, &self.config)?;
         self.tower.iter().for_each(|tower| tower.apply(&mut engine));
-        if let Some((table, Residence::Ram)) = model.host_input().zip(self.config.ngram_table) {
+        if let Some((table, Residence::Ram)) = model.host_input().zip(self.config.ngram_table)
+            && !table.is_loaded()
+        {
             self.config.watchdog.iter().try_for_each(|watchdog| watchdog.check(table.bytes()))?;
             table.load()?;
         }

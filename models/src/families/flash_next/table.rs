@@ -127,11 +127,15 @@ impl HostInput for NgramTable {
     }
 
     fn load(&self) -> Result<()> {
-        if self.in_ram.get().is_none() {
+        if !self.is_loaded() {
             let copies = self.shards.iter().map(|shard| self.copy(shard)).collect::<Result<_>>()?;
             self.in_ram.get_or_init(|| copies);
         }
         Ok(())
+    }
+
+    fn is_loaded(&self) -> bool {
+        self.in_ram.get().is_some()
     }
 
     fn rows(&self, sequences: &[&[u32]]) -> Vec<f32> {
