@@ -25,34 +25,21 @@ pub const LAYER_BYTES: u64 = MLP_BYTES + 2 * (HIDDEN_SIZE + KV_SIZE) * HIDDEN_SI
 pub fn sparse_file_model(has_experts: bool) -> TempDir {
     let experts = if has_experts { 32 } else { 1 };
     let intermediate_size = INTERMEDIATE_SIZE / experts;
-    let mut shapes = vec![("model.norm".to_owned(), vec![HIDDEN_SIZE])];
-    shapes.extend(
-        ["model.embed_tokens", "lm_head"].map(|x| (x.into(), vec![VOCABULARY, HIDDEN_SIZE])),
-    );
-    for layer in 0..LAYERS {
-        let mut add = |name: &str, shape: &[u64]| {
-            shapes.push((format!("model.layers.{layer}.{name}"), shape.to_vec()));
+    let matrices = [
+        ("gate", 1, [intermediate_size, HIDDEN_SIZE]),
+        ("up", 3, [intermediate_size, HIDDEN_SIZE]),
+        ("down", 2, [HIDDEN_SIZE, intermediate_size]),
+    ];
+    let mut layer = Vec::new();
+    for (name, number, shape) in matrices {
+        let name = |expert| match has_experts {
+            true => format!("block_sparse_moe.experts.{expert}.w{number}.weight"),
+            false => format!("mlp.{name}_proj.weight"),
         };
-        add("input_layernorm", &[HIDDEN_SIZE]);
-        add("post_attention_layernorm", &[HIDDEN_SIZE]);
-        for (name, rows) in [("q", HIDDEN_SIZE), ("k", KV_SIZE), ("v", KV_SIZE), ("o", HIDDEN_SIZE)]
-        {
-            add(&format!("self_attn.{name}_proj"), &[rows, HIDDEN_SIZE]);
-        }
-        let matrices = [
-            ("gate", 1, [intermediate_size, HIDDEN_SIZE]),
-            ("up", 3, [intermediate_size, HIDDEN_SIZE]),
-            ("down", 2, [HIDDEN_SIZE, intermediate_size]),
-        ];
-        for (name, number, shape) in matrices {
-            (0..experts).for_each(|expert| match has_experts {
-                true => add(&format!("block_sparse_moe.experts.{expert}.w{number}"), &shape),
-                false => add(&format!("mlp.{name}_proj"), &shape),
-            });
-        }
-        if has_experts {
-            add("block_sparse_moe.gate", &[experts, HIDDEN_SIZE]);
-        }
+        layer.extend((0..experts).map(|expert| (name(expert), shape.to_vec())));
+    }
+    if has_experts {
+        layer.push(("block_sparse_moe.gate.weight".into(), vec![experts, HIDDEN_SIZE]));
     }
     let mut config = json!({"model_type": "llama", "intermediate_size": intermediate_size});
     if has_experts {
@@ -60,39 +47,27 @@ pub fn sparse_file_model(has_experts: bool) -> TempDir {
         config["num_local_experts"] = experts.into();
         config["num_experts_per_tok"] = 2.into();
     }
-    sparse_file_folder(shapes.into_iter().map(|(name, shape)| (name + ".weight", shape)), config)
+    sparse_file_folder(layer, config)
 }
 
 /// A gpt-oss of the same sizes. Its experts are converted as they are read.
 pub fn sparse_file_gpt_oss() -> TempDir {
     let experts = 32;
     let intermediate_size = INTERMEDIATE_SIZE / experts;
-    let mut shapes = vec![("model.norm.weight".to_owned(), vec![HIDDEN_SIZE])];
-    let tables = ["model.embed_tokens.weight", "lm_head.weight"];
-    shapes.extend(tables.map(|name| (name.into(), vec![VOCABULARY, HIDDEN_SIZE])));
-    for layer in 0..LAYERS {
-        let mut add = |name: &str, shape: &[u64]| {
-            shapes.push((format!("model.layers.{layer}.{name}"), shape.to_vec()));
-        };
-        add("input_layernorm.weight", &[HIDDEN_SIZE]);
-        add("post_attention_layernorm.weight", &[HIDDEN_SIZE]);
-        for (name, rows) in [("q", HIDDEN_SIZE), ("k", KV_SIZE), ("v", KV_SIZE), ("o", HIDDEN_SIZE)]
-        {
-            add(&format!("self_attn.{name}_proj.weight"), &[rows, HIDDEN_SIZE]);
-        }
-        add("self_attn.sinks", &[32]);
-        add("mlp.router.weight", &[experts, HIDDEN_SIZE]);
-        add("mlp.router.bias", &[experts]);
-        add("mlp.experts.gate_up_proj", &[experts, HIDDEN_SIZE, 2 * intermediate_size]);
-        add("mlp.experts.gate_up_proj_bias", &[experts, 2 * intermediate_size]);
-        add("mlp.experts.down_proj", &[experts, intermediate_size, HIDDEN_SIZE]);
-        add("mlp.experts.down_proj_bias", &[experts, HIDDEN_SIZE]);
-    }
+    let layer = [
+        ("self_attn.sinks", vec![32]),
+        ("mlp.router.weight", vec![experts, HIDDEN_SIZE]),
+        ("mlp.router.bias", vec![experts]),
+        ("mlp.experts.gate_up_proj", vec![experts, HIDDEN_SIZE, 2 * intermediate_size]),
+        ("mlp.experts.gate_up_proj_bias", vec![experts, 2 * intermediate_size]),
+        ("mlp.experts.down_proj", vec![experts, intermediate_size, HIDDEN_SIZE]),
+        ("mlp.experts.down_proj_bias", vec![experts, HIDDEN_SIZE]),
+    ];
     let config = json!({
         "model_type": "gpt_oss", "intermediate_size": intermediate_size, "head_dim": 128,
         "attention_bias": false, "num_local_experts": experts, "num_experts_per_tok": 2,
     });
-    sparse_file_folder(shapes.into_iter(), config)
+    sparse_file_folder(layer.map(|(name, shape)| (name.into(), shape)).into(), config)
 }
 
 /// The tiny Qwen3.8-Flash-Next without its MTP head, and with 576 MiB of experts that are a hole.
@@ -134,8 +109,22 @@ pub fn sparse_file_flash_next() -> TempDir {
     folder
 }
 
-/// `own` has the keys of config.json that differ between the models.
-fn sparse_file_folder(shapes: impl Iterator<Item = (String, Vec<u64>)>, own: Value) -> TempDir {
+/// `layer` has a layer's tensors besides its norms and its attention's matrices, and `own` has the keys
+/// of config.json that differ between the models.
+fn sparse_file_folder(mut layer: Vec<(String, Vec<u64>)>, own: Value) -> TempDir {
+    for name in ["input_layernorm.weight", "post_attention_layernorm.weight"] {
+        layer.push((name.into(), vec![HIDDEN_SIZE]));
+    }
+    for (name, rows) in [("q", HIDDEN_SIZE), ("k", KV_SIZE), ("v", KV_SIZE), ("o", HIDDEN_SIZE)] {
+        layer.push((format!("self_attn.{name}_proj.weight"), vec![rows, HIDDEN_SIZE]));
+    }
+    let mut shapes = vec![("model.norm.weight".to_owned(), vec![HIDDEN_SIZE])];
+    let tables = ["model.embed_tokens.weight", "lm_head.weight"];
+    shapes.extend(tables.map(|name| (name.into(), vec![VOCABULARY, HIDDEN_SIZE])));
+    for index in 0..LAYERS {
+        let named = |(name, shape)| (format!("model.layers.{index}.{name}"), shape);
+        shapes.extend(layer.iter().cloned().map(named));
+    }
     let mut header = Map::new();
     let mut end = 0;
     for (name, shape) in shapes {

@@ -96,6 +96,11 @@ impl CandidatePlan<'_> {
         self.sum(Assignment::excess).saturating_add(self.ram().excess())
     }
 
+    /// Returns whether a device is past its limit, and has too few cached experts for its loan.
+    pub fn has_too_large_loan(&self) -> bool {
+        self.sum(|x| x.excess().min(x.uncovered_loan())) > 0
+    }
+
     /// Returns how RAM is divided. Experts that could stay in their file count only once they are
     /// chosen to be in RAM.
     pub fn ram(&self) -> Account {

@@ -270,9 +270,10 @@ impl<'a> PlanSearch<'a> {
     /// Returns the settings with half the prefill chunk, if it needs more than there is to borrow.
     fn smaller_loan(&self, plan: &CandidatePlan) -> Option<Config> {
         let half = plan.config.prefill_chunk?.next_power_of_two() / 2;
-        let is_too_large = plan.sum(|x| x.excess().min(x.uncovered_loan())) > 0;
-        (is_too_large && self.requested.prefill_chunk.is_none() && half >= least_chunk(self.model))
-            .then(|| Config { prefill_chunk: Some(half), ..plan.config.clone() })
+        (plan.has_too_large_loan()
+            && self.requested.prefill_chunk.is_none()
+            && half >= least_chunk(self.model))
+        .then(|| Config { prefill_chunk: Some(half), ..plan.config.clone() })
     }
 
     /// Returns the settings with half the reserved chunk, if its scratch takes more than an eighth
@@ -289,10 +290,9 @@ impl<'a> PlanSearch<'a> {
     /// is too little to borrow. Its scratch alone is less than a loan, which adds staging buffers.
     fn without_loan(&self, plan: &CandidatePlan) -> Option<Config> {
         let rows = self.requested.prefill_chunk?.checked_next_power_of_two()?;
-        let is_too_large = plan.sum(|x| x.excess().min(x.uncovered_loan())) > 0;
         let is_free =
             self.requested.reserved_chunk.is_none() && plan.config.reserved_chunk < Some(rows);
-        (is_too_large && is_free)
+        (plan.has_too_large_loan() && is_free)
             .then(|| Config { reserved_chunk: Some(rows), ..plan.config.clone() })
     }
 

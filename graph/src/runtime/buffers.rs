@@ -12,7 +12,7 @@ impl Session {
     /// Gives each place of a plan a buffer.
     pub(super) fn bind(&mut self, plan: Plan, checker: GateChecker) -> Result<Program> {
         let mut buffers = HashMap::new();
-        for device in 0..members(&self.device).len() {
+        for device in 0..members(self.device()).len() {
             buffers.extend(self.assign_scratch(&plan, device)?);
         }
         for place in plan.places() {
@@ -25,7 +25,7 @@ impl Session {
         }
         let recorder = Box::new(move |program: &Program| checker.record(program));
         let mut program =
-            Program::new(self.device.clone(), plan, buffers, self.options.deadline, recorder);
+            Program::new(self.device().clone(), plan, buffers, self.options.deadline, recorder);
         program.staged = self.stage_attention(&program)?;
         Ok(program)
     }
@@ -42,8 +42,8 @@ impl Session {
                 let tensor = self.constant(value)?.contiguous()?;
                 let buffer = self.allocate(device, plan.bytes(place)?)?;
                 match tensor.dtype() {
-                    DType::U32 => self.device.write(&buffer, 0, tensor.bytes())?,
-                    _ => self.device.write(&buffer, 0, bytemuck::cast_slice(&tensor.to_f32()))?,
+                    DType::U32 => self.device().write(&buffer, 0, tensor.bytes())?,
+                    _ => self.device().write(&buffer, 0, bytemuck::cast_slice(&tensor.to_f32()))?,
                 }
                 buffer
             }
@@ -107,7 +107,7 @@ impl Session {
     }
 
     fn load_weight(&self, device: usize, weight: &Tensor) -> Result<Buffer> {
-        let member = &members(&self.device)[device];
+        let member = &members(self.device())[device];
         // The CPU reads weights from their file, and an expert cache checks its stacks itself.
         let is_stack = member.expert_cache().is_some() && weight.shape().len() == 3;
         let is_copied = member.info().kind != DeviceKind::Cpu && !is_stack;
@@ -118,7 +118,7 @@ impl Session {
     /// Fails if too little RAM would be left once a device has taken `bytes` more.
     fn watch_ram(&self, device: usize, bytes: usize) -> Result<()> {
         let Some(watchdog) = &self.options.watchdog else { return Ok(()) };
-        let ask = || members(&self.device).iter().map(|x| watchdog.takes_ram(&**x)).collect();
+        let ask = || members(self.device()).iter().map(|x| watchdog.takes_ram(&**x)).collect();
         watchdog.check(if self.takes_ram.get_or_init(ask)[device] { bytes } else { 0 })
     }
 }

@@ -55,7 +55,7 @@ pub struct Session {
     graph: Arc<Graph>,
     /// The same graph, with each node on a device.
     pub(super) placed: Arc<Graph>,
-    pub(super) device: Arc<dyn Device>,
+    device: Arc<dyn Device>,
     pub options: Options,
     /// The buffers of weights, constants and state.
     pub(super) persistent: HashMap<Place, Buffer>,
